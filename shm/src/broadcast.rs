@@ -59,7 +59,7 @@ impl BroadcastReader {
 }
 
 /// Writes a broadcast ring.
-pub struct BroadcastWriter {
+pub(crate) struct BroadcastWriter {
     ring: BroadcastReader,
     head: u64,
     published: u64,

@@ -1,12 +1,15 @@
-//! Where the agents' counters, refusal counts and latencies lie in a counter block, and their sums.
-//! Refusals and latencies have cache lines of their own, which are written only when they change.
+//! The metrics that a server's agents keep in the region. Each agent writes its own block of
+//! counters, refusal counts and latencies, and readers sum the blocks. Refusals and latencies have
+//! cache lines of their own, which are written only when they change.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use embarcadero_protocol::{Counter, CounterValues, ErrorCode, LatencyHistogram, Refusal};
 
-use crate::layout::COUNTERS_PER_BLOCK;
-use crate::member_slot::{CounterBlock, MemberSlotView};
+use crate::layout::{COUNTER_BLOCKS, COUNTERS_PER_BLOCK};
+use crate::lock::RegionLock;
+use crate::memory::SharedWords;
 
 /// The index of the flag that is 1 while the disk does not respond. The liveness monitor sets it.
 const DISK_STALLED: usize = 46;
@@ -14,19 +17,14 @@ const DISK_STALLED: usize = 46;
 /// The index at which a shard's block holds the shard's number plus one.
 const SHARD: usize = 47;
 
+/// The index of the first refusal count.
 const REFUSALS: usize = 48;
 
+/// The index of the first latency histogram.
 const LATENCIES: usize = 64;
 
 const _: () = assert!(Counter::ALL.len() <= DISK_STALLED);
 const _: () = assert!(LATENCIES + 2 * (LatencyHistogram::BUCKETS + 1) <= COUNTERS_PER_BLOCK);
-
-/// Reads `N` counters from index `at` on, each summed over the slot's agents.
-fn summed<const N: usize>(seat: &MemberSlotView, at: usize) -> [u64; N] {
-    let add =
-        |sums: [u64; N], block: [u64; N]| std::array::from_fn(|i| sums[i].wrapping_add(block[i]));
-    seat.counters(at).fold([0; N], add)
-}
 
 /// Counts refused headers by the error code that their publishers receive.
 #[derive(Default)]
@@ -47,18 +45,13 @@ impl RefusalCounts {
         ErrorCode::Invalid,
     ];
 
-    /// Reads the count for every code, summed over a member slot's agents.
-    pub fn of(seat: &MemberSlotView) -> impl Iterator<Item = (ErrorCode, u64)> + use<> {
-        Self::CODES.into_iter().zip(Self(summed(seat, REFUSALS)).0)
-    }
-
     /// Counts one refusal, and publishes the new count.
     #[inline(never)]
     pub fn record(&mut self, refusal: Refusal, block: &mut CounterBlock) {
         let at = Self::CODES
             .iter()
             .position(|&code| code == refusal.code())
-            .expect("each is listed");
+            .expect("CODES has the code of every refusal");
         self.0[at] += 1;
         block.publish(REFUSALS + at, [self.0[at]]);
     }
@@ -79,41 +72,89 @@ impl LatencyKind {
     }
 }
 
-impl MemberSlotView {
-    /// Each counter, summed over all agents.
-    pub fn total_counters(&self) -> CounterValues {
-        CounterValues(summed(self, 0))
+/// Reads the counter blocks of all agents of one member slot.
+pub(crate) struct CounterReader(pub SharedWords);
+
+impl CounterReader {
+    pub fn totals(&self) -> CounterValues {
+        CounterValues(self.sum(0))
     }
 
-    /// The counters of each shard, in the order of the shards.
-    pub fn shard_counters(&self) -> Vec<CounterValues> {
-        let blocks = self
-            .counters(SHARD)
-            .zip(self.counters(0).map(CounterValues));
-        let mut shards: Vec<_> = blocks.filter(|([number], _)| *number > 0).collect();
+    pub fn by_shard(&self) -> Vec<CounterValues> {
+        let mut shards = Vec::new();
+        for block in 0..COUNTER_BLOCKS {
+            let [shard_plus_one] = self.read(block, SHARD);
+            if shard_plus_one > 0 {
+                shards.push((shard_plus_one, CounterValues(self.read(block, 0))));
+            }
+        }
         shards.sort_by_key(|(number, _)| *number);
         shards.into_iter().map(|(_, counters)| counters).collect()
     }
 
-    /// True if this server's journal waits for a disk that does not respond.
-    pub fn is_disk_stalled(&self) -> bool {
-        summed(self, DISK_STALLED) != [0]
+    pub fn refusals(&self) -> impl Iterator<Item = (ErrorCode, u64)> + use<> {
+        let counts = RefusalCounts(self.sum(REFUSALS));
+        RefusalCounts::CODES.into_iter().zip(counts.0)
     }
 
-    /// One latency histogram, summed over all agents.
-    pub fn latencies(&self, timed: LatencyKind) -> LatencyHistogram {
+    pub fn is_disk_stalled(&self) -> bool {
+        self.sum(DISK_STALLED) != [0]
+    }
+
+    pub fn latencies(&self, kind: LatencyKind) -> LatencyHistogram {
         let [nanoseconds, counts @ ..] =
-            summed::<{ LatencyHistogram::BUCKETS + 1 }>(self, timed.first_counter());
+            self.sum::<{ LatencyHistogram::BUCKETS + 1 }>(kind.first_counter());
         LatencyHistogram {
             counts,
             nanoseconds,
         }
     }
+
+    /// `N` counters of one block, starting at index `at`.
+    fn read<const N: usize>(&self, block: usize, at: usize) -> [u64; N] {
+        let at = block * COUNTERS_PER_BLOCK + at;
+        self.0.invalidate(at, N);
+        self.0.load(at)
+    }
+
+    /// `N` counters, starting at index `at`, each summed over all blocks.
+    fn sum<const N: usize>(&self, at: usize) -> [u64; N] {
+        let mut sums = [0u64; N];
+        for block in 0..COUNTER_BLOCKS {
+            for (sum, value) in sums.iter_mut().zip(self.read::<N>(block, at)) {
+                *sum = sum.wrapping_add(value);
+            }
+        }
+        sums
+    }
+}
+
+/// The right to write one agent's counters.
+pub struct CounterBlock {
+    words: SharedWords,
+    _lock: Arc<RegionLock>,
 }
 
 impl CounterBlock {
-    /// Sets what [`MemberSlotView::is_disk_stalled`] returns. The flag is not a [`Counter`], because one
-    /// more counter would add a cache line to what every commit publishes.
+    /// Takes block `index` of a member slot's `counters`, and zeroes it.
+    pub(crate) fn new(counters: &SharedWords, index: usize, lock: &Arc<RegionLock>) -> Self {
+        let mut block = Self {
+            words: counters.window(index * COUNTERS_PER_BLOCK, COUNTERS_PER_BLOCK),
+            _lock: lock.clone(),
+        };
+        block.publish(0, [0; COUNTERS_PER_BLOCK]);
+        block
+    }
+
+    /// Publishes `N` counters, starting at index `at`.
+    #[inline]
+    fn publish<const N: usize>(&mut self, at: usize, values: [u64; N]) {
+        self.words.store(at, values);
+        self.words.write_back(at, N);
+    }
+
+    /// Publishes whether the disk has stopped responding. The flag is not a [`Counter`], because
+    /// one more counter would add a cache line to what every commit publishes.
     pub fn publish_disk_stalled(&mut self, is_stalled: bool) {
         self.publish(DISK_STALLED, [is_stalled.into()]);
     }
@@ -135,16 +176,16 @@ impl CounterBlock {
         &mut self,
         latencies: &mut LatencyHistogram,
         time: Duration,
-        timed: LatencyKind,
+        kind: LatencyKind,
     ) {
         let nanoseconds = time.as_nanos() as u64;
         let bucket = (nanoseconds.div_ceil(1000).next_power_of_two().ilog2() as usize)
             .min(LatencyHistogram::BUCKETS - 1);
         latencies.counts[bucket] += 1;
         latencies.nanoseconds += nanoseconds;
-        self.publish(timed.first_counter(), [latencies.nanoseconds]);
+        self.publish(kind.first_counter(), [latencies.nanoseconds]);
         self.publish(
-            timed.first_counter() + 1 + bucket,
+            kind.first_counter() + 1 + bucket,
             [latencies.counts[bucket]],
         );
     }

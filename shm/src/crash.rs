@@ -14,16 +14,16 @@ enum CrashState {
     Crashed,
 }
 
-thread_local!(static LIFE: Cell<CrashState> = const { Cell::new(CrashState::Disarmed) });
+thread_local!(static STATE: Cell<CrashState> = const { Cell::new(CrashState::Disarmed) });
 
 /// The panic payload that unwinds the killed code.
 struct SimulatedKill;
 
 /// Runs `work`, and kills it at the crash point after the first `points`. Returns `None` if killed.
 pub fn kill_after<T>(points: u32, work: impl FnOnce() -> T) -> Option<T> {
-    LIFE.set(CrashState::CrashAfter(points));
+    STATE.set(CrashState::CrashAfter(points));
     let result = catch_unwind(AssertUnwindSafe(work));
-    LIFE.set(CrashState::Disarmed);
+    STATE.set(CrashState::Disarmed);
     match result {
         Err(panic) if !panic.is::<SimulatedKill>() => resume_unwind(panic),
         result => result.ok(),
@@ -33,22 +33,22 @@ pub fn kill_after<T>(points: u32, work: impl FnOnce() -> T) -> Option<T> {
 /// Drops a value as if its process had been killed: its locks are released, and its destructors
 /// publish nothing.
 pub fn drop_as_killed<T>(remains: T) {
-    LIFE.set(CrashState::Crashed);
+    STATE.set(CrashState::Crashed);
     drop(remains);
-    LIFE.set(CrashState::Disarmed);
+    STATE.set(CrashState::Disarmed);
 }
 
 /// A crash point. Returns false if the caller counts as dead, and must skip its next write.
 #[inline]
 pub fn point() -> bool {
-    match LIFE.get() {
+    match STATE.get() {
         CrashState::Disarmed => {}
         CrashState::Crashed => return false,
         CrashState::CrashAfter(0) => {
-            LIFE.set(CrashState::Crashed);
+            STATE.set(CrashState::Crashed);
             resume_unwind(Box::new(SimulatedKill));
         }
-        CrashState::CrashAfter(left) => LIFE.set(CrashState::CrashAfter(left - 1)),
+        CrashState::CrashAfter(left) => STATE.set(CrashState::CrashAfter(left - 1)),
     }
     true
 }

@@ -3,8 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use crate::layout::STRIDE;
-use crate::memory::{AtomicU64, SharedWords, full_fence};
+use crate::memory::{AtomicU64, STRIDE, SharedWords, full_fence};
 
 /// The word's low bit, set while threads may be asleep. A ringer that finds the bit set adds one,
 /// which clears the bit and changes the word.

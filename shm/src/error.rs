@@ -29,11 +29,12 @@ pub enum RegionError {
     },
     #[error("a region of {} is too small for {lanes} lanes, which need {}", ByteSize(*size), ByteSize(*least))]
     TooSmall { size: u64, lanes: u16, least: u64 },
-    #[error(
-        "{path:?} has layout version {found}, and this build reads versions up to {}",
-        crate::LAYOUT_VERSION
-    )]
-    LayoutVersion { path: PathBuf, found: u64 },
+    #[error("{path:?} has layout version {found}, and this build reads versions up to {expected}")]
+    LayoutVersion {
+        path: PathBuf,
+        found: u64,
+        expected: u64,
+    },
     #[error("{path:?} is not a usable region: {why}")]
     NotARegion { path: PathBuf, why: &'static str },
     #[error("{path:?} already exists and is not this log's region")]

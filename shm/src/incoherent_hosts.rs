@@ -15,6 +15,8 @@ use std::sync::Arc;
 
 use memmap2::{MmapMut, MmapRaw};
 
+use crate::lock;
+
 type LineBytes = [u8; 64];
 
 #[derive(Clone, Copy)]
@@ -46,7 +48,7 @@ struct SimulatedCaches {
     caches: Vec<SimulatedCache>,
 }
 
-thread_local!(static POD: RefCell<Option<SimulatedCaches>> = const { RefCell::new(None) });
+thread_local!(static CACHES: RefCell<Option<SimulatedCaches>> = const { RefCell::new(None) });
 
 impl SimulatedCache {
     /// Pointers to a line in memory and to the same line in this cache.
@@ -72,6 +74,12 @@ impl SimulatedCache {
         unsafe { (*cached, self.clean[index]) = (*memory, *memory) }
     }
 
+    fn reload_all(&mut self) {
+        for index in 0..self.clean.len() {
+            self.reload(index);
+        }
+    }
+
     fn complete(&mut self, (index, is_evicted): (usize, bool)) {
         self.write_back(index);
         if is_evicted {
@@ -81,24 +89,27 @@ impl SimulatedCache {
 
     fn begin(&mut self, address: usize, is_evicted: bool) {
         let index = address.wrapping_sub(self.cached.as_ptr().addr()) / size_of::<LineBytes>();
-        self.pending
-            .extend((index < self.clean.len()).then_some((index, is_evicted)));
+        if index < self.clean.len() {
+            self.pending.push((index, is_evicted));
+        }
     }
 }
 
-fn each_cache(host: Option<usize>, each: impl FnMut(&mut SimulatedCache)) -> bool {
-    POD.with_borrow_mut(|pod| {
+/// Calls `each` on the caches of `host`, or of the current host. Returns false if no hosts are
+/// simulated.
+fn each_cache(host: Option<usize>, mut each: impl FnMut(&mut SimulatedCache)) -> bool {
+    CACHES.with_borrow_mut(|simulation| {
         let Some(SimulatedCaches {
             host: current,
             caches,
-        }) = pod
+        }) = simulation
         else {
             return false;
         };
-        caches
-            .iter_mut()
-            .filter(|it| it.host == host.unwrap_or(*current))
-            .for_each(each);
+        let host = host.unwrap_or(*current);
+        for cache in caches.iter_mut().filter(|cache| cache.host == host) {
+            each(cache);
+        }
         true
     })
 }
@@ -125,24 +136,26 @@ pub(crate) fn view(file: &File, memory: MmapRaw) -> Arc<MmapRaw> {
     if !cfg!(debug_assertions) {
         return Arc::new(memory);
     }
-    POD.with_borrow_mut(|pod| {
-        let Some(SimulatedCaches { host, caches }) = pod else {
+    CACHES.with_borrow_mut(|simulation| {
+        let Some(SimulatedCaches { host, caches }) = simulation else {
             return Arc::new(memory);
         };
-        let about = |file: &File| file.metadata().expect("the file is open");
-        let inode = about(file).ino();
+        let metadata = |file: &File| file.metadata().expect("the file is open");
+        let inode = metadata(file).ino();
         if let Some(cache) = caches
             .iter()
-            .find(|it| (it.host, it.inode) == (*host, inode))
+            .find(|cache| (cache.host, cache.inode) == (*host, inode))
         {
             return cache.cached.clone();
         }
-        caches.retain(|it| Arc::strong_count(&it.cached) > 1 || about(&it.file).nlink() > 0);
+        caches.retain(|cache| {
+            Arc::strong_count(&cache.cached) > 1 || metadata(&cache.file).nlink() > 0
+        });
         let lines = memory.len() / size_of::<LineBytes>();
         let cache = caches.push_mut(SimulatedCache {
             host: *host,
             // A clone of `file` would keep the file's locks alive.
-            file: crate::lock::reopen(file).expect("the file is open"),
+            file: lock::reopen(file).expect("the file is open"),
             inode,
             cached: Arc::new(
                 MmapMut::map_anon(memory.len())
@@ -154,7 +167,7 @@ pub(crate) fn view(file: &File, memory: MmapRaw) -> Arc<MmapRaw> {
             pending: Vec::new(),
             has_unfenced_load: false,
         });
-        (0..lines).for_each(|index| cache.reload(index));
+        cache.reload_all();
         cache.cached.clone()
     })
 }
@@ -166,14 +179,18 @@ impl IncoherentHosts {
     /// Starts the simulation. Returns `None` without debug assertions.
     pub fn simulate() -> Option<Self> {
         cfg!(debug_assertions).then(|| {
-            POD.set(Some(SimulatedCaches::default()));
+            CACHES.set(Some(SimulatedCaches::default()));
             Self(())
         })
     }
 
     /// Makes this thread act as `host` from now on.
     pub fn enter(&self, host: usize) {
-        POD.with_borrow_mut(|pod| pod.iter_mut().for_each(|pod| pod.host = host));
+        CACHES.with_borrow_mut(|simulation| {
+            if let Some(simulation) = simulation {
+                simulation.host = host;
+            }
+        });
     }
 
     /// Evicts `count` random lines of each region from a host's cache. `below(n)` must return a
@@ -190,18 +207,18 @@ impl IncoherentHosts {
     /// reaches memory.
     pub fn crash(&self, host: usize, mut arrive: impl FnMut() -> bool) {
         each_cache(Some(host), |cache| {
-            let pending = std::mem::take(&mut cache.pending);
-            pending
-                .into_iter()
-                .filter(|_| arrive())
-                .for_each(|line| cache.complete(line));
-            (0..cache.clean.len()).for_each(|index| cache.reload(index));
+            for line in std::mem::take(&mut cache.pending) {
+                if arrive() {
+                    cache.complete(line);
+                }
+            }
+            cache.reload_all();
         });
     }
 }
 
 impl Drop for IncoherentHosts {
     fn drop(&mut self) {
-        POD.set(None);
+        CACHES.set(None);
     }
 }

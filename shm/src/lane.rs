@@ -1,14 +1,22 @@
-//! The format of a lane's headers, and validated reads of its payloads.
+//! A lane's memory, and validated reads of its payloads.
 //!
 //! A lane is one producer's ring of 64-byte headers and ring of payload bytes.
 
-use crate::Overwritten;
-use crate::layout::{LaneAreas, lane};
-use crate::memory::{LINE, full_fence, validation_fence};
+use crate::broadcast::Overwritten;
+use crate::layout::lane;
+use crate::memory::{LINE, SharedWords, full_fence, validation_fence};
 
 /// No cursor is ever this many bytes ahead of a payload that the GOI still names, and no payload is
 /// this far from the previous payload. A larger distance means that the lane holds garbage.
 pub(crate) const MAX_PLAUSIBLE_DISTANCE: u64 = 1 << 46;
+
+/// The areas of a lane that its owner writes.
+#[derive(Clone)]
+pub(crate) struct LaneAreas {
+    pub control: SharedWords,
+    pub headers: SharedWords,
+    pub payload: SharedWords,
+}
 
 impl LaneAreas {
     #[inline]
@@ -22,8 +30,9 @@ impl LaneAreas {
     }
 
     pub fn copy_payload(&self, at: u64, into: &mut [u8]) {
-        self.pieces(at, into)
-            .for_each(|(offset, piece)| self.payload.read_bytes(offset, piece));
+        for (offset, piece) in self.pieces(at, into) {
+            self.payload.read_bytes(offset, piece);
+        }
     }
 
     /// Splits a read at the end of the ring. Only a broken producer's payload has two pieces.
@@ -59,8 +68,11 @@ impl LaneView {
     /// Like [`copy`](Self::copy), and also returns the copy's CRC32C at little extra cost.
     #[inline]
     pub fn copy_with_checksum(&self, at: u64, into: &mut [u8]) -> (u32, Result<(), Overwritten>) {
-        let read = |sum, (offset, piece)| self.0.payload.read_with_checksum(offset, piece, sum);
-        (self.0.pieces(at, into).fold(0, read), self.validate(at))
+        let mut checksum = 0;
+        for (offset, piece) in self.0.pieces(at, into) {
+            checksum = self.0.payload.read_with_checksum(offset, piece, checksum);
+        }
+        (checksum, self.validate(at))
     }
 
     #[inline]

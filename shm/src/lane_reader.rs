@@ -6,9 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use embarcadero_protocol::{LaneId, RawHeader};
 
+use crate::areas::RegionAreas;
 use crate::cache;
-use crate::lane::MAX_PLAUSIBLE_DISTANCE;
-use crate::layout::{LaneAreas, RegionAreas, lane, mailbox, seat};
+use crate::lane::{LaneAreas, MAX_PLAUSIBLE_DISTANCE};
+use crate::layout::{lane, member_slot, reply};
 use crate::memory::{LINE, PREFETCH_DISTANCE, SharedWords};
 
 /// The high half of a quarantine token, so that no simple fill of memory looks like a token's echo.
@@ -35,34 +36,35 @@ pub struct LaneReader {
 impl LaneReader {
     /// Continues where the last sequencer stopped. That sequencer's uncommitted verdicts must have
     /// been revoked already.
-    pub(crate) fn new(parts: &RegionAreas, seat: usize, id: LaneId) -> Self {
-        let lane = parts.lane(id);
-        let mailbox = parts.replies(seat, id);
-        let committed = parts.slot_control(seat).observe(seat::COMMITTED);
-        let [token, next, payload_end] = [
-            mailbox::QUARANTINE,
-            mailbox::COLLECTED,
-            mailbox::COLLECTED + 1,
-        ]
-        .map(|word| mailbox.control.observe(word));
+    pub(crate) fn new(areas: &RegionAreas, slot_index: usize, id: LaneId) -> Self {
+        let lane = areas.lane(id);
+        let replies = areas.replies(slot_index, id);
+        let committed = areas
+            .slot_control(slot_index)
+            .observe(member_slot::COMMITTED);
+        let [token, next, payload_end] =
+            [reply::QUARANTINE, reply::COLLECTED, reply::COLLECTED + 1]
+                .map(|word| replies.control.observe(word));
         let first = next.saturating_sub(lane.slots());
-        let max_payload = parts.geometry.max_payload();
+        let max_payload = areas.geometry.max_payload();
         lane.headers
             .flush_slots(LINE, first, next, SharedWords::invalidate);
-        let leftovers =
-            (first..next).filter(|&it| mailbox.verdicts().read(it, committed).is_none());
-        let leftovers =
-            leftovers.map(
-                |position| match RawHeader::decode(lane.headers.ring().load(position)) {
-                    slot if slot.position == position as u32 && slot.len <= max_payload => slot,
-                    _ => RawHeader {
-                        position: position as u32,
-                        payload_at: 0,
-                        len: 0,
-                        words: [0; 6],
-                    },
-                },
-            );
+        let mut unanswered = VecDeque::new();
+        for position in first..next {
+            if replies.verdicts().read(position, committed).is_some() {
+                continue;
+            }
+            let mut header = RawHeader::decode(lane.headers.ring().load(position));
+            if header.position != position as u32 || header.len > max_payload {
+                header = RawHeader {
+                    position: position as u32,
+                    payload_at: 0,
+                    len: 0,
+                    words: [0; 6],
+                };
+            }
+            unanswered.push_back(header);
+        }
         let last_token = if token == 0 {
             lane.control.observe(lane::REPAIRED)
         } else {
@@ -70,9 +72,9 @@ impl LaneReader {
         };
         Self {
             id,
-            unanswered: leftovers.collect(),
+            unanswered,
             lane,
-            reply_control: mailbox.control,
+            reply_control: replies.control,
             max_payload,
             next,
             payload_end,
@@ -104,7 +106,7 @@ impl LaneReader {
     /// One past the highest header that has a verdict.
     #[inline]
     pub fn answered(&self) -> u64 {
-        self.reply_control.observe(mailbox::ANSWERED)
+        self.reply_control.observe(reply::ANSWERED)
     }
 
     /// Where the last header's payload ends.
@@ -130,7 +132,7 @@ impl LaneReader {
 
     /// A counter that changes whenever the lane's owner reports congestion.
     pub fn congestion_reports(&self) -> u64 {
-        self.lane.control.observe(lane::PLEAS)
+        self.lane.control.observe(lane::CONGESTION_REPORTS)
     }
 
     /// True if the lane's head has moved since the last [`refresh`](Self::refresh).
@@ -209,10 +211,10 @@ impl LaneReader {
         }
         self.payload_end = payload_end;
         self.reply_control
-            .store(mailbox::COLLECTED, [next, payload_end]);
+            .store(reply::COLLECTED, [next, payload_end]);
         if self.reply_control.flushes() {
             // The GOI writer's fence runs on another core, and would not wait for this write-back.
-            self.reply_control.write_back(mailbox::COLLECTED, 2);
+            self.reply_control.write_back(reply::COLLECTED, 2);
             cache::fence();
         }
         (next - std::mem::replace(&mut self.next, next)) as usize
@@ -224,15 +226,14 @@ impl LaneReader {
         self.head = self.next;
         self.quarantined = true;
         self.quarantines = self.quarantines.wrapping_add(1);
-        self.reply_control
-            .publish(mailbox::QUARANTINE, self.token());
+        self.reply_control.publish(reply::QUARANTINE, self.token());
     }
 
     #[cold]
     fn try_resume(&mut self) -> bool {
         if self.lane.control.observe(lane::REPAIRED) == self.token() {
             self.quarantined = false;
-            self.reply_control.publish(mailbox::QUARANTINE, 0);
+            self.reply_control.publish(reply::QUARANTINE, 0);
         }
         !self.quarantined
     }

@@ -10,11 +10,14 @@ use std::ops::Range;
 
 use embarcadero_protocol::{LaneId, RawHeader, RawVerdict};
 
-use crate::lane::MAX_PLAUSIBLE_DISTANCE;
-use crate::layout::{LaneAreas, LaneReplyAreas, RegionAreas, lane, mailbox, seat};
+use crate::areas::RegionAreas;
+use crate::doorbell::Doorbell;
+use crate::lane::{LaneAreas, MAX_PLAUSIBLE_DISTANCE};
+use crate::layout::{lane, member_slot, reply};
 use crate::lock::RegionLock;
+use crate::member_slot::MemberSlotView;
 use crate::memory::{LINE, PREFETCH_DISTANCE, SharedWords, full_fence};
-use crate::{Doorbell, MemberSlotView};
+use crate::verdict::LaneReplyAreas;
 
 /// The right to write one lane.
 pub struct LaneWriter {
@@ -63,17 +66,17 @@ impl LaneWriter {
     /// If the cursors are garbage that the sequencer has yet to notice, this publishes an invalid
     /// head so that the sequencer quarantines the lane, and returns `None`.
     pub(crate) fn inherit(
-        parts: &RegionAreas,
-        seat: usize,
+        areas: &RegionAreas,
+        slot_index: usize,
         id: LaneId,
         lock: Option<RegionLock>,
     ) -> Option<Self> {
-        let lane = parts.lane(id);
-        let mailbox = parts.replies(seat, id);
+        let lane = areas.lane(id);
+        let replies = areas.replies(slot_index, id);
         let control = &lane.control;
-        let token = mailbox.control.observe(mailbox::QUARANTINE);
+        let token = replies.control.observe(reply::QUARANTINE);
         if token != 0 && control.observe(lane::REPAIRED) != token {
-            repair(&lane, &mailbox, token);
+            repair(&lane, &replies, token);
         }
         let [head, free, payload_head, reclaimed, intent] = [
             lane::HEAD,
@@ -85,28 +88,23 @@ impl LaneWriter {
         .map(|cursor| control.observe(cursor));
         let within = |low: u64, high: u64, most| high.checked_sub(low).is_some_and(|n| n <= most);
         if !(within(free, head, lane.slots())
-            && within(
-                mailbox.control.observe(mailbox::ANSWERED),
-                head,
-                lane.slots(),
-            )
+            && within(replies.control.observe(reply::ANSWERED), head, lane.slots())
             && within(reclaimed, payload_head, lane.bytes())
             && within(reclaimed, intent, lane.bytes()))
         {
             control.publish(lane::HEAD, u64::MAX);
-            parts.work_doorbell().ring();
+            areas.work_doorbell().ring();
             return None;
         }
         let generation = (control.observe(lane::GENERATION) as u32).wrapping_add(1);
         control.publish(lane::WAITS_FOR, 0);
         control.publish(lane::GENERATION, generation.into());
-        let seat_index = seat;
-        let seat = parts.slot_control(seat);
+        let slot_control = areas.slot_control(slot_index);
         // It is unknown which entries the last owner freed, but all of them were committed.
-        let freed_through = seat.observe(seat::COMMITTED);
+        let freed_through = slot_control.observe(member_slot::COMMITTED);
         Some(Self {
             id,
-            work_doorbell: parts.work_doorbell(),
+            work_doorbell: areas.work_doorbell(),
             generation,
             head,
             published: head,
@@ -125,9 +123,9 @@ impl LaneWriter {
             intent,
             reserved: None,
             lane,
-            replies: mailbox,
-            slot_index: seat_index,
-            slot_control: seat,
+            replies,
+            slot_index,
+            slot_control,
             _lock: lock,
         })
     }
@@ -135,11 +133,11 @@ impl LaneWriter {
     /// Reads verdicts from this member slot from now on. Call this after
     /// [`MemberSlotView::follow`] has found a takeover.
     #[inline]
-    pub fn follow(&mut self, seat: &MemberSlotView) {
-        if self.slot_index != seat.index() {
-            self.slot_index = seat.index();
-            self.slot_control = seat.control.clone();
-            self.replies = seat.areas.replies(seat.index(), self.id);
+    pub fn follow(&mut self, slot: &MemberSlotView) {
+        if self.slot_index != slot.index() {
+            self.slot_index = slot.index();
+            self.slot_control = slot.control.clone();
+            self.replies = slot.areas.replies(slot.index(), self.id);
             self.polled = 0;
         }
     }
@@ -163,7 +161,7 @@ impl LaneWriter {
     /// True if the sequencer has found garbage in the lane. The sequencer then ignores the lane
     /// until it has a new owner.
     pub fn is_quarantined(&self) -> bool {
-        let token = self.replies.control.observe(mailbox::QUARANTINE);
+        let token = self.replies.control.observe(reply::QUARANTINE);
         token != 0 && self.lane.control.observe(lane::REPAIRED) != token
     }
 
@@ -220,11 +218,11 @@ impl LaneWriter {
         let start = self.start(len);
         let mut payload_at = self.payload_head + self.padding(len) as u64;
         let bytes = self.lane.bytes();
-        let stretch = (self.reclaimed + bytes - payload_at).min(bytes - start as u64);
+        let contiguous_bytes = (self.reclaimed + bytes - payload_at).min(bytes - start as u64);
         let slots = self.free + self.lane.slots() - first;
         let count = items
             .len()
-            .min(slots.min(stretch.checked_div(len as u64).unwrap_or(slots)) as usize);
+            .min(slots.min(contiguous_bytes.checked_div(len as u64).unwrap_or(slots)) as usize);
         // SAFETY: this value holds the lane's lock, so it is the only writer.
         let mut payloads = unsafe { self.lane.payload.bytes_mut(start, count * len) };
         let headers = self.lane.headers.ring();
@@ -233,7 +231,7 @@ impl LaneWriter {
                 item,
                 payloads
                     .split_off_mut(..len)
-                    .expect("there is one for each"),
+                    .expect("the slice has a payload for each item"),
             );
             let slot = RawHeader {
                 position: position as u32,
@@ -272,17 +270,17 @@ impl LaneWriter {
     /// Tells the sequencer that batches are delayed on their way to the lane, for a reason other
     /// than a full lane. A report counts only briefly, so a frozen owner stops counting as congested.
     pub fn report_congestion(&mut self) {
-        let pleas = self.lane.control.observe(lane::PLEAS);
+        let reports = self.lane.control.observe(lane::CONGESTION_REPORTS);
         self.lane
             .control
-            .publish(lane::PLEAS, pleas.wrapping_add(1));
+            .publish(lane::CONGESTION_REPORTS, reports.wrapping_add(1));
     }
 
     /// True if a header has a verdict that has not been read. This may miss the verdict of a header
     /// that the sequencer had held.
     #[inline]
     pub fn has_unread_verdict(&self) -> bool {
-        self.replies.control.observe(mailbox::ANSWERED) > self.scanned
+        self.replies.control.observe(reply::ANSWERED) > self.scanned
     }
 
     /// Calls `each` with the position and verdict of every header that `committed` newly covers.
@@ -292,9 +290,9 @@ impl LaneWriter {
         let inherited = self.inherited;
         // With one header outstanding, prefetch its verdict and skip the `ANSWERED` cursor.
         // Otherwise the wait would fetch three cache lines, one after the other.
-        let is_lone = self.scanned + 1 == self.published;
+        let has_one_outstanding = self.scanned + 1 == self.published;
         if std::mem::replace(&mut self.polled, committed) == committed {
-            if is_lone {
+            if has_one_outstanding {
                 verdicts.prefetch(self.scanned);
             }
             return;
@@ -312,13 +310,13 @@ impl LaneWriter {
         });
         self.answered_through = through;
         let answered = if self.scanned == self.published
-            || is_lone && verdicts.read(self.scanned, committed).is_some()
+            || has_one_outstanding && verdicts.read(self.scanned, committed).is_some()
         {
             self.published
         } else {
             self.replies
                 .control
-                .observe(mailbox::ANSWERED)
+                .observe(reply::ANSWERED)
                 .min(self.published)
         };
         while self.scanned < answered {
@@ -373,7 +371,7 @@ impl LaneWriter {
     /// publishes the entry whose release the lane waits for.
     #[inline(never)]
     fn make_room(&mut self, payload_end: u64) -> bool {
-        let released = self.slot_control.observe(seat::RELEASED);
+        let released = self.slot_control.observe(member_slot::RELEASED);
         let unreleased = self.free_headers(released);
         let needed = payload_end.saturating_sub(self.lane.bytes());
         let blocker = if self.head - self.free == self.lane.slots() || needed > self.free_bytes {
@@ -434,7 +432,7 @@ impl LaneWriter {
     fn reclaim(&mut self, needed: u64) -> bool {
         // A new reliable reader moves `released` back, to protect payloads that are free already.
         let unpinned =
-            |this: &Self| this.slot_control.observe(seat::RELEASED) >= this.freed_through;
+            |this: &Self| this.slot_control.observe(member_slot::RELEASED) >= this.freed_through;
         if !unpinned(self) {
             return false;
         }
@@ -462,10 +460,10 @@ impl LaneWriter {
 }
 
 /// Rewrites a quarantined lane's cursors from the positions that the sequencer has recorded.
-fn repair(lane: &LaneAreas, mailbox: &LaneReplyAreas, token: u64) {
+fn repair(lane: &LaneAreas, replies: &LaneReplyAreas, token: u64) {
     let control = &lane.control;
-    let head = mailbox.control.observe(mailbox::COLLECTED);
-    let collected = mailbox.control.observe(mailbox::COLLECTED + 1);
+    let head = replies.control.observe(reply::COLLECTED);
+    let collected = replies.control.observe(reply::COLLECTED + 1);
     // The last owner may have reclaimed payloads that were collected, so a plausible `RECLAIMED`
     // must not move back.
     let claimed = control.observe(lane::RECLAIMED);

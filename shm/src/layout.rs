@@ -1,26 +1,24 @@
-//! The position of every part of a region, in 64-bit words from the region's start.
+//! The size and position of every part of a region. [`RegionGeometry`] gives the sizes, and
+//! `RegionLayout` the positions that follow from them, in 64-bit words from the region's start. The
+//! inner modules name the control words within each kind of area.
 //!
-//! Any change to these positions needs a new `LAYOUT_VERSION`.
-
-use std::sync::Arc;
+//! Any change to a position needs a new `LAYOUT_VERSION` in `superblock.rs`.
 
 use embarcadero_protocol::LaneId;
 
-use crate::memory::{LINE, SharedWords};
-use crate::{Doorbell, RegionGeometry};
+use crate::error::RegionError;
+use crate::memory::{LINE, STRIDE, SharedWords};
 
-/// Words between the lines of different writers: two lines, since processors fetch them in pairs.
-pub(crate) const STRIDE: usize = 2 * LINE;
-pub(crate) const PAGE: u64 = 4096;
+const PAGE: u64 = 4096;
 pub(crate) const BLOB_WORDS: usize = 1024;
-pub(crate) const SUPERBLOCK_WORDS: usize = 2 * STRIDE;
+const SUPERBLOCK_WORDS: usize = 2 * STRIDE;
 
 /// The number of reliable readers that can hold publishers back at once.
 pub const READER_SLOTS: usize = 16;
 /// The number of agents that can keep counters in one member slot.
-pub const COUNTER_BLOCKS: usize = 80;
+pub(crate) const COUNTER_BLOCKS: usize = 80;
 /// The number of counters that each agent can keep.
-pub const COUNTERS_PER_BLOCK: usize = 7 * STRIDE;
+pub(crate) const COUNTERS_PER_BLOCK: usize = 7 * STRIDE;
 
 /// A lane's control words, all written by its owner.
 pub(crate) mod lane {
@@ -36,7 +34,7 @@ pub(crate) mod lane {
     /// Echoes the sequencer's quarantine token once a new owner has repaired the lane.
     pub const REPAIRED: usize = 3;
     /// Keeps changing while the owner has batches that are delayed on their way to the lane.
-    pub const PLEAS: usize = 4;
+    pub const CONGESTION_REPORTS: usize = 4;
     // Readers check this line.
     /// Payload bytes below this position may have been overwritten.
     pub const RECLAIMED: usize = STRIDE;
@@ -69,7 +67,7 @@ pub(crate) mod reader {
 }
 
 /// A member slot's control words, written by its sequencer's GOI writer.
-pub(crate) mod seat {
+pub(crate) mod member_slot {
     use super::{READER_SLOTS, STRIDE};
 
     pub const TERM: usize = 0;
@@ -86,14 +84,14 @@ pub(crate) mod seat {
     pub const DURABLE: usize = 4 * STRIDE;
     /// A digest of the log's tokens, or zero if the log has none. On a line of its own, since the
     /// server's admin thread writes it.
-    pub const TOKENS: usize = DURABLE + 8;
+    pub const TOKEN_DIGEST: usize = DURABLE + 8;
     /// For each reader slot, the generation whose pin is in force.
     pub const PINNED: usize = 5 * STRIDE;
     pub const WORDS: usize = PINNED + READER_SLOTS.next_multiple_of(STRIDE);
 }
 
 /// The control words that a member slot has for each lane.
-pub(crate) mod mailbox {
+pub(crate) mod reply {
     use super::STRIDE;
 
     /// One past the highest header that has a verdict. Written by the GOI writer.
@@ -120,28 +118,144 @@ pub(crate) mod member {
     pub const PROPOSED: usize = STRIDE;
     /// The last entry on the member's disk. Written by the journal agent.
     pub const SYNCED: usize = 2 * STRIDE;
-    pub const PULSE: usize = 3 * STRIDE;
-    pub const BULLETIN: usize = 3 * STRIDE + 1;
+    pub const HEARTBEAT: usize = 3 * STRIDE;
+    pub const STATUS: usize = 3 * STRIDE + 1;
     /// The boot id of the host that the member last ran on.
-    pub const BOOT: usize = 3 * STRIDE + 2;
-    pub const NOTE: usize = 4 * STRIDE;
+    pub const BOOT_ID: usize = 3 * STRIDE + 2;
+    pub const JOURNAL_SUMMARY: usize = 4 * STRIDE;
     /// For each reader slot, and then for each lane, the last generation of owner that the member
     /// has found dead. Only the slots and lanes of the member's own host are filled in.
-    pub const DEAD_READERS: usize = NOTE + BLOB_WORDS;
+    pub const DEAD_READERS: usize = JOURNAL_SUMMARY + BLOB_WORDS;
     pub const DEAD_OWNERS: usize = DEAD_READERS + READER_SLOTS;
+}
+
+/// The sizes of a region's parts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RegionGeometry {
+    /// The number of producers that can write at once. The last lanes are reserved for servers,
+    /// one for each member slot.
+    pub lanes: u16,
+    /// The number of sequencers that can take turns.
+    pub member_slots: u16,
+    /// True if the member slots belong to a committee. Otherwise there is one slot.
+    pub is_committee: bool,
+    /// Headers in each lane: a power of two.
+    pub lane_slots: u32,
+    /// Payload bytes in each lane: a multiple of eight.
+    pub lane_bytes: u64,
+    /// Entries in each member slot's GOI: a power of two.
+    pub goi_slots: u32,
+    /// Notices in each member slot's ring: a power of two.
+    pub notice_slots: u32,
+}
+
+impl RegionGeometry {
+    /// The most lanes that a region can have for clients.
+    pub const MAX_LANES: u16 = 1024;
+    /// The most members of a committee. With that many, each member's host has two reader slots.
+    pub const MAX_MEMBERS: u16 = 8;
+    const MAX_LANE_BYTES: u64 = 1 << 40;
+
+    /// Divides `size` bytes among `clients` lanes, and the slots of a committee's `members` or of a
+    /// lone server. Each GOI gets at most a 32nd. Headers and their verdicts get at most a 16th of
+    /// each lane's share. Payloads get the rest.
+    ///
+    /// However large the region, the rings that the sequencer walks stay small enough for a
+    /// last-level cache, where a store costs half as much as in memory.
+    pub fn fit(size: u64, clients: u16, members: Option<u16>) -> Result<Self, RegionError> {
+        let member_slots = members.unwrap_or(1);
+        assert!(
+            (1..=Self::MAX_LANES).contains(&clients)
+                && (1..=Self::MAX_MEMBERS).contains(&member_slots)
+        );
+        let lanes = clients + member_slots;
+        let minimum = Self {
+            lanes,
+            member_slots,
+            is_committee: members.is_some(),
+            lane_slots: 128,
+            lane_bytes: 32 << 10,
+            goi_slots: 8192,
+            notice_slots: 2048,
+        };
+        if size < minimum.bytes() {
+            return Err(RegionError::TooSmall {
+                size,
+                lanes: clients,
+                least: minimum.bytes(),
+            });
+        }
+        let slots = |bytes: u64, slot_bytes: u64, min: u32, max: u32| {
+            1 << (bytes / slot_bytes).clamp(min.into(), max.into()).ilog2()
+        };
+        let spare = size - minimum.bytes();
+        let lanes = u64::from(lanes);
+        let member_slots = u64::from(member_slots);
+        let mut fitted = Self {
+            goi_slots: slots(spare / 32, 64, minimum.goi_slots, 1 << 16),
+            lane_slots: slots(
+                spare / lanes / 16,
+                64 + 24 * member_slots,
+                minimum.lane_slots,
+                1 << 13,
+            ),
+            ..minimum
+        };
+        let share = (size - fitted.bytes()) / lanes / PAGE * PAGE;
+        fitted.lane_bytes = (fitted.lane_bytes + share).min(Self::MAX_LANE_BYTES);
+        Ok(fitted)
+    }
+
+    /// The number of lanes that clients can claim.
+    pub fn client_lanes(&self) -> u16 {
+        self.lanes.saturating_sub(self.member_slots)
+    }
+
+    /// The index of the member on whose host a lane's owners run.
+    pub fn host_of(&self, lane: LaneId) -> usize {
+        lane.0
+            .checked_sub(self.client_lanes())
+            .unwrap_or(lane.0 % self.member_slots)
+            .into()
+    }
+
+    /// The index of the member on whose host a reader slot's owners run.
+    pub(crate) fn host_of_reader(&self, slot: usize) -> usize {
+        slot % usize::from(self.member_slots)
+    }
+
+    /// The bytes that the region needs.
+    pub fn bytes(&self) -> u64 {
+        RegionLayout::of(self).words as u64 * 8
+    }
+
+    /// The largest payload: a quarter of a lane. So a lane that has no room is over half full.
+    pub fn max_payload(&self) -> u32 {
+        (self.lane_bytes / 4).min(1 << 30) as u32
+    }
+
+    pub(crate) fn is_valid(&self) -> bool {
+        (1..=Self::MAX_LANES).contains(&self.client_lanes())
+            && (1..=Self::MAX_MEMBERS).contains(&self.member_slots)
+            && (8..=Self::MAX_LANE_BYTES).contains(&self.lane_bytes)
+            && self.lane_bytes.is_multiple_of(8)
+            && [self.lane_slots, self.goi_slots, self.notice_slots]
+                .iter()
+                .all(|slots| slots.is_power_of_two() && *slots <= 1 << 26)
+    }
 }
 
 /// The position of `count` areas of equal size that lie end to end.
 #[derive(Clone, Copy)]
-struct AreaArray {
+pub(crate) struct AreaArray {
     at: usize,
     words: usize,
     stride: usize,
-    count: usize,
+    pub count: usize,
 }
 
 impl AreaArray {
-    fn get(self, memory: &SharedWords, index: usize) -> SharedWords {
+    pub fn get(self, memory: &SharedWords, index: usize) -> SharedWords {
         assert!(index < self.count);
         memory.window(self.at + index * self.stride, self.words)
     }
@@ -150,28 +264,28 @@ impl AreaArray {
 /// The position of each kind of area in a region of some geometry.
 #[derive(Clone)]
 pub(crate) struct RegionLayout {
-    data_dir: AreaArray,
-    doorbells: AreaArray,
-    blobs: AreaArray,
-    members: AreaArray,
-    lane_controls: AreaArray,
-    readers: AreaArray,
-    slot_controls: AreaArray,
-    reply_controls: AreaArray,
-    counters: AreaArray,
-    notices: AreaArray,
-    verdicts: AreaArray,
-    extras: AreaArray,
-    headers: AreaArray,
-    gois: AreaArray,
-    payloads: AreaArray,
+    pub data_dir: AreaArray,
+    pub doorbells: AreaArray,
+    pub blobs: AreaArray,
+    pub members: AreaArray,
+    pub lane_controls: AreaArray,
+    pub readers: AreaArray,
+    pub slot_controls: AreaArray,
+    pub reply_controls: AreaArray,
+    pub counters: AreaArray,
+    pub notices: AreaArray,
+    pub verdicts: AreaArray,
+    pub extras: AreaArray,
+    pub headers: AreaArray,
+    pub gois: AreaArray,
+    pub payloads: AreaArray,
     pub words: usize,
 }
 
 impl RegionLayout {
     pub fn of(geometry: &RegionGeometry) -> Self {
         let lanes = usize::from(geometry.lanes);
-        let seats = usize::from(geometry.member_slots);
+        let member_slots = usize::from(geometry.member_slots);
         let slots = geometry.lane_slots as usize;
         let mut end = SUPERBLOCK_WORDS;
         let mut array = |count: usize, words: usize| {
@@ -192,17 +306,17 @@ impl RegionLayout {
             data_dir: array(usize::from(!cfg!(test)), PAGE as usize / 8),
             doorbells: array(2 + committee, 1),
             blobs: array(2 * committee, BLOB_WORDS),
-            members: array(seats * committee, member::DEAD_OWNERS + lanes),
+            members: array(member_slots * committee, member::DEAD_OWNERS + lanes),
             lane_controls: array(lanes, lane::WORDS),
             readers: array(1, READER_SLOTS * STRIDE),
-            slot_controls: array(seats, seat::WORDS),
-            reply_controls: array(seats * lanes, mailbox::WORDS),
-            counters: array(seats, counter_blocks * COUNTERS_PER_BLOCK),
-            notices: array(seats, geometry.notice_slots as usize * LINE),
-            verdicts: array(seats * lanes, slots * 2),
-            extras: array(seats * lanes, slots),
+            slot_controls: array(member_slots, member_slot::WORDS),
+            reply_controls: array(member_slots * lanes, reply::WORDS),
+            counters: array(member_slots, counter_blocks * COUNTERS_PER_BLOCK),
+            notices: array(member_slots, geometry.notice_slots as usize * LINE),
+            verdicts: array(member_slots * lanes, slots * 2),
+            extras: array(member_slots * lanes, slots),
             headers: array(lanes, slots * LINE),
-            gois: array(seats, geometry.goi_slots as usize * LINE),
+            gois: array(member_slots, geometry.goi_slots as usize * LINE),
             payloads: array(lanes, geometry.lane_bytes as usize / 8),
             words: end,
         }
@@ -211,122 +325,5 @@ impl RegionLayout {
     /// The first word of the payloads. Every other area lies below it.
     pub fn payloads_at(&self) -> usize {
         self.payloads.at
-    }
-}
-
-/// A region's memory, divided into areas by its layout.
-#[derive(Clone)]
-pub(crate) struct RegionAreas {
-    pub geometry: RegionGeometry,
-    layout: RegionLayout,
-    memory: SharedWords,
-    /// Process-local doorbells that replace the region's if the region may span hosts.
-    local_doorbells: Option<Arc<[Doorbell; 3]>>,
-}
-
-/// The areas of a lane that its owner writes.
-#[derive(Clone)]
-pub(crate) struct LaneAreas {
-    pub control: SharedWords,
-    pub headers: SharedWords,
-    pub payload: SharedWords,
-}
-
-/// The areas in which one member slot's sequencer replies to one lane.
-pub(crate) struct LaneReplyAreas {
-    pub control: SharedWords,
-    pub verdicts: SharedWords,
-    pub extras: SharedWords,
-}
-
-impl RegionAreas {
-    pub fn new(memory: SharedWords, geometry: RegionGeometry, spans_hosts: bool) -> Self {
-        let bells = spans_hosts.then(|| Arc::new([(); 3].map(|()| Doorbell::polled())));
-        Self {
-            geometry,
-            layout: RegionLayout::of(&geometry),
-            memory,
-            local_doorbells: bells,
-        }
-    }
-
-    pub fn spans_hosts(&self) -> bool {
-        self.local_doorbells.is_some()
-    }
-
-    /// The path of the server's data directory, terminated by a zero byte.
-    pub fn data_dir(&self) -> SharedWords {
-        self.layout.data_dir.get(&self.memory, 0)
-    }
-
-    fn doorbell(&self, index: usize) -> Doorbell {
-        match &self.local_doorbells {
-            Some(bells) => bells[index].clone(),
-            None => Doorbell::shared(self.layout.doorbells.get(&self.memory, index)),
-        }
-    }
-
-    pub fn work_doorbell(&self) -> Doorbell {
-        self.doorbell(0)
-    }
-
-    pub fn progress_doorbell(&self) -> Doorbell {
-        self.doorbell(1)
-    }
-
-    pub fn committee_doorbell(&self) -> Doorbell {
-        self.doorbell(2)
-    }
-
-    pub fn blob(&self, index: usize) -> SharedWords {
-        self.layout.blobs.get(&self.memory, index)
-    }
-
-    pub fn member(&self, seat: usize) -> SharedWords {
-        self.layout.members.get(&self.memory, seat)
-    }
-
-    /// Every committee member's status words. A lone server's region has none.
-    pub fn members(&self) -> Box<[SharedWords]> {
-        (0..self.layout.members.count)
-            .map(|seat| self.member(seat))
-            .collect()
-    }
-
-    pub fn lane(&self, lane: LaneId) -> LaneAreas {
-        LaneAreas {
-            control: self.layout.lane_controls.get(&self.memory, lane.index()),
-            headers: self.layout.headers.get(&self.memory, lane.index()),
-            payload: self.layout.payloads.get(&self.memory, lane.index()),
-        }
-    }
-
-    pub fn readers(&self) -> SharedWords {
-        self.layout.readers.get(&self.memory, 0)
-    }
-
-    pub fn slot_control(&self, seat: usize) -> SharedWords {
-        self.layout.slot_controls.get(&self.memory, seat)
-    }
-
-    pub fn counters(&self, seat: usize) -> SharedWords {
-        self.layout.counters.get(&self.memory, seat)
-    }
-
-    pub fn goi(&self, seat: usize) -> SharedWords {
-        self.layout.gois.get(&self.memory, seat)
-    }
-
-    pub fn notices(&self, seat: usize) -> SharedWords {
-        self.layout.notices.get(&self.memory, seat)
-    }
-
-    pub fn replies(&self, seat: usize, lane: LaneId) -> LaneReplyAreas {
-        let index = seat * usize::from(self.geometry.lanes) + lane.index();
-        LaneReplyAreas {
-            control: self.layout.reply_controls.get(&self.memory, index),
-            verdicts: self.layout.verdicts.get(&self.memory, index),
-            extras: self.layout.extras.get(&self.memory, index),
-        }
     }
 }

@@ -10,23 +10,28 @@
 
 #![warn(missing_docs)]
 
+mod areas;
 mod backing;
+pub mod ballot;
 mod broadcast;
 mod cache;
 pub mod committee;
+mod committee_slot;
 mod counters;
 pub mod crash;
 pub mod crc;
+mod dead_owners;
 mod doorbell;
 mod error;
 pub mod fork;
-mod geometry;
+mod handles;
 pub mod incoherent_hosts;
 mod lane;
 mod lane_reader;
 mod lane_writer;
 mod layout;
 mod lock;
+mod mapping;
 mod member_slot;
 mod memory;
 #[cfg(test)]
@@ -37,22 +42,22 @@ mod superblock;
 mod verdict;
 
 pub use backing::{BackingKind, CandidateLocation, PlacementOptions, huge_page_mounts};
-pub use broadcast::{BroadcastReader, BroadcastWriter, Overwritten};
+pub use broadcast::{BroadcastReader, Overwritten};
 pub use cache::prefetch;
-pub use counters::{LatencyKind, RefusalCounts};
+pub use committee_slot::CommitteeSlotOwner;
+pub use counters::{CounterBlock, LatencyKind, RefusalCounts};
+pub use dead_owners::DeadOwnerScan;
 pub use doorbell::{ArmedDoorbell, Doorbell};
 pub use error::RegionError;
-pub use geometry::RegionGeometry;
+pub use handles::{
+    BackgroundHandles, DurableSeqWriter, LoneServerHandles, MemberSlotGuard, SequencerHandles,
+    TokenDigestWriter,
+};
 pub use lane::LaneView;
 pub use lane_reader::LaneReader;
 pub use lane_writer::LaneWriter;
-pub use layout::{COUNTER_BLOCKS, COUNTERS_PER_BLOCK, READER_SLOTS};
-pub use member_slot::{
-    BackgroundHandles, CounterBlock, DurableSeqWriter, LaneLoad, LoneServerHandles,
-    MemberSlotGuard, MemberSlotState, MemberSlotView, MemberSlotWriter, SequencerHandles,
-    TokenDigestWriter,
-};
+pub use layout::{READER_SLOTS, RegionGeometry};
+pub use member_slot::{LaneLoad, MemberSlotState, MemberSlotView, MemberSlotWriter};
 pub use memory::Coherence;
-pub use pin::{DeadOwnerScan, ReaderLease, ReaderPin, ReaderPinTable};
+pub use pin::{ReaderLease, ReaderPin};
 pub use region::{Region, WeakRegion};
-pub use superblock::LAYOUT_VERSION;

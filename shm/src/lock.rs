@@ -28,7 +28,7 @@ impl LockTarget {
     fn request(self, kind: libc::c_int) -> libc::flock {
         let byte = match self {
             Self::Mapping => 0,
-            Self::MemberSlot(seat) => 0x100 + seat,
+            Self::MemberSlot(index) => 0x100 + index,
             Self::Reader(slot) => 0x200 + slot,
             Self::Lane(lane) => 0x400 + lane.index(),
         };
@@ -85,12 +85,11 @@ impl RegionLock {
     ///
     /// The lock is on a new open file that is never mapped. So the lock conflicts with other claims
     /// by the same process, and neither a mapping nor a forked child can keep it alive.
-    pub fn try_acquire(region: &File, resource: LockTarget) -> io::Result<Option<Self>> {
+    pub fn try_acquire(region: &File, target: LockTarget) -> io::Result<Option<Self>> {
         let file = CloseOnFork::open(|| reopen(region))?;
-        Ok(resource.try_own(file.get()?)?.then_some(Self {
-            file,
-            target: resource,
-        }))
+        Ok(target
+            .try_own(file.get()?)?
+            .then_some(Self { file, target }))
     }
 }
 

@@ -24,6 +24,9 @@ use crate::{cache, crc};
 /// Words in a cache line.
 pub(crate) const LINE: usize = 8;
 
+/// Words between the lines of different writers: two lines, since processors fetch them in pairs.
+pub(crate) const STRIDE: usize = 2 * LINE;
+
 /// How many cache lines ahead a loop prefetches in a ring. The lines are in another core's cache or
 /// in the last-level cache, and the processor's own prefetcher stops at each page boundary.
 pub(crate) const PREFETCH_DISTANCE: u64 = 32;
@@ -198,9 +201,9 @@ impl SharedWords {
     #[inline]
     pub fn flush_slots(&self, width: usize, from: u64, to: u64, each: fn(&Self, usize, usize)) {
         if self.flushes() {
-            self.spans(width, from, to)
-                .into_iter()
-                .for_each(|(at, words)| each(self, at, words));
+            for (at, words) in self.spans(width, from, to) {
+                each(self, at, words);
+            }
         }
     }
 
@@ -216,11 +219,10 @@ impl SharedWords {
     #[cold]
     fn each_line(&self, at: usize, words: usize, each: fn(&AtomicU64)) {
         let words = &self.all()[at..at + words];
-        words
-            .iter()
-            .step_by(LINE)
-            .chain(words.last())
-            .for_each(each);
+        // The range need not start at a line, so its last word may be in one more line.
+        for word in words.iter().step_by(LINE).chain(words.last()) {
+            each(word);
+        }
     }
 
     /// Like `write_back`, for bytes that were written through `bytes_mut`.
@@ -311,10 +313,10 @@ impl<'a, const N: usize> SlotRing<'a, N> {
     #[inline]
     pub fn copy(self, from: u64, into: &mut [[u64; N]]) {
         if cfg!(test) {
-            return into
-                .iter_mut()
-                .zip(from..)
-                .for_each(|(slot, at)| *slot = self.load(at));
+            for (slot, position) in into.iter_mut().zip(from..) {
+                *slot = self.load(position);
+            }
+            return;
         }
         let start = from as usize & (self.0.len() - 1);
         let (first, second) = into.split_at_mut(into.len().min(self.0.len() - start));

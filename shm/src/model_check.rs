@@ -1,16 +1,37 @@
-//! `loom` runs the production ring and watermark code through every interleaving with up to three
-//! preemptions, and the reordered loads that the memory model allows in each.
+//! `loom` runs the code of the rings, watermarks, pins and doorbells through every interleaving
+//! with up to three preemptions, and through the reordered loads that the memory model allows.
+//!
+//! The cursors, orderings and fences that `loom` checks are the production code. **The copies of
+//! data are not.** `loom` sees only its own atomics, so these tests put word-by-word relaxed
+//! atomic accesses in place of the plain, racy copies that production uses:
+//!
+//! | production code | stand-in under `loom` |
+//! | --- | --- |
+//! | `SlotRing::fill`, which writes a header or an entry | `SlotRing::store` |
+//! | `SlotRing::copy`, which reads entries | `SlotRing::load` |
+//! | `SharedWords::read_bytes`, which reads a payload | a loop of `SharedWords::load` |
+//! | writes to a payload through `LaneWriter::payload` | `LaneWriter::fill` |
+//!
+//! So the tests show that the protocol is right if a racing copy behaves like relaxed atomics, as
+//! every seqlock assumes. They do not show that the compiler and the processor treat the plain
+//! copies that way.
+//!
+//! These tests do not run the checksumming and non-temporal copies of `crc`, flush mode, the futex
+//! calls, locks, leases, lane repair, notices or a committee's takeover. `tests/ballot.rs` checks
+//! the takeover protocol, and the simulator runs flush mode on a model of incoherent caches.
 
 use embarcadero_protocol::{LaneId, RawHeader};
 use loom::thread;
 
-use crate::layout::{RegionAreas, RegionLayout};
-use crate::member_slot::distance_past;
+use crate::areas::RegionAreas;
+use crate::broadcast::Overwritten;
+use crate::lane::LaneView;
+use crate::lane_reader::LaneReader;
+use crate::lane_writer::LaneWriter;
+use crate::layout::{RegionGeometry, RegionLayout};
+use crate::member_slot::{MemberSlotView, MemberSlotWriter, distance_past};
 use crate::memory::SharedWords;
-use crate::{
-    LaneReader, LaneView, LaneWriter, MemberSlotView, MemberSlotWriter, Overwritten, ReaderPin,
-    ReaderPinTable, RegionGeometry,
-};
+use crate::pin::{ReaderPin, ReaderPinTable};
 
 const LANE: LaneId = LaneId(0);
 
@@ -33,24 +54,24 @@ impl TinyRegion {
             goi_slots: 2,
             notice_slots: 2,
         };
-        let parts = RegionAreas::new(
+        let areas = RegionAreas::new(
             SharedWords::private(RegionLayout::of(&geometry).words),
             geometry,
             false,
         );
-        let seat = MemberSlotView::new(&parts, 0, None);
+        let view = MemberSlotView::new(&areas, 0, None);
         let sequencer =
-            MemberSlotWriter::new(&seat, 0, false, ReaderPinTable::new(&parts), None, None);
+            MemberSlotWriter::new(&view, 0, false, ReaderPinTable::new(&areas), None, None);
         Self {
-            collector: LaneReader::new(&parts, 0, LANE),
-            areas: parts,
-            slot: seat,
+            collector: LaneReader::new(&areas, 0, LANE),
+            areas,
+            slot: view,
             sequencer,
         }
     }
 
     fn producer(&self) -> LaneWriter {
-        LaneWriter::inherit(&self.areas, 0, LANE, None).expect("the lane is in order")
+        LaneWriter::inherit(&self.areas, 0, LANE, None).expect("the lane's cursors are valid")
     }
 
     fn lane(&self) -> LaneView {
@@ -122,14 +143,14 @@ fn model(scenario: fn()) {
 #[test]
 fn collector_sees_a_header_and_its_payload_whole_or_not_at_all() {
     model(|| {
-        let mut tiny = TinyRegion::new();
-        let mut producer = tiny.producer();
+        let mut region = TinyRegion::new();
+        let mut producer = region.producer();
         let producer = thread::spawn(move || assert!(send(&mut producer, 7)));
-        for slot in tiny.collect() {
+        for slot in region.collect() {
             assert_eq!((slot.words, slot.len), ([7; 6], 8));
-            assert_eq!(payload(&tiny.lane(), slot.payload_at), Ok(7));
+            assert_eq!(payload(&region.lane(), slot.payload_at), Ok(7));
         }
-        assert!(!tiny.collector.is_quarantined());
+        assert!(!region.collector.is_quarantined());
         producer.join().unwrap();
     });
 }
@@ -137,19 +158,19 @@ fn collector_sees_a_header_and_its_payload_whole_or_not_at_all() {
 #[test]
 fn watermark_covers_only_whole_entries_and_their_verdicts() {
     model(|| {
-        let mut tiny = TinyRegion::new();
-        let mut producer = tiny.producer();
-        let seat = tiny.slot.clone();
+        let mut region = TinyRegion::new();
+        let mut producer = region.producer();
+        let view = region.slot.clone();
         assert!(send(&mut producer, 7));
-        let sequencer = thread::spawn(move || (tiny.order(), tiny));
-        let committed = seat.committed();
+        let sequencer = thread::spawn(move || (region.order(), region));
+        let committed = view.committed();
         let mut verdicts = Vec::new();
         producer.poll(committed, |position, verdict| {
             verdicts.push((position, verdict.detail))
         });
         if committed == 1 {
             let mut entry = [[0; 8]];
-            assert_eq!((seat.goi().copy(0, &mut entry), entry), (Ok(()), [[7; 8]]));
+            assert_eq!((view.goi().copy(0, &mut entry), entry), (Ok(()), [[7; 8]]));
             assert_eq!(verdicts, [(0, 7)]);
         } else {
             assert_eq!(verdicts, []);
@@ -161,25 +182,25 @@ fn watermark_covers_only_whole_entries_and_their_verdicts() {
 #[test]
 fn header_slot_is_not_reused_before_it_is_collected() {
     model(|| {
-        let mut tiny = TinyRegion::new();
-        let mut producer = tiny.producer();
-        let seat = tiny.slot.clone();
+        let mut region = TinyRegion::new();
+        let mut producer = region.producer();
+        let view = region.slot.clone();
         assert!(send(&mut producer, 1) && send(&mut producer, 2));
         let producer = thread::spawn(move || {
-            producer.poll(seat.committed(), |_, _| {});
+            producer.poll(view.committed(), |_, _| {});
             send(&mut producer, 3)
         });
-        assert_eq!(tiny.order(), [[1; 6], [2; 6]]);
+        assert_eq!(region.order(), [[1; 6], [2; 6]]);
         let sent = producer.join().unwrap();
-        assert_eq!(tiny.order().len(), usize::from(sent));
+        assert_eq!(region.order().len(), usize::from(sent));
     });
 }
 
 #[test]
-fn goi_reader_gets_an_intact_entry_or_is_told_that_it_was_lapped() {
+fn goi_reader_gets_an_intact_entry_or_is_told_that_it_was_overwritten() {
     model(|| {
         let TinyRegion {
-            slot: seat,
+            slot: view,
             mut sequencer,
             ..
         } = TinyRegion::new();
@@ -188,7 +209,7 @@ fn goi_reader_gets_an_intact_entry_or_is_told_that_it_was_lapped() {
         sequencer.commit();
         let sequencer = thread::spawn(move || (sequencer.append([3; 8]), sequencer));
         let mut entry = [[0; 8]];
-        if seat.goi().copy(0, &mut entry).is_ok() {
+        if view.goi().copy(0, &mut entry).is_ok() {
             assert_eq!(entry, [[1; 8]]);
         }
         sequencer.join().unwrap();
@@ -196,12 +217,15 @@ fn goi_reader_gets_an_intact_entry_or_is_told_that_it_was_lapped() {
 }
 
 #[test]
-fn payload_reader_gets_intact_bytes_or_is_told_that_it_was_lapped() {
+fn payload_reader_gets_intact_bytes_or_is_told_that_it_was_overwritten() {
     model(|| {
-        let mut tiny = TinyRegion::new();
-        let mut producer = tiny.producer_about_to_wrap();
+        let mut region = TinyRegion::new();
+        let mut producer = region.producer_about_to_wrap();
         let producer = thread::spawn(move || assert!(send(&mut producer, 5)));
-        assert!(matches!(payload(&tiny.lane(), 0), Ok(1) | Err(Overwritten)));
+        assert!(matches!(
+            payload(&region.lane(), 0),
+            Ok(1) | Err(Overwritten)
+        ));
         producer.join().unwrap();
     });
 }
@@ -209,35 +233,35 @@ fn payload_reader_gets_intact_bytes_or_is_told_that_it_was_lapped() {
 #[test]
 fn payload_that_a_new_pin_finds_intact_stays_intact() {
     model(|| {
-        let mut tiny = TinyRegion::new();
-        let mut producer = tiny.producer_about_to_wrap();
-        let pin = ReaderPin::new(&tiny.areas, 0, 0, None);
+        let mut region = TinyRegion::new();
+        let mut producer = region.producer_about_to_wrap();
+        let pin = ReaderPin::new(&region.areas, 0, 0, None);
         let producer = thread::spawn(move || send(&mut producer, 5));
-        tiny.sequencer.commit();
+        region.sequencer.commit();
         assert!(pin.is_in_force());
-        let kept = tiny.lane().is_retained(0);
+        let kept = region.lane().is_retained(0);
         producer.join().unwrap();
         if kept {
-            assert_eq!(payload(&tiny.lane(), 0), Ok(1));
+            assert_eq!(payload(&region.lane(), 0), Ok(1));
         }
     });
 }
 
 #[test]
-fn sleeper_either_sees_the_news_or_is_woken() {
+fn sleeper_either_sees_the_change_or_is_woken() {
     model(|| {
-        let bell = TinyRegion::new().areas.work_doorbell();
-        let news = SharedWords::private(1);
+        let doorbell = TinyRegion::new().areas.work_doorbell();
+        let flag = SharedWords::private(1);
         let ringer = thread::spawn({
-            let bell = bell.clone();
-            let news = news.clone();
+            let doorbell = doorbell.clone();
+            let flag = flag.clone();
             move || {
-                news.publish(0, 1);
-                bell.take_sleepers()
+                flag.publish(0, 1);
+                doorbell.take_sleepers()
             }
         });
-        let _alarm = bell.arm();
-        let seen = news.observe(0) == 1;
+        let _alarm = doorbell.arm();
+        let seen = flag.observe(0) == 1;
         assert!(ringer.join().unwrap() || seen);
     });
 }

@@ -6,12 +6,11 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
 
-use embarcadero_protocol::LaneId;
-
-use crate::layout::{READER_SLOTS, RegionAreas, STRIDE, member, reader, seat};
+use crate::areas::RegionAreas;
+use crate::doorbell::Doorbell;
+use crate::layout::{READER_SLOTS, member_slot, reader};
 use crate::lock::RegionLock;
-use crate::memory::SharedWords;
-use crate::{Doorbell, Region};
+use crate::memory::{STRIDE, SharedWords};
 
 /// The position of a reader that has left.
 const GONE: u64 = u64::MAX;
@@ -29,24 +28,26 @@ pub struct ReaderPin {
 
 impl ReaderPin {
     pub(crate) fn new(
-        parts: &RegionAreas,
-        seat: usize,
+        areas: &RegionAreas,
+        active_slot: usize,
         index: usize,
         lock: Option<RegionLock>,
     ) -> Self {
-        let slot = parts.readers().window(index * STRIDE, STRIDE);
+        let slot = areas.reader(index);
         let generation = slot.observe(reader::GENERATION).wrapping_add(1).max(1);
         slot.publish(reader::POSITION, 0);
         slot.publish(reader::LEASE, 0);
         slot.publish(reader::GENERATION, generation);
-        let acknowledgement = parts.slot_control(seat).window(seat::PINNED + index, 1);
-        let work = parts.work_doorbell();
-        work.ring();
+        let acknowledgement = areas
+            .slot_control(active_slot)
+            .window(member_slot::PINNED + index, 1);
+        let work_doorbell = areas.work_doorbell();
+        work_doorbell.ring();
         Self {
             slot,
             acknowledgement,
             generation,
-            work_doorbell: work,
+            work_doorbell,
             _lock: lock,
         }
     }
@@ -109,26 +110,18 @@ impl ReaderLease {
     }
 }
 
-/// Measures for how long a slot's lease has not been renewed.
-#[derive(Clone, Copy, Default)]
-struct LeaseTimer {
-    generation: u64,
-    renewals: u64,
-    silence: Duration,
-}
-
 /// The sequencer's view of the reader slots.
 #[derive(Clone)]
-pub struct ReaderPinTable {
+pub(crate) struct ReaderPinTable {
     slots: SharedWords,
     /// For each slot, the generation that the last scan found dead, or zero.
     dead: Arc<[AtomicU64; READER_SLOTS]>,
 }
 
 impl ReaderPinTable {
-    pub(crate) fn new(parts: &RegionAreas) -> Self {
+    pub(crate) fn new(areas: &RegionAreas) -> Self {
         Self {
-            slots: parts.readers(),
+            slots: areas.readers(),
             dead: Arc::default(),
         }
     }
@@ -137,112 +130,18 @@ impl ReaderPinTable {
     #[inline]
     pub fn get(&self, index: usize) -> Option<(u64, u64)> {
         let generation = self.slots.observe(index * STRIDE + reader::GENERATION);
-        // Acquire: pairs with the Release in `DeadOwnerScan::scan_readers`.
+        // Acquire: pairs with the Release in `set_dead`.
         if generation == 0 || generation == self.dead[index].load(Acquire) {
             return None;
         }
         let position = self.slots.observe(index * STRIDE + reader::POSITION);
         (position != GONE).then_some((generation, position))
     }
-}
 
-/// Finds the owners of lanes and pins that have died.
-///
-/// The scan makes system calls, so it does not run on the GOI writer's thread. Locks are visible
-/// only within one host, so each committee member reports the dead owners of its own host.
-pub struct DeadOwnerScan {
-    region: Region,
-    pins: ReaderPinTable,
-    /// This member's status words, if members on other hosts rely on its reports.
-    report: Option<SharedWords>,
-    leases: [LeaseTimer; READER_SLOTS],
-}
-
-impl DeadOwnerScan {
-    pub(crate) fn new(region: Region, pins: ReaderPinTable, report: Option<SharedWords>) -> Self {
-        Self {
-            region,
-            pins,
-            report,
-            leases: Default::default(),
-        }
-    }
-
-    /// Ends the pins of dead readers, and the pins whose leases have expired. `elapsed` is the time
-    /// since the last scan that counts against a lease.
-    pub fn scan_readers(&mut self, elapsed: Duration) {
-        for index in 0..READER_SLOTS {
-            // A reader takes the lock before it takes a generation. So if the lock is free after
-            // this load, the loaded generation is dead, whoever claims the slot meanwhile.
-            let generation = self.pins.slots.observe(index * STRIDE + reader::GENERATION);
-            self.check_lease(index, generation, elapsed);
-            let is_dead = generation != 0 && !self.region.has_reader(index);
-            let dead = if is_dead { generation } else { 0 };
-            // Release: pairs with the Acquire in `ReaderPinTable::get`, so that a reader which
-            // finds an entry overwritten also finds its lease expired.
-            if self.pins.dead[index].swap(dead, Release) != dead {
-                self.region.work_doorbell().ring();
-            }
-            self.report_dead(
-                self.region.host_of_reader(index),
-                member::DEAD_READERS + index,
-                dead,
-            );
-        }
-    }
-
-    /// Marks a lease as expired if its time is up. Another host's slots are left to that host.
-    fn check_lease(&mut self, index: usize, generation: u64, elapsed: Duration) {
-        if self
-            .region
-            .remote_member_words(self.region.host_of_reader(index))
-            .is_some()
-        {
-            return;
-        }
-        let slot = self.pins.slots.window(index * STRIDE, STRIDE);
-        let duration = Duration::from_millis(slot.observe(reader::LEASE));
-        let renewals = slot.observe(reader::RENEWALS);
-        let timer = &mut self.leases[index];
-        if duration.is_zero() || timer.generation != generation || timer.renewals != renewals {
-            *timer = LeaseTimer {
-                generation,
-                renewals,
-                silence: Duration::ZERO,
-            };
-            return;
-        }
-        timer.silence += elapsed;
-        if timer.silence >= duration && slot.observe(reader::EXPIRED) != generation {
-            slot.publish(reader::EXPIRED, generation);
-        }
-    }
-
-    /// The last generation of a lane's owner that is known to be gone. `before` is the result of
-    /// the previous call.
-    pub fn last_dead(&self, lane: LaneId, before: u32) -> u32 {
-        let host = self.region.geometry().host_of(lane);
-        let at = member::DEAD_OWNERS + lane.index();
-        if let Some(report) = self.region.remote_member_words(host) {
-            return report.observe(at) as u32;
-        }
-        // An owner takes the lock before it takes a generation. So the loaded generation is dead if
-        // the lock is free afterwards, and the previous generation is dead in any case.
-        let generation = self.region.lane(lane).generation();
-        let dead = generation
-            .wrapping_sub((generation != before && self.region.is_lane_owned(lane)).into());
-        self.report_dead(host, at, dead.into());
-        dead
-    }
-
-    fn report_dead(&self, host: usize, at: usize, generation: u64) {
-        if let Some(report) = self
-            .report
-            .as_ref()
-            .filter(|_| self.region.member() == Some(host))
-            && report.observe(at) != generation
-        {
-            report.publish(at, generation);
-        }
+    /// Records the generation of a slot's dead reader, or zero. Returns true if that is a change.
+    pub fn set_dead(&self, index: usize, generation: u64) -> bool {
+        // Release: pairs with the Acquire in `get`, so that a reader which finds an entry
+        // overwritten also finds its lease expired.
+        self.dead[index].swap(generation, Release) != generation
     }
 }

@@ -4,11 +4,12 @@ use std::path::Path;
 
 use embarcadero_protocol::RegionIdentity;
 
-use crate::memory::SharedWords;
-use crate::{Coherence, RegionError, RegionGeometry};
+use crate::error::RegionError;
+use crate::layout::RegionGeometry;
+use crate::memory::{Coherence, SharedWords};
 
 /// The version of the region's layout, and of the formats that other crates store in a region.
-pub const LAYOUT_VERSION: u64 = 3;
+const LAYOUT_VERSION: u64 = 3;
 /// The same without a committee's parts. Clients that know of no committee can use such a region.
 const LONE_VERSION: u64 = 2;
 
@@ -70,11 +71,12 @@ impl Superblock {
             return Err(RegionError::LayoutVersion {
                 path: path.to_owned(),
                 found: version,
+                expected: LAYOUT_VERSION,
             });
         }
         let [
             lanes,
-            seats,
+            member_slots,
             lane_slots,
             lane_bytes,
             goi_slots,
@@ -82,7 +84,7 @@ impl Superblock {
         ] = sizes;
         let geometry = RegionGeometry {
             lanes: lanes as u16,
-            member_slots: seats as u16,
+            member_slots: member_slots as u16,
             is_committee: version != LONE_VERSION,
             lane_slots: lane_slots as u32,
             lane_bytes,

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use embarcadero_protocol::RawVerdict;
 
-use crate::layout::{LaneReplyAreas, mailbox};
+use crate::layout::reply;
 use crate::memory::{PREFETCH_DISTANCE, SharedWords, SlotRing};
 
 /// One lane's verdicts. Each slot gets one verdict per lap of the ring, so one bit is enough to
@@ -18,6 +18,13 @@ pub(crate) struct VerdictRing<'a> {
     ring: SlotRing<'a, 2>,
     /// The ring's memory, in flush mode only.
     memory: Option<&'a SharedWords>,
+}
+
+/// The areas in which one member slot's sequencer replies to one lane.
+pub(crate) struct LaneReplyAreas {
+    pub control: SharedWords,
+    pub verdicts: SharedWords,
+    pub extras: SharedWords,
 }
 
 impl LaneReplyAreas {
@@ -33,7 +40,7 @@ impl LaneReplyAreas {
     /// The number of slots, from the start of the ring, that may ever have had a verdict.
     pub fn slots_used(&self) -> usize {
         self.control
-            .observe(mailbox::COLLECTED)
+            .observe(reply::COLLECTED)
             .min(self.extras.words() as u64) as usize
     }
 
@@ -103,8 +110,9 @@ impl VerdictRing<'_> {
     /// The header's verdict, if `committed` covers it. `committed` must have been observed earlier.
     #[inline]
     pub fn read(self, position: u64, committed: u64) -> Option<RawVerdict> {
-        self.memory
-            .inspect(|it| it.flush_slots(2, position, position + 1, SharedWords::invalidate));
+        if let Some(memory) = self.memory {
+            memory.flush_slots(2, position, position + 1, SharedWords::invalidate);
+        }
         let [first, detail] = self.ring.load(position);
         let verdict = RawVerdict {
             global_seq: first >> 8,
@@ -124,10 +132,10 @@ impl VerdictRing<'_> {
         committed: u64,
         mut each: impl FnMut(u64, RawVerdict),
     ) -> (u64, u64) {
-        self.memory.inspect(|it| {
-            it.flush_slots(2, positions.start, positions.end, SharedWords::invalidate)
-        });
-        let fresh = Self {
+        if let Some(memory) = self.memory {
+            memory.flush_slots(2, positions.start, positions.end, SharedWords::invalidate);
+        }
+        let invalidated = Self {
             memory: None,
             ..self
         };
@@ -135,12 +143,12 @@ impl VerdictRing<'_> {
         // Four verdicts share a line.
         let ahead = 4 * PREFETCH_DISTANCE;
         let first = positions.start;
-        (first..positions.end.min(first + ahead))
-            .step_by(4)
-            .for_each(|it| self.prefetch(it));
+        for position in (first..positions.end.min(first + ahead)).step_by(4) {
+            self.prefetch(position);
+        }
         for position in positions.clone() {
             self.prefetch((position + ahead).min(positions.end - 1));
-            let Some(verdict) = fresh.read(position, committed) else {
+            let Some(verdict) = invalidated.read(position, committed) else {
                 return (position, through);
             };
             through = through.max(verdict.global_seq);

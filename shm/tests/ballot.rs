@@ -7,7 +7,7 @@
 
 use std::collections::VecDeque;
 
-use embarcadero_shm::committee::ballot::{self, BallotField, BallotMemory};
+use embarcadero_shm::ballot::{self, BallotField, BallotMemory};
 use stateright::{Checker, Model, Property};
 
 const MEMBERS: usize = 3;
@@ -35,11 +35,11 @@ struct ModelMember {
     history: Option<Vec<u8>>,
 }
 
-type State = [ModelMember; MEMBERS];
+type CommitteeModelState = [ModelMember; MEMBERS];
 
 /// One step of one member.
 struct MemberStep<'a> {
-    state: &'a mut State,
+    state: &'a mut CommitteeModelState,
     me: usize,
     history: Vec<u8>,
     next: usize,
@@ -49,7 +49,7 @@ struct MemberStep<'a> {
     /// this step have no effect.
     is_waiting: bool,
     has_copied: bool,
-    flaw: Option<InjectedBallotBug>,
+    bug: Option<InjectedBallotBug>,
 }
 
 impl MemberStep<'_> {
@@ -68,17 +68,17 @@ impl MemberStep<'_> {
     fn read(&mut self, member: usize, at: usize) -> u8 {
         self.once(|it| {
             let ModelMember {
-                slot: seat, buffer, ..
+                slot, buffer, ..
             } = &it.state[member];
             if member == it.me {
                 return Some(
                     buffer
                         .iter()
                         .rfind(|store| store.0 == at)
-                        .map_or(seat[at], |store| store.1),
+                        .map_or(slot[at], |store| store.1),
                 );
             }
-            (!std::mem::replace(&mut it.has_read, true)).then_some(seat[at])
+            (!std::mem::replace(&mut it.has_read, true)).then_some(slot[at])
         })
     }
 
@@ -122,7 +122,7 @@ impl BallotMemory for MemberStep<'_> {
     fn load(&mut self, member: usize, word: BallotField) -> u64 {
         match word {
             BallotField::Claim
-                if self.has_copied && self.flaw == Some(InjectedBallotBug::NoSecondCheck) =>
+                if self.has_copied && self.bug == Some(InjectedBallotBug::NoSecondCheck) =>
             {
                 0
             }
@@ -135,7 +135,7 @@ impl BallotMemory for MemberStep<'_> {
     }
 
     fn fence(&mut self) {
-        if self.flaw != Some(InjectedBallotBug::NoFence) {
+        if self.bug != Some(InjectedBallotBug::NoFence) {
             self.once(|it| it.state[it.me].buffer.is_empty().then_some(0));
         }
     }
@@ -151,7 +151,7 @@ impl BallotMemory for MemberStep<'_> {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-enum Action {
+enum ModelAction {
     Step(usize),
     /// The member's oldest buffered store becomes visible.
     Drain(usize),
@@ -159,11 +159,11 @@ enum Action {
 
 struct TakeoverModel(Option<InjectedBallotBug>);
 
-fn entry(seat: &ModelSlot) -> [u8; 2] {
-    HALVES.map(|half| seat[half])
+fn entry(slot: &ModelSlot) -> [u8; 2] {
+    HALVES.map(|half| slot[half])
 }
 
-fn committed(state: &State) -> impl Iterator<Item = [u8; 2]> {
+fn committed(state: &CommitteeModelState) -> impl Iterator<Item = [u8; 2]> {
     state
         .iter()
         .filter(|it| it.slot[COMMITTED] > 0)
@@ -171,20 +171,20 @@ fn committed(state: &State) -> impl Iterator<Item = [u8; 2]> {
 }
 
 /// The slot with the highest term, which clients follow and the next claimer copies.
-fn highest(state: &State) -> &ModelSlot {
+fn highest(state: &CommitteeModelState) -> &ModelSlot {
     state
         .iter()
         .map(|it| &it.slot)
-        .max_by_key(|seat| seat[BallotField::Term as usize])
+        .max_by_key(|slot| slot[BallotField::Term as usize])
         .unwrap()
 }
 
 impl Model for TakeoverModel {
-    type State = State;
-    type Action = Action;
+    type State = CommitteeModelState;
+    type Action = ModelAction;
 
-    fn init_states(&self) -> Vec<State> {
-        let mut state: State = std::array::from_fn(|_| ModelMember {
+    fn init_states(&self) -> Vec<CommitteeModelState> {
+        let mut state: CommitteeModelState = std::array::from_fn(|_| ModelMember {
             history: Some(Vec::new()),
             ..ModelMember::default()
         });
@@ -192,50 +192,55 @@ impl Model for TakeoverModel {
         vec![state]
     }
 
-    fn actions(&self, _: &State, actions: &mut Vec<Action>) {
-        actions
-            .extend((0..MEMBERS).flat_map(|member| [Action::Step(member), Action::Drain(member)]));
+    fn actions(&self, _: &CommitteeModelState, actions: &mut Vec<ModelAction>) {
+        actions.extend(
+            (0..MEMBERS).flat_map(|member| [ModelAction::Step(member), ModelAction::Drain(member)]),
+        );
     }
 
-    fn next_state(&self, state: &State, action: Action) -> Option<State> {
+    fn next_state(
+        &self,
+        state: &CommitteeModelState,
+        action: ModelAction,
+    ) -> Option<CommitteeModelState> {
         let mut next = state.clone();
         match action {
-            Action::Drain(member) => {
+            ModelAction::Drain(member) => {
                 let (at, value) = next[member].buffer.pop_front()?;
                 next[member].slot[at] = value;
             }
-            Action::Step(me) => {
+            ModelAction::Step(me) => {
                 let history = next[me].history.take()?;
-                let flaw = self.0;
-                let (has_read, is_waiting, has_copied) = Default::default();
-                let mut replay = MemberStep {
+                let bug = self.0;
+
+                let mut step = MemberStep {
                     state: &mut next,
                     me,
                     history,
                     next: 0,
-                    has_read,
-                    is_waiting,
-                    has_copied,
-                    flaw,
+                    has_read: false,
+                    is_waiting: false,
+                    has_copied: false,
+                    bug,
                 };
-                replay.run();
-                next[me].history = replay.is_waiting.then_some(replay.history);
+                step.run();
+                next[me].history = step.is_waiting.then_some(step.history);
             }
         }
         (next != *state).then_some(next)
     }
 
     fn properties(&self) -> Vec<Property<Self>> {
-        let kept = |_: &Self, state: &State| {
-            let seat = highest(state);
-            committed(state).all(|it| seat[BallotField::Proposed as usize] > 0 && it == entry(seat))
+        let kept = |_: &Self, state: &CommitteeModelState| {
+            let slot = highest(state);
+            committed(state).all(|it| slot[BallotField::Proposed as usize] > 0 && it == entry(slot))
         };
-        let whole = |_: &Self, state: &State| {
-            let (seat, [first, second]) = (highest(state), entry(highest(state)));
-            seat[BallotField::Proposed as usize] == 0 || first == second && first > 0
+        let whole = |_: &Self, state: &CommitteeModelState| {
+            let (slot, [first, second]) = (highest(state), entry(highest(state)));
+            slot[BallotField::Proposed as usize] == 0 || first == second && first > 0
         };
         let mut properties = Vec::new();
-        // A search for a flaw ends only once every property has failed, so it has just one.
+        // A search for a bug ends only once every property has failed, so it has just one.
         if self.0 != Some(InjectedBallotBug::NoSecondCheck) {
             properties.push(Property::always(
                 "what any member has committed, the highest term has",
@@ -251,22 +256,22 @@ impl Model for TakeoverModel {
         if self.0.is_none() {
             properties.push(Property::sometimes(
                 "a claimer commits what the paused member has proposed",
-                |_, state: &State| {
+                |_, state: &CommitteeModelState| {
                     state[0].slot[COMMITTED] == 0
                         && committed(state).any(|it| it == [FIRST_TERM; 2])
                 },
             ));
             properties.push(Property::sometimes(
                 "every member commits",
-                |_, state: &State| committed(state).count() == MEMBERS,
+                |_, state: &CommitteeModelState| committed(state).count() == MEMBERS,
             ));
         }
         properties
     }
 }
 
-fn check(flaw: Option<InjectedBallotBug>) -> impl Checker<TakeoverModel> {
-    let checker = TakeoverModel(flaw).checker().threads(2).spawn_dfs().join();
+fn check(bug: Option<InjectedBallotBug>) -> impl Checker<TakeoverModel> {
+    let checker = TakeoverModel(bug).checker().threads(2).spawn_dfs().join();
     println!("{} states", checker.unique_state_count());
     checker
 }

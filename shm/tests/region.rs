@@ -24,10 +24,10 @@ fn placement(path: Option<&Path>) -> PlacementOptions {
     }
 }
 
-fn create(site: &CandidateLocation, coherence: Coherence) -> Result<Region, RegionError> {
+fn create(location: &CandidateLocation, coherence: Coherence) -> Result<Region, RegionError> {
     Region::create(
-        site,
-        RegionGeometry::fit(site.size(), 2, None)?,
+        location,
+        RegionGeometry::fit(location.size(), 2, None)?,
         coherence,
         IDENTITY,
     )
@@ -102,10 +102,10 @@ fn rings_wrap_on_tmpfs_in_both_coherence_modes() {
 #[test]
 fn rings_wrap_on_huge_pages() {
     let placement = placement(None);
-    let site = placement
+    let location = placement
         .locations(&format!("embarcadero-test-{}", std::process::id()))
         .remove(0);
-    let region = create(&site.unwrap(), Coherence::Coherent).unwrap();
+    let region = create(&location.unwrap(), Coherence::Coherent).unwrap();
     match region.backing() {
         BackingKind::HugePages => wrap_every_ring(&region),
         _ => eprintln!("skipped: no hugetlbfs mount has free pages"),
@@ -179,9 +179,12 @@ fn lane_has_one_owner_and_the_next_inherits_its_cursors() {
     first.publish();
     drop(first);
     assert!(!region.is_lane_owned(LaneId(0)) && region.is_lane_owned(LaneId(1)));
-    let mut heir = region.claim_lane().unwrap().unwrap();
-    assert!(heir.reserve(1));
-    assert_eq!((heir.push([0; 6]), heir.generation()), ((1, 10), 2));
+    let mut successor = region.claim_lane().unwrap().unwrap();
+    assert!(successor.reserve(1));
+    assert_eq!(
+        (successor.push([0; 6]), successor.generation()),
+        ((1, 10), 2)
+    );
 }
 
 #[test]

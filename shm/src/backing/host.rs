@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use nix::sys::statfs::Statfs;
 
 use super::BackingKind;
-use crate::RegionError;
+use crate::error::RegionError;
 
 fn read_number(path: impl AsRef<Path>) -> Option<u64> {
     fs::read_to_string(path).ok()?.trim().parse().ok()

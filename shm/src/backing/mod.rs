@@ -14,7 +14,8 @@ use memmap2::{MmapOptions, MmapRaw};
 use nix::sys::statfs::{self, Statfs};
 pub use placement::{CandidateLocation, PlacementOptions};
 
-use crate::{RegionError, incoherent_hosts};
+use crate::error::RegionError;
+use crate::incoherent_hosts;
 
 /// The kind of memory behind a region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,8 +102,9 @@ fn open_options() -> fs::OpenOptions {
 }
 
 pub(crate) fn is_owned_by_this_user(file: &File) -> bool {
-    file.metadata()
-        .is_ok_and(|it| it.is_file() && it.uid() == nix::unistd::geteuid().as_raw())
+    file.metadata().is_ok_and(|metadata| {
+        metadata.is_file() && metadata.uid() == nix::unistd::geteuid().as_raw()
+    })
 }
 
 /// True if `path` is a file of this process's user in which no superblock was ever written.

@@ -12,7 +12,7 @@ use nix::sys::statfs::statfs;
 use nix::unistd::{AccessFlags, access, linkat};
 
 use super::{BackingKind, MappedFile, host};
-use crate::RegionError;
+use crate::error::RegionError;
 
 const MIB: u64 = 1 << 20;
 /// An automatically sized region goes to `/dev/shm` if fewer bytes of huge pages are free.
@@ -71,7 +71,7 @@ impl PlacementOptions {
             .into_iter()
             .filter(|mount| access(mount, AccessFlags::W_OK).is_ok())
             .filter_map(|mount| self.file_location(mount.join(name)).ok())
-            .filter(|site| self.size.is_some() || site.size >= MIN_SIZE_ON_HUGE_PAGES);
+            .filter(|location| self.size.is_some() || location.size >= MIN_SIZE_ON_HUGE_PAGES);
         huge.map(Ok)
             .chain([self.file_location(Path::new("/dev/shm").join(name))])
             .collect()
@@ -197,11 +197,11 @@ impl CandidateLocation {
             });
         }
         let file = self.create_file()?;
-        let opened = file
+        let mapped = file
             .set_permissions(Permissions::from_mode(placement.mode))
             .map_err(RegionError::io("set the permissions of", path))
             .and_then(|()| MappedFile::map(file, path, *backing, *size));
-        opened.inspect_err(|_| drop(super::unlink(path)))
+        mapped.inspect_err(|_| drop(super::unlink(path)))
     }
 
     /// Creates the file without a name, and links it only once it has all of its memory. If the

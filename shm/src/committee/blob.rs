@@ -7,7 +7,7 @@ use crate::memory::SharedWords;
 
 /// Shared bytes with one writer. A reader gets one whole version or nothing, because the first
 /// word holds the length and checksum of the bytes that follow.
-pub struct SharedBlob(pub(super) SharedWords);
+pub struct SharedBlob(pub(crate) SharedWords);
 
 impl SharedBlob {
     /// The most bytes that a blob holds.

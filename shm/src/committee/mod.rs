@@ -1,19 +1,18 @@
-//! A region that several servers share. Each *member* has a member slot, and status words through
-//! which the other members see its health and progress.
+//! What the members of a committee tell each other through their region. Beside its member slot,
+//! each member has status words through which the other members see its health and progress.
 
-pub mod ballot;
 mod blob;
-mod slot_owner;
-mod takeover;
+
+use std::sync::Arc;
 
 pub use blob::SharedBlob;
-pub use slot_owner::CommitteeSlotOwner;
-pub(crate) use takeover::CommitGuard;
 
+use crate::doorbell::Doorbell;
 use crate::layout::{BLOB_WORDS, member};
 use crate::lock::LockTarget;
+use crate::mapping::RegionMapping;
+use crate::member_slot::MemberSlotView;
 use crate::memory::SharedWords;
-use crate::{Doorbell, Region};
 
 /// How far a member has come towards leading. A dead member still shows its last phase.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,7 +24,7 @@ pub enum MemberPhase {
     Joining,
     /// The member's journal is a prefix of the log, but too short for a takeover.
     Behind,
-    /// The member's journal keeps up, and the member is still replaying it to rebuild its state.
+    /// The member's journal keeps live_members, and the member is still replaying it to rebuild its state.
     Replaying,
     /// The member could take over.
     Ready,
@@ -70,15 +69,15 @@ impl MemberStatusWord {
         !self.is_full && !self.is_stalled
     }
 
-    fn encode(self) -> u64 {
-        let heir = self.successor.map_or(0, |heir| heir + 1);
+    pub(crate) fn encode(self) -> u64 {
+        let successor = self.successor.map_or(0, |successor| successor + 1);
         let [is_leaving, is_full, is_stalled] =
             [self.is_leaving, self.is_full, self.is_stalled].map(u8::from);
         u64::from_le_bytes([
             self.phase as u8,
             is_leaving,
             is_full,
-            heir,
+            successor,
             self.live_members,
             is_stalled,
             0,
@@ -87,18 +86,26 @@ impl MemberStatusWord {
     }
 
     fn decode(word: u64) -> Self {
-        let [role, is_leaving, is_full, heir, up, is_stalled, ..] = word.to_le_bytes();
-        let role = MemberPhase::ALL
-            .get(usize::from(role))
+        let [
+            phase,
+            is_leaving,
+            is_full,
+            successor,
+            live_members,
+            is_stalled,
+            ..,
+        ] = word.to_le_bytes();
+        let phase = MemberPhase::ALL
+            .get(usize::from(phase))
             .copied()
             .unwrap_or_default();
         Self {
-            phase: role,
+            phase,
             is_leaving: is_leaving != 0,
             is_full: is_full != 0,
             is_stalled: is_stalled != 0,
-            successor: heir.checked_sub(1),
-            live_members: up,
+            successor: successor.checked_sub(1),
+            live_members,
         }
     }
 }
@@ -119,62 +126,59 @@ impl CommitteeMemberView {
 
     /// A counter that advances while the member runs. Observers time it by their own clocks.
     pub fn heartbeat(&self) -> u64 {
-        self.0.observe(member::PULSE)
+        self.0.observe(member::HEARTBEAT)
     }
 
     /// The status that the member last published.
     pub fn status(&self) -> MemberStatusWord {
-        MemberStatusWord::decode(self.0.observe(member::BULLETIN))
+        MemberStatusWord::decode(self.0.observe(member::STATUS))
     }
 
     /// The boot id of the host that the member last ran on. Zero if it has never claimed its slot.
     pub fn boot_id(&self) -> u64 {
-        self.0.observe(member::BOOT)
+        self.0.observe(member::BOOT_ID)
     }
 
     /// The summary of its data directory that the member published when it joined.
     pub fn journal_summary(&self) -> SharedBlob {
-        SharedBlob(self.0.window(member::NOTE, BLOB_WORDS))
+        SharedBlob(self.0.window(member::JOURNAL_SUMMARY, BLOB_WORDS))
     }
 }
 
 /// The part of a region in which a committee keeps its configuration and its members' status.
 pub struct CommitteeSharedState {
-    region: Region,
+    mapping: Arc<RegionMapping>,
     /// The members, in the order of their slots.
     pub members: Box<[CommitteeMemberView]>,
 }
 
-impl Region {
-    /// The committee's shared state, or `None` in a lone server's region.
-    pub fn committee(&self) -> Option<CommitteeSharedState> {
-        self.geometry().is_committee.then(|| CommitteeSharedState {
-            region: self.clone(),
-            members: self
-                .areas()
-                .members()
-                .into_iter()
-                .map(CommitteeMemberView)
-                .collect(),
+impl CommitteeSharedState {
+    /// Returns `None` for a lone server's region.
+    pub(crate) fn of(mapping: &Arc<RegionMapping>) -> Option<Self> {
+        if !mapping.areas.geometry.is_committee {
+            return None;
+        }
+        let members = mapping.areas.members();
+        Some(Self {
+            mapping: mapping.clone(),
+            members: members.into_iter().map(CommitteeMemberView).collect(),
         })
     }
-}
 
-impl CommitteeSharedState {
     /// The committee's configuration, written by the member that created the region.
     pub fn config(&self) -> SharedBlob {
-        SharedBlob(self.region.areas().blob(0))
+        SharedBlob(self.mapping.areas.blob(0))
     }
 
     /// The history that the log continues from. The member that created the region writes it once
     /// it has the other members' journal summaries.
     pub fn start_decision(&self) -> SharedBlob {
-        SharedBlob(self.region.areas().blob(1))
+        SharedBlob(self.mapping.areas.blob(1))
     }
 
     /// Rung when a member has published a new status.
     pub fn doorbell(&self) -> Doorbell {
-        self.region.areas().committee_doorbell()
+        self.mapping.areas.committee_doorbell()
     }
 
     /// True if any member has closed the region. Closing is final.
@@ -185,18 +189,15 @@ impl CommitteeSharedState {
     }
 
     /// True if the member with the highest term last saw this member alive.
-    pub fn is_up(&self, seat: usize) -> bool {
-        self.members[self.region.active_slot().index()]
-            .status()
-            .live_members
-            >> seat
-            & 1
-            == 1
+    pub fn is_up(&self, member: usize) -> bool {
+        let active = MemberSlotView::active(&self.mapping.areas, None).index();
+        let live_members = self.members[active].status().live_members;
+        (live_members >> member) & 1 == 1
     }
 
     /// True if no process holds this member's slot. Always false if the region spans hosts, since
     /// the locks of other hosts cannot be seen.
-    pub fn is_vacant(&self, seat: usize) -> bool {
-        !self.region.spans_hosts() && !self.region.is_held(LockTarget::MemberSlot(seat))
+    pub fn is_vacant(&self, member: usize) -> bool {
+        !self.mapping.areas.spans_hosts() && !self.mapping.is_held(LockTarget::MemberSlot(member))
     }
 }

@@ -41,18 +41,22 @@ static SHIFT_BY_STRIPE: [[u32; 256]; 4] = {
 #[target_feature(enable = "sse4.2")]
 fn append(before: u32, block: &[u8; BLOCK], mut meanwhile: impl FnMut(usize)) -> u32 {
     let words = block.as_chunks().0;
-    let mut legs = [0; 3];
+    let mut stripes = [0; 3];
     for line in 0..STRIPE / LINE {
-        (3 * line..3 * line + 3).for_each(&mut meanwhile);
+        for index in 3 * line..3 * line + 3 {
+            meanwhile(index);
+        }
         for word in 8 * line..8 * line + 8 {
-            for (leg, sum) in legs.iter_mut().enumerate() {
-                *sum = _mm_crc32_u64(*sum, u64::from_le_bytes(words[leg * STRIPE / 8 + word]));
+            for (stripe, sum) in stripes.iter_mut().enumerate() {
+                *sum = _mm_crc32_u64(*sum, u64::from_le_bytes(words[stripe * STRIPE / 8 + word]));
             }
         }
     }
-    !legs.into_iter().fold(!before, |remainder, leg| {
+    !stripes.into_iter().fold(!before, |remainder, stripe| {
         let parts = remainder.to_le_bytes().into_iter().zip(&SHIFT_BY_STRIPE);
-        parts.fold(leg as u32, |sum, (byte, row)| sum ^ row[usize::from(byte)])
+        parts.fold(stripe as u32, |sum, (byte, row)| {
+            sum ^ row[usize::from(byte)]
+        })
     })
 }
 
@@ -93,7 +97,8 @@ pub unsafe fn fill(mut sum: u32, into: &mut [u8], from: *const u8) -> u32 {
 #[target_feature(enable = "sse4.2")]
 pub fn stream(mut sum: u32, into: &mut [u8], from: &[u8]) -> u32 {
     assert!(into.as_ptr().addr().is_multiple_of(LINE) && into.len() == from.len());
-    let ((blocks, rest), (sources, tail)) = (into.as_chunks_mut::<BLOCK>(), from.as_chunks());
+    let (blocks, rest) = into.as_chunks_mut::<BLOCK>();
+    let (sources, tail) = from.as_chunks();
     for (block, source) in blocks.iter_mut().zip(sources) {
         let to = block.as_mut_ptr().cast::<__m128i>();
         let from = source.as_ptr().cast::<__m128i>();

@@ -1,5 +1,5 @@
-//! CRC32C, the checksum of payloads and of every stored format. The instructions that compute it
-//! are chosen at run time.
+//! Copies into and out of the region that compute a CRC32C on the way. The instructions are chosen
+//! at run time.
 
 #[cfg(target_arch = "x86_64")]
 mod blocks;

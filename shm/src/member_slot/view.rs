@@ -1,9 +1,11 @@
 //! Read-only access to a member slot: the GOI, notices, watermarks and counters of one sequencer.
 
-use embarcadero_protocol::{LaneId, POLICY_WORDS};
+use embarcadero_protocol::{CounterValues, ErrorCode, LaneId, LatencyHistogram, POLICY_WORDS};
 
-use crate::BroadcastReader;
-use crate::layout::{COUNTER_BLOCKS, COUNTERS_PER_BLOCK, RegionAreas, lane, mailbox, member, seat};
+use crate::areas::RegionAreas;
+use crate::broadcast::BroadcastReader;
+use crate::counters::{CounterReader, LatencyKind};
+use crate::layout::{lane, member, member_slot, reply};
 use crate::memory::{LINE, SharedWords};
 
 /// The state that a slot's sequencer last published. A dead sequencer may still show `Serving`.
@@ -39,16 +41,28 @@ pub struct MemberSlotView {
 }
 
 impl MemberSlotView {
-    pub(crate) fn new(parts: &RegionAreas, index: usize, member: Option<usize>) -> Self {
-        let rivals =
-            (0..parts.geometry.member_slots.into()).filter(|_| parts.geometry.is_committee);
+    pub(crate) fn new(areas: &RegionAreas, index: usize, member: Option<usize>) -> Self {
+        let committee_size = if areas.geometry.is_committee {
+            areas.geometry.member_slots.into()
+        } else {
+            0
+        };
         Self {
-            areas: parts.clone(),
+            areas: areas.clone(),
             index,
-            control: parts.slot_control(index),
-            all_slots: rivals.map(|seat| parts.slot_control(seat)).collect(),
-            local_member: member.map(|seat| parts.member(seat)),
+            control: areas.slot_control(index),
+            all_slots: (0..committee_size)
+                .map(|slot| areas.slot_control(slot))
+                .collect(),
+            local_member: member.map(|member| areas.member(member)),
         }
+    }
+
+    /// The view of the slot with the highest started term.
+    pub(crate) fn active(areas: &RegionAreas, member: Option<usize>) -> Self {
+        let mut view = Self::new(areas, 0, member);
+        view.follow();
+        view
     }
 
     /// The slot's index, which is also its member's index.
@@ -60,8 +74,10 @@ impl MemberSlotView {
     /// slot. Watermarks, entries and verdicts must all be read from the same slot.
     #[inline]
     pub fn follow(&mut self) -> bool {
-        let rivals = self.all_slots.iter().enumerate();
-        match rivals.max_by_key(|&(index, it)| (it.observe(seat::TERM), index == self.index)) {
+        let slots = self.all_slots.iter().enumerate();
+        match slots.max_by_key(|&(index, control)| {
+            (control.observe(member_slot::TERM), index == self.index)
+        }) {
             Some((index, control)) if index != self.index => {
                 self.index = index;
                 self.control = control.clone();
@@ -73,12 +89,12 @@ impl MemberSlotView {
 
     /// The last term that the slot's sequencer has started, or zero.
     pub fn term(&self) -> u64 {
-        self.control.observe(seat::TERM)
+        self.control.observe(member_slot::TERM)
     }
 
     /// The state that the slot's sequencer last published.
     pub fn state(&self) -> MemberSlotState {
-        match self.control.observe(seat::STATE) {
+        match self.control.observe(member_slot::STATE) {
             state if state == MemberSlotState::Serving as u64 => MemberSlotState::Serving,
             state if state == MemberSlotState::Stopped as u64 => MemberSlotState::Stopped,
             _ => MemberSlotState::Vacant,
@@ -87,19 +103,19 @@ impl MemberSlotView {
 
     /// A counter that moves while the sequencer runs. Observers time it by their own clocks.
     pub fn heartbeat(&self) -> u64 {
-        self.control.observe(seat::HEARTBEAT)
+        self.control.observe(member_slot::HEARTBEAT)
     }
 
     /// `committed_seq`: the last entry that is ordered.
     #[inline]
     pub fn committed(&self) -> u64 {
-        self.control.observe(seat::COMMITTED)
+        self.control.observe(member_slot::COMMITTED)
     }
 
     /// `durable_seq`: the last entry that is on disk, in as many journals as are required.
     #[inline]
     pub fn durable(&self) -> u64 {
-        self.control.observe(seat::DURABLE)
+        self.control.observe(member_slot::DURABLE)
     }
 
     /// In a committee, the last entry in the journal of the member on this host.
@@ -107,33 +123,36 @@ impl MemberSlotView {
     pub fn synced(&self) -> Option<u64> {
         self.local_member
             .as_ref()
-            .map(|it| it.observe(member::SYNCED))
+            .map(|words| words.observe(member::SYNCED))
     }
 
     /// The highest `durable_seq` of any slot. A member that was just deposed may have the highest.
     pub fn durable_in_any(&self) -> u64 {
         self.all_slots
             .iter()
-            .map(|it| it.observe(seat::DURABLE))
+            .map(|control| control.observe(member_slot::DURABLE))
             .fold(self.durable(), u64::max)
     }
 
     /// The last entry whose space may be reused.
     #[inline]
     pub fn released(&self) -> u64 {
-        self.control.observe(seat::RELEASED)
+        self.control.observe(member_slot::RELEASED)
     }
 
     /// A value that changes whenever a watermark moves, a notice is added, or a term starts.
     #[inline]
     pub fn stamp(&self) -> u64 {
         let cursors = [
-            seat::COMMITTED,
-            seat::RELEASED,
-            seat::NOTICES_HEAD,
-            seat::DURABLE,
+            member_slot::COMMITTED,
+            member_slot::RELEASED,
+            member_slot::NOTICES_HEAD,
+            member_slot::DURABLE,
         ];
-        let terms = self.all_slots.iter().map(|it| it.observe(seat::TERM) << 32);
+        let terms = self
+            .all_slots
+            .iter()
+            .map(|control| control.observe(member_slot::TERM) << 32);
         let own = cursors
             .into_iter()
             .map(|cursor| self.control.observe(cursor));
@@ -144,20 +163,20 @@ impl MemberSlotView {
 
     /// A digest of the log's tokens, which tells brokers when to ask for them again.
     pub fn token_digest(&self) -> u64 {
-        self.control.observe(seat::TOKENS)
+        self.control.observe(member_slot::TOKEN_DIGEST)
     }
 
     /// The settings that the sequencer started its term with.
     pub fn policy(&self) -> [u64; POLICY_WORDS] {
-        std::array::from_fn(|i| self.control.observe(seat::POLICY + i))
+        std::array::from_fn(|i| self.control.observe(member_slot::POLICY + i))
     }
 
     /// The GOI. The entry at position `n` has `global_seq` `n + 1`.
     pub fn goi(&self) -> BroadcastReader {
         self.ring(
             self.areas.goi(self.index),
-            seat::COMMITTED,
-            seat::GOI_RECLAIMED,
+            member_slot::COMMITTED,
+            member_slot::GOI_RECLAIMED,
         )
     }
 
@@ -165,34 +184,53 @@ impl MemberSlotView {
     pub fn notices(&self) -> BroadcastReader {
         self.ring(
             self.areas.notices(self.index),
-            seat::NOTICES_HEAD,
-            seat::NOTICES_RECLAIMED,
+            member_slot::NOTICES_HEAD,
+            member_slot::NOTICES_RECLAIMED,
         )
     }
 
-    /// For each agent, `N` of its counters, starting at index `at`.
-    pub fn counters<const N: usize>(&self, at: usize) -> impl Iterator<Item = [u64; N]> {
-        let counters = self.areas.counters(self.index);
-        (0..COUNTER_BLOCKS).map(move |block| {
-            let at = block * COUNTERS_PER_BLOCK + at;
-            counters.invalidate(at, N);
-            counters.load(at)
-        })
+    /// Each counter, summed over all agents.
+    pub fn total_counters(&self) -> CounterValues {
+        self.counters().totals()
+    }
+
+    /// The counters of each shard, in the order of the shards.
+    pub fn shard_counters(&self) -> Vec<CounterValues> {
+        self.counters().by_shard()
+    }
+
+    /// The number of refused headers for each error code, summed over all agents.
+    pub fn refusal_counts(&self) -> impl Iterator<Item = (ErrorCode, u64)> + use<> {
+        self.counters().refusals()
+    }
+
+    /// True if this server's journal waits for a disk that does not respond.
+    pub fn is_disk_stalled(&self) -> bool {
+        self.counters().is_disk_stalled()
+    }
+
+    /// One latency histogram, summed over all agents.
+    pub fn latencies(&self, kind: LatencyKind) -> LatencyHistogram {
+        self.counters().latencies(kind)
+    }
+
+    fn counters(&self) -> CounterReader {
+        CounterReader(self.areas.counters(self.index))
     }
 
     /// How full a lane is. An owner frees space only when it needs some, so this reads the verdicts
     /// to find what could be freed.
     pub fn load_of(&self, id: LaneId) -> LaneLoad {
         let lane = self.areas.lane(id);
-        let mailbox = self.areas.replies(self.index, id);
+        let replies = self.areas.replies(self.index, id);
         let [free, head, payload_head] =
-            [lane::FREE, lane::HEAD, lane::PAYLOAD_HEAD].map(|it| lane.control.observe(it));
-        let backlog = head.saturating_sub(mailbox.control.observe(mailbox::COLLECTED));
+            [lane::FREE, lane::HEAD, lane::PAYLOAD_HEAD].map(|cursor| lane.control.observe(cursor));
+        let backlog = head.saturating_sub(replies.control.observe(reply::COLLECTED));
         if self.is_quarantined(id) || backlog > lane.slots() || free > head {
             return LaneLoad::default();
         }
         let in_use = free.max(head.saturating_sub(lane.slots()))..head;
-        let (first, _) = mailbox
+        let (first, _) = replies
             .verdicts()
             .read_consecutive(in_use, self.released(), |_, _| {});
         let payload_at = lane.headers.observe((first % lane.slots()) as usize * LINE);
@@ -216,7 +254,7 @@ impl MemberSlotView {
         self.areas
             .replies(self.index, lane)
             .control
-            .observe(mailbox::QUARANTINE)
+            .observe(reply::QUARANTINE)
             != 0
     }
 

@@ -4,11 +4,15 @@ use std::sync::Arc;
 
 use embarcadero_protocol::{LaneId, POLICY_WORDS, RawVerdict};
 
-use crate::committee::CommitGuard;
-use crate::layout::{LaneReplyAreas, READER_SLOTS, mailbox, seat};
+use super::takeover::CommitGuard;
+use super::view::{MemberSlotState, MemberSlotView};
+use crate::broadcast::BroadcastWriter;
+use crate::doorbell::Doorbell;
+use crate::layout::{READER_SLOTS, member_slot, reply};
 use crate::lock::RegionLock;
 use crate::memory::{LINE, SharedWords, full_fence};
-use crate::{BroadcastWriter, Doorbell, MemberSlotState, MemberSlotView, ReaderPinTable};
+use crate::pin::ReaderPinTable;
+use crate::verdict::LaneReplyAreas;
 
 /// The writer's progress in answering one lane.
 struct LaneVerdictState {
@@ -44,15 +48,15 @@ impl MemberSlotWriter {
         head: u64,
         journaled: bool,
         pins: ReaderPinTable,
-        mandate: Option<CommitGuard>,
+        commit_guard: Option<CommitGuard>,
         lock: Option<Arc<RegionLock>>,
     ) -> Self {
         let lanes = (0..view.areas.geometry.lanes).map(|lane| {
-            let mailbox = view.areas.replies(view.index(), LaneId(lane));
-            mailbox.revoke_after(head);
+            let replies = view.areas.replies(view.index(), LaneId(lane));
+            replies.revoke_after(head);
             LaneVerdictState {
-                answered: mailbox.control.observe(mailbox::ANSWERED),
-                replies: mailbox,
+                answered: replies.control.observe(reply::ANSWERED),
+                replies,
                 changed: false,
             }
         });
@@ -71,7 +75,7 @@ impl MemberSlotWriter {
             released: view.released(),
             heartbeat: view.heartbeat(),
             progress_doorbell: view.areas.progress_doorbell(),
-            commit_guard: mandate.map(Box::new),
+            commit_guard: commit_guard.map(Box::new),
             _lock: lock,
         }
     }
@@ -80,8 +84,10 @@ impl MemberSlotWriter {
     pub fn start(&mut self, policy: [u64; POLICY_WORDS]) {
         if self.commit_guard.is_none() {
             mark_serving(&self.control, policy);
-            self.control
-                .publish(seat::TERM, self.control.observe(seat::TERM) + 1);
+            self.control.publish(
+                member_slot::TERM,
+                self.control.observe(member_slot::TERM) + 1,
+            );
         }
     }
 
@@ -90,13 +96,13 @@ impl MemberSlotWriter {
     pub fn is_deposed(&self) -> bool {
         self.commit_guard
             .as_ref()
-            .is_some_and(|mandate| mandate.is_revoked)
+            .is_some_and(|commit_guard| commit_guard.is_revoked)
     }
 
     /// Shows observers that the sequencer runs.
     pub fn publish_heartbeat(&mut self) {
         self.heartbeat += 1;
-        self.control.publish(seat::HEARTBEAT, self.heartbeat);
+        self.control.publish(member_slot::HEARTBEAT, self.heartbeat);
     }
 
     /// How many entries can be appended before the journal or a reliable reader must advance.
@@ -130,13 +136,13 @@ impl MemberSlotWriter {
         let verdicts = answers.replies.verdicts();
         let answered = answers.answered;
         // While the entries are written, prefetch the verdicts' cache lines from the lane's owner.
-        let mut likely = answered;
+        let mut likely_position = answered;
         self.goi.push(
             headers,
             #[inline(always)]
             |header| {
-                verdicts.preown(likely);
-                likely += 1;
+                verdicts.preown(likely_position);
+                likely_position += 1;
                 entry(header)
             },
         );
@@ -164,10 +170,10 @@ impl MemberSlotWriter {
 
     /// Gives a header's verdict a third word.
     pub fn answer_extra(&mut self, lane: LaneId, position: u32, extra: u64) {
-        let mailbox = &self.lanes[lane.index()].replies;
-        let slot = position as usize % mailbox.extras.words();
-        mailbox.extras.store(slot, [extra]);
-        mailbox.extras.write_back(slot, 1);
+        let replies = &self.lanes[lane.index()].replies;
+        let slot = position as usize % replies.extras.words();
+        replies.extras.store(slot, [extra]);
+        replies.extras.write_back(slot, 1);
     }
 
     /// Adds a notice, overwriting the oldest.
@@ -187,36 +193,37 @@ impl MemberSlotWriter {
         // Do these loads first, so that the stores to the watermarks' cache line come together, and
         // no client takes the line between them.
         let durable = self.durable();
-        let (released, newcomer) = self.releasable(durable);
+        let (released, new_pin) = self.releasable(durable);
         for lane in self.changed_lanes.drain(..) {
             let answers = &mut self.lanes[lane.index()];
             answers.changed = false;
             answers
                 .replies
                 .control
-                .publish(mailbox::ANSWERED, answers.answered);
+                .publish(reply::ANSWERED, answers.answered);
         }
-        let mut news = false;
-        if let Some(mandate) = &mut self.commit_guard {
-            if !mandate.confirm(&self.goi) {
+        let mut has_published = false;
+        if let Some(commit_guard) = &mut self.commit_guard {
+            if !commit_guard.confirm(&self.goi) {
                 return false;
             }
-            news = mandate.publish_durable();
+            has_published = commit_guard.publish_durable();
         }
         // Notices go after entries, so a client that reads a notice can read every earlier verdict.
-        news |= self.goi.publish() | self.notices.publish() | self.release(released, newcomer);
-        if news {
+        has_published |=
+            self.goi.publish() | self.notices.publish() | self.release(released, new_pin);
+        if has_published {
             self.progress_doorbell.ring();
         }
-        news
+        has_published
     }
 
     /// The last entry that no longer has to stay in the region for the sake of a journal.
     #[inline]
     fn durable(&mut self) -> u64 {
         match &mut self.commit_guard {
-            Some(mandate) => mandate.update_durable(),
-            None if self.journaled => self.control.observe(seat::DURABLE),
+            Some(commit_guard) => commit_guard.update_durable(),
+            None if self.journaled => self.control.observe(member_slot::DURABLE),
             None => self.goi.head(),
         }
     }
@@ -226,7 +233,7 @@ impl MemberSlotWriter {
     #[inline]
     fn releasable(&self, durable: u64) -> (u64, Option<(usize, u64)>) {
         let mut released = durable;
-        let mut newcomer = None;
+        let mut new_pin = None;
         for index in 0..READER_SLOTS {
             if let Some((generation, position)) = self.pins.get(index) {
                 // A reader that is still catching up from the journal holds no publisher back.
@@ -234,36 +241,37 @@ impl MemberSlotWriter {
                     released = released.min(position);
                 }
                 if self.pinned[index] != generation {
-                    newcomer = Some((index, generation));
+                    new_pin = Some((index, generation));
                 }
             }
         }
-        (released, newcomer)
+        (released, new_pin)
     }
 
     #[inline]
-    fn release(&mut self, released: u64, newcomer: Option<(usize, u64)>) -> bool {
+    fn release(&mut self, released: u64, new_pin: Option<(usize, u64)>) -> bool {
         let moved = released != self.released;
         if moved {
             self.released = released;
             self.goi.keep_from(released);
-            self.control.publish(seat::RELEASED, released);
+            self.control.publish(member_slot::RELEASED, released);
         }
-        if let Some((index, generation)) = newcomer {
+        if let Some((index, generation)) = new_pin {
             // Orders the store of `RELEASED` before the fence in `LaneView::is_retained`.
             full_fence();
             self.pinned[index] = generation;
-            self.control.publish(seat::PINNED + index, generation);
+            self.control
+                .publish(member_slot::PINNED + index, generation);
         }
-        moved || newcomer.is_some()
+        moved || new_pin.is_some()
     }
 }
 
 /// Publishes a slot's policy and state, ahead of the store that starts its term.
 pub(crate) fn mark_serving(control: &SharedWords, policy: [u64; POLICY_WORDS]) {
-    control.store(seat::POLICY, policy);
-    control.write_back(seat::POLICY, POLICY_WORDS);
-    control.publish(seat::STATE, MemberSlotState::Serving as u64);
+    control.store(member_slot::POLICY, policy);
+    control.write_back(member_slot::POLICY, POLICY_WORDS);
+    control.publish(member_slot::STATE, MemberSlotState::Serving as u64);
 }
 
 /// How far a cursor must move to pass a position of which only the low 32 bits are known.

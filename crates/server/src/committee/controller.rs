@@ -9,9 +9,8 @@ use std::time::Duration;
 use embarcadero_io::SharedMutex;
 use embarcadero_protocol::ranking::RankingRing;
 use embarcadero_protocol::{ClockReading, MonotonicTime, Result};
-use embarcadero_shm::committee::{
-    CommitteeSharedState, CommitteeSlotOwner, MemberPhase, MemberStatusWord,
-};
+use embarcadero_shm::CommitteeSlotOwner;
+use embarcadero_shm::committee::{CommitteeSharedState, MemberPhase, MemberStatusWord};
 use embarcadero_shm::{BackingKind, Doorbell, MemberSlotView, Region, SequencerHandles};
 use embarcadero_storage::history::committee_messages::CommitteeConfig;
 

@@ -13,9 +13,8 @@ use embarcadero_io::cores;
 use embarcadero_protocol::{
     ClockReading, Entry, Error, ErrorCode, MonotonicTime, RegionIdentity, Result,
 };
-use embarcadero_shm::committee::{
-    CommitteeMemberView, CommitteeSlotOwner, MemberPhase, MemberStatusWord,
-};
+use embarcadero_shm::CommitteeSlotOwner;
+use embarcadero_shm::committee::{CommitteeMemberView, MemberPhase, MemberStatusWord};
 use embarcadero_shm::{Region, RegionError};
 use embarcadero_storage::history::committee_messages::{
     self, CommitteeConfig, HistoryDecision, JournalSummary,

@@ -4,7 +4,7 @@ use embarcadero_protocol::member_status::{MemberHealth, MemberState};
 use embarcadero_protocol::status::{LaneStatus, RegionStatus, ShardStatus, Status};
 use embarcadero_protocol::{Counter, CounterValues, GlobalSeq, LaneId};
 use embarcadero_shm::committee::{MemberPhase, MemberStatusWord};
-use embarcadero_shm::{Coherence, LaneLoad, LatencyKind, RefusalCounts, Region};
+use embarcadero_shm::{Coherence, LaneLoad, LatencyKind, Region};
 
 use crate::history::committee_messages::{CommitteeConfig, MemberEndpoint};
 
@@ -101,7 +101,8 @@ pub fn read_status(region: &Region) -> Status {
             .map_or(0, |&(at, _)| committed.saturating_sub(at)),
         reliable_process: readers.first().map(|&(_, process)| process),
         counters,
-        refusals: RefusalCounts::of(&seat)
+        refusals: seat
+            .refusal_counts()
             .map(|(code, count)| (code.to_string(), count))
             .collect(),
         commit_latency: seat.latencies(LatencyKind::Commit),

@@ -1,46 +1,56 @@
-//! Runs the [ballot](super::ballot) on a real region: copies the previous leader's slot at a
+//! Runs the [ballot](crate::ballot) on a real region: copies the previous leader's slot at a
 //! takeover, and checks before each commit that no other member has claimed a later term.
 
 use std::sync::Arc;
 
 use embarcadero_protocol::LaneId;
 
-use super::ballot::{self, BallotField, BallotMemory};
-use crate::layout::{RegionAreas, mailbox, member, seat};
+use super::view::MemberSlotView;
+use crate::areas::RegionAreas;
+use crate::ballot::{self, BallotField, BallotMemory};
+use crate::broadcast::BroadcastWriter;
+use crate::layout::{RegionGeometry, member, member_slot, reply};
 use crate::memory::{LINE, SharedWords, full_fence, validation_fence};
-use crate::{BroadcastWriter, MemberSlotView, RegionGeometry};
+
+/// A slot's watermarks. Each is the `global_seq` of an entry.
+#[derive(Clone, Copy, Default)]
+struct SlotWatermarks {
+    released: u64,
+    durable: u64,
+    committed: u64,
+}
 
 /// One member's access to every member's ballot fields and slot in the region.
-pub(super) struct RegionBallotMemory {
+pub(crate) struct RegionBallotMemory {
     areas: RegionAreas,
     me: usize,
     members: Box<[SharedWords]>,
     slots: Box<[SharedWords]>,
-    /// The released, durable and committed watermarks of the slot that was copied.
-    watermarks: [u64; 3],
+    /// The watermarks of the slot that was copied.
+    copied: SlotWatermarks,
 }
 
 impl RegionBallotMemory {
-    pub fn new(parts: &RegionAreas, me: usize) -> Self {
-        let members = parts.members();
-        let seats = (0..members.len())
-            .map(|seat| parts.slot_control(seat))
+    pub fn new(areas: &RegionAreas, me: usize) -> Self {
+        let members = areas.members();
+        let slots = (0..members.len())
+            .map(|index| areas.slot_control(index))
             .collect();
         Self {
-            areas: parts.clone(),
+            areas: areas.clone(),
             me,
             members,
-            slots: seats,
-            watermarks: [0; 3],
+            slots,
+            copied: SlotWatermarks::default(),
         }
     }
 
     #[inline]
-    fn locate(&self, member: usize, word: BallotField) -> (&SharedWords, usize) {
-        match word {
+    fn locate(&self, member: usize, field: BallotField) -> (&SharedWords, usize) {
+        match field {
             BallotField::Claim => (&self.members[member], member::CLAIM),
             BallotField::Proposed => (&self.members[member], member::PROPOSED),
-            BallotField::Term => (&self.slots[member], seat::TERM),
+            BallotField::Term => (&self.slots[member], member_slot::TERM),
         }
     }
 
@@ -58,11 +68,11 @@ impl RegionBallotMemory {
         let into = self.areas.goi(self.me);
         loop {
             let oldest = from.oldest();
-            let first = oldest.max(self.slots[self.me].observe(seat::COMMITTED));
+            let first = oldest.max(self.slots[self.me].observe(member_slot::COMMITTED));
             if first > proposed || proposed - oldest > self.areas.geometry.goi_slots.into() {
                 return false;
             }
-            self.raise(seat::GOI_RECLAIMED, oldest);
+            self.raise(member_slot::GOI_RECLAIMED, oldest);
             // Pairs with the fence in `BroadcastReader::copy`.
             full_fence();
             for (at, words) in into.spans(LINE, first, proposed) {
@@ -78,13 +88,13 @@ impl RegionBallotMemory {
     }
 
     fn copy_verdicts(&self, source: usize, lane: LaneId, proposed: u64) {
-        let [from, into] = [source, self.me].map(|seat| self.areas.replies(seat, lane));
+        let [from, into] = [source, self.me].map(|index| self.areas.replies(index, lane));
         // `ANSWERED` is read before `COLLECTED`, so every answered header counts as collected.
         let cursors = [
-            mailbox::ANSWERED,
-            mailbox::QUARANTINE,
-            mailbox::COLLECTED,
-            mailbox::COLLECTED + 1,
+            reply::ANSWERED,
+            reply::QUARANTINE,
+            reply::COLLECTED,
+            reply::COLLECTED + 1,
         ];
         let values = cursors.map(|cursor| from.control.observe(cursor));
         // This member's slot may have verdicts that the source never reached, from a term in which
@@ -93,11 +103,11 @@ impl RegionBallotMemory {
         into.verdicts.copy_from(&from.verdicts, 0, 2 * slots);
         into.extras.copy_from(&from.extras, 0, slots);
         into.revoke_among(slots, proposed);
-        let changed = cursors
-            .into_iter()
-            .zip(values)
-            .filter(|&(at, it)| into.control.observe(at) != it);
-        changed.for_each(|(at, value)| into.control.publish(at, value));
+        for (cursor, value) in cursors.into_iter().zip(values) {
+            if into.control.observe(cursor) != value {
+                into.control.publish(cursor, value);
+            }
+        }
     }
 }
 
@@ -108,24 +118,21 @@ impl BallotMemory for RegionBallotMemory {
     }
 
     #[inline]
-    fn load(&mut self, member: usize, word: BallotField) -> u64 {
-        let (words, at) = self.locate(member, word);
+    fn load(&mut self, member: usize, field: BallotField) -> u64 {
+        let (words, at) = self.locate(member, field);
         words.observe(at)
     }
 
     #[inline]
-    fn store(&mut self, word: BallotField, value: u64) {
+    fn store(&mut self, field: BallotField, value: u64) {
         // Only now is the copy known to be whole. Clients follow this slot as soon as the term is
         // stored, so the watermarks go first.
-        if word == BallotField::Term {
-            let cursors = [seat::RELEASED, seat::DURABLE, seat::COMMITTED];
-            cursors
-                .into_iter()
-                .zip(self.watermarks)
-                .rev()
-                .for_each(|(at, it)| self.raise(at, it));
+        if field == BallotField::Term {
+            self.raise(member_slot::COMMITTED, self.copied.committed);
+            self.raise(member_slot::DURABLE, self.copied.durable);
+            self.raise(member_slot::RELEASED, self.copied.released);
         }
-        let (words, at) = self.locate(self.me, word);
+        let (words, at) = self.locate(self.me, field);
         words.publish(at, value);
     }
 
@@ -138,7 +145,7 @@ impl BallotMemory for RegionBallotMemory {
         if self
             .members
             .iter()
-            .any(|it| it.observe(member::CLOSING) != 0)
+            .any(|words| words.observe(member::CLOSING) != 0)
         {
             return false;
         }
@@ -147,16 +154,24 @@ impl BallotMemory for RegionBallotMemory {
         if !self.copy_entries(&from, proposed) {
             return false;
         }
-        (0..self.areas.geometry.lanes)
-            .for_each(|it| self.copy_verdicts(source, LaneId(it), proposed));
+        for lane in 0..self.areas.geometry.lanes {
+            self.copy_verdicts(source, LaneId(lane), proposed);
+        }
         // Notices are repeated until they are acted on, so only their numbering is carried over.
-        let notices = from.notices().head().max(own.observe(seat::NOTICES_HEAD));
-        self.raise(seat::NOTICES_RECLAIMED, notices);
-        self.raise(seat::NOTICES_HEAD, notices);
-        self.raise(seat::HEARTBEAT, from.heartbeat());
-        own.publish(seat::TOKENS, from.token_digest());
+        let notices = from
+            .notices()
+            .head()
+            .max(own.observe(member_slot::NOTICES_HEAD));
+        self.raise(member_slot::NOTICES_RECLAIMED, notices);
+        self.raise(member_slot::NOTICES_HEAD, notices);
+        self.raise(member_slot::HEARTBEAT, from.heartbeat());
+        own.publish(member_slot::TOKEN_DIGEST, from.token_digest());
         // Reading in this order keeps released <= durable <= committed.
-        self.watermarks = [from.released(), from.durable(), from.committed()];
+        self.copied = SlotWatermarks {
+            released: from.released(),
+            durable: from.durable(),
+            committed: from.committed(),
+        };
         validation_fence();
         true
     }
@@ -167,27 +182,30 @@ pub(crate) struct CommitGuard {
     ballot: RegionBallotMemory,
     term: u64,
     copies: usize,
-    /// `durable_seq` as it was last counted, and as it was last published.
-    durable: (u64, u64),
+    /// `durable_seq` as it was last counted.
+    durable: u64,
+    published_durable: u64,
     pub is_revoked: bool,
-    _exclusive: Arc<()>,
+    /// Shows the slot's owner that this term can still write the slot.
+    _writer_token: Arc<()>,
 }
 
 impl CommitGuard {
-    pub(super) fn new(
-        benches: RegionBallotMemory,
+    pub fn new(
+        ballot_memory: RegionBallotMemory,
         term: u64,
         copies: usize,
-        exclusive: Arc<()>,
+        writer_token: Arc<()>,
     ) -> Self {
-        let durable = benches.slots[benches.me].observe(seat::DURABLE);
+        let durable = ballot_memory.slots[ballot_memory.me].observe(member_slot::DURABLE);
         Self {
-            ballot: benches,
+            ballot: ballot_memory,
             term,
             copies,
-            durable: (durable, durable),
+            durable,
+            published_durable: durable,
             is_revoked: false,
-            _exclusive: exclusive,
+            _writer_token: writer_token,
         }
     }
 
@@ -196,41 +214,41 @@ impl CommitGuard {
     /// administrative calls from its own journal.
     pub fn update_durable(&mut self) -> u64 {
         let RegionBallotMemory {
-            me,
-            members,
-            slots: seats,
-            ..
+            me, members, slots, ..
         } = &self.ballot;
         let mut synced = [0; RegionGeometry::MAX_MEMBERS as usize];
-        synced
-            .iter_mut()
-            .zip(members)
-            .for_each(|(it, words)| *it = words.observe(member::SYNCED));
+        for (synced, words) in synced.iter_mut().zip(members) {
+            *synced = words.observe(member::SYNCED);
+        }
         let own = synced[*me];
         synced.sort_unstable_by(|a, b| b.cmp(a));
         // Journals may have entries that an earlier term committed and this term has yet to commit.
-        let counted = synced[self.copies - 1].min(seats[*me].observe(seat::COMMITTED));
-        self.durable.0 = self.durable.0.max(counted);
-        own.min(self.durable.0)
+        let counted = synced[self.copies - 1].min(slots[*me].observe(member_slot::COMMITTED));
+        self.durable = self.durable.max(counted);
+        own.min(self.durable)
     }
 
     /// Proposes the entries pushed to `goi`, and returns true if they may be committed.
     pub fn confirm(&mut self, goi: &BroadcastWriter) -> bool {
-        self.is_revoked = self.is_revoked
-            || if goi.has_unpublished() {
-                goi.write_back();
-                !ballot::propose(&mut self.ballot, self.term, goi.head())
-            } else {
-                !ballot::is_highest_claim(&mut self.ballot, self.term)
-            };
-        !self.is_revoked
+        if self.is_revoked {
+            return false;
+        }
+        let may_commit = if goi.has_unpublished() {
+            goi.write_back();
+            ballot::propose(&mut self.ballot, self.term, goi.head())
+        } else {
+            ballot::is_highest_claim(&mut self.ballot, self.term)
+        };
+        self.is_revoked = !may_commit;
+        may_commit
     }
 
     /// Publishes the durable watermark, and returns true if it has moved.
     pub fn publish_durable(&mut self) -> bool {
-        let is_new = std::mem::replace(&mut self.durable.1, self.durable.0) != self.durable.0;
+        let is_new = self.durable != self.published_durable;
         if is_new {
-            self.ballot.slots[self.ballot.me].publish(seat::DURABLE, self.durable.0);
+            self.published_durable = self.durable;
+            self.ballot.slots[self.ballot.me].publish(member_slot::DURABLE, self.durable);
         }
         is_new
     }

@@ -24,9 +24,9 @@ pub trait BallotMemory {
     /// This member's index, and the number of members.
     fn own_index_and_count(&self) -> (usize, usize);
     /// Reads a field of any member.
-    fn load(&mut self, member: usize, word: BallotField) -> u64;
+    fn load(&mut self, member: usize, field: BallotField) -> u64;
     /// Writes a field of this member.
-    fn store(&mut self, word: BallotField, value: u64);
+    fn store(&mut self, field: BallotField, value: u64);
     /// Lets no later load overtake an earlier store.
     fn fence(&mut self);
     /// Copies the slot of member `source`, up to entry `proposed`, into this member's slot. The
@@ -34,55 +34,56 @@ pub trait BallotMemory {
     fn copy_slot(&mut self, source: usize, proposed: u64) -> bool;
 }
 
-fn highest_other_claim(board: &mut impl BallotMemory) -> u64 {
-    let (me, members) = board.own_index_and_count();
+fn highest_other_claim(memory: &mut impl BallotMemory) -> u64 {
+    let (me, members) = memory.own_index_and_count();
     (0..members)
-        .filter(|&it| it != me)
-        .map(|it| board.load(it, BallotField::Claim))
+        .filter(|&member| member != me)
+        .map(|member| memory.load(member, BallotField::Claim))
         .max()
         .unwrap_or(0)
 }
 
 /// True if no other member has claimed a term after `term`.
 #[inline]
-pub fn is_highest_claim(board: &mut impl BallotMemory, term: u64) -> bool {
-    highest_other_claim(board) < term
+pub fn is_highest_claim(memory: &mut impl BallotMemory, term: u64) -> bool {
+    highest_other_claim(memory) < term
 }
 
 /// Proposes the entries up to `head`, which are in this member's slot. Returns true if the member
 /// may commit them in `term`.
 #[inline]
-pub fn propose(board: &mut impl BallotMemory, term: u64, head: u64) -> bool {
-    board.store(BallotField::Proposed, head);
-    board.fence();
-    is_highest_claim(board, term)
+pub fn propose(memory: &mut impl BallotMemory, term: u64, head: u64) -> bool {
+    memory.store(BallotField::Proposed, head);
+    memory.fence();
+    is_highest_claim(memory, term)
 }
 
 /// Starts a new term, unless another member claims a later term meanwhile. Returns the term, and
 /// the last entry taken over. The caller must [`propose`] the entries again before committing them.
-pub fn take_over(board: &mut impl BallotMemory) -> Option<(u64, u64)> {
-    let (me, members) = board.own_index_and_count();
+pub fn take_over(memory: &mut impl BallotMemory) -> Option<(u64, u64)> {
+    let (me, members) = memory.own_index_and_count();
     // A term encodes a count and the member's index, so no two members claim the same term.
     let count =
-        highest_other_claim(board).max(board.load(me, BallotField::Claim)) / members as u64 + 1;
+        highest_other_claim(memory).max(memory.load(me, BallotField::Claim)) / members as u64 + 1;
     let term = count * members as u64 + me as u64;
-    board.store(BallotField::Claim, term);
-    board.fence();
+    memory.store(BallotField::Claim, term);
+    memory.fence();
 
-    let source = (0..members).max_by_key(|&it| (board.load(it, BallotField::Term), it == me))?;
+    let source = (0..members)
+        .max_by_key(|&member| (memory.load(member, BallotField::Term), member == me))?;
     // A later claimer may have chosen its source before the term of `source` started, and so be
     // copying this member's slot. A member that has lost must therefore not rewrite its slot.
-    if !is_highest_claim(board, term) {
+    if !is_highest_claim(memory, term) {
         return None;
     }
-    let proposed = board.load(source, BallotField::Proposed);
+    let proposed = memory.load(source, BallotField::Proposed);
     // Because of the check above, the source rewrites what it has proposed only under a higher
     // claim. So if this claim is still the highest after the copy, the copy is not torn.
-    if !((source == me || board.copy_slot(source, proposed)) && is_highest_claim(board, term)) {
+    if !((source == me || memory.copy_slot(source, proposed)) && is_highest_claim(memory, term)) {
         return None;
     }
     // The proposal is stored first, so a member that reads the term reads a proposal of that term.
-    board.store(BallotField::Proposed, proposed);
-    board.store(BallotField::Term, term);
+    memory.store(BallotField::Proposed, proposed);
+    memory.store(BallotField::Term, term);
     Some((term, proposed))
 }
