@@ -29,7 +29,9 @@ pub enum RegionError {
     },
     #[error("a region of {} is too small for {lanes} lanes, which need {}", ByteSize(*size), ByteSize(*least))]
     TooSmall { size: u64, lanes: u16, least: u64 },
-    #[error("{path:?} has layout version {found}, and this build reads versions up to {expected}")]
+    #[error(
+        "the region {path:?} was made by another release: it has layout version {found}, and this program needs version {expected}"
+    )]
     LayoutVersion {
         path: PathBuf,
         found: u64,
@@ -59,7 +61,9 @@ impl RegionError {
                 "lower region.size, or leave it at \"auto\" for the whole device"
             }
             Self::TooSmall { .. } => "raise region.size, or lower region.lanes",
-            Self::LayoutVersion { .. } => "use the same release for the server and its clients",
+            Self::LayoutVersion { .. } => {
+                "use the same release for the server and its local clients; if the region's server has crashed, start it once more with its own release and stop it cleanly, or delete the region's file, which loses only records that were not yet durable"
+            }
             Self::Occupied { .. } => {
                 "choose another region.path; this may be the region of another log, with records that are not yet on disk, and `embarcadero doctor` says whether that log is gone"
             }

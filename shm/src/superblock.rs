@@ -8,15 +8,16 @@ use crate::error::RegionError;
 use crate::layout::RegionGeometry;
 use crate::memory::{Coherence, SharedWords};
 
-/// The version of the region's layout, and of the formats that other crates store in a region.
-const LAYOUT_VERSION: u64 = 3;
-/// The same without a committee's parts. Clients that know of no committee can use such a region.
-const LONE_VERSION: u64 = 2;
+/// The version of the region's layout, and of the formats that other crates store in a region. A
+/// program opens only regions of its own version. The magic and the version must stay the first two
+/// words, so that every release can tell another release's region from a damaged one.
+const LAYOUT_VERSION: u64 = 4;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"EMBARCAD");
 /// Replaces the magic on a device whose region has been removed.
 const RETIRED: u64 = u64::from_le_bytes(*b"EMBARCAx");
-const FIELDS: usize = 12;
+/// The number of words after the magic.
+const FIELDS: usize = 13;
 
 /// The decoded header at the start of a region.
 #[derive(Clone, Copy)]
@@ -35,15 +36,12 @@ impl Superblock {
             coherence,
         } = *self;
         let fields: [u64; FIELDS] = [
-            if geometry.is_committee {
-                LAYOUT_VERSION
-            } else {
-                LONE_VERSION
-            },
+            LAYOUT_VERSION,
             identity.log as u64,
             (identity.log >> 64) as u64,
             identity.incarnation,
             (coherence == Coherence::Flush).into(),
+            geometry.is_committee.into(),
             geometry.lanes.into(),
             geometry.member_slots.into(),
             geometry.lane_slots.into(),
@@ -66,8 +64,8 @@ impl Superblock {
             return Err(unusable("it has no superblock"));
         }
         memory.invalidate(1, FIELDS);
-        let [version, _, _, _, flush, sizes @ .., bytes] = memory.load::<FIELDS>(1);
-        if !(LONE_VERSION..=LAYOUT_VERSION).contains(&version) {
+        let [version, _, _, _, flush, is_committee, sizes @ .., bytes] = memory.load::<FIELDS>(1);
+        if version != LAYOUT_VERSION {
             return Err(RegionError::LayoutVersion {
                 path: path.to_owned(),
                 found: version,
@@ -85,13 +83,13 @@ impl Superblock {
         let geometry = RegionGeometry {
             lanes: lanes as u16,
             member_slots: member_slots as u16,
-            is_committee: version != LONE_VERSION,
+            is_committee: is_committee == 1,
             lane_slots: lane_slots as u32,
             lane_bytes,
             goi_slots: goi_slots as u32,
             notice_slots: notice_slots as u32,
         };
-        if !geometry.is_valid() || geometry.bytes() != bytes || flush > 1 {
+        if !geometry.is_valid() || geometry.bytes() != bytes || flush > 1 || is_committee > 1 {
             return Err(unusable("its superblock is damaged"));
         }
         if bytes > memory.words() as u64 * 8 {

@@ -67,9 +67,7 @@ impl MemberStep<'_> {
 
     fn read(&mut self, member: usize, at: usize) -> u8 {
         self.once(|it| {
-            let ModelMember {
-                slot, buffer, ..
-            } = &it.state[member];
+            let ModelMember { slot, buffer, .. } = &it.state[member];
             if member == it.me {
                 return Some(
                     buffer

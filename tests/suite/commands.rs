@@ -261,6 +261,34 @@ fn another_layout_version_is_refused() {
 }
 
 #[test]
+fn leftover_region_of_another_layout_is_refused_and_deleting_it_keeps_what_is_durable() {
+    let mut server = TestServer::serving(&[]);
+    server.publish(b"durable\n");
+    let path = server.status("/region/path");
+    let path = path.as_str().unwrap();
+    server.server = None;
+    let region = fs::File::options().write(true).open(path).unwrap();
+
+    // Release 0.1 writes version 2 for a lone server, and 3 for a committee.
+    for version in [2u64, 3, 999] {
+        region.write_all_at(&version.to_le_bytes(), 8).unwrap();
+        let before = fs::read(path).unwrap();
+        let found = format!("layout version {version}");
+        ChildProcess::start(&mut server.serve_command(&[]))
+            .wait()
+            .fails(
+                1,
+                &[path, &found, "stop it cleanly", "delete the region's file"],
+            );
+        assert!(fs::read(path).unwrap() == before, "the region has changed");
+    }
+
+    fs::remove_file(path).unwrap();
+    server.serve(&[]);
+    assert_eq!(server.run(&["read"]).text(), "durable\n");
+}
+
+#[test]
 fn endless_line_is_refused_at_once_and_the_lines_before_it_are_kept() {
     let site = TestServer::serving(&[]);
     let mut publisher = site.start(&["publish"]);
