@@ -140,7 +140,7 @@ impl Server {
         let mut threads = ThreadGroup::new(spare_cores);
         threads.doorbells.push(region.progress_doorbell());
         let admin = Arc::new(AdminService {
-            office: SharedMutex::new(office),
+            pipeline: SharedMutex::new(office),
             handover_target: remains
                 .steward()
                 .map(|steward| steward.heir())
@@ -152,7 +152,7 @@ impl Server {
             metadata: registry,
             catalog: keepers.as_ref().map(|(_, archivist)| archivist.catalog()),
             backlogs: CursorBacklogCache::new(remains.disk.clone()),
-            token_mark: SharedMutex::new(tokens),
+            token_digest: SharedMutex::new(tokens),
             clock: clock.clone(),
             settings: settings.to_string(),
         });

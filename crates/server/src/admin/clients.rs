@@ -13,153 +13,150 @@ use embarcadero_protocol::{
 };
 use embarcadero_sequencer::ClientSessionRow;
 
-use super::{AdminService, SEQUENCER_TIMEOUT};
+use super::{AdminService, SEQUENCER_TIMEOUT, streams};
 use crate::pipeline::{ShardQueryClient, ShardQueryKind};
 
 /// The most streams of a client that are copied under one hold of the metadata lock, which blocks
 /// the journal. Also the most sessions that are listed as holding.
 const PAGE: usize = 1024;
 
-impl AdminService {
-    pub(super) fn clients(&self) -> Result<AdminReply> {
-        let (now, shards, mut clients) = (
-            self.clock.now().monotonic,
-            self.office()?.shards.lock().shards(),
-            Vec::new(),
-        );
-        for shard in 0..shards {
-            let mut page = Some(0);
-            while let Some(from) = page {
-                page = self.ask(shard, ShardQueryKind::ClientPage(from), now, &mut clients)?;
-            }
-        }
-        clients.sort_by(|a, b| (&a.name, &a.actor).cmp(&(&b.name, &b.actor)));
-        Ok(AdminReply::Clients(clients))
-    }
-
-    pub(super) fn holding(&self) -> Result<AdminReply> {
-        let (shards, mut clients) = (self.office()?.shards.lock().shards(), Vec::new());
-        (0..shards).try_for_each(|it| {
-            self.ask(
-                it,
-                ShardQueryKind::HoldingSessions,
-                MonotonicTime(0),
-                &mut clients,
-            )
-            .map(drop)
-        })?;
-        clients.sort_by_key(|client| (Reverse(client.held), client.session));
-        clients.truncate(PAGE);
-        Ok(AdminReply::Clients(clients))
-    }
-
-    pub(super) fn client(
-        &self,
-        action: ClientAction,
-        name: String,
-        actor: Option<String>,
-    ) -> Result<AdminReply> {
-        let (shard, mut clients) = (
-            ClientIdentity::bucket_of(&name) % self.office()?.shards.lock().shards(),
-            Vec::new(),
-        );
-        self.ask(
-            shard,
-            ShardQueryKind::Client {
-                action,
-                name: name.clone(),
-                actor: actor.clone(),
-            },
-            self.clock.now().monotonic,
-            &mut clients,
-        )?;
-        check_action(action, &name, actor.as_deref(), &clients).map_or(Ok(()), Err)?;
-        if action == ClientAction::Show {
-            clients[0].streams = self.streams_of(clients[0].session)?;
-        }
-        Ok(AdminReply::Clients(clients))
-    }
-
-    fn streams_of(&self, session: SessionId) -> Result<Vec<ClientStream>> {
-        let mut found = Vec::new();
-        let mut from = StreamId::DEFAULT;
-        loop {
-            let registry = self.metadata.lock();
-            let next = |from| registry.clients.next_stream_of(session, from);
-            let page: Vec<_> = successors(next(from), |(id, ..)| next(StreamId(id.0 + 1)))
-                .take(PAGE)
-                .collect();
-            drop(registry);
-            let Some(&(last, ..)) = page.last() else {
-                return Ok(found);
-            };
-            let rows = self.rows(page.iter().map(|it| it.0).collect())?;
-            found.extend(
-                rows.into_iter()
-                    .zip(page)
-                    .map(|(row, (_, standing, checkpoint))| {
-                        ClientStream::new(row.name, standing.records, standing.last_seq, checkpoint)
-                    }),
-            );
-            from = StreamId(last.0 + 1);
+/// Lists every named client, sorted by name and actor.
+pub(super) fn list(admin: &AdminService) -> Result<AdminReply> {
+    let now = admin.clock.now().monotonic;
+    let mut clients = Vec::new();
+    for shard in 0..shard_count(admin)? {
+        let mut next_page = Some(0);
+        while let Some(from) = next_page {
+            let query = ShardQueryKind::ClientPage(from);
+            next_page = query_shard(admin, shard, query, now, &mut clients)?;
         }
     }
+    clients.sort_by(|a, b| (&a.name, &a.actor).cmp(&(&b.name, &b.actor)));
+    Ok(AdminReply::Clients(clients))
+}
 
-    fn ask(
-        &self,
-        shard: usize,
-        ask: ShardQueryKind,
-        after: MonotonicTime,
-        clients: &mut Vec<ClientInfo>,
-    ) -> Result<Option<u32>> {
-        let office = self.office()?;
-        let mut desk = office.shards.lock();
-        let deadline = Instant::now() + SEQUENCER_TIMEOUT;
-        let reply = desk
-            .query(shard, ask, after, deadline, ShardQueryClient::sleep_briefly)
-            .ok_or_else(|| {
-                let why = format!(
-                    "the sequencer has not taken the call in {SEQUENCER_TIMEOUT:?}, and may yet"
-                );
-                Error::new(ErrorCode::OutcomeUnknown, why)
-                    .with_help("see whether a reliable reader is holding the log back")
-            })?;
-        clients.extend(reply.rows.iter().map(describe));
-        Ok(reply.next_page)
+/// Lists the sessions that have batches in a hold buffer, those with the most first.
+pub(super) fn list_holding(admin: &AdminService) -> Result<AdminReply> {
+    let mut clients = Vec::new();
+    for shard in 0..shard_count(admin)? {
+        let query = ShardQueryKind::HoldingSessions;
+        query_shard(admin, shard, query, MonotonicTime(0), &mut clients)?;
+    }
+    clients.sort_by_key(|client| (Reverse(client.held), client.session));
+    clients.truncate(PAGE);
+    Ok(AdminReply::Clients(clients))
+}
+
+/// Shows one client, skips its gap, or deletes it.
+pub(super) fn apply_action(
+    admin: &AdminService,
+    action: ClientAction,
+    name: String,
+    actor: Option<String>,
+) -> Result<AdminReply> {
+    let shard = ClientIdentity::bucket_of(&name) % shard_count(admin)?;
+    let query = ShardQueryKind::Client {
+        action,
+        name: name.clone(),
+        actor: actor.clone(),
+    };
+    let now = admin.clock.now().monotonic;
+    let mut clients = Vec::new();
+    query_shard(admin, shard, query, now, &mut clients)?;
+    check_action(action, &name, actor.as_deref(), &clients)?;
+    if action == ClientAction::Show {
+        clients[0].streams = streams_of(admin, clients[0].session)?;
+    }
+    Ok(AdminReply::Clients(clients))
+}
+
+/// What a client has published in each stream.
+fn streams_of(admin: &AdminService, session: SessionId) -> Result<Vec<ClientStream>> {
+    let mut found = Vec::new();
+    let mut from = StreamId::DEFAULT;
+    loop {
+        let metadata = admin.metadata.lock();
+        let next = |from| metadata.clients.next_stream_of(session, from);
+        let page: Vec<_> = successors(next(from), |(id, ..)| next(StreamId(id.0 + 1)))
+            .take(PAGE)
+            .collect();
+        drop(metadata);
+        let Some(&(last, ..)) = page.last() else {
+            return Ok(found);
+        };
+        let rows = streams::rows(admin, page.iter().map(|&(id, ..)| id))?;
+        for (row, (_, progress, checkpoint)) in rows.into_iter().zip(page) {
+            found.push(ClientStream::new(row.name, progress.records, progress.last_seq, checkpoint));
+        }
+        from = StreamId(last.0 + 1);
     }
 }
 
-/// Fails unless the name matches exactly one client, and the action applies to that client.
+fn shard_count(admin: &AdminService) -> Result<usize> {
+    Ok(admin.pipeline()?.shards.lock().shards())
+}
+
+/// Runs a query on a shard, once the shard has seen everything published before `after`. Appends
+/// the result to `clients`, and returns where the next page starts if there is one.
+fn query_shard(
+    admin: &AdminService,
+    shard: usize,
+    query: ShardQueryKind,
+    after: MonotonicTime,
+    clients: &mut Vec<ClientInfo>,
+) -> Result<Option<u32>> {
+    let pipeline = admin.pipeline()?;
+    let mut shards = pipeline.shards.lock();
+    let deadline = Instant::now() + SEQUENCER_TIMEOUT;
+    let pause = ShardQueryClient::sleep_briefly;
+    let Some(reply) = shards.query(shard, query, after, deadline, pause) else {
+        let why = format!(
+            "the sequencer has not answered the call in {SEQUENCER_TIMEOUT:?}, and may still \
+             carry it out"
+        );
+        return Err(Error::new(ErrorCode::OutcomeUnknown, why)
+            .with_help("check whether a reliable reader is holding the log back"));
+    };
+    clients.extend(reply.rows.iter().map(describe));
+    Ok(reply.next_page)
+}
+
+/// Explains why the shard did not take an action. The name must match exactly one client, and the
+/// action must apply to that client.
 fn check_action(
     action: ClientAction,
     name: &str,
     actor: Option<&str>,
     clients: &[ClientInfo],
-) -> Option<Error> {
-    Some(match (action, clients) {
-        (_, []) => {
-            let whose = actor
-                .map(|actor| format!(" of the actor {actor:?}"))
-                .unwrap_or_default();
-            Error::new(
-                ErrorCode::UnknownClient,
-                format!("there is no client {name:?}{whose}"),
-            )
+) -> Result<()> {
+    let client = match clients {
+        [client] => client,
+        [] => {
+            let why = match actor {
+                Some(actor) => format!("there is no client {name:?} of the actor {actor:?}"),
+                None => format!("there is no client {name:?}"),
+            };
+            return Err(Error::new(ErrorCode::UnknownClient, why));
         }
-        (_, [_, _, ..]) => {
+        _ => {
             let actors: Vec<_> = clients.iter().map(|client| &client.actor).collect();
-            Error::invalid(format!("the actors {actors:?} each have a client {name:?}"))
-                .with_help("name one with --actor")
+            let why = format!("the actors {actors:?} each have a client {name:?}");
+            return Err(Error::invalid(why).with_help("name one with --actor"));
         }
-        (ClientAction::Skip, [client]) if client.order != Order::Gapped => Error::invalid(format!(
+    };
+    if action != ClientAction::Skip {
+        return Ok(());
+    }
+    if client.order != Order::Gapped {
+        return Err(Error::invalid(format!(
             "client {name:?} uses Order {}, and only Order 4 allows gaps",
             u8::from(client.order)
-        )),
-        (ClientAction::Skip, [ClientInfo { gap: None, .. }]) => {
-            Error::invalid(format!("client {name:?} has no gap to skip"))
-        }
-        _ => return None,
-    })
+        )));
+    }
+    if client.gap.is_none() {
+        return Err(Error::invalid(format!("client {name:?} has no gap to skip")));
+    }
+    Ok(())
 }
 
 fn describe(row: &ClientSessionRow) -> ClientInfo {

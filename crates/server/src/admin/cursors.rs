@@ -1,18 +1,20 @@
-//! The calls about cursors. An owner can have one cursor of a name in each stream, and one in all
-//! of them together.
+//! The calls about cursors. An owner can have one cursor of a name in each stream, and one more for
+//! reading all streams together.
+//!
+//! A cursor's owner is an actor, or `Shared` for callers without a token. Release 0.1 stored
+//! cursors without an owner. A caller who has no cursor of that name inherits such an unowned one.
 
 use std::time::{Duration, Instant};
 
 use embarcadero_protocol::admin::{
-    AdminReply, CursorCaller, CursorInfo, CursorSelector, StreamListing,
+    AdminReply, CursorCaller, CursorInfo, CursorSelector, StreamListing, check_name,
 };
 use embarcadero_protocol::{
     ClientIdentity, CursorKey, CursorOwner, Error, ErrorCode, MetadataRecord, ReadScope, Result,
     StreamId, StreamRow, StreamSeq,
 };
 
-use super::streams::check_actor;
-use super::{AdminService, check_name};
+use super::{AdminService, lag, streams};
 use crate::persistence::SavedCursors;
 
 const MAX_CURSORS: usize = 65_536;
@@ -23,7 +25,7 @@ const LISTING_BUDGET: Duration = Duration::from_secs(1);
 /// The same budget for looking up one cursor. It is short because starting readers queue behind it.
 const LOOKUP_BUDGET: Duration = Duration::from_millis(10);
 
-/// A cursor that is to be described.
+/// A cursor that matches a call, before its lag and its stream's name are looked up.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct FoundCursor {
     key: CursorKey,
@@ -35,7 +37,7 @@ struct FoundCursor {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum CursorOwnership {
     Owned,
-    /// An unowned cursor stands in for the key.
+    /// The key's owner has no cursor yet, and inherits the position of an unowned one.
     Inherited,
     /// The unowned cursor itself. Its key has the owner `Shared`.
     Unowned,
@@ -90,11 +92,11 @@ impl<'a> CursorSelection<'a> {
             Some(CursorOwner::UNOWNED) => {
                 return Err(
                     Error::invalid("an unowned cursor can only be listed or deleted")
-                        .with_help("name the actor whose reader is meant with --actor"),
+                        .with_help("use --actor to name the actor whose cursor you mean"),
                 );
             }
             Some(actor) => {
-                check_actor(actor)?;
+                streams::check_actor(actor)?;
                 Some(CursorOwner::Actor(actor.into()))
             }
         };
@@ -122,14 +124,14 @@ impl<'a> CursorSelection<'a> {
         // Whether another actor's readers have a token is unknown, so assume that they have none.
         let has_token = self.caller.has_token && key.owner == self.caller.owner_in(scope);
         let position = cursors.position(&key, has_token)?;
-        let source = if cursors.owned.contains_key(&key) {
+        let ownership = if cursors.owned.contains_key(&key) {
             CursorOwnership::Owned
         } else {
             CursorOwnership::Inherited
         };
         Some(FoundCursor {
             key,
-            ownership: source,
+            ownership,
             position,
         })
     }
@@ -147,9 +149,9 @@ impl<'a> CursorSelection<'a> {
             return Some(key.owner.as_str().into());
         }
         let mut scopes = cursors.scopes_of(self.name).into_iter();
-        let has_heir =
-            scopes.any(|it| is_wanted(it) && cursors.is_inherited_by_others(&self.key(it)));
-        has_heir.then(|| CursorOwner::UNOWNED.into())
+        let others_inherit =
+            scopes.any(|scope| is_wanted(scope) && cursors.is_inherited_by_others(&self.key(scope)));
+        others_inherit.then(|| CursorOwner::UNOWNED.into())
     }
 
     /// The actor that must be a member of a private stream for the call to reach its cursors.
@@ -162,376 +164,380 @@ impl<'a> CursorSelection<'a> {
     }
 }
 
-impl AdminService {
-    /// The scope that a call names, if any. Fails if `member` is given and may not use the stream.
-    fn named_scope(
-        &self,
-        of: &CursorSelector,
-        member: Option<String>,
-    ) -> Result<Option<ReadScope>> {
-        self.require_journal()?;
-        Ok(match of.stream.as_deref() {
-            _ if of.all => Some(ReadScope::All),
-            None => None,
-            Some(StreamId::DEFAULT_NAME) => Some(ReadScope::DEFAULT),
-            Some(stream) => Some(ReadScope::Stream(
-                self.stream(stream.into(), member)?.streams[0].id,
-            )),
-        })
+/// The scope that a call names, if any. Fails if `member` is given and may not use the stream.
+fn named_scope(
+    admin: &AdminService,
+    of: &CursorSelector,
+    member: Option<String>,
+) -> Result<Option<ReadScope>> {
+    admin.require_journal()?;
+    if of.all {
+        return Ok(Some(ReadScope::All));
     }
-
-    /// Looks up each scope's stream, with the rights of the actor paired with it. The scope of all
-    /// streams is described as the default stream holding every record.
-    fn scope_rows(&self, scopes: &[(ReadScope, Option<String>)]) -> Result<Vec<StreamRow>> {
-        let (records, has_streams) = {
-            let registry = self.metadata.lock();
-            (registry.records, registry.has_streams())
-        };
-        let whole_log = StreamRow {
-            name: StreamId::DEFAULT_NAME.into(),
-            allowed: true,
-            last_seq: StreamSeq(records),
-            ..StreamRow::default()
-        };
-        let mut rows = vec![whole_log; scopes.len()];
-        let mut places = Vec::new();
-        let mut wanted = Vec::new();
-        for (place, (scope, actor)) in scopes.iter().enumerate() {
-            if has_streams && let ReadScope::Stream(id) = *scope {
-                places.push(place);
-                wanted.push((id, actor.clone()));
-            }
-        }
-        for (place, row) in places.into_iter().zip(self.rows_for(&wanted)?) {
-            rows[place] = row;
-        }
-        Ok(rows)
-    }
-
-    /// Describes cursors to a caller. A caller who is not an admin is not shown the shared or
-    /// inherited cursors of streams that they may not use.
-    fn describe(
-        &self,
-        cursors: Vec<FoundCursor>,
-        caller: Option<&CursorCaller>,
-        budget: Duration,
-    ) -> Result<Vec<DescribedCursor>> {
-        let deadline = Instant::now() + budget;
-        let restricted = caller.filter(|caller| !caller.is_admin);
-        let reader_of = |key: &CursorKey| match &key.owner {
-            CursorOwner::Actor(actor) => Some(actor.clone()),
-            CursorOwner::Shared => restricted.map(|caller| caller.actor.clone()),
-        };
-        let scopes: Vec<_> = cursors
-            .iter()
-            .map(|it| (it.key.scope, reader_of(&it.key)))
-            .collect();
-        let mut described = Vec::new();
-        for (found, row) in cursors.into_iter().zip(self.scope_rows(&scopes)?) {
-            if restricted.is_some() && !row.allowed && found.needs_membership() {
-                continue;
-            }
-            let FoundCursor {
-                key,
-                ownership: source,
-                position,
-            } = found;
-            let lag = match (&key.owner, key.scope) {
-                (CursorOwner::Actor(actor), ReadScope::All) => {
-                    self.lag_in_all(actor, &key.name, position, restricted.is_none(), deadline)?
-                }
-                _ if row.allowed => row.last_seq.0.saturating_sub(position),
-                _ => 0,
-            };
-            let own = caller.map_or(CursorOwner::Shared, |caller| caller.owner_in(key.scope));
-            let is_public =
-                key.owner == CursorOwner::Shared && key.scope != ReadScope::All && !row.private;
-            let actor = if source == CursorOwnership::Unowned {
-                Some(CursorOwner::UNOWNED.into())
-            } else {
-                (key.owner != own).then(|| key.owner.as_str().into())
-            };
-            let stream = (key.scope != ReadScope::All).then_some(row.name);
-            let info = CursorInfo::new(key.name, stream, StreamSeq(position), lag, actor);
-            described.push(DescribedCursor { info, is_public });
-        }
-        Ok(described)
-    }
-
-    pub fn cursors(&self) -> Result<CursorsByVisibility> {
-        let mut cursors = CursorsByVisibility::default();
-        for DescribedCursor { info, is_public } in self.describe_all(None)? {
-            if is_public {
-                cursors.public.push(info);
-            } else {
-                cursors.private.push(info);
-            }
-        }
-        Ok(cursors)
-    }
-
-    pub(super) fn list_cursors(&self, caller: Option<&CursorCaller>) -> Result<AdminReply> {
-        self.describe_all(caller).map(reply)
-    }
-
-    fn describe_all(&self, caller: Option<&CursorCaller>) -> Result<Vec<DescribedCursor>> {
-        self.require_journal()?;
-        let sees_all = caller.is_none_or(|caller| caller.is_admin);
-        let mut listed = Vec::new();
-        let registry = self.metadata.lock();
-        for (key, &position) in &registry.cursors.owned {
-            if sees_all || caller.is_some_and(|caller| caller.owner_in(key.scope) == key.owner) {
-                listed.push(FoundCursor {
-                    key: key.clone(),
-                    ownership: CursorOwnership::Owned,
-                    position,
-                });
-            }
-        }
-        for ((name, scope), cursor) in &registry.cursors.unowned {
-            let key = |owner| CursorKey {
-                name: name.clone(),
-                scope: *scope,
-                owner,
-            };
-            let position = cursor.position;
-            let Some(caller) = caller.filter(|_| !sees_all) else {
-                listed.push(FoundCursor {
-                    key: key(CursorOwner::Shared),
-                    ownership: CursorOwnership::Unowned,
-                    position,
-                });
-                continue;
-            };
-            let key = key(caller.owner_in(*scope));
-            if registry.cursors.inherited(&key, caller.has_token).is_some() {
-                listed.push(FoundCursor {
-                    key,
-                    ownership: CursorOwnership::Inherited,
-                    position,
-                });
-            }
-        }
-        drop(registry);
-        listed.sort_unstable();
-        self.describe(listed, caller, LISTING_BUDGET)
-    }
-
-    pub(super) fn cursor(&self, name: String, of: &CursorSelector) -> Result<AdminReply> {
-        let selection = CursorSelection::new(&name, of)?;
-        let scope = self
-            .named_scope(of, selection.required_member(of))?
-            .unwrap_or(ReadScope::DEFAULT);
-        let found = selection
-            .find(&self.metadata.lock().cursors, scope)
-            .into_iter()
-            .collect();
-        self.describe(found, Some(&selection.caller), LOOKUP_BUDGET)
-            .map(reply)
-    }
-
-    /// The existing cursors of a selection, except those that the caller may not see.
-    fn existing(&self, selection: &CursorSelection) -> Result<Vec<FoundCursor>> {
-        let registry = self.metadata.lock();
-        let scopes = registry.cursors.scopes_of(selection.name).into_iter();
-        let found: Vec<_> = scopes
-            .filter_map(|scope| selection.find(&registry.cursors, scope))
-            .collect();
-        drop(registry);
-        let caller = &selection.caller;
-        if caller.is_admin || !found.iter().any(FoundCursor::needs_membership) {
-            return Ok(found);
-        }
-        let scopes: Vec<_> = found
-            .iter()
-            .map(|it| (it.key.scope, Some(caller.actor.clone())))
-            .collect();
-        let mut visible = Vec::new();
-        for (cursor, row) in found.into_iter().zip(self.scope_rows(&scopes)?) {
-            if row.allowed || !cursor.needs_membership() {
-                visible.push(cursor);
-            }
-        }
-        Ok(visible)
-    }
-
-    /// The scope of a selection's only cursor, or the default stream if it has none.
-    fn implied_scope(&self, selection: &CursorSelection) -> Result<ReadScope> {
-        match &self.existing(selection)?[..] {
-            [] => Ok(ReadScope::DEFAULT),
-            [only] => Ok(only.key.scope),
-            _ => Err(
-                Error::invalid(format!("there are several cursors {:?}", selection.name))
-                    .with_help("say which with --stream or --all"),
-            ),
+    match of.stream.as_deref() {
+        None => Ok(None),
+        Some(StreamId::DEFAULT_NAME) => Ok(Some(ReadScope::DEFAULT)),
+        Some(name) => {
+            let listing = streams::find(admin, name.into(), member)?;
+            Ok(Some(ReadScope::Stream(listing.streams[0].id)))
         }
     }
+}
 
-    /// Refuses to create a cursor for an admin that probably means to move another owner's.
-    fn require_own_or_new(
-        &self,
-        selection: &CursorSelection,
-        scope: Option<ReadScope>,
-    ) -> Result<()> {
-        let cursors = &self.metadata.lock().cursors;
-        let has_own = cursors.named(selection.name).any(|key| {
-            scope.is_none_or(|scope| scope == key.scope) && *key == selection.key(key.scope)
-        });
-        let Some(other) = selection.other_owner(cursors, scope).filter(|_| !has_own) else {
-            return Ok(());
-        };
-        let name = selection.name;
-        let own = selection
-            .caller
-            .owner_in(scope.unwrap_or(ReadScope::DEFAULT));
-        let why = if other == CursorOwner::UNOWNED {
-            format!("the cursor {name:?} is unowned, so --actor must say whose reader is meant")
-        } else {
-            format!("the cursor {name:?} belongs to {other:?}, so --actor must say whose is meant")
-        };
-        Err(Error::invalid(why).with_help(format!(
-            "add --actor with the reader's actor, or `--actor {}` for a cursor of your own",
-            own.as_str()
-        )))
+/// Looks up each scope's stream, with the rights of the actor paired with it. The scope of all
+/// streams is described as the default stream holding every record.
+fn scope_rows(admin: &AdminService, scopes: &[(ReadScope, Option<String>)]) -> Result<Vec<StreamRow>> {
+    let metadata = admin.metadata.lock();
+    let records = metadata.records;
+    let has_streams = metadata.has_streams();
+    drop(metadata);
+    let whole_log = StreamRow {
+        name: StreamId::DEFAULT_NAME.into(),
+        allowed: true,
+        last_seq: StreamSeq(records),
+        ..StreamRow::default()
+    };
+    let mut rows = vec![whole_log; scopes.len()];
+    let mut indexes = Vec::new();
+    let mut wanted = Vec::new();
+    for (index, (scope, actor)) in scopes.iter().enumerate() {
+        if has_streams && let ReadScope::Stream(id) = *scope {
+            indexes.push(index);
+            wanted.push((id, actor.clone()));
+        }
     }
-
-    pub(super) fn set_cursor(
-        &self,
-        name: String,
-        of: &CursorSelector,
-        position: u64,
-        seen_in: Option<u64>,
-    ) -> Result<AdminReply> {
-        let selection = CursorSelection::new(&name, of)?;
-        let member = selection.required_member(of);
-        let named_scope = self.named_scope(of, member.clone())?;
-        if seen_in.is_none() && selection.is_admin_without_owner() {
-            self.require_own_or_new(&selection, named_scope)?;
-        }
-        let scope = match named_scope {
-            Some(scope) => scope,
-            // Only readers set `seen_in`, and a reader that names no stream reads the default one.
-            None if seen_in.is_some() => ReadScope::DEFAULT,
-            None => self.implied_scope(&selection)?,
-        };
-        let key = selection.key(scope);
-        if scope == ReadScope::All && key.owner == CursorOwner::Shared {
-            return Err(Error::invalid("a cursor of all streams is never shared")
-                .with_help("name its actor with --actor"));
-        }
-        let region = &self.writer.region;
-        if seen_in.is_some_and(|it| it != region.identity().incarnation) {
-            return Err(Error::new(
-                ErrorCode::NoServer,
-                "the server has restarted since that record was read",
-            ));
-        }
-        let last = || {
-            let row = self.scope_rows(&[(scope, member.clone())])?.remove(0);
-            match &member {
-                Some(actor) if !row.allowed => Err(StreamListing::not_a_member(&row.name, actor)),
-                _ => Ok(row.last_seq.0),
-            }
-        };
-        // The record may be ordered but not yet counted in the metadata, so wait and check again.
-        if position > last()? {
-            let ordered = region.active_slot().committed();
-            self.writer
-                .wait_until(|| self.writer.durable_and_applied() >= ordered)?;
-            let last = last()?;
-            if position > last {
-                return Err(Error::invalid(format!(
-                    "a cursor cannot be at record {position}: the last is {last}"
-                )));
-            }
-        }
-        let registry = self.metadata.lock();
-        if registry.cursors.owned.len() >= MAX_CURSORS
-            && selection.find(&registry.cursors, scope).is_none()
-        {
-            return Err(Error::new(
-                ErrorCode::TableFull,
-                format!("the log has {MAX_CURSORS} cursors already"),
-            )
-            .with_help("forget one with `embarcadero cursor delete`"));
-        }
-        drop(registry);
-        self.write_metadata(MetadataRecord::SetOwnedCursor { key, position })
+    for (index, row) in indexes.into_iter().zip(streams::rows_for_actors(admin, &wanted)?) {
+        rows[index] = row;
     }
+    Ok(rows)
+}
 
-    pub(super) fn delete_cursor(&self, name: String, of: &CursorSelector) -> Result<AdminReply> {
-        if of.owner.as_deref() == Some(CursorOwner::UNOWNED) {
-            return self.delete_unowned(name, of);
+/// Describes cursors to a caller. A caller who is not an admin is not shown the shared or
+/// inherited cursors of streams that they may not use.
+fn describe(
+    admin: &AdminService,
+    cursors: Vec<FoundCursor>,
+    caller: Option<&CursorCaller>,
+    budget: Duration,
+) -> Result<Vec<DescribedCursor>> {
+    let deadline = Instant::now() + budget;
+    let restricted = caller.filter(|caller| !caller.is_admin);
+    let reader_of = |key: &CursorKey| match &key.owner {
+        CursorOwner::Actor(actor) => Some(actor.clone()),
+        CursorOwner::Shared => restricted.map(|caller| caller.actor.clone()),
+    };
+    let scopes: Vec<_> = cursors
+        .iter()
+        .map(|cursor| (cursor.key.scope, reader_of(&cursor.key)))
+        .collect();
+    let mut described = Vec::new();
+    for (found, row) in cursors.into_iter().zip(scope_rows(admin, &scopes)?) {
+        if restricted.is_some() && !row.allowed && found.needs_membership() {
+            continue;
         }
-        let selection = CursorSelection::new(&name, of)?;
-        // A token's actor may delete its cursor in a stream that it is no longer a member of.
-        let member = selection
-            .required_member(of)
-            .filter(|_| !selection.caller.has_token);
-        let scope = self.named_scope(of, member)?;
-        let mut found = self.existing(&selection)?;
-        found.retain(|cursor| scope.is_none_or(|scope| scope == cursor.key.scope));
-        if found.is_empty() {
-            let error = Error::new(
-                ErrorCode::UnknownCursor,
-                format!("there is no cursor {name:?}"),
-            );
-            let other = selection.other_owner(&self.metadata.lock().cursors, scope);
-            return Err(match other.filter(|_| selection.caller.is_admin) {
-                Some(other) => error.with_help(format!(
-                    "there is another cursor of that name; to delete it, add `--actor {other}`"
-                )),
-                None => error,
-            });
-        }
-        let mut keys = Vec::new();
-        for FoundCursor {
+        let FoundCursor {
             key,
-            ownership: source,
-            ..
-        } in found
-        {
-            if key.scope == ReadScope::All {
-                self.backlogs.invalidate(key.owner.as_str());
+            ownership,
+            position,
+        } = found;
+        let lag = match (&key.owner, key.scope) {
+            (CursorOwner::Actor(actor), ReadScope::All) => {
+                let with_unknown = restricted.is_none();
+                lag::in_all_streams(admin, actor, &key.name, position, with_unknown, deadline)?
             }
-            // An admin's listing shows the unowned cursor and not the inherited one, so the admin
-            // means the unowned cursor.
-            if source == CursorOwnership::Inherited && selection.is_admin_without_owner() {
-                self.write_metadata(MetadataRecord::DeleteCursor {
-                    name: key.name,
-                    scope: key.scope,
-                })?;
-            } else {
-                keys.push(key);
-            }
-        }
-        // A name can have a cursor in every stream, and each record must fit the server's lane.
-        for keys in keys.chunks(KEYS_PER_RECORD) {
-            self.write_metadata(MetadataRecord::DeleteOwnedCursors(keys.to_vec()))?;
-        }
-        Ok(AdminReply::Done)
+            _ if row.allowed => row.last_seq.0.saturating_sub(position),
+            _ => 0,
+        };
+        let own = caller.map_or(CursorOwner::Shared, |caller| caller.owner_in(key.scope));
+        let is_public =
+            key.owner == CursorOwner::Shared && key.scope != ReadScope::All && !row.private;
+        let actor = if ownership == CursorOwnership::Unowned {
+            Some(CursorOwner::UNOWNED.into())
+        } else {
+            (key.owner != own).then(|| key.owner.as_str().into())
+        };
+        let stream = (key.scope != ReadScope::All).then_some(row.name);
+        let info = CursorInfo::new(key.name, stream, StreamSeq(position), lag, actor);
+        described.push(DescribedCursor { info, is_public });
     }
+    Ok(described)
+}
 
-    /// Deletes a name's unowned cursors for all who inherit them. Only an admin gets here, because
-    /// only an admin can name an owner.
-    fn delete_unowned(&self, name: String, of: &CursorSelector) -> Result<AdminReply> {
-        let scope = self.named_scope(of, None)?;
-        let registry = self.metadata.lock();
-        let exists = registry
-            .cursors
-            .unowned
-            .keys()
-            .any(|(its_name, its_scope)| {
-                *its_name == name && scope.is_none_or(|scope| scope == *its_scope)
-            });
-        drop(registry);
-        if !exists {
-            let why = format!("there is no unowned cursor {name:?}");
-            return Err(Error::new(ErrorCode::UnknownCursor, why));
+pub(super) fn by_visibility(admin: &AdminService) -> Result<CursorsByVisibility> {
+    let mut cursors = CursorsByVisibility::default();
+    for DescribedCursor { info, is_public } in describe_all(admin, None)? {
+        if is_public {
+            cursors.public.push(info);
+        } else {
+            cursors.private.push(info);
         }
-        self.write_metadata(match scope {
-            Some(scope) => MetadataRecord::DeleteCursor { name, scope },
-            None => MetadataRecord::DeleteCursors { name },
-        })
     }
+    Ok(cursors)
+}
+
+pub(super) fn list(admin: &AdminService, caller: Option<&CursorCaller>) -> Result<AdminReply> {
+    describe_all(admin, caller).map(reply)
+}
+
+/// Describes the caller's own cursors, or every cursor for an admin and for `None`.
+fn describe_all(admin: &AdminService, caller: Option<&CursorCaller>) -> Result<Vec<DescribedCursor>> {
+    admin.require_journal()?;
+    let sees_all = caller.is_none_or(|caller| caller.is_admin);
+    let mut listed = Vec::new();
+    let metadata = admin.metadata.lock();
+    for (key, &position) in &metadata.cursors.owned {
+        if sees_all || caller.is_some_and(|caller| caller.owner_in(key.scope) == key.owner) {
+            listed.push(FoundCursor {
+                key: key.clone(),
+                ownership: CursorOwnership::Owned,
+                position,
+            });
+        }
+    }
+    for ((name, scope), cursor) in &metadata.cursors.unowned {
+        let key = |owner| CursorKey {
+            name: name.clone(),
+            scope: *scope,
+            owner,
+        };
+        let position = cursor.position;
+        let Some(caller) = caller.filter(|_| !sees_all) else {
+            listed.push(FoundCursor {
+                key: key(CursorOwner::Shared),
+                ownership: CursorOwnership::Unowned,
+                position,
+            });
+            continue;
+        };
+        let key = key(caller.owner_in(*scope));
+        if metadata.cursors.inherited(&key, caller.has_token).is_some() {
+            listed.push(FoundCursor {
+                key,
+                ownership: CursorOwnership::Inherited,
+                position,
+            });
+        }
+    }
+    drop(metadata);
+    listed.sort_unstable();
+    describe(admin, listed, caller, LISTING_BUDGET)
+}
+
+pub(super) fn get(admin: &AdminService, name: String, of: &CursorSelector) -> Result<AdminReply> {
+    let selection = CursorSelection::new(&name, of)?;
+    let scope = named_scope(admin, of, selection.required_member(of))?
+        .unwrap_or(ReadScope::DEFAULT);
+    let found = selection
+        .find(&admin.metadata.lock().cursors, scope)
+        .into_iter()
+        .collect();
+    describe(admin, found, Some(&selection.caller), LOOKUP_BUDGET)
+        .map(reply)
+}
+
+/// The existing cursors of a selection, except those that the caller may not see.
+fn existing(admin: &AdminService, selection: &CursorSelection) -> Result<Vec<FoundCursor>> {
+    let metadata = admin.metadata.lock();
+    let scopes = metadata.cursors.scopes_of(selection.name).into_iter();
+    let found: Vec<_> = scopes
+        .filter_map(|scope| selection.find(&metadata.cursors, scope))
+        .collect();
+    drop(metadata);
+    let caller = &selection.caller;
+    if caller.is_admin || !found.iter().any(FoundCursor::needs_membership) {
+        return Ok(found);
+    }
+    let scopes: Vec<_> = found
+        .iter()
+        .map(|cursor| (cursor.key.scope, Some(caller.actor.clone())))
+        .collect();
+    let mut visible = Vec::new();
+    for (cursor, row) in found.into_iter().zip(scope_rows(admin, &scopes)?) {
+        if row.allowed || !cursor.needs_membership() {
+            visible.push(cursor);
+        }
+    }
+    Ok(visible)
+}
+
+/// The scope of a selection's only cursor, or the default stream if it has none.
+fn implied_scope(admin: &AdminService, selection: &CursorSelection) -> Result<ReadScope> {
+    match &existing(admin, selection)?[..] {
+        [] => Ok(ReadScope::DEFAULT),
+        [only] => Ok(only.key.scope),
+        _ => Err(
+            Error::invalid(format!("there are several cursors {:?}", selection.name))
+                .with_help("say which with --stream or --all"),
+        ),
+    }
+}
+
+/// Refuses to create a cursor for an admin that probably means to move another owner's.
+fn require_own_or_new(
+    admin: &AdminService,
+    selection: &CursorSelection,
+    scope: Option<ReadScope>,
+) -> Result<()> {
+    let cursors = &admin.metadata.lock().cursors;
+    let has_own = cursors.named(selection.name).any(|key| {
+        scope.is_none_or(|scope| scope == key.scope) && *key == selection.key(key.scope)
+    });
+    if has_own {
+        return Ok(());
+    }
+    let Some(other) = selection.other_owner(cursors, scope) else {
+        return Ok(());
+    };
+    let name = selection.name;
+    let own = selection
+        .caller
+        .owner_in(scope.unwrap_or(ReadScope::DEFAULT));
+    let why = if other == CursorOwner::UNOWNED {
+        format!("the cursor {name:?} is unowned, so --actor must say whose cursor you mean")
+    } else {
+        format!("the cursor {name:?} belongs to {other:?}, so --actor must say whose you mean")
+    };
+    Err(Error::invalid(why).with_help(format!(
+        "add --actor with the reader's actor, or `--actor {}` for a cursor of your own",
+        own.as_str()
+    )))
+}
+
+/// Creates or moves a cursor. `seen_in` is the incarnation in which a reader read the record.
+pub(super) fn set(
+    admin: &AdminService,
+    name: String,
+    of: &CursorSelector,
+    position: u64,
+    seen_in: Option<u64>,
+) -> Result<AdminReply> {
+    let selection = CursorSelection::new(&name, of)?;
+    let member = selection.required_member(of);
+    let named_scope = named_scope(admin, of, member.clone())?;
+    if seen_in.is_none() && selection.is_admin_without_owner() {
+        require_own_or_new(admin, &selection, named_scope)?;
+    }
+    let scope = match named_scope {
+        Some(scope) => scope,
+        // Only readers set `seen_in`, and a reader that names no stream reads the default one.
+        None if seen_in.is_some() => ReadScope::DEFAULT,
+        None => implied_scope(admin, &selection)?,
+    };
+    let key = selection.key(scope);
+    if scope == ReadScope::All && key.owner == CursorOwner::Shared {
+        return Err(Error::invalid("a cursor of all streams is never shared")
+            .with_help("name its actor with --actor"));
+    }
+    let region = &admin.writer.region;
+    if seen_in.is_some_and(|incarnation| incarnation != region.identity().incarnation) {
+        return Err(Error::new(
+            ErrorCode::NoServer,
+            "the server has restarted since the record at that position was read",
+        ));
+    }
+    let last = || {
+        let row = scope_rows(admin, &[(scope, member.clone())])?.remove(0);
+        match &member {
+            Some(actor) if !row.allowed => Err(StreamListing::not_a_member(&row.name, actor)),
+            _ => Ok(row.last_seq.0),
+        }
+    };
+    // The record may be ordered but not yet counted in the metadata, so wait and check again.
+    if position > last()? {
+        admin.writer.wait_until_ordered_is_applied()?;
+        let last = last()?;
+        if position > last {
+            return Err(Error::invalid(format!(
+                "a cursor cannot be at record {position}: the last is {last}"
+            )));
+        }
+    }
+    let metadata = admin.metadata.lock();
+    if metadata.cursors.owned.len() >= MAX_CURSORS
+        && selection.find(&metadata.cursors, scope).is_none()
+    {
+        return Err(Error::new(
+            ErrorCode::TableFull,
+            format!("the log has {MAX_CURSORS} cursors already"),
+        )
+        .with_help("delete one with `embarcadero cursor delete`"));
+    }
+    drop(metadata);
+    admin.write_metadata(MetadataRecord::SetOwnedCursor { key, position })
+}
+
+pub(super) fn delete(admin: &AdminService, name: String, of: &CursorSelector) -> Result<AdminReply> {
+    if of.owner.as_deref() == Some(CursorOwner::UNOWNED) {
+        return delete_unowned(admin, name, of);
+    }
+    let selection = CursorSelection::new(&name, of)?;
+    // A token's actor may delete its cursor in a stream that it is no longer a member of.
+    let member = selection
+        .required_member(of)
+        .filter(|_| !selection.caller.has_token);
+    let scope = named_scope(admin, of, member)?;
+    let mut found = existing(admin, &selection)?;
+    found.retain(|cursor| scope.is_none_or(|scope| scope == cursor.key.scope));
+    if found.is_empty() {
+        let error = Error::new(
+            ErrorCode::UnknownCursor,
+            format!("there is no cursor {name:?}"),
+        );
+        let other = selection.other_owner(&admin.metadata.lock().cursors, scope);
+        return Err(match other.filter(|_| selection.caller.is_admin) {
+            Some(other) => error.with_help(format!(
+                "there is another cursor of that name; to delete it, add `--actor {other}`"
+            )),
+            None => error,
+        });
+    }
+    let mut keys = Vec::new();
+    for FoundCursor {
+        key,
+        ownership,
+        ..
+    } in found
+    {
+        if key.scope == ReadScope::All {
+            admin.backlogs.invalidate(key.owner.as_str());
+        }
+        // An admin's listing shows the unowned cursor and not the inherited one, so the admin
+        // means the unowned cursor.
+        if ownership == CursorOwnership::Inherited && selection.is_admin_without_owner() {
+            admin.write_metadata(MetadataRecord::DeleteCursor {
+                name: key.name,
+                scope: key.scope,
+            })?;
+        } else {
+            keys.push(key);
+        }
+    }
+    // A name can have a cursor in every stream, and each record must fit the server's lane.
+    for keys in keys.chunks(KEYS_PER_RECORD) {
+        admin.write_metadata(MetadataRecord::DeleteOwnedCursors(keys.to_vec()))?;
+    }
+    Ok(AdminReply::Done)
+}
+
+/// Deletes a name's unowned cursors for all who inherit them. Only an admin gets here, because
+/// only an admin can name an owner.
+fn delete_unowned(admin: &AdminService, name: String, of: &CursorSelector) -> Result<AdminReply> {
+    let scope = named_scope(admin, of, None)?;
+    let metadata = admin.metadata.lock();
+    let exists = metadata
+        .cursors
+        .unowned
+        .keys()
+        .any(|(cursor_name, cursor_scope)| {
+            *cursor_name == name && scope.is_none_or(|scope| scope == *cursor_scope)
+        });
+    drop(metadata);
+    if !exists {
+        let why = format!("there is no unowned cursor {name:?}");
+        return Err(Error::new(ErrorCode::UnknownCursor, why));
+    }
+    admin.write_metadata(match scope {
+        Some(scope) => MetadataRecord::DeleteCursor { name, scope },
+        None => MetadataRecord::DeleteCursors { name },
+    })
 }

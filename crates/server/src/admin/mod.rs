@@ -2,11 +2,14 @@
 //!
 //! Calls that change something, or that take long, are queued and answered one at a time. The
 //! lookups that publishers and readers make as they start bypass that queue.
+//!
+//! This file decides which calls the server answers in its current role, and dispatches each to
+//! the child module for its subject.
 
 mod clients;
 mod cursors;
+mod handover;
 mod lag;
-mod roles;
 mod streams;
 mod tokens;
 mod writer;
@@ -17,11 +20,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use embarcadero_io::SharedMutex;
-use embarcadero_protocol::admin::{AdminCall, AdminReply, check_name};
+use embarcadero_protocol::admin::{AdminCall, AdminReply, no_journal, read_only_follower};
 use embarcadero_protocol::{
     Error, ErrorCode, LaneRequest, MetadataRecord, Result, StreamChangeKind, wire,
 };
 use embarcadero_shm::TokenDigestWriter;
+use embarcadero_shm::committee::CommitteeSharedState;
 use embarcadero_shm::fork::CloseOnFork;
 use embarcadero_storage::journal::SegmentCatalog;
 
@@ -29,17 +33,19 @@ use crate::clock::ServerClock;
 use crate::persistence::MetadataState;
 use crate::pipeline::{PipelineQueryClients, ShardQueryKind};
 
+use cursors::CursorsByVisibility;
 pub use lag::CursorBacklogCache;
 pub use writer::AdminWriter;
 
 /// How long a caller may take over each read or write, while others wait.
 const CALLER_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a call waits for the answer of a shard or of the GOI writer.
 const SEQUENCER_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Answers administrative calls, and holds the parts of a server that the calls need.
 pub struct AdminService {
     /// The channels to the sequencer. `None` while this server is not the one that orders.
-    pub office: SharedMutex<Option<PipelineQueryClients>>,
+    pub pipeline: SharedMutex<Option<PipelineQueryClients>>,
     /// The index of the committee member that a `handover` call wants to become active.
     pub handover_target: SharedMutex<Option<usize>>,
     pub writer: AdminWriter,
@@ -47,24 +53,27 @@ pub struct AdminService {
     /// `None` with the journal off.
     pub catalog: Option<Arc<SegmentCatalog>>,
     pub backlogs: CursorBacklogCache,
-    pub token_mark: SharedMutex<TokenDigestWriter>,
+    pub token_digest: SharedMutex<TokenDigestWriter>,
     pub clock: ServerClock,
+    /// The server's settings, as TOML.
     pub settings: String,
 }
 
 /// A call that waits for its turn, with the socket on which to reply.
-pub struct QueuedAdminCall(CloseOnFork<UnixStream>, AdminCall);
+pub struct QueuedAdminCall {
+    socket: CloseOnFork<UnixStream>,
+    call: AdminCall,
+}
 
 impl QueuedAdminCall {
+    /// Tells the caller that the queue is full.
     pub fn reject(self) -> io::Result<()> {
         let error = Error::new(
             ErrorCode::TableFull,
             "too many calls wait at the server already",
-        );
-        send_reply(
-            &self.0,
-            Err(error.with_help("see whether the disk is full or slow, and try again")),
         )
+        .with_help("check whether the disk is full or slow, and try again");
+        send_reply(&self.socket, Err(error))
     }
 }
 
@@ -93,51 +102,148 @@ impl AdminService {
                 | AdminCall::IsPublic
                 | AdminCall::TokenHashes),
             ) => self.answer(call),
-            Ok(call) => return Ok(Some(QueuedAdminCall(socket, call))),
+            Ok(call) => return Ok(Some(QueuedAdminCall { socket, call })),
             Err(why) => Err(Error::invalid(format!(
                 "the server does not understand the call: {why}"
             ))),
         };
-        send_reply(&socket, reply).map(|()| None)
+        send_reply(&socket, reply)?;
+        Ok(None)
     }
 
-    pub fn serve(&self, QueuedAdminCall(socket, call): QueuedAdminCall) -> io::Result<()> {
-        send_reply(&socket, self.answer(call))
+    /// Answers a call whose turn has come.
+    pub fn serve(&self, queued: QueuedAdminCall) -> io::Result<()> {
+        send_reply(&queued.socket, self.answer(queued.call))
     }
 
-    /// Waits until all that has been published so far is committed, or is held.
+    /// Waits until everything published so far is committed or held. Returns false on a timeout.
     pub fn drain(&self, timeout: Duration, mut pause: impl FnMut()) -> bool {
         let after = self.clock.now().monotonic;
         let deadline = Instant::now() + timeout;
-        let Ok(office) = self.office() else {
+        let Ok(pipeline) = self.pipeline() else {
             return true;
         };
-        let mut desk = office.shards.lock();
-        (0..desk.shards()).all(|it| {
-            desk.query(it, ShardQueryKind::Ping, after, deadline, &mut pause)
-                .is_some()
-        })
+        let mut shards = pipeline.shards.lock();
+        for shard in 0..shards.shards() {
+            let reply = shards.query(shard, ShardQueryKind::Ping, after, deadline, &mut pause);
+            if reply.is_none() {
+                return false;
+            }
+        }
+        true
     }
 
-    fn office(&self) -> Result<PipelineQueryClients> {
-        let error = || Error::new(ErrorCode::NoServer, "this server is not the active one");
-        self.office.lock().clone().ok_or_else(error)
+    /// Every cursor with its lag, for the metrics exporter.
+    pub fn cursors(&self) -> Result<CursorsByVisibility> {
+        cursors::by_visibility(self)
+    }
+
+    /// Publishes the digest of the tokens in the region, so that brokers notice a change.
+    pub fn publish_token_digest(&self) {
+        let mut writer = self.token_digest.lock();
+        // After a takeover the metadata may be older than the digest that the previous active
+        // member published. Publish nothing until the metadata has caught up.
+        if let Some(synced) = self.writer.region.active_slot().synced() {
+            let has_caught_up = self
+                .pipeline()
+                .is_ok_and(|pipeline| synced >= pipeline.inherited_through);
+            if !has_caught_up {
+                return;
+            }
+        }
+        writer.publish(self.metadata.lock().tokens.digest());
+    }
+
+    /// Executes a call if this server's role allows that.
+    fn answer(&self, call: AdminCall) -> Result<AdminReply> {
+        if matches!(call, AdminCall::Settings) {
+            return self.execute(call);
+        }
+        if let Some(committee) = self.writer.region.committee() {
+            return self.answer_as_member(&committee, call);
+        }
+        if self.writer.region.policy().is_follower {
+            return self.answer_as_follower(call);
+        }
+        self.execute(call)
+    }
+
+    fn answer_as_follower(&self, call: AdminCall) -> Result<AdminReply> {
+        match call {
+            AdminCall::Tokens | AdminCall::TokenHashes | AdminCall::IsPublic => self.execute(call),
+            // On this error the caller looks the streams up in the journal.
+            AdminCall::Stream { .. } | AdminCall::Streams { .. } => Err(Error::new(
+                ErrorCode::NoServer,
+                "a follower has no sequencer",
+            )),
+            _ => Err(read_only_follower()),
+        }
+    }
+
+    /// Only a committee's active member executes calls. On `NotActive` the caller tries another.
+    fn answer_as_member(
+        &self,
+        committee: &CommitteeSharedState,
+        call: AdminCall,
+    ) -> Result<AdminReply> {
+        let Ok(term) = self.pipeline().map(|pipeline| pipeline.term) else {
+            return Ok(AdminReply::NotActive);
+        };
+        let is_active = || {
+            committee
+                .members
+                .iter()
+                .all(|member| member.claim() <= term)
+        };
+        if !is_active() {
+            return Ok(AdminReply::NotActive);
+        }
+        let is_idempotent = call.is_idempotent();
+        let is_handover = matches!(call, AdminCall::Handover { .. });
+        let needs_metadata = !matches!(
+            call,
+            AdminCall::Stream { .. }
+                | AdminCall::Streams { .. }
+                | AdminCall::Members { .. }
+                | AdminCall::SuspendedMembers
+                | AdminCall::List
+                | AdminCall::Holding
+                | AdminCall::Handover { .. }
+        );
+        // Other members' journals may have made entries durable that this server has not applied.
+        let durable = self.writer.region.active_slot().durable();
+        let reply = self
+            .writer
+            .wait_until(|| !needs_metadata || self.writer.durable_and_applied() >= durable)
+            .and_then(|()| self.execute(call));
+        if is_handover && reply.is_ok() {
+            return reply;
+        }
+        // If this member was deposed during the call, the reply may rest on stale state.
+        let is_still_active = is_active() && (self.writer.is_running)();
+        if !is_still_active && is_idempotent {
+            return Ok(AdminReply::NotActive);
+        }
+        reply
     }
 
     fn execute(&self, call: AdminCall) -> Result<AdminReply> {
         match call {
             AdminCall::Settings => Ok(AdminReply::Settings(self.settings.clone())),
-            AdminCall::Status => Err(Error::invalid("the status is read from the region")),
-            AdminCall::Lineage => Err(Error::invalid(
-                "the lineage is read from the data directory",
+            AdminCall::Status => Err(Error::invalid(
+                "the admin socket does not serve the status: read it from the region",
             )),
-            AdminCall::List => self.clients(),
-            AdminCall::Holding => self.holding(),
+            AdminCall::Lineage => Err(Error::invalid(
+                "the admin socket does not serve the incarnation history: read it from the data \
+                 directory",
+            )),
+            AdminCall::List => clients::list(self),
+            AdminCall::Holding => clients::list_holding(self),
             AdminCall::Client {
                 action,
                 name,
                 actor,
-            } => self.client(action, name, actor),
+            } => clients::apply_action(self, action, name, actor),
             AdminCall::Checkpoint {
                 session, stream, ..
             } => {
@@ -146,47 +252,55 @@ impl AdminService {
                     self.metadata.lock().clients.checkpoint(session, stream),
                 ))
             }
-            AdminCall::Cursors { caller } => self.list_cursors(caller.as_ref()),
-            AdminCall::Cursor { name, of } => self.cursor(name, &of),
+            AdminCall::Cursors { caller } => cursors::list(self, caller.as_ref()),
+            AdminCall::Cursor { name, of } => cursors::get(self, name, &of),
             AdminCall::SetCursor {
                 name,
                 of,
                 position,
                 seen_in,
-            } => self.set_cursor(name, &of, position, seen_in),
-            AdminCall::DeleteCursor { name, of } => self.delete_cursor(name, &of),
-            AdminCall::Tokens => Ok(self.tokens()),
-            AdminCall::TokenHashes => Ok(self.token_hashes()),
-            AdminCall::CheckProof { name, proof } => self.check_proof(&name, &proof),
-            AdminCall::CreateToken { name, user, admin } => self.create_token(name, user, admin),
-            AdminCall::RevokeToken { name } => self.revoke_token(name),
-            AdminCall::ResumeToken { name } => self.resume_token(name),
+            } => cursors::set(self, name, &of, position, seen_in),
+            AdminCall::DeleteCursor { name, of } => cursors::delete(self, name, &of),
+            AdminCall::Tokens => Ok(tokens::list(self)),
+            AdminCall::TokenHashes => Ok(tokens::hashes(self)),
+            AdminCall::CheckProof { name, proof } => tokens::check_proof(self, &name, &proof),
+            AdminCall::CreateToken { name, user, admin } => tokens::create(self, name, user, admin),
+            AdminCall::RevokeToken { name } => tokens::revoke(self, name),
+            AdminCall::ResumeToken { name } => tokens::resume(self, name),
             AdminCall::IsPublic => Ok(AdminReply::IsPublic(self.metadata.lock().is_public())),
-            AdminCall::Stream { name, actor } => self.stream(name, actor).map(AdminReply::Streams),
-            AdminCall::Streams { from, count, actor } => {
-                self.streams(from, count, actor).map(AdminReply::Streams)
+            AdminCall::Stream { name, actor } => {
+                streams::find(self, name, actor).map(AdminReply::Streams)
             }
-            AdminCall::CreateStreams { names, private } => self.create_streams(&names, private),
+            AdminCall::Streams { from, count, actor } => {
+                streams::page(self, from, count, actor).map(AdminReply::Streams)
+            }
+            AdminCall::CreateStreams { names, private } => streams::create(self, &names, private),
             AdminCall::Grant { stream, member } => {
-                self.change_members(StreamChangeKind::Grant, stream, &member)
+                streams::change_members(self, StreamChangeKind::Grant, stream, &member)
             }
             AdminCall::Revoke { stream, member } => {
-                self.change_members(StreamChangeKind::Revoke, stream, &member)
+                streams::change_members(self, StreamChangeKind::Revoke, stream, &member)
             }
-            AdminCall::Members { stream } => self.members(stream),
-            AdminCall::SuspendedMembers => self.suspended_members(),
-            AdminCall::Handover { member } => self.hand_over(&member),
+            AdminCall::Members { stream } => streams::members(self, stream),
+            AdminCall::SuspendedMembers => streams::suspended_members(self),
+            AdminCall::Handover { member } => handover::hand_over(self, &member),
         }
     }
 
+    fn pipeline(&self) -> Result<PipelineQueryClients> {
+        let error = || Error::new(ErrorCode::NoServer, "this server is not the active one");
+        self.pipeline.lock().clone().ok_or_else(error)
+    }
+
     /// Changes the metadata, and returns once the change is durable.
-    fn write_metadata(&self, memo: MetadataRecord) -> Result<AdminReply> {
+    fn write_metadata(&self, record: MetadataRecord) -> Result<AdminReply> {
         if self.writer.has_journal() {
-            let bytes = postcard::to_allocvec(&memo).expect("a vector takes any value");
+            let bytes = postcard::to_allocvec(&record).expect("writing to a vector cannot fail");
             self.writer
                 .submit(&[bytes], |crc| LaneRequest::Metadata { crc })?;
         } else {
-            self.metadata.lock().apply_record(memo)
+            // Without a journal nothing applies the log to the metadata, so apply the change here.
+            self.metadata.lock().apply_record(record);
         }
         self.publish_token_digest();
         Ok(AdminReply::Done)
@@ -196,9 +310,11 @@ impl AdminService {
     /// to the revocation's entry for a torn tail, and so undo the revocation.
     fn persist_revocation(&self) -> Result<AdminReply> {
         if let Some(catalog) = &self.catalog {
-            catalog.record_durable(false, self.writer.region.active_slot().durable()).map_err(|error| {
+            let durable = self.writer.region.active_slot().durable();
+            catalog.record_durable(false, durable).map_err(|error| {
                 error.with_consequence(
-                    "the revocation is in effect, but damage to the journal's end could undo it until the manifest is written",
+                    "the revocation is in effect, but damage to the journal's end could undo it \
+                     until the manifest is written",
                 )
             })?;
         }
@@ -206,9 +322,10 @@ impl AdminService {
     }
 
     fn require_journal(&self) -> Result<()> {
-        let error =
-            || embarcadero_protocol::admin::no_journal("it keeps no cursors or checkpoints");
-        self.writer.has_journal().then_some(()).ok_or_else(error)
+        if !self.writer.has_journal() {
+            return Err(no_journal("it keeps no cursors or checkpoints"));
+        }
+        Ok(())
     }
 }
 

@@ -23,12 +23,12 @@ impl AdminWriter {
         self.region.policy().has_journal
     }
 
-    /// With no journal, an entry is as durable as it will ever be once it is ordered.
-    pub(super) fn durable_in(&self, seat: &MemberSlotView) -> u64 {
+    /// The last durable entry. Without a journal, an ordered entry counts as durable.
+    pub(super) fn durable_in(&self, slot: &MemberSlotView) -> u64 {
         if self.has_journal() {
-            seat.durable()
+            slot.durable()
         } else {
-            seat.committed()
+            slot.committed()
         }
     }
 
@@ -37,8 +37,8 @@ impl AdminWriter {
         self.durable_and_applied_in(&self.region.active_slot())
     }
 
-    fn durable_and_applied_in(&self, seat: &MemberSlotView) -> u64 {
-        self.durable_in(seat).min(seat.synced().unwrap_or(u64::MAX))
+    fn durable_and_applied_in(&self, slot: &MemberSlotView) -> u64 {
+        self.durable_in(slot).min(slot.synced().unwrap_or(u64::MAX))
     }
 
     /// Appends the payloads without waiting between them, and returns their verdicts in order.
@@ -48,31 +48,32 @@ impl AdminWriter {
         payloads: &[impl AsRef<[u8]>],
         request: impl Fn(u32) -> LaneRequest,
     ) -> Result<Vec<Verdict>> {
-        let lane = self.region.claim_server_lane().map_err(Error::from)?;
-        let mut lane = lane
-            .ok_or_else(|| Error::system("use the server's lane")("it holds garbage; try again"))?;
+        let Some(mut lane) = self.region.claim_server_lane()? else {
+            return Err(Error::system("use the server's lane")(
+                "the lane holds invalid data; try again",
+            ));
+        };
         let mut unsent = payloads;
-        let mut first = None;
+        let mut first_position = None;
         let mut verdicts = Vec::new();
         self.wait_until(|| {
-            let seat = self.region.active_slot();
-            lane.follow(&seat);
-            // Verdicts before `first` belong to an earlier call that timed out.
-            lane.poll(self.durable_and_applied_in(&seat), |position, raw| {
-                verdicts.extend(
-                    first
-                        .is_some_and(|first| position >= first)
-                        .then(|| (position, Verdict::of(raw))),
-                );
+            let slot = self.region.active_slot();
+            lane.follow(&slot);
+            lane.poll(self.durable_and_applied_in(&slot), |position, raw| {
+                // Earlier verdicts belong to an earlier call that timed out.
+                if first_position.is_some_and(|first| position >= first) {
+                    verdicts.push((position, Verdict::of(raw)));
+                }
             });
-            while let Some(payload) = unsent
-                .first()
-                .map(AsRef::as_ref)
-                .filter(|it| lane.reserve(it.len()))
-            {
+            while let [payload, rest @ ..] = unsent {
+                let payload = payload.as_ref();
+                if !lane.reserve(payload.len()) {
+                    break;
+                }
                 lane.payload().copy_from_slice(payload);
-                first.get_or_insert(lane.push(request(crc32c(payload)).encode()).0);
-                unsent = &unsent[1..];
+                let position = lane.push(request(crc32c(payload)).encode()).0;
+                first_position.get_or_insert(position);
+                unsent = rest;
             }
             lane.publish();
             verdicts.len() == payloads.len()
@@ -81,25 +82,35 @@ impl AdminWriter {
         Ok(verdicts.into_iter().map(|(_, verdict)| verdict).collect())
     }
 
-    pub(super) fn wait_until(&self, mut holds: impl FnMut() -> bool) -> Result<()> {
-        let bell = self.region.progress_doorbell();
-        let since = Instant::now();
+    /// Waits until every entry that is ordered now is durable and in the metadata.
+    pub(super) fn wait_until_ordered_is_applied(&self) -> Result<()> {
+        let ordered = self.region.active_slot().committed();
+        self.wait_until(|| self.durable_and_applied() >= ordered)
+    }
+
+    /// Checks `is_done` each time that the log makes progress. Fails if the server stops, or after
+    /// `TIMEOUT`.
+    pub(super) fn wait_until(&self, mut is_done: impl FnMut() -> bool) -> Result<()> {
+        let doorbell = self.region.progress_doorbell();
+        let started = Instant::now();
         loop {
-            let alarm = bell.arm();
-            if holds() {
+            let armed = doorbell.arm();
+            if is_done() {
                 return Ok(());
-            } else if !(self.is_running)() {
+            }
+            if !(self.is_running)() {
                 return Err(stopping_error());
-            } else if since.elapsed() > TIMEOUT {
-                return Err(Error::new(
-                    ErrorCode::OutcomeUnknown,
-                    format!("the change has not reached the disk in {TIMEOUT:?}, and may yet"),
-                )
-                .with_help(
-                    "`embarcadero status` shows whether a disk is full, a member is down, or a reliable reader is holding the log back",
+            }
+            if started.elapsed() > TIMEOUT {
+                let why = format!(
+                    "the change has not reached the disk in {TIMEOUT:?}, and may still take effect"
+                );
+                return Err(Error::new(ErrorCode::OutcomeUnknown, why).with_help(
+                    "`embarcadero status` shows whether a disk is full, a member is down, or a \
+                     reliable reader is holding the log back",
                 ));
             }
-            alarm.wait(Duration::from_millis(10));
+            armed.wait(Duration::from_millis(10));
         }
     }
 }

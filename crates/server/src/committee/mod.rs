@@ -107,7 +107,7 @@ fn serve(
             }) => {
                 let threads = ThreadGroup::new(node.threads.spare_cores.clone());
                 let term = office.term;
-                *node.admin.office.lock() = Some(office);
+                *node.admin.pipeline.lock() = Some(office);
                 sequencer.insert(threads).spawn_pipeline(
                     crews,
                     &node.topology,
@@ -116,7 +116,7 @@ fn serve(
                 )?;
                 tracing::info!(term, "this member is active");
             }
-            RoleAction::StepDown => (*node.admin.office.lock(), sequencer) = (None, None),
+            RoleAction::StepDown => (*node.admin.pipeline.lock(), sequencer) = (None, None),
             RoleAction::End if sequencer.is_some() && node.steward().is_last() => break,
             RoleAction::End => return Ok(()),
         }
