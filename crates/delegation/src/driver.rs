@@ -20,8 +20,10 @@ use crate::{End, State};
 
 /// How long an idle member sleeps. It wakes only to close connections that never authenticated.
 const IDLE_SLEEP: Duration = Duration::from_secs(1);
-/// The lock is not fair. A thread that has kept it for the first of these times leaves it to others for the second.
-const COURTESY: (Duration, Duration) = (Duration::from_millis(2), Duration::from_micros(100));
+/// The lock is not fair, so a thread that has held it for this long sleeps before it locks again.
+const MAX_LOCK_HOLD: Duration = Duration::from_millis(2);
+/// How long such a thread sleeps.
+const LOCK_YIELD: Duration = Duration::from_micros(100);
 
 /// The parts of a member that are dropped when it halts.
 pub struct RunningMember<S> {
@@ -33,8 +35,11 @@ pub struct RunningMember<S> {
 }
 
 struct MemberDriverState<S> {
+    /// The member, or the error with which it has halted.
     running: Result<RunningMember<S>>,
+    /// The ends that the program has not taken yet.
     ends: VecDeque<End>,
+    /// Whether the network thread sleeps without a timer, and must be woken if work arrives.
     is_idle: bool,
 }
 
@@ -42,8 +47,8 @@ struct MemberDriverState<S> {
 pub struct MemberDriver<S> {
     state: Mutex<MemberDriverState<S>>,
     end_or_halt: Condvar,
-    alarm: Arc<MeshWaker>,
-    stopwatch: MonotonicClock,
+    waker: Arc<MeshWaker>,
+    clock: MonotonicClock,
 }
 
 impl<S: State> MemberDriver<S> {
@@ -51,37 +56,43 @@ impl<S: State> MemberDriver<S> {
     pub fn start(
         machine: MemberMachine<S>,
         mesh: PeerMesh,
-        ledger: GroupStream,
+        group_stream: GroupStream,
         chore: impl Fn() + Send + 'static,
     ) -> Result<Arc<Self>> {
-        let reader = ledger.reader(machine.state().1).follow().open()?;
-        let ((appends, queue), alarm) = (mpsc::channel(), mesh.waker.clone());
-        let running = Ok(RunningMember {
+        let reader = group_stream.reader(machine.height()).follow().open()?;
+        let (appends, append_queue) = mpsc::channel();
+        let waker = mesh.waker.clone();
+        let running = RunningMember {
             machine,
             mesh,
             appends,
             append_error: None,
-        });
-        let inside = Mutex::new(MemberDriverState {
-            running,
-            ends: VecDeque::new(),
-            is_idle: false,
-        });
+        };
         let driver = Arc::new(Self {
-            state: inside,
+            state: Mutex::new(MemberDriverState {
+                running: Ok(running),
+                ends: VecDeque::new(),
+                is_idle: false,
+            }),
             end_or_halt: Condvar::new(),
-            alarm,
-            stopwatch: MonotonicClock::real(),
+            waker,
+            clock: MonotonicClock::real(),
         });
         driver.spawn("emb-group", Self::network_loop);
-        driver.spawn("emb-group-reader", |it| it.reader_loop(reader, chore));
-        driver.spawn("emb-group-writer", move |it| {
-            ledger.append_all(&queue, |run, error| it.on_append_failed(run, error));
+        driver.spawn("emb-group-reader", |driver| {
+            driver.reader_loop(reader, chore)
+        });
+        driver.spawn("emb-group-writer", move |driver| {
+            group_stream.append_all(&append_queue, |session, error| {
+                driver.on_append_failed(session, error)
+            });
             Ok(())
         });
-        driver.inspect(|_| ()).map(|()| driver)
+        driver.check_running()?;
+        Ok(driver)
     }
 
+    /// Starts a thread. The member halts if the thread cannot start, fails or panics.
     fn spawn(
         self: &Arc<Self>,
         name: &str,
@@ -89,11 +100,15 @@ impl<S: State> MemberDriver<S> {
     ) {
         let driver = self.clone();
         let spawned = embarcadero_io::spawn(name, move || {
-            let done = catch_unwind(AssertUnwindSafe(|| work(&driver)));
-            done.unwrap_or_else(|_| Err(panicked()))
-                .unwrap_or_else(|error| driver.halt(error));
+            match catch_unwind(AssertUnwindSafe(|| work(&driver))) {
+                Ok(Ok(())) => {}
+                Ok(Err(error)) => driver.halt(error),
+                Err(_) => driver.halt(panicked()),
+            }
         });
-        spawned.map_or_else(|error| self.halt(error), drop);
+        if let Err(error) = spawned {
+            self.halt(error);
+        }
     }
 
     fn network_loop(&self) -> Result<()> {
@@ -102,45 +117,41 @@ impl<S: State> MemberDriver<S> {
                 mesh.poll(now, |from, message| machine.receive(from, message, now))
             })?;
             if !has_more {
-                let mut inside = self.lock();
-                let patience = inside
-                    .running
-                    .as_ref()
-                    .map_err(Error::clone)?
-                    .machine
-                    .next_step_in();
-                inside.is_idle = patience.is_none();
-                drop(inside);
-                self.alarm.wait(patience.unwrap_or(IDLE_SLEEP));
+                let mut state = self.lock();
+                let running = state.running.as_ref().map_err(Error::clone)?;
+                let next_step_in = running.machine.next_step_in();
+                state.is_idle = next_step_in.is_none();
+                drop(state);
+                self.waker.wait(next_step_in.unwrap_or(IDLE_SLEEP));
             }
         }
     }
 
     fn reader_loop(&self, mut reader: Reader, chore: impl Fn()) -> Result<()> {
-        let mut sheaf = ReadAheadRecords::default();
+        let mut records = ReadAheadRecords::default();
         loop {
             chore();
-            if sheaf.refill(&mut reader)? {
-                self.update(|it, now| {
-                    let has_time = || self.stopwatch.now() < now + COURTESY.0;
-                    while sheaf.deliver_next(&mut it.machine, now) && has_time() {}
-                    it.append_error = None;
-                })?
-            } else {
-                self.inspect(|_| ())?
+            if !records.refill(&mut reader)? {
+                self.check_running()?;
+                continue;
             }
+            self.update(|running, now| {
+                let has_time = || self.clock.now() < now + MAX_LOCK_HOLD;
+                while records.deliver_next(&mut running.machine, now) && has_time() {}
+                running.append_error = None;
+            })?;
         }
     }
 
-    fn on_append_failed(&self, run: u64, error: Error) {
+    fn on_append_failed(&self, session: u64, error: Error) {
         let is_race = matches!(
             error.code(),
             ErrorCode::SequenceMismatch | ErrorCode::IdempotencyKeyReused
         );
         // This fails only if the member has halted, and then the failure no longer matters.
-        let _ = self.update(|it, now| {
-            it.machine.on_append_failed(run, now);
-            it.append_error = (!is_race).then(|| error.with_context("cannot append"));
+        let _ = self.update(|running, now| {
+            running.machine.on_append_failed(session, now);
+            running.append_error = (!is_race).then(|| error.with_context("cannot append"));
         });
     }
 
@@ -148,51 +159,61 @@ impl<S: State> MemberDriver<S> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn inspect<T>(&self, at: impl FnOnce(&RunningMember<S>) -> T) -> Result<T> {
-        self.lock().running.as_ref().map(at).map_err(Error::clone)
+    fn check_running(&self) -> Result<()> {
+        self.inspect(|_| ())
+    }
+
+    /// Calls `look` under the lock. Fails if the member has halted.
+    pub fn inspect<T>(&self, look: impl FnOnce(&RunningMember<S>) -> T) -> Result<T> {
+        self.lock().running.as_ref().map(look).map_err(Error::clone)
     }
 
     /// Gives the machine an input, steps it, and carries out its effects. A panic halts the member.
     pub fn update<T>(
         &self,
-        news: impl FnOnce(&mut RunningMember<S>, MonotonicTime) -> T,
+        input: impl FnOnce(&mut RunningMember<S>, MonotonicTime) -> T,
     ) -> Result<T> {
-        let mut inside = self.lock();
+        let mut state = self.lock();
         let MemberDriverState {
             running,
             ends,
-            is_idle: is_napping,
-        } = &mut *inside;
-        let it = running.as_mut().map_err(|error| error.clone())?;
-        let known = ends.len();
-        let now = self.stopwatch.now();
-        let told = catch_unwind(AssertUnwindSafe(|| {
-            let told = news(it, now);
-            for effect in it.machine.step(|| self.stopwatch.now()) {
+            is_idle,
+        } = &mut *state;
+        let running = running.as_mut().map_err(|error| error.clone())?;
+        let ends_before = ends.len();
+        let now = self.clock.now();
+        let result = catch_unwind(AssertUnwindSafe(|| {
+            let result = input(running, now);
+            for effect in running.machine.step(|| self.clock.now()) {
                 match effect {
-                    MemberEffect::Send(to, message) => it.mesh.outbound.send(to, &message, now),
-                    MemberEffect::Append(append) => drop(it.appends.send(append)),
+                    MemberEffect::Send(to, message) => {
+                        running.mesh.outbound.send(to, &message, now)
+                    }
+                    MemberEffect::Append(append) => {
+                        // If the writer's thread is gone, it is about to halt the member.
+                        let _ = running.appends.send(append);
+                    }
                     MemberEffect::End(end) => ends.push_back(end),
                 }
             }
-            told
+            result
         }));
-        let Ok(told) = told else {
-            return Err(self.halt_locked(inside, panicked()));
+        let Ok(result) = result else {
+            return Err(self.halt_locked(state, panicked()));
         };
-        it.mesh.outbound.flush();
-        if *is_napping && it.machine.next_step_in().is_some() {
-            *is_napping = false;
-            self.alarm.wake_by_ref();
+        running.mesh.outbound.flush();
+        if *is_idle && running.machine.next_step_in().is_some() {
+            *is_idle = false;
+            self.waker.wake_by_ref();
         }
-        if ends.len() > known {
+        if ends.len() > ends_before {
             self.end_or_halt.notify_all();
         }
-        drop(inside);
-        if self.stopwatch.now() >= now + COURTESY.0 {
-            std::thread::sleep(COURTESY.1);
+        drop(state);
+        if self.clock.now() >= now + MAX_LOCK_HOLD {
+            std::thread::sleep(LOCK_YIELD);
         }
-        Ok(told)
+        Ok(result)
     }
 
     /// Closes the member's sockets, and makes its threads exit.
@@ -201,23 +222,28 @@ impl<S: State> MemberDriver<S> {
     }
 
     /// Returns the error of the first halt, which is `error` unless the member had halted already.
-    fn halt_locked(&self, mut inside: MutexGuard<MemberDriverState<S>>, error: Error) -> Error {
-        let error = inside.running.as_ref().err().cloned().unwrap_or(error);
-        inside.running = Err(error.clone());
+    fn halt_locked(&self, mut state: MutexGuard<MemberDriverState<S>>, error: Error) -> Error {
+        let error = state.running.as_ref().err().cloned().unwrap_or(error);
+        state.running = Err(error.clone());
         self.end_or_halt.notify_all();
-        self.alarm.wake_by_ref();
+        self.waker.wake_by_ref();
         error
     }
 
+    /// Waits for an end. After a halt, the remaining ends are returned before the error.
     pub fn next_end(&self, timeout: Duration) -> Result<Option<End>> {
-        let is_idle = |it: &mut MemberDriverState<S>| it.ends.is_empty() && it.running.is_ok();
-        let waited = self
+        let (mut state, _) = self
             .end_or_halt
-            .wait_timeout_while(self.lock(), timeout, is_idle);
-        let (mut inside, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        match inside.ends.pop_front() {
-            None => inside.running.as_ref().map(|_| None).map_err(Error::clone),
-            end => Ok(end),
+            .wait_timeout_while(self.lock(), timeout, |state| {
+                state.ends.is_empty() && state.running.is_ok()
+            })
+            .unwrap_or_else(PoisonError::into_inner);
+        if let Some(end) = state.ends.pop_front() {
+            return Ok(Some(end));
+        }
+        match &state.running {
+            Ok(_) => Ok(None),
+            Err(error) => Err(error.clone()),
         }
     }
 }

@@ -6,28 +6,37 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
 
 use embarcadero_client::{Ack, Batch, Item, Level, Log, Publisher, Reader, ReaderBuilder, Stream};
-use embarcadero_io::HEALTH_CHECK_INTERVAL;
 use embarcadero_protocol::{Error, Key, MonotonicTime, Result, StreamSeq};
 
 use crate::State;
 use crate::machine::{AppendRequest, MemberMachine};
 
-/// The most records, and bytes, that the machine is shown between two of its steps.
-const SHEAF: (usize, usize) = (256, 1 << 20);
+/// The most records, and the most bytes, that are read for one step of the machine.
+const READ_AHEAD_RECORDS: usize = 256;
+const READ_AHEAD_BYTES: usize = 1 << 20;
+/// How long a read waits for a record, before its thread checks whether the member has halted.
+const READ_TIMEOUT: Duration = embarcadero_io::HEALTH_CHECK_INTERVAL;
 /// How often a session with appends in flight is checked for a failure.
 const POLL: Duration = Duration::from_millis(2);
 
-#[derive(Clone)]
+/// The stream that a group updates.
 pub struct GroupStream {
     pub log: Log,
     pub stream: Stream,
+}
+
+struct ReadAheadRecord {
+    stream_seq: StreamSeq,
+    key: Option<Key>,
+    /// Where the record lies in [`ReadAheadRecords::bytes`].
+    bytes: Range<usize>,
 }
 
 /// Records that have been read from the log but not yet given to the state machine. Every record
 /// of a batch carries the batch's key.
 #[derive(Default)]
 pub struct ReadAheadRecords {
-    records: VecDeque<(StreamSeq, Option<Key>, Range<usize>)>,
+    records: VecDeque<ReadAheadRecord>,
     bytes: Vec<u8>,
 }
 
@@ -39,18 +48,21 @@ impl ReadAheadRecords {
             return Ok(true);
         }
         self.bytes.clear();
-        let mut patience = HEALTH_CHECK_INTERVAL;
-        while self.records.len() < SHEAF.0
-            && self.bytes.len() < SHEAF.1
-            && let Some(Item::Batch(batch)) = reader.next_item_within(patience)?
+        let mut timeout = READ_TIMEOUT;
+        while self.records.len() < READ_AHEAD_RECORDS
+            && self.bytes.len() < READ_AHEAD_BYTES
+            && let Some(Item::Batch(batch)) = reader.next_item_within(timeout)?
         {
             for (record, number) in batch.records().zip(batch.stream_seq.0..) {
                 let start = self.bytes.len();
                 self.bytes.extend_from_slice(record);
-                self.records
-                    .push_back((StreamSeq(number), batch.key, start..self.bytes.len()));
+                self.records.push_back(ReadAheadRecord {
+                    stream_seq: StreamSeq(number),
+                    key: batch.key,
+                    bytes: start..self.bytes.len(),
+                });
             }
-            patience = Duration::ZERO;
+            timeout = Duration::ZERO;
         }
         Ok(!self.records.is_empty())
     }
@@ -61,8 +73,13 @@ impl ReadAheadRecords {
         machine: &mut MemberMachine<impl State>,
         now: MonotonicTime,
     ) -> bool {
-        if let Some((stream_seq, key, bytes)) = self.records.pop_front() {
-            machine.on_record(stream_seq, key, &self.bytes[bytes], now);
+        if let Some(record) = self.records.pop_front() {
+            machine.on_record(
+                record.stream_seq,
+                record.key,
+                &self.bytes[record.bytes],
+                now,
+            );
         }
         !self.records.is_empty()
     }
@@ -79,54 +96,53 @@ impl GroupStream {
             .from(after + 1)
     }
 
-    /// Appends until the channel closes. Calls `stopped` with the number of each session that fails.
-    pub fn append_all(&self, appends: &Receiver<AppendRequest>, stopped: impl Fn(u64, Error)) {
-        let mut current = None;
-        let mut session = None::<Publisher>;
-        let mut is_settled = true;
+    /// Appends until the channel closes. Calls `on_failure` with the number of a session that fails.
+    pub fn append_all(&self, appends: &Receiver<AppendRequest>, on_failure: impl Fn(u64, Error)) {
+        let mut session = None;
+        let mut publisher: Option<Publisher> = None;
+        let mut is_flushed = true;
         let mut batch = Batch::new();
         loop {
-            let done = match appends.recv_timeout(if is_settled { Duration::MAX } else { POLL }) {
+            let timeout = if is_flushed { Duration::MAX } else { POLL };
+            let flushed = match appends.recv_timeout(timeout) {
                 Err(RecvTimeoutError::Disconnected) => return,
-                Err(RecvTimeoutError::Timeout) => session
-                    .as_mut()
-                    .map_or(Ok(true), |it| Ok(it.try_flush()?.is_some())),
-                Ok(AppendRequest {
-                    session: run,
-                    key,
-                    expect,
-                    record,
-                }) => {
+                Err(RecvTimeoutError::Timeout) => match &mut publisher {
+                    Some(publisher) => publisher.try_flush().map(|totals| totals.is_some()),
+                    None => Ok(true),
+                },
+                Ok(append) => {
                     batch.clear();
-                    batch.push(&record);
-                    batch.set_key(key);
-                    batch.set_expect(expect);
-                    let is_new = current.replace(run) != Some(run);
-                    self.send(&mut session, is_new, &batch).map(|()| false)
+                    batch.push(&append.record);
+                    batch.set_key(append.key);
+                    batch.set_expect(append.expect);
+                    let is_new = session != Some(append.session);
+                    session = Some(append.session);
+                    self.send(&mut publisher, is_new, &batch).map(|()| false)
                 }
             };
-            is_settled = done.unwrap_or_else(|error| {
-                stopped(current.expect("only a run can fail"), error);
-                session.take();
-                true
-            });
+            match flushed {
+                Ok(flushed) => is_flushed = flushed,
+                Err(error) => {
+                    on_failure(session.expect("only an append can fail"), error);
+                    publisher = None;
+                    is_flushed = true;
+                }
+            }
         }
     }
 
     /// Sends a batch, in a new session if `is_new`. The remaining batches of a failed session are
     /// dropped, because they were assembled on records that were refused.
-    fn send(&self, session: &mut Option<Publisher>, is_new: bool, batch: &Batch) -> Result<()> {
+    fn send(&self, publisher: &mut Option<Publisher>, is_new: bool, batch: &Batch) -> Result<()> {
         if is_new {
-            *session = None;
-            let publisher = self
-                .log
-                .publisher()
-                .stream(&self.stream)
-                .stop_on_refusal(true);
-            *session = Some(publisher.ack(Ack::Durable).open()?);
+            // Close the old session first, which frees its lane.
+            *publisher = None;
+            let builder = self.log.publisher().stream(&self.stream);
+            *publisher = Some(builder.stop_on_refusal(true).ack(Ack::Durable).open()?);
         }
-        session
-            .as_mut()
-            .map_or(Ok(()), |it| it.send_batch(batch).map(drop))
+        if let Some(publisher) = publisher {
+            publisher.send_batch(batch)?;
+        }
+        Ok(())
     }
 }

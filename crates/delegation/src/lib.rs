@@ -4,7 +4,8 @@
 //! by rank. The coordinator asks each intent's sender to assemble it into a record, on the state
 //! that the preceding records will leave. It then asks the members to endorse the record, and
 //! appends the record. The log stays correct even with two coordinators, since each append has a
-//! [key](crate::Batch::set_key) and an [expectation](crate::Batch::set_expect).
+//! [key](embarcadero_client::Batch::set_key) and an
+//! [expectation](embarcadero_client::Batch::set_expect).
 //!
 //! ```
 //! use std::time::Duration;
@@ -52,7 +53,6 @@
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
-mod builder;
 mod driver;
 mod group_stream;
 #[doc(hidden)]
@@ -61,8 +61,7 @@ mod member;
 mod mesh;
 mod store;
 
-pub use builder::MemberBuilder;
-pub use member::{Member, Status};
+pub use member::{Member, MemberBuilder, Status};
 
 use embarcadero_protocol::{Key, StreamSeq};
 

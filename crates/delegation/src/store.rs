@@ -14,7 +14,7 @@ use crate::machine::MAX_PENDING;
 
 const FILE: &str = "intents";
 const SPARE: &str = "intents.spare";
-const ENVELOPE: FileFormat = FileFormat {
+const FORMAT: FileFormat = FileFormat {
     magic: *b"EMBINTNT",
     additions: &[],
 };
@@ -54,10 +54,12 @@ impl IntentStore {
     pub fn open(dir: &Path, owner: IntentOwner, nonce: u64) -> Result<Self> {
         let directory = Directory::create(dir, 0o600)?;
         let _lock = directory.lock_with_message("a member or a server has it open")?;
-        let found = ENVELOPE
+        let found = FORMAT
             .read::<(IntentOwner, BTreeMap<_, _>)>(&directory, FILE)
             .map_err(|error| match error.code() {
-                ErrorCode::Damaged => error.with_help("remove it to go on without its intents"),
+                ErrorCode::Damaged => {
+                    error.with_help("remove the file to go on without its intents")
+                }
                 _ => error,
             })?;
         let intents = match found {
@@ -103,7 +105,7 @@ impl IntentStore {
         let mut bytes = self
             .intents
             .values()
-            .map(|it| it.intent.len())
+            .map(|stored| stored.intent.len())
             .sum::<usize>();
         for intent in intents {
             let intent = intent.as_ref();
@@ -120,17 +122,22 @@ impl IntentStore {
         }
         let ids: Vec<_> = new.iter().map(|(id, _)| *id).collect();
         self.intents.extend(new);
-        self.changed_at = self.changed_at.or(ids.first().map(|_| Instant::now()));
-        let saved = self
-            .save()
-            .inspect_err(|_| ids.iter().for_each(|id| self.forget(id)));
-        saved.map(|()| ids).map_err(|error| match error.code() {
-            ErrorCode::DiskFull => error,
-            _ => error.escalate(
-                ErrorCode::OutcomeUnknown,
-                "a restart may find the intents stored",
-            ),
-        })
+        if !ids.is_empty() {
+            self.changed_at.get_or_insert_with(Instant::now);
+        }
+        let Err(error) = self.save() else {
+            return Ok(ids);
+        };
+        for id in &ids {
+            self.forget(id);
+        }
+        if error.code() == ErrorCode::DiskFull {
+            return Err(error);
+        }
+        Err(error.escalate(
+            ErrorCode::OutcomeUnknown,
+            "the intents may have been stored, and would then resume when the member is next opened",
+        ))
     }
 
     /// Removes an intent. The removal becomes durable with the next save.
@@ -143,14 +150,18 @@ impl IntentStore {
     /// Saves changes that are older than `SAVE_DELAY`. If the save keeps failing, the member only
     /// repeats some ends when it is next opened.
     pub fn save_if_due(&mut self) {
-        if self.changed_at.is_some_and(|it| it.elapsed() >= SAVE_DELAY) && self.save().is_err() {
+        let is_due = self
+            .changed_at
+            .is_some_and(|changed_at| changed_at.elapsed() >= SAVE_DELAY);
+        if is_due && self.save().is_err() {
+            // Try again after another delay.
             self.changed_at = Some(Instant::now());
         }
     }
 
     pub fn save(&mut self) -> Result<()> {
         if self.changed_at.is_some() {
-            let bytes = ENVELOPE.encode(&(&self.owner, &self.intents));
+            let bytes = FORMAT.encode(&(&self.owner, &self.intents));
             <dyn Disk>::replace(&self.directory, FILE, SPARE, &bytes)?;
             self.changed_at = None;
         }
@@ -165,9 +176,10 @@ fn check_room(len: usize, count: usize, bytes: usize) -> Result<()> {
         return Err(Error::new(ErrorCode::TooLarge, why).with_number(MAX_SIZE as u64));
     }
     if count >= MAX_PENDING || bytes > MAX_BYTES {
-        let why = format!("a member keeps at most {MAX_PENDING} intents, of {MAX_BYTES} bytes");
+        let why =
+            format!("a member keeps at most {MAX_PENDING} intents, of {MAX_BYTES} bytes in all");
         return Err(Error::new(ErrorCode::TableFull, why)
-            .with_help("wait for some to end, and `forget` those that have"));
+            .with_help("wait for some intents to end, and `forget` the ended ones"));
     }
     Ok(())
 }

@@ -85,7 +85,7 @@ impl SimulatedGroup {
         self.members[member]
             .machine
             .as_ref()
-            .map_or(0, |it| it.state().1)
+            .map_or(0, |it| it.height())
     }
 
     /// What was on its way to it is lost. Its appends are too, unless they have `left`.
@@ -109,7 +109,8 @@ impl SimulatedGroup {
         let machine = node.machine.insert(MemberMachine::new(
             &self.config,
             member,
-            (state, after),
+            state,
+            after,
             99,
             node.life << 32,
         ));

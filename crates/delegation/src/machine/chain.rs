@@ -5,8 +5,10 @@ use std::collections::VecDeque;
 use embarcadero_protocol::Key;
 use serde::{Deserialize, Serialize};
 
-/// No turn begins while a chain has this many links, or bytes.
-const FULL: (usize, usize) = (4096, 4 << 20);
+/// No turn begins while a chain has this many links.
+const FULL_LINKS: usize = 4096;
+/// No turn begins while a chain's records have this many bytes.
+const FULL_BYTES: usize = 4 << 20;
 
 /// One planned record of a chain: the way in which an intent is to end.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,6 +43,7 @@ pub struct RecordChain {
     bytes: usize,
 }
 
+/// Restores `bytes`, which is not sent, when a chain is deserialized.
 impl From<(u64, VecDeque<ChainLink>)> for RecordChain {
     fn from((base, links): (u64, VecDeque<ChainLink>)) -> Self {
         Self {
@@ -74,13 +77,14 @@ impl RecordChain {
         self.base
     }
 
+    /// The position of the last link, or the base if the chain is empty.
     pub(super) fn tip(&self) -> u64 {
         self.base + self.links.len() as u64
     }
 
     /// Whether the chain has reached `times` the size at which a coordinator stops adding links.
     pub(super) fn is_full(&self, times: usize) -> bool {
-        self.links.len() >= times * FULL.0 || self.bytes >= times * FULL.1
+        self.links.len() >= times * FULL_LINKS || self.bytes >= times * FULL_BYTES
     }
 
     /// The number of links up to this position.
@@ -95,11 +99,8 @@ impl RecordChain {
 
     pub(super) fn copy_after(&self, position: u64) -> Self {
         let skipped = self.links_up_to(position);
-        (
-            self.base + skipped as u64,
-            self.links.range(skipped..).cloned().collect(),
-        )
-            .into()
+        let base = self.base + skipped as u64;
+        Self::from((base, self.links.range(skipped..).cloned().collect()))
     }
 
     pub(super) fn push(&mut self, link: ChainLink) {
@@ -116,22 +117,23 @@ impl RecordChain {
 
     /// Drops the links up to this position.
     pub(super) fn skip_to(&mut self, position: u64) {
-        self.links
-            .drain(..self.links_up_to(position))
-            .for_each(|link| self.bytes -= link.size());
+        for link in self.links.drain(..self.links_up_to(position)) {
+            self.bytes -= link.size();
+        }
         self.base = self.base.max(position);
     }
 
     /// Removes the links after this position.
     pub(super) fn split_off_after(&mut self, position: u64) -> VecDeque<ChainLink> {
-        let cut = self.links.split_off(self.links_up_to(position));
-        for link in cut.iter() {
+        let removed = self.links.split_off(self.links_up_to(position));
+        for link in &removed {
             self.bytes -= link.size();
         }
-        cut
+        removed
     }
 
-    /// Compares the log's record at `position` with the first link, and removes a link that matches.
+    /// Compares the log's record at `position` with the first link, and removes the link if the two
+    /// match.
     pub(super) fn match_record(
         &mut self,
         position: u64,

@@ -10,6 +10,7 @@ use super::GroupConfig;
 /// A member that has resigned is passed over for this many times `dead_after`.
 const RESIGNATION_PERIODS: u32 = 5;
 
+/// What this member has lately heard from one member.
 #[derive(Clone, Copy, Default)]
 struct PeerView {
     /// The peer has left a delegation unanswered, and has sent nothing since.
@@ -30,16 +31,16 @@ pub struct GroupView {
 }
 
 impl GroupView {
-    pub fn new(charter: &GroupConfig, me: usize, height: u64) -> Self {
-        let ring = RankingRing::new(&charter.names, charter.range);
+    pub fn new(config: &GroupConfig, me: usize, height: u64) -> Self {
+        let ring = RankingRing::new(&config.names, config.range);
         Self {
             me,
             now: MonotonicTime::default(),
             height,
-            dead_after: charter.dead_after,
+            dead_after: config.dead_after,
             ranking: ring.ranking(height),
             ring,
-            peers: vec![PeerView::default(); charter.names.len()],
+            peers: vec![PeerView::default(); config.names.len()],
         }
     }
 
@@ -53,6 +54,7 @@ impl GroupView {
         self.dead_after / 100
     }
 
+    /// The number of the range that this member's height lies in. Each range has its own ranking.
     pub fn range(&self) -> u64 {
         self.ring.range_of(self.height)
     }
@@ -77,14 +79,10 @@ impl GroupView {
     }
 
     pub fn note_resignation(&mut self, member: usize) {
-        let PeerView {
-            last_heartbeat,
-            resigned_until,
-            ..
-        } = &mut self.peers[member];
-        *last_heartbeat = None;
-        if self.now >= *resigned_until {
-            *resigned_until = self.now + RESIGNATION_PERIODS * self.dead_after;
+        let peer = &mut self.peers[member];
+        peer.last_heartbeat = None;
+        if self.now >= peer.resigned_until {
+            peer.resigned_until = self.now + RESIGNATION_PERIODS * self.dead_after;
         }
     }
 
@@ -103,16 +101,17 @@ impl GroupView {
             .ranking
             .iter()
             .copied()
-            .filter(|&it| !self.peers[it].is_suspected);
+            .filter(|&member| !self.peers[member].is_suspected);
         available
-            .min_by_key(|&it| self.has_resigned(it))
+            .min_by_key(|&member| self.has_resigned(member))
             .expect("no member suspects itself")
     }
 
     /// Whether another member may be fit to coordinate.
     pub fn has_alternative(&self) -> bool {
-        let is_fit = |it: usize| !(self.peers[it].is_suspected || self.has_resigned(it));
-        (0..self.peers.len()).any(|it| it != self.me && is_fit(it))
+        (0..self.peers.len()).any(|member| {
+            member != self.me && !self.peers[member].is_suspected && !self.has_resigned(member)
+        })
     }
 
     fn ranked_above(&self, member: usize) -> impl Iterator<Item = usize> {

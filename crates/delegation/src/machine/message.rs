@@ -10,6 +10,13 @@ use super::chain::{ChainLink, RecordChain};
 /// Numbers the versions of a coordinator's chain. Within an epoch, links are only added.
 pub type ChainEpoch = u64;
 
+/// A member's refusal to endorse one link.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LinkObjection {
+    pub position: u64,
+    pub reason: String,
+}
+
 /// A message between members. A `height` is the last record that the message's author has read.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum GroupMessage {
@@ -51,7 +58,7 @@ pub enum GroupMessage {
     Endorsed {
         epoch: ChainEpoch,
         through: u64,
-        objections: Vec<(u64, String)>,
+        objections: Vec<LinkObjection>,
     },
     /// Asks the recipient whether its own links from `first` to `last` may be dispatched.
     Confirm {
@@ -73,19 +80,14 @@ pub enum GroupMessage {
 impl GroupMessage {
     /// Whether the member indexes and positions are safe to compute with, in a group of this size.
     pub fn is_in_bounds(&self, members: usize) -> bool {
-        let are_known = |links: &mut dyn Iterator<Item = &ChainLink>| {
-            links
-                .map(|link| link.sender)
-                .max()
-                .is_none_or(|sender| sender < members)
-        };
+        let has_known_sender = |link: &ChainLink| link.sender < members;
         match self {
             Self::Links { chain, .. } | Self::HandOn { chain } => {
                 chain.base() < u64::MAX / 2
-                    && are_known(&mut chain.links_after(0).map(|(_, link)| link))
+                    && chain.links_after(0).all(|(_, link)| has_known_sender(link))
             }
             Self::Heartbeat { awaited, .. } => awaited.iter().all(|&member| member < members),
-            Self::Assembled { links, .. } => are_known(&mut links.iter()),
+            Self::Assembled { links, .. } => links.iter().all(has_known_sender),
             Self::Endorsed { through, .. } | Self::Granted { through, .. } => {
                 *through < u64::MAX / 2
             }
@@ -173,7 +175,10 @@ mod tests {
                 Endorsed {
                     epoch,
                     through: 2,
-                    objections: vec![(2, "no".into())],
+                    objections: vec![LinkObjection {
+                        position: 2,
+                        reason: "no".into(),
+                    }],
                 },
                 b"\x08\x01\x02\x01\x02\x02no",
             ),

@@ -6,19 +6,33 @@
 //! in its chain can be committed, so the difference does no harm.
 
 use std::collections::{HashSet, VecDeque};
+use std::ops::RangeInclusive;
 
+use embarcadero_protocol::Key;
+
+use super::call_guarded;
 use super::chain::{ChainLink, ChainMatch, RecordChain};
-use super::message::{ChainEpoch, GroupMessage};
-use super::{Key, call_guarded};
+use super::message::{ChainEpoch, GroupMessage, LinkObjection};
 use crate::State;
 
-/// What a coordinator has asked of a sender.
+/// A coordinator's request to assemble intents into the links that follow the position `after`.
+pub struct AssembleRequest {
+    pub after: u64,
+    pub intents: Vec<Key>,
+}
+
+/// What a coordinator has asked of this member as a sender.
 #[derive(Default)]
 pub struct CoordinatorRequests {
-    /// Intents to assemble after a position.
-    pub turn: Option<(u64, Vec<Key>)>,
-    /// The first and the last link to be confirmed.
-    pub confirmation: Option<(u64, u64)>,
+    pub assemble: Option<AssembleRequest>,
+    /// The positions in which this member is to confirm its own links.
+    pub confirm: Option<RangeInclusive<u64>>,
+}
+
+/// The program's state after the links up to the position `through`.
+struct SpeculativeState<S> {
+    state: S,
+    through: u64,
 }
 
 pub struct ChainMirror<S> {
@@ -28,9 +42,9 @@ pub struct ChainMirror<S> {
     pub chain: RecordChain,
     /// The requests wait until this member has read the log up to the chain's base.
     pub requests: CoordinatorRequests,
-    /// The state after the checked links, and the last link's position. Cloned when first needed.
-    speculative: Option<(S, u64)>,
-    objections: VecDeque<(u64, String)>,
+    /// Cloned from the confirmed state when it is first needed.
+    speculative: Option<SpeculativeState<S>>,
+    objections: VecDeque<LinkObjection>,
     /// The position of a link on which `apply` panicked. No state exists after that link.
     panicked_at: Option<u64>,
     /// This member's intents in the chain, as far as it has been checked.
@@ -40,18 +54,16 @@ pub struct ChainMirror<S> {
 
 impl<S: State> ChainMirror<S> {
     pub fn new(epoch: ChainEpoch, height: u64, chain: RecordChain) -> Self {
-        let ((requests, view, objections, dead_end, own), owes_endorsement) =
-            (Default::default(), true);
         Self {
             epoch,
             height,
             chain,
-            requests,
-            speculative: view,
-            objections,
-            panicked_at: dead_end,
-            own_intents: own,
-            owes_endorsement,
+            requests: CoordinatorRequests::default(),
+            speculative: None,
+            objections: VecDeque::new(),
+            panicked_at: None,
+            own_intents: HashSet::new(),
+            owes_endorsement: true,
         }
     }
 
@@ -64,15 +76,29 @@ impl<S: State> ChainMirror<S> {
 
     /// Handles a record from the log. Returns false if the chain has diverged from the log.
     pub fn on_record(&mut self, position: u64, key: Option<Key>, record: &[u8]) -> bool {
-        self.objections.pop_front_if(|(at, _)| *at == position);
-        self.speculative.take_if(|(_, through)| *through < position);
-        self.panicked_at.take_if(|at| *at <= position);
-        match self.chain.match_record(position, key, record) {
-            ChainMatch::Committed(link) => _ = self.own_intents.remove(&link.intent),
-            ChainMatch::BeforeChain => {}
-            ChainMatch::Diverged => return false,
+        self.objections
+            .pop_front_if(|objection| objection.position == position);
+        if self
+            .speculative
+            .as_ref()
+            .is_some_and(|speculative| speculative.through < position)
+        {
+            self.speculative = None;
         }
-        true
+        if self
+            .panicked_at
+            .is_some_and(|panicked_at| panicked_at <= position)
+        {
+            self.panicked_at = None;
+        }
+        match self.chain.match_record(position, key, record) {
+            ChainMatch::Committed(link) => {
+                self.own_intents.remove(&link.intent);
+                true
+            }
+            ChainMatch::BeforeChain => true,
+            ChainMatch::Diverged => false,
+        }
     }
 
     /// Checks and applies the new links. The chain must begin where `confirmed` ends.
@@ -81,25 +107,31 @@ impl<S: State> ChainMirror<S> {
         if self.chain.tip() == base || self.is_stuck() {
             return;
         }
-        let (state, through) = self
-            .speculative
-            .get_or_insert_with(|| (confirmed.clone(), base));
-        for (position, link) in self.chain.links_after(*through) {
-            self.own_intents
-                .extend((link.sender == me).then_some(link.intent));
-            *through = position;
+        let speculative = self.speculative.get_or_insert_with(|| SpeculativeState {
+            state: confirmed.clone(),
+            through: base,
+        });
+        for (position, link) in self.chain.links_after(speculative.through) {
+            if link.sender == me {
+                self.own_intents.insert(link.intent);
+            }
+            speculative.through = position;
             self.owes_endorsement = true;
             let Ok(record) = &link.result else { continue };
-            let objection = call_guarded("endorse", || state.endorse(record)).err();
-            let panic = call_guarded("apply", || {
-                state.apply(record);
+            let endorsed = call_guarded("endorse", || speculative.state.endorse(record));
+            let applied = call_guarded("apply", || {
+                speculative.state.apply(record);
                 Ok(())
             });
-            self.panicked_at = panic.is_err().then_some(position);
-            self.objections
-                .extend(objection.or(panic.err()).map(|why| (position, why)));
-            if self.panicked_at.is_some() {
-                return self.speculative = None;
+            let has_panicked = applied.is_err();
+            if let Err(reason) = endorsed.and(applied) {
+                self.objections
+                    .push_back(LinkObjection { position, reason });
+            }
+            if has_panicked {
+                self.panicked_at = Some(position);
+                self.speculative = None;
+                return;
             }
         }
     }
@@ -113,25 +145,29 @@ impl<S: State> ChainMirror<S> {
         self.own_intents.contains(intent)
     }
 
-    /// Appends one of this member's own links, which `make` builds from the state at the chain's end.
+    /// Appends a link of this member's, which `make` builds from the state at the chain's end.
     pub fn assemble_link(
         &mut self,
         confirmed: &S,
         me: usize,
         make: impl FnOnce(&S) -> ChainLink,
     ) -> ChainLink {
-        let link = make(
-            self.speculative
-                .as_ref()
-                .map_or(confirmed, |(state, _)| state),
-        );
+        let link = match &self.speculative {
+            Some(speculative) => make(&speculative.state),
+            None => make(confirmed),
+        };
         self.chain.push(link.clone());
         self.catch_up(confirmed, me);
         link
     }
 
+    /// The `Endorsed` message for the coordinator, if anything has changed since the last one.
     pub fn take_endorsement(&mut self) -> Option<GroupMessage> {
-        std::mem::take(&mut self.owes_endorsement).then(|| GroupMessage::Endorsed {
+        if !self.owes_endorsement {
+            return None;
+        }
+        self.owes_endorsement = false;
+        Some(GroupMessage::Endorsed {
             epoch: self.epoch,
             through: self.panicked_at.unwrap_or(self.chain.tip()),
             objections: self.objections.iter().cloned().collect(),

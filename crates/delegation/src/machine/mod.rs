@@ -12,19 +12,20 @@ use std::num::NonZeroU64;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use chain::RecordChain;
-use coordinator::GroupCoordinator;
 use embarcadero_protocol::{Key, MonotonicTime, StreamSeq};
-use group_view::GroupView;
-use mirror::ChainMirror;
-use sender::IntentSender;
 
 use crate::{End, State};
+use chain::RecordChain;
+use coordinator::GroupCoordinator;
+use group_view::GroupView;
+use mirror::{AssembleRequest, ChainMirror};
+use sender::IntentSender;
 
 pub use message::GroupMessage;
 
 /// The most intents that one member has at once.
 pub const MAX_PENDING: usize = 4096;
+/// The most bytes in the reason for a revert or an objection. The rest is cut off.
 const MAX_REASON: usize = 1024;
 
 /// Calls one of the program's functions for a record that is not committed. A panic becomes an
@@ -103,27 +104,33 @@ impl<S: State> MemberMachine<S> {
     /// Creates the member `me`, with the state after the record `height`. The `nonce` is the first
     /// epoch, and must be random so that it differs from those of the member's earlier starts.
     pub fn new(
-        charter: &GroupConfig,
+        config: &GroupConfig,
         me: usize,
-        (state, height): (S, u64),
+        state: S,
+        height: u64,
         max_record: usize,
         nonce: u64,
     ) -> Self {
-        let outlook = GroupView::new(charter, me, height);
+        let view = GroupView::new(config, me, height);
         Self {
             state,
-            sender: IntentSender::new(&outlook, max_record),
-            coordinator: GroupCoordinator::new(charter, height, nonce),
-            mirrors: charter.names.iter().map(|_| None).collect(),
-            view: outlook,
+            sender: IntentSender::new(&view, max_record),
+            coordinator: GroupCoordinator::new(config, height, nonce),
+            mirrors: config.names.iter().map(|_| None).collect(),
+            view,
             awaited: Vec::new(),
             effects: Vec::new(),
         }
     }
 
-    /// The state, and the last record that it includes.
-    pub fn state(&self) -> (&S, u64) {
-        (&self.state, self.view.height)
+    /// The program's state after the records up to [`height`](Self::height).
+    pub fn state(&self) -> &S {
+        &self.state
+    }
+
+    /// The last record that this member has read.
+    pub fn height(&self) -> u64 {
+        self.view.height
     }
 
     /// The member to which this member delegates.
@@ -171,8 +178,11 @@ impl<S: State> MemberMachine<S> {
     ) {
         let is_new = stream_seq.0 > self.view.height;
         let state = is_new.then_some(&self.state);
-        let end = key.and_then(|id| self.sender.on_record(stream_seq, id, record, state));
-        self.effects.extend(end.map(MemberEffect::End));
+        if let Some(id) = key
+            && let Some(end) = self.sender.on_record(stream_seq, id, record, state)
+        {
+            self.effects.push(MemberEffect::End(end));
+        }
         if !is_new {
             return;
         }
@@ -182,57 +192,61 @@ impl<S: State> MemberMachine<S> {
         self.view.now = now;
         self.view.advance_to(stream_seq.0);
         self.coordinator.on_record(key, record, &self.view);
-        for mirror in &mut self.mirrors {
-            mirror.take_if(|mirror| !mirror.on_record(stream_seq.0, key, record));
+        for slot in &mut self.mirrors {
+            if let Some(mirror) = slot
+                && !mirror.on_record(stream_seq.0, key, record)
+            {
+                *slot = None;
+            }
         }
     }
 
     /// Reports that an append of this session was refused, or that its outcome is unknown.
-    pub fn on_append_failed(&mut self, run: u64, now: MonotonicTime) {
+    pub fn on_append_failed(&mut self, session: u64, now: MonotonicTime) {
         self.view.now = now;
-        self.coordinator.on_append_failed(run, &self.view);
+        self.coordinator.on_append_failed(session, &self.view);
     }
 
     /// Handles a message from a member.
     pub fn receive(&mut self, from: usize, message: GroupMessage, now: MonotonicTime) {
         let Self {
-            view: outlook,
+            view,
             sender,
             coordinator,
             ..
         } = self;
-        outlook.now = now;
-        outlook.note_message(from);
+        view.now = now;
+        view.note_message(from);
         sender.note_message(from);
         let mirror = self.mirrors[from].as_mut();
         match message {
             GroupMessage::Delegate { height, intents } => {
-                let answer = coordinator.on_delegate(from, height, intents, outlook);
+                let answer = coordinator.on_delegate(from, height, intents, view);
                 self.effects.push(MemberEffect::Send(from, answer));
             }
             GroupMessage::Accepted => {}
             GroupMessage::Rejected { height, intents }
             | GroupMessage::Returned { height, intents } => {
-                sender.take_back(from, height, &intents, outlook);
+                sender.take_back(from, height, &intents, view);
             }
             GroupMessage::Resigned => {
-                outlook.note_resignation(from);
-                sender.on_resignation(from, outlook);
+                view.note_resignation(from);
+                sender.on_resignation(from, view);
             }
             GroupMessage::Heartbeat {
                 height,
                 intents,
                 awaited,
             } => {
-                if from == outlook.chosen_coordinator() {
+                if from == view.chosen_coordinator() {
                     self.awaited = awaited;
                 }
-                outlook.note_heartbeat(from);
-                sender.on_heartbeat(from, &intents, outlook);
-                for mirror in mirror.into_iter() {
+                view.note_heartbeat(from);
+                sender.on_heartbeat(from, &intents, view);
+                if let Some(mirror) = mirror {
                     mirror.height = height;
                 }
-                if outlook.shares_range(height) && outlook.outranks(from) {
+                if view.shares_range(height) && view.outranks(from) {
                     coordinator.request_heartbeat();
                 }
             }
@@ -241,8 +255,8 @@ impl<S: State> MemberMachine<S> {
                 height,
                 chain,
             } => {
-                if from != outlook.me {
-                    coordinator.delay_next_turn(outlook);
+                if from != view.me {
+                    coordinator.delay_next_turn(view);
                 }
                 self.update_mirror(from, epoch, height, chain);
             }
@@ -251,39 +265,38 @@ impl<S: State> MemberMachine<S> {
                 after,
                 intents,
             } => {
-                if let Some(mirror) = mirror.filter(|it| it.epoch == epoch) {
-                    mirror.requests.turn = Some((after, intents));
+                if let Some(mirror) = mirror.filter(|mirror| mirror.epoch == epoch) {
+                    mirror.requests.assemble = Some(AssembleRequest { after, intents });
                 }
             }
             GroupMessage::Confirm { epoch, first, last } => {
-                if let Some(mirror) = mirror.filter(|it| it.epoch == epoch) {
-                    mirror.requests.confirmation = Some((first, last));
+                if let Some(mirror) = mirror.filter(|mirror| mirror.epoch == epoch) {
+                    mirror.requests.confirm = Some(first..=last);
                 }
             }
-            GroupMessage::HandOn { chain } => coordinator.inherit_chain(chain, outlook),
+            GroupMessage::HandOn { chain } => coordinator.inherit_chain(chain, view),
             answer @ (GroupMessage::Assembled { .. }
             | GroupMessage::Endorsed { .. }
             | GroupMessage::Granted { .. }
-            | GroupMessage::Denied { .. }) => coordinator.on_answer(from, answer, outlook),
+            | GroupMessage::Denied { .. }) => coordinator.on_answer(from, answer, view),
         }
     }
 
     fn update_mirror(&mut self, from: usize, epoch: u64, height: u64, mut chain: RecordChain) {
-        match &mut self.mirrors[from] {
-            // A mirror grows only so far. A member that is far behind in the log drops the old
-            // links, and waits until it has read that part from the log.
-            Some(mirror)
-                if mirror.epoch == epoch
-                    && chain.base() <= mirror.chain.tip()
-                    && !mirror.chain.is_full(3) =>
-            {
-                mirror.extend(height, chain);
-            }
-            mirror if chain.tip() < self.view.height => *mirror = None,
-            mirror => {
-                chain.skip_to(self.view.height);
-                *mirror = Some(ChainMirror::new(epoch, height, chain));
-            }
+        let slot = &mut self.mirrors[from];
+        // A mirror grows only so far. A member that is far behind in the log drops the old links,
+        // and waits until it has read that part from the log.
+        if let Some(mirror) = slot
+            && mirror.epoch == epoch
+            && chain.base() <= mirror.chain.tip()
+            && !mirror.chain.is_full(3)
+        {
+            mirror.extend(height, chain);
+        } else if chain.tip() < self.view.height {
+            *slot = None;
+        } else {
+            chain.skip_to(self.view.height);
+            *slot = Some(ChainMirror::new(epoch, height, chain));
         }
     }
 
@@ -291,8 +304,10 @@ impl<S: State> MemberMachine<S> {
     /// may be slow, so this reads `clock` as it goes. After a heartbeat interval it returns and
     /// leaves the remaining work for the next step, so that the others hear from this member.
     pub fn step(&mut self, clock: impl Fn() -> MonotonicTime) -> Vec<MemberEffect> {
-        let (me, since, mut outward) = (self.view.me, clock(), Vec::new());
-        self.view.now = since;
+        let me = self.view.me;
+        let started = clock();
+        let mut outward = Vec::new();
+        self.view.now = started;
         loop {
             self.sender.step(&mut self.view, &mut self.effects);
             self.serve_coordinators();
@@ -308,7 +323,7 @@ impl<S: State> MemberMachine<S> {
                     effect => outward.push(effect),
                 }
             }
-            if self.view.now.since(since) > self.view.heartbeat_interval() {
+            if self.view.now.since(started) > self.view.heartbeat_interval() {
                 return outward;
             }
         }
@@ -316,28 +331,25 @@ impl<S: State> MemberMachine<S> {
 
     /// Checks the new links of each mirrored chain, and answers its coordinator's requests.
     fn serve_coordinators(&mut self) {
-        let Self {
-            state,
-            view: outlook,
-            sender,
-            effects,
-            ..
-        } = self;
+        let view = &self.view;
         for (coordinator, mirror) in self.mirrors.iter_mut().enumerate() {
-            let Some(mirror) = mirror
-                .as_mut()
-                .filter(|it| it.chain.base() == outlook.height)
-            else {
+            let Some(mirror) = mirror else { continue };
+            if mirror.chain.base() != view.height {
                 continue;
-            };
-            mirror.catch_up(state, outlook.me);
-            sender.answer_requests(coordinator, mirror, (state, outlook.me), effects);
-            if outlook.recognises(coordinator, mirror.height) {
-                effects.extend(
-                    mirror
-                        .take_endorsement()
-                        .map(|it| MemberEffect::Send(coordinator, it)),
-                );
+            }
+            mirror.catch_up(&self.state, view.me);
+            let sender = &mut self.sender;
+            let tip = mirror.chain.tip();
+            if let Some(answer) = sender.assemble_turn(coordinator, mirror, &self.state, view.me) {
+                self.effects.push(MemberEffect::Send(coordinator, answer));
+            }
+            if let Some(answer) = sender.confirm_links(coordinator, mirror, tip, view.me) {
+                self.effects.push(MemberEffect::Send(coordinator, answer));
+            }
+            if view.recognises(coordinator, mirror.height)
+                && let Some(answer) = mirror.take_endorsement()
+            {
+                self.effects.push(MemberEffect::Send(coordinator, answer));
             }
         }
     }

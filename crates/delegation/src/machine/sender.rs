@@ -3,13 +3,13 @@
 
 use std::collections::BTreeMap;
 
-use embarcadero_protocol::{MonotonicTime, StreamSeq};
+use embarcadero_protocol::{Key, MonotonicTime, StreamSeq};
 
 use super::chain::ChainLink;
 use super::group_view::GroupView;
 use super::message::GroupMessage;
-use super::mirror::ChainMirror;
-use super::{Key, MemberEffect, call_guarded};
+use super::mirror::{AssembleRequest, ChainMirror};
+use super::{MemberEffect, call_guarded};
 use crate::{End, Outcome, State};
 
 /// An intent is delegated again when this many heartbeats should have listed it, and none has.
@@ -29,6 +29,7 @@ struct PendingIntent {
 }
 
 impl PendingIntent {
+    /// Takes the intent back from its coordinator, to be delegated again at `due`.
     fn recall(&mut self, due: MonotonicTime) {
         self.coordinator = None;
         self.due = due;
@@ -36,6 +37,7 @@ impl PendingIntent {
     }
 }
 
+/// One member's state as the sender of its own intents.
 pub struct IntentSender {
     intents: BTreeMap<Key, PendingIntent>,
     max_record: usize,
@@ -50,15 +52,14 @@ pub struct IntentSender {
 }
 
 impl IntentSender {
-    pub fn new(outlook: &GroupView, max_record: usize) -> Self {
-        let (intents, unanswered, horizon, next_due) = Default::default();
+    pub fn new(view: &GroupView, max_record: usize) -> Self {
         Self {
-            intents,
+            intents: BTreeMap::new(),
             max_record,
-            coordinator: outlook.chosen_coordinator(),
-            unanswered_since: unanswered,
-            required_height: horizon,
-            next_due,
+            coordinator: view.chosen_coordinator(),
+            unanswered_since: None,
+            required_height: 0,
+            next_due: MonotonicTime::default(),
         }
     }
 
@@ -67,23 +68,22 @@ impl IntentSender {
     }
 
     pub fn submit(&mut self, id: Key, bytes: Vec<u8>) {
-        let (coordinator, due, is_granted, reason) = Default::default();
-        self.intents.insert(
-            id,
-            PendingIntent {
-                bytes,
-                coordinator,
-                due,
-                is_granted,
-                reason,
-            },
-        );
+        let due = MonotonicTime::default();
+        let intent = PendingIntent {
+            bytes,
+            coordinator: None,
+            due,
+            is_granted: false,
+            reason: None,
+        };
+        self.intents.insert(id, intent);
         self.next_due = due;
     }
 
-    pub fn note_message(&mut self, member: usize) {
-        self.unanswered_since
-            .take_if(|_| member == self.coordinator);
+    pub fn note_message(&mut self, from: usize) {
+        if from == self.coordinator {
+            self.unanswered_since = None;
+        }
     }
 
     fn update_delegated_to(
@@ -93,27 +93,28 @@ impl IntentSender {
         mut change: impl FnMut(&mut PendingIntent),
     ) {
         for id in ids {
-            let intent = self
-                .intents
-                .get_mut(id)
-                .filter(|it| it.coordinator == Some(member));
-            intent.into_iter().for_each(&mut change);
+            if let Some(intent) = self.intents.get_mut(id)
+                && intent.coordinator == Some(member)
+            {
+                change(intent);
+            }
         }
     }
 
     /// Postpones delegating again the intents that a coordinator's heartbeat lists.
-    pub fn on_heartbeat(&mut self, from: usize, ids: &[Key], outlook: &GroupView) {
-        let due = outlook.now + MISSED_HEARTBEATS * outlook.heartbeat_interval();
+    pub fn on_heartbeat(&mut self, from: usize, ids: &[Key], view: &GroupView) {
+        let due = view.now + MISSED_HEARTBEATS * view.heartbeat_interval();
         self.update_delegated_to(from, ids, |intent| intent.due = due);
     }
 
     /// Takes back intents that a member, which has read up to `height`, has rejected or returned.
-    pub fn take_back(&mut self, from: usize, height: u64, ids: &[Key], outlook: &GroupView) {
-        let is_settled = from != self.coordinator || height > outlook.height;
-        let due = if is_settled {
-            outlook.now
+    pub fn take_back(&mut self, from: usize, height: u64, ids: &[Key], view: &GroupView) {
+        // Pause only if the intents would go straight back to the member that has just refused them.
+        let may_retry_at_once = from != self.coordinator || height > view.height;
+        let due = if may_retry_at_once {
+            view.now
         } else {
-            outlook.now + outlook.retry_interval()
+            view.now + view.retry_interval()
         };
         self.update_delegated_to(from, ids, |intent| intent.recall(due));
         self.required_height = self.required_height.max(height);
@@ -121,12 +122,13 @@ impl IntentSender {
     }
 
     /// Takes back all intents from a coordinator that has resigned.
-    pub fn on_resignation(&mut self, from: usize, outlook: &GroupView) {
-        let due = outlook.now + outlook.retry_interval();
-        self.intents
-            .values_mut()
-            .filter(|it| it.coordinator == Some(from))
-            .for_each(|it| it.recall(due));
+    pub fn on_resignation(&mut self, from: usize, view: &GroupView) {
+        let due = view.now + view.retry_interval();
+        for intent in self.intents.values_mut() {
+            if intent.coordinator == Some(from) {
+                intent.recall(due);
+            }
+        }
         self.next_due = self.next_due.min(due);
     }
 
@@ -139,50 +141,50 @@ impl IntentSender {
         record: &[u8],
         state: Option<&impl State>,
     ) -> Option<End> {
-        let PendingIntent {
-            bytes: intent,
-            reason,
-            ..
-        } = self.intents.remove(&id)?;
-        let outcome = match record {
-            [] => Outcome::Reverted(
-                state
-                    .and_then(|state| assemble(state, &intent, self.max_record).err())
-                    .or(reason)
-                    .unwrap_or_else(|| "the reason was lost as its sender restarted".into()),
-            ),
-            _ => Outcome::Confirmed(stream_seq),
+        let intent = self.intents.remove(&id)?;
+        let outcome = if record.is_empty() {
+            // The log does not hold the reason. Assembling again finds it, unless it was an
+            // objection.
+            let reason = state
+                .and_then(|state| assemble(state, &intent.bytes, self.max_record).err())
+                .or(intent.reason)
+                .unwrap_or_else(|| "the reason was lost as its sender restarted".into());
+            Outcome::Reverted(reason)
+        } else {
+            Outcome::Confirmed(stream_seq)
         };
         Some(End {
             id,
-            intent,
+            intent: intent.bytes,
             outcome,
         })
     }
 
-    pub fn step(&mut self, outlook: &mut GroupView, effects: &mut Vec<MemberEffect>) {
-        let now = outlook.now;
+    /// Switches to another coordinator if necessary, and delegates the intents that are due.
+    pub fn step(&mut self, view: &mut GroupView, effects: &mut Vec<MemberEffect>) {
+        let now = view.now;
         if self
             .unanswered_since
-            .is_some_and(|since| now.since(since) > outlook.dead_after)
+            .is_some_and(|since| now.since(since) > view.dead_after)
         {
-            outlook.suspect(self.coordinator);
+            view.suspect(self.coordinator);
         }
-        if std::mem::replace(&mut self.coordinator, outlook.chosen_coordinator())
-            != self.coordinator
-        {
-            self.intents
-                .values_mut()
-                .filter(|it| !it.is_granted)
-                .for_each(|it| it.recall(now));
+        let chosen = view.chosen_coordinator();
+        if chosen != self.coordinator {
+            self.coordinator = chosen;
+            for intent in self.intents.values_mut() {
+                if !intent.is_granted {
+                    intent.recall(now);
+                }
+            }
             self.unanswered_since = None;
             self.next_due = now;
         }
-        if now < self.next_due || outlook.height < self.required_height {
+        if now < self.next_due || view.height < self.required_height {
             return;
         }
         let mut intents = Vec::new();
-        let due = now + MISSED_HEARTBEATS * outlook.heartbeat_interval();
+        let due = now + MISSED_HEARTBEATS * view.heartbeat_interval();
         self.next_due = due;
         for (&id, intent) in &mut self.intents {
             if intent.due <= now {
@@ -195,7 +197,7 @@ impl IntentSender {
         }
         if !intents.is_empty() {
             let delegation = GroupMessage::Delegate {
-                height: outlook.height,
+                height: view.height,
                 intents,
             };
             effects.push(MemberEffect::Send(self.coordinator, delegation));
@@ -203,78 +205,83 @@ impl IntentSender {
         }
     }
 
-    /// Assembles and confirms what a coordinator has asked for. The mirror must have caught up.
-    pub fn answer_requests<S: State>(
+    /// Assembles the intents that `coordinator` has asked for, if any, and returns the answer. The
+    /// mirror must have caught up.
+    pub fn assemble_turn<S: State>(
         &mut self,
-        to: usize,
+        coordinator: usize,
         mirror: &mut ChainMirror<S>,
-        (confirmed, me): (&S, usize),
-        effects: &mut Vec<MemberEffect>,
-    ) {
-        let epoch = mirror.epoch;
-        let tip = mirror.chain.tip();
-        let turn = mirror
-            .requests
-            .turn
-            .take()
-            .filter(|turn| turn.0 == tip && !mirror.is_stuck());
-        if let Some((after, ids)) = turn {
-            let mut links = Vec::new();
-            let mut size = 0;
-            for id in ids {
-                let wanted = self
-                    .intents
-                    .get_mut(&id)
-                    .filter(|it| it.coordinator == Some(to));
-                let Some(intent) = wanted.filter(|_| !mirror.has_own(&id)) else {
-                    continue;
-                };
-                if size >= TURN_BYTES || mirror.is_stuck() {
-                    intent.recall(MonotonicTime::default());
-                    self.next_due = intent.due;
-                    continue;
-                }
-                let link = mirror.assemble_link(confirmed, me, |state| ChainLink {
-                    intent: id,
-                    sender: me,
-                    result: assemble(state, &intent.bytes, self.max_record),
-                });
-                size += link.size();
-                intent.is_granted = false;
-                links.push(link);
-            }
-            effects.push(MemberEffect::Send(
-                to,
-                GroupMessage::Assembled {
-                    epoch,
-                    after,
-                    links,
-                },
-            ));
+        confirmed: &S,
+        me: usize,
+    ) -> Option<GroupMessage> {
+        let AssembleRequest { after, intents } = mirror.requests.assemble.take()?;
+        if after != mirror.chain.tip() || mirror.is_stuck() {
+            return None;
         }
-        if let Some((first, last)) = mirror.requests.confirmation.take_if(|it| it.1 <= tip) {
-            let asked = mirror
-                .chain
-                .links_after(first.saturating_sub(1))
-                .take_while(|it| it.0 <= last);
-            let mut own = asked.filter(|(_, link)| link.sender == me);
-            let answer = match own.find(|(_, link)| !self.grant(to, link)) {
-                Some((position, _)) => GroupMessage::Denied { epoch, position },
-                None => GroupMessage::Granted {
-                    epoch,
-                    through: last,
-                },
+        let mut links = Vec::new();
+        let mut size = 0;
+        for id in intents {
+            let Some(intent) = self.intents.get_mut(&id) else {
+                continue;
             };
-            effects.push(MemberEffect::Send(to, answer));
+            if intent.coordinator != Some(coordinator) || mirror.has_own(&id) {
+                continue;
+            }
+            if size >= TURN_BYTES || mirror.is_stuck() {
+                intent.recall(MonotonicTime::default());
+                self.next_due = intent.due;
+                continue;
+            }
+            let link = mirror.assemble_link(confirmed, me, |state| ChainLink {
+                intent: id,
+                sender: me,
+                result: assemble(state, &intent.bytes, self.max_record),
+            });
+            size += link.size();
+            intent.is_granted = false;
+            links.push(link);
         }
+        Some(GroupMessage::Assembled {
+            epoch: mirror.epoch,
+            after,
+            links,
+        })
     }
 
-    fn grant(&mut self, to: usize, link: &ChainLink) -> bool {
-        let intent = self
-            .intents
-            .get_mut(&link.intent)
-            .filter(|it| it.coordinator == Some(to));
-        let Some(intent) = intent else { return false };
+    /// Grants or denies the links that `coordinator` has asked about, once the mirror has them all,
+    /// and returns the answer. `tip` is the chain's end before this step's turn added to it.
+    pub fn confirm_links<S>(
+        &mut self,
+        coordinator: usize,
+        mirror: &mut ChainMirror<S>,
+        tip: u64,
+        me: usize,
+    ) -> Option<GroupMessage> {
+        let asked = mirror
+            .requests
+            .confirm
+            .take_if(|asked| *asked.end() <= tip)?;
+        let epoch = mirror.epoch;
+        let through = *asked.end();
+        for (position, link) in mirror.chain.links_after(asked.start().saturating_sub(1)) {
+            if position > through {
+                break;
+            }
+            if link.sender == me && !self.grant(coordinator, link) {
+                return Some(GroupMessage::Denied { epoch, position });
+            }
+        }
+        Some(GroupMessage::Granted { epoch, through })
+    }
+
+    /// Lets `coordinator` dispatch a link. Returns false if the intent is no longer with it.
+    fn grant(&mut self, coordinator: usize, link: &ChainLink) -> bool {
+        let Some(intent) = self.intents.get_mut(&link.intent) else {
+            return false;
+        };
+        if intent.coordinator != Some(coordinator) {
+            return false;
+        }
         intent.is_granted = true;
         if let Err(reason) = &link.result {
             intent.reason = Some(reason.clone());
@@ -285,10 +292,11 @@ impl IntentSender {
 
 fn assemble(state: &impl State, intent: &[u8], max_record: usize) -> Result<Vec<u8>, String> {
     let record = call_guarded("assemble", || state.assemble(intent))?;
-    match record.len() {
-        len if (1..=max_record).contains(&len) => Ok(record),
-        len => Err(format!(
-            "a record has 1 to {max_record} bytes, and its own has {len}"
-        )),
+    if !(1..=max_record).contains(&record.len()) {
+        return Err(format!(
+            "a record has 1 to {max_record} bytes, and the assembled one has {}",
+            record.len()
+        ));
     }
+    Ok(record)
 }

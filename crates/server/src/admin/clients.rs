@@ -86,7 +86,12 @@ fn streams_of(admin: &AdminService, session: SessionId) -> Result<Vec<ClientStre
         };
         let rows = streams::rows(admin, page.iter().map(|&(id, ..)| id))?;
         for (row, (_, progress, checkpoint)) in rows.into_iter().zip(page) {
-            found.push(ClientStream::new(row.name, progress.records, progress.last_seq, checkpoint));
+            found.push(ClientStream::new(
+                row.name,
+                progress.records,
+                progress.last_seq,
+                checkpoint,
+            ));
         }
         from = StreamId(last.0 + 1);
     }
@@ -154,7 +159,9 @@ fn check_action(
         )));
     }
     if client.gap.is_none() {
-        return Err(Error::invalid(format!("client {name:?} has no gap to skip")));
+        return Err(Error::invalid(format!(
+            "client {name:?} has no gap to skip"
+        )));
     }
     Ok(())
 }

@@ -149,8 +149,8 @@ impl<'a> CursorSelection<'a> {
             return Some(key.owner.as_str().into());
         }
         let mut scopes = cursors.scopes_of(self.name).into_iter();
-        let others_inherit =
-            scopes.any(|scope| is_wanted(scope) && cursors.is_inherited_by_others(&self.key(scope)));
+        let others_inherit = scopes
+            .any(|scope| is_wanted(scope) && cursors.is_inherited_by_others(&self.key(scope)));
         others_inherit.then(|| CursorOwner::UNOWNED.into())
     }
 
@@ -186,7 +186,10 @@ fn named_scope(
 
 /// Looks up each scope's stream, with the rights of the actor paired with it. The scope of all
 /// streams is described as the default stream holding every record.
-fn scope_rows(admin: &AdminService, scopes: &[(ReadScope, Option<String>)]) -> Result<Vec<StreamRow>> {
+fn scope_rows(
+    admin: &AdminService,
+    scopes: &[(ReadScope, Option<String>)],
+) -> Result<Vec<StreamRow>> {
     let metadata = admin.metadata.lock();
     let records = metadata.records;
     let has_streams = metadata.has_streams();
@@ -206,7 +209,10 @@ fn scope_rows(admin: &AdminService, scopes: &[(ReadScope, Option<String>)]) -> R
             wanted.push((id, actor.clone()));
         }
     }
-    for (index, row) in indexes.into_iter().zip(streams::rows_for_actors(admin, &wanted)?) {
+    for (index, row) in indexes
+        .into_iter()
+        .zip(streams::rows_for_actors(admin, &wanted)?)
+    {
         rows[index] = row;
     }
     Ok(rows)
@@ -280,7 +286,10 @@ pub(super) fn list(admin: &AdminService, caller: Option<&CursorCaller>) -> Resul
 }
 
 /// Describes the caller's own cursors, or every cursor for an admin and for `None`.
-fn describe_all(admin: &AdminService, caller: Option<&CursorCaller>) -> Result<Vec<DescribedCursor>> {
+fn describe_all(
+    admin: &AdminService,
+    caller: Option<&CursorCaller>,
+) -> Result<Vec<DescribedCursor>> {
     admin.require_journal()?;
     let sees_all = caller.is_none_or(|caller| caller.is_admin);
     let mut listed = Vec::new();
@@ -325,14 +334,13 @@ fn describe_all(admin: &AdminService, caller: Option<&CursorCaller>) -> Result<V
 
 pub(super) fn get(admin: &AdminService, name: String, of: &CursorSelector) -> Result<AdminReply> {
     let selection = CursorSelection::new(&name, of)?;
-    let scope = named_scope(admin, of, selection.required_member(of))?
-        .unwrap_or(ReadScope::DEFAULT);
+    let scope =
+        named_scope(admin, of, selection.required_member(of))?.unwrap_or(ReadScope::DEFAULT);
     let found = selection
         .find(&admin.metadata.lock().cursors, scope)
         .into_iter()
         .collect();
-    describe(admin, found, Some(&selection.caller), LOOKUP_BUDGET)
-        .map(reply)
+    describe(admin, found, Some(&selection.caller), LOOKUP_BUDGET).map(reply)
 }
 
 /// The existing cursors of a selection, except those that the caller may not see.
@@ -466,7 +474,11 @@ pub(super) fn set(
     admin.write_metadata(MetadataRecord::SetOwnedCursor { key, position })
 }
 
-pub(super) fn delete(admin: &AdminService, name: String, of: &CursorSelector) -> Result<AdminReply> {
+pub(super) fn delete(
+    admin: &AdminService,
+    name: String,
+    of: &CursorSelector,
+) -> Result<AdminReply> {
     if of.owner.as_deref() == Some(CursorOwner::UNOWNED) {
         return delete_unowned(admin, name, of);
     }
@@ -492,12 +504,7 @@ pub(super) fn delete(admin: &AdminService, name: String, of: &CursorSelector) ->
         });
     }
     let mut keys = Vec::new();
-    for FoundCursor {
-        key,
-        ownership,
-        ..
-    } in found
-    {
+    for FoundCursor { key, ownership, .. } in found {
         if key.scope == ReadScope::All {
             admin.backlogs.invalidate(key.owner.as_str());
         }

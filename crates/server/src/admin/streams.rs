@@ -25,9 +25,11 @@ pub(super) fn check_actor(actor: &str) -> Result<()> {
     {
         return Ok(());
     }
-    Err(Error::invalid(format!("{actor:?} is not a valid actor")).with_help(
-        "write user:NAME for a login or a --user token, or client:NAME for any other token",
-    ))
+    Err(
+        Error::invalid(format!("{actor:?} is not a valid actor")).with_help(
+            "write user:NAME for a login or a --user token, or client:NAME for any other token",
+        ),
+    )
 }
 
 /// Runs `query` on the GOI writer's thread, and waits for its result.
@@ -93,7 +95,9 @@ pub(super) fn page(
     count: u32,
     actor: Option<String>,
 ) -> Result<StreamListing> {
-    list_durable(admin, move |table| table.page(from, count, actor.as_deref()))
+    list_durable(admin, move |table| {
+        table.page(from, count, actor.as_deref())
+    })
 }
 
 /// The streams that have these numbers.
@@ -117,10 +121,14 @@ pub(super) fn rows_for_actors(
             let mut rows = Vec::with_capacity(page.len());
             for (id, actor) in page {
                 // A repair can drop the newest streams but keep entries that mention them.
-                rows.push(table.row(id, actor.as_deref()).unwrap_or_else(|| StreamRow {
-                    id,
-                    ..StreamRow::default()
-                }));
+                rows.push(
+                    table
+                        .row(id, actor.as_deref())
+                        .unwrap_or_else(|| StreamRow {
+                            id,
+                            ..StreamRow::default()
+                        }),
+                );
             }
             rows
         })?);
@@ -137,7 +145,11 @@ pub(super) fn create(admin: &AdminService, names: &[String], private: bool) -> R
     admin.writer.wait_until_ordered_is_applied()?;
     for row in list_named(admin, names)?.streams {
         if row.private != private {
-            let visibility = if row.private { "private" } else { "not private" };
+            let visibility = if row.private {
+                "private"
+            } else {
+                "not private"
+            };
             return Err(Error::invalid(format!(
                 "there is a stream {:?} already, and it is {visibility}",
                 row.name
@@ -149,11 +161,13 @@ pub(super) fn create(admin: &AdminService, names: &[String], private: bool) -> R
     } else {
         StreamChangeKind::CreatePublic
     };
-    let verdicts = admin.writer.submit(names, |crc| LaneRequest::ChangeStream {
-        kind,
-        stream: StreamId::DEFAULT,
-        crc,
-    })?;
+    let verdicts = admin
+        .writer
+        .submit(names, |crc| LaneRequest::ChangeStream {
+            kind,
+            stream: StreamId::DEFAULT,
+            crc,
+        })?;
     for (name, verdict) in names.iter().zip(verdicts) {
         if verdict != Verdict::Noted {
             let why = format!("the log has no room for the stream {name:?}, or any after it");

@@ -40,15 +40,18 @@ pub(super) fn hashes(admin: &AdminService) -> AdminReply {
 
 /// Checks that a peer holds the token `name`. Any connection may ask, so the error does not say
 /// whether a token has this name.
-pub(super) fn check_proof(admin: &AdminService, name: &str, proof: &TokenProof) -> Result<AdminReply> {
+pub(super) fn check_proof(
+    admin: &AdminService,
+    name: &str,
+    proof: &TokenProof,
+) -> Result<AdminReply> {
     let tokens = &admin.metadata.lock().tokens;
     let token = tokens.get(name).filter(|_| !tokens.is_suspended(name));
     if token.is_some_and(|token| proof.matches(&token.hash)) {
         return Ok(AdminReply::Done);
     }
-    let why = format!(
-        "the token of {name:?} is unknown, is revoked or suspended, or has another name"
-    );
+    let why =
+        format!("the token of {name:?} is unknown, is revoked or suspended, or has another name");
     Err(Error::new(ErrorCode::Unauthenticated, why))
 }
 

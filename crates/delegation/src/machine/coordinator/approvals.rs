@@ -1,5 +1,7 @@
 //! Counts the members' endorsements and confirmations for one epoch of a coordinator's chain.
 
+use crate::machine::message::LinkObjection;
+
 /// How far one member has been sent, has checked and has confirmed the chain.
 #[derive(Clone, Default)]
 pub struct MemberApproval {
@@ -7,8 +9,8 @@ pub struct MemberApproval {
     pub sent: Option<u64>,
     /// The last link that the member has checked.
     pub checked: u64,
-    /// The links that the member objects to, by position, with its reasons.
-    pub objections: Vec<(u64, String)>,
+    /// The member's objections, in the order of their positions.
+    pub objections: Vec<LinkObjection>,
     /// The last of the member's own links that it has been asked to confirm.
     pub confirm_requested: u64,
     /// The last link that the member has confirmed.
@@ -22,8 +24,10 @@ pub enum EndorsementResult<'a> {
     Vetoed(&'a str),
 }
 
+/// Every member's answers in the current epoch.
 pub struct ChainApprovals {
     pub members: Vec<MemberApproval>,
+    /// The number of endorsements that a link needs.
     needed: usize,
 }
 
@@ -42,41 +46,40 @@ impl ChainApprovals {
     /// The members that have yet to check a link.
     pub fn yet_to_check(&self, position: u64) -> Vec<usize> {
         (0..self.members.len())
-            .filter(|&it| self.members[it].checked < position)
+            .filter(|&member| self.members[member].checked < position)
             .collect()
     }
 
-    /// Counts the endorsements of a link. If answers are `overdue` and as many members have answered
-    /// as must endorse, the silent members are not waited for, and an objection is a veto.
+    /// Counts the endorsements of a link. If answers are `overdue`, and as many members have
+    /// answered as must endorse, the silent members are not waited for and an objection is a veto.
     pub fn tally(&self, position: u64, overdue: bool) -> EndorsementResult<'_> {
         let mut endorsers = 0;
         let mut objectors = 0;
-        let mut reason = None;
-        for member in self
-            .members
-            .iter()
-            .filter(|member| member.checked >= position)
-        {
-            match member
-                .objections
-                .binary_search_by_key(&position, |objection| objection.0)
-            {
+        let mut first_reason = None;
+        for member in &self.members {
+            if member.checked < position {
+                continue;
+            }
+            let objections = &member.objections;
+            match objections.binary_search_by_key(&position, |objection| objection.position) {
                 Ok(index) => {
                     objectors += 1;
-                    reason.get_or_insert(member.objections[index].1.as_str());
+                    first_reason.get_or_insert(objections[index].reason.as_str());
                 }
                 Err(_) => endorsers += 1,
             }
         }
-        match reason {
-            _ if endorsers >= self.needed => EndorsementResult::Endorsed,
-            Some(why) if objectors > self.members.len() - self.needed => {
-                EndorsementResult::Vetoed(why)
-            }
-            Some(why) if overdue && endorsers + objectors >= self.needed => {
-                EndorsementResult::Vetoed(why)
-            }
-            _ => EndorsementResult::Undecided,
+        if endorsers >= self.needed {
+            return EndorsementResult::Endorsed;
+        }
+        let Some(reason) = first_reason else {
+            return EndorsementResult::Undecided;
+        };
+        let cannot_be_endorsed = objectors > self.members.len() - self.needed;
+        if cannot_be_endorsed || overdue && endorsers + objectors >= self.needed {
+            EndorsementResult::Vetoed(reason)
+        } else {
+            EndorsementResult::Undecided
         }
     }
 }

@@ -7,18 +7,20 @@
 
 mod approvals;
 mod queue;
-mod role;
 mod window;
 
-use approvals::{ChainApprovals, EndorsementResult};
-use embarcadero_protocol::MonotonicTime;
-use queue::IntentQueue;
-use window::DispatchWindow;
+use embarcadero_protocol::{Key, MonotonicTime};
 
 use super::chain::{ChainLink, ChainMatch, RecordChain};
 use super::group_view::GroupView;
 use super::message::{ChainEpoch, GroupMessage};
-use super::{AppendRequest, DispatchCounts, GroupConfig, Key, MemberEffect};
+use super::{AppendRequest, DispatchCounts, GroupConfig, MemberEffect};
+use approvals::{ChainApprovals, EndorsementResult};
+use queue::IntentQueue;
+use window::DispatchWindow;
+
+/// A resignation doubles the wait before the next one, up to this many times.
+const MAX_RESIGNATION_BACKOFFS: u32 = 5;
 
 /// A request to one sender to assemble intents at the chain's end. One turn is open at a time.
 struct AssemblyTurn {
@@ -27,6 +29,7 @@ struct AssemblyTurn {
     since: MonotonicTime,
 }
 
+/// One member's state as a coordinator. It is idle until a sender delegates to this member.
 pub struct GroupCoordinator {
     /// The range in which this member last accepted a delegation. `None` once it gives the role up.
     active_range: Option<u64>,
@@ -62,15 +65,15 @@ pub struct GroupCoordinator {
 }
 
 impl GroupCoordinator {
-    pub fn new(charter: &GroupConfig, height: u64, epoch: ChainEpoch) -> Self {
+    pub fn new(config: &GroupConfig, height: u64, epoch: ChainEpoch) -> Self {
         Self {
             active_range: None,
-            queue: IntentQueue::new(charter.names.len()),
+            queue: IntentQueue::new(config.names.len()),
             turn: None,
             window: DispatchWindow::INITIAL,
             epoch,
             chain: RecordChain::empty_at(height),
-            approvals: ChainApprovals::new(charter.names.len(), charter.endorsements),
+            approvals: ChainApprovals::new(config.names.len(), config.endorsements),
             inherited: height,
             dispatched: height,
             endorsed: height,
@@ -96,46 +99,46 @@ impl GroupCoordinator {
     }
 
     /// Handles a member's answer to `Assemble`, `Links` or `Confirm`.
-    pub fn on_answer(&mut self, from: usize, answer: GroupMessage, outlook: &GroupView) {
-        let standing = &mut self.approvals.members[from];
+    pub fn on_answer(&mut self, from: usize, answer: GroupMessage, view: &GroupView) {
+        let approval = &mut self.approvals.members[from];
         match answer {
             GroupMessage::Assembled {
                 epoch,
                 after,
                 links,
-            } if (epoch, after) == (self.epoch, self.chain.tip()) => {
-                self.end_turn(from, links, outlook);
+            } if epoch == self.epoch && after == self.chain.tip() => {
+                self.end_turn(from, links, view);
             }
             GroupMessage::Endorsed {
                 epoch,
                 through,
                 objections,
-            } if epoch == self.epoch && through >= standing.checked => {
-                standing.checked = through;
-                standing.objections = objections;
+            } if epoch == self.epoch && through >= approval.checked => {
+                approval.checked = through;
+                approval.objections = objections;
             }
             GroupMessage::Granted { epoch, through } if epoch == self.epoch => {
-                standing.granted = standing.granted.max(through);
+                approval.granted = approval.granted.max(through);
             }
             GroupMessage::Denied { epoch, position }
                 if epoch == self.epoch && position > self.dispatched =>
             {
-                self.truncate_chain(position - 1, outlook);
+                self.truncate_chain(position - 1, view);
             }
             _ => {}
         }
     }
 
-    fn end_turn(&mut self, from: usize, links: Vec<ChainLink>, outlook: &GroupView) {
+    fn end_turn(&mut self, from: usize, links: Vec<ChainLink>, view: &GroupView) {
         let Some(turn) = self.turn.take_if(|turn| turn.sender == from) else {
             return;
         };
         if self.chain.tip() == self.dispatched {
-            self.front_since = outlook.now;
+            self.front_since = view.now;
         }
-        turn.intents
-            .iter()
-            .for_each(|intent| self.queue.forget(intent));
+        for intent in &turn.intents {
+            self.queue.forget(intent);
+        }
         for link in links {
             self.queue.adopt(from, link.intent);
             self.chain.push(link);
@@ -145,15 +148,11 @@ impl GroupCoordinator {
     }
 
     /// Drops the links after `position`, queues their intents again, and begins a new epoch.
-    fn truncate_chain(&mut self, position: u64, outlook: &GroupView) {
-        if let Some(AssemblyTurn {
-            sender, intents, ..
-        }) = self.turn.take()
-        {
-            intents
-                .into_iter()
-                .rev()
-                .for_each(|intent| self.queue.put_back(sender, intent));
+    fn truncate_chain(&mut self, position: u64, view: &GroupView) {
+        if let Some(turn) = self.turn.take() {
+            for intent in turn.intents.into_iter().rev() {
+                self.queue.put_back(turn.sender, intent);
+            }
         }
         for link in self.chain.split_off_after(position).into_iter().rev() {
             self.queue.put_back(link.sender, link.intent);
@@ -162,105 +161,108 @@ impl GroupCoordinator {
         self.window.note_truncation();
         self.epoch = self.epoch.wrapping_add(1);
         self.endorsed = self.dispatched;
-        self.front_since = outlook.now;
+        self.front_since = view.now;
     }
 
     /// Drops the whole chain. If appends are in flight, later ones use a new session.
-    fn discard_chain(&mut self, outlook: &GroupView) {
+    fn discard_chain(&mut self, view: &GroupView) {
         let unread = self
             .dispatched
             .saturating_sub(self.inherited.max(self.chain.base()));
-        self.counts.refused += unread;
-        self.append_session += unread.min(1);
         if unread > 0 {
+            self.counts.refused += unread;
+            self.append_session += 1;
             self.window.note_stall();
         }
-        [self.inherited, self.dispatched] = [outlook.height; 2];
-        self.truncate_chain(0, outlook);
-        self.chain = RecordChain::empty_at(outlook.height);
+        self.inherited = view.height;
+        self.dispatched = view.height;
+        self.truncate_chain(0, view);
+        self.chain = RecordChain::empty_at(view.height);
     }
 
     /// Handles the log's record at the view's height.
-    pub fn on_record(&mut self, key: Option<Key>, record: &[u8], outlook: &GroupView) {
+    pub fn on_record(&mut self, key: Option<Key>, record: &[u8], view: &GroupView) {
         self.unread_since = None;
-        match self.chain.match_record(outlook.height, key, record) {
+        match self.chain.match_record(view.height, key, record) {
             ChainMatch::BeforeChain => {}
             ChainMatch::Committed(link) => {
                 self.queue.forget(&link.intent);
-                if self.dispatched == outlook.height && self.inherited < outlook.height {
+                if self.dispatched == view.height && self.inherited < view.height {
                     self.resignations = 0;
                 }
                 // Another coordinator may have appended the very same link.
-                self.dispatched = self.dispatched.max(outlook.height);
-                self.endorsed = self.endorsed.max(outlook.height);
+                self.dispatched = self.dispatched.max(view.height);
+                self.endorsed = self.endorsed.max(view.height);
             }
-            ChainMatch::Diverged => self.discard_chain(outlook),
+            ChainMatch::Diverged => self.discard_chain(view),
         }
     }
 
     /// Handles the failure of an append session, from which the log takes nothing more.
-    pub fn on_append_failed(&mut self, run: u64, outlook: &GroupView) {
-        if run == self.append_session {
-            self.discard_chain(outlook);
-            self.append_session = run + 1;
-            self.next_turn_at = outlook.now + outlook.retry_interval();
+    pub fn on_append_failed(&mut self, session: u64, view: &GroupView) {
+        if session == self.append_session {
+            self.discard_chain(view);
+            self.append_session = session + 1;
+            self.next_turn_at = view.now + view.retry_interval();
             // The log has answered, so it is not slow, and the backoff starts again.
             self.resignations = 0;
         }
     }
 
-    pub fn step(&mut self, outlook: &GroupView, effects: &mut Vec<MemberEffect>) {
-        self.resign_if_log_is_stuck(outlook, effects);
-        self.step_down_if_replaced(outlook, effects);
+    pub fn step(&mut self, view: &GroupView, effects: &mut Vec<MemberEffect>) {
+        self.resign_if_log_is_stuck(view, effects);
+        self.step_down_if_replaced(view, effects);
         if self.has_work() {
-            self.count_endorsements(outlook, effects);
-            self.dispatch(outlook, effects);
-            self.retry_if_stalled(outlook);
-            self.begin_turn(outlook, effects);
+            self.count_endorsements(view, effects);
+            self.dispatch(view, effects);
+            self.retry_if_stalled(view);
+            self.begin_turn(view, effects);
             if self.chain.tip() > self.dispatched {
-                self.members()
-                    .for_each(|member| self.send_links(member, outlook, effects));
+                for member in self.members() {
+                    self.send_links(member, view, effects);
+                }
             }
         }
-        self.send_heartbeats(outlook, effects);
+        self.send_heartbeats(view, effects);
     }
 
     /// When an answer is overdue, begins a new epoch, which asks all members again. If a sender
     /// owes the answer, its intents are dropped.
-    fn retry_if_stalled(&mut self, outlook: &GroupView) {
-        let is_overdue = |since| self.window.is_overdue(since, outlook);
-        let front = self
-            .chain
-            .links_after(self.dispatched)
-            .next()
-            .map(|(_, link)| link.sender);
-        let is_inheriting = outlook.height < self.inherited;
-        let laggard = match (&self.turn, front) {
-            _ if is_inheriting && is_overdue(self.front_since) => {
-                return self.discard_chain(outlook);
-            }
-            (Some(turn), _) if is_overdue(turn.since) => Some(turn.sender),
-            (_, Some(sender)) if is_overdue(self.front_since) => {
-                (self.endorsed > self.dispatched).then_some(sender)
-            }
-            _ => return,
+    fn retry_if_stalled(&mut self, view: &GroupView) {
+        let is_front_overdue = self.window.is_overdue(self.front_since, view);
+        if view.height < self.inherited && is_front_overdue {
+            // The previous coordinator's appends have not reached the log.
+            self.discard_chain(view);
+            return;
+        }
+        let late_sender = if let Some(turn) = &self.turn
+            && self.window.is_overdue(turn.since, view)
+        {
+            Some(turn.sender)
+        } else if is_front_overdue
+            && let Some((_, link)) = self.chain.links_after(self.dispatched).next()
+        {
+            // An endorsed link waits only for its sender's confirmation.
+            (self.endorsed > self.dispatched).then_some(link.sender)
+        } else {
+            return;
         };
-        self.awaited = laggard.map_or_else(
-            || self.approvals.yet_to_check(self.dispatched + 1),
-            |it| vec![it],
-        );
-        self.truncate_chain(self.dispatched, outlook);
-        for sender in laggard.into_iter() {
-            drop(self.queue.take_waiting(sender));
+        self.awaited = match late_sender {
+            Some(sender) => vec![sender],
+            None => self.approvals.yet_to_check(self.dispatched + 1),
+        };
+        self.truncate_chain(self.dispatched, view);
+        if let Some(sender) = late_sender {
+            self.queue.take_waiting(sender);
         }
         self.window.note_stall();
     }
 
     /// Asks the senders to confirm newly endorsed links, and turns a vetoed link into a revert.
-    fn count_endorsements(&mut self, outlook: &GroupView, effects: &mut Vec<MemberEffect>) {
+    fn count_endorsements(&mut self, view: &GroupView, effects: &mut Vec<MemberEffect>) {
         let before = self.endorsed;
         let mut veto = None;
-        let is_overdue = self.window.is_overdue(self.front_since, outlook);
+        let is_overdue = self.window.is_overdue(self.front_since, view);
         for (position, link) in self.chain.links_after(before) {
             match self
                 .approvals
@@ -281,67 +283,59 @@ impl GroupCoordinator {
             self.endorsed = position;
         }
         if let Some(link) = veto {
-            self.truncate_chain(self.endorsed, outlook);
+            self.truncate_chain(self.endorsed, view);
             self.queue.adopt(link.sender, link.intent);
-            return self.chain.push(link);
+            self.chain.push(link);
+            return;
         }
-        for (member, it) in self
-            .approvals
-            .members
-            .iter()
-            .enumerate()
-            .filter(|it| it.1.confirm_requested > before)
-        {
-            let first = it.granted.max(self.dispatched) + 1;
-            let last = it.confirm_requested;
-            effects.push(MemberEffect::Send(
-                member,
-                GroupMessage::Confirm {
+        for (member, approval) in self.approvals.members.iter().enumerate() {
+            if approval.confirm_requested > before {
+                let request = GroupMessage::Confirm {
                     epoch: self.epoch,
-                    first,
-                    last,
-                },
-            ));
+                    first: approval.granted.max(self.dispatched) + 1,
+                    last: approval.confirm_requested,
+                };
+                effects.push(MemberEffect::Send(member, request));
+            }
         }
     }
 
-    fn dispatch(&mut self, outlook: &GroupView, effects: &mut Vec<MemberEffect>) {
-        let is_ready = |&(position, link): &(u64, &ChainLink)| {
-            outlook.height >= self.inherited
-                && position
-                    <= self
-                        .endorsed
-                        .min(self.approvals.members[link.sender].granted)
-        };
-        for (position, link) in self.chain.links_after(self.dispatched).take_while(is_ready) {
-            let run = self.append_session;
-            let key = link.intent;
-            let record = link.record().into();
+    /// Appends the links that are endorsed and confirmed.
+    fn dispatch(&mut self, view: &GroupView, effects: &mut Vec<MemberEffect>) {
+        // Inherited links went through another member's session, so they must be in the log first.
+        if view.height < self.inherited {
+            return;
+        }
+        for (position, link) in self.chain.links_after(self.dispatched) {
+            if position > self.endorsed || position > self.approvals.members[link.sender].granted {
+                break;
+            }
             effects.push(MemberEffect::Append(AppendRequest {
-                session: run,
-                key,
+                session: self.append_session,
+                key: link.intent,
                 expect: position - 1,
-                record,
+                record: link.record().into(),
             }));
             self.dispatched = position;
-            self.front_since = outlook.now;
+            self.front_since = view.now;
             self.counts.dispatched += 1;
-            self.window.note_dispatch(position, outlook);
+            self.window.note_dispatch(position, view);
             self.awaited.clear();
         }
     }
 
-    fn begin_turn(&mut self, outlook: &GroupView, effects: &mut Vec<MemberEffect>) {
+    /// Asks the next sender to assemble its waiting intents, if the chain may grow.
+    fn begin_turn(&mut self, view: &GroupView, effects: &mut Vec<MemberEffect>) {
         let after = self.chain.tip();
         let waiting = self.chain.tip() - self.dispatched;
         let has_room =
             self.turn.is_none() && self.window.room(waiting) > 0 && !self.chain.is_full(1);
         // Members check the whole chain again in each epoch, and that may have caused the stall. So
         // after a stall, let the dispatched links reach the log before adding more.
-        let is_draining = self.window.has_stalled() && outlook.height < self.dispatched;
+        let is_draining = self.window.has_stalled() && view.height < self.dispatched;
         if !has_room
             || is_draining
-            || outlook.now < self.next_turn_at
+            || view.now < self.next_turn_at
             || after < self.highest_sender_height
         {
             return;
@@ -350,8 +344,8 @@ impl GroupCoordinator {
             return;
         };
         self.window
-            .note_turn(after, intents.len(), waiting, outlook.now);
-        self.send_links(sender, outlook, effects);
+            .note_turn(after, intents.len(), waiting, view.now);
+        self.send_links(sender, view, effects);
         let request = GroupMessage::Assemble {
             epoch: self.epoch,
             after,
@@ -361,23 +355,172 @@ impl GroupCoordinator {
         self.turn = Some(AssemblyTurn {
             sender,
             intents,
-            since: outlook.now,
+            since: view.now,
         });
     }
 
-    fn send_links(&mut self, to: usize, outlook: &GroupView, effects: &mut Vec<MemberEffect>) {
+    /// Sends a member the links that it has not been sent in this epoch.
+    fn send_links(&mut self, to: usize, view: &GroupView, effects: &mut Vec<MemberEffect>) {
         let sent = self.approvals.members[to].sent.replace(self.chain.tip());
         if sent != Some(self.chain.tip()) {
-            let epoch = self.epoch;
-            let chain = self.chain.copy_after(sent.unwrap_or(0));
+            let links = GroupMessage::Links {
+                epoch: self.epoch,
+                height: view.height,
+                chain: self.chain.copy_after(sent.unwrap_or(0)),
+            };
+            effects.push(MemberEffect::Send(to, links));
+        }
+    }
+
+    /// Accepts or turns away the intents of a sender that has read up to `height`, and returns the
+    /// answer.
+    pub fn on_delegate(
+        &mut self,
+        from: usize,
+        height: u64,
+        intents: Vec<Key>,
+        view: &GroupView,
+    ) -> GroupMessage {
+        if view.has_resigned(view.me) && view.chosen_coordinator() != view.me {
+            return GroupMessage::Resigned;
+        }
+        if !view.shares_range(height) || view.active_member_above(view.me).is_some() {
+            return GroupMessage::Rejected {
+                height: view.height,
+                intents,
+            };
+        }
+        self.queue.admit(from, intents);
+        self.active_range = Some(view.range());
+        self.highest_sender_height = self.highest_sender_height.max(height);
+        GroupMessage::Accepted
+    }
+
+    /// Sends a heartbeat at the next step even without work. A lower-ranked member is coordinating,
+    /// and the heartbeat brings its senders back to this member.
+    pub fn request_heartbeat(&mut self) {
+        self.must_announce = true;
+    }
+
+    /// Waits a heartbeat interval, because another member is building a chain. That member hands
+    /// the chain on if it stops.
+    pub fn delay_next_turn(&mut self, view: &GroupView) {
+        self.next_turn_at = view.now + view.heartbeat_interval();
+    }
+
+    /// Builds on the links that the previous coordinator had dispatched when it stepped down.
+    pub fn inherit_chain(&mut self, mut chain: RecordChain, view: &GroupView) {
+        self.next_turn_at = view.now;
+        chain.skip_to(view.height);
+        if chain.tip() <= self.dispatched {
+            return;
+        }
+        self.truncate_chain(self.dispatched, view);
+        for link in self.chain.split_off_after(0) {
+            self.queue.forget(&link.intent);
+        }
+        for (_, link) in chain.links_after(0) {
+            self.queue.adopt(link.sender, link.intent);
+        }
+        self.inherited = chain.tip();
+        self.dispatched = chain.tip();
+        self.endorsed = chain.tip();
+        self.chain = chain;
+    }
+
+    fn send_heartbeats(&mut self, view: &GroupView, effects: &mut Vec<MemberEffect>) {
+        let is_due = self.has_work() && view.now >= self.next_heartbeat;
+        if !is_due && !self.must_announce {
+            return;
+        }
+        self.must_announce = false;
+        self.next_heartbeat = view.now + view.heartbeat_interval();
+        for member in self.members() {
+            let heartbeat = GroupMessage::Heartbeat {
+                height: view.height,
+                intents: self.intents_in_flight(member),
+                awaited: self.awaited.clone(),
+            };
+            effects.push(MemberEffect::Send(member, heartbeat));
+        }
+    }
+
+    /// A sender's intents that are in the chain, in the open turn, or in the queue.
+    fn intents_in_flight(&self, sender: usize) -> Vec<Key> {
+        let mut intents = Vec::new();
+        for (_, link) in self.chain.links_after(0) {
+            if link.sender == sender {
+                intents.push(link.intent);
+            }
+        }
+        if let Some(turn) = &self.turn
+            && turn.sender == sender
+        {
+            intents.extend(&turn.intents);
+        }
+        intents.extend(self.queue.waiting_of(sender));
+        intents
+    }
+
+    /// Resigns if this member's appends do not show up in the log, or it cannot read as far as a
+    /// sender has. Another member may have a better connection to the log.
+    fn resign_if_log_is_stuck(&mut self, view: &GroupView, effects: &mut Vec<MemberEffect>) {
+        if !self.has_work() {
+            self.unread_since = None;
+        } else if self.dispatched > self.inherited.max(view.height)
+            || self.chain.tip() < self.highest_sender_height
+        {
+            self.unread_since.get_or_insert(view.now);
+        }
+        // A log that is only slow must not be sent the same records again and again.
+        let timeout = view.dead_after * (1 << self.resignations.min(MAX_RESIGNATION_BACKOFFS));
+        if let Some(since) = self.unread_since
+            && view.now.since(since) > timeout
+            && view.has_alternative()
+        {
+            self.unread_since = None;
+            self.discard_chain(view);
+            for member in self.members() {
+                self.queue.take_waiting(member);
+                effects.push(MemberEffect::Send(member, GroupMessage::Resigned));
+            }
+            self.active_range = None;
+            self.resignations = self.resignations.saturating_add(1);
+        }
+    }
+
+    /// Gives the role up if another member should have it. The dispatched links are handed on to
+    /// the successor, and the other intents are returned to their senders.
+    fn step_down_if_replaced(&mut self, view: &GroupView, effects: &mut Vec<MemberEffect>) {
+        if let Some(range) = self.active_range {
+            let chosen = view.chosen_coordinator();
+            let successor = if range != view.range() && chosen != view.me {
+                Some(chosen)
+            } else {
+                view.active_member_above(view.me)
+            };
+            let Some(successor) = successor else {
+                self.active_range = Some(view.range());
+                return;
+            };
+            self.truncate_chain(self.dispatched, view);
             effects.push(MemberEffect::Send(
-                to,
-                GroupMessage::Links {
-                    epoch,
-                    height: outlook.height,
-                    chain,
+                successor,
+                GroupMessage::HandOn {
+                    chain: self.chain.clone(),
                 },
             ));
+            self.active_range = None;
+        }
+        for sender in self.members() {
+            let intents = self.queue.take_waiting(sender);
+            if !intents.is_empty() {
+                let returned = GroupMessage::Returned {
+                    height: view.height,
+                    intents,
+                };
+                effects.push(MemberEffect::Send(sender, returned));
+            }
         }
     }
 }

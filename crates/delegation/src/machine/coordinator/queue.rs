@@ -39,7 +39,7 @@ impl IntentQueue {
     /// Registers an intent that is already in the chain.
     pub fn adopt(&mut self, sender: usize, intent: Key) {
         if !self.known.insert(intent) {
-            self.waiting[sender].retain(|&it| it != intent);
+            self.waiting[sender].retain(|&waiting| waiting != intent);
         }
     }
 
@@ -59,10 +59,11 @@ impl IntentQueue {
 
     /// Forgets and returns the sender's waiting intents.
     pub fn take_waiting(&mut self, sender: usize) -> Vec<Key> {
-        self.waiting[sender]
-            .drain(..)
-            .inspect(|intent| _ = self.known.remove(intent))
-            .collect()
+        let intents: Vec<_> = self.waiting[sender].drain(..).collect();
+        for intent in &intents {
+            self.known.remove(intent);
+        }
+        intents
     }
 
     /// Picks the next sender that has waiting intents, and takes up to `count` of them.

@@ -11,13 +11,20 @@ const MAX_TURN_INTENTS: u64 = 256;
 /// A stall doubles the wait for the next, up to this many times.
 const MAX_BACKOFFS: u32 = 2;
 
+/// A link whose time from its turn to its dispatch is being measured.
+struct TimedLink {
+    position: u64,
+    turn_started: MonotonicTime,
+}
+
+/// A congestion window for links. It doubles while links are dispatched within a heartbeat
+/// interval, and halves when they are not.
 pub struct DispatchWindow {
     /// The most links that wait for their dispatch.
     max_waiting: u64,
     /// Whether `max_waiting` has limited a turn since it last grew.
     has_limited: bool,
-    /// The link that is being timed, and when its turn began.
-    probe: Option<(u64, MonotonicTime)>,
+    timed: Option<TimedLink>,
     stalls: u32,
 }
 
@@ -25,7 +32,7 @@ impl DispatchWindow {
     pub const INITIAL: Self = Self {
         max_waiting: 1,
         has_limited: false,
-        probe: None,
+        timed: None,
         stalls: 0,
     };
 
@@ -39,24 +46,30 @@ impl DispatchWindow {
     /// Notes that a turn of `size` intents begins after the link `tip`.
     pub fn note_turn(&mut self, tip: u64, size: usize, waiting: u64, now: MonotonicTime) {
         self.has_limited |= waiting + size as u64 >= self.max_waiting;
-        self.probe.get_or_insert((tip + 1, now));
+        self.timed.get_or_insert(TimedLink {
+            position: tip + 1,
+            turn_started: now,
+        });
     }
 
-    pub fn note_dispatch(&mut self, position: u64, outlook: &GroupView) {
-        let Some((_, since)) = self.probe.take_if(|probe| probe.0 <= position) else {
+    pub fn note_dispatch(&mut self, position: u64, view: &GroupView) {
+        let Some(timed) = self.timed.take_if(|timed| timed.position <= position) else {
             return;
         };
-        if outlook.now.since(since) > outlook.heartbeat_interval() {
+        if view.now.since(timed.turn_started) > view.heartbeat_interval() {
             self.max_waiting = self.max_waiting.div_ceil(2);
         } else {
-            self.max_waiting <<= u32::from(std::mem::take(&mut self.has_limited));
+            if self.has_limited {
+                self.max_waiting <<= 1;
+                self.has_limited = false;
+            }
             self.stalls = 0;
         }
     }
 
     /// Stops timing, because the timed link may have been dropped from the chain.
     pub fn note_truncation(&mut self) {
-        self.probe = None;
+        self.timed = None;
     }
 
     /// Shrinks the window to one link, because an answer is overdue or an append was not committed.
@@ -72,7 +85,7 @@ impl DispatchWindow {
         self.stalls > 0
     }
 
-    pub fn is_overdue(&self, since: MonotonicTime, outlook: &GroupView) -> bool {
-        outlook.now.since(since) > outlook.dead_after / 2 * (1 << self.stalls)
+    pub fn is_overdue(&self, since: MonotonicTime, view: &GroupView) -> bool {
+        view.now.since(since) > view.dead_after / 2 * (1 << self.stalls)
     }
 }

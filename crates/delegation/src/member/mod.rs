@@ -1,4 +1,6 @@
-//! The public handle of a group's member, and its builder.
+//! The public handle of a group's member.
+
+mod builder;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -7,10 +9,12 @@ use embarcadero_client::Log;
 use embarcadero_protocol::{Error, ErrorCode, Key, Result, StreamSeq};
 use embarcadero_shm::fork::ProcessBound;
 
-use crate::driver::{MemberDriver, RunningMember};
+use crate::driver::MemberDriver;
 use crate::machine::{DispatchCounts, MAX_PENDING};
 use crate::store::IntentStore;
-use crate::{End, MemberBuilder, State};
+use crate::{End, State};
+
+pub use builder::MemberBuilder;
 
 /// One party to a stream's state, with threads of its own. A program's threads can share it.
 ///
@@ -19,11 +23,11 @@ use crate::{End, MemberBuilder, State};
 /// No halt, drop or crash loses an intent: open the member again to resume. In a forked child the
 /// member's calls fail or do nothing, and dropping it does nothing.
 ///
-/// The [module](super) has an example.
+/// The [module](crate) has an example.
 pub struct Member<S: State> {
-    pub(super) driver: ProcessBound<Arc<MemberDriver<S>>>,
-    pub(super) store: ProcessBound<Arc<Mutex<IntentStore>>>,
-    pub(super) names: Vec<String>,
+    driver: ProcessBound<Arc<MemberDriver<S>>>,
+    store: ProcessBound<Arc<Mutex<IntentStore>>>,
+    names: Vec<String>,
 }
 
 /// How a [`Member`] is doing.
@@ -73,11 +77,14 @@ impl<S: State> Member<S> {
         // Collect before locking, because the program's iterator may call this member.
         let intents: Vec<_> = intents.into_iter().take(MAX_PENDING + 1).collect();
         let mut store = self.store()?;
-        let ids = store.add(intents, self.driver()?.inspect(|it| it.machine.state().1)?)?;
+        let height = self.driver()?.inspect(|running| running.machine.height())?;
+        let ids = store.add(intents, height)?;
         // The intents are stored, so if the member has halted they resume when it is next opened.
-        let _ = self.driver.update(|it, _| {
-            for id in ids.iter() {
-                it.machine.submit(*id, store.intents()[id].intent.clone());
+        let _ = self.driver.update(|running, _| {
+            for id in &ids {
+                running
+                    .machine
+                    .submit(*id, store.intents()[id].intent.clone());
             }
         });
         Ok(ids)
@@ -132,47 +139,35 @@ impl<S: State> Member<S> {
     /// number of the last record. The state includes the record of every end returned so far. The
     /// member is locked meanwhile, so `look` must not call it.
     pub fn state<T>(&self, look: impl FnOnce(&S, StreamSeq) -> T) -> Result<T> {
-        self.driver()?.inspect(|it| {
-            let (state, height) = it.machine.state();
-            look(state, StreamSeq(height))
-        })
+        self.driver()?
+            .inspect(|running| look(running.machine.state(), StreamSeq(running.machine.height())))
     }
 
     /// Reports how the member is doing. Check this when intents do not end.
     pub fn status(&self) -> Result<Status> {
-        self.driver()?.inspect(
-            |RunningMember {
-                 machine,
-                 mesh,
-                 append_error: trouble,
-                 ..
-             }| {
-                let coordinator = self.names[machine.chosen_coordinator()].clone();
-                let awaited = machine.awaited().iter().map(|&member| {
-                    let why = format!(
-                        "the coordinator {coordinator:?} waits for {:?}",
-                        self.names[member]
-                    );
-                    Error::new(ErrorCode::NoServer, why)
-                        .with_help("see whether that one runs, and the status of both")
-                });
-                let troubles = awaited
-                    .chain(mesh.errors())
-                    .chain(trouble.clone())
-                    .collect();
-                Status {
-                    coordinator,
-                    pending: machine.pending(),
-                    troubles,
-                }
-            },
-        )
+        self.driver()?.inspect(|running| {
+            let coordinator = self.names[running.machine.chosen_coordinator()].clone();
+            let mut troubles = Vec::new();
+            for &member in running.machine.awaited() {
+                let name = &self.names[member];
+                let why = format!("the coordinator {coordinator:?} waits for {name:?}");
+                let help = format!("check that {name:?} is running, and read both members' status");
+                troubles.push(Error::new(ErrorCode::NoServer, why).with_help(help));
+            }
+            troubles.extend(running.mesh.errors());
+            troubles.extend(running.append_error.clone());
+            Status {
+                coordinator,
+                pending: running.machine.pending(),
+                troubles,
+            }
+        })
     }
 
     /// The member's appends as a coordinator, for the load harness.
     #[doc(hidden)]
     pub fn counts(&self) -> Result<DispatchCounts> {
-        self.driver()?.inspect(|it| it.machine.counts())
+        self.driver()?.inspect(|running| running.machine.counts())
     }
 }
 

@@ -1,4 +1,5 @@
-//! Describing a member, and bringing it up to date with its disk and its stream.
+//! Configures a member, and brings it up to date with its disk and its stream before it joins its
+//! group.
 
 use std::marker::PhantomData;
 use std::num::NonZeroU64;
@@ -17,12 +18,20 @@ use embarcadero_protocol::{
 use embarcadero_shm::fork::ProcessBound;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::Member;
 use crate::driver::MemberDriver;
 use crate::group_stream::{GroupStream, ReadAheadRecords};
 use crate::machine::{GroupConfig, MemberMachine};
 use crate::mesh::{GroupCredentials, MAX_MEMBERS, PeerMesh};
 use crate::store::{IntentOwner, IntentStore};
-use crate::{MAX_SIZE, Member, State};
+use crate::{MAX_SIZE, State};
+
+/// The PEM files with which a member uses TLS.
+struct MemberTlsFiles {
+    cert: PathBuf,
+    key: PathBuf,
+    ca: PathBuf,
+}
 
 /// Configures a [`Member`]. Get one from [`Member::builder`].
 ///
@@ -41,7 +50,7 @@ pub struct MemberBuilder<S> {
     dead_after: Duration,
     after: u64,
     listen: Option<String>,
-    tls: Option<[PathBuf; 3]>,
+    tls: Option<MemberTlsFiles>,
     token: Option<String>,
     is_insecure: bool,
     state: PhantomData<fn(S)>,
@@ -127,7 +136,11 @@ impl<S: State> MemberBuilder<S> {
         ca: impl Into<PathBuf>,
     ) -> Self {
         Self {
-            tls: Some([cert.into(), key.into(), ca.into()]),
+            tls: Some(MemberTlsFiles {
+                cert: cert.into(),
+                key: key.into(),
+                ca: ca.into(),
+            }),
             ..self
         }
     }
@@ -154,94 +167,97 @@ impl<S: State> MemberBuilder<S> {
     /// Applies the stream's records to `state`, and joins the group. Intents that are stored in
     /// `dir` are resumed. The log must have a journal.
     pub fn open(self, dir: impl AsRef<Path>, state: S) -> Result<Member<S>> {
-        let (charter, me) = self.group_config()?;
-        let ledger = GroupStream {
+        let (config, me) = self.group_config()?;
+        let group_stream = GroupStream {
             stream: self.log.stream(&self.stream)?,
             log: self.log.clone(),
         };
-        let log = ledger.stream.log_id();
-        let last = ledger.stream.last_seq.0;
+        let log_id = group_stream.stream.log_id();
+        let last = group_stream.stream.last_seq.0;
         if self.after > last {
             let why = format!(
                 "the state is after record {}, and the stream ends with {last}",
                 self.after
             );
-            return Err(
-                Error::new(ErrorCode::Rewound, why).with_help("begin with an earlier state")
-            );
+            return Err(Error::new(ErrorCode::Rewound, why)
+                .with_help("open the member with a state that was saved earlier"));
         }
         let nonce = getrandom::u64().map_err(Error::system("draw a random number"))?;
         let owner = IntentOwner {
-            log,
+            log: log_id,
             stream: self.stream.clone(),
             member: self.name.clone(),
         };
         let store = IntentStore::open(dir.as_ref(), owner, nonce)?;
         let max_record = MAX_SIZE.min(self.log.policy()?.max_record as usize);
-        let mut machine = MemberMachine::new(&charter, me, (state, self.after), max_record, nonce);
-        catch_up(&mut machine, &store, &ledger)?;
+        let mut machine = MemberMachine::new(&config, me, state, self.after, max_record, nonce);
+        catch_up(&mut machine, &store, &group_stream)?;
 
-        let agreed =
-            postcard::to_allocvec(&(log, &self.stream, &charter)).expect("it is plain data");
-        let mesh = self.open_mesh(xxh3_64(&agreed), charter.names.clone(), me)?;
+        let agreed = postcard::to_allocvec(&(log_id, &self.stream, &config))
+            .expect("writing to a vector cannot fail");
+        let mesh = self.open_mesh(xxh3_64(&agreed), config.names.clone(), me)?;
         let store = Arc::new(Mutex::new(store));
-        let kept = Arc::downgrade(&store);
-        let tidy = move || {
-            if let Some(Ok(mut store)) = kept.upgrade().as_deref().map(Mutex::try_lock) {
+        // The reference is weak, so that dropping the member unlocks its directory at once.
+        let weak_store = Arc::downgrade(&store);
+        let save_store = move || {
+            if let Some(store) = weak_store.upgrade()
+                && let Ok(mut store) = store.try_lock()
+            {
                 store.save_if_due();
             }
         };
+        let driver = MemberDriver::start(machine, mesh, group_stream, save_store)?;
         Ok(Member {
-            driver: ProcessBound::new(MemberDriver::start(machine, mesh, ledger, tidy)?),
+            driver: ProcessBound::new(driver),
             store: ProcessBound::new(store),
-            names: charter.names,
+            names: config.names,
         })
     }
 
     /// Validates the settings, and returns them with this member's index.
     fn group_config(&self) -> Result<(GroupConfig, usize)> {
-        let Self {
-            name,
-            endorsements,
-            dead_after,
-            ..
-        } = self;
         let names: Vec<_> = self.members.iter().map(|(name, _)| name.clone()).collect();
-        names
-            .iter()
-            .try_for_each(|name| check_name("member", name, StoredToken::MAX_NAME))?;
-        let me = names.iter().position(|it| it == name);
-        let me = me.ok_or_else(|| Error::invalid(format!("{name:?} is not among the members")))?;
-        let why = if names.len() > MAX_MEMBERS {
-            format!(
+        for name in &names {
+            check_name("member", name, StoredToken::MAX_NAME)?;
+        }
+        let Some(me) = names.iter().position(|name| *name == self.name) else {
+            let why = format!("{:?} is not among the members", self.name);
+            return Err(Error::invalid(why));
+        };
+        if names.len() > MAX_MEMBERS {
+            return Err(Error::invalid(format!(
                 "a group has at most {MAX_MEMBERS} members, and this one has {}",
                 names.len()
-            )
-        } else if let Some([twin, _]) = names.array_windows().find(|[a, b]| a == b) {
-            format!("the member {twin:?} is named twice")
-        } else if !(1..=names.len()).contains(endorsements) {
-            format!(
-                "a record needs 1 to {} endorsements, and not {endorsements}",
-                names.len()
-            )
-        } else if !(Duration::from_millis(10)..=Duration::from_secs(3600)).contains(dead_after) {
-            format!("dead_after is 10 ms to an hour, and not {dead_after:?}")
-        } else if let Some(range) = NonZeroU64::new(self.range) {
-            let endorsements = *endorsements;
-            let dead_after = *dead_after;
-            return Ok((
-                GroupConfig {
-                    names,
-                    range,
-                    endorsements,
-                    dead_after,
-                },
-                me,
-            ));
-        } else {
-            "a range has at least one record".into()
+            )));
+        }
+        if let Some([name, _]) = names.array_windows().find(|[a, b]| a == b) {
+            return Err(Error::invalid(format!(
+                "the member {name:?} is named twice"
+            )));
+        }
+        if !(1..=names.len()).contains(&self.endorsements) {
+            return Err(Error::invalid(format!(
+                "a record needs 1 to {} endorsements, and not {}",
+                names.len(),
+                self.endorsements
+            )));
+        }
+        if !(Duration::from_millis(10)..=Duration::from_secs(3600)).contains(&self.dead_after) {
+            return Err(Error::invalid(format!(
+                "dead_after must be from 10 ms to an hour, not {:?}",
+                self.dead_after
+            )));
+        }
+        let Some(range) = NonZeroU64::new(self.range) else {
+            return Err(Error::invalid("a range must have at least one record"));
         };
-        Err(Error::invalid(why))
+        let config = GroupConfig {
+            names,
+            range,
+            endorsements: self.endorsements,
+            dead_after: self.dead_after,
+        };
+        Ok((config, me))
     }
 
     fn open_mesh(&self, group: u64, names: Vec<String>, me: usize) -> Result<PeerMesh> {
@@ -254,17 +270,18 @@ impl<S: State> MemberBuilder<S> {
             tls: self
                 .tls
                 .as_ref()
-                .map(|[.., ca]| TlsConnector::trusting(ca))
+                .map(|files| TlsConnector::trusting(&files.ca))
                 .transpose()?,
         };
         let tls = self
             .tls
             .as_ref()
-            .map(|[cert, key, _]| TlsAcceptor::new(cert, key))
+            .map(|files| TlsAcceptor::new(&files.cert, &files.key))
             .transpose()?;
         let token = self.token.as_deref().map(parse_secret).transpose()?;
         if let Some(token) = token {
-            // No handshake has this challenge, since each of those is a SHA-256 digest.
+            // Check this member's own token now, so that a wrong one fails `open`. The proof is
+            // useless for a handshake, whose challenge is always a SHA-256 digest.
             let proof = TokenProof::new(token, [0; 32]);
             self.log
                 .check_proof(self.name.clone(), proof)
@@ -299,23 +316,24 @@ impl<S: State> MemberBuilder<S> {
 fn catch_up(
     machine: &mut MemberMachine<impl State>,
     store: &IntentStore,
-    ledger: &GroupStream,
+    group_stream: &GroupStream,
 ) -> Result<()> {
-    let mut after = machine.state().1;
+    let mut after = machine.height();
     for (&id, stored) in store.intents() {
         machine.submit(id, stored.intent.clone());
         after = after.min(stored.after);
     }
-    let help = if after < machine.state().1 {
-        "the stored intents may have ended in those; to give the intents up, remove the file `intents`"
+    let help = if after < machine.height() {
+        "the stored intents may have ended in the records that are gone; to give the intents up, \
+         remove the file `intents`"
     } else {
-        "begin `after` a state that was saved later"
+        "open the member with a state that was saved later, and pass its position to `after`"
     };
     let mut read = || {
-        let mut reader = ledger.reader(after).open()?;
-        let mut sheaf = ReadAheadRecords::default();
-        while sheaf.refill(&mut reader)? || !reader.is_finished() {
-            sheaf.deliver_next(machine, MonotonicTime::default());
+        let mut reader = group_stream.reader(after).open()?;
+        let mut records = ReadAheadRecords::default();
+        while records.refill(&mut reader)? || !reader.is_finished() {
+            records.deliver_next(machine, MonotonicTime::default());
         }
         Ok(())
     };
