@@ -12,12 +12,15 @@ cd "$scratch"
 cargo install --locked --git "file://$checkout" --root from-git "$@" embarcadero
 
 git clone --quiet "$checkout" clone
-cargo package --manifest-path clone/Cargo.toml --no-verify -p embarcadero-shm -p embarcadero
+cargo package --manifest-path clone/Cargo.toml --no-verify --workspace \
+    --exclude embarcadero-bench --exclude embarcadero-test-skip
 for crate in "$CARGO_TARGET_DIR"/package/*.crate; do tar -xzf "$crate"; done
 rm -rf clone
-# Until both crates are in a registry, the one must be told where the other is.
-shm=("$scratch"/embarcadero-shm-*)
-cargo install --path embarcadero-[0-9]* --root from-package "$@" \
-    --config "patch.crates-io.embarcadero-shm.path='${shm[0]}'"
+# Until the crates are in a registry, cargo must be told where each dependency is.
+patches=()
+for crate in embarcadero-[a-z]*; do
+    patches+=(--config "patch.crates-io.${crate%-*}.path='$scratch/$crate'")
+done
+cargo install --path embarcadero-[0-9]* --root from-package "$@" "${patches[@]}"
 
 for root in from-git from-package; do "$root/bin/embarcadero" demo; done

@@ -353,15 +353,25 @@ try() {
     fi
 }
 
+# skip TEST NEED: reports that a test cannot run, by the rule in tests/skip/lib.rs.
+skip() {
+    if [[ ! -v EMBARCADERO_ALLOWED_SKIPS || " $EMBARCADERO_ALLOWED_SKIPS " == *" $2 "* ]]; then
+        echo "skip  $1, which needs $2"
+    else
+        echo "FAIL  $1 needs $2, which EMBARCADERO_ALLOWED_SKIPS does not list"
+        failures=$((failures + 1))
+    fi
+}
+
 TUNE_ROOT=$scratch/template boot first
 for name in $(compgen -A function test_); do try "${name#test_}" on_fake_host "$name"; done
 
 if ((EUID != 0)); then
-    echo "skip  real_huge_pages: it needs root"
+    skip real_huge_pages root
 elif [[ ! -w /sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages ]]; then
-    echo "skip  real_huge_pages: this kernel has no 2 MiB pages to give"
+    skip real_huge_pages huge-page-pool
 elif [[ -z $server ]]; then
-    echo "skip  real_huge_pages: it needs the path of a server's binary"
+    skip real_huge_pages server-binary
 else
     try real_huge_pages real_huge_pages
 fi

@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use embarcadero_test_skip::skip;
 use serde_json::Value;
 
 const RULES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tools/alerts.yml");
@@ -94,7 +95,7 @@ fn order_5_metrics_are_what_the_harness_has_injected() {
         .iter()
         .any(|it| Command::new(it).arg("--version").output().is_err())
     {
-        return eprintln!("skipped: prometheus is not installed");
+        return skip("prometheus", "prometheus or promtool is not installed");
     }
     let mut runs = [0, 1].map(|it| KillOnDrop::start(&mut harness(it), "Ready."));
     let dir = tempfile::tempdir().unwrap();

@@ -9,6 +9,7 @@ use embarcadero_shm::{
     BackingKind, CandidateLocation, Coherence, PlacementOptions, Region, RegionError,
     RegionGeometry,
 };
+use embarcadero_test_skip::skip;
 
 const SIZE: u64 = 4 << 20;
 const IDENTITY: RegionIdentity = RegionIdentity {
@@ -93,7 +94,7 @@ fn rings_wrap_on_tmpfs_in_both_coherence_modes() {
     for coherence in [Coherence::Coherent, Coherence::Flush] {
         let dir = tempfile::tempdir_in("/dev/shm").unwrap();
         match create_in(dir.path(), coherence) {
-            Err(error @ RegionError::NoFlush) => eprintln!("skipped: {error}"),
+            Err(error @ RegionError::NoFlush) => skip("cache-flush", error),
             region => wrap_every_ring(&region.unwrap()),
         }
     }
@@ -108,7 +109,7 @@ fn rings_wrap_on_huge_pages() {
     let region = create(&location.unwrap(), Coherence::Coherent).unwrap();
     match region.backing() {
         BackingKind::HugePages => wrap_every_ring(&region),
-        _ => eprintln!("skipped: no hugetlbfs mount has free pages"),
+        _ => skip("huge-pages", "no hugetlbfs mount has free pages"),
     }
     region.remove().unwrap();
 }

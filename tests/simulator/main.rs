@@ -23,6 +23,7 @@ use std::time::Instant;
 
 use deployment::DeploymentKind;
 use embarcadero_shm::Coherence;
+use embarcadero_test_skip::skip;
 use simulation::Simulation;
 
 /// What the fixed seeds must come across, or they would show little.
@@ -145,13 +146,15 @@ fn world(shape: DeploymentKind) -> impl Fn(u64, &mut EventCounts) + Sync {
 }
 
 fn has_stale_caches() -> bool {
-    let has_them = cfg!(debug_assertions) && Coherence::Flush.is_available();
-    if !has_them {
-        eprintln!(
-            "skipped: stale caches need debug assertions, and a processor that can flush lines"
-        );
+    if !cfg!(debug_assertions) {
+        skip("debug-assertions", "this build has no simulated caches");
+        return false;
     }
-    has_them
+    if !Coherence::Flush.is_available() {
+        skip("cache-flush", "this processor cannot flush cache lines");
+        return false;
+    }
+    true
 }
 
 #[test]

@@ -11,6 +11,7 @@ use std::process::Command;
 use embarcadero::{Batch, ErrorCode, Log, Visibility};
 use embarcadero_protocol::ReadScope;
 use embarcadero_protocol::wire::{BrokerFrame, ClientFrame, NO_END, ReadStart};
+use embarcadero_test_skip::skip;
 use tempfile::TempDir;
 
 use crate::support::committee::CommitteeProcesses;
@@ -163,7 +164,7 @@ fn fill_keys_and_streams(log: &Log) {
 #[test]
 fn default_sizes_shrink_to_fit_a_memory_cgroup() {
     let Some(group) = TempMemoryCgroup::new("96M") else {
-        return eprintln!("skipped: this user cannot make a memory cgroup");
+        return skip("memory-cgroup", "this user cannot make a memory cgroup");
     };
     let mut site = TestServer::new();
     let mut too_large = serve_after(&group.enter(), &site, &["region.size=90MiB"]);
@@ -210,7 +211,7 @@ fn stalled_readers(address: &str, count: usize) -> Vec<RawWireClient> {
 #[test]
 fn readers_that_never_read_fit_a_memory_cgroup() {
     let Some(group) = TempMemoryCgroup::new("128M") else {
-        return eprintln!("skipped: this user cannot make a memory cgroup");
+        return skip("memory-cgroup", "this user cannot make a memory cgroup");
     };
     let mut site = TestServer::new();
     let address = private_address();
@@ -262,7 +263,7 @@ fn reader_that_never_reads_keeps_little_in_the_brokers_socket() {
 fn demo_fits_a_memory_cgroup_or_refuses_to_start() {
     let Some((tiny, small)) = TempMemoryCgroup::new("64M").zip(TempMemoryCgroup::new("192M"))
     else {
-        return eprintln!("skipped: this user cannot make a memory cgroup");
+        return skip("memory-cgroup", "this user cannot make a memory cgroup");
     };
     let site = TestServer::new();
     let demo = |group: &TempMemoryCgroup, arguments: &[&str]| {
@@ -399,7 +400,7 @@ fn files_that_root_creates_belong_to_the_owner_of_the_directory_or_its_journal()
     let mut site = TestServer::new();
     fs::create_dir(&site.dir).unwrap();
     if chown(&site.dir, Some(SERVICE), Some(SERVICE)).is_err() {
-        return eprintln!("skipped: this user cannot give a directory away");
+        return skip("root", "this user cannot change a directory's owner");
     }
     let assert_files_are_the_services = |site: &TestServer| {
         assert!(site.dir.join("lock").exists());

@@ -5,6 +5,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
+use embarcadero_test_skip::skip;
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::statvfs::statvfs;
 use tempfile::{NamedTempFile, TempDir};
@@ -43,10 +44,7 @@ impl LoopMount {
             holder.has_ended() || !holder.stdout().is_empty()
         });
         if holder.has_ended() {
-            eprintln!(
-                "skipped: {kind} cannot be mounted here: {}",
-                holder.stderr()
-            );
+            skip(kind, format!("cannot mount an image: {}", holder.stderr()));
             return None;
         }
         let root = format!(

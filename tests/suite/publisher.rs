@@ -10,6 +10,7 @@ use embarcadero::{
 use embarcadero_client::InjectedFault;
 use embarcadero_client::outbox::{Outbox, OutboxConfig, Resend, SendGuarantee};
 use embarcadero_protocol::{MonotonicTime, Refusal, SessionEndCause, SessionNotice, Verdict};
+use embarcadero_test_skip::skip;
 
 use crate::support::harness::SequencerHarness;
 use crate::support::{EmbeddedSequencer, NO_JOURNAL, counter, numbers, seed, texts, wait_until};
@@ -128,8 +129,8 @@ fn records_survive_drops_delays_and_returns_in_every_topology_and_mode() {
         "sequencer.shards=3",
         "region.coherence=flush",
     ] {
-        if variant.ends_with("flush") && !cfg!(target_arch = "x86_64") {
-            eprintln!("skipped: flush mode needs x86-64");
+        if variant.ends_with("flush") && !embarcadero_shm::Coherence::Flush.is_available() {
+            skip("cache-flush", "this processor cannot flush cache lines");
             continue;
         }
         let patient = [variant, "sequencer.shadow=true", "order5.deadline=1h"];

@@ -9,6 +9,7 @@ use embarcadero_io::cores;
 use embarcadero_protocol::{
     BatchHeader, Counter, LaneRequest, StreamChangeKind, StreamId, Verdict,
 };
+use embarcadero_test_skip::skip;
 
 use crate::support::harness::SequencerHarness;
 use crate::support::lane::ScriptedLane;
@@ -145,7 +146,7 @@ fn cpu_time(process: &ChildProcess) -> Duration {
 #[test]
 fn idle_server_reader_and_publisher_use_under_3_percent_of_a_core() {
     if !fs::exists("/proc/self/schedstat").unwrap() {
-        return eprintln!("skipped: this kernel keeps no schedstat");
+        return skip("schedstat", "this kernel has no /proc/self/schedstat");
     }
     let site = TestServer::serving(&["region.lanes=32"]);
     let reader = site.reliable_reader(&[]);

@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 
 use embarcadero::{ClientSeq, ErrorCode, Order};
 use embarcadero_protocol::{LaneRequest, StreamId};
+use embarcadero_test_skip::skip;
 use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
 
 use crate::support::lane::ScriptedLane;
@@ -251,9 +252,9 @@ fn on_a_full_disk_publishers_wait_and_reads_and_restarts_work() {
         holder.has_ended() || !holder.stdout().is_empty()
     });
     if holder.has_ended() {
-        return eprintln!(
-            "skipped: no small file system can be mounted here: {}",
-            holder.stderr()
+        return skip(
+            "user-namespaces",
+            format!("cannot mount a small tmpfs: {}", holder.stderr()),
         );
     }
     let disk = std::path::PathBuf::from(format!(

@@ -225,7 +225,7 @@ mod tests {
         if membarrier::register() {
             return Some(turn);
         }
-        eprintln!("skipped: this kernel, or its sandbox, has no membarrier");
+        embarcadero_test_skip::skip("membarrier", "the kernel or its sandbox refuses the call");
         None
     }
 

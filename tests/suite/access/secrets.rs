@@ -8,6 +8,7 @@ use std::{fs, thread};
 
 use embarcadero::{Brokers, ErrorCode, Log};
 use embarcadero_storage::history::committee_messages::CommitteeConfig;
+use embarcadero_test_skip::skip;
 
 use super::{ListeningServer, assert_fails, await_copy, connect, contains};
 use crate::support::committee::CommitteeProcesses;
@@ -37,7 +38,7 @@ fn no_client_sends_its_token_in_clear_to_an_address_other_than_loopback() {
         ]);
         commands.push(python);
     } else {
-        eprintln!("skipped in part: there is no python3 here");
+        skip("python3", "the Python client is left out");
     }
     for mut command in commands {
         ChildProcess::start(

@@ -4,6 +4,7 @@ use std::io::Write;
 
 use embarcadero::{Ack, Order, StreamSeq};
 use embarcadero_protocol::Verdict;
+use embarcadero_test_skip::skip;
 use nix::sys::signal::{SIGCONT, SIGTERM};
 use rcgen::{CertificateParams, KeyPair};
 use serde_json::json;
@@ -243,7 +244,7 @@ fn rotation_gives_every_member_its_turn() {
 #[test]
 fn members_that_share_only_the_region_reach_each_other_with_tls_and_no_token() {
     if !embarcadero_shm::Coherence::Flush.is_available() {
-        return eprintln!("skipped: this processor cannot flush cache lines");
+        return skip("cache-flush", "this processor cannot flush cache lines");
     }
     let mut committee = CommitteeProcesses::new(&[
         "region.coherence=flush",

@@ -8,6 +8,7 @@ use std::time::Duration;
 use embarcadero::{ClientSeq, Order, SessionId};
 use embarcadero_protocol::wire::{BrokerFrame, ClientFrame, NO_END, ReadStart, TrailingBytes};
 use embarcadero_protocol::{StreamId, Verdict, crc32c};
+use embarcadero_test_skip::skip;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::support::network::{
@@ -145,7 +146,7 @@ fn five_thousand_connections_take_bounded_memory(backend: &str) {
     static ALONE: std::sync::Mutex<()> = std::sync::Mutex::new(());
     let (_alone, (_, most)) = (ALONE.lock(), getrlimit(Resource::RLIMIT_NOFILE).unwrap());
     if most < 8000 {
-        return eprintln!("skipped: a process can have only {most} descriptors here");
+        return skip("many-descriptors", format!("the hard limit is {most}"));
     }
     setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
     let cluster = ServerWithBrokers::start(1, &[backend, "broker.max_connections=5000"]);
@@ -230,7 +231,7 @@ fn broker_goes_on_after_accept_has_failed_for_want_of_descriptors() {
             .status()
     };
     if !limit(3).is_ok_and(|status| status.success()) {
-        return eprintln!("skipped: there is no prlimit here");
+        return skip("prlimit", "prlimit is not installed, or has failed");
     }
     let mut waiting = RawWireClient::connect(&cluster.addresses[0]);
     waiting.send(hello(""));

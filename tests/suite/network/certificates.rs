@@ -4,6 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
+use embarcadero_test_skip::skip;
 use nix::sys::signal::SIGHUP;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 
@@ -230,7 +231,7 @@ fn brokers_own_certificate_is_trusted_only_for_its_name_and_within_its_dates() {
         .arg(&endpoint.certificate);
     match late.env("FAKETIME_DONT_FAKE_MONOTONIC", "1").output() {
         Ok(output) => assert!(String::from_utf8_lossy(&output.stderr).contains("expired")),
-        Err(_) => eprintln!("skipped in part: faketime is not installed"),
+        Err(_) => skip("faketime", "the check of an expired certificate cannot run"),
     }
 }
 

@@ -3,6 +3,7 @@
 use std::net::TcpListener;
 use std::process::Command;
 
+use embarcadero_test_skip::skip;
 use nix::sys::signal::SIGTERM;
 use serde_json::json;
 
@@ -152,7 +153,7 @@ fn serve_runs_a_broker_for_each_address_by_name_or_number() {
     let has_ipv6 = TcpListener::bind("[::1]:0").is_ok();
     let hosts = ["localhost", if has_ipv6 { "[::1]" } else { "127.0.0.1" }];
     if !has_ipv6 {
-        eprintln!("skipped: IPv6, which this host has not");
+        skip("ipv6", "this host has no IPv6 loopback address");
     }
     site.serve_with(
         site.serve_command(&[])
@@ -240,7 +241,7 @@ fn broker_waits_for_its_server_and_stops_on_sigterm() {
 #[test]
 fn python_client_agrees_with_ours_and_outlives_a_broker() {
     if Command::new("python3").arg("--version").output().is_err() {
-        return eprintln!("skipped: there is no python3 here");
+        return skip("python3", "python3 is not installed");
     }
     let mut cluster = ServerWithBrokers::start(2, &["auth.required=true"]);
     let text = lines("é", 3000, 200);

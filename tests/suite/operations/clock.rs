@@ -6,6 +6,7 @@ use std::process::Command;
 use std::time::{Duration, Instant, SystemTime};
 
 use embarcadero::{Log, Order};
+use embarcadero_test_skip::skip;
 
 use crate::support::lane::ScriptedLane;
 use crate::support::network::private_address;
@@ -29,7 +30,7 @@ impl FakeWallClock {
             .args(["-m", "-f", "+0", "printenv", "LD_PRELOAD"])
             .output()
         else {
-            eprintln!("skipped: faketime is not installed");
+            skip("faketime", "faketime is not installed");
             return None;
         };
         let library = String::from_utf8(output.stdout).unwrap().trim().to_owned();

@@ -5,6 +5,7 @@ use std::fs;
 use std::process::Command;
 
 use embarcadero_io::cores;
+use embarcadero_test_skip::skip;
 use nix::libc;
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
@@ -28,22 +29,19 @@ fn forbid_io_uring() {
 #[test]
 fn demo_runs_as_an_ordinary_user_with_no_locked_memory_no_io_uring_and_64_mib_of_shm() {
     // The inner namespace has a user who is not root, and no capabilities.
-    const MEAN: &str = r#"mount -t tmpfs -o size=64m none /dev/shm && ulimit -l 0 &&
+    const RESTRICTED: &str = r#"mount -t tmpfs -o size=64m none /dev/shm && ulimit -l 0 &&
         exec unshare --map-user=1000 --map-group=1000 "$0" "$@""#;
     let run = |program: &str, arguments: &[&str]| {
         ChildProcess::start(
             Command::new("unshare")
-                .args(["-rm", "sh", "-c", MEAN, program])
+                .args(["-rm", "sh", "-c", RESTRICTED, program])
                 .args(arguments),
         )
         .wait()
     };
     let probe = run("id", &["-u"]);
     if probe.stdout != b"1000\n" {
-        return eprintln!(
-            "skipped: there are no user namespaces here: {}",
-            probe.stderr
-        );
+        return skip("user-namespaces", probe.stderr);
     }
     let confined = std::thread::spawn(move || {
         forbid_io_uring();
@@ -61,7 +59,7 @@ fn demo_runs_as_an_ordinary_user_with_no_locked_memory_no_io_uring_and_64_mib_of
 #[test]
 fn dedicated_server_keeps_its_other_threads_off_the_sequencers_core() {
     let [_, .., last] = cores::allowed()[..] else {
-        return eprintln!("skipped: there is only one core");
+        return skip("two-cores", "this process may use only one core");
     };
     let mut site = TestServer::new();
     site.serve_with(

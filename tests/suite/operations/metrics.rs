@@ -7,6 +7,7 @@ use std::os::unix::net::UnixDatagram;
 use std::process::Command;
 
 use embarcadero::Order;
+use embarcadero_test_skip::skip;
 use nix::libc;
 use nix::sys::signal::SIGCONT;
 
@@ -440,7 +441,7 @@ fn server_whose_sequencer_is_stuck_is_not_live_and_starves_the_watchdog() {
     let systemd = FakeSystemd::start(&mut site, serve.args(["--metrics", &address]));
     systemd.hear("READY=1");
     let Some(sequencer) = StoppedThread::named("emb-sequencer", site.server()) else {
-        return eprintln!("skipped: ptrace is forbidden here");
+        return skip("ptrace", "cannot attach to the server's thread");
     };
     let stuck = (503, "the server's main loop stands still\n".to_owned());
     assert_eq!(http::get(&address, "/live"), stuck);

@@ -5,6 +5,8 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::process::Command;
 
+use embarcadero_test_skip::skip;
+
 use crate::support::TEST_TIMEOUT;
 use crate::support::network::private_address;
 use crate::support::process::{ChildProcess, TestServer, command};
@@ -73,7 +75,7 @@ fn broker_unit_listens_on_the_address_that_names_its_instance() {
             .args(["--unescape", instance])
             .output()
         else {
-            return eprintln!("skipped: systemd-escape is not installed");
+            return skip("systemd-escape", "systemd-escape is not installed");
         };
         let unescaped = String::from_utf8(unescaped.stdout).unwrap();
         let mut shell = Command::new("sh");

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use embarcadero::{ErrorCode, Log, Stream, Visibility};
+use embarcadero_test_skip::skip;
 
 use super::{batch, both_ways, filled, read};
 use crate::support::process::TestServer;
@@ -151,7 +152,7 @@ fn index_that_is_damaged_or_missing_changes_no_answer_and_is_rebuilt() {
 #[test]
 fn page_of_one_stream_reads_little_of_a_large_log() {
     if !fs::exists("/proc/thread-self/io").unwrap() {
-        return eprintln!("skipped: this kernel does not count what is read");
+        return skip("io-accounting", "this kernel has no /proc/thread-self/io");
     }
     let mut site = TestServer::serving(&[]);
     let log = site.log();

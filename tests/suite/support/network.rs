@@ -18,9 +18,9 @@ macro_rules! on_both_backends {
         mod $test {
             #[test]
             fn uring() {
-                match embarcadero_io::socket_ring::SocketRing::new(1).is_ok() {
-                    true => super::$test("io.backend=uring"),
-                    false => eprintln!("skipped: io_uring is not to be had here"),
+                match embarcadero_io::socket_ring::SocketRing::new(1) {
+                    Ok(_) => super::$test("io.backend=uring"),
+                    Err(error) => embarcadero_test_skip::skip("io-uring", error),
                 }
             }
 
