@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use embarcadero_client::TOO_LARGE_HELP;
 use embarcadero_protocol::records;
-use embarcadero_server::progress;
+use embarcadero_storage::progress;
 use wide::u8x16;
 
 use crate::{Batch, Error, ErrorCode, Result};

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use embarcadero_io::SharedMutex;
-use embarcadero_server::progress;
+use embarcadero_storage::progress;
 use indicatif::{ProgressBar, ProgressStyle};
 use sd_notify::NotifyState;
 use tracing::field::{Field, Visit};

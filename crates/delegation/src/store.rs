@@ -14,10 +14,7 @@ use crate::machine::MAX_PENDING;
 
 const FILE: &str = "intents";
 const SPARE: &str = "intents.spare";
-const FORMAT: FileFormat = FileFormat {
-    magic: *b"EMBINTNT",
-    additions: &[],
-};
+const FORMAT: FileFormat = FileFormat::new(*b"EMBINTNT");
 /// The file is written whole, so this bounds what one submission costs.
 const MAX_BYTES: usize = 4 << 20;
 

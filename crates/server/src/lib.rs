@@ -16,7 +16,6 @@ pub mod maintenance;
 mod metrics;
 mod persistence;
 mod pipeline;
-pub mod progress;
 mod recovery;
 pub mod region_lifecycle;
 mod runner;

@@ -13,9 +13,11 @@ use embarcadero_storage::history::region_file::{RegionFile, incarnation_after};
 use embarcadero_storage::journal::{
     self, Disk, Journal, JournalTail, JournalWriter, SegmentCatalog, WriteBackend,
 };
+use embarcadero_storage::metadata::MetadataState;
 use embarcadero_storage::read::GoiCursor;
+use embarcadero_storage::replication;
+use embarcadero_storage::snapshot::ReplayedState;
 
-use crate::persistence::{MetadataState, ReplayedState, graft};
 use crate::region_lifecycle;
 use crate::settings::ResolvedSettings;
 
@@ -46,7 +48,7 @@ pub struct CheckedJournal {
 
 /// What every start begins with. Returns the directory's locator, and whether it has a journal.
 pub fn survey(disk: &Arc<dyn Disk>) -> Result<(Option<RegionFile>, bool)> {
-    graft::finish_pending(&**disk)?;
+    replication::finish_pending(&**disk)?;
     let locator = RegionFile::read(&**disk)?;
     let has_journal = Journal::open(disk)?.is_some();
     match locator {
@@ -67,8 +69,8 @@ impl CheckedJournal {
     ) -> Result<Self> {
         let journal = catalog.journal();
         journal.require_segments()?;
-        let mut tail = journal.tail(vouched)?;
-        tail.damage().map_or(Ok(()), Err)?;
+        let mut tail = JournalTail::read(&journal, vouched)?;
+        tail.require_undamaged()?;
         // The fold reads the tail again, and a member promises it to the others.
         tail.make_durable(journal.disk())?;
         let fold = ReplayedState::load(

@@ -12,10 +12,11 @@ use embarcadero_shm::{
 };
 use embarcadero_storage::history::region_file::RegionFile;
 use embarcadero_storage::journal::{Disk, WriteBackend};
+use embarcadero_storage::metadata::MetadataState;
 
 use crate::committee::{MemberController, RoleAction};
 use crate::liveness_monitor::{DeadLaneOwners, DiskStallMonitor, LivenessMonitor};
-use crate::persistence::{IndexAgent, JournalAgent, MetadataState, SnapshotAgent};
+use crate::persistence::{IndexAgent, JournalAgent, SnapshotAgent};
 use crate::pipeline::{AgentGroup, Pipeline, PipelineBuilder};
 use crate::recovery::{self, OpenJournal, Recovered};
 use crate::region_lifecycle;

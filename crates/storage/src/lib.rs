@@ -8,5 +8,12 @@ pub mod history;
 pub mod index;
 pub mod journal;
 pub mod local_log;
+#[cfg(feature = "write")]
+pub mod metadata;
+#[cfg(feature = "write")]
+pub mod progress;
 pub mod read;
-pub mod stored;
+pub mod replay;
+#[cfg(feature = "write")]
+pub mod replication;
+pub mod snapshot;

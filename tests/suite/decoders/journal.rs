@@ -181,14 +181,12 @@ fn directory(mut dice: FuzzInput) -> InMemoryDisk {
     };
     files.insert(
         Manifest::FILE.into(),
-        FileFormat {
-            magic: *b"EMBRCMAN",
-            additions: &[&[0]],
-        }
-        .encode(&manifest),
+        FileFormat::new(*b"EMBRCMAN")
+            .with_versions(2, &[])
+            .encode(&manifest),
     );
     let others = [
-        ("manifest", b"EMBRCMAN", 1u32),
+        ("manifest", b"EMBRCMAN", 2u32),
         ("snapshot.1", b"EMBRCSNP", 1),
         ("region", b"EMBRCLOC", 1),
         ("snapshot.1", b"EMBRCSNP", 3),

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use embarcadero::Log;
 use embarcadero_protocol::EntryWords;
-use embarcadero_storage::journal::{Directory, Disk, Journal};
+use embarcadero_storage::journal::{Directory, Disk, Journal, JournalTail};
 use serde_json::Value;
 
 use super::network::private_address;
@@ -186,7 +186,7 @@ pub fn entries(site: &TestServer) -> Vec<(u64, EntryWords, Vec<u8>)> {
     let disk: std::sync::Arc<dyn Disk> = std::sync::Arc::new(Directory::open(&site.dir).unwrap());
     let journal = Journal::open(&disk).unwrap().unwrap();
     let mut cursor = journal.seek(|_| false).unwrap();
-    let end = journal.tail(0).unwrap().end;
+    let end = JournalTail::read(&journal, 0).unwrap().end;
     let mut entries = Vec::new();
     while cursor.position() != end {
         cursor.advance().unwrap();

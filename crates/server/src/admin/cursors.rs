@@ -13,9 +13,9 @@ use embarcadero_protocol::{
     ClientIdentity, CursorKey, CursorOwner, Error, ErrorCode, MetadataRecord, ReadScope, Result,
     StreamId, StreamRow, StreamSeq,
 };
+use embarcadero_storage::metadata::SavedCursors;
 
 use super::{AdminService, lag, streams};
-use crate::persistence::SavedCursors;
 
 const MAX_CURSORS: usize = 65_536;
 /// The most cursors that one entry deletes.

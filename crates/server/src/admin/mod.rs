@@ -28,9 +28,9 @@ use embarcadero_shm::TokenDigestWriter;
 use embarcadero_shm::committee::CommitteeSharedState;
 use embarcadero_shm::fork::CloseOnFork;
 use embarcadero_storage::journal::SegmentCatalog;
+use embarcadero_storage::metadata::MetadataState;
 
 use crate::clock::ServerClock;
-use crate::persistence::MetadataState;
 use crate::pipeline::{PipelineQueryClients, ShardQueryKind};
 
 use cursors::CursorsByVisibility;

@@ -4,9 +4,9 @@ use embarcadero_protocol::admin::{AdminReply, TokenInfo, TokenTable, check_name}
 use embarcadero_protocol::{
     Error, ErrorCode, MetadataRecord, Result, StoredToken, TokenHash, TokenProof,
 };
+use embarcadero_storage::metadata::HighestTokenPrivilege;
 
 use super::AdminService;
-use crate::persistence::HighestTokenPrivilege;
 use crate::region_lifecycle::random_id;
 
 const MAX_TOKENS: usize = 65_536;

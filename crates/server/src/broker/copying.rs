@@ -12,6 +12,7 @@ use embarcadero_protocol::{
 use embarcadero_storage::journal::TimelineIndex;
 use embarcadero_storage::local_log::LocalLog;
 use embarcadero_storage::read::log_cursor::{LogCursor, LogCursorError};
+use embarcadero_storage::replication::{SnapshotChunk, SnapshotSender};
 
 use super::berth::Berth;
 use super::budget::BudgetPermit;
@@ -19,7 +20,6 @@ use super::connection::Next;
 use super::gate::{not_public, require_public};
 use super::hub::BrokerContext;
 use super::outage;
-use super::seed::Seed;
 
 /// About the most bytes in a frame, and that a connection is given at once.
 pub const FRAME: usize = 128 << 10;
@@ -43,7 +43,7 @@ pub struct Order {
 enum Stage {
     Checking,
     Entries,
-    Seeding(Box<Seed>),
+    Seeding(Box<SnapshotSender>),
     Done,
 }
 
@@ -99,8 +99,29 @@ impl Copier {
             let filled = match &mut self.stage {
                 Stage::Checking => self.check(),
                 Stage::Seeding(seed) => {
-                    if !seed.fill(&mut out)? {
-                        self.stage = Stage::Done;
+                    match seed.next_chunk()? {
+                        SnapshotChunk::File {
+                            name,
+                            offset,
+                            bytes,
+                        } => BrokerFrame::File {
+                            name,
+                            offset,
+                            crc: crc32c(bytes),
+                            bytes: TrailingBytes(bytes),
+                        }
+                        .encode(&mut out),
+                        SnapshotChunk::End {
+                            first_segment,
+                            has_streams,
+                        } => {
+                            BrokerFrame::Seeded {
+                                first: first_segment,
+                                has_streams,
+                            }
+                            .encode(&mut out);
+                            self.stage = Stage::Done;
+                        }
                     }
                     continue;
                 }
@@ -108,7 +129,10 @@ impl Copier {
             };
             match filled {
                 Err(error) if error.code() == ErrorCode::Trimmed && self.order.may_seed => {
-                    let seed = Seed::new(self.feed.journal()?, self.feed.stored())?;
+                    let seed = SnapshotSender::new(self.feed.journal()?, self.feed.stored())?
+                        .ok_or_else(|| {
+                            outage("it has no snapshot to start a copy from just now")
+                        })?;
                     self.require_rights()?;
                     self.stage = Stage::Seeding(Box::new(seed));
                 }

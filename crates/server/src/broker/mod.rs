@@ -19,7 +19,6 @@ mod poller;
 mod port;
 mod publishing;
 mod reading;
-mod seed;
 mod worker;
 
 use std::time::Duration;

@@ -21,12 +21,13 @@ use embarcadero_storage::history::committee_messages::{
 };
 use embarcadero_storage::history::region_file::{MemberIdentity, RegionFile};
 use embarcadero_storage::journal::{Disk, SegmentCatalog, WriteBackend};
+use embarcadero_storage::replication;
 
 use super::controller::{MemberContext, MemberController, PipelineDependencies};
 use super::region_finder::{self, CommitteeRegionFinder};
 use super::standby_replay::StandbyReplay;
 use crate::committee::history;
-use crate::persistence::{ReplicaFetcher, graft};
+use crate::persistence::ReplicaFetcher;
 use crate::recovery::{self, CheckedJournal};
 use crate::server_core::{BackgroundAgents, Post, Remains, ServerCore};
 use crate::settings::{CommitteeSettings, ResolvedSettings, Settings};
@@ -377,7 +378,7 @@ impl Startup {
                 return Ok(found);
             }
             Some(CheckedJournal { catalog, tail, .. }) => {
-                graft::truncate(&catalog.journal(), tail.end, shared, decision.log)?
+                replication::truncate(&catalog.journal(), tail.end, shared, decision.log)?
             }
             None => {}
         }

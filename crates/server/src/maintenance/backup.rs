@@ -9,12 +9,12 @@ use std::sync::Arc;
 use embarcadero_protocol::{Error, ErrorCode, Result};
 use embarcadero_storage::history::region_file::RegionFile;
 use embarcadero_storage::journal::{
-    Directory, Disk, Manifest, TimelineIndex, segment_name, trimmed, write_failed,
+    Directory, Disk, JournalTail, Manifest, TimelineIndex, segment_name, trimmed, write_failed,
 };
+use embarcadero_storage::progress;
+use embarcadero_storage::snapshot::{self, Snapshot};
 
 use super::{VerifyReport, verify};
-use crate::persistence::snapshot::{self, Snapshot};
-use crate::progress;
 
 /// How often it begins again when retention has overtaken it.
 const ATTEMPTS: usize = 20;
@@ -95,8 +95,9 @@ fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
         .by_ref()
         .take(OPEN_AHEAD)
         .collect::<Result<VecDeque<_>>>()?;
-    let tail = journal.tail(by_region)?;
-    tail.damage().map_or_else(|| journal.sync_tail(), Err)?;
+    let tail = JournalTail::read(&journal, by_region)?;
+    tail.require_undamaged()?;
+    journal.sync_last_segment()?;
 
     // What the tail has may be newer than the manifest that was read before it.
     let has_streams = super::open(source)?.manifest.has_streams;
@@ -156,13 +157,13 @@ fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
 
 fn copy_snapshot(snapshot: &Snapshot, source: &dyn Disk, target: &dyn Disk) -> Result<()> {
     for shelf in &snapshot.key_files {
-        let (keys, _) = shelf.read(source).map_err(|error| {
+        let contents = shelf.read(source).map_err(|error| {
             match Snapshot::read(source, snapshot::FILES[0]) {
                 Ok(Some(later)) if !later.key_files.contains(shelf) => trimmed(),
                 _ => error,
             }
         })?;
-        shelf.write(target, &keys)?;
+        shelf.write(target, &contents.keys)?;
     }
     snapshot.write(target).map(drop)
 }

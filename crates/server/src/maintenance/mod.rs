@@ -12,9 +12,8 @@ use std::sync::Arc;
 use embarcadero_protocol::{Error, ErrorCode, Result};
 use embarcadero_shm::Region;
 use embarcadero_storage::history::region_file::RegionFile;
-use embarcadero_storage::journal::{self, Disk, Journal, LogPosition};
-
-use crate::persistence::snapshot::{self, Snapshot};
+use embarcadero_storage::journal::{self, Disk, Journal, JournalTail, LogPosition};
+use embarcadero_storage::snapshot::{self, Snapshot};
 
 pub use backup::backup;
 pub use repair::RepairPlan;
@@ -52,7 +51,7 @@ fn region_of(journal: &Journal) -> Option<Region> {
 
 /// The last entry that is known to have been on disk.
 fn vouched(journal: &Journal, by_region: u64) -> Result<u64> {
-    let by_frames = damage(journal.tail(0))?.map_or(0, |tail| tail.known_synced);
+    let by_frames = damage(JournalTail::read(journal, 0))?.map_or(0, |tail| tail.known_synced);
     Ok(by_region.max(by_frames).max(journal.manifest.durable.seq))
 }
 

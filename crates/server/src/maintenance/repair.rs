@@ -17,13 +17,13 @@ use embarcadero_storage::history::region_file::{RegionFile, incarnation_after};
 use embarcadero_storage::index::IndexManifest;
 use embarcadero_storage::journal::integrity_scan::IntegrityEvent;
 use embarcadero_storage::journal::{
-    Directory, DirectoryLock, Disk, Journal, LogPosition, Manifest, SegmentHeader, segment_name,
-    write_failed,
+    Directory, DirectoryLock, Disk, Journal, JournalTail, LogPosition, Manifest, SegmentHeader,
+    segment_name, write_failed,
 };
+use embarcadero_storage::snapshot::KeyFile;
+use embarcadero_storage::snapshot::{self, Snapshot};
 
 use super::segment_rewriter::SegmentRewriter;
-use crate::persistence::KeyFile;
-use crate::persistence::snapshot::{self, Snapshot};
 use crate::region_lifecycle;
 
 const STALE_HANDLES: &str = "the streams that programs have looked up: those programs get UNKNOWN_STREAM until they look the streams up again";
@@ -451,7 +451,7 @@ impl RepairPlan {
 
         // First, since the region may be all else that knows where the log ended.
         if !self.segments.contains(&manifest.last_segment) {
-            let mut tail = self.journal.tail(0)?;
+            let mut tail = JournalTail::read(&self.journal, 0)?;
             if tail.end.seq < self.readable.seq {
                 return Err(Error::file("repair", disk.location())(
                     "the journal's end has changed since it was read",

@@ -9,11 +9,11 @@ use embarcadero_storage::journal::integrity_scan::IntegrityEvent;
 use embarcadero_storage::journal::{
     Disk, Journal, LogPosition, TimelineIndex, damaged, segment_name,
 };
+use embarcadero_storage::progress;
+use embarcadero_storage::snapshot::{self, Snapshot};
 
 use super::ordering_checker::OrderingChecker;
 use super::stream_checker::StreamChecker;
-use crate::persistence::snapshot::{self, Snapshot};
-use crate::progress;
 
 /// What a journal holds.
 #[derive(Clone, Copy, Debug, Default, serde::Serialize)]
@@ -198,9 +198,12 @@ fn check_shelves(disk: &Arc<dyn Disk>) -> Result<()> {
         .map(|it| it.key_files)
         .unwrap_or_default();
     shelves.iter().try_for_each(|shelf| {
-        shelf.read(&**disk)?.1.map_or(Ok(()), |flaw| {
-            Err(flaw.with_consequence("the next start mends it"))
-        })
+        shelf
+            .read(&**disk)?
+            .other_copy_error
+            .map_or(Ok(()), |flaw| {
+                Err(flaw.with_consequence("the next start mends it"))
+            })
     })
 }
 

@@ -20,8 +20,10 @@ use embarcadero_shm::{
     BroadcastReader, CounterBlock, Doorbell, DurableSeqWriter, LaneView, MemberSlotView, Region,
 };
 use embarcadero_storage::journal::{JournalWriter, PayloadStatus, TimelineIndex};
+use embarcadero_storage::metadata::MetadataState;
+use embarcadero_storage::snapshot::RecentEntries;
 
-use super::{MetadataState, RecentEntries, ReplicaFetcher};
+use super::ReplicaFetcher;
 use crate::clock::IdleTimer;
 use crate::stop_cause::StopCause;
 
@@ -233,8 +235,13 @@ impl JournalAgent {
                 .timeline
                 .index
                 .incarnation_of(writer.end().seq);
-            let has_come =
-                courier.receive(writer.end(), incarnation, |(entries, mut payloads)| {
+            let has_come = courier.receive(
+                writer.end(),
+                incarnation,
+                |embarcadero_storage::replication::EntryChunk {
+                     entries,
+                     mut payloads,
+                 }| {
                     let (mut registry, mut digest) =
                         (self.metadata.lock(), self.recent_entries.lock());
                     let mut entries = &entries[..];
@@ -251,7 +258,8 @@ impl JournalAgent {
                     }
                     self.has_streams.0 = registry.has_streams();
                     self.timeline_gathered = registry.timeline.index.last_change();
-                })?;
+                },
+            )?;
             if !has_come {
                 break;
             }

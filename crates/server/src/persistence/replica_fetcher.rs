@@ -6,12 +6,11 @@ use std::time::Duration;
 use embarcadero_client::remote::{BrokerPool, ConnectTo, PoolEvent, RemoteLog};
 use embarcadero_io::net::WaitHandle;
 use embarcadero_protocol::wire::{BrokerFrame, ClientFrame, TrailingBytes};
-use embarcadero_protocol::{
-    Entry, EntryWords, Error, ErrorCode, MonotonicTime, RegionIdentity, Result, crc32c,
-};
+use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, RegionIdentity, Result, crc32c};
 use embarcadero_storage::journal::{Disk, LogPosition};
+use embarcadero_storage::replication::{EntryChunk, SnapshotReceiver};
 
-use super::{SourceAuthMonitor, graft};
+use super::SourceAuthMonitor;
 use crate::stop_cause::{RestartReason, StopCause};
 
 /// How long it pauses after a failure that may pass.
@@ -19,13 +18,10 @@ const RETRY: Duration = Duration::from_millis(200);
 /// It says that no broker serves it after this long, and then at most this often.
 const COMPLAIN: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(30));
 
-/// Entries, and their payloads end to end.
-type Parcel<'a> = (Vec<EntryWords>, &'a [u8]);
-
 pub struct ReplicaFetcher {
     remote: RemoteLog,
     identity: RegionIdentity,
-    disk: Arc<dyn Disk>,
+    receiver: SnapshotReceiver,
     /// A member takes all that is ordered, gives up a journal that retention has overtaken, and never gives up.
     is_member: bool,
     /// Whether it has said that it would start over from a snapshot.
@@ -35,28 +31,6 @@ pub struct ReplicaFetcher {
     auth_monitor: Option<SourceAuthMonitor>,
     resumes_at: MonotonicTime,
     complains_at: Option<MonotonicTime>,
-}
-
-/// Checks all that the journal and its readers will rely on, in entries that are to follow `end`.
-fn unpack(mut end: LogPosition, count: u32, crc: u32, bytes: &[u8]) -> Option<Parcel<'_>> {
-    let (table, payloads) = bytes.split_at_checked(count as usize * size_of::<EntryWords>())?;
-    let words = |bytes: &[u8]| std::array::from_fn(|i| u64::from_le_bytes(bytes.as_chunks().0[i]));
-    let (entries, mut rest): (Vec<EntryWords>, _) = (
-        table.chunks(size_of::<EntryWords>()).map(words).collect(),
-        payloads,
-    );
-    let is_sound = |entry: &EntryWords| {
-        let Some(next) = end.checked_after(entry) else {
-            return false;
-        };
-        end = next;
-        Entry::decode(*entry).is_some()
-            && Entry::payload(entry).is_none_or(|(_, payload)| {
-                rest.split_off(..payload.len as usize)
-                    .is_some_and(|bytes| payload.crc_matches(bytes))
-            })
-    };
-    (crc32c(table) == crc && entries.iter().all(is_sound)).then_some((entries, payloads))
 }
 
 fn garbled() -> Error {
@@ -77,7 +51,7 @@ impl ReplicaFetcher {
         Self {
             remote,
             identity,
-            disk,
+            receiver: SnapshotReceiver::new(disk),
             is_member,
             may_seed,
             brokers: fleet,
@@ -123,7 +97,7 @@ impl ReplicaFetcher {
         &mut self,
         end: LogPosition,
         incarnation: Option<u64>,
-        take: impl FnOnce(Parcel),
+        take: impl FnOnce(EntryChunk),
     ) -> Result<bool, StopCause> {
         let now = self.remote.clock.now();
         match self.pull(end, incarnation, now, take) {
@@ -144,7 +118,7 @@ impl ReplicaFetcher {
         end: LogPosition,
         incarnation: Option<u64>,
         now: MonotonicTime,
-        take: impl FnOnce(Parcel),
+        take: impl FnOnce(EntryChunk),
     ) -> Result<bool, StopCause> {
         if let Some(policy) = &mut self.auth_monitor {
             policy.check(now)?;
@@ -166,7 +140,7 @@ impl ReplicaFetcher {
                     if let Some(policy) = &mut self.auth_monitor {
                         policy.record_answer(line, fleet.policy().needs_tokens)?;
                     }
-                    graft::abandon(&*self.disk)?;
+                    self.receiver.begin()?;
                     self.may_seed = self.is_member || end.seq == 0;
                     let durable = !self.is_member;
                     let may_seed = self.may_seed;
@@ -201,7 +175,7 @@ impl ReplicaFetcher {
                     crc,
                     bytes: TrailingBytes(bytes),
                 } if after == end.seq
-                    && let Some(parcel) = unpack(end, count, crc, bytes) =>
+                    && let Some(parcel) = EntryChunk::decode(end, count, crc, bytes) =>
                 {
                     take(parcel);
                     return Ok(true);
@@ -211,11 +185,12 @@ impl ReplicaFetcher {
                     offset,
                     crc,
                     bytes: TrailingBytes(bytes),
-                } if crc32c(bytes) == crc && graft::is_seed(name) => {
-                    graft::receive(&*self.disk, name, offset, bytes)?;
+                } if crc32c(bytes) == crc && SnapshotReceiver::accepts_file(name) => {
+                    self.receiver.write_chunk(name, offset, bytes)?;
                 }
                 BrokerFrame::Seeded { first, has_streams } if self.may_seed => {
-                    graft::seed(&*self.disk, self.identity.log, first, has_streams)?;
+                    self.receiver
+                        .install(self.identity.log, first, has_streams)?;
                     return Err(StopCause::Restart(RestartReason::SnapshotInstalled));
                 }
                 _ => fleet.disconnect(line, garbled(), now),
@@ -245,33 +220,5 @@ impl ReplicaFetcher {
             self.complains_at = Some(now + COMPLAIN.1);
             tracing::warn!("cannot fetch the entries that this journal lacks: {error}");
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use embarcadero_protocol::LogTime;
-
-    fn accepts(holes: &[(u64, u64)]) -> bool {
-        let bytes: Vec<u8> = holes
-            .iter()
-            .flat_map(|&(entries, records)| Entry::Hole { entries, records }.encode(LogTime(1)))
-            .flat_map(u64::to_le_bytes)
-            .collect();
-        let end = LogPosition {
-            seq: 10,
-            records: 10,
-            time: LogTime(1),
-        };
-        unpack(end, holes.len() as u32, crc32c(&bytes), &bytes).is_some()
-    }
-
-    #[test]
-    fn holes_that_would_take_the_log_past_its_largest_numbers_are_refused() {
-        assert!(accepts(&[(5, 7), (1 << 40, 0)]));
-        assert!(!accepts(&[(u64::MAX, 0)]));
-        assert!(!accepts(&[(1, u64::MAX)]));
-        assert!(!accepts(&[(1 << 55, 0), (1 << 55, 0)]));
     }
 }

@@ -10,8 +10,11 @@ use embarcadero_protocol::{ClockReading, ErrorCode, MonotonicTime, Result};
 use embarcadero_sequencer::{SequencerLimits, SequencerState};
 use embarcadero_shm::Region;
 use embarcadero_storage::journal::{Journal, LogPosition, SegmentCatalog};
+use embarcadero_storage::metadata::MetadataState;
+use embarcadero_storage::snapshot::KeyFile;
+use embarcadero_storage::snapshot::RecentEntries;
+use embarcadero_storage::snapshot::ReplayedState;
 
-use super::{KeyFile, MetadataState, RecentEntries, ReplayedState};
 use crate::clock::IdleTimer;
 use crate::settings::ResolvedSettings;
 
@@ -153,13 +156,15 @@ impl SnapshotAgent {
         let journal = self.catalog.journal();
         let manifest = journal.manifest;
         if let Some((mut fold, segment, digest)) = self.folding.take() {
-            if fold.advance(digest.after, STRIDE)? {
+            if fold.replay_journal(digest.after, STRIDE)?
+                == embarcadero_storage::replay::ReplayStop::CaughtUp
+            {
                 let snapshot = fold.into_snapshot(&digest, &journal, segment)?;
                 self.snapshot_size = snapshot.write(journal.disk())?;
                 self.snapshot_segment = segment;
                 KeyFile::remove_other_files(journal.disk(), &snapshot.key_files)?;
             } else {
-                fold.shelve(journal.disk())?;
+                fold.write_full_key_files(journal.disk())?;
                 self.folding = Some((fold, segment, digest));
             }
             return Ok(true);
@@ -176,7 +181,11 @@ impl SnapshotAgent {
         let growth =
             (manifest.last_segment - self.snapshot_segment).saturating_mul(self.segment_size);
         if wanted > self.snapshot_segment || growth > SNAPSHOT_SPACING * self.snapshot_size {
-            let fold = Box::new(ReplayedState::begin(&journal, self.limits, 1)?);
+            let fold = Box::new(ReplayedState::from_newest_snapshot(
+                &journal,
+                self.limits,
+                1,
+            )?);
             let start = journal.start_of(manifest.last_segment)?;
             self.folding = Some((
                 fold,

@@ -13,15 +13,8 @@ use crate::history::committee_messages::{HistoryDecision, JournalSummary};
 use crate::journal::file_format::FileFormat;
 use crate::journal::{Directory, Disk};
 
-/// Version 2 added the seating and `is_copy`. A lone server's is still written as version 1, for clients that know no other.
-const ENVELOPE: FileFormat = FileFormat {
-    magic: *b"EMBRCLOC",
-    additions: &[&[0, 0]],
-};
-const LONE: FileFormat = FileFormat {
-    additions: &[],
-    ..ENVELOPE
-};
+/// Version 2 added `member` and `is_follower`. Release 0.1 writes version 1 for a lone server.
+const FORMAT: FileFormat = FileFormat::new(*b"EMBRCLOC").with_versions(1, &[&[0, 0]]);
 /// A client that sleeps through this many restarts cannot tell what has survived them.
 pub const MAX_HISTORY_LEN: usize = 64;
 
@@ -78,12 +71,10 @@ impl RegionFile {
     /// Reads the directory's file, if it has one.
     pub fn read(disk: &dyn Disk) -> Result<Option<Self>> {
         let found_in = directory_id(disk)?;
-        Ok(ENVELOPE
-            .read::<Self>(disk, Self::FILE)?
-            .map(|locator| Self {
-                read_from: found_in,
-                ..locator
-            }))
+        Ok(FORMAT.read::<Self>(disk, Self::FILE)?.map(|locator| Self {
+            read_from: found_in,
+            ..locator
+        }))
     }
 
     /// Whether the directory has the device and inode that it had when the file was written, in this boot.
@@ -190,8 +181,7 @@ impl RegionFile {
                 self.path
             )));
         }
-        let envelope = if self.is_lone() { LONE } else { ENVELOPE };
-        disk.replace(Self::FILE, Self::SPARE, &envelope.encode(self))
+        disk.replace(Self::FILE, Self::SPARE, &FORMAT.encode(self))
     }
 
     /// Whether its directory alone has given out its incarnations.

@@ -17,10 +17,7 @@ use crate::journal::{Disk, Journal};
 pub use cursor::IndexCursor;
 
 /// The manifest's format version covers the index files too.
-const FORMAT: FileFormat = FileFormat {
-    magic: *b"EMBRCIDX",
-    additions: &[],
-};
+const FORMAT: FileFormat = FileFormat::new(*b"EMBRCIDX");
 const SPARE: &str = "index.spare";
 
 /// The stream id of the rows for holes. A repair leaves holes, and they concern every stream.

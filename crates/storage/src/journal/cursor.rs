@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use embarcadero_protocol::{Entry, EntryWords, Error, ErrorCode, LogTime, Result};
+use nix::libc::{EINVAL, EROFS};
 
 use super::segment_reader::{FrameEntry, ReadExtent, SegmentReader, UnreadEntries};
 use super::{Disk, LogPosition, Manifest, SegmentHeader, damaged, segment_name, trimmed};
@@ -96,6 +97,16 @@ impl Journal {
             .map_or(Ok(0), |it| it.size())
     }
 
+    /// Syncs the last segment without writing to it.
+    pub fn sync_last_segment(&self) -> Result<()> {
+        let segment = self.open_segment(self.manifest.last_segment)?;
+        match segment.file.sync() {
+            // A read-only medium has nothing to sync, and may report that with these errors.
+            Err(error) if matches!(error.raw_os_error(), Some(EINVAL | EROFS)) => Ok(()),
+            synced => synced.map_err(Error::file("sync", &segment.path)),
+        }
+    }
+
     /// A cursor at the start of a segment.
     pub fn cursor_at_segment(&self, number: u64) -> Result<JournalCursor> {
         let segment = self.open_segment(number)?;
@@ -117,6 +128,14 @@ impl Journal {
         }
         let mut segment = self.open_segment(low)?;
         Ok(self.cursor(segment.bisect(is_early)?, segment))
+    }
+
+    /// A cursor whose next entry is the one after `seq`, or a hole that includes that entry. If
+    /// retention has removed the entry, the cursor is at the first entry that is kept.
+    pub fn cursor_after(&self, seq: u64) -> Result<JournalCursor> {
+        let mut cursor = self.seek(|start| start.seq <= seq)?;
+        cursor.skip_to(seq)?;
+        Ok(cursor)
     }
 
     fn cursor(

@@ -181,6 +181,14 @@ pub fn write_failed(path: &Path) -> impl FnOnce(io::Error) -> Error {
     }
 }
 
+/// Treats `DISK_FULL` as success, for a write that can be skipped or is tried again later.
+pub fn ignore_disk_full(result: Result<()>) -> Result<()> {
+    match result {
+        Err(error) if error.code() == ErrorCode::DiskFull => Ok(()),
+        result => result,
+    }
+}
+
 /// Whether the file system, or the user's quota on it, is full.
 pub fn is_out_of_space(error: &io::Error) -> bool {
     matches!(

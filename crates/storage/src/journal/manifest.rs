@@ -1,6 +1,8 @@
 //! The file that lists a journal's segments. Without it, a lost segment would look like a shorter
 //! log.
 
+use std::ops::RangeInclusive;
+
 use embarcadero_protocol::Result;
 use serde::{Deserialize, Serialize};
 
@@ -8,11 +10,8 @@ use super::file_format::FileFormat;
 use super::segment_format::segment_number;
 use super::{Disk, LogPosition, SegmentHeader, damaged, segment_name};
 
-/// Version 2 added `has_streams`, and version 3 `committee_durable`.
-const FORMAT: FileFormat = FileFormat {
-    magic: *b"EMBRCMAN",
-    additions: &[&[false as u8], &[0]],
-};
+/// Release 0.1 writes version 2. Version 3 added `committee_durable`.
+const FORMAT: FileFormat = FileFormat::new(*b"EMBRCMAN").with_versions(2, &[&[0]]);
 
 /// The journal's segments, and how far they are known to reach.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,6 +38,16 @@ pub struct Manifest {
 impl Manifest {
     /// The name of the manifest's file.
     pub const FILE: &str = "manifest";
+
+    /// The numbers of the journal's segments.
+    pub fn segments(&self) -> RangeInclusive<u64> {
+        self.first_segment..=self.last_segment
+    }
+
+    /// Whether retention has removed the log's first entries.
+    pub fn is_trimmed(&self) -> bool {
+        self.first_segment > 1
+    }
 
     /// The directory's manifest, or `None` if the directory holds no journal.
     pub fn read(disk: &dyn Disk) -> Result<Option<Self>> {

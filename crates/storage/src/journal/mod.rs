@@ -27,11 +27,10 @@ mod writer;
 pub use catalog::SegmentCatalog;
 pub use cursor::{FrameLocation, Journal, JournalCursor};
 pub use directory::{Directory, DirectoryLock};
-#[cfg(feature = "write")]
-pub use disk::is_out_of_space;
-pub use disk::write_failed;
-pub use disk::{Disk, DiskFile};
+pub use disk::{Disk, DiskFile, ignore_disk_full, is_out_of_space, write_failed};
 pub use manifest::Manifest;
+#[cfg(feature = "write")]
+pub(crate) use segment_format::{ENTRY_LEN, read_words};
 pub use segment_format::{FrameHeader, LogPosition, SegmentHeader, segment_name, segment_number};
 pub use tail::JournalTail;
 pub use timeline::{ClockCorrection, Timeline, TimelineIndex};

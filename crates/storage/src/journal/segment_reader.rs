@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use embarcadero_protocol::{Entry, EntryWords, Error, Result, crc32c};
 
-use super::file_format::unknown_version;
+use super::file_format::require_version;
 use super::segment_format::{ENTRY_LEN, FrameHeader, VERSION, read_words};
 use super::{Disk, DiskFile, LogPosition, SegmentHeader, damaged_at, segment_name};
 
@@ -77,14 +77,14 @@ impl SegmentReader {
             return Ok(None);
         };
         let header = SegmentHeader::decode(segment.read(0, SegmentHeader::LEN, 0)?);
-        segment.header = match header {
-            None => return Err(segment.damage_at(0, "its header fails its checksum")),
-            Some((_, version)) if version != VERSION => {
-                return Err(unknown_version(&segment.path, version, VERSION));
-            }
-            Some((header, _)) if (header.log_id, header.number) == (log, number) => header,
-            Some(_) => return Err(segment.damage_at(0, "it is another log's, or has been renamed")),
+        let Some((header, version)) = header else {
+            return Err(segment.damage_at(0, "the segment's header fails its checksum"));
         };
+        require_version(&segment.path, version, VERSION..=VERSION)?;
+        if header.log_id != log || header.number != number {
+            return Err(segment.damage_at(0, "the segment is another log's, or has been renamed"));
+        }
+        segment.header = header;
         Ok(Some(segment))
     }
 

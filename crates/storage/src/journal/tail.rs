@@ -1,41 +1,105 @@
-//! Where the journal ends, and whether what follows is a torn write or damage.
+//! Finds where the journal ends, and whether the bytes after the end are a torn write or damage.
 //!
-//! One group of frames is written at a time, and each frame says what was on disk before it. So a
-//! flaw is a torn write only if nothing vouches for it: no later frame, no manifest and no region.
+//! One group of frames is written at a time, and each frame records what was on disk before it. So
+//! an unreadable frame is a torn write only if nothing says that it was synced: no later frame, no
+//! manifest and no region.
 
 use embarcadero_protocol::{Error, ErrorCode, Result};
 
 use super::{Disk, Journal, LogPosition, SegmentHeader, segment_name, write_failed};
 
-/// The end of the last segment.
+/// The end of a journal's last segment.
 pub struct JournalTail {
-    /// That segment.
-    pub header: SegmentHeader,
-    /// The end of its last whole frame, in the log and in the file.
+    /// The last segment's header.
+    pub(super) header: SegmentHeader,
+    /// The position after the last whole frame.
     pub end: LogPosition,
-    /// See `end`.
+    /// The file offset after the last whole frame.
     pub offset: u64,
     /// The frames that end at `offset` and may not be on disk, exactly as they were checked.
     unsynced: Vec<u8>,
-    /// The bytes after `offset`, but for any zeros that end them.
-    pub torn_bytes: u64,
+    /// The number of bytes after `offset`, without any trailing zeros.
+    pub(super) torn_bytes: u64,
     /// The last entry that is known to have been on disk.
     pub known_synced: u64,
+    /// Why no frame could be read at `offset`.
     end_reason: Error,
 }
 
 impl JournalTail {
-    /// Why the journal ends too soon, if it does.
-    pub fn damage(&self) -> Option<Error> {
+    /// Reads the frames that were written after the manifest. `region_durable` is the last entry
+    /// that a region says was on disk, or zero.
+    pub fn read(journal: &Journal, region_durable: u64) -> Result<Self> {
+        let manifest_durable = journal.manifest.durable.seq;
+        let mut segment = journal.open_segment(journal.manifest.last_segment)?;
+        let mut known_synced = region_durable.max(manifest_durable);
+        let (mut offset, mut end) = segment.bisect(|start| start.seq <= manifest_durable)?;
+        let mut unsynced = Vec::new();
+        let end_reason = loop {
+            let (frame, frame_end, bytes) = match segment.load_frame_bytes(offset, end) {
+                Ok(loaded) => loaded,
+                Err(error) if error.code() == ErrorCode::Damaged => break error,
+                Err(error) => return Err(error),
+            };
+            known_synced = known_synced.max(frame.synced);
+            if frame.start.seq <= known_synced {
+                unsynced.clear();
+            }
+            if frame_end.seq > known_synced {
+                unsynced.extend_from_slice(bytes);
+            }
+            offset = frame.end();
+            end = frame_end;
+        };
+        known_synced = known_synced.max(segment.synced_according_to_later_frames(offset, end)?);
+        Ok(Self {
+            header: segment.header,
+            end,
+            offset,
+            unsynced,
+            torn_bytes: segment.written_len_from(offset)?,
+            known_synced,
+            end_reason,
+        })
+    }
+
+    /// The tail as the disk has it, and not merely the page cache. This is for a reader that has no
+    /// server and may not write.
+    pub fn read_from_disk(journal: &Journal) -> Result<Self> {
+        let cached = Self::read(journal, 0)?;
+        if cached.unsynced.is_empty() {
+            return Ok(cached);
+        }
+        journal.sync_last_segment()?;
+        // A sync does not store the pages that an earlier sync has failed to write.
+        let segment = journal.open_segment(journal.manifest.last_segment)?;
+        segment
+            .file
+            .drop_cache()
+            .map_err(Error::file("read", &segment.path))?;
+        let stored = Self::read(journal, 0)?;
+        // A server that has just started may have added frames since the sync.
+        if stored.offset < cached.offset {
+            Ok(stored)
+        } else {
+            Ok(cached)
+        }
+    }
+
+    /// Fails with `DAMAGED` if the journal ends before an entry that was on disk.
+    pub fn require_undamaged(&self) -> Result<()> {
+        if self.known_synced <= self.end.seq {
+            return Ok(());
+        }
         let consequence = format!("entries up to {} were on disk", self.known_synced);
-        (self.known_synced > self.end.seq)
-            .then(|| self.end_reason.clone().with_consequence(consequence))
+        Err(self.end_reason.clone().with_consequence(consequence))
     }
 
     /// Puts every frame up to `offset` on disk. The journal's contents do not change.
     ///
-    /// After a failed sync, the kernel keeps pages that it calls clean and will never write, so only writing them
-    /// again stores them. It may also drop those pages at any moment, so they are not read a second time.
+    /// After a failed sync, the kernel keeps pages that it calls clean and will never write, so
+    /// only writing them again stores them. The kernel may also drop those pages at any moment, so
+    /// the bytes come from memory and are not read a second time.
     pub fn make_durable(&mut self, disk: &dyn Disk) -> Result<()> {
         let name = segment_name(self.header.number);
         let path = disk.path(&name);
@@ -48,83 +112,5 @@ impl JournalTail {
         })?;
         self.unsynced = Vec::new();
         Ok(())
-    }
-}
-
-impl Journal {
-    /// Reads what was written since the manifest. `durable` is what a region says was on disk.
-    pub fn tail(&self, durable: u64) -> Result<JournalTail> {
-        let mut segment = self.open_segment(self.manifest.last_segment)?;
-        let mut vouched = durable.max(self.manifest.durable.seq);
-        let (mut offset, mut end) =
-            segment.bisect(|start| start.seq <= self.manifest.durable.seq)?;
-        let mut unsynced = Vec::new();
-        let flaw = loop {
-            match segment.load_frame_bytes(offset, end) {
-                Ok((frame, after, bytes)) => {
-                    vouched = vouched.max(frame.synced);
-                    if frame.start.seq <= vouched {
-                        unsynced.clear();
-                    }
-                    if after.seq > vouched {
-                        unsynced.extend_from_slice(bytes);
-                    }
-                    offset = frame.end();
-                    end = after;
-                }
-                Err(flaw) if flaw.code() == ErrorCode::Damaged => break flaw,
-                Err(error) => return Err(error),
-            }
-        };
-        let vouched = vouched.max(segment.synced_according_to_later_frames(offset, end)?);
-        let torn = segment.written_len_from(offset)?;
-        Ok(JournalTail {
-            header: segment.header,
-            end,
-            offset,
-            unsynced,
-            torn_bytes: torn,
-            known_synced: vouched,
-            end_reason: flaw,
-        })
-    }
-
-    /// The tail as the disk has it, for a reader that has no server and may not write.
-    pub fn stored_tail(&self) -> Result<JournalTail> {
-        let cached = self.tail(0)?;
-        if cached.unsynced.is_empty() {
-            return Ok(cached);
-        }
-        self.sync_tail()?;
-        // A sync does not store the pages that an earlier sync has failed to write.
-        let segment = self.open_segment(self.manifest.last_segment)?;
-        segment
-            .file
-            .drop_cache()
-            .map_err(Error::file("read", &segment.path))?;
-        let stored = self.tail(0)?;
-        // A server that has just started may have added frames since the sync.
-        Ok(if stored.offset < cached.offset {
-            stored
-        } else {
-            cached
-        })
-    }
-
-    /// Syncs the last segment without writing to it.
-    pub fn sync_tail(&self) -> Result<()> {
-        let segment = self.open_segment(self.manifest.last_segment)?;
-        match segment.file.sync() {
-            // A read-only medium has nothing to sync, and may say so like this.
-            Err(error)
-                if matches!(
-                    error.raw_os_error(),
-                    Some(nix::libc::EINVAL | nix::libc::EROFS)
-                ) =>
-            {
-                Ok(())
-            }
-            synced => synced.map_err(Error::file("sync", &segment.path)),
-        }
     }
 }

@@ -14,10 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::file_format::FileFormat;
 use super::{Disk, LogPosition};
 
-const FORMAT: FileFormat = FileFormat {
-    magic: *b"EMBRCTML",
-    additions: &[],
-};
+const FORMAT: FileFormat = FileFormat::new(*b"EMBRCTML");
 /// Each list keeps this many of its latest rows.
 const MAX_ROWS: usize = 1024;
 

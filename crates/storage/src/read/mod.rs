@@ -6,6 +6,7 @@ mod index_seek;
 pub mod log_cursor;
 pub mod offline;
 mod record_count;
+mod replay_sources;
 mod retrace;
 mod scan;
 mod seek;
@@ -17,6 +18,7 @@ use std::time::Duration;
 use embarcadero_protocol::{Error, ErrorCode};
 
 pub use goi::GoiCursor;
+pub use replay_sources::RegionReplaySource;
 pub use scan::{ClientNameAccess, LogScan, ReadQuery, ScanItem, ScanItemBody};
 pub use stream_cache::SharedStreamMeta;
 

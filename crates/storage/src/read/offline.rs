@@ -5,9 +5,9 @@ use embarcadero_protocol::{Entry, ErrorCode, GlobalSeq, RegionIdentity, Result, 
 use embarcadero_sequencer::streams::StreamTable;
 
 use crate::history::region_file::RegionFile;
-use crate::journal::{Journal, damaged};
+use crate::journal::{Journal, JournalTail};
 use crate::local_log::LocalLog;
-use crate::stored;
+use crate::snapshot;
 
 /// A journal that has no region.
 pub struct OfflineLog {
@@ -28,33 +28,12 @@ pub struct ReplayedStreams {
 
 impl ReplayedStreams {
     fn begin(journal: &Journal, identity: RegionIdentity) -> Result<Self> {
-        for name in stored::FILES {
-            let head = |version, bytes: &[u8]| {
-                stored::take(version, bytes).map(|(at, streams, _)| (at, streams))
-            };
-            match stored::ENVELOPE.read_with(journal.disk(), name, head) {
-                Ok(Some((at, streams))) if at.require_match(journal, name).is_ok() => {
-                    return Ok(Self {
-                        identity,
-                        streams: streams.indexed(),
-                        position: at.position.seq,
-                    });
-                }
-                Err(error) if error.code() != ErrorCode::Damaged => return Err(error),
-                _ => {}
-            }
-        }
-        match journal.manifest.first_segment {
-            1 => Ok(Self {
-                identity,
-                streams: StreamTable::with_default_stream(0),
-                position: 0,
-            }),
-            _ => Err(damaged(format!(
-                "{:?} has no usable snapshot of its streams",
-                journal.disk().location()
-            ))),
-        }
+        let snapshot = snapshot::read_streams(journal)?;
+        Ok(Self {
+            identity,
+            streams: snapshot.streams,
+            position: snapshot.seq,
+        })
     }
 
     fn advance(&mut self, journal: &Journal, end: u64) -> Result<()> {
@@ -80,7 +59,7 @@ impl ReplayedStreams {
 
 impl LocalLog {
     pub fn at_rest(&self, journal: &Journal) -> Result<OfflineLog> {
-        let end = match journal.stored_tail() {
+        let end = match JournalTail::read_from_disk(journal) {
             Err(error) if error.code() == ErrorCode::Damaged => u64::MAX,
             tail => tail.map(|tail| tail.end.seq.max(tail.known_synced))?,
         };
@@ -120,8 +99,7 @@ impl LocalLog {
         }
         let mut cursor = journal.seek(|point| point.seq <= durable)?;
         cursor.skip_to(durable)?;
-        Ok(journal
-            .tail(0)?
+        Ok(JournalTail::read(&journal, 0)?
             .end
             .records
             .saturating_sub(cursor.position().records))

@@ -1,4 +1,4 @@
-//! Readers' saved positions.
+//! The named cursors in which readers save their positions.
 //!
 //! Release 0.1 stored cursors without an owner, and nothing says who used them. An unowned cursor
 //! never moves again. Each owner that could have used it *inherits* its position, until that owner
@@ -92,12 +92,12 @@ impl SavedCursors {
             .collect()
     }
 
-    pub fn set(&mut self, key: CursorKey, position: u64) {
+    pub(super) fn set(&mut self, key: CursorKey, position: u64) {
         self.supersede(&key);
         self.owned.insert(key, position);
     }
 
-    pub fn delete(&mut self, key: &CursorKey) {
+    pub(super) fn delete(&mut self, key: &CursorKey) {
         self.supersede(key);
         self.owned.remove(key);
     }
@@ -111,12 +111,12 @@ impl SavedCursors {
     }
 
     /// Lets these actors inherit. Their tokens may be revoked, but may have used unowned cursors.
-    pub fn add_early_actors(&mut self, actors: BTreeSet<String>) {
+    pub(crate) fn add_early_actors(&mut self, actors: BTreeSet<String>) {
         self.early_actors.extend(actors);
     }
 
     /// Applies the move of an unowned cursor, which happened while the log had these tokens.
-    pub fn set_unowned(
+    pub(super) fn set_unowned(
         &mut self,
         name: String,
         scope: ReadScope,

@@ -1,18 +1,24 @@
 //! The state that is stored in payloads, and that the sequencer does not need: clients' progress,
 //! cursors and tokens. The timeline is kept with them.
 
+mod client_progress;
+mod cursors;
+mod tokens;
+
 use std::collections::BTreeMap;
 
 use embarcadero_protocol::{
     Checkpoint, Entry, EntryWords, MetadataRecord, ReadScope, StreamChangeKind, StreamId,
 };
 use embarcadero_sequencer::streams::StreamTable;
-use embarcadero_storage::journal::{LogPosition, Timeline};
 use serde::{Deserialize, Serialize};
 
-use super::client_progress::ClientProgress;
-use super::cursors::SavedCursors;
-use super::tokens::{HighestTokenPrivilege, TokenStore, TokenStoreV3};
+use crate::journal::{LogPosition, Timeline};
+use tokens::TokenStoreV3;
+
+pub use client_progress::{ClientProgress, ClientStreamProgress};
+pub use cursors::{SavedCursors, UnownedCursor};
+pub use tokens::{HighestTokenPrivilege, TokenStore};
 
 /// The metadata of a log, as the result of applying its entries in order.
 #[derive(Default, Serialize, Deserialize)]
@@ -30,7 +36,7 @@ pub struct MetadataState {
 
 /// [`MetadataState`] as snapshots of version 3 store it.
 #[derive(Deserialize)]
-pub struct MetadataStateV3 {
+pub(crate) struct MetadataStateV3 {
     records: u64,
     last_stream: StreamId,
     clients: ClientProgress,
@@ -40,25 +46,27 @@ pub struct MetadataStateV3 {
 
 /// [`MetadataState`] as snapshots of versions 1 and 2 store it.
 #[derive(Deserialize)]
-pub struct MetadataStateV2(
-    u64,
-    BTreeMap<u32, (u32, Checkpoint)>,
-    BTreeMap<String, u64>,
-    TokenStoreV3,
-);
+pub(crate) struct MetadataStateV2 {
+    records: u64,
+    /// By session slot: a checksum of the slot's client, and that client's checkpoint.
+    checkpoints: BTreeMap<u32, (u32, Checkpoint)>,
+    cursors: BTreeMap<String, u64>,
+    tokens: TokenStoreV3,
+}
 
 impl From<MetadataStateV2> for MetadataStateV3 {
-    fn from(MetadataStateV2(records, checkpoints, cursors, tokens): MetadataStateV2) -> Self {
-        let cursors = cursors
+    fn from(old: MetadataStateV2) -> Self {
+        let cursors = old
+            .cursors
             .into_iter()
             .map(|(name, position)| ((name, ReadScope::DEFAULT), position))
             .collect();
         Self {
-            records,
+            records: old.records,
             last_stream: StreamId::DEFAULT,
-            clients: checkpoints.into(),
+            clients: old.checkpoints.into(),
             cursors,
-            tokens,
+            tokens: old.tokens,
         }
     }
 }
@@ -85,14 +93,14 @@ impl MetadataStateV3 {
 
 impl MetadataState {
     /// The metadata of a log whose entries up to this position are all lost.
-    pub fn after_lost_entries(point: LogPosition) -> Self {
-        let mut registry = Self {
-            records: point.records,
-            timeline: Timeline::starting_at(point, 0),
+    pub(crate) fn after_lost_entries(position: LogPosition) -> Self {
+        let mut metadata = Self {
+            records: position.records,
+            timeline: Timeline::starting_at(position, 0),
             ..Self::default()
         };
-        registry.apply_lost_entries();
-        registry
+        metadata.apply_lost_entries();
+        metadata
     }
 
     /// Whether the log is known never to have had a token or a private stream.
@@ -128,8 +136,8 @@ impl MetadataState {
         match entry {
             Entry::Metadata { .. } if payload.is_empty() => self.tokens.suspend_all(),
             Entry::Metadata { .. } => {
-                if let Some(memo) = MetadataRecord::decode(payload) {
-                    self.apply_record(memo);
+                if let Some(record) = MetadataRecord::decode(payload) {
+                    self.apply_record(record);
                 }
             }
             Entry::Hole { .. } => self.apply_lost_entries(),
@@ -152,8 +160,9 @@ impl MetadataState {
         matches!(scope, ReadScope::Stream(stream) if stream > self.last_stream)
     }
 
-    pub fn apply_record(&mut self, memo: MetadataRecord) {
-        match memo {
+    /// Applies the payload of a metadata entry.
+    pub fn apply_record(&mut self, record: MetadataRecord) {
+        match record {
             MetadataRecord::SetOwnedCursor { key, .. } if self.is_lost(key.scope) => {}
             MetadataRecord::SetOwnedCursor { key, position } => self.cursors.set(key, position),
             MetadataRecord::DeleteOwnedCursors(keys) => {
@@ -164,6 +173,7 @@ impl MetadataState {
             MetadataRecord::CreateToken(token) => self.tokens.create(token),
             MetadataRecord::RevokeToken { name } => self.tokens.revoke(&name),
             MetadataRecord::ResumeToken { name } => self.tokens.resume(&name),
+            // The remaining kinds are in journals that release 0.1 wrote.
             MetadataRecord::SetDefaultCursor { name, position } => {
                 self.cursors
                     .set_unowned(name, ReadScope::DEFAULT, position, &self.tokens);
@@ -178,7 +188,7 @@ impl MetadataState {
                     .set_unowned(name, scope, position, &self.tokens);
             }
             MetadataRecord::DeleteCursors { name } => {
-                self.cursors.unowned.retain(|(it, _), _| *it != name)
+                self.cursors.unowned.retain(|(other, _), _| *other != name);
             }
             MetadataRecord::DeleteCursor { name, scope } => {
                 self.cursors.unowned.remove(&(name, scope));

@@ -1,0 +1,116 @@
+//! Consecutive entries and their payloads, encoded for sending from one journal to another.
+//!
+//! The bytes are the entries as they are stored, and then their payloads end to end. One CRC32C
+//! covers the entries, and each entry has the CRC32C of its own payload.
+
+use embarcadero_protocol::{Entry, EntryWords, crc32c};
+
+use crate::journal::{ENTRY_LEN, LogPosition, read_words};
+
+/// Collects entries and payloads for sending.
+#[derive(Default)]
+pub struct EntryChunkBuilder {
+    entries: Vec<u8>,
+    payloads: Vec<u8>,
+}
+
+/// A chunk of entries that is ready to send.
+pub struct EncodedEntryChunk {
+    /// The number of entries.
+    pub count: u32,
+    /// The CRC32C of the entries, without the payloads.
+    pub crc: u32,
+    pub bytes: Vec<u8>,
+}
+
+impl EntryChunkBuilder {
+    /// Adds the next entry. `payload` is ignored if the entry has none.
+    #[inline]
+    pub fn push(&mut self, words: &EntryWords, payload: &[u8]) {
+        self.entries
+            .extend_from_slice(words.map(u64::to_le_bytes).as_flattened());
+        if Entry::payload(words).is_some() {
+            self.payloads.extend_from_slice(payload);
+        }
+    }
+
+    /// The number of entries so far.
+    pub fn count(&self) -> u32 {
+        (self.entries.len() / ENTRY_LEN) as u32
+    }
+
+    /// The bytes of the entries and payloads so far.
+    pub fn byte_len(&self) -> usize {
+        self.entries.len() + self.payloads.len()
+    }
+
+    pub fn finish(self) -> EncodedEntryChunk {
+        let count = self.count();
+        let crc = crc32c(&self.entries);
+        let mut bytes = self.entries;
+        bytes.extend_from_slice(&self.payloads);
+        EncodedEntryChunk { count, crc, bytes }
+    }
+}
+
+/// A chunk of entries that has been received and checked.
+pub struct EntryChunk<'a> {
+    pub entries: Vec<EntryWords>,
+    /// The entries' payloads, end to end.
+    pub payloads: &'a [u8],
+}
+
+impl<'a> EntryChunk<'a> {
+    /// Decodes `count` entries that are to follow `start`, and checks everything that the journal
+    /// and its readers will rely on. Returns `None` if any check fails.
+    pub fn decode(start: LogPosition, count: u32, crc: u32, bytes: &'a [u8]) -> Option<Self> {
+        let (entry_bytes, payloads) = bytes.split_at_checked(count as usize * ENTRY_LEN)?;
+        if crc32c(entry_bytes) != crc {
+            return None;
+        }
+        let entries: Vec<EntryWords> = entry_bytes.chunks(ENTRY_LEN).map(read_words).collect();
+        let mut position = start;
+        let mut unchecked_payloads = payloads;
+        for words in &entries {
+            position = position.checked_after(words)?;
+            Entry::decode(*words)?;
+            if let Some((_, payload)) = Entry::payload(words) {
+                let payload_bytes = unchecked_payloads.split_off(..payload.len as usize)?;
+                if !payload.crc_matches(payload_bytes) {
+                    return None;
+                }
+            }
+        }
+        Some(Self { entries, payloads })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use embarcadero_protocol::LogTime;
+
+    use super::*;
+
+    /// Whether a chunk of holes, each given as its entries and its records, passes the checks.
+    fn accepts(holes: &[(u64, u64)]) -> bool {
+        let mut builder = EntryChunkBuilder::default();
+        for &(entries, records) in holes {
+            builder.push(&Entry::Hole { entries, records }.encode(LogTime(1)), &[]);
+        }
+        let chunk = builder.finish();
+        let start = LogPosition {
+            seq: 10,
+            records: 10,
+            time: LogTime(1),
+        };
+        EntryChunk::decode(start, chunk.count, chunk.crc, &chunk.bytes).is_some()
+    }
+
+    #[test]
+    fn holes_that_would_take_the_log_past_its_largest_numbers_are_refused() {
+        assert!(accepts(&[(5, 7), (1 << 40, 0)]));
+        assert!(!accepts(&[(u64::MAX, 0)]));
+        assert!(!accepts(&[(1, u64::MAX)]));
+        assert!(!accepts(&[(1 << 55, 0), (1 << 55, 0)]));
+    }
+}

@@ -1,0 +1,226 @@
+//! Starts a copy of a log whose first entries retention has removed.
+//!
+//! The source sends its snapshot, the key files, and the segments before the snapshot. The copy
+//! installs those in place of its own journal, and then fetches the entries after the snapshot.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use embarcadero_protocol::{Error, Result};
+
+use super::rewrite_plan::{
+    PlannedManifest, RewritePlan, discard_uncommitted, incoming_files, incoming_name,
+};
+use crate::journal::{
+    Disk, DiskFile, Journal, damaged, segment_name, segment_number, write_failed,
+};
+use crate::snapshot::{self, KeyFile, Snapshot, SnapshotHeader};
+
+/// The most bytes of a file in one chunk, and about the most that a chunk of entries should have.
+pub const CHUNK_LEN: usize = 128 << 10;
+
+/// One message of a snapshot transfer.
+pub enum SnapshotChunk<'a> {
+    /// A piece of a file, for [`SnapshotReceiver::write_chunk`].
+    File {
+        name: &'a str,
+        offset: u64,
+        bytes: &'a [u8],
+    },
+    /// Every file has been sent. The fields are for [`SnapshotReceiver::install`].
+    End {
+        first_segment: u64,
+        has_streams: bool,
+    },
+}
+
+/// Reads the files of a snapshot transfer, one chunk at a time, while their server keeps running.
+pub struct SnapshotSender {
+    journal: Journal,
+    /// The names of the key files that have yet to be sent.
+    key_files: Vec<String>,
+    /// The oldest segment that has been opened. Segments are sent newest first, so retention can
+    /// only shorten the transfer.
+    first_segment: u64,
+    /// The name and contents of the file that is being sent, and the offset of its next chunk.
+    name: String,
+    contents: OutgoingFile,
+    offset: u64,
+    buffer: Vec<u8>,
+}
+
+/// Where the bytes of the file that is being sent come from.
+enum OutgoingFile {
+    /// The snapshot is read whole at the start, because a later snapshot overwrites its file.
+    InMemory(Vec<u8>),
+    OnDisk(Arc<dyn DiskFile>),
+}
+
+impl SnapshotSender {
+    /// Returns `None` unless the journal has a good snapshot with no entry after `max_seq`.
+    pub fn new(journal: Journal, max_seq: u64) -> Result<Option<Self>> {
+        let disk = journal.disk();
+        let read_usable = |name| {
+            let bytes = disk.read(name).ok()??;
+            let header = SnapshotHeader::decode(&disk.path(name), bytes.clone()).ok()?;
+            header.require_match(&journal, name).ok()?;
+            (header.position.seq <= max_seq).then_some((header, bytes))
+        };
+        let Some((header, bytes)) = snapshot::FILES.into_iter().find_map(read_usable) else {
+            return Ok(None);
+        };
+        let mut key_files = disk.names()?;
+        key_files.retain(|name| name.starts_with(KeyFile::PREFIX));
+        Ok(Some(Self {
+            journal,
+            key_files,
+            first_segment: header.segment,
+            name: snapshot::FILES[0].into(),
+            contents: OutgoingFile::InMemory(bytes),
+            offset: 0,
+            buffer: vec![0; CHUNK_LEN],
+        }))
+    }
+
+    /// The next message to send. This blocks while it reads the disk.
+    pub fn next_chunk(&mut self) -> Result<SnapshotChunk<'_>> {
+        loop {
+            let offset = self.offset;
+            let len = self.fill_buffer()?;
+            if len > 0 {
+                self.offset += len as u64;
+                return Ok(SnapshotChunk::File {
+                    name: &self.name,
+                    offset,
+                    bytes: &self.buffer[..len],
+                });
+            }
+            if !self.open_next_file()? {
+                return Ok(SnapshotChunk::End {
+                    first_segment: self.first_segment,
+                    has_streams: self.journal.manifest.has_streams,
+                });
+            }
+        }
+    }
+
+    fn fill_buffer(&mut self) -> Result<usize> {
+        match &self.contents {
+            OutgoingFile::InMemory(bytes) => {
+                let unsent = &bytes[self.offset as usize..];
+                let len = unsent.len().min(CHUNK_LEN);
+                self.buffer[..len].copy_from_slice(&unsent[..len]);
+                Ok(len)
+            }
+            OutgoingFile::OnDisk(file) => file
+                .read(self.offset, &mut self.buffer)
+                .map_err(Error::file("read", &self.journal.disk().path(&self.name))),
+        }
+    }
+
+    /// Returns false if there are no more files.
+    fn open_next_file(&mut self) -> Result<bool> {
+        while let Some(name) = self.key_files.pop() {
+            if self.open_file(name)? {
+                return Ok(true);
+            }
+        }
+        if self.first_segment > self.journal.manifest.first_segment
+            && self.open_file(segment_name(self.first_segment - 1))?
+        {
+            self.first_segment -= 1;
+            return Ok(true);
+        }
+        Ok(false)
+    }
+
+    /// Returns false if the server has removed the file meanwhile.
+    fn open_file(&mut self, name: String) -> Result<bool> {
+        let Some(file) = self.journal.disk().find(&name)? else {
+            return Ok(false);
+        };
+        self.name = name;
+        self.contents = OutgoingFile::OnDisk(file);
+        self.offset = 0;
+        Ok(true)
+    }
+}
+
+/// Stores the files of a snapshot transfer beside a journal, and then replaces the journal by them.
+pub struct SnapshotReceiver {
+    disk: Arc<dyn Disk>,
+}
+
+impl SnapshotReceiver {
+    pub fn new(disk: Arc<dyn Disk>) -> Self {
+        Self { disk }
+    }
+
+    /// Removes the files of any unfinished transfer. Call this before asking a source for a copy.
+    pub fn begin(&self) -> Result<()> {
+        discard_uncommitted(&*self.disk)
+    }
+
+    /// Whether a transfer can have a file of this name. No such name leads out of the directory.
+    pub fn accepts_file(name: &str) -> bool {
+        name == snapshot::FILES[0] || segment_number(name).is_some() || KeyFile::is_name(name)
+    }
+
+    /// Stores a piece of a file under a temporary name.
+    pub fn write_chunk(&self, name: &str, offset: u64, bytes: &[u8]) -> Result<()> {
+        if !Self::accepts_file(name) {
+            return Err(Error::invalid(format!(
+                "the source sent the file {name:?}, which is no part of a snapshot"
+            )));
+        }
+        let name = incoming_name(name);
+        self.disk
+            .open(&name, true)
+            .and_then(|file| file.write(offset, bytes))
+            .map_err(write_failed(&self.disk.path(&name)))
+    }
+
+    /// Checks that the transfer is complete, and commits to replacing the journal by it. The old
+    /// files stay in place until the journal is closed and
+    /// [`finish_pending`](super::finish_pending) is called.
+    pub fn install(&self, log_id: u128, first_segment: u64, has_streams: bool) -> Result<()> {
+        let disk = &*self.disk;
+        let incomplete = || damaged("the other journal has changed while it was copied".into());
+        let [first_copy, second_copy] = snapshot::FILES.map(incoming_name);
+        let Snapshot {
+            header, key_files, ..
+        } = Snapshot::read(disk, &first_copy)?.ok_or_else(incomplete)?;
+        let received = incoming_files(disk)?;
+        let mut needed = (first_segment..header.segment)
+            .map(segment_name)
+            .chain(key_files.iter().flat_map(KeyFile::names));
+        if header.log_id != log_id
+            || !(1..=header.segment).contains(&first_segment)
+            || !needed.all(|name| received.contains(&name))
+        {
+            return Err(incomplete());
+        }
+        for name in &received {
+            let name = incoming_name(name);
+            disk.open(&name, true)
+                .and_then(|file| file.sync())
+                .map_err(Error::file("sync", &disk.path(&name)))?;
+        }
+        disk.write(&second_copy, &disk.read(&first_copy)?.unwrap_or_default())?;
+        let no_segments = RangeInclusive::new(1, 0);
+        let plan = RewritePlan {
+            manifest: PlannedManifest {
+                log_id,
+                first_segment,
+                last_segment: header.segment,
+                durable: header.position,
+                is_closed: false,
+                has_streams,
+            },
+            aside_segments: no_segments,
+            aside_prefix: String::new(),
+            obsolete_files: Vec::new(),
+        };
+        plan.commit(disk)
+    }
+}
