@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use embarcadero::{ClientSeq, Item, Order, SessionId, Settings, SteppedSequencer};
 use embarcadero_protocol::{
-    ClientIdentity, LATENCY_BUCKETS, LaneRequest, SessionTerms, StreamId, Verdict, crc32c,
+    BUCKETS, ClientIdentity, LaneRequest, SessionTerms, StreamId, Verdict, crc32c,
 };
 use embarcadero_shm::LaneWriter;
 
@@ -46,7 +46,7 @@ impl LaneFeeder {
             window_bytes: 0,
             owner: None,
         };
-        for bucket in (0..count).map(|index| (index % LATENCY_BUCKETS) as u8) {
+        for bucket in (0..count).map(|index| (index % BUCKETS) as u8) {
             assert!(lane.reserve(origin.as_bytes().len()));
             lane.payload().copy_from_slice(origin.as_bytes());
             lane.push(

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, ensure};
 use embarcadero::{ClientSeq, Order, SessionId};
 use embarcadero_protocol::{
-    self, ClientIdentity, ClientPolicy, Counter, LATENCY_BUCKETS, LaneRequest, MonotonicTime,
-    SessionTerms, StreamId, crc32c,
+    self, BUCKETS, ClientIdentity, ClientPolicy, Counter, LaneRequest, MonotonicTime, SessionTerms,
+    StreamId, crc32c,
 };
 use embarcadero_shm::{BroadcastReader, LaneView, LaneWriter, MemberSlotView, ReaderPin, Region};
 use hdrhistogram::Histogram;
@@ -453,7 +453,7 @@ impl LoadGenerator {
                 window_bytes: u32::MAX,
                 owner: None,
             };
-            let bucket = (client as usize % LATENCY_BUCKETS) as u8;
+            let bucket = (client as usize % BUCKETS) as u8;
             let crc = crc32c(origin);
             let (position, _) = broker.lane.push(
                 LaneRequest::Open {

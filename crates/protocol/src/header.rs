@@ -9,9 +9,7 @@
 //! | 3 | the stream (in an open, the window's bytes), and above it the kind and the flags |
 //! | 4, 5 | zero; in an open, the session to replace and whether one is given |
 
-use crate::{
-    BatchHeader, ClientSeq, LATENCY_BUCKETS, LaneId, RawHeader, SessionId, StreamId, crc32c,
-};
+use crate::{BUCKETS, BatchHeader, ClientSeq, LaneId, RawHeader, SessionId, StreamId, crc32c};
 
 /// The guarantee that a session has about the order of its batches.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -389,7 +387,7 @@ impl LaneHeader {
         let session = SessionId(session);
         let client_seq = ClientSeq(number);
         match kind.try_into() {
-            Ok(OPEN) if session.0 < LATENCY_BUCKETS as u64 && is_named <= 1 => {
+            Ok(OPEN) if session.0 < BUCKETS as u64 && is_named <= 1 => {
                 let terms = SessionTerms::from_word(number, stream)?;
                 let replaces = (is_named == 1).then_some(SessionId(replaced));
                 Some(Self::Open(OpenHeader {

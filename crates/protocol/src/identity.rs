@@ -3,7 +3,7 @@
 
 use std::fmt;
 
-use crate::{Checkpoint, LATENCY_BUCKETS, StoredToken, StreamId, crc32c};
+use crate::{BUCKETS, Checkpoint, StoredToken, StreamId, crc32c};
 
 /// The name of the user or service on whose behalf a client acts, stored without allocation.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -126,7 +126,7 @@ impl ClientIdentity {
 
     /// The bucket that holds the sessions of the clients with this name.
     pub fn bucket_of(client: &str) -> usize {
-        crc32c(client.as_bytes()) as usize % LATENCY_BUCKETS
+        crc32c(client.as_bytes()) as usize % BUCKETS
     }
 }
 

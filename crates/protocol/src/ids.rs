@@ -106,7 +106,7 @@ impl ReadScope {
 
 /// Client names are hashed into this many buckets, and each bucket belongs to one shard. A session
 /// id contains its bucket, so the id leads to its shard for any number of shards.
-pub const LATENCY_BUCKETS: usize = 64;
+pub const BUCKETS: usize = 64;
 
 /// Identifies a session: one client's publishing, from its open to its end. A log never assigns an
 /// id twice.
@@ -139,7 +139,7 @@ impl SessionId {
     #[inline]
     #[doc(hidden)]
     pub fn bucket(self) -> usize {
-        self.0 as usize % LATENCY_BUCKETS
+        self.0 as usize % BUCKETS
     }
 
     /// The slot and the bucket together, which form a dense index over all sessions.
@@ -152,7 +152,7 @@ impl SessionId {
     #[inline]
     #[doc(hidden)]
     pub fn slot(self) -> usize {
-        self.index() / LATENCY_BUCKETS
+        self.index() / BUCKETS
     }
 
     #[inline]

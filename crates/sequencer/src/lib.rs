@@ -26,8 +26,7 @@ mod timer_heap;
 use std::time::Duration;
 
 use embarcadero_protocol::{
-    BatchHeader, ClientIdentity, Entry, LATENCY_BUCKETS, LaneHeader, LaneId, SessionId,
-    SessionNotice,
+    BUCKETS, BatchHeader, ClientIdentity, Entry, LaneHeader, LaneId, SessionId, SessionNotice,
 };
 
 pub use model::{ShardModel, StreamRulesModel};
@@ -90,7 +89,7 @@ impl SequencerLimits {
 
     /// Slots in one bucket: its share of the sessions, and five deviations for an unlucky hash.
     fn bucket_slots(&self) -> usize {
-        let share = (self.max_sessions as usize).div_ceil(LATENCY_BUCKETS);
+        let share = (self.max_sessions as usize).div_ceil(BUCKETS);
         (share + 5 * share.isqrt() + 8).min(self.max_sessions as usize)
     }
 }

@@ -5,9 +5,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use embarcadero_protocol::{
-    BatchHeader, ClientSeq, Entry, LATENCY_BUCKETS, Refusal, SessionId, Verdict,
-};
+use embarcadero_protocol::{BUCKETS, BatchHeader, ClientSeq, Entry, Refusal, SessionId, Verdict};
 use serde::{Deserialize, Serialize};
 
 use crate::SequencerLimits;
@@ -48,7 +46,7 @@ impl RefusalHistory {
     /// With all the memory that it will need.
     pub fn restore(limits: &SequencerLimits, saved: &SavedRefusals) -> Self {
         let mut refusals = Self {
-            scars: vec![[0; 4]; limits.bucket_slots() * LATENCY_BUCKETS],
+            scars: vec![[0; 4]; limits.bucket_slots() * BUCKETS],
             stopped: 0,
             // At half load or less, the table clears its tombstones in place and never grows.
             recent: HashMap::with_capacity(2 * KEPT + 2),

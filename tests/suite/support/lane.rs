@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use embarcadero::{ClientSeq, Log, Order, SessionId};
 use embarcadero_protocol::{
-    AppendConditions, ClientIdentity, LATENCY_BUCKETS, LaneRequest, SessionTerms, StreamId,
-    Verdict, crc32c, records,
+    AppendConditions, BUCKETS, ClientIdentity, LaneRequest, SessionTerms, StreamId, Verdict,
+    crc32c, records,
 };
 use embarcadero_shm::{LaneWriter, MemberSlotView};
 
@@ -53,7 +53,7 @@ impl ScriptedLane {
     }
 
     pub fn try_open(&mut self, name: Option<&str>, order: Order, window: u16) -> Option<u64> {
-        let bucket = name.map_or(self.opens % LATENCY_BUCKETS, ClientIdentity::bucket_of) as u8;
+        let bucket = name.map_or(self.opens % BUCKETS, ClientIdentity::bucket_of) as u8;
         let terms = SessionTerms {
             order,
             window,

@@ -206,7 +206,7 @@ impl ShmTransport {
             );
         } else {
             port.lane.payload().copy_from_slice(&payload);
-            let any_bucket = port.lane.id().index() % embarcadero_protocol::LATENCY_BUCKETS;
+            let any_bucket = port.lane.id().index() % embarcadero_protocol::BUCKETS;
             let bucket = self
                 .origin
                 .client()

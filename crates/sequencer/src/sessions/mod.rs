@@ -9,8 +9,8 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use embarcadero_protocol::{
-    BatchHeader, ClientIdentity, ClientSeq, Entry, GapCause, LATENCY_BUCKETS, LaneId, LogAge,
-    OpenHeader, Order, Refusal, SessionEndCause, SessionId, Verdict,
+    BUCKETS, BatchHeader, ClientIdentity, ClientSeq, Entry, GapCause, LaneId, LogAge, OpenHeader,
+    Order, Refusal, SessionEndCause, SessionId, Verdict,
 };
 
 use crate::SequencerLimits;
@@ -35,7 +35,7 @@ pub struct SessionTable {
     limits: SequencerLimits,
     slots: SessionSlots,
     /// The top of each bucket's stack of free slots.
-    free: [OptionalIndex; LATENCY_BUCKETS],
+    free: [OptionalIndex; BUCKETS],
     len: u32,
     names: ClientNameIndex,
     ahead: RangeSetArena,
@@ -47,7 +47,7 @@ pub struct SessionTable {
     awake_since: Option<u32>,
     /// For each lane and bucket, the session that ends with an owner of the lane, and that owner's
     /// generation. By bucket, so that it is the same for any number of shards.
-    bound: Vec<[Option<(SessionId, u32)>; LATENCY_BUCKETS]>,
+    bound: Vec<[Option<(SessionId, u32)>; BUCKETS]>,
 }
 
 impl SessionTable {
@@ -55,12 +55,11 @@ impl SessionTable {
     /// sessions open.
     pub fn new(limits: SequencerLimits, shard: usize, shards: usize) -> Self {
         let is_own = |bucket| bucket % shards == shard;
-        let capacity =
-            (0..LATENCY_BUCKETS).filter(|&it| is_own(it)).count() * limits.bucket_slots();
+        let capacity = (0..BUCKETS).filter(|&it| is_own(it)).count() * limits.bucket_slots();
         Self {
             limits,
             slots: SessionSlots::new(limits.bucket_slots(), is_own),
-            free: [OptionalIndex::NONE; LATENCY_BUCKETS],
+            free: [OptionalIndex::NONE; BUCKETS],
             len: 0,
             names: ClientNameIndex::new(capacity),
             ahead: RangeSetArena::new(RANGES),
@@ -68,15 +67,14 @@ impl SessionTable {
             exhaustions: 0,
             expiry: BinaryHeap::with_capacity(capacity),
             awake_since: None,
-            bound: vec![[None; LATENCY_BUCKETS]; limits.lanes.into()],
+            bound: vec![[None; BUCKETS]; limits.lanes.into()],
         }
     }
 
     /// Takes the limits of the region that it is to serve.
     pub(super) fn fit(&mut self, limits: SequencerLimits) {
         self.limits = limits;
-        self.bound
-            .resize(limits.lanes.into(), [None; LATENCY_BUCKETS]);
+        self.bound.resize(limits.lanes.into(), [None; BUCKETS]);
     }
 
     /// Folds in one entry of this shard's. An `Opened` comes with the origin in its payload, unless
@@ -85,7 +83,7 @@ impl SessionTable {
         let now = age.seconds();
         match entry {
             Entry::Opened { open, session, .. } => self.open(open, *session, origin, now),
-            Entry::IncarnationBegan { .. } => self.bound.fill([None; LATENCY_BUCKETS]),
+            Entry::IncarnationBegan { .. } => self.bound.fill([None; BUCKETS]),
             _ => {}
         }
         let Ok(index) = self.find(entry.session()) else {
@@ -263,7 +261,7 @@ impl SessionTable {
 
     fn free(&mut self, index: u32) {
         let top = std::mem::replace(
-            &mut self.free[index as usize % LATENCY_BUCKETS],
+            &mut self.free[index as usize % BUCKETS],
             OptionalIndex::to(index),
         );
         self.slots.session_mut(index).chain = top;
@@ -271,7 +269,7 @@ impl SessionTable {
 
     /// Takes a slot off its stack. It is on top, unless it is new or the log has a hole.
     fn unfree(&mut self, index: u32) {
-        let top = &mut self.free[index as usize % LATENCY_BUCKETS];
+        let top = &mut self.free[index as usize % BUCKETS];
         let below = self.slots.session(index).chain;
         let mut stack = std::iter::successors(top.get(), |&it| self.slots.session(it).chain.get());
         if *top == OptionalIndex::to(index) {
@@ -286,7 +284,7 @@ impl SessionTable {
     fn bind(&mut self, lane: LaneId, session: SessionId, owner: u32) {
         // An earlier region may have had more lanes.
         if self.bound.len() <= lane.index() {
-            self.bound.resize(lane.index() + 1, [None; LATENCY_BUCKETS]);
+            self.bound.resize(lane.index() + 1, [None; BUCKETS]);
         }
         self.bound[lane.index()][session.bucket()] = Some((session, owner));
     }
@@ -473,7 +471,7 @@ impl SessionTable {
             _ if self.len >= self.limits.max_sessions => None,
             Some(index) => self.successor(index),
             None if slots >= self.limits.bucket_slots() => None,
-            None => Some(SessionId::new((slots * LATENCY_BUCKETS + bucket) as u32, 1)),
+            None => Some(SessionId::new((slots * BUCKETS + bucket) as u32, 1)),
         }
     }
 

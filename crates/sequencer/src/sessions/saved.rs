@@ -1,6 +1,6 @@
 //! Sessions as a snapshot stores them: plain rows, the same for any number of shards.
 
-use embarcadero_protocol::{ClientIdentity, LATENCY_BUCKETS, LaneId, Order, SessionId};
+use embarcadero_protocol::{BUCKETS, ClientIdentity, LaneId, Order, SessionId};
 use serde::{Deserialize, Serialize};
 
 use super::SessionTable;
@@ -38,9 +38,9 @@ pub struct SavedSessionTable {
 impl SavedSessionTable {
     pub fn of(shards: &[SessionTable]) -> Self {
         let mut saved = Self::default();
-        for bucket in 0..LATENCY_BUCKETS {
+        for bucket in 0..BUCKETS {
             let shard = &shards[bucket % shards.len()];
-            let indexes = (0..shard.slots.len(bucket)).map(|slot| slot * LATENCY_BUCKETS + bucket);
+            let indexes = (0..shard.slots.len(bucket)).map(|slot| slot * BUCKETS + bucket);
             saved
                 .slots
                 .extend(indexes.map(|index| shard.save(index as u32)));
@@ -66,7 +66,7 @@ impl SavedSessionTable {
         self.free
             .iter()
             .rev()
-            .for_each(|&index| shards[index as usize % LATENCY_BUCKETS % count].free(index));
+            .for_each(|&index| shards[index as usize % BUCKETS % count].free(index));
         for &(lane, id, owner) in &self.bound {
             shards[id.bucket() % count].bind(LaneId(lane), id, owner);
         }

@@ -1,6 +1,6 @@
 //! The arrays that a shard's sessions lie in. An index is a slot and a bucket, as in [`SessionId`].
 
-use embarcadero_protocol::{LATENCY_BUCKETS, Order, SessionId};
+use embarcadero_protocol::{BUCKETS, Order, SessionId};
 use prefetch_index::prefetch_index;
 
 use crate::session::{ColdSessionState, HotSessionState, SessionSlotStatus};
@@ -8,8 +8,8 @@ use crate::session::{ColdSessionState, HotSessionState, SessionSlotStatus};
 pub struct SessionSlots {
     /// Not one array: once glibc has freed a block that large, as each snapshot would have it do, it keeps
     /// twice as much free memory from the kernel.
-    hot: [Vec<HotSessionState>; LATENCY_BUCKETS],
-    rest: [Vec<ColdSessionState>; LATENCY_BUCKETS],
+    hot: [Vec<HotSessionState>; BUCKETS],
+    rest: [Vec<ColdSessionState>; BUCKETS],
     /// For each slot, a bit for each bucket in which its session's early batches wait for their turn.
     waits: Vec<u64>,
     /// No session so far has had an order in which they do not.
@@ -35,12 +35,11 @@ impl SessionSlots {
 
     /// One more than the highest index in use, or a little more.
     pub fn end(&self) -> u32 {
-        (self.waits.len() * LATENCY_BUCKETS) as u32
+        (self.waits.len() * BUCKETS) as u32
     }
 
     pub fn is_taken(&self, index: u32) -> bool {
-        let slot =
-            self.rest[index as usize % LATENCY_BUCKETS].get(index as usize / LATENCY_BUCKETS);
+        let slot = self.rest[index as usize % BUCKETS].get(index as usize / BUCKETS);
         slot.is_some_and(|session| session.status != SessionSlotStatus::Free)
     }
 
@@ -67,11 +66,11 @@ impl SessionSlots {
     }
 
     pub fn hot(&self, index: u32) -> &HotSessionState {
-        &self.hot[index as usize % LATENCY_BUCKETS][index as usize / LATENCY_BUCKETS]
+        &self.hot[index as usize % BUCKETS][index as usize / BUCKETS]
     }
 
     pub fn session(&self, index: u32) -> &ColdSessionState {
-        &self.rest[index as usize % LATENCY_BUCKETS][index as usize / LATENCY_BUCKETS]
+        &self.rest[index as usize % BUCKETS][index as usize / BUCKETS]
     }
 
     pub fn session_mut(&mut self, index: u32) -> &mut ColdSessionState {
@@ -79,8 +78,8 @@ impl SessionSlots {
     }
 
     pub fn both_mut(&mut self, index: u32) -> (&mut HotSessionState, &mut ColdSessionState) {
-        let bucket = index as usize % LATENCY_BUCKETS;
-        let slot = index as usize / LATENCY_BUCKETS;
+        let bucket = index as usize % BUCKETS;
+        let slot = index as usize / BUCKETS;
         (&mut self.hot[bucket][slot], &mut self.rest[bucket][slot])
     }
 
@@ -100,8 +99,8 @@ impl SessionSlots {
 
     /// Makes sure that a slot exists, for a session of this order.
     pub fn reach(&mut self, index: u32, order: Order) {
-        let bucket = index as usize % LATENCY_BUCKETS;
-        let slots = index as usize / LATENCY_BUCKETS + 1;
+        let bucket = index as usize % BUCKETS;
+        let slots = index as usize / BUCKETS + 1;
         if self.len(bucket) < slots {
             self.hot[bucket].resize(
                 slots,

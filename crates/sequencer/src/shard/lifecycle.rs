@@ -1,8 +1,8 @@
 //! How sessions begin and end.
 
 use embarcadero_protocol::{
-    ClientIdentity, ClientSeq, Counter, Entry, GapCause, HeaderId, LATENCY_BUCKETS, LaneId,
-    OpenHeader, Order, Refusal, SessionEndCause, SessionId, Verdict,
+    BUCKETS, ClientIdentity, ClientSeq, Counter, Entry, GapCause, HeaderId, LaneId, OpenHeader,
+    Order, Refusal, SessionEndCause, SessionId, Verdict,
 };
 
 use super::ShardInputHandler;
@@ -31,7 +31,7 @@ impl<E: ShardOutput> ShardInputHandler<'_, E> {
 
     /// Ends the sessions of a lane's dead owners. Says whether there was room for them all.
     pub(super) fn vacate(&mut self, lane: LaneId, generation: u32) -> bool {
-        for bucket in 0..LATENCY_BUCKETS {
+        for bucket in 0..BUCKETS {
             if let Some((index, owner)) = self.sessions.bound_to(lane, bucket)
                 && generation.wrapping_sub(owner) as i32 >= 0
             {

@@ -4,8 +4,8 @@ use embarcadero_io::net::FramedSocket;
 use embarcadero_protocol::records::RecordIter;
 use embarcadero_protocol::wire::{BrokerFrame, ClientFrame, TrailingBytes};
 use embarcadero_protocol::{
-    AppendConditions, BatchFingerprint, BatchHeader, Checkpoint, ClientIdentity, ClientPolicy,
-    ClientSeq, Error, ErrorCode, LATENCY_BUCKETS, LaneRequest, Refusal, Result, SessionId,
+    AppendConditions, BUCKETS, BatchFingerprint, BatchHeader, Checkpoint, ClientIdentity,
+    ClientPolicy, ClientSeq, Error, ErrorCode, LaneRequest, Refusal, Result, SessionId,
     SessionTerms, Verdict, crc32c, crc32c_append,
 };
 
@@ -84,10 +84,10 @@ impl Publishing {
                 replaces,
                 ..
             } => {
-                let bucket = origin.client().map_or(
-                    connection as usize % LATENCY_BUCKETS,
-                    ClientIdentity::bucket_of,
-                ) as u8;
+                let bucket = origin
+                    .client()
+                    .map_or(connection as usize % BUCKETS, ClientIdentity::bucket_of)
+                    as u8;
                 let terms = SessionTerms {
                     order,
                     window,

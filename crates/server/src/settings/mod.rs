@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use committee::{MemberAddressTable, MemberNameList, MemberNameSetting};
 use embarcadero_io::IoBackend;
-use embarcadero_protocol::{ClientPolicy, Error, LATENCY_BUCKETS, MonotonicTime, Result, StreamId};
+use embarcadero_protocol::{BUCKETS, ClientPolicy, Error, MonotonicTime, Result, StreamId};
 use embarcadero_sequencer::SequencerLimits;
 use embarcadero_shm::{Coherence, RegionGeometry};
 use value::{AbsolutePath, BoundedCount, CoreList, FileMode, OrOff, SettingValue, SizeInBytes};
@@ -83,7 +83,7 @@ settings! {
     /// Agents that drain lanes.
     "sequencer.collectors" collectors: Option<BoundedCount<1, 8>> = "auto";
     /// Agents that order sessions.
-    "sequencer.shards" shards: Option<BoundedCount<1, { LATENCY_BUCKETS as u32 }>> = "auto";
+    "sequencer.shards" shards: Option<BoundedCount<1, { BUCKETS as u32 }>> = "auto";
     /// The cores to pin agents to. "auto" takes the highest that are allowed.
     "sequencer.cores" cores: Option<CoreList> = "auto";
     /// Checks every entry against a plain model, at a large cost in speed.
