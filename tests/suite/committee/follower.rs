@@ -249,16 +249,10 @@ fn history_is_known_by_its_incarnation_even_after_retention_has_removed_the_entr
         });
         peer
     };
-    assert!(ask(Some(incarnation + 1)).final_error().contains("REWOUND"));
-    assert!(ask(Some(0)).final_error().contains("TRIMMED"));
-    // Release 0.1 sends no incarnation, and exits on an error of this code.
-    let refusal = ask(None).final_error();
-    assert!(
-        refusal.contains("INVALID") && refusal.contains("upgrade this follower"),
-        "{refusal}"
-    );
+    assert!(ask(incarnation + 1).final_error().contains("REWOUND"));
+    assert!(ask(0).final_error().contains("TRIMMED"));
 
-    let mut peer = ask(Some(incarnation));
+    let mut peer = ask(incarnation);
     let frame = peer.next();
     assert!(
         matches!(frame, Some(BrokerFrame::Entries { after: its, .. }) if its == after),

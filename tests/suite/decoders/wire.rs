@@ -288,8 +288,8 @@ pub fn clients(bytes: &[u8]) {
             max_window: 9,
             resend_after: 1 << 26,
             actor: "",
-            needs_token: Some(false),
-            lineage: None,
+            needs_token: false,
+            incarnation_history: &[],
         },
         BrokerFrame::Pulse {
             heartbeat: 1,

@@ -101,21 +101,6 @@ impl<'a, A: WireField<'a>, B: WireField<'a>> WireField<'a> for (A, B) {
     }
 }
 
-/// A last field that earlier releases do not send.
-impl<'a, T: WireField<'a>> WireField<'a> for Option<T> {
-    fn put(self, out: &mut Vec<u8>) -> &'a [u8] {
-        self.map_or(&[], |value| value.put(out))
-    }
-
-    fn take(input: &mut &'a [u8]) -> Option<Self> {
-        if input.is_empty() {
-            Some(None)
-        } else {
-            T::take(input).map(Some)
-        }
-    }
-}
-
 impl<'a> WireField<'a> for &'a [u8] {
     fn put(self, out: &mut Vec<u8>) -> &'a [u8] {
         u16::try_from(self.len())

@@ -145,7 +145,7 @@ frames! {
         7 Read { scope: ReadScope, start: ReadStart, end: u64, durable: bool, reliable: bool, events: bool }
         8 Relax { relaxed: bool }
         9 Call { json: TrailingBytes<'a> }
-        10 Copy { after: u64, time: LogTime, durable: bool, may_seed: bool, incarnation: Option<u64> }
+        10 Copy { after: u64, time: LogTime, durable: bool, may_seed: bool, incarnation: u64 }
         11 Member { magic: u32 }
     }
 }
@@ -175,7 +175,7 @@ frames! {
         128 Welcome {
             version: u16, log: u128, incarnation: u64, survivor: u64, is_exact: bool, journal: bool,
             max_record: u32, max_window: u16, resend_after: u64, actor: &'a str,
-            needs_token: Option<bool>, lineage: Option<&'a [u8]>,
+            needs_token: bool, incarnation_history: &'a [u8],
         }
         129 Error { json: TrailingBytes<'a> }
         130 Pulse { heartbeat: u64, durable: u64 }

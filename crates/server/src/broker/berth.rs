@@ -159,8 +159,8 @@ impl Berth {
             max_record,
             max_window,
             actor,
-            needs_token: Some(needs_token),
-            lineage: Some(&self.lineage),
+            needs_token,
+            incarnation_history: &self.lineage,
         }
     }
 }

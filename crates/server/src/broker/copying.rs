@@ -29,10 +29,10 @@ const HELPING: usize = 1 << 20;
 #[derive(Clone, Copy)]
 pub struct Order {
     /// The last entry that the peer has, its timestamp, and the incarnation that wrote it. That is
-    /// zero if the peer does not know it, and `None` only from release 0.1.
+    /// zero if the peer does not know it.
     pub after: u64,
     pub time: LogTime,
-    pub incarnation: Option<u64>,
+    pub incarnation: u64,
     pub durable: bool,
     /// Whether it would start over from a snapshot, if retention has removed what it lacks.
     pub may_seed: bool,
@@ -158,7 +158,7 @@ impl Copier {
         } = self.order;
         if after > 0 {
             let another = || diverged(after, "and the log has another in its place");
-            let incarnations = incarnation
+            let incarnations = Some(incarnation)
                 .filter(|&it| it != 0)
                 .zip(self.incarnation_of(after)?);
             if incarnations.is_some_and(|(theirs, ours)| theirs != ours) {
@@ -265,12 +265,7 @@ impl Copier {
 impl Copying {
     pub fn begin(order: Order, berth: &Berth, commons: &BrokerContext) -> Result<Self> {
         let committed = berth.region.active_slot().committed();
-        if order.incarnation.is_none() {
-            return Err(Error::invalid(
-                "upgrade this follower: release 0.1 would lose the log's cursors, and serve it without tokens",
-            )
-            .with_help("start the current release's `embarcadero follow` on the same directory"));
-        } else if !berth.policy.has_journal {
+        if !berth.policy.has_journal {
             return Err(embarcadero_protocol::admin::no_journal(
                 "it cannot be copied",
             ));

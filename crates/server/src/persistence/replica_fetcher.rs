@@ -151,7 +151,7 @@ impl ReplicaFetcher {
                             time: end.time,
                             durable,
                             may_seed,
-                            incarnation: Some(incarnation.unwrap_or(0)),
+                            incarnation: incarnation.unwrap_or(0),
                         },
                     );
                 }

@@ -65,13 +65,13 @@ impl BrokerPool {
             resend_after,
             actor,
             needs_token,
-            lineage,
+            incarnation_history,
             ..
         } = self.decode_frame(index, frame)
         else {
             return self.disconnect(index, stranger(), now);
         };
-        let lineage = wire::decode_incarnation_history(lineage.unwrap_or_default());
+        let lineage = wire::decode_incarnation_history(incarnation_history);
         self.actor = actor.into();
         let served_log = self.remote.expected_log.as_ref();
         let is_admitted = served_log.is_none_or(|it| it.lock().admit(index, log, journal));
@@ -108,8 +108,7 @@ impl BrokerPool {
             max_window: max_window.max(1),
             resend_after,
             has_journal: journal,
-            // A broker that does not say is known to serve without a token only if it has just done so.
-            needs_tokens: needs_token.unwrap_or(!self.remote.token.is_empty()),
+            needs_tokens: needs_token,
             ..ClientPolicy::default()
         };
         *self.remote.policy.lock() = self.policy;
