@@ -1,51 +1,61 @@
-//! The hold buffer: batches that arrived before their turn, in fixed arrays.
+//! The hold buffer: early batches that wait for the gap before them to be filled.
 //!
-//! A held batch is on two lists. Its session's is sorted by `client_seq`, for releasing. Its lane's
-//! is in order of arrival, for finding the one that pins the lane's tail. None of this is in the
-//! log: a held batch has no entry yet, and is still in its lane.
+//! A held batch is on two lists. Its session's list is sorted by `client_seq`, for releasing batches
+//! in order. Its lane's list is in order of arrival, for finding the batch that keeps the lane's
+//! oldest space from being reused. All memory is allocated at the start. None of this state is in
+//! the log: a held batch has no entry yet, and is still in its lane.
 
 use std::time::Duration;
 
 use embarcadero_protocol::{BatchHeader, LaneId, MonotonicTime, SessionId};
 
-use crate::SequencerLimits;
+use crate::limits::SequencerLimits;
 use crate::sorted_lists::{ListNodeId, SortedList, SortedListArena};
 use crate::timer_heap::TimerHeap;
 
-/// A session that holds something.
+/// The held batches and the timers of one session that is waiting for a missing batch.
 #[derive(Clone, Copy)]
 pub struct GapState {
     pub session: SessionId,
-    /// Order 5: when it is invalidated. Order 4: no batch has been held too long before this.
+    /// In Order 5, the time at which the session is invalidated. In Order 4, the earliest time at
+    /// which a batch can have been held too long.
     pub deadline: MonotonicTime,
+    /// The time of the next retry request.
     pub retry_at: MonotonicTime,
+    /// The interval before the next retry request.
     pub backoff: Duration,
-    pub len: u32,
+    /// The number of held batches.
+    pub held: u32,
     batches: SortedList,
 }
 
-/// A stall's place in the buffer.
+/// The index of a [`GapState`] in its hold buffer.
 pub type GapStateId = u32;
 
+/// A batch in the hold buffer.
 #[derive(Clone, Copy)]
 pub struct HeldBatch {
     pub batch: BatchHeader,
+    /// The time at which the batch was put in the buffer.
     pub since: MonotonicTime,
-    older: Option<ListNodeId>,
-    newer: Option<ListNodeId>,
+    older_in_lane: Option<ListNodeId>,
+    newer_in_lane: Option<ListNodeId>,
 }
 
+/// The two ends of the list of one lane's held batches.
 #[derive(Clone, Copy, Default)]
 struct LaneHoldList {
     oldest: Option<ListNodeId>,
     newest: Option<ListNodeId>,
 }
 
+/// The early batches of one shard's sessions.
 pub struct HoldBuffer {
     batches: SortedListArena<HeldBatch>,
     lanes: Box<[LaneHoldList]>,
-    stalls: Vec<GapState>,
-    free_stalls: Vec<GapStateId>,
+    gaps: Vec<GapState>,
+    free_gaps: Vec<GapStateId>,
+    /// One timer for each gap, keyed by its [`GapStateId`].
     timers: TimerHeap,
 }
 
@@ -55,100 +65,99 @@ impl HoldBuffer {
         Self {
             batches: SortedListArena::new(capacity),
             lanes: vec![LaneHoldList::default(); limits.lanes.into()].into(),
-            stalls: Vec::with_capacity(capacity as usize),
-            free_stalls: Vec::with_capacity(capacity as usize),
+            gaps: Vec::with_capacity(capacity as usize),
+            free_gaps: Vec::with_capacity(capacity as usize),
             timers: TimerHeap::new(capacity),
         }
     }
 
+    #[inline]
     pub fn has_room(&self) -> bool {
         self.batches.has_room()
     }
 
-    /// The sessions that have a stall, roughly by their next timer.
+    /// The sessions that have held batches, roughly in the order of their next timers.
     pub fn sessions(&self) -> impl Iterator<Item = SessionId> {
-        self.timers
-            .keys()
-            .map(|stall| self.stalls[stall as usize].session)
+        self.timers.keys().map(|id| self.gap(id).session)
     }
 
-    /// Begins a stall. It has no timer until it is [`schedule`](Self::schedule)d.
-    pub fn begin(&mut self, session: SessionId) -> GapStateId {
+    /// Creates the state for a session's gap. The gap has no timer until the first call of
+    /// [`reschedule`](Self::reschedule).
+    pub fn begin_gap(&mut self, session: SessionId) -> GapStateId {
         let never = MonotonicTime(u64::MAX);
-        let backoff = Duration::ZERO;
-        let stall = GapState {
+        let gap = GapState {
             session,
             deadline: never,
             retry_at: never,
-            backoff,
-            len: 0,
+            backoff: Duration::ZERO,
+            held: 0,
             batches: SortedList::EMPTY,
         };
-        match self.free_stalls.pop() {
-            Some(id) => {
-                self.stalls[id as usize] = stall;
-                id
-            }
-            None => {
-                self.stalls.push(stall);
-                self.stalls.len() as GapStateId - 1
-            }
+        if let Some(id) = self.free_gaps.pop() {
+            self.gaps[id as usize] = gap;
+            id
+        } else {
+            self.gaps.push(gap);
+            self.gaps.len() as GapStateId - 1
         }
     }
 
-    /// Ends a stall that holds nothing any more.
-    pub fn end(&mut self, id: GapStateId) {
-        debug_assert_eq!(self.stall(id).len, 0);
+    /// Frees the state of a gap that has no held batches left.
+    pub fn end_gap(&mut self, id: GapStateId) {
+        debug_assert_eq!(self.gap(id).held, 0);
         self.timers.cancel(id);
-        self.free_stalls.push(id);
+        self.free_gaps.push(id);
     }
 
-    pub fn stall(&self, id: GapStateId) -> &GapState {
-        &self.stalls[id as usize]
+    #[inline]
+    pub fn gap(&self, id: GapStateId) -> &GapState {
+        &self.gaps[id as usize]
     }
 
-    /// Changes a stall's times, and moves its timer to the earlier of them.
-    pub fn schedule(&mut self, id: GapStateId, change: impl FnOnce(&mut GapState)) {
-        let stall = &mut self.stalls[id as usize];
-        change(stall);
-        self.timers.set(id, stall.deadline.min(stall.retry_at));
+    /// Lets `change` set a gap's deadline and retry time, and moves its timer to the earlier one.
+    pub fn reschedule(&mut self, id: GapStateId, change: impl FnOnce(&mut GapState)) {
+        let gap = &mut self.gaps[id as usize];
+        change(gap);
+        self.timers.set(id, gap.deadline.min(gap.retry_at));
     }
 
-    pub fn due(&self, now: MonotonicTime) -> Option<GapStateId> {
+    /// The gap with the earliest timer, if that timer is due.
+    #[inline]
+    pub fn next_due(&self, now: MonotonicTime) -> Option<GapStateId> {
         self.timers.due(now)
     }
 
+    #[inline]
     pub fn contains(&self, id: GapStateId, client_seq: u64) -> bool {
-        let floor = self.batches.floor(self.stall(id).batches, client_seq);
+        let floor = self.batches.floor(self.gap(id).batches, client_seq);
         floor.is_some_and(|node| self.batches.key(node) == client_seq)
     }
 
+    /// The lowest `client_seq` among a gap's held batches.
+    #[inline]
     pub fn lowest(&self, id: GapStateId) -> Option<u64> {
-        self.stall(id)
-            .batches
-            .first()
-            .map(|node| self.batches.key(node))
+        let first = self.gap(id).batches.first()?;
+        Some(self.batches.key(first))
     }
 
-    /// A stall's batches, lowest first.
-    pub fn iter(&self, id: GapStateId) -> impl Iterator<Item = &HeldBatch> {
-        std::iter::successors(self.stall(id).batches.first(), |&node| {
-            self.batches.next(node)
-        })
-        .map(|node| self.batches.value(node))
+    /// A gap's held batches, lowest `client_seq` first.
+    pub fn batches(&self, id: GapStateId) -> impl Iterator<Item = &HeldBatch> {
+        let first = self.gap(id).batches.first();
+        std::iter::successors(first, |&node| self.batches.next(node))
+            .map(|node| self.batches.value(node))
     }
 
-    /// The batch that has been held longest in a lane.
+    /// The batch that has been held longest among those of a lane.
     #[inline]
     pub fn oldest_in(&self, lane: LaneId) -> Option<&BatchHeader> {
-        self.lanes[lane.index()]
-            .oldest
-            .map(|node| &self.batches.value(node).batch)
+        let oldest = self.lanes[lane.index()].oldest?;
+        Some(&self.batches.value(oldest).batch)
     }
 
-    /// A lane's batches must come in the lane's order, so that the oldest is the one that blocks it.
+    /// Holds a batch. The batches of a lane must be inserted in the lane's order, so that the oldest
+    /// held batch is the one that blocks the lane.
     pub fn insert(&mut self, id: GapStateId, batch: BatchHeader, since: MonotonicTime) {
-        let stall = &mut self.stalls[id as usize];
+        let gap = &mut self.gaps[id as usize];
         let lane = &mut self.lanes[batch.source().lane.index()];
         debug_assert!(lane.newest.is_none_or(|newest| {
             let newest = self.batches.value(newest).batch.source().position;
@@ -157,43 +166,39 @@ impl HoldBuffer {
         let held = HeldBatch {
             batch,
             since,
-            older: lane.newest,
-            newer: None,
+            older_in_lane: lane.newest,
+            newer_in_lane: None,
         };
-        let floor = self.batches.floor(stall.batches, batch.client_seq().0);
+        let client_seq = batch.client_seq().0;
+        let floor = self.batches.floor(gap.batches, client_seq);
         let node = self
             .batches
-            .insert(&mut stall.batches, floor, batch.client_seq().0, held);
+            .insert(&mut gap.batches, floor, client_seq, held);
         match lane.newest.replace(node) {
-            Some(older) => self.batches.value_mut(older).newer = Some(node),
+            Some(older) => self.batches.value_mut(older).newer_in_lane = Some(node),
             None => lane.oldest = Some(node),
         }
-        stall.len += 1;
+        gap.held += 1;
     }
 
-    /// Takes out a stall's lowest batch from `client_seq` up.
+    /// Removes a gap's lowest held batch whose number is at least `client_seq`.
     pub fn take_from(&mut self, id: GapStateId, client_seq: u64) -> Option<BatchHeader> {
-        let stall = &mut self.stalls[id as usize];
+        let gap = &mut self.gaps[id as usize];
         let below = self
             .batches
-            .floor(stall.batches, client_seq.saturating_sub(1));
-        let node = self.batches.after(stall.batches, below)?;
-        let HeldBatch {
-            batch,
-            older,
-            newer,
-            ..
-        } = self.batches.remove(&mut stall.batches, node);
-        let lane = &mut self.lanes[batch.source().lane.index()];
-        match older {
-            Some(older) => self.batches.value_mut(older).newer = newer,
-            None => lane.oldest = newer,
+            .floor(gap.batches, client_seq.saturating_sub(1));
+        let node = self.batches.after(gap.batches, below)?;
+        let held = self.batches.remove(&mut gap.batches, node);
+        let lane = &mut self.lanes[held.batch.source().lane.index()];
+        match held.older_in_lane {
+            Some(older) => self.batches.value_mut(older).newer_in_lane = held.newer_in_lane,
+            None => lane.oldest = held.newer_in_lane,
         }
-        match newer {
-            Some(newer) => self.batches.value_mut(newer).older = older,
-            None => lane.newest = older,
+        match held.newer_in_lane {
+            Some(newer) => self.batches.value_mut(newer).older_in_lane = held.older_in_lane,
+            None => lane.newest = held.older_in_lane,
         }
-        stall.len -= 1;
-        Some(batch)
+        gap.held -= 1;
+        Some(held.batch)
     }
 }

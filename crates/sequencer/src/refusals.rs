@@ -1,104 +1,108 @@
-//! The batches that the streams' rules have not appended.
+//! Remembers the batches that the stream rules refused.
 //!
-//! Shards run ahead of those rules and never hear of a refusal. So this remembers refusals, and corrects
-//! what a shard says about a batch that it took for committed.
+//! Shards run ahead of the stream rules and never learn of a refusal, so a shard takes every batch
+//! that it passed on for committed. [`RefusalHistory::correct`] fixes the entries that a shard
+//! produces on that assumption.
 
 use std::collections::{HashMap, VecDeque};
 
 use embarcadero_protocol::{BUCKETS, BatchHeader, ClientSeq, Entry, Refusal, SessionId, Verdict};
 use serde::{Deserialize, Serialize};
 
-use crate::SequencerLimits;
+use crate::limits::SequencerLimits;
 
-/// Refusals that can be repeated. A resend of an older one is answered `Forgotten`.
-pub(super) const KEPT: usize = 1 << 16;
+/// The number of recent refusals that can be repeated. A resend of an older refused batch gets the
+/// verdict `Forgotten`.
+pub(crate) const MAX_REMEMBERED_REFUSALS: usize = 1 << 16;
 
-/// What refusals have done to one session.
+/// The lasting effects of refusals on one session.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct SessionRefusalState {
+pub(crate) struct SessionRefusalState {
     /// The refused batch after which the session commits nothing, or zero.
     pub stopped_at: u64,
-    /// The highest number whose refusal is forgotten.
-    horizon: u64,
-    /// Whether the session is among [`RefusalHistory::stopped`].
-    counted: bool,
+    /// The highest `client_seq` whose refusal has been forgotten.
+    forgotten_through: u64,
+    /// True if [`RefusalHistory::stopped_sessions`] counts this session.
+    is_counted: bool,
 }
 
-pub(super) struct RefusalHistory {
-    /// For each session slot, the id and the [`SessionRefusalState`] of the last session there that had one. Plain
-    /// words, so that the array costs no memory until it is written.
-    scars: Vec<[u64; 4]>,
-    /// Live sessions that have stopped. While there is none, a batch needs no look at `scars`.
-    stopped: u32,
+/// The recent refusals of all sessions, and the sessions that have stopped at a refusal.
+pub(crate) struct RefusalHistory {
+    /// For each session index, the id of the last session there that had a refusal, followed by its
+    /// [`SessionRefusalState`]. Plain words are allocated as zero pages, which use no memory until
+    /// they are written.
+    session_states: Vec<[u64; 4]>,
+    /// The number of live sessions that have stopped. While this is zero, a batch needs no lookup
+    /// in `session_states`.
+    stopped_sessions: u32,
     recent: HashMap<(SessionId, ClientSeq), Refusal>,
-    order: VecDeque<(SessionId, ClientSeq)>,
+    /// The keys of `recent`, oldest first.
+    recent_order: VecDeque<(SessionId, ClientSeq)>,
 }
 
-/// As a snapshot stores them.
+/// A [`RefusalHistory`] as a snapshot stores it.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct SavedRefusals {
-    pub scars: Vec<(SessionId, SessionRefusalState)>,
+pub(crate) struct SavedRefusalHistory {
+    pub session_states: Vec<(SessionId, SessionRefusalState)>,
     /// Oldest first.
     pub recent: Vec<(SessionId, ClientSeq, Refusal)>,
 }
 
 impl RefusalHistory {
-    /// With all the memory that it will need.
-    pub fn restore(limits: &SequencerLimits, saved: &SavedRefusals) -> Self {
-        let mut refusals = Self {
-            scars: vec![[0; 4]; limits.bucket_slots() * BUCKETS],
-            stopped: 0,
+    /// Restores a saved history, and reserves all the memory that it will need.
+    pub fn restore(limits: &SequencerLimits, saved: &SavedRefusalHistory) -> Self {
+        let mut history = Self {
+            session_states: vec![[0; 4]; limits.bucket_slots() * BUCKETS],
+            stopped_sessions: 0,
             // At half load or less, the table clears its tombstones in place and never grows.
-            recent: HashMap::with_capacity(2 * KEPT + 2),
-            order: VecDeque::with_capacity(KEPT),
+            recent: HashMap::with_capacity(2 * MAX_REMEMBERED_REFUSALS + 2),
+            recent_order: VecDeque::with_capacity(MAX_REMEMBERED_REFUSALS),
         };
-        for &(session, scar) in &saved.scars {
-            refusals.stopped += u32::from(scar.counted);
-            refusals.set_scar(session, scar);
+        for &(session, state) in &saved.session_states {
+            history.stopped_sessions += u32::from(state.is_counted);
+            history.set_state(session, state);
         }
         for &(session, client_seq, refusal) in &saved.recent {
-            refusals.recent.insert((session, client_seq), refusal);
-            refusals.order.push_back((session, client_seq));
+            history.recent.insert((session, client_seq), refusal);
+            history.recent_order.push_back((session, client_seq));
         }
-        refusals
+        history
     }
 
-    pub fn save(&self) -> SavedRefusals {
-        // Reading the array would fault all of it in.
-        let scars = if self.order.is_empty() {
-            &[]
-        } else {
-            &self.scars[..]
-        };
-        let scarred = scars
-            .iter()
-            .filter(|scar| scar[0] != 0)
-            .map(|scar| SessionId(scar[0]));
-        let recent = self
-            .order
-            .iter()
-            .filter_map(|key| Some((key.0, key.1, *self.recent.get(key)?)));
-        SavedRefusals {
-            scars: scarred
-                .map(|session| (session, self.scar(session)))
-                .collect(),
-            recent: recent.collect(),
+    pub fn save(&self) -> SavedRefusalHistory {
+        let mut saved = SavedRefusalHistory::default();
+        // Without any refusal the array is untouched, and reading it would fault all of it in.
+        if self.recent_order.is_empty() {
+            return saved;
         }
+        for &[id, ..] in &self.session_states {
+            if id != 0 {
+                let session = SessionId(id);
+                saved.session_states.push((session, self.state(session)));
+            }
+        }
+        for &(session, client_seq) in &self.recent_order {
+            if let Some(&refusal) = self.recent.get(&(session, client_seq)) {
+                saved.recent.push((session, client_seq, refusal));
+            }
+        }
+        saved
     }
 
-    /// Whether any live session has stopped at a refusal.
+    /// True if any live session has stopped at a refusal.
     #[inline]
-    pub fn have_stopped_any(&self) -> bool {
-        self.stopped > 0
+    pub fn has_any_stopped(&self) -> bool {
+        self.stopped_sessions > 0
     }
 
+    /// True if the session has stopped at a refusal.
     #[inline]
-    pub fn have_stopped(&self, session: SessionId) -> bool {
-        self.have_stopped_any() && self.scar(session).stopped_at > 0
+    pub fn has_stopped(&self, session: SessionId) -> bool {
+        self.has_any_stopped() && self.state(session).stopped_at > 0
     }
 
-    /// Corrects a shard's entry.
-    pub fn amend(&self, mut entry: Entry) -> Entry {
+    /// Corrects an entry of a shard's for the refusals that the shard does not know of.
+    pub fn correct(&self, mut entry: Entry) -> Entry {
         if self.recent.is_empty() {
             return entry;
         }
@@ -106,61 +110,54 @@ impl RefusalHistory {
             Entry::Answered {
                 session,
                 client_seq,
-                verdict: verdict @ Verdict::Duplicate,
+                verdict,
                 ..
-            } => {
-                if let Some(&refusal) = self.recent.get(&(*session, *client_seq)) {
-                    *verdict = Verdict::Refused(refusal, ClientSeq(0));
-                } else if client_seq.0 <= self.scar(*session).horizon {
-                    *verdict = Verdict::Forgotten;
+            } => match verdict {
+                Verdict::Duplicate => {
+                    if let Some(&refusal) = self.recent.get(&(*session, *client_seq)) {
+                        *verdict = Verdict::Refused(refusal, ClientSeq(0));
+                    } else if client_seq.0 <= self.state(*session).forgotten_through {
+                        *verdict = Verdict::Forgotten;
+                    }
                 }
-            }
-            Entry::Answered {
-                session,
-                verdict: Verdict::Refused(_, last),
-                ..
-            }
-            | Entry::Answered {
-                session,
-                client_seq: last,
-                verdict: Verdict::NameTaken(_),
-                ..
-            }
-            | Entry::Ended { session, last, .. } => *last = self.reached(*session, *last),
+                Verdict::Refused(_, last) => *last = self.last_effective_seq(*session, *last),
+                Verdict::NameTaken(_) => {
+                    *client_seq = self.last_effective_seq(*session, *client_seq)
+                }
+                _ => {}
+            },
+            Entry::Ended { session, last, .. } => *last = self.last_effective_seq(*session, *last),
             Entry::Opened {
                 session, previous, ..
             } => {
-                let earlier = SessionId::new(session.index() as u32, session.generation() - 1);
-                *previous = self.reached(earlier, *previous);
+                let previous_session =
+                    SessionId::new(session.index() as u32, session.generation() - 1);
+                *previous = self.last_effective_seq(previous_session, *previous);
             }
             _ => {}
         }
         entry
     }
 
-    /// How far a session really got, given how far its shard took it.
-    pub fn reached(&self, session: SessionId, last: ClientSeq) -> ClientSeq {
-        match self.scar(session).stopped_at {
+    /// Lowers `last`, the session's last batch according to its shard, to the batch before the
+    /// refusal at which the session stopped.
+    pub fn last_effective_seq(&self, session: SessionId, last: ClientSeq) -> ClientSeq {
+        match self.state(session).stopped_at {
             0 => last,
             stopped_at => last.min(ClientSeq(stopped_at - 1)),
         }
     }
 
-    /// Folds in one entry.
+    /// Applies one entry of the log.
     pub fn apply(&mut self, entry: &Entry) {
-        match entry {
-            Entry::Refused { batch, refusal } => self.remember(batch, *refusal),
-            Entry::Ended { session, cause, .. } if self.stopped > 0 && cause.is_final() => {
-                let scar = self.scar(*session);
-                if scar.counted {
-                    self.stopped -= 1;
-                    self.set_scar(
-                        *session,
-                        SessionRefusalState {
-                            counted: false,
-                            ..scar
-                        },
-                    );
+        match *entry {
+            Entry::Refused { ref batch, refusal } => self.remember(batch, refusal),
+            Entry::Ended { session, cause, .. } if self.has_any_stopped() && cause.is_final() => {
+                let mut state = self.state(session);
+                if state.is_counted {
+                    state.is_counted = false;
+                    self.stopped_sessions -= 1;
+                    self.set_state(session, state);
                 }
             }
             _ => {}
@@ -168,60 +165,61 @@ impl RefusalHistory {
     }
 
     fn remember(&mut self, batch: &BatchHeader, refusal: Refusal) {
-        let mut scar = self.scar(batch.session());
+        let mut state = self.state(batch.session());
         if batch.has_any_flag(BatchHeader::STOP_ON_REFUSAL)
             && refusal.is_from_stream_rules()
-            && scar.stopped_at == 0
+            && state.stopped_at == 0
         {
-            scar = SessionRefusalState {
-                stopped_at: batch.client_seq().0,
-                counted: true,
-                ..scar
-            };
-            self.stopped += 1;
+            state.stopped_at = batch.client_seq().0;
+            state.is_counted = true;
+            self.stopped_sessions += 1;
         }
-        self.set_scar(batch.session(), scar);
-        if self.order.len() == KEPT
-            && let Some((session, client_seq)) = self.order.pop_front()
-        {
-            self.recent.remove(&(session, client_seq));
-            if self.scars[session.index()][0] == session.0 {
-                let scar = self.scar(session);
-                self.set_scar(
-                    session,
-                    SessionRefusalState {
-                        horizon: scar.horizon.max(client_seq.0),
-                        ..scar
-                    },
-                );
-            }
+        self.set_state(batch.session(), state);
+        if self.recent_order.len() == MAX_REMEMBERED_REFUSALS {
+            self.forget_oldest();
         }
-        self.recent
-            .insert((batch.session(), batch.client_seq()), refusal);
-        self.order.push_back((batch.session(), batch.client_seq()));
+        let key = (batch.session(), batch.client_seq());
+        self.recent.insert(key, refusal);
+        self.recent_order.push_back(key);
     }
 
-    fn scar(&self, session: SessionId) -> SessionRefusalState {
-        match self.scars.get(session.index()) {
-            Some(&[id, stopped_at, horizon, counted]) if id == session.0 => SessionRefusalState {
-                stopped_at,
-                horizon,
-                counted: counted != 0,
-            },
+    fn forget_oldest(&mut self) {
+        let Some((session, client_seq)) = self.recent_order.pop_front() else {
+            return;
+        };
+        self.recent.remove(&(session, client_seq));
+        let [latest_in_slot, ..] = self.session_states[session.index()];
+        if latest_in_slot == session.0 {
+            let mut state = self.state(session);
+            state.forgotten_through = state.forgotten_through.max(client_seq.0);
+            self.set_state(session, state);
+        }
+    }
+
+    #[inline]
+    fn state(&self, session: SessionId) -> SessionRefusalState {
+        match self.session_states.get(session.index()) {
+            Some(&[id, stopped_at, forgotten_through, is_counted]) if id == session.0 => {
+                SessionRefusalState {
+                    stopped_at,
+                    forgotten_through,
+                    is_counted: is_counted != 0,
+                }
+            }
             _ => SessionRefusalState::default(),
         }
     }
 
-    fn set_scar(&mut self, session: SessionId, scar: SessionRefusalState) {
-        // A session may date from a time when `sessions.max` was higher.
-        if self.scars.len() <= session.index() {
-            self.scars.resize(session.index() + 1, [0; 4]);
+    fn set_state(&mut self, session: SessionId, state: SessionRefusalState) {
+        // The session may have been opened when `sessions.max` was higher.
+        if self.session_states.len() <= session.index() {
+            self.session_states.resize(session.index() + 1, [0; 4]);
         }
-        self.scars[session.index()] = [
+        self.session_states[session.index()] = [
             session.0,
-            scar.stopped_at,
-            scar.horizon,
-            scar.counted.into(),
+            state.stopped_at,
+            state.forgotten_through,
+            state.is_counted.into(),
         ];
     }
 }

@@ -21,15 +21,18 @@ impl SortedList {
         last_inserted: NIL,
     };
 
+    #[inline]
     pub fn is_empty(self) -> bool {
         self.head == NIL
     }
 
+    #[inline]
     pub fn first(self) -> Option<ListNodeId> {
         non_nil(self.head)
     }
 }
 
+/// One element of a list. A free node uses `next` for the list of free nodes.
 struct ListNode<T> {
     key: u64,
     previous: ListNodeId,
@@ -40,11 +43,13 @@ struct ListNode<T> {
 /// Stores the nodes of many [`SortedList`]s.
 pub struct SortedListArena<T> {
     nodes: Vec<ListNode<T>>,
+    /// The first free node.
     free: ListNodeId,
     len: u32,
     capacity: u32,
 }
 
+#[inline]
 fn non_nil(node: ListNodeId) -> Option<ListNodeId> {
     (node != NIL).then_some(node)
 }
@@ -98,7 +103,9 @@ impl<T: Copy> SortedListArena<T> {
         while self.key(node) > key {
             node = self.nodes[node as usize].previous;
         }
-        while let Some(next) = self.next(node).filter(|&next| self.key(next) <= key) {
+        while let Some(next) = self.next(node)
+            && self.key(next) <= key
+        {
             node = next;
         }
         Some(node)
@@ -116,7 +123,7 @@ impl<T: Copy> SortedListArena<T> {
         value: T,
     ) -> ListNodeId {
         let next = self.after(*list, floor).unwrap_or(NIL);
-        let cell = ListNode {
+        let new = ListNode {
             key,
             previous: floor.unwrap_or(NIL),
             next,
@@ -124,11 +131,12 @@ impl<T: Copy> SortedListArena<T> {
         };
         let node = match non_nil(self.free) {
             Some(node) => {
-                self.free = std::mem::replace(&mut self.nodes[node as usize], cell).next;
+                self.free = self.nodes[node as usize].next;
+                self.nodes[node as usize] = new;
                 node
             }
             None => {
-                self.nodes.push(cell);
+                self.nodes.push(new);
                 self.nodes.len() as ListNodeId - 1
             }
         };
@@ -150,7 +158,8 @@ impl<T: Copy> SortedListArena<T> {
         if list.last_inserted == node {
             list.last_inserted = if next == NIL { previous } else { next };
         }
-        self.nodes[node as usize].next = std::mem::replace(&mut self.free, node);
+        self.nodes[node as usize].next = self.free;
+        self.free = node;
         self.len -= 1;
         value
     }

@@ -1,6 +1,8 @@
-//! The streams' rules, which the GOI writer applies at commit, in this order: the session has not stopped,
-//! the stream exists, the actor is a member, the key is new, the stream ends where it is expected to, and
-//! the key has room. Only then are a batch's records numbered.
+//! The rules by which the GOI writer appends an ordered batch to its stream or refuses it.
+//!
+//! The rules are checked in this order: the session has not stopped at a refusal, the stream exists,
+//! the actor is a member, the idempotency key is new, the stream ends at the expected record, and
+//! there is room for the key. Only then are the batch's records numbered.
 
 use std::collections::TryReserveError;
 
@@ -10,137 +12,143 @@ use embarcadero_protocol::{
     Verdict,
 };
 
-use crate::SequencerLimits;
-use crate::refusals::{RefusalHistory, SavedRefusals};
+use crate::limits::SequencerLimits;
+use crate::refusals::{RefusalHistory, SavedRefusalHistory};
 use crate::streams::{IdempotencyKeyRow, IdempotencyKeyTable, IndexHash, StreamTable};
 
-/// The payloads of the headers that are being decided.
+/// Reads the payloads of the headers that are being decided.
 pub trait PayloadReader {
-    /// Fills `into` with a lane's bytes from `at` on.
-    fn read(&self, lane: LaneId, at: u64, into: &mut [u8]);
+    /// Fills `into` with the bytes of `lane` from `offset` on.
+    fn read(&self, lane: LaneId, offset: u64, into: &mut [u8]);
 }
 
-/// Where an entry goes in the log, and when.
+/// The sequence number and the log's age that an entry gets.
 #[derive(Clone, Copy, Debug)]
 pub struct EntryStamp {
-    /// Its number.
+    /// The entry's position in the log.
     pub seq: GlobalSeq,
-    /// The log's age at that entry.
+    /// The log's age at the entry.
     pub age: LogAge,
 }
 
-/// The streams with their keys, and the refusals that they have made.
+/// A batch's conditions as read from its payload, with the hash of its idempotency key.
+#[derive(Clone, Copy, Default)]
+struct FetchedConditions {
+    conditions: AppendConditions,
+    key_hash: IndexHash,
+}
+
+/// Decides whether batches and stream changes take effect, and owns the tables that this needs.
 pub struct StreamRules {
-    /// The streams.
+    /// The streams and their members.
     pub streams: StreamTable,
-    /// Their keys.
+    /// The live idempotency keys.
     pub keys: IdempotencyKeyTable,
-    pub(super) refusals: RefusalHistory,
+    pub(crate) refusals: RefusalHistory,
     limits: SequencerLimits,
-    /// What has been fetched for the run that is being judged.
-    fetched: Box<[(AppendConditions, IndexHash); Self::MAX_BATCHES]>,
+    /// Scratch space for [`decide_batches`](Self::decide_batches).
+    fetched: Box<[FetchedConditions; Self::MAX_BATCHES]>,
 }
 
 impl StreamRules {
-    /// The most batches that are judged at once.
+    /// The most batches that one call of [`decide_batches`](Self::decide_batches) takes.
     pub const MAX_BATCHES: usize = 64;
 
-    /// That of an empty log.
+    /// Creates the state of an empty log.
     pub fn new(limits: &SequencerLimits) -> Self {
-        Self::restore(limits, &SavedRefusals::default())
+        Self::restore(limits, &SavedRefusalHistory::default())
     }
 
-    pub(super) fn restore(limits: &SequencerLimits, saved: &SavedRefusals) -> Self {
+    pub(crate) fn restore(limits: &SequencerLimits, saved: &SavedRefusalHistory) -> Self {
         Self {
             streams: StreamTable::with_default_stream(0),
             keys: IdempotencyKeyTable::new(limits.key_ttl),
             refusals: RefusalHistory::restore(limits, saved),
             limits: *limits,
-            fetched: Box::new([Default::default(); _]),
+            fetched: Box::new([FetchedConditions::default(); Self::MAX_BATCHES]),
         }
     }
 
-    /// Reserves all the memory that it will need. Pages are touched only as they are used.
+    /// Reserves all the memory that the tables will need. Pages are touched only as they are used.
     pub fn reserve(&mut self) -> Result<(), TryReserveError> {
-        let SequencerLimits {
-            max_streams,
-            max_members,
-            max_keys,
-            ..
-        } = self.limits;
+        let limits = &self.limits;
         self.streams
-            .reserve(max_streams as usize, max_members as usize)?;
-        self.keys.reserve(max_keys as usize)
+            .reserve(limits.max_streams as usize, limits.max_members as usize)?;
+        self.keys.reserve(limits.max_keys as usize)
     }
 
-    /// How many batches at the start are from one lane for one stream, and need only their numbers.
+    /// The number of leading batches that no rule can refuse, and that come from one lane for one
+    /// stream. The caller can number those batches without reading their payloads.
     #[inline]
     pub fn unconditional_prefix(&self, batches: &[BatchHeader]) -> usize {
-        let is_plain = |first: &&BatchHeader| {
-            !first.has_any_flag(BatchHeader::CONDITION_FLAGS)
-                && self
-                    .streams
-                    .count(first.stream())
-                    .is_some_and(|it| !it.is_private())
-        };
-        let Some(first) = batches.first().filter(is_plain) else {
+        let Some(first) = batches.first() else {
             return 0;
         };
-        let alike = batches
+        if first.has_any_flag(BatchHeader::CONDITION_FLAGS) {
+            return 0;
+        }
+        let count = self.streams.count(first.stream());
+        if count.is_none_or(|count| count.is_private()) {
+            return 0;
+        }
+        let same_route = batches
             .iter()
             .take_while(|batch| batch.has_same_route(first));
-        if !self.refusals.have_stopped_any() {
-            alike.count()
-        } else {
-            alike
-                .take_while(|batch| !self.refusals.have_stopped(batch.session()))
+        if self.refusals.has_any_stopped() {
+            same_route
+                .take_while(|batch| !self.refusals.has_stopped(batch.session()))
                 .count()
+        } else {
+            same_route.count()
         }
     }
 
-    /// Numbers or refuses each of at most [`RUN`](Self::RUN) batches, whose entries begin at `stamp`.
+    /// Numbers or refuses each of at most [`MAX_BATCHES`](Self::MAX_BATCHES) batches, and passes
+    /// their entries to `emit`. The first entry gets `stamp`.
     ///
-    /// It goes over them several times, in loops so short that their cache misses overlap.
+    /// The work is split into three passes, each short enough for its cache misses to overlap.
     #[inline]
     pub fn decide_batches(
         &mut self,
         batches: &[BatchHeader],
         mut stamp: EntryStamp,
         payloads: &impl PayloadReader,
-        mut each: impl FnMut(Entry),
+        mut emit: impl FnMut(Entry),
     ) {
         self.keys.expire(stamp.age);
-        let fetched = &mut self.fetched[..batches.len()];
-        for (batch, (conditions, tag)) in batches.iter().zip(&mut *fetched) {
-            *conditions = conditions_of(batch, payloads);
-            *tag = conditions.key.map_or_else(IndexHash::default, |(key, _)| {
-                self.keys.hash(batch.stream(), &key)
-            });
+        let all_fetched = &mut self.fetched[..batches.len()];
+        for (batch, fetched) in batches.iter().zip(&mut *all_fetched) {
+            fetched.conditions = read_conditions(batch, payloads);
+            fetched.key_hash = match fetched.conditions.key {
+                Some((key, _)) => self.keys.hash(batch.stream(), &key),
+                None => IndexHash::default(),
+            };
         }
-        for (batch, &(_, tag)) in batches.iter().zip(&*fetched) {
+        // Load the table slots that the decisions will need into the cache.
+        for (batch, fetched) in batches.iter().zip(&*all_fetched) {
             std::hint::black_box(self.streams.count(batch.stream()));
-            self.keys.prefetch(tag);
+            self.keys.prefetch(fetched.key_hash);
         }
         for (at, &batch) in batches.iter().enumerate() {
-            each(
-                match self.append(&batch, self.fetched[at], stamp, payloads) {
-                    Ok(first) => Entry::Committed { batch, first },
-                    Err(refusal) => self.refuse(batch, refusal),
-                },
-            );
+            let entry = match self.try_append(&batch, self.fetched[at], stamp, payloads) {
+                Ok(first) => Entry::Committed { batch, first },
+                Err(refusal) => self.refuse(batch, refusal),
+            };
+            emit(entry);
             stamp.seq.0 += 1;
         }
     }
 
+    /// Appends a batch if the rules allow it, and returns the number of its first record.
     #[inline(always)]
-    fn append(
+    fn try_append(
         &mut self,
         batch: &BatchHeader,
-        (AppendConditions { expect, key }, tag): (AppendConditions, IndexHash),
-        EntryStamp { seq: entry, age }: EntryStamp,
+        fetched: FetchedConditions,
+        stamp: EntryStamp,
         payloads: &impl PayloadReader,
     ) -> Result<StreamSeq, Refusal> {
-        if self.refusals.have_stopped(batch.session()) {
+        if self.refusals.has_stopped(batch.session()) {
             return Err(Refusal::AfterRefusal);
         }
         let stream = batch.stream();
@@ -148,14 +156,14 @@ impl StreamRules {
         if count.is_private() && !self.is_from_member(batch, payloads) {
             return Err(Refusal::NotAMember);
         }
+        let AppendConditions { expect, key } = fetched.conditions;
         if let Some((key, fingerprint)) = key
-            && let Some(row) = self.keys.find(tag, stream, &key)
+            && let Some(row) = self.keys.find(fetched.key_hash, stream, &key)
         {
-            return Err(if row.fingerprint == fingerprint {
-                Refusal::Repeat(row.original)
-            } else {
-                Refusal::KeyReused
-            });
+            if row.fingerprint == fingerprint {
+                return Err(Refusal::Repeat(row.original));
+            }
+            return Err(Refusal::KeyReused);
         }
         if expect.is_some_and(|last| last != count.last()) {
             return Err(Refusal::Mismatch(count.last()));
@@ -165,16 +173,17 @@ impl StreamRules {
             if self.keys.live() >= self.limits.max_keys.into() {
                 return Err(Refusal::KeysFull);
             }
-            self.keys.insert(
-                tag,
-                IdempotencyKeyRow {
-                    stream,
-                    key,
-                    fingerprint,
-                    original: OriginalAppend { entry, first },
-                    age,
+            let row = IdempotencyKeyRow {
+                stream,
+                key,
+                fingerprint,
+                original: OriginalAppend {
+                    entry: stamp.seq,
+                    first,
                 },
-            );
+                age: stamp.age,
+            };
+            self.keys.insert(fetched.key_hash, row);
         }
         self.streams.set_count(stream, count);
         Ok(first)
@@ -188,39 +197,38 @@ impl StreamRules {
     }
 
     fn is_from_member(&self, batch: &BatchHeader, payloads: &impl PayloadReader) -> bool {
-        let start = &mut [0; ClientIdentity::MAX_LEN]
-            [..ClientIdentity::MAX_LEN.min(batch.payload().len as usize)];
+        let mut buffer = [0; ClientIdentity::MAX_LEN];
+        let start = &mut buffer[..ClientIdentity::MAX_LEN.min(batch.payload().len as usize)];
         payloads.read(batch.source().lane, batch.payload().offset, start);
         ClientIdentity::split(start)
             .is_some_and(|(_, actor, _)| self.streams.has_member(batch.stream(), actor))
     }
 
-    /// Takes any other entry of a shard's, and returns it as it goes in the log.
+    /// Decides on a shard's entry that is not a batch, and returns the entry that goes in the log.
     pub fn decide_entry(
         &mut self,
         entry: Entry,
         stamp: EntryStamp,
         payloads: &impl PayloadReader,
     ) -> Entry {
-        let Entry::StreamChanged(
-            change @ StreamChange {
-                source, payload, ..
-            },
-        ) = entry
-        else {
-            let entry = self.refusals.amend(entry);
-            self.refusals.apply(&entry);
-            return entry;
-        };
-        let bytes = &mut [0; StreamId::MAX_NAME][..StreamId::MAX_NAME.min(payload.len as usize)];
-        payloads.read(source.lane, payload.offset, bytes);
-        let text = str::from_utf8(bytes)
-            .ok()
-            .filter(|text| !text.is_empty() && payload.crc_matches(text.as_bytes()));
-        let verdict = match text
-            .ok_or(Refusal::Malformed)
-            .and_then(|text| self.target(&change, text))
-        {
+        if let Entry::StreamChanged(change) = entry {
+            return self.decide_change(change, stamp, payloads);
+        }
+        let entry = self.refusals.correct(entry);
+        self.refusals.apply(&entry);
+        entry
+    }
+
+    fn decide_change(
+        &mut self,
+        change: StreamChange,
+        stamp: EntryStamp,
+        payloads: &impl PayloadReader,
+    ) -> Entry {
+        let mut buffer = [0; StreamId::MAX_NAME];
+        let bytes = &mut buffer[..StreamId::MAX_NAME.min(change.payload.len as usize)];
+        payloads.read(change.source.lane, change.payload.offset, bytes);
+        let verdict = match self.check_change(&change, bytes) {
             Ok(Some(stream)) => {
                 let entry = Entry::StreamChanged(StreamChange { stream, ..change });
                 self.streams.apply(&entry, stamp.seq, bytes);
@@ -230,90 +238,101 @@ impl StreamRules {
             Err(refusal) => Verdict::Refused(refusal, ClientSeq(0)),
         };
         Entry::Answered {
-            source,
+            source: change.source,
             session: SessionId::NONE,
             client_seq: ClientSeq(0),
             verdict,
         }
     }
 
-    /// The stream that a change is to, or `None` if it is so already.
-    fn target(
+    /// The stream that a change applies to, or `None` if the change is already in effect.
+    fn check_change(
         &self,
-        &StreamChange { kind, stream, .. }: &StreamChange,
-        text: &str,
-    ) -> Result<Option<StreamId>, Refusal> {
-        let Self {
-            streams, limits, ..
-        } = self;
-        match kind {
-            _ if kind.creates() && streams.find(text).is_some() => Ok(None),
-            _ if kind.creates() && streams.next_id().0 > limits.max_streams => {
-                Err(Refusal::TableFull)
-            }
-            _ if kind.creates() => Ok(Some(streams.next_id())),
-            _ if !streams.count(stream).is_some_and(|it| it.is_private()) => {
-                Err(Refusal::UnknownStream)
-            }
-            _ if text.len() > ClientIdentity::MAX_ACTOR => Err(Refusal::Malformed),
-            StreamChangeKind::Grant if streams.has_member(stream, text) => Ok(None),
-            StreamChangeKind::Grant if streams.grants().len() >= limits.max_members as usize => {
-                Err(Refusal::TableFull)
-            }
-            StreamChangeKind::Revoke if streams.is_suspended(stream, text) => Ok(Some(stream)),
-            StreamChangeKind::Revoke if !streams.has_member(stream, text) => {
-                Err(Refusal::NotAMember)
-            }
-            _ => Ok(Some(stream)),
-        }
-    }
-
-    /// How far a session really got, given how far its shard took it.
-    pub fn last_effective_seq(&self, session: SessionId, last: ClientSeq) -> ClientSeq {
-        self.refusals.reached(session, last)
-    }
-
-    /// Folds in an entry from the log, with its payload.
-    pub(super) fn apply(
-        &mut self,
-        entry: &Entry,
+        change: &StreamChange,
         payload: &[u8],
-        EntryStamp { seq, age }: EntryStamp,
-    ) {
-        self.refusals.apply(entry);
-        self.streams.apply(entry, seq, payload);
-        self.keys.expire(age);
-        if let Entry::Committed { batch, first } = *entry
-            && let Some(AppendConditions {
-                key: Some((key, fingerprint)),
-                ..
-            }) = AppendConditions::parse(batch.flags(), payload)
+    ) -> Result<Option<StreamId>, Refusal> {
+        let text = str::from_utf8(payload).map_err(|_| Refusal::Malformed)?;
+        if text.is_empty() || !change.payload.crc_matches(payload) {
+            return Err(Refusal::Malformed);
+        }
+        let streams = &self.streams;
+        if change.kind.creates() {
+            if streams.find(text).is_some() {
+                return Ok(None);
+            }
+            if streams.next_id().0 > self.limits.max_streams {
+                return Err(Refusal::TableFull);
+            }
+            return Ok(Some(streams.next_id()));
+        }
+
+        let stream = change.stream;
+        if !streams
+            .count(stream)
+            .is_some_and(|count| count.is_private())
         {
-            let stream = batch.stream();
-            let original = OriginalAppend { entry: seq, first };
+            return Err(Refusal::UnknownStream);
+        }
+        if text.len() > ClientIdentity::MAX_ACTOR {
+            return Err(Refusal::Malformed);
+        }
+        let is_member = streams.has_member(stream, text);
+        if change.kind == StreamChangeKind::Grant {
+            if is_member {
+                return Ok(None);
+            }
+            if streams.grants().len() >= self.limits.max_members as usize {
+                return Err(Refusal::TableFull);
+            }
+        } else if !is_member && !streams.is_suspended(stream, text) {
+            return Err(Refusal::NotAMember);
+        }
+        Ok(Some(stream))
+    }
+
+    /// Lowers `last`, the session's last batch according to its shard, to the batch before the
+    /// refusal at which the session stopped.
+    pub fn last_effective_seq(&self, session: SessionId, last: ClientSeq) -> ClientSeq {
+        self.refusals.last_effective_seq(session, last)
+    }
+
+    /// Applies an entry that is replayed from the log.
+    pub(crate) fn apply(&mut self, entry: &Entry, payload: &[u8], stamp: EntryStamp) {
+        self.refusals.apply(entry);
+        self.streams.apply(entry, stamp.seq, payload);
+        self.keys.expire(stamp.age);
+        if let Entry::Committed { batch, first } = *entry
+            && let Some(conditions) = AppendConditions::parse(batch.flags(), payload)
+            && let Some((key, fingerprint)) = conditions.key
+        {
             self.keys.insert_or_replace(IdempotencyKeyRow {
-                stream,
+                stream: batch.stream(),
                 key,
                 fingerprint,
-                original,
-                age,
+                original: OriginalAppend {
+                    entry: stamp.seq,
+                    first,
+                },
+                age: stamp.age,
             });
         }
     }
 }
 
-/// A payload that is too short for its conditions has none, and its readers find it damaged.
+/// Reads the conditions at the end of a batch's payload. A payload that is too short for its
+/// conditions is treated as having none, and readers later report the batch as damaged.
 #[inline]
-fn conditions_of(batch: &BatchHeader, payloads: &impl PayloadReader) -> AppendConditions {
+fn read_conditions(batch: &BatchHeader, payloads: &impl PayloadReader) -> AppendConditions {
     let len = AppendConditions::encoded_len(batch.flags());
     let payload = batch.payload();
-    let Some(start) = u64::from(payload.len)
-        .checked_sub(len as u64)
-        .filter(|_| len > 0)
-    else {
+    if len == 0 || len > payload.len as usize {
         return AppendConditions::default();
-    };
-    let end = &mut [0; AppendConditions::MAX_LEN][..len];
-    payloads.read(batch.source().lane, payload.offset.wrapping_add(start), end);
-    AppendConditions::parse(batch.flags(), end).unwrap_or_default()
+    }
+    let offset = payload
+        .offset
+        .wrapping_add(u64::from(payload.len) - len as u64);
+    let mut buffer = [0; AppendConditions::MAX_LEN];
+    let bytes = &mut buffer[..len];
+    payloads.read(batch.source().lane, offset, bytes);
+    AppendConditions::parse(batch.flags(), bytes).unwrap_or_default()
 }

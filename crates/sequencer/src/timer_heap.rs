@@ -2,74 +2,93 @@
 
 use embarcadero_protocol::MonotonicTime;
 
+/// The position of a key that has no timer.
 const UNSET: u32 = u32::MAX;
 
+/// One element of the heap.
+#[derive(Clone, Copy)]
+struct ScheduledTimer {
+    due: MonotonicTime,
+    key: u32,
+}
+
+/// A set of timers, with the earliest on top.
 pub struct TimerHeap {
-    heap: Vec<(MonotonicTime, u32)>,
+    heap: Vec<ScheduledTimer>,
     /// The position in `heap` of each key's timer.
-    places: Vec<u32>,
+    positions: Vec<u32>,
 }
 
 impl TimerHeap {
     /// Creates an empty heap. Keys must be small integers, because they index an array.
     pub fn new(capacity: u32) -> Self {
-        let capacity = capacity as usize;
         Self {
-            heap: Vec::with_capacity(capacity),
-            places: Vec::with_capacity(capacity),
+            heap: Vec::with_capacity(capacity as usize),
+            positions: Vec::with_capacity(capacity as usize),
         }
     }
 
     /// The key of the earliest timer, if that timer is due.
+    #[inline]
     pub fn due(&self, now: MonotonicTime) -> Option<u32> {
-        self.heap
-            .first()
-            .filter(|(at, _)| *at <= now)
-            .map(|&(_, key)| key)
+        let earliest = self.heap.first()?;
+        (earliest.due <= now).then_some(earliest.key)
     }
 
     pub fn keys(&self) -> impl Iterator<Item = u32> {
-        self.heap.iter().map(|&(_, key)| key)
+        self.heap.iter().map(|timer| timer.key)
     }
 
-    pub fn set(&mut self, key: u32, at: MonotonicTime) {
-        if self.places.len() <= key as usize {
-            self.places.resize(key as usize + 1, UNSET);
+    /// Sets the timer of `key`, or moves it if it is already set.
+    pub fn set(&mut self, key: u32, due: MonotonicTime) {
+        if self.positions.len() <= key as usize {
+            self.positions.resize(key as usize + 1, UNSET);
         }
-        let mut place = self.places[key as usize] as usize;
-        if place == UNSET as usize {
-            place = self.heap.len();
-            self.heap.push((at, key));
+        let timer = ScheduledTimer { due, key };
+        let mut position = self.positions[key as usize] as usize;
+        if position == UNSET as usize {
+            position = self.heap.len();
+            self.heap.push(timer);
         }
-        self.settle(place, (at, key));
+        self.sift(position, timer);
     }
 
+    /// Cancels the timer of `key`, which must be set.
     pub fn cancel(&mut self, key: u32) {
-        let place = std::mem::replace(&mut self.places[key as usize], UNSET) as usize;
-        let last = self.heap.pop().expect("a timer that is cancelled was set");
-        if place < self.heap.len() {
-            self.settle(place, last);
+        let position = self.positions[key as usize] as usize;
+        self.positions[key as usize] = UNSET;
+        let last = self.heap.pop().expect("the cancelled timer was set");
+        if position < self.heap.len() {
+            self.sift(position, last);
         }
     }
 
     /// Moves the hole at `position` up or down until `timer` belongs in it, and puts `timer` there.
-    fn settle(&mut self, mut place: usize, timer: (MonotonicTime, u32)) {
-        while place > 0 && self.heap[(place - 1) / 2].0 > timer.0 {
-            self.put(place, self.heap[(place - 1) / 2]);
-            place = (place - 1) / 2;
+    fn sift(&mut self, mut position: usize, timer: ScheduledTimer) {
+        while position > 0 {
+            let parent = (position - 1) / 2;
+            if self.heap[parent].due <= timer.due {
+                break;
+            }
+            self.put(position, self.heap[parent]);
+            position = parent;
         }
-        while let Some(child) = (2 * place + 1..self.heap.len().min(2 * place + 3))
-            .min_by_key(|&child| self.heap[child].0)
-            .filter(|&child| self.heap[child].0 < timer.0)
+        while let Some(child) = self.earlier_child(position)
+            && self.heap[child].due < timer.due
         {
-            self.put(place, self.heap[child]);
-            place = child;
+            self.put(position, self.heap[child]);
+            position = child;
         }
-        self.put(place, timer);
+        self.put(position, timer);
     }
 
-    fn put(&mut self, place: usize, timer: (MonotonicTime, u32)) {
-        self.heap[place] = timer;
-        self.places[timer.1 as usize] = place as u32;
+    fn earlier_child(&self, position: usize) -> Option<usize> {
+        let children = 2 * position + 1..self.heap.len().min(2 * position + 3);
+        children.min_by_key(|&child| self.heap[child].due)
+    }
+
+    fn put(&mut self, position: usize, timer: ScheduledTimer) {
+        self.heap[position] = timer;
+        self.positions[timer.key as usize] = position as u32;
     }
 }

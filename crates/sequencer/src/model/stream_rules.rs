@@ -1,124 +1,108 @@
-//! The streams' rules, in maps.
+//! The reference model of the [`StreamRules`]. It keeps streams, members and keys in ordinary maps.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
 use embarcadero_protocol::{
-    AppendConditions, BatchHeader, ClientIdentity, ClientSeq, Entry, Key, LaneId, OriginalAppend,
-    PayloadRef, Refusal, SessionId, StreamChange, StreamChangeKind, StreamId, StreamSeq, Verdict,
+    AppendConditions, BatchHeader, ClientIdentity, ClientSeq, Entry, Key, LaneId, LogAge,
+    OriginalAppend, PayloadRef, Refusal, SessionId, StreamChange, StreamChangeKind, StreamId,
+    StreamSeq, Verdict,
 };
 
+use crate::limits::SequencerLimits;
+use crate::refusals::MAX_REMEMBERED_REFUSALS;
+use crate::stream_rules::{EntryStamp, PayloadReader, StreamRules};
 use crate::streams::IdempotencyKeyRow;
-use crate::{EntryStamp, PayloadReader, SequencerLimits, StreamRules, refusals};
 
+/// One stream in the model.
 struct ModelStream {
+    /// The number of the stream's last record.
     last: u64,
-    /// `None` if it is public.
+    /// `None` if the stream is public.
     members: Option<HashSet<String>>,
 }
 
-/// A plain, slow ledger.
+/// A slow and simple implementation of the stream rules, against which the real one is checked.
 pub struct StreamRulesModel {
     limits: SequencerLimits,
     names: HashSet<String>,
     streams: Vec<ModelStream>,
-    members: usize,
+    /// The number of members in all streams.
+    member_count: usize,
     suspended: HashSet<(StreamId, String)>,
     keys: HashMap<(StreamId, Key), IdempotencyKeyRow>,
     keys_by_age: VecDeque<IdempotencyKeyRow>,
     refused: HashMap<(SessionId, ClientSeq), Refusal>,
+    /// The refused batch at which each stopped session stopped.
     stopped_at: HashMap<SessionId, u64>,
 }
 
-fn bytes_of(lane: LaneId, payload: PayloadRef, payloads: &impl PayloadReader) -> Vec<u8> {
-    let mut bytes = vec![0; payload.len as usize];
-    payloads.read(lane, payload.offset, &mut bytes);
-    bytes
-}
-
 impl StreamRulesModel {
-    /// One that knows what a real ledger does now.
+    /// Creates a model with a copy of the current state of `real`.
     pub fn new(limits: SequencerLimits, real: &StreamRules) -> Self {
-        let rows: Vec<_> = (0..)
-            .map_while(|id| real.streams.row(StreamId(id), None))
-            .collect();
-        let mut streams: Vec<_> = rows
-            .iter()
-            .map(|row| ModelStream {
-                last: row.last_seq.0,
-                members: row.private.then(HashSet::new),
-            })
-            .collect();
-        for (stream, actor) in real.streams.grants() {
-            streams[stream.index()]
-                .members
-                .iter_mut()
-                .for_each(|it| _ = it.insert(actor.as_str().into()));
-        }
-        let saved = real.refusals.save();
-        let stops = saved.scars.iter().filter(|(_, scar)| scar.stopped_at > 0);
-        Self {
+        let mut model = Self {
             limits,
-            names: rows.into_iter().map(|row| row.name).collect(),
-            streams,
-            members: real.streams.grants().len(),
-            suspended: (real.streams.suspended_grants().iter())
-                .map(|(stream, actor)| (*stream, actor.as_str().into()))
-                .collect(),
+            names: HashSet::new(),
+            streams: Vec::new(),
+            member_count: real.streams.grants().len(),
+            suspended: HashSet::new(),
             keys: real
                 .keys
                 .iter()
                 .map(|row| ((row.stream, row.key), row))
                 .collect(),
             keys_by_age: real.keys.iter().collect(),
-            refused: saved
-                .recent
-                .iter()
-                .map(|&(id, number, why)| ((id, number), why))
-                .collect(),
-            stopped_at: stops.map(|(id, scar)| (*id, scar.stopped_at)).collect(),
+            refused: HashMap::new(),
+            stopped_at: HashMap::new(),
+        };
+        for row in (0..).map_while(|id| real.streams.row(StreamId(id), None)) {
+            model.streams.push(ModelStream {
+                last: row.last_seq.0,
+                members: row.private.then(HashSet::new),
+            });
+            model.names.insert(row.name);
         }
+        for (stream, actor) in real.streams.grants() {
+            if let Some(members) = &mut model.streams[stream.index()].members {
+                members.insert(actor.as_str().into());
+            }
+        }
+        for (stream, actor) in real.streams.suspended_grants() {
+            model.suspended.insert((*stream, actor.as_str().into()));
+        }
+        let refusals = real.refusals.save();
+        for (session, client_seq, refusal) in refusals.recent {
+            model.refused.insert((session, client_seq), refusal);
+        }
+        for (session, state) in refusals.session_states {
+            if state.stopped_at > 0 {
+                model.stopped_at.insert(session, state.stopped_at);
+            }
+        }
+        model
     }
 
-    /// Whether the real ledger still remembers every refusal that this does.
+    /// True if the real stream rules still remember every refusal that the model remembers.
     pub fn is_exact(&self) -> bool {
-        self.refused.len() < refusals::KEPT
+        self.refused.len() < MAX_REMEMBERED_REFUSALS
     }
 
-    /// What a shard's entry must be in the log.
+    /// Returns the entry that the log must contain for an entry that a shard has produced.
     pub fn decide_entry(
         &mut self,
         mut entry: Entry,
         stamp: EntryStamp,
         payloads: &impl PayloadReader,
     ) -> Entry {
-        let limit = |session, last: &mut ClientSeq| {
-            last.0 = last
-                .0
-                .min(self.stopped_at.get(&session).map_or(u64::MAX, |at| at - 1));
-        };
         match &mut entry {
-            Entry::Committed { batch, first } => match self.append(batch, stamp, payloads) {
+            Entry::Committed { batch, first } => match self.try_append(batch, stamp, payloads) {
                 Ok(number) => *first = number,
-                Err(refusal) => {
-                    self.refused
-                        .insert((batch.session(), batch.client_seq()), refusal);
-                    if batch.has_any_flag(BatchHeader::STOP_ON_REFUSAL)
-                        && !matches!(refusal, Refusal::Repeat(_))
-                    {
-                        self.stopped_at
-                            .entry(batch.session())
-                            .or_insert(batch.client_seq().0);
-                    }
-                    return Entry::refused(*batch, refusal);
-                }
+                Err(refusal) => return self.refuse(*batch, refusal),
             },
             Entry::StreamChanged(change) => {
-                if let Err(verdict) = self.change(change, payloads) {
-                    let source = change.source;
-                    let session = SessionId::NONE;
+                if let Err(verdict) = self.try_change(change, payloads) {
                     return Entry::Answered {
-                        source,
-                        session,
+                        source: change.source,
+                        session: SessionId::NONE,
                         client_seq: ClientSeq(0),
                         verdict,
                     };
@@ -131,44 +115,67 @@ impl StreamRulesModel {
                 ..
             } => match verdict {
                 Verdict::Duplicate => {
-                    let refused = self.refused.get(&(*session, *client_seq));
-                    *verdict = refused.map_or(Verdict::Duplicate, |&why| {
-                        Verdict::Refused(why, ClientSeq(0))
-                    });
+                    if let Some(&refusal) = self.refused.get(&(*session, *client_seq)) {
+                        *verdict = Verdict::Refused(refusal, ClientSeq(0));
+                    }
                 }
-                Verdict::Refused(_, last) => limit(*session, last),
-                Verdict::NameTaken(_) => limit(*session, client_seq),
+                Verdict::Refused(_, last) => self.lower_to_stop(*session, last),
+                Verdict::NameTaken(_) => self.lower_to_stop(*session, client_seq),
                 _ => {}
             },
-            Entry::Ended { session, last, .. } => limit(*session, last),
+            Entry::Ended { session, last, .. } => self.lower_to_stop(*session, last),
             Entry::Opened {
                 session, previous, ..
             } => {
-                limit(
-                    SessionId::new(session.index() as u32, session.generation() - 1),
-                    previous,
-                );
+                let previous_session =
+                    SessionId::new(session.index() as u32, session.generation() - 1);
+                self.lower_to_stop(previous_session, previous);
             }
             _ => {}
         }
         entry
     }
 
-    fn append(
-        &mut self,
-        batch: &BatchHeader,
-        stamp: EntryStamp,
-        payloads: &impl PayloadReader,
-    ) -> Result<StreamSeq, Refusal> {
-        let age = |row: &IdempotencyKeyRow| u128::from(stamp.age.0 - { row.age }.0);
+    /// Lowers `last` to the batch before the refusal at which the session stopped, if it stopped.
+    fn lower_to_stop(&self, session: SessionId, last: &mut ClientSeq) {
+        if let Some(stopped_at) = self.stopped_at.get(&session) {
+            last.0 = last.0.min(stopped_at - 1);
+        }
+    }
+
+    fn refuse(&mut self, batch: BatchHeader, refusal: Refusal) -> Entry {
+        self.refused
+            .insert((batch.session(), batch.client_seq()), refusal);
+        if batch.has_any_flag(BatchHeader::STOP_ON_REFUSAL)
+            && !matches!(refusal, Refusal::Repeat(_))
+        {
+            self.stopped_at
+                .entry(batch.session())
+                .or_insert(batch.client_seq().0);
+        }
+        Entry::refused(batch, refusal)
+    }
+
+    fn expire_keys(&mut self, now: LogAge) {
+        let ttl = self.limits.key_ttl.as_nanos();
         while let Some(row) = self
             .keys_by_age
-            .pop_front_if(|row| age(row) >= self.limits.key_ttl.as_nanos())
+            .pop_front_if(|row| u128::from(now.0 - row.age.0) >= ttl)
         {
             if self.keys.get(&(row.stream, row.key)) == Some(&row) {
                 self.keys.remove(&(row.stream, row.key));
             }
         }
+    }
+
+    /// Appends a batch if the rules allow it, and returns the number of its first record.
+    fn try_append(
+        &mut self,
+        batch: &BatchHeader,
+        stamp: EntryStamp,
+        payloads: &impl PayloadReader,
+    ) -> Result<StreamSeq, Refusal> {
+        self.expire_keys(stamp.age);
         if self.stopped_at.contains_key(&batch.session()) {
             return Err(Refusal::AfterRefusal);
         }
@@ -178,7 +185,7 @@ impl StreamRulesModel {
             .ok_or(Refusal::UnknownStream)?;
         let payload =
             if stream.members.is_some() || batch.has_any_flag(BatchHeader::CONDITION_FLAGS) {
-                bytes_of(batch.source().lane, batch.payload(), payloads)
+                read_payload(batch.source().lane, batch.payload(), payloads)
             } else {
                 Vec::new()
             };
@@ -189,33 +196,31 @@ impl StreamRulesModel {
         }
         let AppendConditions { expect, key } =
             AppendConditions::parse(batch.flags(), &payload).unwrap_or_default();
-        match key.and_then(|(key, fingerprint)| {
-            Some((self.keys.get(&(batch.stream(), key))?, fingerprint))
-        }) {
-            Some((row, fingerprint)) if row.fingerprint == fingerprint => {
+        if let Some((key, fingerprint)) = key
+            && let Some(row) = self.keys.get(&(batch.stream(), key))
+        {
+            if row.fingerprint == fingerprint {
                 return Err(Refusal::Repeat(row.original));
             }
-            Some(_) => return Err(Refusal::KeyReused),
-            None if expect.is_some_and(|it| it.0 != stream.last) => {
-                return Err(Refusal::Mismatch(StreamSeq(stream.last)));
-            }
-            None if key.is_some() && self.keys_by_age.len() >= self.limits.max_keys as usize => {
-                return Err(Refusal::KeysFull);
-            }
-            None => {}
+            return Err(Refusal::KeyReused);
+        }
+        if expect.is_some_and(|last| last.0 != stream.last) {
+            return Err(Refusal::Mismatch(StreamSeq(stream.last)));
+        }
+        if key.is_some() && self.keys_by_age.len() >= self.limits.max_keys as usize {
+            return Err(Refusal::KeysFull);
         }
         let first = StreamSeq(stream.last + 1);
         stream.last += u64::from(batch.records());
         if let Some((key, fingerprint)) = key {
-            let original = OriginalAppend {
-                entry: stamp.seq,
-                first,
-            };
             let row = IdempotencyKeyRow {
                 stream: batch.stream(),
                 key,
                 fingerprint,
-                original,
+                original: OriginalAppend {
+                    entry: stamp.seq,
+                    first,
+                },
                 age: stamp.age,
             };
             self.keys.insert((row.stream, key), row);
@@ -224,24 +229,24 @@ impl StreamRulesModel {
         Ok(first)
     }
 
-    /// The error is the verdict on one that changes nothing.
-    fn change(
+    /// Applies a stream change, and fills in the id of a new stream. If the change has no effect,
+    /// the error is its verdict.
+    fn try_change(
         &mut self,
         change: &mut StreamChange,
         payloads: &impl PayloadReader,
     ) -> Result<(), Verdict> {
         let refused = |refusal| Verdict::Refused(refusal, ClientSeq(0));
-        let text = String::from_utf8(bytes_of(change.source.lane, change.payload, payloads))
-            .ok()
-            .filter(|it| {
-                (1..=StreamId::MAX_NAME).contains(&it.len())
-                    && change.payload.crc_matches(it.as_bytes())
-            })
-            .ok_or(refused(Refusal::Malformed))?;
+        let bytes = read_payload(change.source.lane, change.payload, payloads);
+        if !(1..=StreamId::MAX_NAME).contains(&bytes.len()) || !change.payload.crc_matches(&bytes) {
+            return Err(refused(Refusal::Malformed));
+        }
+        let text = String::from_utf8(bytes).map_err(|_| refused(Refusal::Malformed))?;
         if change.kind.creates() {
             if self.names.contains(&text) {
                 return Err(Verdict::Noted);
-            } else if self.streams.len() > self.limits.max_streams as usize {
+            }
+            if self.streams.len() > self.limits.max_streams as usize {
                 return Err(refused(Refusal::TableFull));
             }
             change.stream = StreamId(self.streams.len() as u32);
@@ -252,24 +257,38 @@ impl StreamRulesModel {
             });
             return Ok(());
         }
-        let members = self
-            .streams
-            .get_mut(change.stream.index())
-            .and_then(|it| it.members.as_mut());
-        let members = members.ok_or(refused(Refusal::UnknownStream))?;
+
+        let stream = self.streams.get_mut(change.stream.index());
+        let Some(members) = stream.and_then(|stream| stream.members.as_mut()) else {
+            return Err(refused(Refusal::UnknownStream));
+        };
+        if text.len() > ClientIdentity::MAX_ACTOR {
+            return Err(refused(Refusal::Malformed));
+        }
         let grant = (change.stream, text.clone());
-        match (change.kind, members.contains(&text)) {
-            _ if text.len() > ClientIdentity::MAX_ACTOR => return Err(refused(Refusal::Malformed)),
-            (StreamChangeKind::Revoke, false) if self.suspended.contains(&grant) => {}
-            (StreamChangeKind::Revoke, false) => return Err(refused(Refusal::NotAMember)),
-            (StreamChangeKind::Revoke, true) => self.members -= usize::from(members.remove(&text)),
-            (_, true) => return Err(Verdict::Noted),
-            _ if self.members >= self.limits.max_members as usize => {
+        if change.kind == StreamChangeKind::Revoke {
+            if members.remove(&text) {
+                self.member_count -= 1;
+            } else if !self.suspended.contains(&grant) {
+                return Err(refused(Refusal::NotAMember));
+            }
+        } else {
+            if members.contains(&text) {
+                return Err(Verdict::Noted);
+            }
+            if self.member_count >= self.limits.max_members as usize {
                 return Err(refused(Refusal::TableFull));
             }
-            _ => self.members += usize::from(members.insert(text)),
+            members.insert(text);
+            self.member_count += 1;
         }
         self.suspended.remove(&grant);
         Ok(())
     }
+}
+
+fn read_payload(lane: LaneId, payload: PayloadRef, payloads: &impl PayloadReader) -> Vec<u8> {
+    let mut bytes = vec![0; payload.len as usize];
+    payloads.read(lane, payload.offset, &mut bytes);
+    bytes
 }

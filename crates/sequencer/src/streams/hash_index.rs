@@ -13,7 +13,9 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 const PAGE_SLOTS: usize = 512;
 /// A page counts as full at this many used slots, because probes get long beyond it.
 const MAX_USED_SLOTS: u16 = 416;
+/// A slot that has never been used, which ends a probe.
 const EMPTY: u64 = 0;
+/// The value in a slot whose real value has been removed.
 const REMOVED: u32 = u32::MAX;
 
 /// The hash by which a [`HashIndex`] finds a value. A computed hash is never zero.
@@ -55,7 +57,8 @@ impl Default for HashIndex {
     }
 }
 
-fn put(page: &mut [u64; PAGE_SLOTS], slot: u64) {
+/// Puts `slot` into the first empty place of its probe sequence.
+fn insert_slot(page: &mut [u64; PAGE_SLOTS], slot: u64) {
     let mut at = (slot >> 32) as usize;
     while page[at % PAGE_SLOTS] != EMPTY {
         at += 1;
@@ -87,25 +90,30 @@ impl HashIndex {
     }
 
     #[inline]
-    fn page_of(&self, IndexHash(tag): IndexHash) -> usize {
-        self.directory[(u64::from(tag) >> (32 - self.depth)) as usize] as usize
+    fn page_of(&self, IndexHash(hash): IndexHash) -> usize {
+        self.directory[(u64::from(hash) >> (32 - self.depth)) as usize] as usize
     }
 
     /// Loads the first slot for a hash into the cache. In a loop of such loads, the misses overlap.
     #[inline]
-    pub fn prefetch(&self, tag: IndexHash) {
-        std::hint::black_box(self.pages[self.page_of(tag)][tag.0 as usize % PAGE_SLOTS]);
+    pub fn prefetch(&self, hash: IndexHash) {
+        std::hint::black_box(self.pages[self.page_of(hash)][hash.0 as usize % PAGE_SLOTS]);
     }
 
+    /// The page and the slot of the value with this hash for which `is_match` returns true.
     #[inline]
-    fn probe(&self, tag: IndexHash, mut is_it: impl FnMut(u32) -> bool) -> Option<(usize, usize)> {
-        let index = self.page_of(tag);
-        let mut at = tag.0 as usize % PAGE_SLOTS;
+    fn probe(
+        &self,
+        hash: IndexHash,
+        mut is_match: impl FnMut(u32) -> bool,
+    ) -> Option<(usize, usize)> {
+        let index = self.page_of(hash);
+        let mut at = hash.0 as usize % PAGE_SLOTS;
         let page = &self.pages[index];
         while page[at] != EMPTY {
-            let its_tag = (page[at] >> 32) as u32;
+            let slot_hash = (page[at] >> 32) as u32;
             let value = page[at] as u32;
-            if its_tag == tag.0 && value != REMOVED && is_it(value) {
+            if slot_hash == hash.0 && value != REMOVED && is_match(value) {
                 return Some((index, at));
             }
             at = (at + 1) % PAGE_SLOTS;
@@ -115,13 +123,13 @@ impl HashIndex {
 
     /// Finds the value with this hash for which `is_match` returns true.
     #[inline]
-    pub fn find(&self, tag: IndexHash, is_it: impl FnMut(u32) -> bool) -> Option<u32> {
-        self.probe(tag, is_it)
+    pub fn find(&self, hash: IndexHash, is_match: impl FnMut(u32) -> bool) -> Option<u32> {
+        self.probe(hash, is_match)
             .map(|(page, at)| self.pages[page][at] as u32)
     }
 
-    pub fn remove(&mut self, tag: IndexHash, value: u32) {
-        if let Some((page, at)) = self.probe(tag, |it| it == value) {
+    pub fn remove(&mut self, hash: IndexHash, value: u32) {
+        if let Some((page, at)) = self.probe(hash, |found| found == value) {
             self.pages[page][at] |= u64::from(REMOVED);
         }
     }
@@ -129,22 +137,23 @@ impl HashIndex {
     /// Adds a value, which must not be `u32::MAX`. To make room, the index may drop any value for
     /// which `is_live` returns false.
     #[inline]
-    pub fn insert(&mut self, tag: IndexHash, value: u32, is_live: impl Fn(u32) -> bool) {
-        let mut page = self.page_of(tag);
+    pub fn insert(&mut self, hash: IndexHash, value: u32, is_live: impl Fn(u32) -> bool) {
+        let mut page = self.page_of(hash);
         while self.usage[page].slots >= MAX_USED_SLOTS {
-            self.compact_or_split(tag, &is_live);
-            page = self.page_of(tag);
+            self.compact_or_split(hash, &is_live);
+            page = self.page_of(hash);
         }
-        put(
+        insert_slot(
             &mut self.pages[page],
-            u64::from(tag.0) << 32 | u64::from(value),
+            u64::from(hash.0) << 32 | u64::from(value),
         );
         self.usage[page].slots += 1;
     }
 
+    /// Drops the dead slots of the page for `hash`, and splits the page if it is still nearly full.
     #[inline(never)]
-    fn compact_or_split(&mut self, tag: IndexHash, is_live: &impl Fn(u32) -> bool) {
-        let page = self.page_of(tag);
+    fn compact_or_split(&mut self, hash: IndexHash, is_live: &impl Fn(u32) -> bool) {
+        let page = self.page_of(hash);
         let mut live = 0;
         let mut slots = std::mem::replace(&mut self.pages[page], [EMPTY; PAGE_SLOTS]);
         for at in 0..PAGE_SLOTS {
@@ -154,27 +163,27 @@ impl HashIndex {
         }
         self.usage[page].slots = 0;
         if live > usize::from(MAX_USED_SLOTS) * 3 / 4 {
-            self.split(page, tag);
+            self.split(page, hash);
         }
         for &slot in &slots[..live] {
             let page = self.page_of(IndexHash((slot >> 32) as u32));
-            put(&mut self.pages[page], slot);
+            insert_slot(&mut self.pages[page], slot);
             self.usage[page].slots += 1;
         }
     }
 
     /// Moves the upper half of an emptied page's hash range to a new page. `hash` is in that range.
-    fn split(&mut self, page: usize, IndexHash(tag): IndexHash) {
+    fn split(&mut self, page: usize, IndexHash(hash): IndexHash) {
         if self.usage[page].depth == self.depth {
             self.depth += 1;
             self.directory.resize(1 << self.depth, 0);
-            (0..1 << self.depth)
-                .rev()
-                .for_each(|at| self.directory[at] = self.directory[at / 2]);
+            for at in (0..1 << self.depth).rev() {
+                self.directory[at] = self.directory[at / 2];
+            }
         }
         let shared = self.usage[page].depth;
         let span = 1 << (self.depth - shared);
-        let start = (u64::from(tag) >> (32 - shared)) as usize * span;
+        let start = (u64::from(hash) >> (32 - shared)) as usize * span;
         self.directory[start + span / 2..start + span].fill(self.pages.len() as u32);
         self.usage[page].depth += 1;
         self.usage.push(self.usage[page]);
@@ -186,19 +195,21 @@ impl HashIndex {
 mod tests {
     use super::*;
 
-    fn tag(finder: &HashIndex, value: u32) -> IndexHash {
-        finder.hash(0, &value.to_le_bytes())
+    fn hash_of(index: &HashIndex, value: u32) -> IndexHash {
+        index.hash(0, &value.to_le_bytes())
     }
 
     #[test]
-    fn finds_what_is_in_it_through_splits_and_removals() {
-        let mut finder = HashIndex::default();
-        (0..100_000).for_each(|it| finder.insert(tag(&finder, it), it, |_| true));
-        (0..100_000)
-            .step_by(3)
-            .for_each(|it| finder.remove(tag(&finder, it), it));
+    fn finds_its_values_through_splits_and_removals() {
+        let mut index = HashIndex::default();
+        for value in 0..100_000 {
+            index.insert(hash_of(&index, value), value, |_| true);
+        }
+        for value in (0..100_000).step_by(3) {
+            index.remove(hash_of(&index, value), value);
+        }
         for value in 0..110_000 {
-            let found = finder.find(tag(&finder, value), |it| it == value);
+            let found = index.find(hash_of(&index, value), |found| found == value);
             assert_eq!(
                 found.is_some(),
                 value < 100_000 && value % 3 != 0,
@@ -208,19 +219,21 @@ mod tests {
     }
 
     #[test]
-    fn stays_within_its_reserve_while_values_die() {
-        let mut finder = HashIndex::default();
-        finder.reserve(20_000).unwrap();
-        let reserved = (finder.pages.capacity(), finder.directory.capacity());
-        (0..1_000_000)
-            .for_each(|new| finder.insert(tag(&finder, new), new, |it| new - it < 20_000));
+    fn stays_within_its_reserved_memory_while_values_expire() {
+        let mut index = HashIndex::default();
+        index.reserve(20_000).unwrap();
+        let reserved = (index.pages.capacity(), index.directory.capacity());
+        for new in 0..1_000_000 {
+            index.insert(hash_of(&index, new), new, |old| new - old < 20_000);
+        }
         assert_eq!(
-            (finder.pages.capacity(), finder.directory.capacity()),
+            (index.pages.capacity(), index.directory.capacity()),
             reserved
         );
-        assert!(
-            (980_001..1_000_000)
-                .all(|it| finder.find(tag(&finder, it), |found| found == it).is_some())
-        );
+        assert!((980_001..1_000_000).all(|value| {
+            index
+                .find(hash_of(&index, value), |found| found == value)
+                .is_some()
+        }));
     }
 }

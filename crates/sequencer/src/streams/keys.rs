@@ -17,12 +17,16 @@ const POSITION_MASK: u64 = (1 << 31) - 1;
 /// An idempotency key, with the result of the first batch that used it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[repr(Rust, packed(4))]
-#[allow(missing_docs, reason = "they are those of its batch")]
 pub struct IdempotencyKeyRow {
+    /// The stream in which the key is unique.
     pub stream: StreamId,
+    /// The key.
     pub key: Key,
+    /// The hash of the first batch's contents.
     pub fingerprint: BatchFingerprint,
+    /// Where the first batch was appended.
     pub original: OriginalAppend,
+    /// The log's age when the first batch was appended.
     pub age: LogAge,
 }
 
@@ -37,6 +41,7 @@ pub struct IdempotencyKeyTable {
     spare_blocks: Vec<Vec<IdempotencyKeyRow>>,
     /// The position of the oldest live row. A position counts all rows that were ever added.
     oldest: u64,
+    /// The position that the next row will get.
     next: u64,
     index: HashIndex,
     /// The entry of the newest key that has expired.
@@ -129,7 +134,9 @@ impl IdempotencyKeyTable {
     /// Removes the `count` oldest keys.
     pub fn remove_oldest(&mut self, count: u64) {
         for _ in 0..(self.oldest % BLOCK_ROWS + count) / BLOCK_ROWS {
-            self.spare_blocks.extend(self.blocks.pop_front());
+            if let Some(block) = self.blocks.pop_front() {
+                self.spare_blocks.push(block);
+            }
         }
         self.oldest += count;
     }
@@ -142,8 +149,8 @@ impl IdempotencyKeyTable {
 
     /// Loads the first memory that [`find`](Self::find) reads into the cache.
     #[inline]
-    pub fn prefetch(&self, tag: IndexHash) {
-        self.index.prefetch(tag);
+    pub fn prefetch(&self, hash: IndexHash) {
+        self.index.prefetch(hash);
     }
 
     #[inline]
@@ -153,22 +160,22 @@ impl IdempotencyKeyTable {
     }
 
     #[inline]
-    fn position(&self, tag: IndexHash, stream: StreamId, key: &Key) -> Option<u32> {
-        self.index.find(tag, |it| {
-            self.row_at(it)
+    fn position(&self, hash: IndexHash, stream: StreamId, key: &Key) -> Option<u32> {
+        self.index.find(hash, |position| {
+            self.row_at(position)
                 .is_some_and(|row| row.key == *key && row.stream == stream)
         })
     }
 
     /// The row of a live key.
     #[inline]
-    pub fn find(&self, tag: IndexHash, stream: StreamId, key: &Key) -> Option<&IdempotencyKeyRow> {
-        self.row_at(self.position(tag, stream, key)?)
+    pub fn find(&self, hash: IndexHash, stream: StreamId, key: &Key) -> Option<&IdempotencyKeyRow> {
+        self.row_at(self.position(hash, stream, key)?)
     }
 
     /// Adds a key, which must not be live.
     #[inline]
-    pub fn insert(&mut self, tag: IndexHash, row: IdempotencyKeyRow) {
+    pub fn insert(&mut self, hash: IndexHash, row: IdempotencyKeyRow) {
         if self.next.is_multiple_of(BLOCK_ROWS) {
             let mut block = self
                 .spare_blocks
@@ -179,24 +186,24 @@ impl IdempotencyKeyTable {
         }
         self.blocks
             .back_mut()
-            .expect("there is one for each position")
+            .expect("a block was added for the new row")
             .push(row);
         let oldest = self.oldest;
         let live = self.live();
         let is_live = |position| u64::from(position).wrapping_sub(oldest) & POSITION_MASK < live;
         self.index
-            .insert(tag, (self.next & POSITION_MASK) as u32, is_live);
+            .insert(hash, (self.next & POSITION_MASK) as u32, is_live);
         self.next += 1;
     }
 
     /// Adds a key while the log is replayed. An earlier use of the key may still be live here, if
     /// that use had expired under a shorter `keys.ttl`.
     pub fn insert_or_replace(&mut self, row: IdempotencyKeyRow) {
-        let tag = self.hash(row.stream, &row.key);
-        if let Some(earlier) = self.position(tag, row.stream, &row.key) {
-            self.index.remove(tag, earlier);
+        let hash = self.hash(row.stream, &row.key);
+        if let Some(earlier) = self.position(hash, row.stream, &row.key) {
+            self.index.remove(hash, earlier);
         }
-        self.insert(tag, row);
+        self.insert(hash, row);
     }
 }
 
@@ -252,9 +259,8 @@ mod tests {
     #[test]
     fn later_use_of_a_key_hides_the_earlier() {
         let mut keys = IdempotencyKeyTable::new(Duration::from_nanos(10));
-        for it in [row(7, 1), row(7, 5)].into_iter() {
-            keys.insert_or_replace(it);
-        }
+keys.insert_or_replace(row(7, 1));
+keys.insert_or_replace(row(7, 5));
         assert_eq!(find(&keys, 7), Some(row(7, 5)));
         keys.expire(LogAge(12));
         assert_eq!(find(&keys, 7), Some(row(7, 5)));

@@ -21,7 +21,9 @@ pub struct StreamMembers {
 impl StreamMembers {
     /// Builds the hash index after deserialization.
     pub fn rebuild_index(&mut self) {
-        (0..self.grants.len()).for_each(|at| self.add_to_index(at));
+        for at in 0..self.grants.len() {
+            self.add_to_index(at);
+        }
     }
 
     /// Removes grants to anonymous connections. Call it after deserialization, before the hash
@@ -71,6 +73,7 @@ impl StreamMembers {
         let Some(at) = self.position(grant) else {
             return;
         };
+        // The last grant moves into the freed position, so it is indexed again.
         let last = self.grants.len() - 1;
         for at in [at, last] {
             self.index.remove(self.hash(&self.grants[at]), at as u32);

@@ -5,7 +5,6 @@
 
 mod hash_index;
 mod keys;
-mod listing;
 mod members;
 mod table;
 

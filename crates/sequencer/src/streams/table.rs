@@ -3,9 +3,10 @@
 
 use std::collections::TryReserveError;
 
+use embarcadero_protocol::admin::StreamListing;
 use embarcadero_protocol::{
-    ActorName, BatchHeader, Entry, GlobalSeq, StreamChange, StreamChangeKind, StreamId, StreamRow,
-    StreamSeq,
+    ActorName, BatchHeader, Entry, GlobalSeq, RegionIdentity, StreamChange, StreamChangeKind,
+    StreamId, StreamRow, StreamSeq,
 };
 use serde::{Deserialize, Serialize};
 
@@ -47,6 +48,7 @@ pub struct StreamTable {
     /// The total number of records in all streams.
     records: u64,
     counts: Vec<StreamRecordCount>,
+    /// For each stream, an entry up to which the stream has no records.
     created: Vec<GlobalSeq>,
     /// All names, concatenated. `name_ends` has the offset at which each name ends.
     names: String,
@@ -110,7 +112,9 @@ impl StreamTable {
     /// Builds the hash indexes after deserialization.
     pub fn indexed(mut self) -> Self {
         self.by_name = HashIndex::default();
-        (0..self.counts.len() as u32).for_each(|id| self.add_to_index(StreamId(id)));
+        for id in 0..self.counts.len() as u32 {
+            self.add_to_index(StreamId(id));
+        }
         self.members.rebuild_index();
         self.suspended.rebuild_index();
         self
@@ -148,7 +152,9 @@ impl StreamTable {
     /// Stores a stream's count, after batches have been numbered from a copy of it.
     #[inline]
     pub fn set_count(&mut self, stream: StreamId, count: StreamRecordCount) {
-        self.records += count.0 - std::mem::replace(&mut self.counts[stream.index()], count).0;
+        let stored = &mut self.counts[stream.index()];
+        self.records += count.0 - stored.0;
+        *stored = count;
     }
 
     /// The name of a stream that exists.
@@ -162,9 +168,9 @@ impl StreamTable {
 
     /// Finds a stream by its name.
     pub fn find(&self, name: &str) -> Option<StreamId> {
-        let tag = self.by_name.hash(0, name.as_bytes());
+        let hash = self.by_name.hash(0, name.as_bytes());
         self.by_name
-            .find(tag, |id| self.name(StreamId(id)) == name)
+            .find(hash, |id| self.name(StreamId(id)) == name)
             .map(StreamId)
     }
 
@@ -206,6 +212,34 @@ impl StreamTable {
         })
     }
 
+    /// The row of the stream with this name as `actor` sees it, or no rows if there is no such stream.
+    pub fn rows_named(&self, name: &str, actor: Option<&str>) -> Vec<StreamRow> {
+        let row = self.find(name).and_then(|id| self.row(id, actor));
+        row.into_iter().collect()
+    }
+
+    /// Up to one page of rows as `actor` sees them, starting at the stream `from`.
+    pub fn page(&self, from: StreamId, count: u32, actor: Option<&str>) -> Vec<StreamRow> {
+        let ids = from.0..from.0.saturating_add(count.min(StreamListing::PAGE_ROWS));
+        ids.map_while(|id| self.row(StreamId(id), actor)).collect()
+    }
+
+    /// Builds the answer to a query from `rows` of this table, which is current as of entry `as_of`.
+    pub fn listing(
+        &self,
+        region: RegionIdentity,
+        as_of: GlobalSeq,
+        rows: Vec<StreamRow>,
+    ) -> StreamListing {
+        StreamListing {
+            log: region.log,
+            incarnation: region.incarnation,
+            as_of,
+            records: self.records(),
+            streams: rows,
+        }
+    }
+
     /// Applies entry number `seq`. The payload of a void entry is empty.
     pub fn apply(&mut self, entry: &Entry, seq: GlobalSeq, payload: &[u8]) {
         match *entry {
@@ -213,12 +247,14 @@ impl StreamTable {
                 self.ensure_stream_count(batch.stream().index() + 1);
                 let count = &mut self.counts[batch.stream().index()];
                 // The entry's numbers override the count, which a hole may have raised too far.
-                count.0 = count.0 & StreamRecordCount::PRIVATE | first.last_of(batch.records()).0;
+                count.0 = (count.0 & StreamRecordCount::PRIVATE) | first.last_of(batch.records()).0;
                 self.records += u64::from(batch.records());
             }
             // The lost records may have been in any stream, so every stream skips that many numbers.
             Entry::Hole { records, .. } => {
-                self.counts.iter_mut().for_each(|count| count.0 += records);
+                for count in &mut self.counts {
+                    count.0 += records;
+                }
                 self.records += records;
                 self.suspend_members(|_| true);
             }
@@ -229,41 +265,55 @@ impl StreamTable {
         }
     }
 
-    fn apply_change(
-        &mut self,
-        StreamChange { kind, stream, .. }: StreamChange,
-        seq: GlobalSeq,
-        text: &str,
-    ) {
-        self.ensure_stream_count(stream.index() + usize::from(!kind.creates()));
-        let count = StreamRecordCount(if kind == StreamChangeKind::CreatePrivate {
-            StreamRecordCount::PRIVATE
-        } else {
-            0
-        });
-        match (kind, ActorName::new(text)) {
-            // Release 0.1 wrote grants to anonymous connections. They have no effect.
-            (StreamChangeKind::Grant, _) if text == ActorName::ANONYMOUS => {}
-            (StreamChangeKind::Grant, Some(actor)) if !text.is_empty() => {
-                self.suspended.remove(&(stream, actor));
-                self.members.insert((stream, actor));
+    /// Applies a stream change. `text` is its payload, which is empty if a repair has discarded it.
+    fn apply_change(&mut self, change: StreamChange, seq: GlobalSeq, text: &str) {
+        let stream = change.stream;
+        match change.kind {
+            StreamChangeKind::CreatePublic => self.create(stream, text, StreamRecordCount(0), seq),
+            StreamChangeKind::CreatePrivate => {
+                let count = StreamRecordCount(StreamRecordCount::PRIVATE);
+                self.create(stream, text, count, seq);
             }
-            // A repair has discarded the name of the revoked actor.
-            (StreamChangeKind::Revoke, _) if text.is_empty() => {
-                self.suspend_members(|id| id == stream)
-            }
-            (StreamChangeKind::Revoke, Some(actor)) => {
-                self.suspended.remove(&(stream, actor));
-                self.members.remove(&(stream, actor));
-            }
-            _ if !kind.creates() || stream != self.next_id() => {}
-            _ if text.is_empty() => self.push_nameless(count, seq),
-            _ => {
-                self.find(text)
-                    .into_iter()
-                    .for_each(|nameless| self.release_placeholder_name(nameless));
-                self.push(text, count, seq)
-            }
+            StreamChangeKind::Grant => self.grant(stream, text),
+            StreamChangeKind::Revoke => self.revoke(stream, text),
+        }
+    }
+
+    fn create(&mut self, stream: StreamId, name: &str, count: StreamRecordCount, seq: GlobalSeq) {
+        self.ensure_stream_count(stream.index());
+        if stream != self.next_id() {
+            return;
+        }
+        if name.is_empty() {
+            self.push_placeholder(count, seq);
+            return;
+        }
+        if let Some(placeholder) = self.find(name) {
+            self.release_placeholder_name(placeholder);
+        }
+        self.push(name, count, seq);
+    }
+
+    fn grant(&mut self, stream: StreamId, actor: &str) {
+        self.ensure_stream_count(stream.index() + 1);
+        // Release 0.1 wrote grants to anonymous connections. They have no effect.
+        if actor.is_empty() || actor == ActorName::ANONYMOUS {
+            return;
+        }
+        if let Some(actor) = ActorName::new(actor) {
+            self.suspended.remove(&(stream, actor));
+            self.members.insert((stream, actor));
+        }
+    }
+
+    fn revoke(&mut self, stream: StreamId, actor: &str) {
+        self.ensure_stream_count(stream.index() + 1);
+        if actor.is_empty() {
+            // A repair has discarded the name, so any member may be the one that was revoked.
+            self.suspend_members(|id| id == stream);
+        } else if let Some(actor) = ActorName::new(actor) {
+            self.suspended.remove(&(stream, actor));
+            self.members.remove(&(stream, actor));
         }
     }
 
@@ -289,15 +339,16 @@ impl StreamTable {
     #[inline]
     fn ensure_stream_count(&mut self, streams: usize) {
         while self.counts.len() < streams {
-            self.push_nameless(
+            self.push_placeholder(
                 StreamRecordCount(StreamRecordCount::PRIVATE | self.records),
                 GlobalSeq(0),
             );
         }
     }
 
+    /// Adds a stream whose name a repair has discarded, under a made-up name.
     #[cold]
-    fn push_nameless(&mut self, count: StreamRecordCount, created: GlobalSeq) {
+    fn push_placeholder(&mut self, count: StreamRecordCount, created: GlobalSeq) {
         let mut name = format!("lost-{}", self.next_id().0);
         while self.find(&name).is_some() {
             name.push('+');
@@ -309,10 +360,13 @@ impl StreamTable {
     #[cold]
     fn release_placeholder_name(&mut self, id: StreamId) {
         let taken = self.name(id).to_owned();
+        // The new name must have the same length, because the names are stored end to end.
         let mut names = "_+=~.:"
             .chars()
             .map(|dash| format!("lost{dash}{}", taken.get(5..).unwrap_or_default()));
-        if let Some(name) = names.find(|it| it.len() == taken.len() && self.find(it).is_none()) {
+        if let Some(name) =
+            names.find(|name| name.len() == taken.len() && self.find(name).is_none())
+        {
             let end = self.name_ends[id.index()] as usize;
             self.names.replace_range(end - name.len()..end, &name);
             self.add_to_index(id);
@@ -329,9 +383,7 @@ impl StreamTable {
     }
 
     fn add_to_index(&mut self, id: StreamId) {
-        self.by_name
-            .insert(self.by_name.hash(0, self.name(id).as_bytes()), id.0, |_| {
-                true
-            });
+        let hash = self.by_name.hash(0, self.name(id).as_bytes());
+        self.by_name.insert(hash, id.0, |_| true);
     }
 }
