@@ -44,7 +44,7 @@ pub use header::{
 };
 pub use identity::{ActorName, ClientIdentity};
 pub use ids::{
-    ClientSeq, GlobalSeq, IncarnationHistory, IncarnationStart, BUCKETS, LaneId, ReadScope,
+    BUCKETS, ClientSeq, GlobalSeq, IncarnationHistory, IncarnationStart, LaneId, ReadScope,
     RegionIdentity, SessionId, StreamId, StreamSeq,
 };
 pub use listing::StreamRow;

@@ -165,7 +165,7 @@ impl ServerCore {
             region: &region,
             settings,
             topology: &topology,
-            vacancies: &staff.vacancies,
+            dead_owners: &staff.vacancies,
         };
         let pipeline = Some(wiring.build(term, state).inspect_err(remove_region)?);
         Ok(Self {

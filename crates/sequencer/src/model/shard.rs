@@ -483,9 +483,11 @@ impl ShardModel {
             let session = self.session_mut(id);
             match session.order {
                 Order::Strict => self.end(id, SessionEndCause::Invalidated),
-Order::Unordered => self.give_up_on(id, number),
-Order::Gapped if number == session.next => self.give_up_on(id, number),
-Order::Gapped if session.returned.first() == Some(&number) => { session.returned.remove(&number); }
+                Order::Unordered => self.give_up_on(id, number),
+                Order::Gapped if number == session.next => self.give_up_on(id, number),
+                Order::Gapped if session.returned.first() == Some(&number) => {
+                    session.returned.remove(&number);
+                }
                 _ => {}
             }
         }
@@ -494,9 +496,9 @@ Order::Gapped if session.returned.first() == Some(&number) => { session.returned
     }
 
     fn give_up_on(&mut self, id: SessionId, number: u64) {
-self.declare_lost(id, number, number, GapCause::CannotRetry);
-self.ban_if_over_limit(id);
-}
+        self.declare_lost(id, number, number, GapCause::CannotRetry);
+        self.ban_if_over_limit(id);
+    }
 
     fn enforce_hold_deadlines(&mut self) {
         let now = self.now.hold_time;

@@ -259,8 +259,8 @@ mod tests {
     #[test]
     fn later_use_of_a_key_hides_the_earlier() {
         let mut keys = IdempotencyKeyTable::new(Duration::from_nanos(10));
-keys.insert_or_replace(row(7, 1));
-keys.insert_or_replace(row(7, 5));
+        keys.insert_or_replace(row(7, 1));
+        keys.insert_or_replace(row(7, 5));
         assert_eq!(find(&keys, 7), Some(row(7, 5)));
         keys.expire(LogAge(12));
         assert_eq!(find(&keys, 7), Some(row(7, 5)));

@@ -350,7 +350,7 @@ impl MemberController {
             region: &self.sitting.region,
             settings,
             topology,
-            vacancies,
+            dead_owners: vacancies,
         };
         wiring.build(*term, state).map(Some)
     }

@@ -1,4 +1,4 @@
-//! Builds the agents that a topology names, and joins them.
+//! Builds the pipeline's agents for a topology, connects them, and groups them by thread.
 
 use std::sync::mpsc;
 
@@ -6,310 +6,316 @@ use embarcadero_io::SharedMutex;
 use embarcadero_protocol::{ClockReading, Error, LogAge, Result};
 use embarcadero_sequencer::{SequencerLimits, SequencerState, SessionTable, Shard};
 use embarcadero_shm::{
-    CounterBlock, Doorbell, LaneReader, MemberSlotView, Region, SequencerHandles,
+    CounterBlock, Doorbell, LaneReader, LaneView, MemberSlotView, Region, SequencerHandles,
 };
 
-use super::collector::Collector;
-use super::goi_writer::{self, GoiWriter};
-use super::query::{self, PipelineQueryClients, ShardQueryClient, StreamTableQueryClient};
+use super::Agent;
+use super::goi_writer::{DecisionSink, GoiWriter, GoiWriterDependencies, LanePayloadReader};
+use super::ingest::{Collector, HeaderSink, ShardStage, ShardStageDependencies};
+use super::query::{
+    MAX_WAITING_QUERIES, PipelineQueryClients, ShardQueryClient, ShardQueryQueue,
+    StreamTableQueryClient,
+};
 use super::shadow::{ObservedShardInput, ShadowChecker};
-use super::shard_stage::{ShardStage, ShardStageDependencies};
-use super::sharded::{GoiWriterAgent, GoiWriterSender, ShardAgent, ShardRouter, link};
-use super::{Agent, DecisionSink, HeaderSink};
+use super::sharded::{GoiWriterAgent, GoiWriterSender, ShardAgent, ShardRouter, stage_ring};
 use crate::clock::HoldClock;
 use crate::liveness_monitor::DeadLaneOwners;
 use crate::settings::{ResolvedSettings, TopologyShape};
 use crate::topology::{PipelineStage, Topology};
 
-/// Items between two stages, beyond what one burst needs.
-const LINK: usize = 4096;
+/// The capacity of a ring between two stages, beside the reserve for one burst of a shard's outputs.
+const RING_CAPACITY: usize = 4096;
 
-/// The agents for one thread, and the bell that it parks on.
+/// The agents that one thread runs, and the doorbell on which that thread sleeps.
 pub struct AgentGroup {
     pub agents: Vec<Box<dyn Agent>>,
     pub doorbell: Doorbell,
 }
 
 impl AgentGroup {
+    /// Steps each agent once. Returns true if any of them did work.
     #[inline]
     pub fn step(&mut self, now: ClockReading) -> bool {
-        self.agents
-            .iter_mut()
-            .fold(false, |worked, agent| agent.step(now) | worked)
+        let mut worked = false;
+        for agent in &mut self.agents {
+            worked |= agent.step(now);
+        }
+        worked
     }
 }
 
-/// A sequencer that has started its term, and that nothing runs yet.
+/// The agents of a sequencer that has started its term. No thread runs them yet.
 pub struct Pipeline {
-    /// One for each of the topology's threads, and then the shadow's.
+    /// One group for each of the topology's threads, followed in shadow mode by the checker's group.
     pub agent_groups: Vec<AgentGroup>,
     pub queries: PipelineQueryClients,
 }
 
+/// Builds a [`Pipeline`] for one region.
 pub struct PipelineBuilder<'a> {
     pub region: &'a Region,
     pub settings: &'a ResolvedSettings,
     pub topology: &'a Topology,
-    pub vacancies: &'a DeadLaneOwners,
+    pub dead_owners: &'a DeadLaneOwners,
 }
 
-/// What is handed out as the agents are built.
-struct PipelineResources {
-    seat: MemberSlotView,
+/// A pipeline under construction: the resources that its agents still have to be given, and the
+/// agents that have been built so far.
+struct PartialPipeline {
+    slot: MemberSlotView,
     limits: SequencerLimits,
     age: LogAge,
-    /// The last shard's first.
-    sessions: Vec<SessionTable>,
-    blocks: Vec<CounterBlock>,
+    /// The session tables of the shards that have not been built yet, in the order of the shards.
+    session_tables: std::vec::IntoIter<SessionTable>,
+    counter_blocks: Vec<CounterBlock>,
     shadow: Option<mpsc::Sender<ObservedShardInput>>,
-    crews: Vec<AgentGroup>,
-    desk: ShardQueryClient,
+    agent_groups: Vec<AgentGroup>,
+    query_queues: Vec<ShardQueryQueue>,
 }
 
-impl PipelineResources {
-    fn block(&mut self) -> CounterBlock {
-        self.blocks
+impl PartialPipeline {
+    fn take_counter_block(&mut self) -> CounterBlock {
+        self.counter_blocks
             .pop()
-            .expect("a seat has a block for every agent that the settings allow")
+            .expect("a member slot has a counter block for every agent that the settings allow")
     }
 }
 
 impl PipelineBuilder<'_> {
-    /// Readies a state for a sequencer that allocates nothing. This takes long only the first time.
+    /// Reserves all the memory that `state` needs under `limits`, so that the running sequencer
+    /// never allocates. Only the first call for a state takes long.
     pub fn prepare(state: &mut SequencerState, limits: SequencerLimits) -> Result<()> {
         state.set_limits(limits);
-        state.rules.reserve().map_err(|why| {
-            Error::system("reserve address space for the streams and their keys")(why).with_help(
+        state.rules.reserve().map_err(|cause| {
+            Error::system("reserve address space for the streams and their keys")(cause).with_help(
                 "lower keys.max, streams.max or streams.max_members, or raise `ulimit -v`",
             )
         })
     }
 
-    /// `state` is the fold of all that the term's seat has committed.
-    pub fn build(&self, term: SequencerHandles, mut state: SequencerState) -> Result<Pipeline> {
-        let SequencerHandles {
-            writer,
-            mut lanes,
-            counters: mut blocks,
-            slot: seat,
-        } = term;
-        let Self {
-            region,
-            settings,
-            topology,
-            ..
-        } = *self;
-        let limits = settings.limits(region.geometry())?;
+    /// Builds the agents and starts the term. `state` must be the result of applying every entry
+    /// that is committed in the member slot of `handles`.
+    pub fn build(
+        &self,
+        mut handles: SequencerHandles,
+        mut state: SequencerState,
+    ) -> Result<Pipeline> {
+        let limits = self.settings.limits(self.region.geometry())?;
         Self::prepare(&mut state, limits)?;
-        let mut shadow = None;
-        let mut observer = None;
-        if settings.shadow {
-            let no_slot =
-                || Error::invalid("shadow mode needs a reliable reader's slot, and none is free");
-            let pin = region
-                .claim_pin()
-                .map_err(Error::from)?
-                .ok_or_else(no_slot)?;
-            let ((sender, inputs), block) = (mpsc::channel(), blocks.remove(0));
-            let agent = ShadowChecker::new(
-                inputs,
-                limits,
-                &state,
-                &mut lanes,
-                (region, seat.clone()),
-                pin,
-                block,
-            );
-            shadow = Some(AgentGroup {
-                agents: vec![Box::new(agent)],
-                doorbell: region.progress_doorbell(),
+
+        let mut shadow_sender = None;
+        let mut shadow_group = None;
+        if self.settings.shadow {
+            let (sender, inputs) = mpsc::channel();
+            let checker = ShadowChecker::new(inputs, limits, &state, self.region, &mut handles)?;
+            shadow_sender = Some(sender);
+            shadow_group = Some(AgentGroup {
+                agents: vec![Box::new(checker)],
+                doorbell: self.region.progress_doorbell(),
             });
-            observer = Some(sender);
         }
-        let (replying, replies) = rtrb::RingBuffer::new(2 * query::QUEUE * topology.shards);
-        let desk = ShardQueryClient {
-            shards: Vec::new(),
-            replies,
-            collectors: region.work_doorbell(),
-            serial: 0,
-        };
-        let crews = topology.threads.iter().map(|thread| {
-            // Clients ring the work bell: publishers for the collectors, readers for the writer.
-            let only_shards = thread
-                .stages
-                .iter()
-                .all(|role| matches!(role, PipelineStage::Shard(_)));
-            AgentGroup {
-                agents: Vec::new(),
-                doorbell: if only_shards {
-                    Doorbell::private()
-                } else {
-                    region.work_doorbell()
-                },
-            }
-        });
-        let SequencerState {
-            shards,
-            rules: ledger,
-            clock,
-            expired_keys,
-            ..
-        } = state;
-        let sessions = shards.into_iter().rev().collect();
-        let mut stock = PipelineResources {
-            seat,
+        let mut pipeline = PartialPipeline {
+            slot: handles.slot,
             limits,
-            age: clock.age,
-            sessions,
-            blocks,
-            shadow: observer,
-            crews: crews.collect(),
-            desk,
+            age: state.clock.age,
+            session_tables: state.shards.into_iter(),
+            counter_blocks: handles.counters,
+            shadow: shadow_sender,
+            agent_groups: self.empty_agent_groups(),
+            query_queues: Vec::new(),
         };
-        let (enquiring, enquiries) = rtrb::RingBuffer::new(query::QUEUE);
-        let fittings = goi_writer::GoiWriterDependencies {
-            lanes: goi_writer::LanePayloads(
-                region.lane_ids().map(|lane| region.lane(lane)).collect(),
-            ),
-            burst: limits.max_burst(),
-            counters: stock.block(),
-            replies: replying,
-            enquiries,
+
+        let (reply_sender, replies) =
+            rtrb::RingBuffer::new(2 * MAX_WAITING_QUERIES * self.topology.shards);
+        let (stream_query_sender, stream_queries) = rtrb::RingBuffer::new(MAX_WAITING_QUERIES);
+        let deps = GoiWriterDependencies {
+            payloads: LanePayloadReader(self.lane_views()),
+            max_burst: limits.max_burst(),
+            counter_block: pipeline.take_counter_block(),
+            shard_replies: reply_sender,
+            stream_queries,
         };
-        let mut writer = GoiWriter::new(writer, ledger, clock, expired_keys, fittings);
-        writer.start(settings.policy(region.geometry()));
-        match topology.shape {
+        let mut writer = GoiWriter::new(
+            handles.writer,
+            state.rules,
+            state.clock,
+            state.expired_keys,
+            deps,
+        );
+        writer.start(self.settings.policy(self.region.geometry()));
+        match self.topology.shape {
             TopologyShape::Fused => {
-                let stage = self.stage(&mut stock, PipelineStage::Fused, 0, writer);
-                self.collector(&mut stock, PipelineStage::Fused, 0, lanes, stage);
+                let shard = self.build_shard(&mut pipeline, PipelineStage::Fused, 0, writer);
+                self.add_collector(&mut pipeline, PipelineStage::Fused, 0, handles.lanes, shard);
             }
-            TopologyShape::Sharded => self.sharded(&mut stock, lanes, writer),
+            TopologyShape::Sharded => self.add_sharded_agents(&mut pipeline, handles.lanes, writer),
         }
-        let window = StreamTableQueryClient {
-            enquiries: enquiring,
-            writer: region.work_doorbell(),
+        if let Some(group) = shadow_group {
+            pipeline.agent_groups.push(group);
+        }
+
+        let shard_client =
+            ShardQueryClient::new(pipeline.query_queues, replies, self.region.work_doorbell());
+        let stream_client = StreamTableQueryClient {
+            queries: stream_query_sender,
+            writer: self.region.work_doorbell(),
         };
-        let PipelineResources {
-            seat,
-            mut crews,
-            desk,
-            ..
-        } = stock;
-        crews.extend(shadow);
-        let desk = SharedMutex::new(desk);
-        let window = SharedMutex::new(window);
         Ok(Pipeline {
-            agent_groups: crews,
+            agent_groups: pipeline.agent_groups,
             queries: PipelineQueryClients {
-                shards: desk,
-                streams: window,
-                term: seat.term(),
-                inherited_through: seat.committed(),
+                shards: SharedMutex::new(shard_client),
+                streams: SharedMutex::new(stream_client),
+                term: pipeline.slot.term(),
+                inherited_through: pipeline.slot.committed(),
             },
         })
     }
 
-    fn sharded(
+    /// One group without agents for each of the topology's threads.
+    fn empty_agent_groups(&self) -> Vec<AgentGroup> {
+        let groups = self.topology.threads.iter().map(|thread| {
+            // Publishers ring the region's work doorbell to wake the collectors, and readers ring it
+            // to wake the GOI writer. Only other stages wake a shard.
+            let has_only_shards = thread
+                .stages
+                .iter()
+                .all(|stage| matches!(stage, PipelineStage::Shard(_)));
+            let doorbell = if has_only_shards {
+                Doorbell::private()
+            } else {
+                self.region.work_doorbell()
+            };
+            AgentGroup {
+                agents: Vec::new(),
+                doorbell,
+            }
+        });
+        groups.collect()
+    }
+
+    fn add_sharded_agents(
         &self,
-        stock: &mut PipelineResources,
+        pipeline: &mut PartialPipeline,
         mut lanes: Vec<LaneReader>,
         writer: GoiWriter,
     ) {
         let Topology {
             collectors, shards, ..
         } = *self.topology;
-        let mut inputs: Vec<_> = (0..shards).map(|_| Vec::new()).collect();
+        let mut shard_inputs: Vec<_> = (0..shards).map(|_| Vec::new()).collect();
         for index in 0..collectors {
-            let role = PipelineStage::Collector(index);
-            let links = inputs.iter_mut().enumerate().map(|(shard, inputs)| {
-                let (sender, receiver) = link(
-                    LINK,
-                    self.bell(stock, role),
-                    self.bell(stock, PipelineStage::Shard(shard)),
+            let stage = PipelineStage::Collector(index);
+            let mut senders = Vec::new();
+            for (shard, inputs) in shard_inputs.iter_mut().enumerate() {
+                let (sender, receiver) = stage_ring(
+                    RING_CAPACITY,
+                    self.doorbell(pipeline, stage),
+                    self.doorbell(pipeline, PipelineStage::Shard(shard)),
                 );
+                senders.push(sender);
                 inputs.push(receiver);
-                sender
-            });
-            let router = ShardRouter::new(links.collect());
-            let lanes = lanes.extract_if(.., |lane| lane.id().index() % collectors == index);
-            self.collector(stock, role, index, lanes.collect(), router);
+            }
+            let own_lanes = lanes
+                .extract_if(.., |lane| lane.id().index() % collectors == index)
+                .collect();
+            self.add_collector(pipeline, stage, index, own_lanes, ShardRouter::new(senders));
         }
-        let mut outputs = Vec::new();
-        for (index, collectors) in inputs.into_iter().enumerate() {
-            let role = PipelineStage::Shard(index);
-            let burst = stock.limits.max_burst();
-            let (link, receiver) = link(
-                LINK + burst,
-                self.bell(stock, role),
-                self.bell(stock, PipelineStage::Writer),
+
+        let max_burst = pipeline.limits.max_burst();
+        let mut writer_inputs = Vec::new();
+        for (index, inputs) in shard_inputs.into_iter().enumerate() {
+            let stage = PipelineStage::Shard(index);
+            let (sender, receiver) = stage_ring(
+                RING_CAPACITY + max_burst,
+                self.doorbell(pipeline, stage),
+                self.doorbell(pipeline, PipelineStage::Writer),
             );
-            outputs.push(receiver);
-            let stage = self.stage(stock, role, index, GoiWriterSender { link, burst });
-            self.enlist(stock, role, ShardAgent::new(collectors, stage));
+            writer_inputs.push(receiver);
+            let shard = self.build_shard(
+                pipeline,
+                stage,
+                index,
+                GoiWriterSender { sender, max_burst },
+            );
+            self.add_agent(pipeline, stage, ShardAgent::new(inputs, shard));
         }
-        self.enlist(
-            stock,
+        self.add_agent(
+            pipeline,
             PipelineStage::Writer,
-            GoiWriterAgent::new(outputs, writer),
+            GoiWriterAgent::new(writer_inputs, writer),
         );
     }
 
-    fn collector(
+    fn add_collector(
         &self,
-        stock: &mut PipelineResources,
-        role: PipelineStage,
+        pipeline: &mut PartialPipeline,
+        stage: PipelineStage,
         index: usize,
         lanes: Vec<LaneReader>,
-        intake: impl HeaderSink + 'static,
+        sink: impl HeaderSink + 'static,
     ) {
-        let seat = stock.seat.clone();
-        let vacancies = self.vacancies.clone();
-        let collector = Collector::new(index, lanes, intake, seat, vacancies, stock.block());
-        self.enlist(stock, role, collector);
+        let collector = Collector::new(
+            index,
+            lanes,
+            sink,
+            pipeline.slot.clone(),
+            self.dead_owners.clone(),
+            pipeline.take_counter_block(),
+        );
+        self.add_agent(pipeline, stage, collector);
     }
 
-    fn stage<O: DecisionSink>(
+    /// Builds the next shard. Shards must be built in the order of their indexes.
+    fn build_shard<O: DecisionSink>(
         &self,
-        stock: &mut PipelineResources,
-        role: PipelineStage,
+        pipeline: &mut PartialPipeline,
+        stage: PipelineStage,
         index: usize,
         out: O,
     ) -> ShardStage<O> {
-        let (asking, queries) = rtrb::RingBuffer::new(query::QUEUE);
-        stock.desk.shards.push((asking, self.bell(stock, role)));
-        let fittings = ShardStageDependencies {
+        let (ring, queries) = rtrb::RingBuffer::new(MAX_WAITING_QUERIES);
+        let doorbell = self.doorbell(pipeline, stage);
+        pipeline
+            .query_queues
+            .push(ShardQueryQueue { ring, doorbell });
+        let deps = ShardStageDependencies {
             index,
             collectors: self.topology.collectors,
-            clock: HoldClock::new(2 * self.settings.park_timeout()),
-            lanes: self
-                .region
-                .lane_ids()
-                .map(|lane| self.region.lane(lane))
-                .collect(),
-            vacancies: self.vacancies.clone(),
+            hold_clock: HoldClock::new(2 * self.settings.park_timeout()),
+            lanes: self.lane_views(),
+            dead_owners: self.dead_owners.clone(),
             queries,
-            shadow: stock.shadow.clone(),
-            counters: stock.block(),
+            shadow: pipeline.shadow.clone(),
+            counter_block: pipeline.take_counter_block(),
         };
-        let sessions = stock
-            .sessions
-            .pop()
-            .expect("the state has been dealt to as many shards");
-        ShardStage::new(Shard::new(sessions), out, stock.age, fittings)
+        let sessions = pipeline
+            .session_tables
+            .next()
+            .expect("the state has a session table for every shard");
+        ShardStage::new(Shard::new(sessions), out, pipeline.age, deps)
     }
 
-    fn bell(&self, stock: &PipelineResources, role: PipelineStage) -> Doorbell {
-        stock.crews[self.topology.thread_of(role)].doorbell.clone()
+    fn lane_views(&self) -> Box<[LaneView]> {
+        self.region
+            .lane_ids()
+            .map(|lane| self.region.lane(lane))
+            .collect()
     }
 
-    fn enlist(
+    /// The doorbell of the thread that runs `stage`.
+    fn doorbell(&self, pipeline: &PartialPipeline, stage: PipelineStage) -> Doorbell {
+        pipeline.agent_groups[self.topology.thread_of(stage)]
+            .doorbell
+            .clone()
+    }
+
+    fn add_agent(
         &self,
-        stock: &mut PipelineResources,
-        role: PipelineStage,
+        pipeline: &mut PartialPipeline,
+        stage: PipelineStage,
         agent: impl Agent + 'static,
     ) {
-        stock.crews[self.topology.thread_of(role)]
-            .agents
-            .push(Box::new(agent));
+        let group = &mut pipeline.agent_groups[self.topology.thread_of(stage)];
+        group.agents.push(Box::new(agent));
     }
 }

@@ -1,68 +1,29 @@
-//! The sequencer's stages, as agents: each does a bounded piece of work and returns.
+//! The pipeline that takes headers from the lanes, orders them, and writes them to the GOI.
 //!
-//! A collector feeds an [`HeaderSink`], and a shard feeds an [`Outlet`]. Fused, those are the
-//! next stage itself, and the calls are direct. Sharded, they are links to other threads.
+//! A batch passes through three files:
+//!
+//! 1. `ingest.rs`: a collector takes the batch's header from its lane, and gives it to a shard.
+//! 2. `shard.rs` in the sequencer crate: the shard decides whether the batch is next in its session.
+//! 3. `goi_writer.rs`: the GOI writer numbers the batch, writes its entry and verdict, and commits.
+//!
+//! In the *fused* topology each stage calls the next directly, on one thread. In the *sharded*
+//! topology the stages run on their own threads, and `sharded.rs` joins them with rings.
 
 mod builder;
-mod collector;
 mod goi_writer;
+mod ingest;
 mod query;
 mod shadow;
-mod shard_stage;
 mod sharded;
-mod tray;
+
+use embarcadero_protocol::ClockReading;
 
 pub use builder::{AgentGroup, Pipeline, PipelineBuilder};
 pub use query::{PipelineQueryClients, ShardQueryClient, ShardQueryKind};
 
-use embarcadero_protocol::{BatchHeader, ClockReading, LaneHeader, MonotonicTime};
-use embarcadero_sequencer::{LaneProgress, ShardOutput};
-
-use self::query::ShardQuery;
-
+/// A part of the pipeline that a thread runs by calling `step` in a loop.
 pub trait Agent: Send {
-    /// Does what there is to do, without blocking. Returns whether that was anything but timekeeping.
+    /// Does a bounded amount of work without blocking. Returns true if there was any work beside
+    /// timekeeping, in which case the thread should not sleep.
     fn step(&mut self, now: ClockReading) -> bool;
-}
-
-/// One collector's word that it has drained all that its lanes held at some time.
-#[derive(Clone, Copy)]
-struct CompletedLaneSweep {
-    collector: usize,
-    began: MonotonicTime,
-    /// One of the lanes is full, and waits for a reliable reader.
-    blocked: bool,
-}
-
-/// Takes what a collector finds. Each of `header`, `mark` and `sweep` needs `has_room` first.
-trait HeaderSink: Send {
-    fn begin(&mut self, now: ClockReading);
-    fn has_room(&self) -> bool;
-    /// Takes as many as it has room for, and returns how many that was.
-    fn batches(&mut self, batches: &[BatchHeader]) -> usize;
-    /// The same, but it may add those whose turn has not come to `aside`, and spoil those that it takes.
-    /// With `again`, they were set aside before.
-    fn sift(
-        &mut self,
-        batches: &mut [BatchHeader],
-        _aside: &mut Vec<BatchHeader>,
-        _again: bool,
-    ) -> usize {
-        self.batches(batches)
-    }
-    /// Any other header.
-    fn header(&mut self, header: LaneHeader);
-    fn mark(&mut self, mark: LaneProgress);
-    fn sweep(&mut self, sweep: CompletedLaneSweep);
-    /// Ends a step, and says whether later stages did any work in it.
-    fn finish(&mut self) -> bool;
-}
-
-/// Takes what a shard decides.
-trait DecisionSink: ShardOutput + Send {
-    fn begin(&mut self, now: ClockReading);
-    /// Hands a query back once everything before it is committed.
-    fn reply(&mut self, query: Box<ShardQuery>);
-    /// Ends a step, and says whether anything was passed on.
-    fn finish(&mut self) -> bool;
 }

@@ -1,220 +1,254 @@
-//! Shadow mode: the plain [`ShardModel`] is given what each shard was given, and the log is compared with
-//! what it expects. Shards interleave freely, so entries are compared session by session.
+//! Shadow mode: checks the running sequencer against the reference model.
+//!
+//! A [`ShardModel`] gets a copy of each shard's inputs, and the log is compared with the entries that
+//! the model expects. The entries of different shards interleave freely, so the comparison is made
+//! session by session.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use embarcadero_protocol::{
-    ClockReading, Counter, CounterValues, Entry, GlobalSeq, HeaderId, LogClock, MonotonicTime,
-    SessionId, ShardTime,
+    ClockReading, Counter, CounterValues, Entry, Error, GlobalSeq, HeaderId, LogClock,
+    MonotonicTime, Result, SessionId, ShardTime,
 };
 use embarcadero_sequencer::{
     EntryStamp, SequencerLimits, SequencerState, ShardInput, ShardModel, StreamRulesModel,
 };
-use embarcadero_shm::{CounterBlock, LaneReader, MemberSlotView, ReaderPin, Region};
+use embarcadero_shm::{
+    CounterBlock, LaneReader, MemberSlotView, ReaderPin, Region, SequencerHandles,
+};
 use embarcadero_storage::read::GoiCursor;
 
 use super::Agent;
-use super::goi_writer::LanePayloads;
+use super::goi_writer::LanePayloadReader;
 
-/// Entries checked in one step.
-const DRAIN: usize = 1024;
-/// An expected entry is missing after this many rounds, each a second in which nothing held it up.
-const ROUNDS_OF_GRACE: u64 = 3;
-/// Differences are all counted, but only the first few are logged.
-const LOGGED: u64 = 20;
+/// The most entries that are checked in one step.
+const ENTRIES_PER_STEP: u64 = 1024;
+/// An expected entry counts as missing after this many rounds. A round is a second in which no
+/// reader or journal held the log back.
+const ROUNDS_UNTIL_MISSING: u64 = 3;
+/// Every difference is counted, but only this many are logged.
+const MAX_LOGGED_DIFFERENCES: u64 = 20;
 
-/// One input of a live shard.
+/// A copy of one input of a running shard.
 pub struct ObservedShardInput {
     pub shard: usize,
     pub input: ShardInput,
     pub now: ShardTime,
+    /// The session id that the shard gave to its latest open.
     pub granted: Option<SessionId>,
-    /// The shard has not run out of ranges, which the model knows nothing of.
-    pub exact: bool,
+    /// False once the shard has run out of room for ranges. The model has no such limit, so it can
+    /// no longer predict the shard.
+    pub is_exact: bool,
 }
 
-/// The headers of one lane that have had their entries: all below `next`, and these.
-#[derive(Clone, Default)]
+/// An entry that a model has produced and that has not appeared in the log yet.
+struct ExpectedEntry {
+    entry: Entry,
+    /// The round in which the model produced the entry.
+    round: u64,
+}
+
+/// The positions of one lane's headers that have an entry: all below `next`, and those in `ahead`.
 struct AnsweredHeaders {
     next: u32,
     ahead: HashSet<u32>,
 }
 
 impl AnsweredHeaders {
-    fn of(lane: &mut LaneReader) -> Self {
+    /// The headers that were answered before this term.
+    fn at_start(lane: &mut LaneReader) -> Self {
         let end = lane.position() as u32;
-        let leftovers = lane.unanswered();
-        let next = leftovers.front().map_or(end, |slot| slot.position);
+        let unanswered = lane.unanswered();
+        let next = unanswered.front().map_or(end, |header| header.position);
         let mut ahead: HashSet<_> = (0..end.wrapping_sub(next))
-            .map(|it| next.wrapping_add(it))
+            .map(|offset| next.wrapping_add(offset))
             .collect();
-        for slot in leftovers.iter() {
-            _ = ahead.remove(&slot.position)
+        for header in unanswered.iter() {
+            ahead.remove(&header.position);
         }
         Self { next, ahead }
     }
 }
 
+/// The agent that compares the log with the reference model, and counts the differences.
 pub struct ShadowChecker {
     inputs: Receiver<ObservedShardInput>,
-    models: Vec<ShardModel>,
-    ledger: StreamRulesModel,
+    shard_models: Vec<ShardModel>,
+    rules_model: StreamRulesModel,
     clock: LogClock,
-    payloads: LanePayloads,
-    exact: bool,
-    /// With the round in which each came to be expected.
-    expected: HashMap<SessionId, VecDeque<(Entry, u64)>>,
+    payloads: LanePayloadReader,
+    /// False once the models can no longer predict the sequencer, which ends the checking.
+    is_exact: bool,
+    expected: HashMap<SessionId, VecDeque<ExpectedEntry>>,
     lanes: Vec<AnsweredHeaders>,
     lane_slots: usize,
     round: u64,
     round_began: MonotonicTime,
-    seat: MemberSlotView,
+    slot: MemberSlotView,
     cursor: GoiCursor,
+    /// Keeps entries and payloads in the region until they have been checked.
     pin: ReaderPin,
     counters: CounterValues,
-    block: CounterBlock,
+    counter_block: CounterBlock,
 }
 
 impl ShadowChecker {
-    /// It begins where the seat's log ends, with the `state` that the sequencer begins with.
+    /// Creates a checker that starts after the last committed entry, from the `state` with which the
+    /// sequencer starts. It takes one of the counter blocks in `handles`.
     pub fn new(
         inputs: Receiver<ObservedShardInput>,
         limits: SequencerLimits,
         state: &SequencerState,
-        lanes: &mut [LaneReader],
-        (region, seat): (&Region, MemberSlotView),
-        mut pin: ReaderPin,
-        block: CounterBlock,
-    ) -> Self {
+        region: &Region,
+        handles: &mut SequencerHandles,
+    ) -> Result<Self> {
+        let Some(mut pin) = region.claim_pin()? else {
+            return Err(Error::invalid(
+                "shadow mode needs a reliable reader's slot, and none is free",
+            )
+            .with_help("stop a reliable reader, or turn shadow mode off"));
+        };
+        let slot = handles.slot.clone();
+        pin.advance(slot.committed());
         let saved = state.save();
         let shards = state.shards.len();
-        let mut models: Vec<_> = (0..shards).map(|_| ShardModel::new(limits)).collect();
-        models
-            .iter_mut()
-            .enumerate()
-            .for_each(|(shard, model)| model.restore(&saved, shard, shards));
-        pin.advance(seat.committed());
-        Self {
+        let mut shard_models = Vec::new();
+        for shard in 0..shards {
+            let mut model = ShardModel::new(limits);
+            model.restore(&saved, shard, shards);
+            shard_models.push(model);
+        }
+        Ok(Self {
             inputs,
-            models,
-            exact: true,
-            expected: HashMap::new(),
-            lanes: lanes.iter_mut().map(AnsweredHeaders::of).collect(),
-            lane_slots: limits.lane_slots as usize,
-            ledger: StreamRulesModel::new(limits, &state.rules),
+            shard_models,
+            rules_model: StreamRulesModel::new(limits, &state.rules),
             clock: state.clock,
-            payloads: LanePayloads(region.lane_ids().map(|lane| region.lane(lane)).collect()),
+            payloads: LanePayloadReader(region.lane_ids().map(|lane| region.lane(lane)).collect()),
+            is_exact: true,
+            expected: HashMap::new(),
+            lanes: handles
+                .lanes
+                .iter_mut()
+                .map(AnsweredHeaders::at_start)
+                .collect(),
+            lane_slots: limits.lane_slots as usize,
             round: 0,
             round_began: MonotonicTime(0),
-            cursor: GoiCursor::new(&seat, GlobalSeq(seat.committed())),
-            seat,
+            cursor: GoiCursor::new(&slot, GlobalSeq(slot.committed())),
+            slot,
             pin,
             counters: CounterValues::default(),
-            block,
-        }
+            counter_block: handles.counters.remove(0),
+        })
     }
 
+    /// Gives the waiting inputs to the models, and queues the entries that the models expect.
     fn run_models(&mut self) {
-        while let Ok(ObservedShardInput {
-            shard,
-            input,
-            now,
-            granted,
-            exact,
-        }) = self.inputs.try_recv()
-        {
-            if self.exact {
-                for entry in self.models[shard].handle(&input, now, granted) {
-                    self.expected
-                        .entry(entry.session())
-                        .or_default()
-                        .push_back((entry, self.round));
-                }
-                self.stop_unless(exact);
+        while let Ok(observed) = self.inputs.try_recv() {
+            if !self.is_exact {
+                continue;
+            }
+            let model = &mut self.shard_models[observed.shard];
+            for entry in model.handle(&observed.input, observed.now, observed.granted) {
+                let queue = self.expected.entry(entry.session()).or_default();
+                queue.push_back(ExpectedEntry {
+                    entry,
+                    round: self.round,
+                });
+            }
+            if !observed.is_exact {
+                self.stop_checking();
             }
         }
     }
 
-    fn stop_unless(&mut self, is_exact: bool) {
-        if !is_exact {
-            tracing::warn!(
-                "shadow mode has stopped: the sequencer has had to forget what the model remembers"
-            );
-            self.exact = false;
-            self.expected.clear();
-        }
+    fn stop_checking(&mut self) {
+        tracing::warn!(
+            "shadow mode has stopped: the sequencer ran out of room for state that the model still remembers; restart the server to resume checking"
+        );
+        self.is_exact = false;
+        self.expected.clear();
     }
 
-    fn check(&mut self, entry: Entry, stamp: EntryStamp) -> Result<(), String> {
-        let named = entry
-            .verdict()
-            .map_or(Ok(()), |(source, _)| self.name(source));
+    /// Compares an entry of the log with its session's next expected entry. The error describes the
+    /// difference.
+    fn check_entry(&mut self, entry: Entry, stamp: EntryStamp) -> Result<(), String> {
+        let header_check = match entry.verdict() {
+            Some((source, _)) => self.check_answered_once(source),
+            None => Ok(()),
+        };
         let queue = self.expected.entry(entry.session()).or_default();
-        let expected = queue
-            .pop_front()
-            .map(|(expected, _)| self.ledger.decide_entry(expected, stamp, &self.payloads));
+        let expected = queue.pop_front().map(|expected| {
+            self.rules_model
+                .decide_entry(expected.entry, stamp, &self.payloads)
+        });
         if queue.is_empty() {
             self.expected.remove(&entry.session());
         }
-        self.stop_unless(self.ledger.is_exact());
+        if !self.rules_model.is_exact() {
+            self.stop_checking();
+        }
         if expected != Some(entry) {
             return Err(format!(
-                "it is {entry:?}, and the model expects {expected:?}"
+                "the log has {entry:?}, but the model expects {expected:?}"
             ));
         }
-        named
+        header_check
     }
 
-    /// Every header gets one entry.
-    fn name(&mut self, source: HeaderId) -> Result<(), String> {
+    /// Records that a header has an entry, and checks that every header gets exactly one.
+    fn check_answered_once(&mut self, source: HeaderId) -> Result<(), String> {
         let AnsweredHeaders { next, ahead } = &mut self.lanes[source.lane.index()];
-        if (source.position.wrapping_sub(*next) as i32) < 0 || !ahead.insert(source.position) {
-            return Err(format!("it is the second entry for {source:?}"));
+        let is_behind = (source.position.wrapping_sub(*next) as i32) < 0;
+        if is_behind || !ahead.insert(source.position) {
+            return Err(format!("the log already has an entry for {source:?}"));
         }
-        let skipped = ahead.len() >= self.lane_slots && !ahead.contains(next);
-        let missing = *next;
-        *next = next.wrapping_add(skipped.into());
+        let mut result = Ok(());
+        // A whole lane of later headers has entries, so the slot of `next` has been reused.
+        if ahead.len() >= self.lane_slots && !ahead.contains(next) {
+            result = Err(format!(
+                "header {next} of lane {} has no entry",
+                source.lane
+            ));
+            *next = next.wrapping_add(1);
+        }
         while ahead.remove(next) {
             *next = next.wrapping_add(1);
         }
-        if skipped {
-            Err(format!(
-                "header {missing} of lane {} has no entry",
-                source.lane
-            ))
-        } else {
-            Ok(())
-        }
+        result
     }
 
-    fn look_for_missing(&mut self, now: MonotonicTime) {
-        if now.since(self.round_began) < Duration::from_secs(1)
-            || self.seat.released() < self.cursor.position().0
-        {
+    /// Starts a new round if one is due, and reports the expected entries that are overdue.
+    fn report_missing_entries(&mut self, now: MonotonicTime) {
+        let is_held_back = self.slot.released() < self.cursor.position().0;
+        if now.since(self.round_began) < Duration::from_secs(1) || is_held_back {
             return;
         }
         self.round += 1;
         self.round_began = now;
-        let overdue = self
+        let overdue: Vec<_> = self
             .expected
-            .extract_if(|_, queue| queue[0].1 + ROUNDS_OF_GRACE < self.round);
-        for (_, queue) in overdue.collect::<Vec<_>>() {
-            self.report(format!(
-                "the model expects {:?}, which has not come",
-                queue[0].0
+            .extract_if(|_, queue| queue[0].round + ROUNDS_UNTIL_MISSING < self.round)
+            .collect();
+        for (_, queue) in overdue {
+            self.report_difference(format!(
+                "the model expects {:?}, which is missing from the log",
+                queue[0].entry
             ));
         }
     }
 
-    fn report(&mut self, difference: String) {
-        // Under a later term its pin may not count, and its own sequencer commits nothing.
-        if self.seat.clone().follow() {
+    fn report_difference(&mut self, difference: String) {
+        // Once a later term has started, the checker's pin may be ignored and this term's sequencer
+        // commits nothing, so a difference is not a fault.
+        let has_later_term = self.slot.clone().follow();
+        if has_later_term {
             return;
         }
         self.counters[Counter::ShadowDifferences] += 1;
-        if self.counters[Counter::ShadowDifferences] <= LOGGED {
+        if self.counters[Counter::ShadowDifferences] <= MAX_LOGGED_DIFFERENCES {
             tracing::error!("shadow mode found a difference: {difference}");
         }
     }
@@ -222,11 +256,12 @@ impl ShadowChecker {
 
 impl Agent for ShadowChecker {
     fn step(&mut self, now: ClockReading) -> bool {
-        // The inputs behind these entries were sent before the entries were committed.
         let start = self.cursor.position();
-        let committed = self.seat.committed();
+        // A shard sends an input before the resulting entries are committed. So after this read,
+        // `run_models` finds the inputs of all entries up to `committed`.
+        let committed = self.slot.committed();
         self.run_models();
-        let until = GlobalSeq(committed.min(start.0 + DRAIN as u64));
+        let until = GlobalSeq(committed.min(start.0 + ENTRIES_PER_STEP));
         while self.cursor.position() < until
             && let Some((entry, time)) = self
                 .cursor
@@ -234,26 +269,27 @@ impl Agent for ShadowChecker {
                 .expect("the pin keeps these entries")
         {
             self.clock.apply(&entry, time);
-            // The writer makes these entries by itself, so no model expects them.
-            if matches!(entry, Entry::Clock { .. }) {
+            // The GOI writer makes clock entries by itself, so no model expects them.
+            if !self.is_exact || matches!(entry, Entry::Clock { .. }) {
                 continue;
             }
             let stamp = EntryStamp {
                 seq: self.cursor.position(),
                 age: self.clock.age,
             };
-            match self.exact.then(|| self.check(entry, stamp)) {
-                Some(Ok(())) => self.counters[Counter::ShadowChecked] += 1,
-                Some(Err(why)) => self.report(format!("entry {}: {why}", self.cursor.position())),
-                None => {}
+            match self.check_entry(entry, stamp) {
+                Ok(()) => self.counters[Counter::ShadowChecked] += 1,
+                Err(difference) => {
+                    self.report_difference(format!("entry {}: {difference}", stamp.seq))
+                }
             }
         }
         if until > start {
             self.pin.advance(until.0);
         } else {
-            self.look_for_missing(now.monotonic);
+            self.report_missing_entries(now.monotonic);
         }
-        self.block.publish_counters(&self.counters);
+        self.counter_block.publish_counters(&self.counters);
         until > start
     }
 }
@@ -261,8 +297,8 @@ impl Agent for ShadowChecker {
 impl Drop for ShadowChecker {
     fn drop(&mut self) {
         while self.step(ClockReading::default()) {}
-        let [checked, differences] =
-            [Counter::ShadowChecked, Counter::ShadowDifferences].map(|it| self.counters[it]);
+        let checked = self.counters[Counter::ShadowChecked];
+        let differences = self.counters[Counter::ShadowDifferences];
         tracing::info!(
             "shadow mode: {checked} entries equal the model's; {differences} differences"
         );
@@ -271,62 +307,49 @@ impl Drop for ShadowChecker {
 
 #[cfg(test)]
 mod tests {
-    use embarcadero_protocol::RegionIdentity;
+    use embarcadero_protocol::{ClientSeq, LaneHeader, LaneId, RegionIdentity, Verdict};
     use embarcadero_shm::{Coherence, RegionGeometry};
 
     use super::*;
     use crate::Settings;
-    use embarcadero_protocol::{ClientSeq, LaneHeader, LaneId, Verdict};
 
-    /// The model hears of one close. Returns the differences that it finds in a log of `verdicts`.
+    /// Gives the model one close, and returns the number of differences that the checker finds in a
+    /// log that answers the close with `verdicts`.
     fn differences(verdicts: &[Verdict]) -> u64 {
         let dir = tempfile::tempdir().unwrap();
-        let settings = Settings::default().with("region.path", dir.path().to_str().unwrap());
-        let values = settings
+        let settings = Settings::default()
+            .with("region.path", dir.path().to_str().unwrap())
             .unwrap()
             .with("region.size", "8MiB")
             .unwrap()
             .resolve();
-        let site = values.placement().locations("region").remove(0).unwrap();
-        let geometry = RegionGeometry::fit(site.size(), 1, None).unwrap();
+        let location = settings.placement().locations("region").remove(0).unwrap();
+        let geometry = RegionGeometry::fit(location.size(), 1, None).unwrap();
         let identity = RegionIdentity {
             log: 1,
             incarnation: 1,
         };
-        let region = Region::create(&site, geometry, Coherence::Coherent, identity).unwrap();
-        let (mut seat, (sender, inputs)) = (
-            region.claim_lone_slot(None).unwrap().sequencer,
-            std::sync::mpsc::channel(),
-        );
-        let limits = values.limits(&geometry).unwrap();
-        let pin = region.claim_pin().unwrap().unwrap();
+        let region = Region::create(&location, geometry, Coherence::Coherent, identity).unwrap();
+        let mut handles = region.claim_lone_slot(None).unwrap().sequencer;
+        let limits = settings.limits(&geometry).unwrap();
         let state = SequencerState::restore(limits, 1, &Default::default());
-        let mut shadow = ShadowChecker::new(
-            inputs,
-            limits,
-            &state,
-            &mut seat.lanes,
-            (&region, region.active_slot()),
-            pin,
-            seat.counters.remove(0),
-        );
+        let (sender, inputs) = std::sync::mpsc::channel();
+        let mut shadow = ShadowChecker::new(inputs, limits, &state, &region, &mut handles).unwrap();
 
         let source = HeaderId {
             lane: LaneId(0),
             position: 0,
         };
         let session = SessionId(1 << 40);
-        let input = ShardInput::Header(LaneHeader::Close { source, session }, None);
+        let close = ObservedShardInput {
+            shard: 0,
+            input: ShardInput::Header(LaneHeader::Close { source, session }, None),
+            now: ShardTime::default(),
+            granted: None,
+            is_exact: true,
+        };
+        sender.send(close).unwrap();
         let mut now = ClockReading::default();
-        sender
-            .send(ObservedShardInput {
-                shard: 0,
-                input,
-                now: ShardTime::default(),
-                granted: None,
-                exact: true,
-            })
-            .unwrap();
         for &verdict in verdicts {
             let entry = Entry::Answered {
                 source,
@@ -334,12 +357,12 @@ mod tests {
                 client_seq: ClientSeq(0),
                 verdict,
             };
-            seat.writer.append(entry.encode(now.wall));
+            handles.writer.append(entry.encode(now.wall));
         }
-        seat.writer.commit();
+        handles.writer.commit();
         for _ in 0..10 {
             shadow.step(now);
-            seat.writer.commit();
+            handles.writer.commit();
             now.monotonic = now.monotonic + Duration::from_secs(1);
         }
         shadow.counters[Counter::ShadowDifferences]

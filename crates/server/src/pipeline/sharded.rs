@@ -1,92 +1,100 @@
-//! The sharded topology: rings between the stages, and the agents at their far ends.
+//! The sharded topology: the rings between stages on different threads, and the agents that read them.
 //!
-//! Each ring has one producer. Both ends move their cursor once a step, not once an item.
+//! Every collector has a ring to every shard, and every shard has a ring to the GOI writer. Each ring
+//! has one producer and one consumer, and each of them moves its cursor only once in a step.
 
 use embarcadero_protocol::{BatchHeader, ClockReading, Entry, LaneHeader, SessionNotice};
 use embarcadero_sequencer::{LaneProgress, ShardOutput};
 use embarcadero_shm::Doorbell;
 
-use super::goi_writer::GoiWriter;
+use super::Agent;
+use super::goi_writer::{DecisionSink, GoiWriter};
+use super::ingest::{CompletedLaneSweep, HeaderSink, ShardStage};
 use super::query::ShardQuery;
-use super::shard_stage::ShardStage;
-use super::{Agent, CompletedLaneSweep, DecisionSink, HeaderSink};
 
-/// The most items taken from one ring before the next has its turn.
-const DRAIN: usize = 1024;
-/// The most batches handed to a stage at once.
-const RUN: usize = 256;
+/// The most messages that are taken from one ring before the next ring has its turn.
+const MESSAGES_PER_TURN: usize = 1024;
+/// The most batches that are handed to a stage in one call.
+const BATCHES_PER_CALL: usize = 256;
 
-pub struct StageSender<T> {
-    ring: rtrb::Producer<T>,
-    gathered: Vec<T>,
-    /// Items that the ring is known to have room for.
-    free: usize,
-    consumer: Doorbell,
-}
-
-pub struct StageReceiver<T> {
-    ring: rtrb::Consumer<T>,
-    producer: Doorbell,
-}
-
-/// A ring, with the bells of the threads at its two ends.
-pub fn link<T>(
+/// Creates a ring between two stages. `producer` and `consumer` wake the threads at its two ends.
+pub fn stage_ring<T>(
     capacity: usize,
     producer: Doorbell,
     consumer: Doorbell,
 ) -> (StageSender<T>, StageReceiver<T>) {
-    let (sending, receiving) = rtrb::RingBuffer::new(capacity);
-    let gathered = Vec::with_capacity(capacity);
-    (
-        StageSender {
-            ring: sending,
-            gathered,
-            free: capacity,
-            consumer,
-        },
-        StageReceiver {
-            ring: receiving,
-            producer,
-        },
-    )
+    let (write_end, read_end) = rtrb::RingBuffer::new(capacity);
+    let sender = StageSender {
+        ring: write_end,
+        pending: Vec::with_capacity(capacity),
+        free: capacity,
+        consumer,
+    };
+    let receiver = StageReceiver {
+        ring: read_end,
+        producer,
+    };
+    (sender, receiver)
+}
+
+/// The sending end of a ring between two stages.
+pub struct StageSender<T> {
+    ring: rtrb::Producer<T>,
+    /// The messages that the next flush writes to the ring.
+    pending: Vec<T>,
+    /// The number of messages that the ring is known to have room for.
+    free: usize,
+    consumer: Doorbell,
 }
 
 impl<T> StageSender<T> {
+    /// Reads how much room the consumer has made.
     fn refresh(&mut self) {
         self.free = self.ring.slots();
     }
 
     #[inline]
     fn room(&self) -> usize {
-        self.free - self.gathered.len()
+        self.free - self.pending.len()
     }
 
+    /// Writes the pending messages and wakes the consumer. Returns true if there were any.
     fn flush(&mut self) -> bool {
-        if self.gathered.is_empty() {
+        if self.pending.is_empty() {
             return false;
         }
         let chunk = self
             .ring
-            .write_chunk_uninit(self.gathered.len())
-            .expect("there was room");
-        self.free -= chunk.fill_from_iter(self.gathered.drain(..));
+            .write_chunk_uninit(self.pending.len())
+            .expect("messages are added only while the ring has room");
+        self.free -= chunk.fill_from_iter(self.pending.drain(..));
         self.consumer.ring();
         true
     }
 }
 
+/// The receiving end of a ring between two stages.
+pub struct StageReceiver<T> {
+    ring: rtrb::Consumer<T>,
+    producer: Doorbell,
+}
+
 impl<T> StageReceiver<T> {
-    /// Gives `take` the waiting items, in one or two slices. It returns how many it has used.
-    fn drain(&mut self, mut take: impl FnMut(&mut [T]) -> usize) {
-        let waiting = self.ring.slots().min(DRAIN);
+    /// Passes the waiting messages to `consume`, in one or two slices. `consume` returns how many it
+    /// has used, and the rest stay in the ring.
+    fn drain(&mut self, mut consume: impl FnMut(&mut [T]) -> usize) {
+        let waiting = self.ring.slots().min(MESSAGES_PER_TURN);
         if waiting == 0 {
             return;
         }
-        let mut chunk = self.ring.read_chunk(waiting).expect("they are waiting");
+        let mut chunk = self
+            .ring
+            .read_chunk(waiting)
+            .expect("the ring has that many messages");
         let (first, second) = chunk.as_mut_slices();
-        let mut used = take(first);
+        let mut used = consume(first);
         if used == first.len() {
-            used += take(second);
+            used += consume(second);
         }
         chunk.commit(used);
         if used > 0 {
@@ -95,70 +103,79 @@ impl<T> StageReceiver<T> {
     }
 }
 
-/// Copies the batches at the start of `items` into `run`, up to `limit` and to its capacity.
-fn gather<'a, T>(
-    run: &'a mut Vec<BatchHeader>,
-    items: &[T],
+/// Copies the batches at the start of `messages` into `buffer`, up to `limit` and to the buffer's
+/// capacity.
+fn copy_leading_batches<'a, T>(
+    buffer: &'a mut Vec<BatchHeader>,
+    messages: &[T],
     limit: usize,
-    batch: impl Fn(&T) -> Option<BatchHeader>,
+    as_batch: impl Fn(&T) -> Option<BatchHeader>,
 ) -> &'a [BatchHeader] {
-    run.clear();
-    run.extend(
-        items
-            .iter()
-            .take(limit.min(run.capacity()))
-            .map_while(batch),
-    );
-    run
+    let limit = limit.min(buffer.capacity());
+    buffer.clear();
+    buffer.extend(messages.iter().take(limit).map_while(as_batch));
+    buffer
 }
 
-/// From a collector to a shard.
+/// A message from a collector to a shard.
 #[derive(Clone, Copy)]
 pub enum CollectorMessage {
     Header(LaneHeader),
-    Mark(LaneProgress),
-    Sweep(CompletedLaneSweep),
+    LaneProgress(LaneProgress),
+    SweepCompleted(CompletedLaneSweep),
 }
 
-/// A collector's links to all the shards.
+impl CollectorMessage {
+    #[inline]
+    fn as_batch(&self) -> Option<BatchHeader> {
+        match self {
+            Self::Header(LaneHeader::Batch(batch)) => Some(*batch),
+            _ => None,
+        }
+    }
+}
+
+/// Sends each of a collector's headers to the shard that owns the header's bucket.
 pub struct ShardRouter {
     shards: Box<[StageSender<CollectorMessage>]>,
-    /// Every link has room for this many more.
-    credit: usize,
+    /// Every ring has room for at least this many more messages.
+    room: usize,
 }
 
 impl ShardRouter {
     pub fn new(shards: Vec<StageSender<CollectorMessage>>) -> Self {
         Self {
             shards: shards.into(),
-            credit: 0,
+            room: 0,
         }
     }
 
-    fn broadcast(&mut self, item: CollectorMessage) {
-        self.shards
-            .iter_mut()
-            .for_each(|shard| shard.gathered.push(item));
-        self.credit -= 1;
+    fn broadcast(&mut self, message: CollectorMessage) {
+        for shard in &mut self.shards {
+            shard.pending.push(message);
+        }
+        self.room -= 1;
     }
 }
 
 impl HeaderSink for ShardRouter {
-    fn begin(&mut self, _: ClockReading) {
-        self.shards.iter_mut().for_each(StageSender::refresh);
-        self.credit = self.shards.iter().map(StageSender::room).min().unwrap_or(0);
+    fn begin_step(&mut self, _: ClockReading) {
+        for shard in &mut self.shards {
+            shard.refresh();
+        }
+        self.room = self.shards.iter().map(StageSender::room).min().unwrap_or(0);
     }
 
     #[inline]
     fn has_room(&self) -> bool {
-        self.credit > 0
+        self.room > 0
     }
 
     fn batches(&mut self, batches: &[BatchHeader]) -> usize {
-        let taken = batches.len().min(self.credit);
-        batches[..taken]
-            .iter()
-            .for_each(|&batch| self.header(LaneHeader::Batch(batch)));
+        let taken = batches.len().min(self.room);
+        for &batch in &batches[..taken] {
+            self.header(LaneHeader::Batch(batch));
+        }
         taken
     }
 
@@ -166,82 +183,33 @@ impl HeaderSink for ShardRouter {
     fn header(&mut self, header: LaneHeader) {
         let shard = header.bucket() as u32 % self.shards.len() as u32;
         self.shards[shard as usize]
-            .gathered
+            .pending
             .push(CollectorMessage::Header(header));
-        self.credit -= 1;
+        self.room -= 1;
     }
 
-    fn mark(&mut self, mark: LaneProgress) {
-        self.broadcast(CollectorMessage::Mark(mark));
+    fn lane_progress(&mut self, progress: LaneProgress) {
+        self.broadcast(CollectorMessage::LaneProgress(progress));
     }
 
-    fn sweep(&mut self, sweep: CompletedLaneSweep) {
-        self.broadcast(CollectorMessage::Sweep(sweep));
+    fn sweep_completed(&mut self, sweep: CompletedLaneSweep) {
+        self.broadcast(CollectorMessage::SweepCompleted(sweep));
     }
 
-    fn finish(&mut self) -> bool {
+    fn flush(&mut self) -> bool {
         for shard in &mut self.shards {
             shard.flush();
         }
+        // The shards are agents of their own, and report their own work.
         false
     }
 }
 
-/// From a shard to the GOI writer.
-pub enum ShardMessage {
-    Batch(BatchHeader),
-    Entry(Entry),
-    Notice(SessionNotice),
-    /// The writer takes it out.
-    Reply(Option<Box<ShardQuery>>),
-}
-
-/// A shard's link to the GOI writer.
-pub struct GoiWriterSender {
-    pub link: StageSender<ShardMessage>,
-    pub burst: usize,
-}
-
-impl ShardOutput for GoiWriterSender {
-    #[inline]
-    fn room(&self) -> usize {
-        self.link.room().saturating_sub(self.burst)
-    }
-
-    #[inline]
-    fn batches(&mut self, batches: &[BatchHeader]) {
-        self.link
-            .gathered
-            .extend(batches.iter().copied().map(ShardMessage::Batch));
-    }
-
-    fn entry(&mut self, entry: Entry) {
-        self.link.gathered.push(ShardMessage::Entry(entry));
-    }
-
-    fn notice(&mut self, notice: SessionNotice) {
-        self.link.gathered.push(ShardMessage::Notice(notice));
-    }
-}
-
-impl DecisionSink for GoiWriterSender {
-    fn begin(&mut self, _: ClockReading) {
-        self.link.refresh();
-    }
-
-    fn reply(&mut self, query: Box<ShardQuery>) {
-        self.link.gathered.push(ShardMessage::Reply(Some(query)));
-    }
-
-    fn finish(&mut self) -> bool {
-        self.link.flush()
-    }
-}
-
+/// The agent that feeds one shard from the collectors' rings.
 pub struct ShardAgent {
     collectors: Vec<StageReceiver<CollectorMessage>>,
     stage: ShardStage<GoiWriterSender>,
-    run: Vec<BatchHeader>,
+    batch_buffer: Vec<BatchHeader>,
 }
 
 impl ShardAgent {
@@ -252,53 +220,115 @@ impl ShardAgent {
         Self {
             collectors,
             stage,
-            run: Vec::with_capacity(RUN),
+            batch_buffer: Vec::with_capacity(BATCHES_PER_CALL),
         }
     }
 }
 
 impl Agent for ShardAgent {
     fn step(&mut self, now: ClockReading) -> bool {
-        let Self {
-            collectors,
-            stage,
-            run,
-        } = self;
-        let batch = |item: &CollectorMessage| match item {
-            CollectorMessage::Header(LaneHeader::Batch(batch)) => Some(*batch),
-            _ => None,
-        };
+        let stage = &mut self.stage;
         let mut worked = false;
-        stage.begin(now);
-        for collector in collectors.iter_mut() {
-            collector.drain(|items| {
+        stage.begin_step(now);
+        for collector in &mut self.collectors {
+            collector.drain(|messages| {
                 let mut used = 0;
-                while let Some(&item) = items.get(used).filter(|_| stage.has_room()) {
-                    worked |= matches!(item, CollectorMessage::Header(_));
-                    match item {
+                while used < messages.len() && stage.has_room() {
+                    let message = messages[used];
+                    worked |= matches!(message, CollectorMessage::Header(_));
+                    match message {
                         CollectorMessage::Header(LaneHeader::Batch(_)) => {
-                            used += stage.batches(gather(run, &items[used..], RUN, batch));
+                            let batches = copy_leading_batches(
+                                &mut self.batch_buffer,
+                                &messages[used..],
+                                BATCHES_PER_CALL,
+                                CollectorMessage::as_batch,
+                            );
+                            used += stage.batches(batches);
                             continue;
                         }
                         CollectorMessage::Header(header) => stage.header(header),
-                        CollectorMessage::Mark(mark) => stage.mark(mark),
-                        CollectorMessage::Sweep(sweep) => stage.sweep(sweep),
+                        CollectorMessage::LaneProgress(progress) => stage.lane_progress(progress),
+                        CollectorMessage::SweepCompleted(sweep) => stage.sweep_completed(sweep),
                     }
                     used += 1;
                 }
                 used
             });
         }
-        // When room is short, the first to be served takes it all.
-        collectors.rotate_left(1);
-        stage.finish() | worked
+        // When room is short, the first ring takes it all, so the rings take turns to be first.
+        self.collectors.rotate_left(1);
+        worked |= stage.flush();
+        worked
     }
 }
 
+/// A message from a shard to the GOI writer.
+pub enum ShardMessage {
+    Batch(BatchHeader),
+    Entry(Entry),
+    Notice(SessionNotice),
+    /// An answered query. The `Option` lets the writer move it out while it is still in the ring.
+    Reply(Option<Box<ShardQuery>>),
+}
+
+impl ShardMessage {
+    #[inline]
+    fn as_batch(&self) -> Option<BatchHeader> {
+        match self {
+            Self::Batch(batch) => Some(*batch),
+            _ => None,
+        }
+    }
+}
+
+/// Sends a shard's decisions to the GOI writer's thread.
+pub struct GoiWriterSender {
+    pub sender: StageSender<ShardMessage>,
+    /// The room to keep in reserve for one burst of the shard's outputs.
+    pub max_burst: usize,
+}
+
+impl ShardOutput for GoiWriterSender {
+    #[inline]
+    fn room(&self) -> usize {
+        self.sender.room().saturating_sub(self.max_burst)
+    }
+
+    #[inline]
+    fn batches(&mut self, batches: &[BatchHeader]) {
+        let messages = batches.iter().copied().map(ShardMessage::Batch);
+        self.sender.pending.extend(messages);
+    }
+
+    fn entry(&mut self, entry: Entry) {
+        self.sender.pending.push(ShardMessage::Entry(entry));
+    }
+
+    fn notice(&mut self, notice: SessionNotice) {
+        self.sender.pending.push(ShardMessage::Notice(notice));
+    }
+}
+
+impl DecisionSink for GoiWriterSender {
+    fn begin_step(&mut self, _: ClockReading) {
+        self.sender.refresh();
+    }
+
+    fn reply(&mut self, query: Box<ShardQuery>) {
+        self.sender.pending.push(ShardMessage::Reply(Some(query)));
+    }
+
+    fn flush(&mut self) -> bool {
+        self.sender.flush()
+    }
+}
+
+/// The agent that feeds the GOI writer from the shards' rings.
 pub struct GoiWriterAgent {
     shards: Vec<StageReceiver<ShardMessage>>,
     writer: GoiWriter,
-    run: Vec<BatchHeader>,
+    batch_buffer: Vec<BatchHeader>,
 }
 
 impl GoiWriterAgent {
@@ -306,37 +336,37 @@ impl GoiWriterAgent {
         Self {
             shards,
             writer,
-            run: Vec::with_capacity(RUN),
+            batch_buffer: Vec::with_capacity(BATCHES_PER_CALL),
         }
     }
 }
 
 impl Agent for GoiWriterAgent {
     fn step(&mut self, now: ClockReading) -> bool {
-        let Self {
-            shards,
-            writer,
-            run,
-        } = self;
-        let batch = |item: &ShardMessage| match item {
-            ShardMessage::Batch(batch) => Some(*batch),
-            _ => None,
-        };
-        writer.begin(now);
-        for shard in shards.iter_mut() {
-            shard.drain(|items| {
+        let writer = &mut self.writer;
+        writer.begin_step(now);
+        for shard in &mut self.shards {
+            shard.drain(|messages| {
                 let mut used = 0;
-                while used < items.len() && writer.room() > 0 {
-                    match &mut items[used] {
+                while used < messages.len() && writer.room() > 0 {
+                    match &mut messages[used] {
                         ShardMessage::Batch(_) => {
-                            writer.batches(gather(run, &items[used..], writer.room(), batch));
-                            used += run.len();
+                            let batches = copy_leading_batches(
+                                &mut self.batch_buffer,
+                                &messages[used..],
+                                writer.room(),
+                                ShardMessage::as_batch,
+                            );
+                            writer.batches(batches);
+                            used += batches.len();
                             continue;
                         }
                         ShardMessage::Entry(entry) => writer.entry(*entry),
                         ShardMessage::Notice(notice) => writer.notice(*notice),
                         ShardMessage::Reply(query) => {
-                            query.take().into_iter().for_each(|it| writer.reply(it))
+                            if let Some(query) = query.take() {
+                                writer.reply(query);
+                            }
                         }
                     }
                     used += 1;
@@ -344,7 +374,8 @@ impl Agent for GoiWriterAgent {
                 used
             });
         }
-        shards.rotate_left(1);
-        writer.finish()
+        // When room is short, the first ring takes it all, so the rings take turns to be first.
+        self.shards.rotate_left(1);
+        writer.flush()
     }
 }

@@ -1,0 +1,817 @@
+//! Moves headers from the lanes into a shard.
+//!
+//! The [`Collector`] visits its lanes in turn and copies their headers into an [`IngestBuffer`]. The
+//! buffer hands them to a [`HeaderSink`], many batches at a time, so that each stage runs a short
+//! loop. The sink is a [`ShardStage`], or rings that lead to several. The stage calls
+//! [`Shard::admit_or_defer`] or [`Shard::admit`], which make the ordering decision.
+//!
+//! A batch that arrives before its predecessor is usually ahead only because the predecessor is in
+//! another lane. The buffer therefore *defers* an early batch and offers it again after the other
+//! lanes, which is cheaper than the shard's hold buffer. To the shard, the batch just arrives later.
+//!
+//! At most once in each epoch the collector starts a *sweep*: it notes the head of every lane, and
+//! reports when it has drained them all that far. A shard's deadlines advance only with completed
+//! sweeps, so a batch that is waiting in a lane is never declared missing.
+
+use std::ops::Range;
+use std::sync::mpsc::Sender;
+use std::time::Duration;
+
+use embarcadero_protocol::admin::ClientAction;
+use embarcadero_protocol::{
+    BatchHeader, BatchPayload, ClientIdentity, ClockReading, Counter, CounterValues, HeaderId,
+    LaneHeader, LaneId, LatencyHistogram, LogAge, MonotonicTime, SessionId, ShardTime,
+};
+use embarcadero_sequencer::{LaneProgress, Shard, ShardInput};
+use embarcadero_shm::{CounterBlock, LaneReader, LaneView, LatencyKind, MemberSlotView};
+
+use super::Agent;
+use super::goi_writer::DecisionSink;
+use super::query::{ShardQuery, ShardQueryKind};
+use super::shadow::ObservedShardInput;
+use crate::clock::{HoldClock, RunningAge};
+use crate::liveness_monitor::DeadLaneOwners;
+
+/// The most headers that are taken from one lane before the next lane has its turn.
+const HEADERS_PER_TURN: usize = 256;
+/// The most batches that are deferred at one time.
+const MAX_DEFERRED: usize = 8 * HEADERS_PER_TURN;
+/// The most rounds over the lanes in one step. Only deferred batches cause more than one round.
+const MAX_ROUNDS: usize = 4;
+/// How long a broker's report of congestion stays valid. A congested broker renews its report at
+/// least four times in this interval.
+const CONGESTION_REPORT_LIFETIME: Duration = Duration::from_millis(200);
+
+/// Receives what a collector takes from the lanes.
+///
+/// [`has_room`](Self::has_room) must be true before each call of `header`, `lane_progress` or
+/// `sweep_completed`.
+pub trait HeaderSink: Send {
+    /// Starts one step of the collector.
+    fn begin_step(&mut self, now: ClockReading);
+
+    /// True if the sink can take one more input.
+    fn has_room(&self) -> bool;
+
+    /// Takes as many batches as there is room for, and returns their number.
+    fn batches(&mut self, batches: &[BatchHeader]) -> usize;
+
+    /// Like [`batches`](Self::batches), but may push early batches onto `deferred`, and may
+    /// overwrite the elements that it has taken. `were_deferred` says that `batches` have been
+    /// deferred before.
+    fn batches_or_defer(
+        &mut self,
+        batches: &mut [BatchHeader],
+        _deferred: &mut Vec<BatchHeader>,
+        _were_deferred: bool,
+    ) -> usize {
+        self.batches(batches)
+    }
+
+    /// Takes one header of any kind.
+    fn header(&mut self, header: LaneHeader);
+
+    /// Takes a report of how far one lane has been drained.
+    fn lane_progress(&mut self, progress: LaneProgress);
+
+    /// Takes a report that all of a collector's lanes have been drained past a point in time.
+    fn sweep_completed(&mut self, sweep: CompletedLaneSweep);
+
+    /// Passes on or commits all that has been taken. Returns true if a later stage did any work.
+    fn flush(&mut self) -> bool;
+}
+
+/// A collector's report that it has drained everything that its lanes held at one point in time.
+#[derive(Clone, Copy)]
+pub struct CompletedLaneSweep {
+    collector: usize,
+    /// The point in time.
+    began: MonotonicTime,
+    /// True if the producer of one of the lanes cannot write. See [`Collector::is_any_lane_blocked`].
+    is_blocked: bool,
+}
+
+/// The agent that drains some of the lanes into a [`HeaderSink`].
+pub struct Collector<S> {
+    index: usize,
+    lanes: Box<[CollectorLane]>,
+    sink: S,
+    buffer: IngestBuffer,
+    sweep_began: MonotonicTime,
+    is_sweeping: bool,
+    /// True if every lane has been drained as far as the current sweep requires.
+    is_sweep_drained: bool,
+    are_all_lanes_idle: bool,
+    /// The lane that last had headers. A round starts after this lane and ends with it. When room is
+    /// short, the first lane in a round takes it all, so the lanes must take turns to be first. When
+    /// the log is quiet, no other lane is polled between this lane's next header and its commit.
+    last_drained_lane: usize,
+    /// True if deferred batches stay deferred for the next step, because the lanes have more headers
+    /// and their predecessors may be among those.
+    keeps_deferred: bool,
+    slot: MemberSlotView,
+    dead_owners: DeadLaneOwners,
+    counters: CounterValues,
+    commit_latencies: LatencyHistogram,
+    counter_block: CounterBlock,
+}
+
+/// One lane, with the collector's bookkeeping for it.
+struct CollectorLane {
+    reader: LaneReader,
+    /// The position up to which the current sweep must drain the lane.
+    sweep_until: u64,
+    /// The position in the last [`LaneProgress`] for this lane.
+    reported_position: u64,
+    /// The quarantine flag in the last [`LaneProgress`] for this lane.
+    reported_quarantined: bool,
+    /// The owner's count of congestion reports, as last seen.
+    congestion_reports: u64,
+    /// The time at which the latest congestion report expires.
+    congested_until: MonotonicTime,
+    latency_probe: CommitLatencyProbe,
+    /// True if the lane needs no attention until its head moves or a sweep begins.
+    is_idle: bool,
+}
+
+impl<S: HeaderSink> Agent for Collector<S> {
+    fn step(&mut self, now: ClockReading) -> bool {
+        self.sink.begin_step(now);
+
+        // Finish what the sink had no room for in the previous step.
+        let mut worked = false;
+        if !self.keeps_deferred {
+            worked |= self.buffer.deliver_deferred(&mut self.sink);
+        }
+        worked |= self.buffer.deliver(&mut self.sink);
+        // Under overload, draining leaves the sink no room for the report, so try before it too.
+        self.try_complete_sweep();
+        if !self.is_sweeping && now.monotonic.since(self.sweep_began) >= MonotonicTime::EPOCH {
+            self.begin_sweep(now.monotonic);
+        }
+
+        for _ in 0..MAX_ROUNDS {
+            let found_headers = self.drain_lanes(now.monotonic);
+            worked |= found_headers;
+            let has_deferred = self.buffer.retry_deferred(&mut self.sink);
+            self.keeps_deferred = has_deferred && found_headers;
+            if !self.keeps_deferred {
+                break;
+            }
+        }
+        // Neither a sweep nor a lane's progress can be reported while any batch is deferred.
+        self.keeps_deferred &= !self.is_sweep_drained;
+        if !self.keeps_deferred {
+            worked |= self.buffer.deliver_deferred(&mut self.sink);
+        }
+
+        // Commit first, so that the batches do not wait for the reports below.
+        worked |= self.sink.flush();
+        if self.are_all_lanes_idle && !self.is_sweep_drained {
+            return worked;
+        }
+        self.report_lane_progress();
+        self.try_complete_sweep();
+        worked |= self.sink.flush();
+        worked
+    }
+}
+
+impl<S: HeaderSink> Collector<S> {
+    pub fn new(
+        index: usize,
+        lanes: Vec<LaneReader>,
+        sink: S,
+        slot: MemberSlotView,
+        dead_owners: DeadLaneOwners,
+        counter_block: CounterBlock,
+    ) -> Self {
+        let lanes = lanes.into_iter().map(|reader| CollectorLane {
+            congestion_reports: reader.congestion_reports(),
+            congested_until: MonotonicTime(0),
+            reader,
+            sweep_until: 0,
+            reported_position: 0,
+            reported_quarantined: false,
+            latency_probe: CommitLatencyProbe::default(),
+            is_idle: false,
+        });
+        Self {
+            index,
+            lanes: lanes.collect(),
+            sink,
+            buffer: IngestBuffer::new(),
+            sweep_began: MonotonicTime(0),
+            is_sweeping: false,
+            is_sweep_drained: false,
+            are_all_lanes_idle: false,
+            last_drained_lane: 0,
+            keeps_deferred: false,
+            slot,
+            dead_owners,
+            counters: CounterValues::default(),
+            commit_latencies: LatencyHistogram::default(),
+            counter_block,
+        }
+    }
+
+    /// Gives each lane one turn. Returns true if the sink took any header.
+    fn drain_lanes(&mut self, now: MonotonicTime) -> bool {
+        let mut worked = false;
+        let last = self.last_drained_lane;
+        for index in (last + 1..self.lanes.len()).chain(0..self.lanes.len().min(last + 1)) {
+            let lane = &mut self.lanes[index];
+            let reader = &mut lane.reader;
+            if index == last {
+                reader.prefetch_next();
+            }
+            if lane.is_idle && !reader.has_moved() {
+                continue;
+            }
+            lane.is_idle = false;
+            self.are_all_lanes_idle = false;
+            reader.refresh();
+            if let Some(latency) = lane.latency_probe.poll(reader, now) {
+                self.counter_block.record_latency(
+                    &mut self.commit_latencies,
+                    latency,
+                    LatencyKind::Commit,
+                );
+            }
+
+            // The headers that a previous sequencer left unanswered come before any new header.
+            for _ in 0..HEADERS_PER_TURN {
+                if !(self.buffer.can_fill() && self.buffer.fill_with_unanswered(reader)) {
+                    break;
+                }
+                self.last_drained_lane = index;
+                worked |= self.buffer.deliver(&mut self.sink);
+            }
+            if !reader.unanswered().is_empty() {
+                continue;
+            }
+            let until = reader.position() + HEADERS_PER_TURN as u64;
+            while reader.backlog() > 0 && reader.position() < until && self.buffer.can_fill() {
+                self.last_drained_lane = index;
+                self.buffer
+                    .fill_from(reader, (until - reader.position()) as usize);
+                worked |= self.buffer.deliver(&mut self.sink);
+            }
+        }
+        worked
+    }
+
+    fn begin_sweep(&mut self, now: MonotonicTime) {
+        self.is_sweeping = true;
+        self.sweep_began = now;
+        self.are_all_lanes_idle = false;
+        for lane in &mut self.lanes {
+            lane.sweep_until = lane.reader.refresh();
+            lane.is_idle = false;
+        }
+    }
+
+    /// Tells the sink how far each busy lane has been drained. Also works out which lanes are idle,
+    /// and whether the sweep has been drained.
+    fn report_lane_progress(&mut self) {
+        self.is_sweep_drained = self.is_sweeping;
+        self.are_all_lanes_idle = true;
+        for lane in self.lanes.iter_mut().filter(|lane| !lane.is_idle) {
+            if !lane.reader.unanswered().is_empty() {
+                self.is_sweep_drained = false;
+                self.are_all_lanes_idle = false;
+                continue;
+            }
+            let position = lane.reader.position();
+            let quarantined = lane.reader.is_quarantined();
+            if quarantined {
+                lane.sweep_until = position;
+            }
+            self.is_sweep_drained &= position >= lane.sweep_until;
+
+            let has_changed =
+                position != lane.reported_position || quarantined != lane.reported_quarantined;
+            if has_changed && self.buffer.is_empty() && self.sink.has_room() {
+                if quarantined && !lane.reported_quarantined {
+                    self.counters[Counter::Quarantines] += 1;
+                    self.counter_block.publish_counters(&self.counters);
+                }
+                lane.reported_position = position;
+                lane.reported_quarantined = quarantined;
+                self.sink.lane_progress(LaneProgress {
+                    lane: lane.reader.id(),
+                    position: position as u32,
+                    payload_end: lane.reader.payload_end(),
+                    quarantined,
+                });
+            }
+            lane.is_idle = lane.reported_position == position + lane.reader.backlog()
+                && !lane.reported_quarantined
+                && lane.latency_probe.until.is_none();
+            self.are_all_lanes_idle &= lane.is_idle;
+        }
+    }
+
+    fn try_complete_sweep(&mut self) {
+        if self.is_sweep_drained && self.buffer.is_empty() && self.sink.has_room() {
+            self.is_sweeping = false;
+            self.is_sweep_drained = false;
+            let is_blocked = self.is_any_lane_blocked();
+            self.sink.sweep_completed(CompletedLaneSweep {
+                collector: self.index,
+                began: self.sweep_began,
+                is_blocked,
+            });
+        }
+    }
+
+    /// True if a live producer is congested, or has no room because the journal or a reliable reader
+    /// is behind. The batch that it cannot write may be the one that a session is waiting for, so
+    /// the shards stop their deadlines.
+    fn is_any_lane_blocked(&mut self) -> bool {
+        let unreleased = self.slot.released() + 1..=self.slot.committed();
+        let mut is_blocked = false;
+        for lane in &mut self.lanes {
+            let (awaited_entry, owner) = lane.reader.waits_for();
+            let reports = lane.reader.congestion_reports();
+            if reports != lane.congestion_reports {
+                lane.congestion_reports = reports;
+                lane.congested_until = self.sweep_began + CONGESTION_REPORT_LIFETIME;
+            }
+            let is_congested =
+                self.sweep_began < lane.congested_until && !lane.reader.is_quarantined();
+            let is_full = unreleased.contains(&awaited_entry)
+                && self.dead_owners.last_dead(lane.reader.id()) != owner;
+            is_blocked |= is_congested || is_full;
+        }
+        is_blocked
+    }
+}
+
+/// Samples the commit latency of a lane's newest header, at most once in each epoch. It uses only
+/// the clock readings that the collector's steps make anyway.
+#[derive(Default)]
+struct CommitLatencyProbe {
+    /// The position after the header that is being timed, until that header has its verdict.
+    until: Option<u64>,
+    since: MonotonicTime,
+}
+
+impl CommitLatencyProbe {
+    /// Starts a measurement, or returns the result of one that has just ended.
+    #[inline]
+    fn poll(&mut self, reader: &LaneReader, now: MonotonicTime) -> Option<Duration> {
+        match self.until {
+            None if reader.backlog() > 0 && now >= self.since + MonotonicTime::EPOCH => {
+                self.until = Some(reader.position() + reader.backlog());
+                self.since = now;
+            }
+            Some(_) if reader.is_quarantined() => self.until = None,
+            Some(until) if reader.answered() >= until => {
+                self.until = None;
+                return Some(now.since(self.since));
+            }
+            _ => {}
+        }
+        None
+    }
+}
+
+/// Headers that have been taken from the lanes and that the sink has not accepted yet: consecutive
+/// batches of one lane, the header of another kind that followed them, and the deferred batches.
+struct IngestBuffer {
+    batches: Box<[BatchHeader; HEADERS_PER_TURN]>,
+    /// The part of `batches` that the sink has not taken.
+    undelivered: Range<usize>,
+    following_header: Option<LaneHeader>,
+    /// Early batches, in order of arrival. Other batches may overtake them, but other headers may not.
+    deferred: Vec<BatchHeader>,
+    /// Holds the deferred batches while they are being offered again.
+    retrying: Vec<BatchHeader>,
+}
+
+impl IngestBuffer {
+    fn new() -> Self {
+        Self {
+            batches: Box::new([BatchHeader::default(); HEADERS_PER_TURN]),
+            undelivered: 0..0,
+            following_header: None,
+            deferred: Vec::with_capacity(MAX_DEFERRED),
+            retrying: Vec::with_capacity(MAX_DEFERRED),
+        }
+    }
+
+    #[inline]
+    fn can_fill(&self) -> bool {
+        self.undelivered.is_empty() && self.following_header.is_none()
+    }
+
+    /// True if the sink has accepted every header that was taken from the lanes.
+    #[inline]
+    fn is_empty(&self) -> bool {
+        self.can_fill() && self.deferred.is_empty()
+    }
+
+    /// Takes at most `limit` headers from a lane. A header that no correct producer could have
+    /// written quarantines the lane.
+    #[inline(never)]
+    fn fill_from(&mut self, lane: &mut LaneReader, limit: usize) {
+        let id = lane.id();
+        let batches = lane.take(&mut self.batches[..limit], |raw| {
+            BatchHeader::decode(id, raw)
+        });
+        self.undelivered = 0..batches;
+        if batches < limit && lane.backlog() > 0 {
+            let into = std::slice::from_mut(&mut self.following_header);
+            if lane.take(into, |raw| LaneHeader::decode(id, raw).map(Some)) == 0 {
+                lane.quarantine();
+            }
+        }
+    }
+
+    /// Takes one header that a previous sequencer left unanswered. Returns false if there is none.
+    #[inline]
+    fn fill_with_unanswered(&mut self, lane: &mut LaneReader) -> bool {
+        let Some(raw) = lane.unanswered().pop_front() else {
+            return false;
+        };
+        // Even a header that has since been overwritten needs an entry, or its slot is never freed.
+        // A close of no session gets an entry and has no other effect.
+        let substitute = LaneHeader::Close {
+            source: HeaderId {
+                lane: lane.id(),
+                position: raw.position,
+            },
+            session: SessionId::NONE,
+        };
+        self.following_header = Some(LaneHeader::decode(lane.id(), raw).unwrap_or(substitute));
+        true
+    }
+
+    /// Gives the sink as many new headers as it has room for. Returns true if the sink took any.
+    #[inline]
+    fn deliver(&mut self, sink: &mut impl HeaderSink) -> bool {
+        let mut worked = false;
+        if !self.undelivered.is_empty() {
+            if self.deferred.len() + self.undelivered.len() > MAX_DEFERRED {
+                worked = self.deliver_deferred(sink);
+            }
+            // Offer no more batches than `deferred` has room for.
+            let start = self.undelivered.start;
+            let end = self
+                .undelivered
+                .end
+                .min(start + MAX_DEFERRED - self.deferred.len());
+            let taken =
+                sink.batches_or_defer(&mut self.batches[start..end], &mut self.deferred, false);
+            self.undelivered.start += taken;
+            worked |= taken > 0;
+        }
+        if self.undelivered.is_empty() && self.following_header.is_some() {
+            worked |= self.deliver_deferred(sink);
+            if self.deferred.is_empty()
+                && sink.has_room()
+                && let Some(header) = self.following_header.take()
+            {
+                sink.header(header);
+                worked = true;
+            }
+        }
+        worked
+    }
+
+    /// Offers the deferred batches again. Returns true if any are still deferred afterwards.
+    #[inline]
+    fn retry_deferred(&mut self, sink: &mut impl HeaderSink) -> bool {
+        if !self.deferred.is_empty() {
+            std::mem::swap(&mut self.deferred, &mut self.retrying);
+            let taken = sink.batches_or_defer(&mut self.retrying, &mut self.deferred, true);
+            self.deferred.extend_from_slice(&self.retrying[taken..]);
+            self.retrying.clear();
+        }
+        !self.deferred.is_empty()
+    }
+
+    /// Gives the deferred batches to the sink for good, so that the shard holds those that are still
+    /// early. Returns true if the sink had room for any.
+    #[inline]
+    fn deliver_deferred(&mut self, sink: &mut impl HeaderSink) -> bool {
+        if self.deferred.is_empty() {
+            return false;
+        }
+        let taken = sink.batches(&self.deferred);
+        self.deferred.drain(..taken);
+        taken > 0
+    }
+}
+
+/// What a [`ShardStage`] needs beside its shard and its output.
+pub struct ShardStageDependencies {
+    /// The shard's number.
+    pub index: usize,
+    /// The number of collectors that feed the shard.
+    pub collectors: usize,
+    pub hold_clock: HoldClock,
+    pub lanes: Box<[LaneView]>,
+    pub dead_owners: DeadLaneOwners,
+    pub queries: rtrb::Consumer<Box<ShardQuery>>,
+    /// In shadow mode, receives a copy of each of the shard's inputs.
+    pub shadow: Option<Sender<ObservedShardInput>>,
+    pub counter_block: CounterBlock,
+}
+
+/// Runs a [`Shard`] in the pipeline, and does the I/O that the shard's pure decisions leave out: it
+/// keeps the clocks, reads identities from payloads, answers queries and publishes counters.
+pub struct ShardStage<O> {
+    shard: Shard,
+    out: O,
+    /// The time of the current step on the clocks that the shard decides by.
+    now: ShardTime,
+    /// The time of the current step on the monotonic clock, which never pauses.
+    monotonic_now: MonotonicTime,
+    age: RunningAge,
+    /// An input for which the output ran out of room. It must be finished before any other input.
+    unfinished: Option<(ShardInput, ShardTime)>,
+    /// True if the shard's counters may have changed since they were last published.
+    has_new_counts: bool,
+    /// The latest sweep of each collector.
+    sweeps: Box<[CompletedLaneSweep]>,
+    /// The latest dead owner of each lane.
+    dead_lane_owners: Box<[DeadLaneOwnerState]>,
+    deps: ShardStageDependencies,
+}
+
+/// Delays the end of a dead publisher's sessions until everything that it wrote has been drained.
+#[derive(Clone, Copy, Default)]
+struct DeadLaneOwnerState {
+    /// The generation of the lane's latest owner that is known to be dead.
+    generation: u32,
+    /// The time at which the stage learned of the death. This is cleared once the lanes have been
+    /// drained past that time and the shard has been told.
+    noticed_at: Option<MonotonicTime>,
+    /// An open or a resume from the lane's next owner, with its time of arrival. Handling it would
+    /// end the dead owner's session, so it also waits until every lane has been drained that far.
+    delayed_header: Option<(LaneHeader, MonotonicTime)>,
+}
+
+impl<O: DecisionSink> HeaderSink for ShardStage<O> {
+    fn begin_step(&mut self, now: ClockReading) {
+        self.out.begin_step(now);
+        self.monotonic_now = now.monotonic;
+        self.now = ShardTime {
+            hold_time: self.deps.hold_clock.at(now.monotonic),
+            age: self.age.at(now.monotonic),
+        };
+        if let Some((input, time)) = &self.unfinished {
+            self.has_new_counts = true;
+            if self.shard.handle(input, *time, &mut self.out) {
+                self.unfinished = None;
+            }
+        }
+        while self.has_room()
+            && let Ok(next) = self.deps.queries.peek()
+            && next.after <= self.deps.hold_clock.drained()
+            && let Ok(query) = self.deps.queries.pop()
+        {
+            self.answer_query(query);
+        }
+    }
+
+    #[inline]
+    fn has_room(&self) -> bool {
+        self.out.room() > 0 && self.unfinished.is_none()
+    }
+
+    fn batches(&mut self, batches: &[BatchHeader]) -> usize {
+        self.has_new_counts = true;
+        if self.unfinished.is_some() {
+            return 0;
+        }
+        let admitted = self.shard.admit(batches, self.now, &mut self.out);
+        self.send_batches_to_shadow(&batches[..admitted]);
+        admitted
+    }
+
+    fn batches_or_defer(
+        &mut self,
+        batches: &mut [BatchHeader],
+        deferred: &mut Vec<BatchHeader>,
+        were_deferred: bool,
+    ) -> usize {
+        self.has_new_counts = true;
+        let mut taken = 0;
+        while self.has_room() && taken < batches.len() {
+            let end = batches.len().min(taken + self.out.room());
+            let offered = &mut batches[taken..end];
+            let (admitted, consumed) =
+                self.shard
+                    .admit_or_defer(offered, deferred, self.now, &mut self.out);
+            if were_deferred {
+                self.shard.count_out_of_order(admitted.len());
+            }
+            self.send_batches_to_shadow(admitted);
+            taken += consumed;
+            // Only the batch at which the shard stopped takes the slow path, and that batch is never
+            // held. A later batch might be, and none may be held ahead of the deferred batches.
+            if taken < end {
+                taken += self.batches(&batches[taken..=taken]);
+            }
+        }
+        taken
+    }
+
+    fn header(&mut self, header: LaneHeader) {
+        if let Some(lane) = self.shard.displaced_lane(&header) {
+            let delayed = &mut self.dead_lane_owners[lane.index()].delayed_header;
+            if delayed.is_none() {
+                *delayed = Some((header, self.monotonic_now));
+                return;
+            }
+        }
+        self.handle_header(header);
+    }
+
+    fn lane_progress(&mut self, progress: LaneProgress) {
+        self.handle(ShardInput::LaneProgress(progress), self.now);
+    }
+
+    fn sweep_completed(&mut self, sweep: CompletedLaneSweep) {
+        self.sweeps[sweep.collector] = sweep;
+        let earliest = self.sweeps.iter().map(|sweep| sweep.began).min();
+        let drained = earliest.unwrap_or(sweep.began);
+        if drained > self.deps.hold_clock.drained() {
+            let is_blocked = self.sweeps.iter().any(|sweep| sweep.is_blocked);
+            let hold_time = self
+                .deps
+                .hold_clock
+                .advance(drained, self.monotonic_now, is_blocked);
+            self.handle(
+                ShardInput::Tick,
+                ShardTime {
+                    hold_time,
+                    ..self.now
+                },
+            );
+            self.handle_dead_owners();
+        }
+    }
+
+    fn flush(&mut self) -> bool {
+        if self.has_new_counts {
+            self.has_new_counts = false;
+            self.deps
+                .counter_block
+                .publish_counters(self.shard.counters());
+        }
+        self.out.flush()
+    }
+}
+
+impl<O: DecisionSink> ShardStage<O> {
+    /// `age` is the log's age at the start of the term.
+    pub fn new(shard: Shard, out: O, age: LogAge, mut deps: ShardStageDependencies) -> Self {
+        deps.counter_block.assign_to_shard(deps.index);
+        let sweeps = (0..deps.collectors).map(|collector| CompletedLaneSweep {
+            collector,
+            began: MonotonicTime(0),
+            is_blocked: false,
+        });
+        Self {
+            shard,
+            out,
+            now: ShardTime {
+                hold_time: MonotonicTime(0),
+                age,
+            },
+            monotonic_now: MonotonicTime(0),
+            age: RunningAge::new(age),
+            unfinished: None,
+            has_new_counts: false,
+            sweeps: sweeps.collect(),
+            dead_lane_owners: vec![DeadLaneOwnerState::default(); deps.lanes.len()].into(),
+            deps,
+        }
+    }
+
+    fn handle(&mut self, input: ShardInput, now: ShardTime) {
+        self.has_new_counts = true;
+        if !self.shard.handle(&input, now, &mut self.out) {
+            self.unfinished = Some((input, now));
+        }
+        self.send_to_shadow(input, now);
+    }
+
+    fn handle_header(&mut self, header: LaneHeader) {
+        let identity = self.read_identity(&header);
+        self.handle(ShardInput::Header(header, identity), self.now);
+    }
+
+    /// Reads the client's identity from the payload of an open or a join, which are the only payloads
+    /// that a shard needs. Returns `None` for other headers, and for a damaged payload.
+    fn read_identity(&self, header: &LaneHeader) -> Option<ClientIdentity> {
+        let (lane, payload) = header.identity_payload()?;
+        let mut buffer = [0; BatchPayload::MAX_OVERHEAD];
+        let bytes = buffer.get_mut(..payload.len as usize)?;
+        self.deps.lanes[lane.index()]
+            .copy(payload.offset, bytes)
+            .ok()?;
+        if !payload.crc_matches(bytes) {
+            return None;
+        }
+        ClientIdentity::parse(bytes)
+    }
+
+    /// Ends the sessions of dead publishers, once everything that they wrote has been drained.
+    fn handle_dead_owners(&mut self) {
+        let drained = self.deps.hold_clock.drained();
+        for index in 0..self.dead_lane_owners.len() {
+            let lane = LaneId(index as u16);
+            let has_room = self.has_room();
+            let state = &mut self.dead_lane_owners[index];
+            if let Some((header, arrived_at)) = state.delayed_header {
+                if arrived_at < drained && has_room {
+                    state.delayed_header = None;
+                    self.handle_header(header);
+                }
+            } else if let Some(noticed_at) = state.noticed_at {
+                if noticed_at < drained && has_room {
+                    state.noticed_at = None;
+                    let input = ShardInput::OwnerDied(lane, state.generation);
+                    self.handle(input, self.now);
+                }
+            } else {
+                let generation = self.deps.dead_owners.last_dead(lane);
+                if generation != state.generation {
+                    state.generation = generation;
+                    state.noticed_at = Some(self.monotonic_now);
+                }
+            }
+        }
+    }
+
+    /// Fills in a query's rows, without growing their vector, and passes the query on.
+    fn answer_query(&mut self, mut query: Box<ShardQuery>) {
+        let ShardQuery {
+            kind,
+            rows,
+            next_page,
+            ..
+        } = &mut *query;
+        match kind {
+            ShardQueryKind::Ping => {}
+            ShardQueryKind::ClientPage(from) => {
+                let (page, next) = self.shard.client_page(*from, rows.capacity() as u32);
+                rows.extend(page);
+                *next_page = next;
+            }
+            ShardQueryKind::HoldingSessions => {
+                rows.extend(self.shard.holding_sessions().take(rows.capacity()));
+            }
+            ShardQueryKind::Client {
+                action,
+                name,
+                actor,
+            } => {
+                let matching = self.shard.clients_named(name).filter(|row| {
+                    actor
+                        .as_ref()
+                        .is_none_or(|actor| actor == row.identity.actor())
+                });
+                rows.extend(matching.take(rows.capacity()));
+                match (action, &rows[..]) {
+                    (ClientAction::Skip, [row]) => {
+                        self.handle(ShardInput::SkipGap(row.session), self.now)
+                    }
+                    (ClientAction::Delete, [row]) => {
+                        self.handle(ShardInput::DeleteClient(row.session), self.now)
+                    }
+                    _ => {}
+                }
+            }
+        }
+        self.out.reply(query);
+    }
+
+    /// In shadow mode, copies an input to the checker. This happens before the step's commit, so
+    /// the checker has an input before the log has the entries that result from it.
+    fn send_to_shadow(&mut self, input: ShardInput, now: ShardTime) {
+        if let Some(shadow) = &self.deps.shadow {
+            let _ = shadow.send(ObservedShardInput {
+                shard: self.deps.index,
+                input,
+                now,
+                granted: self.shard.last_opened(),
+                is_exact: self.shard.counters()[Counter::RangesExhausted] == 0,
+            });
+        }
+    }
+
+    #[inline]
+    fn send_batches_to_shadow(&mut self, batches: &[BatchHeader]) {
+        if self.deps.shadow.is_some() {
+            for &batch in batches {
+                self.send_to_shadow(ShardInput::Header(LaneHeader::Batch(batch), None), self.now);
+            }
+        }
+    }
+}
