@@ -7,12 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Args;
-use embarcadero_client::LogBackend;
 use embarcadero_io::DEFAULT_TIMEOUT;
 use embarcadero_io::net::HostPort;
 use embarcadero_protocol::{StoredToken, StreamId};
 use embarcadero_storage::journal::{self, Disk};
-use embarcadero_storage::local_log::LocalLog;
 
 use super::{exit_with_usage_error, output};
 use crate::{Brokers, Error, Log, Result, Stream};
@@ -116,10 +114,7 @@ impl LogLocationFlags {
             {
                 exit_with_usage_error("--dir takes a directory; a HOST:PORT goes with --brokers")
             }
-            (Some(dir), None) => {
-                LocalLog::attach(&dir, embarcadero_client::relay::call_active_member)
-                    .map(|local| Log(LogBackend::Local(local.with_timeout(timeout))))
-            }
+            (Some(dir), None) => Log::attach_with_timeout(&dir, timeout),
             (None, Some(addresses)) => {
                 let warn = |error: Error| {
                     output::note(format_args!(

@@ -1,43 +1,30 @@
-//! Getting an administrative call to a committee's active member: through its socket if its directory can be
-//! seen from here, and otherwise through its broker.
+//! Takes an administrative call from a committee member's host to the active member: through that
+//! member's admin socket if its directory is visible here, and otherwise through its broker.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use embarcadero_protocol::admin::{AdminCall, AdminReply};
 use embarcadero_protocol::{Error, ErrorCode, Result};
 use embarcadero_shm::Region;
-use embarcadero_storage::history::committee_messages::{CommitteeConfig, JournalSummary};
+#[cfg(feature = "tcp")]
+use embarcadero_storage::history::committee_messages::CommitteeConfig;
+use embarcadero_storage::history::committee_messages::JournalSummary;
 use embarcadero_storage::history::region_file::RegionFile;
 use embarcadero_storage::journal::Directory;
 use embarcadero_storage::local_log::LocalLog;
 use embarcadero_storage::local_log::admin_socket::{self, AdminCallFailure};
 
-use crate::Brokers;
-use crate::remote::{RemoteAdminClient, RemoteLog};
+#[cfg(feature = "tcp")]
+use crate::remote::{Brokers, RemoteAdminClient, RemoteLog};
 
-const RETRY: Duration = Duration::from_millis(5);
-/// How long a broker is waited for, before the region is asked again who is active.
+const RETRY_INTERVAL: Duration = Duration::from_millis(5);
+/// How long to wait for a member's broker, before looking up the active member again.
+#[cfg(feature = "tcp")]
 const BROKER_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The brokers of some members, as one who can read their region reaches them.
-pub fn member_brokers(
-    charter: &CommitteeConfig,
-    seats: impl Iterator<Item = usize>,
-    authority: Option<&Path>,
-) -> Result<RemoteLog> {
-    let addresses: Vec<_> = seats
-        .map(|seat| charter.members[seat].address.as_str())
-        .collect();
-    let brokers = Brokers {
-        tls_ca: authority.map(Into::into),
-        ..Brokers::new(addresses.join(","))
-    };
-    RemoteLog::new(&brokers)?.as_member(&charter.secret)
-}
-
-/// It rides out a takeover.
-pub fn call_active_member(
+/// Makes `call` on the active member. Retries until `timeout`, so that the call survives a takeover.
+pub(crate) fn call_active_member(
     log: &LocalLog,
     call: &AdminCall,
     timeout: Duration,
@@ -47,61 +34,91 @@ pub fn call_active_member(
         let region = log.served_region()?;
         let active = region.active_slot().index();
         let left = timeout.saturating_sub(since.elapsed());
+        // After a takeover, stop waiting for the old member if the call can safely be repeated.
         let is_futile = || call.is_idempotent() && region.active_slot().index() != active;
-        let reply = match home_of(log, &region, active) {
-            Some(home) => admin_socket::exchange(&home, call, left, is_futile),
-            None => through_broker(log, &region, active, call),
+        let reply = match visible_data_dir(log, &region, active) {
+            Some(dir) => admin_socket::exchange(&dir, call, left, is_futile),
+            None => call_through_broker(log, &region, active, call),
         };
         let error = match reply {
             Ok(AdminReply::NotActive) => Error::new(ErrorCode::NoServer, "no member is active"),
             Ok(reply) => return reply.into_result(),
             Err(AdminCallFailure::Unanswered(error)) if !call.is_idempotent() => {
-                let doubt = "the call may or may not have been carried out";
-                return Err(error.escalate(ErrorCode::OutcomeUnknown, doubt));
+                let consequence = "the call may or may not have been carried out";
+                return Err(error.escalate(ErrorCode::OutcomeUnknown, consequence));
             }
             Err(AdminCallFailure::NotSent(error)) if error.code() != ErrorCode::NoServer => {
                 return Err(error.with_context("cannot reach the active member"));
             }
-            Err(silence) => silence.into_error(),
+            Err(failure) => failure.into_error(),
         };
         if since.elapsed() > timeout {
             return Err(error.with_context("cannot reach the active member"));
         }
-        std::thread::sleep(RETRY);
+        std::thread::sleep(RETRY_INTERVAL);
     }
 }
 
-fn home_of(log: &LocalLog, region: &Region, seat: usize) -> Option<PathBuf> {
-    if region.member() == Some(seat) {
+/// Returns the data directory of the member in `slot`, if this process can see that directory.
+fn visible_data_dir(log: &LocalLog, region: &Region, slot: usize) -> Option<PathBuf> {
+    if region.member() == Some(slot) {
         return Some(log.disk.location().into());
     }
-    let committee = region.committee().filter(|_| !region.spans_hosts())?;
-    let home = JournalSummary::of(&committee.members[seat])?.data_dir;
+    if region.spans_hosts() {
+        return None;
+    }
+    let dir = JournalSummary::of(&region.committee()?.members[slot])?.data_dir;
     // In a container, the path may lead nowhere, or to another directory.
-    let locator = RegionFile::read(&Directory::open(&home).ok()?).ok()??;
-    let is_in_region = locator.is_unmoved() && locator.identity() == region.identity();
-    (is_in_region && locator.member?.slot == seat).then_some(home)
+    let file = RegionFile::read(&Directory::open(&dir).ok()?).ok()??;
+    let is_in_region = file.is_unmoved() && file.identity() == region.identity();
+    (is_in_region && file.member?.slot == slot).then_some(dir)
 }
 
-fn through_broker(
+/// Returns a log that reaches the brokers of the members in `slots`. It authenticates with the
+/// committee's secret, which any process that can read the region knows.
+#[cfg(feature = "tcp")]
+pub fn member_brokers(
+    config: &CommitteeConfig,
+    slots: impl Iterator<Item = usize>,
+    ca_file: Option<&std::path::Path>,
+) -> Result<RemoteLog> {
+    let addresses: Vec<_> = slots
+        .map(|slot| config.members[slot].address.as_str())
+        .collect();
+    let brokers = Brokers::new(addresses.join(",")).optional_tls_ca(ca_file.map(Into::into));
+    RemoteLog::new(&brokers)?.as_member(&config.secret)
+}
+
+#[cfg(feature = "tcp")]
+fn call_through_broker(
     log: &LocalLog,
     region: &Region,
-    seat: usize,
+    slot: usize,
     call: &AdminCall,
 ) -> Result<AdminReply, AdminCallFailure> {
     let connect = || {
-        let charter = region
-            .committee()
-            .as_ref()
-            .and_then(CommitteeConfig::of)
-            .expect("it is open");
-        let authority = RegionFile::read(&*log.disk)?.and_then(|it| it.member?.ca_file);
-        let active = member_brokers(&charter, [seat].into_iter(), authority.as_deref())?;
-        RemoteAdminClient::new(&active, BROKER_TIMEOUT)
+        let config = region.committee().as_ref().and_then(CommitteeConfig::of);
+        let config = config.expect("a region that admits clients has its committee's config");
+        let ca_file = RegionFile::read(&*log.disk)?.and_then(|file| file.member?.ca_file);
+        let member = member_brokers(&config, [slot].into_iter(), ca_file.as_deref())?;
+        RemoteAdminClient::new(&member, BROKER_TIMEOUT)
     };
-    let reply = connect().map_err(AdminCallFailure::NotSent)?.exchange(call);
-    reply.map_err(|error| match error.code() {
+    let mut client = connect().map_err(AdminCallFailure::NotSent)?;
+    client.exchange(call).map_err(|error| match error.code() {
         ErrorCode::OutcomeUnknown => AdminCallFailure::Unanswered(error),
         _ => AdminCallFailure::NotSent(error),
     })
+}
+
+#[cfg(not(feature = "tcp"))]
+fn call_through_broker(
+    _log: &LocalLog,
+    _region: &Region,
+    _slot: usize,
+    _call: &AdminCall,
+) -> Result<AdminReply, AdminCallFailure> {
+    let message =
+        "calling a member on another host needs TLS, and this program was built without TLS";
+    let error = Error::invalid(message).with_help("turn on the feature `tls`");
+    Err(AdminCallFailure::NotSent(error))
 }

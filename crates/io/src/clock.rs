@@ -7,16 +7,16 @@ use std::time::{Duration, Instant};
 
 use embarcadero_protocol::MonotonicTime;
 
-/// How often a waiting client looks at the sequencer's health. A look is a system call.
+/// How often a waiting client checks the sequencer's health. Each check is a system call.
 pub const HEALTH_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
-/// How long a client waits for a sequencer that shows no sign of life, unless it is told otherwise.
+/// How long a client waits, by default, for a sequencer that shows no sign of life.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// A client's clock.
+/// A monotonic clock, which is real or set by the simulator.
 #[derive(Clone)]
 pub enum MonotonicClock {
-    /// The time since this.
+    /// The time that has passed since this instant.
     Real(Instant),
     /// Nanoseconds that the simulator sets.
     Virtual(Arc<AtomicU64>),
@@ -31,14 +31,16 @@ impl MonotonicClock {
     pub fn now(&self) -> MonotonicTime {
         match self {
             Self::Real(started) => MonotonicTime(0) + started.elapsed(),
+            // The simulator stores the time on this same thread, so no ordering is needed.
             Self::Virtual(nanoseconds) => MonotonicTime(nanoseconds.load(Relaxed)),
         }
     }
 }
 
-/// How long a client has been waiting without a sign of life from the sequencer.
+/// Expires once a client has waited for `timeout` without a sign of life from the sequencer.
 pub struct Deadline {
     pub timeout: Duration,
+    /// The time of the last call to [`has_expired`](Self::has_expired).
     pub checked_at: MonotonicTime,
     silent_for: Duration,
 }
@@ -52,18 +54,18 @@ impl Deadline {
         }
     }
 
-    /// There has been a sign.
+    /// Starts the timeout again, after a sign of life.
     #[inline]
     pub fn renew(&mut self) {
         self.silent_for = Duration::ZERO;
     }
 
-    /// Counts the time since the last call, if the client `is_waiting`.
+    /// True if the timeout has run out. Adds the time since the last call if the client
+    /// `is_waiting`, and otherwise starts the timeout again.
     pub fn has_expired(&mut self, is_waiting: bool, now: MonotonicTime) -> bool {
-        // If this process was paused too, that time is not held against the sequencer.
-        let elapsed = now
-            .since(std::mem::replace(&mut self.checked_at, now))
-            .min(4 * HEALTH_CHECK_INTERVAL);
+        // Cap the step, so that a pause of this process does not count against the sequencer.
+        let elapsed = now.since(self.checked_at).min(4 * HEALTH_CHECK_INTERVAL);
+        self.checked_at = now;
         self.silent_for = if is_waiting {
             self.silent_for + elapsed
         } else {

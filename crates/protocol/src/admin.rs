@@ -31,7 +31,6 @@ pub enum AdminCall {
     /// clients of the calling actor.
     Checkpoint {
         session: SessionId,
-        #[serde(default)]
         stream: StreamId,
         client: Option<String>,
     },
@@ -160,7 +159,7 @@ pub struct CursorCaller {
 }
 
 impl CursorCaller {
-    /// Returns the identity of this process, on the log's own host.
+    /// Returns the identity of a process on the log's own host, which acts for `actor`.
     pub fn local(actor: String) -> Self {
         Self {
             actor,
@@ -485,14 +484,15 @@ pub fn check_name(what: &str, name: &str, longest: usize) -> Result<()> {
 pub fn unexpected_reply() -> Error {
     Error::new(
         ErrorCode::System,
-        "the server's answer does not fit the question",
+        "the server's reply is not of the kind that the call expects",
     )
+    .with_help("use the same release for the client and the server")
 }
 
 /// The error for an attempt to change a follower's copy of the log.
 pub fn read_only_follower() -> Error {
     Error::invalid("this is a follower's copy of the log, which can only be read")
-        .with_help("use the log that it follows")
+        .with_help("send this to the log that the follower copies")
 }
 
 /// The error for a request that needs the journal, on a server that has none.

@@ -2,7 +2,7 @@
 
 use crate::ClientSeq;
 
-/// What happened to a session.
+/// The kind of an event in a session, with the batches that it concerns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum EventKind {
@@ -33,13 +33,14 @@ impl EventKind {
         }
     }
 
+    /// The inverse of [`encode`](Self::encode). Returns `None` for an unknown code.
     #[doc(hidden)]
     pub fn decode(code: u8, first: ClientSeq, last: ClientSeq) -> Option<Self> {
-        let kinds = [
-            Self::Gap { first, last },
-            Self::Invalidated { last_valid: last },
-            Self::Banned,
-        ];
-        kinds.into_iter().find(|kind| kind.encode().0 == code)
+        match code {
+            1 => Some(Self::Gap { first, last }),
+            2 => Some(Self::Invalidated { last_valid: last }),
+            3 => Some(Self::Banned),
+            _ => None,
+        }
     }
 }

@@ -16,7 +16,6 @@ pub struct MemberHealth {
     pub synced_seq: u64,
     pub disk_full: bool,
     /// True if the member's journal is waiting for a disk that does not respond.
-    #[serde(default)]
     pub disk_stalled: bool,
 }
 

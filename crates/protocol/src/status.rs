@@ -1,4 +1,4 @@
-//! [`Status`], the state of a running log. It is read from the region, at no cost to the sequencer.
+//! [`Status`], the state of a running log, and its JSON form.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
@@ -18,21 +18,20 @@ pub struct Status {
     /// The active member's name.
     pub active: String,
     /// The number of journals that must hold an entry before the entry is durable.
-    #[serde(default)]
     #[doc(hidden)]
     pub copies: usize,
     /// The committee's members. Empty for a lone server.
-    #[serde(default)]
     #[doc(hidden)]
     pub members: Vec<MemberHealth>,
     /// Why `durable_seq` cannot advance, or `None` if it can.
-    #[serde(default)]
     #[doc(hidden)]
     pub durable_waits: Option<String>,
     /// The most bytes in one record.
     pub max_record: u32,
+    /// True if the log has a journal.
     #[doc(hidden)]
     pub journal: bool,
+    /// The log's id, in hexadecimal.
     #[doc(hidden)]
     pub log: String,
     #[doc(hidden)]
@@ -75,7 +74,9 @@ pub struct LaneStatus {
     pub quarantined: bool,
     /// The number of headers written since the region was created.
     pub headers: u64,
+    /// The number of headers that the sequencer has yet to collect.
     pub backlog: u64,
+    /// The share of the lane that is in use, from 0 to 1.
     pub fill: f64,
 }
 
@@ -125,17 +126,16 @@ fn deserialize_counters<'de, D: serde::Deserializer<'de>>(
     deserializer: D,
 ) -> Result<CounterValues, D::Error> {
     let values: HashMap<String, u64> = serde::Deserialize::deserialize(deserializer)?;
-    Ok(CounterValues(std::array::from_fn(|it| {
-        values.get(Counter::ALL[it].1).copied().unwrap_or(0)
+    Ok(CounterValues(std::array::from_fn(|index| {
+        let (_, name) = Counter::ALL[index];
+        values.get(name).copied().unwrap_or(0)
     })))
 }
 
 impl Status {
     /// Returns one of the sequencer's counters, by its name in `embarcadero status --json`.
     pub fn counter(&self, name: &str) -> Option<u64> {
-        Counter::ALL
-            .iter()
-            .find(|known| known.1 == name)
-            .map(|known| self.counters[known.0])
+        let (counter, _) = Counter::ALL.iter().find(|(_, known)| *known == name)?;
+        Some(self.counters[*counter])
     }
 }

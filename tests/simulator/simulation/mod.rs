@@ -80,7 +80,7 @@ impl<'a> Simulation<'a> {
             ..ClientPolicy::default()
         };
         let remote = || {
-            embarcadero::Log::over(
+            embarcadero::Log::on_network(
                 Arc::new(network.clone()),
                 MonotonicClock::Virtual(clock.clone()),
                 policy,

@@ -328,7 +328,7 @@ pub fn clients(bytes: &[u8]) {
         has_journal: true,
         ..ClientPolicy::default()
     };
-    let log = embarcadero::Log::over(
+    let log = embarcadero::Log::on_network(
         Arc::new(CannedReplyNetwork(said)),
         MonotonicClock::Virtual(clock.clone()),
         policy,

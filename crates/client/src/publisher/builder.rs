@@ -57,6 +57,13 @@ pub struct PublisherBuilder {
     faults: Option<Faults>,
 }
 
+impl Log {
+    /// Returns a builder for a publisher.
+    pub fn publisher(&self) -> PublisherBuilder {
+        PublisherBuilder::new(self)
+    }
+}
+
 impl PublisherBuilder {
     pub(crate) fn new(log: &Log) -> Self {
         Self {

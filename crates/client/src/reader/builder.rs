@@ -3,19 +3,26 @@
 use std::time::{Duration, SystemTime};
 
 use embarcadero_io::{BlockingPool, DEFAULT_TIMEOUT};
-use embarcadero_protocol::wire::ReadStart;
+use embarcadero_protocol::admin::{AdminCall, CursorSelector};
+use embarcadero_protocol::records::DelimitedRecords;
+use embarcadero_protocol::wire::{NO_END, ReadStart};
 use embarcadero_protocol::{ErrorCode, GlobalSeq, ReadScope, Result, StreamSeq};
+use embarcadero_storage::read::ReadQuery;
 
-use super::Reader;
-use crate::streams::StreamAddress;
-use crate::{Log, Stream};
+#[cfg(feature = "shm")]
+use super::local_source::LocalSource;
+#[cfg(feature = "tcp")]
+use super::remote_source::RemoteSource;
+use super::{NamedCursor, Reader, ReaderSource, ReaderSourceOptions};
+use crate::log::{Log, LogBackend, local_caller};
+use crate::streams::Stream;
 
 /// How far a reader reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Level {
     /// Every ordered record. If the region is lost, the latest records may be lost with it, and the
-    /// reader then gets [`ErrorCode::Rewound`](crate::ErrorCode::Rewound).
+    /// reader then gets [`ErrorCode::Rewound`].
     Ordered,
     /// Every record that is on disk. A server without a journal refuses this level.
     Durable,
@@ -26,49 +33,49 @@ pub enum Level {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ReaderBuilder {
-    pub(super) log: Log,
-    pub(super) scope: ReadScope,
+    log: Log,
+    scope: ReadScope,
     /// The handle that was passed to [`stream`](Self::stream).
-    pub(super) stream: Option<(String, StreamAddress)>,
-    pub(super) start: ReadStart,
-    pub(super) cursor: Option<String>,
-    pub(super) level: Option<Level>,
-    pub(super) follow: bool,
-    pub(super) reliable: bool,
-    pub(super) events: bool,
-    pub(super) timeout: Duration,
-    pub(super) line_end: Option<u8>,
+    stream: Option<Stream>,
+    start: ReadStart,
+    cursor: Option<String>,
+    level: Option<Level>,
+    follow: bool,
+    reliable: bool,
+    events: bool,
+    timeout: Duration,
+    line_end: Option<u8>,
 }
 
-impl ReaderBuilder {
-    pub(crate) fn new(log: &Log) -> Self {
-        let log = log.clone();
-        let start = ReadStart::FirstKept;
-        let timeout = DEFAULT_TIMEOUT;
-        Self {
-            log,
+impl Log {
+    /// Returns a builder for a reader.
+    pub fn reader(&self) -> ReaderBuilder {
+        ReaderBuilder {
+            log: self.clone(),
             scope: ReadScope::DEFAULT,
             stream: None,
-            start,
+            start: ReadStart::FirstKept,
             cursor: None,
             level: None,
             follow: false,
             reliable: false,
             events: false,
-            timeout,
+            timeout: DEFAULT_TIMEOUT,
             line_end: None,
         }
     }
+}
 
+impl ReaderBuilder {
     /// Reads only `stream`. The time that takes depends on the stream's own records, and not on the
     /// rest of the log.
     ///
     /// If the stream is private and the reader's actor is not a member, the reader fails with
-    /// [`ErrorCode::NotAMember`](crate::ErrorCode::NotAMember): when it opens, or when it reaches
+    /// [`ErrorCode::NotAMember`]: when it opens, or when it reaches
     /// the entry that revokes the actor's grant.
     pub fn stream(self, stream: &Stream) -> Self {
         Self {
-            stream: Some((stream.name.clone(), stream.address)),
+            stream: Some(stream.clone()),
             ..self.with_scope(ReadScope::Stream(stream.address.id))
         }
     }
@@ -190,7 +197,7 @@ impl ReaderBuilder {
     pub fn open(self) -> Result<Reader> {
         match self.clone().open_as_given() {
             Err(error) if error.code() == ErrorCode::UnknownStream => {
-                self.looked_up_again().ok_or(error)?.open_as_given()
+                self.with_fresh_stream().ok_or(error)?.open_as_given()
             }
             opened => opened,
         }
@@ -199,17 +206,19 @@ impl ReaderBuilder {
     /// Looks the stream up again by name, since a follower or a backup can have a stream without
     /// knowing the incarnation in which the handle was looked up. Returns `None` unless the name
     /// still has the same stream id and creation entry.
-    fn looked_up_again(self) -> Option<Self> {
-        let (name, given) = self.stream.as_ref()?;
-        let found = self.log.stream(name).ok()?;
-        let is_same = found.address == *given && found.address.created == given.created;
+    fn with_fresh_stream(self) -> Option<Self> {
+        let given = self.stream.as_ref()?;
+        let found = self.log.stream(&given.name).ok()?;
+        let is_same =
+            found.address == given.address && found.address.created == given.address.created;
         is_same.then(|| self.stream(&found))
     }
 
     fn open_as_given(self) -> Result<Reader> {
-        let mut reader = Reader::new(self)?;
-        reader.source().await_place()?;
-        Ok(reader)
+        let cursor = self.load_cursor()?;
+        let mut source = self.new_source(cursor.as_ref())?;
+        source.wait_for_start()?;
+        Ok(Reader::new(source, cursor))
     }
 
     /// Like [`open`](Self::open), but does not block. Works on any executor.
@@ -223,8 +232,60 @@ impl ReaderBuilder {
     /// Use this on the thread that steps the sequencer, and only for the stream `default`: a reader
     /// of any other stream asks the sequencer about that stream.
     pub fn start(self) -> Result<Reader> {
-        let mut reader = Reader::new(self)?;
-        reader.source().begin()?;
-        Ok(reader)
+        let cursor = self.load_cursor()?;
+        let mut source = self.new_source(cursor.as_ref())?;
+        source.look_for_start()?;
+        Ok(Reader::new(source, cursor))
+    }
+
+    /// Asks the server where the reader's named cursor is, if the reader has one.
+    fn load_cursor(&self) -> Result<Option<NamedCursor>> {
+        let Some(name) = &self.cursor else {
+            return Ok(None);
+        };
+        let caller = local_caller();
+        let selector = CursorSelector {
+            stream: self.stream.as_ref().map(|stream| stream.name.clone()),
+            all: self.scope == ReadScope::All,
+            actor: Some(caller.actor.clone()),
+            owner: None,
+            caller: Some(caller),
+        };
+        let found = self.log.query_cursors(&AdminCall::Cursor {
+            name: name.clone(),
+            of: selector.clone(),
+        })?;
+        Ok(Some(NamedCursor {
+            name: name.clone(),
+            selector,
+            saved: found.last().map(|cursor| cursor.position),
+        }))
+    }
+
+    fn new_source(&self, cursor: Option<&NamedCursor>) -> Result<Box<dyn ReaderSource>> {
+        let start = match cursor.and_then(|cursor| cursor.saved) {
+            Some(position) => ReadStart::Record(StreamSeq(position.0 + 1)),
+            None => self.start,
+        };
+        let options = ReaderSourceOptions {
+            query: ReadQuery {
+                scope: self.scope,
+                start,
+                end: if self.follow { NO_END } else { 0 },
+                durable: self.level != Some(Level::Ordered),
+                reliable: self.reliable,
+                events: self.events,
+            },
+            stream: self.stream.as_ref().map(|stream| stream.address),
+            needs_journal: self.level == Some(Level::Durable),
+            timeout: self.timeout,
+            lines: self.line_end.map(DelimitedRecords::new),
+        };
+        match &self.log.0 {
+            #[cfg(feature = "shm")]
+            LogBackend::Local(local) => Ok(Box::new(LocalSource::new(local, options)?)),
+            #[cfg(feature = "tcp")]
+            LogBackend::Remote(remote) => Ok(Box::new(RemoteSource::new(remote, options)?)),
+        }
     }
 }

@@ -38,6 +38,7 @@ pub struct Delivery<'a> {
     /// was corrected.
     pub time: SystemTime,
     pub(crate) records: RecordIter<'a>,
+    /// The batch's idempotency key.
     #[doc(hidden)]
     pub key: Option<Key>,
     /// The same records as one text, if the reader joins lines and has skipped none of the batch.
@@ -47,6 +48,7 @@ pub struct Delivery<'a> {
 
 impl<'a> Delivery<'a> {
     /// Returns the records, in order.
+    #[inline]
     pub fn records(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
         self.records.clone()
     }
@@ -66,7 +68,7 @@ pub struct Event<'a> {
     pub client: Option<&'a str>,
     /// When the event happened.
     pub time: SystemTime,
-    /// What happened.
+    /// Which kind of event this is.
     pub kind: EventKind,
 }
 
@@ -97,22 +99,4 @@ pub struct Record {
     pub time: SystemTime,
     /// The bytes that were sent.
     pub data: Vec<u8>,
-}
-
-impl Delivery<'_> {
-    pub(super) fn to_records(&self) -> impl Iterator<Item = Record> {
-        let record = move |(data, later): (&[u8], u64)| Record {
-            global_seq: self.global_seq,
-            stream: self.stream.into(),
-            stream_seq: StreamSeq(self.stream_seq.0 + later),
-            position: StreamSeq(self.position.0 + later),
-            client: self.client.map(Into::into),
-            actor: self.actor.into(),
-            session: self.session,
-            client_seq: self.client_seq,
-            time: self.time,
-            data: data.into(),
-        };
-        self.records().zip(0..).map(record)
-    }
 }

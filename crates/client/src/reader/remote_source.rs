@@ -1,5 +1,8 @@
-//! A reader's source behind brokers. It always knows the query with which another broker would go on
-//! exactly where this one has got to.
+//! The source of a reader behind brokers.
+//!
+//! The source sends one broker a `Read` frame, and the broker answers with a `Records` frame for
+//! each batch. After each frame the source updates its query, so that another broker could continue
+//! exactly where this one has stopped.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -12,206 +15,182 @@ use embarcadero_protocol::{
 };
 use embarcadero_storage::read::{ReadQuery, rewound};
 
-use super::{Delivery, Event, Item, NamedCursor, ReaderSource};
+use super::item::{Delivery, Event, Item};
+use super::{NamedCursor, ReaderSource, ReaderSourceOptions, SaveCursorError, is_fatal};
 use crate::remote::{BrokerPool, ConnectTo, PoolEvent, RemoteAdminClient, RemoteLog};
 use crate::streams::StreamAddress;
 
+/// Gives a reader its items from a broker, and moves to another broker when that one fails.
 pub struct RemoteSource {
-    fleet: BrokerPool,
-    /// The line that is reading.
-    line: Option<usize>,
+    pool: BrokerPool,
+    /// The index of the broker that is being read from.
+    broker: Option<usize>,
+    /// The query with which a broker would continue after the last frame.
     query: ReadQuery,
     stream: Option<StreamAddress>,
     /// The start that the program asked for.
-    start: ReadStart,
-    /// The last entry that must stand for what the program has been told to be true.
-    rests_on: u64,
-    passed: Option<StreamSeq>,
-    is_placed: bool,
+    first_start: ReadStart,
+    /// The last entry that must stay in the log for all that the program has been told to remain
+    /// true.
+    depends_on: u64,
+    last_passed: Option<StreamSeq>,
+    /// True once a broker has found the start.
+    has_start: bool,
     is_at_end: bool,
     timeout: Duration,
-    /// It saves the cursor on a connection of its own, where no records are in the way.
-    caller: Option<RemoteAdminClient>,
+    /// Saves the cursor on a separate connection, where the reply does not queue behind records.
+    admin: Option<RemoteAdminClient>,
     lines: Option<DelimitedRecords>,
 }
 
-impl RemoteSource {
-    pub fn new(
-        remote: &RemoteLog,
-        query: ReadQuery,
-        stream: Option<StreamAddress>,
-        timeout: Duration,
-    ) -> Result<Self> {
-        let (line, rests_on, passed, is_placed, is_at_end, caller) = Default::default();
-        let fleet = BrokerPool::new(remote, ConnectTo::One, timeout)?;
-        Ok(Self {
-            fleet,
-            line,
-            query,
-            stream,
-            start: query.start,
-            rests_on,
-            passed,
-            is_placed,
-            is_at_end,
-            timeout,
-            caller,
-            lines: None,
+/// The point at which [`RemoteSource::receive`] stops taking frames.
+#[derive(Clone, Copy, PartialEq)]
+enum ReceiveUntil {
+    StartKnown,
+    NextItem,
+}
+
+impl ReaderSource for RemoteSource {
+    fn next_within(&mut self, timeout: Duration) -> Result<Option<Item<'_>>> {
+        let mut frame = None;
+        self.wait_until(timeout, |source| {
+            frame = source.receive(ReceiveUntil::NextItem)?;
+            Ok(frame.is_some() || source.is_at_end)
+        })?;
+        Ok(frame.and_then(|frame| self.to_item(frame)))
+    }
+
+    fn look_for_start(&mut self) -> Result<()> {
+        self.maintain_connection(self.now())
+    }
+
+    fn wait_for_start(&mut self) -> Result<()> {
+        self.wait_until(Duration::MAX, |source| {
+            source.receive(ReceiveUntil::StartKnown)?;
+            Ok(source.has_start || source.is_at_end)
         })
     }
 
-    fn now(&self) -> MonotonicTime {
-        self.fleet.remote().clock.now()
+    fn is_at_end(&self) -> bool {
+        self.is_at_end
     }
 
-    /// Keeps one line reading.
-    fn connect(&mut self, now: MonotonicTime) -> Result<()> {
-        self.fleet.maintain(now);
-        while let Some(change) = self
-            .fleet
-            .next_event()
-            .map_err(|error| self.explain(error))?
-        {
-            match change {
-                PoolEvent::Connected(line) => {
-                    if let Some(stream) = &self.stream {
-                        let lineage = &self.fleet.remote().known_history;
-                        stream.require_in(&lineage.inherited_by(self.fleet.identity()))?;
-                    }
-                    let ReadQuery {
-                        scope,
-                        start,
-                        end,
-                        durable,
-                        reliable,
-                        events,
-                    } = self.query;
-                    if !self.is_at_end {
-                        self.fleet.send(
-                            line,
-                            ClientFrame::Read {
-                                scope,
-                                start,
-                                end,
-                                durable,
-                                reliable,
-                                events,
-                            },
-                        );
-                    }
-                    self.fleet.reset_silence(line, now);
-                    self.line = Some(line);
+    fn last_passed(&self) -> Option<StreamSeq> {
+        self.last_passed
+    }
+
+    fn save_cursor(
+        &mut self,
+        cursor: &NamedCursor,
+        position: StreamSeq,
+    ) -> Result<(), SaveCursorError> {
+        let since = Instant::now();
+        loop {
+            let call = cursor.move_call(position, self.pool.incarnation());
+            let mut admin = match self.admin.take() {
+                Some(admin) => admin,
+                None => RemoteAdminClient::new(self.pool.remote(), self.timeout)
+                    .map_err(SaveCursorError::Fatal)?,
+            };
+            // The cursor is saved in the log, so the reader must not hold the log back meanwhile.
+            self.set_relaxed(true);
+            let reply = admin.call(&call);
+            self.set_relaxed(false);
+            match reply {
+                Err(error)
+                    if error.code() == ErrorCode::NoServer && since.elapsed() < self.timeout =>
+                {
+                    std::thread::sleep(HEALTH_CHECK_INTERVAL);
+                    self.reconnect().map_err(SaveCursorError::Fatal)?;
                 }
-                PoolEvent::Disconnected(_) => self.line = None,
-                PoolEvent::RegionReplaced { survivor, is_exact } => {
-                    let on_disk = if self.query.durable {
-                        u64::MAX
-                    } else {
-                        self.fleet.durable()
-                    };
-                    self.rewind(if is_exact {
-                        survivor
-                    } else {
-                        survivor.min(on_disk)
-                    })?;
+                reply => {
+                    self.admin = Some(admin);
+                    return reply.map(drop).map_err(SaveCursorError::Refused);
                 }
             }
         }
-        self.fleet.flush();
-        Ok(())
+    }
+}
+
+impl RemoteSource {
+    pub fn new(remote: &RemoteLog, options: ReaderSourceOptions) -> Result<Self> {
+        options.check_journal(remote.policy().has_journal)?;
+        Ok(Self {
+            pool: BrokerPool::new(remote, ConnectTo::One, options.timeout)?,
+            broker: None,
+            query: options.query,
+            stream: options.stream,
+            first_start: options.query.start,
+            depends_on: 0,
+            last_passed: None,
+            has_start: false,
+            is_at_end: false,
+            timeout: options.timeout,
+            admin: None,
+            lines: options.lines,
+        })
     }
 
-    fn rewind(&mut self, survivor: u64) -> Result<()> {
-        if self.rests_on > survivor {
-            return Err(rewound(survivor));
-        }
-        // It may have passed entries that had nothing for it, and whose numbers are given out again.
-        if let ReadStart::Entry(next) = &mut self.query.start {
-            let first = if let ReadStart::Entry(first) = self.start {
-                first
-            } else {
-                GlobalSeq(1)
-            };
-            *next = (*next)
-                .min(GlobalSeq(survivor.saturating_add(1)))
-                .max(first);
-        }
-        if self.query.end != NO_END && self.is_placed {
-            self.query.end = self.query.end.min(survivor);
-            self.is_at_end |= self.query.end == 0;
-        }
-        Ok(())
-    }
-
-    /// Without a journal, a start that is gone by the time of a move is a lap.
-    fn explain(&self, error: Error) -> Error {
-        let has_begun = self.rests_on > 0 || self.query.reliable && self.is_placed;
-        match error.code() {
-            ErrorCode::Trimmed if has_begun && !self.fleet.policy().has_journal => error.escalate(
-                ErrorCode::Lagged,
-                "the rest was overwritten while the reader changed brokers",
-            ),
-            _ => error,
-        }
-    }
-
-    /// The frame of the next item, if it has come. With `only_place` it stops once the start is known.
-    fn find(&mut self, only_place: bool) -> Result<Option<Range<usize>>> {
+    /// Takes the frames that have arrived, without waiting. Returns the place of the next item's
+    /// frame in the connection's buffer, if that frame has arrived.
+    fn receive(&mut self, until: ReceiveUntil) -> Result<Option<Range<usize>>> {
         let now = self.now();
-        let mut has_looked = false;
-        while !(self.is_at_end || only_place && self.is_placed) {
-            match self
-                .line
-                .and_then(|line| Some((line, self.fleet.next_frame(line, now)?)))
+        let mut has_polled = false;
+        loop {
+            if self.is_at_end || (until == ReceiveUntil::StartKnown && self.has_start) {
+                return Ok(None);
+            }
+            if let Some(broker) = self.broker
+                && let Some(frame) = self.pool.next_frame(broker, now)
             {
-                Some((line, frame)) if self.examine(line, frame.clone(), now)? => {
+                if self.apply_frame(broker, frame.clone(), now)? {
                     return Ok(Some(frame));
                 }
-                Some(_) => {}
-                None if has_looked => {
-                    self.line
-                        .into_iter()
-                        .for_each(|line| self.fleet.disconnect_if_silent(line, now));
-                    return self.fleet.check_timeout(true, now).map(|()| None);
+            } else if has_polled {
+                if let Some(broker) = self.broker {
+                    self.pool.disconnect_if_silent(broker, now);
                 }
-                None => has_looked = self.connect(now).map(|()| true)?,
+                self.pool.check_timeout(true, now)?;
+                return Ok(None);
+            } else {
+                self.maintain_connection(now)?;
+                has_polled = true;
             }
         }
-        Ok(None)
     }
 
-    /// Moves the query past a frame, and says whether that is an item.
-    fn examine(&mut self, line: usize, frame: Range<usize>, now: MonotonicTime) -> Result<bool> {
-        let entry = match self.fleet.decode_frame(line, frame) {
+    /// Checks a frame, and moves the query past it. Returns true if the frame holds an item.
+    fn apply_frame(
+        &mut self,
+        broker: usize,
+        frame: Range<usize>,
+        now: MonotonicTime,
+    ) -> Result<bool> {
+        let entry = match self.pool.decode_frame(broker, frame) {
             BrokerFrame::Records {
                 entry,
                 position,
                 flags,
                 crc,
-                payload: TrailingBytes(payload),
+                payload: TrailingBytes(bytes),
                 ..
             } => {
-                let contents =
-                    BatchPayload::parse(flags, payload).filter(|_| crc32c(payload) == crc);
-                let count =
-                    contents.and_then(|BatchPayload { records, .. }| match &mut self.lines {
-                        Some(lines) => lines.fill(records),
-                        None => Some(records.count() as u64),
-                    });
+                let count = match BatchPayload::parse(flags, bytes) {
+                    Some(payload) if crc32c(bytes) == crc => match &mut self.lines {
+                        Some(lines) => lines.fill(payload.records),
+                        None => Some(payload.records.count() as u64),
+                    },
+                    _ => None,
+                };
                 let Some(count) = count else {
-                    self.fleet.disconnect(
-                        line,
-                        Error::new(ErrorCode::Corrupt, "a batch was damaged on its way"),
-                        now,
-                    );
+                    // The next connection asks for the same batch again.
+                    let error = Error::new(ErrorCode::Corrupt, "a batch was damaged on its way");
+                    self.pool.disconnect(broker, error, now);
                     return Ok(false);
                 };
-                self.passed = position
-                    .0
-                    .saturating_add(count)
-                    .checked_sub(1)
-                    .map(StreamSeq);
-                self.fleet.note_intact_batch();
+                let next_record = position.0.saturating_add(count);
+                self.last_passed = next_record.checked_sub(1).map(StreamSeq);
+                self.pool.note_intact_batch();
                 entry
             }
             BrokerFrame::Event {
@@ -229,10 +208,13 @@ impl RemoteSource {
             } => {
                 self.query.start = restart;
                 self.query.end = end;
-                self.is_placed = true;
-                self.rests_on = self.rests_on.max(rests_on);
-                self.passed = next_record.checked_sub(1).map(StreamSeq).or(self.passed);
-                // As an end, zero would ask the next broker for more.
+                self.has_start = true;
+                self.depends_on = self.depends_on.max(rests_on);
+                if next_record > 0 {
+                    self.last_passed = Some(StreamSeq(next_record - 1));
+                }
+                // The log was empty. Stop here, since the next broker would take an end of zero to
+                // mean the current end of the log.
                 self.is_at_end = end == 0;
                 return Ok(false);
             }
@@ -245,17 +227,20 @@ impl RemoteSource {
             }
             _ => return Ok(false),
         };
-        self.rests_on = self.rests_on.max(entry.0);
-        // By record where it can be, since retention may remove entries that hold none.
-        self.query.start = match self.passed.filter(|_| !self.query.events) {
-            Some(last) => ReadStart::Record(StreamSeq(last.0.saturating_add(1))),
-            None => ReadStart::Entry(GlobalSeq(entry.0.saturating_add(1))),
+        self.depends_on = self.depends_on.max(entry.0);
+        // Continue by record where possible, since retention may remove entries that hold none.
+        self.query.start = match self.last_passed {
+            Some(last) if !self.query.events => {
+                ReadStart::Record(StreamSeq(last.0.saturating_add(1)))
+            }
+            _ => ReadStart::Entry(GlobalSeq(entry.0.saturating_add(1))),
         };
         Ok(true)
     }
 
-    fn view(&self, frame: Range<usize>) -> Option<Item<'_>> {
-        Some(match self.fleet.decode_frame(self.line?, frame) {
+    /// Builds the item that the program gets. The item borrows its bytes from the connection.
+    fn to_item(&self, frame: Range<usize>) -> Option<Item<'_>> {
+        match self.pool.decode_frame(self.broker?, frame) {
             BrokerFrame::Records {
                 entry,
                 time,
@@ -266,35 +251,28 @@ impl RemoteSource {
                 flags,
                 position,
                 stream,
-                payload,
+                payload: TrailingBytes(bytes),
                 ..
             } => {
-                let BatchPayload {
-                    client,
-                    actor,
-                    mut records,
-                    key,
-                    ..
-                } = BatchPayload::parse(flags, payload.0)?;
-                records.by_ref().take(skip as usize).for_each(drop);
-                let ([stream_seq, position], time) = (
-                    [first, position].map(|it| StreamSeq(it.0.saturating_add(skip.into()))),
-                    time.into(),
-                );
-                Item::Batch(Delivery {
+                let mut payload = BatchPayload::parse(flags, bytes)?;
+                if skip > 0 {
+                    // `nth` drops `skip` records, and stops early if the batch has fewer.
+                    payload.records.nth(skip as usize - 1);
+                }
+                Some(Item::Batch(Delivery {
                     global_seq: entry,
                     stream,
-                    stream_seq,
-                    position,
-                    client,
-                    actor,
+                    stream_seq: StreamSeq(first.0.saturating_add(skip.into())),
+                    position: StreamSeq(position.0.saturating_add(skip.into())),
+                    client: payload.client,
+                    actor: payload.actor,
                     session,
                     client_seq,
-                    time,
-                    records,
-                    key,
+                    time: time.into(),
+                    records: payload.records,
+                    key: payload.key,
                     lines: self.lines.as_ref().filter(|_| skip == 0),
-                })
+                }))
             }
             BrokerFrame::Event {
                 entry,
@@ -304,131 +282,155 @@ impl RemoteSource {
                 first,
                 last,
                 client,
-            } => {
-                let client = Some(client).filter(|name| !name.is_empty());
-                let kind = EventKind::decode(kind, first, last)?;
-                Item::Event(Event {
-                    global_seq: entry,
-                    session,
-                    client,
-                    time: time.into(),
-                    kind,
-                })
-            }
-            _ => return None,
-        })
+            } => Some(Item::Event(Event {
+                global_seq: entry,
+                session,
+                client: Some(client).filter(|name| !name.is_empty()),
+                time: time.into(),
+                kind: EventKind::decode(kind, first, last)?,
+            })),
+            _ => None,
+        }
     }
 
-    /// Calls `look` whenever the sockets may have news, until it finds something or the time is up.
-    fn wait<T>(
+    /// Calls `poll` at once, and then whenever the sockets may be ready, until it returns true or
+    /// `timeout` has passed. A fatal error closes the connections.
+    fn wait_until(
         &mut self,
         timeout: Duration,
-        mut look: impl FnMut(&mut Self) -> Result<Option<T>>,
-    ) -> Result<Option<T>> {
-        let mut found = look(self).transpose();
-        let mut since = None;
-        while found.is_none()
-            && !timeout.is_zero()
-            && since.get_or_insert_with(Instant::now).elapsed() < timeout
-        {
-            let left =
-                timeout.saturating_sub(since.map_or(Duration::ZERO, |since| since.elapsed()));
-            found = self.fleet.wait_handle().wait(
-                &mut IdleStrategy::new(false),
-                left.min(HEALTH_CHECK_INTERVAL),
-                || look(self).transpose(),
-            );
-        }
-        found.transpose().inspect_err(|error| {
-            if super::is_last_word(error) {
-                self.fleet.shut_down();
-            }
-        })
-    }
-
-    fn relax(&mut self, relaxed: bool) {
-        if let Some(line) = self.line.filter(|_| self.query.reliable && !self.is_at_end) {
-            self.fleet.send(line, ClientFrame::Relax { relaxed });
-            self.fleet.flush();
-        }
-    }
-
-    /// Finds out whether the log has a new region, and whether what was read is still in it.
-    fn reconnect(&mut self) -> Result<()> {
-        let now = self.now();
-        if let Some(line) = self.line.take() {
-            self.fleet.disconnect(
-                line,
-                Error::new(ErrorCode::NoServer, "its server is restarting"),
-                now,
-            );
-        }
-        let is_up = |this: &mut Self| {
-            let now = this.now();
-            this.connect(now)
-                .and_then(|()| this.fleet.check_timeout(true, now))
-                .map(|()| this.line)
+        mut poll: impl FnMut(&mut Self) -> Result<bool>,
+    ) -> Result<()> {
+        let mut attempt = |source: &mut Self| match poll(source) {
+            Ok(false) => None,
+            Ok(true) => Some(Ok(())),
+            Err(error) => Some(Err(error)),
         };
-        self.wait(Duration::MAX, is_up).map(drop)
-    }
-}
-
-impl ReaderSource for RemoteSource {
-    fn join_into(&mut self, lines: DelimitedRecords) {
-        self.lines = Some(lines);
-    }
-
-    fn begin(&mut self) -> Result<()> {
-        self.connect(self.now())
-    }
-
-    fn await_place(&mut self) -> Result<()> {
-        self.wait(Duration::MAX, |this| {
-            this.find(true)
-                .map(|_| (this.is_placed || this.is_at_end).then_some(()))
-        })
-        .map(drop)
-    }
-
-    fn next_within(&mut self, timeout: Duration) -> Result<Option<Item<'_>>> {
-        let found = self.wait(timeout, |this| {
-            this.find(false)
-                .map(|found| found.map(Some).or(this.is_at_end.then_some(None)))
-        })?;
-        Ok(found.flatten().and_then(|frame| self.view(frame)))
-    }
-
-    fn is_at_end(&self) -> bool {
-        self.is_at_end
-    }
-
-    fn passed(&self) -> Option<StreamSeq> {
-        self.passed
-    }
-
-    fn save_cursor(&mut self, cursor: &NamedCursor, position: StreamSeq) -> Result<Result<()>> {
-        let since = Instant::now();
-        loop {
-            let call = cursor.moving(position, self.fleet.incarnation());
-            let mut caller = self.caller.take().map_or_else(
-                || RemoteAdminClient::new(self.fleet.remote(), self.timeout),
-                Ok,
-            )?;
-            self.relax(true);
-            let reply = caller.call(&call);
-            self.relax(false);
-            match reply {
-                Err(error)
-                    if error.code() == ErrorCode::NoServer && since.elapsed() < self.timeout =>
-                {
-                    std::thread::sleep(HEALTH_CHECK_INTERVAL);
-                    self.reconnect()?;
-                }
-                reply => {
-                    self.caller = Some(caller);
-                    return Ok(reply.map(drop));
-                }
+        let mut outcome = attempt(self);
+        if outcome.is_none() && !timeout.is_zero() {
+            let since = Instant::now();
+            while outcome.is_none() && since.elapsed() < timeout {
+                let left = timeout.saturating_sub(since.elapsed());
+                outcome = self.pool.wait_handle().wait(
+                    &mut IdleStrategy::new(false),
+                    left.min(HEALTH_CHECK_INTERVAL),
+                    || attempt(self),
+                );
             }
         }
+        if let Some(Err(error)) = &outcome
+            && is_fatal(error)
+        {
+            self.pool.shut_down();
+        }
+        outcome.unwrap_or(Ok(()))
+    }
+
+    /// Keeps one broker connected, and sends the query to each newly connected broker.
+    fn maintain_connection(&mut self, now: MonotonicTime) -> Result<()> {
+        self.pool.maintain(now);
+        loop {
+            match self.pool.next_event() {
+                Ok(Some(PoolEvent::Connected(broker))) => self.start_reading(broker, now)?,
+                Ok(Some(PoolEvent::Disconnected(_))) => self.broker = None,
+                Ok(Some(PoolEvent::RegionReplaced {
+                    mut survivor,
+                    is_exact,
+                })) => {
+                    // A reader of durable entries has seen only entries that were on disk.
+                    if !is_exact && !self.query.durable {
+                        survivor = survivor.min(self.pool.durable());
+                    }
+                    self.rewind(survivor)?;
+                }
+                Ok(None) => break,
+                Err(error) => return Err(self.report_lag(error)),
+            }
+        }
+        self.pool.flush();
+        Ok(())
+    }
+
+    fn start_reading(&mut self, broker: usize, now: MonotonicTime) -> Result<()> {
+        if let Some(stream) = &self.stream {
+            let history = &self.pool.remote().known_history;
+            stream.require_in(&history.inherited_by(self.pool.identity()))?;
+        }
+        if !self.is_at_end {
+            let read = ClientFrame::Read {
+                scope: self.query.scope,
+                start: self.query.start,
+                end: self.query.end,
+                durable: self.query.durable,
+                reliable: self.query.reliable,
+                events: self.query.events,
+            };
+            self.pool.send(broker, read);
+        }
+        self.pool.reset_silence(broker, now);
+        self.broker = Some(broker);
+        Ok(())
+    }
+
+    /// Adjusts the query to a log that has kept only the entries up to `survivor`. Fails if the
+    /// program has been told anything that depends on a later entry.
+    fn rewind(&mut self, survivor: u64) -> Result<()> {
+        if self.depends_on > survivor {
+            return Err(rewound(survivor));
+        }
+        // The reader may have passed entries that held nothing for it. Their numbers are reused.
+        if let ReadStart::Entry(next) = &mut self.query.start {
+            let first_wanted = match self.first_start {
+                ReadStart::Entry(first) => first,
+                _ => GlobalSeq(1),
+            };
+            let first_new = GlobalSeq(survivor.saturating_add(1));
+            *next = first_new.min(*next).max(first_wanted);
+        }
+        if self.query.end != NO_END && self.has_start {
+            self.query.end = self.query.end.min(survivor);
+            self.is_at_end |= self.query.end == 0;
+        }
+        Ok(())
+    }
+
+    /// Turns a new broker's `TRIMMED` into `LAGGED`, if the reader had begun and the log has no
+    /// journal: publishers overwrote the reader's place while it had no broker.
+    fn report_lag(&self, error: Error) -> Error {
+        let has_begun = self.depends_on > 0 || (self.query.reliable && self.has_start);
+        if error.code() == ErrorCode::Trimmed && has_begun && !self.pool.policy().has_journal {
+            let consequence = "the rest was overwritten while the reader changed brokers";
+            return error.escalate(ErrorCode::Lagged, consequence);
+        }
+        error
+    }
+
+    /// Tells the broker to let publishers pass a reliable reader, or to hold them back again.
+    fn set_relaxed(&mut self, relaxed: bool) {
+        if let Some(broker) = self.broker
+            && self.query.reliable
+            && !self.is_at_end
+        {
+            self.pool.send(broker, ClientFrame::Relax { relaxed });
+            self.pool.flush();
+        }
+    }
+
+    /// Connects again, to learn whether the log has a new region and still has the entries that the
+    /// reader has returned.
+    fn reconnect(&mut self) -> Result<()> {
+        if let Some(broker) = self.broker.take() {
+            let error = Error::new(ErrorCode::NoServer, "its server is restarting");
+            self.pool.disconnect(broker, error, self.now());
+        }
+        self.wait_until(Duration::MAX, |source| {
+            let now = source.now();
+            source.maintain_connection(now)?;
+            source.pool.check_timeout(true, now)?;
+            Ok(source.broker.is_some())
+        })
+    }
+
+    fn now(&self) -> MonotonicTime {
+        self.pool.remote().clock.now()
     }
 }

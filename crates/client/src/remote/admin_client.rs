@@ -4,16 +4,26 @@ use std::time::Duration;
 
 use embarcadero_protocol::admin::{AdminCall, AdminReply};
 use embarcadero_protocol::wire::{self, BrokerFrame, ClientFrame, TrailingBytes};
-use embarcadero_protocol::{Error, ErrorCode, Result};
+use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result};
 
 use super::{BrokerPool, ConnectTo, RemoteLog};
 
 /// A client for administrative calls. It keeps its broker connection from one call to the next.
-pub struct RemoteAdminClient(BrokerPool);
+pub struct RemoteAdminClient {
+    pool: BrokerPool,
+}
+
+/// How the wait for a call's reply has ended.
+enum AdminCallOutcome {
+    Replied(AdminReply),
+    Disconnected,
+}
 
 impl RemoteAdminClient {
+    /// Returns a client that connects at its first call, and waits `timeout` for a sign of life.
     pub fn new(remote: &RemoteLog, timeout: Duration) -> Result<Self> {
-        BrokerPool::new(remote, ConnectTo::One, timeout).map(Self)
+        let pool = BrokerPool::new(remote, ConnectTo::One, timeout)?;
+        Ok(Self { pool })
     }
 
     /// Makes a call and blocks for the reply. An error in the reply is returned as `Err`.
@@ -27,52 +37,56 @@ impl RemoteAdminClient {
         let json = serde_json::to_vec(call).map_err(Error::system("write JSON"))?;
         if json.len() >= wire::MAX_CALL_FRAME {
             return Err(Error::invalid(
-                "a name in the call is far longer than any can be",
+                "the call is too large to send, because a name in it is far over the limit",
             ));
         }
         loop {
-            let line = self.0.wait_for_connection()?;
-            self.0.send(
-                line,
-                ClientFrame::Call {
-                    json: TrailingBytes(&json),
-                },
-            );
-            self.0.reset_silence(line, self.0.remote().clock.now());
-            let reply = self.await_reply(line).inspect_err(|error| {
-                // Close the connection, so that a late reply is not taken for the next call's.
-                self.0
-                    .disconnect(line, error.clone(), self.0.remote().clock.now());
-            });
-            match reply {
-                Ok(Some(reply)) => return Ok(reply),
-                Ok(None) if call.is_idempotent() => {}
-                Err(error) if call.is_idempotent() || error.code() != ErrorCode::NoServer => {
+            let broker = self.pool.wait_for_connection()?;
+            let frame = ClientFrame::Call {
+                json: TrailingBytes(&json),
+            };
+            self.pool.send(broker, frame);
+            self.pool.reset_silence(broker, self.now());
+            match self.wait_for_reply(broker) {
+                Ok(AdminCallOutcome::Replied(reply)) => return Ok(reply),
+                Ok(AdminCallOutcome::Disconnected) if call.is_idempotent() => {}
+                Ok(AdminCallOutcome::Disconnected) => return Err(outcome_unknown()),
+                Err(error) => {
+                    // Close the connection, so that a late reply is not taken for the next call's.
+                    self.pool.disconnect(broker, error.clone(), self.now());
+                    if error.code() == ErrorCode::NoServer && !call.is_idempotent() {
+                        return Err(outcome_unknown());
+                    }
                     return Err(error);
-                }
-                _ => {
-                    let why = "the broker has not answered, so the call may or may not have been carried out";
-                    return Err(Error::new(ErrorCode::OutcomeUnknown, why));
                 }
             }
         }
     }
 
-    /// Blocks for the reply. Returns `None` if the connection closes first.
-    fn await_reply(&mut self, line: usize) -> Result<Option<AdminReply>> {
-        self.0.block_on(|fleet, now| {
-            fleet.maintain(now);
-            fleet.flush();
-            while let Some(frame) = fleet.next_frame(line, now) {
+    fn wait_for_reply(&mut self, broker: usize) -> Result<AdminCallOutcome> {
+        self.pool.block_on(|pool, now| {
+            pool.maintain(now);
+            pool.flush();
+            while let Some(frame) = pool.next_frame(broker, now) {
                 if let BrokerFrame::Reply {
                     json: TrailingBytes(json),
-                } = fleet.decode_frame(line, frame)
+                } = pool.decode_frame(broker, frame)
                 {
-                    return Ok(Some(Some(AdminReply::from_json(json))));
+                    return Ok(Some(AdminCallOutcome::Replied(AdminReply::from_json(json))));
                 }
             }
-            fleet.disconnect_if_silent(line, now);
-            Ok(fleet.next_event()?.map(|_| None))
+            pool.disconnect_if_silent(broker, now);
+            // The pool has one connection, so any event means that the connection has closed.
+            Ok(pool.next_event()?.map(|_| AdminCallOutcome::Disconnected))
         })
     }
+
+    fn now(&self) -> MonotonicTime {
+        self.pool.remote().clock.now()
+    }
+}
+
+fn outcome_unknown() -> Error {
+    let message = "the broker has not answered, so the call may or may not have been carried out";
+    Error::new(ErrorCode::OutcomeUnknown, message)
 }

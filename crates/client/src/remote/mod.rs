@@ -11,19 +11,17 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+#[cfg(feature = "tls")]
+use embarcadero_io::net::committee_key::CommitteeKey;
 use embarcadero_io::net::{HostPort, LoopbackOnlyNetwork, Network, Socket, TcpNetwork};
 use embarcadero_io::{DEFAULT_TIMEOUT, MonotonicClock};
 use embarcadero_protocol::{ClientPolicy, Error, ErrorCode, Result, StoredToken};
 use embarcadero_shm::fork::ForkSafeCache;
 use embarcadero_storage::history::inherited_entries::IncarnationHistoryCache;
 
+pub use self::admin_client::RemoteAdminClient;
+pub use self::broker_pool::{BrokerPool, ConnectTo, PoolEvent};
 use self::expected_log::ExpectedLog;
-
-pub use admin_client::RemoteAdminClient;
-pub use broker_pool::{BrokerPool, ConnectTo, PoolEvent};
-
-#[cfg(feature = "tls")]
-use embarcadero_io::net::committee_key::CommitteeKey;
 
 /// The most brokers that a client can use. A publisher keeps one bit of a `u64` for each broker.
 pub const MAX_BROKERS: usize = 64;
@@ -39,11 +37,11 @@ pub const MAX_BROKERS: usize = 64;
 #[derive(Clone)]
 #[must_use]
 pub struct Brokers {
-    pub(super) addresses: String,
-    pub(super) token: Option<String>,
-    pub(super) tls_ca: Option<PathBuf>,
-    pub(super) is_insecure: bool,
-    pub(super) timeout: Duration,
+    addresses: String,
+    token: Option<String>,
+    tls_ca: Option<PathBuf>,
+    is_insecure: bool,
+    timeout: Duration,
 }
 
 impl Brokers {
@@ -91,6 +89,14 @@ impl Brokers {
         Self { timeout, ..self }
     }
 
+    /// Sets the certificates from a member's configuration, if it has any. In a build without TLS,
+    /// connecting then fails with an explanation.
+    #[cfg(feature = "shm")]
+    pub(crate) fn optional_tls_ca(self, tls_ca: Option<PathBuf>) -> Self {
+        Self { tls_ca, ..self }
+    }
+
+    /// Parses the addresses, and loads the trusted certificates.
     fn network(&self) -> Result<TcpNetwork> {
         let mut addresses = Vec::new();
         for text in self
@@ -115,7 +121,7 @@ impl Brokers {
         }
         if self.tls_ca.is_some() && !cfg!(feature = "tls") {
             return Err(Error::invalid(
-                "the brokers speak TLS, and this program was built without",
+                "the brokers speak TLS, and this program was built without TLS",
             )
             .with_help("turn on the feature `tls`"));
         }
@@ -149,17 +155,13 @@ impl fmt::Debug for Brokers {
 
 /// Returns the token's secret in `text`, without the byte order mark and white space of a file.
 pub fn parse_secret(text: &str) -> Result<&str> {
-    Some(text.trim_start_matches('\u{FEFF}').trim())
-        .filter(|it| StoredToken::is_secret(it))
-        .ok_or_else(|| {
-            Error::new(
-                ErrorCode::Unauthenticated,
-                "that is not a token, which is \"emb_\" and 64 hexadecimal digits",
-            )
-            .with_help(
-                "give the line that `embarcadero token create` has printed, alone and in UTF-8",
-            )
-        })
+    let secret = text.trim_start_matches('\u{FEFF}').trim();
+    if StoredToken::is_secret(secret) {
+        return Ok(secret);
+    }
+    let message = "the secret is not a token, which is \"emb_\" and 64 hexadecimal digits";
+    Err(Error::new(ErrorCode::Unauthenticated, message)
+        .with_help("give the line that `embarcadero token create` has printed, alone and in UTF-8"))
 }
 
 /// A log that is reached through brokers: the state that the publishers, readers and administrative
@@ -175,7 +177,7 @@ pub struct RemoteLog {
     member_key: Option<CommitteeKey>,
     /// The policy in the latest welcome from any broker.
     policy: ForkSafeCache<ClientPolicy>,
-    pub(super) known_history: IncarnationHistoryCache,
+    pub(crate) known_history: IncarnationHistoryCache,
     /// `None` for a follower or a member, which compares each welcome with the log in its own data
     /// directory.
     expected_log: Option<ForkSafeCache<ExpectedLog>>,
@@ -188,9 +190,8 @@ impl RemoteLog {
             expected_log: Some(ForkSafeCache::default()),
             ..Self::new(brokers)?
         };
-        BrokerPool::new(&remote, ConnectTo::All, remote.timeout)?
-            .probe_brokers()
-            .map(|absent| (remote, absent))
+        let errors = BrokerPool::new(&remote, ConnectTo::All, remote.timeout)?.probe_brokers()?;
+        Ok((remote, errors))
     }
 
     /// Returns a log for `brokers`, without connecting to any of them.
@@ -224,29 +225,29 @@ impl RemoteLog {
     #[cfg(not(feature = "tls"))]
     pub fn as_member(&self, _secret: &str) -> Result<Self> {
         Err(Error::invalid(
-            "calling a member on another host needs TLS, and this program was built without",
+            "calling a member on another host needs TLS, and this program was built without TLS",
         )
         .with_help("turn on the feature `tls`"))
     }
 
     /// Wraps a newly dialled socket in the members' TLS, if this client has a member key.
-    fn secure(&self, stream: Box<dyn Socket>) -> std::io::Result<Box<dyn Socket>> {
+    fn secure(&self, socket: Box<dyn Socket>) -> std::io::Result<Box<dyn Socket>> {
         #[cfg(feature = "tls")]
         if let Some(key) = &self.member_key {
-            return key.secure_dialed(stream);
+            return key.secure_dialed(socket);
         }
-        Ok(stream)
+        Ok(socket)
     }
 
     /// Returns a log whose brokers are on `network`, which may be simulated.
     pub fn on_network(
         network: Arc<dyn Network>,
-        stopwatch: MonotonicClock,
+        clock: MonotonicClock,
         policy: ClientPolicy,
     ) -> Self {
         Self {
             network,
-            clock: stopwatch,
+            clock,
             timeout: DEFAULT_TIMEOUT,
             token: "".into(),
             #[cfg(feature = "tls")]
@@ -257,6 +258,7 @@ impl RemoteLog {
         }
     }
 
+    /// Returns the policy in the latest welcome from any broker.
     pub fn policy(&self) -> ClientPolicy {
         *self.policy.lock()
     }

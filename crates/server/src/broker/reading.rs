@@ -91,7 +91,7 @@ impl Feeder {
         self.walk
             .set_budget(RATIONS[usize::from(may_block)], may_block);
         if !self.is_placed {
-            if !self.walk.place()? {
+            if !self.walk.find_start()? {
                 return Ok(Pause::CaughtUp);
             }
             self.is_placed = true;

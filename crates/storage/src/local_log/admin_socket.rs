@@ -47,16 +47,16 @@ pub fn exchange(
     timeout: Duration,
     is_futile: impl Fn() -> bool,
 ) -> Result<AdminReply, AdminCallFailure> {
-    let error = |cause: std::io::Error| {
+    let no_answer = |cause: std::io::Error| {
         Error::new(
             ErrorCode::NoServer,
             format!("no answer on {:?}: {cause}", dir.join(ADMIN_SOCKET)),
         )
     };
     let mut socket = connect(dir)
-        .map_err(error)
+        .map_err(no_answer)
         .map_err(AdminCallFailure::NotSent)?;
-    let mut converse = || {
+    let mut send_and_receive = || {
         let since = Instant::now();
         let mut reply = Vec::new();
         socket.set_read_timeout(Some(HEALTH_CHECK_INTERVAL))?;
@@ -64,13 +64,14 @@ pub fn exchange(
         while let Err(cause) = socket.read_to_end(&mut reply) {
             if cause.kind() != ErrorKind::WouldBlock {
                 return Err(cause);
-            } else if since.elapsed() > timeout || is_futile() {
+            }
+            if since.elapsed() > timeout || is_futile() {
                 return Err(ErrorKind::TimedOut.into());
             }
         }
         Ok(serde_json::from_slice(&reply)?)
     };
-    converse()
-        .map_err(error)
+    send_and_receive()
+        .map_err(no_answer)
         .map_err(AdminCallFailure::Unanswered)
 }

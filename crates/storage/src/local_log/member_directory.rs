@@ -29,15 +29,15 @@ pub fn follow_if_member(directory: Directory) -> Arc<dyn Disk> {
 #[derive(Clone, Copy, PartialEq)]
 struct DirectoryOwner {
     log: u128,
-    seat: usize,
+    slot: usize,
 }
 
 impl DirectoryOwner {
     fn of(directory: &Directory) -> Option<Self> {
-        let locator = RegionFile::read(directory).ok()??;
+        let region_file = RegionFile::read(directory).ok()??;
         Some(Self {
-            log: locator.identity().log,
-            seat: locator.member?.slot,
+            log: region_file.identity().log,
+            slot: region_file.member?.slot,
         })
     }
 }

@@ -1,9 +1,13 @@
-//! A log on this host: finding its region through its data directory.
+//! [`LocalLog`], a log on this host: finds the region through the data directory, and makes
+//! administrative calls to the server.
 
 pub mod admin_socket;
 mod member_directory;
+pub mod offline;
+pub mod outage;
 pub mod server_monitor;
 mod status;
+pub(crate) mod stream_meta;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -12,83 +16,184 @@ use std::time::{Duration, Instant};
 use embarcadero_io::{HEALTH_CHECK_INTERVAL, MonotonicClock};
 use embarcadero_protocol::admin::{AdminCall, AdminReply, StreamListing};
 use embarcadero_protocol::status::Status;
-use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result};
+use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result, StreamRow};
+use embarcadero_sequencer::streams::StreamTable;
 use embarcadero_shm::fork::ForkSafeCache;
 use embarcadero_shm::{Region, WeakRegion};
 
-use self::admin_socket::AdminCallFailure;
+use self::admin_socket::{ADMIN_TIMEOUT, AdminCallFailure};
+use self::offline::{OfflineLog, ReplayedStreams};
+use self::outage::ServerOutage;
+pub use self::status::read_status;
+use self::stream_meta::SharedStreamMeta;
 use crate::history::inherited_entries::IncarnationHistoryCache;
 use crate::history::region_file::RegionFile;
-use crate::journal::{Directory, Disk, Journal, Manifest};
-use crate::local_log::member_directory::follow_if_member;
-use crate::local_log::server_monitor::ServerOutage;
-use crate::read::SharedStreamMeta;
-use crate::read::offline::ReplayedStreams;
-
-pub use status::read_status;
+use crate::journal::{Directory, Disk, Journal, JournalTail, Manifest};
 
 /// How long a new client waits for a server that is starting.
 const START_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long a status waits for a heartbeat.
+/// How long a status call waits for the sequencer's heartbeat to advance.
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Takes an admin call to the active member of a committee, which may be on another host. The client
-/// crate supplies it, because that needs a connection to a broker.
-pub type Relay = fn(&LocalLog, &AdminCall, Duration) -> Result<AdminReply>;
+/// Makes an administrative call on a committee's active member, within a timeout. The client crate
+/// supplies this function, because a member on another host is reached through its broker.
+pub type ActiveMemberRelay = fn(&LocalLog, &AdminCall, Duration) -> Result<AdminReply>;
 
+/// A log that is reached through its data directory. Clones share their caches.
 #[derive(Clone)]
 pub struct LocalLog {
-    relay: Relay,
     pub disk: Arc<dyn Disk>,
     pub clock: MonotonicClock,
-    /// How long a question about the streams waits for the server, before the journal is asked instead.
+    pub known_history: IncarnationHistoryCache,
+    pub(crate) stream_meta: SharedStreamMeta,
+    relay: ActiveMemberRelay,
+    /// How long a query about streams waits for the server, before it reads the journal instead.
     lookup_timeout: Duration,
     /// The region that was last found. Only publishers, readers and brokers keep it mapped.
     last_region: ForkSafeCache<WeakRegion>,
     /// Kept only while there is no server to ask about the streams.
-    pub replayed_streams: ForkSafeCache<Option<ReplayedStreams>>,
-    pub stream_meta: SharedStreamMeta,
-    pub known_history: IncarnationHistoryCache,
+    replayed_streams: ForkSafeCache<Option<ReplayedStreams>>,
 }
 
 impl LocalLog {
-    pub fn attach(dir: &Path, relay: Relay) -> Result<Self> {
-        let log = match Directory::open(dir) {
+    /// Opens the data directory `dir`. Fails unless it has a region, a journal, or a server that is
+    /// starting.
+    pub fn attach(dir: &Path, relay: ActiveMemberRelay) -> Result<Self> {
+        let directory = match Directory::open(dir) {
+            Ok(directory) => directory,
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
                 return Err(no_server(dir));
             }
-            opened => {
-                let directory = opened.map_err(Error::file("open", dir))?;
-                Self::new(follow_if_member(directory), MonotonicClock::real(), relay)
-            }
+            Err(error) => return Err(Error::file("open", dir)(error)),
         };
+        let disk = member_directory::follow_if_member(directory);
+        let log = Self::new(disk, MonotonicClock::real(), relay);
         if log.find_region()?.is_none() && Manifest::read(&*log.disk)?.is_none() {
             log.served_region()?;
         }
         Ok(log)
     }
 
-    pub fn new(disk: Arc<dyn Disk>, stopwatch: MonotonicClock, relay: Relay) -> Self {
+    /// Returns a log on `disk`, without checking that one is there.
+    pub fn new(disk: Arc<dyn Disk>, clock: MonotonicClock, relay: ActiveMemberRelay) -> Self {
         Self {
-            relay,
             disk,
-            clock: stopwatch,
-            lookup_timeout: admin_socket::ADMIN_TIMEOUT,
+            clock,
+            known_history: IncarnationHistoryCache::default(),
+            stream_meta: SharedStreamMeta::default(),
+            relay,
+            lookup_timeout: ADMIN_TIMEOUT,
             last_region: ForkSafeCache::default(),
             replayed_streams: ForkSafeCache::default(),
-            stream_meta: SharedStreamMeta::default(),
-            known_history: IncarnationHistoryCache::default(),
         }
     }
 
-    /// The same log, for a client that waits this long for a sign of life.
+    /// Returns a clone for a client that waits `timeout` for a sign of life from the server.
     pub fn with_timeout(&self, timeout: Duration) -> Self {
         Self {
-            lookup_timeout: timeout.clamp(HEARTBEAT_TIMEOUT, admin_socket::ADMIN_TIMEOUT),
+            lookup_timeout: timeout.clamp(HEARTBEAT_TIMEOUT, ADMIN_TIMEOUT),
             ..self.clone()
         }
     }
 
+    /// Returns the log's region, if it has one. The region's server may have died.
+    pub fn find_region(&self) -> Result<Option<Region>> {
+        match RegionFile::read(&*self.disk)? {
+            Some(file) => self.open_region(&file),
+            None => Ok(None),
+        }
+    }
+
+    /// Like [`find_region`](Self::find_region), but fails if there is no region.
+    pub fn region(&self) -> Result<Region> {
+        self.find_region()?
+            .ok_or_else(|| no_server(self.disk.location()))
+    }
+
+    /// Returns the log's region, and fails unless a server holds it. A server listens on its admin
+    /// socket before it recovers the log, so this can wait for a server that is starting.
+    pub fn served_region(&self) -> Result<Region> {
+        let dir = self.disk.location();
+        let since = Instant::now();
+        loop {
+            let error = match self.region() {
+                Ok(region) => match ServerOutage::require_none(&region) {
+                    Ok(()) => return Ok(region),
+                    Err(error) => error,
+                },
+                Err(error) => error,
+            };
+            if error.code() != ErrorCode::NoServer || admin_socket::connect(dir).is_err() {
+                return Err(error);
+            }
+            if since.elapsed() > START_TIMEOUT {
+                let message = format!(
+                    "the server of {dir:?} is still starting, waits for its committee, or has had \
+                     its region deleted"
+                );
+                return Err(
+                    Error::new(ErrorCode::NoServer, message).with_help("check the server's log")
+                );
+            }
+            std::thread::sleep(HEALTH_CHECK_INTERVAL);
+        }
+    }
+
+    /// Returns the region that `file` names, if clients may enter it.
+    pub fn open_region(&self, file: &RegionFile) -> Result<Option<Region>> {
+        match self.map_region(file)? {
+            Some(region) if file.admits_clients(&region) => {
+                self.known_history.learn(file.identity().log, &file.history);
+                Ok(Some(region))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// Returns the region that `file` names, even if clients may not enter it yet. Reuses this
+    /// process's mapping if there is one.
+    pub fn map_region(&self, file: &RegionFile) -> Result<Option<Region>> {
+        let cached = self.last_region.lock().upgrade();
+        if let Some(region) = &cached
+            && region.identity() == file.identity()
+            && region.path() == file.path
+            && region.active_slot().term() > 0
+        {
+            return Ok(cached);
+        }
+        drop(cached);
+        let region = file.open_region()?;
+        if let Some(region) = &region {
+            self.cache_region(region);
+        }
+        Ok(region)
+    }
+
+    /// Lets later clients share the mapping of `region`, for as long as anyone keeps it mapped.
+    pub fn cache_region(&self, region: &Region) {
+        *self.last_region.lock() = region.downgrade();
+    }
+
+    /// Makes an administrative call. The status is read from the region. Queries about streams,
+    /// which readers need, are answered from the journal if no server answers.
+    pub fn call(&self, call: &AdminCall) -> Result<AdminReply> {
+        match call {
+            AdminCall::Status => Ok(AdminReply::Status(Box::new(self.status()?))),
+            AdminCall::Stream { name, actor } => self.look_up_streams(call, |journal| {
+                let actor = actor.as_deref();
+                self.list_stored_streams(journal, true, |table| table.rows_named(name, actor))?
+                    .require_access(name, actor)
+            }),
+            AdminCall::Streams { from, count, actor } => self.look_up_streams(call, |journal| {
+                self.list_stored_streams(journal, actor.is_some(), |table| {
+                    table.page(*from, *count, actor.as_deref())
+                })
+            }),
+            _ => self.call_active_server(call, ADMIN_TIMEOUT),
+        }
+    }
+
+    /// Reads the status, once the sequencer's heartbeat has shown that it is alive.
     fn status(&self) -> Result<Status> {
         let region = self.served_region()?;
         let heartbeat = region.active_slot().heartbeat();
@@ -96,7 +201,8 @@ impl LocalLog {
         while region.active_slot().heartbeat() == heartbeat {
             ServerOutage::require_none(&region)?;
             if since.elapsed() > HEARTBEAT_TIMEOUT {
-                return Err(ServerOutage::Frozen(HEARTBEAT_TIMEOUT).error(&region));
+                let is_committee = region.member().is_some();
+                return Err(ServerOutage::Frozen(HEARTBEAT_TIMEOUT).error(is_committee));
             }
             region.work_doorbell().ring();
             std::thread::sleep(MonotonicTime::EPOCH);
@@ -104,125 +210,106 @@ impl LocalLog {
         Ok(read_status(&region))
     }
 
-    pub fn call(&self, call: &AdminCall) -> Result<AdminReply> {
-        match call {
-            AdminCall::Status => Ok(AdminReply::Status(Box::new(self.status()?))),
-            AdminCall::Stream { name, actor } => self.look_up_streams(call, |journal| {
-                let actor = actor.as_deref();
-                self.list_stored(journal, true, |all| all.rows_named(name, actor))?
-                    .require_access(name, actor)
-            }),
-            AdminCall::Streams { from, count, actor } => self.look_up_streams(call, |journal| {
-                self.list_stored(journal, actor.is_some(), |all| {
-                    all.page(*from, *count, actor.as_deref())
-                })
-            }),
-            _ => self.call_active_server(call, admin_socket::ADMIN_TIMEOUT),
-        }
-    }
-
+    /// Calls the lone server, or the committee's active member.
     fn call_active_server(&self, call: &AdminCall, timeout: Duration) -> Result<AdminReply> {
         let region = self.served_region()?;
-        let is_for_this_server = region.member().is_none()
+        // Each member has its own settings. The simulator has no sockets to relay over.
+        let is_for_own_server = region.member().is_none()
             || matches!(call, AdminCall::Settings)
             || matches!(self.clock, MonotonicClock::Virtual(_));
-        let reply = if is_for_this_server {
-            self.call_own_server(call, timeout)
+        let reply = if is_for_own_server {
+            self.call_own_server(call, timeout)?
         } else {
-            (self.relay)(self, call, timeout)
+            (self.relay)(self, call, timeout)?
         };
-        reply.inspect(|_| *self.replayed_streams.lock() = None)
+        *self.replayed_streams.lock() = None;
+        Ok(reply)
     }
 
-    /// Asks the server of this directory, whether or not it is the active one.
+    /// Calls the server of this directory, whether or not it is the active member.
     pub fn call_own_server(&self, call: &AdminCall, timeout: Duration) -> Result<AdminReply> {
         admin_socket::exchange(self.disk.location(), call, timeout, || false)
             .map_err(AdminCallFailure::into_error)?
             .into_result()
     }
 
-    /// What a reader asks is answered without a server too, if there is a journal.
+    /// Asks the server about streams. If no server answers and there is a journal, answers with
+    /// `from_journal` instead.
     fn look_up_streams(
         &self,
         call: &AdminCall,
-        alone: impl FnOnce(&Journal) -> Result<StreamListing>,
+        from_journal: impl FnOnce(&Journal) -> Result<StreamListing>,
     ) -> Result<AdminReply> {
         match self.call_active_server(call, self.lookup_timeout) {
-            Err(outage) if outage.code() == ErrorCode::NoServer => {
-                alone(&Journal::open(&self.disk)?.ok_or(outage)?).map(AdminReply::Streams)
+            Err(error) if error.code() == ErrorCode::NoServer => {
+                let journal = Journal::open(&self.disk)?.ok_or(error)?;
+                Ok(AdminReply::Streams(from_journal(&journal)?))
             }
             reply => reply,
         }
     }
 
-    /// Spares later clients a mapping of their own, while this one lasts.
-    pub fn cache_region(&self, region: &Region) {
-        *self.last_region.lock() = region.downgrade();
-    }
-
-    /// The log's region, if it has one. Its server may have died.
-    pub fn find_region(&self) -> Result<Option<Region>> {
-        RegionFile::read(&*self.disk)?.map_or(Ok(None), |locator| self.open_region(&locator))
-    }
-
-    /// The locator's region, if clients may enter it.
-    pub fn open_region(&self, locator: &RegionFile) -> Result<Option<Region>> {
-        let region = self
-            .map_region(locator)?
-            .filter(|region| locator.admits_clients(region));
-        if region.is_some() {
-            self.known_history
-                .learn(locator.identity().log, &locator.history);
+    /// Lists the rows that `select` returns from the streams that are on disk.
+    fn list_stored_streams(
+        &self,
+        journal: &Journal,
+        is_for_reader: bool,
+        select: impl FnOnce(&StreamTable) -> Vec<StreamRow>,
+    ) -> Result<StreamListing> {
+        let identity;
+        let listed_through;
+        let mut synced = u64::MAX;
+        if let Some(region) = self.find_region()? {
+            let slot = region.active_slot();
+            identity = region.identity();
+            listed_through = slot.durable();
+            synced = slot.synced().unwrap_or(u64::MAX);
+        } else {
+            let offline = OfflineLog::inspect(journal, &self.known_history)?;
+            identity = offline.identity;
+            // A reader at the level `Ordered` needs the streams of every stored entry.
+            listed_through = match offline.durable {
+                Some(durable) if !is_for_reader => durable,
+                _ => offline.end,
+            };
         }
-        Ok(region)
+
+        let mut cache = self.replayed_streams.lock();
+        let kept_after = journal.start_of(journal.manifest.first_segment)?.seq;
+        let streams = match cache.take() {
+            Some(streams) if streams.can_resume(identity, kept_after) => streams,
+            _ => ReplayedStreams::load(journal, identity)?,
+        };
+        let streams = streams.replay_through(journal, listed_through.min(synced))?;
+        Ok(cache.insert(streams).listing(listed_through, select))
     }
 
-    pub fn map_region(&self, locator: &RegionFile) -> Result<Option<Region>> {
-        let mapped = self.last_region.lock().upgrade();
-        let is_named =
-            |it: &Region| it.identity() == locator.identity() && it.path() == locator.path;
-        match mapped.filter(|it| is_named(it) && it.active_slot().term() > 0) {
-            None => Ok(locator
-                .open_region()?
-                .inspect(|region| self.cache_region(region))),
-            found => Ok(found),
+    /// Counts the records that a committee member without a region has stored, but does not know to
+    /// be durable.
+    pub fn records_beyond_durable(&self) -> Result<u64> {
+        let Some(journal) = Journal::open(&self.disk)? else {
+            return Ok(0);
+        };
+        let Some(durable) = journal.manifest.committee_durable else {
+            return Ok(0);
+        };
+        if self.find_region()?.is_some() {
+            return Ok(0);
         }
-    }
-
-    pub fn region(&self) -> Result<Region> {
-        self.find_region()?
-            .ok_or_else(|| no_server(self.disk.location()))
-    }
-
-    /// A server listens before it recovers the log, so one that is starting can be waited for.
-    pub fn served_region(&self) -> Result<Region> {
-        let dir = self.disk.location();
-        let since = Instant::now();
-        loop {
-            match self
-                .region()
-                .and_then(|region| ServerOutage::require_none(&region).map(|()| region))
-            {
-                Err(error)
-                    if error.code() == ErrorCode::NoServer
-                        && admin_socket::connect(dir).is_ok() =>
-                {
-                    if since.elapsed() > START_TIMEOUT {
-                        let why = format!(
-                            "the server of {dir:?} is still starting, waits for its committee, or has had its region deleted"
-                        );
-                        return Err(Error::new(ErrorCode::NoServer, why)
-                            .with_help("see what it has logged"));
-                    }
-                    std::thread::sleep(HEALTH_CHECK_INTERVAL);
-                }
-                found => return found,
-            }
-        }
+        let cursor = journal.cursor_after(durable)?;
+        let stored_records = JournalTail::read(&journal, 0)?.end.records;
+        Ok(stored_records.saturating_sub(cursor.position().records))
     }
 }
 
+/// The error for a data directory that no server is serving.
 pub fn no_server(dir: &Path) -> Error {
     Error::new(ErrorCode::NoServer, format!("no server is serving {dir:?}"))
         .with_help(format!("start one with `embarcadero serve --dir {dir:?}`"))
+}
+
+/// The error for a client whose data directory no longer holds the log that it attached to.
+pub(crate) fn log_replaced() -> Error {
+    Error::new(ErrorCode::NoServer, "the directory holds another log now")
+        .with_help("attach again to use the log that is there now")
 }

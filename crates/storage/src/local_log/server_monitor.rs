@@ -1,98 +1,66 @@
-//! Following the sequencer: telling a slow one from one that has stopped, died or frozen, and
-//! finding the one that comes after it.
+//! Watches the server of a client's region. The monitor tells a slow server from one that has
+//! stopped, died or frozen, and finds the region of the next server.
 
 use std::time::Duration;
 
 use embarcadero_io::net::WaitHandle;
 use embarcadero_io::{Deadline, HEALTH_CHECK_INTERVAL};
-use embarcadero_protocol::{ClientPolicy, Error, ErrorCode, RegionIdentity, Result};
+use embarcadero_protocol::{Error, ErrorCode, RegionIdentity};
 use embarcadero_shm::{Doorbell, MemberSlotState, Region};
 
-use super::LocalLog;
+use super::outage::ServerOutage;
+use super::{LocalLog, log_replaced};
 use crate::history::region_file::RegionFile;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ServerOutage {
-    Stopped,
-    Died,
-    /// It holds its seat, but its heartbeat has stood still for this long.
-    Frozen(Duration),
-}
-
-impl ServerOutage {
-    fn of(region: &Region) -> Option<Self> {
-        // The lock first: a clean stop writes its state before it lets go.
-        let served = region.is_served();
-        match region.active_slot().state() {
-            MemberSlotState::Stopped => Some(Self::Stopped),
-            _ => (!served).then_some(Self::Died),
-        }
-    }
-
-    pub fn require_none(region: &Region) -> Result<()> {
-        Self::of(region).map_or(Ok(()), |outage| Err(outage.error(region)))
-    }
-
-    pub fn error(self, region: &Region) -> Error {
-        self.describe(region.member().is_some())
-    }
-
-    fn describe(self, is_committee: bool) -> Error {
-        let (what, help) = match self {
-            Self::Stopped => ("has stopped".into(), RESTART_HELP),
-            Self::Died if is_committee => {
-                ("has no member running on this host".into(), RESTART_HELP)
-            }
-            Self::Died => ("has died".into(), RESTART_HELP),
-            Self::Frozen(time) if is_committee => (
-                format!("has had no active member for {time:?}"),
-                "see what its members have logged: one that has caught up must be running",
-            ),
-            Self::Frozen(time) => (
-                format!("has shown no sign of life for {time:?}"),
-                "its process is alive: see whether it is paused or has no CPU",
-            ),
-        };
-        let who = if is_committee { "committee" } else { "server" };
-        Error::new(ErrorCode::NoServer, format!("the {who} {what}")).with_help(help)
-    }
-}
-
-const RESTART_HELP: &str = "start it with `embarcadero serve`";
-
-/// What a client must do something about.
+/// A change in the server that the client must act on.
 pub enum ServerEvent {
-    /// The client's region has been given up, and the next server needs its memory. Of what the client
-    /// has seen, the entries after `survivor` are gone; if that `is_exact`, all the others stand. Once
-    /// there is a `next` region, this is told until the client [`follow`](Watch::follow)s.
+    /// The client's region has been given up. The client must unmap it, since the next server needs
+    /// the memory.
     RegionReplaced {
+        /// The next server's region. Once there is one, the event is repeated until the client calls
+        /// [`ServerMonitor::switch_region`].
         next: Option<Region>,
+        /// The entries that the client has seen after this one are gone.
         survivor: u64,
+        /// True if every entry up to `survivor` is known to be still in the log.
         is_exact: bool,
     },
-    /// The client gives up. If that `is_final`, nothing will be committed beyond what it can see.
-    Failed { error: Error, is_final: bool },
+    /// The client must give up.
+    Failed {
+        error: Error,
+        /// True if nothing will be committed beyond the entries that the client can see.
+        is_final: bool,
+    },
 }
 
+/// One client's view of whether its server is alive, and of which region the server uses.
 pub struct ServerMonitor {
     log: LocalLog,
     identity: RegionIdentity,
-    /// The first incarnation that is news.
+    /// The lowest incarnation whose region counts as a successor.
     next_incarnation: u64,
     has_journal: bool,
     is_committee: bool,
     region: Option<Region>,
+    /// The sequencer's heartbeat at the last check.
     heartbeat: u64,
     deadline: Deadline,
 }
 
 impl ServerMonitor {
-    /// Watches for a server to start on a journal.
+    /// Returns a monitor of the server of `region`.
+    pub fn new(log: &LocalLog, region: &Region, timeout: Duration) -> Self {
+        let mut monitor = Self::without_region(log, region.identity(), timeout);
+        monitor.switch_region(region);
+        monitor
+    }
+
+    /// Returns a monitor that waits for a server to start on a log that has only its journal.
     pub fn without_region(log: &LocalLog, identity: RegionIdentity, timeout: Duration) -> Self {
         Self {
             log: log.clone(),
             identity,
-            // Its server may be starting at this moment.
+            // The server of this very incarnation may be starting at this moment.
             next_incarnation: identity.incarnation,
             has_journal: true,
             is_committee: false,
@@ -102,29 +70,20 @@ impl ServerMonitor {
         }
     }
 
-    pub fn new(log: &LocalLog, region: &Region, timeout: Duration) -> Self {
-        let mut watch = Self::without_region(log, region.identity(), timeout);
-        watch.switch_region(region);
-        watch
-    }
-
+    /// Watches the server of `region` from now on.
     pub fn switch_region(&mut self, region: &Region) {
-        let ClientPolicy {
-            has_journal: journal,
-            is_follower: is_copy,
-            ..
-        } = region.policy();
+        let policy = region.policy();
         self.identity = region.identity();
-        self.has_journal = journal;
+        self.has_journal = policy.has_journal;
         self.is_committee = region.member().is_some();
         self.heartbeat = region.active_slot().heartbeat();
         self.deadline.renew();
-        // A follower's regions have the incarnation of the log that it copies.
-        self.next_incarnation = self.identity.incarnation + u64::from(!is_copy);
+        // A follower's regions all have the incarnation of the log that it copies.
+        self.next_incarnation = self.identity.incarnation + u64::from(!policy.is_follower);
         self.region = Some(region.clone());
     }
 
-    /// For a client that has failed, and checks no more.
+    /// Drops the monitor's hold on the region, for a client that has failed and checks no more.
     pub fn release_region(&mut self) {
         self.region = None;
     }
@@ -133,65 +92,66 @@ impl ServerMonitor {
         &self.log
     }
 
+    #[inline]
     pub fn identity(&self) -> RegionIdentity {
         self.identity
     }
 
-    /// Whether the region that the client is in has a server, which may be paused.
+    /// True if the client's region has a server, which may be paused.
     pub fn is_served(&self) -> bool {
         self.region
             .as_ref()
-            .is_some_and(|region| ServerOutage::of(region).is_none())
+            .is_some_and(|region| ServerOutage::detect(region).is_none())
     }
 
-    /// Waits for the sequencer to make progress.
+    /// Returns a handle that blocks until the sequencer makes progress.
     pub fn wait_handle(&self) -> WaitHandle {
-        WaitHandle::Doorbell(
-            self.region
-                .as_ref()
-                .map_or_else(Doorbell::private, Region::progress_doorbell),
-        )
+        WaitHandle::Doorbell(match &self.region {
+            Some(region) => region.progress_doorbell(),
+            None => Doorbell::private(),
+        })
     }
 
-    /// Cheap enough to call after every wake-up. The timeout runs only while the client `is_waiting`.
+    /// Checks the server, and returns anything that the client must act on. This is cheap enough to
+    /// call after every wake-up. The timeout runs only while the client `is_waiting`.
     pub fn check(&mut self, is_waiting: bool) -> Option<ServerEvent> {
         let now = self.log.clock.now();
-        let elapsed = now.since(self.deadline.checked_at);
-        let seat = self.region.as_ref().map(Region::active_slot);
-        if elapsed < HEALTH_CHECK_INTERVAL
-            && seat
+        let slot = self.region.as_ref().map(Region::active_slot);
+        if now.since(self.deadline.checked_at) < HEALTH_CHECK_INTERVAL
+            && slot
                 .as_ref()
-                .is_none_or(|it| it.state() != MemberSlotState::Stopped)
+                .is_none_or(|slot| slot.state() != MemberSlotState::Stopped)
         {
             return None;
         }
-        if self
-            .region
-            .take_if(|region| region.identity() != self.identity)
-            .is_some()
+        if let Some(region) = &self.region
+            && region.identity() != self.identity
         {
-            let error = Error::new(
-                ErrorCode::Rewound,
-                "the region's device has been formatted anew",
-            );
+            self.region = None;
+            let message = "the region's device has been formatted anew";
             return Some(ServerEvent::Failed {
-                error,
+                error: Error::new(ErrorCode::Rewound, message),
                 is_final: false,
             });
         }
-        let heartbeat = seat.map_or(self.heartbeat, |seat| seat.heartbeat());
-        let is_silent = std::mem::replace(&mut self.heartbeat, heartbeat) == heartbeat;
+
+        let heartbeat = slot.map_or(self.heartbeat, |slot| slot.heartbeat());
+        let is_silent = heartbeat == self.heartbeat;
+        self.heartbeat = heartbeat;
         let is_overdue = self.deadline.has_expired(is_silent && is_waiting, now);
-        match self
-            .region
-            .as_ref()
-            .map_or(Some(ServerOutage::Stopped), ServerOutage::of)
-        {
-            None => is_overdue.then(|| {
-                self.failed(ServerOutage::Frozen(self.deadline.timeout).describe(self.is_committee))
-            }),
+        let timeout = self.deadline.timeout;
+        let outage = match &self.region {
+            Some(region) => ServerOutage::detect(region),
+            None => Some(ServerOutage::Stopped),
+        };
+        match outage {
+            None if is_overdue => {
+                Some(self.failure(ServerOutage::Frozen(timeout).error(self.is_committee)))
+            }
+            None => None,
+            // Without a journal, the next server begins a new log.
             Some(outage) if !self.has_journal => Some(ServerEvent::Failed {
-                error: outage.describe(false),
+                error: outage.error(false),
                 is_final: true,
             }),
             Some(ServerOutage::Stopped) if self.region.is_some() => {
@@ -203,43 +163,47 @@ impl ServerMonitor {
                 })
             }
             Some(outage) if is_overdue => {
-                let wait = format_args!("none has taken its place in {:?}", self.deadline.timeout);
-                Some(self.failed(outage.describe(self.is_committee).with_consequence(wait)))
+                let waited = format_args!("none has taken its place in {timeout:?}");
+                Some(self.failure(outage.error(self.is_committee).with_consequence(waited)))
             }
             Some(_) => self.find_successor(),
         }
     }
 
-    fn failed(&self, error: Error) -> ServerEvent {
+    fn failure(&self, error: Error) -> ServerEvent {
         ServerEvent::Failed {
             error,
             is_final: self.region.is_none(),
         }
     }
 
-    /// A server that adopts our region is not news: its heartbeat just goes on.
+    /// Looks for a server with a new region. A server that adopts the client's region causes no
+    /// event, since the heartbeat simply resumes.
     fn find_successor(&mut self) -> Option<ServerEvent> {
-        // What cannot be read in the middle of a start is read again at the next check.
-        let locator = RegionFile::read(&*self.log.disk).ok()??;
-        let identity = locator.identity();
+        // The file may be unreadable in the middle of a start. The next check reads it again.
+        let file = RegionFile::read(&*self.log.disk).ok()??;
+        let identity = file.identity();
         if identity.log != self.identity.log {
-            return Some(self.failed(Error::new(
-                ErrorCode::NoServer,
-                "the directory holds another log now",
-            )));
+            return Some(self.failure(log_replaced()));
         }
-        let is_ours = |it: &Region| it.identity() == identity && it.path() == locator.path;
-        if identity.incarnation < self.next_incarnation || self.region.as_ref().is_some_and(is_ours)
-        {
+        let names_current_region = self
+            .region
+            .as_ref()
+            .is_some_and(|region| region.identity() == identity && region.path() == file.path);
+        if identity.incarnation < self.next_incarnation || names_current_region {
             return None;
         }
-        let next = self.log.open_region(&locator).ok().flatten();
-        // What a committee goes on from is not settled until its region is open.
-        if next.is_none() && locator.member.is_some() {
+        let next = self.log.open_region(&file).ok().flatten();
+        // A committee has not settled which entries survive until its region admits clients.
+        if next.is_none() && file.member.is_some() {
             return None;
         }
-        let (survivor, is_exact) = locator.surviving_entries(self.identity.incarnation);
-        (self.region.take().is_some() || next.is_some()).then_some(ServerEvent::RegionReplaced {
+        let (survivor, is_exact) = file.surviving_entries(self.identity.incarnation);
+        let had_region = self.region.take().is_some();
+        if !had_region && next.is_none() {
+            return None;
+        }
+        Some(ServerEvent::RegionReplaced {
             next,
             survivor,
             is_exact,

@@ -2,11 +2,11 @@
 
 use embarcadero_protocol::member_status::{MemberHealth, MemberState};
 use embarcadero_protocol::status::{LaneStatus, RegionStatus, ShardStatus, Status};
-use embarcadero_protocol::{Counter, CounterValues, GlobalSeq, LaneId};
-use embarcadero_shm::committee::{MemberPhase, MemberStatusWord};
-use embarcadero_shm::{Coherence, LaneLoad, LatencyKind, Region};
+use embarcadero_protocol::{Counter, GlobalSeq};
+use embarcadero_shm::committee::MemberPhase;
+use embarcadero_shm::{Coherence, LatencyKind, MemberSlotView, Region};
 
-use crate::history::committee_messages::{CommitteeConfig, MemberEndpoint};
+use crate::history::committee_messages::CommitteeConfig;
 
 /// The value of `active` for a lone server, which is a committee of one.
 const LONE_MEMBER: &str = "solo";
@@ -14,112 +14,127 @@ const LONE_MEMBER: &str = "solo";
 /// The value of `active` for a follower, which does not know the active member.
 const FOLLOWER: &str = "follower";
 
+/// Reads the status from `region`, without checking that a server is alive.
 pub fn read_status(region: &Region) -> Status {
-    let seat = region.active_slot();
-    let geometry = region.geometry();
+    let slot = region.active_slot();
     let readers = region.reliable_readers();
     // Read `durable` first, so that `durable_seq` is never ahead of `committed_seq`.
-    let durable = seat.durable();
-    let committed = seat.committed();
+    let durable = slot.durable();
+    let committed = slot.committed();
     let policy = region.policy();
-    let lane = |id: LaneId| {
-        let LaneLoad { backlog, fill } = seat.load_of(id);
-        let owned = region.is_lane_owned(id);
-        let quarantined = seat.is_quarantined(id);
-        let headers = region.lane(id).head();
-        LaneStatus {
-            lane: id.0,
-            owned,
-            quarantined,
-            headers,
-            backlog,
-            fill,
-        }
+    let lanes = read_lanes(region, &slot);
+    let counters = slot.total_counters();
+
+    let config = region.committee().as_ref().and_then(CommitteeConfig::of);
+    let members = match &config {
+        Some(config) => read_members(region, config),
+        None => Vec::new(),
     };
-    let lanes: Vec<_> = region
-        .lane_ids()
-        .map(lane)
-        .filter(|it| it.owned || it.quarantined || it.fill > 0.0)
-        .collect();
-    let shard = |it: CounterValues| ShardStatus {
-        admitted: it[Counter::Admitted],
-        sessions: it[Counter::Sessions],
-        held: it[Counter::Held],
+    let active = match &config {
+        Some(config) => config.name(slot.index()),
+        None if policy.is_follower => FOLLOWER,
+        None => LONE_MEMBER,
     };
-    let charter = region.committee().as_ref().and_then(CommitteeConfig::of);
-    let members = charter
-        .as_ref()
-        .map_or_else(Vec::new, |it| members_of(region, it));
-    let counters = seat.total_counters();
-    let copies = charter.as_ref().map(|it| it.copies);
-    let lone = if policy.is_follower {
-        FOLLOWER
+    let copies = match &config {
+        Some(config) => config.copies,
+        None => usize::from(policy.has_journal),
+    };
+    let durable_waits = if config.is_some() {
+        describe_journal_shortage(&members, copies)
+    } else if slot.is_disk_stalled() {
+        Some("the disk does not respond".into())
+    } else if counters[Counter::DiskFull] > 0 {
+        Some("the disk is full".into())
     } else {
-        LONE_MEMBER
+        None
     };
+
+    let shards = slot.shard_counters().into_iter().map(|shard| ShardStatus {
+        admitted: shard[Counter::Admitted],
+        sessions: shard[Counter::Sessions],
+        held: shard[Counter::Held],
+    });
+    let slowest_reader = readers.first();
     Status {
-        durable_waits: match copies {
-            Some(copies) => describe_journal_shortage(&members, copies),
-            None if seat.is_disk_stalled() => Some("the disk does not respond".into()),
-            None => (counters[Counter::DiskFull] > 0).then(|| "the disk is full".into()),
-        },
-        copies: copies.unwrap_or(policy.has_journal.into()),
-        members,
         committed_seq: GlobalSeq(committed),
         durable_seq: GlobalSeq(durable),
-        term: seat.term(),
-        active: charter
-            .as_ref()
-            .map_or(lone, |it| it.name(seat.index()))
-            .into(),
+        term: slot.term(),
+        active: active.into(),
+        copies,
+        members,
+        durable_waits,
         max_record: policy.max_record,
         journal: policy.has_journal,
         log: format!("{:032x}", region.identity().log),
         incarnation: region.identity().incarnation,
-        region: RegionStatus {
-            path: region.path().into(),
-            backing: region.backing().name().into(),
-            size: region.size(),
-            coherence: match region.coherence() {
-                Coherence::Coherent => "coherent",
-                Coherence::Flush => "flush",
-            }
-            .into(),
-            lanes: geometry.client_lanes(),
-            lanes_in_use: lanes
-                .iter()
-                .filter(|it| it.owned && it.lane < geometry.client_lanes())
-                .count(),
-            lanes_quarantined: lanes.iter().filter(|it| it.quarantined).count(),
-            lane_bytes: geometry.lane_bytes,
-            lane_slots: geometry.lane_slots,
-            goi_slots: geometry.goi_slots,
-        },
+        region: describe_region(region, &lanes),
         reliable_readers: readers.len(),
-        reliable_lag: readers
-            .first()
-            .map_or(0, |&(at, _)| committed.saturating_sub(at)),
-        reliable_process: readers.first().map(|&(_, process)| process),
+        reliable_lag: slowest_reader.map_or(0, |&(position, _)| committed.saturating_sub(position)),
+        reliable_process: slowest_reader.map(|&(_, process)| process),
         counters,
-        refusals: seat
+        refusals: slot
             .refusal_counts()
             .map(|(code, count)| (code.to_string(), count))
             .collect(),
-        commit_latency: seat.latencies(LatencyKind::Commit),
-        sync_latency: seat.latencies(LatencyKind::Sync),
+        commit_latency: slot.latencies(LatencyKind::Commit),
+        sync_latency: slot.latencies(LatencyKind::Sync),
         lanes,
-        shards: seat.shard_counters().into_iter().map(shard).collect(),
+        shards: shards.collect(),
     }
 }
 
-fn members_of(region: &Region, charter: &CommitteeConfig) -> Vec<MemberHealth> {
-    let committee = region.committee().expect("it has a charter");
+/// Describes the lanes that have an owner, are quarantined, or hold data.
+fn read_lanes(region: &Region, slot: &MemberSlotView) -> Vec<LaneStatus> {
+    let lanes = region.lane_ids().map(|id| {
+        let load = slot.load_of(id);
+        LaneStatus {
+            lane: id.0,
+            owned: region.is_lane_owned(id),
+            quarantined: slot.is_quarantined(id),
+            headers: region.lane(id).head(),
+            backlog: load.backlog,
+            fill: load.fill,
+        }
+    });
+    lanes
+        .filter(|lane| lane.owned || lane.quarantined || lane.fill > 0.0)
+        .collect()
+}
+
+fn describe_region(region: &Region, lanes: &[LaneStatus]) -> RegionStatus {
+    let geometry = region.geometry();
+    let coherence = match region.coherence() {
+        Coherence::Coherent => "coherent",
+        Coherence::Flush => "flush",
+    };
+    RegionStatus {
+        path: region.path().into(),
+        backing: region.backing().name().into(),
+        size: region.size(),
+        coherence: coherence.into(),
+        lanes: geometry.client_lanes(),
+        lanes_in_use: lanes
+            .iter()
+            .filter(|lane| lane.owned && lane.lane < geometry.client_lanes())
+            .count(),
+        lanes_quarantined: lanes.iter().filter(|lane| lane.quarantined).count(),
+        lane_bytes: geometry.lane_bytes,
+        lane_slots: geometry.lane_slots,
+        goi_slots: geometry.goi_slots,
+    }
+}
+
+/// Describes each member of the region's committee, as the active member sees it.
+fn read_members(region: &Region, config: &CommitteeConfig) -> Vec<MemberHealth> {
+    let committee = region.committee().expect("the config came from the region");
     let active = region.active_slot().index();
-    let describe = |(seat, MemberEndpoint { name, address }): (usize, MemberEndpoint)| {
-        let member = &committee.members[seat];
-        let state = match member.status().phase {
-            _ if seat == active => MemberState::Active,
-            _ if !committee.is_up(seat) => MemberState::Down,
+    let mut members = Vec::new();
+    for (slot, endpoint) in config.members.iter().enumerate() {
+        let member = &committee.members[slot];
+        let status = member.status();
+        let state = match status.phase {
+            _ if slot == active => MemberState::Active,
+            _ if !committee.is_up(slot) => MemberState::Down,
             MemberPhase::Absent => MemberState::Down,
             MemberPhase::Joining | MemberPhase::Behind => MemberState::CatchingUp,
             MemberPhase::Replaying
@@ -127,38 +142,30 @@ fn members_of(region: &Region, charter: &CommitteeConfig) -> Vec<MemberHealth> {
             | MemberPhase::Claiming
             | MemberPhase::Leading => MemberState::Standby,
         };
-        let MemberStatusWord {
-            is_full: disk_full,
-            is_stalled: disk_stalled,
-            ..
-        } = member.status();
-        MemberHealth {
-            name,
-            address,
+        members.push(MemberHealth {
+            name: endpoint.name.clone(),
+            address: endpoint.address.clone(),
             state,
             synced_seq: member.synced(),
-            disk_full,
-            disk_stalled,
-        }
-    };
-    charter
-        .members
-        .iter()
-        .cloned()
-        .enumerate()
-        .map(describe)
-        .collect()
+            disk_full: status.is_full,
+            disk_stalled: status.is_stalled,
+        });
+    }
+    members
 }
 
 /// Explains why fewer than `copies` journals take new entries. Returns `None` if enough do.
 fn describe_journal_shortage(members: &[MemberHealth], copies: usize) -> Option<String> {
-    let trouble = |it: &MemberHealth| Some(format!("{} {}", it.name, it.journal_problem()?));
-    let troubles: Vec<_> = members.iter().filter_map(trouble).collect();
-    let sound = members.len() - troubles.len();
-    (sound < copies).then(|| {
-        format!(
-            "only {sound} of the {copies} journals that committee.copies asks for take entries: {}",
-            troubles.join(", ")
-        )
-    })
+    let problems: Vec<_> = members
+        .iter()
+        .filter_map(|member| Some(format!("{} {}", member.name, member.journal_problem()?)))
+        .collect();
+    let healthy = members.len() - problems.len();
+    if healthy >= copies {
+        return None;
+    }
+    Some(format!(
+        "only {healthy} of the {copies} journals that committee.copies asks for take entries: {}",
+        problems.join(", ")
+    ))
 }

@@ -1,6 +1,7 @@
-//! Leading a feed through the journal by the index, past the entries that are not one stream's.
+//! Uses the index to move a cursor through the journal, past the entries of other streams.
 //!
-//! The index only saves time. Wherever it is missing, behind or damaged, the feed is left to read on.
+//! The index only saves time. Where the index is missing, behind or damaged, the cursor is left to
+//! read every entry.
 
 use embarcadero_protocol::{Result, StreamId, StreamSeq};
 
@@ -8,106 +9,123 @@ use super::log_cursor::LogCursor;
 use crate::index::{HOLES, IndexCursor, IndexManifest, IndexRow};
 use crate::journal::Journal;
 
-/// The entries that are read without the index, before it is looked for again.
-const BLIND: u64 = 1 << 14;
+/// The number of entries to read without the index, before looking for the index again.
+const INDEX_RETRY_ENTRIES: u64 = 1 << 14;
 
+/// The index and the journal as they were at one time, opened for one stream.
 struct OpenIndex {
     journal: Journal,
-    index: IndexManifest,
-    /// The stream's, and the holes'.
-    trails: [IndexCursor; 2],
+    manifest: IndexManifest,
+    stream_rows: IndexCursor,
+    /// A reader of any stream must stop at a hole, which may have held the stream's records.
+    hole_rows: IndexCursor,
 }
 
 impl OpenIndex {
-    fn read(feed: &mut LogCursor, stream: StreamId) -> Result<Option<Self>> {
-        let journal = feed.journal()?;
-        let index = journal
-            .manifest
-            .has_streams
-            .then(|| IndexManifest::read(&journal, u64::MAX))
-            .transpose()?
-            .flatten();
-        feed.refresh();
-        let index = index.filter(|index| index.end() <= feed.stored());
-        Ok(index.map(|index| Self {
+    /// Returns `None` if there is no index, or if it reaches further than the cursor can read.
+    fn open(cursor: &mut LogCursor, stream: StreamId) -> Result<Option<Self>> {
+        let journal = cursor.journal()?;
+        let manifest = if journal.manifest.has_streams {
+            IndexManifest::read(&journal, u64::MAX)?
+        } else {
+            None
+        };
+        cursor.refresh();
+        let Some(manifest) = manifest.filter(|manifest| manifest.end() <= cursor.stored()) else {
+            return Ok(None);
+        };
+        Ok(Some(Self {
             journal,
-            index,
-            trails: [stream, HOLES].map(IndexCursor::new),
+            manifest,
+            stream_rows: IndexCursor::new(stream),
+            hole_rows: IndexCursor::new(HOLES),
         }))
+    }
+
+    /// True if the entry after `position` is indexed.
+    fn covers(&self, position: u64) -> bool {
+        (self.manifest.after..self.manifest.end()).contains(&position)
+    }
+
+    /// Returns the first row after `position` that is the stream's or a hole's.
+    fn next_row(&mut self, position: u64) -> Result<Option<IndexRow>> {
+        let disk = self.journal.disk();
+        let stream_row = self.stream_rows.next(&self.manifest, disk, position)?;
+        let hole_row = self.hole_rows.next(&self.manifest, disk, position)?;
+        let rows = stream_row.into_iter().chain(hole_row);
+        Ok(rows.min_by_key(|row| row.entry))
     }
 }
 
+/// Moves a cursor from one journal frame of a stream to the next.
 pub struct IndexSeek {
     stream: StreamId,
-    map: Option<OpenIndex>,
-    /// It has nothing to say until the feed has got to this entry.
-    pub until: u64,
-}
-
-/// A merge may remove a run between the reading of the list and of the run.
-fn twice<T>(mut attempt: impl FnMut() -> Result<T>) -> Option<T> {
-    attempt().or_else(|_| attempt()).ok()
+    index: Option<OpenIndex>,
+    /// The index is not consulted again until the cursor has reached this entry.
+    pub next_lookup: u64,
 }
 
 impl IndexSeek {
     pub fn new(stream: StreamId) -> Self {
         Self {
             stream,
-            map: None,
-            until: 0,
+            index: None,
+            next_lookup: 0,
         }
     }
 
-    /// A stream's last row that has only records before `wanted`, if the index has one.
-    pub fn last_before(
-        feed: &mut LogCursor,
-        stream: StreamId,
-        wanted: StreamSeq,
-    ) -> Option<IndexRow> {
-        let find = |map: OpenIndex| {
-            map.index
-                .last_row_before(map.journal.disk(), stream, wanted)
-        };
-        twice(|| OpenIndex::read(feed, stream)?.map_or(Ok(None), find))?
-    }
-
-    /// Moves the feed on as far as it can, and says whether it has.
-    pub fn lead(&mut self, feed: &mut LogCursor) -> bool {
-        let position = feed.position();
-        if position >= self.until && !feed.is_in_region() {
-            self.until = twice(|| self.leap(feed))
-                .flatten()
-                .unwrap_or(position + BLIND);
+    /// Moves the cursor as far forward as the index allows. Returns true if the cursor has moved.
+    pub fn skip_ahead(&mut self, cursor: &mut LogCursor) -> bool {
+        let position = cursor.position();
+        if position >= self.next_lookup && !cursor.is_in_region() {
+            let target = try_twice(|| self.jump_to_next_row(cursor));
+            self.next_lookup = target.unwrap_or(position + INDEX_RETRY_ENTRIES);
         }
-        feed.position() > position
+        cursor.position() > position
     }
 
-    /// Returns the entry up to which the feed is then to read.
-    fn leap(&mut self, feed: &mut LogCursor) -> Result<Option<u64>> {
-        let position = feed.position();
-        let covers = |map: &OpenIndex| (map.index.after..map.index.end()).contains(&position);
-        let map = self
-            .map
-            .take()
-            .filter(covers)
-            .map_or_else(|| OpenIndex::read(feed, self.stream), |map| Ok(Some(map)))?;
-        let Some(mut map) = map.filter(covers) else {
-            return Ok(None);
+    /// Returns the entry up to which the cursor must then read, or `None` if the index does not
+    /// cover the cursor's position.
+    fn jump_to_next_row(&mut self, cursor: &mut LogCursor) -> Result<Option<u64>> {
+        let position = cursor.position();
+        let mut index = match self.index.take() {
+            Some(index) if index.covers(position) => index,
+            _ => match OpenIndex::open(cursor, self.stream)? {
+                Some(index) if index.covers(position) => index,
+                _ => return Ok(None),
+            },
         };
-        let [own, hole] = map
-            .trails
-            .each_mut()
-            .map(|trail| trail.next(&map.index, map.journal.disk(), position));
-        let until = match own?.into_iter().chain(hole?).min_by_key(|row| row.entry) {
-            Some(row) => feed
-                .jump(&map.journal, row.frame, row.entry)
-                .map(|()| row.entry)?,
+        let target = match index.next_row(position)? {
+            Some(row) => {
+                cursor.jump(&index.journal, row.frame, row.entry)?;
+                row.entry
+            }
             None => {
-                feed.go_to(map.index.end());
-                map.index.end()
+                cursor.go_to(index.manifest.end());
+                index.manifest.end()
             }
         };
-        self.map = Some(map);
-        Ok(Some(until))
+        self.index = Some(index);
+        Ok(Some(target))
     }
+}
+
+/// Returns the stream's last index row that has only records before `wanted`, if there is one.
+pub fn last_row_before(
+    cursor: &mut LogCursor,
+    stream: StreamId,
+    wanted: StreamSeq,
+) -> Option<IndexRow> {
+    try_twice(|| match OpenIndex::open(cursor, stream)? {
+        Some(index) => index
+            .manifest
+            .last_row_before(index.journal.disk(), stream, wanted),
+        None => Ok(None),
+    })
+}
+
+/// Repeats a failed lookup once, since a merge may remove an index file after the list of files has
+/// been read. A second failure counts as finding nothing.
+fn try_twice<T>(mut lookup: impl FnMut() -> Result<Option<T>>) -> Option<T> {
+    lookup().or_else(|_| lookup()).unwrap_or(None)
 }

@@ -1,211 +1,297 @@
-//! The log's entries in order, from the region while it has them and from the journal when not.
+//! Reads a log's entries in order: from the region while the region has them, and otherwise from
+//! the journal.
+//!
+//! An ordered batch is an entry in the GOI, which points to a payload in the publisher's lane.
+//! [`LogCursor::advance`] copies the entry out of the GOI, through a [`GoiCursor`], and
+//! [`LogCursor::load_payload`] copies the payload out of the lane. Both rings may be overwritten at
+//! any time, so each copy is validated after it is made.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use embarcadero_protocol::{
-    Entry, Error, ErrorCode, GlobalSeq, LaneId, LogTime, PayloadRef, Result,
+    Entry, EntryWords, Error, ErrorCode, GlobalSeq, LaneId, LogTime, PayloadRef, Result,
 };
-use embarcadero_shm::{LaneView, MemberSlotView, Overwritten, Region};
+use embarcadero_shm::{BroadcastReader, LaneView, MemberSlotView, Overwritten, Region};
 
 use crate::history::region_file::RegionFile;
-use crate::journal::{self, Disk, FrameLocation, Journal, LogPosition, Manifest};
-use crate::read::GoiCursor;
+use crate::journal::{self, Disk, FrameLocation, Journal, JournalCursor, LogPosition, Manifest};
 
-/// Why an entry cannot be had.
+/// The most entries that are copied out of the GOI, and validated, at once.
+const GOI_CHUNK_ENTRIES: usize = 256;
+
+/// Reads the entries of one member slot's GOI, in order.
+pub struct GoiCursor {
+    goi: BroadcastReader,
+    /// The `global_seq` of the last entry returned.
+    position: u64,
+    chunk: Box<[EntryWords; GOI_CHUNK_ENTRIES]>,
+    /// The indexes in `chunk` of the entries that have not been returned yet.
+    unread: Range<usize>,
+}
+
+impl GoiCursor {
+    /// Returns a cursor whose first entry is the one after `position`.
+    pub fn new(slot: &MemberSlotView, position: GlobalSeq) -> Self {
+        Self {
+            goi: slot.goi(),
+            position: position.0,
+            chunk: Box::new([[0; 8]; GOI_CHUNK_ENTRIES]),
+            unread: 0..0,
+        }
+    }
+
+    /// Returns the `global_seq` of the last entry returned.
+    #[inline]
+    pub fn position(&self) -> GlobalSeq {
+        GlobalSeq(self.position)
+    }
+
+    /// Returns the next entry, or `None` if that entry is beyond `watermark`. The watermark must
+    /// have been read from the same member slot.
+    ///
+    /// # Panics
+    /// On an entry that no sequencer of this layout version writes.
+    #[inline]
+    pub fn advance(&mut self, watermark: u64) -> Result<Option<(Entry, LogTime)>, Overwritten> {
+        if self.unread.is_empty() {
+            self.refill(watermark)?;
+        }
+        let Some(index) = self.unread.next() else {
+            return Ok(None);
+        };
+        self.position += 1;
+        let entry = Entry::decode(self.chunk[index]).expect("the sequencer writes valid entries");
+        Ok(Some(entry))
+    }
+
+    #[inline(never)]
+    fn refill(&mut self, watermark: u64) -> Result<(), Overwritten> {
+        let available = watermark.saturating_sub(self.position);
+        let count = available.min(GOI_CHUNK_ENTRIES as u64) as usize;
+        if count > 0 {
+            self.goi.copy(self.position, &mut self.chunk[..count])?;
+            self.unread = 0..count;
+        }
+        Ok(())
+    }
+}
+
+/// Why a [`LogCursor`] cannot read an entry or its payload.
 pub enum LogCursorError {
-    /// The region has overwritten it.
+    /// The entry or the payload has been overwritten in the region.
     Lapped,
-    /// Its bytes in the region fail their checksum.
+    /// The payload in the region fails its checksum.
     BadChecksum,
+    /// Reading the journal failed.
     Journal(Error),
 }
 
-/// A region, as a reader uses it.
+/// The parts of a region that a reader reads: the active member's slot, and every lane.
 #[derive(Clone)]
 pub struct RegionView {
-    pub seat: MemberSlotView,
+    pub slot: MemberSlotView,
     pub lanes: Box<[LaneView]>,
 }
 
+/// Where a [`LogCursor`] reads its next entry.
 enum EntrySource {
-    /// It is chosen when the next entry is asked for.
+    /// The source is chosen when the next entry is asked for.
     Undecided,
-    Ring(GoiCursor),
-    Journal(Box<journal::JournalCursor>),
+    Goi(GoiCursor),
+    Journal(Box<JournalCursor>),
 }
 
+/// A position in a log, from which entries and their payloads are read in order.
 pub struct LogCursor {
-    /// The journal's directory, if there is a journal.
+    /// The journal's directory, or `None` for a log without a journal.
     disk: Option<Arc<dyn Disk>>,
-    /// The log of the last region, and whether that was a committee's.
-    log: Option<u128>,
+    /// The log id of the latest region. The journal must have the same id.
+    log_id: Option<u128>,
+    /// True if the latest region was a committee's, so that `disk` is a member's directory.
     is_member: bool,
     region: Option<RegionView>,
+    /// True if the cursor stops at `durable_seq`, and not at `committed_seq`.
     durable_only: bool,
     source: EntrySource,
     /// The last entry returned.
     position: u64,
-    /// The watermarks as they were last seen.
+    /// `durable_seq` at the last refresh.
     durable: u64,
+    /// The last entry that the cursor may return, at the last refresh.
     visible: u64,
-    /// The last entry that it can read from its journal. A member's may be behind `durable`, or ahead.
+    /// The last entry that the cursor can read from the journal. A member's journal may be behind
+    /// `durable`, or ahead of it.
     stored: u64,
-    /// The region is not tried for entries up to this one.
-    spoiled: u64,
+    /// The entries up to this one are read from the journal, because the region failed to give one.
+    journal_only_through: u64,
+    /// The last payload that was copied out of a lane.
     payload: Vec<u8>,
 }
 
 impl LogCursor {
-    /// One that has no region yet, and a journal that is known to reach `durable`.
+    /// Returns a cursor with no region, whose journal is known to reach the entry `durable`.
     pub fn new(disk: Option<Arc<dyn Disk>>, durable: u64, durable_only: bool) -> Self {
-        let (live, position, spoiled, payload) = Default::default();
         Self {
             disk,
-            log: None,
+            log_id: None,
             is_member: false,
-            region: live,
+            region: None,
             durable_only,
             source: EntrySource::Undecided,
-            position,
+            position: 0,
             durable,
             visible: durable,
             stored: durable,
-            spoiled,
-            payload,
+            journal_only_through: 0,
+            payload: Vec::new(),
         }
     }
 
-    /// Has a feed without a region also read the entries up to `end`, which are stored and may not be durable.
+    /// Lets a cursor with no region also read the entries up to `end`, which are in the journal but
+    /// may not be durable.
     pub fn extend_to(&mut self, end: u64) {
         self.visible = end;
         self.stored = end;
     }
 
-    /// Goes on in this region, or with the journal alone, in a log that has kept the entries up to
-    /// `survivor` of those that this has seen.
+    /// Continues in `region`, or with the journal alone. Of the entries seen so far, the log has
+    /// kept those up to `survivor`, so the cursor moves back to that entry if it was further on.
     pub fn switch_region(&mut self, region: Option<&Region>, survivor: u64) {
         self.refresh();
-        let live = |region: &Region| RegionView {
-            seat: region.active_slot(),
-            lanes: region.lane_ids().map(|it| region.lane(it)).collect(),
-        };
         if let Some(region) = region {
-            self.log = Some(region.identity().log);
+            self.log_id = Some(region.identity().log);
             self.is_member = region.member().is_some();
         }
-        self.region = region.map(live);
-        self.spoiled = 0;
+        self.region = region.map(|region| RegionView {
+            slot: region.active_slot(),
+            lanes: region.lane_ids().map(|id| region.lane(id)).collect(),
+        });
+        self.journal_only_through = 0;
         self.go_to(self.position.min(survivor));
         self.refresh();
     }
 
-    /// Another feed of the same log, which sees all that is ordered.
+    /// Returns another cursor at the start of the same log, which can read every ordered entry.
     pub fn fork(&self) -> Self {
-        let live = self.region.clone();
-        let stored = self.stored;
-        let Self { log, is_member, .. } = *self;
-        let mut scout = Self {
-            region: live,
-            stored,
+        let mut fork = Self {
+            region: self.region.clone(),
+            stored: self.stored,
             visible: self.visible,
-            log,
-            is_member,
+            log_id: self.log_id,
+            is_member: self.is_member,
             ..Self::new(self.disk.clone(), self.durable, false)
         };
-        scout.refresh();
-        scout
+        fork.refresh();
+        fork
     }
 
+    #[inline]
     pub fn region(&self) -> Option<&RegionView> {
         self.region.as_ref()
     }
 
+    #[inline]
     pub fn has_journal(&self) -> bool {
         self.disk.is_some()
     }
 
+    /// Returns the `global_seq` of the last entry returned.
     #[inline]
     pub fn position(&self) -> u64 {
         self.position
     }
 
-    /// The last entry that is known to be on disk.
+    /// Returns the last entry that is known to be durable.
+    #[inline]
     pub fn durable(&self) -> u64 {
         self.durable
     }
 
-    /// What the last [`refresh`](Self::refresh) returned.
+    /// Returns the result of the last [`refresh`](Self::refresh).
+    #[inline]
     pub fn visible(&self) -> u64 {
         self.visible
     }
 
-    /// The last entry that can be read from the journal.
+    /// Returns the last entry that can be read from the journal.
+    #[inline]
     pub fn stored(&self) -> u64 {
         self.stored
     }
 
-    /// After it has given nothing: whether that is because the region has lost the next entry before the journal
-    /// of its member has got it.
+    /// Tells why [`advance`](Self::advance) returned `None`. True if the next entry exists, but the
+    /// region has overwritten it and this member's journal does not have it yet.
     #[inline]
     pub fn is_waiting_for_journal(&self) -> bool {
         self.position < self.visible
     }
 
-    /// Goes on with the seat of a member that has taken over, and says whether one has.
+    /// Switches to the slot of a member that has taken over. Returns true if one has.
     #[inline]
-    fn follow(&mut self) -> bool {
-        let has_moved = self.region.as_mut().is_some_and(|live| live.seat.follow());
-        if has_moved && matches!(self.source, EntrySource::Ring(_)) {
+    fn follow_takeover(&mut self) -> bool {
+        let Some(region) = &mut self.region else {
+            return false;
+        };
+        let has_switched = region.slot.follow();
+        if has_switched && matches!(self.source, EntrySource::Goi(_)) {
             self.source = EntrySource::Undecided;
         }
-        has_moved
+        has_switched
     }
 
-    /// Returns the last entry that can be read now.
+    /// Reads the region's watermarks again. Returns the last entry that can be read now.
     #[inline]
     pub fn refresh(&mut self) -> u64 {
-        self.follow();
-        if let Some(RegionView { seat, .. }) = &self.region {
+        self.follow_takeover();
+        if let Some(RegionView { slot, .. }) = &self.region {
             if self.disk.is_some() {
-                self.durable = seat.durable();
+                self.durable = slot.durable();
             }
             self.visible = if self.durable_only {
                 self.durable
             } else {
-                seat.committed()
+                slot.committed()
             };
-            self.stored = seat
-                .synced()
-                .map_or(self.durable, |synced| synced.min(self.visible));
+            self.stored = match slot.synced() {
+                Some(synced) => synced.min(self.visible),
+                None => self.durable,
+            };
         }
         self.visible
     }
 
-    /// Makes the entry after `position` the next.
+    /// Moves the cursor so that its next entry is the one after `position`.
     pub fn go_to(&mut self, position: u64) {
         self.position = position;
         self.source = EntrySource::Undecided;
     }
 
-    /// Goes to a point that `is_early`, close before the first that is not, or else to the start of
-    /// what the journal has kept.
+    /// Bisects the journal. Moves to a position that `is_early`, shortly before the first position
+    /// that is not. If none is early, moves to the start of what the journal has kept.
     pub fn seek(&mut self, is_early: impl Fn(&LogPosition) -> bool) -> Result<LogPosition> {
         let cursor = self
             .journal()?
-            .seek(|point| point.seq <= self.stored && is_early(point))?;
-        let point = cursor.position();
-        self.position = point.seq;
+            .seek(|position| position.seq <= self.stored && is_early(position))?;
+        let position = cursor.position();
+        self.position = position.seq;
         self.source = EntrySource::Journal(Box::new(cursor));
-        Ok(point)
+        Ok(position)
     }
 
-    /// Goes on from the frame that has the entry `wanted`, which is yet to come.
-    pub fn jump(&mut self, journal: &Journal, spot: FrameLocation, wanted: u64) -> Result<()> {
+    /// Moves forward to `frame`, which holds the entry `wanted`. The cursor never moves back, even
+    /// if the frame starts before the current position.
+    pub(super) fn jump(
+        &mut self,
+        journal: &Journal,
+        frame: FrameLocation,
+        wanted: u64,
+    ) -> Result<()> {
         let mut cursor = match std::mem::replace(&mut self.source, EntrySource::Undecided) {
             EntrySource::Journal(cursor) => cursor,
-            _ => Box::new(journal.cursor_at_segment(spot.segment)?),
+            _ => Box::new(journal.cursor_at_segment(frame.segment)?),
         };
-        cursor.jump(spot)?;
+        cursor.jump(frame)?;
         if cursor.position().seq >= wanted {
             return Err(journal::damaged(format!(
                 "the index does not lead to entry {wanted}"
@@ -217,102 +303,117 @@ impl LogCursor {
         Ok(())
     }
 
-    /// Whether the next entry will be looked for in the region.
+    /// True if the cursor will look for its next entry in the region.
+    #[inline]
     pub fn is_in_region(&self) -> bool {
         match self.source {
-            EntrySource::Ring(_) => true,
+            EntrySource::Goi(_) => true,
             EntrySource::Journal(_) if self.position < self.stored => false,
             _ => self.region_to_try().is_some(),
         }
     }
 
+    /// Returns the region, if the next entry may be there or there is no journal to try instead.
     fn region_to_try(&self) -> Option<&RegionView> {
-        self.region.as_ref().filter(|live| {
-            self.disk.is_none() || self.position >= self.spoiled.max(live.seat.goi().oldest())
-        })
+        let region = self.region.as_ref()?;
+        let is_worth_trying = self.disk.is_none()
+            || self.position >= self.journal_only_through.max(region.slot.goi().oldest());
+        is_worth_trying.then_some(region)
     }
 
+    /// Opens the journal as it is now, and checks that it still belongs to the same log.
+    ///
+    /// # Panics
+    /// If the log has no journal.
     pub fn journal(&self) -> Result<Journal> {
-        let disk = self
-            .disk
-            .as_ref()
-            .expect("only a log with a journal is read from it");
+        let disk = self.disk.as_ref().expect("the log has a journal");
         let journal = Journal::open(disk)?.ok_or_else(|| journal::journal_missing(&**disk))?;
-        if self.log.is_some_and(|log| log != journal.manifest.log_id) {
-            let why = format!("{:?} holds another log now", disk.location());
-            return Err(Error::new(ErrorCode::NoServer, why));
+        if self.log_id.is_some_and(|id| id != journal.manifest.log_id) {
+            let message = format!("{:?} holds another log now", disk.location());
+            return Err(Error::new(ErrorCode::NoServer, message)
+                .with_help("attach again to read the log that is there now"));
         }
         Ok(journal)
     }
 
-    fn has_file(&self, name: &str) -> Option<bool> {
-        Some(self.disk.as_ref()?.find(name).ok()?.is_some())
+    /// True if the journal's directory is known to have the file `name`.
+    fn has_file(&self, name: &str) -> bool {
+        let found = self.disk.as_ref().map(|disk| disk.find(name));
+        matches!(found, Some(Ok(Some(_))))
     }
 
-    /// Whether the server is replacing the journal's files, or a member is to copy the log into a
-    /// directory that has been emptied or removed. Files that look damaged are then no fault.
+    /// True if the journal's directory is known not to have the file `name`.
+    fn lacks_file(&self, name: &str) -> bool {
+        let found = self.disk.as_ref().map(|disk| disk.find(name));
+        matches!(found, Some(Ok(None)))
+    }
+
+    /// True if the server is replacing the journal's files, or if a member's directory has been
+    /// emptied or removed and the member has yet to copy the log again. Files that look damaged are
+    /// then not an error.
     pub fn is_journal_being_replaced(&mut self) -> bool {
-        let lacks = |name| self.has_file(name) == Some(false);
-        let is_replaced = self.has_file(journal::REWRITE_PLAN_FILE) == Some(true)
-            || self.is_member && (lacks(RegionFile::FILE) || lacks(Manifest::FILE));
-        let stored = self.stored;
+        let is_being_replaced = self.has_file(journal::REWRITE_PLAN_FILE)
+            || (self.is_member
+                && (self.lacks_file(RegionFile::FILE) || self.lacks_file(Manifest::FILE)));
+        let stored_before = self.stored;
         self.refresh();
-        is_replaced || self.stored < stored
+        is_being_replaced || self.stored < stored_before
     }
 
-    /// An error if the directory has been removed or emptied. Another log may be at its path by now.
+    /// Fails if the data directory has been removed or emptied. Another log may be at its path now.
     pub fn require_directory(&self) -> Result<()> {
-        let lacks = |name| self.has_file(name) == Some(false);
-        let Some(disk) = self
-            .disk
-            .as_ref()
-            .filter(|_| lacks(RegionFile::FILE) && lacks(Manifest::FILE))
-        else {
-            return Ok(());
-        };
-        let why = format!(
-            "{:?} has been removed or emptied since it was opened",
-            disk.location()
-        );
-        Err(Error::new(ErrorCode::NoServer, why)
-            .with_help("attach again to read the log that is there now"))
+        if let Some(disk) = &self.disk
+            && self.lacks_file(RegionFile::FILE)
+            && self.lacks_file(Manifest::FILE)
+        {
+            let message = format!(
+                "{:?} has been removed or emptied since it was opened",
+                disk.location()
+            );
+            return Err(Error::new(ErrorCode::NoServer, message)
+                .with_help("attach again to read the log that is there now"));
+        }
+        Ok(())
     }
 
-    /// Has the entry after `position`, which the region could not give, read from the journal.
+    /// Moves to `position`, and reads the next entry from the journal. Call this after the region
+    /// has failed to give that entry or its payload.
     pub fn fall_back_to_journal(&mut self, position: u64) {
-        // A member that has begun a new journal has stored less than it had.
+        // `stored` may have gone back, if the member has begun a new journal.
         self.refresh();
-        self.spoiled = position + 1;
+        self.journal_only_through = position + 1;
         self.go_to(position);
     }
 
-    /// The next entry, if it can be read yet. A hole moves the position past all that it stands for.
+    /// Returns the next entry, or `None` if it cannot be read yet. A hole moves the position past
+    /// all the entries that the hole stands for.
     #[inline]
     pub fn advance(&mut self) -> Result<Option<(Entry, LogTime)>, LogCursorError> {
         if self.position >= self.visible && self.position >= self.refresh() {
             return Ok(None);
         }
-        let EntrySource::Ring(cursor) = &mut self.source else {
-            return self.advance_elsewhere();
+        let EntrySource::Goi(goi) = &mut self.source else {
+            return self.advance_outside_goi();
         };
-        let Ok(next) = cursor.advance(self.visible) else {
-            return self.advance_if_moved();
+        let Ok(next) = goi.advance(self.visible) else {
+            return self.advance_after_overwrite();
         };
-        self.position = cursor.position().0;
+        self.position = goi.position().0;
         Ok(next)
     }
 
-    /// A seat that has lost its term is written over when its member takes over again.
+    /// Retries in the active member's slot, if there has been a takeover. A deposed member
+    /// overwrites its own slot when it takes over again, which does not mean that the reader lags.
     #[cold]
-    fn advance_if_moved(&mut self) -> Result<Option<(Entry, LogTime)>, LogCursorError> {
-        if !self.follow() {
+    fn advance_after_overwrite(&mut self) -> Result<Option<(Entry, LogTime)>, LogCursorError> {
+        if !self.follow_takeover() {
             return Err(LogCursorError::Lapped);
         }
         self.refresh();
         self.advance()
     }
 
-    /// The same, from the journal if the region has lapped the feed.
+    /// Like [`advance`](Self::advance), but reads the journal if the GOI has been overwritten.
     pub fn advance_with_fallback(&mut self) -> Result<Option<Entry>> {
         loop {
             match self.advance() {
@@ -323,9 +424,10 @@ impl LogCursor {
         }
     }
 
-    /// Once in the journal it stays there until it has caught up, and so is not soon lapped again.
+    /// Reads the next entry from the journal, or chooses a source. A cursor stays in the journal
+    /// until it has read all of it, so that the cursor is not lapped again at once in the region.
     #[inline(never)]
-    fn advance_elsewhere(&mut self) -> Result<Option<(Entry, LogTime)>, LogCursorError> {
+    fn advance_outside_goi(&mut self) -> Result<Option<(Entry, LogTime)>, LogCursorError> {
         if self.position >= self.stored && self.position >= self.refresh() {
             return Ok(None);
         }
@@ -337,25 +439,31 @@ impl LogCursor {
             self.position = cursor.position().seq;
             return Ok(Some(next));
         }
-        self.source = match self.region_to_try() {
-            Some(live) => EntrySource::Ring(GoiCursor::new(&live.seat, GlobalSeq(self.position))),
-            None if is_stored => EntrySource::Journal(Box::new(
-                self.find_position().map_err(LogCursorError::Journal)?,
-            )),
-            None => return Ok(None),
+        self.source = if let Some(region) = self.region_to_try() {
+            EntrySource::Goi(GoiCursor::new(&region.slot, GlobalSeq(self.position)))
+        } else if is_stored {
+            let cursor = self.open_journal_cursor();
+            EntrySource::Journal(Box::new(cursor.map_err(LogCursorError::Journal)?))
+        } else {
+            return Ok(None);
         };
         self.advance()
     }
 
-    fn find_position(&self) -> Result<journal::JournalCursor> {
-        let mut cursor = self.journal()?.seek(|point| point.seq <= self.position)?;
+    /// Opens a journal cursor at the current position.
+    fn open_journal_cursor(&self) -> Result<JournalCursor> {
+        let mut cursor = self
+            .journal()?
+            .seek(|position| position.seq <= self.position)?;
         if cursor.position().seq > self.position {
             return Err(journal::trimmed());
         }
-        cursor.skip_to(self.position).map(|()| cursor)
+        cursor.skip_to(self.position)?;
+        Ok(cursor)
     }
 
-    /// Fetches and checks the payload of the entry that was last returned.
+    /// Loads the payload of the entry that was last returned, and verifies its checksum.
+    /// [`payload`](Self::payload) then returns the bytes.
     #[inline]
     pub fn load_payload(
         &mut self,
@@ -363,38 +471,35 @@ impl LogCursor {
         payload: PayloadRef,
     ) -> Result<(), LogCursorError> {
         if let EntrySource::Journal(cursor) = &self.source {
-            return cursor
-                .checked_payload()
-                .map(drop)
-                .map_err(LogCursorError::Journal);
+            cursor.checked_payload().map_err(LogCursorError::Journal)?;
+            return Ok(());
         }
-        let live = self.region.as_ref().expect("the entry came from a region");
+        let region = self.region.as_ref().expect("the entry came from a region");
         self.payload.resize(payload.len as usize, 0);
-        match live.lanes[lane.index()].copy_with_checksum(payload.offset, &mut self.payload) {
+        match region.lanes[lane.index()].copy_with_checksum(payload.offset, &mut self.payload) {
             (_, Err(Overwritten)) => Err(LogCursorError::Lapped),
-            (crc, Ok(())) => (crc == payload.crc)
-                .then_some(())
-                .ok_or(LogCursorError::BadChecksum),
+            (crc, Ok(())) if crc == payload.crc => Ok(()),
+            (_, Ok(())) => Err(LogCursorError::BadChecksum),
         }
     }
 
-    /// Frees the copy of a payload that has more than this many bytes, and closes a journal that it has
-    /// read to the end.
-    pub fn release_buffers(&mut self, kept: usize) {
-        if matches!(self.source, EntrySource::Journal(_)) && self.position >= self.stored {
-            self.source = EntrySource::Undecided;
-        }
-        if self.payload.capacity() > kept {
-            self.payload = Vec::new();
-        }
-    }
-
-    /// The payload that was last loaded.
+    /// Returns the payload that was last loaded.
     #[inline]
     pub fn payload(&self) -> &[u8] {
         match &self.source {
             EntrySource::Journal(cursor) => cursor.payload(),
             _ => &self.payload,
+        }
+    }
+
+    /// Frees the payload buffer if it holds more than `max_kept` bytes, and closes the journal if
+    /// the cursor has read all of it.
+    pub fn release_buffers(&mut self, max_kept: usize) {
+        if matches!(self.source, EntrySource::Journal(_)) && self.position >= self.stored {
+            self.source = EntrySource::Undecided;
+        }
+        if self.payload.capacity() > max_kept {
+            self.payload = Vec::new();
         }
     }
 }

@@ -1,4 +1,4 @@
-//! How many records a reader's scope has up to some entry of a log with a journal.
+//! Counts the records of a reader's scope up to a given entry, in a log with a journal.
 
 use embarcadero_protocol::{Entry, ErrorCode, ReadScope, Result, StreamId};
 
@@ -6,11 +6,12 @@ use super::index_seek::IndexSeek;
 use super::log_cursor::LogCursor;
 use super::stream_cache::StreamCache;
 
+/// The number of a scope's records up to some entry.
 #[derive(Clone, Copy)]
 pub struct RecordCount {
     pub records: u64,
-    /// Otherwise some of those may have been in a later hole.
-    pub is_exact: bool,
+    /// False if some of the counted records may have been in a hole after that entry.
+    is_exact: bool,
 }
 
 impl RecordCount {
@@ -21,38 +22,34 @@ impl RecordCount {
         }
     }
 
-    /// The record that comes next, or zero if that is unknown.
-    pub fn upcoming(self) -> u64 {
+    /// Returns the number of the next record, or zero if that is unknown.
+    pub fn next_record(self) -> u64 {
         if self.is_exact { self.records + 1 } else { 0 }
     }
 }
 
-/// The scope's stream, unless the scope has every record that the feed has seen on disk. The journal's
-/// points count those.
-pub fn stream_apart(feed: &LogCursor, scope: ReadScope) -> Result<Option<StreamId>> {
-    Ok(match scope {
-        ReadScope::All => None,
-        ReadScope::DEFAULT => feed
-            .journal()?
-            .manifest
-            .has_streams
-            .then_some(StreamId::DEFAULT),
-        ReadScope::Stream(stream) => Some(stream),
-    })
+/// Returns the stream to count with [`count_in_stream`]. Returns `None` if the scope has all of the
+/// journal's records, so that the journal's own running count applies.
+pub fn stream_to_count(cursor: &LogCursor, scope: ReadScope) -> Result<Option<StreamId>> {
+    match scope {
+        ReadScope::All => Ok(None),
+        ReadScope::DEFAULT if !cursor.journal()?.manifest.has_streams => Ok(None),
+        ReadScope::Stream(stream) => Ok(Some(stream)),
+    }
 }
 
-/// The records up to the entry `end`, in a scope that the points count. `None` if the journal does not
-/// have that entry: no longer, or not yet.
-pub fn by_points(feed: &LogCursor, scope: ReadScope, end: u64) -> Result<Option<u64>> {
-    let mut scout = feed.fork();
-    let mut records = scout.seek(|point| point.seq <= end)?.records;
-    if scout.position() > end {
+/// Counts the records up to the entry `through`, in a scope that has all of the journal's records.
+/// Returns `None` if the journal no longer has that entry, or does not have it yet.
+pub fn count_by_journal(cursor: &LogCursor, scope: ReadScope, through: u64) -> Result<Option<u64>> {
+    let mut cursor = cursor.fork();
+    let mut records = cursor.seek(|position| position.seq <= through)?.records;
+    if cursor.position() > through {
         return Ok(None);
     }
-    while scout.position() < end {
-        match scout.advance_with_fallback()? {
+    while cursor.position() < through {
+        match cursor.advance_with_fallback()? {
             Some(Entry::Committed { batch, .. }) if scope.includes(batch.stream()) => {
-                records += u64::from(batch.records())
+                records += u64::from(batch.records());
             }
             Some(Entry::Hole { records: lost, .. }) => records += lost,
             Some(_) => {}
@@ -62,35 +59,37 @@ pub fn by_points(feed: &LogCursor, scope: ReadScope, end: u64) -> Result<Option<
     Ok(Some(records))
 }
 
-/// One stream's records up to an entry: those before its next batch, or with none all that it has. `None`
-/// if that cannot be told now.
-pub fn of_stream(
-    feed: &LogCursor,
-    atlas: &mut StreamCache,
+/// Counts one stream's records up to the entry `through`. The stream's next batch gives the count.
+/// If there is no next batch, the count is the stream's total. Returns `None` if the count cannot be
+/// found yet.
+pub fn count_in_stream(
+    cursor: &LogCursor,
+    streams: &mut StreamCache,
     stream: StreamId,
-    entry: u64,
+    through: u64,
 ) -> Result<Option<RecordCount>> {
-    let Some(listing) = atlas.ask(feed, stream, 1, |listing| listing.as_of.0 >= entry)? else {
+    let Some(listing) = streams.query(cursor, stream, 1, |listing| listing.as_of.0 >= through)?
+    else {
         return Ok(None);
     };
-    let mut tally = RecordCount::exactly(listing.streams[0].last_seq.0);
-    let mut scout = feed.fork();
-    let mut guide = IndexSeek::new(stream);
-    scout.go_to(entry);
-    while tally.records > 0 && scout.position() < listing.as_of.0 {
-        if guide.lead(&mut scout) {
+    let mut count = RecordCount::exactly(listing.streams[0].last_seq.0);
+    let mut index_seek = IndexSeek::new(stream);
+    let mut cursor = cursor.fork();
+    cursor.go_to(through);
+    while count.records > 0 && cursor.position() < listing.as_of.0 {
+        if index_seek.skip_ahead(&mut cursor) {
             continue;
         }
-        match scout.advance_with_fallback() {
+        match cursor.advance_with_fallback() {
             Ok(Some(Entry::Committed { batch, first })) if batch.stream() == stream => {
-                tally.records = first.0.saturating_sub(1);
+                count.records = first.0.saturating_sub(1);
                 break;
             }
-            Ok(Some(Entry::Hole { .. })) => tally.is_exact = false,
+            Ok(Some(Entry::Hole { .. })) => count.is_exact = false,
             Ok(Some(_)) => {}
             Err(error) if error.code() != ErrorCode::Trimmed => return Err(error),
             Ok(None) | Err(_) => return Ok(None),
         }
     }
-    Ok(Some(tally))
+    Ok(Some(count))
 }

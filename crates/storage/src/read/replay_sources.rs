@@ -147,5 +147,5 @@ fn load_next(
 fn is_in_any_journal(cursor: &LogCursor) -> bool {
     cursor
         .region()
-        .is_none_or(|region| region.seat.durable_in_any() >= cursor.position())
+        .is_none_or(|region| region.slot.durable_in_any() >= cursor.position())
 }

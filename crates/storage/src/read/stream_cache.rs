@@ -1,308 +1,302 @@
-//! What a reader knows of the streams: their names, and which of them its actor may read.
+//! What one reader knows of the streams: their names, and which of them its actor may read.
 //!
-//! It asks the server once, and from then on follows the grants and revocations in the entries that it
-//! passes. So it returns a record only if its actor has been a member since that was appended.
+//! The cache asks the server once about a stream, and from then on applies the grants and
+//! revocations in the entries that the reader passes. So the reader returns a record only if its
+//! actor has been a member since the record was appended.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use embarcadero_protocol::admin::{AdminCall, AdminReply, StreamListing, unexpected_reply};
 use embarcadero_protocol::{
     ActorName, Error, ErrorCode, ReadScope, RegionIdentity, Result, StreamChange, StreamChangeKind,
     StreamId,
 };
-use embarcadero_shm::fork::ForkSafeCache;
 
 use super::log_cursor::LogCursor;
 use crate::local_log::LocalLog;
+use crate::local_log::stream_meta::StreamMeta;
 
-const PAGE: usize = StreamListing::PAGE_ROWS as usize;
+const PAGE_ROWS: usize = StreamListing::PAGE_ROWS as usize;
 
-/// What never changes of a stream.
-#[derive(PartialEq)]
-struct StreamMeta {
-    name: Box<str>,
-    is_private: bool,
-    created: u64,
-}
-
-/// The pages of them that readers of all streams hold, by their first stream. A broker has many such readers.
-#[derive(Clone, Default)]
-pub struct SharedStreamMeta(ForkSafeCache<HashMap<StreamId, Weak<[StreamMeta]>>>);
-
-impl SharedStreamMeta {
-    fn share(&self, first: StreamId, plates: Arc<[StreamMeta]>) -> Arc<[StreamMeta]> {
-        let mut pages = self.0.lock();
-        let held = pages
-            .get(&first)
-            .and_then(Weak::upgrade)
-            .filter(|held| *held == plates);
-        held.unwrap_or_else(|| {
-            pages.insert(first, Arc::downgrade(&plates));
-            plates
-        })
-    }
-}
-
+/// The cached facts about up to `PAGE_ROWS` consecutive streams.
 struct StreamCachePage {
-    plates: Arc<[StreamMeta]>,
-    /// A bit for each stream that the actor may read.
-    allowed: [u64; PAGE / 64],
-    /// The changes up to this entry are in those bits already.
+    meta: Arc<[StreamMeta]>,
+    /// One bit for each row, set if the actor may read that stream.
+    allowed: [u64; PAGE_ROWS / 64],
+    /// `allowed` already reflects the grants and revocations up to this entry.
     as_of: u64,
 }
 
 impl StreamCachePage {
-    fn allow(&mut self, at: usize, is_allowed: bool) {
-        let word = &mut self.allowed[at / 64];
-        *word = *word & !(1 << (at % 64)) | u64::from(is_allowed) << (at % 64);
+    #[inline]
+    fn is_allowed(&self, row: usize) -> bool {
+        self.allowed[row / 64] & (1 << (row % 64)) != 0
     }
 
-    /// Whether it would miss changes if its reader were at this entry without having passed those before.
-    fn is_behind(&self, position: u64) -> bool {
-        self.as_of < position && self.plates.iter().any(|plate| plate.is_private)
+    fn set_allowed(&mut self, row: usize, is_allowed: bool) {
+        let bit = 1 << (row % 64);
+        if is_allowed {
+            self.allowed[row / 64] |= bit;
+        } else {
+            self.allowed[row / 64] &= !bit;
+        }
+    }
+
+    /// True if the page could miss a grant or a revocation when the reader skips to `position`.
+    fn is_stale_at(&self, position: u64) -> bool {
+        self.as_of < position && self.meta.iter().any(|meta| meta.is_private)
     }
 }
 
+/// How far the log had been written to disk when a cursor was last refreshed.
+#[derive(Clone, Copy, PartialEq)]
+struct DiskWatermarks {
+    durable: u64,
+    stored: u64,
+}
+
+/// One reader's cache of stream names and of its actor's right to read each stream.
 pub struct StreamCache {
     pub scope: ReadScope,
-    /// Whether it may wait for an answer now, and whether it has had to put a question off.
+    /// False while the cache must not wait for the server, as on a broker's event loop.
     pub may_block: bool,
-    pub is_held_up: bool,
+    /// Set when a query, or the scan, has stopped because of the scan's budget.
+    pub is_out_of_budget: bool,
     log: LocalLog,
     identity: RegionIdentity,
     actor: String,
-    /// A reader of one stream has one page, of one row.
+    /// A reader of one stream has one page, with one row.
     pages: Vec<Option<StreamCachePage>>,
-    /// The last answer was of no use while this much was durable, and in the journal.
-    stumped_at: Option<(u64, u64)>,
-    /// What was durable when it first asked. The journal of a member that is behind knows less.
-    floor: Option<u64>,
+    /// The watermarks at the last answer that was too old to use. No query is made until they move.
+    stale_answer_at: Option<DiskWatermarks>,
+    /// `durable_seq` at the first query. An older answer comes from the journal of a member that is
+    /// behind, and is not used.
+    min_as_of: Option<u64>,
 }
 
 impl StreamCache {
     pub fn new(log: &LocalLog, identity: RegionIdentity, scope: ReadScope, actor: String) -> Self {
-        let (is_held_up, pages, stumped_at, floor) = Default::default();
         Self {
             scope,
             may_block: true,
-            is_held_up,
+            is_out_of_budget: false,
             log: log.clone(),
             identity,
             actor,
-            pages,
-            stumped_at,
-            floor,
+            pages: Vec::new(),
+            stale_answer_at: None,
+            min_as_of: None,
         }
     }
 
-    /// Whom the reader acts for.
+    /// Returns the actor that the reader acts for.
     pub fn actor(&self) -> &str {
         &self.actor
     }
 
-    /// The entries are now those of this region, or are those of the last that have survived it.
-    pub fn switch(&mut self, identity: Option<RegionIdentity>) {
-        self.identity = identity.unwrap_or(self.identity);
+    /// Empties the cache, because the reader has moved to the region `identity`. With `None`, the
+    /// reader goes on with the entries that have survived the last region.
+    pub fn switch_region(&mut self, identity: Option<RegionIdentity>) {
+        if let Some(identity) = identity {
+            self.identity = identity;
+        }
         self.pages = Vec::new();
-        self.stumped_at = None;
-        self.floor = None;
+        self.stale_answer_at = None;
+        self.min_as_of = None;
     }
 
-    /// The reader has come to this entry without passing all before it.
-    pub fn leap_to(&mut self, position: u64) {
-        self.pages
-            .iter_mut()
-            .for_each(|page| drop(page.take_if(|page| page.is_behind(position))));
+    /// Drops the pages that may be stale now that the reader has skipped entries up to `position`.
+    pub fn skip_to(&mut self, position: u64) {
+        for page in &mut self.pages {
+            page.take_if(|page| page.is_stale_at(position));
+        }
     }
 
-    /// Asks about some streams. `None` if the answer must wait, or is not `is_of_use` yet.
-    pub fn ask(
+    /// Asks the server about `count` streams, starting at `from`. Returns `None` if the cache may
+    /// not block, or if the answer is too old or fails `is_usable`.
+    pub fn query(
         &mut self,
-        feed: &LogCursor,
+        cursor: &LogCursor,
         from: StreamId,
         count: u32,
-        is_of_use: impl FnOnce(&StreamListing) -> bool,
+        is_usable: impl FnOnce(&StreamListing) -> bool,
     ) -> Result<Option<StreamListing>> {
-        if self.stumped_at == Some((feed.durable(), feed.stored())) {
-            return Ok(None);
-        } else if !self.may_block {
-            self.is_held_up = true;
+        let watermarks = DiskWatermarks {
+            durable: cursor.durable(),
+            stored: cursor.stored(),
+        };
+        if self.stale_answer_at == Some(watermarks) {
             return Ok(None);
         }
-        let AdminReply::Streams(listing) = self.log.call(&AdminCall::Streams {
+        if !self.may_block {
+            self.is_out_of_budget = true;
+            return Ok(None);
+        }
+        let call = AdminCall::Streams {
             from,
             count,
             actor: Some(self.actor.clone()),
-        })?
-        else {
+        };
+        let AdminReply::Streams(listing) = self.log.call(&call)? else {
             return Err(unexpected_reply());
         };
-        let is_current = listing.as_of.0 >= *self.floor.get_or_insert(feed.durable());
+        let is_current = listing.as_of.0 >= *self.min_as_of.get_or_insert(watermarks.durable);
         if listing.log != self.identity.log {
-            return Err(Error::new(
-                ErrorCode::NoServer,
-                "the directory holds another log now",
-            ));
-        } else if is_current && self.scope != ReadScope::All && listing.streams.is_empty() {
-            return Err(Error::new(
-                ErrorCode::UnknownStream,
-                format!("there is no stream number {}", from.0),
-            ));
+            return Err(crate::local_log::log_replaced());
         }
-        let is_of_use =
-            is_current && listing.incarnation == self.identity.incarnation && is_of_use(&listing);
-        self.stumped_at = (!is_of_use).then(|| (feed.durable(), feed.stored()));
-        Ok(is_of_use.then_some(listing))
+        if is_current && self.scope != ReadScope::All && listing.streams.is_empty() {
+            let message = format!("there is no stream number {}", from.0);
+            return Err(Error::new(ErrorCode::UnknownStream, message));
+        }
+        if is_current && listing.incarnation == self.identity.incarnation && is_usable(&listing) {
+            self.stale_answer_at = None;
+            Ok(Some(listing))
+        } else {
+            self.stale_answer_at = Some(watermarks);
+            Ok(None)
+        }
     }
 
-    /// A stream's page, and its place there.
+    /// Returns the index of a stream's page, and the stream's row in that page.
     #[inline]
-    fn place(&self, stream: StreamId) -> (usize, usize) {
+    fn page_and_row(&self, stream: StreamId) -> (usize, usize) {
         if self.scope == ReadScope::All {
-            (stream.index() / PAGE, stream.index() % PAGE)
+            (stream.index() / PAGE_ROWS, stream.index() % PAGE_ROWS)
         } else {
             (0, 0)
         }
     }
 
+    /// Returns a stream's page and its row, if the stream is cached.
     #[inline]
-    fn find(&self, stream: StreamId) -> Option<(&StreamCachePage, usize)> {
-        let (page, at) = self.place(stream);
-        self.pages
-            .get(page)?
-            .as_ref()
-            .filter(|page| at < page.plates.len())
-            .map(|page| (page, at))
+    fn get(&self, stream: StreamId) -> Option<(&StreamCachePage, usize)> {
+        let (index, row) = self.page_and_row(stream);
+        let page = self.pages.get(index)?.as_ref()?;
+        (row < page.meta.len()).then_some((page, row))
     }
 
-    /// Whether the actor may read a stream in the scope, at the feed's position. `None` if that is not known yet.
+    /// Returns whether the actor may read `stream` at the cursor's position, or `None` if that is
+    /// not known yet. The stream must be in the reader's scope.
     #[inline]
-    pub fn admits(&mut self, stream: StreamId, feed: &LogCursor) -> Result<Option<bool>> {
+    pub fn may_read(&mut self, stream: StreamId, cursor: &LogCursor) -> Result<Option<bool>> {
         if stream == StreamId::DEFAULT {
             return Ok(Some(true));
-        } else if self.find(stream).is_none() {
-            self.fetch(stream, feed)?;
         }
-        Ok(self
-            .find(stream)
-            .map(|(page, at)| page.allowed[at / 64] >> (at % 64) & 1 == 1))
+        if self.get(stream).is_none() {
+            self.fetch_page(stream, cursor)?;
+        }
+        Ok(self.get(stream).map(|(page, row)| page.is_allowed(row)))
     }
 
+    /// Asks the server for the page of `stream`. Leaves the cache as it is if no usable answer comes.
     #[cold]
-    fn fetch(&mut self, stream: StreamId, feed: &LogCursor) -> Result<()> {
-        let ((index, at), is_of_all) = (self.place(stream), self.scope == ReadScope::All);
-        let first = StreamId(stream.0 - at as u32);
-        let is_of_use = |listing: &StreamListing| {
-            at < listing.streams.len()
-                && (listing.as_of.0 >= feed.position()
-                    || listing.streams.iter().all(|row| !row.private))
+    fn fetch_page(&mut self, stream: StreamId, cursor: &LogCursor) -> Result<()> {
+        let (index, row) = self.page_and_row(stream);
+        let first = StreamId(stream.0 - row as u32);
+        let count = match self.scope {
+            ReadScope::All => StreamListing::PAGE_ROWS,
+            ReadScope::Stream(_) => 1,
         };
-        let Some(StreamListing { as_of, streams, .. }) = self.ask(
-            feed,
-            first,
-            if is_of_all {
-                StreamListing::PAGE_ROWS
-            } else {
-                1
-            },
-            is_of_use,
-        )?
-        else {
+        let is_usable = |listing: &StreamListing| {
+            row < listing.streams.len()
+                && (listing.as_of.0 >= cursor.position()
+                    || listing.streams.iter().all(|stream| !stream.private))
+        };
+        let Some(listing) = self.query(cursor, first, count, is_usable)? else {
             return Ok(());
         };
-        let plates = streams.iter().map(|row| StreamMeta {
-            name: row.name.as_str().into(),
-            is_private: row.private,
-            created: row.created.0,
-        });
-        let plates = if is_of_all {
-            self.log.stream_meta.share(first, plates.collect())
-        } else {
-            plates.collect()
-        };
-        let mut page = StreamCachePage {
-            plates,
-            allowed: [0; _],
-            as_of: as_of.0,
-        };
-        streams
+
+        let mut meta: Arc<[StreamMeta]> = listing
+            .streams
             .iter()
-            .enumerate()
-            .for_each(|(at, row)| page.allow(at, row.allowed));
-        self.pages
-            .resize_with(self.pages.len().max(index + 1), || None);
+            .map(|stream| StreamMeta {
+                name: stream.name.as_str().into(),
+                is_private: stream.private,
+                created: stream.created.0,
+            })
+            .collect();
+        if self.scope == ReadScope::All {
+            meta = self.log.stream_meta.intern(first, meta);
+        }
+        let mut page = StreamCachePage {
+            meta,
+            allowed: [0; _],
+            as_of: listing.as_of.0,
+        };
+        for (row, stream) in listing.streams.iter().enumerate() {
+            page.set_allowed(row, stream.allowed);
+        }
+        if self.pages.len() <= index {
+            self.pages.resize_with(index + 1, || None);
+        }
         self.pages[index] = Some(page);
         Ok(())
     }
 
-    /// Says whether a reader of one stream is known to be allowed to go on. It is an error if it is not allowed.
-    pub fn is_cleared(&mut self, feed: &LogCursor) -> Result<bool> {
+    /// Fails if the actor of a reader of one stream may not read that stream. Returns false if that
+    /// is not known yet.
+    pub fn check_membership(&mut self, cursor: &LogCursor) -> Result<bool> {
         let ReadScope::Stream(stream) = self.scope else {
             return Ok(true);
         };
-        match self.admits(stream, feed)? {
-            // Anyone can ask for a stream by its number, so the error must not give its name away.
-            Some(false) => Err(Error::new(
-                ErrorCode::NotAMember,
-                format!(
+        match self.may_read(stream, cursor)? {
+            Some(true) => Ok(true),
+            None => Ok(false),
+            Some(false) => {
+                // Anyone can ask for a stream by its id, so the error must not reveal the name.
+                let message = format!(
                     "{:?} is not a member of the private stream that it reads",
                     self.actor
-                ),
-            )
-            .with_help(StreamListing::MEMBERS_HELP)),
-            known => Ok(known.is_some()),
+                );
+                Err(Error::new(ErrorCode::NotAMember, message)
+                    .with_help(StreamListing::MEMBERS_HELP))
+            }
         }
     }
 
-    /// Takes in the change that the feed has just returned, and says whether it is one to the actor's rights.
-    pub fn note(
-        &mut self,
-        StreamChange {
-            source,
-            kind,
-            stream,
-            payload,
-        }: StreamChange,
-        feed: &mut LogCursor,
-    ) -> bool {
-        if kind.creates()
+    /// Applies the change in the entry that the cursor has just returned. Returns true if the change
+    /// may affect the actor's rights.
+    pub fn apply_change(&mut self, change: StreamChange, cursor: &mut LogCursor) -> bool {
+        if change.kind.creates()
             || self.actor == ActorName::ANONYMOUS
-            || !self.scope.includes(stream)
+            || !self.scope.includes(change.stream)
             || self
-                .find(stream)
-                .is_none_or(|(page, _)| page.as_of >= feed.position())
+                .get(change.stream)
+                .is_none_or(|(page, _)| page.as_of >= cursor.position())
         {
             return false;
         }
-        let (index, at) = self.place(stream);
-        match (
-            feed.load_payload(source.lane, payload),
-            &mut self.pages[index],
-        ) {
-            // A repair has given up whose change it was, which may suspend every member.
-            (Ok(()), page) if feed.payload().is_empty() => *page = None,
-            (Ok(()), _) if feed.payload() != self.actor.as_bytes() => return false,
-            (Ok(()), Some(page)) => page.allow(at, kind == StreamChangeKind::Grant),
-            (_, page) => *page = None,
+        let (index, row) = self.page_and_row(change.stream);
+        // The payload is the name of the actor that the change concerns. An empty payload means that
+        // a repair has lost the name, which may suspend every member. Without a name, ask again.
+        let loaded = cursor.load_payload(change.source.lane, change.payload);
+        if loaded.is_err() || cursor.payload().is_empty() {
+            self.pages[index] = None;
+            return true;
+        }
+        if cursor.payload() != self.actor.as_bytes() {
+            return false;
+        }
+        if let Some(page) = &mut self.pages[index] {
+            page.set_allowed(row, change.kind == StreamChangeKind::Grant);
         }
         true
     }
 
-    /// The name of a stream that it has just admitted.
+    /// Returns the name of a stream that [`may_read`](Self::may_read) has just allowed.
     #[inline]
     pub fn name(&self, stream: StreamId) -> &str {
-        self.plate(stream)
-            .map_or(StreamId::DEFAULT_NAME, |plate| &plate.name)
+        self.meta(stream)
+            .map_or(StreamId::DEFAULT_NAME, |meta| &meta.name)
     }
 
-    /// The entry that such a stream's records come after.
+    /// Returns the entry that created a stream that [`may_read`](Self::may_read) has just allowed.
     pub fn created(&self, stream: StreamId) -> u64 {
-        self.plate(stream).map_or(0, |plate| plate.created)
+        self.meta(stream).map_or(0, |meta| meta.created)
     }
 
     #[inline]
-    fn plate(&self, stream: StreamId) -> Option<&StreamMeta> {
-        self.find(stream).map(|(page, at)| &page.plates[at])
+    fn meta(&self, stream: StreamId) -> Option<&StreamMeta> {
+        self.get(stream).map(|(page, row)| &page.meta[row])
     }
 }

@@ -31,22 +31,22 @@ impl TimeBound {
     };
 
     /// Returns the bound for a reader's `start`, in the part of the log that the cursor can see.
-    pub fn of(start: ReadStart, feed: &LogCursor) -> Result<Self> {
+    pub fn for_start(start: ReadStart, cursor: &LogCursor) -> Result<Self> {
         let ReadStart::Since(since) = start else {
             return Ok(Self::NONE);
         };
-        let mut corrections: Vec<_> = if feed.has_journal() {
-            TimelineIndex::read(feed.journal()?.disk())?
+        let mut corrections: Vec<_> = if cursor.has_journal() {
+            TimelineIndex::read(cursor.journal()?.disk())?
                 .unwrap_or_default()
                 .corrections
                 .into()
         } else {
-            corrections_in_region(feed)
+            corrections_in_region(cursor)
         };
-        corrections.retain(|correction| (1..=feed.visible()).contains(&correction.seq));
+        corrections.retain(|correction| (1..=cursor.visible()).contains(&correction.seq));
         let now = SystemTime::now().into();
         Self::new(since, &corrections, now, |entries| {
-            first_time_in(feed, entries, since)
+            first_time_in(cursor, entries, since)
         })
     }
 
@@ -96,7 +96,7 @@ impl TimeBound {
     /// True if the entry `seq`, whose timestamp is `time`, is before the bound.
     #[inline]
     pub fn is_before(&self, seq: u64, time: LogTime) -> bool {
-        seq <= self.before_through || seq <= self.compared_through && time < self.since
+        seq <= self.before_through || (seq <= self.compared_through && time < self.since)
     }
 
     /// Like [`is_before`](Self::is_before), for a reader that passes each entry in turn. Once the
@@ -112,24 +112,30 @@ impl TimeBound {
 }
 
 /// Returns the first timestamp that is not before `since`, among those of `entries` that are kept.
-fn first_time_in(feed: &LogCursor, entries: Range<u64>, since: LogTime) -> Result<Option<LogTime>> {
-    let mut scout = feed.fork();
-    if feed.has_journal() {
-        scout.seek(|point| {
-            point.seq < entries.start || point.seq < entries.end && point.time < since
+fn first_time_in(
+    cursor: &LogCursor,
+    entries: Range<u64>,
+    since: LogTime,
+) -> Result<Option<LogTime>> {
+    let mut fork = cursor.fork();
+    if cursor.has_journal() {
+        fork.seek(|position| {
+            position.seq < entries.start || (position.seq < entries.end && position.time < since)
         })?;
     } else {
-        let oldest = feed.region().map_or(0, |live| live.seat.goi().oldest());
-        scout.go_to(oldest.max(entries.start - 1));
+        let oldest = cursor
+            .region()
+            .map_or(0, |region| region.slot.goi().oldest());
+        fork.go_to(oldest.max(entries.start - 1));
     }
-    while scout.position() + 1 < entries.end {
-        match scout.advance() {
-            Ok(Some((_, time))) if scout.position() >= entries.start && time >= since => {
+    while fork.position() + 1 < entries.end {
+        match fork.advance() {
+            Ok(Some((_, time))) if fork.position() >= entries.start && time >= since => {
                 return Ok(Some(time));
             }
             Ok(Some(_)) => {}
             Err(LogCursorError::Journal(error)) => return Err(error),
-            Err(_) if feed.has_journal() => scout.fall_back_to_journal(scout.position()),
+            Err(_) if cursor.has_journal() => fork.fall_back_to_journal(fork.position()),
             Ok(None) | Err(_) => break,
         }
     }
@@ -137,17 +143,18 @@ fn first_time_in(feed: &LogCursor, entries: Range<u64>, since: LogTime) -> Resul
 }
 
 /// Finds the clock corrections of a log without a journal, by scanning the GOI.
-fn corrections_in_region(feed: &LogCursor) -> Vec<ClockCorrection> {
-    let goi = feed
+fn corrections_in_region(cursor: &LogCursor) -> Vec<ClockCorrection> {
+    let goi = cursor
         .region()
         .expect("a log without a journal has a region")
-        .seat
+        .slot
         .goi();
     let mut corrections = Vec::new();
     let mut before = LogTime(0);
     let mut words = [[0; 8]];
-    for position in goi.oldest()..feed.visible() {
+    for position in goi.oldest()..cursor.visible() {
         if goi.copy(position, &mut words).is_ok() {
+            // An entry's last word is its timestamp.
             let after = LogTime(words[0][7]);
             if after < before {
                 corrections.push(ClockCorrection {
@@ -166,7 +173,7 @@ fn corrections_in_region(feed: &LogCursor) -> Vec<ClockCorrection> {
 mod tests {
     use super::*;
 
-    /// Returns the timestamps that a reader gets from a log whose entries have the timestamps `times`.
+    /// Returns the timestamps that a reader gets from a log whose timestamps are `times`.
     fn read_since(times: &[u64], since: u64, now: u64) -> Vec<u64> {
         let corrections = times
             .windows(2)

@@ -1,0 +1,927 @@
+//! [`LogScan`] picks the batches and events that one reader asked for out of a [`LogCursor`].
+//!
+//! The path of a batch is [`LogScan::next_item`], then `examine`. The second half of the file
+//! handles an entry that cannot be read: the scan finds another way to the entry, waits, or fails.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use embarcadero_io::MonotonicClock;
+use embarcadero_protocol::records::DelimitedRecords;
+use embarcadero_protocol::wire::{NO_END, ReadStart};
+use embarcadero_protocol::{
+    BatchHeader, BatchPayload, ClientIdentity, Entry, Error, ErrorCode, EventKind, GlobalSeq,
+    LogTime, MonotonicTime, ReadScope, RegionIdentity, Result, SessionEndCause, SessionId,
+    StreamSeq,
+};
+use embarcadero_shm::{ReaderLease, ReaderPin, Region};
+
+use super::index_seek::IndexSeek;
+use super::log_cursor::{LogCursor, LogCursorError};
+use super::record_count::{self, RecordCount};
+use super::start::{self, RecordProgress, StartSearch};
+use super::stream_cache::StreamCache;
+use super::time_bound::TimeBound;
+use crate::local_log::LocalLog;
+
+/// How long a new reader waits for the entries that are already ordered to reach the disk.
+pub const INITIAL_SYNC_WAIT: Duration = Duration::from_secs(1);
+/// The most entries that a scan passes between two periodic checks.
+const ENTRIES_PER_CHECK: u64 = 4096;
+/// A reliable reader that is behind advances its pin after reading about this many bytes of entries
+/// and payloads.
+const PIN_ADVANCE_BYTES: usize = 16 << 10;
+/// The size of an entry in the GOI.
+const ENTRY_BYTES: usize = 64;
+
+/// The part of the log that a reader asks for, and how it is to be read.
+#[derive(Clone, Copy)]
+pub struct ReadQuery {
+    pub scope: ReadScope,
+    pub start: ReadStart,
+    /// The last entry to read, or [`NO_END`]. Zero stands for the end of the log at the time when
+    /// the start is found.
+    pub end: u64,
+    /// True to read only durable entries. A log without a journal ignores this.
+    pub durable: bool,
+    /// True to make publishers wait rather than overwrite what the reader has yet to read.
+    pub reliable: bool,
+    /// True to return gaps, invalidations and bans as well as batches.
+    pub events: bool,
+}
+
+/// A batch or an event that a scan has found. A batch's bytes are in [`LogScan::payload`].
+#[derive(Clone, Copy)]
+pub struct ScanItem {
+    pub global_seq: GlobalSeq,
+    pub time: LogTime,
+    pub body: ScanItemBody,
+}
+
+/// The part of a [`ScanItem`] that differs between a batch and an event.
+#[derive(Clone, Copy)]
+pub enum ScanItemBody {
+    Batch {
+        batch: BatchHeader,
+        /// The number of the batch's first record in its stream.
+        first: StreamSeq,
+        /// The number of the batch's first record among the records of the reader's scope.
+        position: StreamSeq,
+        /// The number of leading records that lie before the reader's start.
+        skip: u64,
+    },
+    Event(SessionId, EventKind),
+}
+
+/// Which clients' names a reader learns from the entries that open sessions. The reader learns any
+/// other client's name from the first batch of that session that it is given.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ClientNameAccess {
+    /// Every name. This is for a reader that can open the log's files anyway.
+    All,
+    /// Every name while the log has only the default stream, and then as [`Own`](Self::Own).
+    UntilStreams,
+    /// Only the names of the reader's own actor, since another actor's client may write only to
+    /// private streams.
+    Own,
+}
+
+/// Why a scan cannot simply return or skip an entry.
+enum ReadFault {
+    Cursor(LogCursorError),
+    /// The payload is missing, or does not hold the batch's records.
+    BadPayload {
+        batch: BatchHeader,
+        first: StreamSeq,
+    },
+    /// The entry stands for records that a repair has given up, `records` of them in all streams.
+    Hole {
+        records: u64,
+        is_before_start: bool,
+    },
+    /// The reader's first record has been overwritten, in a log without a journal.
+    StartOverwritten {
+        first_kept: StreamSeq,
+    },
+    /// The scan does not know yet whether the actor may read the batch, or the batch's position.
+    NotKnownYet,
+    /// Asking the server about the batch's stream failed.
+    StreamLookup(Error),
+}
+
+/// A wait for the journal of a committee member that is behind the log.
+#[derive(Clone, Copy)]
+struct JournalWait {
+    /// The journal's last entry when the wait began.
+    stored: u64,
+    since: MonotonicTime,
+}
+
+/// One reader's pass over the log. A scan never waits for new entries.
+///
+/// A reliable reader holds a *pin* in the region: a position beyond which publishers do not
+/// overwrite, and retention does not remove.
+pub struct LogScan {
+    pub cursor: LogCursor,
+    /// If set, the scan joins each batch's records into this buffer as it checks them.
+    pub lines: Option<DelimitedRecords>,
+    /// How long the scan waits for a member's journal that does not grow.
+    pub journal_timeout: Duration,
+    pub name_access: ClientNameAccess,
+    streams: StreamCache,
+    /// Set for a reader of one stream, without events, in a log with a journal.
+    index_seek: Option<IndexSeek>,
+    /// The cursor position at which the next periodic check is due.
+    next_check: u64,
+    /// The number of periodic checks that the budget still allows.
+    checks_left: u64,
+    start: ReadStart,
+    /// Where a start by time lies. Valid once the start has been found.
+    time_bound: TimeBound,
+    /// `None` until the start has been found.
+    progress: Option<RecordProgress>,
+    /// The last entry that the program has been given, or been told is damaged. Zero if none.
+    last_delivered: u64,
+    /// The last entry that the start or the record positions were computed from.
+    position_basis: u64,
+    /// The last entry to read. Until the start has been found, this is [`ReadQuery::end`].
+    end: u64,
+    /// True if `end` is to be the end of the log at the time when the start is found.
+    stops_at_current_end: bool,
+    is_reliable: bool,
+    pin: Option<ReaderPin>,
+    bytes_since_pin_advance: usize,
+    /// The last entry that the journal failed to give. Each such entry gets one more attempt.
+    retried_entry: u64,
+    journal_wait: Option<JournalWait>,
+    clock: MonotonicClock,
+    /// The client names of the open sessions seen so far, to label events with. `None` unless the
+    /// reader asked for events.
+    client_names: Option<HashMap<SessionId, String>>,
+}
+
+impl LogScan {
+    /// Returns a scan of `cursor`, for a reader that acts for `actor`.
+    pub fn new(
+        cursor: LogCursor,
+        log: &LocalLog,
+        identity: RegionIdentity,
+        query: ReadQuery,
+        actor: String,
+    ) -> Self {
+        let mut scan = Self {
+            cursor,
+            lines: None,
+            journal_timeout: Duration::MAX,
+            name_access: ClientNameAccess::All,
+            streams: StreamCache::new(log, identity, query.scope, actor),
+            index_seek: None,
+            next_check: 0,
+            checks_left: u64::MAX,
+            start: query.start,
+            time_bound: TimeBound::NONE,
+            progress: None,
+            last_delivered: 0,
+            position_basis: 0,
+            end: query.end,
+            stops_at_current_end: query.end == 0,
+            is_reliable: query.reliable,
+            pin: None,
+            bytes_since_pin_advance: 0,
+            retried_entry: 0,
+            journal_wait: None,
+            clock: log.clock.clone(),
+            client_names: query.events.then(HashMap::new),
+        };
+        scan.restart_checks();
+        scan
+    }
+
+    /// Returns a scan of `region`, and of the journal if the log has one.
+    pub fn in_region(
+        log: &LocalLog,
+        region: &Region,
+        query: ReadQuery,
+        actor: String,
+    ) -> Result<Self> {
+        let disk = region.policy().has_journal.then(|| log.disk.clone());
+        let durable_only = query.durable && disk.is_some();
+        let cursor = LogCursor::new(disk, 0, durable_only);
+        let mut scan = Self::new(cursor, log, region.identity(), query, actor);
+        scan.switch_region(Some(region), u64::MAX)?;
+        Ok(scan)
+    }
+
+    /// Continues in `region`, or with the journal alone, in a log that has kept the entries up to
+    /// `survivor`. Fails if the program has been told anything that depends on a later entry.
+    pub fn switch_region(&mut self, region: Option<&Region>, survivor: u64) -> Result<()> {
+        if self.depends_on() > survivor {
+            return Err(rewound(survivor));
+        }
+        if self.cursor.position() > survivor
+            && let Some(progress) = &mut self.progress
+        {
+            progress.next = 0;
+        }
+        if self.end != NO_END {
+            self.end = self.end.min(survivor);
+        }
+        self.pin = None;
+        self.cursor.switch_region(region, survivor);
+        self.streams.switch_region(region.map(Region::identity));
+        self.restart_checks();
+        if let Some(region) = region
+            && self.is_reliable
+        {
+            let pin = region.claim_pin().map_err(Error::from)?;
+            self.pin = Some(pin.ok_or_else(|| too_many_reliable_readers(region))?);
+            self.advance_pin(self.cursor.position());
+        }
+        Ok(())
+    }
+
+    /// Returns the next item that the reader asked for, or `None` if none can be read yet.
+    #[inline]
+    pub fn next_item(&mut self) -> Result<Option<ScanItem>> {
+        while !self.is_at_end() {
+            let Some(mut progress) = self.progress else {
+                if self.find_start()? {
+                    continue;
+                }
+                return Ok(None);
+            };
+            if self.cursor.position() >= self.next_check {
+                if self.periodic_check()? {
+                    continue;
+                }
+                return Ok(None);
+            }
+            let previous_seq = self.cursor.position();
+            let seq = previous_seq + 1;
+            let next = self.cursor.advance();
+            // A reader that has caught up holds nothing back while it waits.
+            let max_held_bytes = match next {
+                Ok(None) => 0,
+                _ => PIN_ADVANCE_BYTES,
+            };
+            if self.bytes_since_pin_advance > max_held_bytes {
+                self.advance_pin(previous_seq);
+            }
+            let fault = match next {
+                Ok(Some((entry, time))) => match self.examine(entry, time, &mut progress) {
+                    Ok(Some(body)) => {
+                        self.progress = Some(progress);
+                        self.last_delivered = seq;
+                        return Ok(Some(ScanItem {
+                            global_seq: GlobalSeq(seq),
+                            time,
+                            body,
+                        }));
+                    }
+                    Ok(None) => {
+                        self.progress = Some(progress);
+                        continue;
+                    }
+                    Err(fault) => fault,
+                },
+                Ok(None) => {
+                    if self.cursor.is_waiting_for_journal() {
+                        self.check_journal_timeout()?;
+                    }
+                    return Ok(None);
+                }
+                Err(error) => ReadFault::Cursor(error),
+            };
+            if !self.recover(fault, seq, progress)? {
+                return Ok(None);
+            }
+        }
+        self.unpin();
+        Ok(None)
+    }
+
+    /// Like [`next_item`](Self::next_item), but leaves a batch for a later call unless the size of
+    /// its payload `fits`.
+    #[inline]
+    pub fn next_item_if(&mut self, fits: impl FnOnce(usize) -> bool) -> Result<Option<ScanItem>> {
+        let last_delivered = self.last_delivered;
+        let Some(item) = self.next_item()? else {
+            return Ok(None);
+        };
+        if let ScanItemBody::Batch {
+            batch, position, ..
+        } = item.body
+            && !fits(batch.payload().len as usize)
+        {
+            self.cursor.go_to(item.global_seq.0 - 1);
+            if let Some(progress) = &mut self.progress {
+                progress.next = position.0;
+            }
+            self.last_delivered = last_delivered;
+            return Ok(None);
+        }
+        Ok(Some(item))
+    }
+
+    /// Moves `progress` past the entry that the cursor has just returned. If the reader wants the
+    /// entry, loads and checks its payload, and returns the item.
+    #[inline]
+    fn examine(
+        &mut self,
+        entry: Entry,
+        time: LogTime,
+        progress: &mut RecordProgress,
+    ) -> Result<Option<ScanItemBody>, ReadFault> {
+        self.bytes_since_pin_advance += ENTRY_BYTES;
+        let is_before_start = match self.start {
+            ReadStart::Since(_) => self.time_bound.pass(self.cursor.position(), time),
+            ReadStart::Entry(first) => self.cursor.position() < first.0,
+            _ => false,
+        };
+        let (batch, first) = match entry {
+            Entry::Committed { batch, first } => (batch, first),
+            Entry::Hole { records, .. } => {
+                return Err(ReadFault::Hole {
+                    records,
+                    is_before_start,
+                });
+            }
+            Entry::StreamChanged(change) => {
+                if self.name_access == ClientNameAccess::UntilStreams {
+                    self.name_access = ClientNameAccess::Own;
+                }
+                if self.streams.apply_change(change, &mut self.cursor) {
+                    // The actor's rights have changed, so check them before the next entry.
+                    self.next_check = 0;
+                }
+                return Ok(None);
+            }
+            _ => {
+                let event = self.examine_event(entry);
+                if is_before_start || (1..progress.first_wanted).contains(&progress.next) {
+                    return Ok(None);
+                }
+                return Ok(event);
+            }
+        };
+        self.bytes_since_pin_advance += batch.payload().len as usize;
+        let scope = self.streams.scope;
+        if !scope.includes(batch.stream()) {
+            return Ok(None);
+        }
+
+        let position = match (scope, progress.next) {
+            (ReadScope::All, 0) if self.cursor.has_journal() => return Err(ReadFault::NotKnownYet),
+            (ReadScope::All, next @ 1..) => StreamSeq(next),
+            _ => first,
+        };
+        let is_first_batch = progress.next == 0;
+        progress.next = position.0 + u64::from(batch.records());
+        if is_before_start || batch.records() == 0 || progress.next <= progress.first_wanted {
+            return Ok(None);
+        }
+        // The search for the start could not tell this, since the earlier entries were gone.
+        if is_first_batch
+            && matches!(self.start, ReadStart::Record(record) if first > record)
+            && !self.cursor.has_journal()
+        {
+            return Err(ReadFault::StartOverwritten { first_kept: first });
+        }
+
+        match self.streams.may_read(batch.stream(), &self.cursor) {
+            Ok(Some(true)) => {}
+            Ok(Some(false)) => {
+                // The positions of later records count this batch, although the reader skips it.
+                self.position_basis = self.position_basis.max(self.cursor.position());
+                return Ok(None);
+            }
+            Ok(None) => return Err(ReadFault::NotKnownYet),
+            Err(error) => return Err(ReadFault::StreamLookup(error)),
+        }
+
+        self.cursor
+            .load_payload(batch.source().lane, batch.payload())
+            .map_err(ReadFault::Cursor)?;
+        let Some(payload) = BatchPayload::parse(batch.flags(), self.cursor.payload()) else {
+            return Err(ReadFault::BadPayload { batch, first });
+        };
+        let has_its_records = match &mut self.lines {
+            Some(lines) => lines.fill(payload.records) == Some(batch.records().into()),
+            None => payload.records.has_exactly(batch.records()),
+        };
+        if !has_its_records {
+            return Err(ReadFault::BadPayload { batch, first });
+        }
+        if let Some(names) = &mut self.client_names
+            && let Some(client) = payload.client
+        {
+            names
+                .entry(batch.session())
+                .or_insert_with(|| client.into());
+        }
+        Ok(Some(ScanItemBody::Batch {
+            batch,
+            first,
+            position,
+            skip: progress.first_wanted.saturating_sub(position.0),
+        }))
+    }
+
+    /// For a reader that asked for events: keeps the clients' names up to date, and returns the
+    /// entry's event if it has one.
+    fn examine_event(&mut self, entry: Entry) -> Option<ScanItemBody> {
+        let names = self.client_names.as_mut()?;
+        let kind = match entry {
+            Entry::Gap { first, last, .. } => EventKind::Gap { first, last },
+            Entry::Ended {
+                last,
+                cause: SessionEndCause::Invalidated,
+                ..
+            } => EventKind::Invalidated { last_valid: last },
+            Entry::Ended {
+                cause: SessionEndCause::Banned,
+                ..
+            } => EventKind::Banned,
+            Entry::Ended { session, .. } => {
+                names.remove(&session);
+                return None;
+            }
+            Entry::Opened { open, session, .. } => {
+                self.cursor
+                    .load_payload(open.source.lane, open.payload)
+                    .ok()?;
+                let (client, actor, _) = ClientIdentity::split(self.cursor.payload())?;
+                if self.name_access != ClientNameAccess::Own || actor == self.streams.actor() {
+                    names.insert(session, client?.into());
+                }
+                return None;
+            }
+            _ => return None,
+        };
+        Some(ScanItemBody::Event(entry.session(), kind))
+    }
+
+    /// Returns the payload of the batch that was just found.
+    #[inline]
+    pub fn payload(&self) -> &[u8] {
+        self.cursor.payload()
+    }
+
+    /// Returns the name of the stream of the batch that was just found.
+    #[inline]
+    pub fn stream_name(&self, batch: &BatchHeader) -> &str {
+        self.streams.name(batch.stream())
+    }
+
+    /// Returns the name of a session's client, if the reader asked for events and has seen the name.
+    pub fn client_name(&self, session: SessionId) -> Option<&str> {
+        let name = self.client_names.as_ref()?.get(&session)?;
+        Some(name)
+    }
+
+    #[inline]
+    pub fn is_at_end(&self) -> bool {
+        self.progress.is_some() && self.cursor.position() >= self.end
+    }
+
+    /// Returns the last record that the scan has returned or skipped, once the scan has reached the
+    /// reader's start.
+    pub fn last_passed(&self) -> Option<StreamSeq> {
+        let progress = self.progress?;
+        let starts_by_record = !matches!(self.start, ReadStart::Since(_) | ReadStart::Entry(_));
+        let has_reached_start =
+            progress.next >= progress.first_wanted && (starts_by_record || self.last_delivered > 0);
+        if !has_reached_start {
+            return None;
+        }
+        progress.next.checked_sub(1).map(StreamSeq)
+    }
+
+    /// Returns the last entry that must stay in the log for all that the reader has been told to
+    /// remain true.
+    #[inline]
+    pub fn depends_on(&self) -> u64 {
+        self.last_delivered.max(self.position_basis)
+    }
+
+    /// Returns the start and the end with which another scan would continue exactly where this one
+    /// is. A broker sends them to its client, which may have to move to another broker.
+    pub fn resume_point(&self) -> (ReadStart, u64) {
+        let Some(progress) = self.progress else {
+            return (self.start, self.end);
+        };
+        let next_entry = GlobalSeq(self.cursor.position() + 1);
+        let has_delivered = self.last_delivered > 0;
+        let start = match self.start {
+            _ if has_delivered && !self.wants_events() && progress.next > 0 => {
+                ReadStart::Record(StreamSeq(progress.next))
+            }
+            ReadStart::Entry(first) => ReadStart::Entry(first.max(next_entry)),
+            _ if has_delivered => ReadStart::Entry(next_entry),
+            // The other scan's oldest record may be a later one, which is an error for a reliable
+            // reader. Starting by entry makes the other scan report that.
+            ReadStart::FirstKept if self.is_reliable => ReadStart::Entry(next_entry),
+            ReadStart::Last(_) if progress.first_wanted == 0 => ReadStart::Entry(next_entry),
+            ReadStart::Last(_) => {
+                ReadStart::Record(StreamSeq(progress.first_wanted.max(progress.next)))
+            }
+            start => start,
+        };
+        (start, self.end)
+    }
+
+    /// Makes the scan stop after about this many entries. Unless it `may_block`, the scan also
+    /// stops before it would wait for the server or the disk.
+    pub fn set_budget(&mut self, entries: u64, may_block: bool) {
+        self.checks_left = entries / ENTRIES_PER_CHECK + 1;
+        self.streams.may_block = may_block;
+        self.streams.is_out_of_budget = false;
+    }
+
+    /// True if the scan has found nothing only because of its [budget](Self::set_budget).
+    #[inline]
+    pub fn is_out_of_budget(&self) -> bool {
+        self.streams.is_out_of_budget
+    }
+
+    /// Makes a reliable reader's pin expire once the returned lease has not been renewed for
+    /// `duration`.
+    pub fn lease(&mut self, duration: Duration) -> Option<ReaderLease> {
+        self.pin.as_mut().map(|pin| pin.lease(duration))
+    }
+
+    /// Drops a reliable reader's pin, so that the reader no longer holds publishers back.
+    pub fn unpin(&mut self) {
+        self.pin = None;
+    }
+
+    /// Lets publishers pass the pin for now, or holds them back again. A reader relaxes its pin
+    /// while it waits for something that needs the log to advance, such as saving a cursor.
+    pub fn set_relaxed(&mut self, is_relaxed: bool) {
+        let position = self.cursor.position();
+        match &mut self.pin {
+            Some(pin) if is_relaxed => pin.relax(position),
+            _ => self.advance_pin(position),
+        }
+    }
+
+    /// Lets publishers overwrite the entries up to `through`.
+    #[inline]
+    fn advance_pin(&mut self, through: u64) {
+        self.bytes_since_pin_advance = 0;
+        if let Some(pin) = &mut self.pin {
+            pin.advance(through);
+        }
+    }
+
+    fn wants_events(&self) -> bool {
+        self.client_names.is_some()
+    }
+
+    /// Moves the cursor to the reader's start. Returns false if the start cannot be found yet, as
+    /// when the pin is not in force yet.
+    pub fn find_start(&mut self) -> Result<bool> {
+        self.try_find_start().or_else(|error| {
+            self.excuse_replaced_journal(error)?;
+            Ok(false)
+        })
+    }
+
+    fn try_find_start(&mut self) -> Result<bool> {
+        if self.progress.is_some() {
+            return Ok(true);
+        }
+        // Without a journal, only the pin keeps the start from being overwritten.
+        if !self.cursor.has_journal() && self.pin.as_ref().is_some_and(|pin| !pin.is_in_force()) {
+            return Ok(false);
+        }
+        let end = self.cursor.refresh();
+        self.time_bound = TimeBound::for_start(self.start, &self.cursor)?;
+        if !self.streams.check_membership(&self.cursor)? {
+            return Ok(false);
+        }
+        let mut search = StartSearch {
+            wants_events: self.wants_events(),
+            cursor: &mut self.cursor,
+            streams: &mut self.streams,
+            start: self.start,
+            time_bound: self.time_bound,
+            end,
+        };
+        let Some(progress) = search.run()? else {
+            return Ok(false);
+        };
+        let end = search.end;
+
+        self.streams.skip_to(self.cursor.position());
+        self.progress = Some(progress);
+        self.position_basis = match self.start {
+            ReadStart::Last(_) => end,
+            _ => 0,
+        };
+        if let ReadScope::Stream(stream) = self.streams.scope {
+            self.position_basis = self.position_basis.max(self.streams.created(stream));
+        }
+        if self.stops_at_current_end {
+            self.end = end;
+        }
+        self.restart_checks();
+        self.advance_pin(self.cursor.position());
+        Ok(true)
+    }
+
+    /// Makes a periodic check due before the next entry, and forgets what the index has said.
+    fn restart_checks(&mut self) {
+        self.next_check = 0;
+        if let ReadScope::Stream(stream) = self.streams.scope {
+            let can_use_index = !self.wants_events() && self.cursor.has_journal();
+            self.index_seek = can_use_index.then(|| IndexSeek::new(stream));
+        }
+    }
+
+    /// Does the work that is not needed for each entry: checks the budget and the actor's
+    /// membership, and skips ahead by the index. Returns true if the scan can continue now.
+    #[inline(never)]
+    fn periodic_check(&mut self) -> Result<bool> {
+        self.try_periodic_check().or_else(|error| {
+            self.excuse_replaced_journal(error)?;
+            Ok(false)
+        })
+    }
+
+    fn try_periodic_check(&mut self) -> Result<bool> {
+        if self.checks_left == 0 || !(self.streams.may_block || self.cursor.is_in_region()) {
+            self.streams.is_out_of_budget = true;
+            return Ok(false);
+        }
+        self.checks_left -= 1;
+        // The stream cache repeats a question only once the cursor shows that the log has moved.
+        self.cursor.refresh();
+        if let Some(index_seek) = &mut self.index_seek
+            && index_seek.skip_ahead(&mut self.cursor)
+        {
+            self.streams.skip_to(self.cursor.position());
+            self.advance_pin(self.cursor.position());
+        }
+
+        let position = self.cursor.position();
+        // No entry holds a batch's position among the records of all streams, so count them.
+        if let Some(progress) = &mut self.progress
+            && progress.next == 0
+            && self.streams.scope == ReadScope::All
+            && self.cursor.has_journal()
+        {
+            match record_count::count_by_journal(&self.cursor, ReadScope::All, position)? {
+                Some(records) => progress.next = records + 1,
+                // Reading the journal shows whether it is behind, or has been trimmed.
+                None => self.cursor.fall_back_to_journal(position),
+            }
+        }
+
+        if !self.is_at_end() && !self.streams.check_membership(&self.cursor)? {
+            self.next_check = 0;
+            return Ok(false);
+        }
+        self.next_check = position + ENTRIES_PER_CHECK;
+        if let Some(index_seek) = &self.index_seek
+            && index_seek.next_lookup >= position
+            && !self.cursor.is_in_region()
+        {
+            self.next_check = self.next_check.min(index_seek.next_lookup);
+        }
+        Ok(true)
+    }
+
+    /// Handles a fault at the entry `seq`. Returns true if the scan can continue now. `progress` is
+    /// as `examine` left it, which is past the entry's records if the entry is a batch.
+    #[cold]
+    fn recover(&mut self, fault: ReadFault, seq: u64, progress: RecordProgress) -> Result<bool> {
+        self.try_recover(fault, seq, progress).or_else(|error| {
+            self.excuse_replaced_journal(error)?;
+            self.retry_later(seq)
+        })
+    }
+
+    fn try_recover(
+        &mut self,
+        fault: ReadFault,
+        seq: u64,
+        progress: RecordProgress,
+    ) -> Result<bool> {
+        // While a pin holds, only a broken publisher overwrites. That counts as damage to one batch,
+        // and not as lag, so the reader continues.
+        let has_lagged = matches!(fault, ReadFault::Cursor(LogCursorError::Lapped))
+            && !self.cursor.has_journal()
+            && self.pin.as_ref().is_none_or(ReaderPin::has_expired);
+        self.restart_checks();
+        if has_lagged {
+            if !self.accepts_any_start() {
+                return Err(lagged(seq));
+            }
+            self.progress = None;
+            return Ok(true);
+        }
+        match fault {
+            ReadFault::Cursor(LogCursorError::Journal(error)) => {
+                if error.code() == ErrorCode::Trimmed {
+                    return self.skip_trimmed(seq, progress);
+                }
+                if self.retried_entry == seq {
+                    return Err(error);
+                }
+                // The bytes that were read ahead may be a torn tail that a restart has replaced.
+                self.retried_entry = seq;
+                self.cursor.fall_back_to_journal(seq - 1);
+                Ok(true)
+            }
+            ReadFault::Cursor(_) if self.cursor.has_journal() => {
+                self.cursor.fall_back_to_journal(seq - 1);
+                Ok(true)
+            }
+            ReadFault::Cursor(_) => {
+                let message =
+                    format!("the bytes of the batch in entry {seq} were damaged, and are gone");
+                Err(self.skip_as_corrupt(seq, progress, message))
+            }
+            ReadFault::BadPayload { batch, first } => {
+                let records = first.describe_range(batch.records());
+                let stream = self.stream_name(&batch);
+                let message = format!(
+                    "the bytes of {records} of the stream {stream:?}, in entry {seq}, were \
+                     damaged, and are gone"
+                );
+                Err(self.skip_as_corrupt(seq, progress, message))
+            }
+            ReadFault::Hole {
+                records,
+                is_before_start,
+            } => self.skip_hole(seq, progress, records, is_before_start),
+            ReadFault::StartOverwritten { first_kept } => {
+                Err(start::trimmed("record", first_kept.0).with_help(start::NO_JOURNAL_HELP))
+            }
+            ReadFault::NotKnownYet => self.retry_later(seq),
+            ReadFault::StreamLookup(error) => Err(error),
+        }
+    }
+
+    /// Returns `error`, unless it is damage that may disappear once the server has finished
+    /// replacing the journal's files. The scan cannot continue until then.
+    #[cold]
+    fn excuse_replaced_journal(&mut self, error: Error) -> Result<()> {
+        if error.code() != ErrorCode::Damaged {
+            return Err(error);
+        }
+        if !self.cursor.is_journal_being_replaced() {
+            self.cursor.require_directory()?;
+            return Err(error);
+        }
+        // An entry gets its second attempt in the new files too.
+        self.retried_entry = 0;
+        self.check_journal_timeout()
+    }
+
+    /// Notes that the next entry must come from the journal of a member that is behind. Fails once
+    /// that journal has not grown for `journal_timeout`.
+    #[cold]
+    fn check_journal_timeout(&mut self) -> Result<()> {
+        let stored = self.cursor.stored();
+        let now = self.clock.now();
+        let wait = match self.journal_wait {
+            Some(wait) if wait.stored == stored => wait,
+            _ => JournalWait { stored, since: now },
+        };
+        self.journal_wait = Some(wait);
+        if now.since(wait.since) <= self.journal_timeout {
+            return Ok(());
+        }
+        let message =
+            format!("this member's journal has not grown beyond entry {stored}, and the log has");
+        Err(Error::new(ErrorCode::NoServer, message)
+            .with_help("start the member, or read through another member"))
+    }
+
+    /// Moves back so that a later call reads the entry `seq` again. Returns false, since the scan
+    /// cannot continue now.
+    fn retry_later(&mut self, seq: u64) -> Result<bool> {
+        self.cursor.go_to(seq - 1);
+        Ok(false)
+    }
+
+    /// Moves past the entry `seq`, and returns the error that tells the program of the loss.
+    fn skip_as_corrupt(&mut self, seq: u64, progress: RecordProgress, message: String) -> Error {
+        self.progress = Some(progress);
+        self.last_delivered = self.cursor.position();
+        Error::new(ErrorCode::Corrupt, message).with_number(seq)
+    }
+
+    /// True if the reader can start again at whichever record is the oldest now. The oldest records
+    /// are the next to be removed, so a reader that asked for the first kept record accepts any
+    /// until it has been given one, unless it has lost a pin on earlier records.
+    fn accepts_any_start(&self) -> bool {
+        self.start == ReadStart::FirstKept
+            && self.last_delivered == 0
+            && !self.pin.as_ref().is_some_and(ReaderPin::has_expired)
+    }
+
+    /// Counts the scope's records up to the cursor's position. `journal_count` is the answer if the
+    /// scope has all of the journal's records. Returns `None` if the count cannot be found yet.
+    fn count_records(&mut self, journal_count: u64) -> Result<Option<RecordCount>> {
+        let Some(stream) = record_count::stream_to_count(&self.cursor, self.streams.scope)? else {
+            return Ok(Some(RecordCount::exactly(journal_count)));
+        };
+        let position = self.cursor.position();
+        record_count::count_in_stream(&self.cursor, &mut self.streams, stream, position)
+    }
+
+    /// Moves past the hole at the entry `seq`, which stands for `lost_records` in all streams. Fails
+    /// with [`ErrorCode::Corrupt`] if the reader wanted any of those records.
+    fn skip_hole(
+        &mut self,
+        seq: u64,
+        progress: RecordProgress,
+        lost_records: u64,
+        is_before_start: bool,
+    ) -> Result<bool> {
+        let journal_count = (progress.next + lost_records).saturating_sub(1);
+        let Some(count) = self.count_records(journal_count)? else {
+            return self.retry_later(seq);
+        };
+        self.streams.skip_to(self.cursor.position());
+        if is_before_start {
+            self.progress = Some(RecordProgress {
+                next: count.next_record(),
+                ..progress
+            });
+            return Ok(true);
+        }
+        let first_lost = progress.next.max(progress.first_wanted);
+        let last_lost = count.records;
+        let after_hole = RecordProgress {
+            next: last_lost + 1,
+            ..progress
+        };
+        if first_lost.max(1) > last_lost {
+            self.progress = Some(after_hole);
+            return Ok(true);
+        }
+        let message = if first_lost == 0 {
+            format!("a repair may have given up records, up to {last_lost}")
+        } else {
+            format!("a repair has given up the records {first_lost} to {last_lost}")
+        };
+        Err(self.skip_as_corrupt(seq, after_hole, message))
+    }
+
+    /// Moves to the first kept entry, after retention has removed the entry `seq`. Fails if the
+    /// reader has missed anything that it wanted.
+    fn skip_trimmed(&mut self, seq: u64, progress: RecordProgress) -> Result<bool> {
+        let first_kept = self.cursor.seek(|_| false)?;
+        let Some(removed) = self.count_records(first_kept.records)? else {
+            return self.retry_later(seq);
+        };
+        let is_before_start = match self.start {
+            ReadStart::Entry(entry) => first_kept.seq < entry.0,
+            ReadStart::Since(_) => self.time_bound.is_before(first_kept.seq, first_kept.time),
+            _ => removed.records + 1 < progress.first_wanted,
+        };
+        let has_missed_nothing =
+            removed.records < progress.first_wanted.max(progress.next) && !self.wants_events();
+        if !(self.accepts_any_start() || is_before_start || has_missed_nothing) {
+            return Err(start::trimmed("record", removed.records + 1));
+        }
+        self.progress = Some(RecordProgress {
+            next: removed.next_record(),
+            ..progress
+        });
+        self.streams.skip_to(first_kept.seq);
+        Ok(true)
+    }
+}
+
+/// The error for a reader that has been given entries after `survivor`, which the log may have lost.
+pub fn rewound(survivor: u64) -> Error {
+    let message = format!("the entries after {survivor} may not be in the log as they were read");
+    Error::new(ErrorCode::Rewound, message)
+        .with_help(
+            "those entries were lost with the region before they were durable, or the log has been \
+             repaired or replaced by a copy; read again from that entry",
+        )
+        .with_number(survivor)
+}
+
+fn lagged(seq: u64) -> Error {
+    let message = format!("entry {seq} was overwritten before it was read");
+    Error::new(ErrorCode::Lagged, message)
+        .with_help("use a reliable reader, which makes publishers wait, or turn the journal on")
+        .with_number(seq)
+}
+
+fn too_many_reliable_readers(region: &Region) -> Error {
+    let slots = region.local_reader_slots().count();
+    let owner = match region.member() {
+        Some(_) => "member",
+        None => "log",
+    };
+    let message = format!("the {owner} has {slots} reliable readers already");
+    Error::new(ErrorCode::TableFull, message)
+}

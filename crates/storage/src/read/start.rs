@@ -1,0 +1,351 @@
+//! Finds the entry at which a reader starts.
+//!
+//! With a journal, the search bisects the journal, or uses the index for one stream among several.
+//! Without a journal, the search walks backwards through the GOI.
+
+use embarcadero_protocol::wire::ReadStart;
+use embarcadero_protocol::{
+    Counter, Entry, Error, ErrorCode, ReadScope, Result, StreamId, StreamSeq,
+};
+
+use super::index_seek;
+use super::log_cursor::{LogCursor, RegionView};
+use super::record_count::{self, RecordCount};
+use super::stream_cache::StreamCache;
+use super::time_bound::TimeBound;
+use crate::journal::LogPosition;
+
+/// The most records that one pass looks through for the start of [`ReadStart::Last`].
+const MAX_WINDOW_RECORDS: u64 = 1 << 20;
+
+/// The help for a start that has been overwritten in a log without a journal.
+pub const NO_JOURNAL_HELP: &str = "with the journal off, the log keeps at most one lane's worth of \
+    its busiest publisher's records; a larger region.size or fewer region.lanes keeps more";
+
+/// How far a scan has come among the records of the reader's scope.
+#[derive(Clone, Copy, Debug)]
+pub struct RecordProgress {
+    /// The first record that the reader wants, or zero if it wants any.
+    pub first_wanted: u64,
+    /// The next record that the cursor will reach, or zero if that is unknown.
+    pub next: u64,
+}
+
+/// One search for a reader's start.
+pub struct StartSearch<'a> {
+    pub cursor: &'a mut LogCursor,
+    pub streams: &'a mut StreamCache,
+    pub start: ReadStart,
+    pub time_bound: TimeBound,
+    /// The log's last entry. A search without a journal may replace this with a later entry.
+    pub end: u64,
+    /// True if the reader wants events, which may lie before the batch of its first record.
+    pub wants_events: bool,
+}
+
+impl StartSearch<'_> {
+    /// Moves the cursor to the start, or shortly before it. Returns `None` if the start cannot be
+    /// found yet.
+    pub fn run(&mut self) -> Result<Option<RecordProgress>> {
+        if !self.cursor.has_journal() {
+            return self.search_region();
+        }
+        match record_count::stream_to_count(self.cursor, self.streams.scope)? {
+            Some(stream) => self.search_index(stream),
+            None => self.bisect_journal(),
+        }
+    }
+
+    /// Finds the start in a scope that has all of the journal's records.
+    fn bisect_journal(&mut self) -> Result<Option<RecordProgress>> {
+        let first_wanted = match self.start {
+            ReadStart::Record(record) => record.0,
+            ReadStart::Last(count) => match self.first_of_last(count)? {
+                Some(record) => record,
+                None => return Ok(None),
+            },
+            _ => 0,
+        };
+        let found = self.cursor.seek(|position| {
+            is_before(self.start, self.time_bound, position)
+                || position.records + u64::from(self.wants_events) < first_wanted
+        })?;
+        self.require_kept(first_wanted, &found, RecordCount::exactly(found.records))
+            .map(Some)
+    }
+
+    /// Returns the position of the first of the last `count` records that the actor may read, or
+    /// `None` if that cannot be told yet.
+    ///
+    /// Entries can only be read forwards, so the search reads ever longer windows of the log, from
+    /// the end backwards.
+    fn first_of_last(&mut self, count: u64) -> Result<Option<u64>> {
+        let scope = self.streams.scope;
+        let Some(records) = record_count::count_by_journal(self.cursor, scope, self.end)? else {
+            return Ok(None);
+        };
+        if count == 0 || count >= records || !self.cursor.journal()?.manifest.has_streams {
+            return Ok(Some(records.saturating_sub(count) + 1));
+        }
+        let mut cursor = self.cursor.fork();
+        let mut window_end = LogPosition {
+            seq: self.end,
+            records,
+            ..LogPosition::default()
+        };
+        let mut window_len = count.min(MAX_WINDOW_RECORDS);
+        let mut missing = count;
+        loop {
+            let window_start =
+                cursor.seek(|position| position.records + window_len <= window_end.records)?;
+            if window_start.records >= window_end.records {
+                // The journal has kept nothing before the previous window.
+                return Ok(Some(window_start.records + 1));
+            }
+            let mut readable = Vec::new();
+            let mut next = window_start.records + 1;
+            while cursor.position() < window_end.seq {
+                let (len, is_readable) = match cursor.advance_with_fallback()? {
+                    Some(Entry::Committed { batch, .. }) => {
+                        match self.streams.may_read(batch.stream(), &cursor)? {
+                            Some(is_readable) => (batch.records().into(), is_readable),
+                            None => return Ok(None),
+                        }
+                    }
+                    Some(Entry::Hole { records, .. }) => (records, true),
+                    Some(_) => continue,
+                    None => return Ok(None),
+                };
+                if is_readable {
+                    readable.push(next..next + len);
+                }
+                next += len;
+            }
+            for positions in readable.into_iter().rev() {
+                let len = positions.end - positions.start;
+                if len >= missing {
+                    return Ok(Some(positions.end - missing));
+                }
+                missing -= len;
+            }
+            window_end = window_start;
+            window_len = (2 * window_len).min(MAX_WINDOW_RECORDS);
+        }
+    }
+
+    /// Finds the start in one stream of a journal that has several.
+    fn search_index(&mut self, stream: StreamId) -> Result<Option<RecordProgress>> {
+        let first_wanted = match self.start {
+            ReadStart::Record(record) => record.0,
+            ReadStart::Last(count) => match self.count_in_stream(stream, self.end)? {
+                Some(total) => total.records.saturating_sub(count) + 1,
+                None => return Ok(None),
+            },
+            _ => 0,
+        };
+        let found = match self.start {
+            ReadStart::Entry(_) | ReadStart::Since(_) => self
+                .cursor
+                .seek(|position| is_before(self.start, self.time_bound, position))?,
+            _ => {
+                let journal = self.cursor.journal()?;
+                journal.start_of(journal.manifest.first_segment)?
+            }
+        };
+
+        // The index, or else the stream's creation, may give a later entry with a known count.
+        let row = if first_wanted > 1 {
+            index_seek::last_row_before(self.cursor, stream, StreamSeq(first_wanted))
+        } else {
+            None
+        };
+        let (known_entry, records_before) = match row {
+            Some(row) => (row.entry, row.last_record.0),
+            None => (self.streams.created(stream), 0),
+        };
+        let would_skip_events = self.wants_events && matches!(self.start, ReadStart::Entry(_));
+        if known_entry >= found.seq && !would_skip_events {
+            self.cursor.go_to(known_entry);
+            return Ok(Some(RecordProgress {
+                first_wanted,
+                next: records_before + 1,
+            }));
+        }
+
+        self.cursor.go_to(found.seq);
+        let Some(count) = self.count_in_stream(stream, found.seq)? else {
+            return Ok(None);
+        };
+        self.require_kept(first_wanted, &found, count).map(Some)
+    }
+
+    fn count_in_stream(&mut self, stream: StreamId, through: u64) -> Result<Option<RecordCount>> {
+        record_count::count_in_stream(self.cursor, self.streams, stream, through)
+    }
+
+    /// Returns the progress at `found`, which has `count` records before it. Fails if retention has
+    /// removed the start.
+    fn require_kept(
+        &self,
+        first_wanted: u64,
+        found: &LogPosition,
+        count: RecordCount,
+    ) -> Result<RecordProgress> {
+        let is_past_start = !is_before(self.start, self.time_bound, found);
+        match self.start {
+            ReadStart::Record(_) if count.next_record() > first_wanted => {
+                Err(trimmed("record", count.next_record()))
+            }
+            ReadStart::Entry(_) if is_past_start => Err(trimmed("entry", found.seq + 1)),
+            ReadStart::Since(_) if is_past_start && found.seq > 0 && count.records > 0 => {
+                Err(trimmed("record", count.records + 1))
+            }
+            _ => Ok(RecordProgress {
+                first_wanted,
+                next: count.next_record(),
+            }),
+        }
+    }
+
+    /// Finds the start in a log without a journal.
+    fn search_region(&mut self) -> Result<Option<RecordProgress>> {
+        let region = self.cursor.region().expect(NEEDS_REGION);
+        let has_streams = region.slot.total_counters()[Counter::Streams] > 0;
+        let scope = self.streams.scope;
+        let mut next_record = None;
+        // While the default stream has every record, its batches give the count. Otherwise the
+        // server must say how many records the scope has.
+        if has_streams || scope == ReadScope::All {
+            let stream = match scope {
+                ReadScope::Stream(stream) => stream,
+                ReadScope::All => StreamId::DEFAULT,
+            };
+            match self.streams.query(self.cursor, stream, 1, |_| true) {
+                Ok(Some(listing)) => {
+                    let records = match scope {
+                        ReadScope::Stream(_) => listing.streams[0].last_seq.0,
+                        ReadScope::All => listing.records,
+                    };
+                    self.end = listing.as_of.0;
+                    next_record = Some(records + 1);
+                }
+                Ok(None) => return Ok(None),
+                Err(error) if !has_streams && error.code() == ErrorCode::NoServer => {}
+                Err(error) => return Err(error),
+            }
+        }
+        self.walk_goi_backwards(next_record)
+    }
+
+    /// Walks from `end` back to the start. `next_record` is the record after `end`, if known.
+    ///
+    /// Lanes wrap at their own pace, so an entry's payload may outlive that of a newer entry. The
+    /// *kept* part of the log begins after the last batch whose payload is gone, so that it has no
+    /// holes.
+    fn walk_goi_backwards(
+        &mut self,
+        mut next_record: Option<u64>,
+    ) -> Result<Option<RecordProgress>> {
+        let RegionView { slot, lanes } = self.cursor.region().expect(NEEDS_REGION);
+        let goi = slot.goi();
+        let scope = self.streams.scope;
+        let mut progress = RecordProgress {
+            first_wanted: match self.start {
+                ReadStart::Record(record) => record.0,
+                _ => 0,
+            },
+            next: next_record.unwrap_or(0),
+        };
+        // For `ReadStart::Last`, the number of records that have yet to be passed.
+        let mut missing = match self.start {
+            ReadStart::Last(count) => count,
+            _ => 0,
+        };
+        let mut position = self.end;
+        let has_reached_start = loop {
+            let is_at_start = match self.start {
+                ReadStart::Record(record) => next_record.is_some_and(|next| next <= record.0),
+                ReadStart::Entry(entry) => position < entry.0,
+                ReadStart::Last(_) => missing == 0,
+                ReadStart::FirstKept | ReadStart::Since(_) => false,
+            };
+            if is_at_start || position == 0 {
+                break true;
+            }
+            let mut words = [[0; 8]];
+            if goi.copy(position - 1, &mut words).is_err() {
+                break false;
+            }
+            let Some((entry, time)) = Entry::decode(words[0]) else {
+                break false;
+            };
+            if self.time_bound.is_before(position, time) {
+                break true;
+            }
+            if let Entry::Committed { batch, first } = entry
+                && batch.records() > 0
+                && scope.includes(batch.stream())
+            {
+                let records = u64::from(batch.records());
+                let first = next_record.map_or(first.0, |next| next - records);
+                if !lanes[batch.source().lane.index()].is_retained(batch.payload().offset) {
+                    next_record = Some(first + records);
+                    break false;
+                }
+                next_record = Some(first);
+                progress.next = first;
+                if let ReadStart::Last(_) = self.start {
+                    // A reader of one stream is told later if its actor is not a member.
+                    let may_read = match scope {
+                        ReadScope::All => self.streams.may_read(batch.stream(), self.cursor)?,
+                        ReadScope::Stream(_) => Some(true),
+                    };
+                    match may_read {
+                        Some(true) => {
+                            progress.first_wanted = first + records.saturating_sub(missing);
+                            missing = missing.saturating_sub(records);
+                        }
+                        Some(false) => {}
+                        None => return Ok(None),
+                    }
+                }
+            }
+            position -= 1;
+        };
+
+        if !has_reached_start {
+            let error = match (self.start, next_record) {
+                (ReadStart::Record(record), Some(next)) if record.0 < next => {
+                    Some(trimmed("record", next))
+                }
+                (ReadStart::Entry(_), _) => Some(trimmed("entry", position + 1)),
+                (ReadStart::Since(_), Some(next)) if next > 1 => Some(trimmed("record", next)),
+                _ => None,
+            };
+            if let Some(error) = error {
+                return Err(error.with_help(NO_JOURNAL_HELP));
+            }
+        }
+        self.cursor.go_to(position);
+        Ok(Some(progress))
+    }
+}
+
+const NEEDS_REGION: &str = "a log without a journal has a region";
+
+/// True if `position` is before a start by entry or by time.
+fn is_before(start: ReadStart, time_bound: TimeBound, position: &LogPosition) -> bool {
+    match start {
+        ReadStart::Entry(entry) => position.seq < entry.0,
+        ReadStart::Since(_) => time_bound.is_before(position.seq, position.time),
+        ReadStart::FirstKept | ReadStart::Record(_) | ReadStart::Last(_) => false,
+    }
+}
+
+/// The error for a start that is no longer kept. `unit` is "record" or "entry".
+pub fn trimmed(unit: &str, first_kept: u64) -> Error {
+    let message = format!("the first {unit} that is still kept is {first_kept}");
+    Error::new(ErrorCode::Trimmed, message)
+        .with_help("retention has removed the older ones")
+        .with_number(first_kept)
+}
