@@ -45,16 +45,16 @@ impl IdleStrategy {
     /// `None` if the doorbell rings and `poll` still finds nothing.
     pub fn wait<T>(
         &mut self,
-        bell: &Doorbell,
+        doorbell: &Doorbell,
         timeout: Duration,
-        mut look: impl FnMut() -> Option<T>,
+        mut poll: impl FnMut() -> Option<T>,
     ) -> Option<T> {
-        let awake = if self.parks_at_once {
+        let found = if self.parks_at_once {
             None
         } else {
-            self.spin_and_yield(timeout, &mut look)
+            self.spin_and_yield(timeout, &mut poll)
         };
-        let found = awake.or_else(|| self.park(bell, timeout, &mut look));
+        let found = found.or_else(|| self.park(doorbell, timeout, &mut poll));
         self.parks_at_once = found.is_none() && !self.spin_only;
         found
     }
@@ -62,22 +62,22 @@ impl IdleStrategy {
     fn spin_and_yield<T>(
         &self,
         timeout: Duration,
-        look: &mut impl FnMut() -> Option<T>,
+        poll: &mut impl FnMut() -> Option<T>,
     ) -> Option<T> {
         let limit = if self.spin_only {
             timeout
         } else {
             timeout.min(PARK_AFTER)
         };
-        let mut since = None;
+        let mut started = None;
         loop {
             for _ in 0..self.spins {
-                if let Some(found) = look() {
+                if let Some(found) = poll() {
                     return Some(found);
                 }
                 hint::spin_loop();
             }
-            if since.get_or_insert_with(Instant::now).elapsed() >= limit {
+            if started.get_or_insert_with(Instant::now).elapsed() >= limit {
                 return None;
             }
             if !self.spin_only {
@@ -88,17 +88,17 @@ impl IdleStrategy {
 
     fn park<T>(
         &self,
-        bell: &Doorbell,
+        doorbell: &Doorbell,
         timeout: Duration,
-        look: &mut impl FnMut() -> Option<T>,
+        poll: &mut impl FnMut() -> Option<T>,
     ) -> Option<T> {
         if self.spin_only {
             return None;
         }
-        let alarm = bell.arm();
-        look().or_else(|| {
-            alarm.wait(timeout);
-            look()
+        let armed = doorbell.arm();
+        poll().or_else(|| {
+            armed.wait(timeout);
+            poll()
         })
     }
 }

@@ -1,5 +1,6 @@
-//! Sockets through io_uring: standing polls say which have news, and many reads or writes that do not
-//! wait go in one system call. The kernel holds no buffer between calls, so an idle socket costs none.
+//! Socket I/O through io_uring. Multishot polls report readiness, and many non-blocking reads or
+//! writes go in one system call. The kernel holds no buffer between calls, so an idle socket costs
+//! no memory.
 
 use std::collections::HashMap;
 use std::io;
@@ -11,23 +12,26 @@ use io_uring::types::{Fd, SubmitArgs};
 use io_uring::{IoUring, cqueue, opcode, squeue};
 use nix::libc::{MSG_DONTWAIT, MSG_NOSIGNAL, POLLERR, POLLIN, POLLOUT, POLLRDHUP};
 
-/// The user data of a transfer is this and its index. That of a poll is its token.
+/// A transfer's user data is this value plus its index. A poll's user data is its token.
 const TRANSFER: u64 = 1 << 62;
+/// The user data of a poll's cancellation.
 const UNWATCH: u64 = 1 << 63;
 
 const NOT_FORKED: &str = "a forked child does not have the ring's thread";
 
+/// One non-blocking read or write of a socket.
 pub enum SocketTransfer<'a> {
     Receive(BorrowedFd<'a>, &'a mut [u8]),
     Send(BorrowedFd<'a>, &'a [u8]),
 }
 
-/// It can be used only on the thread that has made it.
+/// An io_uring for sockets. Only the thread that has created the ring can use it.
 pub struct SocketRing {
-    /// A ring's polls keep their sockets open for as long as any process has its descriptor or its mappings.
+    /// A forked child must not keep the ring, because the polls keep their sockets open for as long
+    /// as any process has the ring's descriptor or mappings.
     ring: CloseOnFork<IoUring>,
     watched: HashMap<u64, RawFd>,
-    /// Tokens and their events.
+    /// Tokens with the `poll(2)` events that have been reported for them.
     events: Vec<(u64, i16)>,
     /// Tokens whose polls the kernel has ended, as it does when its queue overflows.
     ended_polls: Vec<u64>,
@@ -35,7 +39,7 @@ pub struct SocketRing {
 }
 
 impl SocketRing {
-    /// One with room for this many transfers at once. It needs Linux 6.1.
+    /// Creates a ring with room for this many transfers at once. This needs Linux 6.1.
     pub fn new(transfers: usize) -> io::Result<Self> {
         let mut builder = IoUring::builder();
         builder
@@ -46,24 +50,24 @@ impl SocketRing {
             .setup_submit_all()
             .setup_cqsize(4096);
         let ring = CloseOnFork::open(|| builder.build(2 * transfers as u32))?;
-        // A filter may allow a ring to be made and not to be entered.
+        // A seccomp filter may allow creating a ring and still forbid entering it.
         ring.get()?.submit()?;
-        let (watched, news, lapsed, results) = Default::default();
         Ok(Self {
             ring,
-            watched,
-            events: news,
-            ended_polls: lapsed,
-            results,
+            watched: HashMap::new(),
+            events: Vec::new(),
+            ended_polls: Vec::new(),
+            results: Vec::new(),
         })
     }
 
-    /// The descriptor must stay open until it is unwatched, or until just before.
+    /// Reports the readiness of `descriptor` under `token`. Once the descriptor is closed,
+    /// [`unwatch`](Self::unwatch) must be the next call on the ring.
     pub fn watch(&mut self, descriptor: BorrowedFd, token: u64) {
         assert!(token < TRANSFER);
         self.watched.insert(token, descriptor.as_raw_fd());
         self.arm(token);
-        // Now, while the number is sure to mean this descriptor.
+        // Submit now, before the descriptor's number can be closed and reused.
         self.enter(0, None);
     }
 
@@ -76,26 +80,27 @@ impl SocketRing {
         }
     }
 
-    /// A poll keeps its socket open, so this must follow each close.
+    /// Cancels a token's poll. A poll keeps its socket open, so this call must follow each close.
     pub fn unwatch(&mut self, token: u64) {
         self.watched.remove(&token);
-        // SAFETY: nor does its removal.
+        // SAFETY: a cancellation refers to no memory.
         unsafe { self.push(&opcode::AsyncCancel::new(token).build().user_data(UNWATCH)) };
     }
 
-    /// Makes the transfers that there are, and returns each one's index and result.
+    /// Performs each transfer that is `Some`, and returns its index in `transfers` with its result.
     pub fn transfer<'a>(
         &mut self,
         transfers: impl Iterator<Item = Option<SocketTransfer<'a>>>,
     ) -> Vec<(usize, io::Result<usize>)> {
-        // First, so that nothing can unwind between a submission and its completion.
+        // Run the iterator first, so that no panic can unwind between a submission and its
+        // completion.
         let transfers: Vec<_> = transfers
             .zip(TRANSFER..)
-            .filter_map(|(it, index)| Some((it?, index)))
+            .filter_map(|(transfer, user_data)| Some((transfer?, user_data)))
             .collect();
         let count = transfers.len();
         let len = |bytes: &[u8]| bytes.len().min(1 << 30) as u32;
-        for (transfer, index) in transfers {
+        for (transfer, user_data) in transfers {
             let operation = match transfer {
                 SocketTransfer::Receive(socket, room) => {
                     opcode::Recv::new(Fd(socket.as_raw_fd()), room.as_mut_ptr(), len(room))
@@ -110,7 +115,7 @@ impl SocketRing {
             };
             // SAFETY: the socket and the bytes are borrowed for longer than this call, which does not
             // return before every transfer has completed.
-            unsafe { self.push(&operation.user_data(index)) };
+            unsafe { self.push(&operation.user_data(user_data)) };
         }
         while self.results.len() < count {
             self.enter(1, None);
@@ -118,18 +123,19 @@ impl SocketRing {
         std::mem::take(&mut self.results)
     }
 
-    /// The tokens that have news, or get some within the timeout, with their events.
+    /// Waits up to `timeout` for readiness, and returns each ready token with its `poll(2)` events.
     pub fn wait(&mut self, timeout: Duration) -> impl Iterator<Item = (u64, i16)> {
-        let has_lapsed = !self.ended_polls.is_empty();
+        let has_ended_polls = !self.ended_polls.is_empty();
         for token in std::mem::take(&mut self.ended_polls).into_iter() {
             self.arm(token);
         }
         let queue = self.ring.get_mut().expect(NOT_FORKED).submission();
-        let has_work = has_lapsed || !queue.is_empty() || queue.taskrun() || queue.cq_overflow();
+        let has_work =
+            has_ended_polls || !queue.is_empty() || queue.taskrun() || queue.cq_overflow();
         drop(queue);
         match self.events.is_empty() && !timeout.is_zero() {
             true => self.enter(1, Some(timeout)),
-            // So a thread that spins makes no system call.
+            // With nothing to submit or reap, a spinning thread makes no system call.
             false if has_work => self.enter(0, None),
             false => {}
         }
@@ -137,9 +143,9 @@ impl SocketRing {
     }
 
     /// # Safety
-    /// Whatever the operation refers to stays valid until it has completed.
+    /// The memory to which `operation` refers must stay valid until the operation has completed.
     unsafe fn push(&mut self, operation: &squeue::Entry) {
-        // SAFETY: the caller has promised that.
+        // SAFETY: the caller keeps the operation's memory valid until its completion.
         while unsafe {
             self.ring
                 .get_mut()
@@ -153,13 +159,20 @@ impl SocketRing {
         }
     }
 
-    /// Submits, waits for some completions, and sorts out those that have come.
-    fn enter(&mut self, wanted: usize, timeout: Option<Duration>) {
+    /// Submits the queued operations, waits for `min_completions`, and files each completion under
+    /// `results`, `events` or `ended_polls`.
+    fn enter(&mut self, min_completions: usize, timeout: Option<Duration>) {
         let timeout = timeout.map(Into::into);
-        let arguments = timeout.iter().fold(SubmitArgs::new(), SubmitArgs::timespec);
+        let arguments = match &timeout {
+            Some(timeout) => SubmitArgs::new().timespec(timeout),
+            None => SubmitArgs::new(),
+        };
         let ring = self.ring.get_mut().expect(NOT_FORKED);
-        // A timeout, a signal or a full queue of completions all mean: take what there is, and come again.
-        let _ = ring.submitter().submit_with_args(wanted, &arguments);
+        // After a timeout, a signal or a full completion queue, take the completions that there
+        // are. The caller enters again if it needs more.
+        let _ = ring
+            .submitter()
+            .submit_with_args(min_completions, &arguments);
         for completion in ring.completion() {
             let token = completion.user_data();
             let result = completion.result();

@@ -1,4 +1,4 @@
-//! Some writes with an fdatasync linked to them, through io_uring.
+//! Submits a few file writes and a linked fdatasync through io_uring, in one system call.
 
 use std::fs::File;
 use std::io;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use io_uring::{IoUring, opcode, squeue, types};
 use nix::libc::ECANCELED;
 
-/// The user data of the sync. A write's is its length.
+/// The sync's user data. A write's user data is its length.
 const SYNC: u64 = u64::MAX;
 
 /// A file, an offset in it, and the bytes that go there.
@@ -16,18 +16,19 @@ pub type FileWrite<'a> = (&'a File, u64, &'a [u8]);
 
 /// How the writes ended.
 pub enum WriteCompletion {
-    /// All was written, and this is what the sync said.
+    /// Every byte was written. This is the sync's result.
     Synced(io::Result<()>),
     /// A write failed or was short, or the sync never ran.
     Unfinished,
 }
 
-/// One job at a time. `T` owns its files and its bytes, and is kept until the kernel is done.
+/// An io_uring that runs one group of writes and its sync at a time. `T` owns the group's files and
+/// bytes, and the ring keeps it until the kernel is done with them.
 pub struct WriteSyncRing<T> {
     ring: IoUring,
     /// Boxed, so that the bytes stay where they are even if they lie in `T` itself.
     owner: Option<Box<T>>,
-    /// The operations that have been submitted for it.
+    /// How many operations have been submitted for `owner`.
     operations: usize,
 }
 
@@ -35,9 +36,9 @@ impl<T> WriteSyncRing<T> {
     pub fn new() -> io::Result<Self> {
         let ring = IoUring::new(4)?;
         if !ring.params().is_feature_ext_arg() {
-            return Err(io::Error::other("it needs Linux 5.11"));
+            return Err(io::Error::other("the kernel is older than Linux 5.11"));
         }
-        // A filter may allow a ring to be made and not to be entered.
+        // A seccomp filter may allow creating a ring and still forbid entering it.
         ring.submit()?;
         Ok(Self {
             ring,
@@ -46,30 +47,31 @@ impl<T> WriteSyncRing<T> {
         })
     }
 
-    /// Begins the writes that `what` finds, which go to one inode, one after the other. Gives the owner
-    /// back if it finds none.
+    /// Submits the writes that `writes_of` finds in `owner`, in order, and then a sync. The writes
+    /// must all go to one inode. Gives `owner` back if `writes_of` returns `None`.
     ///
     /// # Panics
-    /// When the last job has not been reaped.
+    /// If the previous group has not been reaped.
     pub fn submit(
         &mut self,
         owner: T,
-        what: fn(&T) -> Option<[FileWrite<'_>; 3]>,
+        writes_of: fn(&T) -> Option<[FileWrite<'_>; 3]>,
     ) -> Result<(), T> {
         assert!(self.owner.is_none());
-        let Some(writes) = what(self.owner.insert(Box::new(owner))) else {
+        let Some(writes) = writes_of(self.owner.insert(Box::new(owner))) else {
             return Err(*self.owner.take().expect("it has just been put there"));
         };
         let mut queue = self.ring.submission();
-        let mut push = |operation: squeue::Entry, result: u64| {
-            let link = if result == SYNC {
+        let mut push = |operation: squeue::Entry, user_data: u64| {
+            let link = if user_data == SYNC {
                 squeue::Flags::empty()
             } else {
                 squeue::Flags::IO_LINK
             };
             // SAFETY: the files and the bytes are borrowed from `self.owner`, which is not touched,
             // moved or dropped until every operation has completed.
-            unsafe { queue.push(&operation.flags(link).user_data(result)) }.expect("there is room");
+            unsafe { queue.push(&operation.flags(link).user_data(user_data)) }
+                .expect("there is room");
         };
         let fd = |file: &File| types::Fd(file.as_raw_fd());
         for (file, offset, bytes) in writes.into_iter().filter(|write| !write.2.is_empty()) {
@@ -89,7 +91,8 @@ impl<T> WriteSyncRing<T> {
         Ok(())
     }
 
-    /// The owner, if every operation is over, or is within `wait`.
+    /// Waits up to `wait` for the group's operations. Once all have ended, returns their owner and
+    /// their outcome.
     pub fn reap(&mut self, wait: Duration) -> Option<(T, WriteCompletion)> {
         self.owner.as_ref()?;
         if self.ring.completion().len() < self.operations && !wait.is_zero() {
@@ -101,7 +104,10 @@ impl<T> WriteSyncRing<T> {
                 .submitter()
                 .submit_with_args(self.operations, &arguments);
         }
-        let completions = Some(self.ring.completion()).filter(|it| it.len() == self.operations)?;
+        let completions = self.ring.completion();
+        if completions.len() != self.operations {
+            return None;
+        }
         let mut is_whole = true;
         let mut errno = 0;
         for completion in completions {
@@ -120,7 +126,7 @@ impl<T> WriteSyncRing<T> {
 }
 
 impl<T> Drop for WriteSyncRing<T> {
-    /// The kernel may still be reading the bytes.
+    /// Waits for the operations, since the kernel may still be reading the owner's bytes.
     fn drop(&mut self) {
         while self.owner.is_some() {
             self.reap(Duration::from_secs(1));

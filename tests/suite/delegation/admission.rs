@@ -50,7 +50,10 @@ fn members_talk_through_tls_and_only_with_their_own_tokens() {
     }
     open(b()).unwrap().submit("1").unwrap();
     for (builder, why) in [
-        (b().tls(&cert, &key, &cert), "it needs a token"),
+        (
+            b().tls(&cert, &key, &cert),
+            "the called member needs a token",
+        ),
         (
             b().tls(&cert, &key, &other).token(&of_b),
             "not signed by any",
@@ -81,9 +84,9 @@ fn member_with_other_terms_is_refused_and_says_so() {
     b.submit("1").unwrap();
     await_trouble(
         &b,
-        "the member \"a\": it has another log, stream, list of names, range",
+        "the member \"a\": the two members differ in their log, stream, list of names, range",
     );
-    await_trouble(&a, "has told a caller: it has another log");
+    await_trouble(&a, "has told a caller: the two members differ in their log");
     await_trouble(&b, "the coordinator \"b\" waits for \"a\"");
 }
 

@@ -99,7 +99,7 @@ fn reliable_reader_loses_its_hold_when_its_host_vanishes(backend: &str) {
     wait_until("the broker says why", || {
         cluster.brokers[0]
             .stderr()
-            .contains("its host has acknowledged nothing")
+            .contains("the client's host has acknowledged nothing")
     });
 }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 use embarcadero_client::Log;
 use embarcadero_client::remote::parse_secret;
 use embarcadero_io::net::tls::{TlsAcceptor, TlsConnector};
-use embarcadero_io::net::{self, HostPort, MissingProtection, TcpNetwork};
+use embarcadero_io::net::{HostPort, Listener, MissingProtection, TcpNetwork};
 use embarcadero_protocol::admin::check_name;
 use embarcadero_protocol::{
     Error, ErrorCode, MonotonicTime, Result, StoredToken, StreamSeq, TokenProof,
@@ -300,14 +300,14 @@ impl<S: State> MemberBuilder<S> {
             description: "TLS and a token",
             help,
         });
-        let listeners = net::listen(&own, exposure)?;
+        let listener = Listener::bind(&own, exposure, tls)?;
         let credentials = GroupCredentials {
             group_digest: group,
             names,
             own_index: me,
             token: token.map(Into::into),
         };
-        PeerMesh::new(credentials, &network, (listeners, tls), &self.log)
+        PeerMesh::new(credentials, &network, listener, &self.log)
     }
 }
 

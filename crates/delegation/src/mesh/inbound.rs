@@ -1,203 +1,145 @@
-//! The connections through which a member is spoken to, and who is let in.
+//! The connections on which a member receives messages, and the listener's side of their handshake.
 
-use std::net::{TcpListener, TcpStream};
-use std::sync::Arc;
+use std::io;
 
-use embarcadero_io::net::tls::TlsAcceptor;
-use embarcadero_io::net::{self, AcceptedSocket, FramedSocket, Readiness};
-use embarcadero_protocol::wire::{
-    self, DelegationFrame, FrameDecodeError, TrailingBytes, WireFrame,
+use embarcadero_io::net::{
+    FramedSocket, IncomingConnection, Listener, Readiness, WaitHandle, handshake,
 };
+use embarcadero_protocol::wire::{self, DelegationFrame, TrailingBytes, WireFrame};
 use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result, crc32c};
-use embarcadero_shm::fork::CloseOnFork;
 
 use super::token_proof::{
     AuthenticatedPeer, HandshakeRole, KeyExchange, ProofExchange, TokenProofVerifier,
     unauthenticated,
 };
-use super::{
-    GroupCredentials, HANDSHAKE_TIMEOUT, MAX_FRAME_BYTES, MAX_MEMBERS, MeshWaker, VERSION,
-};
+use super::{GroupCredentials, HANDSHAKE_TIMEOUT, MAX_FRAME_BYTES, MAX_MEMBERS, VERSION};
 use crate::machine::GroupMessage;
 
-/// The most connections that have yet to be let in. A new one displaces the oldest.
-const MAX_STRANGERS: usize = 128;
-/// What is read at once, unless a frame lacks more.
-const CHUNK: usize = 64 << 10;
+/// The most connections that have not finished their handshake. A new one displaces the oldest.
+const MAX_HANDSHAKES: usize = 128;
+/// The bytes that one read asks for, unless the next frame needs more.
+const READ_BYTES: usize = 64 << 10;
 
-/// How far a caller has got. The number is the index of the member that it says it is.
+/// How far the listener's side of a handshake has got. `member` is the index of the member that the
+/// dialer claims to be.
 enum InboundHandshakeStage {
     AwaitingHello,
-    AwaitingProof(usize, ProofExchange),
-    /// The log is checking the caller's proof. This member's own is sent only if that succeeds.
+    AwaitingProof {
+        member: usize,
+        exchange: ProofExchange,
+    },
+    /// The log is checking the dialer's proof. `own_proof` is sent only if that check succeeds.
     Checking {
         member: usize,
-        session: AuthenticatedPeer,
+        peer: AuthenticatedPeer,
         own_proof: Vec<u8>,
     },
-    /// It has a session if the members have tokens.
-    Open(usize, Option<AuthenticatedPeer>),
+    Open {
+        member: usize,
+        /// `None` if the members have no tokens.
+        peer: Option<AuthenticatedPeer>,
+    },
 }
 
+/// A connection that a peer has dialled in order to send messages to this member.
 struct InboundConnection {
-    channel: FramedSocket,
+    socket: FramedSocket,
     stage: InboundHandshakeStage,
-    since: MonotonicTime,
-}
-
-pub struct InboundConnections {
-    listeners: Vec<CloseOnFork<TcpListener>>,
-    tls: Option<TlsAcceptor>,
-    alarm: Arc<MeshWaker>,
-    credentials: GroupCredentials,
-    /// Oldest first.
-    connections: Vec<InboundConnection>,
-    /// The last that it has given a caller, for a while.
-    pub refusal: Option<(MonotonicTime, Error)>,
-}
-
-/// Checks a caller's first frame. Returns the member that it says it is, and its public key.
-fn check_hello<'a>(
-    credentials: &GroupCredentials,
-    frame: Result<DelegationFrame<'a>, FrameDecodeError>,
-) -> Result<(usize, &'a [u8])> {
-    let GroupCredentials {
-        names,
-        own_index: me,
-        ..
-    } = credentials;
-    let Ok(DelegationFrame::Hello {
-        magic: wire::MAGIC,
-        version,
-        group,
-        from,
-        to,
-        key,
-    }) = frame
-    else {
-        return Err(Error::invalid(
-            "this is a member of a delegation group, and no broker",
-        ));
-    };
-    if version < VERSION || to != names[*me] {
-        return Err(Error::invalid(format!(
-            "this is {:?}, of version {VERSION}",
-            names[*me]
-        )));
-    }
-    let member = names.iter().position(|name| name == from);
-    let member = member
-        .filter(|it| it != me && group == credentials.group_digest)
-        .ok_or_else(|| {
-            Error::invalid(
-                "it has another log, stream, list of names, range, endorsements or dead_after",
-            )
-            .with_help("give all members the same")
-        })?;
-    if credentials.token.is_some() == key.is_empty() {
-        let why = if key.is_empty() {
-            "it needs a token"
-        } else {
-            "it has no token"
-        };
-        return Err(unauthenticated(why).with_help("give a token to every member, or to none"));
-    }
-    Ok((member, key))
-}
-
-/// Takes the next frame of a handshake, if all of it has come.
-fn take_control_frame(channel: &mut FramedSocket) -> Result<Option<Vec<u8>>> {
-    loop {
-        if channel
-            .peek_frame()
-            .is_some_and(|(len, _)| len > wire::MAX_CONTROL_FRAME)
-        {
-            return Err(Error::invalid("it does not speak TLS, or this is no hello"));
-        }
-        if channel.missing_bytes() == Some(0) {
-            let frame = channel.take_frame();
-            return Ok(Some(channel.frame_bytes(frame).to_vec()));
-        }
-        if !channel.receive(wire::MAX_CONTROL_FRAME) {
-            return Ok(None);
-        }
-    }
+    accepted_at: MonotonicTime,
 }
 
 impl InboundConnection {
+    fn new(
+        incoming: IncomingConnection<'_>,
+        wait_handle: &WaitHandle,
+        now: MonotonicTime,
+    ) -> io::Result<Self> {
+        wait_handle.watch(incoming.tcp_stream()?)?;
+        Ok(Self {
+            socket: FramedSocket::new(incoming.establish()?),
+            stage: InboundHandshakeStage::AwaitingHello,
+            accepted_at: now,
+        })
+    }
+
+    /// The peer's index, once the handshake has finished.
     fn member(&self) -> Option<usize> {
-        if let InboundHandshakeStage::Open(member, _) = self.stage {
-            Some(member)
-        } else {
-            None
+        match self.stage {
+            InboundHandshakeStage::Open { member, .. } => Some(member),
+            _ => None,
         }
     }
 
     /// Takes the handshake as far as it can go now. After an error the connection must be dropped.
-    fn admit(
+    fn advance_handshake(
         &mut self,
         credentials: &GroupCredentials,
         verifier: &TokenProofVerifier,
         now: MonotonicTime,
     ) -> Result<()> {
-        let channel = &mut self.channel;
-        let mut stage = std::mem::replace(&mut self.stage, InboundHandshakeStage::AwaitingHello);
+        use InboundHandshakeStage::{AwaitingHello, AwaitingProof, Checking, Open};
+
+        let socket = &mut self.socket;
+        let mut stage = std::mem::replace(&mut self.stage, AwaitingHello);
         self.stage = loop {
             stage = match stage {
-                InboundHandshakeStage::AwaitingHello => {
-                    let Some(frame) = take_control_frame(channel)? else {
+                AwaitingHello => {
+                    let Some(frame) = receive_handshake_frame(socket)? else {
                         break stage;
                     };
-                    let (member, key) = check_hello(credentials, DelegationFrame::decode(&frame))?;
+                    let (member, peer_key) = check_hello(credentials, &frame)?;
                     if credentials.token.is_none() {
-                        channel.send(DelegationFrame::Welcome {});
-                        break InboundHandshakeStage::Open(member, None);
+                        socket.send(DelegationFrame::Welcome {});
+                        break Open { member, peer: None };
                     }
-                    let exchange = KeyExchange::new()?;
-                    let own_key = exchange.public_key.clone();
-                    let handshake =
-                        exchange.finish(credentials, HandshakeRole::Listener, member, key)?;
-                    channel.send(DelegationFrame::Challenge { key: &own_key });
-                    InboundHandshakeStage::AwaitingProof(member, handshake)
+                    let keys = KeyExchange::new()?;
+                    let own_key = keys.public_key.clone();
+                    let exchange =
+                        keys.finish(credentials, HandshakeRole::Listener, member, peer_key)?;
+                    socket.send(DelegationFrame::Challenge { key: &own_key });
+                    AwaitingProof { member, exchange }
                 }
-                InboundHandshakeStage::AwaitingProof(member, handshake) => {
-                    let Some(frame) = take_control_frame(channel)? else {
-                        break InboundHandshakeStage::AwaitingProof(member, handshake);
+                AwaitingProof { member, exchange } => {
+                    let Some(frame) = receive_handshake_frame(socket)? else {
+                        break AwaitingProof { member, exchange };
                     };
                     let Ok(DelegationFrame::Proof { proof }) = DelegationFrame::decode(&frame)
                     else {
-                        return Err(unauthenticated("it needs proof of a token"));
+                        return Err(unauthenticated("the caller has sent no proof of its token"));
                     };
-                    let own_proof = handshake.own_proof.clone();
-                    InboundHandshakeStage::Checking {
+                    Checking {
                         member,
-                        session: handshake.accept(proof, verifier)?,
-                        own_proof,
+                        own_proof: exchange.own_proof.clone(),
+                        peer: exchange.accept(proof, verifier)?,
                     }
                 }
-                InboundHandshakeStage::Checking {
+                Checking {
                     member,
-                    mut session,
+                    mut peer,
                     own_proof,
                 } => {
-                    session.poll(verifier, now)?;
-                    if !session.is_verified() {
-                        break InboundHandshakeStage::Checking {
+                    peer.poll(verifier, now)?;
+                    if !peer.is_verified() {
+                        break Checking {
                             member,
-                            session,
+                            peer,
                             own_proof,
                         };
                     }
-                    channel.send(DelegationFrame::Proof { proof: &own_proof });
-                    InboundHandshakeStage::Open(member, Some(session))
+                    socket.send(DelegationFrame::Proof { proof: &own_proof });
+                    Open {
+                        member,
+                        peer: Some(peer),
+                    }
                 }
-                InboundHandshakeStage::Open(..) => break stage,
+                Open { .. } => break stage,
             };
         };
         Ok(())
     }
 
-    fn serve(
+    /// Reads the socket, and passes each message with its sender's index to `deliver`.
+    fn receive(
         &mut self,
         credentials: &GroupCredentials,
         verifier: &TokenProofVerifier,
@@ -205,151 +147,187 @@ impl InboundConnection {
         mut deliver: impl FnMut(usize, GroupMessage),
     ) -> Result<()> {
         if self.member().is_none() {
-            self.admit(credentials, verifier, now)?;
+            self.advance_handshake(credentials, verifier, now)?;
         }
-        let InboundHandshakeStage::Open(member, session) = &mut self.stage else {
+        let InboundHandshakeStage::Open { member, peer } = &mut self.stage else {
             return Ok(());
         };
-        if let Some(session) = session {
-            session.poll(verifier, now)?;
+        if let Some(peer) = peer {
+            peer.poll(verifier, now)?;
         }
-        let channel = &mut self.channel;
-        let garbled = || Error::new(ErrorCode::NoServer, "a message has been damaged on its way");
-        let lacking = channel.missing_bytes().unwrap_or(0);
-        channel.receive(
-            CHUNK.max(
-                Some(lacking)
-                    .filter(|&it| it <= MAX_FRAME_BYTES)
-                    .ok_or_else(garbled)?,
-            ),
-        );
-        while channel.missing_bytes() == Some(0) {
-            let frame = channel.take_frame();
-            let decode = |body: &[u8]| postcard::from_bytes::<GroupMessage>(body).ok();
-            let message = match (
-                DelegationFrame::decode(channel.frame_bytes(frame)),
-                session.as_mut(),
-            ) {
-                (
-                    Ok(DelegationFrame::Message {
-                        crc,
-                        body: TrailingBytes(body),
-                    }),
-                    None,
-                ) if crc == crc32c(body) => decode(body),
-                (
-                    Ok(DelegationFrame::Encrypted {
-                        body: TrailingBytes(body),
-                    }),
-                    Some(session),
-                ) => session.decrypt(&mut body.to_vec()).and_then(decode),
-                _ => None,
-            };
-            let members = credentials.names.len();
-            deliver(
-                *member,
-                message
-                    .filter(|it| it.is_in_bounds(members))
-                    .ok_or_else(garbled)?,
-            );
+        let damaged = || Error::new(ErrorCode::NoServer, "a message has been damaged on its way");
+        let missing_bytes = self.socket.missing_bytes().unwrap_or(0);
+        if missing_bytes > MAX_FRAME_BYTES {
+            return Err(damaged());
+        }
+        self.socket.receive(READ_BYTES.max(missing_bytes));
+        while self.socket.missing_bytes() == Some(0) {
+            let frame = self.socket.take_frame();
+            let message = decode_message(self.socket.frame_bytes(frame), peer.as_mut())
+                .filter(|message| message.is_in_bounds(credentials.names.len()))
+                .ok_or_else(damaged)?;
+            deliver(*member, message);
         }
         Ok(())
     }
 }
 
+fn receive_handshake_frame(socket: &mut FramedSocket) -> Result<Option<Vec<u8>>> {
+    handshake::receive_frame(socket).map_err(|_| {
+        Error::invalid("the caller has sent no hello, or uses TLS while this member does not")
+    })
+}
+
+/// Checks a dialer's first frame. Returns the index of the member that the dialer claims to be, and
+/// the dialer's public key.
+fn check_hello<'a>(credentials: &GroupCredentials, frame: &'a [u8]) -> Result<(usize, &'a [u8])> {
+    let Ok(DelegationFrame::Hello {
+        magic: wire::MAGIC,
+        version,
+        group,
+        from,
+        to,
+        key,
+    }) = DelegationFrame::decode(frame)
+    else {
+        return Err(Error::invalid(
+            "this address belongs to a member of a delegation group, not to a broker",
+        ));
+    };
+    let own_name = &credentials.names[credentials.own_index];
+    if version < VERSION || to != own_name {
+        return Err(Error::invalid(format!(
+            "this address belongs to the member {own_name:?}, which speaks version {VERSION}"
+        )));
+    }
+    let member = credentials.names.iter().position(|name| name == from);
+    let member = member
+        .filter(|&member| member != credentials.own_index && group == credentials.group_digest)
+        .ok_or_else(|| {
+            Error::invalid(
+                "the two members differ in their log, stream, list of names, range, endorsements \
+                 or dead_after",
+            )
+            .with_help("give all members the same configuration")
+        })?;
+    let why = match (&credentials.token, key) {
+        (Some(_), []) => "the called member needs a token, and the caller has none",
+        (None, [_, ..]) => "the caller has a token, and the called member has none",
+        _ => return Ok((member, key)),
+    };
+    Err(unauthenticated(why).with_help("give a token to every member, or to none"))
+}
+
+/// Decodes a message, which is encrypted if the peer has authenticated and has a checksum if not.
+fn decode_message(frame: &[u8], peer: Option<&mut AuthenticatedPeer>) -> Option<GroupMessage> {
+    match (DelegationFrame::decode(frame).ok()?, peer) {
+        (DelegationFrame::Message { crc, body }, None) if crc == crc32c(body.0) => {
+            postcard::from_bytes(body.0).ok()
+        }
+        (DelegationFrame::Encrypted { body }, Some(peer)) => {
+            let TrailingBytes(ciphertext) = body;
+            postcard::from_bytes(peer.decrypt(&mut ciphertext.to_vec())?).ok()
+        }
+        _ => None,
+    }
+}
+
+/// An error with which this member has closed an inbound connection.
+struct InboundRefusal {
+    error: Error,
+    time: MonotonicTime,
+}
+
+/// A member's listener, and the connections that it has accepted.
+pub struct InboundConnections {
+    listener: Listener,
+    wait_handle: WaitHandle,
+    credentials: GroupCredentials,
+    /// Oldest first.
+    connections: Vec<InboundConnection>,
+    last_refusal: Option<InboundRefusal>,
+}
+
 impl InboundConnections {
+    /// `wait_handle` is made to watch the listener and each connection.
     pub fn new(
         credentials: GroupCredentials,
-        listeners: Vec<CloseOnFork<TcpListener>>,
-        tls: Option<TlsAcceptor>,
-        alarm: &Arc<MeshWaker>,
-    ) -> Result<Self> {
-        let watched = listeners
-            .iter()
-            .try_for_each(|it| alarm.wait_handle.watch(it.get()?));
-        watched.map_err(Error::system("watch sockets"))?;
+        listener: Listener,
+        wait_handle: WaitHandle,
+    ) -> io::Result<Self> {
+        for socket in listener.sockets()? {
+            wait_handle.watch(socket)?;
+        }
         Ok(Self {
-            listeners,
-            tls,
-            alarm: alarm.clone(),
+            listener,
+            wait_handle,
             credentials,
             connections: Vec::new(),
-            refusal: None,
+            last_refusal: None,
         })
     }
 
-    fn connection(
-        &self,
-        socket: CloseOnFork<TcpStream>,
-        now: MonotonicTime,
-    ) -> std::io::Result<InboundConnection> {
-        net::configure_socket(socket.get()?)?;
-        self.alarm.wait_handle.watch(socket.get()?)?;
-        let stream = match &self.tls {
-            Some(tls) => tls.accept(Box::new(AcceptedSocket(socket)))?,
-            None => Box::new(AcceptedSocket(socket)),
-        };
-        Ok(InboundConnection {
-            channel: FramedSocket::new(stream),
-            stage: InboundHandshakeStage::AwaitingHello,
-            since: now,
-        })
+    /// Why this member last closed a connection, if it did so within [`HANDSHAKE_TIMEOUT`].
+    pub fn recent_refusal(&self) -> Option<&Error> {
+        self.last_refusal.as_ref().map(|refusal| &refusal.error)
     }
 
-    /// Says whether a socket may have more.
-    pub(super) fn poll(
+    /// Accepts connections and reads them all. Returns true if a socket may have more to read.
+    pub fn poll(
         &mut self,
         verifier: &TokenProofVerifier,
         now: MonotonicTime,
         mut deliver: impl FnMut(usize, GroupMessage),
     ) -> bool {
-        let sockets = self
-            .listeners
-            .iter()
-            .flat_map(|it| std::iter::from_fn(|| net::accept(it).ok()));
-        let new: Vec<_> = sockets.take(MAX_STRANGERS).collect();
-        let mut has_more = new.len() == MAX_STRANGERS;
-        for (socket, _) in new {
-            self.connections.extend(self.connection(socket, now));
-        }
+        let mut has_more = self.accept(now);
         self.connections.retain_mut(|connection| {
-            connection.channel.set_ready(Readiness::ASSUMED);
-            let served = connection.serve(&self.credentials, verifier, now, &mut deliver);
-            let is_in = connection.member().is_some();
-            let channel = &mut connection.channel;
-            if let Err(error) = &served {
-                channel.send(DelegationFrame::Error {
-                    json: TrailingBytes(&error.to_json()),
+            connection.socket.set_ready(Readiness::ASSUMED);
+            let result = connection.receive(&self.credentials, verifier, now, &mut deliver);
+            if let Err(error) = &result {
+                handshake::send_error(&mut connection.socket, error);
+                self.last_refusal = Some(InboundRefusal {
+                    error: error.clone().with_context("this member has told a caller"),
+                    time: now,
                 });
-                self.refusal = Some((
-                    now,
-                    error.clone().with_context("this member has told a caller"),
-                ));
             }
-            channel.flush();
-            has_more |= is_in && channel.is_readable();
-            let is_late = !is_in && now.since(connection.since) > HANDSHAKE_TIMEOUT;
-            served.is_ok() && channel.failure().is_none() && !is_late
+            connection.socket.flush();
+            let is_open = connection.member().is_some();
+            has_more |= is_open && connection.socket.is_readable();
+            let has_timed_out = !is_open && now.since(connection.accepted_at) > HANDSHAKE_TIMEOUT;
+            result.is_ok() && connection.socket.failure().is_none() && !has_timed_out
         });
-        self.thin_out();
-        self.refusal
-            .take_if(|(at, _)| now.since(*at) > HANDSHAKE_TIMEOUT);
+        self.drop_surplus_connections();
+        self.last_refusal
+            .take_if(|refusal| now.since(refusal.time) > HANDSHAKE_TIMEOUT);
         has_more
     }
 
-    /// Keeps each member's latest connection, and the latest strangers.
-    fn thin_out(&mut self) {
-        let mut is_seen = [false; MAX_MEMBERS];
-        let mut strangers = 0;
+    /// Returns true if more connections may be waiting. Errors are ignored, since peers dial again.
+    fn accept(&mut self, now: MonotonicTime) -> bool {
+        let max_per_socket = (MAX_HANDSHAKES / self.listener.addresses().len()).max(1);
+        let has_more = self.listener.accept_pending(max_per_socket, |_, incoming| {
+            if let Ok(incoming) = incoming
+                && let Ok(connection) = InboundConnection::new(incoming, &self.wait_handle, now)
+            {
+                self.connections.push(connection);
+            }
+        });
+        has_more.unwrap_or(false)
+    }
+
+    /// Keeps each member's newest connection, and the newest [`MAX_HANDSHAKES`] handshakes.
+    fn drop_surplus_connections(&mut self) {
+        let mut has_newer = [false; MAX_MEMBERS];
+        let mut handshakes = 0;
         for index in (0..self.connections.len()).rev() {
-            let is_spare = match self.connections[index].member() {
-                Some(member) => std::mem::replace(&mut is_seen[member], true),
+            let is_surplus = match self.connections[index].member() {
+                Some(member) => std::mem::replace(&mut has_newer[member], true),
                 None => {
-                    strangers += 1;
-                    strangers > MAX_STRANGERS
+                    handshakes += 1;
+                    handshakes > MAX_HANDSHAKES
                 }
             };
-            if is_spare {
+            if is_surplus {
                 self.connections.remove(index);
             }
         }

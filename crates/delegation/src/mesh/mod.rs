@@ -5,7 +5,6 @@ mod inbound;
 mod outbound;
 mod token_proof;
 
-use std::net::TcpListener;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -14,14 +13,13 @@ use std::time::Duration;
 
 use embarcadero_client::Log;
 use embarcadero_io::IdleStrategy;
-use embarcadero_io::net::tls::TlsAcceptor;
-use embarcadero_io::net::{Network, TcpNetwork, WaitHandle};
-use embarcadero_protocol::{Error, MonotonicTime, Result};
-use embarcadero_shm::fork::CloseOnFork;
-use inbound::InboundConnections;
-use outbound::OutboundConnections;
-use token_proof::TokenProofVerifier;
 
+use embarcadero_io::net::{Listener, Network, TcpNetwork, WaitHandle};
+use embarcadero_protocol::{Error, MonotonicTime, Result};
+
+use self::inbound::InboundConnections;
+use self::outbound::OutboundConnections;
+use self::token_proof::TokenProofVerifier;
 use crate::machine::GroupMessage;
 
 /// The version of the frames between members, and of the messages in them.
@@ -46,14 +44,16 @@ pub struct GroupCredentials {
 /// Blocks the member's thread until a socket is ready or another thread wakes it.
 pub struct MeshWaker {
     wait_handle: WaitHandle,
+    /// Accessed with `SeqCst`, like the poller's count of waiting threads: either `wait` sees this
+    /// flag, or `wake` sees the waiting thread.
     is_woken: AtomicBool,
 }
 
 impl MeshWaker {
     pub fn wait(&self, timeout: Duration) {
-        let look = || self.is_woken.swap(false, SeqCst).then_some(());
+        let take_wake_up = || self.is_woken.swap(false, SeqCst).then_some(());
         self.wait_handle
-            .wait(&mut IdleStrategy::new(false), timeout, look);
+            .wait(&mut IdleStrategy::new(false), timeout, take_wake_up);
     }
 }
 
@@ -68,6 +68,7 @@ impl Wake for MeshWaker {
     }
 }
 
+/// All of a member's connections to and from its peers.
 pub struct PeerMesh {
     pub waker: Arc<MeshWaker>,
     verifier: TokenProofVerifier,
@@ -79,19 +80,20 @@ impl PeerMesh {
     pub fn new(
         credentials: GroupCredentials,
         network: &TcpNetwork,
-        (listeners, tls): (Vec<CloseOnFork<TcpListener>>, Option<TlsAcceptor>),
+        listener: Listener,
         log: &Log,
     ) -> Result<Self> {
         let dialer = network.dialer().map_err(Error::system("watch sockets"))?;
-        let alarm = Arc::new(MeshWaker {
+        let waker = Arc::new(MeshWaker {
             wait_handle: dialer.wait_handle(),
             is_woken: AtomicBool::new(false),
         });
-        let inbound = InboundConnections::new(credentials.clone(), listeners, tls, &alarm)?;
+        let inbound = InboundConnections::new(credentials.clone(), listener, dialer.wait_handle())
+            .map_err(Error::system("watch sockets"))?;
         let verifier =
-            TokenProofVerifier::new(log, credentials.token.is_some(), alarm.clone().into())?;
+            TokenProofVerifier::new(log, credentials.token.is_some(), waker.clone().into())?;
         Ok(Self {
-            waker: alarm,
+            waker,
             verifier,
             inbound,
             outbound: OutboundConnections::new(credentials, dialer),
@@ -100,12 +102,9 @@ impl PeerMesh {
 
     /// Why each unreachable peer cannot be reached, and why this member last refused a connection.
     pub fn errors(&self) -> impl Iterator<Item = Error> {
-        self.outbound.troubles().chain(
-            self.inbound
-                .refusal
-                .as_ref()
-                .map(|(_, error)| error.clone()),
-        )
+        self.outbound
+            .errors()
+            .chain(self.inbound.recent_refusal().cloned())
     }
 
     /// Reads every socket, and passes each message with its sender's index to `deliver`. Returns

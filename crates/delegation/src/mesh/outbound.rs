@@ -1,8 +1,9 @@
-//! The connections through which a member speaks. What one cannot take is dropped, as the protocol allows.
+//! The connections on which a member sends messages, and the dialer's side of their handshake. A
+//! message that cannot be sent is dropped, which the delegation protocol allows.
 
 use std::time::Duration;
 
-use embarcadero_io::net::{Dialer, FramedSocket, Readiness};
+use embarcadero_io::net::{Dialer, FramedSocket, Readiness, handshake};
 use embarcadero_protocol::wire::{self, DelegationFrame, TrailingBytes, WireFrame};
 use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, crc32c};
 
@@ -13,8 +14,10 @@ use super::token_proof::{
 use super::{GroupCredentials, HANDSHAKE_TIMEOUT, MAX_FRAME_BYTES, VERSION};
 use crate::machine::GroupMessage;
 
-/// How soon a member that cannot be reached is dialled again, and one that has refused this one.
-const REDIAL: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(1));
+/// How soon a peer that could not be reached is dialled again.
+const REDIAL_AFTER_OUTAGE: Duration = Duration::from_millis(20);
+/// How soon a peer that has refused this member is dialled again.
+const REDIAL_AFTER_REFUSAL: Duration = Duration::from_secs(1);
 
 /// How far a connection has got in proving the members' tokens.
 #[derive(Default)]
@@ -27,41 +30,45 @@ enum OutboundHandshakeStage {
     ProofReceived(AuthenticatedPeer),
 }
 
+/// The connection on which this member sends to one peer.
 #[derive(Default)]
 struct OutboundConnection {
-    channel: Option<FramedSocket>,
+    /// `None` while disconnected.
+    socket: Option<FramedSocket>,
     stage: OutboundHandshakeStage,
-    /// Encoded messages that wait until the listener has proved its token, and the sum of their sizes.
+    /// Encoded messages that wait until the listener has proved its token.
     queued: Vec<Vec<u8>>,
     queued_bytes: usize,
-    /// When it was dialled, until it has been let in.
-    greeting: Option<MonotonicTime>,
-    not_before: MonotonicTime,
-    trouble: Option<Error>,
+    /// When the peer was dialled. `None` once the handshake has finished.
+    handshake_started_at: Option<MonotonicTime>,
+    redial_at: MonotonicTime,
+    /// Why the last connection failed. Cleared when a handshake finishes.
+    last_error: Option<Error>,
 }
 
+/// One outbound connection for each member, dialled when there is a message to send.
 pub struct OutboundConnections {
     credentials: GroupCredentials,
     dialer: Box<dyn Dialer>,
-    lines: Vec<OutboundConnection>,
+    connections: Vec<OutboundConnection>,
+    /// A reused buffer for the message that is being sent.
     encoded: Vec<u8>,
 }
 
-fn unreachable(why: impl ToString) -> Error {
+fn peer_unreachable(why: impl ToString) -> Error {
     Error::new(ErrorCode::NoServer, why.to_string())
 }
 
 impl OutboundConnection {
-    fn hang_up(&mut self, error: Error, now: MonotonicTime) {
-        let not_before = now
-            + if error.code() == ErrorCode::NoServer {
-                REDIAL.0
-            } else {
-                REDIAL.1
-            };
+    fn disconnect(&mut self, error: Error, now: MonotonicTime) {
+        let delay = if error.code() == ErrorCode::NoServer {
+            REDIAL_AFTER_OUTAGE
+        } else {
+            REDIAL_AFTER_REFUSAL
+        };
         *self = Self {
-            not_before,
-            trouble: Some(error),
+            redial_at: now + delay,
+            last_error: Some(error),
             ..Self::default()
         };
     }
@@ -74,20 +81,20 @@ impl OutboundConnection {
         now: MonotonicTime,
     ) -> Result<(), Error> {
         let GroupCredentials {
-            group_digest: group,
+            group_digest,
             names,
-            own_index: me,
+            own_index,
             token,
         } = credentials;
         let exchange = token.as_ref().map(|_| KeyExchange::new()).transpose()?;
-        let stream = dialer.dial(to).map_err(unreachable)?;
-        self.channel
-            .insert(FramedSocket::new(stream))
+        let dialed = dialer.dial(to).map_err(peer_unreachable)?;
+        self.socket
+            .insert(FramedSocket::new(dialed))
             .send(DelegationFrame::Hello {
                 magic: wire::MAGIC,
                 version: VERSION,
-                group: *group,
-                from: &names[*me],
+                group: *group_digest,
+                from: &names[*own_index],
                 to: &names[to],
                 key: exchange
                     .as_ref()
@@ -97,25 +104,25 @@ impl OutboundConnection {
             OutboundHandshakeStage::Plain,
             OutboundHandshakeStage::AwaitingChallenge,
         );
-        self.greeting = Some(now);
+        self.handshake_started_at = Some(now);
         Ok(())
     }
 
-    /// Sends or queues an encoded message. It may overwrite the bytes.
+    /// Sends or queues an encoded message. Encryption overwrites `message`.
     fn send(&mut self, message: &mut Vec<u8>) {
-        let Some(channel) = &mut self.channel else {
+        let Some(socket) = &mut self.socket else {
             return;
         };
         match &mut self.stage {
             OutboundHandshakeStage::Plain => {
-                channel.send(DelegationFrame::Message {
+                socket.send(DelegationFrame::Message {
                     crc: crc32c(message),
                     body: TrailingBytes(message),
                 });
             }
-            OutboundHandshakeStage::ProofReceived(session) if session.is_verified() => {
-                session.encrypt(message);
-                channel.send(DelegationFrame::Encrypted {
+            OutboundHandshakeStage::ProofReceived(peer) if peer.is_verified() => {
+                peer.encrypt(message);
+                socket.send(DelegationFrame::Encrypted {
                     body: TrailingBytes(message),
                 });
             }
@@ -126,14 +133,14 @@ impl OutboundConnection {
         }
     }
 
-    /// Takes in the log's opinion of the listener's proof, and sends what has waited for it.
+    /// Collects the log's answer about the listener's proof, and then sends the queued messages.
     fn verify(&mut self, verifier: &TokenProofVerifier, now: MonotonicTime) -> Result<(), Error> {
-        let OutboundHandshakeStage::ProofReceived(session) = &mut self.stage else {
+        let OutboundHandshakeStage::ProofReceived(peer) = &mut self.stage else {
             return Ok(());
         };
-        session.poll(verifier, now)?;
-        if session.is_verified() && self.greeting.take().is_some() {
-            self.trouble = None;
+        peer.poll(verifier, now)?;
+        if peer.is_verified() && self.handshake_started_at.take().is_some() {
+            self.last_error = None;
             self.queued_bytes = 0;
             for mut message in std::mem::take(&mut self.queued) {
                 self.send(&mut message);
@@ -142,67 +149,66 @@ impl OutboundConnection {
         Ok(())
     }
 
-    fn listen(
+    /// Handles the listener's handshake frames and errors, and fails if the listener is too slow.
+    fn receive(
         &mut self,
         credentials: &GroupCredentials,
         peer: usize,
         verifier: &TokenProofVerifier,
         now: MonotonicTime,
     ) -> Result<(), Error> {
-        let Some(channel) = &mut self.channel else {
+        let Some(socket) = &mut self.socket else {
             return Ok(());
         };
-        channel.set_ready(Readiness::ASSUMED);
-        channel.flush();
-        while channel.unread().len() <= wire::MAX_CONTROL_FRAME
-            && channel.receive(wire::MAX_CONTROL_FRAME)
+        socket.set_ready(Readiness::ASSUMED);
+        socket.flush();
+        while socket.unread().len() <= wire::MAX_CONTROL_FRAME
+            && socket.receive(wire::MAX_CONTROL_FRAME)
         {}
-        let stranger = || Error::invalid("what answers there is no member");
-        while channel.missing_bytes() == Some(0) {
-            let frame = channel.take_frame();
-            let frame = channel.frame_bytes(frame).to_vec();
+        let not_a_member = || Error::invalid("the program at that address is no member");
+        while let Some(frame) = handshake::peek_frame(socket).map_err(|_| not_a_member())? {
+            let frame = frame.to_vec();
+            socket.take_frame();
             self.stage = match (
                 DelegationFrame::decode(&frame),
                 std::mem::take(&mut self.stage),
             ) {
                 (Ok(DelegationFrame::Error { json }), _) => return Err(Error::from_json(json.0)),
                 (Ok(DelegationFrame::Welcome {}), OutboundHandshakeStage::Plain) => {
-                    self.greeting = None;
-                    self.trouble = None;
+                    self.handshake_started_at = None;
+                    self.last_error = None;
                     OutboundHandshakeStage::Plain
                 }
                 (Ok(DelegationFrame::Welcome {}), _) => {
                     return Err(unauthenticated(
-                        "what answers there has not proved its token",
+                        "the program at that address has not proved its token",
                     ));
                 }
                 (
                     Ok(DelegationFrame::Challenge { key }),
                     OutboundHandshakeStage::AwaitingChallenge(exchange),
                 ) => {
-                    let handshake =
-                        exchange.finish(credentials, HandshakeRole::Dialer, peer, key)?;
-                    channel.send(DelegationFrame::Proof {
-                        proof: &handshake.own_proof,
+                    let proofs = exchange.finish(credentials, HandshakeRole::Dialer, peer, key)?;
+                    socket.send(DelegationFrame::Proof {
+                        proof: &proofs.own_proof,
                     });
-                    OutboundHandshakeStage::AwaitingProof(handshake)
+                    OutboundHandshakeStage::AwaitingProof(proofs)
                 }
                 (
                     Ok(DelegationFrame::Proof { proof }),
-                    OutboundHandshakeStage::AwaitingProof(handshake),
-                ) => OutboundHandshakeStage::ProofReceived(handshake.accept(proof, verifier)?),
-                _ => return Err(stranger()),
+                    OutboundHandshakeStage::AwaitingProof(proofs),
+                ) => OutboundHandshakeStage::ProofReceived(proofs.accept(proof, verifier)?),
+                _ => return Err(not_a_member()),
             };
         }
-        let is_late = self
-            .greeting
+        let has_timed_out = self
+            .handshake_started_at
             .is_some_and(|since| now.since(since) > HANDSHAKE_TIMEOUT);
-        match channel.failure() {
-            _ if channel.missing_bytes() > Some(wire::MAX_CONTROL_FRAME) => Err(stranger()),
-            Some(failure) => Err(unreachable(failure)),
-            None if is_late => Err(unreachable("it does not answer")),
-            None if channel.unsent_bytes() + self.queued_bytes > 2 * MAX_FRAME_BYTES => {
-                Err(unreachable("it does not read"))
+        match socket.failure() {
+            Some(failure) => Err(peer_unreachable(failure)),
+            None if has_timed_out => Err(peer_unreachable("the handshake has timed out")),
+            None if socket.unsent_bytes() + self.queued_bytes > 2 * MAX_FRAME_BYTES => {
+                Err(peer_unreachable("the member does not read its messages"))
             }
             None => Ok(()),
         }
@@ -211,7 +217,7 @@ impl OutboundConnection {
 
 impl OutboundConnections {
     pub fn new(credentials: GroupCredentials, dialer: Box<dyn Dialer>) -> Self {
-        let lines = credentials
+        let connections = credentials
             .names
             .iter()
             .map(|_| OutboundConnection::default())
@@ -219,55 +225,51 @@ impl OutboundConnections {
         Self {
             credentials,
             dialer,
-            lines,
+            connections,
             encoded: Vec::new(),
         }
     }
 
     pub fn send(&mut self, to: usize, message: &GroupMessage, now: MonotonicTime) {
-        let line = &mut self.lines[to];
-        if line.channel.is_none()
-            && now >= line.not_before
-            && let Err(error) = line.dial(&mut *self.dialer, &self.credentials, to, now)
+        let connection = &mut self.connections[to];
+        if connection.socket.is_none()
+            && now >= connection.redial_at
+            && let Err(error) = connection.dial(&mut *self.dialer, &self.credentials, to, now)
         {
-            line.hang_up(error, now);
+            connection.disconnect(error, now);
         }
-        if line.channel.is_none() {
+        if connection.socket.is_none() {
             return;
         }
         self.encoded.clear();
         self.encoded = postcard::to_extend(message, std::mem::take(&mut self.encoded))
             .expect("a vector takes any value");
-        line.send(&mut self.encoded);
+        connection.send(&mut self.encoded);
     }
 
     pub fn flush(&mut self) {
-        self.lines
-            .iter_mut()
-            .flat_map(|line| &mut line.channel)
-            .for_each(FramedSocket::flush);
-    }
-
-    pub(super) fn poll(&mut self, verifier: &TokenProofVerifier, now: MonotonicTime) {
-        for (peer, line) in self.lines.iter_mut().enumerate() {
-            let heard = line.listen(&self.credentials, peer, verifier, now);
-            if let Err(error) = heard.and_then(|()| line.verify(verifier, now)) {
-                line.hang_up(error, now);
+        for connection in &mut self.connections {
+            if let Some(socket) = &mut connection.socket {
+                socket.flush();
             }
         }
     }
 
-    pub(super) fn troubles(&self) -> impl Iterator<Item = Error> {
-        let named = |(line, name): (&OutboundConnection, &String)| {
-            Some(
-                line.trouble
-                    .clone()?
-                    .with_context(format_args!("the member {name:?}")),
-            )
-        };
-        self.lines
-            .iter()
-            .zip(&self.credentials.names)
-            .filter_map(named)
+    pub(super) fn poll(&mut self, verifier: &TokenProofVerifier, now: MonotonicTime) {
+        for (peer, connection) in self.connections.iter_mut().enumerate() {
+            let received = connection.receive(&self.credentials, peer, verifier, now);
+            if let Err(error) = received.and_then(|()| connection.verify(verifier, now)) {
+                connection.disconnect(error, now);
+            }
+        }
+    }
+
+    /// Why each unreachable peer cannot be reached.
+    pub(super) fn errors(&self) -> impl Iterator<Item = Error> {
+        let peers = self.connections.iter().zip(&self.credentials.names);
+        peers.filter_map(|(connection, name)| {
+            let error = connection.last_error.clone()?;
+            Some(error.with_context(format_args!("the member {name:?}")))
+        })
     }
 }

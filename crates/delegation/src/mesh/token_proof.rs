@@ -10,7 +10,6 @@
 //! proofs. A relay that passes both keys on cannot derive the encryption key, so it can neither
 //! read nor forge a message.
 
-use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
@@ -108,8 +107,7 @@ impl KeyExchange {
         let key = agreement::agree_ephemeral(
             self.private_key,
             UnparsedPublicKey::new(&X25519, peer_key),
-            unauthenticated("the handshake has no valid public key")
-                .with_help("members that have tokens must all be of a release that proves them"),
+            unauthenticated("the handshake has no valid public key"),
             |shared_secret| {
                 let extracted =
                     Salt::new(HKDF_SHA256, &transcript("messages")).extract(shared_secret);
@@ -172,7 +170,7 @@ pub struct AuthenticatedPeer {
     peer_name: String,
     peer_proof: TokenProof,
     check: Option<BlockingTask<Result<()>>>,
-    /// When the last check ended. It is `None` until the log has accepted the proof.
+    /// When the last check ended. `None` until the log has accepted the proof.
     checked_at: Option<MonotonicTime>,
     /// True if a message has passed since the last check began.
     is_in_use: bool,
@@ -243,37 +241,32 @@ impl AuthenticatedPeer {
 pub struct TokenProofVerifier {
     log: Log,
     pool: BlockingPool,
-    /// Each check that waits for the helper holds a clone.
-    waiting: Arc<()>,
     /// Woken when a check ends.
     waker: Waker,
 }
 
 impl TokenProofVerifier {
     pub fn new(log: &Log, has_token: bool, waker: Waker) -> Result<Self> {
-        let helper = BlockingPool::start("emb-verifier", has_token.into())?;
+        let pool = BlockingPool::start("emb-verifier", has_token.into())?;
         Ok(Self {
             log: log.clone(),
-            pool: helper,
-            waiting: Arc::default(),
+            pool,
+
             waker,
         })
     }
 
     fn start(&self, name: &str, proof: &TokenProof) -> Result<BlockingTask<Result<()>>> {
-        if Arc::strong_count(&self.waiting) > MAX_CHECKS {
+        if self.pool.pending_jobs() >= MAX_CHECKS {
             return Err(Error::new(
                 ErrorCode::TableFull,
-                "it has too many tokens to check",
+                "too many token proofs are waiting to be checked",
             ));
         }
         let log = self.log.clone();
         let name = name.to_owned();
         let proof = proof.clone();
-        let place = self.waiting.clone();
-        Ok(self.pool.run(move || {
-            let _place = place;
-            log.check_proof(name, proof)
-        }))
+
+        Ok(self.pool.run(move || log.check_proof(name, proof)))
     }
 }

@@ -30,10 +30,8 @@ use rustls::{
 };
 
 use super::Socket;
+use super::handshake::TLS_HANDSHAKE_PREFIX;
 use super::tls::{TlsSocket, provider};
-
-/// The first two bytes of a TLS record that carries a handshake message.
-const HANDSHAKE_RECORD: [u8; 2] = [0x16, 3];
 
 /// The key that is derived from a committee's secret.
 #[derive(Clone)]
@@ -65,7 +63,7 @@ impl CommitteeKey {
         let signer = provider.key_provider.load_private_key(private_key.into())?;
         let public_key = signer
             .public_key()
-            .ok_or("it has no public key")?
+            .ok_or("the derived key has no public half")?
             .into_owned();
         let identity = Arc::new(CertifiedKey::new(vec![public_key.to_vec().into()], signer));
         let verifier = Arc::new(CommitteeKeyVerifier {
@@ -134,7 +132,7 @@ impl Read for MemberPreambleSocket {
         if is_first
             && !into[..count]
                 .iter()
-                .zip(HANDSHAKE_RECORD)
+                .zip(TLS_HANDSHAKE_PREFIX)
                 .all(|(a, b)| *a == b)
         {
             let body = into[..count].get(wire::LENGTH_BYTES..).unwrap_or_default();
@@ -142,7 +140,7 @@ impl Read for MemberPreambleSocket {
                 Ok(BrokerFrame::Error {
                     json: TrailingBytes(json),
                 }) => Error::from_json(json).message().into(),
-                _ => "it does not answer as a member's broker would".to_owned(),
+                _ => "the peer does not answer as a member's broker would".to_owned(),
             };
             return Err(io::Error::other(why));
         }
@@ -177,10 +175,8 @@ struct CommitteeKeyVerifier {
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-type Checked<T> = Result<T, rustls::Error>;
-
 impl CommitteeKeyVerifier {
-    fn verify_key(&self, presented: &CertificateDer) -> Checked<()> {
+    fn verify_key(&self, presented: &CertificateDer) -> Result<(), rustls::Error> {
         if presented.as_ref() == self.public_key.as_ref() {
             return Ok(());
         }
@@ -193,7 +189,7 @@ impl CommitteeKeyVerifier {
         &self,
         message: &[u8],
         signed: &DigitallySignedStruct,
-    ) -> Checked<HandshakeSignatureValid> {
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
         verify_tls13_signature_with_raw_key(message, &self.public_key, signed, &self.algorithms)
     }
 }
@@ -206,7 +202,7 @@ impl ServerCertVerifier for CommitteeKeyVerifier {
         _name: &ServerName,
         _ocsp: &[u8],
         _now: UnixTime,
-    ) -> Checked<ServerCertVerified> {
+    ) -> Result<ServerCertVerified, rustls::Error> {
         self.verify_key(presented)
             .map(|()| ServerCertVerified::assertion())
     }
@@ -216,7 +212,7 @@ impl ServerCertVerifier for CommitteeKeyVerifier {
         _message: &[u8],
         _presented: &CertificateDer,
         _signed: &DigitallySignedStruct,
-    ) -> Checked<HandshakeSignatureValid> {
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
         Err(rustls::PeerIncompatible::Tls12NotOffered.into())
     }
 
@@ -225,7 +221,7 @@ impl ServerCertVerifier for CommitteeKeyVerifier {
         message: &[u8],
         _presented: &CertificateDer,
         signed: &DigitallySignedStruct,
-    ) -> Checked<HandshakeSignatureValid> {
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
         self.verify_signature(message, signed)
     }
 
@@ -248,7 +244,7 @@ impl ClientCertVerifier for CommitteeKeyVerifier {
         presented: &CertificateDer,
         _chain: &[CertificateDer],
         _now: UnixTime,
-    ) -> Checked<ClientCertVerified> {
+    ) -> Result<ClientCertVerified, rustls::Error> {
         self.verify_key(presented)
             .map(|()| ClientCertVerified::assertion())
     }
@@ -258,7 +254,7 @@ impl ClientCertVerifier for CommitteeKeyVerifier {
         _message: &[u8],
         _presented: &CertificateDer,
         _signed: &DigitallySignedStruct,
-    ) -> Checked<HandshakeSignatureValid> {
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
         Err(rustls::PeerIncompatible::Tls12NotOffered.into())
     }
 
@@ -267,7 +263,7 @@ impl ClientCertVerifier for CommitteeKeyVerifier {
         message: &[u8],
         _presented: &CertificateDer,
         signed: &DigitallySignedStruct,
-    ) -> Checked<HandshakeSignatureValid> {
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
         self.verify_signature(message, signed)
     }
 

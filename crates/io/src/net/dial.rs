@@ -32,21 +32,19 @@ impl HostPort {
             (1..=253).contains(&host.len())
                 && host
                     .bytes()
-                    .all(|it| it.is_ascii_alphanumeric() || b"-._".contains(&it))
+                    .all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte))
         };
-        let parts = text.rsplit_once(':').filter(|(host, _)| is_name(host));
-        parts
-            .and_then(|(host, port)| {
-                Some(Self {
-                    host: host.into(),
-                    port: port.parse().ok()?,
-                })
-            })
-            .ok_or_else(|| {
-                Error::invalid(format!("{text:?} is not an address")).with_help(
-                    "write HOST:PORT, such as log.example.com:7400, 127.0.0.1:7400 or [::1]:7400",
-                )
-            })
+        if let Some((host, port)) = text.rsplit_once(':')
+            && is_name(host)
+            && let Ok(port) = port.parse()
+        {
+            return Ok(Self {
+                host: host.into(),
+                port,
+            });
+        }
+        let help = "write HOST:PORT, such as log.example.com:7400, 127.0.0.1:7400 or [::1]:7400";
+        Err(Error::invalid(format!("{text:?} is not an address")).with_help(help))
     }
 
     /// Looks up the host's addresses. This blocks, unless the host is an IP address.
@@ -122,17 +120,21 @@ impl Network for LoopbackOnlyNetwork {
     }
 }
 
-fn keep_loopback(address: &HostPort, mut all: Vec<SocketAddr>) -> io::Result<Vec<SocketAddr>> {
-    all.retain(|it| it.ip().to_canonical().is_loopback());
-    if all.is_empty() {
+fn keep_loopback(
+    address: &HostPort,
+    mut addresses: Vec<SocketAddr>,
+) -> io::Result<Vec<SocketAddr>> {
+    addresses.retain(|resolved| resolved.ip().to_canonical().is_loopback());
+    if addresses.is_empty() {
         return Err(io::Error::new(
             NOT_LOOPBACK,
             format!("{address} is not a loopback address"),
         ));
     }
-    Ok(all)
+    Ok(addresses)
 }
 
+/// The [`Dialer`] of a [`TcpNetwork`].
 struct TcpDialer {
     network: TcpNetwork,
     poller: Arc<SharedPoller>,
@@ -156,39 +158,39 @@ impl Dialer for TcpDialer {
     fn dial(&mut self, broker: usize) -> io::Result<Box<dyn Socket>> {
         let address = &self.network.addresses[broker];
         let resolving = SharedMutex::new(None);
-        let found = resolving.clone();
-        let wanted = address.clone();
-        let waiter = self.poller.clone();
-        let turn = self.dial_counts[broker];
+        let result_slot = resolving.clone();
+        let host_port = address.clone();
+        let poller = self.poller.clone();
+        let dial_count = self.dial_counts[broker];
         self.dial_counts[broker] += 1;
         let is_loopback_only = self.is_loopback_only;
         let resolve = move || {
-            let mut resolved = wanted.resolve();
+            let mut resolved = host_port.resolve();
             if is_loopback_only {
-                resolved = resolved.and_then(|all| keep_loopback(&wanted, all));
+                resolved = resolved.and_then(|addresses| keep_loopback(&host_port, addresses));
             }
             // Each dial begins with the host's next address, in case one of them drops packets.
-            let resolved = resolved.map(|mut all| {
-                let first = turn % all.len().max(1);
-                all.rotate_left(first);
-                all
+            let resolved = resolved.map(|mut addresses| {
+                let first = dial_count % addresses.len().max(1);
+                addresses.rotate_left(first);
+                addresses
             });
-            *found.lock() = Some(resolved);
-            waiter.wake();
+            *result_slot.lock() = Some(resolved);
+            poller.wake();
         };
         match address.host.parse::<IpAddr>() {
             Ok(_) => resolve(),
             Err(_) => drop(crate::spawn("emb-resolver", resolve).map_err(io::Error::other)?),
         }
-        let stream = Box::new(DialedSocket {
+        let socket = Box::new(DialedSocket {
             stage: DialStage::Resolving(resolving),
             poller: self.poller.clone(),
         });
         #[cfg(feature = "tls")]
         if let Some(tls) = &self.network.tls {
-            return tls.connect(&address.host, stream);
+            return tls.connect(&address.host, socket);
         }
-        Ok(stream)
+        Ok(socket)
     }
 
     fn wait_handle(&self) -> WaitHandle {
@@ -207,7 +209,9 @@ struct DialedSocket {
     poller: Arc<SharedPoller>,
 }
 
+/// How far a [`DialedSocket`] has got in connecting.
 enum DialStage {
+    /// The resolver thread stores its result here.
     Resolving(SharedMutex<Option<io::Result<Vec<SocketAddr>>>>),
     /// The socket that is connecting, and the addresses to try if it fails.
     Connecting(CloseOnFork<TcpStream>, std::vec::IntoIter<SocketAddr>),
@@ -244,9 +248,10 @@ impl DialedSocket {
     fn advance(&self, stage: DialStage) -> (DialStage, bool) {
         let next = match stage {
             DialStage::Resolving(resolving) => match resolving.clone().lock().take() {
-                Some(Ok(all)) => {
-                    self.connect(all.into_iter(), io::Error::other("its name has no address"))
-                }
+                Some(Ok(addresses)) => self.connect(
+                    addresses.into_iter(),
+                    io::Error::other("the host name has no address"),
+                ),
                 Some(Err(error)) => DialStage::Failed(error),
                 None => return (DialStage::Resolving(resolving), false),
             },

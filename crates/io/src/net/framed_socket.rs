@@ -1,4 +1,4 @@
-//! A stream with a buffer in each direction, and frames in those.
+//! A socket with a buffer in each direction, which sends and receives length-prefixed frames.
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::ops::Range;
@@ -9,13 +9,13 @@ use embarcadero_protocol::wire::{LENGTH_BYTES, WireFrame};
 use super::Socket;
 use crate::tcp::TcpInfo;
 
-/// From this size on, a payload is written from where it lies.
+/// A payload of this size or more is written straight from the caller's memory, without a copy.
 const MIN_VECTORED_WRITE: usize = 8 << 10;
 
-/// What a poller has seen happen to a socket.
+/// The events that a poller has reported for a socket.
 #[derive(Clone, Copy, Debug)]
 pub struct Readiness {
-    /// Bytes have come.
+    /// There are bytes to read.
     pub read: bool,
     /// There is room to write.
     pub write: bool,
@@ -24,7 +24,7 @@ pub struct Readiness {
 }
 
 impl Readiness {
-    /// For a caller that has no poller, and just tries.
+    /// For a caller that has no poller, and simply tries to read and write.
     pub const ASSUMED: Self = Self {
         read: true,
         write: true,
@@ -32,39 +32,42 @@ impl Readiness {
     };
 }
 
-/// A connection. Its failure is kept, so that the frames which came before it can still be taken.
+/// A buffered, non-blocking connection. A read error is stored and not returned, so that the frames
+/// which arrived before the error can still be taken.
 pub struct FramedSocket {
     socket: Box<dyn Socket>,
     ready: Readiness,
     read_buffer: Vec<u8>,
+    /// The part of `read_buffer` that has been received and not taken.
     unread: Range<usize>,
     write_buffer: Vec<u8>,
+    /// How many bytes at the start of `write_buffer` the socket has taken.
     written: usize,
-    /// Bytes read and written so far.
-    traffic: (u64, u64),
-    /// After a failed write the peer's last words may still be there to read.
+    total_received: u64,
+    total_sent: u64,
+    /// Kept apart from `failure`, because the peer's last frames may still be there to read.
     has_write_failed: bool,
     failure: Option<io::Error>,
 }
 
 impl FramedSocket {
-    pub fn new(stream: Box<dyn Socket>) -> Self {
-        let (inbox, unread, outbox, written, traffic, is_mute, failure) = Default::default();
+    pub fn new(socket: Box<dyn Socket>) -> Self {
         Self {
-            socket: stream,
+            socket,
             ready: Readiness::ASSUMED,
-            read_buffer: inbox,
-            unread,
-            write_buffer: outbox,
-            written,
-            traffic,
-            has_write_failed: is_mute,
-            failure,
+            read_buffer: Vec::new(),
+            unread: 0..0,
+            write_buffer: Vec::new(),
+            written: 0,
+            total_received: 0,
+            total_sent: 0,
+            has_write_failed: false,
+            failure: None,
         }
     }
 
-    /// Puts another stream around this one, such as TLS. Nothing may be unread or unwritten. After an
-    /// error the channel is at its end.
+    /// Puts a layer such as TLS around the socket. Both buffers must be empty. After an error, the
+    /// connection reads as closed.
     pub fn wrap(
         &mut self,
         wrap: impl FnOnce(Box<dyn Socket>) -> io::Result<Box<dyn Socket>>,
@@ -73,48 +76,55 @@ impl FramedSocket {
         Ok(())
     }
 
-    pub fn set_ready(&mut self, news: Readiness) {
-        let Readiness {
-            read,
-            write,
-            closed,
-        } = &mut self.ready;
-        *read = *read | news.read | news.closed;
-        *write = *write | news.write | news.closed;
-        *closed |= news.closed;
+    /// Records a poller's events. They stay set until a short read or write clears them.
+    #[inline]
+    pub fn set_ready(&mut self, events: Readiness) {
+        self.ready.read |= events.read || events.closed;
+        self.ready.write |= events.write || events.closed;
+        self.ready.closed |= events.closed;
     }
 
-    /// Why nothing more will be read, once that is so.
+    /// The error that has ended reading. The peer's hanging up is `UnexpectedEof`.
+    #[inline]
     pub fn failure(&self) -> Option<&io::Error> {
         self.failure.as_ref()
     }
 
-    /// Whether writing has failed.
+    #[inline]
     pub fn has_write_failed(&self) -> bool {
         self.has_write_failed
     }
 
+    /// True if a read may return bytes.
+    #[inline]
     pub fn is_readable(&self) -> bool {
         self.ready.read && self.failure.is_none()
     }
 
-    /// The bytes read, and the bytes written.
-    pub fn traffic(&self) -> (u64, u64) {
-        self.traffic
+    /// The bytes received since the connection began.
+    #[inline]
+    pub fn total_received(&self) -> u64 {
+        self.total_received
     }
 
-    /// See [`Stream::tcp_info`]. It makes a system call.
+    /// The bytes that the socket has taken since the connection began.
+    #[inline]
+    pub fn total_sent(&self) -> u64 {
+        self.total_sent
+    }
+
+    /// See [`Socket::tcp_info`]. This makes a system call.
     pub fn tcp_info(&self) -> Option<TcpInfo> {
         self.socket.tcp_info()
     }
 
-    /// What has been read and not taken.
+    /// The bytes that have been received and not taken.
     #[inline]
     pub fn unread(&self) -> &[u8] {
         &self.read_buffer[self.unread.clone()]
     }
 
-    /// The length that the next frame claims, and as much of it as has come.
+    /// The length that the next frame claims, and as much of the frame's body as has arrived.
     #[inline]
     pub fn peek_frame(&self) -> Option<(usize, &[u8])> {
         let (prefix, rest) = self.unread().split_first_chunk::<LENGTH_BYTES>()?;
@@ -122,13 +132,14 @@ impl FramedSocket {
         Some((len, &rest[..rest.len().min(len)]))
     }
 
-    /// The bytes that the next frame still lacks, once its length has come.
+    /// How many bytes of the next frame have yet to arrive, or `None` until its length has arrived.
     #[inline]
     pub fn missing_bytes(&self) -> Option<usize> {
         self.peek_frame().map(|(len, body)| len - body.len())
     }
 
-    /// Takes what [`peek`](Self::peek) shows. It can be [recalled](Self::recall) until the next read.
+    /// Consumes the bytes that [`peek_frame`](Self::peek_frame) shows. The returned range is valid
+    /// for [`frame_bytes`](Self::frame_bytes) until the next read.
     #[inline]
     pub fn take_frame(&mut self) -> Range<usize> {
         let body = self.unread.start + LENGTH_BYTES;
@@ -136,6 +147,7 @@ impl FramedSocket {
         body..self.unread.start
     }
 
+    /// The body of a frame that [`take_frame`](Self::take_frame) has consumed.
     #[inline]
     pub fn frame_bytes(&self, frame: Range<usize>) -> &[u8] {
         &self.read_buffer[frame]
@@ -145,6 +157,7 @@ impl FramedSocket {
         self.unread = 0..0;
     }
 
+    /// Returns `len` bytes of the read buffer directly after the unread bytes.
     fn make_room(&mut self, len: usize) -> &mut [u8] {
         if self.unread.is_empty() || self.read_buffer.len() - self.unread.end < len {
             self.read_buffer.copy_within(self.unread.clone(), 0);
@@ -158,9 +171,9 @@ impl FramedSocket {
         &mut self.read_buffer[self.unread.end..][..len]
     }
 
-    /// Reads up to `len` bytes, and says whether there were any.
+    /// Reads up to `len` bytes into the read buffer. Returns true if there were any.
     pub fn receive(&mut self, len: usize) -> bool {
-        let before = self.traffic.0;
+        let before = self.total_received;
         if self.is_readable() {
             self.make_room(len);
             let result = self
@@ -168,11 +181,14 @@ impl FramedSocket {
                 .read(&mut self.read_buffer[self.unread.end..][..len]);
             self.complete_receive(result, len);
         }
-        self.traffic.0 > before
+        self.total_received > before
     }
 
-    /// Reads the `rest` of the next frame into other memory, and up to `len` bytes beyond it into the
-    /// inbox. If it is all there the frame is taken, and if not, what has come is added to it.
+    /// Reads the missing bytes of the next frame straight into `rest`, such as a lane, and up to
+    /// `len` further bytes into the read buffer.
+    ///
+    /// Returns true, and consumes the frame, if all of `rest` was filled. Otherwise the bytes that
+    /// did arrive are copied to the read buffer, so the caller can give `rest` up.
     pub fn receive_rest_into(&mut self, rest: &mut [u8], len: usize) -> bool {
         self.make_room(len);
         let wanted = rest.len();
@@ -190,8 +206,9 @@ impl FramedSocket {
         count >= wanted
     }
 
-    /// For a poller that reads many sockets at once: the socket, and room for `len` bytes from it.
-    /// Any other stream is read here and now.
+    /// Begins a read that the caller submits itself, through io_uring. Returns the descriptor and
+    /// a buffer of `len` bytes. A socket with no [raw descriptor](Socket::raw_fd) is read at once
+    /// instead, and the result is `None`.
     pub fn begin_receive(&mut self, len: usize) -> Option<(BorrowedFd<'_>, &mut [u8])> {
         if self.socket.raw_fd().is_none() {
             self.receive(len);
@@ -204,17 +221,18 @@ impl FramedSocket {
         ))
     }
 
-    /// Takes in the result of that read.
+    /// Records the result of a read from [`begin_receive`](Self::begin_receive).
+    #[inline]
     pub fn complete_receive(&mut self, result: io::Result<usize>, len: usize) {
         self.unread.end += self.count_read(result, len);
     }
 
-    fn count_read(&mut self, result: io::Result<usize>, asked: usize) -> usize {
+    fn count_read(&mut self, result: io::Result<usize>, requested: usize) -> usize {
         match result {
             Ok(0) => self.failure = Some(ErrorKind::UnexpectedEof.into()),
             Ok(count) => {
-                self.ready.read = count == asked || self.ready.closed;
-                self.traffic.0 += count as u64;
+                self.ready.read = count == requested || self.ready.closed;
+                self.total_received += count as u64;
                 return count;
             }
             Err(error) if error.kind() == ErrorKind::WouldBlock => self.ready.read = false,
@@ -230,7 +248,7 @@ impl FramedSocket {
         self.write_buffer.len() - self.written
     }
 
-    /// Where frames are appended.
+    /// The write buffer, for a caller that appends encoded frames itself.
     #[inline]
     pub fn write_buffer(&mut self) -> &mut Vec<u8> {
         if self.written > self.unsent_bytes() {
@@ -239,22 +257,23 @@ impl FramedSocket {
         &mut self.write_buffer
     }
 
-    /// Adds a frame to the backlog. A large one is written at once, and only what is left of it is copied.
+    /// Queues a frame for the next flush. A large frame is written at once, and only the part that
+    /// the socket does not take is copied.
     #[inline]
     pub fn send<'a>(&mut self, frame: impl WireFrame<'a>) {
         let mut rest = frame.encode_head(self.write_buffer());
         if rest.len() >= MIN_VECTORED_WRITE && !self.has_write_failed {
-            let backlog = &self.write_buffer[self.written..];
-            let asked = backlog.len() + rest.len();
+            let unsent = &self.write_buffer[self.written..];
+            let requested = unsent.len() + rest.len();
             let result = self
                 .socket
-                .write_vectored(&[IoSlice::new(backlog), IoSlice::new(rest)]);
-            rest = &rest[self.count_written(result, asked)..];
+                .write_vectored(&[IoSlice::new(unsent), IoSlice::new(rest)]);
+            rest = &rest[self.count_written(result, requested)..];
         }
         self.write_buffer.extend_from_slice(rest);
     }
 
-    /// Writes what it can of the backlog.
+    /// Writes as much of the write buffer as the socket takes.
     pub fn flush(&mut self) {
         if self.has_write_failed {
             self.written = self.write_buffer.len();
@@ -267,24 +286,29 @@ impl FramedSocket {
         }
     }
 
-    /// For a poller that writes many sockets at once: the socket, and its backlog if that can be
-    /// written. Any other stream is flushed here and now.
+    /// Begins a write that the caller submits itself, through io_uring. Returns the descriptor and
+    /// the unsent bytes, if there are any and the socket has room. A socket with no
+    /// [raw descriptor](Socket::raw_fd) is flushed at once instead, and the result is `None`.
     pub fn begin_flush(&mut self) -> Option<(BorrowedFd<'_>, &[u8])> {
         if self.socket.raw_fd().is_none() || self.has_write_failed {
             self.flush();
             return None;
         }
-        let backlog = &self.write_buffer[self.written..];
-        Some((self.socket.raw_fd()?, backlog)).filter(|_| self.ready.write && !backlog.is_empty())
+        let unsent = &self.write_buffer[self.written..];
+        if !self.ready.write || unsent.is_empty() {
+            return None;
+        }
+        Some((self.socket.raw_fd()?, unsent))
     }
 
-    /// Takes in the result of that write.
+    /// Records the result of a write from [`begin_flush`](Self::begin_flush).
+    #[inline]
     pub fn complete_flush(&mut self, result: io::Result<usize>) {
         self.count_written(result, self.unsent_bytes());
     }
 
-    /// Returns the bytes that were written beyond the backlog.
-    fn count_written(&mut self, result: io::Result<usize>, asked: usize) -> usize {
+    /// Records the result of a write. Returns how many bytes it took beyond the write buffer's.
+    fn count_written(&mut self, result: io::Result<usize>, requested: usize) -> usize {
         let count = result.unwrap_or_else(|error| {
             if !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) {
                 self.has_write_failed = true;
@@ -293,11 +317,11 @@ impl FramedSocket {
                     write: false,
                     closed: true,
                 };
-                // A socket reports why only once, and a stream that never connected has nothing to read.
-                self.failure = self
-                    .failure
-                    .take()
-                    .or(Some(error).filter(|_| self.traffic.1 == 0));
+                // A socket reports its error only once, and one that never connected has nothing
+                // left to read.
+                if self.failure.is_none() && self.total_sent == 0 {
+                    self.failure = Some(error);
+                }
             }
             0
         });
@@ -307,8 +331,8 @@ impl FramedSocket {
             self.write_buffer.clear();
             self.written = 0;
         }
-        self.ready.write &= count == asked;
-        self.traffic.1 += count as u64;
+        self.ready.write &= count == requested;
+        self.total_sent += count as u64;
         beyond
     }
 
@@ -317,7 +341,8 @@ impl FramedSocket {
         self.socket.shutdown_write();
     }
 
-    /// Gives it a buffer to read into, if its own has under `len` bytes and there is a larger one to spare.
+    /// Replaces the read buffer with the last of `spares`, if the read buffer has under `len` bytes
+    /// and that spare is larger.
     pub fn reuse_read_buffer(&mut self, len: usize, spares: &mut Vec<Vec<u8>>) {
         if let Some(mut spare) =
             spares.pop_if(|spare| self.read_buffer.len() < len.min(spare.len()))
@@ -328,19 +353,22 @@ impl FramedSocket {
         }
     }
 
-    /// Gives up an inbox that is over twice what its next frame needs, and keeps only what is unread.
+    /// If the read buffer is over twice the size that the next frame needs, replaces it with a copy
+    /// of the unread bytes, and returns the old buffer for reuse.
     pub fn shrink_read_buffer(&mut self) -> Option<Vec<u8>> {
-        let unread = self.unread.len();
-        (2 * (unread + self.missing_bytes().unwrap_or(0)) < self.read_buffer.len()).then(|| {
-            let kept = self.unread().to_vec();
-            self.unread = 0..unread;
-            std::mem::replace(&mut self.read_buffer, kept)
-        })
+        let needed = self.unread.len() + self.missing_bytes().unwrap_or(0);
+        if 2 * needed >= self.read_buffer.len() {
+            return None;
+        }
+        let unread = self.unread().to_vec();
+        self.unread = 0..unread.len();
+        Some(std::mem::replace(&mut self.read_buffer, unread))
     }
 
-    /// Frees an outbox that has been written, if it has room for over `kept` bytes.
-    pub fn shrink_write_buffer(&mut self, kept: usize) {
-        if self.unsent_bytes() == 0 && self.write_buffer.capacity() > kept {
+    /// Frees the write buffer if it is empty and its capacity is over `max_capacity`.
+    #[inline]
+    pub fn shrink_write_buffer(&mut self, max_capacity: usize) {
+        if self.unsent_bytes() == 0 && self.write_buffer.capacity() > max_capacity {
             self.write_buffer = Vec::new();
             self.written = 0;
         }

@@ -1,31 +1,34 @@
-//! What clients and brokers both need of a connection: bytes without blocking, TLS, and frames.
+//! Non-blocking connections for both ends: dialling, listening, TLS, handshakes and framing.
 
 #[cfg(feature = "tls")]
 pub mod committee_key;
 mod dial;
 mod framed_socket;
-mod listen;
+pub mod handshake;
+#[cfg(feature = "tls")]
+mod listener;
 #[cfg(feature = "tls")]
 pub mod tls;
 mod wait_handle;
 
-use std::io::{self, IoSlice, IoSliceMut, Read, Write};
-use std::net::{Shutdown, TcpStream};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
+use std::os::fd::BorrowedFd;
 
-use embarcadero_shm::fork::CloseOnFork;
 use nix::sys::socket::{setsockopt, sockopt};
 
 use crate::tcp::TcpInfo;
 
 pub use dial::{Dialer, HostPort, LoopbackOnlyNetwork, NOT_LOOPBACK, Network, TcpNetwork};
 pub use framed_socket::{FramedSocket, Readiness};
-pub use listen::{MissingProtection, accept, listen};
+#[cfg(feature = "tls")]
+pub use listener::{IncomingConnection, Listener, MissingProtection};
 pub use wait_handle::{SharedPoller, WaitHandle};
 
-/// One end of a connection. It never blocks, and a short read or write means that the next would.
+/// One end of a connection: TCP, TLS around another socket, or a simulation. No call blocks, and a
+/// short read or write means that the next one would return `WouldBlock`.
 pub trait Socket: Read + Write + Send + Sync {
-    /// The socket, if its bytes are the stream's.
+    /// The file descriptor, if a caller may read and write it directly. That is not so under TLS.
     fn raw_fd(&self) -> Option<BorrowedFd<'_>> {
         None
     }
@@ -39,56 +42,12 @@ pub trait Socket: Read + Write + Send + Sync {
     fn shutdown_write(&mut self) {}
 }
 
-/// Stands in for a stream that has been taken away. It is at its end.
+/// The placeholder while [`FramedSocket::wrap`] has taken the real socket. It reads as closed.
 impl Socket for io::Empty {}
 
-/// A connection that a listener has accepted.
-pub struct AcceptedSocket(pub CloseOnFork<TcpStream>);
-
-impl Read for AcceptedSocket {
-    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        self.0.get()?.read(into)
-    }
-
-    /// The default would fill only the first part, and a short read means that the socket is empty.
-    fn read_vectored(&mut self, parts: &mut [IoSliceMut]) -> io::Result<usize> {
-        self.0.get()?.read_vectored(parts)
-    }
-}
-
-impl Write for AcceptedSocket {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.get()?.write(bytes)
-    }
-
-    fn write_vectored(&mut self, parts: &[IoSlice]) -> io::Result<usize> {
-        self.0.get()?.write_vectored(parts)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-impl Socket for AcceptedSocket {
-    fn raw_fd(&self) -> Option<BorrowedFd<'_>> {
-        self.0.get().ok().map(AsFd::as_fd)
-    }
-
-    fn tcp_info(&self) -> Option<TcpInfo> {
-        self.0.get().and_then(TcpInfo::of).ok()
-    }
-
-    fn shutdown_write(&mut self) {
-        let _ = self
-            .0
-            .get()
-            .and_then(|socket| socket.shutdown(Shutdown::Write));
-    }
-}
-
-/// Sets a new socket up. While it is idle, the kernel then finds a peer whose host has vanished in about a minute.
-pub fn configure_socket(socket: &TcpStream) -> io::Result<()> {
+/// Makes a new socket non-blocking, and sets `TCP_NODELAY` and keepalive. While the socket is idle,
+/// the kernel then notices in about a minute that the peer's host has vanished.
+fn configure_socket(socket: &TcpStream) -> io::Result<()> {
     socket.set_nonblocking(true)?;
     socket.set_nodelay(true)?;
     setsockopt(socket, sockopt::KeepAlive, &true)?;

@@ -53,9 +53,11 @@ fn read_pem(path: &Path) -> Result<Vec<u8>> {
 
 fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&read_pem(path)?).collect();
-    Some(found.map_err(Error::file("read", path))?)
-        .filter(|found| !found.is_empty())
-        .ok_or_else(|| Error::file("read", path)("it has no PEM certificate"))
+    let certificates = found.map_err(Error::file("read", path))?;
+    if certificates.is_empty() {
+        return Err(Error::file("read", path)("it has no PEM certificate"));
+    }
+    Ok(certificates)
 }
 
 fn validity(certificate: &CertificateDer) -> x509_cert::der::Result<Validity> {
@@ -94,6 +96,7 @@ pub struct TlsConnector {
     trust: SharedMutex<TrustedCertificates>,
 }
 
+/// The client configuration that was built from one version of the CA file.
 struct TrustedCertificates {
     version: Option<FileVersion>,
     config: Arc<ClientConfig>,
@@ -148,7 +151,11 @@ impl TlsConnector {
         trust.config.clone()
     }
 
-    pub fn connect(&self, host: &str, inner: Box<dyn Socket>) -> io::Result<Box<dyn Socket>> {
+    pub(super) fn connect(
+        &self,
+        host: &str,
+        inner: Box<dyn Socket>,
+    ) -> io::Result<Box<dyn Socket>> {
         let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
         let tls = ClientConnection::new(self.config(), name).map_err(io::Error::other)?;
         Ok(Box::new(TlsSocket {
@@ -166,8 +173,6 @@ struct BrokerCertificateVerifier {
     chains: Arc<WebPkiServerVerifier>,
     trusted: Vec<CertificateDer<'static>>,
 }
-
-type Checked<T> = Result<T, rustls::Error>;
 
 fn verify_dates(certificate: &CertificateDer, now: UnixTime) -> Result<(), CertificateError> {
     let validity = validity(certificate).map_err(|_| CertificateError::BadEncoding)?;
@@ -191,18 +196,21 @@ fn verify_dates(certificate: &CertificateDer, now: UnixTime) -> Result<(), Certi
 impl ServerCertVerifier for BrokerCertificateVerifier {
     fn verify_server_cert(
         &self,
-        own: &CertificateDer,
+        presented: &CertificateDer,
         chain: &[CertificateDer],
         name: &ServerName,
         ocsp: &[u8],
         now: UnixTime,
-    ) -> Checked<ServerCertVerified> {
-        if self.trusted.contains(own) {
-            verify_dates(own, now)?;
-            verify_server_name(&ParsedCertificate::try_from(own)?, name)?;
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        if self.trusted.contains(presented) {
+            verify_dates(presented, now)?;
+            verify_server_name(&ParsedCertificate::try_from(presented)?, name)?;
             return Ok(ServerCertVerified::assertion());
         }
-        match self.chains.verify_server_cert(own, chain, name, ocsp, now) {
+        match self
+            .chains
+            .verify_server_cert(presented, chain, name, ocsp, now)
+        {
             Err(rustls::Error::InvalidCertificate(CertificateError::Other(_)))
                 if chain.is_empty() =>
             {
@@ -215,19 +223,21 @@ impl ServerCertVerifier for BrokerCertificateVerifier {
     fn verify_tls12_signature(
         &self,
         message: &[u8],
-        own: &CertificateDer,
+        presented: &CertificateDer,
         signed: &DigitallySignedStruct,
-    ) -> Checked<HandshakeSignatureValid> {
-        self.chains.verify_tls12_signature(message, own, signed)
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        self.chains
+            .verify_tls12_signature(message, presented, signed)
     }
 
     fn verify_tls13_signature(
         &self,
         message: &[u8],
-        own: &CertificateDer,
+        presented: &CertificateDer,
         signed: &DigitallySignedStruct,
-    ) -> Checked<HandshakeSignatureValid> {
-        self.chains.verify_tls13_signature(message, own, signed)
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        self.chains
+            .verify_tls13_signature(message, presented, signed)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
@@ -251,17 +261,23 @@ struct CertificateFiles {
 
 /// A certificate with its key, as they were loaded.
 struct LoadedCertificate {
-    versions: [Option<FileVersion>; 2],
+    versions: CertificateFileVersions,
     validity: Validity,
     config: Arc<ServerConfig>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct CertificateFileVersions {
+    certificate: Option<FileVersion>,
+    key: Option<FileVersion>,
+}
+
 impl CertificateFiles {
-    fn versions(&self) -> [Option<FileVersion>; 2] {
-        [
-            FileVersion::of(&self.certificate),
-            FileVersion::of(&self.key),
-        ]
+    fn versions(&self) -> CertificateFileVersions {
+        CertificateFileVersions {
+            certificate: FileVersion::of(&self.certificate),
+            key: FileVersion::of(&self.key),
+        }
     }
 
     /// Reads both files. It refuses a certificate that has expired, since every client would.
@@ -300,7 +316,7 @@ impl CertificateFiles {
     }
 
     /// Replaces `loaded` with the files' contents, unless clients would refuse that certificate.
-    fn reload(&self, identity: &SharedMutex<LoadedCertificate>) -> Result<Validity> {
+    fn reload(&self, loaded: &SharedMutex<LoadedCertificate>) -> Result<Validity> {
         let renewed = self.load()?;
         let validity = renewed.validity;
         if validity.not_before.to_system_time() > SystemTime::now() {
@@ -309,27 +325,27 @@ impl CertificateFiles {
                 self.certificate, validity.not_before
             )));
         }
-        *identity.lock() = renewed;
+        *loaded.lock() = renewed;
         Ok(validity)
     }
 
     /// Reloads on each request and on each change, until all senders of `requests` are gone.
     /// Unusable files are tried again at each check, since a renewal writes the certificate and the
     /// key one after the other.
-    fn watch(&self, identity: &SharedMutex<LoadedCertificate>, requests: &Receiver<()>) {
+    fn watch(&self, loaded: &SharedMutex<LoadedCertificate>, requests: &Receiver<()>) {
         let mut last_failure = None;
         loop {
             match requests.recv_timeout(RELOAD_CHECK_INTERVAL) {
                 Ok(()) => last_failure = None,
                 Err(RecvTimeoutError::Timeout) => {
-                    let loaded = identity.lock().versions;
-                    if self.versions() == loaded {
+                    let loaded_versions = loaded.lock().versions;
+                    if self.versions() == loaded_versions {
                         continue;
                     }
                 }
                 Err(RecvTimeoutError::Disconnected) => return,
             }
-            let outcome = self.reload(identity);
+            let outcome = self.reload(loaded);
             let failure = outcome.as_ref().err().map(Error::to_string);
             if failure.is_none() || failure != last_failure {
                 self.log(&outcome);
@@ -362,14 +378,14 @@ impl TlsAcceptor {
             certificate: absolute(certificate)?,
             key: absolute(key)?,
         });
-        let identity = SharedMutex::new(files.load()?);
+        let loaded = SharedMutex::new(files.load()?);
         let (reload_requests, requests) = mpsc::channel();
         let acceptor = Self {
             files: files.clone(),
-            loaded: identity.clone(),
+            loaded: loaded.clone(),
             reload_requests,
         };
-        crate::spawn("emb-certificate", move || files.watch(&identity, &requests))?;
+        crate::spawn("emb-certificate", move || files.watch(&loaded, &requests))?;
         Ok(acceptor)
     }
 
@@ -393,7 +409,7 @@ impl TlsAcceptor {
             .as_secs()
     }
 
-    pub fn accept(&self, inner: Box<dyn Socket>) -> io::Result<Box<dyn Socket>> {
+    pub(super) fn accept(&self, inner: Box<dyn Socket>) -> io::Result<Box<dyn Socket>> {
         let config = self.loaded.lock().config.clone();
         let tls = ServerConnection::new(config).map_err(io::Error::other)?;
         Ok(Box::new(TlsSocket {
@@ -403,6 +419,7 @@ impl TlsAcceptor {
     }
 }
 
+/// A TLS session, as client or server, over another socket.
 pub(super) struct TlsSocket {
     tls: Connection,
     inner: Box<dyn Socket>,
@@ -458,7 +475,7 @@ impl Read for TlsSocket {
     fn read_vectored(&mut self, mut parts: &mut [IoSliceMut]) -> io::Result<usize> {
         let mut total = 0;
         while let Some(part) = parts.first_mut() {
-            let pulled = match self.tls.reader().read(part) {
+            let result = match self.tls.reader().read(part) {
                 Ok(0) => break,
                 Ok(count) => {
                     total += count;
@@ -468,9 +485,9 @@ impl Read for TlsSocket {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => self.read_records(),
                 Err(error) => Err(error),
             };
-            match pulled {
+            match result {
                 Err(_) if total > 0 => break,
-                pulled => pulled?,
+                result => result?,
             }
         }
         Ok(total)

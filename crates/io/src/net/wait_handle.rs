@@ -28,13 +28,13 @@ impl WaitHandle {
     /// with `None`.
     pub fn wait<T>(
         &self,
-        idler: &mut IdleStrategy,
+        idle: &mut IdleStrategy,
         timeout: Duration,
-        look: impl FnMut() -> Option<T>,
+        poll: impl FnMut() -> Option<T>,
     ) -> Option<T> {
         match self {
-            Self::Doorbell(bell) => idler.wait(bell, timeout, look),
-            Self::Sockets(waiter) => waiter.wait(timeout, look),
+            Self::Doorbell(doorbell) => idle.wait(doorbell, timeout, poll),
+            Self::Sockets(poller) => poller.wait(timeout, poll),
         }
     }
 
@@ -42,15 +42,15 @@ impl WaitHandle {
     pub fn watch(&self, socket: &impl std::os::fd::AsRawFd) -> io::Result<()> {
         match self {
             Self::Doorbell(_) => Err(io::ErrorKind::Unsupported.into()),
-            Self::Sockets(waiter) => waiter.watch(socket.as_raw_fd()),
+            Self::Sockets(poller) => poller.watch(socket.as_raw_fd()),
         }
     }
 
     /// Wakes the threads that wait on this handle.
     pub fn wake(&self) {
         match self {
-            Self::Doorbell(bell) => bell.ring(),
-            Self::Sockets(waiter) => waiter.wake(),
+            Self::Doorbell(doorbell) => doorbell.ring(),
+            Self::Sockets(poller) => poller.wake(),
         }
     }
 }
@@ -58,11 +58,19 @@ impl WaitHandle {
 /// Lets any number of threads wait for a few sockets. One thread calls epoll, and the others wait
 /// until that call returns.
 pub struct SharedPoller {
-    poll: Mutex<(Poll, Events)>,
+    epoll: Mutex<EpollWithEvents>,
     registry: Registry,
     waker: Waker,
+    /// Rung by the thread that called epoll, to wake the other waiting threads.
     poll_finished: Doorbell,
+    /// `wait` increments this before it polls its condition, and `wake` loads it after the
+    /// condition has changed. Both are `SeqCst`, so at least one of them sees the other.
     waiting_threads: AtomicUsize,
+}
+
+struct EpollWithEvents {
+    poll: Poll,
+    events: Events,
 }
 
 impl SharedPoller {
@@ -71,7 +79,10 @@ impl SharedPoller {
         Ok(Self {
             registry: poll.registry().try_clone()?,
             waker: Waker::new(poll.registry(), Token(0))?,
-            poll: Mutex::new((poll, Events::with_capacity(16))),
+            epoll: Mutex::new(EpollWithEvents {
+                poll,
+                events: Events::with_capacity(16),
+            }),
             poll_finished: Doorbell::private(),
             waiting_threads: AtomicUsize::new(0),
         })
@@ -94,25 +105,25 @@ impl SharedPoller {
         }
     }
 
-    fn wait<T>(&self, timeout: Duration, mut look: impl FnMut() -> Option<T>) -> Option<T> {
+    fn wait<T>(&self, timeout: Duration, mut poll: impl FnMut() -> Option<T>) -> Option<T> {
         self.waiting_threads.fetch_add(1, SeqCst);
-        let alarm = self.poll_finished.arm();
-        let found = look();
+        let armed = self.poll_finished.arm();
+        let found = poll();
         if found.is_none() {
-            match self.poll.try_lock() {
-                Ok(mut leader) => {
-                    let (poll, events) = &mut *leader;
+            match self.epoll.try_lock() {
+                Ok(mut epoll) => {
+                    let EpollWithEvents { poll, events } = &mut *epoll;
                     // A signal only shortens the wait.
                     let _ = poll.poll(events, Some(timeout));
-                    drop(leader);
+                    drop(epoll);
                     if self.waiting_threads.load(SeqCst) > 1 {
                         self.poll_finished.ring();
                     }
                 }
-                Err(_) => alarm.wait(timeout),
+                Err(_) => armed.wait(timeout),
             }
         }
         self.waiting_threads.fetch_sub(1, SeqCst);
-        found.or_else(look)
+        found.or_else(poll)
     }
 }

@@ -1,17 +1,18 @@
-//! Something scarce that connections share: bytes of memory, or file descriptors.
+//! A counted resource that connections share: bytes of memory, or file descriptors.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// Clones share what is in use.
+/// A non-blocking semaphore. Clones share the count of what is in use, which is accessed with
+/// `Relaxed` ordering since it publishes no other data.
 #[derive(Clone)]
 pub struct ResourceBudget {
     used: Arc<AtomicUsize>,
     capacity: usize,
 }
 
-/// A share, which goes back when this is dropped.
+/// A share of a [`ResourceBudget`]. Dropping the permit returns the share.
 pub struct BudgetPermit {
     used: Arc<AtomicUsize>,
     amount: usize,
@@ -25,6 +26,7 @@ impl ResourceBudget {
         }
     }
 
+    /// A budget with another limit on the same count.
     pub fn with_capacity(&self, capacity: usize) -> Self {
         Self {
             used: self.used.clone(),

@@ -1,9 +1,12 @@
-//! A connection that copies the log as it is stored, for a member that is behind or a follower. A helper
-//! reads for it, and TCP is its flow control.
+//! Serves a connection that copies the log as it is stored, for a follower or for a member that is
+//! behind. The read pool reads the log for the copy, and TCP is the flow control.
+//!
+//! The broker first checks that the copy so far is a prefix of this log, and then sends the entries
+//! that follow. If retention has removed some of those, it sends a snapshot's files instead.
 
 use std::task::Waker;
 
-use embarcadero_io::BlockingTask;
+use embarcadero_io::Offloadable;
 use embarcadero_io::net::FramedSocket;
 use embarcadero_protocol::wire::{BrokerFrame, TrailingBytes, WireFrame};
 use embarcadero_protocol::{
@@ -12,58 +15,121 @@ use embarcadero_protocol::{
 use embarcadero_storage::journal::TimelineIndex;
 use embarcadero_storage::local_log::LocalLog;
 use embarcadero_storage::read::log_cursor::{LogCursor, LogCursorError};
-use embarcadero_storage::replication::{SnapshotChunk, SnapshotSender};
+use embarcadero_storage::replication::{
+    CHUNK_LEN, EntryChunkBuilder, SnapshotChunk, SnapshotSender,
+};
 
-use super::berth::Berth;
+use super::auth::{not_public, require_public};
 use super::budget::BudgetPermit;
-use super::connection::Next;
-use super::gate::{not_public, require_public};
-use super::hub::BrokerContext;
-use super::outage;
+use super::context::{BrokerContext, ConnectionWait};
+use super::unavailable;
 
-/// About the most bytes in a frame, and that a connection is given at once.
-pub const FRAME: usize = 128 << 10;
-const HELPING: usize = 1 << 20;
+/// About the most bytes of frames in one fill of the write buffer.
+const FILL_BYTES: usize = 1 << 20;
 
-/// What is asked for.
+/// A `Copy` frame, with the restriction that follows from the client's rights.
 #[derive(Clone, Copy)]
-pub struct Order {
-    /// The last entry that the peer has, its timestamp, and the incarnation that wrote it. That is
-    /// zero if the peer does not know it.
+pub struct CopyRequest {
+    /// The last entry that the client has.
     pub after: u64,
+    /// The timestamp of the entry `after`.
     pub time: LogTime,
+    /// The incarnation that wrote the entry `after`, or zero if the client does not know it.
     pub incarnation: u64,
+    /// Whether to send only durable entries.
     pub durable: bool,
-    /// Whether it would start over from a snapshot, if retention has removed what it lacks.
-    pub may_seed: bool,
-    /// The peer is anonymous, so the copy must end before the first token or private stream.
+    /// Whether the client would start over from a snapshot, if retention has removed entries that
+    /// it lacks.
+    pub accepts_snapshot: bool,
+    /// The client is anonymous, so the copy must end before the first token or private stream.
     pub is_public_only: bool,
 }
 
-enum Stage {
-    Checking,
-    Entries,
-    Seeding(Box<SnapshotSender>),
+/// The state of a connection that copies the log.
+pub struct CopyHandler {
+    encoder: Offloadable<Box<CopyFrameEncoder>, Result<Vec<u8>>>,
+    _journal_descriptor: BudgetPermit,
+}
+
+impl CopyHandler {
+    pub fn new(request: CopyRequest, context: &BrokerContext) -> Result<Self> {
+        let attachment = context.expect_attachment();
+        if !attachment.policy.has_journal {
+            return Err(embarcadero_protocol::admin::no_journal(
+                "it cannot be copied",
+            ));
+        }
+        let committed = attachment.region.active_slot().committed();
+        if request.after > committed {
+            // A follower may merely be behind, and a copy of entries that were not yet durable may
+            // be ahead of this broker's view. In any other case the histories differ.
+            if attachment.policy.is_follower || !request.durable {
+                let why = format!("the broker's log has only the entries up to {committed} so far");
+                return Err(unavailable(why));
+            }
+            return Err(diverged(
+                request.after,
+                &format!("and the log with entry {committed}"),
+            ));
+        }
+        let mut cursor = LogCursor::new(Some(context.log.disk.clone()), 0, request.durable);
+        cursor.switch_region(Some(&attachment.region), u64::MAX);
+        let encoder = CopyFrameEncoder {
+            request,
+            log: context.log.clone(),
+            cursor,
+            stage: CopyStage::CheckingPrefix,
+        };
+        Ok(Self {
+            encoder: Offloadable::new(Box::new(encoder)),
+            _journal_descriptor: context.reserve_journal_descriptor()?,
+        })
+    }
+
+    /// Moves the frames of a finished fill to the socket, and starts the next fill once the socket
+    /// has taken them.
+    pub fn serve(
+        &mut self,
+        socket: &mut FramedSocket,
+        context: &BrokerContext,
+        waker: &Waker,
+    ) -> Result<ConnectionWait> {
+        if let Some(frames) = self.encoder.try_finish(waker) {
+            socket.write_buffer().append(&mut frames?);
+        }
+        let Some(encoder) = self.encoder.get_mut() else {
+            return Ok(ConnectionWait::Event);
+        };
+        if socket.unsent_bytes() > 0 {
+            return Ok(ConnectionWait::SocketSpace);
+        }
+        if !encoder.has_more() {
+            return Ok(ConnectionWait::NewEntries);
+        }
+        self.encoder
+            .offload(&context.read_pool, |encoder| encoder.fill());
+        Ok(ConnectionWait::NextRound)
+    }
+}
+
+/// What the broker is doing for a copy of the log.
+enum CopyStage {
+    CheckingPrefix,
+    SendingEntries,
+    SendingSnapshot(Box<SnapshotSender>),
+    /// The snapshot has been sent. The client installs it, and then asks for a new copy.
     Done,
 }
 
-/// The part that a helper can borrow.
-struct Copier {
-    order: Order,
+/// Reads the log for one copy, and encodes it as frames.
+struct CopyFrameEncoder {
+    request: CopyRequest,
     log: LocalLog,
-    feed: LogCursor,
-    stage: Stage,
+    cursor: LogCursor,
+    stage: CopyStage,
 }
 
-/// A copier with a helper, which gives it back with the frames that it has made.
-type Errand = BlockingTask<(Box<Copier>, Result<Vec<u8>>)>;
-
-pub struct Copying {
-    here: Option<Box<Copier>>,
-    away: Option<Errand>,
-    _descriptor: BudgetPermit,
-}
-
+/// The error for a copy that belongs to another history than this log.
 fn diverged(after: u64, why: &str) -> Error {
     Error::new(
         ErrorCode::Rewound,
@@ -71,118 +137,113 @@ fn diverged(after: u64, why: &str) -> Error {
     )
 }
 
-/// Whether a log is still without tokens and private streams after the entry that a feed has just loaded.
-fn is_public(entry: &Entry, feed: &LogCursor) -> bool {
+/// True unless `entry` may add a token or a private stream to the log. `cursor` must have loaded
+/// the entry's payload.
+fn is_public(entry: &Entry, cursor: &LogCursor) -> bool {
     match entry {
         Entry::StreamChanged(change) => change.kind == StreamChangeKind::CreatePublic,
         Entry::Metadata { .. } => {
-            MetadataRecord::decode(feed.payload()).is_some_and(|it| !it.concerns_token())
+            MetadataRecord::decode(cursor.payload()).is_some_and(|record| !record.concerns_token())
         }
         Entry::Hole { .. } => false,
         _ => true,
     }
 }
 
-impl Copier {
+impl CopyFrameEncoder {
     fn has_more(&mut self) -> bool {
         match self.stage {
-            Stage::Checking => self.feed.refresh() >= self.order.after,
-            Stage::Entries => self.feed.refresh() > self.feed.position(),
-            Stage::Seeding(_) => true,
-            Stage::Done => false,
+            CopyStage::CheckingPrefix => self.cursor.refresh() >= self.request.after,
+            CopyStage::SendingEntries => self.cursor.refresh() > self.cursor.position(),
+            CopyStage::SendingSnapshot(_) => true,
+            CopyStage::Done => false,
         }
     }
 
+    /// Returns the next frames. This may block on the disk and on the server.
     fn fill(&mut self) -> Result<Vec<u8>> {
         let mut out = Vec::new();
-        while out.len() < HELPING && self.has_more() {
-            let filled = match &mut self.stage {
-                Stage::Checking => self.check(),
-                Stage::Seeding(seed) => {
-                    match seed.next_chunk()? {
-                        SnapshotChunk::File {
-                            name,
-                            offset,
-                            bytes,
-                        } => BrokerFrame::File {
-                            name,
-                            offset,
-                            crc: crc32c(bytes),
-                            bytes: TrailingBytes(bytes),
-                        }
-                        .encode(&mut out),
-                        SnapshotChunk::End {
-                            first_segment,
-                            has_streams,
-                        } => {
-                            BrokerFrame::Seeded {
-                                first: first_segment,
-                                has_streams,
-                            }
-                            .encode(&mut out);
-                            self.stage = Stage::Done;
-                        }
+        while out.len() < FILL_BYTES && self.has_more() {
+            let result = match &mut self.stage {
+                CopyStage::CheckingPrefix => self.check_prefix(),
+                CopyStage::SendingSnapshot(sender) => {
+                    let chunk = sender.next_chunk()?;
+                    let is_last = matches!(chunk, SnapshotChunk::End { .. });
+                    snapshot_frame(chunk).encode(&mut out);
+                    if is_last {
+                        self.stage = CopyStage::Done;
                     }
                     continue;
                 }
-                Stage::Entries | Stage::Done => self.add_entries(&mut out),
+                CopyStage::SendingEntries | CopyStage::Done => self.add_entries(&mut out),
             };
-            match filled {
-                Err(error) if error.code() == ErrorCode::Trimmed && self.order.may_seed => {
-                    let seed = SnapshotSender::new(self.feed.journal()?, self.feed.stored())?
-                        .ok_or_else(|| {
-                            outage("it has no snapshot to start a copy from just now")
-                        })?;
-                    self.require_rights()?;
-                    self.stage = Stage::Seeding(Box::new(seed));
+            match result {
+                Err(error)
+                    if error.code() == ErrorCode::Trimmed && self.request.accepts_snapshot =>
+                {
+                    self.begin_snapshot()?;
                 }
-                // What it has got goes first, and the error comes again.
+                // Send the frames so far. The next fill meets the same error.
                 Err(_) if !out.is_empty() => break,
-                filled => filled?,
+                result => result?,
             }
         }
         Ok(out)
     }
 
-    /// Refuses a copy that is not the start of this log.
-    ///
-    /// Only one incarnation writes a given history's entry, and its number is random. So two journals whose entry
-    /// `after` is by the same incarnation agree up to there, even if retention has removed that entry.
-    fn check(&mut self) -> Result<()> {
+    fn begin_snapshot(&mut self) -> Result<()> {
+        let Some(sender) = SnapshotSender::new(self.cursor.journal()?, self.cursor.stored())?
+        else {
+            return Err(unavailable(
+                "the broker's log has no snapshot to start a copy from just now",
+            ));
+        };
         self.require_rights()?;
-        let Order {
+        self.stage = CopyStage::SendingSnapshot(Box::new(sender));
+        Ok(())
+    }
+
+    /// Refuses a copy that is not a prefix of this log.
+    ///
+    /// Only one incarnation writes a given entry of a history, and its number is random. So two
+    /// journals whose entry `after` is by the same incarnation agree up to that entry, even if
+    /// retention has removed it.
+    fn check_prefix(&mut self) -> Result<()> {
+        self.require_rights()?;
+        let CopyRequest {
             after,
             time,
             incarnation,
             ..
-        } = self.order;
+        } = self.request;
         if after > 0 {
-            let another = || diverged(after, "and the log has another in its place");
-            let incarnations = Some(incarnation)
-                .filter(|&it| it != 0)
-                .zip(self.incarnation_of(after)?);
-            if incarnations.is_some_and(|(theirs, ours)| theirs != ours) {
-                return Err(another());
+            let mismatch = || diverged(after, "and the log has another entry in its place");
+            let own_incarnation = self.incarnation_of(after)?;
+            let are_both_known = incarnation != 0 && own_incarnation.is_some();
+            if are_both_known && own_incarnation != Some(incarnation) {
+                return Err(mismatch());
             }
-            // The entry itself shows a hole, and is all there is to compare if an incarnation is no longer known.
-            self.feed.go_to(after - 1);
-            match self.next() {
-                Ok((_, its)) if its == time && self.feed.position() == after => {}
-                Ok(_) => return Err(another()),
-                Err(error) if error.code() == ErrorCode::Trimmed && incarnations.is_some() => {
-                    self.feed.go_to(after)
+            // Compare the entry's timestamp too. That reveals a hole left by a repair, and is all
+            // that there is to compare if an incarnation is no longer known.
+            self.cursor.go_to(after - 1);
+            match self.next_entry() {
+                Ok((_, own_time)) if own_time == time && self.cursor.position() == after => {}
+                Ok(_) => return Err(mismatch()),
+                Err(error) if error.code() == ErrorCode::Trimmed && are_both_known => {
+                    self.cursor.go_to(after)
                 }
                 Err(error) => return Err(error),
             }
         }
-        self.stage = Stage::Entries;
+        self.stage = CopyStage::SendingEntries;
         Ok(())
     }
 
-    /// The timeline's file covers only what the journal has.
+    /// The incarnation that wrote `entry`, if that is still known. Fails until the journal has the
+    /// entry, since the timeline's file covers only the journal.
     fn incarnation_of(&self, entry: u64) -> Result<Option<u64>> {
-        let not_yet = || outage(format!("its journal lacks entry {entry} so far"));
-        if self.feed.stored() < entry {
+        let not_yet = || unavailable(format!("the broker's journal lacks entry {entry} so far"));
+        if self.cursor.stored() < entry {
             return Err(not_yet());
         }
         Ok(TimelineIndex::read(&*self.log.disk)?
@@ -190,135 +251,97 @@ impl Copier {
             .incarnation_of(entry))
     }
 
-    /// Asks the server whether the peer may have the entries that are durable by now, and a
+    /// Asks the server whether the client may have the entries that are durable by now, and a
     /// snapshot of them. Later entries are checked one by one.
     fn require_rights(&self) -> Result<()> {
-        if self.order.is_public_only {
-            require_public(&self.log, "copying it")
+        if self.request.is_public_only {
+            require_public(&self.log, "copying the log")
         } else {
             Ok(())
         }
     }
 
-    /// The next entry, which exists. Its payload is then in the feed.
-    fn next(&mut self) -> Result<(Entry, LogTime)> {
+    /// Reads the next entry, which must exist, and loads its payload into the cursor.
+    fn next_entry(&mut self) -> Result<(Entry, LogTime)> {
         loop {
-            let position = self.feed.position();
-            let loaded = self.feed.advance().and_then(|next| {
-                let payload = next.and_then(|(entry, time)| Entry::payload(&entry.encode(time)));
-                payload
-                    .map_or(Ok(()), |(lane, place)| self.feed.load_payload(lane, place))
-                    .map(|()| next)
-            });
-            match loaded {
+            let position = self.cursor.position();
+            match self.load_next() {
                 Ok(Some((entry, _)))
-                    if self.order.is_public_only && !is_public(&entry, &self.feed) =>
+                    if self.request.is_public_only && !is_public(&entry, &self.cursor) =>
                 {
-                    self.feed.go_to(position);
-                    return Err(not_public("copying it"));
+                    self.cursor.go_to(position);
+                    return Err(not_public("copying the log"));
                 }
                 Ok(Some(next)) => return Ok(next),
                 Ok(None) => {
-                    return Err(outage(format!("its journal lacks entry {}", position + 1)));
+                    return Err(unavailable(format!(
+                        "the broker's journal lacks entry {}",
+                        position + 1
+                    )));
                 }
                 Err(LogCursorError::Journal(error)) => {
-                    self.feed.go_to(position);
+                    self.cursor.go_to(position);
                     return Err(error);
                 }
                 Err(LogCursorError::Lapped | LogCursorError::BadChecksum) => {
-                    self.feed.fall_back_to_journal(position)
+                    self.cursor.fall_back_to_journal(position)
                 }
             }
         }
     }
 
+    /// Advances the cursor by one entry, and loads that entry's payload if it has one.
+    fn load_next(&mut self) -> Result<Option<(Entry, LogTime)>, LogCursorError> {
+        let Some((entry, time)) = self.cursor.advance()? else {
+            return Ok(None);
+        };
+        if let Some((lane, payload)) = Entry::payload(&entry.encode(time)) {
+            self.cursor.load_payload(lane, payload)?;
+        }
+        Ok(Some((entry, time)))
+    }
+
+    /// Appends one `Entries` frame to `out`.
     fn add_entries(&mut self, out: &mut Vec<u8>) -> Result<()> {
-        let after = self.feed.position();
-        let mut bytes = Vec::new();
-        let mut payloads = Vec::new();
-        let mut count = 0;
-        while bytes.len() + payloads.len() < FRAME && self.feed.position() < self.feed.visible() {
-            let words = match self.next() {
-                Ok((entry, time)) => entry.encode(time),
-                Err(_) if count > 0 => break,
+        let after = self.cursor.position();
+        let mut chunk = EntryChunkBuilder::default();
+        while chunk.byte_len() < CHUNK_LEN && self.cursor.position() < self.cursor.visible() {
+            match self.next_entry() {
+                Ok((entry, time)) => chunk.push(&entry.encode(time), self.cursor.payload()),
+                Err(_) if chunk.count() > 0 => break,
                 Err(error) => return Err(error),
-            };
-            bytes.extend(words.iter().flat_map(|word| word.to_le_bytes()));
-            if Entry::payload(&words).is_some() {
-                payloads.extend_from_slice(self.feed.payload());
             }
-            count += 1;
         }
-        let crc = crc32c(&bytes);
-        bytes.append(&mut payloads);
-        BrokerFrame::Entries {
+        let chunk = chunk.finish();
+        let frame = BrokerFrame::Entries {
             after,
-            count,
-            crc,
-            bytes: TrailingBytes(&bytes),
-        }
-        .encode(out);
+            count: chunk.count,
+            crc: chunk.crc,
+            bytes: TrailingBytes(&chunk.bytes),
+        };
+        frame.encode(out);
         Ok(())
     }
 }
 
-impl Copying {
-    pub fn begin(order: Order, berth: &Berth, commons: &BrokerContext) -> Result<Self> {
-        let committed = berth.region.active_slot().committed();
-        if !berth.policy.has_journal {
-            return Err(embarcadero_protocol::admin::no_journal(
-                "it cannot be copied",
-            ));
-        } else if order.after > committed && (berth.policy.is_follower || !order.durable) {
-            return Err(outage(format!(
-                "it has only the entries up to {committed} so far"
-            )));
-        } else if order.after > committed {
-            return Err(diverged(
-                order.after,
-                &format!("and the log with entry {committed}"),
-            ));
-        }
-        let mut feed = LogCursor::new(Some(commons.log.disk.clone()), 0, order.durable);
-        feed.switch_region(Some(&berth.region), u64::MAX);
-        let here = Some(Box::new(Copier {
-            order,
-            log: commons.log.clone(),
-            feed,
-            stage: Stage::Checking,
-        }));
-        Ok(Self {
-            here,
-            away: None,
-            _descriptor: commons.spare_descriptor()?,
-        })
-    }
-
-    /// Gives the channel its next helping, if it has taken the last.
-    pub fn serve(
-        &mut self,
-        channel: &mut FramedSocket,
-        commons: &BrokerContext,
-        waker: &Waker,
-    ) -> Result<Next> {
-        if let Some(task) = &mut self.away {
-            let Some((copier, frames)) = task.try_take(waker) else {
-                return Ok(Next::Event);
-            };
-            self.here = Some(copier);
-            self.away = None;
-            channel.write_buffer().append(&mut frames?);
-        }
-        if channel.unsent_bytes() > 0 {
-            return Ok(Next::Room);
-        }
-        let Some(mut copier) = self.here.take_if(|it| it.has_more()) else {
-            return Ok(Next::Log);
-        };
-        self.away = Some(commons.reads.run(move || {
-            let frames = copier.fill();
-            (copier, frames)
-        }));
-        Ok(Next::Again)
+fn snapshot_frame(chunk: SnapshotChunk<'_>) -> BrokerFrame<'_> {
+    match chunk {
+        SnapshotChunk::File {
+            name,
+            offset,
+            bytes,
+        } => BrokerFrame::File {
+            name,
+            offset,
+            crc: crc32c(bytes),
+            bytes: TrailingBytes(bytes),
+        },
+        SnapshotChunk::End {
+            first_segment,
+            has_streams,
+        } => BrokerFrame::Seeded {
+            first: first_segment,
+            has_streams,
+        },
     }
 }

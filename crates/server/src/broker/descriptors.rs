@@ -15,7 +15,7 @@ const RESERVED: u64 = 96;
 
 static IN_USE: LazyLock<ResourceBudget> = LazyLock::new(|| ResourceBudget::new(0));
 
-/// A kind of client that holds descriptors for as long as it likes.
+/// A kind of client that can hold file descriptors for as long as it likes.
 #[derive(Clone, Copy)]
 pub enum FileDescriptorClass {
     /// A broker's connection, or the journal file of its reader.

@@ -1,19 +1,20 @@
-//! A broker inside a program, and the rule that keeps it off a network unless it is protected.
+//! The public [`Broker`], and the rule that a broker needs TLS and tokens to listen beyond loopback.
 
 use std::net::SocketAddr;
 
 use embarcadero_client::Log;
 use embarcadero_io::net::tls::TlsAcceptor;
-use embarcadero_io::net::{self, HostPort, MissingProtection};
+use embarcadero_io::net::{HostPort, Listener, MissingProtection};
 use embarcadero_protocol::{Error, Result};
 use embarcadero_shm::fork::ProcessBound;
 
+use super::BrokerLimits;
+use super::thread::BrokerThread;
 use crate::Settings;
-use crate::broker::{BrokerThread, Listener};
 
-/// Serves a log on this host over TCP, on threads of its own, exactly as `embarcadero broker` does. It
-/// goes on through restarts of the server. Dropping it stops it, once its clients have their answers.
-/// Dropping it in a forked child does nothing.
+/// Serves a log on this host over TCP, on threads of its own, exactly as `embarcadero broker` does.
+/// The broker goes on through restarts of the server. Dropping the broker stops it, once its
+/// clients have their answers. Dropping it in a forked child does nothing.
 ///
 /// See [`Log::connect`] for an example.
 pub struct Broker {
@@ -23,17 +24,18 @@ pub struct Broker {
     pub addresses: Vec<SocketAddr>,
 }
 
-/// A broker that has its sockets, and has yet to serve.
+/// A broker that has bound its port, and does not serve yet.
 pub struct BoundBroker {
     listener: Listener,
     settings: Settings,
 }
 
 impl BoundBroker {
-    /// Loads the certificate that the settings name, if they name one. A process's brokers can share it.
+    /// Loads the certificate that the settings name, if they name one. All of a process's brokers
+    /// can share the result.
     pub fn load_certificate(settings: &Settings) -> Result<Option<TlsAcceptor>> {
-        let values = settings.resolve();
-        match (&values.tls_cert.0, &values.tls_key.0) {
+        let resolved = settings.resolve();
+        match (&resolved.tls_cert.0, &resolved.tls_key.0) {
             (Some(certificate), Some(key)) => TlsAcceptor::new(&certificate.0, &key.0).map(Some),
             (None, None) => Ok(None),
             _ => Err(Error::invalid(
@@ -42,74 +44,68 @@ impl BoundBroker {
         }
     }
 
+    /// Binds `address`. Unless `is_insecure`, an address other than loopback needs TLS and tokens.
     pub fn bind(
         address: &str,
         settings: &Settings,
         tls: Option<TlsAcceptor>,
         is_insecure: bool,
     ) -> Result<Self> {
-        let values = settings.resolve();
-        let lacking = match (tls.is_some(), values.auth_required) {
+        let resolved = settings.resolve();
+        let missing = match (tls.is_some(), resolved.auth_required) {
             (true, true) => None,
             (true, false) => Some("tokens (auth.required=true)"),
             (false, true) => Some("TLS (tls.cert and tls.key)"),
             (false, false) => Some("TLS (tls.cert and tls.key) and tokens (auth.required=true)"),
         };
-        let help = "set that, or on a network that you trust pass --insecure";
-        let exposure = lacking
-            .filter(|_| !is_insecure)
-            .map(|lacking| MissingProtection {
-                description: lacking,
-                help,
-            });
-        let listener = Listener::new(net::listen(&HostPort::parse(address)?, exposure)?, tls);
+        let missing_protection = match missing {
+            Some(description) if !is_insecure => Some(MissingProtection {
+                description,
+                help: "set that, or on a network that you trust pass --insecure",
+            }),
+            _ => None,
+        };
         Ok(Self {
-            listener: listener.map_err(Error::system("watch sockets"))?,
+            listener: Listener::bind(&HostPort::parse(address)?, missing_protection, tls)?,
             settings: settings.clone(),
         })
     }
 
+    /// Claims a lane in `log`, and starts the broker's thread.
     pub fn serve(self, log: &Log) -> Result<Broker> {
-        let values = self.settings.resolve();
+        let resolved = self.settings.resolve();
         let addresses = self.listener.addresses().to_vec();
+        let limits = BrokerLimits {
+            needs_tokens: resolved.auth_required,
+            max_connections: resolved.sizes().connections as usize,
+            timeout: resolved.broker_timeout,
+            large_frame_bytes: resolved.sizes().large_frames as usize,
+            frames_per_epoch: resolved.frames_per_epoch.0,
+        };
+        let thread = BrokerThread::start(log, self.listener, limits, resolved.backend)?;
         Ok(Broker {
-            thread: ProcessBound::new(BrokerThread::start(
-                log,
-                self.listener,
-                super::BrokerLimits {
-                    needs_tokens: values.auth_required,
-                    max_connections: values.sizes().connections as usize,
-                    timeout: values.broker_timeout,
-                    large_frame_bytes: values.sizes().large_frames as usize,
-                    frames_per_epoch: values.frames_per_epoch.0,
-                },
-                values.backend,
-            )?),
+            thread: ProcessBound::new(thread),
             addresses,
         })
     }
 }
 
 impl Broker {
-    /// Listens on `HOST:PORT`, where port 0 is any that is free. It takes a lane, and uses the settings
-    /// `tls.*`, `auth.*`, `broker.*` and `io.backend`. An address other than loopback needs TLS and tokens.
-    /// It refuses a certificate that has expired, and reloads the certificate when its files change.
+    /// Listens on `HOST:PORT`, where port 0 means any free port. The broker takes a lane, and uses
+    /// the settings `tls.*`, `auth.*`, `broker.*` and `io.backend`. An address other than loopback
+    /// needs TLS and tokens. The broker refuses a certificate that has expired, and reloads the
+    /// certificate when its files change.
     pub fn start(log: &Log, address: &str, settings: &Settings) -> Result<Self> {
-        BoundBroker::bind(
-            address,
-            settings,
-            BoundBroker::load_certificate(settings)?,
-            false,
-        )?
-        .serve(log)
+        let tls = BoundBroker::load_certificate(settings)?;
+        BoundBroker::bind(address, settings, tls, false)?.serve(log)
     }
 
-    /// Where it listens.
+    /// The address on which the broker listens.
     pub fn address(&self) -> SocketAddr {
         self.addresses[0]
     }
 
-    /// The failure that has halted it, if one has: its thread's panic.
+    /// Fails if the broker has halted, which happens only if its thread panics.
     pub fn check(&self) -> Result<()> {
         self.thread
             .owner()

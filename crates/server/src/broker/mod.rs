@@ -1,64 +1,76 @@
-//! A broker: it owns a lane, and serves publishers, readers and administrative calls over TCP. It keeps
-//! nothing that matters, so any broker can die at any time.
+//! The broker: it owns one lane, and serves publishers, readers and administrative calls over TCP.
+//! A broker keeps no state that matters, so any broker can die at any time.
 //!
-//! The [`BrokerCore`] makes every decision, on streams and a clock that may be simulated. The [`BrokerThread`] gives
-//! it a thread, sockets and a poller.
+//! A batch passes through these files:
+//!
+//! | file | does |
+//! | --- | --- |
+//! | `broker_core.rs` | picks the connections of a round, and reads and writes their sockets |
+//! | `connection.rs` | decodes each frame, and dispatches it by the connection's role |
+//! | `publishing.rs` | puts a batch into the lane, and routes its verdict back to the connection |
+//! | `reading.rs` | turns ordered batches from the log's cursor into frames for a reader |
+//!
+//! [`BrokerCore`] makes every decision, on sockets and a clock that may be simulated.
+//! [`BrokerThread`] gives the core a thread, a listener and a poller, and [`Broker`] is the public
+//! handle on that thread.
 
-mod berth;
+mod admin_proxy;
+mod attachment;
+mod auth;
+mod broker_core;
 mod budget;
-mod calls;
-mod complaints;
 mod connection;
+mod context;
 mod copying;
 mod descriptors;
-mod gate;
 mod handle;
-mod hub;
-mod listener;
 mod poller;
-mod port;
 mod publishing;
+mod rate_limited_log;
 mod reading;
-mod worker;
+mod thread;
+mod vanished_peer;
 
 use std::time::Duration;
 
 use embarcadero_protocol::{Error, ErrorCode};
 
+pub use broker_core::BrokerCore;
 pub use descriptors::FileDescriptorClass;
 pub use handle::{BoundBroker, Broker};
-pub use hub::{BrokerCore, UnbatchedSocketIo};
-pub use listener::Listener;
+pub use poller::UnbatchedSocketIo;
+pub use thread::BrokerThread;
 
-pub use worker::BrokerThread;
-
-/// What bounds a broker.
+/// The bounds on what a broker's clients may use.
 #[derive(Clone, Copy, Debug)]
 pub struct BrokerLimits {
-    /// Whether it asks for a token even if its server does not.
+    /// Whether the broker requires a token even if its server does not.
     pub needs_tokens: bool,
-    /// Connections at once.
     pub max_connections: usize,
-    /// To authenticate, and to go on with a frame that has come in part.
+    /// The time that a client has to authenticate, and to continue a frame that it has begun.
     pub timeout: Duration,
-    /// The bytes of all the large frames that it holds.
+    /// The memory for large frames, in each direction.
     pub large_frame_bytes: usize,
-    /// Frames from one connection in an epoch.
+    /// The most frames that the broker takes from one connection in an epoch.
     pub frames_per_epoch: u32,
 }
 
-/// A connection needs a share of [`Limits::large_frames`] to hold a frame with more bytes than this.
-const LARGE: usize = 128 << 10;
+/// A frame with more bytes than this is large: a connection needs a share of
+/// [`BrokerLimits::large_frame_bytes`] to buffer it.
+const LARGE_FRAME_BYTES: usize = 128 << 10;
 
-/// Counts a broker's connections. No number is used twice.
+/// The most connections that are served in one round.
+const ROUND_CONNECTIONS: usize = 64;
+
+/// Identifies one of a broker's connections. No id is used twice.
 pub type ConnectionId = u64;
 
-/// The peer has not kept to the protocol.
-fn violation(what: impl std::fmt::Display) -> Error {
-    Error::invalid(format!("protocol error: {what}"))
+/// The error for a client that has broken the wire protocol.
+fn protocol_error(why: impl std::fmt::Display) -> Error {
+    Error::invalid(format!("protocol error: {why}"))
 }
 
-/// The peer may come back, or go to another broker.
-fn outage(why: impl Into<String>) -> Error {
+/// The error after which a client may connect again, to this broker or to another.
+fn unavailable(why: impl Into<String>) -> Error {
     Error::new(ErrorCode::NoServer, why)
 }

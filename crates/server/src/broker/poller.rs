@@ -1,5 +1,5 @@
-//! Finding the sockets that have news, and moving their bytes: with io_uring, which does a whole round's
-//! reads or writes in one system call, or with epoll and a call for each.
+//! Finds the broker's sockets that are ready, and moves their bytes. io_uring does a whole round's
+//! reads or writes in one system call, and epoll needs a call for each.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -13,43 +13,68 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 use nix::libc;
 
-use super::ConnectionId;
-use super::hub::{ROUND, SocketIo};
+use super::{ConnectionId, ROUND_CONNECTIONS};
 
-/// It tells of each change once, and not again while it lasts.
-pub trait Poller: SocketIo {
+/// Does the reads and writes of one round. The default methods make one call for each socket.
+pub trait SocketIo {
+    /// Reads into each socket's buffer, up to the number of bytes that comes with the socket.
+    fn receive(&mut self, sockets: &mut dyn Iterator<Item = (&mut FramedSocket, usize)>) {
+        for (socket, len) in sockets {
+            socket.receive(len);
+        }
+    }
+
+    /// Writes each socket's unsent bytes.
+    fn send(&mut self, sockets: &mut dyn Iterator<Item = &mut FramedSocket>) {
+        for socket in sockets {
+            socket.flush();
+        }
+    }
+
+    /// Called when a connection's socket has been closed.
+    fn forget(&mut self, _connection: ConnectionId) {}
+}
+
+/// Socket I/O with one call for each read and write, and no poller. It suits simulated sockets.
+pub struct UnbatchedSocketIo;
+
+impl SocketIo for UnbatchedSocketIo {}
+
+/// An edge-triggered poller: it reports each change of readiness once.
+pub trait SocketPoller: SocketIo {
     fn name(&self) -> &'static str;
     /// Watches a descriptor until its token is [forgotten](SocketIo::forget).
     fn watch(&mut self, descriptor: BorrowedFd, token: u64) -> io::Result<()>;
-    fn wait(&mut self, timeout: Duration, each: &mut dyn FnMut(u64, Readiness));
+    /// Waits up to `timeout` for events, and passes each with its token to `on_event`.
+    fn wait(&mut self, timeout: Duration, on_event: &mut dyn FnMut(u64, Readiness));
 }
 
-/// With no backend named, it is io_uring unless that is blocked.
-pub fn open(backend: Option<IoBackend>) -> Result<Box<dyn Poller>> {
-    match (backend != Some(IoBackend::Poll)).then(|| SocketRing::new(ROUND)) {
-        Some(Ok(ring)) => return Ok(Box::new(ring)),
-        Some(Err(why)) if backend.is_some() => {
-            return Err(
-                Error::system("use io_uring for sockets")(why).with_help("set io.backend=auto")
-            );
+/// Opens the poller for `backend`. With `None`, that is io_uring if the kernel allows it.
+pub fn open(backend: Option<IoBackend>) -> Result<Box<dyn SocketPoller>> {
+    if backend != Some(IoBackend::Poll) {
+        match SocketRing::new(ROUND_CONNECTIONS) {
+            Ok(ring) => return Ok(Box::new(ring)),
+            Err(why) if backend == Some(IoBackend::Uring) => {
+                let error = Error::system("use io_uring for sockets")(why);
+                return Err(error.with_help("set io.backend=auto"));
+            }
+            Err(why) => tracing::info!("not using io_uring for sockets: {why}"),
         }
-        Some(Err(why)) => tracing::info!("not using io_uring for sockets: {why}"),
-        None => {}
     }
-    Ok(Box::new(Epoll {
+    Ok(Box::new(EpollPoller {
         poll: Poll::new().map_err(Error::system("watch sockets"))?,
         events: Events::with_capacity(1024),
     }))
 }
 
-struct Epoll {
+struct EpollPoller {
     poll: Poll,
     events: Events,
 }
 
-impl SocketIo for Epoll {}
+impl SocketIo for EpollPoller {}
 
-impl Poller for Epoll {
+impl SocketPoller for EpollPoller {
     fn name(&self) -> &'static str {
         "epoll"
     }
@@ -63,12 +88,12 @@ impl Poller for Epoll {
         )
     }
 
-    fn wait(&mut self, timeout: Duration, each: &mut dyn FnMut(u64, Readiness)) {
+    fn wait(&mut self, timeout: Duration, on_event: &mut dyn FnMut(u64, Readiness)) {
         // A signal only shortens the wait.
         let _ = self.poll.poll(&mut self.events, Some(timeout));
         for event in &self.events {
             let closed = event.is_read_closed() || event.is_error();
-            each(
+            on_event(
                 event.token().0 as u64,
                 Readiness {
                     read: event.is_readable(),
@@ -81,26 +106,28 @@ impl Poller for Epoll {
 }
 
 impl SocketIo for SocketRing {
-    fn receive(&mut self, channels: &mut dyn Iterator<Item = (&mut FramedSocket, usize)>) {
-        let mut channels: Vec<_> = channels.collect();
-        let transfers = channels.iter_mut().map(|(it, len)| {
-            it.begin_receive(*len)
-                .map(|(socket, room)| SocketTransfer::Receive(socket, room))
+    fn receive(&mut self, sockets: &mut dyn Iterator<Item = (&mut FramedSocket, usize)>) {
+        let mut sockets: Vec<_> = sockets.collect();
+        let transfers = sockets.iter_mut().map(|(socket, len)| {
+            socket
+                .begin_receive(*len)
+                .map(|(fd, buffer)| SocketTransfer::Receive(fd, buffer))
         });
         for (index, result) in self.transfer(transfers) {
-            let (channel, len) = &mut channels[index];
-            channel.complete_receive(result, *len);
+            let (socket, len) = &mut sockets[index];
+            socket.complete_receive(result, *len);
         }
     }
 
-    fn send(&mut self, channels: &mut dyn Iterator<Item = &mut FramedSocket>) {
-        let mut channels: Vec<_> = channels.collect();
-        let transfers = channels.iter_mut().map(|it| {
-            it.begin_flush()
-                .map(|(socket, bytes)| SocketTransfer::Send(socket, bytes))
+    fn send(&mut self, sockets: &mut dyn Iterator<Item = &mut FramedSocket>) {
+        let mut sockets: Vec<_> = sockets.collect();
+        let transfers = sockets.iter_mut().map(|socket| {
+            socket
+                .begin_flush()
+                .map(|(fd, bytes)| SocketTransfer::Send(fd, bytes))
         });
         for (index, result) in self.transfer(transfers) {
-            channels[index].complete_flush(result);
+            sockets[index].complete_flush(result);
         }
     }
 
@@ -109,7 +136,7 @@ impl SocketIo for SocketRing {
     }
 }
 
-impl Poller for SocketRing {
+impl SocketPoller for SocketRing {
     fn name(&self) -> &'static str {
         "io_uring"
     }
@@ -119,11 +146,11 @@ impl Poller for SocketRing {
         Ok(())
     }
 
-    fn wait(&mut self, timeout: Duration, each: &mut dyn FnMut(u64, Readiness)) {
+    fn wait(&mut self, timeout: Duration, on_event: &mut dyn FnMut(u64, Readiness)) {
         for (token, events) in self.wait(timeout) {
             let has = |wanted: i16| events & wanted != 0;
             let closed = has(libc::POLLRDHUP | libc::POLLHUP | libc::POLLERR);
-            each(
+            on_event(
                 token,
                 Readiness {
                     read: has(libc::POLLIN),

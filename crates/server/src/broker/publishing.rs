@@ -1,49 +1,161 @@
-//! A connection that publishes: its frames become headers and payloads in the broker's lane.
+//! From a publisher's frames into the broker's lane, and from the sequencer's verdicts back.
+//!
+//! [`PublisherHandler::enqueue_batch`] copies a batch's payload into the lane, checks it, and adds
+//! its header. All of the broker's publishers share the one lane through a [`LaneMux`], which
+//! remembers the connection behind each header. [`LaneMux::collect`] then turns the sequencer's
+//! verdicts and notices into frames for those connections.
+
+use std::collections::{BTreeMap, VecDeque};
 
 use embarcadero_io::net::FramedSocket;
 use embarcadero_protocol::records::RecordIter;
-use embarcadero_protocol::wire::{BrokerFrame, ClientFrame, TrailingBytes};
+use embarcadero_protocol::wire::{self, BrokerFrame, ClientFrame};
 use embarcadero_protocol::{
     AppendConditions, BUCKETS, BatchFingerprint, BatchHeader, Checkpoint, ClientIdentity,
-    ClientPolicy, ClientSeq, Error, ErrorCode, LaneRequest, Refusal, Result, SessionId,
-    SessionTerms, Verdict, crc32c, crc32c_append,
+    ClientPolicy, ClientSeq, Entry, Error, ErrorCode, GlobalSeq, LaneRequest, Refusal, Result,
+    SessionId, SessionNotice, SessionTerms, StreamId, Verdict, crc32c, crc32c_append,
 };
+use embarcadero_shm::{BroadcastReader, LaneWriter, MemberSlotView, Region};
 
-use super::port::{Addressee, Port, Subject};
-use super::{ConnectionId, violation};
+use super::{ConnectionId, protocol_error};
 
-/// What is read beyond a payload that goes straight to the lane: enough for the next frame's head.
-pub const PEEK: usize = 64;
+/// The size of a read that gets a frame's head and little of its payload.
+pub const HEAD_READ_BYTES: usize = 64;
 
-pub struct Publishing {
-    addressee: Addressee,
-    origin: ClientIdentity,
-    /// The checksum of the origin, from which that of each payload goes on.
-    seed: u32,
-    pub session: Option<SessionId>,
-    /// An open or a join awaits its answer, and the frames behind it wait too.
-    pub is_asking: bool,
-    /// The answers that are to come.
-    pub owed: u32,
+/// The fields of a batch's frame apart from its payload. Unlike the decoded frame, they do not
+/// borrow the socket's buffer.
+pub struct BatchFrameHead {
+    pub client_seq: ClientSeq,
+    pub flags: u8,
+    pub stream: StreamId,
+    pub records: u32,
+    pub crc: u32,
 }
 
-/// What became of a frame.
+/// The result of trying to put a publisher's frame into the lane.
 #[derive(PartialEq, Eq)]
-pub enum Lodging {
-    Done,
-    /// The lane has no room for it.
-    NoRoom,
-    /// The rest of it has yet to come.
+pub enum EnqueueResult {
+    Enqueued,
+    LaneFull,
+    /// The rest of the frame has yet to arrive.
     Incomplete,
 }
 
-impl Publishing {
-    /// Asks for what an open or a join does. `None` if the lane has no room for that.
-    pub fn begin(
+/// The state of a connection that publishes for one session.
+pub struct PublisherHandler {
+    reply_to: ReplyRoute,
+    /// The client's name and actor, with which each of its payloads begins in the lane.
+    identity: ClientIdentity,
+    /// The checksum of `identity`. The client is sent this, and continues it over each batch.
+    identity_crc: u32,
+    pub session: Option<SessionId>,
+    /// True until the open or the join has its answer. The frames behind it wait until then.
+    pub awaits_session: bool,
+    /// The number of this connection's headers whose verdicts it has yet to be sent.
+    pub unanswered: u32,
+}
+
+impl PublisherHandler {
+    /// Puts the batch that is the socket's next frame into the lane, and consumes the frame.
+    ///
+    /// Bytes of the batch that have not been read yet go from the socket straight into the lane. If
+    /// they have not all arrived, they are moved back to the socket's buffer, so that a slow client
+    /// never holds the lane. The payload in the lane is:
+    ///
+    /// ```text
+    /// identity | checkpoint (optional) | records | conditions (optional) | fingerprint (with a key)
+    /// broker   | client ................................................ | broker
+    /// ```
+    #[inline]
+    pub fn enqueue_batch(
+        &mut self,
+        head: BatchFrameHead,
+        socket: &mut FramedSocket,
+        policy: &ClientPolicy,
+        lane: &mut LaneMux,
+    ) -> Result<EnqueueResult> {
+        let BatchFrameHead {
+            client_seq,
+            flags,
+            stream,
+            records,
+            crc,
+        } = head;
+        let session = self.require_session()?;
+        let identity = self.identity.as_bytes();
+        let (frame_len, body) = socket
+            .peek_frame()
+            .expect("the frame's head has been decoded");
+        let buffered = &body[wire::BATCH_HEAD_BYTES..];
+        let missing = frame_len - body.len();
+
+        let buffered_end = identity.len() + buffered.len();
+        let client_end = buffered_end + missing;
+        let mut records_start = identity.len();
+        if flags & BatchHeader::CHECKPOINT != 0 {
+            records_start += size_of::<Checkpoint>();
+        }
+        // The broker computes a keyed batch's fingerprint, so that no client needs the hash
+        // function or can forge the result.
+        let mut payload_len = client_end;
+        if flags & BatchHeader::KEY != 0 {
+            payload_len += size_of::<BatchFingerprint>();
+        }
+        let records_range =
+            records_start..payload_len.saturating_sub(AppendConditions::encoded_len(flags));
+        if records_range.len() > policy.max_batch() {
+            return Err(batch_too_large(records_range.len(), policy));
+        }
+
+        let Some(payload) = lane.reserve(payload_len) else {
+            return Ok(EnqueueResult::LaneFull);
+        };
+        payload[..identity.len()].copy_from_slice(identity);
+        payload[identity.len()..buffered_end].copy_from_slice(buffered);
+        if missing == 0 {
+            socket.take_frame();
+        } else if !socket.receive_rest_into(&mut payload[buffered_end..client_end], HEAD_READ_BYTES)
+        {
+            return Ok(EnqueueResult::Incomplete);
+        }
+
+        let checksummed = &payload[..client_end];
+        if crc32c(checksummed) != crc {
+            let why = format!("batch {client_seq} fails its checksum");
+            return Err(Error::new(ErrorCode::Corrupt, why));
+        }
+        let has_claimed_records = checksummed
+            .get(records_range)
+            .is_some_and(|bytes| RecordIter(bytes).has_exactly(records));
+        if records == 0 || !has_claimed_records || flags & !BatchHeader::ALL_FLAGS != 0 {
+            return Err(protocol_error(format_args!(
+                "batch {client_seq} does not have the {records} records that it claims, or has unknown flags"
+            )));
+        }
+        let crc = match AppendConditions::write_fingerprint(flags, &mut payload[records_start..]) {
+            Some(fingerprint) => crc32c_append(crc, &fingerprint.0),
+            None => crc,
+        };
+
+        let request = LaneRequest::Batch {
+            session,
+            client_seq,
+            crc,
+            records,
+            stream,
+            flags,
+        };
+        lane.push(request, self.reply_to, ReplyFrameKind::Verdict(client_seq));
+        self.unanswered += 1;
+        Ok(EnqueueResult::Enqueued)
+    }
+
+    /// Puts an `Open` or a `Join` frame into the lane. Returns `None` if the lane is full.
+    pub fn open(
         frame: ClientFrame,
         connection: ConnectionId,
         actor: &str,
-        port: &mut Port,
+        lane: &mut LaneMux,
     ) -> Result<Option<Self>> {
         let (ClientFrame::Open {
             client, durable, ..
@@ -52,30 +164,31 @@ impl Publishing {
             client, durable, ..
         }) = frame
         else {
-            return Err(violation("a session begins with an open or a join"));
+            return Err(protocol_error("a session begins with an open or a join"));
         };
-        let origin = ClientIdentity::new(Some(client).filter(|name| !name.is_empty()), actor)
-            .ok_or_else(|| {
-                violation(format_args!(
-                    "a client's name has {} bytes at most",
-                    ClientIdentity::MAX_NAME
-                ))
-            })?;
+        let name = (!client.is_empty()).then_some(client);
+        let Some(identity) = ClientIdentity::new(name, actor) else {
+            let max = ClientIdentity::MAX_NAME;
+            return Err(protocol_error(format_args!(
+                "a client's name has {max} bytes at most"
+            )));
+        };
         let payload = match frame {
             ClientFrame::Open {
                 checkpoint, stream, ..
-            } => origin.open_payload(checkpoint, stream),
-            _ => origin.as_bytes().into(),
+            } => identity.open_payload(checkpoint, stream),
+            _ => identity.as_bytes().into(),
         };
-        let Some(room) = port.reserve(payload.len()) else {
+        let Some(reserved) = lane.reserve(payload.len()) else {
             return Ok(None);
         };
-        room.copy_from_slice(&payload);
-        let addressee = Addressee {
-            connection,
-            durable,
-        };
+        reserved.copy_from_slice(&payload);
         let crc = crc32c(&payload);
+
+        let reply_to = ReplyRoute {
+            connection,
+            waits_for_durable: durable,
+        };
         let session = match frame {
             ClientFrame::Open {
                 order,
@@ -84,229 +197,395 @@ impl Publishing {
                 replaces,
                 ..
             } => {
-                let bucket = origin
-                    .client()
-                    .map_or(connection as usize % BUCKETS, ClientIdentity::bucket_of)
-                    as u8;
-                let terms = SessionTerms {
-                    order,
-                    window,
-                    window_bytes,
-                    owner: None,
+                let bucket = match identity.client() {
+                    Some(name) => ClientIdentity::bucket_of(name),
+                    None => connection as usize % BUCKETS,
                 };
-                // A session's id must not be used before it is sure never to be given out again.
-                let addressee = Addressee {
-                    durable: true,
-                    ..addressee
-                };
-                port.push(
-                    LaneRequest::Open {
-                        bucket,
-                        terms,
-                        replaces: Some(replaces),
-                        crc,
+                let request = LaneRequest::Open {
+                    bucket: bucket as u8,
+                    terms: SessionTerms {
+                        order,
+                        window,
+                        window_bytes,
+                        owner: None,
                     },
-                    addressee,
-                    Subject::Session,
-                );
+                    replaces: Some(replaces),
+                    crc,
+                };
+                // The client must not use its session's id before the id is durable. Otherwise a
+                // restarted server could give the same id out again.
+                let reply_when_durable = ReplyRoute {
+                    connection,
+                    waits_for_durable: true,
+                };
+                lane.push(request, reply_when_durable, ReplyFrameKind::Session);
                 None
             }
             ClientFrame::Join {
                 session, broken, ..
             } => {
-                port.push(
-                    LaneRequest::Join {
-                        session,
-                        broken,
-                        crc,
-                    },
-                    addressee,
-                    Subject::Session,
-                );
+                let request = LaneRequest::Join {
+                    session,
+                    broken,
+                    crc,
+                };
+                lane.push(request, reply_to, ReplyFrameKind::Session);
                 Some(session)
             }
-            _ => None,
+            _ => unreachable!("the frame is an open or a join"),
         };
-        let seed = crc32c(origin.as_bytes());
         Ok(Some(Self {
-            addressee,
-            origin,
-            seed,
+            reply_to,
+            identity_crc: crc32c(identity.as_bytes()),
+            identity,
             session,
-            is_asking: true,
-            owed: 1,
+            awaits_session: true,
+            unanswered: 1,
         }))
     }
 
-    /// Takes in an answer or a notice, and returns it as the client is to get it.
-    #[inline]
-    pub fn hear(&mut self, frame: BrokerFrame<'static>, port: &mut Port) -> BrokerFrame<'static> {
-        self.owed -= u32::from(matches!(
-            frame,
-            BrokerFrame::Verdict { .. } | BrokerFrame::Session { .. }
-        ));
-        let BrokerFrame::Session {
-            entry,
-            verdict,
-            previous,
-            ..
-        } = frame
-        else {
-            return frame;
-        };
-        self.session = match verdict {
-            Verdict::Opened(session) => Some(session),
-            // A session that has ended may still repeat its outcomes.
-            Verdict::Noted | Verdict::Refused(Refusal::Ended(_), _) => self.session,
-            _ => None,
-        };
-        self.is_asking = false;
-        self.session
-            .inspect(|&session| port.enrol(session, self.addressee));
-        BrokerFrame::Session {
-            entry,
-            verdict,
-            previous,
-            seed: self.seed,
-        }
-    }
-
-    fn session(&self) -> Result<SessionId> {
-        self.session
-            .ok_or_else(|| violation("the connection has no session"))
-    }
-
-    /// A cannot-retry for a batch or, with none, a close.
-    pub fn relay(&mut self, client_seq: Option<ClientSeq>, port: &mut Port) -> Result<Lodging> {
-        let session = self.session()?;
-        if port.reserve(0).is_none() {
-            return Ok(Lodging::NoRoom);
-        }
-        let request = client_seq.map_or(LaneRequest::Close { session }, |client_seq| {
-            LaneRequest::CannotRetry {
-                session,
-                client_seq,
-            }
-        });
-        port.push(
-            request,
-            self.addressee,
-            Subject::Batch(client_seq.unwrap_or_default()),
-        );
-        self.owed += 1;
-        Ok(Lodging::Done)
-    }
-
-    /// Lodges the batch that is the channel's next frame. What has not come of it yet is read from the
-    /// socket straight into the lane, and is put back in the channel if it is not all there.
-    #[inline]
-    pub fn lodge(
+    /// Tells the sequencer that the client cannot send the batch `client_seq` again.
+    pub fn enqueue_cannot_retry(
         &mut self,
-        frame: ClientFrame,
-        channel: &mut FramedSocket,
-        policy: &ClientPolicy,
-        port: &mut Port,
-    ) -> Result<Lodging> {
-        let ClientFrame::Batch {
+        client_seq: ClientSeq,
+        lane: &mut LaneMux,
+    ) -> Result<EnqueueResult> {
+        let session = self.require_session()?;
+        let request = LaneRequest::CannotRetry {
+            session,
             client_seq,
-            flags,
-            stream,
-            records,
-            crc,
-            ..
-        } = frame
-        else {
-            unreachable!("it is a batch")
         };
-        let session = self.session()?;
-        let origin = self.origin.as_bytes();
-        let (len, body) = channel.peek_frame().expect("its head has come");
-        let arrived = &body[embarcadero_protocol::wire::BATCH_HEAD_BYTES..];
-        let lacking = len - body.len();
-        let preamble = origin.len()
-            + usize::from(flags & BatchHeader::CHECKPOINT != 0) * size_of::<Checkpoint>();
-        // The broker adds a key's fingerprint itself, so that no client needs the hash, or can forge it.
-        let sent = origin.len() + arrived.len() + lacking;
-        let total =
-            sent + usize::from(flags & BatchHeader::KEY != 0) * size_of::<BatchFingerprint>();
-        let framed = preamble..total.saturating_sub(AppendConditions::encoded_len(flags));
-        if framed.len() > policy.max_batch() {
-            return Err(too_large(framed.len(), policy));
+        Ok(self.enqueue_without_payload(request, client_seq, lane))
+    }
+
+    /// Asks the sequencer to close the session.
+    pub fn enqueue_close(&mut self, lane: &mut LaneMux) -> Result<EnqueueResult> {
+        let session = self.require_session()?;
+        Ok(self.enqueue_without_payload(LaneRequest::Close { session }, ClientSeq(0), lane))
+    }
+
+    fn enqueue_without_payload(
+        &mut self,
+        request: LaneRequest,
+        client_seq: ClientSeq,
+        lane: &mut LaneMux,
+    ) -> EnqueueResult {
+        if lane.reserve(0).is_none() {
+            return EnqueueResult::LaneFull;
         }
-        let Some(whole) = port.reserve(total) else {
-            return Ok(Lodging::NoRoom);
-        };
-        let payload = &mut whole[..sent];
-        payload[..origin.len()].copy_from_slice(origin);
-        payload[origin.len()..sent - lacking].copy_from_slice(arrived);
-        if lacking == 0 {
-            channel.take_frame();
-        } else if !channel.receive_rest_into(&mut payload[sent - lacking..], PEEK) {
-            return Ok(Lodging::Incomplete);
+        lane.push(request, self.reply_to, ReplyFrameKind::Verdict(client_seq));
+        self.unanswered += 1;
+        EnqueueResult::Enqueued
+    }
+
+    fn require_session(&self) -> Result<SessionId> {
+        self.session
+            .ok_or_else(|| protocol_error("the connection has no session"))
+    }
+
+    /// Records a frame from [`LaneMux::collect`], and returns it as the client is to get it.
+    #[inline]
+    pub fn on_lane_output(
+        &mut self,
+        mut frame: BrokerFrame<'static>,
+        lane: &mut LaneMux,
+    ) -> BrokerFrame<'static> {
+        match &mut frame {
+            BrokerFrame::Verdict { .. } => self.unanswered -= 1,
+            BrokerFrame::Session { verdict, seed, .. } => {
+                self.unanswered -= 1;
+                self.awaits_session = false;
+                self.session = match *verdict {
+                    Verdict::Opened(session) => Some(session),
+                    // A session that has ended may still repeat its outcomes.
+                    Verdict::Noted | Verdict::Refused(Refusal::Ended(_), _) => self.session,
+                    _ => None,
+                };
+                if let Some(session) = self.session {
+                    lane.subscribe(session, self.reply_to);
+                }
+                *seed = self.identity_crc;
+            }
+            _ => {}
         }
-        if crc32c(payload) != crc {
-            return Err(Error::new(
-                ErrorCode::Corrupt,
-                format!("batch {client_seq} fails its checksum"),
-            ));
-        }
-        let is_whole = payload
-            .get(framed)
-            .is_some_and(|framed| RecordIter(framed).has_exactly(records));
-        if records == 0 || !is_whole || flags & !BatchHeader::ALL_FLAGS != 0 {
-            return Err(violation(format_args!(
-                "batch {client_seq} is not {records} records, or has unknown flags"
-            )));
-        }
-        let fingerprint = AppendConditions::write_fingerprint(flags, &mut whole[preamble..]);
-        let crc = fingerprint.map_or(crc, |it| crc32c_append(crc, &it.0));
-        port.push(
-            LaneRequest::Batch {
-                session,
-                client_seq,
-                crc,
-                records,
-                stream,
-                flags,
-            },
-            self.addressee,
-            Subject::Batch(client_seq),
-        );
-        self.owed += 1;
-        Ok(Lodging::Done)
+        frame
     }
 }
 
-/// A batch's frame without its payload, which no longer borrows from the channel.
-pub fn head_of(frame: ClientFrame) -> Option<ClientFrame<'static>> {
-    let ClientFrame::Batch {
-        client_seq,
-        flags,
-        stream,
-        records,
-        crc,
-        ..
-    } = frame
-    else {
-        return None;
-    };
-    Some(ClientFrame::Batch {
-        client_seq,
-        flags,
-        stream,
-        records,
-        crc,
-        payload: TrailingBytes(&[]),
-    })
+pub fn batch_too_large(size: usize, policy: &ClientPolicy) -> Error {
+    let limit = policy.max_record;
+    let why = format!("a batch of {size} bytes is over the limit of {limit}");
+    Error::new(ErrorCode::TooLarge, why).with_number(limit.into())
 }
 
-pub fn too_large(size: usize, policy: &ClientPolicy) -> Error {
-    Error::new(
-        ErrorCode::TooLarge,
-        format!(
-            "a batch of {size} bytes is over the limit of {}",
-            policy.max_record
-        ),
-    )
-    .with_number(policy.max_record.into())
+/// Which connection gets a verdict or a notice, and when.
+#[derive(Clone, Copy, Default)]
+struct ReplyRoute {
+    connection: ConnectionId,
+    /// Whether the frame is held back until its entry is durable.
+    waits_for_durable: bool,
+}
+
+/// The kind of frame that answers a header.
+#[derive(Clone, Copy, Default)]
+enum ReplyFrameKind {
+    #[default]
+    Session,
+    Verdict(ClientSeq),
+}
+
+/// How to answer one of the lane's headers once it has its verdict.
+#[derive(Clone, Copy, Default)]
+struct PendingReply {
+    route: ReplyRoute,
+    kind: ReplyFrameKind,
+}
+
+/// A verdict that has been read from the lane, with the position of its header.
+struct PolledVerdict {
+    position: u64,
+    entry: GlobalSeq,
+    verdict: Verdict,
+}
+
+/// A frame, with the connection that is to send it.
+pub struct AddressedFrame {
+    pub connection: ConnectionId,
+    pub frame: BrokerFrame<'static>,
+}
+
+/// The frames that are held back until their entries are durable, oldest first. The lane frees no
+/// header before its entry is durable, which bounds this queue.
+#[derive(Default)]
+struct UndurableReplies {
+    frames: VecDeque<(GlobalSeq, AddressedFrame)>,
+    /// The last durable entry.
+    durable: GlobalSeq,
+}
+
+impl UndurableReplies {
+    /// Moves the frames whose entries are now durable to `output`.
+    fn release(&mut self, durable: GlobalSeq, output: &mut Vec<AddressedFrame>) {
+        self.durable = durable;
+        while let Some((_, frame)) = self.frames.pop_front_if(|(entry, _)| *entry <= durable) {
+            output.push(frame);
+        }
+    }
+
+    /// Adds a frame to `output`, unless its route must wait until `entry` is durable.
+    #[inline]
+    fn send_or_hold(
+        &mut self,
+        route: ReplyRoute,
+        entry: GlobalSeq,
+        frame: BrokerFrame<'static>,
+        output: &mut Vec<AddressedFrame>,
+    ) {
+        let frame = AddressedFrame {
+            connection: route.connection,
+            frame,
+        };
+        if route.waits_for_durable && entry > self.durable {
+            self.frames.push_back((entry, frame));
+        } else {
+            output.push(frame);
+        }
+    }
+}
+
+/// Multiplexes all of a broker's publishers onto its one lane.
+pub struct LaneMux {
+    lane: LaneWriter,
+    /// The active member's slot, where the sequencer publishes verdicts and notices.
+    slot: MemberSlotView,
+    has_journal: bool,
+    /// One for each header slot of the lane.
+    pending_replies: Box<[PendingReply]>,
+    /// Set when a reservation fails. Later reservations then fail too, so that no connection
+    /// overtakes the one that waits. The core clears it before it serves the waiting connections.
+    pub is_full: bool,
+    notices: BroadcastReader,
+    next_notice: u64,
+    /// The connections that get each session's notices.
+    subscribers: BTreeMap<(SessionId, ConnectionId), ReplyRoute>,
+    undurable: UndurableReplies,
+    /// A reused buffer.
+    polled: Vec<PolledVerdict>,
+}
+
+impl LaneMux {
+    pub fn new(region: &Region, lane: LaneWriter) -> Self {
+        let slot = region.active_slot();
+        let notices = slot.notices();
+        let header_slots = region.geometry().lane_slots as usize;
+        Self {
+            lane,
+            slot,
+            has_journal: region.policy().has_journal,
+            pending_replies: vec![PendingReply::default(); header_slots].into(),
+            is_full: false,
+            next_notice: notices.head(),
+            notices,
+            subscribers: BTreeMap::new(),
+            undurable: UndurableReplies::default(),
+            polled: Vec::new(),
+        }
+    }
+
+    /// Reserves space for a payload, unless the lane is full. While the lane is full, the sequencer
+    /// stops its deadlines for missing batches.
+    #[inline]
+    fn reserve(&mut self, len: usize) -> Option<&mut [u8]> {
+        if self.is_full || !self.lane.reserve(len) {
+            self.is_full = true;
+            return None;
+        }
+        Some(self.lane.payload())
+    }
+
+    /// Writes the header for the reserved payload, and records how to answer it.
+    #[inline]
+    fn push(&mut self, request: LaneRequest, route: ReplyRoute, kind: ReplyFrameKind) {
+        let (position, _) = self.lane.push(request.encode());
+        let index = position as usize % self.pending_replies.len();
+        self.pending_replies[index] = PendingReply { route, kind };
+    }
+
+    /// Makes the headers that have been pushed visible to the sequencer.
+    #[inline]
+    pub fn publish(&mut self) {
+        self.lane.publish();
+    }
+
+    /// Stops the sequencer's deadlines as a full lane does, because a batch waits in its socket for
+    /// the broker's memory.
+    pub fn report_congestion(&mut self) {
+        self.lane.report_congestion();
+    }
+
+    pub fn is_quarantined(&self) -> bool {
+        self.lane.is_quarantined()
+    }
+
+    /// True if a header has no verdict yet, or a frame waits for its entry to become durable.
+    pub fn has_pending_output(&self) -> bool {
+        self.lane.unanswered() > 0 || !self.undurable.frames.is_empty()
+    }
+
+    fn subscribe(&mut self, session: SessionId, route: ReplyRoute) {
+        self.subscribers.insert((session, route.connection), route);
+    }
+
+    /// Stops sending a session's notices to a connection.
+    pub fn unsubscribe(&mut self, session: SessionId, connection: ConnectionId) {
+        self.subscribers.remove(&(session, connection));
+    }
+
+    /// Appends to `output` the frames for the verdicts and notices that can be sent now.
+    pub fn collect(&mut self, output: &mut Vec<AddressedFrame>) {
+        if self.slot.follow() {
+            self.notices = self.slot.notices();
+        }
+        self.lane.follow(&self.slot);
+        // The notices' head is read first, so that no notice overtakes an earlier verdict.
+        let notices_end = self.notices.head();
+        let committed = self.slot.committed();
+        let durable = if self.has_journal {
+            self.slot.durable()
+        } else {
+            u64::MAX
+        };
+        self.undurable.release(GlobalSeq(durable), output);
+        self.collect_verdicts(committed, output);
+        self.collect_notices(notices_end, output);
+    }
+
+    fn collect_verdicts(&mut self, committed: u64, output: &mut Vec<AddressedFrame>) {
+        self.lane.poll(committed, |position, raw| {
+            self.polled.push(PolledVerdict {
+                position,
+                entry: GlobalSeq(raw.global_seq),
+                verdict: Verdict::of(raw),
+            });
+        });
+        for PolledVerdict {
+            position,
+            entry,
+            verdict,
+        } in self.polled.drain(..)
+        {
+            let reply = self.pending_replies[position as usize % self.pending_replies.len()];
+            let frame = match reply.kind {
+                ReplyFrameKind::Verdict(client_seq) => {
+                    let verdict = verdict.with_original(|| self.lane.extra(position));
+                    let original = verdict.original().unwrap_or_default();
+                    BrokerFrame::Verdict {
+                        entry,
+                        verdict,
+                        client_seq,
+                        original,
+                    }
+                }
+                ReplyFrameKind::Session => {
+                    let previous = match verdict {
+                        Verdict::Opened(_) | Verdict::NameTaken(_) => {
+                            ClientSeq(self.lane.extra(position))
+                        }
+                        _ => ClientSeq(0),
+                    };
+                    // `PublisherHandler::on_lane_output` fills in the seed.
+                    BrokerFrame::Session {
+                        entry,
+                        verdict,
+                        previous,
+                        seed: 0,
+                    }
+                }
+            };
+            self.undurable
+                .send_or_hold(reply.route, entry, frame, output);
+        }
+    }
+
+    /// Notices that the sequencer has overwritten already are skipped.
+    fn collect_notices(&mut self, end: u64, output: &mut Vec<AddressedFrame>) {
+        let start = self.next_notice.max(self.notices.oldest());
+        self.next_notice = end;
+        for serial in start..end {
+            let mut words = [[0; 8]];
+            if self.notices.copy(serial, &mut words).is_err() {
+                continue;
+            }
+            let Some(notice) = SessionNotice::decode(words[0]) else {
+                continue;
+            };
+            let session = notice.session();
+            let mut entry = SessionNotice::preceding_entry(&words[0]);
+            let frame = match notice {
+                SessionNotice::Retry { first, last, .. } => {
+                    // A request to retry has no entry to wait for.
+                    entry = GlobalSeq(0);
+                    BrokerFrame::Retry {
+                        serial,
+                        first,
+                        last,
+                    }
+                }
+                SessionNotice::Event(Entry::Gap { first, last, .. }) => {
+                    BrokerFrame::Gap { entry, first, last }
+                }
+                SessionNotice::Event(Entry::Ended { last, cause, .. }) => BrokerFrame::Ended {
+                    entry,
+                    verdict: Verdict::Refused(Refusal::Ended(cause), last),
+                },
+                SessionNotice::Event(_) => continue,
+            };
+            for (_, &route) in self
+                .subscribers
+                .range((session, 0)..=(session, ConnectionId::MAX))
+            {
+                self.undurable.send_or_hold(route, entry, frame, output);
+            }
+        }
+    }
 }

@@ -1,10 +1,16 @@
-//! A connection that reads. It is given more only once its socket has taken what it had, so TCP is its
-//! flow control. While it is behind, a helper reads for it, since that may wait for the disk.
+//! From the log to a reader's socket.
+//!
+//! [`ReadFrameEncoder::fill`] takes batches from a [`LogScan`], and encodes each as a `Records`
+//! frame in the socket's write buffer, which the broker's core writes at the end of the round. A
+//! reader gets more only once its socket has taken all that it had, so TCP is the flow control.
+//!
+//! A reader that has caught up is served on the broker's own thread, from the region. While a
+//! reader is behind, its encoder runs in the read pool, since the scan may wait for the disk.
 
 use std::task::Waker;
 use std::time::Duration;
 
-use embarcadero_io::BlockingTask;
+use embarcadero_io::Offloadable;
 use embarcadero_io::net::FramedSocket;
 use embarcadero_protocol::wire::{BrokerFrame, TrailingBytes, WireFrame};
 use embarcadero_protocol::{BatchHeader, Counter, ErrorCode, MonotonicTime, Result};
@@ -13,140 +19,283 @@ use embarcadero_storage::read::{
     ClientNameAccess, INITIAL_SYNC_WAIT, LogScan, ReadQuery, ScanItem, ScanItemBody,
 };
 
-use super::berth::Berth;
 use super::budget::{BudgetPermit, ResourceBudget};
-use super::connection::Next;
-use super::hub::BrokerContext;
-use super::{LARGE, outage};
+use super::context::{BrokerContext, ConnectionWait};
+use super::{LARGE_FRAME_BYTES, unavailable};
 
-/// About the most bytes that a reader is given at once.
-const HELPING: usize = 128 << 10;
+/// About the most bytes of frames in one fill of a reader's write buffer.
+const FILL_BYTES: usize = 128 << 10;
+/// About the most entries that one fill scans on the broker's thread, and in the read pool.
+const INLINE_SCAN_ENTRIES: u64 = 1 << 13;
+const OFFLOADED_SCAN_ENTRIES: u64 = 1 << 20;
 
-/// About the most entries that are looked through for that: by the broker's own thread, and by a helper.
-const RATIONS: [u64; 2] = [1 << 13, 1 << 20];
-
-/// How long a reader waits for the journal of a member that is behind, before it is sent to another broker.
-const JOURNAL_PATIENCE: Duration = Duration::from_secs(2);
-
-/// The shortest lease on a reliable reader's hold. It is many ticks long, however low `broker.timeout` is.
+/// How long a reader waits for the journal of a member that is behind, before the reader is sent to
+/// another broker.
+const JOURNAL_TIMEOUT: Duration = Duration::from_secs(2);
+/// The shortest lease on a reliable reader's hold. It is many ticks long, however low
+/// `broker.timeout` is.
 const MIN_LEASE: Duration = Duration::from_secs(1);
 
-/// Why a helping has ended.
-enum Pause {
-    /// There is more, for a helper.
-    Full,
+/// Why a fill of a reader's write buffer has stopped.
+#[derive(Clone, Copy)]
+enum FillStopReason {
+    /// The fill has reached its limit, and the log has more.
+    Behind,
     CaughtUp,
-    /// The next batch has this many bytes, and the budget for large frames has no room for them.
-    Starved(usize),
+    /// The next batch needs this many bytes, and the budget for large frames has no room for them.
+    NeedsMemory(usize),
+    /// The reader has reached the end of its range.
     Ended,
 }
 
-/// The part of a reader that a helper can borrow.
-struct Feeder {
-    walk: LogScan,
-    is_placed: bool,
-    /// For a large batch among what it was last given.
-    grant: Option<BudgetPermit>,
+/// What a fill in the read pool returns.
+struct OffloadedFill {
+    frames: Vec<u8>,
+    stop: Result<FillStopReason>,
 }
 
-enum Whereabouts {
-    Here(Box<Feeder>),
-    Away(BlockingTask<(Box<Feeder>, Vec<u8>, Result<Pause>)>),
-    Gone,
-}
-
-pub struct Reading {
-    feeder: Whereabouts,
-    pause: Pause,
-    /// The start is sought once this entry can be read, or at this time. The reader then has what was
-    /// acknowledged as ordered just before it came.
-    due: (u64, MonotonicTime),
+/// The state of a connection that reads the log.
+pub struct ReaderHandler {
+    /// `None` once the reader has reached the end of its range.
+    encoder: Option<Offloadable<Box<ReadFrameEncoder>, OffloadedFill>>,
+    last_stop: FillStopReason,
+    /// The last entry that was committed when the reader connected. The reader's start is looked up
+    /// once this entry can be read, or at `start_deadline`. A reader thus sees the batches that
+    /// were acknowledged as ordered just before it came.
+    committed_at_connect: u64,
+    start_deadline: MonotonicTime,
     is_relaxed: bool,
     /// Ends a reliable reader's hold if the broker freezes.
     lease: Option<ReaderLease>,
-    /// For the journal's file.
-    _descriptor: BudgetPermit,
+    _journal_descriptor: BudgetPermit,
 }
 
-impl Feeder {
-    fn position(&self) -> BrokerFrame<'static> {
-        let ((restart, end), next_record) = (
-            self.walk.resume_point(),
-            self.walk.last_passed().map_or(0, |it| it.0 + 1),
-        );
-        BrokerFrame::Position {
-            restart,
-            end,
-            rests_on: self.walk.depends_on(),
-            next_record,
+impl ReaderHandler {
+    pub fn new(query: ReadQuery, actor: &str, context: &BrokerContext) -> Result<Self> {
+        let attachment = context.expect_attachment();
+        let journal_descriptor = context.reserve_journal_descriptor()?;
+        let mut scan = LogScan::in_region(&context.log, &attachment.region, query, actor.into())?;
+        scan.journal_timeout = JOURNAL_TIMEOUT;
+        // A follower has no sequencer to count its streams.
+        let may_have_streams =
+            attachment.policy.is_follower || attachment.slot.total_counters()[Counter::Streams] > 0;
+        scan.name_access = if may_have_streams {
+            ClientNameAccess::Own
+        } else {
+            ClientNameAccess::UntilStreams
+        };
+        let lease = scan.lease(MIN_LEASE.max(context.limits.timeout.saturating_mul(2)));
+        let encoder = ReadFrameEncoder {
+            scan,
+            has_found_start: false,
+            memory: None,
+        };
+        Ok(Self {
+            encoder: Some(Offloadable::new(Box::new(encoder))),
+            last_stop: FillStopReason::Behind,
+            committed_at_connect: attachment.slot.committed(),
+            start_deadline: context.now + INITIAL_SYNC_WAIT,
+            is_relaxed: false,
+            lease,
+            _journal_descriptor: journal_descriptor,
+        })
+    }
+
+    /// Fills the socket's write buffer with the next frames, if the socket has taken the last ones.
+    pub fn serve(
+        &mut self,
+        socket: &mut FramedSocket,
+        context: &BrokerContext,
+        waker: &Waker,
+    ) -> Result<ConnectionWait> {
+        let Some(offloadable) = &mut self.encoder else {
+            return Ok(ConnectionWait::Event);
+        };
+        let Some(encoder) = offloadable.get_mut() else {
+            return self.finish_offloaded_fill(socket, waker);
+        };
+        if socket.unsent_bytes() > 0 {
+            // By the time that the socket has room, the next entry may be only in the journal.
+            self.last_stop = FillStopReason::Behind;
+            return Ok(ConnectionWait::SocketSpace);
+        }
+        encoder.memory = None;
+        if !encoder.has_found_start
+            && encoder.scan.cursor.refresh() < self.committed_at_connect
+            && context.now < self.start_deadline
+        {
+            return Ok(ConnectionWait::NewEntries);
+        }
+        match self.last_stop {
+            FillStopReason::NeedsMemory(bytes) if !context.outbound_memory.has_room(bytes) => {
+                Ok(ConnectionWait::Memory)
+            }
+            FillStopReason::CaughtUp if encoder.has_found_start => {
+                encoder.scan.set_budget(INLINE_SCAN_ENTRIES, false);
+                let stop = encoder.fill(socket.write_buffer(), &context.outbound_memory)?;
+                Ok(self.after_fill(stop))
+            }
+            _ => {
+                let memory = context.outbound_memory.clone();
+                let mut frames = std::mem::take(socket.write_buffer());
+                offloadable.offload(&context.read_pool, move |encoder| {
+                    encoder.scan.set_budget(OFFLOADED_SCAN_ENTRIES, true);
+                    let stop = encoder.fill(&mut frames, &memory);
+                    OffloadedFill { frames, stop }
+                });
+                self.finish_offloaded_fill(socket, waker)
+            }
         }
     }
 
-    fn fill(
+    /// Moves the frames of a fill in the read pool to the socket, if that fill has ended.
+    fn finish_offloaded_fill(
         &mut self,
-        out: &mut Vec<u8>,
-        large: &ResourceBudget,
-        may_block: bool,
-    ) -> Result<Pause> {
-        self.walk
-            .set_budget(RATIONS[usize::from(may_block)], may_block);
-        if !self.is_placed {
-            if !self.walk.find_start()? {
-                return Ok(Pause::CaughtUp);
+        socket: &mut FramedSocket,
+        waker: &Waker,
+    ) -> Result<ConnectionWait> {
+        let Some(mut fill) = self
+            .encoder
+            .as_mut()
+            .and_then(|encoder| encoder.try_finish(waker))
+        else {
+            return Ok(ConnectionWait::Event);
+        };
+        if socket.unsent_bytes() == 0 {
+            *socket.write_buffer() = fill.frames;
+        } else {
+            socket.write_buffer().append(&mut fill.frames);
+        }
+        let wait = self.after_fill(fill.stop?);
+        // The log may have moved while the pool had the scan, and the core will not report that
+        // move again.
+        if wait == ConnectionWait::NewEntries && self.position().is_some() {
+            return Ok(ConnectionWait::NextRound);
+        }
+        Ok(wait)
+    }
+
+    fn after_fill(&mut self, stop: FillStopReason) -> ConnectionWait {
+        if let Some(encoder) = self.encoder.as_mut().and_then(Offloadable::get_mut) {
+            encoder.scan.cursor.release_buffers(LARGE_FRAME_BYTES);
+            if self.is_relaxed {
+                encoder.scan.set_relaxed(true);
             }
-            self.is_placed = true;
+        }
+        self.last_stop = stop;
+        match stop {
+            FillStopReason::Behind => ConnectionWait::SocketSpace,
+            FillStopReason::CaughtUp => ConnectionWait::NewEntries,
+            FillStopReason::NeedsMemory(_) => ConnectionWait::Memory,
+            FillStopReason::Ended => {
+                self.encoder = None;
+                ConnectionWait::Event
+            }
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.encoder.is_none()
+    }
+
+    /// Keeps a reliable reader's hold in force. Fails if the hold has expired, so that the reader
+    /// connects again and gets a new one.
+    pub fn renew_lease(&mut self) -> Result<()> {
+        if self.has_ended() || self.lease.as_mut().is_none_or(ReaderLease::renew) {
+            return Ok(());
+        }
+        Err(unavailable(
+            "the reader's hold has ended while the broker was frozen",
+        ))
+    }
+
+    /// True if the write buffer has a large batch, and so holds a share of the memory budget.
+    pub fn holds_memory(&self) -> bool {
+        let encoder = self.encoder.as_ref().and_then(Offloadable::get);
+        encoder.is_some_and(|encoder| encoder.memory.is_some())
+    }
+
+    /// Handles a `Relax` frame: see [`LogScan::set_relaxed`].
+    pub fn set_relaxed(&mut self, is_relaxed: bool) {
+        self.is_relaxed = is_relaxed;
+        if let Some(encoder) = self.encoder.as_mut().and_then(Offloadable::get_mut) {
+            encoder.scan.set_relaxed(is_relaxed);
+        }
+    }
+
+    /// The reader's `Position` frame, unless its start is unknown or its scan is in the read pool.
+    pub fn position(&self) -> Option<BrokerFrame<'static>> {
+        let encoder = self.encoder.as_ref()?.get()?;
+        encoder.has_found_start.then(|| encoder.position())
+    }
+}
+
+/// Scans the log for one reader, and encodes what it finds as frames.
+struct ReadFrameEncoder {
+    scan: LogScan,
+    has_found_start: bool,
+    /// The memory for a large batch among the frames of the last fill.
+    memory: Option<BudgetPermit>,
+}
+
+impl ReadFrameEncoder {
+    /// Appends frames to `out`. The caller sets the scan's budget first.
+    fn fill(&mut self, out: &mut Vec<u8>, memory: &ResourceBudget) -> Result<FillStopReason> {
+        if !self.has_found_start {
+            if !self.scan.find_start()? {
+                return Ok(FillStopReason::CaughtUp);
+            }
+            self.has_found_start = true;
             self.position().encode(out);
         }
-        while out.len() < HELPING {
-            let mut wanted = None;
-            // The frame and the walk's own copy.
-            let fits = |len| {
-                wanted = Some(2 * len).filter(|_| len > LARGE);
-                self.grant = wanted.and_then(|wanted| large.try_acquire(wanted));
-                wanted.is_some() == self.grant.is_some()
+        while out.len() < FILL_BYTES {
+            let mut needed_memory = None;
+            let reserve_memory = |payload_len| {
+                // A large payload is in memory twice: in its frame, and in the scan's own copy.
+                needed_memory = (payload_len > LARGE_FRAME_BYTES).then_some(2 * payload_len);
+                self.memory = needed_memory.and_then(|bytes| memory.try_acquire(bytes));
+                needed_memory.is_none() || self.memory.is_some()
             };
-            match (self.walk.next_item_if(fits), wanted) {
-                (Ok(Some(found)), _) => self.encode(found, out),
-                (Ok(None), Some(wanted)) => return Ok(Pause::Starved(wanted)),
-                (Ok(None), None) if self.walk.is_out_of_budget() => break,
-                (Ok(None), None) if !self.walk.is_at_end() => return Ok(Pause::CaughtUp),
-                (Ok(None), None) => {
-                    for frame in [self.position(), BrokerFrame::End {}].into_iter() {
-                        frame.encode(out);
-                    }
-                    return Ok(Pause::Ended);
-                }
-                (Err(error), _) if error.code() == ErrorCode::Corrupt => {
-                    BrokerFrame::Skipped {
-                        json: TrailingBytes(&error.to_json()),
-                    }
-                    .encode(out);
+            match self.scan.next_item_if(reserve_memory) {
+                Ok(Some(item)) => self.frame_for(item).encode(out),
+                Ok(None) => return Ok(self.stop_scanning(needed_memory, out)),
+                Err(error) if error.code() == ErrorCode::Corrupt => {
+                    let json = TrailingBytes(&error.to_json());
+                    BrokerFrame::Skipped { json }.encode(out);
                     self.position().encode(out);
                 }
-                (Err(error), _) => return Err(error),
+                Err(error) => return Err(error),
             }
         }
-        Ok(Pause::Full)
+        Ok(FillStopReason::Behind)
     }
 
-    fn encode(
-        &self,
-        ScanItem {
-            global_seq: entry,
-            time,
-            body: what,
-        }: ScanItem,
-        out: &mut Vec<u8>,
-    ) {
-        match what {
+    /// Finds why the scan has returned no item, and tells the reader if its range has ended.
+    fn stop_scanning(&self, needed_memory: Option<usize>, out: &mut Vec<u8>) -> FillStopReason {
+        if let Some(bytes) = needed_memory {
+            FillStopReason::NeedsMemory(bytes)
+        } else if self.scan.is_out_of_budget() {
+            FillStopReason::Behind
+        } else if self.scan.is_at_end() {
+            self.position().encode(out);
+            BrokerFrame::End {}.encode(out);
+            FillStopReason::Ended
+        } else {
+            FillStopReason::CaughtUp
+        }
+    }
+
+    #[inline]
+    fn frame_for(&self, item: ScanItem) -> BrokerFrame<'_> {
+        match item.body {
             ScanItemBody::Batch {
                 batch,
                 first,
                 position,
                 skip,
             } => BrokerFrame::Records {
-                entry,
-                time,
+                entry: item.global_seq,
+                time: item.time,
                 first,
                 session: batch.session(),
                 client_seq: batch.client_seq(),
@@ -154,176 +303,32 @@ impl Feeder {
                 flags: batch.flags() & (BatchHeader::CHECKPOINT | BatchHeader::CONDITION_FLAGS),
                 position,
                 crc: batch.payload().crc,
-                stream: self.walk.stream_name(&batch),
-                payload: TrailingBytes(self.walk.cursor.payload()),
+                stream: self.scan.stream_name(&batch),
+                payload: TrailingBytes(self.scan.cursor.payload()),
             },
             ScanItemBody::Event(session, kind) => {
-                let ((kind, first, last), client) = (
-                    kind.encode(),
-                    self.walk.client_name(session).unwrap_or_default(),
-                );
+                let (kind, first, last) = kind.encode();
                 BrokerFrame::Event {
-                    entry,
-                    time,
+                    entry: item.global_seq,
+                    time: item.time,
                     session,
                     kind,
                     first,
                     last,
-                    client,
+                    client: self.scan.client_name(session).unwrap_or_default(),
                 }
             }
         }
-        .encode(out);
-    }
-}
-
-impl Reading {
-    pub fn begin(
-        query: ReadQuery,
-        actor: &str,
-        berth: &Berth,
-        commons: &BrokerContext,
-    ) -> Result<Self> {
-        let descriptor = commons.spare_descriptor()?;
-        let mut walk = LogScan::in_region(&commons.log, &berth.region, query, actor.into())?;
-        walk.journal_timeout = JOURNAL_PATIENCE;
-        // A follower has no sequencer to count its streams.
-        let may_have_streams =
-            berth.policy.is_follower || berth.seat.total_counters()[Counter::Streams] > 0;
-        walk.name_access = if may_have_streams {
-            ClientNameAccess::Own
-        } else {
-            ClientNameAccess::UntilStreams
-        };
-        let lease = walk.lease(MIN_LEASE.max(commons.limits.timeout.saturating_mul(2)));
-        let feeder = Feeder {
-            walk,
-            is_placed: false,
-            grant: None,
-        };
-        Ok(Self {
-            feeder: Whereabouts::Here(Box::new(feeder)),
-            pause: Pause::Full,
-            due: (berth.seat.committed(), commons.now + INITIAL_SYNC_WAIT),
-            is_relaxed: false,
-            lease,
-            _descriptor: descriptor,
-        })
     }
 
-    pub fn is_over(&self) -> bool {
-        matches!(self.feeder, Whereabouts::Gone)
-    }
-
-    /// Keeps a reliable reader's hold in force. Fails if the hold has ended, so that the reader connects again
-    /// and gets a new one.
-    pub fn renew_lease(&mut self) -> Result<()> {
-        if self.is_over() || self.lease.as_mut().is_none_or(ReaderLease::renew) {
-            return Ok(());
+    /// The frame that tells the reader where to resume, at this broker or at another.
+    fn position(&self) -> BrokerFrame<'static> {
+        let (restart, end) = self.scan.resume_point();
+        BrokerFrame::Position {
+            restart,
+            end,
+            rests_on: self.scan.depends_on(),
+            next_record: self.scan.last_passed().map_or(0, |record| record.0 + 1),
         }
-        Err(outage(
-            "the reader's hold has ended while the broker was frozen",
-        ))
-    }
-
-    pub fn holds_grant(&self) -> bool {
-        matches!(&self.feeder, Whereabouts::Here(feeder) if feeder.grant.is_some())
-    }
-
-    pub fn relax(&mut self, is_relaxed: bool) {
-        self.is_relaxed = is_relaxed;
-        if let Whereabouts::Here(feeder) = &mut self.feeder {
-            feeder.walk.set_relaxed(is_relaxed);
-        }
-    }
-
-    /// Where it has got to, if that can be told now.
-    pub fn position(&self) -> Option<BrokerFrame<'static>> {
-        let Whereabouts::Here(feeder) = &self.feeder else {
-            return None;
-        };
-        feeder.is_placed.then(|| feeder.position())
-    }
-
-    /// Gives the channel its next helping, if it has taken the last.
-    pub fn serve(
-        &mut self,
-        channel: &mut FramedSocket,
-        commons: &BrokerContext,
-        waker: &Waker,
-    ) -> Result<Next> {
-        if let Whereabouts::Away(task) = &mut self.feeder {
-            let Some((feeder, mut frames, pause)) = task.try_take(waker) else {
-                return Ok(Next::Event);
-            };
-            match channel.unsent_bytes() {
-                0 => std::mem::swap(channel.write_buffer(), &mut frames),
-                _ => channel.write_buffer().append(&mut frames),
-            }
-            self.feeder = Whereabouts::Here(feeder);
-            // The log may have moved since the helper looked, and that news has gone by.
-            return self.paused(pause?).map(|next| {
-                if next == Next::Log && self.position().is_some() {
-                    Next::Again
-                } else {
-                    next
-                }
-            });
-        }
-        let Whereabouts::Here(feeder) = &mut self.feeder else {
-            return Ok(Next::Event);
-        };
-        if channel.unsent_bytes() > 0 {
-            // By the time there is room, the next entry may be only in the journal.
-            self.pause = Pause::Full;
-            return Ok(Next::Room);
-        }
-        feeder.grant = None;
-        if !feeder.is_placed
-            && feeder.walk.cursor.refresh() < self.due.0
-            && commons.now < self.due.1
-        {
-            return Ok(Next::Log);
-        }
-        match self.pause {
-            Pause::Starved(wanted) if !commons.outbound.has_room(wanted) => Ok(Next::Memory),
-            Pause::CaughtUp if feeder.is_placed => {
-                let pause = feeder.fill(channel.write_buffer(), &commons.outbound, false)?;
-                self.paused(pause)
-            }
-            _ => {
-                let Whereabouts::Here(mut feeder) =
-                    std::mem::replace(&mut self.feeder, Whereabouts::Gone)
-                else {
-                    unreachable!()
-                };
-                let large = commons.outbound.clone();
-                let mut frames = std::mem::take(channel.write_buffer());
-                self.feeder = Whereabouts::Away(commons.reads.run(move || {
-                    let pause = feeder.fill(&mut frames, &large, true);
-                    (feeder, frames, pause)
-                }));
-                self.serve(channel, commons, waker)
-            }
-        }
-    }
-
-    fn paused(&mut self, pause: Pause) -> Result<Next> {
-        if let Whereabouts::Here(feeder) = &mut self.feeder {
-            feeder.walk.cursor.release_buffers(LARGE);
-            if self.is_relaxed {
-                feeder.walk.set_relaxed(true);
-            }
-        }
-        self.pause = pause;
-        Ok(match self.pause {
-            Pause::Full => Next::Room,
-            Pause::CaughtUp => Next::Log,
-            Pause::Starved(_) => Next::Memory,
-            Pause::Ended => {
-                self.feeder = Whereabouts::Gone;
-                Next::Event
-            }
-        })
     }
 }

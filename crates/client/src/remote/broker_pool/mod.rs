@@ -323,7 +323,9 @@ impl BrokerPool {
                     .unwrap_or(0)
                     .min(channel.unread().len())
                     + CHUNK;
-                if !channel.receive(len.max(channel.traffic().0.min(8 * CHUNK as u64) as usize)) {
+                if !channel
+                    .receive(len.max(channel.total_received().min(8 * CHUNK as u64) as usize))
+                {
                     break broken(channel.failure()?);
                 }
                 self.stamp += 1;

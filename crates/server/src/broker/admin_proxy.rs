@@ -1,0 +1,249 @@
+//! Authorizes the administrative calls that come over TCP, and forwards them to the server.
+
+use embarcadero_io::{BlockingPool, BlockingTask};
+use embarcadero_protocol::admin::{
+    AdminCall, AdminReply, ClientAction, CursorCaller, StreamListing, unexpected_reply,
+};
+use embarcadero_protocol::{Error, ErrorCode, Result, StreamRow};
+use embarcadero_storage::history::region_file::RegionFile;
+use embarcadero_storage::local_log::{LocalLog, admin_socket};
+
+use super::auth::{AccessRights, Principal, needs_admin, require_public, unauthenticated};
+
+/// The most calls that are queued or running in one pool. The limit on connections does not bound
+/// them, since a caller may hang up long before its call runs.
+const MAX_PENDING_CALLS: usize = 1024;
+
+/// Forwards administrative calls to the server. Each class of call has its own threads, so that
+/// readers can start and a status can be read while other calls are stuck.
+pub struct AdminProxy {
+    general_pool: BlockingPool,
+    lookup_pool: BlockingPool,
+    status_pool: BlockingPool,
+    /// For calls that another member has relayed. The other pools' threads may all be waiting for
+    /// that same member.
+    member_pool: BlockingPool,
+}
+
+impl AdminProxy {
+    pub fn new(start_pool: impl Fn(&'static str) -> Result<BlockingPool>) -> Result<Self> {
+        Ok(Self {
+            general_pool: start_pool("emb-calls")?,
+            lookup_pool: start_pool("emb-lookups")?,
+            status_pool: start_pool("emb-status")?,
+            member_pool: start_pool("emb-relay")?,
+        })
+    }
+
+    /// Decodes and authorizes a call, and begins to forward it.
+    pub fn forward(
+        &self,
+        json: &[u8],
+        principal: &Principal,
+        rights: AccessRights,
+        log: &LocalLog,
+    ) -> Result<BlockingTask<Result<AdminReply>>> {
+        let mut call = serde_json::from_slice(json).map_err(|why| {
+            Error::invalid(format!("the broker does not understand the call: {why}"))
+        })?;
+        let is_member = principal.is_member;
+        if !is_member {
+            call = authorize(call, principal, rights)?;
+        }
+        let pool = match call {
+            _ if is_member => &self.member_pool,
+            AdminCall::Status | AdminCall::Lineage => &self.status_pool,
+            AdminCall::Stream { .. } | AdminCall::Cursor { .. } | AdminCall::CheckProof { .. } => {
+                &self.lookup_pool
+            }
+            _ => &self.general_pool,
+        };
+        if pool.pending_jobs() >= MAX_PENDING_CALLS {
+            let why = format!("{MAX_PENDING_CALLS} calls wait at the broker already");
+            return Err(Error::new(ErrorCode::TableFull, why));
+        }
+        let actor = principal.actor.clone();
+        let log = log.clone();
+        Ok(pool.run(move || {
+            if is_member {
+                log.call_own_server(&call, admin_socket::ADMIN_TIMEOUT)
+            } else if rights == AccessRights::AdministerPublic {
+                answer_publicly(call, &actor, &log)
+            } else {
+                answer(call, &actor, &log)
+            }
+        }))
+    }
+}
+
+fn show_client_call(name: String, actor: &str) -> AdminCall {
+    AdminCall::Client {
+        action: ClientAction::Show,
+        name,
+        actor: Some(actor.into()),
+    }
+}
+
+/// Replaces whatever a call claims about its caller with the identity that the connection proved.
+fn set_caller(call: &mut AdminCall, principal: &Principal, rights: AccessRights) {
+    let is_admin = rights == AccessRights::Administer;
+    let caller = CursorCaller {
+        actor: principal.actor.clone(),
+        has_token: principal.has_token(),
+        is_admin,
+    };
+    let actor = match call {
+        AdminCall::Stream { actor, .. } => actor,
+        AdminCall::Streams { actor, .. } if !is_admin => actor,
+        AdminCall::Cursor { of, .. }
+        | AdminCall::SetCursor { of, .. }
+        | AdminCall::DeleteCursor { of, .. } => {
+            of.caller = Some(caller);
+            &mut of.actor
+        }
+        AdminCall::Cursors { caller: claimed } => {
+            *claimed = Some(caller);
+            return;
+        }
+        _ => return,
+    };
+    // A call with no actor bypasses the streams' membership, so only an administrator may make one.
+    if actor.is_some() || !is_admin {
+        *actor = Some(principal.actor.clone());
+    }
+}
+
+/// Returns the call as it is to be forwarded, or fails if the caller may not make it.
+fn authorize(
+    mut call: AdminCall,
+    principal: &Principal,
+    rights: AccessRights,
+) -> Result<AdminCall> {
+    set_caller(&mut call, principal, rights);
+    let administers_public = rights == AccessRights::AdministerPublic;
+    let is_allowed = match &call {
+        AdminCall::TokenHashes => {
+            return Err(unauthenticated(
+                "the tokens' hashes can be read only on the server's host",
+            ));
+        }
+        _ if rights == AccessRights::Administer => true,
+        AdminCall::Cursor { of, .. }
+        | AdminCall::SetCursor { of, .. }
+        | AdminCall::DeleteCursor { of, .. }
+            if of
+                .owner
+                .as_ref()
+                .is_some_and(|owner| *owner != principal.actor) =>
+        {
+            return Err(needs_admin("another actor's cursor"));
+        }
+        // Publishers, readers and the members of a delegation group need these calls.
+        AdminCall::Status
+        | AdminCall::CheckProof { .. }
+        | AdminCall::Lineage
+        | AdminCall::Checkpoint {
+            client: Some(_), ..
+        }
+        | AdminCall::Stream { .. }
+        | AdminCall::Cursor { .. }
+        | AdminCall::SetCursor {
+            seen_in: Some(_), ..
+        } => true,
+        AdminCall::Cursors { .. }
+        | AdminCall::SetCursor { .. }
+        | AdminCall::DeleteCursor { .. } => principal.has_token() || administers_public,
+        AdminCall::Client {
+            action: ClientAction::Show,
+            name,
+            actor,
+        } if !administers_public
+            && actor.as_ref().is_none_or(|actor| *actor == principal.actor) =>
+        {
+            return Ok(show_client_call(name.clone(), &principal.actor));
+        }
+        // `answer_publicly` hides private streams and their clients from these calls.
+        AdminCall::Streams { .. }
+        | AdminCall::CreateStreams { private: false, .. }
+        | AdminCall::Client { .. }
+        | AdminCall::List
+        | AdminCall::Holding
+        | AdminCall::Settings
+        | AdminCall::Handover { .. } => administers_public,
+        _ => false,
+    };
+    if is_allowed {
+        Ok(call)
+    } else {
+        Err(needs_admin("this call"))
+    }
+}
+
+/// Answers a call from a connection with [`AccessRights::AdministerPublic`].
+fn answer_publicly(mut call: AdminCall, actor: &str, log: &LocalLog) -> Result<AdminReply> {
+    // Another actor's client may be a token's, or may write to a private stream.
+    if let AdminCall::Client {
+        actor: client_actor,
+        ..
+    } = &mut call
+        && client_actor.as_deref() != Some(actor)
+        && let Err(refusal) = require_public(log, "another actor's client")
+    {
+        if client_actor.is_some() || refusal.code() != ErrorCode::Unauthenticated {
+            return Err(refusal);
+        }
+        *client_actor = Some(actor.into());
+    }
+    let page_size = match call {
+        AdminCall::Streams { count, .. } => Some(count.min(StreamListing::PAGE_ROWS) as usize),
+        _ => None,
+    };
+    let lists_clients = matches!(call, AdminCall::List | AdminCall::Holding);
+    let mut reply = answer(call, actor, log)?;
+    match &mut reply {
+        AdminReply::Streams(listing) if let Some(page_size) = page_size => {
+            // Clients count a full page's rows to find the next page, so there a hidden stream
+            // leaves an empty row. The last page needs none.
+            if listing.streams.len() < page_size {
+                listing.streams.retain(|row| !row.private);
+            }
+            for row in listing.streams.iter_mut().filter(|row| row.private) {
+                *row = StreamRow {
+                    id: row.id,
+                    private: true,
+                    ..StreamRow::default()
+                };
+            }
+        }
+        AdminReply::Clients(_) if lists_clients => {
+            require_public(log, "listing the log's clients")?
+        }
+        _ => {}
+    }
+    Ok(reply)
+}
+
+/// Answers an authorized call. The incarnation history comes from the data directory, and a
+/// checkpoint by client name takes two calls to the server.
+fn answer(call: AdminCall, actor: &str, log: &LocalLog) -> Result<AdminReply> {
+    if let AdminCall::Lineage = call {
+        let history = RegionFile::read(&*log.disk)?.map(|region_file| region_file.history);
+        return Ok(AdminReply::Lineage(history.unwrap_or_default()));
+    }
+    let AdminCall::Checkpoint {
+        client: Some(name),
+        stream,
+        ..
+    } = call
+    else {
+        return log.call(&call);
+    };
+    match log.call(&show_client_call(name, actor))? {
+        AdminReply::Clients(clients) if clients.len() == 1 => log.call(&AdminCall::Checkpoint {
+            session: clients[0].session,
+            stream,
+            client: None,
+        }),
+        _ => Err(unexpected_reply()),
+    }
+}

@@ -1,0 +1,571 @@
+//! The broker's scheduler: it decides which connections are served, and moves their bytes.
+//!
+//! Each [`BrokerCore::step`] hands the sequencer's verdicts to their connections, and then runs one
+//! round over the connections that are ready:
+//!
+//! 1. read from their sockets;
+//! 2. call [`BrokerConnection::serve`] on each, which puts batches into the lane and frames for
+//!    readers into write buffers;
+//! 3. publish the lane's new headers to the sequencer;
+//! 4. write to their sockets;
+//! 5. queue each connection for whatever it now waits for.
+//!
+//! The core has no thread and makes no system call for a socket itself, so the simulator runs it
+//! unchanged.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt::Display;
+use std::io::ErrorKind;
+use std::sync::Arc;
+use std::task::{Wake, Waker};
+use std::time::Duration;
+
+use embarcadero_client::Log;
+use embarcadero_io::net::{FramedSocket, Readiness, Socket};
+use embarcadero_io::{HEALTH_CHECK_INTERVAL, SharedMutex};
+use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result};
+use embarcadero_shm::MemberSlotState;
+
+use super::attachment::RegionAttachment;
+use super::auth::unauthenticated;
+use super::budget::ResourceBudget;
+use super::connection::{BrokerConnection, READ_BYTES};
+use super::context::{BrokerContext, ConnectionWait};
+use super::poller::SocketIo;
+use super::publishing::{AddressedFrame, LaneMux};
+use super::rate_limited_log::RateLimitedLog;
+use super::{BrokerLimits, ConnectionId, LARGE_FRAME_BYTES, ROUND_CONNECTIONS, unavailable};
+
+/// The largest empty write buffer that an idle connection keeps, and that a busy one keeps.
+const IDLE_WRITE_BUFFER_BYTES: usize = 4 << 10;
+const BUSY_WRITE_BUFFER_BYTES: usize = 4 * LARGE_FRAME_BYTES;
+
+/// A connection, with the core's record of what it waits for.
+struct ScheduledConnection {
+    connection: BrokerConnection,
+    /// Whether the connection's id is in each of the [`WaitQueues`].
+    in_ready: bool,
+    in_lane_space: bool,
+    in_new_entries: bool,
+}
+
+/// The connections that wait, oldest first. A queue can hold the id of a connection that has since
+/// been closed.
+#[derive(Default)]
+struct WaitQueues {
+    ready: VecDeque<ConnectionId>,
+    lane_space: VecDeque<ConnectionId>,
+    new_entries: VecDeque<ConnectionId>,
+}
+
+impl WaitQueues {
+    fn push_ready(&mut self, scheduled: &mut ScheduledConnection) {
+        if !std::mem::replace(&mut scheduled.in_ready, true) {
+            self.ready.push_back(scheduled.connection.id);
+        }
+    }
+
+    fn push_lane_space(&mut self, scheduled: &mut ScheduledConnection) {
+        if !std::mem::replace(&mut scheduled.in_lane_space, true) {
+            self.lane_space.push_back(scheduled.connection.id);
+        }
+    }
+
+    fn push_new_entries(&mut self, scheduled: &mut ScheduledConnection) {
+        if !std::mem::replace(&mut scheduled.in_new_entries, true) {
+            self.new_entries.push_back(scheduled.connection.id);
+        }
+    }
+}
+
+/// Schedules one connection from another thread, when a blocking job for that connection ends.
+struct ConnectionWaker {
+    id: ConnectionId,
+    woken: SharedMutex<Vec<ConnectionId>>,
+    thread_waker: Waker,
+}
+
+impl Wake for ConnectionWaker {
+    fn wake(self: Arc<Self>) {
+        self.woken.lock().push(self.id);
+        self.thread_waker.wake_by_ref();
+    }
+}
+
+/// A whole broker apart from its thread, its listener and its poller.
+pub struct BrokerCore {
+    context: BrokerContext,
+    connections: BTreeMap<ConnectionId, Box<ScheduledConnection>>,
+    last_id: ConnectionId,
+    queues: WaitQueues,
+    /// The connections of the current round, which are out of `connections` while it runs.
+    #[expect(clippy::vec_box, reason = "the boxes move to and from `connections`")]
+    round: Vec<Box<ScheduledConnection>>,
+    /// The connections that other threads have woken since the last step.
+    woken: SharedMutex<Vec<ConnectionId>>,
+    thread_waker: Waker,
+    /// Read buffers that idle connections have given up.
+    spare_read_buffers: Vec<Vec<u8>>,
+    /// A reused buffer for the verdicts and notices of one step.
+    lane_output: Vec<AddressedFrame>,
+    /// The active member slot's stamp when it was last read. The stamp changes as the log moves.
+    stamp: u64,
+    ticked_at: MonotonicTime,
+    warnings: RateLimitedLog,
+}
+
+impl BrokerCore {
+    /// `thread_waker` ends the wait of the thread that steps the core. With a waker, the core
+    /// starts threads for blocking work. Without one, it does that work within `step`.
+    pub fn new(log: &Log, limits: BrokerLimits, thread_waker: Option<Waker>) -> Result<Self> {
+        let context = BrokerContext::new(log.local()?.clone(), limits, thread_waker.is_some())?;
+        Ok(Self {
+            ticked_at: context.now,
+            context,
+            connections: BTreeMap::new(),
+            last_id: 0,
+            queues: WaitQueues::default(),
+            round: Vec::new(),
+            woken: SharedMutex::default(),
+            thread_waker: thread_waker.unwrap_or_else(|| Waker::noop().clone()),
+            spare_read_buffers: Vec::new(),
+            lane_output: Vec::new(),
+            stamp: 0,
+            warnings: RateLimitedLog::default(),
+        })
+    }
+
+    /// Does a bounded amount of work. Returns true if any connection was ready.
+    pub fn step(&mut self, io: &mut dyn SocketIo) -> bool {
+        self.context.now = self.context.log.clock.now();
+        let woken = std::mem::take(&mut *self.woken.lock());
+        for id in woken {
+            self.schedule(id);
+        }
+        self.handle_log_progress();
+        let has_server_stopped = self
+            .attachment()
+            .is_some_and(|attachment| attachment.slot.state() == MemberSlotState::Stopped);
+        let has_new_tokens = self.context.authenticator.poll_fetch(&self.thread_waker);
+        let is_tick_due = self.context.now.since(self.ticked_at) >= self.tick_interval();
+        if has_server_stopped || has_new_tokens || is_tick_due {
+            self.tick(has_new_tokens);
+        }
+        self.serve_lane_waiters();
+        let has_work = !self.queues.ready.is_empty();
+        self.run_round(io);
+        has_work
+    }
+
+    /// If the log has moved, delivers the lane's verdicts and notices, and schedules the readers
+    /// that wait for new entries.
+    fn handle_log_progress(&mut self) {
+        let Some(attachment) = &mut self.context.attachment else {
+            return;
+        };
+        // The stamp is read first, so that a takeover between these two calls changes the next one.
+        let stamp = attachment.slot.stamp();
+        let has_new_active_member = attachment.slot.follow();
+        if stamp == self.stamp && !has_new_active_member {
+            return;
+        }
+        self.stamp = stamp;
+
+        if let Some(lane) = &mut attachment.lane {
+            lane.collect(&mut self.lane_output);
+            for frames in self
+                .lane_output
+                .chunk_by(|a, b| a.connection == b.connection)
+            {
+                let Some(scheduled) = self.connections.get_mut(&frames[0].connection) else {
+                    continue;
+                };
+                for addressed in frames {
+                    scheduled.connection.deliver(addressed.frame, lane);
+                }
+                self.queues.push_ready(scheduled);
+            }
+            self.lane_output.clear();
+        }
+        while let Some(id) = self.queues.new_entries.pop_front() {
+            if let Some(scheduled) = self.connections.get_mut(&id) {
+                scheduled.in_new_entries = false;
+                self.queues.push_ready(scheduled);
+            }
+        }
+    }
+
+    /// Gives the lane's free space to the connections that have waited for it longest.
+    fn serve_lane_waiters(&mut self) {
+        if let Some(lane) = self.context.lane() {
+            lane.is_full = false;
+        }
+        while let Some(id) = self.queues.lane_space.pop_front() {
+            let Some(scheduled) = self.connections.get_mut(&id) else {
+                continue;
+            };
+            let connection = &mut scheduled.connection;
+            let frames_before = connection.frames_processed;
+            serve(connection, &mut self.context, &mut self.warnings);
+            let is_stuck = connection.waits_for == ConnectionWait::LaneSpace
+                && connection.frames_processed == frames_before;
+            scheduled.in_lane_space = is_stuck;
+            if is_stuck {
+                self.queues.lane_space.push_front(id);
+            } else {
+                self.queues.push_ready(scheduled);
+            }
+            if self.context.lane().is_some_and(|lane| lane.is_full) {
+                break;
+            }
+        }
+    }
+
+    /// Reads for the connections that are ready, serves them, and writes for them.
+    fn run_round(&mut self, io: &mut dyn SocketIo) {
+        let mut round = std::mem::take(&mut self.round);
+        let count = self.queues.ready.len().min(ROUND_CONNECTIONS);
+        for id in self.queues.ready.drain(..count) {
+            round.extend(self.connections.remove(&id));
+        }
+
+        io.receive(&mut round.iter_mut().filter_map(|scheduled| {
+            let len = scheduled.connection.bytes_to_read();
+            if len == 0 {
+                return None;
+            }
+            let socket = &mut scheduled.connection.socket;
+            socket.reuse_read_buffer(len, &mut self.spare_read_buffers);
+            Some((socket, len))
+        }));
+        for scheduled in &mut round {
+            serve(
+                &mut scheduled.connection,
+                &mut self.context,
+                &mut self.warnings,
+            );
+        }
+        if let Some(lane) = self.context.lane() {
+            lane.publish();
+        }
+        io.send(
+            &mut round
+                .iter_mut()
+                .map(|scheduled| &mut scheduled.connection.socket),
+        );
+
+        for mut scheduled in round.drain(..) {
+            let id = scheduled.connection.id;
+            scheduled.in_ready = false;
+            if scheduled.connection.is_finished() {
+                self.drop_connection(scheduled.connection);
+                io.forget(id);
+            } else {
+                self.requeue(&mut scheduled);
+                self.shrink_buffers(&mut scheduled.connection);
+                self.connections.insert(id, scheduled);
+            }
+        }
+        self.round = round;
+    }
+
+    /// Queues a connection, at the end of its round, for whatever it waits for.
+    fn requeue(&mut self, scheduled: &mut ScheduledConnection) {
+        let connection = &scheduled.connection;
+        match connection.waits_for {
+            ConnectionWait::NextRound => self.queues.push_ready(scheduled),
+            ConnectionWait::SocketSpace if connection.socket.unsent_bytes() == 0 => {
+                self.queues.push_ready(scheduled);
+            }
+            ConnectionWait::LaneSpace => self.queues.push_lane_space(scheduled),
+            ConnectionWait::NewEntries => self.queues.push_new_entries(scheduled),
+            // Memory has no queue: each tick schedules the connections that wait for it.
+            ConnectionWait::Memory if !connection.is_reader() => {
+                if let Some(lane) = self.context.lane() {
+                    lane.report_congestion();
+                }
+            }
+            ConnectionWait::SocketSpace | ConnectionWait::Event | ConnectionWait::Memory => {}
+        }
+    }
+
+    /// Frees the buffers that a connection no longer needs, so that an idle one costs little.
+    fn shrink_buffers(&mut self, connection: &mut BrokerConnection) {
+        let max_write_buffer = match connection.waits_for {
+            ConnectionWait::Event | ConnectionWait::NewEntries => IDLE_WRITE_BUFFER_BYTES,
+            _ => BUSY_WRITE_BUFFER_BYTES,
+        };
+        connection.socket.shrink_write_buffer(max_write_buffer);
+        if connection.waits_for != ConnectionWait::NextRound
+            && let Some(buffer) = connection.socket.shrink_read_buffer()
+            && (READ_BYTES..=LARGE_FRAME_BYTES + READ_BYTES).contains(&buffer.len())
+            && self.spare_read_buffers.len() < ROUND_CONNECTIONS
+        {
+            self.spare_read_buffers.push(buffer);
+        }
+    }
+
+    /// Closes a finished connection's socket, and logs the reason if the client was at fault.
+    fn drop_connection(&mut self, mut connection: BrokerConnection) {
+        let peer = &connection.peer;
+        if let Some(failure) = connection.socket.failure()
+            && !connection.is_closing()
+        {
+            if failure.kind() == ErrorKind::InvalidData {
+                self.warn(format_args!("dropped {peer}: {failure}"));
+            } else if !connection.socket.unread().is_empty() {
+                self.warn(format_args!("{peer} has hung up in the middle of a frame"));
+            }
+        }
+        connection.close(None, self.context.lane());
+    }
+
+    /// The time between ticks. A tick sends pulses, which must reach a publisher well before it
+    /// takes silence for a stall.
+    fn tick_interval(&self) -> Duration {
+        let resend_after = self
+            .attachment()
+            .map_or(Duration::MAX, |attachment| attachment.policy.resend_after);
+        (resend_after / 4).clamp(Duration::from_millis(1), HEALTH_CHECK_INTERVAL)
+    }
+
+    /// Follows the server's region and tokens, and runs the connections' timers.
+    fn tick(&mut self, has_new_tokens: bool) {
+        let now = self.context.now;
+        // The cap keeps a pause of the broker's own from counting against its clients.
+        let elapsed = now.since(self.ticked_at).min(2 * HEALTH_CHECK_INTERVAL);
+        self.ticked_at = now;
+        self.follow_region();
+
+        let context = &mut self.context;
+        // Tokens that have just been fetched may be ahead of the region's digest for a moment, so
+        // the comparison waits for the next tick.
+        if let Some(attachment) = &context.attachment
+            && !has_new_tokens
+        {
+            let digest = attachment.slot.token_digest();
+            context.authenticator.fetch_if_stale(digest, &context.log);
+        }
+
+        let mut reader_waits_for_memory = false;
+        let mut publisher_waits_for_memory = false;
+        for scheduled in self.connections.values() {
+            if scheduled.connection.waits_for == ConnectionWait::Memory {
+                if scheduled.connection.is_reader() {
+                    reader_waits_for_memory = true;
+                } else {
+                    publisher_waits_for_memory = true;
+                }
+            }
+        }
+
+        for scheduled in self.connections.values_mut() {
+            let connection = &mut scheduled.connection;
+            let is_memory_contended = if connection.is_reader() {
+                reader_waits_for_memory
+            } else {
+                publisher_waits_for_memory
+            };
+            let result = match &connection.principal {
+                Some(principal)
+                    if has_new_tokens && context.authenticator.is_revoked(principal) =>
+                {
+                    Err(unauthenticated("the token has been revoked"))
+                }
+                _ => connection.tick(elapsed, is_memory_contended, context),
+            };
+            let needs_round = result.unwrap_or_else(|error| {
+                close_with_error(connection, &error, context, &mut self.warnings);
+                true
+            });
+            if needs_round {
+                self.queues.push_ready(scheduled);
+            }
+        }
+        self.warnings.flush(now);
+    }
+
+    /// Leaves a region that can no longer be used, and attaches to the next once it is served.
+    fn follow_region(&mut self) {
+        if let Some(attachment) = &mut self.context.attachment
+            && attachment.must_detach()
+        {
+            self.handle_log_progress();
+            self.close_welcomed(&unavailable(
+                "the broker's server has stopped, or is restarting",
+            ));
+            self.context.attachment = None;
+            self.stamp = 0;
+        }
+        match &mut self.context.attachment {
+            Some(attachment) => attachment.claim_lane(),
+            // An error can come from a server that is starting, so the next tick tries again.
+            None => {
+                self.context.attachment =
+                    RegionAttachment::attach(&self.context.log).unwrap_or(None);
+            }
+        }
+    }
+
+    /// Closes every connection that has been welcomed, and tells its client `why`.
+    pub(super) fn close_welcomed(&mut self, why: &Error) {
+        for scheduled in self.connections.values_mut() {
+            if scheduled.connection.principal.is_some() {
+                scheduled.connection.close(Some(why), self.context.lane());
+                self.queues.push_ready(scheduled);
+            }
+        }
+    }
+
+    /// Fails if the broker is at its limit of connections or of file descriptors.
+    pub(super) fn check_capacity(&self) -> Result<()> {
+        let max_connections = self.context.limits.max_connections;
+        if self.connections.len() >= max_connections {
+            let why = format!("the broker has {max_connections} connections already");
+            let help = "raise broker.max_connections";
+            return Err(Error::new(ErrorCode::TableFull, why).with_help(help));
+        }
+        if !self.context.descriptors.has_room(1) {
+            let capacity = self.context.descriptors.capacity();
+            let why =
+                format!("the broker has used the {capacity} file descriptors that it can spare");
+            return Err(Error::new(ErrorCode::TableFull, why).with_help("raise its `ulimit -n`"));
+        }
+        Ok(())
+    }
+
+    /// The id that the next connection will get.
+    pub(super) fn next_id(&self) -> ConnectionId {
+        self.last_id + 1
+    }
+
+    /// Takes a new connection. From now on, the caller must report the socket's events with
+    /// [`set_ready`](Self::set_ready). `peer` names the client in log lines.
+    pub fn add_connection(&mut self, socket: Box<dyn Socket>, peer: String) -> ConnectionId {
+        self.last_id += 1;
+        let id = self.last_id;
+        let waker = Waker::from(Arc::new(ConnectionWaker {
+            id,
+            woken: self.woken.clone(),
+            thread_waker: self.thread_waker.clone(),
+        }));
+        let descriptor = self.context.descriptors.try_acquire(1);
+        let socket = FramedSocket::new(socket);
+        let scheduled = ScheduledConnection {
+            connection: BrokerConnection::new(id, peer, socket, waker, descriptor),
+            in_ready: false,
+            in_lane_space: false,
+            in_new_entries: false,
+        };
+        self.connections.insert(id, Box::new(scheduled));
+        self.schedule(id);
+        id
+    }
+
+    /// Records the events of a connection's socket, and schedules the connection.
+    pub fn set_ready(&mut self, id: ConnectionId, events: Readiness) {
+        if let Some(scheduled) = self.connections.get_mut(&id) {
+            scheduled.connection.socket.set_ready(events);
+            self.queues.push_ready(scheduled);
+        }
+    }
+
+    fn schedule(&mut self, id: ConnectionId) {
+        if let Some(scheduled) = self.connections.get_mut(&id) {
+            self.queues.push_ready(scheduled);
+        }
+    }
+
+    /// Gives connections without a token another actor, which can be a member of private streams.
+    /// This is for the simulator, whose brokers have no server to fetch tokens from.
+    pub fn set_anonymous_actor(&mut self, actor: &'static str) {
+        self.context.authenticator.anonymous_actor = actor;
+    }
+
+    pub(super) fn set_descriptor_budget(&mut self, budget: ResourceBudget) {
+        self.context.descriptors = budget;
+    }
+
+    /// Makes the connections take no more frames. Verdicts are still delivered.
+    pub(super) fn stop_taking_frames(&mut self) {
+        self.context.is_stopping = true;
+    }
+
+    /// Fails if the broker is attached to a region that takes batches and has no free lane.
+    pub(super) fn require_lane(&mut self) -> Result<()> {
+        match &mut self.context.attachment {
+            Some(attachment) if !attachment.policy.is_follower => {
+                attachment.require_lane().map(drop)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn warn(&mut self, warning: impl Display) {
+        self.warnings.warn(warning, self.context.now);
+    }
+
+    pub(super) fn limits(&self) -> &BrokerLimits {
+        &self.context.limits
+    }
+
+    pub(super) fn attachment(&self) -> Option<&RegionAttachment> {
+        self.context.attachment.as_ref()
+    }
+
+    /// The stamp that the core last saw, if anything waits for the log to move and so change it.
+    pub(super) fn awaited_stamp(&self) -> Option<u64> {
+        let lane = self.attachment()?.lane.as_ref();
+        let is_waiting = lane.is_some_and(LaneMux::has_pending_output)
+            || !self.queues.lane_space.is_empty()
+            || !self.queues.new_entries.is_empty();
+        is_waiting.then_some(self.stamp)
+    }
+
+    /// How long the core can do without a step, unless a socket, a job or the log has an event.
+    pub(super) fn max_idle_time(&self) -> Duration {
+        if self.queues.ready.is_empty() {
+            (self.ticked_at + self.tick_interval()).since(self.context.now)
+        } else {
+            Duration::ZERO
+        }
+    }
+
+    /// True if the sequencer has yet to answer something that a client has sent.
+    pub(super) fn has_unanswered_requests(&self) -> bool {
+        self.connections
+            .values()
+            .any(|scheduled| scheduled.connection.has_unanswered_requests())
+    }
+}
+
+/// Serves one connection, and records what it waits for. An error closes the connection.
+fn serve(
+    connection: &mut BrokerConnection,
+    context: &mut BrokerContext,
+    warnings: &mut RateLimitedLog,
+) {
+    connection.waits_for = match connection.serve(context) {
+        Ok(wait) => wait,
+        Err(error) => {
+            close_with_error(connection, &error, context, warnings);
+            ConnectionWait::SocketSpace
+        }
+    };
+}
+
+fn close_with_error(
+    connection: &mut BrokerConnection,
+    error: &Error,
+    context: &mut BrokerContext,
+    warnings: &mut RateLimitedLog,
+) {
+    if !connection.is_closing() {
+        let peer = &connection.peer;
+        warnings.warn(
+            format_args!("dropped {peer}: {}", error.message()),
+            context.now,
+        );
+        connection.close(Some(error), context.lane());
+    }
+}

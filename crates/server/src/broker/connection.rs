@@ -1,0 +1,806 @@
+//! One client's connection to a broker, from its hello to its close.
+//!
+//! [`BrokerConnection::serve`] decodes the frames that have arrived. The first frame authenticates
+//! the client, and the next gives the connection its [`ConnectionRole`]. A publisher's batches then
+//! go to [`PublisherHandler::enqueue_batch`], and a reader's frames come from
+//! [`ReaderHandler::serve`]. [`BrokerConnection::tick`] sends pulses and enforces the timeouts.
+
+use std::task::Waker;
+use std::time::Duration;
+
+use embarcadero_io::BlockingTask;
+use embarcadero_io::net::committee_key::CommitteeKey;
+use embarcadero_io::net::{FramedSocket, handshake};
+use embarcadero_protocol::admin::AdminReply;
+use embarcadero_protocol::wire::{
+    self, BrokerFrame, ClientFrame, FrameDecodeError, TrailingBytes, WireFrame,
+};
+use embarcadero_protocol::{AppendConditions, Checkpoint, Error, MonotonicTime, Result};
+use embarcadero_storage::read::ReadQuery;
+
+use super::attachment::RegionAttachment;
+use super::auth::{AccessRights, Principal, needs_admin};
+use super::budget::BudgetPermit;
+use super::context::{ATTACHED, BrokerContext, ConnectionWait};
+use super::copying::{CopyHandler, CopyRequest};
+use super::publishing::{
+    BatchFrameHead, EnqueueResult, HEAD_READ_BYTES, LaneMux, PublisherHandler, batch_too_large,
+};
+use super::reading::ReaderHandler;
+use super::vanished_peer::VanishedPeerDetector;
+use super::{ConnectionId, LARGE_FRAME_BYTES, protocol_error, unavailable};
+
+/// The bytes that one read asks for, beyond those that the next frame lacks.
+pub const READ_BYTES: usize = 32 << 10;
+/// If at least this many bytes of a batch have yet to be read, they go straight into the lane.
+const MIN_DIRECT_READ_BYTES: usize = 4 << 10;
+/// Nothing is read from a client while this many bytes wait for the client to read them.
+const MAX_UNSENT_BYTES: usize = 64 << 10;
+/// The bytes of frames after which a connection yields to the others until the next round.
+const MAX_BYTES_PER_ROUND: usize = 256 << 10;
+
+/// How long a hello waits for the broker to find a server that has just started.
+const SERVER_START_GRACE: Duration = Duration::from_millis(150);
+/// How long a client has to read the error that ends its connection.
+const CLOSE_LINGER: Duration = Duration::from_secs(1);
+/// How often a reader, a copy or an admin caller is sent a pulse.
+const PULSE_INTERVAL: Duration = Duration::from_millis(200);
+/// How long a reader or a copy waits for the journal of a member whose disk is stalled.
+const STALLED_DISK_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// What a connection is being used for.
+enum ConnectionRole {
+    /// The client has yet to say, or has had the reply to its last admin call.
+    Idle,
+    AdminCall(BlockingTask<Result<AdminReply>>),
+    Publisher(Box<PublisherHandler>),
+    Reader(ReaderHandler),
+    Copy(CopyHandler),
+    /// The client has been sent the reason for the close, and has `time_left` to read it.
+    Closing {
+        time_left: Duration,
+    },
+}
+
+/// A connection's timers. They add up the time between the broker's ticks, which is capped, so that
+/// a pause of the broker's own counts against no client.
+#[derive(Default)]
+struct ConnectionTimers {
+    age: Duration,
+    /// The time since bytes last arrived of a frame that is not whole.
+    partial_frame: Duration,
+    /// The time for which the connection has held memory for one large frame.
+    holding_memory: Duration,
+    /// The time for which the read pool has been reading the journal for the connection.
+    awaiting_journal: Duration,
+    since_pulse: Duration,
+    /// The socket's count of received bytes at the last tick.
+    total_received: u64,
+}
+
+/// The broker's state for one client's TCP connection.
+pub struct BrokerConnection {
+    pub id: ConnectionId,
+    /// The client's address, for log lines.
+    pub peer: String,
+    pub socket: FramedSocket,
+    /// The result of the last [`serve`](Self::serve), which the core stores here.
+    pub waits_for: ConnectionWait,
+    /// Schedules this connection when a blocking job for it ends.
+    waker: Waker,
+    /// Who the client is. `None` until the client has been welcomed.
+    pub principal: Option<Principal>,
+    /// The key with which the socket has been secured, if the client is a committee's member. Only
+    /// a client that holds this key can then send a frame.
+    committee_key: Option<CommitteeKey>,
+    role: ConnectionRole,
+    /// True if the last frame was big. The next read then takes only a frame's head, so that the
+    /// payload can go straight into the lane.
+    expects_big_batch: bool,
+    /// The memory for the next frame, if that is large.
+    memory: Option<BudgetPermit>,
+    epoch_start: MonotonicTime,
+    frames_in_epoch: u32,
+    pub frames_processed: u64,
+    timers: ConnectionTimers,
+    vanished_peer: VanishedPeerDetector,
+    /// The socket's share of the broker's file descriptors.
+    _descriptor: Option<BudgetPermit>,
+}
+
+impl BrokerConnection {
+    pub fn new(
+        id: ConnectionId,
+        peer: String,
+        socket: FramedSocket,
+        waker: Waker,
+        descriptor: Option<BudgetPermit>,
+    ) -> Self {
+        Self {
+            id,
+            peer,
+            socket,
+            waits_for: ConnectionWait::NextRound,
+            waker,
+            principal: None,
+            committee_key: None,
+            role: ConnectionRole::Idle,
+            expects_big_batch: false,
+            memory: None,
+            epoch_start: MonotonicTime::default(),
+            frames_in_epoch: 0,
+            frames_processed: 0,
+            timers: ConnectionTimers::default(),
+            vanished_peer: VanishedPeerDetector::default(),
+            _descriptor: descriptor,
+        }
+    }
+
+    /// How many bytes the core should read from the socket in this round.
+    pub fn bytes_to_read(&self) -> usize {
+        if !self.socket.is_readable() {
+            return 0;
+        }
+        if self.is_closing() {
+            return READ_BYTES;
+        }
+        if !self.takes_frames() || self.can_read_into_lane() {
+            return 0;
+        }
+        let read_ahead = if self.expects_big_batch {
+            HEAD_READ_BYTES
+        } else {
+            READ_BYTES
+        };
+        let Some((len, body)) = self.socket.peek_frame() else {
+            return read_ahead;
+        };
+        let missing = len - body.len();
+        let has_head = self.socket.unread().len() >= HEAD_READ_BYTES;
+        if missing == 0 {
+            0
+        } else if len > LARGE_FRAME_BYTES && self.memory.is_none() {
+            // Until a large frame has its memory, only its head is read.
+            if has_head { 0 } else { HEAD_READ_BYTES }
+        } else if has_head {
+            missing + read_ahead
+        } else {
+            read_ahead
+        }
+    }
+
+    fn takes_frames(&self) -> bool {
+        let has_room = self.socket.unsent_bytes() < MAX_UNSENT_BYTES;
+        match &self.role {
+            ConnectionRole::Idle => has_room,
+            ConnectionRole::Publisher(publisher) => has_room && !publisher.awaits_session,
+            // Unsent bytes are normal here, and are not replies that the client has caused.
+            ConnectionRole::Reader(_) | ConnectionRole::Copy(_) => true,
+            ConnectionRole::AdminCall(_) | ConnectionRole::Closing { .. } => false,
+        }
+    }
+
+    /// True if the rest of the next frame should go from the socket straight into the lane.
+    fn can_read_into_lane(&self) -> bool {
+        let head_bytes = wire::LENGTH_BYTES + wire::BATCH_HEAD_BYTES;
+        matches!(self.role, ConnectionRole::Publisher(_))
+            && self.socket.missing_bytes().unwrap_or(0) >= MIN_DIRECT_READ_BYTES
+            && (head_bytes..=READ_BYTES + HEAD_READ_BYTES).contains(&self.socket.unread().len())
+    }
+
+    /// Processes the frames that have arrived, and gives a reader or a copy its next frames. After
+    /// an error, the caller must [`close`](Self::close) the connection.
+    pub fn serve(&mut self, context: &mut BrokerContext) -> Result<ConnectionWait> {
+        match &mut self.role {
+            ConnectionRole::Closing { .. } => {
+                self.socket.discard_unread();
+                if self.socket.unsent_bytes() > 0 {
+                    return Ok(ConnectionWait::SocketSpace);
+                }
+                self.socket.shutdown_write();
+                return Ok(wait_for_bytes(&self.socket));
+            }
+            ConnectionRole::AdminCall(task) => {
+                let Some(reply) = task.try_take(&self.waker) else {
+                    return Ok(ConnectionWait::Event);
+                };
+                self.send_admin_reply(reply)?;
+                self.role = ConnectionRole::Idle;
+            }
+            _ => {}
+        }
+        let input_wait = self.process_frames(context)?;
+        let output_wait = match &mut self.role {
+            ConnectionRole::Reader(reader) => {
+                reader.serve(&mut self.socket, context, &self.waker)?
+            }
+            ConnectionRole::Copy(copy) => copy.serve(&mut self.socket, context, &self.waker)?,
+            // The next round polls the new call, and so registers the waker.
+            ConnectionRole::AdminCall(_) => ConnectionWait::NextRound,
+            _ => input_wait,
+        };
+        if input_wait == ConnectionWait::NextRound {
+            return Ok(input_wait);
+        }
+        Ok(output_wait)
+    }
+
+    /// Processes frames until one has to wait, or the connection has had its share of the round.
+    fn process_frames(&mut self, context: &mut BrokerContext) -> Result<ConnectionWait> {
+        if context.now.since(self.epoch_start) >= MonotonicTime::EPOCH {
+            self.epoch_start = context.now;
+            self.frames_in_epoch = 0;
+        }
+        let mut bytes_in_round = 0;
+        while self.takes_frames() && !context.is_stopping {
+            let Some((len, body)) = self.socket.peek_frame() else {
+                break;
+            };
+            self.check_frame_length(len, body, context)?;
+            if bytes_in_round > MAX_BYTES_PER_ROUND
+                || self.frames_in_epoch >= context.limits.frames_per_epoch
+            {
+                return Ok(ConnectionWait::NextRound);
+            }
+            if len > LARGE_FRAME_BYTES && self.memory.is_none() {
+                self.memory = context.inbound_memory.try_acquire(len);
+                if self.memory.is_none() {
+                    return Ok(ConnectionWait::Memory);
+                }
+            }
+            if body.len() < len && !(self.can_read_into_lane() && self.socket.is_readable()) {
+                break;
+            }
+            if let Some(wait) = self.process_frame(context)? {
+                return Ok(wait);
+            }
+            bytes_in_round += len;
+            self.frames_in_epoch += 1;
+            self.frames_processed += 1;
+            self.expects_big_batch = len >= 4 * MIN_DIRECT_READ_BYTES;
+            self.memory = None;
+            self.timers.holding_memory = Duration::ZERO;
+        }
+        Ok(if context.is_stopping {
+            ConnectionWait::Event
+        } else if self.bytes_to_read() > 0 {
+            ConnectionWait::NextRound
+        } else if self.socket.unsent_bytes() >= MAX_UNSENT_BYTES {
+            ConnectionWait::SocketSpace
+        } else {
+            ConnectionWait::Event
+        })
+    }
+
+    /// Refuses an oversized frame from its first bytes, before any memory is spent on it.
+    fn check_frame_length(&self, len: usize, body: &[u8], context: &BrokerContext) -> Result<()> {
+        if self.principal.is_none() {
+            return match handshake::peek_frame(&self.socket) {
+                Ok(_) => Ok(()),
+                Err(_) => Err(not_a_hello(self.socket.unread())),
+            };
+        }
+        if len <= wire::MAX_CONTROL_FRAME {
+            return Ok(());
+        }
+        // The byte with the frame's kind may not have arrived yet.
+        let may_be = |kind: u8| body.first().is_none_or(|&first| first == kind);
+        match (&self.role, &context.attachment) {
+            (ConnectionRole::Idle, _) if len <= wire::MAX_CALL_FRAME && may_be(wire::CALL_KIND) => {
+                Ok(())
+            }
+            (ConnectionRole::Publisher(_), Some(attachment)) if may_be(wire::BATCH_KIND) => {
+                let size = len - wire::BATCH_HEAD_BYTES;
+                let overhead = size_of::<Checkpoint>() + AppendConditions::MAX_LEN;
+                if size > attachment.policy.max_batch() + overhead {
+                    return Err(batch_too_large(size, &attachment.policy));
+                }
+                Ok(())
+            }
+            _ => Err(protocol_error(format_args!(
+                "a frame of {len} bytes is over the limit of {}, or {} for a call",
+                wire::MAX_CONTROL_FRAME,
+                wire::MAX_CALL_FRAME
+            ))),
+        }
+    }
+
+    /// Processes the next frame and consumes it, or returns what the frame has to wait for.
+    fn process_frame(&mut self, context: &mut BrokerContext) -> Result<Option<ConnectionWait>> {
+        use ConnectionRole::{Idle, Publisher, Reader};
+
+        let Some(principal) = &self.principal else {
+            return self.process_handshake_frame(context);
+        };
+        let frame = decode_next_frame(&self.socket).map_err(undecodable_frame)?;
+        let attachment = context.attachment.as_mut().expect(ATTACHED);
+        match (frame, &mut self.role) {
+            (
+                ClientFrame::Batch {
+                    client_seq,
+                    flags,
+                    stream,
+                    records,
+                    crc,
+                    ..
+                },
+                Publisher(publisher),
+            ) => {
+                let head = BatchFrameHead {
+                    client_seq,
+                    flags,
+                    stream,
+                    records,
+                    crc,
+                };
+                let policy = attachment.policy;
+                let lane = attachment.require_lane()?;
+                // `enqueue_batch` consumes the frame itself, since it may read a part of it.
+                return Ok(
+                    match publisher.enqueue_batch(head, &mut self.socket, &policy, lane)? {
+                        EnqueueResult::Enqueued => None,
+                        EnqueueResult::LaneFull => Some(ConnectionWait::LaneSpace),
+                        EnqueueResult::Incomplete => Some(wait_for_bytes(&self.socket)),
+                    },
+                );
+            }
+            (ClientFrame::CannotRetry { client_seq }, Publisher(publisher)) => {
+                let lane = attachment.require_lane()?;
+                if publisher.enqueue_cannot_retry(client_seq, lane)? == EnqueueResult::LaneFull {
+                    return Ok(Some(ConnectionWait::LaneSpace));
+                }
+            }
+            (ClientFrame::Close {}, Publisher(publisher)) => {
+                if publisher.enqueue_close(attachment.require_lane()?)? == EnqueueResult::LaneFull {
+                    return Ok(Some(ConnectionWait::LaneSpace));
+                }
+            }
+            // A connection changes its session only once the old session has all of its answers.
+            (ClientFrame::Open { .. } | ClientFrame::Join { .. }, Publisher(publisher))
+                if publisher.unanswered > 0 =>
+            {
+                return Ok(Some(ConnectionWait::Event));
+            }
+            (ClientFrame::Open { .. } | ClientFrame::Join { .. }, Idle | Publisher(_)) => {
+                let lane = attachment.require_lane()?;
+                let Some(publisher) =
+                    PublisherHandler::open(frame, self.id, &principal.actor, lane)?
+                else {
+                    return Ok(Some(ConnectionWait::LaneSpace));
+                };
+                self.set_role(Publisher(Box::new(publisher)), Some(lane));
+            }
+            (
+                ClientFrame::Read {
+                    scope,
+                    start,
+                    end,
+                    durable,
+                    reliable,
+                    events,
+                },
+                Idle,
+            ) => {
+                let query = ReadQuery {
+                    scope,
+                    start,
+                    end,
+                    durable,
+                    reliable,
+                    events,
+                };
+                self.role = Reader(ReaderHandler::new(query, &principal.actor, context)?);
+            }
+            (ClientFrame::Relax { relaxed }, Reader(reader)) => reader.set_relaxed(relaxed),
+            // These two depend on the client's rights, so they wait for the latest tokens.
+            (ClientFrame::Call { .. } | ClientFrame::Copy { .. }, Idle)
+                if !principal.is_member
+                    && !context
+                        .authenticator
+                        .is_current(attachment.slot.token_digest()) =>
+            {
+                return Ok(Some(ConnectionWait::Event));
+            }
+            (
+                ClientFrame::Copy {
+                    after,
+                    time,
+                    durable,
+                    may_seed,
+                    incarnation,
+                },
+                Idle,
+            ) => {
+                let is_public_only = match context.authenticator.rights(principal) {
+                    AccessRights::PublishAndRead => return Err(needs_admin("copying the log")),
+                    AccessRights::AdministerPublic => true,
+                    AccessRights::Administer => false,
+                };
+                let request = CopyRequest {
+                    after,
+                    time,
+                    incarnation,
+                    // The server can say only of durable entries whether they are public.
+                    durable: durable || is_public_only,
+                    accepts_snapshot: may_seed,
+                    is_public_only,
+                };
+                self.role = ConnectionRole::Copy(CopyHandler::new(request, context)?);
+            }
+            (ClientFrame::Call { json }, Idle) => {
+                let rights = context.authenticator.rights(principal);
+                match context
+                    .admin_proxy
+                    .forward(json.0, principal, rights, &context.log)
+                {
+                    Ok(task) => self.role = ConnectionRole::AdminCall(task),
+                    Err(error) => self.send_admin_reply(Err(error))?,
+                }
+            }
+            _ => {
+                return Err(protocol_error(
+                    "a frame does not fit what the connection is doing",
+                ));
+            }
+        }
+        self.socket.take_frame();
+        Ok(None)
+    }
+
+    /// Processes a hello, or the `Member` frame with which a committee's member precedes its hello.
+    fn process_handshake_frame(
+        &mut self,
+        context: &BrokerContext,
+    ) -> Result<Option<ConnectionWait>> {
+        let frame = decode_next_frame(&self.socket);
+        if frame == Ok(ClientFrame::Member { magic: wire::MAGIC }) && self.committee_key.is_none() {
+            return self.begin_member_handshake(context);
+        }
+        let Ok(ClientFrame::Hello {
+            magic: wire::MAGIC,
+            version: version @ 1..,
+            incarnation,
+            token,
+        }) = frame
+        else {
+            return Err(not_a_hello(self.socket.unread()));
+        };
+        let Some(attachment) = context
+            .attachment
+            .as_ref()
+            .filter(|attachment| self.may_enter(attachment))
+        else {
+            return self.wait_for_server();
+        };
+        let needs_token = context.limits.needs_tokens || attachment.policy.needs_tokens;
+        let principal = if self.committee_key.is_some() {
+            Principal::committee_member()
+        } else if context
+            .authenticator
+            .is_current(attachment.slot.token_digest())
+        {
+            context.authenticator.authenticate(token, needs_token)?
+        } else {
+            return Ok(Some(ConnectionWait::Event));
+        };
+        self.socket.take_frame();
+        self.socket
+            .send(attachment.welcome(version, incarnation, &principal.actor, needs_token));
+        self.principal = Some(principal);
+        Ok(None)
+    }
+
+    fn may_enter(&self, attachment: &RegionAttachment) -> bool {
+        let is_admitted = if self.committee_key.is_some() {
+            // If the region has been replaced since the handshake, the new one has another secret.
+            attachment.committee_key == self.committee_key
+        } else {
+            attachment.admits_clients()
+        };
+        attachment.is_served() && is_admitted
+    }
+
+    /// Begins the TLS handshake in which the client proves that it holds the committee's secret.
+    fn begin_member_handshake(
+        &mut self,
+        context: &BrokerContext,
+    ) -> Result<Option<ConnectionWait>> {
+        let Some(attachment) = context
+            .attachment
+            .as_ref()
+            .filter(|attachment| attachment.is_served())
+        else {
+            return self.wait_for_server();
+        };
+        let Some(key) = attachment.committee_key.clone() else {
+            return Err(unavailable("the broker's log has no committee"));
+        };
+        self.socket.take_frame();
+        if !self.socket.unread().is_empty() {
+            return Err(protocol_error(
+                "a member must wait for the broker to begin the handshake",
+            ));
+        }
+        self.socket
+            .wrap(|socket| key.secure_accepted(socket))
+            .map_err(Error::system("begin a handshake"))?;
+        self.committee_key = Some(key);
+        Ok(None)
+    }
+
+    /// Makes a connection's first frame wait a moment, in case a server has just started.
+    fn wait_for_server(&self) -> Result<Option<ConnectionWait>> {
+        if self.timers.age < SERVER_START_GRACE {
+            Ok(Some(ConnectionWait::Event))
+        } else {
+            Err(unavailable("no server is serving the broker's log"))
+        }
+    }
+
+    fn send_admin_reply(&mut self, reply: Result<AdminReply>) -> Result<()> {
+        let json = serde_json::to_vec(&reply.unwrap_or_else(AdminReply::Error))
+            .map_err(Error::system("write JSON"))?;
+        self.socket.send(BrokerFrame::Reply {
+            json: TrailingBytes(&json),
+        });
+        Ok(())
+    }
+
+    /// Sends a publisher a verdict or a notice that has come out of the lane.
+    #[inline]
+    pub fn deliver(&mut self, frame: BrokerFrame<'static>, lane: &mut LaneMux) {
+        let ConnectionRole::Publisher(publisher) = &mut self.role else {
+            return;
+        };
+        // The sequencer repeats notices, so a client that does not read can do without some.
+        let is_answer = matches!(
+            frame,
+            BrokerFrame::Verdict { .. } | BrokerFrame::Session { .. }
+        );
+        if is_answer || self.socket.unsent_bytes() < MAX_UNSENT_BYTES {
+            self.socket.send(publisher.on_lane_output(frame, lane));
+        }
+    }
+
+    /// Changes the role. A connection that was a publisher stops getting its session's notices.
+    fn set_role(&mut self, role: ConnectionRole, lane: Option<&mut LaneMux>) {
+        if let ConnectionRole::Publisher(publisher) = std::mem::replace(&mut self.role, role)
+            && let Some(session) = publisher.session
+            && let Some(lane) = lane
+        {
+            lane.unsubscribe(session, self.id);
+        }
+    }
+
+    /// Begins to close the connection, and sends the client `error` if there is one.
+    pub fn close(&mut self, error: Option<&Error>, lane: Option<&mut LaneMux>) {
+        if self.is_closing() {
+            return;
+        }
+        self.set_role(
+            ConnectionRole::Closing {
+                time_left: CLOSE_LINGER,
+            },
+            lane,
+        );
+        if let Some(error) = error {
+            handshake::send_error(&mut self.socket, error);
+        }
+        self.socket.discard_unread();
+        self.memory = None;
+    }
+
+    pub fn is_closing(&self) -> bool {
+        matches!(self.role, ConnectionRole::Closing { .. })
+    }
+
+    pub fn is_reader(&self) -> bool {
+        matches!(self.role, ConnectionRole::Reader(_))
+    }
+
+    /// True if the sequencer has yet to answer something that this client has sent.
+    pub fn has_unanswered_requests(&self) -> bool {
+        matches!(&self.role, ConnectionRole::Publisher(publisher) if publisher.unanswered > 0)
+    }
+
+    fn has_whole_frame(&self) -> bool {
+        self.socket.missing_bytes() == Some(0)
+    }
+
+    /// True if nothing remains to be done for the connection, so that its socket can be closed.
+    pub fn is_finished(&self) -> bool {
+        if self.socket.has_write_failed() {
+            return true;
+        }
+        let has_input_ended = self.socket.failure().is_some();
+        let is_flushed = self.socket.unsent_bytes() == 0;
+        match self.role {
+            ConnectionRole::Closing { time_left } => {
+                time_left.is_zero() || (has_input_ended && is_flushed)
+            }
+            ConnectionRole::Reader(_) | ConnectionRole::Copy(_) => has_input_ended,
+            // A client that has only shut down its writing still gets its reply or its verdicts.
+            ConnectionRole::AdminCall(_) => false,
+            ConnectionRole::Idle | ConnectionRole::Publisher(_) => {
+                has_input_ended
+                    && is_flushed
+                    && !self.has_unanswered_requests()
+                    && !self.has_whole_frame()
+            }
+        }
+    }
+
+    /// Advances the timers by `elapsed`, and sends a pulse if one is due. `is_memory_contended`
+    /// says whether a connection waits for the same budget of memory that this one uses.
+    ///
+    /// Returns true if the connection should be served, and an error if it has timed out.
+    pub fn tick(
+        &mut self,
+        elapsed: Duration,
+        is_memory_contended: bool,
+        context: &BrokerContext,
+    ) -> Result<bool> {
+        if let ConnectionRole::Reader(reader) = &mut self.role {
+            reader.renew_lease()?;
+        }
+        if let ConnectionRole::Closing { time_left } = &mut self.role {
+            *time_left = time_left.saturating_sub(elapsed);
+            return Ok(time_left.is_zero());
+        }
+        let has_received = self.socket.total_received() != self.timers.total_received;
+        self.advance_timers(elapsed, has_received);
+        self.check_timeouts(elapsed, is_memory_contended, context)?;
+        let has_sent_pulse = self.send_pulse_if_due(has_received, context);
+
+        let is_retry_due = match self.waits_for {
+            ConnectionWait::Event => self.has_whole_frame(),
+            ConnectionWait::Memory => true,
+            _ => false,
+        };
+        let awaits_start = matches!(
+            &self.role,
+            ConnectionRole::Reader(reader) if !reader.has_ended() && reader.position().is_none()
+        );
+        Ok(has_sent_pulse || is_retry_due || awaits_start)
+    }
+
+    fn advance_timers(&mut self, elapsed: Duration, has_received: bool) {
+        let waits_for_event = self.waits_for == ConnectionWait::Event;
+        let has_partial_frame = !self.socket.unread().is_empty() && !self.has_whole_frame();
+        let is_stalled =
+            has_partial_frame && !has_received && waits_for_event && self.takes_frames();
+        // A full lane is not the publisher's fault.
+        let holds_memory = (self.memory.is_some() && self.waits_for != ConnectionWait::LaneSpace)
+            || matches!(&self.role, ConnectionRole::Reader(reader) if reader.holds_memory());
+        // The only event that a reader or a copy waits for is the end of its job in the read pool.
+        let awaits_journal = match &self.role {
+            ConnectionRole::Reader(reader) => waits_for_event && !reader.has_ended(),
+            ConnectionRole::Copy(_) => waits_for_event,
+            _ => false,
+        };
+
+        let run_or_reset = |timer: &mut Duration, is_running: bool| {
+            *timer = if is_running {
+                *timer + elapsed
+            } else {
+                Duration::ZERO
+            };
+        };
+        run_or_reset(&mut self.timers.partial_frame, is_stalled);
+        run_or_reset(&mut self.timers.holding_memory, holds_memory);
+        run_or_reset(&mut self.timers.awaiting_journal, awaits_journal);
+        self.timers.age += elapsed;
+        self.timers.since_pulse += elapsed;
+        self.timers.total_received = self.socket.total_received();
+    }
+
+    fn check_timeouts(
+        &mut self,
+        elapsed: Duration,
+        is_memory_contended: bool,
+        context: &BrokerContext,
+    ) -> Result<()> {
+        let timed_out =
+            |why: &str, limit: Duration| Err(unavailable(format!("{why} in {limit:?}")));
+        let timeout = context.limits.timeout;
+        let host_timeout = timeout.saturating_mul(2);
+
+        // Pulses would keep the client waiting here, though another member's broker can serve it.
+        if self.timers.awaiting_journal > STALLED_DISK_TIMEOUT
+            && let Some(attachment) = &context.attachment
+            && attachment.is_member_disk_stalled()
+        {
+            return timed_out("this member's disk has not responded", STALLED_DISK_TIMEOUT);
+        }
+        if self
+            .vanished_peer
+            .has_vanished(&self.socket, elapsed, host_timeout)
+        {
+            return timed_out("the client's host has acknowledged nothing", host_timeout);
+        }
+        if self.principal.is_none() && self.timers.age > timeout {
+            return timed_out("the client has not authenticated", timeout);
+        }
+        if self.timers.partial_frame > timeout {
+            return timed_out("the rest of a frame has not come", timeout);
+        }
+        if self.timers.holding_memory > timeout && is_memory_contended {
+            let why =
+                "other clients wait for memory, and this client's large frame has not got through";
+            return timed_out(why, timeout);
+        }
+        Ok(())
+    }
+
+    /// Sends a pulse to a client that may be waiting for the broker. Returns true if it did.
+    fn send_pulse_if_due(&mut self, has_received: bool, context: &BrokerContext) -> bool {
+        let is_due = match &self.role {
+            ConnectionRole::Publisher(publisher) => {
+                publisher.unanswered > 0
+                    || has_received
+                    || matches!(
+                        self.waits_for,
+                        ConnectionWait::LaneSpace | ConnectionWait::Memory
+                    )
+            }
+            ConnectionRole::Reader(reader) if reader.has_ended() => false,
+            ConnectionRole::Reader(_) | ConnectionRole::Copy(_) | ConnectionRole::AdminCall(_) => {
+                self.timers.since_pulse >= PULSE_INTERVAL
+            }
+            ConnectionRole::Idle => self.principal.is_some() && self.has_whole_frame(),
+            ConnectionRole::Closing { .. } => false,
+        };
+        if !is_due || self.socket.unsent_bytes() > 0 {
+            return false;
+        }
+        let Some(attachment) = &context.attachment else {
+            return false;
+        };
+        let pulse = attachment.pulse();
+        if let ConnectionRole::Reader(reader) = &self.role
+            && let Some(position) = reader.position()
+        {
+            self.socket.send(position);
+        }
+        self.socket.send(pulse);
+        self.timers.since_pulse = Duration::ZERO;
+        true
+    }
+}
+
+/// What a connection waits for when it needs more bytes from its client.
+fn wait_for_bytes(socket: &FramedSocket) -> ConnectionWait {
+    if socket.is_readable() {
+        ConnectionWait::NextRound
+    } else {
+        ConnectionWait::Event
+    }
+}
+
+#[inline]
+fn decode_next_frame(socket: &FramedSocket) -> Result<ClientFrame<'_>, FrameDecodeError> {
+    let (_, body) = socket.peek_frame().expect("the caller has seen the frame");
+    ClientFrame::decode(body)
+}
+
+fn undecodable_frame(error: FrameDecodeError) -> Error {
+    match error {
+        FrameDecodeError::UnknownKind(kind) => {
+            protocol_error(format_args!("there is no frame of kind {kind}"))
+        }
+        FrameDecodeError::Malformed => {
+            protocol_error("a frame is too short for its kind, or has a field out of range")
+        }
+    }
+}
+
+/// The error for a connection that begins with `bytes` instead of a hello.
+fn not_a_hello(bytes: &[u8]) -> Error {
+    if bytes.starts_with(&handshake::TLS_HANDSHAKE_PREFIX) {
+        return protocol_error("the client speaks TLS, and this broker has no tls.cert");
+    }
+    let start = bytes[..bytes.len().min(16)].escape_ascii();
+    protocol_error(format_args!(
+        "the connection begins with \"{start}\", which is no hello"
+    ))
+}

@@ -1,0 +1,97 @@
+//! What passes between the broker's core and a connection that it serves: the core lends a
+//! [`BrokerContext`], and the connection answers with a [`ConnectionWait`].
+
+use embarcadero_io::BlockingPool;
+use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result};
+use embarcadero_storage::local_log::LocalLog;
+
+use super::BrokerLimits;
+use super::admin_proxy::AdminProxy;
+use super::attachment::RegionAttachment;
+use super::auth::BrokerAuthenticator;
+use super::budget::{BudgetPermit, ResourceBudget};
+use super::publishing::LaneMux;
+
+/// What a connection waits for before the core should serve it again.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ConnectionWait {
+    /// Something that schedules the connection by itself: bytes from its socket, a verdict, the end
+    /// of a blocking job, or a tick.
+    Event,
+    /// The connection has more work, and waits only for its turn.
+    NextRound,
+    /// The socket must take the bytes that are in the write buffer.
+    SocketSpace,
+    LaneSpace,
+    /// The log must have new entries.
+    NewEntries,
+    /// The budget for large frames must have room.
+    Memory,
+}
+
+/// The state that all of a broker's connections share.
+pub struct BrokerContext {
+    pub log: LocalLog,
+    pub limits: BrokerLimits,
+    /// `None` while no server serves the log.
+    pub attachment: Option<RegionAttachment>,
+    pub authenticator: BrokerAuthenticator,
+    pub admin_proxy: AdminProxy,
+    /// Reads the log for readers that are behind, and for copies.
+    pub read_pool: BlockingPool,
+    /// Memory for large frames from publishers. Readers have a budget of their own, because a
+    /// publisher that holds a share may itself be waiting for a reliable reader.
+    pub inbound_memory: ResourceBudget,
+    /// Memory for large frames to readers.
+    pub outbound_memory: ResourceBudget,
+    pub descriptors: ResourceBudget,
+    /// The time at which the current step began.
+    pub now: MonotonicTime,
+    /// A broker that is stopping takes no more frames.
+    pub is_stopping: bool,
+}
+
+impl BrokerContext {
+    /// Without `has_threads`, blocking jobs run on the caller's thread.
+    pub fn new(log: LocalLog, limits: BrokerLimits, has_threads: bool) -> Result<Self> {
+        let start_pool = |name, threads| {
+            let threads = if has_threads { threads } else { 0 };
+            BlockingPool::start(name, threads)
+        };
+        Ok(Self {
+            attachment: RegionAttachment::attach(&log)?,
+            authenticator: BrokerAuthenticator::new(start_pool("emb-tokens", 1)?),
+            admin_proxy: AdminProxy::new(|name| start_pool(name, 2))?,
+            read_pool: start_pool("emb-reads", 2)?,
+            inbound_memory: ResourceBudget::new(limits.large_frame_bytes),
+            outbound_memory: ResourceBudget::new(limits.large_frame_bytes),
+            // The broker's thread sets the real limit before it accepts connections.
+            descriptors: ResourceBudget::new(usize::MAX / 2),
+            now: log.clock.now(),
+            is_stopping: false,
+            log,
+            limits,
+        })
+    }
+
+    /// The broker's lane, if it has one.
+    pub fn lane(&mut self) -> Option<&mut LaneMux> {
+        self.attachment.as_mut()?.lane.as_mut()
+    }
+
+    /// The attachment, for a connection that has been welcomed.
+    pub fn expect_attachment(&self) -> &RegionAttachment {
+        self.attachment.as_ref().expect(ATTACHED)
+    }
+
+    /// Reserves the file descriptor with which a reader or a copy opens the journal.
+    pub fn reserve_journal_descriptor(&self) -> Result<BudgetPermit> {
+        let why = "the broker has no file descriptor to spare for another reader";
+        self.descriptors
+            .try_acquire(1)
+            .ok_or_else(|| Error::new(ErrorCode::TableFull, why))
+    }
+}
+
+/// Why a connection that has been welcomed can rely on [`BrokerContext::attachment`].
+pub const ATTACHED: &str = "welcomed connections are closed before the broker leaves their region";

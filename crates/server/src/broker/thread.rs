@@ -1,0 +1,303 @@
+//! The broker's thread: it accepts connections, steps the core, and sleeps until a socket, a
+//! blocking job or the log has an event.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
+use std::task::{Wake, Waker};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use embarcadero_client::Log;
+use embarcadero_io::net::{IncomingConnection, Listener};
+use embarcadero_io::{BlockingPool, BlockingTask, HEALTH_CHECK_INTERVAL, IoBackend, tcp};
+use embarcadero_protocol::{Error, Result};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+
+use super::broker_core::BrokerCore;
+use super::descriptors::FileDescriptorClass;
+use super::poller::{self, SocketPoller};
+use super::{BrokerLimits, ROUND_CONNECTIONS, unavailable};
+
+/// The poller's tokens that are not connection ids.
+const WAKER_TOKEN: u64 = 1 << 60;
+const LISTENER_TOKEN: u64 = WAKER_TOKEN + 1;
+/// How long the thread polls for the log's answer before it sleeps. This is longer than a fast
+/// disk's sync.
+const SPIN_TIME: Duration = Duration::from_micros(500);
+/// How long a stop waits for the verdicts that clients are owed.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
+/// About the most bytes that wait in a connection's kernel buffer to be sent. The memory that is
+/// allowed for each connection includes them.
+const MAX_KERNEL_UNSENT_BYTES: i32 = 128 << 10;
+
+/// Ends the broker thread's wait in its poller, from another thread.
+struct BrokerThreadWaker {
+    eventfd: EventFd,
+    /// Accessed with `Relaxed` ordering: it publishes no other data, and a wake-up follows it.
+    is_stopping: AtomicBool,
+}
+
+impl Wake for BrokerThreadWaker {
+    /// The poller is edge-triggered and reports each write, so the counter is never read.
+    fn wake(self: Arc<Self>) {
+        let _ = self.eventfd.write(1);
+    }
+}
+
+/// A handle on a running broker's thread. Dropping the handle stops the broker.
+pub struct BrokerThread {
+    waker: Arc<BrokerThreadWaker>,
+    thread: Option<JoinHandle<()>>,
+    /// "io_uring" or "epoll".
+    pub backend_name: &'static str,
+}
+
+impl BrokerThread {
+    /// Returns once the broker has its lane and its poller.
+    pub(super) fn start(
+        log: &Log,
+        listener: Listener,
+        limits: BrokerLimits,
+        backend: Option<IoBackend>,
+    ) -> Result<Self> {
+        let eventfd = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
+            .map_err(Error::system("make an eventfd"))?;
+        let waker = Arc::new(BrokerThreadWaker {
+            eventfd,
+            is_stopping: AtomicBool::new(false),
+        });
+        let mut core = BrokerCore::new(log, limits, Some(waker.clone().into()))?;
+        core.require_lane()?;
+
+        // The new thread creates the poller, since only its creator may use an io_uring.
+        let (started_sender, started) = mpsc::channel();
+        let loop_waker = waker.clone();
+        let thread = embarcadero_io::spawn("emb-broker", move || {
+            match BrokerEventLoop::new(core, listener, loop_waker, backend) {
+                Ok(event_loop) => {
+                    let _ = started_sender.send(Ok(event_loop.poller.name()));
+                    event_loop.run();
+                }
+                Err(error) => {
+                    let _ = started_sender.send(Err(error));
+                }
+            }
+        })?;
+        Ok(Self {
+            backend_name: started.recv().map_err(Error::system("start a broker"))??,
+            waker,
+            thread: Some(thread),
+        })
+    }
+
+    /// Fails if the thread has panicked.
+    pub fn check(&self) -> Result<()> {
+        if self.thread.as_ref().is_some_and(JoinHandle::is_finished) {
+            return Err(Error::system("go on")("a broker's thread has panicked"));
+        }
+        Ok(())
+    }
+}
+
+impl Drop for BrokerThread {
+    fn drop(&mut self) {
+        self.waker.is_stopping.store(true, Relaxed);
+        self.waker.wake_by_ref();
+        if let Some(thread) = self.thread.take() {
+            // A thread that has panicked has printed its message already.
+            let _ = thread.join();
+        }
+    }
+}
+
+/// The state of the broker's thread.
+struct BrokerEventLoop {
+    core: BrokerCore,
+    poller: Box<dyn SocketPoller>,
+    waker: Arc<BrokerThreadWaker>,
+    listener: Listener,
+    /// The poller watches this epoll instance in place of the listening sockets. io_uring keeps a
+    /// socket that it polls open for a moment after the process has died, which would keep a new
+    /// broker from binding the port.
+    _listener_epoll: Epoll,
+    /// When to accept connections next. `None` until the listener is ready again.
+    accept_at: Option<Instant>,
+    /// A poller cannot wait on the region's doorbell, so this pool's one thread does that while the
+    /// broker's thread sleeps.
+    doorbell_pool: BlockingPool,
+    doorbell_wait: Option<BlockingTask<()>>,
+    /// When a step last found a connection ready.
+    worked_at: Instant,
+}
+
+impl BrokerEventLoop {
+    fn new(
+        core: BrokerCore,
+        listener: Listener,
+        waker: Arc<BrokerThreadWaker>,
+        backend: Option<IoBackend>,
+    ) -> Result<Self> {
+        let mut poller = poller::open(backend)?;
+        let mut watch = || -> io::Result<Epoll> {
+            let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+            for socket in listener.sockets()? {
+                epoll.add(socket, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
+            }
+            poller.watch(waker.eventfd.as_fd(), WAKER_TOKEN)?;
+            poller.watch(epoll.0.as_fd(), LISTENER_TOKEN)?;
+            Ok(epoll)
+        };
+        let listener_epoll = watch().map_err(Error::system("watch sockets"))?;
+        let now = Instant::now();
+        Ok(Self {
+            core,
+            poller,
+            waker,
+            listener,
+            _listener_epoll: listener_epoll,
+            accept_at: Some(now),
+            doorbell_pool: BlockingPool::start("emb-sentry", 1)?,
+            doorbell_wait: None,
+            worked_at: now,
+        })
+    }
+
+    fn run(mut self) {
+        while !self.waker.is_stopping.load(Relaxed) {
+            self.accept_if_due();
+            self.step_and_wait();
+        }
+        self.core.stop_taking_frames();
+        let stopped_at = Instant::now();
+        while self.core.has_unanswered_requests() && stopped_at.elapsed() < DRAIN_TIMEOUT {
+            self.step_and_wait();
+        }
+        self.core
+            .close_welcomed(&unavailable("the broker is stopping"));
+        while self.core.step(&mut *self.poller) && stopped_at.elapsed() < 2 * DRAIN_TIMEOUT {}
+    }
+
+    fn accept_if_due(&mut self) {
+        let Some(due) = self.accept_at.filter(|&due| due <= Instant::now()) else {
+            return;
+        };
+        // `ulimit -n` can change while the broker runs.
+        self.core
+            .set_descriptor_budget(FileDescriptorClass::Connection.budget());
+        let has_more = self
+            .listener
+            .accept_pending(ROUND_CONNECTIONS, |peer, incoming| {
+                if let Err(error) = admit(incoming, peer, &mut self.core, &mut *self.poller) {
+                    self.core
+                        .warn(format_args!("refused {peer}: {}", error.message()));
+                }
+            });
+        self.accept_at = match has_more {
+            Ok(true) => Some(due),
+            Ok(false) => None,
+            // The process is out of descriptors or memory, so try again later.
+            Err(error) => {
+                self.core
+                    .warn(format_args!("cannot accept connections for now: {error}"));
+                Some(Instant::now() + HEALTH_CHECK_INTERVAL)
+            }
+        };
+    }
+
+    fn step_and_wait(&mut self) {
+        let has_worked = self.core.step(&mut *self.poller);
+        let now = Instant::now();
+        if has_worked {
+            self.worked_at = now;
+        }
+        let timeout = self.prepare_wait(now);
+        self.poller.wait(timeout, &mut |token, events| match token {
+            WAKER_TOKEN => {}
+            LISTENER_TOKEN => {
+                self.accept_at.get_or_insert(now);
+            }
+            connection => self.core.set_ready(connection, events),
+        });
+    }
+
+    /// Returns how long the poller may block. If the core waits for the log, this either returns
+    /// zero so that the thread spins, or arranges for the log's progress to end the wait.
+    fn prepare_wait(&mut self, now: Instant) -> Duration {
+        let mut timeout = self.core.max_idle_time();
+        if let Some(due) = self.accept_at {
+            timeout = timeout.min(due - now);
+        }
+        let Some(attachment) = self.core.attachment() else {
+            return timeout;
+        };
+        if attachment.policy.spin_only || timeout.is_zero() {
+            return Duration::ZERO;
+        }
+        let Some(stamp) = self.core.awaited_stamp() else {
+            return timeout;
+        };
+        if now - self.worked_at < SPIN_TIME {
+            std::thread::yield_now();
+            return Duration::ZERO;
+        }
+
+        let waker = Waker::from(self.waker.clone());
+        if let Some(wait) = &mut self.doorbell_wait
+            && wait.try_take(&waker).is_none()
+        {
+            return timeout;
+        }
+        let doorbell = attachment.region.progress_doorbell();
+        let slot = attachment.region.active_slot();
+        let mut wait = self.doorbell_pool.run(move || {
+            let armed = doorbell.arm();
+            if slot.stamp() == stamp {
+                armed.wait(2 * HEALTH_CHECK_INTERVAL);
+            }
+        });
+        if wait.try_take(&waker).is_some() {
+            self.doorbell_wait = None;
+            return Duration::ZERO;
+        }
+        self.doorbell_wait = Some(wait);
+        timeout
+    }
+}
+
+/// Gives a new connection to the core and the poller, or refuses it if the broker is full.
+fn admit(
+    incoming: io::Result<IncomingConnection<'_>>,
+    peer: SocketAddr,
+    core: &mut BrokerCore,
+    poller: &mut dyn SocketPoller,
+) -> Result<()> {
+    let setup_error = |cause| Error::system("set up the connection's socket")(cause);
+    let incoming = incoming.map_err(setup_error)?;
+    let tcp_stream = incoming.tcp_stream().map_err(setup_error)?;
+    // A sandbox's network stack may lack this option.
+    let _ = tcp::limit_unsent_bytes(tcp_stream, MAX_KERNEL_UNSENT_BYTES);
+    // An older kernel refuses this option, and then takes longer to notice a peer that vanishes
+    // behind a closed window.
+    let _ = tcp::limit_probe_interval(tcp_stream, core.limits().timeout);
+    if let Err(error) = core.check_capacity() {
+        incoming.refuse(&error);
+        return Err(error);
+    }
+    let id = core.next_id();
+    poller.watch(tcp_stream.as_fd(), id).map_err(setup_error)?;
+    match incoming.establish() {
+        Ok(socket) => {
+            core.add_connection(socket, peer.to_string());
+            Ok(())
+        }
+        Err(cause) => {
+            poller.forget(id);
+            Err(setup_error(cause))
+        }
+    }
+}
