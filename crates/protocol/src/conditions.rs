@@ -37,17 +37,21 @@ impl From<u128> for Key {
 
 impl From<&str> for Key {
     fn from(text: &str) -> Self {
-        let is_grouped = text.split('-').map(str::len).eq([8, 4, 4, 4, 12]);
-        let uuid = text
-            .chars()
-            .filter(|&c| c != '-')
-            .try_fold(0, |number: u128, c| {
-                Some(number << 4 | u128::from(c.to_digit(16).filter(|_| is_grouped)?))
-            });
-        uuid.filter(|_| is_grouped)
-            .unwrap_or_else(|| xxh3_128(text.as_bytes()))
-            .into()
+        let number = parse_uuid(text).unwrap_or_else(|| xxh3_128(text.as_bytes()));
+        number.into()
     }
+}
+
+/// Parses 32 hexadecimal digits in groups of 8, 4, 4, 4 and 12.
+fn parse_uuid(text: &str) -> Option<u128> {
+    if !text.split('-').map(str::len).eq([8, 4, 4, 4, 12]) {
+        return None;
+    }
+    let mut number = 0;
+    for digit in text.chars().filter(|&c| c != '-') {
+        number = number << 4 | u128::from(digit.to_digit(16)?);
+    }
+    Some(number)
 }
 
 /// A hash of a batch's records and expected record number. It distinguishes a retry of a keyed
@@ -106,8 +110,13 @@ impl AppendConditions {
         flags: u8,
         framed_and_conditions: &mut [u8],
     ) -> Option<BatchFingerprint> {
-        let Self { expect, .. } =
-            Self::parse(flags, framed_and_conditions).filter(|it| it.key.is_some())?;
+        let Some(Self {
+            expect,
+            key: Some(_),
+        }) = Self::parse(flags, framed_and_conditions)
+        else {
+            return None;
+        };
         let framed =
             &framed_and_conditions[..framed_and_conditions.len() - Self::encoded_len(flags)];
         let fingerprint = BatchFingerprint::of(framed, expect);

@@ -16,7 +16,7 @@ macro_rules! counters {
             pub const ALL: &[(Self, &str)] = &[$((Self::$variant, $name),)*];
 
             /// A sentence that says what the counter counts. The metrics page shows it.
-            pub fn meaning(self) -> &'static str {
+            pub fn description(self) -> &'static str {
                 [$($doc,)*][self as usize].trim_start()
             }
         }

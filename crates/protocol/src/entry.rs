@@ -76,7 +76,7 @@ pub enum Entry {
         session: SessionId,
         owner: u32,
     },
-    /// A [`MetadataRecord`](super::MetadataRecord) of the server's, such as a cursor's position.
+    /// A [`MetadataRecord`](crate::MetadataRecord) of the server's, such as a cursor's position.
     Metadata {
         source: HeaderId,
         payload: PayloadRef,
@@ -133,6 +133,7 @@ pub enum SessionNotice {
     Event(Entry),
 }
 
+// The kinds of entry and notice, in word 5.
 const COMMITTED: u8 = BATCH;
 const REFUSED: u8 = 2;
 const OPENED: u8 = 3;
@@ -164,8 +165,9 @@ struct EntryFields {
 }
 
 impl EntryFields {
+    /// The fields that most kinds of entry use. The others are zero.
     #[inline]
-    fn event(kind: u8, code: u8, session: SessionId, client_seq: ClientSeq, number: u64) -> Self {
+    fn new(kind: u8, code: u8, session: SessionId, client_seq: ClientSeq, number: u64) -> Self {
         Self {
             kind,
             code,
@@ -201,17 +203,24 @@ impl EntryFields {
     }
 
     #[inline]
-    fn decode([at, place, session, client_seq, contents, tags, number, _]: EntryWords) -> Self {
-        let ((len, position), (crc, _)) = (unpack(place), unpack(contents));
+    fn decode(words: EntryWords) -> Self {
+        let [
+            offset,
+            place,
+            session,
+            client_seq,
+            contents,
+            tags,
+            number,
+            _,
+        ] = words;
+        let (len, position) = unpack(place);
+        let (crc, _) = unpack(contents);
         let (stream, tags) = unpack(tags);
         let kind = tags as u8;
         let code = (tags >> 8) as u8;
         let lane = (tags >> 16) as u16;
-        let payload = PayloadRef {
-            offset: at,
-            len,
-            crc,
-        };
+        let payload = PayloadRef { offset, len, crc };
         Self {
             kind,
             code,
@@ -252,8 +261,8 @@ impl Entry {
                 refusal,
             } => {
                 let (code, number) = refusal.encode();
-                let why = number.unwrap_or(0) << 8 | u64::from(code);
-                return [a, b, c, d, e, tags ^ TO_REFUSED, why, time.0];
+                let reason = number.unwrap_or(0) << 8 | u64::from(code);
+                return [a, b, c, d, e, tags ^ TO_REFUSED, reason, time.0];
             }
             Self::Opened {
                 open,
@@ -262,7 +271,7 @@ impl Entry {
             } => EntryFields {
                 payload: open.payload,
                 stream: open.terms.window_bytes,
-                ..EntryFields::event(OPENED, 0, session, previous, open.terms.to_word())
+                ..EntryFields::new(OPENED, 0, session, previous, open.terms.to_word())
                     .with_source(open.source)
             },
             Self::Answered {
@@ -278,7 +287,7 @@ impl Entry {
                 };
                 EntryFields {
                     payload,
-                    ..EntryFields::event(ANSWERED, code, session, client_seq, number)
+                    ..EntryFields::new(ANSWERED, code, session, client_seq, number)
                         .with_source(source)
                 }
             }
@@ -287,17 +296,17 @@ impl Entry {
                 first,
                 last,
                 cause,
-            } => EntryFields::event(GAP, cause as u8, session, first, last.0),
+            } => EntryFields::new(GAP, cause as u8, session, first, last.0),
             Self::Ended {
                 session,
                 last,
                 cause,
-            } => EntryFields::event(ENDED, cause as u8, session, last, 0),
+            } => EntryFields::new(ENDED, cause as u8, session, last, 0),
             Self::Resumed {
                 source,
                 session,
                 owner,
-            } => EntryFields::event(RESUMED, 0, session, ClientSeq(0), owner.into())
+            } => EntryFields::new(RESUMED, 0, session, ClientSeq(0), owner.into())
                 .with_source(source),
             Self::Metadata { source, payload } => EntryFields {
                 kind: METADATA,
@@ -324,12 +333,12 @@ impl Entry {
                 ..EntryFields::default()
             },
             Self::Hole { entries, records } => {
-                EntryFields::event(HOLE, 0, SessionId::NONE, ClientSeq(entries), records)
+                EntryFields::new(HOLE, 0, SessionId::NONE, ClientSeq(entries), records)
             }
             Self::Clock {
                 before,
                 expired_keys,
-            } => EntryFields::event(
+            } => EntryFields::new(
                 CLOCK,
                 0,
                 SessionId::NONE,
@@ -375,31 +384,24 @@ impl Entry {
     /// Removes a damaged payload from an encoded entry, which makes the entry *void*. The entry
     /// keeps its sequence numbers.
     pub fn clear_payload(words: &mut EntryWords) {
-        (words[1], words[4]) = (pack(0, unpack(words[1]).1), pack(0, unpack(words[4]).1));
+        let (_len, position) = unpack(words[1]);
+        let (_crc, records) = unpack(words[4]);
+        words[1] = pack(0, position);
+        words[4] = pack(0, records);
     }
 
     /// True if the entry's stream id and sequence numbers are in the range that a sequencer writes.
     /// Readers do arithmetic on those numbers, and rely on this check against overflow.
     #[inline]
     pub fn has_valid_numbers(words: &EntryWords) -> bool {
-        match EntryFields::decode(*words) {
-            EntryFields {
-                kind: COMMITTED | STREAM_CHANGED,
-                stream,
-                ..
-            } if stream > StreamId::MAX.0 => false,
-            EntryFields {
-                kind: COMMITTED | REFUSED | GAP,
-                client_seq,
-                number,
-                ..
-            } => client_seq | number < 1 << 62,
-            EntryFields {
-                kind: HOLE,
-                client_seq,
-                number,
-                ..
-            } => client_seq | number < 1 << 56,
+        let fields = EntryFields::decode(*words);
+        if matches!(fields.kind, COMMITTED | STREAM_CHANGED) && fields.stream > StreamId::MAX.0 {
+            return false;
+        }
+        let both_numbers = fields.client_seq | fields.number;
+        match fields.kind {
+            COMMITTED | REFUSED | GAP => both_numbers < 1 << 62,
+            HOLE => both_numbers < 1 << 56,
             _ => true,
         }
     }
@@ -407,21 +409,19 @@ impl Entry {
     /// The count of `global_seq` numbers, and then of record numbers, that an encoded entry uses.
     #[inline]
     pub fn extent(words: &EntryWords) -> (u64, u64) {
-        match EntryFields::decode(*words) {
-            EntryFields {
-                kind: COMMITTED, ..
-            } => (1, unpack(words[4]).1.into()),
-            EntryFields {
-                kind: HOLE,
-                client_seq,
-                number,
-                ..
-            } => (client_seq, number),
+        let fields = EntryFields::decode(*words);
+        match fields.kind {
+            COMMITTED => {
+                let (_crc, records) = unpack(words[4]);
+                (1, records.into())
+            }
+            HOLE => (fields.client_seq, fields.number),
             _ => (1, 0),
         }
     }
 
-    fn decode_other(words @ [a, b, c, d, e, tags, ..]: EntryWords) -> Option<Self> {
+    /// Decodes any entry but a `Committed`.
+    fn decode_other(words: EntryWords) -> Option<Self> {
         let fields = EntryFields::decode(words);
         let EntryFields {
             code,
@@ -437,10 +437,11 @@ impl Entry {
         };
         Some(match fields.kind {
             REFUSED => {
+                let [a, b, c, d, e, tags, ..] = words;
                 let batch = BatchHeader([a, b, c, d, e, tags ^ TO_REFUSED]);
                 Self::Refused {
                     batch,
-                    refusal: Refusal::decode(number as u8, number >> 8, a)?,
+                    refusal: Refusal::decode(number as u8, number >> 8, payload.offset)?,
                 }
             }
             OPENED => {
@@ -459,7 +460,7 @@ impl Entry {
                 }
             }
             ANSWERED => {
-                let verdict = Verdict::decode(code, number)?.with_original(|| a);
+                let verdict = Verdict::decode(code, number)?.with_original(|| payload.offset);
                 Self::Answered {
                     source,
                     session,
@@ -562,27 +563,23 @@ impl SessionNotice {
                 session,
                 first,
                 last,
-            } => EntryFields::event(RETRY, 0, session, first, last.0).encode(time),
+            } => EntryFields::new(RETRY, 0, session, first, last.0).encode(time),
             Self::Event(entry) => entry.encode(time),
         }
     }
 
     /// The inverse of [`encode`](Self::encode).
     pub fn decode(words: EntryWords) -> Option<Self> {
-        match EntryFields::decode(words) {
-            EntryFields {
-                kind: RETRY,
-                session,
-                client_seq,
-                number,
-                ..
-            } => Some(Self::Retry {
-                session: SessionId(session),
-                first: ClientSeq(client_seq),
-                last: ClientSeq(number),
-            }),
-            _ => Entry::decode(words).map(|(entry, _)| Self::Event(entry)),
+        let fields = EntryFields::decode(words);
+        if fields.kind == RETRY {
+            return Some(Self::Retry {
+                session: SessionId(fields.session),
+                first: ClientSeq(fields.client_seq),
+                last: ClientSeq(fields.number),
+            });
         }
+        let (entry, _) = Entry::decode(words)?;
+        Some(Self::Event(entry))
     }
 
     /// The last entry that was written before an encoded notice. An event notice is durable only

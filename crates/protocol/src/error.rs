@@ -59,14 +59,16 @@ error_codes! {
     NoFreeLane = "NO_FREE_LANE",
     /// Publishers have overwritten entries that the reader had not read yet.
     Lagged = "LAGGED",
-    /// The requested records are no longer kept. [`Error::number`] is the first record that is kept.
+    /// The requested records are no longer kept. [`Error::number`] is the first record that is
+    /// kept.
     Trimmed = "TRIMMED",
     /// A batch's bytes are damaged. [`Error::number`] is its `global_seq`. The reader can continue.
     Corrupt = "CORRUPT",
     /// The reader has returned entries that were ordered but not durable, and they were lost with
     /// the region. [`Error::number`] is the last `global_seq` that survived, if it is known.
     Rewound = "REWOUND",
-    /// A stored file is damaged or missing. [`Error::number`] is the offset of the damage, if known.
+    /// A stored file is damaged or missing. [`Error::number`] is the offset of the damage, if
+    /// known.
     Damaged = "DAMAGED",
     /// The disk is full, or the user's quota on it is used up.
     DiskFull = "DISK_FULL",
@@ -89,6 +91,7 @@ error_codes! {
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Error(Box<ErrorDetails>);
 
+/// The contents of an [`Error`], boxed so that a `Result` stays small.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 struct ErrorDetails {
     code: ErrorCode,
@@ -137,7 +140,7 @@ impl Error {
     /// Escapes the control characters in an error whose text came from the network.
     #[doc(hidden)]
     pub fn escape_control_chars(mut self) -> Self {
-        let tame = |c: char| {
+        let escape = |c: char| {
             if c.is_control() {
                 c.escape_default().to_string()
             } else {
@@ -145,7 +148,7 @@ impl Error {
             }
         };
         for text in std::iter::once(&mut self.0.message).chain(&mut self.0.help) {
-            *text = text.chars().map(tame).collect();
+            *text = text.chars().map(escape).collect();
         }
         self
     }
@@ -205,8 +208,8 @@ impl Error {
 
     /// Appends the state in which the failure left things to the message.
     #[doc(hidden)]
-    pub fn with_consequence(mut self, result: impl fmt::Display) -> Self {
-        self.0.message = format!("{}; {result}", self.0.message);
+    pub fn with_consequence(mut self, consequence: impl fmt::Display) -> Self {
+        self.0.message = format!("{}; {consequence}", self.0.message);
         self
     }
 

@@ -9,7 +9,9 @@
 //! | 3 | the stream (in an open, the window's bytes), and above it the kind and the flags |
 //! | 4, 5 | zero; in an open, the session to replace and whether one is given |
 
-use crate::{BUCKETS, BatchHeader, ClientSeq, LaneId, RawHeader, SessionId, StreamId, crc32c};
+use std::fmt;
+
+use crate::{BUCKETS, ClientSeq, LaneId, RawHeader, SessionId, StreamId, crc32c};
 
 /// The guarantee that a session has about the order of its batches.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -93,14 +95,16 @@ pub struct SessionTerms {
 }
 
 impl SessionTerms {
-    pub(super) fn to_word(self) -> u64 {
+    /// Encodes all terms but `window_bytes`: the window in bits 0 to 15, the order in bits 16 to
+    /// 23, a flag for the owner in bit 24, and the owner in the high half.
+    pub(crate) fn to_word(self) -> u64 {
         let owner = self
             .owner
             .map_or(0, |generation| u64::from(generation) << 32 | 1 << 24);
         owner | (self.order as u64) << 16 | u64::from(self.window)
     }
 
-    pub(super) fn from_word(word: u64, window_bytes: u32) -> Option<Self> {
+    pub(crate) fn from_word(word: u64, window_bytes: u32) -> Option<Self> {
         let order = Order::try_from((word >> 16) as u8).ok()?;
         let owner = (word & 1 << 24 != 0).then_some((word >> 32) as u32);
         Some(Self {
@@ -125,7 +129,7 @@ pub struct OpenHeader {
     /// An open that the network has delayed therefore cannot fence the open that was sent in its
     /// place. The log does not store this field.
     pub replaces: Option<SessionId>,
-    /// A [`ClientIdentity`](super::ClientIdentity), optionally followed by an initial checkpoint
+    /// A [`ClientIdentity`](crate::ClientIdentity), optionally followed by an initial checkpoint
     /// and the checkpoint's stream.
     pub payload: PayloadRef,
 }
@@ -144,7 +148,7 @@ pub enum StreamChangeKind {
 }
 
 impl StreamChangeKind {
-    pub(super) fn from_code(code: u64) -> Option<Self> {
+    pub(crate) fn from_code(code: u64) -> Option<Self> {
         [
             Self::CreatePublic,
             Self::CreatePrivate,
@@ -152,7 +156,7 @@ impl StreamChangeKind {
             Self::Revoke,
         ]
         .into_iter()
-        .find(|&it| it as u64 == code)
+        .find(|&kind| kind as u64 == code)
     }
 
     /// True if the change creates a stream.
@@ -261,7 +265,8 @@ pub enum LaneRequest {
     },
 }
 
-pub(super) const BATCH: u8 = 1;
+// The kinds of header, in word 3.
+pub(crate) const BATCH: u8 = 1;
 const OPEN: u8 = 2;
 const CLOSE: u8 = 3;
 const CANNOT_RETRY: u8 = 4;
@@ -270,13 +275,15 @@ const METADATA: u8 = 6;
 const JOIN: u8 = 7;
 const CHANGE_STREAM: u8 = 8;
 
+/// Joins two halves into a word.
 #[inline]
-pub(super) fn pack(low: u32, high: u32) -> u64 {
+pub(crate) fn pack(low: u32, high: u32) -> u64 {
     u64::from(high) << 32 | u64::from(low)
 }
 
+/// Splits a word into its low half and its high half.
 #[inline]
-pub(super) fn unpack(word: u64) -> (u32, u32) {
+pub(crate) fn unpack(word: u64) -> (u32, u32) {
     (word as u32, (word >> 32) as u32)
 }
 
@@ -310,15 +317,14 @@ impl LaneRequest {
                 crc,
             } => {
                 let kind = pack(terms.window_bytes, OPEN.into());
-                let replaced = replaces.map_or(0, |it| it.0);
-                let is_named = replaces.is_some();
+                let replaced = replaces.map_or(0, |session| session.0);
                 [
                     bucket.into(),
                     terms.to_word(),
                     crc.into(),
                     kind,
                     replaced,
-                    is_named.into(),
+                    replaces.is_some().into(),
                 ]
             }
             Self::Close { session } => [session.0, 0, 0, pack(0, CLOSE.into()), 0, 0],
@@ -371,25 +377,27 @@ impl LaneRequest {
 }
 
 impl LaneHeader {
-    /// Decodes a copy of a header slot. Returns `None` if no correct producer could have written it.
-    pub fn decode(lane: LaneId, slot: RawHeader) -> Option<Self> {
-        let [session, number, contents, kind, replaced, is_named] = slot.words;
-        let ((crc, _), (stream, kind)) = (unpack(contents), unpack(kind));
+    /// Decodes a copy of a header slot. Returns `None` if no correct producer could have written
+    /// it.
+    pub fn decode(lane: LaneId, raw: RawHeader) -> Option<Self> {
+        let [session, number, contents, tags, replaced, has_replaced] = raw.words;
+        let (crc, _) = unpack(contents);
+        let (stream, kind) = unpack(tags);
         let source = HeaderId {
             lane,
-            position: slot.position,
+            position: raw.position,
         };
         let payload = PayloadRef {
-            offset: slot.payload_at,
-            len: slot.len,
+            offset: raw.payload_at,
+            len: raw.len,
             crc,
         };
         let session = SessionId(session);
         let client_seq = ClientSeq(number);
         match kind.try_into() {
-            Ok(OPEN) if session.0 < BUCKETS as u64 && is_named <= 1 => {
+            Ok(OPEN) if session.0 < BUCKETS as u64 && has_replaced <= 1 => {
                 let terms = SessionTerms::from_word(number, stream)?;
-                let replaces = (is_named == 1).then_some(SessionId(replaced));
+                let replaces = (has_replaced == 1).then_some(SessionId(replaced));
                 Some(Self::Open(OpenHeader {
                     source,
                     bucket: session.0 as u8,
@@ -398,7 +406,7 @@ impl LaneHeader {
                     payload,
                 }))
             }
-            _ if replaced | is_named != 0 => None,
+            _ if replaced != 0 || has_replaced != 0 => None,
             Ok(JOIN) => Some(Self::Join {
                 source,
                 session,
@@ -431,7 +439,7 @@ impl LaneHeader {
                     payload,
                 }))
             }
-            _ => BatchHeader::decode(lane, slot).map(Self::Batch),
+            _ => BatchHeader::decode(lane, raw).map(Self::Batch),
         }
     }
 
@@ -460,5 +468,133 @@ impl LaneHeader {
             | Self::Resume { session, .. } => session.bucket(),
             Self::Metadata { .. } | Self::ChangeStream(_) => SessionId::NONE.bucket(),
         }
+    }
+}
+
+/// The header of a batch: one or more records for one stream, committed together or not at all.
+//
+// The representation is the first six words of the lane's header slot, with the lane id added.
+// Those are also the first six words of the batch's entry, so each stage copies whole words and
+// unpacks only the fields that it needs. From the low bits up, the words hold:
+//
+//   0  payload offset                      3  client_seq
+//   1  payload length, header position     4  payload CRC32C, number of records
+//   2  session                             5  stream, kind, flags, lane
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct BatchHeader(pub(crate) [u64; 6]);
+
+impl BatchHeader {
+    /// Flag: if this batch is refused, every later batch of the session is refused too.
+    pub const STOP_ON_REFUSAL: u8 = 1;
+    /// Flag: the publisher has sent this batch before.
+    pub const RESENT: u8 = 2;
+    /// Flag: the payload contains a checkpoint.
+    pub const CHECKPOINT: u8 = 4;
+    /// Flag: the payload ends with an idempotency key.
+    pub const KEY: u8 = 8;
+    /// Flag: the payload contains the record number at which the stream must end.
+    pub const EXPECT: u8 = 16;
+    /// The flags that give a batch [`AppendConditions`](crate::AppendConditions).
+    pub const CONDITION_FLAGS: u8 = Self::KEY | Self::EXPECT;
+    /// Every valid flag.
+    pub const ALL_FLAGS: u8 =
+        Self::STOP_ON_REFUSAL | Self::RESENT | Self::CHECKPOINT | Self::CONDITION_FLAGS;
+
+    /// Decodes a copy of a header slot. Returns `None` if the slot holds another kind of header, or
+    /// if no correct producer could have written it.
+    #[inline(always)]
+    pub fn decode(lane: LaneId, raw: RawHeader) -> Option<Self> {
+        const FLAGS: u32 = (BatchHeader::ALL_FLAGS as u32) << 8;
+        let [session, client_seq, contents, tags, spare, more_spare] = raw.words;
+        let place = pack(raw.len, raw.position);
+        // Every record takes at least one byte. Checking that keeps a garbage header from using up
+        // a stream's record numbers.
+        let is_valid = unpack(tags).1 & !FLAGS == u32::from(BATCH)
+            && spare | more_spare == 0
+            && unpack(contents).1 <= raw.len;
+        is_valid.then_some(Self([
+            raw.payload_at,
+            place,
+            session,
+            client_seq,
+            contents,
+            tags | u64::from(lane.0) << 48,
+        ]))
+    }
+
+    /// The header's lane and position.
+    #[inline]
+    pub fn source(&self) -> HeaderId {
+        HeaderId {
+            lane: LaneId((self.0[5] >> 48) as u16),
+            position: unpack(self.0[1]).1,
+        }
+    }
+
+    /// The session that sent the batch.
+    #[inline]
+    pub fn session(&self) -> SessionId {
+        SessionId(self.0[2])
+    }
+
+    /// The batch's position in its session.
+    #[inline]
+    pub fn client_seq(&self) -> ClientSeq {
+        ClientSeq(self.0[3])
+    }
+
+    /// The location of the payload. [`BatchPayload`](crate::BatchPayload) describes its layout.
+    #[inline]
+    pub fn payload(&self) -> PayloadRef {
+        PayloadRef {
+            offset: self.0[0],
+            len: unpack(self.0[1]).0,
+            crc: unpack(self.0[4]).0,
+        }
+    }
+
+    /// The number of records in the batch.
+    #[inline]
+    pub fn records(&self) -> u32 {
+        unpack(self.0[4]).1
+    }
+
+    /// The stream to which the records are appended.
+    #[inline]
+    pub fn stream(&self) -> StreamId {
+        StreamId(unpack(self.0[5]).0)
+    }
+
+    /// True if `other` comes from the same lane, goes to the same stream, and has the same kinds of
+    /// conditions.
+    #[inline]
+    pub fn has_same_route(&self, other: &Self) -> bool {
+        const LANE_AND_STREAM: u64 = 0xFFFF_0000_FFFF_FFFF;
+        const CONDITIONS: u64 = (BatchHeader::CONDITION_FLAGS as u64) << 40;
+        (self.0[5] ^ other.0[5]) & (LANE_AND_STREAM | CONDITIONS) == 0
+    }
+
+    /// The batch's flags.
+    #[inline]
+    pub fn flags(&self) -> u8 {
+        (self.0[5] >> 40) as u8
+    }
+
+    /// True if any of `flags` is set.
+    #[inline]
+    pub fn has_any_flag(&self, flags: u8) -> bool {
+        self.flags() & flags != 0
+    }
+}
+
+impl fmt::Debug for BatchHeader {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "batch {} of {} at {:?}",
+            self.client_seq(),
+            self.session(),
+            self.source()
+        )
     }
 }

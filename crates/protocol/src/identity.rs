@@ -31,7 +31,7 @@ impl ActorName {
 
     /// The name as a string.
     pub fn as_str(&self) -> &str {
-        str::from_utf8(&self.bytes[..self.len.into()]).expect("it was made of a text")
+        str::from_utf8(&self.bytes[..self.len.into()]).expect("the bytes were copied from a string")
     }
 }
 
@@ -44,7 +44,7 @@ impl serde::Serialize for ActorName {
 impl<'de> serde::Deserialize<'de> for ActorName {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         Self::new(<&str>::deserialize(deserializer)?)
-            .ok_or_else(|| serde::de::Error::custom("not an actor"))
+            .ok_or_else(|| serde::de::Error::custom("the actor's name is too long"))
     }
 }
 
@@ -108,10 +108,12 @@ impl ClientIdentity {
 
     /// Builds the payload of an open. A `checkpoint` replaces the client's checkpoint in `stream`.
     pub fn open_payload(&self, checkpoint: Option<Checkpoint>, stream: StreamId) -> Vec<u8> {
-        let rest = checkpoint
-            .into_iter()
-            .flat_map(|it| it.into_iter().chain(stream.0.to_le_bytes()));
-        self.as_bytes().iter().copied().chain(rest).collect()
+        let mut payload = self.as_bytes().to_vec();
+        if let Some(checkpoint) = checkpoint {
+            payload.extend_from_slice(&checkpoint);
+            payload.extend_from_slice(&stream.0.to_le_bytes());
+        }
+        payload
     }
 
     /// The client's name, or `None` for an anonymous client.
@@ -145,6 +147,6 @@ impl serde::Serialize for ClientIdentity {
 impl<'de> serde::Deserialize<'de> for ClientIdentity {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         Self::parse(<&[u8]>::deserialize(deserializer)?)
-            .ok_or_else(|| serde::de::Error::custom("not an origin"))
+            .ok_or_else(|| serde::de::Error::custom("the client identity is malformed"))
     }
 }

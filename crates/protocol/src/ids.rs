@@ -49,6 +49,9 @@ sequence_number! {
     ClientSeq
 }
 
+/// Sixteen bytes that a publisher stores with a batch, such as its position in its input.
+pub type Checkpoint = [u8; 16];
+
 /// A stream's id. Ids are assigned in ascending order and are never reused.
 #[derive(
     Clone,
@@ -124,6 +127,7 @@ impl SessionId {
     #[doc(hidden)]
     pub const LAST_GENERATION: u32 = u32::MAX >> 1;
 
+    #[inline]
     #[doc(hidden)]
     pub fn new(index: u32, generation: u32) -> Self {
         Self(u64::from(generation) << 33 | u64::from(index))
@@ -180,13 +184,13 @@ impl LaneId {
     }
 }
 
-impl std::fmt::Display for LaneId {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl fmt::Display for LaneId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }
 }
 
-/// Which log a region holds, and which incarnation of that log.
+/// Identifies a region by its log and its incarnation of that log.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RegionIdentity {
     /// The log's id.

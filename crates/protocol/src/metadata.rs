@@ -40,7 +40,7 @@ pub struct CursorKey {
     pub owner: CursorOwner,
 }
 
-/// The payload of an [`Entry::Metadata`](super::Entry::Metadata), encoded with `postcard`.
+/// The payload of an [`Entry::Metadata`](crate::Entry::Metadata), encoded with `postcard`.
 ///
 /// The encoding stores the variant's index, so new variants go at the end. Only release 0.1 wrote
 /// the variants that create or move a cursor without an owner.

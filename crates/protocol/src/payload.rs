@@ -2,10 +2,7 @@
 //! conditions. The batch's flags say whether the checkpoint and the conditions are present.
 
 use crate::records::RecordIter;
-use crate::{AppendConditions, BatchHeader, ClientIdentity, Key};
-
-/// Sixteen bytes that a publisher stores with a batch, such as its position in its input.
-pub type Checkpoint = [u8; 16];
+use crate::{AppendConditions, BatchHeader, Checkpoint, ClientIdentity, Key};
 
 /// The parsed payload of a batch.
 pub struct BatchPayload<'a> {
@@ -30,11 +27,11 @@ impl<'a> BatchPayload<'a> {
     #[inline]
     pub fn parse(flags: u8, payload: &'a [u8]) -> Option<Self> {
         let (client, actor, rest) = ClientIdentity::split(payload)?;
-        let (checkpoint, rest) = match flags & BatchHeader::CHECKPOINT {
-            0 => (None, rest),
-            _ => rest
-                .split_first_chunk()
-                .map(|(first, rest)| (Some(*first), rest))?,
+        let (checkpoint, rest) = if flags & BatchHeader::CHECKPOINT != 0 {
+            let (checkpoint, rest) = rest.split_first_chunk()?;
+            (Some(*checkpoint), rest)
+        } else {
+            (None, rest)
         };
         let framed = &rest[..rest
             .len()

@@ -42,9 +42,9 @@ impl ClientPolicy {
             max_window,
             resend_after,
             spin_only,
-            has_journal: journal,
+            has_journal,
             needs_tokens,
-            is_follower: is_copy,
+            is_follower,
         } = self;
         let resend_after = resend_after.as_nanos() as u64;
         [
@@ -52,9 +52,9 @@ impl ClientPolicy {
             max_window.into(),
             resend_after,
             spin_only.into(),
-            journal.into(),
+            has_journal.into(),
             needs_tokens.into(),
-            is_copy.into(),
+            is_follower.into(),
             0,
         ]
     }
@@ -66,9 +66,9 @@ impl ClientPolicy {
             max_window,
             resend_after,
             spin_only,
-            journal,
+            has_journal,
             needs_tokens,
-            is_copy,
+            is_follower,
             ..,
         ] = words;
         Self {
@@ -76,9 +76,9 @@ impl ClientPolicy {
             max_window: max_window as u16,
             resend_after: Duration::from_nanos(resend_after),
             spin_only: spin_only != 0,
-            has_journal: journal != 0,
+            has_journal: has_journal != 0,
             needs_tokens: needs_tokens != 0,
-            is_follower: is_copy != 0,
+            is_follower: is_follower != 0,
         }
     }
 }

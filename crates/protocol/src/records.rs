@@ -71,7 +71,7 @@ impl<'a> RecordIter<'a> {
     /// True if the bytes are exactly `count` records, with nothing left over.
     pub fn has_exactly(mut self, count: u32) -> bool {
         self.has_uniform_length(count as usize)
-            || self.by_ref().count() == count as usize && self.0.is_empty()
+            || (self.by_ref().count() == count as usize && self.0.is_empty())
     }
 
     /// True if the bytes are `count` records of equal length. This is faster than iterating,
@@ -82,14 +82,14 @@ impl<'a> RecordIter<'a> {
             return false;
         };
         let stride = self.0.len() - rest.0.len();
-        let is_as_first = |at: usize| {
-            self.0
-                .chunks_exact(stride)
-                .fold(0, |odd, framed| odd | framed[at] ^ self.0[at])
-                == 0
+        // Compares one byte of every record's length prefix with the first record's.
+        let matches_first = |at: usize| {
+            self.0.chunks_exact(stride).fold(0, |differences, framed| {
+                differences | (framed[at] ^ self.0[at])
+            }) == 0
         };
         stride.checked_mul(count) == Some(self.0.len())
-            && (0..stride - first.len()).all(is_as_first)
+            && (0..stride - first.len()).all(matches_first)
     }
 
     /// Splits off the first record, for a length prefix of any size.
@@ -172,7 +172,7 @@ impl DelimitedRecords {
             into[at..][..record.len()].copy_from_slice(record);
             into[at + record.len()] = end;
             framed = rest;
-            at = at + record.len() + 1;
+            at += record.len() + 1;
             count += 1;
         }
         self.len = at;
@@ -186,11 +186,11 @@ impl<'a> Iterator for RecordIter<'a> {
 
     #[inline]
     fn next(&mut self) -> Option<&'a [u8]> {
-        let record;
-        (record, self.0) = match self.0.split_first()? {
+        let (record, rest) = match self.0.split_first()? {
             (&len @ ..0x80, rest) => rest.split_at_checked(len.into()),
             _ => Self::split(self.0),
         }?;
+        self.0 = rest;
         Some(record)
     }
 }
@@ -203,7 +203,7 @@ mod tests {
     fn records_come_back_at_every_prefix_length() {
         let records = [0, 1, 127, 128, 16_383, 16_384, 1 << 21].map(|len| vec![len as u8; len]);
         let mut framed = Vec::new();
-        for record in records.iter() {
+        for record in &records {
             append(&mut framed, record);
         }
         assert!(RecordIter(&framed).eq(records.iter().map(Vec::as_slice)));
@@ -214,7 +214,7 @@ mod tests {
     }
 
     #[test]
-    fn shortcuts_agree_with_a_plain_walk_on_whole_and_damaged_bytes() {
+    fn shortcuts_agree_with_plain_iteration_on_whole_and_damaged_bytes() {
         let mut joined = DelimitedRecords::new(b'\n');
         for seed in 0..5000 {
             let mut random = fastrand::Rng::with_seed(seed);

@@ -1,16 +1,13 @@
 //! The three clocks: monotonic time for timers, timestamps for entries, and the log's age for
 //! everything that expires.
 //!
-//! The wall clock can be wrong by years, so nothing expires by it. An entry stores only a timestamp.
-//! The age is a fold of the timestamps: it advances with them, except across the entries that record
-//! a step of the wall clock.
+//! The wall clock can be wrong by years, so nothing expires by it. [`LogClock`](crate::LogClock)
+//! derives the age from the entries.
 
 use std::ops::Add;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
-
-use crate::Entry;
 
 /// Nanoseconds on a clock that is never set. Only differences between two values have a meaning.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,10 +29,7 @@ impl Add<Duration> for MonotonicTime {
 
     #[inline]
     fn add(self, duration: Duration) -> Self {
-        Self(
-            self.0
-                .saturating_add(duration.as_nanos().try_into().unwrap_or(u64::MAX)),
-        )
+        Self(self.0.saturating_add(saturating_nanos(duration)))
     }
 }
 
@@ -68,13 +62,10 @@ impl LogTime {
 
 impl From<SystemTime> for LogTime {
     fn from(time: SystemTime) -> Self {
-        Self(
-            (MonotonicTime(0)
-                + time
-                    .duration_since(SystemTime::UNIX_EPOCH)
-                    .unwrap_or_default())
-            .0,
-        )
+        let since_epoch = time
+            .duration_since(SystemTime::UNIX_EPOCH)
+            .unwrap_or_default();
+        Self(saturating_nanos(since_epoch))
     }
 }
 
@@ -108,50 +99,7 @@ impl Add<Duration> for LogAge {
 
     #[inline]
     fn add(self, duration: Duration) -> Self {
-        Self((MonotonicTime(self.0) + duration).0)
-    }
-}
-
-/// The timestamp and the age of a log at one of its entries.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct LogClock {
-    /// The entry's timestamp.
-    pub time: LogTime,
-    /// The log's age at the entry.
-    pub age: LogAge,
-}
-
-impl LogClock {
-    /// The clock of a log that has recorded no step of the wall clock, as in snapshots before
-    /// version 4.
-    pub fn without_steps(time: LogTime) -> Self {
-        Self {
-            time,
-            age: LogAge(time.0),
-        }
-    }
-
-    /// Advances to a later timestamp, given that the wall clock was not set in between.
-    #[inline]
-    pub fn advance_to(&mut self, time: LogTime) {
-        self.age.0 = self
-            .age
-            .0
-            .saturating_add(time.0.saturating_sub(self.time.0));
-        self.time = time;
-    }
-
-    /// Folds in an entry that has the timestamp `time`.
-    #[inline]
-    pub fn apply(&mut self, entry: &Entry, time: LogTime) {
-        match *entry {
-            Entry::Clock { before, .. } => self.advance_to(before),
-            // No server measured the time between two regions, and a hole may have replaced entries
-            // that recorded steps of the clock.
-            Entry::IncarnationBegan { .. } | Entry::Hole { .. } => {}
-            _ => self.advance_to(time),
-        }
-        self.time = time;
+        Self(self.0.saturating_add(saturating_nanos(duration)))
     }
 }
 
@@ -171,4 +119,9 @@ pub struct ShardTime {
     pub hold_time: MonotonicTime,
     /// The log's age, for the expiry of sessions and bans.
     pub age: LogAge,
+}
+
+#[inline]
+fn saturating_nanos(duration: Duration) -> u64 {
+    duration.as_nanos().try_into().unwrap_or(u64::MAX)
 }

@@ -55,6 +55,7 @@ impl TokenProof {
     fn toggle_mask(bytes: &[u8], hash: &TokenHash, challenge: &[u8; 32]) -> Vec<u8> {
         use aws_lc_rs::hkdf::{HKDF_SHA256, KeyType, Salt};
 
+        /// The number of bytes that HKDF derives.
         struct HkdfOutputLength(usize);
         impl KeyType for HkdfOutputLength {
             fn len(&self) -> usize {
@@ -95,8 +96,9 @@ impl StoredToken {
 
     /// True if `text` has the form of a secret.
     pub fn is_secret(text: &str) -> bool {
-        text.strip_prefix(Self::PREFIX)
-            .is_some_and(|it| it.len() == 64 && it.bytes().all(|byte| byte.is_ascii_hexdigit()))
+        text.strip_prefix(Self::PREFIX).is_some_and(|digits| {
+            digits.len() == 64 && digits.bytes().all(|byte| byte.is_ascii_hexdigit())
+        })
     }
 
     /// The longest token name, in bytes. A UUID fits.
@@ -104,10 +106,7 @@ impl StoredToken {
 
     /// The actor on whose behalf the token's holder acts.
     pub fn actor(&self) -> String {
-        format!(
-            "{}:{}",
-            if self.is_user { "user" } else { "client" },
-            self.name
-        )
+        let kind = if self.is_user { "user" } else { "client" };
+        format!("{kind}:{}", self.name)
     }
 }

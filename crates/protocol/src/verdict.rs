@@ -39,7 +39,7 @@ impl SessionEndCause {
         !matches!(self, Self::Invalidated | Self::Banned)
     }
 
-    pub(super) fn from_code(code: u8) -> Option<Self> {
+    pub(crate) fn from_code(code: u8) -> Option<Self> {
         Self::ALL.get(usize::from(code)).copied()
     }
 }
@@ -118,7 +118,7 @@ impl Refusal {
     }
 
     /// The refusal's code on the wire, and its number if it has one.
-    pub(super) fn encode(self) -> (u8, Option<u64>) {
+    pub(crate) fn encode(self) -> (u8, Option<u64>) {
         match self {
             Self::Repeat(original) => (Self::REPEAT, Some(original.first.0)),
             Self::UnknownStream => (32, None),
@@ -135,7 +135,8 @@ impl Refusal {
         }
     }
 
-    pub(super) fn decode(code: u8, number: u64, extra: u64) -> Option<Self> {
+    /// The inverse of [`encode`](Self::encode). `extra` is the original's entry in a repeat.
+    pub(crate) fn decode(code: u8, number: u64, extra: u64) -> Option<Self> {
         Some(match code {
             Self::REPEAT => Self::Repeat(OriginalAppend {
                 entry: GlobalSeq(extra),
@@ -243,7 +244,11 @@ impl Verdict {
             9 => Self::NameTaken(SessionId(number)),
             _ => {
                 let refusal = Refusal::decode(code, number, 0)?;
-                Self::Refused(refusal, ClientSeq(refusal.encode().1.map_or(number, |_| 0)))
+                // A refusal that has a number of its own leaves no room for the session's last
+                // batch.
+                let (_, own_number) = refusal.encode();
+                let last = if own_number.is_some() { 0 } else { number };
+                Self::Refused(refusal, ClientSeq(last))
             }
         })
     }

@@ -1,9 +1,9 @@
 //! The hold buffer: early batches that wait for the gap before them to be filled.
 //!
-//! A held batch is on two lists. Its session's list is sorted by `client_seq`, for releasing batches
-//! in order. Its lane's list is in order of arrival, for finding the batch that keeps the lane's
-//! oldest space from being reused. All memory is allocated at the start. None of this state is in
-//! the log: a held batch has no entry yet, and is still in its lane.
+//! A held batch is on two lists. Its session's list is sorted by `client_seq`, for releasing
+//! batches in order. Its lane's list is in order of arrival, for finding the batch that keeps the
+//! lane's oldest space from being reused. All memory is allocated at the start. None of this state
+//! is in the log: a held batch has no entry yet, and is still in its lane.
 
 use std::time::Duration;
 
@@ -154,8 +154,8 @@ impl HoldBuffer {
         Some(&self.batches.value(oldest).batch)
     }
 
-    /// Holds a batch. The batches of a lane must be inserted in the lane's order, so that the oldest
-    /// held batch is the one that blocks the lane.
+    /// Holds a batch. The batches of a lane must be inserted in the lane's order, so that the
+    /// oldest held batch is the one that blocks the lane.
     pub fn insert(&mut self, id: GapStateId, batch: BatchHeader, since: MonotonicTime) {
         let gap = &mut self.gaps[id as usize];
         let lane = &mut self.lanes[batch.source().lane.index()];

@@ -1,10 +1,11 @@
 //! The sequencer's decisions. This crate has no clock, thread or I/O, so the same code runs in the
 //! server and in tests on virtual time.
 //!
-//! A [`Shard`] puts the batches of its sessions in order. The [`StreamRules`] then number each batch
-//! or refuse it. Both change their lasting state only by applying the entries that they decide, so
-//! replaying the log through [`SequencerState::apply`] rebuilds that state. [`ShardModel`] and
-//! [`StreamRulesModel`] are a simple second implementation, against which both are checked.
+//! A [`Shard`] puts the batches of its sessions in order. The [`StreamRules`] then number each
+//! batch or refuse it. Both change their lasting state only by applying the entries that they
+//! decide, so replaying the log through [`SequencerState::apply`] rebuilds that state.
+//! [`ShardModel`] and [`StreamRulesModel`] are a simple second implementation, against which both
+//! are checked.
 //!
 //! This crate is a part of the `embarcadero` crate, and has no stable API of its own.
 

@@ -7,7 +7,8 @@ use crate::session_slots::{OptionalIndex, SessionSlots};
 
 /// Finds the slots of named clients.
 pub struct ClientNameIndex {
-    /// The index of each chain's first slot plus one, so that untouched memory means an empty chain.
+    /// The index of each chain's first slot plus one, so that untouched memory means an empty
+    /// chain.
     heads: Vec<u32>,
     /// Randomly keyed, so that clients cannot choose names that collide. No decision depends on the
     /// order of a chain.

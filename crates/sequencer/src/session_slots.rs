@@ -1,5 +1,5 @@
-//! The memory layout of a shard's sessions. Each session has 16 *hot* bytes that every batch touches,
-//! and *cold* state for everything else, in separate arrays.
+//! The memory layout of a shard's sessions. Each session has 16 *hot* bytes that every batch
+//! touches, and *cold* state for everything else, in separate arrays.
 //!
 //! An `index` is a session's slot and bucket together, as [`SessionId::index`] gives them.
 
@@ -45,7 +45,8 @@ impl HotSessionState {
     }
 }
 
-/// Whether a slot holds an open session, an ended one, or none. Snapshots store the variant's index.
+/// Whether a slot holds an open session, an ended one, or none. Snapshots store the variant's
+/// index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum SessionSlotStatus {
     Open,
@@ -232,7 +233,8 @@ impl SessionSlots {
         prefetch_index(&self.hot[id.bucket()], id.slot());
     }
 
-    /// The hot state in the slot that `id` names, if the slot exists. It may have another generation.
+    /// The hot state in the slot that `id` names, if the slot exists. It may have another
+    /// generation.
     #[inline]
     pub fn get(&self, id: SessionId) -> Option<&HotSessionState> {
         self.hot[id.bucket()].get(id.slot())

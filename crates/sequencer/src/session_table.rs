@@ -1,7 +1,7 @@
 //! The sessions of one shard, as a fold of the log.
 //!
-//! A running shard and a replay of the log both change the table through [`SessionTable::apply`], so
-//! they arrive at the same state. Methods name a session by its `index`, which
+//! A running shard and a replay of the log both change the table through [`SessionTable::apply`],
+//! so they arrive at the same state. Methods name a session by its `index`, which
 //! [`SessionTable::find`] returns. A time called `now` is the log's age in seconds.
 
 use std::cmp::Reverse;
@@ -58,8 +58,8 @@ pub struct SessionTable {
     expiry_queue: BinaryHeap<Reverse<IdleSessionCheck>>,
     /// The time at which this sequencer first looked for idle sessions.
     serving_since: Option<u32>,
-    /// The binding for each lane and bucket. Keeping one for each bucket makes the bindings the same
-    /// for any number of shards.
+    /// The binding for each lane and bucket. Keeping one for each bucket makes the bindings the
+    /// same for any number of shards.
     bindings: Vec<[Option<LaneOwnerBinding>; BUCKETS]>,
 }
 
@@ -680,8 +680,8 @@ impl SessionTable {
     }
 }
 
-/// A session slot as a snapshot stores it. [`HotSessionState`] and [`ColdSessionState`] describe the
-/// fields. A set of numbers is stored as the first and last number of each range.
+/// A session slot as a snapshot stores it. [`HotSessionState`] and [`ColdSessionState`] describe
+/// the fields. A set of numbers is stored as the first and last number of each range.
 #[derive(PartialEq, Serialize, Deserialize)]
 pub(crate) struct SavedSession {
     pub id: SessionId,

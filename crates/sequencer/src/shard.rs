@@ -4,8 +4,8 @@
 //! A batch is *in order* if it has the number that its session expects next, and *early* if it has
 //! a higher one. It takes one of two paths:
 //!
-//! - The fast path, [`Shard::admit`] or [`Shard::admit_or_defer`], passes an in-order batch straight
-//!   to the [`ShardOutput`]. It touches only the 16 bytes of the session's hot state.
+//! - The fast path, [`Shard::admit`] or [`Shard::admit_or_defer`], passes an in-order batch
+//!   straight to the [`ShardOutput`]. It touches only the 16 bytes of the session's hot state.
 //! - The slow path, `ShardInputHandler::admit`, takes every other batch. It holds an early batch
 //!   until the gap before it is filled, returns the batch if there is no room to hold it, or
 //!   answers with a verdict such as `Duplicate`.
@@ -375,8 +375,9 @@ fn accept_in_order_prefix(
 /// Like [`accept_in_order_prefix`] for at most 64 batches, but skips a batch that it cannot accept
 /// if `can_defer` allows that for the batch's session.
 ///
-/// Returns a mask with bit `i` set if `batches[i]` was accepted, and the number of batches examined.
-/// No branch depends on whether a batch is early, because the processor could not predict it.
+/// Returns a mask with bit `i` set if `batches[i]` was accepted, and the number of batches
+/// examined. No branch depends on whether a batch is early, because the processor could not predict
+/// it.
 #[inline(never)]
 fn accept_each_in_order(
     slots: &mut SessionSlots,

@@ -1,5 +1,5 @@
-//! The sequencer's lasting state, separate from the agents that use it. Recovery and snapshots build
-//! this state by replaying the log.
+//! The sequencer's lasting state, separate from the agents that use it. Recovery and snapshots
+//! build this state by replaying the log.
 
 use embarcadero_protocol::{ClientIdentity, Entry, GlobalSeq, LogClock, LogTime};
 use serde::{Deserialize, Serialize};

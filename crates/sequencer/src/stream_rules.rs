@@ -1,8 +1,8 @@
 //! The rules by which the GOI writer appends an ordered batch to its stream or refuses it.
 //!
-//! The rules are checked in this order: the session has not stopped at a refusal, the stream exists,
-//! the actor is a member, the idempotency key is new, the stream ends at the expected record, and
-//! there is room for the key. Only then are the batch's records numbered.
+//! The rules are checked in this order: the session has not stopped at a refusal, the stream
+//! exists, the actor is a member, the idempotency key is new, the stream ends at the expected
+//! record, and there is room for the key. Only then are the batch's records numbered.
 
 use std::collections::TryReserveError;
 

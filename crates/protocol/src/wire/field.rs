@@ -9,8 +9,8 @@ use crate::{
 
 /// A value that can be a field of a frame.
 pub trait WireField<'a>: Sized {
-    /// Appends the value to `out` and returns an empty slice. Only [`TrailingBytes`] appends nothing
-    /// and returns its bytes instead, so that the caller can send them without a copy.
+    /// Appends the value to `out` and returns an empty slice. Only [`TrailingBytes`] appends
+    /// nothing and returns its bytes instead, so that the caller can send them without a copy.
     fn put(self, out: &mut Vec<u8>) -> &'a [u8];
     /// Decodes a value from the start of `input`, and advances `input` past it.
     fn take(input: &mut &'a [u8]) -> Option<Self>;
@@ -72,20 +72,36 @@ macro_rules! converted {
 converted! {
     bool as u8: u8::from, |byte| (byte <= 1).then_some(byte == 1);
     Order as u8: u8::from, |level| Order::try_from(level).ok();
-    ClientSeq as u64: |it| it.0, |it| Some(ClientSeq(it));
-    GlobalSeq as u64: |it| it.0, |it| Some(GlobalSeq(it));
-    StreamSeq as u64: |it| it.0, |it| Some(StreamSeq(it));
-    SessionId as u64: |it| it.0, |it| Some(SessionId(it));
-    StreamId as u32: |it| it.0, |it| Some(StreamId(it));
-    ReadScope as u32:
-        |it| if let ReadScope::Stream(stream) = it { stream.0 } else { u32::MAX },
-        |it| Some(if it == u32::MAX { ReadScope::All } else { ReadScope::Stream(StreamId(it)) });
-    LogTime as u64: |it| it.0, |it| Some(LogTime(it));
+    ClientSeq as u64: |value| value.0, |number| Some(ClientSeq(number));
+    GlobalSeq as u64: |value| value.0, |number| Some(GlobalSeq(number));
+    StreamSeq as u64: |value| value.0, |number| Some(StreamSeq(number));
+    SessionId as u64: |value| value.0, |number| Some(SessionId(number));
+    StreamId as u32: |value| value.0, |number| Some(StreamId(number));
+    ReadScope as u32: encode_scope, |number| Some(decode_scope(number));
+    LogTime as u64: |value| value.0, |number| Some(LogTime(number));
     Verdict as (u8, u64): Verdict::encode, |(code, number)| Verdict::decode(code, number);
     ReadStart as (u8, u64): ReadStart::encode, ReadStart::decode;
     Option<Checkpoint> as (bool, u128):
-        |it| (it.is_some(), it.map_or(0, u128::from_le_bytes)),
+        |checkpoint| (checkpoint.is_some(), checkpoint.map_or(0, u128::from_le_bytes)),
         |(is_some, bytes)| Some(is_some.then(|| bytes.to_le_bytes()));
+}
+
+/// The stream id that stands for [`ReadScope::All`].
+const ALL_STREAMS: u32 = u32::MAX;
+
+fn encode_scope(scope: ReadScope) -> u32 {
+    match scope {
+        ReadScope::Stream(stream) => stream.0,
+        ReadScope::All => ALL_STREAMS,
+    }
+}
+
+fn decode_scope(number: u32) -> ReadScope {
+    if number == ALL_STREAMS {
+        ReadScope::All
+    } else {
+        ReadScope::Stream(StreamId(number))
+    }
 }
 
 impl<'a, A: WireField<'a>, B: WireField<'a>> WireField<'a> for (A, B) {
@@ -104,7 +120,7 @@ impl<'a, A: WireField<'a>, B: WireField<'a>> WireField<'a> for (A, B) {
 impl<'a> WireField<'a> for &'a [u8] {
     fn put(self, out: &mut Vec<u8>) -> &'a [u8] {
         u16::try_from(self.len())
-            .expect("names, tokens and keys have been checked")
+            .expect("the lengths of names, tokens and keys are checked before they are sent")
             .put(out);
         out.extend_from_slice(self);
         &[]

@@ -10,8 +10,8 @@ mod field;
 use field::WireField;
 
 use crate::{
-    Checkpoint, ClientSeq, GlobalSeq, LogTime, Order, ReadScope, SessionId, StreamId, StreamSeq,
-    Verdict,
+    Checkpoint, ClientSeq, GlobalSeq, IncarnationHistory, IncarnationStart, LogTime, Order,
+    ReadScope, SessionId, StreamId, StreamSeq, Verdict,
 };
 
 pub use field::TrailingBytes;
@@ -154,16 +154,16 @@ frames! {
 const MAX_HISTORY_ROWS: usize = 128;
 
 /// Encodes the latest rows of an incarnation history for a welcome.
-pub fn encode_incarnation_history(lineage: &[crate::IncarnationStart]) -> Vec<u8> {
+pub fn encode_incarnation_history(history: &[IncarnationStart]) -> Vec<u8> {
     let mut bytes = Vec::new();
-    for &row in &lineage[lineage.len().saturating_sub(MAX_HISTORY_ROWS)..] {
+    for &row in &history[history.len().saturating_sub(MAX_HISTORY_ROWS)..] {
         (row.incarnation, row.base).put(&mut bytes);
     }
     bytes
 }
 
 /// Decodes the incarnation history of a welcome.
-pub fn decode_incarnation_history(mut bytes: &[u8]) -> crate::IncarnationHistory {
+pub fn decode_incarnation_history(mut bytes: &[u8]) -> IncarnationHistory {
     std::iter::from_fn(|| <(u64, u64)>::take(&mut bytes))
         .map(Into::into)
         .collect()

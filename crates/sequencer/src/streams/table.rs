@@ -1,5 +1,5 @@
-//! The table of streams, with their names, record counts and members. [`StreamTable::apply`] creates
-//! streams and changes their members.
+//! The table of streams, with their names, record counts and members. [`StreamTable::apply`]
+//! creates streams and changes their members.
 
 use std::collections::TryReserveError;
 
@@ -212,7 +212,8 @@ impl StreamTable {
         })
     }
 
-    /// The row of the stream with this name as `actor` sees it, or no rows if there is no such stream.
+    /// The row of the stream with this name as `actor` sees it, or no rows if there is no such
+    /// stream.
     pub fn rows_named(&self, name: &str, actor: Option<&str>) -> Vec<StreamRow> {
         let row = self.find(name).and_then(|id| self.row(id, actor));
         row.into_iter().collect()
@@ -224,7 +225,8 @@ impl StreamTable {
         ids.map_while(|id| self.row(StreamId(id), actor)).collect()
     }
 
-    /// Builds the answer to a query from `rows` of this table, which is current as of entry `as_of`.
+    /// Builds the answer to a query from `rows` of this table, which is current as of entry
+    /// `as_of`.
     pub fn listing(
         &self,
         region: RegionIdentity,
@@ -250,7 +252,8 @@ impl StreamTable {
                 count.0 = (count.0 & StreamRecordCount::PRIVATE) | first.last_of(batch.records()).0;
                 self.records += u64::from(batch.records());
             }
-            // The lost records may have been in any stream, so every stream skips that many numbers.
+            // The lost records may have been in any stream, so every stream skips that many
+            // numbers.
             Entry::Hole { records, .. } => {
                 for count in &mut self.counts {
                     count.0 += records;
@@ -334,8 +337,8 @@ impl StreamTable {
     /// Adds placeholder streams until there are `streams` of them.
     ///
     /// Only after a repair can an entry name a stream whose creation is not in the log. Such a
-    /// stream may have been private, so the placeholder is private. Its record count is lost too, so
-    /// the placeholder starts from the total of all streams, which is an upper bound.
+    /// stream may have been private, so the placeholder is private. Its record count is lost too,
+    /// so the placeholder starts from the total of all streams, which is an upper bound.
     #[inline]
     fn ensure_stream_count(&mut self, streams: usize) {
         while self.counts.len() < streams {

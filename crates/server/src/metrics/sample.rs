@@ -245,7 +245,7 @@ impl Collector for MetricsSample {
         for &(counter, plain) in Counter::ALL {
             use Counter::*;
             let name = counter_name(counter, plain);
-            let help = counter.meaning();
+            let help = counter.description();
             let value = status.counters[counter];
             match counter {
                 Refused => out.counters(

@@ -23,7 +23,8 @@ use crate::liveness_monitor::DeadLaneOwners;
 use crate::settings::{ResolvedSettings, TopologyShape};
 use crate::topology::{PipelineStage, Topology};
 
-/// The capacity of a ring between two stages, beside the reserve for one burst of a shard's outputs.
+/// The capacity of a ring between two stages, beside the reserve for one burst of a shard's
+/// outputs.
 const RING_CAPACITY: usize = 4096;
 
 /// The agents that one thread runs, and the doorbell on which that thread sleeps.
@@ -46,7 +47,8 @@ impl AgentGroup {
 
 /// The agents of a sequencer that has started its term. No thread runs them yet.
 pub struct Pipeline {
-    /// One group for each of the topology's threads, followed in shadow mode by the checker's group.
+    /// One group for each of the topology's threads, followed in shadow mode by the checker's
+    /// group.
     pub agent_groups: Vec<AgentGroup>,
     pub queries: PipelineQueryClients,
 }
@@ -174,8 +176,8 @@ impl PipelineBuilder<'_> {
     /// One group without agents for each of the topology's threads.
     fn empty_agent_groups(&self) -> Vec<AgentGroup> {
         let groups = self.topology.threads.iter().map(|thread| {
-            // Publishers ring the region's work doorbell to wake the collectors, and readers ring it
-            // to wake the GOI writer. Only other stages wake a shard.
+            // Publishers ring the region's work doorbell to wake the collectors, and readers ring
+            // it to wake the GOI writer. Only other stages wake a shard.
             let has_only_shards = thread
                 .stages
                 .iter()

@@ -1,9 +1,9 @@
 //! The last stage of the pipeline. The GOI writer numbers the entries that the shards have ordered,
 //! applies the stream rules, writes entries, verdicts and notices, and publishes `committed_seq`.
 //!
-//! A batch arrives in [`GoiWriter::batches`], which writes its entry and its verdict. Readers and the
-//! publisher see both at the next [`GoiWriter::commit`], at the end of the step. All shards share one
-//! writer, so an idle shard cannot hold `committed_seq` back.
+//! A batch arrives in [`GoiWriter::batches`], which writes its entry and its verdict. Readers and
+//! the publisher see both at the next [`GoiWriter::commit`], at the end of the step. All shards
+//! share one writer, so an idle shard cannot hold `committed_seq` back.
 
 use std::time::Duration;
 
@@ -161,8 +161,8 @@ impl ShardOutput for GoiWriter {
 
 impl DecisionSink for GoiWriter {
     fn begin_step(&mut self, now: ClockReading) {
-        // If there is no room to record a step of the wall clock, there is also no room for an entry
-        // that would get the outdated timestamp.
+        // If there is no room to record a step of the wall clock, there is also no room for an
+        // entry that would get the outdated timestamp.
         let has_clock_stepped = !self.clock.follow(now);
         if has_clock_stepped && self.room() > 0 {
             let before = self.clock.accept_step(now);
@@ -238,8 +238,8 @@ impl GoiWriter {
             .streams
             .count(stream)
             .expect("an unconditional batch's stream exists");
-        // Entries and verdicts are written in two passes. Each pass numbers the records from its own
-        // copy of the stream's count, which stays in a register.
+        // Entries and verdicts are written in two passes. Each pass numbers the records from its
+        // own copy of the stream's count, which stays in a register.
         let mut for_entries = before;
         let mut for_verdicts = before;
         self.slot.answer(
@@ -259,8 +259,8 @@ impl GoiWriter {
         self.counters[Counter::Records] += for_entries.last().0 - before.last().0;
     }
 
-    /// Checks the leading batches that come from one lane against the stream rules, and writes their
-    /// entries and verdicts. Returns the number of batches written.
+    /// Checks the leading batches that come from one lane against the stream rules, and writes
+    /// their entries and verdicts. Returns the number of batches written.
     #[inline(never)]
     fn append_checked(&mut self, batches: &[BatchHeader]) -> usize {
         let lane = batches[0].source().lane;

@@ -1,13 +1,14 @@
 //! Moves headers from the lanes into a shard.
 //!
-//! The [`Collector`] visits its lanes in turn and copies their headers into an [`IngestBuffer`]. The
-//! buffer hands them to a [`HeaderSink`], many batches at a time, so that each stage runs a short
-//! loop. The sink is a [`ShardStage`], or rings that lead to several. The stage calls
+//! The [`Collector`] visits its lanes in turn and copies their headers into an [`IngestBuffer`].
+//! The buffer hands them to a [`HeaderSink`], many batches at a time, so that each stage runs a
+//! short loop. The sink is a [`ShardStage`], or rings that lead to several. The stage calls
 //! [`Shard::admit_or_defer`] or [`Shard::admit`], which make the ordering decision.
 //!
 //! A batch that arrives before its predecessor is usually ahead only because the predecessor is in
 //! another lane. The buffer therefore *defers* an early batch and offers it again after the other
-//! lanes, which is cheaper than the shard's hold buffer. To the shard, the batch just arrives later.
+//! lanes, which is cheaper than the shard's hold buffer. To the shard, the batch just arrives
+//! later.
 //!
 //! At most once in each epoch the collector starts a *sweep*: it notes the head of every lane, and
 //! reports when it has drained them all that far. A shard's deadlines advance only with completed
@@ -87,7 +88,8 @@ pub struct CompletedLaneSweep {
     collector: usize,
     /// The point in time.
     began: MonotonicTime,
-    /// True if the producer of one of the lanes cannot write. See [`Collector::is_any_lane_blocked`].
+    /// True if the producer of one of the lanes cannot write. See
+    /// [`Collector::is_any_lane_blocked`].
     is_blocked: bool,
 }
 
@@ -102,12 +104,13 @@ pub struct Collector<S> {
     /// True if every lane has been drained as far as the current sweep requires.
     is_sweep_drained: bool,
     are_all_lanes_idle: bool,
-    /// The lane that last had headers. A round starts after this lane and ends with it. When room is
-    /// short, the first lane in a round takes it all, so the lanes must take turns to be first. When
-    /// the log is quiet, no other lane is polled between this lane's next header and its commit.
+    /// The lane that last had headers. A round starts after this lane and ends with it. When room
+    /// is short, the first lane in a round takes it all, so the lanes must take turns to be first.
+    /// When the log is quiet, no other lane is polled between this lane's next header and its
+    /// commit.
     last_drained_lane: usize,
-    /// True if deferred batches stay deferred for the next step, because the lanes have more headers
-    /// and their predecessors may be among those.
+    /// True if deferred batches stay deferred for the next step, because the lanes have more
+    /// headers and their predecessors may be among those.
     keeps_deferred: bool,
     slot: MemberSlotView,
     dead_owners: DeadLaneOwners,
@@ -325,9 +328,9 @@ impl<S: HeaderSink> Collector<S> {
         }
     }
 
-    /// True if a live producer is congested, or has no room because the journal or a reliable reader
-    /// is behind. The batch that it cannot write may be the one that a session is waiting for, so
-    /// the shards stop their deadlines.
+    /// True if a live producer is congested, or has no room because the journal or a reliable
+    /// reader is behind. The batch that it cannot write may be the one that a session is waiting
+    /// for, so the shards stop their deadlines.
     fn is_any_lane_blocked(&mut self) -> bool {
         let unreleased = self.slot.released() + 1..=self.slot.committed();
         let mut is_blocked = false;
@@ -384,7 +387,8 @@ struct IngestBuffer {
     /// The part of `batches` that the sink has not taken.
     undelivered: Range<usize>,
     following_header: Option<LaneHeader>,
-    /// Early batches, in order of arrival. Other batches may overtake them, but other headers may not.
+    /// Early batches, in order of arrival. Other batches may overtake them, but other headers may
+    /// not.
     deferred: Vec<BatchHeader>,
     /// Holds the deferred batches while they are being offered again.
     retrying: Vec<BatchHeader>,
@@ -492,8 +496,8 @@ impl IngestBuffer {
         !self.deferred.is_empty()
     }
 
-    /// Gives the deferred batches to the sink for good, so that the shard holds those that are still
-    /// early. Returns true if the sink had room for any.
+    /// Gives the deferred batches to the sink for good, so that the shard holds those that are
+    /// still early. Returns true if the sink had room for any.
     #[inline]
     fn deliver_deferred(&mut self, sink: &mut impl HeaderSink) -> bool {
         if self.deferred.is_empty() {
@@ -611,8 +615,9 @@ impl<O: DecisionSink> HeaderSink for ShardStage<O> {
             }
             self.send_batches_to_shadow(admitted);
             taken += consumed;
-            // Only the batch at which the shard stopped takes the slow path, and that batch is never
-            // held. A later batch might be, and none may be held ahead of the deferred batches.
+            // Only the batch at which the shard stopped takes the slow path, and that batch is
+            // never held. A later batch might be, and none may be held ahead of the deferred
+            // batches.
             if taken < end {
                 taken += self.batches(&batches[taken..=taken]);
             }
@@ -706,8 +711,8 @@ impl<O: DecisionSink> ShardStage<O> {
         self.handle(ShardInput::Header(header, identity), self.now);
     }
 
-    /// Reads the client's identity from the payload of an open or a join, which are the only payloads
-    /// that a shard needs. Returns `None` for other headers, and for a damaged payload.
+    /// Reads the client's identity from the payload of an open or a join, which are the only
+    /// payloads that a shard needs. Returns `None` for other headers, and for a damaged payload.
     fn read_identity(&self, header: &LaneHeader) -> Option<ClientIdentity> {
         let (lane, payload) = header.identity_payload()?;
         let mut buffer = [0; BatchPayload::MAX_OVERHEAD];

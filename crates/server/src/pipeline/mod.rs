@@ -3,7 +3,8 @@
 //! A batch passes through three files:
 //!
 //! 1. `ingest.rs`: a collector takes the batch's header from its lane, and gives it to a shard.
-//! 2. `shard.rs` in the sequencer crate: the shard decides whether the batch is next in its session.
+//! 2. `shard.rs` in the sequencer crate: the shard decides whether the batch is next in its
+//!    session.
 //! 3. `goi_writer.rs`: the GOI writer numbers the batch, writes its entry and verdict, and commits.
 //!
 //! In the *fused* topology each stage calls the next directly, on one thread. In the *sharded*

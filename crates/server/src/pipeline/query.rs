@@ -38,8 +38,8 @@ pub enum ShardQueryKind {
     ClientPage(u32),
     /// The sessions that have held batches, as many as fit in the answer.
     HoldingSessions,
-    /// The clients with this name and, if given, this actor. If exactly one client matches, the shard
-    /// performs `action` on it.
+    /// The clients with this name and, if given, this actor. If exactly one client matches, the
+    /// shard performs `action` on it.
     Client {
         action: ClientAction,
         name: String,
@@ -138,8 +138,8 @@ impl ShardQueryClient {
     }
 }
 
-/// A function that reads the stream table as it is after the given entry. It runs on the GOI writer's
-/// thread, so it must be brief.
+/// A function that reads the stream table as it is after the given entry. It runs on the GOI
+/// writer's thread, so it must be brief.
 pub type StreamTableQuery = Box<dyn FnOnce(&StreamTable, GlobalSeq) + Send>;
 
 /// Sends queries about the streams to the GOI writer.

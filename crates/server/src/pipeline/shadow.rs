@@ -1,8 +1,8 @@
 //! Shadow mode: checks the running sequencer against the reference model.
 //!
-//! A [`ShardModel`] gets a copy of each shard's inputs, and the log is compared with the entries that
-//! the model expects. The entries of different shards interleave freely, so the comparison is made
-//! session by session.
+//! A [`ShardModel`] gets a copy of each shard's inputs, and the log is compared with the entries
+//! that the model expects. The entries of different shards interleave freely, so the comparison is
+//! made session by session.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::mpsc::Receiver;
@@ -95,8 +95,8 @@ pub struct ShadowChecker {
 }
 
 impl ShadowChecker {
-    /// Creates a checker that starts after the last committed entry, from the `state` with which the
-    /// sequencer starts. It takes one of the counter blocks in `handles`.
+    /// Creates a checker that starts after the last committed entry, from the `state` with which
+    /// the sequencer starts. It takes one of the counter blocks in `handles`.
     pub fn new(
         inputs: Receiver<ObservedShardInput>,
         limits: SequencerLimits,

@@ -1,7 +1,8 @@
-//! The sharded topology: the rings between stages on different threads, and the agents that read them.
+//! The sharded topology: the rings between stages on different threads, and the agents that read
+//! them.
 //!
-//! Every collector has a ring to every shard, and every shard has a ring to the GOI writer. Each ring
-//! has one producer and one consumer, and each of them moves its cursor only once in a step.
+//! Every collector has a ring to every shard, and every shard has a ring to the GOI writer. Each
+//! ring has one producer and one consumer, and each of them moves its cursor only once in a step.
 
 use embarcadero_protocol::{BatchHeader, ClockReading, Entry, LaneHeader, SessionNotice};
 use embarcadero_sequencer::{LaneProgress, ShardOutput};
@@ -80,8 +81,8 @@ pub struct StageReceiver<T> {
 }
 
 impl<T> StageReceiver<T> {
-    /// Passes the waiting messages to `consume`, in one or two slices. `consume` returns how many it
-    /// has used, and the rest stay in the ring.
+    /// Passes the waiting messages to `consume`, in one or two slices. `consume` returns how many
+    /// it has used, and the rest stay in the ring.
     fn drain(&mut self, mut consume: impl FnMut(&mut [T]) -> usize) {
         let waiting = self.ring.slots().min(MESSAGES_PER_TURN);
         if waiting == 0 {

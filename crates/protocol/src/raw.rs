@@ -1,4 +1,4 @@
-//! The raw form of a header and of a verdict, as the region stores them.
+//! Headers and verdicts as the region stores them, before their contents are interpreted.
 
 /// A copy of one 64-byte lane header, with the producer's words not yet interpreted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -9,11 +9,12 @@ pub struct RawHeader {
     pub payload_at: u64,
     /// The payload's length in bytes.
     pub len: u32,
-    /// The producer's request, which this crate does not interpret.
+    /// The producer's encoded [`LaneRequest`](crate::LaneRequest).
     pub words: [u64; 6],
 }
 
 impl RawHeader {
+    /// The eight words of the header's slot in the lane.
     #[inline]
     pub fn encode(self) -> [u64; 8] {
         let [a, b, c, d, e, f] = self.words;
@@ -29,6 +30,7 @@ impl RawHeader {
         ]
     }
 
+    /// The inverse of [`encode`](Self::encode).
     #[inline]
     pub fn decode([payload_at, place, words @ ..]: [u64; 8]) -> Self {
         Self {
@@ -43,7 +45,7 @@ impl RawHeader {
 /// A verdict as the region stores it, with its code and detail not yet interpreted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RawVerdict {
-    /// The GOI entry that answers the header: below 2⁵⁶.
+    /// The number of the GOI entry that answers the header. It is below 2⁵⁶.
     pub global_seq: u64,
     /// The kind of verdict, from 1 to 127.
     pub code: u8,
