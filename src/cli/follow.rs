@@ -3,7 +3,7 @@
 
 use clap::Args;
 use embarcadero_client::remote::RemoteLog;
-use embarcadero_server::follower;
+use embarcadero_server::{ServerRole, serve};
 
 use super::service::{ServiceFlags, ServiceProcess};
 use super::target::LogLocationFlags;
@@ -41,7 +41,8 @@ impl FollowArgs {
             );
         })?;
         let log = service.open(&dir, &settings)?;
-        let result = follower::run(&source, &dir, &log, &settings, &mut service);
+        let role = ServerRole::Follower { source };
+        let result = serve(&role, &dir, Some(&log), &settings, &mut service);
         service.shut_down(result)
     }
 }

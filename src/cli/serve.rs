@@ -2,15 +2,14 @@
 //! stops it.
 
 use std::path::Path;
-use std::time::Duration;
 
 use clap::Args;
-use embarcadero_server::{LifecycleHooks, Server, committee};
+use embarcadero_server::{Server, ServerRole, serve};
 use embarcadero_storage::history::committee_messages::MemberEndpoint;
 
 use super::DataDirFlag;
 use super::service::{ServiceFlags, ServiceProcess, describe_region};
-use crate::{Result, Sequencer, Settings};
+use crate::{Result, Settings};
 
 #[derive(Args)]
 #[command(
@@ -52,31 +51,21 @@ impl ServeArgs {
         let mut service =
             ServiceProcess::bind(&self.service, &settings, move |node| announce(node, &shown))?;
         let result = match roster {
-            None => alone(dir, &settings, &mut service),
+            None => serve(&ServerRole::Lone, dir, None, &settings, &mut service),
             Some(roster) => {
-                let MemberEndpoint { name, address } = &roster.members[roster.own_slot];
+                let MemberEndpoint { name, address } = roster.own_endpoint();
                 if !service.has_listeners() {
                     tracing::warn!(
                         "there is no --listen, so a broker must serve {address} for the others to catch up from {name}"
                     );
                 }
                 let log = service.open(dir, &settings)?;
-                committee::run(dir, &log, &settings, &mut service)
+                let role = ServerRole::Member { peers: None };
+                serve(&role, dir, Some(&log), &settings, &mut service)
             }
         };
         service.shut_down(result)
     }
-}
-
-fn alone(dir: &Path, settings: &Settings, service: &mut ServiceProcess) -> Result<()> {
-    let sequencer = Sequencer::start(dir, settings)?;
-    service.avoid_pinned_cores(&sequencer.server);
-    service.start_brokers(&sequencer.log())?;
-    service.started(&sequencer.server);
-    while !service.should_stop()? && sequencer.check().is_ok() {
-        std::thread::sleep(Duration::from_millis(20));
-    }
-    sequencer.stop()
 }
 
 fn announce(node: &Server, dir: &Path) {

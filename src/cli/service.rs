@@ -138,10 +138,10 @@ impl ServiceProcess {
     }
 
     /// Keeps the other threads off the server's pinned cores. Threads that they start inherit this.
-    pub fn avoid_pinned_cores(&self, node: &Server) {
+    fn avoid_pinned_cores(&self, node: &Server) {
         self.other_threads
             .iter()
-            .for_each(|&it| _ = cores::set_affinity(it, &node.threads.spare_cores));
+            .for_each(|&it| _ = cores::set_affinity(it, node.spare_cores()));
     }
 
     /// The brokers stop last, so that they pass on the server's final verdicts.
@@ -154,14 +154,19 @@ impl ServiceProcess {
 }
 
 impl LifecycleHooks for ServiceProcess {
-    fn started(&mut self, node: &Server) {
+    fn started(&mut self, node: &Server) -> Result<()> {
         self.avoid_pinned_cores(node);
+        // A lone server's brokers start only now. Other roles have started theirs in `open`.
+        if !self.bound.is_empty() {
+            self.start_brokers(&node.log)?;
+        }
         self.exporter
             .iter()
             .for_each(|exporter| exporter.watch_server(node));
         (self.announce)(node);
         *self.liveness.lock() = LivenessProbe::of(node);
         self.systemd.ready();
+        Ok(())
     }
 
     fn should_stop(&mut self) -> Result<bool> {

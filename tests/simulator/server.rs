@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use embarcadero::{Error, ErrorCode, Log, Settings};
 use embarcadero_protocol::{ClockReading, Counter};
-use embarcadero_server::committee::Startup;
-use embarcadero_server::{ServerCore, StopCause};
+use embarcadero_server::{ServerCore, ServerRole, Startup, StopCause};
 use embarcadero_shm::crash;
 use embarcadero_storage::journal::Disk;
 use fastrand::Rng;
@@ -100,15 +99,17 @@ impl SimulatedServer {
             }
             let settings = choose(self.settings.clone(), choices, &mut random);
             let spool = Box::new(DeferredWriteBackend::new(random));
+            let role = match &self.peers {
+                Some(peers) => ServerRole::Member {
+                    peers: peers.remote(),
+                },
+                None => ServerRole::Lone,
+            };
+            let mut startup = Startup::begin(&role, role.configure(&settings)?, disk, spool)?;
             if self.peers.is_none() {
-                return ServerCore::start(disk, &settings, spool, now.wall).map(Some);
+                return startup.step(now);
             }
-            self.joining = Some(Box::new(Startup::begin(
-                disk,
-                &settings,
-                spool,
-                self.peers.as_ref(),
-            )?));
+            self.joining = Some(Box::new(startup));
             Ok(None)
         });
         match started {
@@ -134,7 +135,7 @@ impl SimulatedServer {
         };
         let ordered = server.has_sequencer();
         match crash::kill_after(life, || server.step(part, now)) {
-            Some(Ok(_)) if server.controller().is_some_and(|it| it.has_exited()) => {
+            Some(Ok(_)) if server.has_exited() => {
                 return self.stop(life, tally);
             }
             Some(Ok(_)) => {
@@ -153,11 +154,11 @@ impl SimulatedServer {
     /// As SIGTERM does.
     pub fn leave(&mut self, life: u32, tally: &mut EventCounts) {
         if let Some(joining) = self.joining.take() {
-            crash::kill_after(life, || joining.leave().unwrap());
+            crash::kill_after(life, || joining.abandon().unwrap());
         }
-        match self.running.as_mut().and_then(ServerCore::controller) {
-            Some(steward) => steward.request_stop(),
-            None => self.stop(life, tally),
+        match &mut self.running {
+            Some(member) if self.peers.is_some() => member.controller().request_stop(),
+            _ => self.stop(life, tally),
         }
     }
 

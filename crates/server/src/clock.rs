@@ -47,9 +47,9 @@ impl ServerClock {
             let after = self.now().monotonic;
             // A long pause would look like a step of the wall clock, so measure again after one.
             if after.since(before) < Duration::from_millis(100) {
-                return self
-                    .wall_offset
+                self.wall_offset
                     .store(wall.0.wrapping_sub(after.0), Relaxed);
+                return;
             }
         }
     }
@@ -224,11 +224,11 @@ mod tests {
     /// and applies the entries that a sequencer would write. Returns the resulting log clock, and
     /// the number of steps that were recorded.
     fn follow(wall_clock: impl IntoIterator<Item = u64>) -> (LogClock, usize) {
-        let mut fold = LogClock {
+        let mut replayed = LogClock {
             time: LogTime(START),
             age: LogAge(0),
         };
-        let mut clock = TimestampClock::new(fold);
+        let mut clock = TimestampClock::new(replayed);
         let mut steps = 0;
         for (second, wall) in (0..).zip(wall_clock) {
             let now = ClockReading {
@@ -236,18 +236,18 @@ mod tests {
                 wall: LogTime(wall),
             };
             if clock.follow(now) {
-                fold.advance_to(clock.reading().time);
+                replayed.advance_to(clock.reading().time);
             } else {
                 let entry = Entry::Clock {
                     before: clock.accept_step(now),
                     expired_keys: GlobalSeq(0),
                 };
-                fold.apply(&entry, now.wall);
+                replayed.apply(&entry, now.wall);
                 steps += 1;
             }
-            assert_eq!(fold, clock.reading());
+            assert_eq!(replayed, clock.reading());
         }
-        (fold, steps)
+        (replayed, steps)
     }
 
     #[test]

@@ -1,246 +1,291 @@
-//! A follower: a copy of a log's durable entries, on a host that does not share its region.
+//! The role of a follower: a copy of a log's durable entries, on a host that does not share the
+//! log's region. The log that it copies is its *source*.
 //!
-//! It has a small region of its own, in which nothing is ordered. So readers and brokers use its directory as they
-//! would a server's. That region has the incarnation of the log's, and is replaced when that one is.
+//! A follower has a small region of its own, in which nothing is ordered, so readers and brokers use
+//! its directory as they would a server's. That region carries the source's incarnation, and the
+//! follower restarts with a new region whenever the source has a new one.
 
-use std::path::Path;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use embarcadero_client::Log;
 use embarcadero_client::remote::{BrokerPool, ConnectTo, PoolEvent, RemoteAdminClient, RemoteLog};
-use embarcadero_io::cores;
-use embarcadero_protocol::admin::{AdminCall, AdminReply};
-use embarcadero_protocol::{ClientPolicy, Error, IncarnationHistory, RegionIdentity, Result};
-use embarcadero_shm::{BackgroundHandles, LoneServerHandles, SequencerHandles};
+use embarcadero_protocol::admin::{self, AdminCall, AdminReply};
+use embarcadero_protocol::{
+    ClientPolicy, ClockReading, Error, IncarnationHistory, LogTime, RegionIdentity, Result,
+};
+use embarcadero_sequencer::SequencerState;
+use embarcadero_shm::{MemberSlotGuard, MemberSlotWriter, Region};
 use embarcadero_storage::history::region_file::{MAX_HISTORY_LEN, RegionFile};
-use embarcadero_storage::journal::{Disk, SegmentCatalog};
 
-use crate::clock::ServerClock;
-use crate::data_dir::DataDirLock;
+use crate::background_agents::BackgroundAgents;
+use crate::lone::SoleOwnerController;
 use crate::persistence::{ReplicaFetcher, SourceAuthMonitor};
-use crate::recovery::{self, CheckedJournal, OpenJournal};
-use crate::runner::{self, LifecycleHooks, Server};
-use crate::server_core::{BackgroundAgents, Post, Remains, ServerCore};
-use crate::settings::ResolvedSettings;
-use crate::{Settings, StopCause, Topology, region_lifecycle};
+use crate::recovery::{CheckedJournal, OpenJournal};
+use crate::region_lifecycle;
+use crate::role::{ActiveRole, AgreedHistory, ClaimedSlot, RoleStartup, StartupContext};
+use crate::stop_cause::StopCause;
 
-/// How long one that has a copy waits for the log as it starts. It then serves what it has.
-const GREETING_TIMEOUT: Duration = Duration::from_millis(500);
-/// How long it waits, once one broker has answered, for the others to say whether they need tokens.
-const POLICY_TIMEOUT: Duration = Duration::from_secs(1);
-/// How long it then waits for the log to show that it goes on from the copy, if the greeting leaves that in doubt.
-const PROOF_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long a follower that already has a copy waits for the source. It then serves that copy.
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(500);
+/// How long a follower waits, once one broker has answered, for the other brokers to say whether
+/// they need tokens.
+const TOKEN_POLICY_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a follower waits for the source to show that it continues the copy, or to list its
+/// incarnations.
+const HISTORY_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Follows the log behind `source` until the host says to stop. `log` is that of `dir`.
-pub fn run(
-    source: &RemoteLog,
-    dir: &Path,
-    log: &Log,
-    settings: &Settings,
-    host: &mut dyn LifecycleHooks,
-) -> Result<()> {
-    while !host.should_stop()? {
-        let values = settings.resolve().for_follower();
-        let door = DataDirLock::acquire(dir, values.mode.0)?;
-        let assembly = assemble(source, door.disk.clone(), &values)?;
-        let (mut node, _) = Server::run(door, assembly, log.clone(), settings, ServerClock::new())?;
-        host.started(&node);
-        while node.check().is_ok() && !host.should_stop()? {
-            std::thread::sleep(Duration::from_millis(20));
-        }
-        match node.stop() {
-            Err(StopCause::Restart(reason)) => tracing::info!("starting over: {reason}"),
-            Ok(()) => {}
-            Err(StopCause::Failed(error)) => {
-                // Its region has nothing for a next start to take over.
-                let _ = node.region.remove();
-                return Err(error);
-            }
-        }
-    }
-    Ok(())
+const OTHER_DIRECTORY_HELP: &str = "follow into another directory";
+
+/// A follower's steps of the start-up sequence.
+pub(crate) struct FollowerStartup {
+    source: RemoteLog,
+    /// The log and the last incarnation of the directory's copy, if the directory has one.
+    copied: Option<RegionIdentity>,
+    /// Set by `agree_on_history`.
+    status: Option<SourceStatus>,
+    /// Set by `claim_slot`.
+    claimed: Option<FollowerHandles>,
 }
 
-/// What the log's brokers have said as the follower starts.
-struct Greeting {
-    /// The log and the incarnation that they serve.
+/// What the source's brokers report as a follower starts.
+struct SourceStatus {
+    /// The log and the incarnation that the brokers serve, or those of the copy if none answers.
     identity: RegionIdentity,
-    /// The last entry that is sure to have survived of the incarnation that was known.
-    survivor: Option<u64>,
-    is_answered: bool,
+    /// If the source has a newer incarnation than the copy: the last entry of the copy's
+    /// incarnation that is sure to have survived.
+    last_surviving_entry: Option<u64>,
+    is_reachable: bool,
 }
 
-fn greet(source: &RemoteLog, known: Option<RegionIdentity>) -> Result<Greeting> {
-    let fleet = BrokerPool::new(source, ConnectTo::One, source.timeout)?;
-    let mut fleet = known.into_iter().fold(fleet, BrokerPool::with_known_log);
-    let mut survivor = None;
-    let deadline = source.clock.now() + GREETING_TIMEOUT;
-    fleet.block_on(|fleet, now| {
-        fleet.maintain(now);
-        while let Some(change) = fleet.next_event()? {
-            if let PoolEvent::RegionReplaced {
-                survivor: last,
-                is_exact,
-            } = change
-            {
-                survivor = Some(if is_exact { last } else { 0 });
+/// The handles that `claim_slot` leaves for `activate`.
+struct FollowerHandles {
+    writer: MemberSlotWriter,
+    guard: MemberSlotGuard,
+    auth_monitor: SourceAuthMonitor,
+}
+
+impl RoleStartup for FollowerStartup {
+    fn check_directory(&mut self, context: &StartupContext, log_id: Option<u128>) -> Result<u64> {
+        let region_file = context.region_file.as_ref();
+        let without = &context.settings.without.0;
+        region_lifecycle::require_members_accounted_for(region_file, without, &[])
+            .map_err(|error| error.with_help(OTHER_DIRECTORY_HELP))?;
+        if let Some(log_id) = log_id
+            && let Some(region) = region_lifecycle::surviving_region(region_file, log_id)?
+        {
+            return Err(Error::invalid(format!(
+                "a server has left entries in {:?} that may not be on disk",
+                region.path()
+            ))
+            .with_help(OTHER_DIRECTORY_HELP));
+        }
+        Ok(0)
+    }
+
+    /// Blocks until a broker answers or a timeout has passed. A follower never truncates its copy:
+    /// if the source has diverged from the copy, the follower fails.
+    fn agree_on_history(
+        &mut self,
+        context: &StartupContext,
+        journal: Option<&CheckedJournal>,
+        _now: ClockReading,
+    ) -> Result<Option<AgreedHistory>> {
+        let region_file = context.region_file.as_ref();
+        self.copied = journal.map(|journal| RegionIdentity {
+            log: journal.log_id(),
+            incarnation: region_lifecycle::last_incarnation(region_file, journal.incarnation()),
+        });
+        let status = self.ask_source()?;
+        let log_id = self.copied.unwrap_or(status.identity).log;
+        self.status = Some(status);
+        Ok(Some(AgreedHistory::whole_journal(log_id)))
+    }
+
+    fn claim_slot(
+        &mut self,
+        context: &StartupContext,
+        journal: Option<&OpenJournal>,
+        state: &mut SequencerState,
+        _now: LogTime,
+    ) -> Result<ClaimedSlot> {
+        let journal = journal.expect("a follower has a journal");
+        let status = self.status.take().expect("the source has been asked");
+        let disk = &context.disk;
+        let previous = context.region_file.as_ref();
+        let end = journal.writer.end().seq;
+
+        let timeout = if status.is_reachable {
+            TOKEN_POLICY_TIMEOUT
+        } else {
+            Duration::ZERO
+        };
+        let auth_monitor =
+            SourceAuthMonitor::connect(&self.source, status.identity, disk.clone(), timeout)?;
+
+        let identity = self.identity_to_serve(context, journal, &status)?;
+        let surviving = status.last_surviving_entry.unwrap_or(0);
+        let mut file = RegionFile::new(&**disk, identity, Some(surviving.max(end)), previous)?;
+        file.set_parent_incarnation(state.incarnation);
+        file.is_follower = true;
+        let last_copied = self.copied.map_or(0, |copied| copied.incarnation);
+        if identity.incarnation > last_copied && surviving >= end {
+            self.add_missed_incarnations(last_copied, &mut file.history);
+        }
+        let region = region_lifecycle::replace_region(&**disk, &context.settings, file, previous)?;
+        region.set_data_dir(disk.location());
+
+        let handles = region.claim_lone_slot(Some(end))?;
+        let mut background = handles.background;
+        background.durable = background.durable.for_follower();
+        self.claimed = Some(FollowerHandles {
+            writer: handles.sequencer.writer,
+            guard: handles.guard,
+            auth_monitor,
+        });
+        Ok(ClaimedSlot { region, background })
+    }
+
+    fn activate(
+        &mut self,
+        context: &StartupContext,
+        region: &Region,
+        agents: &mut BackgroundAgents,
+        _state: SequencerState,
+    ) -> Result<ActiveRole> {
+        let FollowerHandles {
+            mut writer,
+            guard,
+            auth_monitor,
+        } = self.claimed.take().expect("the slot has been claimed");
+        let mut policy = ClientPolicy {
+            spin_only: false,
+            is_follower: true,
+            ..context.settings.policy(region.geometry())
+        };
+        policy.needs_tokens |= auth_monitor.needs_tokens();
+
+        let fetcher = self
+            .new_fetcher(context, region.identity())
+            .with_auth_monitor(auth_monitor);
+        let persistence = agents.persistence.as_mut();
+        let journal_agent = &mut persistence.expect("a follower has a journal").journal;
+        journal_agent.set_fetcher(fetcher, u64::MAX);
+
+        writer.start(policy.encode());
+        agents.liveness.keep_heartbeat(writer);
+        Ok(ActiveRole {
+            controller: Box::new(SoleOwnerController::new(context, region, guard)),
+            pipeline: None,
+        })
+    }
+}
+
+impl FollowerStartup {
+    pub fn new(source: RemoteLog) -> Self {
+        Self {
+            source,
+            copied: None,
+            status: None,
+            claimed: None,
+        }
+    }
+
+    fn new_fetcher(&self, context: &StartupContext, identity: RegionIdentity) -> ReplicaFetcher {
+        ReplicaFetcher::new(self.source.clone(), identity, context.disk.clone(), false)
+    }
+
+    /// Connects to one of the source's brokers, to learn the source's incarnation.
+    fn ask_source(&self) -> Result<SourceStatus> {
+        let mut brokers = BrokerPool::new(&self.source, ConnectTo::One, self.source.timeout)?;
+        if let Some(copied) = self.copied {
+            brokers = brokers.with_known_log(copied);
+        }
+        let deadline = self.source.clock.now() + CONNECT_TIMEOUT;
+        let mut last_surviving_entry = None;
+        brokers.block_on(|brokers, now| {
+            brokers.maintain(now);
+            while let Some(event) = brokers.next_event()? {
+                if let PoolEvent::RegionReplaced { survivor, is_exact } = event {
+                    last_surviving_entry = Some(if is_exact { survivor } else { 0 });
+                }
+            }
+            let serves_copy_alone = self.copied.is_some() && now >= deadline;
+            Ok((brokers.any_connected().is_some() || serves_copy_alone).then_some(()))
+        })?;
+        let is_reachable = brokers.any_connected().is_some();
+        if is_reachable && !brokers.policy().has_journal {
+            return Err(admin::no_journal("it cannot be followed"));
+        }
+        Ok(SourceStatus {
+            identity: brokers.identity(),
+            last_surviving_entry,
+            is_reachable,
+        })
+    }
+
+    /// The source's identity, unless it is in doubt whether the source continues the copy. The copy
+    /// then keeps its own incarnation, so that clients cannot take one history for the other.
+    fn identity_to_serve(
+        &self,
+        context: &StartupContext,
+        journal: &OpenJournal,
+        status: &SourceStatus,
+    ) -> Result<RegionIdentity> {
+        let end = journal.writer.end().seq;
+        let is_in_doubt = status.last_surviving_entry.is_some_and(|last| last < end);
+        let Some(copied) = self.copied.filter(|_| is_in_doubt) else {
+            return Ok(status.identity);
+        };
+        match source_continues_copy(journal, self.new_fetcher(context, status.identity)) {
+            Ok(true) => Ok(status.identity),
+            Ok(false) => Ok(copied),
+            Err(error) => {
+                // The follower exits, so its previous region would only hold memory.
+                if let Some(previous) = &context.region_file {
+                    let _ = region_lifecycle::remove_previous_region(previous);
+                }
+                Err(error)
             }
         }
-        Ok((fleet.any_connected().is_some() || known.is_some() && now >= deadline).then_some(()))
-    })?;
-    if fleet.any_connected().is_some() && !fleet.policy().has_journal {
-        return Err(embarcadero_protocol::admin::no_journal(
-            "it cannot be followed",
-        ));
     }
-    Ok(Greeting {
-        identity: fleet.identity(),
-        survivor,
-        is_answered: fleet.any_connected().is_some(),
-    })
+
+    /// Adds the source's incarnations after `last_copied` to a history that ends with the source's
+    /// present one. Without them, a reader that comes from an incarnation which this follower has
+    /// missed is told that its records may be lost. The copy must be a prefix of the source.
+    fn add_missed_incarnations(&self, last_copied: u64, history: &mut IncarnationHistory) {
+        let reply = RemoteAdminClient::new(&self.source, HISTORY_TIMEOUT)
+            .and_then(|mut client| client.call(&AdminCall::Lineage));
+        let mut missed = match reply {
+            Ok(AdminReply::Lineage(source_history)) => source_history,
+            Ok(_) => Vec::new(),
+            Err(error) => {
+                tracing::warn!("cannot learn the log's earlier starts: {}", error.message());
+                return;
+            }
+        };
+        missed.retain(|start| start.incarnation > last_copied);
+        // If the source has started again since it was asked, this follower is about to restart too.
+        let latest = |history: &IncarnationHistory| history.last().map(|start| start.incarnation);
+        if latest(&missed) == latest(history) {
+            history.pop();
+            history.append(&mut missed);
+            history.drain(..history.len().saturating_sub(MAX_HISTORY_LEN));
+        }
+    }
 }
 
-/// Whether the courier is given the entry after the copy's last, in time. If the log has parted from the copy, that is the error.
-fn goes_on_from(stored: &OpenJournal, mut courier: ReplicaFetcher) -> Result<bool> {
-    let end = stored.writer.end();
-    let incarnation = stored.registry.timeline.index.incarnation_of(end.seq);
-    let since = Instant::now();
-    while since.elapsed() < PROOF_TIMEOUT {
-        match courier.receive(end, incarnation, |_| {}) {
-            Ok(false) => std::thread::sleep(Duration::from_millis(1)),
+/// True if the source sends, in time, the entry that follows the copy's last. Fails if the source
+/// reports that it has diverged from the copy.
+fn source_continues_copy(journal: &OpenJournal, mut fetcher: ReplicaFetcher) -> Result<bool> {
+    let end = journal.writer.end();
+    let incarnation = journal.metadata.timeline.index.incarnation_of(end.seq);
+    let started = Instant::now();
+    while started.elapsed() < HISTORY_TIMEOUT {
+        match fetcher.receive(end, incarnation, |_| {}) {
             Ok(true) => return Ok(true),
+            Ok(false) => std::thread::sleep(Duration::from_millis(1)),
             Err(StopCause::Restart(_)) => break,
             Err(StopCause::Failed(error)) => return Err(error),
         }
     }
     Ok(false)
-}
-
-/// Adds the starts of the log after `last_known` to a lineage that ends with the present one. Without them, a reader
-/// that comes from a start which this follower has missed is told that its records may be lost. The copy must be a
-/// prefix of the log.
-fn learn_missed_starts(source: &RemoteLog, last_known: u64, lineage: &mut IncarnationHistory) {
-    let reply = RemoteAdminClient::new(source, PROOF_TIMEOUT)
-        .and_then(|mut caller| caller.call(&AdminCall::Lineage));
-    let mut missed = match reply {
-        Ok(AdminReply::Lineage(theirs)) => theirs,
-        Ok(_) => Vec::new(),
-        Err(error) => {
-            tracing::warn!("cannot learn the log's earlier starts: {}", error.message());
-            return;
-        }
-    };
-    missed.retain(|start| start.incarnation > last_known);
-    // The log may have started again since the greeting. This follower then starts over too.
-    let latest = |lineage: &IncarnationHistory| lineage.last().map(|start| start.incarnation);
-    if latest(&missed) == latest(lineage) {
-        lineage.pop();
-        lineage.append(&mut missed);
-        lineage.drain(..lineage.len().saturating_sub(MAX_HISTORY_LEN));
-    }
-}
-
-fn assemble(
-    source: &RemoteLog,
-    disk: Arc<dyn Disk>,
-    settings: &ResolvedSettings,
-) -> Result<ServerCore> {
-    settings.require_address_space_for_new_region()?;
-    let topology = Topology::plan(settings, &cores::allowed())?;
-    let (locator, has_journal) = recovery::survey(&disk)?;
-    region_lifecycle::require_members_accounted_for(locator.as_ref(), &settings.without.0, &[])
-        .map_err(|error| error.with_help("follow into another directory"))?;
-    let examine = |log| CheckedJournal::examine(SegmentCatalog::open(&disk, log)?, 0, settings, 1);
-    let found = has_journal.then(|| examine(0)).transpose()?;
-    let known = found
-        .as_ref()
-        .map(|CheckedJournal { catalog, fold, .. }| RegionIdentity {
-            log: catalog.journal().manifest.log_id,
-            incarnation: locator
-                .iter()
-                .map(|it| it.identity().incarnation)
-                .fold(fold.state.incarnation, u64::max),
-        });
-    if let Some(region) = known
-        .map(|it| region_lifecycle::surviving_region(locator.as_ref(), it.log))
-        .transpose()?
-        .flatten()
-    {
-        return Err(Error::invalid(format!(
-            "a server has left entries in {:?} that may not be on disk",
-            region.path()
-        ))
-        .with_help("follow into another directory"));
-    }
-    let Greeting {
-        mut identity,
-        survivor,
-        is_answered,
-    } = greet(source, known)?;
-    let found = found.map_or_else(|| examine(identity.log), Ok)?;
-    let (stored, state) = found.resume(runner::new_write_backend(settings)?, settings, false)?;
-    let end = stored.writer.end().seq;
-    let timeout = if is_answered {
-        POLICY_TIMEOUT
-    } else {
-        Duration::ZERO
-    };
-    let source_policy = SourceAuthMonitor::connect(source, identity, disk.clone(), timeout)?;
-    let courier = |identity| ReplicaFetcher::new(source.clone(), identity, disk.clone(), false);
-    // Under an incarnation that has parted from the copy, clients would take one history for the other.
-    if let Some(known) = known.filter(|_| survivor.is_some_and(|it| it < end)) {
-        let proof = goes_on_from(&stored, courier(identity));
-        if !proof.inspect_err(|_| {
-            drop(
-                locator
-                    .as_ref()
-                    .map(region_lifecycle::remove_previous_region),
-            )
-        })? {
-            identity = known;
-        }
-    }
-    let base = survivor.unwrap_or(0).max(end);
-    let mut next = RegionFile::new(&*disk, identity, Some(base), locator.as_ref())?;
-    next.set_parent_incarnation(state.incarnation);
-    let last_known = known.map_or(0, |known| known.incarnation);
-    if identity.incarnation > last_known && survivor.unwrap_or(0) >= end {
-        learn_missed_starts(source, last_known, &mut next.history);
-    }
-    next.is_follower = true;
-    let region = region_lifecycle::replace_region(&*disk, settings, next, locator.as_ref())?;
-    region.set_data_dir(disk.location());
-    let LoneServerHandles {
-        sequencer: SequencerHandles { mut writer, .. },
-        background: duties,
-        guard: tenure,
-    } = region.claim_lone_slot(Some(end)).map_err(Error::from)?;
-    let duties = BackgroundHandles {
-        durable: duties.durable.for_follower(),
-        ..duties
-    };
-    let mut staff = BackgroundAgents::new(&region, duties, Some(stored), settings)
-        .inspect_err(|_| region_lifecycle::remove_if_unused(&region))?;
-    let (scribe, _) = staff.keepers.as_mut().expect("it has a journal");
-    let needs_tokens = source_policy.needs_tokens();
-    scribe.set_fetcher(courier(identity).with_auth_monitor(source_policy), u64::MAX);
-    let mut policy = ClientPolicy {
-        spin_only: false,
-        is_follower: true,
-        ..settings.policy(region.geometry())
-    };
-    policy.needs_tokens |= needs_tokens;
-    writer.start(policy.encode());
-    staff.warden.follower_heartbeat = Some(writer);
-    Ok(ServerCore {
-        pipeline: None,
-        staff,
-        topology,
-        remains: Remains {
-            disk,
-            region,
-            post: Post::Alone(tenure.into()),
-        },
-    })
 }

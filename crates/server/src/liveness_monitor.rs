@@ -1,5 +1,8 @@
-//! The system calls that the sequencer must not make: finding dead clients, a region that has been deleted and a
-//! disk that hangs, and logging what it has counted. A thread of its own makes them, and leaves the results where the agents look.
+//! The agent that detects dead clients, a deleted region and a hung disk, and logs the problems
+//! that the sequencer has counted.
+//!
+//! All of this takes system calls, which the sequencer must not make. So the monitor has its own
+//! thread, and leaves its findings in memory that the sequencer's agents read.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
@@ -11,35 +14,38 @@ use embarcadero_shm::{CounterBlock, DeadOwnerScan, MemberSlotWriter, Region};
 
 use crate::persistence::JournalHealth;
 
-/// The longest that a dead client goes unnoticed.
+/// How often the monitor steps, and so the longest that a dead client goes unnoticed.
 pub const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
-/// How often it logs what has gone wrong for clients, if anything has.
+/// How often the monitor logs what has gone wrong for clients, if anything has.
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A disk is reported as stalled once the journal has waited this long for it. A wrong report costs a takeover at
-/// most.
+/// A disk is reported as stalled once the journal has waited this long for it. A wrong report costs
+/// a takeover at most.
 const DISK_STALL_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Reports a disk that does not respond. The journal's own thread cannot, since it may be blocked in the kernel.
+/// Reports a disk that does not respond. The journal agent cannot, since its thread may be blocked
+/// in the kernel.
 pub struct DiskStallMonitor {
     journal: Arc<JournalHealth>,
     counter_block: CounterBlock,
     last_progress: u64,
+    /// For how long the journal agent has made no progress.
     waited: Duration,
 }
 
 impl DiskStallMonitor {
-    pub fn new(journal: Arc<JournalHealth>, block: CounterBlock) -> Self {
+    pub fn new(journal: Arc<JournalHealth>, counter_block: CounterBlock) -> Self {
         Self {
             journal,
-            counter_block: block,
+            counter_block,
             last_progress: 0,
             waited: Duration::ZERO,
         }
     }
 
     fn check(&mut self, elapsed: Duration) {
+        // Relaxed, here and below: the journal's health publishes no other data.
         let progress = self.journal.progress.load(Relaxed);
         if progress == self.last_progress {
             self.waited += elapsed;
@@ -49,7 +55,8 @@ impl DiskStallMonitor {
         }
 
         let is_stalled = self.waited >= DISK_STALL_TIMEOUT;
-        if self.journal.is_stalled.swap(is_stalled, Relaxed) == is_stalled {
+        let was_stalled = self.journal.is_stalled.swap(is_stalled, Relaxed);
+        if is_stalled == was_stalled {
             return;
         }
         self.counter_block.publish_disk_stalled(is_stalled);
@@ -61,51 +68,69 @@ impl DiskStallMonitor {
     }
 }
 
-/// For each lane, the generation of the last owner that is known to be gone.
+/// For each lane, the generation of the last owner that is known to be gone. Clones share the
+/// table.
 #[derive(Clone)]
 pub struct DeadLaneOwners(Arc<[AtomicU32]>);
 
 impl DeadLaneOwners {
-    pub fn new(region: &Region) -> Self {
+    fn new(region: &Region) -> Self {
         Self(region.lane_ids().map(|_| AtomicU32::new(0)).collect())
     }
 
     pub fn last_dead(&self, lane: LaneId) -> u32 {
-        // Acquire: pairs with the Release in `LivenessMonitor::patrol`.
+        // Acquire: pairs with the Release in `set_last_dead`.
         self.0[lane.index()].load(Acquire)
+    }
+
+    fn set_last_dead(&self, lane: LaneId, generation: u32) {
+        // Release: pairs with the Acquire in `last_dead`.
+        self.0[lane.index()].store(generation, Release);
     }
 }
 
+/// Checks the server's clients, region and disk at each step.
 pub struct LivenessMonitor {
     region: Region,
     dead_owners: DeadLaneOwners,
-    step: DeadOwnerScan,
-    /// A follower's seat, which has no sequencer to show that it is alive.
-    pub follower_heartbeat: Option<MemberSlotWriter>,
+    dead_owner_scan: DeadOwnerScan,
+    /// The slot of a server that has no sequencer to keep its heartbeat.
+    heartbeat_writer: Option<MemberSlotWriter>,
     /// `None` with the journal off.
-    disk: Option<DiskStallMonitor>,
+    disk_monitor: Option<DiskStallMonitor>,
     is_region_deleted: bool,
     stepped_at: MonotonicTime,
-    reported: (MonotonicTime, CounterValues),
+    reported_at: MonotonicTime,
+    reported_counters: CounterValues,
 }
 
 impl LivenessMonitor {
     pub fn new(
         region: Region,
-        vacancies: DeadLaneOwners,
-        patrol: DeadOwnerScan,
-        disk: Option<DiskStallMonitor>,
+        dead_owner_scan: DeadOwnerScan,
+        disk_monitor: Option<DiskStallMonitor>,
     ) -> Self {
         Self {
-            reported: Default::default(),
+            dead_owners: DeadLaneOwners::new(&region),
             region,
-            dead_owners: vacancies,
-            step: patrol,
-            follower_heartbeat: None,
-            disk,
+            dead_owner_scan,
+            heartbeat_writer: None,
+            disk_monitor,
             is_region_deleted: false,
             stepped_at: MonotonicTime(0),
+            reported_at: MonotonicTime(0),
+            reported_counters: CounterValues::default(),
         }
+    }
+
+    /// The table in which the monitor tells the sequencer about dead clients.
+    pub fn dead_owners(&self) -> &DeadLaneOwners {
+        &self.dead_owners
+    }
+
+    /// Makes each step publish a slot's heartbeat, for a server that has no sequencer to do so.
+    pub fn keep_heartbeat(&mut self, writer: MemberSlotWriter) {
+        self.heartbeat_writer = Some(writer);
     }
 
     pub fn step(&mut self, now: MonotonicTime) {
@@ -113,60 +138,62 @@ impl LivenessMonitor {
         if !self.is_region_deleted && matches!(path.try_exists(), Ok(false)) {
             self.is_region_deleted = true;
             tracing::error!(
-                "the region {path:?} has been deleted (by logind's RemoveIPC?): no new client can attach until a restart"
+                "the region {path:?} has been deleted (by logind's RemoveIPC?): no new client can \
+                 attach until a restart"
             );
         }
-        self.follower_heartbeat
-            .iter_mut()
-            .for_each(MemberSlotWriter::publish_heartbeat);
+        if let Some(writer) = &mut self.heartbeat_writer {
+            writer.publish_heartbeat();
+        }
         // If the whole process was paused, that time is not held against the disk or a lease.
         let elapsed = now.since(self.stepped_at).min(2 * CHECK_INTERVAL);
         self.stepped_at = now;
-        if let Some(disk) = &mut self.disk {
-            disk.check(elapsed);
+        if let Some(disk_monitor) = &mut self.disk_monitor {
+            disk_monitor.check(elapsed);
         }
-        self.step.scan_readers(elapsed);
+        self.dead_owner_scan.scan_readers(elapsed);
         for lane in self.region.lane_ids() {
-            let dead = self.step.last_dead(lane, self.dead_owners.last_dead(lane));
-            self.dead_owners.0[lane.index()].store(dead, Release);
+            let known = self.dead_owners.last_dead(lane);
+            let generation = self.dead_owner_scan.last_dead(lane, known);
+            self.dead_owners.set_last_dead(lane, generation);
         }
-        if now.since(self.reported.0) >= REPORT_INTERVAL {
-            self.report(now);
+        if now.since(self.reported_at) >= REPORT_INTERVAL {
+            self.reported_at = now;
+            self.log_new_problems();
         }
     }
 
-    fn report(&mut self, now: MonotonicTime) {
-        let seat = self.region.member_slot(self.region.member().unwrap_or(0));
-        let counters = seat.total_counters();
-        let (_, before) = std::mem::replace(&mut self.reported, (now, counters));
-        let news = |counter| {
-            Some(counters[counter].saturating_sub(before[counter])).filter(|&count| count > 0)
+    /// Logs each counter of problems that has grown since the last report.
+    fn log_new_problems(&mut self) {
+        let slot = self.region.member_slot(self.region.member().unwrap_or(0));
+        let counters = slot.total_counters();
+        let before = std::mem::replace(&mut self.reported_counters, counters);
+        let increase = |counter| {
+            let count = counters[counter].saturating_sub(before[counter]);
+            (count > 0).then_some(count)
         };
-        if let Some(sessions) = news(Counter::Invalidated) {
+        if let Some(sessions) = increase(Counter::Invalidated) {
             tracing::warn!(sessions, "Order 5 sessions were invalidated");
         }
-        if let Some(gaps) = news(Counter::Gaps) {
-            tracing::warn!(
-                gaps,
-                batches = news(Counter::Lost),
-                "batches were declared lost"
-            );
+        if let Some(gaps) = increase(Counter::Gaps) {
+            let batches = increase(Counter::Lost);
+            tracing::warn!(gaps, batches, "batches were declared lost");
         }
-        if let Some(clients) = news(Counter::Banned) {
+        if let Some(clients) = increase(Counter::Banned) {
             tracing::warn!(clients, "clients were banned for losing too many batches");
         }
-        if let Some(entries) = news(Counter::JournalVoids) {
+        if let Some(entries) = increase(Counter::JournalVoids) {
             tracing::error!(
                 entries,
                 "payloads were damaged in their lanes, and are journaled as void"
             );
         }
-        if let Some(times) = news(Counter::Quarantines) {
+        if let Some(times) = increase(Counter::Quarantines) {
             let lanes: Vec<_> = self
                 .region
                 .lane_ids()
-                .filter(|&it| seat.is_quarantined(it))
-                .map(|it| it.0)
+                .filter(|&lane| slot.is_quarantined(lane))
+                .map(|lane| lane.0)
                 .collect();
             tracing::warn!(
                 times,

@@ -1,26 +1,36 @@
-//! A data directory's region: finding the one that the last server left, placing a new one, and
-//! clearing one away.
+//! The life cycle of a data directory's region: finding the region that the previous server has
+//! left, deciding whether it is still needed, removing it, and creating a new one.
 
 use std::path::Path;
 
 use embarcadero_protocol::{Error, RegionIdentity, Result};
-use embarcadero_shm::{CandidateLocation, MemberSlotState, Region, RegionGeometry};
-use embarcadero_storage::history::region_file::{MemberIdentity, RegionFile};
+use embarcadero_shm::{CandidateLocation, MemberSlotState, Region, RegionError, RegionGeometry};
+use embarcadero_storage::history::region_file::RegionFile;
 use embarcadero_storage::journal::Disk;
 
 use crate::settings::ResolvedSettings;
 
 /// What to do about a member's damaged directory.
-pub const RECOPY_HELP: &str = "if another member has the log, empty the directory by moving its files elsewhere, and start the member, which then copies the log; keep those files until it has caught up";
+pub(crate) const RECOPY_HELP: &str = "if another member has the log, empty the directory by moving \
+    its files elsewhere, and start the member, which then copies the log; keep those files until \
+    the member has caught up";
 
-pub fn random_id() -> Result<u128> {
+/// Returns 128 bits from the operating system's random source.
+pub(crate) fn random_id() -> Result<u128> {
     let mut bytes = [0; 16];
     getrandom::fill(&mut bytes).map_err(Error::system("choose a random id"))?;
     Ok(u128::from_le_bytes(bytes))
 }
 
-/// Whether a region has nothing that its journals have not.
-pub fn is_disposable(region: &Region) -> bool {
+/// The highest incarnation that a directory has used. The `region` file can be ahead of the
+/// journal, if its incarnation's first entry never reached the disk.
+pub(crate) fn last_incarnation(region_file: Option<&RegionFile>, in_journal: u64) -> u64 {
+    let in_file = region_file.map_or(0, |file| file.identity().incarnation);
+    in_file.max(in_journal)
+}
+
+/// True if a region has no entry that the journals lack, so that removing it loses nothing.
+pub(crate) fn is_disposable(region: &Region) -> bool {
     region.active_slot().state() == MemberSlotState::Stopped
         || region.policy().is_follower
         || region
@@ -28,154 +38,170 @@ pub fn is_disposable(region: &Region) -> bool {
             .is_some_and(|committee| committee.is_closing())
 }
 
-pub fn committee_region_in_use(region: &Region) -> Error {
-    Error::invalid(format!("this directory is that of a member whose committee still has its region, {:?}", region.path()))
-        .with_help("start it with --member and that committee's settings; to change those, first stop every member cleanly")
+/// The error for using a member's directory outside its committee, while the committee's region
+/// still exists.
+pub(crate) fn committee_region_in_use(region: &Region) -> Error {
+    Error::invalid(format!(
+        "this directory belongs to a member whose committee still has its region, {:?}",
+        region.path()
+    ))
+    .with_help(
+        "start the server with --member and that committee's settings; to change the settings, \
+         first stop every member cleanly",
+    )
 }
 
-/// Refuses to go on with a member's directory unless each of its fellows is among `members`, or has been
-/// given up in so many words.
-pub fn require_members_accounted_for(
-    locator: Option<&RegionFile>,
+/// Refuses a member's directory unless every other member of its last committee is among `members`,
+/// or is named in `without`, the list of members that the operator has given up.
+pub(crate) fn require_members_accounted_for(
+    region_file: Option<&RegionFile>,
     without: &[String],
     members: &[&str],
 ) -> Result<()> {
-    let Some(MemberIdentity {
-        names, slot: seat, ..
-    }) = locator.and_then(|it| it.member.as_ref())
-    else {
+    let Some(identity) = region_file.and_then(|file| file.member.as_ref()) else {
         return Ok(());
     };
-    let is_dropped = |name: &&String| {
-        **name != names[*seat] && !members.contains(&name.as_str()) && !without.contains(name)
-    };
-    let dropped: Vec<_> = names
+    let names = &identity.names;
+    let own_name = &names[identity.slot];
+    let dropped: Vec<&str> = names
         .iter()
-        .filter(is_dropped)
+        .filter(|&name| name != own_name && !without.contains(name))
         .map(String::as_str)
+        .filter(|name| !members.contains(name))
         .collect();
     if dropped.is_empty() {
         return Ok(());
     }
-    let why = format!(
-        "this directory is that of {:?} in the committee {names:?}, and {dropped:?} may have entries that it lacks",
-        names[*seat]
-    );
-    Err(Error::invalid(why).with_help(format!(
-        "start it with --member and the whole list; or, to give those members up for good, pass --without {}",
+    Err(Error::invalid(format!(
+        "this directory belongs to {own_name:?} in the committee {names:?}, and {dropped:?} may \
+         have entries that it lacks"
+    ))
+    .with_help(format!(
+        "start the server with --member and the whole member list; or, to give those members up \
+         for good, pass --without {}",
         dropped.join(",")
     )))
 }
 
-/// The region that a crash has left of this log, with all that was ordered in it.
-pub fn surviving_region(locator: Option<&RegionFile>, log: u128) -> Result<Option<Region>> {
-    let locator = locator.filter(|it| it.has_journal && it.identity().log == log);
-    match locator.map(RegionFile::open_region).transpose()?.flatten() {
-        Some(region) if is_disposable(&region) => Ok(None),
-        Some(region) if region.member().is_some() => Err(committee_region_in_use(&region)),
-        Some(region) if !region.is_owned_by_this_user() => Err(
-            Error::file("adopt", region.path())("it belongs to another user")
-                .with_help("start the server as the user that ran it before"),
-        ),
-        region => Ok(region),
+/// Opens the region that a lone server's crash has left of the log `log_id`. The region still has
+/// every entry that was ordered in it.
+pub(crate) fn surviving_region(
+    region_file: Option<&RegionFile>,
+    log_id: u128,
+) -> Result<Option<Region>> {
+    let Some(file) = region_file.filter(|file| file.has_journal && file.identity().log == log_id)
+    else {
+        return Ok(None);
+    };
+    let Some(region) = file.open_region()?.filter(|region| !is_disposable(region)) else {
+        return Ok(None);
+    };
+    if region.member().is_some() {
+        return Err(committee_region_in_use(&region));
     }
+    if !region.is_owned_by_this_user() {
+        let error = Error::file("adopt", region.path())("it belongs to another user");
+        return Err(error.with_help("start the server as the user that ran it before"));
+    }
+    Ok(Some(region))
 }
 
-/// Removes the region that a locator names, if it is still there and is not another directory's.
-pub fn remove_previous_region(locator: &RegionFile) -> Result<()> {
-    locator.remove_region().map_err(|error| {
-        Error::from(error).with_context("cannot clear away the last server's region")
-    })
+/// Removes the region that a `region` file names, if that region still exists and is not another
+/// directory's.
+pub fn remove_previous_region(region_file: &RegionFile) -> Result<()> {
+    region_file
+        .remove_region()
+        .map_err(|error| Error::from(error).with_context("cannot remove the last server's region"))
 }
 
-/// After a start has failed, removes a region in which no sequencer has ever started. No server
-/// adopts such a region, so it would only hold memory.
-pub fn remove_if_unused(region: &Region) {
-    if region.active_slot().term() == 0
+/// After a start has failed, removes a region in which no term has ever started. No server adopts
+/// such a region, so it would only hold memory. A committee's region stays for the other members.
+pub(crate) fn remove_if_unused(region: &Region) {
+    if region.member().is_none()
+        && region.active_slot().term() == 0
         && let Err(error) = region.remove()
     {
         tracing::warn!("{error}");
     }
 }
 
-/// Replaces the region of the locator `before` with one for the new `locator`.
-pub fn replace_region(
+/// Removes the region that `previous` names, creates a region for `region_file`, and writes that
+/// file with the new region's path.
+pub(crate) fn replace_region(
     disk: &dyn Disk,
     settings: &ResolvedSettings,
-    mut locator: RegionFile,
-    before: Option<&RegionFile>,
+    mut region_file: RegionFile,
+    previous: Option<&RegionFile>,
 ) -> Result<Region> {
     let name = format!("embarcadero-{:032x}", random_id()?);
-    if let Some(before) = before {
-        refuse_impossible_settings(settings, &name, before)?;
-        remove_previous_region(before)?;
+    if let Some(previous) = previous {
+        refuse_impossible_settings(settings, &name, previous)?;
+        remove_previous_region(previous)?;
     }
-    // First, so that a crash cannot leave a region that nothing points to.
-    create_region(settings, &name, locator.identity(), |path| {
-        locator.path = path.into();
-        locator.write(disk)
+    // The file is written first, so that a crash cannot leave a region that nothing points to.
+    create_region(settings, &name, region_file.identity(), |path| {
+        region_file.path = path.into();
+        region_file.write(disk)
     })
 }
 
-/// Makes a region at the best site that has room for it, which is first shown to `announce`.
-pub fn create_region(
+/// Creates a region at the best location that has room for it. `before_create` is called with each
+/// path before that path is tried.
+pub(crate) fn create_region(
     settings: &ResolvedSettings,
     name: &str,
     identity: RegionIdentity,
-    mut announce: impl FnMut(&Path) -> Result<()>,
+    mut before_create: impl FnMut(&Path) -> Result<()>,
 ) -> Result<Region> {
-    let mut create = |site: Result<CandidateLocation, embarcadero_shm::RegionError>| {
-        let site = site.map_err(Error::from)?;
-        let geometry = geometry(settings, site.size())?;
-        announce(site.path())?;
-        Ok::<_, Error>(
-            Region::create(&site, geometry, settings.coherence, identity).map_err(Error::from),
-        )
-    };
-    let mut sites = settings.placement().locations(name);
-    let last_resort = sites.pop().expect("there is always a site to try");
-    for site in sites {
-        if let Ok(site) = site
-            && geometry(settings, site.size()).is_ok()
-        {
-            match create(Ok(site))? {
-                Ok(region) => return Ok(region),
-                Err(error) => tracing::warn!("not using huge pages: {error}"),
-            }
+    let mut locations = settings.placement().locations(name);
+    let last_resort = locations.pop().expect("there is always a location to try");
+    for location in locations.into_iter().flatten() {
+        let Ok(geometry) = geometry(settings, location.size()) else {
+            continue;
+        };
+        before_create(location.path())?;
+        match Region::create(&location, geometry, settings.coherence, identity) {
+            Ok(region) => return Ok(region),
+            Err(error) => tracing::warn!("not using huge pages: {}", Error::from(error)),
         }
     }
-    create(last_resort)?
+    let location = last_resort?;
+    let geometry = geometry(settings, location.size())?;
+    before_create(location.path())?;
+    Region::create(&location, geometry, settings.coherence, identity).map_err(Error::from)
 }
 
+/// The geometry of a region of `size` bytes. Fails if the settings do not fit such a region.
 pub fn geometry(settings: &ResolvedSettings, size: u64) -> Result<RegionGeometry> {
-    let geometry = RegionGeometry::fit(size, settings.lanes.0 as u16, settings.member_slots())
-        .map_err(Error::from)?;
-    settings.limits(&geometry).map(|_| geometry)
+    let geometry = RegionGeometry::fit(size, settings.lanes.0 as u16, settings.member_slots())?;
+    settings.limits(&geometry)?;
+    Ok(geometry)
 }
 
-/// With the journal off, the last region is all there is of its log. Settings that could not work
-/// even in its place must not cost that.
+/// Fails if no new region could be created even after the previous one has been removed. With the
+/// journal off, the previous region is the only copy of its log, and must not be lost for nothing.
 fn refuse_impossible_settings(
     settings: &ResolvedSettings,
     name: &str,
-    before: &RegionFile,
+    previous: &RegionFile,
 ) -> Result<()> {
-    use embarcadero_shm::RegionError::{NoSpace, Occupied};
-    let Ok(Some(region)) = before.open_region() else {
+    let Ok(Some(region)) = previous.open_region() else {
         return Ok(());
     };
-    settings
-        .size
-        .map(|size| geometry(settings, size.0))
-        .transpose()?;
-    let is_hopeless = |site: &Result<CandidateLocation, embarcadero_shm::RegionError>| match site {
-        Err(NoSpace { wanted, free, .. }) => *wanted > free + region.size(),
-        Err(Occupied { path }) => path != region.path(),
-        site => site.is_err(),
-    };
-    let mut sites = settings.placement().locations(name);
-    match sites.iter().all(is_hopeless).then(|| sites.pop()).flatten() {
-        Some(Err(error)) => Err(Error::from(error)),
-        _ => Ok(()),
+    if let Some(size) = settings.size {
+        geometry(settings, size.0)?;
     }
+    let is_impossible = |location: &Result<CandidateLocation, RegionError>| match location {
+        Ok(_) => false,
+        Err(RegionError::NoSpace { wanted, free, .. }) => *wanted > free + region.size(),
+        Err(RegionError::Occupied { path }) => path != region.path(),
+        Err(_) => true,
+    };
+    let mut locations = settings.placement().locations(name);
+    if locations.iter().all(is_impossible)
+        && let Some(Err(error)) = locations.pop()
+    {
+        return Err(error.into());
+    }
+    Ok(())
 }

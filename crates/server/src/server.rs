@@ -1,171 +1,427 @@
-//! A sequencer inside a program: on threads of its own, or stepped by the caller.
+//! A running server in any role: its lock on the data directory, its threads, and the order in
+//! which they start and stop.
 
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::mpsc::{self, TrySendError};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use embarcadero_client::Log;
-use embarcadero_protocol::{ClockReading, Error, Result};
-use embarcadero_shm::fork::ProcessBound;
+use embarcadero_io::{IdleStrategy, IoBackend, MonotonicClock, SharedMutex, cores, heap};
+use embarcadero_protocol::{Error, Result};
+use embarcadero_shm::Region;
+use embarcadero_storage::journal::{PwriteBackend, UringWriteBackend, WriteBackend};
 
-use crate::pipeline::{AgentGroup, ShardQueryClient};
-use crate::runner::Server;
-use crate::settings::Settings;
+use crate::admin::{AdminService, AdminWriter, CursorBacklogCache};
+use crate::background_agents::PersistenceAgents;
+use crate::broker::FileDescriptorClass;
+use crate::clock::ServerClock;
+use crate::data_dir::DataDirLock;
+use crate::liveness_monitor::{self, LivenessMonitor};
+use crate::persistence::{IndexAgent, JournalAgent, SnapshotAgent};
+use crate::pipeline::{AgentGroup, Pipeline, ShardQueryClient};
+use crate::role::RoleController;
+use crate::server_core::{self, ServerCore};
+use crate::settings::{ResolvedSettings, Settings, TuningProfile};
+use crate::startup::{ServerRole, Startup};
 use crate::stop_cause::StopCause;
+use crate::thread_group::ThreadGroup;
+use crate::topology::Topology;
 
-/// A sequencer on pinned threads of its own. It serves its directory exactly as
-/// `embarcadero serve` does. Dropping it [`stop`](Self::stop)s it, except in a forked child.
-///
-/// ```
-/// use embarcadero::{Sequencer, Settings};
-/// # let dir = tempfile::tempdir()?;
-/// let sequencer = Sequencer::start(&dir, &Settings::default().with("region.size", "16MiB")?)?;
-/// let mut publisher = sequencer.log().publisher().open()?;
-/// publisher.send(b"hello")?;
-/// assert_eq!(publisher.close()?.records, 1);
-/// # Ok::<(), Box<dyn std::error::Error>>(())
-/// ```
-pub struct Sequencer {
-    #[doc(hidden)]
-    pub server: ProcessBound<Server>,
+/// How often start-up checks whether the servers that it waits for have arrived.
+const STARTUP_POLL_INTERVAL: Duration = Duration::from_millis(2);
+/// How long a stop waits for the lanes to drain. A reliable reader or a full disk can prevent that.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long a stop waits for clients to unmap the region, whose memory the next server needs.
+const UNMAP_TIMEOUT: Duration = Duration::from_millis(500);
+/// How often the journal agent adds to the next group while one is being written.
+const GATHER_INTERVAL: Duration = Duration::from_millis(1);
+/// The most administrative calls that wait for their turn, each of which holds a file descriptor.
+/// Further calls are refused.
+const MAX_QUEUED_CALLS: usize = 256;
+
+/// One start of a server, with its background threads running. Dropping it stops it.
+pub struct Server {
+    pub log: Log,
+    pub region: Region,
+    pub topology: Topology,
+    /// The name of the backend that writes the journal, if there is a journal.
+    pub journal_backend: Option<&'static str>,
+    pub(crate) settings: ResolvedSettings,
+    pub(crate) clock: ServerClock,
+    threads: ThreadGroup,
+    /// True if `threads` includes a sequencer's.
+    runs_sequencer: bool,
+    pub(crate) admin: Arc<AdminService>,
+    /// `None` with the journal off, and once the server has stopped.
+    journal_agents: Option<SharedJournalAgents>,
+    /// `None` once the server has stopped.
+    controller: Option<Box<dyn RoleController>>,
+    /// The last field, so that the directory stays locked until everything else has been dropped.
+    data_dir: DataDirLock,
 }
 
-/// A sequencer that orders only while the caller [`step`](Self::step)s it, so that it can share a
-/// thread with the program's own event loop. Background threads still write the journal, answer
-/// administrative calls and look for dead clients.
-///
-/// ```
-/// use embarcadero::{Settings, SteppedSequencer};
-/// # let dir = tempfile::tempdir()?;
-/// let settings = Settings::default().with("region.size", "16MiB")?;
-/// let mut sequencer = SteppedSequencer::start(&dir, &settings)?;
-/// let mut publisher = sequencer.log().publisher().start()?;
-/// publisher.try_send(b"hello")?;
-/// while publisher.try_flush()?.is_none() {
-///     sequencer.step();
-/// }
-/// # Ok::<(), Box<dyn std::error::Error>>(())
-/// ```
-pub struct SteppedSequencer {
-    agent_groups: ProcessBound<Vec<AgentGroup>>,
-    server: ProcessBound<Server>,
+/// The agents that a stop needs back from their threads, to close the journal.
+struct SharedJournalAgents {
+    journal: SharedMutex<JournalAgent>,
+    snapshot: SharedMutex<SnapshotAgent>,
 }
 
-impl Sequencer {
-    /// Serves the log in `dir`, recovering it first. With none there, it begins one.
-    pub fn start(dir: impl AsRef<Path>, settings: &Settings) -> Result<Self> {
-        let (mut node, crews) = Server::start(dir.as_ref(), settings)?;
-        node.threads
-            .spawn_pipeline(crews, &node.topology, &settings.resolve(), &node.clock)?;
-        Ok(Self {
-            server: ProcessBound::new(node),
+/// A server, and the agents of its sequencer, which no thread runs yet.
+pub(crate) struct StartedServer {
+    pub server: Server,
+    /// Empty unless the server's role orders from its start.
+    pub agent_groups: Vec<AgentGroup>,
+}
+
+impl StartedServer {
+    /// Runs the sequencer on pinned threads, which halt together with the server's other threads.
+    pub fn spawn_sequencer(self) -> Result<Server> {
+        let mut server = self.server;
+        let runs_sequencer = !self.agent_groups.is_empty();
+        server.threads.spawn_pipeline(
+            self.agent_groups,
+            &server.topology,
+            &server.settings,
+            &server.clock,
+        )?;
+        server.runs_sequencer = runs_sequencer;
+        Ok(server)
+    }
+}
+
+impl Server {
+    /// Locks the directory, goes through start-up, and spawns the background threads. `log` is the
+    /// directory's log, if the process has opened it already.
+    ///
+    /// While start-up waits for other servers it polls `is_cancelled`, and returns `None` once that
+    /// is true.
+    pub(crate) fn start(
+        role: &ServerRole,
+        dir: &Path,
+        log: Option<&Log>,
+        settings: &Settings,
+        is_cancelled: impl FnMut() -> Result<bool>,
+    ) -> Result<Option<StartedServer>> {
+        let config = role.configure(settings)?;
+        let clock = ServerClock::new();
+        // The admin socket is bound before recovery, so that clients can tell a server that is
+        // starting from no server at all.
+        let data_dir = DataDirLock::acquire(dir, config.settings.mode.0)?;
+        let write_backend = new_write_backend(&config.settings)?;
+        let mut startup = Startup::begin(role, config, data_dir.disk.clone(), write_backend)?;
+        let core = match finish_startup(&mut startup, &clock, is_cancelled) {
+            Ok(Some(core)) => core,
+            unfinished => {
+                startup.abandon()?;
+                return unfinished.map(|_| None);
+            }
+        };
+        let log = match log {
+            Some(log) => log.clone(),
+            None => Log::on_disk(data_dir.client_directory.clone(), MonotonicClock::real()),
+        };
+        Self::launch(core, data_dir, log, settings, clock).map(Some)
+    }
+
+    /// Gives each of the core's background agents a thread.
+    fn launch(
+        core: ServerCore,
+        data_dir: DataDirLock,
+        log: Log,
+        settings: &Settings,
+        clock: ServerClock,
+    ) -> Result<StartedServer> {
+        let resolved = settings.resolve();
+        if resolved.has_reduced_sizes() {
+            let sizes = resolved.sizes();
+            tracing::info!("the process's memory or address space allows only {sizes}");
+        }
+        let mut spare_cores = Vec::new();
+        if resolved.profile == TuningProfile::Dedicated {
+            spare_cores = cores::allowed();
+            spare_cores.retain(|&candidate| !core.topology.uses_core(candidate));
+            if let Err(error) = core.region.lock_memory() {
+                tracing::warn!(
+                    %error,
+                    "cannot lock the region, so it may be swapped out; raise `ulimit -l`, or use \
+                     huge pages"
+                );
+            }
+        }
+        let mut threads = ThreadGroup::new(spare_cores);
+        threads.ring_on_stop(core.region.progress_doorbell());
+
+        let (agent_groups, queries) = match core.pipeline {
+            Some(pipeline) => (pipeline.agent_groups, Some(pipeline.queries)),
+            None => (Vec::new(), None),
+        };
+        let agents = core.agents;
+        let persistence = agents.persistence.as_ref();
+        let admin = Arc::new(AdminService {
+            pipeline: SharedMutex::new(queries),
+            handover_target: core.controller.handover_target(),
+            writer: AdminWriter {
+                region: core.region.clone(),
+                is_running: threads.running_probe(),
+            },
+            metadata: agents.metadata,
+            catalog: persistence.map(|agents| agents.snapshot.catalog()),
+            backlogs: CursorBacklogCache::new(core.disk),
+            token_digest: SharedMutex::new(agents.token_digest),
+            clock: clock.clone(),
+            settings: settings.to_string(),
+        });
+        let journal_backend = persistence.map(|agents| agents.journal.backend_name());
+        let mut journal_agents = None;
+        let mut index_agent = None;
+        if let Some(PersistenceAgents {
+            journal,
+            snapshot,
+            index,
+        }) = agents.persistence
+        {
+            journal_agents = Some(SharedJournalAgents {
+                journal: SharedMutex::new(journal),
+                snapshot: SharedMutex::new(snapshot),
+            });
+            index_agent = Some(index);
+        }
+
+        // From here on, a failure drops the server, which stops it cleanly.
+        let mut server = Self {
+            log,
+            region: core.region,
+            topology: core.topology,
+            journal_backend,
+            settings: resolved,
+            clock,
+            threads,
+            runs_sequencer: false,
+            admin,
+            journal_agents,
+            controller: Some(core.controller),
+            data_dir,
+        };
+        server.log.local()?.cache_region(&server.region);
+        server.spawn_liveness_thread(agents.liveness)?;
+        server.spawn_admin_threads()?;
+        server.spawn_journal_threads()?;
+        if let Some(index_agent) = index_agent {
+            server.spawn_index_thread(index_agent)?;
+        }
+        Ok(StartedServer {
+            server,
+            agent_groups,
         })
     }
 
-    /// The log that it serves.
-    pub fn log(&self) -> Log {
-        self.server.log.clone()
+    fn spawn_liveness_thread(&mut self, mut monitor: LivenessMonitor) -> Result<()> {
+        let admin = self.admin.clone();
+        let clock = self.clock.clone();
+        self.threads.spawn("emb-liveness", move || {
+            // A change of tokens may have been committed after its caller gave up waiting for it.
+            admin.publish_token_digest();
+            clock.follow_wall_clock();
+            monitor.step(clock.now().monotonic);
+            thread::park_timeout(liveness_monitor::CHECK_INTERVAL);
+            Ok(())
+        })
     }
 
-    /// The failure that has halted it, if one has: a failed sync, or a thread's panic. Its clients
-    /// then wait for it to be dropped, and for another to start.
-    pub fn check(&self) -> Result<()> {
-        self.server
-            .owner()
-            .require_current()
-            .map_err(Error::inherited)?;
-        self.server.check().map_err(into_failure)
+    /// One thread accepts calls and answers the quick ones. Another answers the rest in turn. Both
+    /// ignore I/O errors, since a caller that has gone away needs no answer.
+    fn spawn_admin_threads(&mut self) -> Result<()> {
+        let (sender, receiver) = mpsc::sync_channel(MAX_QUEUED_CALLS);
+        let listener = self.data_dir.listener.clone();
+        let admin = self.admin.clone();
+        self.threads.spawn("emb-admin", move || {
+            let Ok(socket) = listener.accept() else {
+                thread::park_timeout(liveness_monitor::CHECK_INTERVAL);
+                return Ok(());
+            };
+            let Ok(Some(call)) = admin.receive(socket) else {
+                return Ok(());
+            };
+            let Some(descriptor) = FileDescriptorClass::Call.budget().try_acquire(1) else {
+                let _ = call.reject();
+                return Ok(());
+            };
+            if let Err(TrySendError::Full((call, _))) = sender.try_send((call, descriptor)) {
+                let _ = call.reject();
+            }
+            Ok(())
+        })?;
+        let admin = self.admin.clone();
+        self.threads.spawn("emb-admin-queue", move || {
+            if let Ok((call, _descriptor)) = receiver.recv() {
+                let _ = admin.serve(call);
+            }
+            Ok(())
+        })
     }
 
-    /// Commits what has been published, makes it durable, and removes the region.
-    pub fn stop(mut self) -> Result<()> {
-        self.server
-            .owner()
-            .require_current()
-            .map_err(Error::inherited)?;
-        self.server.drain(ShardQueryClient::sleep_briefly);
-        self.server.stop().map_err(into_failure)
+    fn spawn_journal_threads(&mut self) -> Result<()> {
+        let Some(agents) = &self.journal_agents else {
+            return Ok(());
+        };
+        let journal = agents.journal.clone();
+        let clock = self.clock.clone();
+        let mut idle_strategy = IdleStrategy::new(false);
+        self.threads.spawn("emb-journal", move || {
+            let mut journal = journal.lock();
+            let wait_handle = journal.wait_handle();
+            let step = || match journal.step(clock.now(), GATHER_INTERVAL) {
+                Ok(false) => None,
+                Ok(true) => Some(Ok(())),
+                Err(cause) => Some(Err(cause)),
+            };
+            wait_handle
+                .wait(&mut idle_strategy, SnapshotAgent::IDLE_INTERVAL, step)
+                .unwrap_or(Ok(()))
+        })?;
+
+        let snapshot = agents.snapshot.clone();
+        let clock = self.clock.clone();
+        // This starts as true because recovery, like a snapshot, leaves much free heap behind.
+        let mut was_busy = true;
+        self.threads.spawn("emb-snapshot", move || {
+            let is_busy = snapshot.lock().step(clock.now())?;
+            if !is_busy {
+                if was_busy {
+                    heap::trim();
+                }
+                thread::park_timeout(SnapshotAgent::IDLE_INTERVAL);
+            }
+            was_busy = is_busy;
+            Ok(())
+        })
     }
 
-    /// Which stages run on which cores, for people to read.
-    pub fn topology(&self) -> impl std::fmt::Display {
-        &self.server.topology
+    fn spawn_index_thread(&mut self, mut agent: IndexAgent) -> Result<()> {
+        let clock = self.clock.clone();
+        self.threads.spawn("emb-indexer", move || {
+            if !agent.step(clock.now())? {
+                thread::park_timeout(SnapshotAgent::IDLE_INTERVAL);
+            }
+            Ok(())
+        })
+    }
+
+    /// Runs a sequencer for one term, on threads that stop when the returned group is dropped.
+    pub(crate) fn spawn_term(&self, pipeline: Pipeline) -> Result<ThreadGroup> {
+        *self.admin.pipeline.lock() = Some(pipeline.queries);
+        let mut threads = ThreadGroup::new(self.spare_cores().to_vec());
+        threads.spawn_pipeline(
+            pipeline.agent_groups,
+            &self.topology,
+            &self.settings,
+            &self.clock,
+        )?;
+        Ok(threads)
+    }
+
+    /// Stops the sequencer that [`spawn_term`](Self::spawn_term) has started.
+    pub(crate) fn end_term(&self, threads: ThreadGroup) {
+        *self.admin.pipeline.lock() = None;
+        drop(threads);
+    }
+
+    pub(crate) fn controller(&mut self) -> &mut dyn RoleController {
+        self.controller
+            .as_deref_mut()
+            .expect("the server has not stopped")
+    }
+
+    /// The cores for threads that must keep off the sequencer's. If there are none, such threads
+    /// may run on any core.
+    pub fn spare_cores(&self) -> &[usize] {
+        self.threads.spare_cores()
+    }
+
+    /// Returns the cause that has halted the server's threads, if one has.
+    pub(crate) fn check(&self) -> Result<(), StopCause> {
+        self.threads.check()
+    }
+
+    /// Waits for the sequencer to commit what has been published. It calls `pause` while it waits.
+    pub(crate) fn drain(&self, pause: impl FnMut()) {
+        if (self.admin.writer.is_running)() && !self.admin.drain(DRAIN_TIMEOUT, pause) {
+            tracing::warn!(
+                "stopping with batches still in their lanes; their publishers keep them"
+            );
+        }
+    }
+
+    /// Drains the lanes, stops the threads, closes the journal and gives up the member slot. If a
+    /// thread has halted, the journal is not touched again, and the region stays for the next
+    /// start. A second call does nothing.
+    pub(crate) fn stop(&mut self) -> Result<(), StopCause> {
+        if self.runs_sequencer {
+            self.drain(ShardQueryClient::sleep_briefly);
+        }
+        self.threads.stop(|| self.data_dir.listener.stop());
+        let Some(controller) = self.controller.take() else {
+            return Ok(());
+        };
+        let Some(agents) = self.journal_agents.take() else {
+            controller.release_slot(true)?;
+            return self.check();
+        };
+        self.check()?;
+        let is_journal_complete = server_core::close_journal(
+            &mut agents.journal.lock(),
+            &agents.snapshot.lock(),
+            &self.region,
+        )?;
+        controller.release_slot(is_journal_complete)?;
+        // A committee's region stays mapped by the other members, and by this member's brokers.
+        if self.region.member().is_none() {
+            let started = Instant::now();
+            while self.region.is_mapped_elsewhere() && started.elapsed() < UNMAP_TIMEOUT {
+                thread::sleep(Duration::from_millis(2));
+            }
+        }
+        Ok(())
     }
 }
 
-impl Drop for Sequencer {
+impl Drop for Server {
     fn drop(&mut self) {
-        if self.server.owner().is_current() {
-            self.server.drain(ShardQueryClient::sleep_briefly);
+        if let Err(StopCause::Failed(error)) = self.stop() {
+            tracing::error!("{error}");
         }
     }
 }
 
-impl SteppedSequencer {
-    /// Recovers the log in `dir`, or begins one.
-    pub fn start(dir: impl AsRef<Path>, settings: &Settings) -> Result<Self> {
-        let (node, crews) = Server::start(dir.as_ref(), settings)?;
-        Ok(Self {
-            agent_groups: ProcessBound::new(crews),
-            server: ProcessBound::new(node),
-        })
-    }
-
-    /// The log that it serves.
-    pub fn log(&self) -> Log {
-        self.server.log.clone()
-    }
-
-    /// See [`Sequencer::check`].
-    pub fn check(&self) -> Result<()> {
-        self.server
-            .owner()
-            .require_current()
-            .map_err(Error::inherited)?;
-        self.server.check().map_err(into_failure)
-    }
-
-    /// Does a bounded piece of work without blocking, and says whether there was any. Call it every
-    /// few milliseconds even when there is none: it is also the heartbeat, and the timers.
-    pub fn step(&mut self) -> bool {
-        self.server.owner().is_current() && self.step_at(self.server.clock.now())
-    }
-
-    #[doc(hidden)]
-    pub fn step_at(&mut self, now: ClockReading) -> bool {
-        step_all(&mut self.agent_groups, now)
-    }
-
-    #[doc(hidden)]
-    pub fn step_agent(&mut self, index: usize) -> bool {
-        let agent = self
-            .agent_groups
-            .iter_mut()
-            .flat_map(|crew| &mut crew.agents)
-            .nth(index);
-        agent.is_some_and(|agent| agent.step(self.server.clock.now()))
-    }
-}
-
-fn into_failure(cause: StopCause) -> Error {
-    match cause {
-        StopCause::Failed(error) => error,
-        StopCause::Restart(reason) => unreachable!("a lone server never restarts, but {reason}"),
-    }
-}
-
-fn step_all(crews: &mut [AgentGroup], now: ClockReading) -> bool {
-    crews
-        .iter_mut()
-        .fold(false, |worked, crew| crew.step(now) | worked)
-}
-
-impl Drop for SteppedSequencer {
-    fn drop(&mut self) {
-        let Self {
-            agent_groups: crews,
-            server: node,
-        } = self;
-        if node.owner().is_current() {
-            node.drain(|| _ = step_all(crews, node.clock.now()));
+/// Steps start-up until it returns the server. Returns `None` if it is cancelled first.
+fn finish_startup(
+    startup: &mut Startup,
+    clock: &ServerClock,
+    mut is_cancelled: impl FnMut() -> Result<bool>,
+) -> Result<Option<ServerCore>> {
+    loop {
+        if let Some(core) = startup.step(clock.now())? {
+            return Ok(Some(core));
+        }
+        thread::sleep(STARTUP_POLL_INTERVAL);
+        if is_cancelled()? {
+            return Ok(None);
         }
     }
+}
+
+/// Chooses how the journal is written, by the setting `io.backend`.
+fn new_write_backend(settings: &ResolvedSettings) -> Result<Box<dyn WriteBackend>> {
+    if settings.journal && settings.backend != Some(IoBackend::Poll) {
+        match UringWriteBackend::new() {
+            Ok(backend) => return Ok(Box::new(backend)),
+            Err(why) if settings.backend.is_some() => {
+                return Err(Error::system("use io_uring")(why).with_help("set io.backend=auto"));
+            }
+            Err(why) => tracing::info!("not using io_uring: {why}"),
+        }
+    }
+    Ok(Box::new(PwriteBackend::default()))
 }

@@ -1,298 +1,151 @@
-//! A whole server, without its threads and its socket. The simulator runs this as it is.
+//! A whole server without its threads and its socket. `Server` gives it threads, and the simulator
+//! steps it directly.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use embarcadero_io::{SharedMutex, cores};
-use embarcadero_protocol::{
-    Checkpoint, ClockReading, Error, ErrorCode, LogTime, Result, SessionId, StreamId,
-};
-use embarcadero_shm::{
-    BackgroundHandles, LoneServerHandles, MemberSlotGuard, Region, TokenDigestWriter,
-};
-use embarcadero_storage::history::region_file::RegionFile;
-use embarcadero_storage::journal::{Disk, WriteBackend};
-use embarcadero_storage::metadata::MetadataState;
+use embarcadero_protocol::{Checkpoint, ClockReading, ErrorCode, Result, SessionId, StreamId};
+use embarcadero_shm::Region;
+use embarcadero_storage::journal::Disk;
 
-use crate::committee::{MemberController, RoleAction};
-use crate::liveness_monitor::{DeadLaneOwners, DiskStallMonitor, LivenessMonitor};
-use crate::persistence::{IndexAgent, JournalAgent, SnapshotAgent};
-use crate::pipeline::{AgentGroup, Pipeline, PipelineBuilder};
-use crate::recovery::{self, OpenJournal, Recovered};
-use crate::region_lifecycle;
-use crate::settings::{ResolvedSettings, Settings};
+use crate::background_agents::BackgroundAgents;
+use crate::persistence::{JournalAgent, SnapshotAgent};
+use crate::pipeline::Pipeline;
+use crate::role::{ActiveRole, RoleAction, RoleController, StartupContext};
 use crate::stop_cause::StopCause;
 use crate::topology::Topology;
 
-/// Its parts beside the sequencer's agents: the scribe, archivist, indexer, warden and steward.
-const STAFF: usize = 5;
+// The indexes by which `ServerCore::step` names the agents.
+const JOURNAL_AGENT: usize = 0;
+const SNAPSHOT_AGENT: usize = 1;
+const INDEX_AGENT: usize = 2;
+const CONTROLLER: usize = 4;
+const FIRST_PIPELINE_AGENT: usize = 5;
 
-/// A server that has its seat, and that nothing runs yet. If it is just dropped, it leaves its directory and
-/// region as a crash would.
+/// A server that has finished start-up, and that no thread runs yet. If it is just dropped, it
+/// leaves its directory and region as a crash would.
 pub struct ServerCore {
-    /// A standby and a follower have none.
-    pub(super) pipeline: Option<Pipeline>,
-    pub(super) staff: BackgroundAgents,
-    pub(super) topology: Topology,
-    pub(super) remains: Remains,
-}
-
-/// What runs whether or not the server orders.
-pub struct BackgroundAgents {
-    pub warden: LivenessMonitor,
-    pub vacancies: DeadLaneOwners,
-    pub keepers: Option<(JournalAgent, SnapshotAgent)>,
-    pub indexer: Option<IndexAgent>,
-    pub registry: SharedMutex<MetadataState>,
-    pub tokens: TokenDigestWriter,
-}
-
-/// What is left to do once a server's agents have stopped.
-pub struct Remains {
-    pub disk: Arc<dyn Disk>,
-    pub region: Region,
-    pub post: Post,
-}
-
-pub enum Post {
-    Alone(Box<MemberSlotGuard>),
-    Member(Box<MemberController>),
-}
-
-impl BackgroundAgents {
-    pub fn new(
-        region: &Region,
-        duties: BackgroundHandles,
-        stored: Option<OpenJournal>,
-        settings: &ResolvedSettings,
-    ) -> Result<Self> {
-        let BackgroundHandles {
-            dead_owner_scan: patrol,
-            durable,
-            counters,
-            monitor_counters,
-            mut tokens,
-        } = duties;
-        let mut keepers = None;
-        let mut indexer = None;
-        let shared = SharedMutex::new(MetadataState::default());
-        if let Some(OpenJournal {
-            catalog,
-            writer,
-            registry,
-            secured,
-        }) = stored
-        {
-            // Before the term starts, so that no broker takes the log for one without tokens. A member's seat
-            // has the digest of the one that it has taken over from.
-            if region.member().is_none() || region.active_slot().term() == 0 {
-                tokens.publish(registry.tokens.digest());
-            }
-            *shared.lock() = registry;
-            let segment_age = settings.retain_age.0.map(|age| age / 4);
-            let scribe = JournalAgent::new(
-                region,
-                writer,
-                durable,
-                shared.clone(),
-                segment_age,
-                counters,
-            );
-            indexer = Some(IndexAgent::new(catalog.clone())?);
-            let archivist = SnapshotAgent::new(
-                catalog,
-                scribe.recent_entries(),
-                shared.clone(),
-                region.clone(),
-                settings,
-                secured,
-            );
-            keepers = Some((scribe, archivist));
-        }
-        let vacancies = DeadLaneOwners::new(region);
-        let disk_monitor = keepers
-            .as_ref()
-            .map(|(scribe, _)| DiskStallMonitor::new(scribe.health.clone(), monitor_counters));
-        let warden = LivenessMonitor::new(region.clone(), vacancies.clone(), patrol, disk_monitor);
-        Ok(Self {
-            warden,
-            vacancies,
-            keepers,
-            indexer,
-            registry: shared,
-            tokens,
-        })
-    }
+    /// `None` for a standby and for a follower.
+    pub(crate) pipeline: Option<Pipeline>,
+    pub(crate) agents: BackgroundAgents,
+    pub(crate) topology: Topology,
+    pub(crate) disk: Arc<dyn Disk>,
+    pub(crate) region: Region,
+    pub(crate) controller: Box<dyn RoleController>,
+    has_exited: bool,
 }
 
 impl ServerCore {
-    /// Recovers the log in a directory that the caller has to itself, and starts a lone server's term.
-    pub fn start(
-        disk: Arc<dyn Disk>,
-        settings: &Settings,
-        spool: Box<dyn WriteBackend>,
-        now: LogTime,
-    ) -> Result<Self> {
-        let settings = &settings.resolve();
-        if settings.committee()?.is_some() {
-            return Err(
-                Error::invalid("a committee's member cannot run inside a program").with_help(
-                    "run `embarcadero serve --member NAME`, and attach to its directory",
-                ),
-            );
-        }
-        let topology = Topology::plan(settings, &cores::allowed())?;
-        let Recovered {
+    pub(crate) fn new(
+        context: &StartupContext,
+        region: Region,
+        agents: BackgroundAgents,
+        role: ActiveRole,
+    ) -> Self {
+        Self {
+            pipeline: role.pipeline,
+            agents,
+            topology: context.topology.clone(),
+            disk: context.disk.clone(),
             region,
-            seat:
-                LoneServerHandles {
-                    sequencer: term,
-                    background: duties,
-                    guard: tenure,
-                },
-            state,
-            stored,
-        } = if settings.journal {
-            recovery::recover(&disk, settings, topology.shards, spool, now)?
-        } else {
-            recovery::afresh(&disk, settings, topology.shards)?
-        };
-        region.set_data_dir(&std::path::absolute(disk.location()).unwrap_or_default());
-        let remove_region = |_: &Error| region_lifecycle::remove_if_unused(&region);
-        let staff =
-            BackgroundAgents::new(&region, duties, stored, settings).inspect_err(remove_region)?;
-        let wiring = PipelineBuilder {
-            region: &region,
-            settings,
-            topology: &topology,
-            dead_owners: &staff.vacancies,
-        };
-        let pipeline = Some(wiring.build(term, state).inspect_err(remove_region)?);
-        Ok(Self {
-            pipeline,
-            staff,
-            topology,
-            remains: Remains {
-                disk,
-                region,
-                post: Post::Alone(tenure.into()),
-            },
-        })
-    }
-
-    /// Its region.
-    pub fn region(&self) -> &Region {
-        &self.remains.region
-    }
-
-    fn crews(&mut self) -> impl Iterator<Item = &mut AgentGroup> {
-        self.pipeline
-            .iter_mut()
-            .flat_map(|pipeline| &mut pipeline.agent_groups)
-    }
-
-    /// Steps one of the parts that run beside each other, if it has so many. Says whether that had anything to do.
-    pub fn step(&mut self, part: usize, now: ClockReading) -> Result<bool, StopCause> {
-        let BackgroundAgents {
-            keepers,
-            indexer,
-            warden,
-            ..
-        } = &mut self.staff;
-        match (part, keepers, &mut self.remains.post) {
-            (0, Some((scribe, _)), _) => return scribe.step(now, Duration::ZERO),
-            (1, Some((_, archivist)), _) => return Ok(archivist.step(now)?),
-            (2, ..) => {
-                return indexer
-                    .as_mut()
-                    .map_or(Ok(false), |indexer| Ok(indexer.step(now)?));
-            }
-            (4, _, Post::Member(steward)) => match steward.step(now)? {
-                RoleAction::Lead(pipeline) => self.pipeline = Some(pipeline),
-                RoleAction::StepDown => self.pipeline = None,
-                RoleAction::Rest | RoleAction::Again | RoleAction::End => {}
-            },
-            (..STAFF, ..) => warden.step(now.monotonic),
-            _ => {}
+            controller: role.controller,
+            has_exited: false,
         }
-        let mut agents = self.crews().flat_map(|crew| &mut crew.agents);
-        Ok(part
-            .checked_sub(STAFF)
-            .and_then(|it| agents.nth(it))
-            .is_some_and(|agent| agent.step(now)))
     }
 
-    /// What decides when it orders, if it is a member.
-    pub fn controller(&mut self) -> Option<&mut MemberController> {
-        self.remains.steward()
+    pub fn region(&self) -> &Region {
+        &self.region
     }
 
-    /// Whether it has a sequencer.
+    pub fn controller(&mut self) -> &mut dyn RoleController {
+        &mut *self.controller
+    }
+
     pub fn has_sequencer(&self) -> bool {
         self.pipeline.is_some()
     }
 
-    /// What it would tell a session of its client's checkpoint.
-    pub fn checkpoint(&self, session: SessionId, stream: StreamId) -> Option<Checkpoint> {
-        self.staff
-            .registry
-            .lock()
-            .clients
-            .checkpoint(session, stream)
+    /// True once the controller has asked for the server to be stopped.
+    pub fn has_exited(&self) -> bool {
+        self.has_exited
     }
 
-    /// Stops cleanly.
+    /// The checkpoint that the server would report to a session of a client.
+    pub fn checkpoint(&self, session: SessionId, stream: StreamId) -> Option<Checkpoint> {
+        let metadata = self.agents.metadata.lock();
+        metadata.clients.checkpoint(session, stream)
+    }
+
+    /// Steps one of the agents that would run on threads side by side, and returns whether that
+    /// agent had work. Any index is allowed.
+    pub fn step(&mut self, agent: usize, now: ClockReading) -> Result<bool, StopCause> {
+        match (agent, &mut self.agents.persistence) {
+            (JOURNAL_AGENT, Some(agents)) => agents.journal.step(now, Duration::ZERO),
+            (SNAPSHOT_AGENT, Some(agents)) => Ok(agents.snapshot.step(now)?),
+            (INDEX_AGENT, Some(agents)) => Ok(agents.index.step(now)?),
+            // Only a committee's controller has work of its own.
+            (CONTROLLER, _) if self.region.member().is_some() => {
+                self.step_controller(now)?;
+                Ok(false)
+            }
+            (..FIRST_PIPELINE_AGENT, _) => {
+                self.agents.liveness.step(now.monotonic);
+                Ok(false)
+            }
+            _ => Ok(self.step_pipeline_agent(agent - FIRST_PIPELINE_AGENT, now)),
+        }
+    }
+
+    fn step_controller(&mut self, now: ClockReading) -> Result<()> {
+        match self.controller.step(now)? {
+            RoleAction::Wait(_) | RoleAction::Continue => {}
+            RoleAction::StartSequencer(pipeline) => self.pipeline = Some(pipeline),
+            RoleAction::StopSequencer => self.pipeline = None,
+            RoleAction::Exit | RoleAction::DrainAndExit => self.has_exited = true,
+        }
+        Ok(())
+    }
+
+    fn step_pipeline_agent(&mut self, index: usize, now: ClockReading) -> bool {
+        let Some(pipeline) = &mut self.pipeline else {
+            return false;
+        };
+        let groups = pipeline.agent_groups.iter_mut();
+        let agent = groups.flat_map(|group| &mut group.agents).nth(index);
+        agent.is_some_and(|agent| agent.step(now))
+    }
+
+    /// Stops cleanly: makes every committed entry durable, and gives up the member slot.
     pub fn stop(mut self) -> Result<()> {
         self.pipeline = None;
-        self.remains.close(
-            self.staff
-                .keepers
-                .as_mut()
-                .map(|(scribe, archivist)| (scribe, &*archivist)),
-        )
+        let is_journal_complete = match &mut self.agents.persistence {
+            Some(agents) => close_journal(&mut agents.journal, &agents.snapshot, &self.region)?,
+            None => true,
+        };
+        self.controller.release_slot(is_journal_complete)
     }
 }
 
-impl Remains {
-    pub fn steward(&mut self) -> Option<&mut MemberController> {
-        if let Post::Member(steward) = &mut self.post {
-            Some(steward)
-        } else {
-            None
+/// Syncs the committed entries and marks the journal as closed, once the sequencer has stopped.
+/// Returns whether the journal has every committed entry.
+pub(crate) fn close_journal(
+    journal: &mut JournalAgent,
+    snapshot: &SnapshotAgent,
+    region: &Region,
+) -> Result<bool> {
+    match journal.finish() {
+        Ok(is_complete) => {
+            snapshot.record_durable(true)?;
+            Ok(is_complete)
         }
-    }
-
-    /// Makes all that is committed durable, tells the clients, and removes the region. If the journal cannot
-    /// take it all, or other members stay, so does the region.
-    pub fn close(self, keepers: Option<(&mut JournalAgent, &SnapshotAgent)>) -> Result<()> {
-        let has_journal = keepers.is_some();
-        let mut is_whole = true;
-        if let Some((scribe, archivist)) = keepers {
-            match scribe.finish() {
-                Err(error) if error.code() == ErrorCode::DiskFull => {
-                    let path = self.region.path();
-                    tracing::warn!(
-                        "leaving {path:?} for the next server, with entries that are not yet on disk: {error}"
-                    );
-                    is_whole = false;
-                }
-                finished => {
-                    is_whole = finished?;
-                    archivist.record_durable(true)?;
-                }
-            }
+        Err(error) if error.code() == ErrorCode::DiskFull => {
+            let path = region.path();
+            tracing::warn!(
+                "leaving the region {path:?} for the next server, since it has entries that are \
+                 not yet on disk: {error}"
+            );
+            Ok(false)
         }
-        match self.post {
-            Post::Member(steward) => return steward.depart(is_whole),
-            Post::Alone(_) if !is_whole => return Ok(()),
-            Post::Alone(tenure) => tenure.stop(),
-        }
-        self.region.remove().map_err(Error::from)?;
-        if !has_journal {
-            [RegionFile::FILE, RegionFile::SPARE]
-                .iter()
-                .try_for_each(|name| self.disk.discard(name))?;
-        }
-        Ok(())
+        Err(error) => Err(error),
     }
 }

@@ -15,38 +15,39 @@ use crate::settings::{ResolvedSettings, TuningProfile};
 use crate::stop_cause::StopCause;
 use crate::topology::Topology;
 
+/// Tells all threads of a group to exit.
 #[derive(Default)]
 struct HaltSignal {
+    /// Relaxed everywhere: the flag publishes no data, and `cause` synchronizes on its own.
     is_raised: AtomicBool,
-    failure: OnceLock<StopCause>,
+    /// Set by the first thread that fails or asks for a restart.
+    cause: OnceLock<StopCause>,
 }
 
-/// Halts them all when any one ends.
+/// Raises the halt signal when the thread that owns it exits or panics.
 struct HaltOnExit(Arc<HaltSignal>);
 
 impl Drop for HaltOnExit {
     fn drop(&mut self) {
         if thread::panicking() {
-            let _ = self
-                .0
-                .failure
-                .set(Error::system("go on")("a thread of the sequencer has panicked").into());
+            let error = Error::system("continue")("a thread of the sequencer has panicked");
+            let _ = self.0.cause.set(StopCause::Failed(error));
         }
         self.0.is_raised.store(true, Relaxed);
     }
 }
 
-/// Dropping this stops them, and waits for that.
-pub struct ThreadGroup {
+/// Threads that each repeat a duty cycle. Dropping the group stops and joins them.
+pub(crate) struct ThreadGroup {
     halt: Arc<HaltSignal>,
-    /// What they may be asleep on.
-    pub doorbells: Vec<Doorbell>,
-    /// The cores to which those keep that are not pinned. With none, they run on any.
-    pub spare_cores: Vec<usize>,
+    /// The doorbells that the threads may be asleep on.
+    doorbells: Vec<Doorbell>,
+    spare_cores: Vec<usize>,
     handles: Vec<JoinHandle<()>>,
 }
 
 impl ThreadGroup {
+    /// Threads that are not pinned keep to `spare_cores`. If that is empty, they run on any core.
     pub fn new(spare_cores: Vec<usize>) -> Self {
         Self {
             halt: Arc::default(),
@@ -56,86 +57,108 @@ impl ThreadGroup {
         }
     }
 
-    /// Starts one that does `round` again and again.
+    pub fn spare_cores(&self) -> &[usize] {
+        &self.spare_cores
+    }
+
+    /// Adds a doorbell that a thread may be asleep on when the group is stopped.
+    pub fn ring_on_stop(&mut self, doorbell: Doorbell) {
+        self.doorbells.push(doorbell);
+    }
+
+    /// Starts a thread that calls `duty_cycle` until the group halts.
     pub fn spawn(
         &mut self,
         name: &str,
-        mut round: impl FnMut() -> Result<(), StopCause> + Send + 'static,
+        mut duty_cycle: impl FnMut() -> Result<(), StopCause> + Send + 'static,
     ) -> Result<()> {
         let halt = HaltOnExit(self.halt.clone());
-        let cores = self.spare_cores.clone();
-        let mut elsewhere = Some(cores.clone())
-            .filter(|it| !it.is_empty())
-            .unwrap_or_else(cores::allowed);
-        self.handles.push(embarcadero_io::spawn(name, move || {
+        let spare_cores = self.spare_cores.clone();
+        let mut exit_cores = if spare_cores.is_empty() {
+            cores::allowed()
+        } else {
+            spare_cores.clone()
+        };
+        let handle = embarcadero_io::spawn(name, move || {
+            // As a local, this is dropped before the captured `duty_cycle` and its agents are.
             let halt = halt;
-            cores::set_affinity(cores::THIS_THREAD, &cores);
+            cores::set_affinity(cores::THIS_THREAD, &spare_cores);
             while !halt.0.is_raised.load(Relaxed) {
-                if let Err(error) = round() {
-                    let _ = halt.0.failure.set(error);
+                if let Err(cause) = duty_cycle() {
+                    let _ = halt.0.cause.set(cause);
                     return;
                 }
             }
-            // Freeing a sequencer's tables takes milliseconds, and its successor may be on the same core.
+            // A pinned thread leaves its core before it drops its agents. Freeing a sequencer's
+            // tables takes milliseconds, and the next sequencer may be pinned to the same core.
             if let [pinned] = cores::allowed()[..] {
-                elsewhere.retain(|&core| core != pinned);
-                cores::set_affinity(cores::THIS_THREAD, &elsewhere);
+                exit_cores.retain(|&core| core != pinned);
+                cores::set_affinity(cores::THIS_THREAD, &exit_cores);
             }
-        })?);
+        })?;
+        self.handles.push(handle);
         Ok(())
     }
 
-    /// Starts one for each crew, on its core.
+    /// Starts a thread for each of a sequencer's agent groups, pinned as the topology says. A group
+    /// beyond the topology's threads is the shadow model's, and is not pinned.
     pub fn spawn_pipeline(
         &mut self,
-        crews: Vec<AgentGroup>,
+        groups: Vec<AgentGroup>,
         topology: &Topology,
         settings: &ResolvedSettings,
         clock: &ServerClock,
     ) -> Result<()> {
-        for (index, mut crew) in crews.into_iter().enumerate() {
-            let thread = topology.threads.get(index).cloned();
-            let spin_only = settings.profile == TuningProfile::Dedicated && thread.is_some();
-            let mut idler = IdleStrategy::new(spin_only);
-            let bell = crew.doorbell.clone();
+        for (index, mut group) in groups.into_iter().enumerate() {
+            let pinned = topology.threads.get(index);
+            let name = pinned.map_or("emb-shadow".into(), |thread| thread.name());
+            let mut core_to_pin = pinned.map(|thread| thread.core);
+            let spin_only = settings.profile == TuningProfile::Dedicated && pinned.is_some();
+            let mut idle_strategy = IdleStrategy::new(spin_only);
+            let park_timeout = settings.park_timeout();
+            let doorbell = group.doorbell.clone();
             let clock = clock.clone();
-            let park = settings.park_timeout();
-            let mut unpinned = thread.as_ref().map(|it| it.core);
-            self.doorbells.push(bell.clone());
-            self.spawn(
-                &thread.map_or("emb-shadow".into(), |it| it.name()),
-                move || {
-                    if let Some(core) = unpinned.take().filter(|&core| !cores::pin(core)) {
-                        tracing::warn!("cannot pin a thread to core {core}, so it runs on any");
-                    }
-                    idler.wait(&bell, park, || crew.step(clock.now()).then_some(()));
-                    Ok(())
-                },
-            )?;
+            self.ring_on_stop(doorbell.clone());
+            self.spawn(&name, move || {
+                if let Some(core) = core_to_pin.take()
+                    && !cores::pin(core)
+                {
+                    tracing::warn!("cannot pin a thread to core {core}, so it runs on any core");
+                }
+                let step = || group.step(clock.now()).then_some(());
+                idle_strategy.wait(&doorbell, park_timeout, step);
+                Ok(())
+            })?;
         }
         Ok(())
     }
 
-    /// Says from any thread whether they still run.
+    /// Returns a function that tells any thread whether the group is still running.
     pub fn running_probe(&self) -> Box<dyn Fn() -> bool + Send + Sync> {
         let halt = self.halt.clone();
         Box::new(move || !halt.is_raised.load(Relaxed))
     }
 
-    /// The failure that has halted them, if one has.
+    /// Returns the cause that has halted the group, if one has.
     pub fn check(&self) -> Result<(), StopCause> {
-        self.halt.failure.get().cloned().map_or(Ok(()), Err)
+        match self.halt.cause.get() {
+            Some(cause) => Err(cause.clone()),
+            None => Ok(()),
+        }
     }
 
-    /// Stops them. `wake` is for any that no bell reaches.
+    /// Stops and joins the threads. `wake` must wake any thread that is neither parked nor asleep
+    /// on one of the group's doorbells.
     pub fn stop(&mut self, wake: impl FnOnce()) {
         self.halt.is_raised.store(true, Relaxed);
-        self.doorbells.iter().for_each(Doorbell::ring);
+        for doorbell in &self.doorbells {
+            doorbell.ring();
+        }
         wake();
-        for thread in self.handles.drain(..) {
-            thread.thread().unpark();
-            // If it panicked, it has said so already.
-            let _ = thread.join();
+        for handle in self.handles.drain(..) {
+            handle.thread().unpark();
+            // `HaltOnExit` has recorded any panic already.
+            let _ = handle.join();
         }
     }
 }

@@ -53,22 +53,18 @@ impl Topology {
         }
         let collectors = settings.collectors.map(|count| count.0 as usize);
         let shards = settings.shards.map(|count| count.0 as usize);
-        // Unless cores are named for the sequencer, half are left to publishers and brokers.
         // A cgroup's quota pauses all threads at once, so cores beyond the quota are of no use.
         let quota = settings
             .process
             .cpu_quota
             .map_or(usize::MAX, |quota| (quota as usize).max(1));
-        let usable = if settings.cores.is_some() {
-            cores.len()
-        } else {
-            cores.len().min(quota)
-        };
-        let spare = if settings.cores.is_some() {
-            usable.min(quota)
-        } else {
-            usable / 2
-        };
+        let mut usable = cores.len();
+        let mut spare = usable.min(quota);
+        if settings.cores.is_none() {
+            // Unless cores are named for the sequencer, half are left to publishers and brokers.
+            usable = spare;
+            spare /= 2;
+        }
         let shape = match (settings.shape, collectors.max(shards)) {
             (Some(TopologyShape::Fused), Some(2..)) => {
                 return Err(
@@ -82,46 +78,52 @@ impl Topology {
             (None, None) if spare >= CORES_FOR_SHARDING => TopologyShape::Sharded,
             (None, _) => TopologyShape::Fused,
         };
-        let (collectors, shards, roles) = match shape {
-            TopologyShape::Fused => (1, 1, vec![PipelineStage::Fused]),
-            TopologyShape::Sharded => {
-                let collectors = collectors.unwrap_or((spare / 3).clamp(1, MAX_AUTO_COLLECTORS));
-                let shards = shards.unwrap_or((spare / 2).clamp(2, MAX_AUTO_SHARDS));
-                let stages = (0..collectors)
-                    .map(PipelineStage::Collector)
-                    .chain((0..shards).map(PipelineStage::Shard));
-                (
-                    collectors,
-                    shards,
-                    stages.chain([PipelineStage::Writer]).collect(),
-                )
-            }
+        let mut topology = Self {
+            shape,
+            collectors: 1,
+            shards: 1,
+            threads: Vec::new(),
         };
+        if shape == TopologyShape::Sharded {
+            topology.collectors = collectors.unwrap_or((spare / 3).clamp(1, MAX_AUTO_COLLECTORS));
+            topology.shards = shards.unwrap_or((spare / 2).clamp(2, MAX_AUTO_SHARDS));
+        }
+        let stages = topology.stages();
         // The lowest cores take most interrupts, so use the highest. With too few cores,
         // neighbouring stages share a thread.
-        let cores = &cores[cores.len() - usable.min(roles.len())..];
-        let share = |thread: usize| thread * roles.len() / cores.len();
-        let threads = (0..cores.len())
-            .map(|i| PinnedThread {
-                core: cores[i],
-                stages: roles[share(i)..share(i + 1)].to_vec(),
-            })
-            .collect();
-        Ok(Self {
-            shape,
-            collectors,
-            shards,
-            threads,
-        })
+        let cores = &cores[cores.len() - usable.min(stages.len())..];
+        let first_stage = |thread: usize| thread * stages.len() / cores.len();
+        for (thread, &core) in cores.iter().enumerate() {
+            let stages = stages[first_stage(thread)..first_stage(thread + 1)].to_vec();
+            topology.threads.push(PinnedThread { core, stages });
+        }
+        Ok(topology)
+    }
+
+    /// The stages in the order in which a batch passes them.
+    fn stages(&self) -> Vec<PipelineStage> {
+        match self.shape {
+            TopologyShape::Fused => vec![PipelineStage::Fused],
+            TopologyShape::Sharded => (0..self.collectors)
+                .map(PipelineStage::Collector)
+                .chain((0..self.shards).map(PipelineStage::Shard))
+                .chain([PipelineStage::Writer])
+                .collect(),
+        }
+    }
+
+    /// True if one of the sequencer's threads is pinned to this core.
+    pub fn uses_core(&self, core: usize) -> bool {
+        self.threads.iter().any(|thread| thread.core == core)
     }
 
     /// The index in `threads` of the thread that runs a stage.
-    pub fn thread_of(&self, role: PipelineStage) -> usize {
+    pub fn thread_of(&self, stage: PipelineStage) -> usize {
         let thread = self
             .threads
             .iter()
-            .position(|thread| thread.stages.contains(&role));
-        thread.expect("every role has a thread")
+            .position(|thread| thread.stages.contains(&stage));
+        thread.expect("every stage has a thread")
     }
 }
 
@@ -138,26 +140,27 @@ impl PinnedThread {
     }
 }
 
+impl fmt::Display for PipelineStage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Fused => f.write_str("collector, shard and GOI writer fused"),
+            Self::Collector(index) => write!(f, "collector {index}"),
+            Self::Shard(index) => write!(f, "shard {index}"),
+            Self::Writer => f.write_str("GOI writer"),
+        }
+    }
+}
+
 impl fmt::Display for Topology {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = |role: &PipelineStage| match role {
-            PipelineStage::Fused => "collector, shard and GOI writer fused".into(),
-            PipelineStage::Collector(index) => format!("collector {index}"),
-            PipelineStage::Shard(index) => format!("shard {index}"),
-            PipelineStage::Writer => "GOI writer".into(),
-        };
-        let describe = |thread: &PinnedThread| {
-            let roles: Vec<_> = thread.stages.iter().map(name).collect();
-            format!("{} on core {}", roles.join(", "), thread.core)
-        };
-        f.write_str(
-            &self
-                .threads
-                .iter()
-                .map(describe)
-                .collect::<Vec<_>>()
-                .join("; "),
-        )
+        for (index, thread) in self.threads.iter().enumerate() {
+            if index > 0 {
+                f.write_str("; ")?;
+            }
+            let stages: Vec<_> = thread.stages.iter().map(ToString::to_string).collect();
+            write!(f, "{} on core {}", stages.join(", "), thread.core)?;
+        }
+        Ok(())
     }
 }
 
@@ -177,7 +180,9 @@ mod tests {
     ) -> Result<String> {
         let settings = changes
             .iter()
-            .try_fold(Settings::default(), |it, (k, v)| it.with(k, v))?;
+            .try_fold(Settings::default(), |settings, (key, value)| {
+                settings.with(key, value)
+            })?;
         let mut values = settings.resolve();
         values.process.cpu_quota = quota;
         Ok(Topology::plan(&values, &cores.collect::<Vec<_>>())?.to_string())
@@ -212,7 +217,7 @@ mod tests {
     #[test]
     fn host_is_sharded_only_with_cores_to_feed_it_and_then_on_six_however_large() {
         let sharded = |first| {
-            let roles = [
+            let stages = [
                 "collector 0",
                 "collector 1",
                 "shard 0",
@@ -220,10 +225,10 @@ mod tests {
                 "shard 2",
                 "GOI writer",
             ];
-            let threads = roles
+            let threads = stages
                 .iter()
                 .zip(first..)
-                .map(|(role, core)| format!("{role} on core {core}"));
+                .map(|(stage, core)| format!("{stage} on core {core}"));
             threads.collect::<Vec<_>>().join("; ")
         };
         assert!(plan(0..15, &[]).unwrap().contains("fused"));

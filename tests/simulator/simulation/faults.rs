@@ -198,12 +198,8 @@ impl Simulation<'_> {
                     std::array::from_fn(|_| until + self.random.u64(..20 * MILLISECOND));
             }
             HandOver => {
-                let steward = self.deployment.servers[host]
-                    .running
-                    .as_mut()
-                    .and_then(|it| it.controller());
-                for steward in steward.into_iter() {
-                    *steward.heir().lock() = Some(any);
+                if let Some(server) = &mut self.deployment.servers[host].running {
+                    *server.controller().handover_target().lock() = Some(any);
                 }
             }
             CutHostPower => {

@@ -1,5 +1,5 @@
-//! The steward shows the other members that this one is alive, watches them, and takes over, hands over, steps
-//! down and leaves.
+//! The agent that decides when a committee's member orders. It keeps the member's heartbeat,
+//! watches the other members, and takes over, hands over, steps down and leaves.
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -9,434 +9,383 @@ use std::time::Duration;
 use embarcadero_io::SharedMutex;
 use embarcadero_protocol::ranking::RankingRing;
 use embarcadero_protocol::{ClockReading, MonotonicTime, Result};
-use embarcadero_shm::CommitteeSlotOwner;
-use embarcadero_shm::committee::{CommitteeSharedState, MemberPhase, MemberStatusWord};
-use embarcadero_shm::{BackingKind, Doorbell, MemberSlotView, Region, SequencerHandles};
-use embarcadero_storage::history::committee_messages::CommitteeConfig;
+use embarcadero_shm::committee::{MemberPhase, MemberStatusWord};
+use embarcadero_shm::{BackingKind, Doorbell, SequencerHandles};
 
-use super::region_finder;
+use super::context::MemberContext;
 use super::standby_replay::StandbyReplay;
-use crate::committee::{CommitteeView, FailureDetector, MemberObservation};
 use crate::liveness_monitor::DeadLaneOwners;
 use crate::persistence::JournalHealth;
 use crate::pipeline::{Pipeline, PipelineBuilder};
+use crate::role::{RoleAction, RoleController};
 use crate::settings::ResolvedSettings;
 use crate::topology::Topology;
 
-/// How long a member that is to stop waits for another to become able to take over, or to close the region.
+/// How long a member that is asked to stop waits for another member to become able to take over,
+/// or to close the region.
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// What whoever runs a member is to do next.
-pub enum RoleAction {
-    /// Step the steward again after a while.
-    Rest,
-    /// Step it again now.
-    Again,
-    /// Run this sequencer.
-    Lead(Pipeline),
-    /// Drop that sequencer, before the next step.
-    StepDown,
-    /// Stop the member.
-    End,
-}
 
 enum LeadershipState {
     Standby,
-    /// Its term has started, and its state has yet to reach the end of the log.
-    Assuming(Box<SequencerHandles>),
-    /// With the range in which it was last the one to lead.
-    Leading(u64),
+    /// The member's term has started, but its replayed state has yet to reach the end of the log.
+    TakingOver(Box<SequencerHandles>),
+    Active {
+        /// The last range of the log for which the ranking left this member active.
+        ranked_range: u64,
+    },
 }
 
-/// A member's place among the others, and its view of them.
-pub struct MemberContext {
-    pub region: Region,
-    pub committee: CommitteeSharedState,
-    pub charter: CommitteeConfig,
-    pub membership: CommitteeSlotOwner,
-    pub me: usize,
-    pub outlook: CommitteeView,
-    lookout: FailureDetector,
-    seats: Vec<MemberSlotView>,
-}
-
-impl MemberContext {
-    pub fn new(
-        region: Region,
-        charter: CommitteeConfig,
-        membership: CommitteeSlotOwner,
-        dead_after: Duration,
-    ) -> Self {
-        let members = charter.members.len();
-        Self {
-            committee: region.committee().expect("it has a charter"),
-            me: region.member().expect("it has a seat"),
-            outlook: CommitteeView::default(),
-            lookout: FailureDetector::new(members, dead_after),
-            seats: (0..members).map(|seat| region.member_slot(seat)).collect(),
-            region,
-            charter,
-            membership,
-        }
-    }
-
-    pub fn look(&mut self, now: MonotonicTime) {
-        let sight = |(seat, member): (usize, &embarcadero_shm::committee::CommitteeMemberView)| {
-            MemberObservation {
-                // Before the bulletin, which says that the member is claiming by the time that it does.
-                claim: member.claim(),
-                pulse: member.heartbeat(),
-                status: member.status(),
-                heartbeat: self.seats[seat].heartbeat(),
-                is_vacant: seat != self.me && self.committee.is_vacant(seat),
-            }
-        };
-        self.outlook = self
-            .lookout
-            .observe(self.committee.members.iter().enumerate().map(sight), now);
-    }
-}
-
-/// All that it needs to build a sequencer.
-pub struct PipelineDependencies {
+/// What a controller needs to build a sequencer for each of its terms.
+pub(super) struct PipelineDependencies {
     pub settings: ResolvedSettings,
     pub topology: Topology,
-    pub vacancies: DeadLaneOwners,
+    pub dead_owners: DeadLaneOwners,
 }
 
-/// Decides when a member orders.
-pub struct MemberController {
-    sitting: MemberContext,
-    workshop: PipelineDependencies,
-    understudy: StandbyReplay,
-    journal: Arc<JournalHealth>,
+/// The [`RoleController`] of a committee's member.
+pub(super) struct MemberController {
+    context: MemberContext,
+    dependencies: PipelineDependencies,
+    standby: StandbyReplay,
+    /// Read with Relaxed: its flags publish no other data.
+    journal_health: Arc<JournalHealth>,
     ring: RankingRing,
-    /// The last entry that the region took over.
+    /// The last entry that the region inherited from the previous incarnation.
     base: u64,
-    stance: LeadershipState,
-    /// The member that an operator wants to take over.
-    wish: SharedMutex<Option<usize>>,
-    posted: MemberStatusWord,
+    state: LeadershipState,
+    /// The slot of the member that an operator wants to take over.
+    handover_target: SharedMutex<Option<usize>>,
+    published_status: MemberStatusWord,
     is_leaving: bool,
-    leaves_by: Option<MonotonicTime>,
+    leave_deadline: Option<MonotonicTime>,
     stepped_at: MonotonicTime,
     has_exited: bool,
 }
 
-impl MemberController {
-    pub(super) fn new(
-        sitting: MemberContext,
-        workshop: PipelineDependencies,
-        understudy: StandbyReplay,
-        journal: Arc<JournalHealth>,
-        base: u64,
-    ) -> Self {
-        let range = NonZeroU64::new(workshop.settings.range.0.into()).expect("it is a count");
-        let (wish, posted, is_leaving, leaves_by, stepped_at, has_ended) = Default::default();
-        Self {
-            ring: RankingRing::new(
-                sitting.charter.members.iter().map(|member| &member.name),
-                range,
-            ),
-            stance: LeadershipState::Standby,
-            sitting,
-            workshop,
-            understudy,
-            journal,
-            base,
-            wish,
-            posted,
-            is_leaving,
-            leaves_by,
-            stepped_at,
-            has_exited: has_ended,
+impl RoleController for MemberController {
+    fn step(&mut self, now: ClockReading) -> Result<RoleAction> {
+        let has_more_to_replay = !self.is_active() && self.standby.step()?;
+        self.stepped_at = now.monotonic;
+        self.publish_status(self.phase());
+        self.observe_members(now.monotonic);
+
+        self.has_exited |= self.context.committee.is_closing() || self.may_leave(now.monotonic);
+        if self.has_exited {
+            return Ok(if self.is_active() && self.is_last() {
+                RoleAction::DrainAndExit
+            } else {
+                RoleAction::Exit
+            });
+        }
+
+        let is_deposed = !self.has_highest_claim();
+        match self.state {
+            LeadershipState::Standby if self.should_take_over() => self.take_over(),
+            LeadershipState::TakingOver(_) if is_deposed => self.state = LeadershipState::Standby,
+            LeadershipState::Active { .. } if is_deposed => {
+                self.step_down();
+                return Ok(RoleAction::StopSequencer);
+            }
+            _ => {}
+        }
+
+        if let Some(pipeline) = self.finish_takeover()? {
+            Ok(RoleAction::StartSequencer(pipeline))
+        } else if has_more_to_replay {
+            Ok(RoleAction::Continue)
+        } else {
+            Ok(RoleAction::Wait(self.heartbeat_interval()))
         }
     }
 
-    /// Where to put the member that it is to hand over to.
-    pub fn heir(&self) -> SharedMutex<Option<usize>> {
-        self.wish.clone()
-    }
-
-    pub(super) fn bell(&self) -> Doorbell {
-        self.sitting.committee.doorbell()
-    }
-
-    /// Has it hand over if it must, and then end.
-    pub fn request_stop(&mut self) {
+    fn request_stop(&mut self) {
         self.is_leaving = true;
     }
 
-    /// Whether the member is to be stopped now.
-    pub fn has_exited(&self) -> bool {
-        self.has_exited
+    /// The last member to leave closes the region, unless the region may still be needed.
+    fn release_slot(mut self: Box<Self>, is_journal_complete: bool) -> Result<()> {
+        self.context.observe(self.stepped_at);
+        let region = &self.context.region;
+        let slot = region.active_slot();
+        // Clients look in their old region for the outcome of batches that were not yet durable,
+        // and on a device the next region overwrites the old one.
+        let may_be_overwritten =
+            region.backing() != BackingKind::Device || slot.durable() == slot.committed();
+        let has_saved_log = self.is_active() && self.has_highest_claim() && is_journal_complete;
+        let closes_region = self.is_leaving
+            && self.is_last()
+            && (!self.admits_clients() || (has_saved_log && may_be_overwritten));
+        self.context.leave(closes_region)
     }
 
-    pub(super) fn is_last(&self) -> bool {
-        !self.sitting.committee.is_closing() && self.sitting.outlook.is_last(self.sitting.me)
+    fn doorbell(&self) -> Option<Doorbell> {
+        Some(self.context.committee.doorbell())
     }
 
-    pub(super) fn has_quorum(&self) -> bool {
-        self.sitting.outlook.alive.iter().flatten().count() >= self.sitting.charter.copies
+    fn handover_target(&self) -> SharedMutex<Option<usize>> {
+        self.handover_target.clone()
     }
 
-    /// Does a bounded piece of work. An error is final.
-    pub fn step(&mut self, now: ClockReading) -> Result<RoleAction> {
-        let has_more =
-            !matches!(self.stance, LeadershipState::Leading(_)) && self.understudy.step()?;
-        self.stepped_at = now.monotonic;
-        self.post(self.role());
-        self.look(now.monotonic);
-        self.has_exited |= self.sitting.committee.is_closing() || self.may_leave(now.monotonic);
-        if self.has_exited {
-            return Ok(RoleAction::End);
+    fn awaits_durability(&self) -> bool {
+        let slot = self.context.region.active_slot();
+        let live_members = self.context.view.alive.iter().flatten().count();
+        slot.durable() < slot.committed() && live_members >= self.context.config.copies
+    }
+}
+
+impl MemberController {
+    pub fn new(
+        context: MemberContext,
+        dependencies: PipelineDependencies,
+        standby: StandbyReplay,
+        journal_health: Arc<JournalHealth>,
+        base: u64,
+    ) -> Self {
+        let range_length = NonZeroU64::new(dependencies.settings.range.0.into())
+            .expect("committee.range is at least 1");
+        let names = context.config.members.iter().map(|member| &member.name);
+        Self {
+            ring: RankingRing::new(names, range_length),
+            context,
+            dependencies,
+            standby,
+            journal_health,
+            base,
+            state: LeadershipState::Standby,
+            handover_target: SharedMutex::default(),
+            published_status: MemberStatusWord::default(),
+            is_leaving: false,
+            leave_deadline: None,
+            stepped_at: MonotonicTime::default(),
+            has_exited: false,
         }
-        let MemberContext { me, outlook, .. } = &self.sitting;
-        let is_claimant = outlook
-            .claimant
-            .is_some_and(|(claimant, _)| claimant == *me);
-        match self.stance {
-            LeadershipState::Standby if self.is_called() => self.take_over(),
-            LeadershipState::Standby => {}
-            LeadershipState::Assuming(_) if !is_claimant => self.stance = LeadershipState::Standby,
-            LeadershipState::Assuming(_) => {}
-            LeadershipState::Leading(_) if !is_claimant => {
-                tracing::info!("another member has taken over, and this one stands by");
-                (self.stance, *self.wish.lock()) = (LeadershipState::Standby, None);
-                self.understudy.request_rebuild();
-                return Ok(RoleAction::StepDown);
-            }
-            LeadershipState::Leading(_) => {}
-        }
-        Ok(self.assume()?.map_or(
-            if has_more {
-                RoleAction::Again
-            } else {
-                RoleAction::Rest
-            },
-            RoleAction::Lead,
-        ))
     }
 
-    fn role(&self) -> MemberPhase {
-        let has_caught_up = |position| {
-            position
-                >= self
-                    .sitting
-                    .region
-                    .active_slot()
-                    .goi()
-                    .oldest()
-                    .max(self.base)
+    /// The longest pause between two steps, each of which advances the member's heartbeat.
+    fn heartbeat_interval(&self) -> Duration {
+        let dead_after = self.dependencies.settings.dead_after;
+        (dead_after / 8).clamp(Duration::from_micros(250), Duration::from_millis(2))
+    }
+
+    fn is_active(&self) -> bool {
+        matches!(self.state, LeadershipState::Active { .. })
+    }
+
+    fn has_highest_claim(&self) -> bool {
+        let claimant = self.context.view.claimant;
+        claimant.is_some_and(|claimant| claimant.slot == self.context.own_slot)
+    }
+
+    /// True if every other member has gone or is leaving, and none has closed the region.
+    fn is_last(&self) -> bool {
+        !self.context.committee.is_closing() && self.context.view.is_last(self.context.own_slot)
+    }
+
+    /// True once the region's first entry is durable. Until then no client has entered the region.
+    fn admits_clients(&self) -> bool {
+        self.context.region.active_slot().durable() > self.base
+    }
+
+    fn phase(&self) -> MemberPhase {
+        match self.state {
+            LeadershipState::Active { .. } => MemberPhase::Leading,
+            LeadershipState::TakingOver(_) => MemberPhase::Claiming,
+            LeadershipState::Standby => self.standby_phase(),
+        }
+    }
+
+    fn standby_phase(&self) -> MemberPhase {
+        let context = &self.context;
+        let is_within_region = |position| {
+            let oldest = context.region.active_slot().goi().oldest();
+            position >= oldest.max(self.base)
         };
-        match self.stance {
-            LeadershipState::Leading(_) => MemberPhase::Leading,
-            LeadershipState::Assuming(_) => MemberPhase::Claiming,
-            LeadershipState::Standby if self.journal.is_fetching.load(Relaxed) => {
-                MemberPhase::Behind
-            }
-            LeadershipState::Standby if self.understudy.position().is_some_and(has_caught_up) => {
-                MemberPhase::Ready
-            }
-            LeadershipState::Standby
-                if self.sitting.committee.members[self.sitting.me].synced() < self.base =>
-            {
-                MemberPhase::Behind
-            }
-            LeadershipState::Standby => MemberPhase::Replaying,
+        if self.journal_health.is_fetching.load(Relaxed) {
+            MemberPhase::Behind
+        } else if self.standby.position().is_some_and(is_within_region) {
+            MemberPhase::Ready
+        } else if context.committee.members[context.own_slot].synced() < self.base {
+            MemberPhase::Behind
+        } else {
+            MemberPhase::Replaying
         }
     }
 
-    fn post(&mut self, role: MemberPhase) {
-        let living = self.sitting.outlook.alive.iter();
-        self.posted = MemberStatusWord {
-            phase: role,
+    /// Publishes the member's status, which also advances its heartbeat.
+    fn publish_status(&mut self, phase: MemberPhase) {
+        let mut live_members = 0;
+        for (slot, status) in self.context.view.alive.iter().enumerate() {
+            live_members |= u8::from(status.is_some()) << slot;
+        }
+        self.published_status = MemberStatusWord {
+            phase,
             is_leaving: self.is_leaving,
-            is_full: self.journal.is_full.load(Relaxed),
-            is_stalled: self.journal.is_stalled.load(Relaxed),
-            live_members: living.rfold(0, |up, member| up << 1 | u8::from(member.is_some())),
-            successor: self.choose_heir().map(|heir| heir as u8),
+            is_full: self.journal_health.is_full.load(Relaxed),
+            is_stalled: self.journal_health.is_stalled.load(Relaxed),
+            live_members,
+            successor: self.choose_successor().map(|slot| slot as u8),
         };
-        self.sitting.membership.publish_status(self.posted);
+        self.context
+            .slot_owner
+            .publish_status(self.published_status);
     }
 
-    fn look(&mut self, now: MonotonicTime) {
-        let before = std::mem::take(&mut self.sitting.outlook.alive);
-        self.sitting.look(now);
-        let MemberContext {
-            outlook, charter, ..
-        } = &self.sitting;
-        for (seat, (was, is)) in before.iter().zip(&outlook.alive).enumerate() {
-            match (was, is, &self.stance) {
-                (Some(was), None, _) if was.is_leaving => {
-                    tracing::info!("member {} has left", charter.name(seat))
-                }
-                (Some(_), None, _) => tracing::warn!("member {} is down", charter.name(seat)),
-                (None, Some(_), _) => tracing::info!("member {} is up", charter.name(seat)),
+    /// Updates the view of the committee, and logs each member that has come or gone.
+    fn observe_members(&mut self, now: MonotonicTime) {
+        let before = std::mem::take(&mut self.context.view.alive);
+        self.context.observe(now);
+        for (slot, change) in before.iter().zip(&self.context.view.alive).enumerate() {
+            let name = self.context.config.name(slot);
+            match change {
+                (Some(last), None) if last.is_leaving => tracing::info!("member {name} has left"),
+                (Some(_), None) => tracing::warn!("member {name} is down"),
+                (None, Some(_)) => tracing::info!("member {name} is up"),
                 _ => {}
             }
         }
     }
 
-    fn length(&self) -> u64 {
-        self.sitting.region.active_slot().committed()
-    }
-
-    /// Whether it is the one to take over now.
-    fn is_called(&self) -> bool {
+    /// True if the active member has named this standby as its successor, or if no member is active
+    /// and this standby ranks best.
+    fn should_take_over(&self) -> bool {
         let MemberContext {
-            me,
-            outlook,
-            charter,
-            committee,
             region,
+            committee,
+            config,
+            own_slot,
+            view,
             ..
-        } = &self.sitting;
-        if self.posted.phase != MemberPhase::Ready {
+        } = &self.context;
+        if self.published_status.phase != MemberPhase::Ready {
             return false;
         }
-        if let Some(active) = outlook.active_member() {
-            let heir = committee.members[active].status().successor;
-            return heir == Some(*me as u8) && !self.is_leaving;
+        if let Some(active) = view.active_member() {
+            let successor = committee.members[active].status().successor;
+            return successor == Some(*own_slot as u8) && !self.is_leaving;
         }
-        // No later region may take this one's number, so each member must have stored that first.
-        let has_accepted = |seat| {
-            charter.without.contains(&seat)
-                || committee.members[seat].status().phase > MemberPhase::Joining
+        // The first term waits until every member has stored the region's incarnation, so that no
+        // later region can be given the same number.
+        let has_stored_incarnation = |slot| {
+            config.without.contains(&slot)
+                || committee.members[slot].status().phase > MemberPhase::Joining
         };
-        (region.active_slot().term() > 0 || (0..charter.members.len()).all(has_accepted))
-            && outlook.successor(&self.ring.ranking(self.length())) == Some(*me)
+        if region.active_slot().term() == 0
+            && !(0..config.members.len()).all(has_stored_incarnation)
+        {
+            return false;
+        }
+        let ranking = self.ring.ranking(region.active_slot().committed());
+        view.successor(&ranking) == Some(*own_slot)
     }
 
+    /// Tries to start a term. The member stays a standby if another claims a later term meanwhile.
     fn take_over(&mut self) {
-        self.post(MemberPhase::Claiming);
-        let MemberContext {
-            membership,
-            region,
-            charter,
-            ..
-        } = &mut self.sitting;
-        let policy = self.workshop.settings.policy(region.geometry()).encode();
-        if let Some(term) = membership.take_over(policy, charter.copies) {
-            self.stance = LeadershipState::Assuming(Box::new(term));
+        self.publish_status(MemberPhase::Claiming);
+        let geometry = self.context.region.geometry();
+        let policy = self.dependencies.settings.policy(geometry).encode();
+        let copies = self.context.config.copies;
+        if let Some(handles) = self.context.slot_owner.take_over(policy, copies) {
+            self.state = LeadershipState::TakingOver(Box::new(handles));
         }
     }
 
-    /// Builds the sequencer, once the state has caught up with the term.
-    fn assume(&mut self) -> Result<Option<Pipeline>> {
-        let LeadershipState::Assuming(term) = &self.stance else {
+    /// During a takeover, replays the rest of the log, and then builds the sequencer.
+    fn finish_takeover(&mut self) -> Result<Option<Pipeline>> {
+        let LeadershipState::TakingOver(handles) = &self.state else {
             return Ok(None);
         };
-        let head = term.writer.head();
-        while self
-            .understudy
-            .position()
-            .is_some_and(|position| position < head)
-            && self.understudy.step()?
-        {}
-        let Some(state) = self.understudy.take_at(head) else {
+        let end = handles.writer.head();
+        let Some(sequencer_state) = self.standby.take_state_at(end)? else {
             return Ok(None);
         };
-        let leading = LeadershipState::Leading(self.ring.range_of(head));
-        let LeadershipState::Assuming(term) = std::mem::replace(&mut self.stance, leading) else {
-            unreachable!()
+        let active = LeadershipState::Active {
+            ranked_range: self.ring.range_of(end),
         };
-        let PipelineDependencies {
-            settings,
-            topology,
-            vacancies,
-        } = &self.workshop;
-        let wiring = PipelineBuilder {
-            region: &self.sitting.region,
-            settings,
-            topology,
-            dead_owners: vacancies,
+        let LeadershipState::TakingOver(handles) = std::mem::replace(&mut self.state, active)
+        else {
+            unreachable!("the state was checked above")
         };
-        wiring.build(*term, state).map(Some)
+        let builder = PipelineBuilder {
+            region: &self.context.region,
+            settings: &self.dependencies.settings,
+            topology: &self.dependencies.topology,
+            dead_owners: &self.dependencies.dead_owners,
+        };
+        builder.build(*handles, sequencer_state).map(Some)
     }
 
-    /// The member that an active one asks to take over, if it has a reason to.
-    fn choose_heir(&mut self) -> Option<usize> {
-        let (
-            LeadershipState::Leading(range),
-            MemberContext {
-                me,
-                outlook,
-                region,
-                ..
-            },
-        ) = (&mut self.stance, &self.sitting)
-        else {
+    fn step_down(&mut self) {
+        tracing::info!("another member has taken over, and this one stands by");
+        self.state = LeadershipState::Standby;
+        *self.handover_target.lock() = None;
+        self.standby.request_rebuild();
+    }
+
+    /// The member that this member asks to take over, if it is active and has a reason to hand over.
+    fn choose_successor(&mut self) -> Option<usize> {
+        let LeadershipState::Active { ranked_range } = &mut self.state else {
             return None;
         };
-        // The region keeps each entry until the active member's journal has it, so a stalled disk here stops the log.
-        // A handover helps only if enough other journals have got further, which they have not on a shared disk.
-        let seat = region.active_slot();
-        let holds_others_back = self.journal.is_stalled.load(Relaxed)
-            && seat.synced().is_some_and(|synced| synced < seat.durable());
-        let must_go = self.is_leaving || self.journal.is_full.load(Relaxed) || holds_others_back;
-        let (wish, length) = (
-            self.wish.lock().filter(|&it| outlook.is_eligible(it)),
-            seat.committed(),
-        );
-        let is_due = self.workshop.settings.rotate && *range != self.ring.range_of(length);
-        if wish.is_some() || !(must_go || is_due) {
-            return wish;
+        let view = &self.context.view;
+        if let Some(target) = *self.handover_target.lock()
+            && view.is_eligible(target)
+        {
+            return Some(target);
         }
-        let is_fit = |member: &usize| outlook.is_eligible(*member) || member == me && !must_go;
-        let best = self.ring.ranking(length).into_iter().find(is_fit)?;
-        if best == *me {
-            *range = self.ring.range_of(length);
+
+        // The region keeps each entry until the active member's journal has it, so a stalled disk
+        // here stops the log. A handover helps only if enough other journals have got further,
+        // which they have not if the members share the disk.
+        let slot = self.context.region.active_slot();
+        let holds_others_back = self.journal_health.is_stalled.load(Relaxed)
+            && slot.synced().is_some_and(|synced| synced < slot.durable());
+        let must_hand_over =
+            self.is_leaving || self.journal_health.is_full.load(Relaxed) || holds_others_back;
+        let length = slot.committed();
+        let range = self.ring.range_of(length);
+        let is_rotation_due = self.dependencies.settings.rotate && *ranked_range != range;
+        if !must_hand_over && !is_rotation_due {
+            return None;
         }
-        (best != *me).then_some(best)
+
+        let own_slot = self.context.own_slot;
+        let can_be_active =
+            |&member: &usize| view.is_eligible(member) || (member == own_slot && !must_hand_over);
+        let best = self.ring.ranking(length).into_iter().find(can_be_active)?;
+        if best == own_slot {
+            *ranked_range = range;
+            return None;
+        }
+        Some(best)
     }
 
-    fn is_open(&self) -> bool {
-        self.sitting.region.active_slot().durable() > self.base
-    }
-
+    /// True if the member has been asked to stop, and is no longer needed or has waited long enough.
     fn may_leave(&mut self, now: MonotonicTime) -> bool {
         if !self.is_leaving {
             return false;
         }
-        let MemberContext { me, outlook, .. } = &self.sitting;
-        let anyone_stays = outlook.alive.iter().flatten().any(|it| !it.is_leaving);
-        let is_needed = match self.stance {
-            _ if !self.is_open() => false,
-            LeadershipState::Leading(_) => anyone_stays,
-            LeadershipState::Assuming(_) => true,
-            // When all stop at once, the last entries need their journals. And one must close the region.
-            LeadershipState::Standby => {
-                !anyone_stays
-                    && (outlook.active_member().is_some()
-                        || outlook.is_last(*me) && self.posted.phase > MemberPhase::Behind)
-            }
-        };
-        !is_needed || now >= *self.leaves_by.get_or_insert(now + LEAVE_TIMEOUT)
+        if !self.is_needed() {
+            return true;
+        }
+        now >= *self.leave_deadline.get_or_insert(now + LEAVE_TIMEOUT)
     }
 
-    /// Leaves, once its sequencer has stopped. The last member gives the region up, if its journal `is_whole`.
-    pub(crate) fn depart(mut self, is_whole: bool) -> Result<()> {
-        self.sitting.look(self.stepped_at);
-        let (
-            MemberContext {
-                region,
-                me,
-                outlook,
-                ..
-            },
-            seat,
-        ) = (&self.sitting, self.sitting.region.active_slot());
-        // Clients read what has survived from their old region, and a device's next one is written over that.
-        let is_settled =
-            region.backing() != BackingKind::Device || seat.durable() == seat.committed();
-        let is_active = outlook
-            .claimant
-            .is_some_and(|(claimant, _)| claimant == *me)
-            && matches!(self.stance, LeadershipState::Leading(_));
-        let closes = self.is_leaving
-            && self.is_last()
-            && (!self.is_open() || is_active && is_whole && is_settled);
-        region_finder::leave(&mut self.sitting, closes)
+    /// True if the committee needs this leaving member to stay for now.
+    fn is_needed(&self) -> bool {
+        if !self.admits_clients() {
+            return false;
+        }
+        let view = &self.context.view;
+        match self.state {
+            LeadershipState::Active { .. } => view.has_staying_member(),
+            LeadershipState::TakingOver(_) => true,
+            // When all members stop at once, the active member needs the standbys' journals for its
+            // last entries. If no member is active, one must take over to close the region.
+            LeadershipState::Standby => {
+                let can_close_region = view.is_last(self.context.own_slot)
+                    && self.published_status.phase > MemberPhase::Behind;
+                !view.has_staying_member() && (view.active_member().is_some() || can_close_region)
+            }
+        }
     }
 }

@@ -1,53 +1,90 @@
-//! Who is alive, whether anyone is in charge, and who should try to be. A mistake here costs time, and never an entry.
+//! Judges which of a committee's members are alive, whether one is active, and which should take
+//! over. It has no clock or I/O of its own. A wrong judgement costs time, and never an entry.
 
 use std::time::Duration;
 
 use embarcadero_protocol::MonotonicTime;
 use embarcadero_shm::committee::{MemberPhase, MemberStatusWord};
 
-/// How much longer a new term may take over its first heartbeat. If takeovers took longer than a member may be
-/// silent, they would cut each other short for ever.
+/// The extra time that a new term has for its first heartbeat. If takeovers took longer than a
+/// member may be silent, they would cut each other short for ever.
 const TAKEOVER_GRACE: Duration = Duration::from_millis(250);
 
-/// One look at a member.
+/// What one member has published, as read at one moment.
 #[derive(Clone, Copy, Default)]
-pub struct MemberObservation {
+pub(super) struct MemberObservation {
+    /// The last term that the member has claimed, or zero.
     pub claim: u64,
-    /// That of its process, and that of its sequencer.
-    pub pulse: u64,
-    pub heartbeat: u64,
+    pub process_heartbeat: u64,
+    pub sequencer_heartbeat: u64,
     pub status: MemberStatusWord,
-    /// Its process is known to be gone.
+    /// The member's process is known to be gone.
     pub is_vacant: bool,
 }
 
+/// For how long each of one member's heartbeats has stood still.
 #[derive(Clone, Copy, Default)]
 struct MemberTimers {
     last: MemberObservation,
-    /// For how long each of its two counters has stood still. Until its pulse has been seen to move, what a
-    /// member says may be left from an earlier process.
-    pulse_silence: Option<Duration>,
-    heartbeat_silence: Duration,
-    /// Whether its sequencer has been heard since its last claim.
+    /// `None` until the process's heartbeat has been seen to advance. Until then, the member's
+    /// status may be left over from an earlier process.
+    process_silence: Option<Duration>,
+    sequencer_silence: Duration,
+    /// True if the member's sequencer has been heard since the member's last claim.
     has_led: bool,
 }
 
-/// Times the members' counters by one observer's clock.
-pub struct FailureDetector {
+impl MemberTimers {
+    fn update(&mut self, observed: MemberObservation, elapsed: Duration, is_first: bool) {
+        let last = std::mem::replace(&mut self.last, observed);
+        if !is_first && observed.process_heartbeat != last.process_heartbeat {
+            self.process_silence = Some(Duration::ZERO);
+        } else if observed.is_vacant {
+            self.process_silence = None;
+        } else if let Some(silence) = &mut self.process_silence {
+            *silence += elapsed;
+        }
+
+        if observed.claim != last.claim {
+            self.sequencer_silence = Duration::ZERO;
+            self.has_led = false;
+        } else if observed.sequencer_heartbeat != last.sequencer_heartbeat {
+            self.sequencer_silence = Duration::ZERO;
+            self.has_led |= last.status.phase == MemberPhase::Leading;
+        } else {
+            self.sequencer_silence += elapsed;
+        }
+    }
+
+    fn is_gone(&self) -> bool {
+        self.last.is_vacant || self.last.status.phase == MemberPhase::Absent
+    }
+
+    fn status_if_alive(&self, dead_after: Duration) -> Option<MemberStatusWord> {
+        let is_heard = self
+            .process_silence
+            .is_some_and(|silence| silence < dead_after);
+        (is_heard && !self.is_gone()).then_some(self.last.status)
+    }
+
+    /// True if the member is taking over or ordering, and its sequencer has not timed out.
+    fn upholds_claim(&self, dead_after: Duration) -> bool {
+        let timeout = if self.has_led {
+            dead_after
+        } else {
+            dead_after + TAKEOVER_GRACE
+        };
+        !self.is_gone()
+            && self.last.status.phase >= MemberPhase::Claiming
+            && self.sequencer_silence < timeout
+    }
+}
+
+/// Times the members' heartbeats by one observer's clock.
+pub(super) struct FailureDetector {
     members: Vec<MemberTimers>,
     dead_after: Duration,
     observed_at: Option<MonotonicTime>,
-}
-
-/// The committee at one moment.
-#[derive(Clone, Default)]
-pub struct CommitteeView {
-    /// What each member says, if it is alive.
-    pub alive: Vec<Option<MemberStatusWord>>,
-    /// Whether each is known to have left, or to have died.
-    pub gone: Vec<bool>,
-    /// The member with the highest claim, if there is one, and whether it is making good on that.
-    pub claimant: Option<(usize, bool)>,
 }
 
 impl FailureDetector {
@@ -59,111 +96,114 @@ impl FailureDetector {
         }
     }
 
+    /// Takes in one observation for each member, in the order of their slots.
     pub fn observe(
         &mut self,
-        sightings: impl Iterator<Item = MemberObservation>,
+        observations: impl Iterator<Item = MemberObservation>,
         now: MonotonicTime,
     ) -> CommitteeView {
-        // If the observer was paused too, that time is not held against the others.
-        let before = self.observed_at.replace(now);
-        let elapsed = now.since(before.unwrap_or(now)).min(self.dead_after / 2);
-        let count = |timer: Duration, has_moved| {
-            if has_moved {
-                Duration::ZERO
-            } else {
-                timer + elapsed
-            }
-        };
-        for (record, seen) in self.members.iter_mut().zip(sightings) {
-            let last = std::mem::replace(&mut record.last, seen);
-            let has_claimed = seen.claim != last.claim;
-            let has_beaten = seen.heartbeat != last.heartbeat;
-            record.pulse_silence = if before.is_some() && seen.pulse != last.pulse {
-                Some(Duration::ZERO)
-            } else {
-                record
-                    .pulse_silence
-                    .map(|timer| timer + elapsed)
-                    .filter(|_| !seen.is_vacant)
-            };
-            record.heartbeat_silence = count(record.heartbeat_silence, has_claimed || has_beaten);
-            record.has_led = !has_claimed
-                && (record.has_led || has_beaten && last.status.phase == MemberPhase::Leading);
+        let dead_after = self.dead_after;
+        let previous = self.observed_at.replace(now);
+        // If the observer was paused too, that time is not held against the other members.
+        let elapsed = now.since(previous.unwrap_or(now)).min(dead_after / 2);
+        for (member, observed) in self.members.iter_mut().zip(observations) {
+            member.update(observed, elapsed, previous.is_none());
         }
-        let is_gone =
-            |it: &MemberTimers| it.last.is_vacant || it.last.status.phase == MemberPhase::Absent;
-        let is_in_charge = |it: &MemberTimers| {
-            let patience = self.dead_after
-                + if it.has_led {
-                    Duration::ZERO
-                } else {
-                    TAKEOVER_GRACE
-                };
-            !is_gone(it)
-                && it.last.status.phase >= MemberPhase::Claiming
-                && it.heartbeat_silence < patience
-        };
-        let living = |it: &MemberTimers| {
-            (!is_gone(it)
-                && it
-                    .pulse_silence
-                    .is_some_and(|timer| timer < self.dead_after))
-            .then_some(it.last.status)
-        };
-        let claimants = self
-            .members
-            .iter()
+
+        let members = self.members.iter();
+        let claimant = members
+            .clone()
             .enumerate()
-            .filter(|(_, it)| it.last.claim > 0);
+            .filter(|(_, member)| member.last.claim > 0)
+            .max_by_key(|(_, member)| member.last.claim)
+            .map(|(slot, member)| TermClaimant {
+                slot,
+                upholds_claim: member.upholds_claim(dead_after),
+            });
         CommitteeView {
-            alive: self.members.iter().map(living).collect(),
-            gone: self.members.iter().map(is_gone).collect(),
-            claimant: claimants
-                .max_by_key(|(_, it)| it.last.claim)
-                .map(|(member, record)| (member, is_in_charge(record))),
+            alive: members
+                .clone()
+                .map(|member| member.status_if_alive(dead_after))
+                .collect(),
+            gone: members.map(MemberTimers::is_gone).collect(),
+            claimant,
         }
     }
 }
 
+/// The member that has claimed the highest term.
+#[derive(Clone, Copy)]
+pub(super) struct TermClaimant {
+    pub slot: usize,
+    /// False if the member has gone, has given up, or has timed out.
+    upholds_claim: bool,
+}
+
+/// One observer's judgement of the committee at one moment. Its lists are indexed by member slot.
+#[derive(Clone, Default)]
+pub(super) struct CommitteeView {
+    /// The status of each member that is alive.
+    pub alive: Vec<Option<MemberStatusWord>>,
+    /// True for each member that is known to have left or died, and is not merely silent.
+    gone: Vec<bool>,
+    pub claimant: Option<TermClaimant>,
+}
+
 impl CommitteeView {
+    /// The member that is ordering or taking over, if there is one.
     pub fn active_member(&self) -> Option<usize> {
-        self.claimant
-            .and_then(|(member, is_in_charge)| is_in_charge.then_some(member))
+        let claimant = self.claimant?;
+        claimant.upholds_claim.then_some(claimant.slot)
     }
 
-    /// Whether a member could take over, and would stay.
-    pub fn is_eligible(&self, member: usize) -> bool {
-        self.alive[member].is_some_and(|it| {
-            it.phase == MemberPhase::Ready && !it.is_leaving && it.has_working_disk()
+    /// True if some live member has not been asked to stop.
+    pub fn has_staying_member(&self) -> bool {
+        self.alive.iter().flatten().any(|status| !status.is_leaving)
+    }
+
+    /// True if a member could take over, and would stay.
+    pub fn is_eligible(&self, slot: usize) -> bool {
+        self.alive[slot].is_some_and(|status| {
+            status.phase == MemberPhase::Ready && !status.is_leaving && status.has_working_disk()
         })
     }
 
-    /// Who should take over, if nobody is in charge. One that is leaving does only if no other stays, to close
-    /// the region. One whose disk is full or stalled does only if no other can.
+    /// The member that should take over, if no member is active. A leaving member takes over only
+    /// if no member stays, in order to close the region. A member whose disk is full or stalled
+    /// takes over only if no other member can.
     pub fn successor(&self, ranking: &[usize]) -> Option<usize> {
-        let anyone_stays = self.alive.iter().flatten().any(|it| !it.is_leaving);
-        let has_failed = |member| self.claimant == Some((member, false));
-        let is_candidate = |&member: &usize| {
-            self.alive[member].is_some_and(|it| {
-                (it.phase == MemberPhase::Ready
-                    || it.phase == MemberPhase::Claiming && !has_failed(member))
-                    && !(it.is_leaving && anyone_stays)
-            })
-        };
-        let has_working_disk =
-            |&member: &usize| self.alive[member].is_some_and(|it| it.has_working_disk());
-        let mut candidates = ranking.iter().copied().filter(is_candidate);
-        let best = candidates
-            .clone()
-            .find(has_working_disk)
-            .or_else(|| candidates.next());
-        best.filter(|_| self.active_member().is_none())
+        if self.active_member().is_some() {
+            return None;
+        }
+        let failed_claimant = self.claimant.map(|claimant| claimant.slot);
+        let has_staying_member = self.has_staying_member();
+        let mut fallback = None;
+        for &slot in ranking {
+            let Some(status) = self.alive[slot] else {
+                continue;
+            };
+            let is_about_to_claim =
+                status.phase == MemberPhase::Claiming && failed_claimant != Some(slot);
+            let can_take_over = status.phase == MemberPhase::Ready || is_about_to_claim;
+            if !can_take_over || (status.is_leaving && has_staying_member) {
+                continue;
+            }
+            if status.has_working_disk() {
+                return Some(slot);
+            }
+            fallback = fallback.or(Some(slot));
+        }
+        fallback
     }
 
-    /// Whether every other member is on its way out. One that is only silent may wake, and would need the region.
-    pub fn is_last(&self, me: usize) -> bool {
-        (0..self.gone.len())
-            .all(|it| it == me || self.gone[it] || self.alive[it].is_some_and(|it| it.is_leaving))
+    /// True if every other member has gone or is leaving. A member that is only silent does not
+    /// count as gone, since it may wake and would then need the region.
+    pub fn is_last(&self, own_slot: usize) -> bool {
+        (0..self.gone.len()).all(|slot| {
+            slot == own_slot
+                || self.gone[slot]
+                || self.alive[slot].is_some_and(|status| status.is_leaving)
+        })
     }
 }
 
@@ -183,10 +223,10 @@ mod tests {
 
     impl TestCommittee {
         fn new() -> Self {
-            let member = |role, claim| MemberObservation {
+            let member = |phase, claim| MemberObservation {
                 claim,
                 status: MemberStatusWord {
-                    phase: role,
+                    phase,
                     ..MemberStatusWord::default()
                 },
                 ..MemberObservation::default()
@@ -196,75 +236,82 @@ mod tests {
                 member(MemberPhase::Ready, 0),
                 member(MemberPhase::Ready, 0),
             ];
-            let lookout = FailureDetector::new(3, DEAD_AFTER);
-            let mut scene = Self {
+            let detector = FailureDetector::new(3, DEAD_AFTER);
+            let mut committee = Self {
                 members,
                 running: [true; 3],
-                detector: lookout,
+                detector,
                 now: MonotonicTime(0),
             };
-            scene.advance(3, 1);
-            scene
+            committee.advance(3, 1);
+            committee
         }
 
-        fn advance(&mut self, looks: u32, milliseconds: u64) -> CommitteeView {
-            let look = |_| {
+        /// Observes the committee `times` times, `milliseconds` apart, and returns the last view.
+        fn advance(&mut self, times: u32, milliseconds: u64) -> CommitteeView {
+            let mut view = CommitteeView::default();
+            for _ in 0..times {
                 self.now = self.now + Duration::from_millis(milliseconds);
-                for (member, _) in self.members.iter_mut().zip(self.running).filter(|it| it.1) {
-                    member.pulse += 1;
-                    member.heartbeat += u64::from(member.status.phase == MemberPhase::Leading);
+                for (member, is_running) in self.members.iter_mut().zip(self.running) {
+                    if is_running {
+                        member.process_heartbeat += 1;
+                        member.sequencer_heartbeat +=
+                            u64::from(member.status.phase == MemberPhase::Leading);
+                    }
                 }
-                self.detector.observe(self.members.into_iter(), self.now)
-            };
-            (0..looks).map(look).last().unwrap()
+                view = self.detector.observe(self.members.into_iter(), self.now);
+            }
+            view
         }
     }
 
     #[test]
     fn best_ranked_member_that_is_alive_and_caught_up_succeeds_a_silent_one() {
-        let mut scene = TestCommittee::new();
-        scene.running[0] = false;
-        assert_eq!(scene.advance(99, 1).successor(&[0, 2, 1]), None);
-        assert_eq!(scene.advance(1, 1).successor(&[0, 2, 1]), Some(2));
-        scene.members[2].status.phase = MemberPhase::Behind;
-        assert_eq!(scene.advance(1, 1).successor(&[0, 2, 1]), Some(1));
-        scene.running[1] = false;
-        assert_eq!(scene.advance(100, 1).successor(&[0, 2, 1]), None);
+        let mut committee = TestCommittee::new();
+        committee.running[0] = false;
+        assert_eq!(committee.advance(99, 1).successor(&[0, 2, 1]), None);
+        assert_eq!(committee.advance(1, 1).successor(&[0, 2, 1]), Some(2));
+        committee.members[2].status.phase = MemberPhase::Behind;
+        assert_eq!(committee.advance(1, 1).successor(&[0, 2, 1]), Some(1));
+        committee.running[1] = false;
+        assert_eq!(committee.advance(100, 1).successor(&[0, 2, 1]), None);
     }
 
     #[test]
     fn member_with_a_stalled_disk_succeeds_only_if_no_other_can() {
-        let mut scene = TestCommittee::new();
-        scene.running[0] = false;
-        scene.members[2].status.is_stalled = true;
-        let outlook = scene.advance(100, 1);
-        assert_eq!(outlook.successor(&[0, 2, 1]), Some(1));
-        assert!(!outlook.is_eligible(2));
-        scene.running[1] = false;
-        assert_eq!(scene.advance(100, 1).successor(&[0, 2, 1]), Some(2));
+        let mut committee = TestCommittee::new();
+        committee.running[0] = false;
+        committee.members[2].status.is_stalled = true;
+        let view = committee.advance(100, 1);
+        assert_eq!(view.successor(&[0, 2, 1]), Some(1));
+        assert!(!view.is_eligible(2));
+        committee.running[1] = false;
+        assert_eq!(committee.advance(100, 1).successor(&[0, 2, 1]), Some(2));
     }
 
     #[test]
     fn pause_of_the_observer_is_held_against_nobody() {
-        let mut scene = TestCommittee::new();
-        scene.running = [false; 3];
-        assert_eq!(scene.advance(1, 60_000).active_member(), Some(0));
+        let mut committee = TestCommittee::new();
+        committee.running = [false; 3];
+        assert_eq!(committee.advance(1, 60_000).active_member(), Some(0));
     }
 
     #[test]
     fn takeover_has_time_to_finish_and_then_must_show_a_heartbeat() {
-        let mut scene = TestCommittee::new();
-        (scene.members[1].claim, scene.members[1].status.phase) = (7, MemberPhase::Claiming);
-        assert_eq!(scene.advance(300, 1).active_member(), Some(1));
-        assert_eq!(scene.advance(100, 1).successor(&[1, 0, 2]), Some(2));
+        let mut committee = TestCommittee::new();
+        committee.members[1].claim = 7;
+        committee.members[1].status.phase = MemberPhase::Claiming;
+        assert_eq!(committee.advance(300, 1).active_member(), Some(1));
+        assert_eq!(committee.advance(100, 1).successor(&[1, 0, 2]), Some(2));
     }
 
     #[test]
     fn member_is_last_only_if_no_other_can_wake() {
-        let mut scene = TestCommittee::new();
-        (scene.members[1].is_vacant, scene.running[2]) = (true, false);
-        assert!(!scene.advance(200, 1).is_last(0));
-        scene.members[2].status.phase = MemberPhase::Absent;
-        assert!(scene.advance(1, 1).is_last(0));
+        let mut committee = TestCommittee::new();
+        committee.members[1].is_vacant = true;
+        committee.running[2] = false;
+        assert!(!committee.advance(200, 1).is_last(0));
+        committee.members[2].status.phase = MemberPhase::Absent;
+        assert!(committee.advance(1, 1).is_last(0));
     }
 }

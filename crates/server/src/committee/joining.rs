@@ -1,568 +1,601 @@
-//! From a member's directory, in any state, to a seat in its committee's region.
+//! A committee member's steps of the start-up sequence, from its directory in any state to a slot
+//! in the committee's region.
 //!
-//! If there is no region, the founder makes one. Each member then says what its journal holds, and the founder
-//! decides on the best. Each sets aside what is no part of that history, and stores the new incarnation. A member
-//! that comes to a running committee goes through the same steps, and finds the decision made.
+//! If there is no region, the *founder*, which is the first member by name, creates one. Each member
+//! then publishes a summary of its journal, and the founder decides on the best journal. Each member
+//! sets aside the entries that are no part of that history, and stores the new incarnation. A member
+//! that joins a running committee goes through the same steps, and finds the decision made.
 
-use std::sync::Arc;
 use std::time::Duration;
 
+use embarcadero_client::relay;
 use embarcadero_client::remote::RemoteLog;
-use embarcadero_client::{Log, relay};
-use embarcadero_io::cores;
 use embarcadero_protocol::{
-    ClockReading, Entry, Error, ErrorCode, MonotonicTime, RegionIdentity, Result,
+    ClockReading, Entry, Error, LogTime, MonotonicTime, RegionIdentity, Result,
 };
-use embarcadero_shm::CommitteeSlotOwner;
+use embarcadero_sequencer::SequencerState;
 use embarcadero_shm::committee::{CommitteeMemberView, MemberPhase, MemberStatusWord};
-use embarcadero_shm::{Region, RegionError};
+use embarcadero_shm::{CommitteeSlotOwner, Region, RegionError};
 use embarcadero_storage::history::committee_messages::{
     self, CommitteeConfig, HistoryDecision, JournalSummary,
 };
 use embarcadero_storage::history::region_file::{MemberIdentity, RegionFile};
-use embarcadero_storage::journal::{Disk, SegmentCatalog, WriteBackend};
-use embarcadero_storage::replication;
 
-use super::controller::{MemberContext, MemberController, PipelineDependencies};
-use super::region_finder::{self, CommitteeRegionFinder};
+use super::context::MemberContext;
+use super::controller::{MemberController, PipelineDependencies};
+use super::history;
+use super::region_finder::{CommitteeRegionFinder, boot_hash};
 use super::standby_replay::StandbyReplay;
-use crate::committee::history;
+use crate::background_agents::BackgroundAgents;
 use crate::persistence::ReplicaFetcher;
-use crate::recovery::{self, CheckedJournal};
-use crate::server_core::{BackgroundAgents, Post, Remains, ServerCore};
-use crate::settings::{CommitteeSettings, ResolvedSettings, Settings};
-use crate::{Topology, region_lifecycle};
+use crate::recovery::{CheckedJournal, OpenJournal};
+use crate::region_lifecycle;
+use crate::role::{ActiveRole, AgreedHistory, ClaimedSlot, RoleStartup, StartupContext};
+use crate::settings::{CommitteeSettings, ResolvedSettings};
 
-/// It says what it waits for after this long, and then this often.
-const REMIND: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(30));
-/// A longer path is not passed on, and calls then go through the member's broker.
-const MAX_HOME: usize = 512;
+/// A member first logs what it is waiting for after this time.
+const FIRST_WAIT_LOG: Duration = Duration::from_millis(500);
+const WAIT_LOG_INTERVAL: Duration = Duration::from_secs(30);
+/// A longer path of the data directory is not published. Administrative calls then reach the member
+/// through its broker.
+const MAX_DATA_DIR_BYTES: usize = 512;
 
-/// A member that has yet to take its seat.
-pub struct Startup {
-    disk: Arc<dyn Disk>,
-    settings: ResolvedSettings,
-    roster: CommitteeSettings,
-    topology: Topology,
-    spool: Option<Box<dyn WriteBackend>>,
+/// A committee member's steps of the start-up sequence.
+pub(crate) struct MemberStartup {
+    committee: CommitteeSettings,
+    /// The other members' brokers, if they are not to be reached by their configured addresses.
     peers: Option<RemoteLog>,
-    locator: Option<RegionFile>,
-    found: Option<CheckedJournal>,
-    testimony: JournalSummary,
-    venue: CommitteeRegionFinder,
-    sitting: Option<MemberContext>,
-    /// The pulse of its own seat on another host, and since when that has been watched.
-    double: Option<(u64, MonotonicTime)>,
-    is_first_sitting: bool,
-    reminds_at: Option<MonotonicTime>,
+    finder: CommitteeRegionFinder,
+    /// `None` until the member has a slot. It stays here until nothing can fail any more, so that
+    /// `abandon` can give the slot up after an error.
+    member: Option<MemberContext>,
+    /// Set while the member's slot seems to be in use on another host.
+    remote_heartbeat: Option<HeartbeatSample>,
+    has_joined_before: bool,
+    wait_logger: WaitLogger,
+    /// Set by `agree_on_history`.
+    decision: Option<HistoryDecision>,
+    /// Set by `claim_slot`, like the next field.
+    journal_end: u64,
+    fetcher: Option<ReplicaFetcher>,
 }
 
-impl Startup {
-    /// Reads the directory, which the caller has to itself. It reaches the other members through the brokers of
-    /// `peers`, or by their addresses.
-    pub fn begin(
-        disk: Arc<dyn Disk>,
-        settings: &Settings,
-        spool: Box<dyn WriteBackend>,
-        peers: Option<&Log>,
-    ) -> Result<Self> {
-        let settings = settings.resolve();
-        let roster = settings
-            .committee()?
-            .ok_or_else(|| Error::invalid("committee.member is not set"))?;
-        let topology = Topology::plan(&settings, &cores::allowed())?;
-        let venue = CommitteeRegionFinder::new(&settings, &roster)?;
-        let (locator, has_journal) = recovery::survey(&disk)?;
-        require_own(locator.as_ref(), &roster, &venue)?;
-        region_lifecycle::require_members_accounted_for(
-            locator.as_ref(),
-            &settings.without.0,
-            &roster.names().collect::<Vec<_>>(),
-        )?;
-        let examine = || {
-            CheckedJournal::examine(
-                SegmentCatalog::open(&disk, 0)?,
-                0,
-                &settings,
-                topology.shards,
-            )
-        };
-        let found = has_journal.then(examine).transpose().map_err(as_member)?;
-        let mut testimony = JournalSummary::default();
-        if let Some(CheckedJournal {
-            catalog,
-            tail,
-            fold,
-        }) = &found
-        {
-            let log = catalog.journal().manifest.log_id;
-            let last = fold.state.incarnation;
-            let is_members_backup =
-                locator.is_none() && catalog.journal().manifest.committee_durable.is_some();
-            let locator = locator
-                .as_ref()
-                .filter(|it| it.identity().log == log && !it.is_foreign_incarnation(last));
-            let past = locator.filter(|it| it.matches_journal(last, tail.end.seq));
-            // A repair begins an incarnation, which has yet to reach the journal.
-            let own = locator
-                .iter()
-                .filter(|it| it.is_lone())
-                .map(|it| it.identity().incarnation);
-            let has_entries = tail.end.seq > 0;
-            testimony = JournalSummary {
-                log: has_entries.then_some(log),
-                incarnation: own.filter(|_| has_entries).fold(last, u64::max),
-                is_from_outside: has_entries
-                    && !is_members_backup
-                    && past.is_none_or(|it| it.member.is_none()),
-                end: tail.end.seq,
-                time: tail.end.time,
-                history: past.map(|it| it.history.clone()).unwrap_or_default(),
-                ..testimony
-            };
+/// A heartbeat's value, and when it was read.
+#[derive(Clone, Copy)]
+struct HeartbeatSample {
+    value: u64,
+    read_at: MonotonicTime,
+}
+
+/// Logs what a member is waiting for, at a limited rate.
+#[derive(Default)]
+struct WaitLogger {
+    next_log_at: Option<MonotonicTime>,
+}
+
+impl WaitLogger {
+    fn log(&mut self, now: MonotonicTime, message: &str) {
+        if now >= *self.next_log_at.get_or_insert(now + FIRST_WAIT_LOG) {
+            self.next_log_at = Some(now + WAIT_LOG_INTERVAL);
+            tracing::info!("{message}");
         }
-        let seating = locator.as_ref().and_then(|it| it.member.as_ref());
-        testimony.is_blank = testimony.log.is_none() && seating.is_none();
-        if let (Some(seating), Some(found)) = (seating, &found)
-            && found.catalog.journal().manifest.committee_durable != Some(0)
-        {
-            testimony.earlier_members = seating.names.clone();
-        }
-        testimony.data_dir = disk
-            .location()
-            .to_str()
-            .filter(|it| it.len() <= MAX_HOME)
-            .unwrap_or_default()
-            .into();
-        let (sitting, double, reminds_at) = Default::default();
-        Ok(Self {
-            spool: Some(spool),
-            peers: peers.and_then(Log::remote),
-            is_first_sitting: true,
-            disk,
-            settings,
-            roster,
-            topology,
-            locator,
-            found,
-            testimony,
-            venue,
-            sitting,
-            double,
-            reminds_at,
-        })
     }
 
-    /// Goes as far as the other members let it. Once it returns the member, it is of no more use.
-    pub fn step(&mut self, now: ClockReading) -> Result<Option<ServerCore>> {
-        let Some(sitting) = &mut self.sitting else {
-            return self.sit(now.monotonic).map(|()| None);
-        };
-        if sitting.committee.is_closing() || !sitting.region.is_in_place() {
-            let mut sitting = self.sitting.take().expect("it has just been used");
-            return region_finder::leave(&mut sitting, false).map(|()| None);
+    fn log_missing_members(&mut self, now: MonotonicTime, names: &[&str]) {
+        // The message does not suggest `--without`. A member cannot tell a peer that is gone from
+        // one that runs with other memory, and if each of two such members were told to give the
+        // other up, both would continue with a log of their own.
+        let names = names.join(" and ");
+        let message = format!(
+            "waiting for {names} to join; start any member that is not running, and check the logs \
+             of any that is: all members must share one memory, on one host or one CXL device, and \
+             have the same region.path and member list"
+        );
+        self.log(now, &message);
+    }
+}
+
+impl RoleStartup for MemberStartup {
+    fn check_directory(&mut self, context: &StartupContext, _log_id: Option<u128>) -> Result<u64> {
+        let region_file = context.region_file.as_ref();
+        if let Some(file) = region_file.filter(|file| file.has_journal) {
+            self.require_own_directory(file)?;
         }
-        sitting.membership.publish_status(MemberStatusWord {
+        let names: Vec<_> = self.committee.names().collect();
+        let without = &context.settings.without.0;
+        region_lifecycle::require_members_accounted_for(region_file, without, &names)?;
+        Ok(0)
+    }
+
+    fn agree_on_history(
+        &mut self,
+        context: &StartupContext,
+        journal: Option<&CheckedJournal>,
+        now: ClockReading,
+    ) -> Result<Option<AgreedHistory>> {
+        let summary = summarize_directory(context, journal);
+        let Some(member) = &mut self.member else {
+            self.member = self.join_region(&context.settings, &summary, now.monotonic)?;
+            return Ok(None);
+        };
+        if member.committee.is_closing() || !member.region.is_in_place() {
+            member.leave(false)?;
+            self.member = None;
+            return Ok(None);
+        }
+        member.slot_owner.publish_status(MemberStatusWord {
             phase: MemberPhase::Joining,
             ..MemberStatusWord::default()
         });
-        sitting.look(now.monotonic);
-        let Some(decision) = HistoryDecision::of(&sitting.committee) else {
-            return self.decide(now).map(|()| None);
+        member.observe(now.monotonic);
+
+        let Some(decision) = HistoryDecision::of(&member.committee) else {
+            decide_if_founder(member, context, &mut self.wait_logger, now)?;
+            return Ok(None);
         };
-        // An empty directory must not bring a region back to life that only a crash has kept.
-        if self.testimony.log.is_none() && is_open(&sitting.region) {
-            let is_blank = |(living, member): (&Option<MemberStatusWord>, &CommitteeMemberView)| {
-                living.is_some_and(|it| it.phase == MemberPhase::Joining)
-                    && JournalSummary::of(member).is_some_and(|it| it.log.is_none())
-            };
-            if sitting
-                .outlook
-                .alive
-                .iter()
-                .zip(&sitting.committee.members)
-                .all(is_blank)
-            {
+        // An empty directory must not revive a region that exists only because of a crash.
+        if summary.log.is_none() && admits_clients(&member.region) {
+            if are_all_members_empty(member) {
                 tracing::warn!(
-                    "every member's directory is empty, so a new log begins in place of the region's"
+                    "every member's directory is empty, so a new log replaces the one in the region"
                 );
-                sitting.membership.close();
+                member.slot_owner.close();
             }
-            if !sitting
-                .outlook
-                .alive
-                .iter()
-                .flatten()
-                .any(|it| it.phase > MemberPhase::Joining)
-            {
-                self.remind(
-                    now.monotonic,
-                    "this directory is empty, so it waits for a member that has the log",
-                );
+            let mut live_members = member.view.alive.iter().flatten();
+            if !live_members.any(|status| status.phase > MemberPhase::Joining) {
+                let message =
+                    "waiting for a member that has the log, since this directory is empty";
+                self.wait_logger.log(now.monotonic, message);
                 return Ok(None);
             }
         }
-        self.accept(&decision, now).map(Some)
-    }
-
-    /// Leaves the region, if it is in one.
-    pub fn leave(self) -> Result<()> {
-        let Some(mut sitting) = self.sitting else {
-            return Ok(());
-        };
-        let closes = !is_open(&sitting.region) && sitting.outlook.is_last(sitting.me);
-        region_finder::leave(&mut sitting, closes)
-    }
-
-    fn remind(&mut self, now: MonotonicTime, what: &str) {
-        if now >= *self.reminds_at.get_or_insert(now + REMIND.0) {
-            self.reminds_at = Some(now + REMIND.1);
-            tracing::info!("{what}");
-        }
-    }
-
-    fn await_members(&mut self, now: MonotonicTime, seats: impl Iterator<Item = usize>) {
-        let names = seats
-            .map(|seat| self.roster.members[seat].name.as_str())
-            .collect::<Vec<_>>()
-            .join(" and ");
-        // This member cannot tell one that is gone from one that runs with other memory. If each of two such
-        // members were told to give the other up, both would go on with a log of their own.
-        self.remind(now, &format!(
-            "waiting for {names} to join; start any member that is not running, and check the logs of any that is: all members must share one memory, on one host or one CXL device, and have the same region.path and member list"
-        ));
-    }
-
-    fn sit(&mut self, now: MonotonicTime) -> Result<()> {
-        let Some((region, charter)) = self.venue.find(&self.settings, &self.roster, now)? else {
-            self.await_members(now, [self.roster.founder()].into_iter());
-            return Ok(());
-        };
-        self.settings.limits(region.geometry())?;
-        let committee = region.committee().expect("it has a charter");
-        let me = self.roster.own_slot;
-        let own = &committee.members[me];
-        let running =
-            || Error::invalid(format!("member {:?} is running already", charter.name(me)));
-        if ![0, region_finder::boot_hash()].contains(&own.boot_id())
-            && own.status().phase != MemberPhase::Absent
-        {
-            let (pulse, since) = *self.double.get_or_insert((own.heartbeat(), now));
-            if own.heartbeat() != pulse {
-                return Err(running().with_consequence("it is on another host"));
-            } else if now.since(since) <= self.settings.dead_after {
-                return Ok(());
-            }
-        }
-        let mut membership = CommitteeSlotOwner::claim(&region).map_err(|error| match error {
-            RegionError::InUse { .. } => running().with_help("give each server a name of its own"),
-            error => Error::from(error),
-        })?;
-        if !membership.bind_to_host(region_finder::boot_hash()) {
-            self.remind(
-                now,
-                "waiting for this host's clients to let go of the device's last region",
-            );
-            return Ok(());
-        }
-        // A region that is not open holds nothing. Making another is the simplest way out of any doubt about it.
-        let has_changed = JournalSummary::of(own)
-            .is_some_and(|it| region.active_slot().term() == 0 || it.end > self.testimony.end);
-        let gives_up_more = self.roster.founder() == me
-            && self
-                .roster
-                .without
-                .iter()
-                .any(|it| !charter.without.contains(it));
-        if std::mem::take(&mut self.is_first_sitting)
-            && !is_open(&region)
-            && (has_changed || gives_up_more)
-        {
-            membership.close();
-        }
-        membership.publish_synced(own.synced().min(self.testimony.end));
-        membership.publish_journal_summary(&committee_messages::encode(&self.testimony));
-        let mut sitting = MemberContext::new(region, charter, membership, self.settings.dead_after);
-        sitting.look(now);
-        self.sitting = Some(sitting);
-        self.double = None;
-        Ok(())
-    }
-
-    fn decide(&mut self, now: ClockReading) -> Result<()> {
-        let MemberContext {
-            region,
-            committee,
-            charter,
-            me,
-            ..
-        } = self.sitting.as_ref().expect("it sits");
-        let heard: Vec<_> = committee.members.iter().map(JournalSummary::of).collect();
-        let awaited: Vec<_> = (0..heard.len())
-            .filter(|it| heard[*it].is_none() && !charter.without.contains(it))
-            .collect();
-        let blank = history::blank_members_to_await(&heard, charter);
-        if awaited.is_empty() && !blank.is_empty() {
-            let given_up = charter.without.iter().map(|&seat| charter.name(seat));
-            let missing = given_up
-                .chain(blank.iter().copied())
-                .collect::<Vec<_>>()
-                .join(",");
-            let blank = blank.join(",");
-            self.remind(now.monotonic, &format!(
-                "waiting, since the directories of {blank} are empty, and may have had the only copies of durable entries; mount or restore them and restart those members; only if their disks are lost for good, stop all members, start the others with --without {missing} and a committee.copies that they can meet, start the empty ones with that committee.copies, and once they have caught up restart all with the usual settings"
-            ));
-            return Ok(());
-        }
-        if !awaited.is_empty() || charter.founder != *me {
-            let founder = awaited.is_empty().then_some(charter.founder);
-            self.await_members(now.monotonic, awaited.into_iter().chain(founder));
-            return Ok(());
-        }
-        let mut logs = heard
-            .iter()
-            .enumerate()
-            .filter_map(|(seat, it)| Some((charter.name(seat), it.as_ref()?.log?)));
-        let first = logs.next();
-        if let Some(((one, _), (other, _))) =
-            first.zip(logs.find(|it| Some(it.1) != first.map(|it| it.1)))
-        {
-            return Err(Error::invalid(format!(
-                "the members {one:?} and {other:?} have journals of different logs"
-            ))
-            .with_help("move the wrong one's directory away"));
-        }
-        let log = first.map_or_else(region_lifecycle::random_id, |it| Ok(it.1))?;
-        let (seats, heard): (Vec<_>, Vec<_>) = heard
-            .into_iter()
-            .enumerate()
-            .filter_map(|(seat, it)| Some((seat, it?)))
-            .unzip();
-        if let Some(name) = history::diverged_best_journal(&heard).map(|it| charter.name(seats[it]))
-        {
-            let why = format!(
-                "the directory of {name:?} has been served or repaired outside the committee, and would displace the others' journals"
-            );
-            return Err(Error::invalid(why).with_help(format!(
-                "stop all members; move the directory of {name:?} away, or to go on from that one, all the others'"
-            )));
-        }
-        let decision =
-            history::decide(&heard, log, now.wall, region_lifecycle::random_id()? as u64);
-        region.set_identity(RegionIdentity {
-            log,
-            incarnation: decision.new_incarnation().incarnation,
-        });
-        region.set_data_dir(self.disk.location());
-        committee
-            .start_decision()
-            .write(&committee_messages::encode(&decision));
-        Ok(())
-    }
-
-    /// Makes its journal a part of the decided history.
-    fn conform(&mut self, decision: &HistoryDecision) -> Result<CheckedJournal> {
-        if self.testimony.log.is_some_and(|log| log != decision.log) {
+        if summary.log.is_some_and(|log| log != decision.log) {
             return Err(Error::invalid(format!(
                 "{:?} holds another log than its committee's",
-                self.disk.location()
+                context.disk.location()
             ))
-            .with_help("move the directory away, and this member copies the committee's"));
+            .with_help("move the directory away, and this member copies the committee's log"));
         }
-        let shared = history::last_shared_entry(&self.testimony, decision);
-        match self.found.take() {
-            Some(found)
-                if found.tail.end.seq <= shared
-                    && found.catalog.journal().manifest.log_id == decision.log =>
-            {
-                return Ok(found);
-            }
-            Some(CheckedJournal { catalog, tail, .. }) => {
-                replication::truncate(&catalog.journal(), tail.end, shared, decision.log)?
-            }
-            None => {}
-        }
-        CheckedJournal::examine(
-            SegmentCatalog::open(&self.disk, decision.log)?,
-            0,
-            &self.settings,
-            self.topology.shards,
-        )
+        let history = AgreedHistory {
+            log_id: decision.log,
+            last_shared_entry: history::last_shared_entry(&summary, &decision),
+        };
+        self.decision = Some(decision);
+        Ok(Some(history))
     }
 
-    fn accept(&mut self, decision: &HistoryDecision, now: ClockReading) -> Result<ServerCore> {
-        let found = self.conform(decision)?;
-        let spool = self.spool.take().expect("it joins once");
-        let (stored, state) = found.resume(spool, &self.settings, true)?;
-        let region = self.sitting.as_ref().expect("it sits").region.clone();
-        let (end, (incarnation, base)) =
-            (stored.writer.end().seq, decision.new_incarnation().into());
+    fn claim_slot(
+        &mut self,
+        context: &StartupContext,
+        journal: Option<&OpenJournal>,
+        _state: &mut SequencerState,
+        now: LogTime,
+    ) -> Result<ClaimedSlot> {
+        let decision = self.decision.as_ref().expect("the history is agreed");
+        let member = self.member.as_mut().expect("the member has a slot");
+        let start = decision.new_incarnation();
         let identity = RegionIdentity {
             log: decision.log,
-            incarnation,
+            incarnation: start.incarnation,
         };
-        self.note_region(&region, identity, decision)?;
-        let peers = self.peers(&self.sitting.as_ref().expect("it sits").charter)?;
-        // The seat stays in `self` until nothing can fail, so that `leave` gives it up after an error.
-        let sitting = self.sitting.as_mut().expect("it sits");
-        sitting.membership.publish_synced(end);
-        if end == base && region.active_slot().term() == 0 {
-            let began =
-                Entry::IncarnationBegan { incarnation }.encode(decision.time.next(now.wall));
-            sitting.membership.propose_first_entry(base, began);
-        }
+        write_region_file(context, &self.committee, &member.region, identity, decision)?;
 
-        let disk = self.disk.clone();
-        let settings = self.settings.clone();
-        let topology = self.topology.clone();
-        let mut staff = BackgroundAgents::new(
-            &region,
-            sitting.membership.background_handles(),
-            Some(stored),
-            &settings,
-        )?;
-        let (scribe, archivist) = staff.keepers.as_mut().expect("it has a journal");
-        if let Some(peers) = peers {
-            scribe.set_fetcher(
-                ReplicaFetcher::new(peers, identity, disk.clone(), true),
-                base,
-            );
+        let peers = peer_brokers(&self.committee, &member.config, self.peers.as_ref())?;
+        self.fetcher =
+            peers.map(|peers| ReplicaFetcher::new(peers, identity, context.disk.clone(), true));
+
+        self.journal_end = journal.expect("a member has a journal").writer.end().seq;
+        member.slot_owner.publish_synced(self.journal_end);
+        // Only a member that has the whole of the best journal can start the region's first term.
+        if self.journal_end == start.base && member.region.active_slot().term() == 0 {
+            let began = Entry::IncarnationBegan {
+                incarnation: start.incarnation,
+            };
+            let words = began.encode(decision.time.next(now));
+            member.slot_owner.propose_first_entry(start.base, words);
         }
-        let limits = settings.limits(region.geometry())?;
-        let understudy = StandbyReplay::new(
-            (state, end),
-            disk.clone(),
-            &region,
-            limits,
-            archivist.replay_request.clone(),
-        )?;
-        let workshop = PipelineDependencies {
-            settings,
-            topology: topology.clone(),
-            vacancies: staff.vacancies.clone(),
-        };
-        let sitting = self.sitting.take().expect("it sits");
-        let steward =
-            MemberController::new(sitting, workshop, understudy, scribe.health.clone(), base);
-        let remains = Remains {
-            disk,
-            region,
-            post: Post::Member(Box::new(steward)),
-        };
-        Ok(ServerCore {
-            pipeline: None,
-            staff,
-            topology,
-            remains,
+        Ok(ClaimedSlot {
+            region: member.region.clone(),
+            background: member.slot_owner.background_handles(),
         })
     }
 
-    fn note_region(
-        &self,
+    fn activate(
+        &mut self,
+        context: &StartupContext,
         region: &Region,
-        identity: RegionIdentity,
-        decision: &HistoryDecision,
-    ) -> Result<()> {
-        let before = self.locator.as_ref().filter(|it| it.member.is_none());
-        before.map_or(Ok(()), region_lifecycle::remove_previous_region)?;
-        let (
-            names,
-            CommitteeSettings {
-                own_slot: seat,
-                ca_file: authority,
-                ..
-            },
-        ) = (
-            self.roster.names().map(Into::into).collect(),
-            self.roster.clone(),
-        );
-        let mut locator = RegionFile::new(
-            &*self.disk,
-            identity,
-            Some(decision.new_incarnation().base),
-            None,
+        agents: &mut BackgroundAgents,
+        state: SequencerState,
+    ) -> Result<ActiveRole> {
+        let decision = self.decision.as_ref().expect("the history is agreed");
+        let base = decision.new_incarnation().base;
+        let persistence = agents.persistence.as_mut().expect("a member has a journal");
+        if let Some(fetcher) = self.fetcher.take() {
+            persistence.journal.set_fetcher(fetcher, base);
+        }
+        let standby = StandbyReplay::new(
+            state,
+            self.journal_end,
+            context.disk.clone(),
+            region,
+            context.settings.limits(region.geometry())?,
+            persistence.snapshot.replay_request.clone(),
         )?;
-        locator.path = region.path().into();
-        locator.history = decision.history.clone();
-        locator.set_parent_incarnation(decision.parent);
-        locator.member = Some(MemberIdentity {
-            names,
-            slot: seat,
-            ca_file: authority,
+        let dependencies = PipelineDependencies {
+            settings: context.settings.clone(),
+            topology: context.topology.clone(),
+            dead_owners: agents.liveness.dead_owners().clone(),
+        };
+        let member = self.member.take().expect("the member has a slot");
+        let health = persistence.journal.health.clone();
+        let controller = MemberController::new(member, dependencies, standby, health, base);
+        Ok(ActiveRole {
+            controller: Box::new(controller),
+            pipeline: None,
+        })
+    }
+
+    /// The last member to leave closes a region that no client has entered.
+    fn abandon(&mut self) -> Result<()> {
+        let Some(mut member) = self.member.take() else {
+            return Ok(());
+        };
+        let closes_region = !admits_clients(&member.region) && member.view.is_last(member.own_slot);
+        member.leave(closes_region)
+    }
+}
+
+impl MemberStartup {
+    pub fn new(settings: &ResolvedSettings, peers: Option<RemoteLog>) -> Result<Self> {
+        let committee = settings
+            .committee()?
+            .ok_or_else(|| Error::invalid("committee.member is not set"))?;
+        Ok(Self {
+            finder: CommitteeRegionFinder::new(settings, &committee)?,
+            committee,
+            peers,
+            member: None,
+            remote_heartbeat: None,
+            has_joined_before: false,
+            wait_logger: WaitLogger::default(),
+            decision: None,
+            journal_end: 0,
+            fetcher: None,
+        })
+    }
+
+    /// Refuses another member's directory, and a directory whose region is still needed but is not
+    /// the region that this member would join.
+    fn require_own_directory(&self, region_file: &RegionFile) -> Result<()> {
+        let own_name = &self.committee.own_endpoint().name;
+        if let Some(identity) = &region_file.member {
+            let owner = &identity.names[identity.slot];
+            if owner != own_name {
+                return Err(Error::invalid(format!(
+                    "this directory belongs to the member {owner:?}, not to {own_name:?}"
+                ))
+                .with_help("give each member a directory of its own"));
+            }
+        }
+        let region = region_file.open_region()?;
+        let Some(region) = region.filter(|region| !region_lifecycle::is_disposable(region)) else {
+            return Ok(());
+        };
+        if region.member().is_none() {
+            return Err(Error::invalid(format!(
+                "a lone server has left entries in {:?} that may not be on disk",
+                region.path()
+            ))
+            .with_help("serve this directory alone once more, and stop that server cleanly"));
+        }
+        if !self.finder.searches(region.path()) {
+            return Err(region_lifecycle::committee_region_in_use(&region)
+                .with_consequence("this member has a different member list or region.path"));
+        }
+        Ok(())
+    }
+
+    /// Claims the member's slot in the committee's region, and publishes its journal's summary.
+    /// Returns `None` if the member must try again later.
+    fn join_region(
+        &mut self,
+        settings: &ResolvedSettings,
+        summary: &JournalSummary,
+        now: MonotonicTime,
+    ) -> Result<Option<MemberContext>> {
+        let Some((region, config)) = self.finder.find_or_create(settings, &self.committee, now)?
+        else {
+            let founder = &self.committee.members[self.committee.founder()].name;
+            self.wait_logger.log_missing_members(now, &[founder]);
+            return Ok(None);
+        };
+        // Settings that do not fit the region are refused before the slot is touched.
+        settings.limits(region.geometry())?;
+        let shared = region.committee().expect("the region is a committee's");
+        let own_state = &shared.members[self.committee.own_slot];
+        if !self.is_slot_free_on_other_hosts(own_state, settings.dead_after, now)? {
+            return Ok(None);
+        }
+        let mut slot_owner = CommitteeSlotOwner::claim(&region).map_err(|error| match error {
+            RegionError::InUse { .. } => self
+                .already_running()
+                .with_help("give each server a name of its own"),
+            error => Error::from(error),
+        })?;
+        if !slot_owner.bind_to_host(boot_hash()) {
+            let message = "waiting for this host's clients to let go of the device's last region";
+            self.wait_logger.log(now, message);
+            return Ok(None);
+        }
+
+        // A region that no client has entered holds nothing. If its decision may rest on outdated
+        // facts, the simplest way out is to close it, so that the founder creates another.
+        let may_have_changed = JournalSummary::of(own_state)
+            .is_some_and(|earlier| region.active_slot().term() == 0 || earlier.end > summary.end);
+        let mut given_up = self.committee.without.iter();
+        let gives_up_more_members =
+            self.committee.is_founder() && given_up.any(|slot| !config.without.contains(slot));
+        if !self.has_joined_before
+            && !admits_clients(&region)
+            && (may_have_changed || gives_up_more_members)
+        {
+            slot_owner.close();
+        }
+        self.has_joined_before = true;
+        self.remote_heartbeat = None;
+
+        slot_owner.publish_synced(own_state.synced().min(summary.end));
+        slot_owner.publish_journal_summary(&committee_messages::encode(summary));
+        let mut member = MemberContext::new(region, config, slot_owner, settings.dead_after);
+        member.observe(now);
+        Ok(Some(member))
+    }
+
+    /// No lock spans hosts. So if the slot was last used under another boot id, this returns false
+    /// until the slot's heartbeat has stood still for `dead_after`, and fails if it advances.
+    fn is_slot_free_on_other_hosts(
+        &mut self,
+        own_state: &CommitteeMemberView,
+        dead_after: Duration,
+        now: MonotonicTime,
+    ) -> Result<bool> {
+        let boot = own_state.boot_id();
+        if boot == 0 || boot == boot_hash() || own_state.status().phase == MemberPhase::Absent {
+            return Ok(true);
+        }
+        let first = *self.remote_heartbeat.get_or_insert(HeartbeatSample {
+            value: own_state.heartbeat(),
+            read_at: now,
         });
-        locator.write(&*self.disk)
+        if own_state.heartbeat() != first.value {
+            return Err(self
+                .already_running()
+                .with_consequence("it is on another host"));
+        }
+        Ok(now.since(first.read_at) > dead_after)
     }
 
-    /// A committee of one has none.
-    fn peers(&self, charter: &CommitteeConfig) -> Result<Option<RemoteLog>> {
-        let CommitteeSettings {
-            members,
-            own_slot: me,
-            ca_file: authority,
-            ..
-        } = &self.roster;
-        let others = (0..members.len()).filter(|seat| seat != me);
-        let by_address = || relay::member_brokers(charter, others, authority.as_deref());
-        let given = self
-            .peers
-            .as_ref()
-            .map(|peers| peers.as_member(&charter.secret));
-        given
-            .or_else(|| (members.len() > 1).then(by_address))
-            .transpose()
+    fn already_running(&self) -> Error {
+        let name = &self.committee.own_endpoint().name;
+        Error::invalid(format!("member {name:?} is running already"))
     }
 }
 
-fn as_member(error: Error) -> Error {
-    match error.code() {
-        ErrorCode::Damaged => error.with_help(region_lifecycle::RECOPY_HELP),
-        _ => error,
+/// Describes the member's directory for the founder.
+fn summarize_directory(
+    context: &StartupContext,
+    journal: Option<&CheckedJournal>,
+) -> JournalSummary {
+    let region_file = context.region_file.as_ref();
+    let mut summary = match journal {
+        Some(journal) => summarize_journal(journal, region_file),
+        None => JournalSummary::default(),
+    };
+    let identity = region_file.and_then(|file| file.member.as_ref());
+    summary.is_blank = summary.log.is_none() && identity.is_none();
+    if let Some(identity) = identity
+        && journal.is_some_and(|journal| journal.manifest().committee_durable != Some(0))
+    {
+        summary.earlier_members = identity.names.clone();
     }
+    if let Some(path) = context.disk.location().to_str()
+        && path.len() <= MAX_DATA_DIR_BYTES
+    {
+        summary.data_dir = path.into();
+    }
+    summary
 }
 
-/// See [`RegionFile::is_open`].
-fn is_open(region: &Region) -> bool {
+fn summarize_journal(journal: &CheckedJournal, region_file: Option<&RegionFile>) -> JournalSummary {
+    let log_id = journal.log_id();
+    let end = journal.end();
+    let in_journal = journal.incarnation();
+    let own_file = region_file
+        .filter(|file| file.identity().log == log_id && !file.is_foreign_incarnation(in_journal));
+    let matching_file = own_file.filter(|file| file.matches_journal(in_journal, end.seq));
+    let mut summary = JournalSummary {
+        incarnation: in_journal,
+        end: end.seq,
+        time: end.time,
+        history: matching_file.map_or_else(Vec::new, |file| file.history.clone()),
+        ..JournalSummary::default()
+    };
+    if end.seq > 0 {
+        summary.log = Some(log_id);
+        // A repair begins an incarnation that has yet to reach the journal.
+        let lone_file = own_file.filter(|file| file.is_lone());
+        summary.incarnation = region_lifecycle::last_incarnation(lone_file, in_journal);
+        let is_backup_of_member =
+            region_file.is_none() && journal.manifest().committee_durable.is_some();
+        let was_served_by_member = matching_file.is_some_and(|file| file.member.is_some());
+        summary.is_from_outside = !is_backup_of_member && !was_served_by_member;
+    }
+    summary
+}
+
+/// True once a region's first entry is durable. Until then no client has entered the region.
+fn admits_clients(region: &Region) -> bool {
     let decision = region.committee().as_ref().and_then(HistoryDecision::of);
     decision
         .is_some_and(|decision| region.active_slot().durable() > decision.new_incarnation().base)
 }
 
-/// Refuses a directory whose region is still needed, and is not the one that this member would join.
-fn require_own(
-    locator: Option<&RegionFile>,
-    roster: &CommitteeSettings,
-    venue: &CommitteeRegionFinder,
+/// True if every member is joining with a journal that has no entry.
+fn are_all_members_empty(member: &MemberContext) -> bool {
+    let mut members = member.view.alive.iter().zip(&member.committee.members);
+    members.all(|(status, state)| {
+        status.is_some_and(|status| status.phase == MemberPhase::Joining)
+            && JournalSummary::of(state).is_some_and(|summary| summary.log.is_none())
+    })
+}
+
+/// Publishes the decision on the region's history, if this member is the founder and has every
+/// summary that it needs. Otherwise logs what the committee is waiting for.
+fn decide_if_founder(
+    member: &MemberContext,
+    context: &StartupContext,
+    wait_logger: &mut WaitLogger,
+    now: ClockReading,
 ) -> Result<()> {
-    let Some(locator) = locator.filter(|it| it.has_journal) else {
+    let config = &member.config;
+    let members = member.committee.members.iter();
+    let summaries: Vec<_> = members.map(JournalSummary::of).collect();
+
+    let missing: Vec<_> = (0..summaries.len())
+        .filter(|slot| summaries[*slot].is_none() && !config.without.contains(slot))
+        .map(|slot| config.name(slot))
+        .collect();
+    if !missing.is_empty() {
+        wait_logger.log_missing_members(now.monotonic, &missing);
         return Ok(());
-    };
-    let name = &roster.members[roster.own_slot].name;
-    if let Some(MemberIdentity {
-        names, slot: seat, ..
-    }) = locator
-        .member
-        .as_ref()
-        .filter(|it| it.names[it.slot] != *name)
-    {
-        return Err(Error::invalid(format!(
-            "this directory is that of the member {:?}, and not of {name:?}",
-            names[*seat]
-        ))
-        .with_help("give each member a directory of its own"));
     }
-    match locator
-        .open_region()?
-        .filter(|region| !region_lifecycle::is_disposable(region))
-    {
-        Some(region) if region.member().is_none() => Err(Error::invalid(format!(
-            "a lone server has left entries in {:?} that may not be on disk",
-            region.path()
-        ))
-        .with_help("serve this directory alone once more, and stop it cleanly")),
-        Some(region) if !venue.has(region.path()) => {
-            Err(region_lifecycle::committee_region_in_use(&region)
-                .with_consequence("this member has a different member list or region.path"))
+    let blank = history::blank_members_to_await(&summaries, config);
+    if !blank.is_empty() {
+        wait_logger.log(now.monotonic, &blank_members_message(config, &blank));
+        return Ok(());
+    }
+    if config.founder != member.own_slot {
+        wait_logger.log_missing_members(now.monotonic, &[config.name(config.founder)]);
+        return Ok(());
+    }
+
+    let decision = decide(config, summaries, now.wall)?;
+    member.region.set_identity(RegionIdentity {
+        log: decision.log,
+        incarnation: decision.new_incarnation().incarnation,
+    });
+    member.region.set_data_dir(context.disk.location());
+    let encoded = committee_messages::encode(&decision);
+    member.committee.start_decision().write(&encoded);
+    Ok(())
+}
+
+fn blank_members_message(config: &CommitteeConfig, blank: &[&str]) -> String {
+    let mut without: Vec<_> = config
+        .without
+        .iter()
+        .map(|&slot| config.name(slot))
+        .collect();
+    without.extend(blank);
+    let without = without.join(",");
+    let blank = blank.join(",");
+    format!(
+        "waiting, since the directories of {blank} are empty, and may have had the only copies of \
+         durable entries; mount or restore them and restart those members; only if their disks are \
+         lost for good, stop all members, start the others with --without {without} and a \
+         committee.copies that they can meet, start the empty ones with that committee.copies, and \
+         once they have caught up restart all with the usual settings"
+    )
+}
+
+/// Chooses the journal to continue, from summaries that are indexed by member slot. Fails where
+/// only an operator can choose.
+fn decide(
+    config: &CommitteeConfig,
+    summaries_by_slot: Vec<Option<JournalSummary>>,
+    now: LogTime,
+) -> Result<HistoryDecision> {
+    let mut names = Vec::new();
+    let mut summaries = Vec::new();
+    for (slot, summary) in summaries_by_slot.into_iter().enumerate() {
+        if let Some(summary) = summary {
+            names.push(config.name(slot));
+            summaries.push(summary);
         }
-        _ => Ok(()),
     }
+
+    let mut logs = names
+        .iter()
+        .zip(&summaries)
+        .filter_map(|(name, summary)| Some((name, summary.log?)));
+    let log_id = match logs.next() {
+        Some((first_name, log_id)) => {
+            if let Some((other_name, _)) = logs.find(|&(_, other)| other != log_id) {
+                return Err(Error::invalid(format!(
+                    "the members {first_name:?} and {other_name:?} have journals of different logs"
+                ))
+                .with_help("move the directory with the wrong log away"));
+            }
+            log_id
+        }
+        None => region_lifecycle::random_id()?,
+    };
+
+    if let Some(index) = history::diverged_best_journal(&summaries) {
+        let name = names[index];
+        return Err(Error::invalid(format!(
+            "the directory of {name:?} has been served or repaired outside the committee, and \
+             would displace the other members' journals"
+        ))
+        .with_help(format!(
+            "stop all members; move the directory of {name:?} away, or, to continue from that \
+             directory, move all the others away"
+        )));
+    }
+    let random = region_lifecycle::random_id()? as u64;
+    Ok(history::decide(&summaries, log_id, now, random))
+}
+
+/// Stores the region's path and incarnation in the member's directory.
+fn write_region_file(
+    context: &StartupContext,
+    committee: &CommitteeSettings,
+    region: &Region,
+    identity: RegionIdentity,
+    decision: &HistoryDecision,
+) -> Result<()> {
+    // A region from the directory's time as a lone server or follower is not needed any more.
+    if let Some(previous) = &context.region_file
+        && previous.member.is_none()
+    {
+        region_lifecycle::remove_previous_region(previous)?;
+    }
+    let base = decision.new_incarnation().base;
+    let mut file = RegionFile::new(&*context.disk, identity, Some(base), None)?;
+    file.path = region.path().into();
+    file.history = decision.history.clone();
+    file.set_parent_incarnation(decision.parent);
+    file.member = Some(MemberIdentity {
+        names: committee.names().map(String::from).collect(),
+        slot: committee.own_slot,
+        ca_file: committee.ca_file.clone(),
+    });
+    file.write(&*context.disk)
+}
+
+/// The brokers from which the member fetches entries that it lacks: `given`, or else the other
+/// members' configured addresses. A committee of one has none.
+fn peer_brokers(
+    committee: &CommitteeSettings,
+    config: &CommitteeConfig,
+    given: Option<&RemoteLog>,
+) -> Result<Option<RemoteLog>> {
+    if let Some(given) = given {
+        return given.as_member(&config.secret).map(Some);
+    }
+    if committee.members.len() == 1 {
+        return Ok(None);
+    }
+    let others = (0..committee.members.len()).filter(|&slot| slot != committee.own_slot);
+    relay::member_brokers(config, others, committee.ca_file.as_deref()).map(Some)
 }

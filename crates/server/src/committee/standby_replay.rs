@@ -1,131 +1,122 @@
-//! A standby's fold of the log, which it keeps up with so that a takeover has almost nothing to replay.
+//! Keeps a standby's copy of the sequencer's state up to date with the log, so that a takeover has
+//! almost nothing to replay.
 
 use std::sync::Arc;
 
 use embarcadero_io::SharedMutex;
-use embarcadero_protocol::{BatchHeader, Entry, ErrorCode, GlobalSeq, Result};
+use embarcadero_protocol::{ErrorCode, Result};
 use embarcadero_sequencer::{SequencerLimits, SequencerState};
 use embarcadero_shm::Region;
 use embarcadero_storage::journal::Disk;
-use embarcadero_storage::read::log_cursor::{LogCursor, LogCursorError};
+use embarcadero_storage::read::log_cursor::LogCursor;
+use embarcadero_storage::replay::{ReplayStop, replay};
 
 use crate::persistence::ReplayRequest;
 use crate::pipeline::PipelineBuilder;
 
-/// About the most bytes of entries and payloads that one step folds.
+/// About the most bytes of entries and payloads that one step replays.
 const BYTES_PER_STEP: usize = 1 << 20;
 
-pub struct StandbyReplay {
-    /// None while the sequencer has it, or the archivist makes another.
+/// Replays the log on a standby, from the region or from the member's own journal.
+pub(super) struct StandbyReplay {
+    /// `None` while a sequencer has the state, or while the snapshot agent rebuilds it.
     state: Option<SequencerState>,
-    feed: LogCursor,
-    /// The next entry is neither in the region nor in this member's journal.
-    is_stranded: bool,
-    refold: SharedMutex<ReplayRequest>,
-    region: Region,
+    cursor: LogCursor,
+    /// The next entry is neither in the region nor yet in this member's journal.
+    is_waiting_for_journal: bool,
+    /// Shared with the snapshot agent, which rebuilds the state from the journal on request.
+    rebuild: SharedMutex<ReplayRequest>,
     limits: SequencerLimits,
     shards: usize,
 }
 
 impl StandbyReplay {
-    /// `state` is the fold up to the entry `end`.
+    /// `state` is the state as of the entry `end`.
     pub fn new(
-        (state, end): (SequencerState, u64),
+        state: SequencerState,
+        end: u64,
         disk: Arc<dyn Disk>,
         region: &Region,
         limits: SequencerLimits,
-        refold: SharedMutex<ReplayRequest>,
+        rebuild: SharedMutex<ReplayRequest>,
     ) -> Result<Self> {
-        let mut feed = LogCursor::new(Some(disk), 0, false);
-        let shards = state.shards.len();
-        feed.switch_region(Some(region), u64::MAX);
-        let mut understudy = Self {
+        let mut cursor = LogCursor::new(Some(disk), 0, false);
+        cursor.switch_region(Some(region), u64::MAX);
+        let mut standby = Self {
             state: None,
-            feed,
-            is_stranded: false,
-            refold,
-            region: region.clone(),
+            cursor,
+            is_waiting_for_journal: false,
+            rebuild,
             limits,
-            shards,
+            shards: state.shards.len(),
         };
-        understudy.adopt(state, end).map(|()| understudy)
+        standby.continue_from(state, end)?;
+        Ok(standby)
     }
 
-    fn adopt(&mut self, state: SequencerState, end: u64) -> Result<()> {
-        self.feed.go_to(end);
+    fn continue_from(&mut self, state: SequencerState, end: u64) -> Result<()> {
+        self.cursor.go_to(end);
         PipelineBuilder::prepare(self.state.insert(state), self.limits)
     }
 
-    /// The last entry that it has folded, unless it has no state or cannot go on.
+    /// The last entry that has been replayed. `None` if there is no state, or if the replay cannot
+    /// continue for now.
     pub fn position(&self) -> Option<u64> {
-        (self.state.is_some() && !self.is_stranded).then(|| self.feed.position())
+        let can_continue = self.state.is_some() && !self.is_waiting_for_journal;
+        can_continue.then(|| self.cursor.position())
     }
 
-    /// Gives its state to a sequencer, if that is the fold up to this entry.
-    pub fn take_at(&mut self, end: u64) -> Option<SequencerState> {
-        self.state.take_if(|_| self.feed.position() == end)
+    /// Replays up to the entry `end`, which is the log's last, and gives the state away for a
+    /// sequencer to use. Returns `None` if the replay cannot get that far for now.
+    pub fn take_state_at(&mut self, end: u64) -> Result<Option<SequencerState>> {
+        while self.position().is_some_and(|position| position < end) {
+            if !self.step()? {
+                break;
+            }
+        }
+        if self.cursor.position() == end {
+            Ok(self.state.take())
+        } else {
+            Ok(None)
+        }
     }
 
-    /// Asks for a new state. A sequencer's runs ahead of the log, so it is never taken back.
+    /// Asks the snapshot agent for a new state. A sequencer's state runs ahead of the log, so a
+    /// member that steps down cannot take that state back.
     pub fn request_rebuild(&mut self) {
-        (self.state, *self.refold.lock()) = (None, ReplayRequest::Pending(self.shards));
+        self.state = None;
+        *self.rebuild.lock() = ReplayRequest::Pending(self.shards);
     }
 
-    /// Folds some entries, and says whether there are more.
+    /// Replays some entries, and returns true if more are ready.
     pub fn step(&mut self) -> Result<bool> {
         if self.state.is_none() {
-            let mut refold = self.refold.lock();
-            let ReplayRequest::Done(state, end) =
-                std::mem::replace(&mut *refold, ReplayRequest::Pending(self.shards))
-            else {
+            self.take_rebuilt_state()?;
+        }
+        let Some(state) = &mut self.state else {
+            return Ok(false);
+        };
+        let has_more = match replay(&mut self.cursor, state, u64::MAX, BYTES_PER_STEP) {
+            Ok(stop) => stop == ReplayStop::BudgetSpent,
+            Err(error) if error.code() == ErrorCode::Trimmed => {
+                self.request_rebuild();
                 return Ok(false);
-            };
-            *refold = ReplayRequest::Idle;
-            drop(refold);
-            self.adopt(*state, end)?;
-        }
-        let mut bytes = 0;
-        while bytes < BYTES_PER_STEP {
-            let position = self.feed.position();
-            match self.fold_next() {
-                Ok(Some(len)) => bytes += 64 + len,
-                Ok(None) => break,
-                Err(LogCursorError::Lapped | LogCursorError::BadChecksum) => {
-                    self.feed.fall_back_to_journal(position)
-                }
-                Err(LogCursorError::Journal(error)) if error.code() == ErrorCode::Trimmed => {
-                    self.request_rebuild();
-                    return Ok(false);
-                }
-                Err(LogCursorError::Journal(error)) => return Err(error),
             }
-        }
-        self.is_stranded = bytes < BYTES_PER_STEP && self.feed.is_waiting_for_journal();
-        self.feed.release_buffers(BYTES_PER_STEP);
-        Ok(bytes >= BYTES_PER_STEP)
+            Err(error) => return Err(error),
+        };
+        self.is_waiting_for_journal = !has_more && self.cursor.is_waiting_for_journal();
+        self.cursor.release_buffers(BYTES_PER_STEP);
+        Ok(has_more)
     }
 
-    /// Returns the bytes of the payload that it has looked at.
-    fn fold_next(&mut self) -> Result<Option<usize>, LogCursorError> {
-        let Some((entry, time)) = self.feed.advance()? else {
-            return Ok(None);
+    /// Takes the state that the snapshot agent has rebuilt. If there is none, the request stays.
+    fn take_rebuilt_state(&mut self) -> Result<()> {
+        let mut request = self.rebuild.lock();
+        let ReplayRequest::Done(state, end) = std::mem::take(&mut *request) else {
+            *request = ReplayRequest::Pending(self.shards);
+            return Ok(());
         };
-        let is_plain = matches!(entry, Entry::Committed { batch, .. } if !batch.has_any_flag(BatchHeader::KEY));
-        let seq = self.feed.position();
-        let mut payload = &[][..];
-        if !(is_plain && self.feed.is_in_region())
-            && let Some((lane, place)) = Entry::payload(&entry.encode(time))
-        {
-            match self.feed.load_payload(lane, place) {
-                Ok(()) => payload = self.feed.payload(),
-                // A broken publisher has overwritten it, so the journals have it void.
-                Err(LogCursorError::Lapped | LogCursorError::BadChecksum)
-                    if self.region.active_slot().durable_in_any() < seq => {}
-                Err(flaw) => return Err(flaw),
-            }
-        }
-        let state = self.state.as_mut().expect("it steps only with one");
-        state.apply(&entry, payload, GlobalSeq(seq), time);
-        Ok(Some(payload.len()))
+        drop(request);
+        self.continue_from(*state, end)
     }
 }

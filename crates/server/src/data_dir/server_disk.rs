@@ -63,11 +63,13 @@ impl ServerDisk {
     pub fn new(directory: Arc<Directory>) -> Self {
         // In a copied directory the reserve file may be sparse, and then reserves nothing.
         let metadata = std::fs::metadata(directory.short_path(RESERVE_FILE)).ok();
-        let allocated = metadata.filter(|file| file.blocks() * 512 >= file.len());
-        let held = allocated.map_or(0, |file| file.len() / RESERVE_UNIT * RESERVE_UNIT);
+        let full_file = metadata.filter(|file| file.blocks() * 512 >= file.len());
+        let allocated = full_file.map_or(0, |file| file.len() / RESERVE_UNIT * RESERVE_UNIT);
 
         let file_system = statvfs(&directory.short_path(""));
-        let disk_size = file_system.map_or(0, |it| it.blocks().saturating_mul(it.fragment_size()));
+        let disk_size = file_system.map_or(0, |stats| {
+            stats.blocks().saturating_mul(stats.fragment_size())
+        });
         let max_file_size = getrlimit(Resource::RLIMIT_FSIZE).map_or(u64::MAX, |(soft, _)| soft);
         let ceiling = (disk_size / 16).min(max_file_size) / RESERVE_UNIT * RESERVE_UNIT;
         let is_btrfs = statfs(&directory.short_path(""))
@@ -80,7 +82,7 @@ impl ServerDisk {
         Self {
             directory,
             reserve: SharedMutex::new(SpaceReserve {
-                allocated: held,
+                allocated,
                 ceiling,
                 metadata,
             }),

@@ -1,4 +1,4 @@
-//! The settings of a committee, and what they must have in common.
+//! The `committee.*` settings: the types of their values, and the checks across them.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -11,10 +11,10 @@ use embarcadero_storage::history::committee_messages::MemberEndpoint;
 use super::ResolvedSettings;
 use super::value::SettingValue;
 
-/// The longest that a host's name and a port can be.
+/// The longest that a `HOST:PORT` can be.
 const MAX_ADDRESS_BYTES: usize = 260;
 
-/// A member's name.
+/// The value of `committee.member`: a member's name.
 #[derive(Clone, Debug)]
 pub struct MemberNameSetting(pub String);
 
@@ -36,19 +36,17 @@ impl SettingValue for MemberNameSetting {
     }
 }
 
+/// The value of `committee.without`: any number of members' names.
 #[derive(Clone, Debug)]
 pub struct MemberNameList(pub Vec<String>);
 
 impl SettingValue for MemberNameList {
     fn parse(text: &str) -> Result<Self, String> {
-        let names = text
-            .trim_matches(['[', ']'])
+        text.trim_matches(['[', ']'])
             .split(',')
-            .map(|it| it.trim().trim_matches('"'));
-        let names = names
-            .filter(|it| !it.is_empty())
-            .map(|it| MemberNameSetting::parse(it).map(|it| it.0));
-        names
+            .map(|name| name.trim().trim_matches('"'))
+            .filter(|name| !name.is_empty())
+            .map(|name| MemberNameSetting::parse(name).map(|name| name.0))
             .collect::<Result<_, _>>()
             .map(Self)
             .map_err(|_| "members' names, such as \"b,c\"".into())
@@ -59,14 +57,15 @@ impl SettingValue for MemberNameList {
     }
 }
 
-/// Names and addresses.
+/// The value of `committee.members`: the address of each member's broker, by the member's name.
 #[derive(Clone, Debug, Default)]
 pub struct MemberAddressTable(BTreeMap<String, String>);
 
 impl MemberAddressTable {
+    /// Adds or replaces a member. The error describes the values that are accepted.
     pub fn add(&mut self, name: &str, address: &str) -> Result<(), String> {
-        let MemberNameSetting(name) =
-            MemberNameSetting::parse(name).map_err(|name| format!("{name}, before the \"=\""))?;
+        let MemberNameSetting(name) = MemberNameSetting::parse(name)
+            .map_err(|expected| format!("{expected}, before the \"=\""))?;
         if address.len() > MAX_ADDRESS_BYTES
             || address.contains(',')
             || HostPort::parse(address).is_err()
@@ -81,13 +80,16 @@ impl MemberAddressTable {
 impl SettingValue for MemberAddressTable {
     /// An inline table, whose quotes and braces may be left out.
     fn parse(text: &str) -> Result<Self, String> {
+        const QUOTES: [char; 2] = ['"', '\''];
         let mut members = Self::default();
         let rows = text.trim_matches(['{', '}']).split(',');
         for row in rows.filter(|row| !row.trim().is_empty()) {
             let (name, address) = row.split_once('=').unwrap_or_default();
-            let [name, address] = [name, address].map(|it| it.trim().trim_matches(['"', '\'']));
+            let name = name.trim().trim_matches(QUOTES);
+            let address = address.trim().trim_matches(QUOTES);
             if members.0.contains_key(name) || members.add(name, address).is_err() {
-                return Err("a table of different names, such as { a = \"host-1:7400\", b = \"host-2:7400\" }".into());
+                let example = r#"{ a = "host-1:7400", b = "host-2:7400" }"#;
+                return Err(format!("a table of different names, such as {example}"));
             }
         }
         Ok(members)
@@ -98,25 +100,35 @@ impl SettingValue for MemberAddressTable {
     }
 }
 
-/// A committee, as one member's settings have it.
+/// A committee, as one member's settings describe it.
 #[derive(Clone)]
 pub struct CommitteeSettings {
-    /// By name, which is the order of their seats.
+    /// Sorted by name, which is also the order of the member slots.
     pub members: Vec<MemberEndpoint>,
     pub own_slot: usize,
+    /// The number of journals that an entry must be in to be durable.
     pub copies: usize,
-    /// The seats that a new region does not wait for.
+    /// The slots of the members that a new region does not wait for.
     pub without: Vec<usize>,
     /// The certificates to trust, if the brokers speak TLS.
     pub ca_file: Option<PathBuf>,
 }
 
 impl CommitteeSettings {
-    /// The member that makes a new region. No lock spans hosts, so it must be one that all agree on.
+    /// The slot of the member that creates a new region. No lock spans hosts, so every member must
+    /// be able to work this out alone.
     pub fn founder(&self) -> usize {
         (0..self.members.len())
-            .find(|it| !self.without.contains(it))
+            .find(|slot| !self.without.contains(slot))
             .unwrap_or(self.own_slot)
+    }
+
+    pub fn is_founder(&self) -> bool {
+        self.founder() == self.own_slot
+    }
+
+    pub fn own_endpoint(&self) -> &MemberEndpoint {
+        &self.members[self.own_slot]
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
@@ -125,100 +137,97 @@ impl CommitteeSettings {
 }
 
 impl ResolvedSettings {
-    /// The seats of a committee's region. A lone server has none.
+    /// The number of member slots in a committee's region. `None` for a lone server.
     pub fn member_slots(&self) -> Option<u16> {
         self.member.0.as_ref().map(|_| self.members.0.len() as u16)
     }
 
-    /// `None` for a lone server.
+    /// Checks the committee's settings against each other. Returns `None` for a lone server.
     pub fn committee(&self) -> Result<Option<CommitteeSettings>> {
-        let members: Vec<_> = self
-            .members
-            .0
-            .clone()
-            .into_iter()
-            .map(MemberEndpoint::from)
-            .collect();
-        let count = members.len();
-        let names = self.members.0.keys().collect::<Vec<_>>();
-        let refuse = |why: String, help: &str| Err(Error::invalid(why).with_help(help));
+        let names: Vec<_> = self.members.0.keys().collect();
         let Some(MemberNameSetting(name)) = &self.member.0 else {
-            return match count {
-                0 => Ok(None),
-                _ => refuse(
-                    format!("committee.members has {names:?}, and this server is none of them"),
-                    "say which it is with --member NAME",
-                ),
-            };
-        };
-        let Some(me) = names.iter().position(|it| *it == name) else {
-            let why = format!("{name:?} is not among committee.members, which are {names:?}");
+            if names.is_empty() {
+                return Ok(None);
+            }
             return refuse(
-                why,
+                format!("committee.members has {names:?}, and this server is none of them"),
+                "say which member it is with --member NAME",
+            );
+        };
+        let Some(own_slot) = names.iter().position(|&member| member == name) else {
+            return refuse(
+                format!("{name:?} is not among committee.members, which are {names:?}"),
                 "give every member the same table of name = \"HOST:PORT\"",
             );
         };
-        let without: Vec<_> = (0..count)
-            .filter(|&it| self.without.0.contains(names[it]))
-            .collect();
-        let copies = self
-            .copies
-            .map_or(count / 2 + 1, |copies| copies.0 as usize);
-        let shares_address = |it: &MemberEndpoint| {
-            members
-                .iter()
-                .filter(|other| other.address == it.address)
-                .count()
-                > 1
+        let majority = names.len() / 2 + 1;
+        let ca_file = self.tls_ca.0.as_ref().or(self.tls_cert.0.as_ref());
+        let members = self.members.0.clone().into_iter();
+        let committee = CommitteeSettings {
+            members: members.map(MemberEndpoint::from).collect(),
+            own_slot,
+            copies: self.copies.map_or(majority, |copies| copies.0 as usize),
+            without: (0..names.len())
+                .filter(|&slot| self.without.0.contains(names[slot]))
+                .collect(),
+            ca_file: ca_file.map(|path| path.0.clone()),
         };
-        if count > RegionGeometry::MAX_MEMBERS.into() {
-            let why = format!(
-                "a committee has at most {} members, and this one has {count}",
-                RegionGeometry::MAX_MEMBERS
+        self.check_committee(&committee)?;
+        Ok(Some(committee))
+    }
+
+    fn check_committee(&self, committee: &CommitteeSettings) -> Result<()> {
+        let members = &committee.members;
+        let count = members.len();
+        let max_members = usize::from(RegionGeometry::MAX_MEMBERS);
+        if count > max_members {
+            return refuse(
+                format!("a committee has at most {max_members} members, and this one has {count}"),
+                "keep further copies with `embarcadero follow`",
             );
-            refuse(why, "keep further copies with `embarcadero follow`")
-        } else if let Some(MemberEndpoint { address, .. }) =
-            members.iter().find(|it| shares_address(it))
-        {
-            refuse(
-                format!("two members have the address {address}"),
-                "give each a broker of its own",
-            )
-        } else if !self.journal {
-            refuse(
-                "a committee needs the journal".into(),
-                "set journal.enabled=true",
-            )
-        } else if (self.lanes.0 as usize) < count {
-            refuse(
+        }
+        for (slot, MemberEndpoint { address, .. }) in members.iter().enumerate() {
+            if members[slot + 1..]
+                .iter()
+                .any(|other| other.address == *address)
+            {
+                return refuse(
+                    format!("two members have the address {address}"),
+                    "give each member a broker of its own",
+                );
+            }
+        }
+        if !self.journal {
+            return refuse("a committee needs the journal", "set journal.enabled=true");
+        }
+        if (self.lanes.0 as usize) < count {
+            return refuse(
                 format!("{count} members cannot share {} lanes", self.lanes.0),
                 "raise region.lanes",
-            )
-        } else if without.contains(&me) {
-            refuse(
+            );
+        }
+        if committee.without.contains(&committee.own_slot) {
+            let name = &committee.own_endpoint().name;
+            return refuse(
                 format!("{name:?} cannot go on without itself"),
                 "name only the members that are gone",
-            )
-        } else if copies > count - without.len() {
-            let why = format!(
-                "committee.copies is {copies}, and there are only {} members to keep them",
-                count - without.len()
             );
-            refuse(why, "lower committee.copies on every member")
-        } else {
-            let authority = self
-                .tls_ca
-                .0
-                .as_ref()
-                .or(self.tls_cert.0.as_ref())
-                .map(|it| it.0.clone());
-            Ok(Some(CommitteeSettings {
-                members,
-                own_slot: me,
-                copies,
-                without,
-                ca_file: authority,
-            }))
         }
+        let remaining = count - committee.without.len();
+        let copies = committee.copies;
+        if copies > remaining {
+            return refuse(
+                format!(
+                    "committee.copies is {copies}, and there are only {remaining} members to keep \
+                     them"
+                ),
+                "lower committee.copies on every member",
+            );
+        }
+        Ok(())
     }
+}
+
+fn refuse<T>(why: impl Into<String>, help: &str) -> Result<T> {
+    Err(Error::invalid(why.into()).with_help(help))
 }

@@ -23,8 +23,14 @@ pub use value::{TopologyShape, TuningProfile};
 /// A larger file is not a settings file.
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
+/// Defines [`ResolvedSettings`] from rows of the form `"key" field: Type = "default";`. A row's doc
+/// comment is the text that `embarcadero config` prints. A second default after a `|` is the one in
+/// the dedicated profile.
 macro_rules! settings {
-    ($(#[doc = $doc:literal] $key:literal $field:ident: $type:ty = $default:literal $(| $dedicated:literal)?;)*) => {
+    ($(
+        #[doc = $doc:literal]
+        $key:literal $field:ident: $type:ty = $default:literal $(| $dedicated:literal)?;
+    )*) => {
         /// Every setting, with its default filled in.
         #[derive(Clone, Debug)]
         pub struct ResolvedSettings {
@@ -40,14 +46,17 @@ macro_rules! settings {
                 Self {
                     $($field: {
                         let texts = [$default $(, $dedicated)?];
-                        let text = texts[if profile == TuningProfile::Shared { 0 } else { texts.len() - 1 }];
+                        let text = match profile {
+                            TuningProfile::Shared => texts[0],
+                            TuningProfile::Dedicated => texts[texts.len() - 1],
+                        };
                         SettingValue::parse(text).expect("the defaults are valid")
                     },)*
                     process: ProcessLimits::current(),
                 }
             }
 
-            /// `None` if there is no such key.
+            /// Returns `None` if there is no such key. The error describes the accepted values.
             fn set(&mut self, key: &str, text: &str) -> Option<Result<(), String>> {
                 match key {
                     $($key => Some(SettingValue::parse(text).map(|value| self.$field = value)),)*
@@ -55,14 +64,18 @@ macro_rules! settings {
                 }
             }
 
-            fn rows(&self) -> Vec<(&'static str, toml::Value, &'static str)> {
-                vec![$(($key, self.$field.to_toml(), $doc),)*]
+            /// Writes one line of TOML for each setting, with its documentation as a comment.
+            fn write_toml(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                $(
+                    let assignment = format!("{} = {}", $key, self.$field.to_toml());
+                    writeln!(f, "{assignment:<36} #{}", $doc)?;
+                )*
+                Ok(())
             }
         }
     };
 }
 
-// After a bar stands the default in the dedicated profile.
 settings! {
     /// "dedicated" shortens the timers, and makes waiting threads spin.
     "profile" profile: TuningProfile = "shared";
@@ -78,7 +91,7 @@ settings! {
     "region.mode" mode: FileMode = "0600";
     /// Allows a device that holds other data to be formatted.
     "region.overwrite_device" overwrite_device: bool = "false";
-    /// "fused" is one thread. "auto" is that below 16 cores, or 8 named ones, unless more stages are asked for.
+    /// "fused" is one thread. "auto" is "fused" below 16 cores, or 8 named ones, unless more stages are asked for.
     "sequencer.topology" shape: Option<TopologyShape> = "auto";
     /// Agents that drain lanes.
     "sequencer.collectors" collectors: Option<BoundedCount<1, 8>> = "auto";
@@ -100,7 +113,7 @@ settings! {
     "io.backend" backend: Option<IoBackend> = "auto";
     /// A PEM file of a broker's certificate and its chain. With one, brokers speak only TLS.
     "tls.cert" tls_cert: OrOff<AbsolutePath> = "off";
-    /// A PEM file of its private key.
+    /// A PEM file of the broker's private key.
     "tls.key" tls_key: OrOff<AbsolutePath> = "off";
     /// The certificates by which members trust each other's brokers. With "off", those in tls.cert.
     "tls.ca" tls_ca: OrOff<AbsolutePath> = "off";
@@ -110,21 +123,21 @@ settings! {
     "broker.max_connections" max_connections: Option<BoundedCount<1, { 1 << 20 }>> = "auto";
     /// How long a connection may take to authenticate, or stand still in the middle of a frame.
     "broker.timeout" broker_timeout: Duration = "5s";
-    /// What one broker holds of frames over 128 KiB on their way in, and again on their way out. "auto" is 256 MiB or what fits.
+    /// One broker's memory for incoming frames over 128 KiB, and as much again for outgoing ones. "auto" is 256 MiB or what fits.
     "broker.large_frames" large_frames: Option<SizeInBytes> = "auto";
     /// Frames that a broker reads from one connection in 500 us.
     "broker.frames_per_epoch" frames_per_epoch: BoundedCount<1, { u32::MAX }> = "10000";
     /// The largest batch, and so the largest record. A quarter of a lane if that is less.
     "batch.max_size" max_batch: SizeInBytes = "4MiB";
-    /// From the start of a hold to the first retry request. Later ones back off.
+    /// The time from the start of a hold to the first retry request. Later requests back off.
     "retry.first_request" first_retry: Duration = "20ms" | "500us";
-    /// How long a publisher waits before it resends what is not yet ordered. It backs off.
+    /// How long a publisher waits before it resends batches that are not yet ordered. The wait backs off.
     "retry.resend_after" resend_after: Duration = "250ms" | "5ms";
     /// The longest that an Order 4 batch is held before the gap below it is declared.
     "order4.hold" order4_hold: Duration = "1s" | "1.5ms";
     /// A client with more gaps than this in a minute is banned.
     "order4.ban_gaps" ban_gaps: BoundedCount<1, { u32::MAX }> = "100";
-    /// So is one with more batches than this in those gaps.
+    /// A client whose gaps in a minute hold more batches than this is banned.
     "order4.ban_batches" ban_batches: BoundedCount<1, { u32::MAX }> = "10000";
     /// How long a ban lasts, rounded up to seconds.
     "order4.ban" ban: Duration = "5m";
@@ -134,13 +147,13 @@ settings! {
     "hold.per_shard" held_per_shard: BoundedCount<1, { 1 << 24 }> = "100000";
     /// Batches that are held for one session.
     "hold.per_session" held_per_session: BoundedCount<1, { u16::MAX as u32 }> = "1000";
-    /// The most batches that a session may send ahead of its first without an outcome.
+    /// The most batches that a session may send ahead of its oldest batch without an outcome.
     "sessions.max_window" max_window: BoundedCount<1, { u16::MAX as u32 }> = "10000";
     /// Open sessions and remembered client names, together. "auto" is 1,048,576 or what fits.
     "sessions.max" max_sessions: Option<BoundedCount<1, { 1 << 27 }>> = "auto";
     /// How long an idle session is kept, rounded up to seconds.
     "sessions.ttl" ttl: Duration = "7d";
-    /// The same for an anonymous one over TCP, whose publisher may have died unnoticed.
+    /// How long an idle anonymous session over TCP is kept. Its publisher may have died unnoticed.
     "sessions.anonymous_ttl" anonymous_ttl: Duration = "10m";
     /// Streams beside "default". "auto" is 1,048,576 or what fits.
     "streams.max" max_streams: Option<BoundedCount<1, { StreamId::MAX.0 }>> = "auto";
@@ -152,7 +165,7 @@ settings! {
     "keys.ttl" key_ttl: Duration = "7d";
     /// Each member's name, and the address of its broker. Every member has the same list.
     "committee.members" members: MemberAddressTable = "{}";
-    /// Which of them this server is. `serve --member` sets it.
+    /// Which member this server is. `serve --member` sets it.
     "committee.member" member: OrOff<MemberNameSetting> = "off";
     /// The journals that an entry must be in to be durable. "auto" is a majority.
     "committee.copies" copies: Option<BoundedCount<1, { RegionGeometry::MAX_MEMBERS as u32 }>> = "auto";
@@ -160,9 +173,9 @@ settings! {
     "committee.dead_after" dead_after: Duration = "1s" | "5ms";
     /// The members are ranked anew after this many entries.
     "committee.range" range: BoundedCount<1, { u32::MAX }> = "1048576";
-    /// The active member then hands over to the best-ranked one.
+    /// After each new ranking, the active member hands over to the best-ranked member.
     "committee.rotate" rotate: bool = "false";
-    /// Members that a new region does not wait for. What only they have is lost. `serve --without` sets it.
+    /// Members that a new region does not wait for. Entries that only they have are lost. `serve --without` sets it.
     "committee.without" without: MemberNameList = "[]";
 }
 
@@ -177,7 +190,8 @@ settings! {
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
-    /// Kept apart from the defaults, which depend on a profile that may be set later.
+    /// Keys and their values, in the order given. They are kept apart from the defaults, which
+    /// depend on a profile that may be set later.
     overrides: Vec<(String, String)>,
 }
 
@@ -220,55 +234,58 @@ impl Settings {
         Ok(self)
     }
 
-    /// What a server has printed. One of another release may have settings that this build has not.
+    /// Parses the settings that a server has printed. Lines that this build does not understand are
+    /// skipped, since a newer server may have more settings.
     #[doc(hidden)]
     pub fn from_server_output(text: &str) -> Self {
-        let with_line = |settings: Self, line: &str| {
-            line.parse()
-                .ok()
-                .and_then(|table| settings.clone().with_table("", table).ok())
-                .unwrap_or(settings)
-        };
-        text.lines().fold(Self::default(), with_line)
-    }
-
-    fn with_table(self, prefix: &str, table: toml::Table) -> Result<Self> {
-        table.into_iter().try_fold(self, |settings, (key, value)| {
-            let key = format!("{prefix}{key}");
-            match value {
-                toml::Value::Table(table) => settings.with_table(&(key + "."), table),
-                toml::Value::String(text) => settings.with(&key, &text),
-                other => settings.with(&key, &other.to_string()),
+        let mut settings = Self::default();
+        for line in text.lines() {
+            if let Ok(table) = line.parse()
+                && let Ok(changed) = settings.clone().with_table("", table)
+            {
+                settings = changed;
             }
-        })
+        }
+        settings
     }
 
+    fn with_table(mut self, prefix: &str, table: toml::Table) -> Result<Self> {
+        for (key, value) in table {
+            let key = format!("{prefix}{key}");
+            self = match value {
+                toml::Value::Table(table) => self.with_table(&(key + "."), table)?,
+                toml::Value::String(text) => self.with(&key, &text)?,
+                other => self.with(&key, &other.to_string())?,
+            };
+        }
+        Ok(self)
+    }
+
+    /// Fills in the defaults of the chosen profile.
     #[doc(hidden)]
     pub fn resolve(&self) -> ResolvedSettings {
-        let apply = |profile| {
-            let mut values = ResolvedSettings::defaults(profile);
-            self.overrides
-                .iter()
-                .for_each(|(key, text)| drop(values.set(key, text)));
-            values
-        };
-        apply(apply(TuningProfile::Shared).profile)
+        let profile = self.resolve_in(TuningProfile::Shared).profile;
+        self.resolve_in(profile)
+    }
+
+    fn resolve_in(&self, profile: TuningProfile) -> ResolvedSettings {
+        let mut resolved = ResolvedSettings::defaults(profile);
+        for (key, text) in &self.overrides {
+            // `with` has checked the key and the value.
+            let _ = resolved.set(key, text);
+        }
+        resolved
     }
 }
 
 impl fmt::Display for Settings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.resolve()
-            .rows()
-            .into_iter()
-            .try_for_each(|(key, value, doc)| {
-                writeln!(f, "{:<36} #{doc}", format!("{key} = {value}"))
-            })
+        self.resolve().write_toml(f)
     }
 }
 
 fn unknown_key_error(key: &str) -> Error {
-    // A key without its section is as near as can be.
+    // A key that lacks only its section counts as the nearest possible.
     let distance = |known: &&&str| match known.rsplit_once('.') {
         Some((_, name)) if name == key => 0,
         _ => strsim::damerau_levenshtein(key, known),
@@ -283,6 +300,7 @@ fn unknown_key_error(key: &str) -> Error {
 }
 
 impl ResolvedSettings {
+    /// The limits and modes that a server publishes to the clients of its region.
     pub fn policy(&self, geometry: &RegionGeometry) -> ClientPolicy {
         ClientPolicy {
             max_record: self
@@ -299,7 +317,7 @@ impl ResolvedSettings {
         }
     }
 
-    /// The limits that a fold of the log needs, which has no region.
+    /// The sequencer's limits for replaying the log, which needs no region.
     pub fn replay_limits(&self) -> SequencerLimits {
         let seconds = |time: Duration| time.as_secs_f64().ceil() as u32;
         let sizes = self.sizes();
@@ -326,6 +344,7 @@ impl ResolvedSettings {
         }
     }
 
+    /// The sequencer's limits in a region. Fails if the settings do not fit that region.
     pub fn limits(&self, geometry: &RegionGeometry) -> Result<SequencerLimits> {
         self.require_address_space(geometry.bytes())?;
         let RegionGeometry {
@@ -352,7 +371,7 @@ impl ResolvedSettings {
         Ok(limits)
     }
 
-    /// The same for a follower, whose region holds no entry and has no publisher.
+    /// Adapts the settings to a follower, whose region holds no entry and has no publisher.
     pub fn for_follower(self) -> Self {
         Self {
             path: None,
@@ -364,7 +383,8 @@ impl ResolvedSettings {
         }
     }
 
-    /// Retention removes whole segments, so they are small beside what it keeps.
+    /// The size of a journal segment. Retention removes whole segments, so a segment is a quarter of
+    /// the retained size at most.
     pub fn segment_bytes(&self) -> u64 {
         self.segment_size
             .0
@@ -373,16 +393,14 @@ impl ResolvedSettings {
 
     /// How long an idle sequencer sleeps before it looks at its timers.
     pub fn park_timeout(&self) -> Duration {
-        let shortest = self
+        let mut shortest = self
             .first_retry
             .min(self.order4_hold)
             .min(self.order5_deadline);
-        // Each time, it also shows the other members that it is alive.
-        let shortest = self
-            .member
-            .0
-            .as_ref()
-            .map_or(shortest, |_| shortest.min(self.dead_after / 2));
+        if self.member.0.is_some() {
+            // A member's sequencer must also wake to advance its heartbeat.
+            shortest = shortest.min(self.dead_after / 2);
+        }
         (shortest / 2).clamp(MonotonicTime::EPOCH, Duration::from_millis(10))
     }
 }

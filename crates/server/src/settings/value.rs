@@ -42,7 +42,7 @@ pub struct SizeInBytes(pub u64);
 impl SettingValue for SizeInBytes {
     fn parse(text: &str) -> Result<Self, String> {
         // "64M" is 64 MiB to some tools and 64 MB to others, and nobody means bytes by "64".
-        let is_clear = |&size: &u64| {
+        let is_unambiguous = |&size: &u64| {
             if text.ends_with(|c: char| c.is_ascii_digit()) {
                 size >= 1 << 20
             } else {
@@ -50,7 +50,7 @@ impl SettingValue for SizeInBytes {
             }
         };
         let size = text.parse::<bytesize::ByteSize>().ok().map(|size| size.0);
-        size.filter(is_clear)
+        size.filter(is_unambiguous)
             .map(Self)
             .ok_or_else(|| "a size with its unit, such as \"64MiB\" or \"1GB\"".into())
     }
@@ -67,15 +67,15 @@ impl SettingValue for SizeInBytes {
 
 impl SettingValue for Duration {
     fn parse(text: &str) -> Result<Self, String> {
-        const YEARS_10: Duration = Duration::from_secs(10 * 365 * 86_400);
+        const TEN_YEARS: Duration = Duration::from_secs(10 * 365 * 86_400);
         // Some people write "M" for minutes, and some for months.
-        let is_unclear = text
+        let is_ambiguous = text
             .split(|c: char| !c.is_alphabetic())
             .any(|unit| unit == "M");
         let time = humantime::parse_duration(&text.to_lowercase())
             .ok()
-            .filter(|_| !is_unclear);
-        time.filter(|time| !time.is_zero() && *time <= YEARS_10).ok_or_else(|| {
+            .filter(|_| !is_ambiguous);
+        time.filter(|time| !time.is_zero() && *time <= TEN_YEARS).ok_or_else(|| {
             "a time such as \"1.5ms\", \"5min\", \"7d\" or \"6months\", above zero and up to ten years".into()
         })
     }
@@ -152,11 +152,11 @@ pub struct OrOff<T>(pub Option<T>);
 
 impl<T: SettingValue> SettingValue for OrOff<T> {
     fn parse(text: &str) -> Result<Self, String> {
-        let bound = (!text.eq_ignore_ascii_case("off"))
-            .then(|| T::parse(text))
-            .transpose();
-        bound
-            .map(Self)
+        if text.eq_ignore_ascii_case("off") {
+            return Ok(Self(None));
+        }
+        T::parse(text)
+            .map(|value| Self(Some(value)))
             .map_err(|expected| expected + ", or \"off\"")
     }
 
