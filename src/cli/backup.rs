@@ -10,13 +10,14 @@ use crate::Result;
 
 #[derive(Args)]
 #[command(
-    after_help = "The copy has all that was durable when this began, and is verified. To restore it, serve it.\n\n\
+    after_help = "The copy holds everything that was durable when the backup began, and is \
+    verified. To restore the log, run `serve` on the copy.\n\n\
     Example:\n  embarcadero backup --dir /tmp/log /tmp/log-copy"
 )]
 pub struct BackupArgs {
     #[command(flatten)]
     directory: DataDirFlag,
-    /// A directory that is empty or does not exist
+    /// Where to put the copy: a directory that is empty or does not exist
     #[arg(value_name = "DEST")]
     destination: PathBuf,
 }

@@ -3,7 +3,7 @@
 use clap::{Args, Subcommand};
 
 use super::TargetFlags;
-use super::output::{self, EscapedBytes};
+use super::output::{self, escaped};
 use crate::{ClientInfo, ClientStream, Result};
 
 #[derive(Args)]
@@ -13,7 +13,7 @@ pub struct ClientArgs {
     action: ClientSubcommand,
     #[command(flatten)]
     target: TargetFlags,
-    /// Print one object for each client
+    /// Print one JSON object for each client
     #[arg(long, global = true)]
     json: bool,
 }
@@ -23,13 +23,13 @@ enum ClientSubcommand {
     /// Show every named client
     #[command(after_help = "Example:\n  embarcadero client list --dir /tmp/log")]
     List,
-    /// Show one, and what it has in each stream
+    /// Show one client, and what it has published in each stream
     #[command(after_help = "Example:\n  embarcadero client show gateway-1 --dir /tmp/log")]
     Show(ClientNameArgs),
-    /// Declare a client's current Order 4 gap lost now
+    /// Declare a client's current Order 4 gap lost, without waiting any longer
     #[command(after_help = "Example:\n  embarcadero client skip telemetry --dir /tmp/log")]
     Skip(ClientNameArgs),
-    /// Forget a client, ending its session and any ban
+    /// Delete a client, which ends its session and lifts any ban
     #[command(after_help = "Example:\n  embarcadero client delete gateway-1 --dir /tmp/log")]
     Delete(ClientNameArgs),
 }
@@ -38,7 +38,7 @@ enum ClientSubcommand {
 struct ClientNameArgs {
     /// The client's name
     name: String,
-    /// Whose client it is, if several actors have one of that name
+    /// The client's actor, if several actors have a client of this name
     #[arg(long)]
     actor: Option<String>,
 }
@@ -60,11 +60,12 @@ impl ClientArgs {
                 return Ok(());
             }
             ClientSubcommand::Delete(ClientNameArgs { name, actor }) => {
-                return log.delete_client(name, actor.as_deref()).map(drop);
+                log.delete_client(name, actor.as_deref())?;
+                return Ok(());
             }
         };
         if self.json {
-            return clients.iter().try_for_each(output::print_json);
+            return output::print_json_lines(&clients);
         }
         let titles = [
             "NAME",
@@ -74,26 +75,18 @@ impl ClientArgs {
             "LAST BATCH",
             "HELD",
             "MISSING",
-        ]
-        .map(String::from);
-        let rows: Vec<_> = [titles]
-            .into_iter()
-            .chain(clients.iter().map(client_row))
-            .collect();
-        output::print(output::table(&rows))?;
-        let streams = clients
+        ];
+        output::print_table(titles, clients.iter().map(client_row))?;
+        let streams: Vec<_> = clients
             .iter()
             .flat_map(|client| &client.streams)
-            .map(stream_row);
-        let rows: Vec<_> = [["STREAM", "RECORDS", "LAST RECORD", "CHECKPOINT"].map(String::from)]
-            .into_iter()
-            .chain(streams)
+            .map(stream_row)
             .collect();
-        if rows.len() > 1 {
-            output::print(format_args!("\n{}", output::table(&rows)))
-        } else {
-            Ok(())
+        if !streams.is_empty() {
+            output::print("")?;
+            output::print_table(["STREAM", "RECORDS", "LAST RECORD", "CHECKPOINT"], streams)?;
         }
+        Ok(())
     }
 }
 
@@ -105,8 +98,8 @@ fn format_gap(client: &ClientInfo) -> String {
 
 fn client_row(client: &ClientInfo) -> [String; 7] {
     [
-        EscapedBytes(client.name.as_bytes()).to_string(),
-        EscapedBytes(client.actor.as_bytes()).to_string(),
+        escaped(&client.name),
+        escaped(&client.actor),
         u8::from(client.order).to_string(),
         format!("{:?}", client.state).to_lowercase(),
         client.last_client_seq.to_string(),
@@ -115,14 +108,14 @@ fn client_row(client: &ClientInfo) -> [String; 7] {
     ]
 }
 
-fn stream_row(it: &ClientStream) -> [String; 4] {
-    let checkpoint = it.checkpoint.map_or("-".into(), |bytes| {
+fn stream_row(stream: &ClientStream) -> [String; 4] {
+    let checkpoint = stream.checkpoint.map_or("-".into(), |bytes| {
         format!("{:032x}", u128::from_be_bytes(bytes))
     });
     [
-        EscapedBytes(it.stream.as_bytes()).to_string(),
-        it.records.to_string(),
-        it.last_seq.to_string(),
+        escaped(&stream.stream),
+        stream.records.to_string(),
+        stream.last_seq.to_string(),
         checkpoint,
     ]
 }

@@ -7,11 +7,10 @@ use super::{Cli, output};
 use crate::Result;
 
 #[derive(Args)]
-#[command(
-    after_help = "Example:\n  embarcadero completions bash > ~/.local/share/bash-completion/completions/embarcadero"
-)]
+#[command(after_help = "Example:\n  \
+    embarcadero completions bash > ~/.local/share/bash-completion/completions/embarcadero")]
 pub struct CompletionsArgs {
-    /// The shell
+    /// The shell to write the script for
     shell: Shell,
 }
 

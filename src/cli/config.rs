@@ -12,13 +12,15 @@ pub struct SettingsFlags {
     /// A TOML file of settings
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Change one setting; this wins over the file
+    /// Change one setting; this overrides --config
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_assignment)]
     set: Vec<(String, String)>,
 }
 
 fn parse_assignment(text: &str) -> Result<(String, String), &'static str> {
-    let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
+    let (key, value) = text
+        .split_once('=')
+        .ok_or("write the setting as KEY=VALUE")?;
     let value = value.trim();
     let unquoted = value
         .strip_prefix('"')
@@ -32,17 +34,21 @@ impl SettingsFlags {
     }
 
     /// Applies the file, then the `--set`s, to a command's own defaults.
-    pub fn apply_to(&self, defaults: Settings) -> Result<Settings> {
-        let settings = self.config.iter().try_fold(defaults, Settings::with_file)?;
-        self.set
-            .iter()
-            .try_fold(settings, |settings, (key, value)| settings.with(key, value))
+    pub fn apply_to(&self, mut settings: Settings) -> Result<Settings> {
+        if let Some(file) = &self.config {
+            settings = settings.with_file(file)?;
+        }
+        for (key, value) in &self.set {
+            settings = settings.with(key, value)?;
+        }
+        Ok(settings)
     }
 }
 
 #[derive(Args)]
 #[command(
-    after_help = "With --dir or --brokers alone, it asks that log's server. Otherwise it prints what `serve` would use.\n\n\
+    after_help = "With only --dir or --brokers, config prints the settings of that log's running \
+    server. Otherwise it prints the settings that `serve` would use.\n\n\
     Example:\n  embarcadero config --set profile=dedicated > embarcadero.toml"
 )]
 pub struct ConfigArgs {
@@ -64,11 +70,7 @@ impl ConfigArgs {
                 settings => return output::print(settings?.trim_end()),
             }
         }
-        output::print(
-            self.settings
-                .apply_to(Settings::default())?
-                .to_string()
-                .trim_end(),
-        )
+        let settings = self.settings.apply_to(Settings::default())?;
+        output::print(settings.to_string().trim_end())
     }
 }

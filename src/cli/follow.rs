@@ -11,8 +11,9 @@ use crate::{Result, Settings};
 
 #[derive(Args)]
 #[command(
-    after_help = "--brokers is the log, for which it needs an admin token, and --dir the copy. If the log is lost, stop this \
-    and `serve` the copy. --insecure also lets it send its token without TLS to an address other than loopback.\n\n\
+    after_help = "--brokers names the log to copy, which needs an admin token. --dir holds the \
+    copy. If the log is lost, stop the follower and run `serve` on the copy. --insecure also lets \
+    the follower send its token without TLS to an address other than loopback.\n\n\
     Example:\n  embarcadero follow --brokers 127.0.0.1:7400 --dir /tmp/copy --listen 127.0.0.1:7500"
 )]
 pub struct FollowArgs {

@@ -1,4 +1,4 @@
-//! `handover`: moves a committee's active role.
+//! `handover`: makes another member of a committee the active one.
 
 use clap::Args;
 
@@ -10,7 +10,7 @@ use crate::Result;
 pub struct HandoverArgs {
     #[command(flatten)]
     target: TargetFlags,
-    /// The member that is to be active
+    /// The member that should become active
     #[arg(value_name = "NAME")]
     member: String,
 }

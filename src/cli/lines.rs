@@ -74,6 +74,14 @@ fn delimiter_mask(block: &[u8; BLOCK], delimiter: u8) -> u64 {
         .rfold(0, |later, bytes| later << 16 | u64::from(bits(bytes)))
 }
 
+/// How much of the input has been read, for the progress bar.
+struct InputProgress {
+    read: u64,
+    /// `u64::MAX` if the size is unknown.
+    size: u64,
+}
+
+/// Reads a file or a pipe, and splits its bytes into records.
 pub struct LineSplitter {
     input: File,
     /// With `None`, the whole input is one record.
@@ -83,19 +91,17 @@ pub struct LineSplitter {
     /// The length of the unfinished record at the start of the buffer.
     partial_len: usize,
     records: u64,
-    /// The bytes read so far, and the input's size (`u64::MAX` if unknown). `None` for a terminal,
-    /// where a progress bar would disturb typing.
-    extent: Option<(u64, u64)>,
+    /// `None` for a terminal, where a progress bar would disturb typing.
+    progress: Option<InputProgress>,
 }
 
 impl LineSplitter {
     pub fn new(input: File, delimiter: Option<u8>, max_record: usize) -> Self {
-        let size = input
-            .metadata()
-            .ok()
-            .filter(|it| it.is_file())
-            .map_or(u64::MAX, |it| it.len());
-        let extent = (!input.is_terminal()).then_some((0, size));
+        let size = match input.metadata() {
+            Ok(metadata) if metadata.is_file() => metadata.len(),
+            _ => u64::MAX,
+        };
+        let progress = (!input.is_terminal()).then_some(InputProgress { read: 0, size });
         Self {
             input,
             delimiter,
@@ -103,7 +109,7 @@ impl LineSplitter {
             buffer: Vec::new(),
             partial_len: 0,
             records: 0,
-            extent,
+            progress,
         }
     }
 
@@ -126,7 +132,7 @@ impl LineSplitter {
             Err(error) if error.kind() == ErrorKind::Interrupted => return Ok(true),
             read => self.partial_len + read.map_err(Error::system("read the input"))?,
         };
-        if let Some((read, size)) = &mut self.extent {
+        if let Some(InputProgress { read, size }) = &mut self.progress {
             *read += (filled - self.partial_len) as u64;
             progress::report("publishing", "bytes", *read, *size);
         }
@@ -143,6 +149,7 @@ impl LineSplitter {
         if let Some(delimiter) = self.delimiter {
             let blocks = self.buffer[self.partial_len..].as_chunks().0;
             for (block, at) in blocks.iter().zip((self.partial_len..filled).step_by(BLOCK)) {
+                // The last block may reach past `filled`, into bytes of an earlier read.
                 let was_read = u64::MAX >> (at + BLOCK).saturating_sub(filled);
                 let mut ends = delimiter_mask(block, delimiter) & was_read;
                 while ends != 0 {
@@ -154,7 +161,8 @@ impl LineSplitter {
                     })?;
                     self.records += 1;
                     start = end + 1;
-                    ends = ends & (ends - 1);
+                    // Clear the lowest set bit.
+                    ends &= ends - 1;
                 }
             }
         }
@@ -177,9 +185,10 @@ impl LineSplitter {
 
     #[cold]
     fn too_long(&self) -> Error {
-        let what = self
-            .delimiter
-            .map_or("the input".into(), |_| format!("line {}", self.records + 1));
+        let what = match self.delimiter {
+            Some(_) => format!("line {}", self.records + 1),
+            None => "the input".into(),
+        };
         let why = format!(
             "{what} is longer than the largest record, {} bytes",
             self.max_record

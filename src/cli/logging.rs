@@ -16,10 +16,10 @@ const BACKLOG: usize = 1024;
 
 #[derive(Args)]
 pub struct LoggingFlags {
-    /// How lines on standard error look
+    /// The format of the log lines on standard error
     #[arg(long, default_value = "text", value_name = "FORMAT")]
     log_format: LogFormatFlag,
-    /// The least that is logged
+    /// The lowest severity that is logged
     #[arg(long, default_value = "info", value_name = "LEVEL")]
     log_level: LogLevelFlag,
 }
@@ -54,13 +54,13 @@ impl LoggingFlags {
     /// logged as an object.
     pub fn run_with_logging(&self, command: impl FnOnce() -> Result<()>) -> Result<()> {
         let guard = self.start();
-        let done = command();
-        if let (LogFormatFlag::Json, Err(error)) = (self.log_format, &done) {
+        let result = command();
+        if let (LogFormatFlag::Json, Err(error)) = (self.log_format, &result) {
             tracing::error!(code = %error.code(), help = error.help(), "{}", error.message());
             drop(guard);
             std::process::exit(1);
         }
-        done
+        result
     }
 
     /// Installs the subscriber. Dropping the guard writes out the remaining lines.

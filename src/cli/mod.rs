@@ -1,4 +1,5 @@
-//! The `embarcadero` command: one file for each of its commands.
+//! The `embarcadero` command line. Each subcommand has a module of its name, and the other modules
+//! hold the flags and the output helpers that subcommands share.
 
 mod backup;
 mod broker;
@@ -11,6 +12,7 @@ mod doctor;
 mod follow;
 mod handover;
 mod lines;
+mod listen;
 mod logging;
 mod output;
 mod progress_bar;
@@ -33,6 +35,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use embarcadero_io::heap;
 use embarcadero_server::settings::ProcessLimits;
+
 use target::{DataDirFlag, TargetFlags};
 
 /// One total order for many writers, at memory speed.
@@ -51,11 +54,11 @@ struct Cli {
 enum CliCommand {
     /// Run the whole system, with faults injected, in a temporary directory
     Demo(demo::DemoArgs),
-    /// Run the sequencer and the journal for a directory, and brokers if asked
+    /// Run the sequencer and the journal for a directory, and with --listen also brokers
     Serve(serve::ServeArgs),
-    /// Serve a log on this host over TCP, from a process of its own
+    /// Serve a log on this host over TCP, from a separate process
     Broker(broker::BrokerArgs),
-    /// Keep a copy of a log on another host, and serve reads from it
+    /// Keep a copy of a remote log, and serve reads from the copy
     Follow(follow::FollowArgs),
     /// Make another member of a committee the active one
     Handover(handover::HandoverArgs),
@@ -65,25 +68,25 @@ enum CliCommand {
     Read(read::ReadArgs),
     /// Show the state of a log; exits 0 only while a sequencer is serving
     Status(status::StatusArgs),
-    /// Watch a log live: rates, latency, lanes, shards, sessions that are holding, and readers
+    /// Watch a log live: rates, latency, lanes, shards, held batches and readers
     Top(top::TopArgs),
-    /// Create or show streams, and say who their members are
+    /// Create or list streams, and manage their members
     Stream(stream::StreamArgs),
     /// Show or change the state of named clients
     Client(client::ClientArgs),
     /// Show or change readers' saved positions
     Cursor(cursor::CursorArgs),
-    /// Make, show or revoke the tokens with which clients authenticate
+    /// Create, list or revoke the tokens with which clients authenticate
     Token(token::TokenArgs),
     /// Check every checksum and every ordering invariant of a journal
     Verify(verify::VerifyArgs),
-    /// Show what it would cost to go on from a damaged journal, and with --yes do it
+    /// Show what repairing a damaged journal would lose, and with --yes repair it
     Repair(repair::RepairArgs),
     /// Copy a log, whose server may be running, into a new directory
     Backup(backup::BackupArgs),
-    /// Print the settings in force, as TOML
+    /// Print the effective settings, as TOML
     Config(config::ConfigArgs),
-    /// Check this host for what affects safety or speed, and say how to fix it
+    /// Check this host for problems with safety or speed, and show their fixes
     Doctor(doctor::DoctorArgs),
     /// Print a script that completes commands and flags in a shell
     Completions(completions::CompletionsArgs),
@@ -102,7 +105,7 @@ fn exit_with_usage_error(message: &str) -> ! {
 pub fn main() -> ExitCode {
     let is_address_space_limited = ProcessLimits::current().address_space.is_some();
     heap::limit_arenas(if is_address_space_limited { 1 } else { 4 });
-    let done = match Cli::parse().command {
+    let result = match Cli::parse().command {
         CliCommand::Demo(command) => command.run(),
         CliCommand::Serve(command) => command.run(),
         CliCommand::Broker(command) => command.run(),
@@ -122,16 +125,16 @@ pub fn main() -> ExitCode {
         CliCommand::Top(command) => command.run(),
         CliCommand::Doctor(command) => command.run(),
         CliCommand::Completions(command) => command.run(),
-        CliCommand::DemoPart(part) => part.run(),
+        CliCommand::DemoPart(command) => command.run(),
     };
     progress_bar::clear();
-    match done {
+    match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             output::note(format_args!("error: {error}"));
-            error
-                .help()
-                .inspect(|help| output::note(format_args!("help: {help}")));
+            if let Some(help) = error.help() {
+                output::note(format_args!("help: {help}"));
+            }
             ExitCode::FAILURE
         }
     }

@@ -17,6 +17,24 @@ pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
     print(serde_json::to_string(value).map_err(Error::system("write JSON"))?)
 }
 
+/// Writes each value as one line of JSON.
+pub fn print_json_lines(values: &[impl serde::Serialize]) -> Result<()> {
+    for value in values {
+        print_json(value)?;
+    }
+    Ok(())
+}
+
+/// Writes a line of titles and the rows, in aligned columns.
+pub fn print_table<const N: usize>(
+    titles: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> Result<()> {
+    let mut lines = vec![titles.map(String::from)];
+    lines.extend(rows);
+    print(align_columns(&lines))
+}
+
 /// Writes a line to standard error, and ignores a failure.
 pub fn note(text: impl Display) {
     let _ = progress_bar::suspend(|| writeln!(io::stderr(), "{text}"));
@@ -37,15 +55,24 @@ impl Display for EscapedBytes<'_> {
         for chunk in self.0.utf8_chunks() {
             for c in chunk.valid().chars() {
                 if c.is_control() && c != '\t' {
-                    write!(f, "{}", c.escape_default())
+                    write!(f, "{}", c.escape_default())?;
                 } else {
-                    f.write_char(c)
-                }?;
+                    f.write_char(c)?;
+                }
             }
             write!(f, "{}", chunk.invalid().escape_ascii())?;
         }
         Ok(())
     }
+}
+
+/// Escapes the control characters in text that a user has chosen, such as a name.
+pub fn escaped(text: &str) -> String {
+    EscapedBytes(text.as_bytes()).to_string()
+}
+
+pub fn yes_or_no(is_yes: bool) -> String {
+    if is_yes { "yes" } else { "no" }.into()
 }
 
 /// Formats a number with commas between the thousands.
@@ -57,17 +84,19 @@ pub fn grouped(number: u64) -> String {
 }
 
 /// Formats a count with its noun, such as `1 gap` or `1,200 batches`.
-pub fn counted(number: u64, thing: &str) -> String {
-    let ending = match number {
-        1 => "",
-        _ if thing.ends_with("ch") => "es",
-        _ => "s",
+pub fn counted(number: u64, noun: &str) -> String {
+    let ending = if number == 1 {
+        ""
+    } else if noun.ends_with("ch") {
+        "es"
+    } else {
+        "s"
     };
-    format!("{} {thing}{ending}", grouped(number))
+    format!("{} {noun}{ending}", grouped(number))
 }
 
 /// Formats rows in aligned columns, two spaces apart.
-pub fn table<const N: usize>(rows: &[[String; N]]) -> String {
+pub fn align_columns<const N: usize>(rows: &[[String; N]]) -> String {
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
     let widths: [_; N] = std::array::from_fn(|column| width(column).unwrap_or(0));
     let line = |row: &[String; N]| {

@@ -16,6 +16,7 @@ use tracing_subscriber::registry::LookupSpan;
 
 /// A task that finishes within this time shows no progress.
 const SHOW_AFTER: Duration = Duration::from_millis(500);
+const REDRAW_EVERY: Duration = Duration::from_millis(100);
 
 static BAR: LazyLock<SharedMutex<Option<ProgressBar>>> = LazyLock::new(SharedMutex::default);
 
@@ -29,16 +30,28 @@ pub fn suspend<T>(write: impl FnOnce() -> T) -> T {
 }
 
 pub fn clear() {
-    BAR.lock().take().inspect(ProgressBar::finish_and_clear);
+    if let Some(bar) = BAR.lock().take() {
+        bar.finish_and_clear();
+    }
 }
 
 pub fn layer<S: Subscriber + for<'a> LookupSpan<'a>>() -> impl Layer<S> {
-    ProgressLayer(SharedMutex::new((String::new(), Instant::now())))
+    let task = ShownTask {
+        name: String::new(),
+        next_draw: Instant::now(),
+    };
+    ProgressLayer(SharedMutex::new(task))
         .with_filter(Targets::new().with_target(progress::TARGET, Level::TRACE))
 }
 
-/// Draws the bar from `tracing` events. Holds the current task and the time of the next redraw.
-struct ProgressLayer(SharedMutex<(String, Instant)>);
+/// Draws the bar from `tracing` events.
+struct ProgressLayer(SharedMutex<ShownTask>);
+
+/// The task that has last reported progress.
+struct ShownTask {
+    name: String,
+    next_draw: Instant,
+}
 
 /// The fields of one progress event.
 #[derive(Default)]
@@ -51,19 +64,19 @@ struct ProgressEvent {
 
 impl Visit for ProgressEvent {
     fn record_u64(&mut self, field: &Field, value: u64) {
-        *if field.name() == "done" {
-            &mut self.done
+        if field.name() == "done" {
+            self.done = value;
         } else {
-            &mut self.total
-        } = value;
+            self.total = value;
+        }
     }
 
     fn record_str(&mut self, field: &Field, value: &str) {
-        *if field.name() == "task" {
-            &mut self.task
+        if field.name() == "task" {
+            self.task = value.into();
         } else {
-            &mut self.unit
-        } = value.into();
+            self.unit = value.into();
+        }
     }
 
     fn record_debug(&mut self, _: &Field, _: &dyn std::fmt::Debug) {}
@@ -77,12 +90,12 @@ impl ProgressEvent {
             done,
             total,
         } = self;
-        let template = match (&**unit, *total) {
-            (_, u64::MAX) => format!("{task} {{bytes}}, {{bytes_per_sec}}"),
-            ("bytes", _) => {
-                format!("{task} {{wide_bar}} {{bytes}} of {{total_bytes}}, {{eta}} left")
-            }
-            _ => format!("{task} {{wide_bar}} {{human_pos}} of {{human_len}} {unit}, {{eta}} left"),
+        let template = if *total == u64::MAX {
+            format!("{task} {{bytes}}, {{bytes_per_sec}}")
+        } else if unit == "bytes" {
+            format!("{task} {{wide_bar}} {{bytes}} of {{total_bytes}}, {{eta}} left")
+        } else {
+            format!("{task} {{wide_bar}} {{human_pos}} of {{human_len}} {unit}, {{eta}} left")
         };
         let style = ProgressStyle::with_template(&template).expect("the template is valid");
         let bar = ProgressBar::new(*total)
@@ -98,13 +111,13 @@ impl<S: Subscriber> Layer<S> for ProgressLayer {
         let mut report = ProgressEvent::default();
         let now = Instant::now();
         event.record(&mut report);
-        let (task, due) = &mut *self.0.lock();
-        if report.done >= report.total || report.task != *task {
-            *task = report.task;
-            *due = now + SHOW_AFTER;
+        let mut shown = self.0.lock();
+        if report.done >= report.total || report.task != shown.name {
+            shown.name = report.task;
+            shown.next_draw = now + SHOW_AFTER;
             clear();
-        } else if now >= *due {
-            *due = now + SHOW_AFTER / 5;
+        } else if now >= shown.next_draw {
+            shown.next_draw = now + REDRAW_EVERY;
             BAR.lock()
                 .get_or_insert_with(|| report.new_bar())
                 .set_position(report.done);

@@ -1,8 +1,9 @@
-//! `publish`: one record for each line of the input.
+//! `publish`: publishes one record for each line of the input.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, ValueEnum};
 use embarcadero_client::TOO_LARGE_HELP;
 use embarcadero_protocol::{ClientPolicy, StreamId, records};
@@ -12,8 +13,7 @@ use super::resume::{self, ResumeProgress};
 use super::target::find_stream;
 use super::{TargetFlags, exit_with_usage_error, output};
 use crate::{
-    Ack, Batch, Error, ErrorCode, Log, Order, Publisher, PublisherBuilder, Receipt, Result,
-    StreamSeq,
+    Ack, Batch, Error, ErrorCode, Log, Order, Publisher, PublisherBuilder, Result, StreamSeq,
 };
 
 const BATCH_SIZE: usize = 64 << 10;
@@ -29,7 +29,7 @@ enum AckFlag {
 
 #[derive(Args)]
 #[command(
-    after_help = "Exits 0 only when every record has its acknowledgement.\n\n\
+    after_help = "publish exits 0 only when every record has been acknowledged.\n\n\
     Example:\n  echo 'buy 100 ACME' | embarcadero publish --dir /tmp/log --client gateway-1 --json"
 )]
 pub struct PublishArgs {
@@ -41,22 +41,26 @@ pub struct PublishArgs {
     /// 0: at most once. 2: once, in any order. 4: in order, gaps declared. 5: in order, no gaps
     #[arg(long, value_name = "0|2|4|5", default_value = "5", value_parser = parse_order)]
     order: Order,
-    /// What counts as an acknowledgement [default: durable; ordered with the journal off; none for Order 0]
+    /// What counts as an acknowledgement [default: durable; ordered with the journal off; none for
+    /// Order 0]
     #[arg(long)]
     ack: Option<AckFlag>,
-    /// The client's lasting name. Using it fences any publisher that still does
+    /// Publish as this named client. Any other publisher that is using the name is fenced
     #[arg(long, value_name = "NAME")]
     client: Option<String>,
     /// Skip the records that this client has committed already. The input must begin with them
     #[arg(long, requires = "client")]
     resume: bool,
-    /// An idempotency key: a UUID, or any text. A retry with it gets the first result. The input is one batch
-    #[arg(long, value_name = "K", conflicts_with = "resume", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    /// An idempotency key: a UUID, or any text. A retry with the same key returns the first result.
+    /// The input is sent as one batch
+    #[arg(long, value_name = "K", conflicts_with = "resume")]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
     key: Option<String>,
-    /// Append only if the stream ends with this stream_seq, or with 0 is empty. The input is one batch
+    /// Append only if the stream's last stream_seq is N, where 0 means that the stream is empty.
+    /// The input is sent as one batch
     #[arg(long, value_name = "N", conflicts_with = "resume")]
     expect: Option<u64>,
-    /// How long to wait for a free lane, or for a server that is gone or shows no sign of life
+    /// How long to wait for a free lane, or for a server that is down or does not respond
     #[arg(long, value_name = "T", default_value = "30s", value_parser = humantime::parse_duration)]
     timeout: Duration,
     /// Publish the whole input as one record
@@ -65,7 +69,7 @@ pub struct PublishArgs {
     /// Records end with NUL, not newline
     #[arg(short = 'z')]
     null: bool,
-    /// Print the number of records, and their first and last stream numbers
+    /// Print the number of records, and their first and last stream_seq, as JSON
     #[arg(long)]
     json: bool,
     /// The input; `-` is standard input
@@ -96,7 +100,8 @@ impl PublishArgs {
         }
         if self.order == Order::AtMostOnce && self.is_atomic() {
             exit_with_usage_error(
-                "--order 0 has no acknowledgements, so it could not say what became of --key or --expect",
+                "--order 0 has no acknowledgements, so it cannot report the outcome of --key or \
+                 --expect",
             );
         }
         if self.resume && self.order != Order::Strict {
@@ -114,15 +119,25 @@ impl PublishArgs {
         // Look the stream up before the session opens, so that a mistyped name does not fence a
         // running publisher.
         let stream = find_stream(&log, &self.stream)?;
-        let delimiter = (!self.whole).then_some(if self.null { b'\0' } else { b'\n' });
+        let delimiter = if self.whole {
+            None
+        } else if self.null {
+            Some(b'\0')
+        } else {
+            Some(b'\n')
+        };
         let lines = LineSplitter::new(
             lines::open(&self.file)?,
             delimiter,
             policy.max_record as usize,
         );
         let mut builder = log.publisher().order(self.order).timeout(self.timeout);
-        builder = stream.iter().fold(builder, PublisherBuilder::stream);
-        builder = self.client.iter().fold(builder, PublisherBuilder::client);
+        if let Some(stream) = &stream {
+            builder = builder.stream(stream);
+        }
+        if let Some(client) = &self.client {
+            builder = builder.client(client);
+        }
         builder = match self.ack {
             Some(AckFlag::None) => builder.ack(Ack::None),
             Some(AckFlag::Ordered) => builder.ack(Ack::Ordered),
@@ -130,15 +145,14 @@ impl PublishArgs {
             None => builder,
         };
         let summary = if self.is_atomic() {
-            self.publish_one_batch(builder, lines, policy)
+            self.publish_one_batch(builder, lines, policy)?
         } else {
-            self.publish_streaming(&log, builder, lines, policy)
-        }?;
+            self.publish_streaming(&log, builder, lines, policy)?
+        };
         if self.json {
-            output::print_json(&summary)
-        } else {
-            Ok(())
+            output::print_json(&summary)?;
         }
+        Ok(())
     }
 
     fn is_atomic(&self) -> bool {
@@ -155,15 +169,15 @@ impl PublishArgs {
         let mut batch = Batch::new();
         let mut add = |line: InputLine| {
             line.add_to(&mut batch);
-            let why = || {
-                format!(
-                    "with --key or --expect the input is one batch, and it is over the limit of {} bytes",
+            if batch.size() > policy.max_batch() {
+                let why = format!(
+                    "with --key or --expect the input is one batch, and it is over the limit of {} \
+                     bytes",
                     policy.max_record
-                )
-            };
-            (batch.size() <= policy.max_batch())
-                .then_some(())
-                .ok_or_else(|| Error::new(ErrorCode::TooLarge, why()).with_help(TOO_LARGE_HELP))
+                );
+                return Err(Error::new(ErrorCode::TooLarge, why).with_help(TOO_LARGE_HELP));
+            }
+            Ok(())
         };
         while lines.read(&mut add)? {}
         if batch.is_empty() {
@@ -171,31 +185,23 @@ impl PublishArgs {
                 "with --key or --expect the input is one batch, and it has no record",
             ));
         }
-        self.key
-            .as_deref()
-            .into_iter()
-            .for_each(|key| batch.set_key(key));
-        self.expect
-            .into_iter()
-            .for_each(|last| batch.set_expect(last));
+        if let Some(key) = &self.key {
+            batch.set_key(key.as_str());
+        }
+        if let Some(last) = self.expect {
+            batch.set_expect(last);
+        }
         let mut publisher = builder.stop_on_refusal(false).open()?;
         let receipt = publisher
             .append(&batch)
             .map_err(|error| error.with_context(format_args!("stream {:?}", self.stream)))?;
         publisher.close()?;
-        let (
-            records,
-            Receipt {
-                stream_seq: first,
-                deduplicated,
-                ..
-            },
-        ) = (batch.len() as u64, receipt);
+        let records = batch.len() as u64;
         Ok(PublishSummary {
             records,
-            first_seq: Some(first),
-            last_seq: Some(StreamSeq(first.0 + records - 1)),
-            deduplicated,
+            first_seq: Some(receipt.stream_seq),
+            last_seq: Some(StreamSeq(receipt.stream_seq.0 + records - 1)),
+            deduplicated: receipt.deduplicated,
             skipped: None,
         })
     }
@@ -221,48 +227,53 @@ impl PublishArgs {
                 // A broker may hide other actors' clients, so finding none proves nothing.
                 if log.local().is_err() {
                     output::note(format_args!(
-                        "note: nothing is skipped, since this actor has no earlier run as client {name:?} in this stream"
+                        "note: nothing is skipped, since this actor has no earlier run as client \
+                         {name:?} in this stream"
                     ));
                 }
             }
             Some(ResumeProgress::from_checkpoint(checkpoint)?)
+        } else if has_checkpoint && is_resumable {
+            Some(ResumeProgress::default())
         } else {
-            (has_checkpoint && is_resumable).then(ResumeProgress::default)
+            None
         };
-        let skipped = progress
-            .as_ref()
-            .filter(|_| self.resume)
-            .map(ResumeProgress::skipped);
-        let mut copier = LinePublisher {
+        let skipped = match &progress {
+            Some(progress) if self.resume => Some(progress.skipped()),
+            _ => None,
+        };
+        let mut line_publisher = LinePublisher {
             publisher,
             progress,
             batch: Batch::new(),
             batch_size: BATCH_SIZE.min(policy.max_batch()),
             sent: 0,
         };
-        let copied = copier.publish_all(lines);
+        let published = line_publisher.publish_all(lines);
         let LinePublisher {
             mut publisher,
             sent,
             ..
-        } = copier;
-        // Even after bad input, what came before it gets its outcome.
-        let settled = publisher.wait_for_outcomes();
+        } = line_publisher;
+        // Wait even after bad input, so that the error can say how many records were committed.
+        let acknowledged = publisher.wait_for_outcomes();
         let records = publisher.totals().records;
-        copied.and(settled).map_err(|error| {
-            let earlier = skipped
-                .map(|count| format!(", beside the {count} of earlier runs"))
-                .unwrap_or_default();
-            error.with_consequence(format_args!(
+        if let Err(error) = published.and(acknowledged) {
+            let earlier = match skipped {
+                Some(count) => format!(", beside the {count} of earlier runs"),
+                None => String::new(),
+            };
+            return Err(error.with_consequence(format_args!(
                 "{records} of the {sent} records read were committed{earlier}"
-            ))
-        })?;
+            )));
+        }
         let (first_seq, last_seq) = if self.json {
             publisher.stream_seq_range()
         } else {
             (None, None)
         };
-        publisher.close().map(|_| PublishSummary {
+        publisher.close()?;
+        Ok(PublishSummary {
             records,
             first_seq,
             last_seq,
@@ -294,39 +305,44 @@ impl LinePublisher {
                     || self
                         .progress
                         .as_ref()
-                        .is_some_and(|it| it.is_at_resume_point(&self.batch))
+                        .is_some_and(|progress| progress.is_at_resume_point(&self.batch))
                 {
                     self.send_batch()?;
                 }
                 line.add_to(&mut self.batch);
                 Ok(())
             });
+            // Send the lines that came before an error, too.
             self.send_batch()?;
             if !more? {
-                return self
-                    .progress
-                    .as_ref()
-                    .map_or(Ok(()), ResumeProgress::finish);
+                break;
             }
+        }
+        match &self.progress {
+            Some(progress) => progress.finish(),
+            None => Ok(()),
         }
     }
 
+    /// Sends the batch unless `--resume` skips it, and empties it even after an error.
     #[inline(never)]
     fn send_batch(&mut self) -> Result<()> {
         if self.batch.is_empty() {
             return Ok(());
         }
-        let is_new = self
-            .progress
-            .as_mut()
-            .map_or(Ok(true), |it| it.advance(&mut self.batch));
-        let sent = is_new.and_then(|is_new| {
-            self.sent += u64::from(is_new) * self.batch.len() as u64;
-            is_new
-                .then(|| self.publisher.send_batch(&self.batch))
-                .transpose()
-        });
+        let result = self.send_unless_skipped();
         self.batch.clear();
-        sent.map(drop)
+        result
+    }
+
+    fn send_unless_skipped(&mut self) -> Result<()> {
+        if let Some(progress) = &mut self.progress
+            && !progress.advance(&mut self.batch)?
+        {
+            return Ok(());
+        }
+        self.sent += self.batch.len() as u64;
+        self.publisher.send_batch(&self.batch)?;
+        Ok(())
     }
 }

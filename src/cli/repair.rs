@@ -11,16 +11,18 @@ use crate::{Error, Result};
 
 #[derive(Args)]
 #[command(
-    after_help = "The server must be stopped. Damaged files are moved to DIR/damaged.N, and never deleted.\n\n\
+    after_help = "The server must be stopped. Damaged files are moved to DIR/damaged.N, and never \
+    deleted.\n\n\
     Example:\n  embarcadero repair --dir /tmp/log --yes"
 )]
 pub struct RepairArgs {
     #[command(flatten)]
     directory: DataDirFlag,
-    /// Go ahead without asking
+    /// Repair without asking for confirmation
     #[arg(long)]
     yes: bool,
-    /// For a member's directory: give up these, its fellows; a repair makes it a lone server's
+    /// For a committee member's directory: the other members, which are given up. The repair turns
+    /// the directory into a lone server's
     #[arg(long, value_name = "NAME,…", value_delimiter = ',')]
     without: Vec<String>,
 }
@@ -31,18 +33,17 @@ impl RepairArgs {
         if !plan.is_needed() {
             return output::print("nothing needs repair");
         }
-        plan.damage
-            .iter()
-            .take(MAX_PROBLEMS_SHOWN)
-            .try_for_each(output::print)?;
+        for damage in plan.damage.iter().take(MAX_PROBLEMS_SHOWN) {
+            output::print(damage)?;
+        }
         output::print(if plan.losses.is_empty() {
             "A repair gives up nothing."
         } else {
             "A repair gives up:"
         })?;
-        plan.losses
-            .iter()
-            .try_for_each(|loss| output::print(format_args!("  {loss}")))?;
+        for loss in &plan.losses {
+            output::print(format_args!("  {loss}"))?;
+        }
         if !(self.yes || is_confirmed()) {
             return Err(
                 Error::invalid("nothing has been changed").with_help("to go ahead, add --yes")
@@ -57,9 +58,10 @@ impl RepairArgs {
 
 fn is_confirmed() -> bool {
     let input = std::io::stdin();
-    let mut answer = String::new();
-    input.is_terminal() && {
-        output::note("Type yes to go ahead.");
-        input.read_line(&mut answer).is_ok() && answer.trim() == "yes"
+    if !input.is_terminal() {
+        return false;
     }
+    output::note("Type yes to go ahead.");
+    let mut answer = String::new();
+    input.read_line(&mut answer).is_ok() && answer.trim() == "yes"
 }

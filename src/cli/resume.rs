@@ -9,12 +9,14 @@ use crate::{Batch, Error, ErrorCode, Log, Result};
 /// The record count that marks a run whose committed records may not be a prefix of its input.
 const NOT_RESUMABLE: u64 = u64::MAX;
 
+/// Counts and hashes the input, and compares it with what earlier runs have committed.
 #[derive(Default)]
 pub struct ResumeProgress {
     records: u64,
     hash: Xxh3Default,
-    /// The count and the hash of the records that earlier runs have committed.
-    committed: (u64, u64),
+    /// The number of records that earlier runs have committed.
+    committed_records: u64,
+    committed_hash: u64,
 }
 
 fn encode(records: u64, hash: u64) -> Checkpoint {
@@ -23,7 +25,7 @@ fn encode(records: u64, hash: u64) -> Checkpoint {
 
 fn cannot_resume(why: String) -> Error {
     Error::invalid(format!("cannot resume: {why}"))
-        .with_help("give it the same input, or leave --resume out to publish all of this one")
+        .with_help("publish the same input as before, or leave --resume out to publish all of it")
 }
 
 /// Fails if another actor's client of this name has published to the stream, since publishing from
@@ -42,8 +44,8 @@ pub fn check_no_other_actor_published(log: &Log, name: &str, stream: &str) -> Re
         let streams = log.client(name, Some(actor))?.streams;
         let checkpoint = streams
             .iter()
-            .find(|it| it.stream == stream)
-            .and_then(|it| it.checkpoint);
+            .find(|progress| progress.stream == stream)
+            .and_then(|progress| progress.checkpoint);
         if checkpoint
             .is_some_and(|checkpoint| checkpoint != ResumeProgress::initial_checkpoint(true))
         {
@@ -68,34 +70,37 @@ impl ResumeProgress {
 
     pub fn from_checkpoint(checkpoint: Option<Checkpoint>) -> Result<Self> {
         let both = u128::from_le_bytes(checkpoint.unwrap_or_default());
-        match (both as u64, (both >> 64) as u64) {
-            (NOT_RESUMABLE, _) => Err(cannot_resume(
+        let committed_records = both as u64;
+        if committed_records == NOT_RESUMABLE {
+            return Err(cannot_resume(
                 "this client's last run did not use Order 5".into(),
-            )),
-            committed => Ok(Self {
-                committed,
-                ..Self::default()
-            }),
+            ));
         }
+        Ok(Self {
+            committed_records,
+            committed_hash: (both >> 64) as u64,
+            ..Self::default()
+        })
     }
 
     pub fn skipped(&self) -> u64 {
-        self.committed.0
+        self.committed_records
     }
 
     /// Whether the batch must end here, because the next record is the first that is not skipped.
     pub fn is_at_resume_point(&self, batch: &Batch) -> bool {
-        self.records + batch.len() as u64 == self.committed.0
+        self.records + batch.len() as u64 == self.committed_records
     }
 
     /// Counts the next batch and sets its checkpoint. Returns false if the batch is to be skipped.
     pub fn advance(&mut self, batch: &mut Batch) -> Result<bool> {
         self.records += batch.len() as u64;
         self.hash.update(&batch.framed);
-        let (count, hash) = self.committed;
-        if self.records == count && self.hash.digest() != hash {
+        let count = self.committed_records;
+        if self.records == count && self.hash.digest() != self.committed_hash {
             return Err(cannot_resume(format!(
-                "the first {count} records of the input differ from those that this client has committed"
+                "the first {count} records of the input differ from those that this client has \
+                 committed"
             )));
         }
         batch.set_checkpoint(encode(self.records, self.hash.digest()));
@@ -104,11 +109,12 @@ impl ResumeProgress {
 
     /// Checks, at the end of the input, that the input had all the records committed earlier.
     pub fn finish(&self) -> Result<()> {
-        match (self.records, self.committed.0) {
-            (read, count) if read < count => Err(cannot_resume(format!(
-                "the input has {read} records, and this client has committed {count}"
-            ))),
-            _ => Ok(()),
+        if self.records < self.committed_records {
+            return Err(cannot_resume(format!(
+                "the input has {} records, and this client has committed {}",
+                self.records, self.committed_records
+            )));
         }
+        Ok(())
     }
 }

@@ -13,17 +13,19 @@ use crate::{Result, Settings};
 
 #[derive(Args)]
 #[command(
-    after_help = "SIGTERM or Ctrl-C commits what has been published, syncs it, removes the region and exits 0. A member \
-    hands over first, and only the last one removes the region. SIGHUP reloads the TLS certificate.\n\n\
+    after_help = "On SIGTERM or Ctrl-C the server commits and syncs what has been published, \
+    removes the region and exits 0. A committee member hands over first, and only the last member \
+    removes the region. SIGHUP reloads the TLS certificate.\n\n\
     Example:\n  embarcadero serve --dir /tmp/log --listen 127.0.0.1:7400 --set region.size=64MiB"
 )]
 pub struct ServeArgs {
     #[command(flatten)]
     directory: DataDirFlag,
-    /// Be this one of committee.members
+    /// Run as the member of this name in committee.members
     #[arg(long, value_name = "NAME")]
     member: Option<String>,
-    /// Once the region is lost, go on without these members, and give up the entries that only they have
+    /// After the region is lost, start without these members, and give up the entries that only
+    /// they have
     #[arg(long, value_name = "NAME,…")]
     without: Option<String>,
     #[command(flatten)]

@@ -1,5 +1,5 @@
-//! The parts that `serve`, `follow` and `broker` share: brokers, the metrics exporter, notifications
-//! to systemd, and signals.
+//! The parts that `serve`, `follow` and `broker` share: brokers, the metrics exporter,
+//! notifications to systemd, and signals.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -13,8 +13,8 @@ use embarcadero_server::{BoundBroker, LifecycleHooks, LivenessProbe, MetricsExpo
 use embarcadero_shm::Region;
 use embarcadero_storage::journal::Directory;
 
-use super::broker::{self, ListenFlags};
 use super::config::SettingsFlags;
+use super::listen::{self, ListenFlags};
 use super::logging::LoggingFlags;
 use super::systemd::SystemdNotifier;
 use crate::{Broker, Log, Result, Settings};
@@ -24,7 +24,7 @@ pub struct ServiceFlags {
     #[command(flatten)]
     pub listen: ListenFlags,
     /// Serve Prometheus metrics at /metrics, and the probes /live and /ready, on this HOST:PORT
-    #[arg(long, value_name = "ADDR", value_parser = broker::parse_address)]
+    #[arg(long, value_name = "ADDR", value_parser = listen::parse_address)]
     metrics: Option<String>,
     #[command(flatten)]
     pub settings: SettingsFlags,
@@ -133,7 +133,7 @@ impl ServiceProcess {
     }
 
     pub fn start_brokers(&mut self, log: &Log) -> Result<()> {
-        self.brokers = broker::start_all(std::mem::take(&mut self.bound), log)?;
+        self.brokers = listen::start_brokers(std::mem::take(&mut self.bound), log)?;
         Ok(())
     }
 

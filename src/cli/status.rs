@@ -1,4 +1,4 @@
-//! `status`: the state of a log that is being served.
+//! `status`: prints the state of a log that is being served.
 
 use bytesize::ByteSize;
 use clap::Args;
@@ -6,14 +6,14 @@ use embarcadero_protocol::Counter;
 
 use super::TargetFlags;
 use super::output::{self, grouped};
-use crate::Result;
+use crate::{Result, Status};
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  embarcadero status --dir /tmp/log --json")]
 pub struct StatusArgs {
     #[command(flatten)]
     target: TargetFlags,
-    /// Print one object
+    /// Print the status as one JSON object
     #[arg(long)]
     json: bool,
 }
@@ -24,69 +24,67 @@ impl StatusArgs {
         if self.json {
             return output::print_json(&status);
         }
-        let region = &status.region;
-        let mut rows = vec![
-            (
-                "active",
-                format!("{}, in term {}", status.active, status.term),
-            ),
-            ("committed_seq", status.committed_seq.to_string()),
-            (
-                "durable_seq",
-                match &status.durable_waits {
-                    _ if !status.journal => format!("{} (the journal is off)", status.durable_seq),
-                    None => status.durable_seq.to_string(),
-                    Some(why) => format!("{} ({why}, and publishers wait)", status.durable_seq),
-                },
-            ),
-            (
-                "region",
-                format!(
-                    "{:?}, {} of {}",
-                    region.path,
-                    ByteSize(region.size),
-                    region.backing
-                ),
-            ),
-            (
-                "lanes",
-                format!(
-                    "{} of {} in use, {} quarantined",
-                    region.lanes_in_use, region.lanes, region.lanes_quarantined
-                ),
-            ),
-            (
-                "largest record",
-                format!("{} bytes", grouped(status.max_record.into())),
-            ),
-            (
-                "reliable readers",
-                status.reliable_process.map_or("none".into(), |process| {
-                    let count = status.reliable_readers;
-                    let lag = grouped(status.reliable_lag);
-                    format!("{count}; the slowest, in process {process}, is {lag} entries behind")
-                }),
-            ),
-        ];
-        let counted = Counter::ALL
-            .iter()
-            .filter(|(counter, _)| status.counters[*counter] > 0);
-        rows.extend(counted.map(|&(counter, name)| (name, grouped(status.counters[counter]))));
-        let refusals = status.refusals.iter().filter(|(_, count)| **count > 0);
-        let refusals =
-            refusals.map(|(code, &count)| [format!("refused with {code}"), grouped(count)]);
-        let members = status.members.iter().map(|it| {
-            [
-                format!("member {}", it.name),
-                it.describe(status.committed_seq),
-            ]
-        });
-        let mut rows: Vec<_> = rows
-            .into_iter()
-            .map(|(name, value)| [name.into(), value])
-            .chain(refusals)
-            .collect();
-        rows.splice(1..1, members);
-        output::print(output::table(&rows))
+        output::print(output::align_columns(&rows(&status)))
     }
+}
+
+/// The status as pairs of a name and a value. Counters that are zero are left out.
+fn rows(status: &Status) -> Vec<[String; 2]> {
+    let mut rows = Vec::new();
+    let mut add = |name: &str, value: String| rows.push([name.into(), value]);
+
+    add(
+        "active",
+        format!("{}, in term {}", status.active, status.term),
+    );
+    for member in &status.members {
+        let state = member.describe(status.committed_seq);
+        add(&format!("member {}", member.name), state);
+    }
+
+    add("committed_seq", status.committed_seq.to_string());
+    let durable = if !status.journal {
+        format!("{} (the journal is off)", status.durable_seq)
+    } else if let Some(why) = &status.durable_waits {
+        format!("{} ({why}, and publishers wait)", status.durable_seq)
+    } else {
+        status.durable_seq.to_string()
+    };
+    add("durable_seq", durable);
+
+    let region = &status.region;
+    let size = ByteSize(region.size);
+    add(
+        "region",
+        format!("{:?}, {size} of {}", region.path, region.backing),
+    );
+    let lanes = format!(
+        "{} of {} in use, {} quarantined",
+        region.lanes_in_use, region.lanes, region.lanes_quarantined
+    );
+    add("lanes", lanes);
+    let max_record = grouped(status.max_record.into());
+    add("largest record", format!("{max_record} bytes"));
+
+    let readers = match status.reliable_process {
+        Some(process) => {
+            let count = status.reliable_readers;
+            let lag = grouped(status.reliable_lag);
+            format!("{count}; the slowest, in process {process}, is {lag} entries behind")
+        }
+        None => "none".into(),
+    };
+    add("reliable readers", readers);
+
+    for &(counter, name) in Counter::ALL.iter() {
+        if status.counters[counter] > 0 {
+            add(name, grouped(status.counters[counter]));
+        }
+    }
+    for (code, &count) in &status.refusals {
+        if count > 0 {
+            add(&format!("refused with {code}"), grouped(count));
+        }
+    }
+    rows
 }

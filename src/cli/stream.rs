@@ -3,33 +3,34 @@
 use clap::{Args, Subcommand};
 
 use super::TargetFlags;
-use super::output::{self, EscapedBytes};
-use crate::{Result, Visibility};
+use super::output::{self, escaped, yes_or_no};
+use crate::{Log, Result, Visibility};
 
 #[derive(Args)]
 #[command(
     after_help = "Example:\n  embarcadero stream create lobby --dir /tmp/log\n  \
-    embarcadero stream create staff --private --dir /tmp/log\n  embarcadero stream grant staff user:alice --dir /tmp/log"
+    embarcadero stream create staff --private --dir /tmp/log\n  \
+    embarcadero stream grant staff user:alice --dir /tmp/log"
 )]
 pub struct StreamArgs {
     #[command(subcommand)]
     action: StreamSubcommand,
     #[command(flatten)]
     target: TargetFlags,
-    /// Print one object for each stream or member
+    /// Print one JSON object for each stream or member
     #[arg(long, global = true)]
     json: bool,
 }
 
 #[derive(Subcommand)]
 enum StreamSubcommand {
-    /// Create streams; one that exists already is left as it is
+    /// Create streams; a stream that already exists is left unchanged
     #[command(after_help = "Example:\n  embarcadero stream create lobby --dir /tmp/log")]
     Create {
-        /// Their names, of 1 to 255 bytes each
+        /// The streams' names, of 1 to 255 bytes each
         #[arg(value_name = "S", required = true)]
         names: Vec<String>,
-        /// Only members may write and read them, and at first they have none
+        /// Let only members write and read the streams. A new private stream has no members
         #[arg(long)]
         private: bool,
     },
@@ -39,7 +40,7 @@ enum StreamSubcommand {
     /// Make an actor a member of a private stream
     #[command(after_help = "Example:\n  embarcadero stream grant staff user:alice --dir /tmp/log")]
     Grant(StreamMemberArgs),
-    /// Take a grant back, and end the actor's follows of the stream
+    /// Remove a member from a private stream, and stop its readers that follow the stream
     #[command(after_help = "Example:\n  embarcadero stream revoke staff user:alice --dir /tmp/log")]
     Revoke(StreamMemberArgs),
     /// Show the members of a private stream
@@ -49,7 +50,8 @@ enum StreamSubcommand {
         #[arg(value_name = "S")]
         stream: String,
     },
-    /// Show the members that a repair has suspended; `grant` restores one, and `revoke` removes it
+    /// Show the members that a repair has suspended; `grant` restores a member, and `revoke`
+    /// removes it
     #[command(after_help = "Example:\n  embarcadero stream suspended --dir /tmp/log")]
     Suspended,
 }
@@ -66,63 +68,63 @@ struct StreamMemberArgs {
 impl StreamArgs {
     pub fn run(self) -> Result<()> {
         let log = self.target.open()?;
-        let text = |text: &str| EscapedBytes(text.as_bytes()).to_string();
-        let streams = match self.action {
-            StreamSubcommand::Create { names, private } => {
-                let created = log.create_streams(
-                    names,
-                    if private {
-                        Visibility::Private
-                    } else {
-                        Visibility::Public
-                    },
-                )?;
-                return created
-                    .iter()
-                    .filter(|_| self.json)
-                    .try_for_each(output::print_json);
-            }
-            StreamSubcommand::List => log.streams()?,
-            StreamSubcommand::Grant(StreamMemberArgs { stream, actor }) => {
-                return log.grant(&stream, &actor);
-            }
-            StreamSubcommand::Revoke(StreamMemberArgs { stream, actor }) => {
-                return log.revoke(&stream, &actor);
-            }
-            StreamSubcommand::Members { stream } => {
-                return log.members(&stream)?.iter().try_for_each(|actor| {
-                    if self.json {
-                        output::print_json(&serde_json::json!({ "actor": actor }))
-                    } else {
-                        output::print(text(actor))
-                    }
-                });
-            }
-            StreamSubcommand::Suspended => {
-                let members = log.suspended_members()?;
-                if self.json {
-                    return members.iter().try_for_each(output::print_json);
-                }
-                let mut rows = vec![["STREAM", "ACTOR"].map(text)];
-                rows.extend(members.iter().map(|it| [text(&it.stream), text(&it.actor)]));
-                return output::print(output::table(&rows));
-            }
-        };
-        if self.json {
-            return streams.iter().try_for_each(output::print_json);
+        match self.action {
+            StreamSubcommand::Create { names, private } => create(&log, names, private, self.json),
+            StreamSubcommand::List => list(&log, self.json),
+            StreamSubcommand::Grant(member) => log.grant(&member.stream, &member.actor),
+            StreamSubcommand::Revoke(member) => log.revoke(&member.stream, &member.actor),
+            StreamSubcommand::Members { stream } => list_members(&log, &stream, self.json),
+            StreamSubcommand::Suspended => list_suspended(&log, self.json),
         }
-        let rows = streams.iter().map(|it| {
-            [
-                text(&it.name),
-                text(if it.private { "yes" } else { "no" }),
-                it.last_seq.to_string(),
-            ]
-        });
-        output::print(output::table(
-            &[["NAME", "PRIVATE", "LAST RECORD"].map(text)]
-                .into_iter()
-                .chain(rows)
-                .collect::<Vec<_>>(),
-        ))
     }
+}
+
+fn create(log: &Log, names: Vec<String>, private: bool, json: bool) -> Result<()> {
+    let visibility = if private {
+        Visibility::Private
+    } else {
+        Visibility::Public
+    };
+    let streams = log.create_streams(names, visibility)?;
+    if json {
+        output::print_json_lines(&streams)?;
+    }
+    Ok(())
+}
+
+fn list(log: &Log, json: bool) -> Result<()> {
+    let streams = log.streams()?;
+    if json {
+        return output::print_json_lines(&streams);
+    }
+    let rows = streams.iter().map(|stream| {
+        [
+            escaped(&stream.name),
+            yes_or_no(stream.private),
+            stream.last_seq.to_string(),
+        ]
+    });
+    output::print_table(["NAME", "PRIVATE", "LAST RECORD"], rows)
+}
+
+fn list_members(log: &Log, stream: &str, json: bool) -> Result<()> {
+    for actor in log.members(stream)? {
+        if json {
+            output::print_json(&serde_json::json!({ "actor": actor }))?;
+        } else {
+            output::print(escaped(&actor))?;
+        }
+    }
+    Ok(())
+}
+
+fn list_suspended(log: &Log, json: bool) -> Result<()> {
+    let members = log.suspended_members()?;
+    if json {
+        return output::print_json_lines(&members);
+    }
+    let rows = members
+        .iter()
+        .map(|member| [escaped(&member.stream), escaped(&member.actor)]);
+    output::print_table(["STREAM", "ACTOR"], rows)
 }

@@ -17,9 +17,9 @@ pub struct SystemdNotifier {
     _running: Sender<()>,
 }
 
-fn notify(news: &[NotifyState]) {
+fn notify(states: &[NotifyState]) {
     if let Some(socket) = std::env::var_os("NOTIFY_SOCKET")
-        && let Err(error) = send(&socket, news)
+        && let Err(error) = send(&socket, states)
     {
         tracing::warn!(%error, "cannot notify systemd");
     }
@@ -27,12 +27,12 @@ fn notify(news: &[NotifyState]) {
 
 /// Sends to a socket's path, or to an abstract socket if the name begins with `@`.
 /// `sd_notify::notify` takes only paths.
-fn send(socket: &OsStr, news: &[NotifyState]) -> io::Result<()> {
+fn send(socket: &OsStr, states: &[NotifyState]) -> io::Result<()> {
     let address = match socket.as_bytes().strip_prefix(b"@") {
         Some(name) => SocketAddr::from_abstract_name(name)?,
         None => SocketAddr::from_pathname(socket)?,
     };
-    let message: String = news.iter().map(|state| format!("{state}\n")).collect();
+    let message: String = states.iter().map(|state| format!("{state}\n")).collect();
     UnixDatagram::unbound()?.send_to_addr(message.as_bytes(), &address)?;
     Ok(())
 }
@@ -59,14 +59,16 @@ impl SystemdNotifier {
 
     /// Reports that the service has started, unless that has been reported already.
     pub fn ready(&mut self) {
-        if !std::mem::replace(&mut self.is_ready, true) {
+        if !self.is_ready {
+            self.is_ready = true;
             notify(&[NotifyState::Ready, NotifyState::Status("serving")]);
         }
     }
 
     /// Reports that a service which was ready is stopping.
     pub fn stopping(&mut self) {
-        if std::mem::take(&mut self.is_ready) {
+        if self.is_ready {
+            self.is_ready = false;
             notify(&[NotifyState::Stopping]);
         }
     }

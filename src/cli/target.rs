@@ -40,7 +40,7 @@ impl DataDirFlag {
     }
 }
 
-/// A log on this host, or behind brokers. A flag wins over either variable.
+/// A log on this host, or behind brokers. Either flag overrides both environment variables.
 #[derive(Args)]
 pub struct TargetFlags {
     #[command(flatten)]
@@ -59,7 +59,7 @@ pub struct LogLocationFlags {
     /// The log's brokers [env: EMBARCADERO_BROKERS]
     #[arg(long, value_name = "HOST:PORT,…", global = true)]
     brokers: Option<String>,
-    /// A file with the token to show the brokers [env: EMBARCADERO_TOKEN, with the token itself]
+    /// A file with the token for the brokers [env: EMBARCADERO_TOKEN, with the token itself]
     #[arg(long, value_name = "F", global = true)]
     token_file: Option<PathBuf>,
     /// Use TLS, and trust the certificates in this PEM file [env: EMBARCADERO_TLS_CA]
@@ -71,12 +71,21 @@ fn env_var(name: &str) -> Option<std::ffi::OsString> {
     std::env::var_os(name).filter(|value| !value.is_empty())
 }
 
+fn dir_from_env() -> Option<PathBuf> {
+    env_var("EMBARCADERO_DIR").map(Into::into)
+}
+
+fn brokers_from_env() -> Option<String> {
+    Some(env_var("EMBARCADERO_BROKERS")?.to_string_lossy().into())
+}
+
 /// Looks up the stream that `--stream` names. Returns `None` for the default stream, which needs no
 /// handle and so no call to the server.
 pub fn find_stream(log: &Log, name: &str) -> Result<Option<Stream>> {
-    (name != StreamId::DEFAULT_NAME)
-        .then(|| log.stream(name))
-        .transpose()
+    if name == StreamId::DEFAULT_NAME {
+        return Ok(None);
+    }
+    log.stream(name).map(Some)
 }
 
 impl TargetFlags {
@@ -98,10 +107,7 @@ impl LogLocationFlags {
         if self.dir.is_some() || self.brokers.is_some() {
             return (self.dir.clone(), self.brokers.clone());
         }
-        (
-            env_var("EMBARCADERO_DIR").map(Into::into),
-            env_var("EMBARCADERO_BROKERS").map(|it| it.to_string_lossy().into()),
-        )
+        (dir_from_env(), brokers_from_env())
     }
 
     fn open(&self, timeout: Duration, is_insecure: bool) -> Result<Log> {
@@ -110,7 +116,8 @@ impl LogLocationFlags {
                 exit_with_usage_error("--token-file and --tls-ca go with --brokers")
             }
             (Some(dir), None)
-                if !dir.exists() && dir.to_str().is_some_and(|it| HostPort::parse(it).is_ok()) =>
+                if !dir.exists()
+                    && dir.to_str().is_some_and(|dir| HostPort::parse(dir).is_ok()) =>
             {
                 exit_with_usage_error("--dir takes a directory; a HOST:PORT goes with --brokers")
             }
@@ -122,56 +129,44 @@ impl LogLocationFlags {
                         error.message()
                     ))
                 };
-                Log::connect_reporting_absent(
-                    &self
-                        .configure_brokers(addresses, is_insecure)?
-                        .timeout(timeout),
-                    warn,
-                )
+                let brokers = self.configure_brokers(addresses, is_insecure)?;
+                Log::connect_reporting_absent(&brokers.timeout(timeout), warn)
             }
             (Some(_), Some(_)) => exit_with_usage_error(
                 "both a directory and brokers are named; choose with either --dir or --brokers",
             ),
             (None, None) => exit_with_usage_error(
-                "name the log with --dir DIR or --brokers HOST:PORT, or EMBARCADERO_DIR or EMBARCADERO_BROKERS",
+                "name the log with --dir DIR or --brokers HOST:PORT, or EMBARCADERO_DIR or \
+                 EMBARCADERO_BROKERS",
             ),
         }
     }
 
     /// Returns the source's brokers and the copy's directory, for `follow`, which needs both.
     pub fn brokers_and_copy_dir(&self, is_insecure: bool) -> Result<(Brokers, PathBuf)> {
-        let addresses = self
-            .brokers
-            .clone()
-            .or_else(|| Some(env_var("EMBARCADERO_BROKERS")?.to_string_lossy().into()));
-        match (
-            addresses,
-            self.dir
-                .clone()
-                .or_else(|| env_var("EMBARCADERO_DIR").map(Into::into)),
-        ) {
-            (Some(addresses), Some(dir)) => {
-                Ok((self.configure_brokers(addresses, is_insecure)?, dir))
-            }
-            _ => exit_with_usage_error(
+        let addresses = self.brokers.clone().or_else(brokers_from_env);
+        let dir = self.dir.clone().or_else(dir_from_env);
+        let (Some(addresses), Some(dir)) = (addresses, dir) else {
+            exit_with_usage_error(
                 "name the log with --brokers HOST:PORT, and its copy with --dir DIR",
-            ),
-        }
+            );
+        };
+        Ok((self.configure_brokers(addresses, is_insecure)?, dir))
     }
 
     fn configure_brokers(&self, addresses: String, is_insecure: bool) -> Result<Brokers> {
-        let mut brokers = self
-            .token()?
-            .into_iter()
-            .fold(Brokers::new(addresses), Brokers::token);
-        if is_insecure || env_var("EMBARCADERO_INSECURE").is_some_and(|it| it == "1") {
+        let mut brokers = Brokers::new(addresses);
+        if let Some(token) = self.token()? {
+            brokers = brokers.token(token);
+        }
+        if is_insecure || env_var("EMBARCADERO_INSECURE").is_some_and(|value| value == "1") {
             brokers = brokers.insecure();
         }
-        let authority = self
-            .tls_ca
-            .clone()
-            .or_else(|| env_var("EMBARCADERO_TLS_CA").map(Into::into));
-        Ok(authority.into_iter().fold(brokers, Brokers::tls_ca))
+        let tls_ca_from_env = || env_var("EMBARCADERO_TLS_CA").map(PathBuf::from);
+        if let Some(tls_ca) = self.tls_ca.clone().or_else(tls_ca_from_env) {
+            brokers = brokers.tls_ca(tls_ca);
+        }
+        Ok(brokers)
     }
 
     fn token(&self) -> Result<Option<String>> {

@@ -13,13 +13,14 @@ pub const MAX_PROBLEMS_SHOWN: usize = 100;
 
 #[derive(Args)]
 #[command(
-    after_help = "It changes nothing, and the server may be running. Exits 0 only if it finds no problem.\n\n\
+    after_help = "verify changes nothing, and the server may be running. It exits 0 only if it \
+    finds no problem.\n\n\
     Example:\n  embarcadero verify --dir /tmp/log"
 )]
 pub struct VerifyArgs {
     #[command(flatten)]
     directory: DataDirFlag,
-    /// Print the summary as one object
+    /// Print the summary as one JSON object
     #[arg(long)]
     json: bool,
 }
@@ -27,25 +28,30 @@ pub struct VerifyArgs {
 impl VerifyArgs {
     pub fn run(self) -> Result<()> {
         super::logging::init_progress_only();
-        let mut turns = 0..MAX_PROBLEMS_SHOWN;
+        let mut shown = 0;
         let summary = maintenance::verify(&self.directory.disk()?, |problem| {
-            turns.next().inspect(|_| output::note(problem));
+            if shown < MAX_PROBLEMS_SHOWN {
+                output::note(problem);
+                shown += 1;
+            }
         })?;
         if summary.torn_bytes > 0 {
             output::note(format_args!(
-                "note: the last {} are a torn tail, from a crash during a write or from damage to the last write",
+                "note: the last {} are a torn tail, from a crash during a write or from damage to \
+                 the last write",
                 counted(summary.torn_bytes, "byte")
             ));
         }
-        match summary.problems {
-            _ if self.json => output::print_json(&summary)?,
-            0 => output::print(format_args!("ok: {}", describe(&summary)))?,
-            _ => {}
+        if self.json {
+            output::print_json(&summary)?;
+        } else if summary.problems == 0 {
+            output::print(format_args!("ok: {}", describe(&summary)))?;
         }
-        match summary.problems {
-            0 => Ok(()),
-            problems => Err(damaged(format!("found {}", counted(problems, "problem")))),
+        if summary.problems > 0 {
+            let problems = counted(summary.problems, "problem");
+            return Err(damaged(format!("found {problems}")));
         }
+        Ok(())
     }
 }
 

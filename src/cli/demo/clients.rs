@@ -70,6 +70,8 @@ impl FaultPattern {
         batches: u64,
         random: &mut fastrand::Rng,
     ) -> InjectedFault {
+        // Whether this is one of `count` evenly spread batches. The last batch is spared, unless it
+        // is the only one.
         let is_one_of = |count: u64| {
             let every = batches.div_ceil(count);
             (batch - 1) % every == (every - 1) / 2 && (batch < batches || batches == 1)

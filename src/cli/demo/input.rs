@@ -23,7 +23,7 @@ pub struct DemoInput {
 }
 
 impl DemoInput {
-    /// Stops after about `max_size` bytes.
+    /// Reads the lines of a file, and stops after about `max_size` bytes.
     pub fn read(path: &Path, max_record: usize, max_size: usize) -> Result<Self> {
         let mut lines = LineSplitter::new(lines::open(path)?, Some(b'\n'), max_record);
         let mut text = Vec::new();
@@ -63,7 +63,7 @@ impl DemoInput {
                 cents / 100,
                 cents % 100
             )
-            .expect("a vector takes any write");
+            .expect("writing to a vector cannot fail");
         }
         Self {
             text,
@@ -96,8 +96,11 @@ impl DemoInput {
 
     pub fn lines(&self) -> impl Iterator<Item = &[u8]> {
         let mut start = 0;
-        memchr::memchr_iter(b'\n', &self.text)
-            .map(move |end| &self.text[std::mem::replace(&mut start, end + 1)..end])
+        memchr::memchr_iter(b'\n', &self.text).map(move |end| {
+            let line = &self.text[start..end];
+            start = end + 1;
+            line
+        })
     }
 
     pub fn batches(&self) -> Vec<Batch> {

@@ -13,7 +13,6 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use clap::{Args, Subcommand};
-use clients::{BROKERS, CLIENTS, END_CLIENT};
 use embarcadero_io::cores;
 use embarcadero_io::signals::{self, StopSignal};
 use embarcadero_protocol::Counter;
@@ -22,13 +21,14 @@ use embarcadero_shm::Region;
 use embarcadero_storage::history::region_file::RegionFile;
 use embarcadero_storage::journal::Directory;
 use hdrhistogram::Histogram;
-use input::DemoInput;
-use process::DemoChildProcess;
-use report::SequencerCrashReport;
 
 use super::config::SettingsFlags;
 use super::output;
 use crate::{Ack, Broker, Error, Log, Result, Sequencer, Settings};
+use clients::{BROKERS, CLIENTS, END_CLIENT};
+use input::DemoInput;
+use process::DemoChildProcess;
+use report::{MeasuredLatency, SequencerCrashReport};
 
 const SETTINGS_FILE: &str = "demo.toml";
 /// Timers that are shorter than a shared host's defaults, so that the injected faults pass quickly.
@@ -42,13 +42,15 @@ const SETTINGS: [(&str, &str); 6] = [
     ("order4.ban_gaps", "1000000"),
     ("order4.ban_batches", "1000000"),
 ];
+/// A latency measurement ends after this many records, or after `PROBE_TIME`.
 const PROBES: u32 = 20_000;
 const PROBE_TIME: Duration = Duration::from_millis(200);
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  embarcadero demo /var/lib/dpkg/status")]
 pub struct DemoArgs {
-    /// Text whose lines each client publishes; `-` is standard input [default: a generated order flow]
+    /// A text file whose lines each client publishes; `-` is standard input [default: generated
+    /// orders]
     file: Option<PathBuf>,
     #[command(flatten)]
     settings: SettingsFlags,
@@ -63,7 +65,8 @@ pub enum DemoChildCommand {
     Publisher {
         dir: PathBuf,
         brokers: String,
-        role: usize,
+        /// The client's index in `CLIENTS`.
+        client: usize,
     },
     Reader {
         dir: PathBuf,
@@ -77,43 +80,51 @@ pub enum DemoChildCommand {
 impl DemoChildCommand {
     pub fn run(self) -> Result<()> {
         signals::die_with_parent()?;
-        // Prints a line to tell the parent that this child is ready, and waits for the go-ahead.
-        let cue = |news: &str| {
-            output::print(news)?;
-            std::io::stdin()
-                .read_line(&mut String::new())
-                .map(drop)
-                .map_err(Error::system("hear from the demo"))
-        };
         let settings = |dir: &Path| Settings::default().with_file(dir.join(SETTINGS_FILE));
+        let wait_for_go = || report_ready_and_wait("ready");
         match self {
             Self::Broker { dir } => {
                 let broker = Broker::start(&Log::attach(&dir)?, "127.0.0.1:0", &settings(&dir)?)?;
-                cue(&broker.address().to_string())
+                report_ready_and_wait(&broker.address().to_string())
             }
-            Self::Publisher { dir, brokers, role } => {
+            Self::Publisher {
+                dir,
+                brokers,
+                client,
+            } => {
                 let log = Log::connect(brokers)?;
                 let input = DemoInput::load(&dir)?;
-                output::print_json(&publisher::run(&log, &input, role, || cue("ready"))?)
+                output::print_json(&publisher::run(&log, &input, client, wait_for_go)?)
             }
             Self::Sequencer { dir } => {
                 let _sequencer = Sequencer::start(&dir, &settings(&dir)?)?;
-                cue("ready")
+                wait_for_go()
             }
             Self::Reader { dir, brokers } => {
                 let log = Log::connect(brokers)?;
                 let input = DemoInput::load(&dir)?;
-                output::print_json(&reader::run(&log, &input, || cue("ready"))?)
+                output::print_json(&reader::run(&log, &input, wait_for_go)?)
             }
         }
     }
 }
 
+/// Prints `line` to tell the parent that this child is ready, and waits for the go-ahead. A broker
+/// or a sequencer never gets one, and serves until it is killed.
+fn report_ready_and_wait(line: &str) -> Result<()> {
+    output::print(line)?;
+    std::io::stdin()
+        .read_line(&mut String::new())
+        .map_err(Error::system("read from the demo's main process"))?;
+    Ok(())
+}
+
 impl DemoArgs {
     pub fn run(self) -> Result<()> {
-        let defaults = SETTINGS
-            .iter()
-            .try_fold(Settings::default(), |it, (key, value)| it.with(key, value))?;
+        let mut defaults = Settings::default();
+        for (key, value) in SETTINGS {
+            defaults = defaults.with(key, value)?;
+        }
         let (settings, input_size) = sizing::fit_to_memory(self.settings.apply_to(defaults)?)?;
         let input = match &self.file {
             Some(file) => {
@@ -125,14 +136,14 @@ impl DemoArgs {
         let stop = StopSignal::for_command()?;
         let dir = tempfile::Builder::new()
             .prefix("embarcadero-demo-")
-            .tempdir();
-        let dir = dir.map_err(Error::system("create a temporary directory"))?;
+            .tempdir()
+            .map_err(Error::system("create a temporary directory"))?;
         let topology = Topology::plan(&settings.resolve(), &cores::allowed())?;
-        let _sweeper = RegionCleanupGuard(dir.path());
+        let _region_cleanup = RegionCleanupGuard(dir.path());
         std::fs::write(dir.path().join(SETTINGS_FILE), settings.to_string())
             .map_err(Error::file("write to", dir.path()))?;
-        let mut doomed = DemoChildProcess::start("sequencer", dir.path(), &[])?;
-        doomed.wait_until_ready()?;
+        let mut first_sequencer = DemoChildProcess::start("sequencer", dir.path(), &[])?;
+        first_sequencer.wait_until_ready()?;
         let log = Log::attach(&dir)?;
         let region = log.local()?.region()?;
         let policy = log.policy()?;
@@ -149,22 +160,27 @@ impl DemoArgs {
         // The reader uses only the brokers that are not killed. It then never reconnects, so it
         // sees every session open and knows the session's client name.
         let all = addresses.join(",");
-        let lasting = addresses[..BROKERS - 1].join(",");
-        let mut reader = DemoChildProcess::start("reader", dir.path(), &[&lasting])?;
-        let publishers = (0..CLIENTS.len()).map(|role| {
-            DemoChildProcess::start("publisher", dir.path(), &[&all, &role.to_string()])
-        });
-        let mut publishers = publishers.collect::<Result<Vec<_>>>()?;
-        publishers
-            .iter_mut()
-            .chain([&mut reader])
-            .try_for_each(|part| part.wait_until_ready().map(drop))?;
-        publishers
-            .iter_mut()
-            .chain([&mut reader])
-            .try_for_each(DemoChildProcess::send_go)?;
+        let surviving = addresses[..BROKERS - 1].join(",");
+        let mut reader = DemoChildProcess::start("reader", dir.path(), &[&surviving])?;
+        let mut publishers = Vec::new();
+        for client in 0..CLIENTS.len() {
+            let arguments = [all.as_str(), &client.to_string()];
+            publishers.push(DemoChildProcess::start(
+                "publisher",
+                dir.path(),
+                &arguments,
+            )?);
+        }
+        for child in publishers.iter_mut().chain([&mut reader]) {
+            child.wait_until_ready()?;
+        }
+        for child in publishers.iter_mut().chain([&mut reader]) {
+            child.send_go()?;
+        }
+
+        // Kill a broker after a sixth of the batches, and the sequencer after a third.
         let third = (input.batches().len() * CLIENTS.len() / 3) as u64;
-        let mut await_batches = |count| {
+        let mut wait_for_batches = |count| {
             while region.active_slot().total_counters()[Counter::Batches] < count
                 && !stop.is_raised()
                 && !publishers.iter_mut().all(DemoChildProcess::has_exited)
@@ -172,36 +188,44 @@ impl DemoArgs {
                 std::thread::sleep(Duration::from_micros(200));
             }
         };
-        await_batches(third / 2);
-        brokers.pop();
-        let (crash, _sequencer) = if policy.has_journal {
-            await_batches(third);
+        wait_for_batches(third / 2);
+        drop(brokers.pop());
+        let (crash, _second_sequencer) = if policy.has_journal {
+            wait_for_batches(third);
             let (crash, sequencer) =
-                kill_and_restart_sequencer(doomed, &region, dir.path(), &settings)?;
+                kill_and_restart_sequencer(first_sequencer, &region, dir.path(), &settings)?;
             (Some(crash), Some(sequencer))
         } else {
             (None, None)
         };
-        let sent = publishers
-            .iter_mut()
-            .map(|it| it.wait_for_report(&stop))
-            .collect::<Result<Vec<_>>>()?;
+
+        let mut sent = Vec::new();
+        for publisher in &mut publishers {
+            sent.push(publisher.wait_for_report(&stop)?);
+        }
+        // The second sequencer has counted from zero, so add the first one's counts.
         let mut counters = log.status()?.counters;
-        crash
-            .iter()
-            .flat_map(|crash| crash.counters.0.iter().enumerate())
-            .for_each(|(index, count)| counters.0[index] += count);
+        if let Some(crash) = &crash {
+            for (total, count) in counters.0.iter_mut().zip(&crash.counters.0) {
+                *total += count;
+            }
+        }
         log.publisher().client(END_CLIENT).open()?.send(b"")?;
         let received = reader.wait_for_report(&stop)?;
 
         let remote = Log::connect(&addresses[0])?;
+        let mut acks = vec![(Ack::Ordered, "ordered")];
+        if policy.has_journal {
+            acks.push((Ack::Durable, "on disk"));
+        }
         let mut latencies = Vec::new();
-        for (ack, goal) in [(Ack::Ordered, "ordered"), (Ack::Durable, "on disk")]
-            .into_iter()
-            .take(1 + usize::from(policy.has_journal))
-        {
-            for (log, way) in [(&log, "shared memory"), (&remote, "TCP")] {
-                latencies.push((format!("{goal}, through {way}"), measure_latency(log, ack)?));
+        for (ack, goal) in acks {
+            for (log, transport) in [(&log, "shared memory"), (&remote, "TCP")] {
+                latencies.push(MeasuredLatency {
+                    goal,
+                    transport,
+                    nanoseconds: measure_latency(log, ack)?,
+                });
             }
         }
         report::print_results(
@@ -217,27 +241,25 @@ impl DemoArgs {
 
 /// Kills the sequencer's process, and starts a replacement in this process.
 fn kill_and_restart_sequencer(
-    doomed: DemoChildProcess,
+    process: DemoChildProcess,
     region: &Region,
     dir: &Path,
     settings: &Settings,
 ) -> Result<(SequencerCrashReport, Sequencer)> {
-    drop(doomed);
-    let seat = region.active_slot();
-    let since = Instant::now();
-    let committed = seat.committed();
-    let durable = seat.durable();
-    let counters = seat.total_counters();
+    drop(process);
+    let slot = region.active_slot();
+    let killed_at = Instant::now();
+    let committed = slot.committed();
+    let durable = slot.durable();
+    let counters = slot.total_counters();
     let sequencer = Sequencer::start(dir, settings)?;
-    Ok((
-        SequencerCrashReport {
-            committed,
-            durable,
-            counters,
-            outage: since.elapsed(),
-        },
-        sequencer,
-    ))
+    let crash = SequencerCrashReport {
+        committed,
+        durable,
+        counters,
+        outage: killed_at.elapsed(),
+    };
+    Ok((crash, sequencer))
 }
 
 /// Removes the region of a sequencer that was killed and not replaced.
@@ -245,8 +267,10 @@ struct RegionCleanupGuard<'a>(&'a Path);
 
 impl Drop for RegionCleanupGuard<'_> {
     fn drop(&mut self) {
-        if let Ok(Ok(Some(locator))) = Directory::open(self.0).map(|dir| RegionFile::read(&dir)) {
-            let _ = region_lifecycle::remove_previous_region(&locator);
+        if let Ok(dir) = Directory::open(self.0)
+            && let Ok(Some(region_file)) = RegionFile::read(&dir)
+        {
+            let _ = region_lifecycle::remove_previous_region(&region_file);
         }
     }
 }
@@ -256,11 +280,14 @@ fn measure_latency(log: &Log, ack: Ack) -> Result<Histogram<u64>> {
     let mut publisher = log.publisher().ack(ack).open()?;
     let mut latency = Histogram::new(3).expect("three digits are supported");
     let began = Instant::now();
-    for _ in (0..PROBES).take_while(|&probe| probe == 0 || began.elapsed() < PROBE_TIME) {
+    for _ in 0..PROBES {
         let sent = Instant::now();
         publisher.send(b"probe")?;
         publisher.flush()?;
         latency += sent.elapsed().as_nanos() as u64;
+        if began.elapsed() >= PROBE_TIME {
+            break;
+        }
     }
     Ok(latency)
 }

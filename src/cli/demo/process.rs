@@ -31,8 +31,8 @@ impl DemoChildProcess {
                 .stdin(Stdio::piped())
                 .stdout(Stdio::piped())
                 .spawn()
-                .map_err(Error::system("start a part of the demo"))?;
-        let output = BufReader::new(child.stdout.take().expect("it is piped"));
+                .map_err(Error::system("start a process of the demo"))?;
+        let output = BufReader::new(child.stdout.take().expect("standard output is piped"));
         Ok(Self {
             name,
             child,
@@ -50,7 +50,7 @@ impl DemoChildProcess {
     }
 
     pub fn send_go(&mut self) -> Result<()> {
-        let mut input = self.child.stdin.take().expect("it is cued once");
+        let mut input = self.child.stdin.take().expect("the go-ahead is sent once");
         input.write_all(b"\n").map_err(|_| self.failure())
     }
 
@@ -58,6 +58,7 @@ impl DemoChildProcess {
         !matches!(self.child.try_wait(), Ok(None))
     }
 
+    /// Waits until the child has exited, and parses the JSON that it printed.
     pub fn wait_for_report<T: DeserializeOwned>(&mut self, stop: &StopSignal) -> Result<T> {
         while !stop.is_raised() {
             if self.has_exited() {

@@ -22,62 +22,76 @@ pub struct DemoPublisherReport {
     pub dropped: u64,
     pub resent: u64,
     pub lost: u64,
-    /// If the session was invalidated: its last valid batch, and the number of batches handed back.
-    pub invalidated: Option<(u64, u64)>,
+    pub invalidation: Option<DemoInvalidation>,
 }
 
+/// Where a client's session stood when it was invalidated.
+#[derive(Serialize, Deserialize)]
+pub struct DemoInvalidation {
+    pub last_valid_batch: u64,
+    pub batches_handed_back: u64,
+}
+
+/// Counts the injected faults. The counts order no other memory, so they use `Relaxed`.
+#[derive(Default)]
+struct InjectedFaultCounts {
+    delayed: AtomicU64,
+    dropped: AtomicU64,
+}
+
+/// Publishes the input as the client `CLIENTS[index]`, once `wait_for_go` has returned.
 pub fn run(
     log: &Log,
     input: &DemoInput,
-    role: usize,
-    cue: impl FnOnce() -> Result<()>,
+    index: usize,
+    wait_for_go: impl FnOnce() -> Result<()>,
 ) -> Result<DemoPublisherReport> {
-    let mut random = fastrand::Rng::with_seed(role as u64);
-    let role = &CLIENTS[role];
+    let mut random = fastrand::Rng::with_seed(index as u64);
+    let client = &CLIENTS[index];
     let batches = input.batches();
     let count = batches.len() as u64;
     let builder = || {
         log.publisher()
-            .client(role.name)
-            .order(role.order)
+            .client(client.name)
+            .order(client.order)
             .window(WINDOW, u32::MAX)
     };
-    let [delayed, dropped] = [(); 2].map(|()| Arc::new(AtomicU64::new(0)));
-    let tallies = (delayed.clone(), dropped.clone());
+    let counts = Arc::new(InjectedFaultCounts::default());
+    let shared_counts = counts.clone();
     let mut publisher = builder()
-        .resends(role.faults.max_resends())
+        .resends(client.faults.max_resends())
         .faults(move |batch, copy| {
-            let fate = role.faults.fault_for(batch.0, copy, count, &mut random);
-            tallies
-                .0
-                .fetch_add(matches!(fate, InjectedFault::Delay(_)).into(), Relaxed);
-            tallies
-                .1
-                .fetch_add((fate == InjectedFault::Drop && copy == 0).into(), Relaxed);
-            fate
+            let fault = client.faults.fault_for(batch.0, copy, count, &mut random);
+            if let InjectedFault::Delay(_) = fault {
+                shared_counts.delayed.fetch_add(1, Relaxed);
+            } else if fault == InjectedFault::Drop && copy == 0 {
+                shared_counts.dropped.fetch_add(1, Relaxed);
+            }
+            fault
         })
         .open()?;
-    cue()?;
+    wait_for_go()?;
 
     let mut unsent = &batches[..];
     let result = send(&mut publisher, &mut unsent);
     let totals = publisher.totals();
-    let delayed = delayed.load(Relaxed);
-    let dropped = dropped.load(Relaxed);
     let mut sent = DemoPublisherReport {
         batches: count,
-        delayed,
-        dropped,
+        delayed: counts.delayed.load(Relaxed),
+        dropped: counts.dropped.load(Relaxed),
         resent: totals.resends,
         lost: totals.lost,
-        invalidated: None,
+        invalidation: None,
     };
     match result {
         Err(error) if error.code() == ErrorCode::Lost => {}
         Err(error) if error.code() == ErrorCode::SessionInvalidated => {
             // Recover as an application would: send the uncommitted batches in a new session.
             let handed_back = publisher.take_uncommitted();
-            sent.invalidated = Some((totals.last_committed.0, handed_back.len() as u64));
+            sent.invalidation = Some(DemoInvalidation {
+                last_valid_batch: totals.last_committed.0,
+                batches_handed_back: handed_back.len() as u64,
+            });
             drop(publisher);
             let mut publisher = builder().open()?;
             send(&mut publisher, &mut &handed_back[..])?;

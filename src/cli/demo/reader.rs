@@ -16,7 +16,7 @@ pub struct DemoClientAudit {
     pub gaps: u64,
     pub lost_batches: u64,
     pub invalidations: u64,
-    /// Whether the client's records equal the input. For Order 4, declared gaps are filled in first.
+    /// Whether the client's records equal the input, once Order 4's declared gaps are filled in.
     pub is_exact: bool,
 }
 
@@ -35,16 +35,23 @@ struct InputComparer<'a> {
 }
 
 impl InputComparer<'_> {
+    /// Checks that the input continues with `records`, and returns their number.
     fn expect<'r>(&mut self, records: impl Iterator<Item = &'r [u8]>) -> u64 {
-        let matches = |record| match self
-            .expected
-            .strip_prefix(record)
-            .and_then(|rest| rest.strip_prefix(b"\n"))
-        {
-            Some(rest) => self.expected = rest,
-            None => self.audit.is_exact = false,
-        };
-        records.map(matches).count() as u64
+        let mut count = 0;
+        for record in records {
+            if let Some([b'\n', rest @ ..]) = self.expected.strip_prefix(record) {
+                self.expected = rest;
+            } else {
+                self.audit.is_exact = false;
+            }
+            count += 1;
+        }
+        count
+    }
+
+    fn finish(mut self) -> DemoClientAudit {
+        self.audit.is_exact &= self.expected.is_empty();
+        self.audit
     }
 
     fn on_batch(&mut self, batch: &Delivery) {
@@ -62,20 +69,20 @@ impl InputComparer<'_> {
 pub fn run(
     log: &Log,
     input: &DemoInput,
-    cue: impl FnOnce() -> Result<()>,
+    wait_for_go: impl FnOnce() -> Result<()>,
 ) -> Result<DemoReaderReport> {
     let batches = input.batches();
-    let check = InputComparer {
+    let comparer = InputComparer {
         expected: input.text(),
         audit: DemoClientAudit {
             is_exact: true,
             ..DemoClientAudit::default()
         },
     };
-    let mut checks = vec![check; CLIENTS.len()];
-    let role_of = |client: Option<&str>| CLIENTS.iter().position(|role| Some(role.name) == client);
+    let mut comparers = vec![comparer; CLIENTS.len()];
+    let index_of = |name: Option<&str>| CLIENTS.iter().position(|client| Some(client.name) == name);
     let mut reader = log.reader().follow().reliable().events().open()?;
-    cue()?;
+    wait_for_go()?;
 
     let began = Instant::now();
     let mut bytes = 0;
@@ -84,10 +91,10 @@ pub fn run(
         match item {
             Item::Batch(batch) if batch.client == Some(END_CLIENT) => break,
             Item::Batch(batch) => {
-                let Some(role) = role_of(batch.client) else {
+                let Some(index) = index_of(batch.client) else {
                     continue;
                 };
-                checks[role].on_batch(&batch);
+                comparers[index].on_batch(&batch);
                 bytes += batch
                     .records()
                     .map(|record| record.len() as u64)
@@ -95,30 +102,25 @@ pub fn run(
                 time = began.elapsed();
             }
             Item::Event(event) => {
-                let Some(role) = role_of(event.client) else {
+                let Some(index) = index_of(event.client) else {
                     continue;
                 };
+                let comparer = &mut comparers[index];
                 match event.kind {
                     EventKind::Gap { first, last } => {
-                        checks[role].on_gap(
-                            CLIENTS[role].order,
-                            &batches[first.0 as usize - 1..last.0 as usize],
-                        );
+                        let lost = &batches[first.0 as usize - 1..last.0 as usize];
+                        comparer.on_gap(CLIENTS[index].order, lost);
                     }
-                    EventKind::Invalidated { .. } => checks[role].audit.invalidations += 1,
-                    EventKind::Banned => checks[role].audit.is_exact = false,
+                    EventKind::Invalidated { .. } => comparer.audit.invalidations += 1,
+                    EventKind::Banned => comparer.audit.is_exact = false,
                     _ => unreachable!("every kind of event is listed"),
                 }
             }
             _ => unreachable!("an item is a batch or an event"),
         }
     }
-    let verdict = |check: InputComparer| DemoClientAudit {
-        is_exact: check.audit.is_exact && check.expected.is_empty(),
-        ..check.audit
-    };
     Ok(DemoReaderReport {
-        clients: checks.into_iter().map(verdict).collect(),
+        clients: comparers.into_iter().map(InputComparer::finish).collect(),
         bytes,
         time,
     })

@@ -1,5 +1,6 @@
-//! What the demo prints.
+//! Prints the demo's setup and its results, and checks the reader's report against the clients'.
 
+use std::fmt::Display;
 use std::path::Path;
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use super::clients::{BROKERS, CLIENTS};
 use super::input::DemoInput;
 use super::publisher::DemoPublisherReport;
 use super::reader::DemoReaderReport;
-use crate::cli::output::{counted, grouped, print, table};
+use crate::cli::output::{counted, grouped, print, print_table};
 use crate::cli::service::describe_region;
 use crate::{Error, Order, Result};
 
@@ -26,9 +27,15 @@ pub struct SequencerCrashReport {
     pub outage: Duration,
 }
 
-fn print_section(rows: &[(&str, String)]) -> Result<()> {
-    rows.iter()
-        .try_for_each(|(title, text)| print(format_args!("{title:<13}{text}")))
+/// The times from `send` until one kind of acknowledgement, over one transport.
+pub struct MeasuredLatency {
+    pub goal: &'static str,
+    pub transport: &'static str,
+    pub nanoseconds: Histogram<u64>,
+}
+
+fn print_line(title: &str, text: impl Display) -> Result<()> {
+    print(format_args!("{title:<13}{text}"))
 }
 
 pub fn print_setup(
@@ -45,29 +52,38 @@ pub fn print_setup(
     let part = if input.is_truncated { "the first " } else { "" };
     let lines = counted(input.lines().count() as u64, "line");
     let size = ByteSize(input.text().len() as u64);
-    print_section(&[
-        ("Region", describe_region(region)),
-        ("Sequencer", topology.to_string()),
-        ("Input", format!("{part}{lines} ({size}) of {source}")),
-        (
-            "Processes",
-            format!(
-                "{} clients, each striping the input over {BROKERS} TCP brokers, and a reader\n",
-                CLIENTS.len()
-            ),
+    let clients = CLIENTS.len();
+    print_line("Region", describe_region(region))?;
+    print_line("Sequencer", topology)?;
+    print_line("Input", format!("{part}{lines} ({size}) of {source}"))?;
+    print_line(
+        "Processes",
+        format!(
+            "{clients} clients, each striping the input over {BROKERS} TCP brokers, and a reader"
         ),
-    ])
+    )?;
+    print("")
 }
 
+/// Prints the results, and fails if a client's records did not come back as promised.
 pub fn print_results(
     input: &DemoInput,
     sent: &[DemoPublisherReport],
     received: &DemoReaderReport,
     counters: &CounterValues,
     crash: Option<&SequencerCrashReport>,
-    latencies: &[(String, Histogram<u64>)],
+    latencies: &[MeasuredLatency],
 ) -> Result<()> {
-    let clients = || CLIENTS.iter().zip(sent).zip(&received.clients);
+    print_clients(sent, received)?;
+    print("")?;
+    print_ordering(sent, counters)?;
+    print_kills(crash)?;
+    print_speed(received, latencies)?;
+    print("")?;
+    print_checks(input, sent, received)
+}
+
+fn print_clients(sent: &[DemoPublisherReport], received: &DemoReaderReport) -> Result<()> {
     let titles = [
         "client",
         "order",
@@ -77,124 +93,130 @@ pub fn print_results(
         "resent",
         "lost",
         "lines read",
-    ]
-    .map(String::from);
-    let rows = clients().map(|((role, sent), seen)| {
-        let numbers = [
-            sent.batches,
-            sent.delayed,
-            sent.dropped,
-            sent.resent,
-            sent.lost,
-            seen.lines,
-        ];
-        let [a, b, c, d, e, f] = numbers.map(grouped);
-        [
-            role.name.into(),
-            u8::from(role.order).to_string(),
-            a,
-            b,
-            c,
-            d,
-            e,
-            f,
-        ]
-    });
-    print(table(&[titles].into_iter().chain(rows).collect::<Vec<_>>()) + "\n")?;
+    ];
+    let mut rows = Vec::new();
+    for ((client, sent), audit) in CLIENTS.iter().zip(sent).zip(&received.clients) {
+        rows.push([
+            client.name.into(),
+            u8::from(client.order).to_string(),
+            grouped(sent.batches),
+            grouped(sent.delayed),
+            grouped(sent.dropped),
+            grouped(sent.resent),
+            grouped(sent.lost),
+            grouped(audit.lines),
+        ]);
+    }
+    print_table(titles, rows)
+}
 
-    let count = |counter, thing| counted(counters[counter], thing);
+fn print_ordering(sent: &[DemoPublisherReport], counters: &CounterValues) -> Result<()> {
+    let count = |counter, noun| counted(counters[counter], noun);
     let early = grouped(counters[Counter::OutOfOrder]);
     let batches = count(Counter::Batches, "batch");
+    print_line(
+        "Disorder",
+        format!("{early} of {batches} arrived out of order"),
+    )?;
     let requests = count(Counter::Order5RetryRequests, "retry request");
     let retried = count(Counter::Order5RetriesSucceeded, "missing batch");
+    print_line("Order 5", format!("{requests}; {retried} came again"))?;
     let gaps = count(Counter::Gaps, "gap");
     let lost = count(Counter::Lost, "batch");
-    let mut rows = vec![
-        (
-            "Disorder",
-            format!("{early} of {batches} arrived out of order"),
-        ),
-        ("Order 5", format!("{requests}; {retried} came again")),
-        ("Order 4", format!("{gaps} declared in the log, for {lost}")),
-    ];
-    for ((role, sent), _) in clients() {
-        if let Some((last_valid, handed_back)) = sent.invalidated {
-            let name = role.name;
-            let last_valid = grouped(last_valid);
-            let handed_back = counted(handed_back, "batch");
-            rows.push((
+    print_line("Order 4", format!("{gaps} declared in the log, for {lost}"))?;
+    for (client, sent) in CLIENTS.iter().zip(sent) {
+        if let Some(invalidation) = &sent.invalidation {
+            let name = client.name;
+            let last_valid = grouped(invalidation.last_valid_batch);
+            let handed_back = counted(invalidation.batches_handed_back, "batch");
+            print_line(
                 "Invalidated",
                 format!("{name} could not resend a batch; its last valid batch was {last_valid}"),
-            ));
-            rows.push((
+            )?;
+            print_line(
                 "",
                 format!("it was handed back {handed_back}, and went on in a new session"),
-            ));
+            )?;
         }
     }
-    rows.push((
+    Ok(())
+}
+
+fn print_kills(crash: Option<&SequencerCrashReport>) -> Result<()> {
+    print_line(
         "Broker",
-        "SIGKILL hit one of the three, and what it had not answered went through the others".into(),
-    ));
-    if let Some(&SequencerCrashReport {
-        committed,
-        durable,
-        outage,
-        ..
-    }) = crash
-    {
-        let at = grouped(committed);
-        let unsynced = grouped(committed - durable);
-        rows.push((
-            "Crash",
-            format!(
-                "SIGKILL hit the sequencer at entry {at}, with {unsynced} of them not yet on disk"
-            ),
-        ));
-        rows.push((
-            "",
-            format!("another took over in {outage:.0?}, and the clients and the reader went on"),
-        ));
-    }
-    let records = received.clients.iter().map(|seen| seen.lines).sum::<u64>();
+        "SIGKILL hit one of the three, and its unanswered batches went through the other two",
+    )?;
+    let Some(crash) = crash else {
+        return Ok(());
+    };
+    let entry = grouped(crash.committed);
+    let unsynced = grouped(crash.committed - crash.durable);
+    let outage = crash.outage;
+    print_line(
+        "Crash",
+        format!("SIGKILL hit the sequencer at entry {entry}, with {unsynced} not yet on disk"),
+    )?;
+    print_line(
+        "",
+        format!("a new sequencer took over in {outage:.0?}, and the clients and reader went on"),
+    )
+}
+
+fn print_speed(received: &DemoReaderReport, latencies: &[MeasuredLatency]) -> Result<()> {
+    let records: u64 = received.clients.iter().map(|audit| audit.lines).sum();
     let seconds = received.time.as_secs_f64();
     let rate = grouped((records as f64 / seconds) as u64);
     let bytes = ByteSize((received.bytes as f64 / seconds) as u64);
-    rows.push((
+    print_line(
         "Rate",
-        format!("{rate} records/s ({bytes}/s) at the reader, waits for all these faults included"),
-    ));
-    for ((goal, latency), title) in latencies.iter().zip(["Latency", "", "", ""]) {
-        let [p50, p99] =
-            [0.5, 0.99].map(|quantile| Duration::from_nanos(latency.value_at_quantile(quantile)));
-        rows.push((
+        format!("{rate} records/s ({bytes}/s) at the reader, including the waits for these faults"),
+    )?;
+    let mut title = "Latency";
+    for latency in latencies {
+        let MeasuredLatency {
+            goal,
+            transport,
+            nanoseconds,
+        } = latency;
+        let p50 = Duration::from_nanos(nanoseconds.value_at_quantile(0.5));
+        let p99 = Duration::from_nanos(nanoseconds.value_at_quantile(0.99));
+        print_line(
             title,
-            format!("p50 {p50:.1?}, p99 {p99:.1?} from send to {goal}"),
-        ));
+            format!("p50 {p50:.1?}, p99 {p99:.1?} from send to {goal}, through {transport}"),
+        )?;
+        title = "";
     }
-    print_section(&rows)?;
-    print("")?;
+    Ok(())
+}
 
+fn print_checks(
+    input: &DemoInput,
+    sent: &[DemoPublisherReport],
+    received: &DemoReaderReport,
+) -> Result<()> {
     let lines = counted(input.lines().count() as u64, "line");
     let mut passed = true;
-    for ((role, sent), seen) in clients() {
-        let agree = seen.lost_batches == sent.lost
-            && seen.invalidations == u64::from(sent.invalidated.is_some());
-        passed &= seen.is_exact && agree;
-        let finding = match role.order {
-            _ if !seen.is_exact => "FAILED: the reader's lines differ from the input".into(),
-            _ if !agree => "FAILED: the log and the client disagree about its outcomes".into(),
-            Order::Gapped => {
-                format!(
-                    "ok: in order, and nothing is missing outside its {}",
-                    counted(seen.gaps, "gap")
-                )
-            }
-            _ => format!("ok: its {lines} came back exactly once, in order"),
+    for ((client, sent), audit) in CLIENTS.iter().zip(sent).zip(&received.clients) {
+        let agree = audit.lost_batches == sent.lost
+            && audit.invalidations == u64::from(sent.invalidation.is_some());
+        passed &= audit.is_exact && agree;
+        let finding = if !audit.is_exact {
+            "FAILED: the reader's lines differ from the input".into()
+        } else if !agree {
+            "FAILED: the log and the client disagree about the client's outcomes".into()
+        } else if client.order == Order::Gapped {
+            let gaps = counted(audit.gaps, "gap");
+            format!("ok: in order, and nothing is missing outside its {gaps}")
+        } else {
+            format!("ok: its {lines} came back exactly once, in order")
         };
-        print_section(&[("Check", format!("{} {finding}", role.name))])?;
+        print_line("Check", format!("{} {finding}", client.name))?;
     }
-    passed
-        .then_some(())
-        .ok_or_else(|| Error::system("vouch for this run")("a check has failed"))
+    if !passed {
+        return Err(Error::system("verify the demo's results")(
+            "a check has failed",
+        ));
+    }
+    Ok(())
 }

@@ -27,15 +27,16 @@ pub fn fit_to_memory(mut settings: Settings) -> Result<(Settings, usize)> {
 
     // If the region can be placed nowhere, the sequencer reports why. Only a region on tmpfs counts
     // against the memory limit.
-    let site = values
+    let location = values
         .placement()
         .locations("embarcadero-demo")
         .into_iter()
         .flatten()
         .next();
-    let mut region = site
-        .filter(|it| it.backing() == BackingKind::Tmpfs)
-        .map_or(0, |it| it.size());
+    let mut region = match location {
+        Some(location) if location.backing() == BackingKind::Tmpfs => location.size(),
+        _ => 0,
+    };
     let share = (spare / 2 / MIB * MIB).max(MIN_REGION);
     if values.size.is_none() && region > share {
         region = share;
@@ -44,7 +45,7 @@ pub fn fit_to_memory(mut settings: Settings) -> Result<(Settings, usize)> {
 
     let input = spare.saturating_sub(region) / INPUT_COPIES;
     if input < MIN_INPUT {
-        let mut help = String::from("raise the memory limit of its container or cgroup");
+        let mut help = String::from("raise the memory limit of the container or cgroup");
         if values.size.is_some() && region > MIN_REGION {
             help += ", or lower region.size";
         } else {

@@ -27,6 +27,16 @@ impl HostFiles {
             .find_map(|line| Some(line.strip_prefix(prefix)?.trim().to_owned()))
     }
 
+    /// The number that follows `prefix` in the file.
+    pub fn number(&self, path: impl AsRef<Path>, prefix: &str) -> Option<u64> {
+        self.field(path, prefix)?
+            .split_whitespace()
+            .next()?
+            .parse()
+            .ok()
+    }
+
+    /// Parses a file that holds a list such as `0-3,8`.
     pub fn cores(&self, path: impl AsRef<Path>) -> Vec<usize> {
         self.text(path)
             .and_then(|list| cores::parse_list(&list))
@@ -39,14 +49,9 @@ impl HostFiles {
             .into_iter()
             .flatten()
             .flatten()
-            .map(|it| it.path())
+            .map(|entry| entry.path())
             .collect();
         paths.sort();
         paths
     }
-}
-
-/// The number at the start of some text.
-pub fn leading_number(text: &str) -> Option<u64> {
-    text.split_whitespace().next()?.parse().ok()
 }

@@ -1,88 +1,72 @@
-//! The checks of the cores that the sequencer has.
+//! The checks of the cores on which the sequencer runs.
 
-use embarcadero_io::cores;
-use embarcadero_server::Topology;
-use embarcadero_server::settings::TuningProfile;
+use super::finding::FindingSeverity::{Note, Warn};
+use super::finding::{DoctorFinding, ok};
+use super::server::CheckedServer;
 
-use super::FindingSeverity::{Note, Warn};
-use super::{CheckedServer, DoctorFinding, ok};
-use crate::Result;
-
-impl CheckedServer {
-    /// The union of the cores of all the process's threads, since a server pins some threads.
-    fn allowed_cores(&self) -> Vec<usize> {
-        let threads = self
-            .host
-            .list(format!("{}/task", self.proc_dir))
-            .into_iter();
-        let lists: Vec<_> = threads
-            .filter_map(|it| self.host.field(it.join("status"), "Cpus_allowed_list:"))
-            .collect();
-        cores::parse_list(&lists.join(",")).unwrap_or_else(cores::allowed)
-    }
-
-    fn topology(&self) -> Result<Topology> {
-        Topology::plan(&self.settings, &self.allowed_cores())
-    }
-
-    pub fn pinned_cores(&self) -> Vec<usize> {
-        self.topology()
-            .map(|it| it.threads.iter().map(|thread| thread.core).collect())
-            .unwrap_or_default()
-    }
-
-    pub fn is_dedicated(&self) -> bool {
-        self.settings.profile == TuningProfile::Dedicated
-    }
-}
-
-pub fn cpuset(patient: &CheckedServer) -> DoctorFinding {
-    let (topology, allowed) = match patient.topology() {
-        Ok(topology) => (topology, patient.allowed_cores()),
+pub fn cpuset(server: &CheckedServer) -> DoctorFinding {
+    let topology = match server.topology() {
+        Ok(topology) => topology,
         Err(error) => return error.into(),
     };
-    let pinned = patient.pinned_cores();
-    let grade = if patient.is_dedicated() { Warn } else { Note };
-    match patient.settings.process.cpu_quota {
-        Some(quota) if quota < allowed.len() as f64 => grade.found(
+    let allowed = server.allowed_cores();
+    let pinned = server.pinned_cores();
+    let severity = if server.is_dedicated() { Warn } else { Note };
+    if let Some(quota) = server.settings.process.cpu_quota
+        && quota < allowed.len() as f64
+    {
+        return severity.found(
             format!(
-                "its cgroup has the time of {quota:.1} of its {} cores, and pauses it beyond that",
+                "the cgroup's quota covers {quota:.1} of its {} cores, and the server is paused \
+                 when it uses more",
                 allowed.len()
             ),
-            "limit it with a cpuset (--cpuset-cpus, AllowedCPUs), and not with a quota",
-        ),
-        _ if allowed.iter().all(|core| pinned.contains(core)) => grade.found(
+            "limit the server with a cpuset (--cpuset-cpus, AllowedCPUs), and not with a quota",
+        );
+    }
+    if allowed.iter().all(|core| pinned.contains(core)) {
+        return severity.found(
             format!(
                 "the sequencer takes all of the cores {allowed:?}, and shares them with the journal"
             ),
-            "allow it another core, or name fewer in sequencer.cores",
-        ),
-        _ => ok(format!("{topology}; {} cores are allowed", allowed.len())),
+            "allow the server another core, or name fewer in sequencer.cores",
+        );
     }
+    ok(format!("{topology}; {} cores are allowed", allowed.len()))
 }
 
-pub fn isolation(patient: &CheckedServer) -> DoctorFinding {
-    let isolated = patient.host.cores("sys/devices/system/cpu/isolated");
-    let mut shared = patient.pinned_cores();
+pub fn isolation(server: &CheckedServer) -> DoctorFinding {
+    let isolated = server.host.cores("sys/devices/system/cpu/isolated");
+    let mut shared = server.pinned_cores();
     shared.retain(|core| !isolated.contains(core));
-    match patient.is_dedicated() {
-        _ if shared.is_empty() => ok("the sequencer shares no core"),
-        false => ok("the shared profile's timers allow for other work on its cores"),
-        true => Warn.found(
-            format!("other work may run on the cores {shared:?}, and the dedicated profile's timers do not allow for pauses"),
-            "`tune.sh check isolation` prints the kernel parameters, and sequencer.cores must name those cores; or set profile=shared",
-        ),
+    if shared.is_empty() {
+        return ok("the sequencer shares no core");
     }
+    if !server.is_dedicated() {
+        return ok("the shared profile's timers allow for other work on the sequencer's cores");
+    }
+    Warn.found(
+        format!(
+            "other work may run on the cores {shared:?}, and the dedicated profile's timers do not \
+             allow for pauses"
+        ),
+        "isolate cores with the kernel parameters that `tune.sh check isolation` prints, and name \
+         them in sequencer.cores; or set profile=shared",
+    )
 }
 
-pub fn governor(patient: &CheckedServer) -> DoctorFinding {
-    let governor = |core: &usize| {
-        patient.host.text(format!(
+pub fn governor(server: &CheckedServer) -> DoctorFinding {
+    let governor_of = |core: &usize| {
+        server.host.text(format!(
             "sys/devices/system/cpu/cpu{core}/cpufreq/scaling_governor"
         ))
     };
-    let governors: Vec<_> = patient.pinned_cores().iter().filter_map(governor).collect();
-    match governors.iter().find(|it| *it != "performance") {
+    let governors: Vec<_> = server
+        .pinned_cores()
+        .iter()
+        .filter_map(governor_of)
+        .collect();
+    match governors.iter().find(|governor| *governor != "performance") {
         Some(slow) => Note.found(
             format!("{slow:?} lowers the clock of a core that waits"),
             "sudo tune.sh apply cpu",

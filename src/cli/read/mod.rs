@@ -9,11 +9,11 @@ use std::time::{Duration, Instant, SystemTime};
 
 use clap::{Args, ValueEnum};
 use embarcadero_protocol::StreamId;
-use printer::{RecordFormat, RecordPrinter};
 
 use super::target::find_stream;
 use super::{TargetFlags, output};
 use crate::{Error, ErrorCode, Item, Level, Log, Reader, Result};
+use printer::{RecordFormat, RecordPrinter};
 
 /// How soon an idle `read --follow` notices that its pipe has been closed.
 const HANGUP_POLL: Duration = Duration::from_millis(200);
@@ -28,8 +28,9 @@ enum ReadLevelFlag {
 
 #[derive(Args)]
 #[command(
-    after_help = "On a terminal, control characters in records are shown as escapes. A pipe or a file gets \
-    every byte.\n\nExample:\n  embarcadero read --dir /tmp/log --last 10 --follow --json"
+    after_help = "On a terminal, control characters in records are shown as escapes. A pipe or a \
+    file gets every byte.\n\n\
+    Example:\n  embarcadero read --dir /tmp/log --last 10 --follow --json"
 )]
 pub struct ReadArgs {
     #[command(flatten)]
@@ -37,15 +38,17 @@ pub struct ReadArgs {
     /// The stream to read
     #[arg(long, value_name = "S", default_value = StreamId::DEFAULT_NAME)]
     stream: String,
-    /// Read every stream that you may; --from then counts entries (global_seq), so page with --cursor
+    /// Read every stream that you are allowed to. --from then counts entries (global_seq), so page
+    /// with --cursor
     #[arg(long, conflicts_with = "stream")]
     all: bool,
-    /// Start at this stream_seq [default: the first that is kept]
+    /// Start at this stream_seq [default: the first record that is kept]
     #[arg(long, value_name = "N", group = "start")]
     from: Option<u64>,
     /// Start this long ago (5m), or at a time that `date -d` takes ('2026-01-31 09:30', yesterday,
     /// @1769851800); a time without a zone is local
-    #[arg(long, value_name = "TIME", group = "start", value_parser = parse_time, allow_hyphen_values = true)]
+    #[arg(long, value_name = "TIME", group = "start", allow_hyphen_values = true)]
+    #[arg(value_parser = parse_time)]
     since: Option<SystemTime>,
     /// Start this many records before the end
     #[arg(long, value_name = "N", group = "start")]
@@ -53,28 +56,29 @@ pub struct ReadArgs {
     /// Stop after this many records
     #[arg(long, value_name = "N")]
     count: Option<u64>,
-    /// Wait for more at the end of the log
+    /// At the end of the log, wait for more records
     #[arg(long)]
     follow: bool,
-    /// Start after this cursor's position, if it has one, and move it past what is printed
+    /// Start after this cursor's position if it exists, and move the cursor past the printed records
     #[arg(long, value_name = "NAME")]
     cursor: Option<String>,
-    /// Read what is ordered, or only what is on disk [default: durable; ordered with the journal off]
+    /// Read all ordered records, or only those on disk [default: durable; ordered with the journal
+    /// off]
     #[arg(long)]
     level: Option<ReadLevelFlag>,
-    /// How long to wait for a server that is gone or shows no sign of life
+    /// How long to wait for a server that is down or does not respond
     #[arg(long, value_name = "T", default_value = "30s", value_parser = humantime::parse_duration)]
     timeout: Duration,
-    /// Make publishers wait rather than overwrite what this has yet to read
+    /// Make publishers wait instead of overwriting records that this reader has not read yet
     #[arg(long)]
     reliable: bool,
-    /// Add gaps and invalidations; without --json they go to standard error
+    /// Also print gaps and invalidations; without --json they go to standard error
     #[arg(long)]
     events: bool,
     /// End records with NUL, not newline
     #[arg(short = 'z', conflicts_with = "json")]
     null: bool,
-    /// Print one object for each record
+    /// Print one JSON object for each record
     #[arg(long)]
     json: bool,
 }
@@ -105,20 +109,26 @@ fn parse_time(text: &str) -> Result<SystemTime, &'static str> {
 impl ReadArgs {
     pub fn run(self) -> Result<()> {
         self.print()
-            .map_err(|error| match (error.code(), error.number(), &self.cursor) {
-                (ErrorCode::Trimmed, Some(first), Some(name)) => {
-                    let scope = if self.all {
-                        "--all".into()
-                    } else {
-                        format!("--stream {:?}", self.stream)
-                    };
-                    error.with_help(format!(
-                        "to go on there: `embarcadero cursor set {name:?} {} {scope}`",
-                        first - 1
-                    ))
-                }
-                _ => error,
-            })
+            .map_err(|error| self.explain_trimmed_cursor(error))
+    }
+
+    /// If retention has removed the records at the cursor, adds the command that moves the cursor.
+    fn explain_trimmed_cursor(&self, error: Error) -> Error {
+        if error.code() != ErrorCode::Trimmed {
+            return error;
+        }
+        let (Some(first_kept), Some(name)) = (error.number(), &self.cursor) else {
+            return error;
+        };
+        let scope = if self.all {
+            "--all".into()
+        } else {
+            format!("--stream {:?}", self.stream)
+        };
+        error.with_help(format!(
+            "to continue from the first kept record: `embarcadero cursor set {name:?} {} {scope}`",
+            first_kept - 1
+        ))
     }
 
     fn print(&self) -> Result<()> {
@@ -126,12 +136,15 @@ impl ReadArgs {
             .as_fd()
             .try_clone_to_owned()
             .map_err(Error::system("use standard output"))?;
+        let format = if self.json {
+            RecordFormat::Json
+        } else if stdout.is_terminal() {
+            RecordFormat::Escaped
+        } else {
+            RecordFormat::Raw
+        };
         let printer = RecordPrinter {
-            format: match self.json {
-                true => RecordFormat::Json,
-                false if stdout.is_terminal() => RecordFormat::Escaped,
-                false => RecordFormat::Raw,
-            },
+            format,
             terminator: if self.null { b'\0' } else { b'\n' },
             remaining: self.count.unwrap_or(u64::MAX),
             note_trimmed_start: self.from.is_none()
@@ -139,22 +152,23 @@ impl ReadArgs {
                 && self.last.is_none()
                 && self.cursor.is_none(),
             last_printed: None,
-            // A full batch is larger, and so is not copied again.
+            // A full batch is larger than this buffer, so it is written without another copy.
             out: BufWriter::with_capacity(32 << 10, File::from(stdout)),
         };
         let log = self.target.open_within(self.timeout)?;
         self.note_records_beyond_durable(&log);
-        let mut relay = PrintLoop {
-            reader: self.open(
-                &log,
-                matches!(printer.format, RecordFormat::Raw).then_some(printer.terminator),
-            )?,
+        let line_end = matches!(format, RecordFormat::Raw).then_some(printer.terminator);
+        let mut print_loop = PrintLoop {
+            reader: self.open(&log, line_end)?,
             printer,
-            saved_at: self.cursor.as_ref().map(|_| Instant::now()),
+            saved_at: self.cursor.is_some().then(Instant::now),
             failure: None,
         };
-        output::ignore_broken_pipe(relay.run())?;
-        relay.failure.map_or(Ok(()), Err)
+        output::ignore_broken_pipe(print_loop.run())?;
+        match print_loop.failure {
+            Some(error) => Err(error),
+            None => Ok(()),
+        }
     }
 
     /// Warns about records beyond a stopped member's last known durable position. Publishers may
@@ -165,25 +179,32 @@ impl ReadArgs {
         }
         if let Ok(records @ 1..) = log.local().and_then(|log| log.records_beyond_durable()) {
             output::note(format_args!(
-                "note: this member's journal ends with {} that it does not know to be durable; start the committee to settle that, or read them with --level ordered",
+                "note: this member's journal ends with {} that it does not know to be durable; \
+                 start the committee to settle that, or read them with --level ordered",
                 output::counted(records, "more record")
             ));
         }
     }
 
+    /// With `line_end`, the reader also delivers each batch as one run of lines with that ending.
     fn open(&self, log: &Log, line_end: Option<u8>) -> Result<Reader> {
-        let mut builder = match find_stream(log, &self.stream)? {
-            _ if self.all => log.reader().all(),
-            Some(stream) => log.reader().stream(&stream),
-            None => log.reader(),
-        };
-        builder = match (self.from, self.since, self.last) {
-            (Some(entry), ..) if self.all => builder.from_entry(entry),
-            (Some(record), ..) => builder.from(record),
-            (_, Some(time), _) => builder.since(time),
-            (.., Some(records)) => builder.last(records),
-            _ => builder,
-        };
+        let mut builder = log.reader();
+        if self.all {
+            builder = builder.all();
+        } else if let Some(stream) = find_stream(log, &self.stream)? {
+            builder = builder.stream(&stream);
+        }
+        if let Some(from) = self.from {
+            builder = if self.all {
+                builder.from_entry(from)
+            } else {
+                builder.from(from)
+            };
+        } else if let Some(time) = self.since {
+            builder = builder.since(time);
+        } else if let Some(records) = self.last {
+            builder = builder.last(records);
+        }
         builder = match self.level {
             Some(ReadLevelFlag::Ordered) => builder.level(Level::Ordered),
             Some(ReadLevelFlag::Durable) => builder.level(Level::Durable),
@@ -220,10 +241,11 @@ struct PrintLoop {
 
 impl PrintLoop {
     fn run(&mut self) -> io::Result<()> {
-        let mut patience = Duration::ZERO;
+        // The reader waits only once the output has been flushed.
+        let mut timeout = Duration::ZERO;
         while self.printer.remaining > 0 && !self.reader.is_finished() {
             let out = &self.printer.out;
-            match self.reader.next_item_within(std::mem::take(&mut patience)) {
+            match self.reader.next_item_within(std::mem::take(&mut timeout)) {
                 Ok(Some(Item::Batch(batch))) => self.printer.print_batch(&batch)?,
                 Ok(Some(Item::Event(event))) => self.printer.print_event(&event)?,
                 Ok(Some(_)) => unreachable!("an item is a batch or an event"),
@@ -234,7 +256,7 @@ impl PrintLoop {
                 }
                 Ok(None) => {
                     self.printer.out.flush()?;
-                    patience = HANGUP_POLL;
+                    timeout = HANGUP_POLL;
                 }
                 Err(error) if error.code() == ErrorCode::Corrupt => {
                     output::note(format_args!("warning: {error}"));
@@ -246,13 +268,15 @@ impl PrintLoop {
                 }
                 Err(error) => self.failure = Some(error),
             }
-            if self.saved_at.is_some_and(|it| it.elapsed() >= SAVE_EVERY)
-                && !self.flush_and_save_cursor()?
-            {
+            let is_save_due = self
+                .saved_at
+                .is_some_and(|saved_at| saved_at.elapsed() >= SAVE_EVERY);
+            if is_save_due && !self.flush_and_save_cursor()? {
                 return Ok(());
             }
         }
-        self.flush_and_save_cursor().map(drop)
+        self.flush_and_save_cursor()?;
+        Ok(())
     }
 
     /// Flushes the output, and only then moves the cursor. Returns false if the save failed.
@@ -262,7 +286,7 @@ impl PrintLoop {
         let is_cut_off = self
             .failure
             .as_ref()
-            .is_some_and(|it| matches!(it.code(), ErrorCode::NoServer | ErrorCode::Rewound));
+            .is_some_and(|error| matches!(error.code(), ErrorCode::NoServer | ErrorCode::Rewound));
         if self.saved_at.is_none() || is_cut_off {
             return Ok(true);
         }
@@ -274,11 +298,12 @@ impl PrintLoop {
         let Some(last) = passed.or(self.printer.last_printed) else {
             return Ok(true);
         };
-        let saved = self
-            .reader
-            .save_cursor(last)
-            .map_err(|error| error.with_context("the cursor has not been moved"));
+        let saved = self.reader.save_cursor(last);
         self.saved_at = Some(Instant::now());
-        Ok(saved.map_err(|error| self.failure = Some(error)).is_ok())
+        if let Err(error) = saved {
+            self.failure = Some(error.with_context("the cursor has not been moved"));
+            return Ok(false);
+        }
+        Ok(true)
     }
 }

@@ -1,10 +1,11 @@
-//! Records and events as text: their bytes, their bytes with escapes, or JSON.
+//! Prints records and events: as their bytes, as their bytes with escapes, or as JSON.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::time::SystemTime;
 
 use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
 use embarcadero_protocol::{LogTime, StreamId};
 use serde::Serialize;
 
@@ -83,60 +84,50 @@ fn rfc3339(time: SystemTime) -> String {
 impl RecordPrinter {
     pub fn print_batch(&mut self, batch: &Delivery) -> io::Result<()> {
         if std::mem::take(&mut self.note_trimmed_start) && batch.stream_seq.0 > 1 {
-            let of = Some(batch.stream)
-                .filter(|&it| it != StreamId::DEFAULT_NAME)
-                .map(|it| format!(" of {it:?}"));
+            let of_stream = if batch.stream == StreamId::DEFAULT_NAME {
+                String::new()
+            } else {
+                format!(" of {:?}", batch.stream)
+            };
             output::note(format_args!(
-                "note: the records{} before {} are no longer kept",
-                of.unwrap_or_default(),
+                "note: the records{of_stream} before {} are no longer kept",
                 batch.stream_seq
             ));
         }
-        if let Some(lines) = batch
-            .lines
-            .filter(|it| (1..=self.remaining).contains(&it.count()))
+        // If the reader has joined the batch into lines, and all are wanted, write them at once.
+        if let Some(lines) = batch.lines
+            && (1..=self.remaining).contains(&lines.count())
         {
             self.out.write_all(lines.bytes())?;
             self.remaining -= lines.count();
             self.last_printed = Some(StreamSeq(batch.position.0 + lines.count() - 1));
             return Ok(());
         }
-        let time = matches!(self.format, RecordFormat::Json)
-            .then(|| rfc3339(batch.time))
-            .unwrap_or_default();
+        let time = match self.format {
+            RecordFormat::Json => rfc3339(batch.time),
+            RecordFormat::Raw | RecordFormat::Escaped => String::new(),
+        };
         let wanted = batch
             .records()
             .take(self.remaining.try_into().unwrap_or(usize::MAX));
-        for (record, later) in wanted.zip(0..) {
+        for (record, index) in wanted.zip(0..) {
             match self.format {
                 RecordFormat::Raw => self.out.write_all(record)?,
                 RecordFormat::Escaped => write!(self.out, "{}", EscapedBytes(record))?,
                 RecordFormat::Json => {
-                    let Delivery {
-                        global_seq,
-                        stream,
-                        client,
-                        session,
-                        client_seq,
-                        actor,
-                        ..
-                    } = *batch;
-                    let encode = |_| {
-                        RecordDataJson::Bytes(
-                            base64::engine::general_purpose::STANDARD.encode(record),
-                        )
+                    let data = match str::from_utf8(record) {
+                        Ok(text) => RecordDataJson::Text(text),
+                        Err(_) => RecordDataJson::Bytes(BASE64.encode(record)),
                     };
-                    let time = &time;
-                    let data = str::from_utf8(record).map_or_else(encode, RecordDataJson::Text);
                     let line = RecordJson {
-                        global_seq,
-                        stream,
-                        stream_seq: batch.stream_seq.0 + later,
-                        client,
-                        session,
-                        client_seq,
-                        actor,
-                        time,
+                        global_seq: batch.global_seq,
+                        stream: batch.stream,
+                        stream_seq: batch.stream_seq.0 + index,
+                        client: batch.client,
+                        session: batch.session,
+                        client_seq: batch.client_seq,
+                        actor: batch.actor,
+                        time: &time,
                         data,
                     };
                     serde_json::to_writer(&mut self.out, &line)?;
@@ -144,7 +135,7 @@ impl RecordPrinter {
             }
             self.out.write_all(&[self.terminator])?;
             self.remaining -= 1;
-            self.last_printed = Some(StreamSeq(batch.position.0 + later));
+            self.last_printed = Some(StreamSeq(batch.position.0 + index));
         }
         Ok(())
     }
@@ -188,10 +179,10 @@ impl RecordPrinter {
             return self.out.write_all(b"\n");
         }
         self.out.flush()?;
-        let who = client.map_or_else(
-            || format!("session {session}"),
-            |name| format!("client {name:?}"),
-        );
+        let who = match client {
+            Some(name) => format!("client {name:?}"),
+            None => format!("session {session}"),
+        };
         output::note(format_args!("entry {global_seq}: {who}: {text}"));
         Ok(())
     }

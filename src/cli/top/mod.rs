@@ -12,17 +12,18 @@ use embarcadero_io::signals::StopSignal;
 use embarcadero_protocol::admin::AdminCall;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
-use view::TopScreen;
 
 use super::TargetFlags;
-use crate::{ClientInfo, CursorInfo, Error, Log, Result, Status};
+use crate::{Error, Log, Result};
+use view::{TopSample, TopScreen};
 
 /// How soon a new sample is drawn.
 const POLL: Duration = Duration::from_millis(50);
 
 #[derive(Args)]
 #[command(
-    after_help = "q quits. Through brokers, the sessions and the cursors need an admin token.\n\n\
+    after_help = "Press q to quit. With --brokers, showing the sessions and the cursors needs an \
+    admin token.\n\n\
     Example:\n  embarcadero top --dir /tmp/log"
 )]
 pub struct TopArgs {
@@ -33,19 +34,14 @@ pub struct TopArgs {
     interval: Duration,
 }
 
-enum TopSample {
-    Status(Result<Box<Status>>, Instant),
-    Holding(Result<Vec<ClientInfo>>),
-    Cursors(Result<Vec<CursorInfo>>),
-}
-
 impl TopArgs {
     pub fn run(self) -> Result<()> {
         if !io::stdout().is_terminal() {
             return Err(Error::invalid("top needs a terminal")
-                .with_help("for a script, there is `embarcadero status --json`"));
+                .with_help("in a script, use `embarcadero status --json`"));
         }
-        let (log, (sender, samples)) = (self.target.open()?, mpsc::channel());
+        let log = self.target.open()?;
+        let (sender, samples) = mpsc::channel();
         let view = TopScreen::new(log.status()?);
         self.spawn_sampler(&log, &sender, |log| {
             TopSample::Status(log.status().map(Box::new), Instant::now())
@@ -71,12 +67,12 @@ impl TopArgs {
         let log = log.clone();
         let sender = sender.clone();
         let interval = self.interval.max(POLL);
-        let thread = embarcadero_io::spawn("emb-sampler", move || {
+        embarcadero_io::spawn("emb-sampler", move || {
             while sender.send(take(&log)).is_ok() {
                 std::thread::sleep(interval);
             }
-        });
-        thread.map(drop)
+        })?;
+        Ok(())
     }
 }
 
@@ -86,19 +82,26 @@ fn run_event_loop(
     samples: &Receiver<TopSample>,
     stop: &StopSignal,
 ) -> io::Result<()> {
-    let mut is_stale = true;
+    let mut needs_redraw = true;
     while !stop.is_raised() {
-        is_stale |= samples.try_iter().map(|sample| view.update(sample)).count() > 0;
-        if std::mem::take(&mut is_stale) {
-            terminal.draw(|frame| view.draw(frame))?;
+        for sample in samples.try_iter() {
+            view.update(sample);
+            needs_redraw = true;
         }
-        match event::poll(POLL)?.then(event::read).transpose()? {
-            Some(Event::Key(key)) => match (key.code, key.modifiers) {
+        if needs_redraw {
+            terminal.draw(|frame| view.draw(frame))?;
+            needs_redraw = false;
+        }
+        if !event::poll(POLL)? {
+            continue;
+        }
+        match event::read()? {
+            Event::Key(key) => match (key.code, key.modifiers) {
                 (KeyCode::Char('q') | KeyCode::Esc, _)
                 | (KeyCode::Char('c'), KeyModifiers::CONTROL) => break,
                 _ => {}
             },
-            Some(Event::Resize(..)) => is_stale = true,
+            Event::Resize(..) => needs_redraw = true,
             _ => {}
         }
     }

@@ -1,4 +1,4 @@
-//! What `top` draws, from its last two samples.
+//! Draws the screen of `top`. Rates and latencies come from the difference between two samples.
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
@@ -14,12 +14,18 @@ use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Padding, Paragraph, RenderDirection, Row, Sparkline, Table, Wrap};
 
-use super::TopSample;
-use crate::cli::output::{EscapedBytes, grouped};
+use crate::cli::output::{escaped, grouped};
 use crate::{ClientInfo, CursorInfo, Error, Result, Status};
 
-/// Samples that the chart keeps.
+/// The number of samples that the chart keeps.
 const HISTORY: usize = 512;
+
+/// The result of one call to the server.
+pub enum TopSample {
+    Status(Result<Box<Status>>, Instant),
+    Holding(Result<Vec<ClientInfo>>),
+    Cursors(Result<Vec<CursorInfo>>),
+}
 
 pub struct TopScreen {
     previous: Status,
@@ -35,38 +41,41 @@ pub struct TopScreen {
     cursors: Result<Vec<CursorInfo>>,
 }
 
-/// A number in at most six characters.
+/// Formats a number in at most six characters.
 fn abbreviate(number: f64) -> String {
-    match [(1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")]
-        .into_iter()
-        .find(|(unit, _)| number >= *unit)
-    {
-        Some((unit, suffix)) => format!("{:.1}{suffix}", number / unit),
-        None => format!("{number:.0}"),
+    for (unit, suffix) in [(1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")] {
+        if number >= unit {
+            return format!("{:.1}{suffix}", number / unit);
+        }
     }
+    format!("{number:.0}")
 }
 
+/// Escapes control characters, including the tabs that other commands leave alone.
 fn escape(name: &str) -> String {
-    EscapedBytes(name.replace('\t', "\\t").as_bytes()).to_string()
+    escaped(&name.replace('\t', "\\t"))
 }
 
 /// Formats a quantile of the latencies recorded between two samples, as its bucket's upper bound.
-fn quantile(before: &LatencyHistogram, now: &LatencyHistogram, share: f64) -> String {
-    let fresh = || {
-        now.buckets()
-            .zip(before.counts)
-            .map(|((bound, now), before)| (bound, now.saturating_sub(before)))
-    };
-    let mut rank = (fresh().map(|(_, count)| count).sum::<u64>() as f64 * share).ceil() as u64;
-    let bucket = fresh().filter(|(_, count)| *count > 0).find(|(_, count)| {
-        rank = rank.saturating_sub(*count);
-        rank == 0
-    });
-    match bucket {
-        Some((Some(bound), _)) => format!("≤{bound:.0?}"),
-        Some((None, _)) => ">2s".into(),
-        None => "-".into(),
+fn quantile(previous: &LatencyHistogram, latest: &LatencyHistogram, share: f64) -> String {
+    let buckets: Vec<_> = latest
+        .buckets()
+        .zip(previous.counts)
+        .map(|((bound, count), before)| (bound, count.saturating_sub(before)))
+        .collect();
+    let total: u64 = buckets.iter().map(|(_, count)| count).sum();
+    let rank = (total as f64 * share).ceil() as u64;
+    let mut seen = 0;
+    for (bound, count) in buckets {
+        seen += count;
+        if count > 0 && seen >= rank {
+            return match bound {
+                Some(bound) => format!("≤{bound:.0?}"),
+                None => ">2s".into(),
+            };
+        }
     }
+    "-".into()
 }
 
 fn pane(title: impl std::fmt::Display) -> Block<'static> {
@@ -93,9 +102,12 @@ fn draw_table<const N: usize>(
             }
         }))
     };
-    let title = match usize::from(area.height.saturating_sub(3)) {
-        room if room < rows.len() => format!("{title}: {room} of {}", rows.len()),
-        _ => title.into(),
+    // The border and the header take three lines.
+    let room = usize::from(area.height.saturating_sub(3));
+    let title = if room < rows.len() {
+        format!("{title}: {room} of {}", rows.len())
+    } else {
+        title.into()
     };
     let table = Table::new(rows.into_iter().map(line), columns.map(|(_, width)| width));
     frame.render_widget(
@@ -108,18 +120,15 @@ fn draw_table<const N: usize>(
 
 impl TopScreen {
     pub fn new(status: Status) -> Self {
-        let holding = Ok(Vec::new());
-        let cursors = Ok(Vec::new());
-        let history = VecDeque::new();
         Self {
             previous: status.clone(),
             latest: status,
             taken_at: Instant::now(),
             seconds: 1.0,
             status_error: None,
-            history,
-            holding,
-            cursors,
+            history: VecDeque::new(),
+            holding: Ok(Vec::new()),
+            cursors: Ok(Vec::new()),
         }
     }
 
@@ -127,14 +136,16 @@ impl TopScreen {
         match sample {
             TopSample::Status(Ok(status), at) => {
                 self.previous = std::mem::replace(&mut self.latest, *status);
-                self.seconds = (at - std::mem::replace(&mut self.taken_at, at)).as_secs_f64();
+                self.seconds = (at - self.taken_at).as_secs_f64();
+                self.taken_at = at;
                 self.status_error = None;
-                self.history
-                    .push_front(self.rate(|it| Some(it.counters[Counter::Records])) as u64);
+                let records = self.rate(|status| Some(status.counters[Counter::Records]));
+                self.history.push_front(records as u64);
                 self.history.truncate(HISTORY);
             }
             TopSample::Status(Err(error), _) => {
-                (self.previous, self.status_error) = (self.latest.clone(), Some(error))
+                self.previous = self.latest.clone();
+                self.status_error = Some(error);
             }
             TopSample::Holding(holding) => self.holding = holding,
             TopSample::Cursors(cursors) => self.cursors = cursors,
@@ -160,8 +171,9 @@ impl TopScreen {
         ])
         .areas(frame.area());
         let halves = |area| Layout::horizontal([Fill(1); 2]).areas(area);
-        let ([rates, latency], [lanes, shards], [holding, readers]) =
-            (halves(summary), halves(upper), halves(lower));
+        let [rates, latency] = halves(summary);
+        let [lanes, shards] = halves(upper);
+        let [holding, readers] = halves(lower);
         frame.render_widget(self.title(), title);
         self.draw_rates(frame, rates);
         self.draw_latency(frame, latency);
@@ -178,8 +190,8 @@ impl TopScreen {
         );
         self.draw_lanes(frame, lanes);
         self.draw_shards(frame, shards);
-        self.holding(frame, holding);
-        self.readers(frame, readers);
+        self.draw_holding(frame, holding);
+        self.draw_readers(frame, readers);
     }
 
     fn title(&self) -> Paragraph<'_> {
@@ -210,14 +222,11 @@ impl TopScreen {
             }
             None => format!("{committed} entries ordered; the journal is off").into(),
         };
-        let member = |it: &MemberHealth| {
-            let lag = abbreviate(committed_seq.0.saturating_sub(it.synced_seq) as f64);
-            let span = Span::from(format!(
-                "{} {}, {lag} behind;  ",
-                escape(&it.name),
-                it.state
-            ));
-            if it.journal_problem().is_some() {
+        let member = |member: &MemberHealth| {
+            let lag = abbreviate(committed_seq.0.saturating_sub(member.synced_seq) as f64);
+            let name = escape(&member.name);
+            let span = Span::from(format!("{name} {}, {lag} behind;  ", member.state));
+            if member.journal_problem().is_some() {
                 span.red()
             } else {
                 span
@@ -234,56 +243,47 @@ impl TopScreen {
     fn draw_rates(&self, frame: &mut Frame, area: Rect) {
         use Counter::*;
         let rate = |counters: &[Counter]| {
-            abbreviate(
-                self.rate(|it| Some(counters.iter().map(|&counter| it.counters[counter]).sum())),
-            )
+            let sum = |status: &Status| {
+                counters
+                    .iter()
+                    .map(|&counter| status.counters[counter])
+                    .sum()
+            };
+            abbreviate(self.rate(|status| Some(sum(status))))
         };
-        let rows = [
-            (
-                "records",
-                rate(&[Records]),
-                "duplicates",
-                rate(&[Duplicates]),
-            ),
-            ("batches", rate(&[Batches]), "refused", rate(&[Refused])),
-            (
-                "syncs",
-                rate(&[JournalSyncs]),
-                "returned",
-                rate(&[Returned]),
-            ),
-            ("opens", rate(&[SessionsOpened]), "lost", rate(&[Lost])),
-            (
-                "early",
-                rate(&[OutOfOrder]),
-                "invalidated",
-                rate(&[Invalidated]),
-            ),
-            (
-                "retries",
-                rate(&[Order4RetryRequests, Order5RetryRequests]),
-                "deduplicated",
-                rate(&[Deduplicated]),
-            ),
+        let left = [
+            ("records", rate(&[Records])),
+            ("batches", rate(&[Batches])),
+            ("syncs", rate(&[JournalSyncs])),
+            ("opens", rate(&[SessionsOpened])),
+            ("early", rate(&[OutOfOrder])),
+            ("retries", rate(&[Order4RetryRequests, Order5RetryRequests])),
         ];
-        let lines = rows.map(|(left, first, right, second)| {
-            Line::from(format!("{left:8}{first:>6}   {right:12}{second:>7}"))
-        });
-        frame.render_widget(
-            Paragraph::new(Vec::from(lines)).block(pane("Each second")),
-            area,
-        );
+        let right = [
+            ("duplicates", rate(&[Duplicates])),
+            ("refused", rate(&[Refused])),
+            ("returned", rate(&[Returned])),
+            ("lost", rate(&[Lost])),
+            ("invalidated", rate(&[Invalidated])),
+            ("deduplicated", rate(&[Deduplicated])),
+        ];
+        let mut lines = Vec::new();
+        for ((left, left_rate), (right, right_rate)) in left.into_iter().zip(right) {
+            let text = format!("{left:8}{left_rate:>6}   {right:12}{right_rate:>7}");
+            lines.push(Line::from(text));
+        }
+        frame.render_widget(Paragraph::new(lines).block(pane("Each second")), area);
     }
 
     fn draw_latency(&self, frame: &mut Frame, area: Rect) {
         let row = |name: &str, of: fn(&Status) -> &LatencyHistogram| {
-            let [p50, p99, most] =
+            let [p50, p99, max] =
                 [0.5, 0.99, 1.0].map(|share| quantile(of(&self.previous), of(&self.latest), share));
-            [name.into(), p50, p99, most]
+            [name.into(), p50, p99, max]
         };
         let rows = vec![
-            row("commit", |it| &it.commit_latency),
-            row("sync", |it| &it.sync_latency),
+            row("commit", |status| &status.commit_latency),
+            row("sync", |status| &status.sync_latency),
         ];
         draw_table(
             frame,
@@ -301,10 +301,13 @@ impl TopScreen {
 
     fn draw_lanes(&self, frame: &mut Frame, area: Rect) {
         let mut lanes: Vec<_> = self.latest.lanes.iter().collect();
-        lanes.sort_by_key(|it| Reverse((it.quarantined, (it.fill * 10.0) as u8)));
+        // Sort by tenths of the fill, so that rows do not swap places on every small change.
+        lanes.sort_by_key(|lane| Reverse((lane.quarantined, (lane.fill * 10.0) as u8)));
         let rows = lanes.into_iter().map(|lane| {
-            let rate = self
-                .rate(|status| Some(status.lanes.iter().find(|it| it.lane == lane.lane)?.headers));
+            let rate = self.rate(|status| {
+                let same = status.lanes.iter().find(|other| other.lane == lane.lane)?;
+                Some(same.headers)
+            });
             let fill = if lane.quarantined {
                 "garbage".into()
             } else {
@@ -359,29 +362,28 @@ impl TopScreen {
         );
     }
 
-    fn holding(&self, frame: &mut Frame, area: Rect) {
+    fn draw_holding(&self, frame: &mut Frame, area: Rect) {
         let clients = match &self.holding {
             Ok(clients) => clients,
             Err(error) => {
-                return frame.render_widget(
-                    Paragraph::new(error.to_string())
-                        .wrap(Wrap { trim: true })
-                        .block(pane("Holding")),
-                    area,
-                );
+                let text = Paragraph::new(error.to_string()).wrap(Wrap { trim: true });
+                frame.render_widget(text.block(pane("Holding")), area);
+                return;
             }
         };
-        let rows = clients.iter().map(|it| {
-            let name = if it.name.is_empty() {
-                format!("#{}", it.session)
+        let rows = clients.iter().map(|client| {
+            let name = if client.name.is_empty() {
+                format!("#{}", client.session)
             } else {
-                escape(&it.name)
+                escape(&client.name)
             };
-            let missing = it.gap.map_or("-".into(), |(first, _)| first.to_string());
+            let missing = client
+                .gap
+                .map_or("-".into(), |(first, _)| first.to_string());
             [
                 name,
-                u8::from(it.order).to_string(),
-                it.held.to_string(),
+                u8::from(client.order).to_string(),
+                client.held.to_string(),
                 missing,
             ]
         });
@@ -399,39 +401,29 @@ impl TopScreen {
         );
     }
 
-    fn readers(&self, frame: &mut Frame, area: Rect) {
-        let Status {
-            reliable_process,
-            reliable_lag,
-            journal,
-            ..
-        } = self.latest;
-        let mut cursors: Vec<_> = self.cursors.iter().flatten().collect();
-        cursors.sort_by_key(|cursor| Reverse(cursor.lag));
-        let reliable = reliable_process.map(|process| {
-            [
-                format!("process {process}"),
-                "(reliable)".into(),
-                abbreviate(reliable_lag as f64),
-            ]
-        });
-        let failure = self
-            .cursors
-            .as_ref()
-            .err()
-            .filter(|_| journal)
-            .map(|error| [format!("({})", error.code()), "-".into(), "-".into()]);
-        let cursors = cursors.into_iter().map(|it| {
-            [
-                match &it.actor {
-                    Some(actor) => escape(&format!("{} ({actor})", it.name)),
-                    None => escape(&it.name),
-                },
-                it.stream.as_deref().map_or("(all)".into(), escape),
-                abbreviate(it.lag as f64),
-            ]
-        });
-        let rows = reliable.into_iter().chain(failure).chain(cursors).collect();
+    fn draw_readers(&self, frame: &mut Frame, area: Rect) {
+        let mut rows = Vec::new();
+        if let Some(process) = self.latest.reliable_process {
+            let lag = abbreviate(self.latest.reliable_lag as f64);
+            rows.push([format!("process {process}"), "(reliable)".into(), lag]);
+        }
+        match &self.cursors {
+            Ok(cursors) => {
+                let mut cursors: Vec<_> = cursors.iter().collect();
+                cursors.sort_by_key(|cursor| Reverse(cursor.lag));
+                for cursor in cursors {
+                    let name = match &cursor.actor {
+                        Some(actor) => escape(&format!("{} ({actor})", cursor.name)),
+                        None => escape(&cursor.name),
+                    };
+                    let stream = cursor.stream.as_deref().map_or("(all)".into(), escape);
+                    rows.push([name, stream, abbreviate(cursor.lag as f64)]);
+                }
+            }
+            // A log without a journal has no cursors, so the error is expected.
+            Err(_) if !self.latest.journal => {}
+            Err(error) => rows.push([format!("({})", error.code()), "-".into(), "-".into()]),
+        }
         draw_table(
             frame,
             area,

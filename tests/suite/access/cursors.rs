@@ -82,7 +82,7 @@ fn actor_manages_its_own_cursors_and_only_an_admin_those_of_others() {
     site.run(&["cursor", "set", "billing", "9"])
         .fails(0, &["client:one", "has not moved"]);
     site.run(&["cursor", "set", "billing", "0", "--actor=one"])
-        .fails(1, &["is no actor"]);
+        .fails(1, &["is not a valid actor"]);
     assert_eq!(take(one.reader(), 1), ["5"]);
     site.run(&["cursor", "set", "billing", "7", "--actor=client:one"])
         .ok();

@@ -88,7 +88,7 @@ fn what_is_over_a_limit_is_refused_whole() {
         ErrorCode::TableFull,
     ];
     assert_eq!(refusals.map(|it| it.unwrap_err().code()), codes);
-    let why = "a record has 1 to 65536 bytes, and its own has 65538";
+    let why = "a record has 1 to 65536 bytes, and the assembled one has 65538";
     assert_eq!(settle(&member, &padded(65_536)), Reverted(why.into()));
     assert_eq!(member.next_end(Duration::ZERO).unwrap(), None);
 }

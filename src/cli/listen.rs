@@ -1,0 +1,65 @@
+//! The flag `--listen`, with which `serve`, `follow` and `broker` run TCP brokers.
+
+use clap::Args;
+use embarcadero_io::net::HostPort;
+use embarcadero_io::net::tls::TlsAcceptor;
+use embarcadero_server::BoundBroker;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+use crate::{Broker, Log, Result, Settings};
+
+#[derive(Args)]
+pub struct ListenFlags {
+    /// Run a TCP broker on this HOST:PORT; repeat the flag for more brokers. Port 0 picks a free
+    /// port
+    #[arg(long, value_name = "ADDR", value_parser = parse_address)]
+    listen: Vec<String>,
+    /// Allow listening on an address other than loopback without TLS and tokens
+    #[arg(long)]
+    pub insecure: bool,
+}
+
+pub fn parse_address(text: &str) -> Result<String, &'static str> {
+    match HostPort::parse(text) {
+        Ok(_) => Ok(text.into()),
+        Err(_) => Err("write HOST:PORT, such as 127.0.0.1:7400 or [::1]:7400"),
+    }
+}
+
+impl ListenFlags {
+    pub fn is_empty(&self) -> bool {
+        self.listen.is_empty()
+    }
+
+    /// Binds every address, and raises the process's limit on open files for the connections.
+    pub fn bind(&self, settings: &Settings, tls: Option<&TlsAcceptor>) -> Result<Vec<BoundBroker>> {
+        // The usual soft limit is 1,024, for the sake of programs that use `select`.
+        if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+            let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+        }
+        let connections = settings
+            .resolve()
+            .sizes_with_brokers(self.listen.len())
+            .connections;
+        let settings = settings
+            .clone()
+            .with("broker.max_connections", &connections.to_string())?;
+        self.listen
+            .iter()
+            .map(|address| BoundBroker::bind(address, &settings, tls.cloned(), self.insecure))
+            .collect()
+    }
+}
+
+/// Starts a broker on each bound socket, and logs its addresses.
+pub fn start_brokers(bound: Vec<BoundBroker>, log: &Log) -> Result<Vec<Broker>> {
+    let mut brokers = Vec::new();
+    for bound in bound {
+        let broker = bound.serve(log)?;
+        for address in &broker.addresses {
+            tracing::info!("listening on {address} with {}", broker.thread.backend_name);
+        }
+        brokers.push(broker);
+    }
+    Ok(brokers)
+}
