@@ -34,11 +34,11 @@ impl FollowArgs {
             .brokers_and_copy_dir(self.service.listen.insecure)?;
         let source = RemoteLog::new(&brokers)?;
         let settings = self.service.settings.apply_to(Settings::default())?;
-        let shown = dir.clone();
-        let mut service = ServiceProcess::bind(&self.service, &settings, move |node| {
+        let shown_dir = dir.clone();
+        let mut service = ServiceProcess::bind(&self.service, &settings, move |server| {
             tracing::info!(
-                "serving {shown:?} as a follower, from entry {}",
-                node.region.active_slot().durable()
+                "serving {shown_dir:?} as a follower, from entry {}",
+                server.region.active_slot().durable()
             );
         })?;
         let log = service.open(&dir, &settings)?;

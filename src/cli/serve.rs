@@ -40,25 +40,25 @@ impl ServeArgs {
     fn serve(&self) -> Result<()> {
         let dir = self.directory.path();
         let mut settings = self.service.settings.apply_to(Settings::default())?;
-        for (key, value) in [
-            ("committee.member", &self.member),
-            ("committee.without", &self.without),
-        ] {
-            settings = value
-                .iter()
-                .try_fold(settings, |settings, value| settings.with(key, value))?;
+        if let Some(member) = &self.member {
+            settings = settings.with("committee.member", member)?;
         }
-        let roster = settings.resolve().committee()?;
-        let shown = dir.to_owned();
-        let mut service =
-            ServiceProcess::bind(&self.service, &settings, move |node| announce(node, &shown))?;
-        let result = match roster {
+        if let Some(without) = &self.without {
+            settings = settings.with("committee.without", without)?;
+        }
+        let committee = settings.resolve().committee()?;
+        let shown_dir = dir.to_owned();
+        let mut service = ServiceProcess::bind(&self.service, &settings, move |server| {
+            announce(server, &shown_dir)
+        })?;
+        let result = match committee {
             None => serve(&ServerRole::Lone, dir, None, &settings, &mut service),
-            Some(roster) => {
-                let MemberEndpoint { name, address } = roster.own_endpoint();
+            Some(committee) => {
+                let MemberEndpoint { name, address } = committee.own_endpoint();
                 if !service.has_listeners() {
                     tracing::warn!(
-                        "there is no --listen, so a broker must serve {address} for the others to catch up from {name}"
+                        "there is no --listen, so a broker must serve {address} for the other \
+                         members to catch up from {name}"
                     );
                 }
                 let log = service.open(dir, &settings)?;
@@ -70,13 +70,13 @@ impl ServeArgs {
     }
 }
 
-fn announce(node: &Server, dir: &Path) {
-    tracing::info!("region: {}", describe_region(&node.region));
-    tracing::info!("sequencer: {}", node.topology);
-    let seat = node.region.active_slot();
-    match node.journal_backend {
+fn announce(server: &Server, dir: &Path) {
+    tracing::info!("region: {}", describe_region(&server.region));
+    tracing::info!("sequencer: {}", server.topology);
+    let slot = server.region.active_slot();
+    match server.journal_backend {
         Some(backend) => {
-            let entries = seat.synced().unwrap_or(seat.committed());
+            let entries = slot.synced().unwrap_or(slot.committed());
             tracing::info!(
                 "serving {dir:?} from entry {entries}; the journal is written with {backend}"
             );

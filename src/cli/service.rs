@@ -32,10 +32,12 @@ pub struct ServiceFlags {
     pub logging: LoggingFlags,
 }
 
+/// Everything in a long-running process that outlives a restart of its server.
 pub struct ServiceProcess {
     stop: StopSignal,
     reload: ReloadSignal,
     tls: Option<TlsAcceptor>,
+    /// The sockets whose brokers have not started yet.
     bound: Vec<BoundBroker>,
     brokers: Vec<Broker>,
     exporter: Option<MetricsExporter>,
@@ -77,7 +79,7 @@ impl ServiceProcess {
         }
         let liveness = SharedMutex::new(LivenessProbe::default());
         let latest = liveness.clone();
-        let supervisor = SystemdNotifier::start(move || {
+        let systemd = SystemdNotifier::start(move || {
             // A check can take seconds, so it is made without the lock.
             let liveness = latest.lock().clone();
             liveness.is_live()
@@ -89,7 +91,7 @@ impl ServiceProcess {
             bound: Vec::new(),
             brokers: Vec::new(),
             exporter,
-            systemd: supervisor,
+            systemd,
             liveness,
             other_threads: Vec::new(),
             announce: Box::new(|_| {}),
@@ -125,6 +127,7 @@ impl ServiceProcess {
     /// which keep serving through those restarts.
     pub fn open(&mut self, dir: &Path, settings: &Settings) -> Result<Log> {
         let directory = Directory::create(dir, settings.resolve().mode.0)?;
+        // Fail before any broker starts if another server has the directory.
         drop(directory.lock()?);
         let log = Log::on_disk(Arc::new(directory), MonotonicClock::real());
         self.start_brokers(&log)?;
@@ -138,15 +141,25 @@ impl ServiceProcess {
     }
 
     /// Keeps the other threads off the server's pinned cores. Threads that they start inherit this.
-    fn avoid_pinned_cores(&self, node: &Server) {
-        self.other_threads
-            .iter()
-            .for_each(|&it| _ = cores::set_affinity(it, node.spare_cores()));
+    fn avoid_pinned_cores(&self, server: &Server) {
+        for &thread in &self.other_threads {
+            let _ = cores::set_affinity(thread, server.spare_cores());
+        }
     }
 
-    /// The brokers stop last, so that they pass on the server's final verdicts.
+    /// Fails if a broker's thread has failed.
+    fn check_brokers(&self) -> Result<()> {
+        for broker in &self.brokers {
+            broker.check()?;
+        }
+        Ok(())
+    }
+
+    /// Stops the brokers, once the server has ended with `result`. They stop last, so that they
+    /// pass on the server's final verdicts.
     pub fn shut_down(self, result: Result<()>) -> Result<()> {
-        result.and(self.brokers.iter().try_for_each(Broker::check))?;
+        result?;
+        self.check_brokers()?;
         drop(self);
         tracing::info!("stopped");
         Ok(())
@@ -154,23 +167,23 @@ impl ServiceProcess {
 }
 
 impl LifecycleHooks for ServiceProcess {
-    fn started(&mut self, node: &Server) -> Result<()> {
-        self.avoid_pinned_cores(node);
+    fn started(&mut self, server: &Server) -> Result<()> {
+        self.avoid_pinned_cores(server);
         // A lone server's brokers start only now. Other roles have started theirs in `open`.
         if !self.bound.is_empty() {
-            self.start_brokers(&node.log)?;
+            self.start_brokers(&server.log)?;
         }
-        self.exporter
-            .iter()
-            .for_each(|exporter| exporter.watch_server(node));
-        (self.announce)(node);
-        *self.liveness.lock() = LivenessProbe::of(node);
+        if let Some(exporter) = &self.exporter {
+            exporter.watch_server(server);
+        }
+        (self.announce)(server);
+        *self.liveness.lock() = LivenessProbe::of(server);
         self.systemd.ready();
         Ok(())
     }
 
     fn should_stop(&mut self) -> Result<bool> {
-        self.brokers.iter().try_for_each(Broker::check)?;
+        self.check_brokers()?;
         if self.reload.take() {
             match &self.tls {
                 Some(tls) => tls.request_reload(),

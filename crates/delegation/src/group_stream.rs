@@ -96,7 +96,7 @@ impl GroupStream {
             .from(after + 1)
     }
 
-    /// Appends until the channel closes. Calls `on_failure` with the number of a session that fails.
+    /// Appends until the channel closes. Calls `on_failure` with the number of a failed session.
     pub fn append_all(&self, appends: &Receiver<AppendRequest>, on_failure: impl Fn(u64, Error)) {
         let mut session = None;
         let mut publisher: Option<Publisher> = None;

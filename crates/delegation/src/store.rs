@@ -133,7 +133,7 @@ impl IntentStore {
         }
         Err(error.escalate(
             ErrorCode::OutcomeUnknown,
-            "the intents may have been stored, and would then resume when the member is next opened",
+            "the intents may have been stored, and would resume when the member is reopened",
         ))
     }
 

@@ -59,7 +59,8 @@ pub struct ReadArgs {
     /// At the end of the log, wait for more records
     #[arg(long)]
     follow: bool,
-    /// Start after this cursor's position if it exists, and move the cursor past the printed records
+    /// Start after this cursor's position if it exists, and move the cursor past the printed
+    /// records
     #[arg(long, value_name = "NAME")]
     cursor: Option<String>,
     /// Read all ordered records, or only those on disk [default: durable; ordered with the journal

@@ -47,7 +47,8 @@ fn demo_runs_as_an_ordinary_user_with_no_locked_memory_no_io_uring_and_64_mib_of
         forbid_io_uring();
         let findings = run(PROGRAM, &["doctor", "--set=region.path=/dev/shm"]).text();
         assert!(
-            findings.contains("48.0 MiB of tmpfs") && findings.contains("since the kernel refuses io_uring"),
+            findings.contains("48.0 MiB of tmpfs")
+                && findings.contains("since the kernel refuses io_uring"),
             "{findings}"
         );
         let report = run(PROGRAM, &["demo"]).text();

@@ -109,7 +109,7 @@ impl IntentSender {
 
     /// Takes back intents that a member, which has read up to `height`, has rejected or returned.
     pub fn take_back(&mut self, from: usize, height: u64, ids: &[Key], view: &GroupView) {
-        // Pause only if the intents would go straight back to the member that has just refused them.
+        // Pause only if the intents would go straight back to the member that refused them.
         let may_retry_at_once = from != self.coordinator || height > view.height;
         let due = if may_retry_at_once {
             view.now

@@ -260,7 +260,7 @@ impl<S: State> MemberBuilder<S> {
         Ok((config, me))
     }
 
-    fn open_mesh(&self, group: u64, names: Vec<String>, me: usize) -> Result<PeerMesh> {
+    fn open_mesh(&self, group_digest: u64, names: Vec<String>, me: usize) -> Result<PeerMesh> {
         let addresses = self
             .members
             .iter()
@@ -294,15 +294,16 @@ impl<S: State> MemberBuilder<S> {
                 })?;
         }
         let is_exempt = self.is_insecure || tls.is_some() && token.is_some();
-        let own = HostPort::parse(self.listen.as_ref().unwrap_or(&self.members[me].1))?;
-        let help = "give it `tls` and `token`, or on a network that you trust `insecure`";
-        let exposure = (!is_exempt).then_some(MissingProtection {
+        let (_, own_address) = &self.members[me];
+        let own = HostPort::parse(self.listen.as_ref().unwrap_or(own_address))?;
+        let help = "give the member `tls` and `token`, or on a network that you trust `insecure`";
+        let missing = (!is_exempt).then_some(MissingProtection {
             description: "TLS and a token",
             help,
         });
-        let listener = Listener::bind(&own, exposure, tls)?;
+        let listener = Listener::bind(&own, missing, tls)?;
         let credentials = GroupCredentials {
-            group_digest: group,
+            group_digest,
             names,
             own_index: me,
             token: token.map(Into::into),
