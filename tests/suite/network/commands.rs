@@ -368,7 +368,11 @@ fn resuming_shows_another_actors_run_only_to_an_admin() {
     };
     resume_with_token(&["token", "create", "ops", "--admin"]).fails(1, &["cannot resume"]);
     let ordinary = resume_with_token(&["token", "create", "app"]);
-    assert_eq!(ordinary.stderr, "");
+    assert_eq!(
+        ordinary.stderr,
+        "note: nothing is skipped, since this actor has no earlier run as client \"c\" in this \
+         stream\n"
+    );
     ordinary.ok();
     assert_eq!(cluster.site.run(&["read"]).text(), "1\n2\n");
 }
