@@ -68,8 +68,8 @@ impl Log {
         Ok(Self(LogBackend::Local(local)))
     }
 
-    /// Like [`attach`](Self::attach). A query about streams waits `timeout` for the server, and then
-    /// reads the journal instead.
+    /// Like [`attach`](Self::attach). A query about streams waits `timeout` for the server, and
+    /// then reads the journal instead.
     #[doc(hidden)]
     pub fn attach_with_timeout(dir: &Path, timeout: std::time::Duration) -> Result<Self> {
         let local = LocalLog::attach(dir, call_active_member)?;
@@ -148,7 +148,8 @@ impl Log {
         BlockingPool::once(|| Self::connect(brokers)).await
     }
 
-    /// Returns a log whose brokers are on `network`. The simulator passes its own network and clock.
+    /// Returns a log whose brokers are on `network`. The simulator passes its own network and
+    /// clock.
     #[doc(hidden)]
     pub fn on_network(
         network: Arc<dyn Network>,
@@ -292,7 +293,7 @@ impl Log {
 
     /// Lists every named client, sorted by name.
     pub fn clients(&self) -> Result<Vec<ClientInfo>> {
-        self.query_clients(&AdminCall::List)
+        self.query_clients(&AdminCall::Clients)
     }
 
     /// Returns one named client. Names belong to actors, so `actor` is needed if several actors

@@ -23,7 +23,8 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(5);
 #[cfg(feature = "tcp")]
 const BROKER_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Makes `call` on the active member. Retries until `timeout`, so that the call survives a takeover.
+/// Makes `call` on the active member. Retries until `timeout`, so that the call survives a
+/// takeover.
 pub(crate) fn call_active_member(
     log: &LocalLog,
     call: &AdminCall,

@@ -18,17 +18,19 @@ pub enum AdminCall {
     /// Returns the server's settings.
     Settings,
     /// Lists the named clients.
-    List,
+    #[serde(rename = "list")]
+    Clients,
     /// Lists some of the sessions that have held batches. An anonymous session has an empty name.
-    Holding,
+    #[serde(rename = "holding")]
+    HoldingSessions,
     /// Shows or changes one named client.
     Client {
         action: ClientAction,
         name: String,
         actor: Option<String>,
     },
-    /// Returns the checkpoint of this session's client. A broker finds the client by name, among the
-    /// clients of the calling actor.
+    /// Returns the checkpoint of this session's client. A broker finds the client by name, among
+    /// the clients of the calling actor.
     Checkpoint {
         session: SessionId,
         stream: StreamId,
@@ -63,7 +65,8 @@ pub enum AdminCall {
         name: String,
         actor: Option<String>,
     },
-    /// Lists up to one [page](StreamListing::PAGE_ROWS) of streams, with the actor's rights in each.
+    /// Lists up to one [page](StreamListing::PAGE_ROWS) of streams, with the actor's rights in
+    /// each.
     Streams {
         from: StreamId,
         count: u32,
@@ -89,7 +92,8 @@ pub enum AdminCall {
     SuspendedMembers,
     Status,
     /// Returns the log's latest incarnations, for a follower. A broker answers this call itself.
-    Lineage,
+    #[serde(rename = "lineage")]
+    IncarnationHistory,
     /// Asks whether the log has never had a token or a private stream.
     IsPublic,
     Tokens,
@@ -126,7 +130,8 @@ pub struct CursorSelector {
     pub all: bool,
     /// In a reader's call, the reader's actor. A broker replaces this with the connection's actor.
     pub actor: Option<String>,
-    /// For an admin, the cursor's owner: an actor, `shared` or `unowned`. The default is the caller.
+    /// For an admin, the cursor's owner: an actor, `shared` or `unowned`. The default is the
+    /// caller.
     pub owner: Option<String>,
     pub caller: Option<CursorCaller>,
 }
@@ -193,7 +198,8 @@ pub enum ClientAction {
 #[serde(rename_all = "snake_case")]
 pub enum AdminReply {
     Settings(String),
-    Lineage(IncarnationHistory),
+    #[serde(rename = "lineage")]
+    IncarnationHistory(IncarnationHistory),
     Clients(Vec<ClientInfo>),
     Checkpoint(Option<Checkpoint>),
     Cursors(Vec<CursorInfo>),
@@ -206,8 +212,8 @@ pub enum AdminReply {
     TokenHashes(TokenTable),
     Secret(String),
     Done,
-    /// The committee member is not the active one. The member has done nothing, or only work that is
-    /// safe to repeat.
+    /// The committee member is not the active one. The member has done nothing, or only work that
+    /// is safe to repeat.
     NotActive,
     Error(Error),
 }
@@ -261,7 +267,7 @@ pub struct TokenTable {
 }
 
 /// A member of a private stream whose revocation may have been lost in a repair. The member has no
-/// rights in the stream until it is [granted](crate::Log::grant) the stream again.
+/// rights in the stream until `Log::grant` grants it the stream again.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct SuspendedMember {
@@ -289,7 +295,7 @@ pub struct TokenInfo {
     /// True if the token allows administrative calls.
     pub admin: bool,
     /// True if the token's revocation may have been lost in a repair. Brokers refuse such a token
-    /// until it is [resumed](crate::Log::resume_token).
+    /// until `Log::resume_token` resumes it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub suspended: bool,
 }
@@ -317,8 +323,8 @@ pub struct TokenKind {
 }
 
 impl TokenKind {
-    /// Makes the token stand for a person. Its actor is `user:` and the token's name, like the actor
-    /// of a local login.
+    /// Makes the token stand for a person. Its actor is `user:` and the token's name, like the
+    /// actor of a local login.
     pub fn user(self) -> Self {
         Self { user: true, ..self }
     }
@@ -391,7 +397,7 @@ pub struct ClientInfo {
     /// The first and last batch of the next gap that the held batches wait for.
     pub gap: Option<(ClientSeq, ClientSeq)>,
     /// The client's durable records in each stream, from all of its sessions. Only
-    /// [`Log::client`](crate::Log::client) fills this in.
+    /// `Log::client` fills this in.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub streams: Vec<ClientStream>,
 }
@@ -430,7 +436,7 @@ pub struct ClientStream {
     pub records: u64,
     /// The client's last record in the stream.
     pub last_seq: StreamSeq,
-    /// The client's last [checkpoint](crate::Batch::set_checkpoint) in the stream.
+    /// The client's last checkpoint in the stream, from `Batch::set_checkpoint`.
     pub checkpoint: Option<[u8; 16]>,
 }
 

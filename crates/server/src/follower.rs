@@ -253,9 +253,9 @@ impl FollowerStartup {
     /// missed is told that its records may be lost. The copy must be a prefix of the source.
     fn add_missed_incarnations(&self, last_copied: u64, history: &mut IncarnationHistory) {
         let reply = RemoteAdminClient::new(&self.source, HISTORY_TIMEOUT)
-            .and_then(|mut client| client.call(&AdminCall::Lineage));
+            .and_then(|mut client| client.call(&AdminCall::IncarnationHistory));
         let mut missed = match reply {
-            Ok(AdminReply::Lineage(source_history)) => source_history,
+            Ok(AdminReply::IncarnationHistory(source_history)) => source_history,
             Ok(_) => Vec::new(),
             Err(error) => {
                 tracing::warn!("cannot learn the log's earlier starts: {}", error.message());

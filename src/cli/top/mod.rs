@@ -47,7 +47,7 @@ impl TopArgs {
             TopSample::Status(log.status().map(Box::new), Instant::now())
         })?;
         self.spawn_sampler(&log, &sender, |log| {
-            TopSample::Holding(log.query_clients(&AdminCall::Holding))
+            TopSample::Holding(log.query_clients(&AdminCall::HoldingSessions))
         })?;
         self.spawn_sampler(&log, &sender, |log| TopSample::Cursors(log.cursors()))?;
         let stop = StopSignal::for_command()?;

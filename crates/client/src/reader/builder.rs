@@ -160,8 +160,8 @@ impl ReaderBuilder {
     /// keeps retention from removing those records.
     ///
     /// The hold lasts while the reader's process lives, even if the process is paused. A log has
-    /// room for 16 reliable readers. Over TCP the reader's broker keeps the hold, so the hold lapses
-    /// while the reader moves to another broker.
+    /// room for 16 reliable readers. Over TCP the reader's broker keeps the hold, so the hold
+    /// lapses while the reader moves to another broker.
     pub fn reliable(self) -> Self {
         Self {
             reliable: true,
@@ -226,8 +226,8 @@ impl ReaderBuilder {
         BlockingPool::once(|| self.open()).await
     }
 
-    /// Like [`open`](Self::open), but does not wait for the sequencer to register a reliable reader,
-    /// nor for newly ordered records to reach the disk.
+    /// Like [`open`](Self::open), but does not wait for the sequencer to register a reliable
+    /// reader, nor for newly ordered records to reach the disk.
     ///
     /// Use this on the thread that steps the sequencer, and only for the stream `default`: a reader
     /// of any other stream asks the sequencer about that stream.

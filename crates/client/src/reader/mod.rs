@@ -39,7 +39,8 @@ const MAX_FETCH_BYTES: usize = 256 << 10;
 ///
 /// As an iterator, a reader returns a copy of each record. [`next_item`](Self::next_item) returns
 /// whole batches, and events, without allocating. Use one or the other. After
-/// [`ErrorCode::Corrupt`] the reader continues with the next batch. Any other error ends the reader.
+/// [`ErrorCode::Corrupt`] the reader continues with the next batch. Any other error ends the
+/// reader.
 ///
 /// A reader belongs to the process that opened it. In a forked child the reader ends with an error,
 /// and dropping it does nothing, so the child must open its own.

@@ -206,8 +206,8 @@ impl AdminService {
                 | AdminCall::Streams { .. }
                 | AdminCall::Members { .. }
                 | AdminCall::SuspendedMembers
-                | AdminCall::List
-                | AdminCall::Holding
+                | AdminCall::Clients
+                | AdminCall::HoldingSessions
                 | AdminCall::Handover { .. }
         );
         // Other members' journals may have made entries durable that this server has not applied.
@@ -233,12 +233,12 @@ impl AdminService {
             AdminCall::Status => Err(Error::invalid(
                 "the admin socket does not serve the status: read it from the region",
             )),
-            AdminCall::Lineage => Err(Error::invalid(
+            AdminCall::IncarnationHistory => Err(Error::invalid(
                 "the admin socket does not serve the incarnation history: read it from the data \
                  directory",
             )),
-            AdminCall::List => clients::list(self),
-            AdminCall::Holding => clients::list_holding(self),
+            AdminCall::Clients => clients::list(self),
+            AdminCall::HoldingSessions => clients::list_holding(self),
             AdminCall::Client {
                 action,
                 name,

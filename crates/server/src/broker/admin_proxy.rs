@@ -52,7 +52,7 @@ impl AdminProxy {
         }
         let pool = match call {
             _ if is_member => &self.member_pool,
-            AdminCall::Status | AdminCall::Lineage => &self.status_pool,
+            AdminCall::Status | AdminCall::IncarnationHistory => &self.status_pool,
             AdminCall::Stream { .. } | AdminCall::Cursor { .. } | AdminCall::CheckProof { .. } => {
                 &self.lookup_pool
             }
@@ -141,7 +141,7 @@ fn authorize(
         // Publishers, readers and the members of a delegation group need these calls.
         AdminCall::Status
         | AdminCall::CheckProof { .. }
-        | AdminCall::Lineage
+        | AdminCall::IncarnationHistory
         | AdminCall::Checkpoint {
             client: Some(_), ..
         }
@@ -166,8 +166,8 @@ fn authorize(
         AdminCall::Streams { .. }
         | AdminCall::CreateStreams { private: false, .. }
         | AdminCall::Client { .. }
-        | AdminCall::List
-        | AdminCall::Holding
+        | AdminCall::Clients
+        | AdminCall::HoldingSessions
         | AdminCall::Settings
         | AdminCall::Handover { .. } => administers_public,
         _ => false,
@@ -198,7 +198,7 @@ fn answer_publicly(mut call: AdminCall, actor: &str, log: &LocalLog) -> Result<A
         AdminCall::Streams { count, .. } => Some(count.min(StreamListing::PAGE_ROWS) as usize),
         _ => None,
     };
-    let lists_clients = matches!(call, AdminCall::List | AdminCall::Holding);
+    let lists_clients = matches!(call, AdminCall::Clients | AdminCall::HoldingSessions);
     let mut reply = answer(call, actor, log)?;
     match &mut reply {
         AdminReply::Streams(listing) if let Some(page_size) = page_size => {
@@ -226,9 +226,9 @@ fn answer_publicly(mut call: AdminCall, actor: &str, log: &LocalLog) -> Result<A
 /// Answers an authorized call. The incarnation history comes from the data directory, and a
 /// checkpoint by client name takes two calls to the server.
 fn answer(call: AdminCall, actor: &str, log: &LocalLog) -> Result<AdminReply> {
-    if let AdminCall::Lineage = call {
+    if let AdminCall::IncarnationHistory = call {
         let history = RegionFile::read(&*log.disk)?.map(|region_file| region_file.history);
-        return Ok(AdminReply::Lineage(history.unwrap_or_default()));
+        return Ok(AdminReply::IncarnationHistory(history.unwrap_or_default()));
     }
     let AdminCall::Checkpoint {
         client: Some(name),

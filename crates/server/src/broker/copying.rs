@@ -283,7 +283,7 @@ impl CopyFrameEncoder {
                     self.cursor.go_to(position);
                     return Err(error);
                 }
-                Err(LogCursorError::Lapped | LogCursorError::BadChecksum) => {
+                Err(LogCursorError::Overwritten | LogCursorError::BadChecksum) => {
                     self.cursor.fall_back_to_journal(position)
                 }
             }

@@ -13,7 +13,8 @@ use std::sync::{Arc, OnceLock};
 use crate::history::region_file::RegionFile;
 use crate::journal::{Directory, Disk, DiskFile};
 
-/// Returns `directory` as a disk. If it is a member's, the disk follows the directory's replacements.
+/// Returns `directory` as a disk. If it is a member's, the disk follows the directory's
+/// replacements.
 pub fn follow_if_member(directory: Directory) -> Arc<dyn Disk> {
     match DirectoryOwner::of(&directory) {
         Some(owner) => Arc::new(MemberDirectory {

@@ -1,4 +1,5 @@
-//! Reads from the journal what a server would otherwise report: where the log ends, and its streams.
+//! Reads from the journal what a server would otherwise report: where the log ends, and its
+//! streams.
 
 use embarcadero_protocol::admin::StreamListing;
 use embarcadero_protocol::{ErrorCode, GlobalSeq, RegionIdentity, Result, StreamRow};
@@ -22,7 +23,8 @@ pub struct OfflineLog {
 }
 
 impl OfflineLog {
-    /// Examines the journal and its directory. Adds the directory's incarnations to `known_history`.
+    /// Examines the journal and its directory. Adds the directory's incarnations to
+    /// `known_history`.
     pub fn inspect(journal: &Journal, known_history: &IncarnationHistoryCache) -> Result<Self> {
         let end = match JournalTail::read_from_disk(journal) {
             Ok(tail) => tail.end.seq.max(tail.known_synced),

@@ -17,8 +17,8 @@ pub enum ServerEvent {
     /// The client's region has been given up. The client must unmap it, since the next server needs
     /// the memory.
     RegionReplaced {
-        /// The next server's region. Once there is one, the event is repeated until the client calls
-        /// [`ServerMonitor::switch_region`].
+        /// The next server's region. Once there is one, the event is repeated until the client
+        /// calls [`ServerMonitor::switch_region`].
         next: Option<Region>,
         /// The entries that the client has seen after this one are gone.
         survivor: u64,

@@ -80,7 +80,7 @@ impl GoiCursor {
 /// Why a [`LogCursor`] cannot read an entry or its payload.
 pub enum LogCursorError {
     /// The entry or the payload has been overwritten in the region.
-    Lapped,
+    Overwritten,
     /// The payload in the region fails its checksum.
     BadChecksum,
     /// Reading the journal failed.
@@ -407,7 +407,7 @@ impl LogCursor {
     #[cold]
     fn advance_after_overwrite(&mut self) -> Result<Option<(Entry, LogTime)>, LogCursorError> {
         if !self.follow_takeover() {
-            return Err(LogCursorError::Lapped);
+            return Err(LogCursorError::Overwritten);
         }
         self.refresh();
         self.advance()
@@ -477,7 +477,7 @@ impl LogCursor {
         let region = self.region.as_ref().expect("the entry came from a region");
         self.payload.resize(payload.len as usize, 0);
         match region.lanes[lane.index()].copy_with_checksum(payload.offset, &mut self.payload) {
-            (_, Err(Overwritten)) => Err(LogCursorError::Lapped),
+            (_, Err(Overwritten)) => Err(LogCursorError::Overwritten),
             (crc, Ok(())) if crc == payload.crc => Ok(()),
             (_, Ok(())) => Err(LogCursorError::BadChecksum),
         }

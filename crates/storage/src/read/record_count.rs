@@ -60,8 +60,8 @@ pub fn count_by_journal(cursor: &LogCursor, scope: ReadScope, through: u64) -> R
 }
 
 /// Counts one stream's records up to the entry `through`. The stream's next batch gives the count.
-/// If there is no next batch, the count is the stream's total. Returns `None` if the count cannot be
-/// found yet.
+/// If there is no next batch, the count is the stream's total. Returns `None` if the count cannot
+/// be found yet.
 pub fn count_in_stream(
     cursor: &LogCursor,
     streams: &mut StreamCache,

@@ -473,7 +473,8 @@ impl LogScan {
         self.streams.name(batch.stream())
     }
 
-    /// Returns the name of a session's client, if the reader asked for events and has seen the name.
+    /// Returns the name of a session's client, if the reader asked for events and has seen the
+    /// name.
     pub fn client_name(&self, session: SessionId) -> Option<&str> {
         let name = self.client_names.as_ref()?.get(&session)?;
         Some(name)
@@ -708,9 +709,9 @@ impl LogScan {
         seq: u64,
         progress: RecordProgress,
     ) -> Result<bool> {
-        // While a pin holds, only a broken publisher overwrites. That counts as damage to one batch,
-        // and not as lag, so the reader continues.
-        let has_lagged = matches!(fault, ReadFault::Cursor(LogCursorError::Lapped))
+        // While a pin holds, only a broken publisher overwrites. That counts as damage to one
+        // batch, and not as lag, so the reader continues.
+        let has_lagged = matches!(fault, ReadFault::Cursor(LogCursorError::Overwritten))
             && !self.cursor.has_journal()
             && self.pin.as_ref().is_none_or(ReaderPin::has_expired);
         self.restart_checks();
@@ -833,8 +834,8 @@ impl LogScan {
         record_count::count_in_stream(&self.cursor, &mut self.streams, stream, position)
     }
 
-    /// Moves past the hole at the entry `seq`, which stands for `lost_records` in all streams. Fails
-    /// with [`ErrorCode::Corrupt`] if the reader wanted any of those records.
+    /// Moves past the hole at the entry `seq`, which stands for `lost_records` in all streams.
+    /// Fails with [`ErrorCode::Corrupt`] if the reader wanted any of those records.
     fn skip_hole(
         &mut self,
         seq: u64,
@@ -898,7 +899,8 @@ impl LogScan {
     }
 }
 
-/// The error for a reader that has been given entries after `survivor`, which the log may have lost.
+/// The error for a reader that has been given entries after `survivor`, which the log may have
+/// lost.
 pub fn rewound(survivor: u64) -> Error {
     let message = format!("the entries after {survivor} may not be in the log as they were read");
     Error::new(ErrorCode::Rewound, message)

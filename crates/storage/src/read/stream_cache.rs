@@ -188,7 +188,8 @@ impl StreamCache {
         Ok(self.get(stream).map(|(page, row)| page.is_allowed(row)))
     }
 
-    /// Asks the server for the page of `stream`. Leaves the cache as it is if no usable answer comes.
+    /// Asks the server for the page of `stream`. Leaves the cache as it is if no usable answer
+    /// comes.
     #[cold]
     fn fetch_page(&mut self, stream: StreamId, cursor: &LogCursor) -> Result<()> {
         let (index, row) = self.page_and_row(stream);
@@ -254,8 +255,8 @@ impl StreamCache {
         }
     }
 
-    /// Applies the change in the entry that the cursor has just returned. Returns true if the change
-    /// may affect the actor's rights.
+    /// Applies the change in the entry that the cursor has just returned. Returns true if the
+    /// change may affect the actor's rights.
     pub fn apply_change(&mut self, change: StreamChange, cursor: &mut LogCursor) -> bool {
         if change.kind.creates()
             || self.actor == ActorName::ANONYMOUS
@@ -267,8 +268,9 @@ impl StreamCache {
             return false;
         }
         let (index, row) = self.page_and_row(change.stream);
-        // The payload is the name of the actor that the change concerns. An empty payload means that
-        // a repair has lost the name, which may suspend every member. Without a name, ask again.
+        // The payload is the name of the actor that the change concerns. An empty payload means
+        // that a repair has lost the name, which may suspend every member. Without a name, ask
+        // again.
         let loaded = cursor.load_payload(change.source.lane, change.payload);
         if loaded.is_err() || cursor.payload().is_empty() {
             self.pages[index] = None;

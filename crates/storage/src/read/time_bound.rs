@@ -52,9 +52,9 @@ impl TimeBound {
 
     /// Clock corrections divide the log into ranges in which timestamps never go backwards. The
     /// bound lies in the first range that reaches `since`, with one exception: a range that reaches
-    /// `since` only with timestamps that were corrected afterwards and are later than the wall clock
-    /// `now`. Such timestamps were wrong, so their entries count as no later than their correction.
-    /// Any other timestamp is believed, since the correction may have been the mistake.
+    /// `since` only with timestamps that were corrected afterwards and are later than the wall
+    /// clock `now`. Such timestamps were wrong, so their entries count as no later than their
+    /// correction. Any other timestamp is believed, since the correction may have been the mistake.
     ///
     /// `first_time` returns the first timestamp in a range of entries that is not before `since`,
     /// if that entry is still kept.
