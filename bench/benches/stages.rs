@@ -131,7 +131,7 @@ fn ordering(criterion: &mut Criterion) {
                 let feeder = LaneFeeder::new(&mut running.0, sessions);
                 (running, feeder)
             });
-            let seat = sequencer.log().region().unwrap().active_slot();
+            let slot = sequencer.log().region().unwrap().active_slot();
             bencher.iter_custom(|rounds| {
                 let round = |_| {
                     feeder.feed(swapped);
@@ -139,7 +139,7 @@ fn ordering(criterion: &mut Criterion) {
                     sequencer.step();
                     let time = began.elapsed();
                     let mut committed = 0;
-                    feeder.lane.poll(seat.committed(), |_, verdict| {
+                    feeder.lane.poll(slot.committed(), |_, verdict| {
                         let verdict = Verdict::decode(verdict.code, verdict.detail);
                         committed += usize::from(matches!(verdict, Some(Verdict::Committed(_))));
                     });

@@ -109,7 +109,7 @@ impl CatchUpBench {
         })
     }
 
-    /// From opening the reader to its last record.
+    /// Times a random page, from opening the reader to the page's last record.
     fn read_page(
         &self,
         PopulatedLog {

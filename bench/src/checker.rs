@@ -1,4 +1,5 @@
-//! The guarantees, checked on the log's entries alone. It shares no logic with the sequencer.
+//! Checks the ordering guarantees on the log's entries alone. It shares no logic with the
+//! sequencer.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -18,7 +19,7 @@ const NO_SESSION: ExpectedBatch = ExpectedBatch {
     next: 0,
 };
 
-/// Counts a batch in if its records are the next, and says whether they are.
+/// Adds a batch's records to the count if they are the next records, and returns true if they are.
 #[inline]
 fn count_in(records: &mut u64, batch: &BatchHeader, first: StreamSeq) -> bool {
     let is_next = first.0 == *records + 1;
@@ -53,21 +54,21 @@ fn in_order(
     entries.iter().take_while(is_next).count()
 }
 
-/// Follows the sessions that it is told to watch.
+/// Checks the order of the batches of the sessions that it is told to watch.
 #[derive(Default)]
 pub struct OrderChecker {
-    /// By session index. An entry whose session is not here is for one that has ended, or never was.
+    /// By session index. A session that is not here has ended, or never existed.
     sessions: Vec<ExpectedBatch>,
     orders: Vec<Order>,
     /// Orders 0 and 2: the numbers above `next` that are accounted for.
     ahead: HashMap<SessionId, BTreeSet<u64>>,
-    /// In the default stream, and in each other.
+    /// The number of records in the default stream. `streams` has the number in each other stream.
     records: u64,
     streams: Vec<u64>,
 }
 
 impl OrderChecker {
-    /// One for a log that has this many streams beside the default one.
+    /// A checker for a log that has this many streams beside the default stream.
     pub fn new(streams: u32) -> Self {
         Self {
             streams: vec![0; streams as usize],
@@ -111,7 +112,8 @@ impl OrderChecker {
         }
     }
 
-    /// Each stream's records are numbered without holes. This takes every session's batches, watched or not.
+    /// Checks that each stream's records are numbered without holes. Call it for every session's
+    /// batches, watched or not.
     #[inline]
     pub fn numbered(&mut self, batch: &BatchHeader, first: StreamSeq) -> Result<()> {
         let records = match batch.stream().index().checked_sub(1) {
@@ -136,8 +138,8 @@ impl OrderChecker {
         (first..=last).try_for_each(|client_seq| self.account(session, client_seq))
     }
 
-    /// A session is over, and nothing more of it may appear. Returns how many of its numbers were
-    /// accounted for.
+    /// Records that a session has ended, so nothing more of it may appear. Returns how many of its
+    /// numbers were accounted for.
     pub fn ended(&mut self, session: SessionId, last: u64) -> Result<u64> {
         self.order(session)?;
         let next = std::mem::replace(&mut self.sessions[session.index()], NO_SESSION).next;
@@ -160,7 +162,8 @@ impl OrderChecker {
         }
     }
 
-    /// A number is in the log, or is certain never to be. That happens to each once.
+    /// Records that a number is in the log, or will never be. Each number must be accounted for
+    /// exactly once.
     pub fn account(&mut self, session: SessionId, client_seq: u64) -> Result<()> {
         let is_ordered = matches!(self.order(session)?, Order::Gapped | Order::Strict);
         let next = &mut self.sessions[session.index()].next;

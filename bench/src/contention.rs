@@ -1,4 +1,5 @@
-//! Senders that all spend from one account, with durable appends: through delegation, or each on its own.
+//! Measures senders that all spend from one account with durable appends, through delegation or
+//! each on its own.
 
 use std::net::TcpListener;
 use std::path::Path;
@@ -40,9 +41,11 @@ pub struct ContentionBench {
 enum ContentionStrategy {
     /// Each submits intents to its member, and all endorse each record
     Delegating,
-    /// Each reads what is ordered, appends one record with `expect`, and tries again if that is refused
+    /// Each reads what is ordered, appends one record with `expect`, and tries again if that is
+    /// refused
     Retrying,
-    /// The same, but it appends all its pending records in a row, in a session that stops on a refusal
+    /// The same, but it appends all its pending records in a row, in a session that stops on a
+    /// refusal
     Chaining,
 }
 
@@ -51,11 +54,12 @@ pub struct AppendCounts {
     pub confirmed: u64,
     pub appends: u64,
     pub refused: u64,
-    /// In a total: the intents confirmed for the sender that had the fewest.
+    /// Only in a total: the fewest intents that any sender had confirmed.
     pub fewest: u64,
 }
 
-/// An intent is its sender and its number there, and spends that number. A record adds the balance that it leaves.
+/// An account's balance. An intent holds its sender and a number, and spends that number. A record
+/// also holds the balance that remains.
 #[derive(Clone)]
 struct BenchAccount(u64);
 
@@ -139,7 +143,8 @@ impl ContentionBench {
         Ok(())
     }
 
-    /// With the intents confirmed in a second. Whatever is pending at the end is waited for, on the clock.
+    /// Returns the intents confirmed per second, and the counts. The time includes the wait for the
+    /// intents that are pending at the end.
     pub fn run(&self, dir: &TempDir) -> Result<(f64, AppendCounts)> {
         let settings = workload::change(Settings::default(), &self.set)?;
         let server = Sequencer::start(dir.path().join("log"), &settings)?;
@@ -151,7 +156,7 @@ impl ContentionBench {
             Some(member) => self.delegate(sender, member, since),
             None => self.race(sender, log, stream, since),
         };
-        let tallies = thread::scope(|scope| {
+        let sender_counts = thread::scope(|scope| {
             let senders: Vec<_> = (0..self.senders.into())
                 .map(|it| scope.spawn(move || send(it)))
                 .collect();
@@ -162,24 +167,28 @@ impl ContentionBench {
         })?;
         let elapsed = since.elapsed();
         let mut total = AppendCounts {
-            fewest: tallies.iter().map(|it| it.confirmed).min().unwrap_or(0),
+            fewest: sender_counts
+                .iter()
+                .map(|it| it.confirmed)
+                .min()
+                .unwrap_or(0),
             ..AppendCounts::default()
         };
-        for tally in &tallies {
-            total.confirmed += tally.confirmed;
-            total.appends += tally.appends;
-            total.refused += tally.refused;
+        for counts in &sender_counts {
+            total.confirmed += counts.confirmed;
+            total.appends += counts.appends;
+            total.refused += counts.refused;
         }
         for member in members {
             let counts = member.counts()?;
             total.appends += counts.dispatched;
             total.refused += counts.refused;
         }
-        audit(log, stream, &tallies)
+        audit(log, stream, &sender_counts)
             .map(|()| (total.confirmed as f64 / elapsed.as_secs_f64(), total))
     }
 
-    /// None, unless the senders delegate.
+    /// The group's members, or none unless the senders delegate.
     fn members(&self, log: &Log, dir: &Path) -> Result<Vec<Member<BenchAccount>>> {
         let count = if self.way == ContentionStrategy::Delegating {
             self.senders
@@ -214,7 +223,7 @@ impl ContentionBench {
         let mut confirmed = 0;
         let pending = u64::from(self.pending);
         loop {
-            // Half of them at a time, so that they share a sync.
+            // Submit half of the pending intents at a time, so that they share a sync.
             if submitted - confirmed <= pending / 2 && since.elapsed() < self.duration {
                 member.submit_all((submitted..confirmed + pending).map(|it| intent(sender, it)))?;
                 submitted = confirmed + pending;
@@ -267,7 +276,7 @@ impl ContentionBench {
                 .open()
         };
         let mut publisher = open()?;
-        let mut tally = AppendCounts::default();
+        let mut counts = AppendCounts::default();
         let mut batch = Batch::new();
         while since.elapsed() < self.duration {
             follower.catch_up()?;
@@ -275,7 +284,7 @@ impl ContentionBench {
             let before = publisher.totals().records;
             let mut append_row = || {
                 for later in 0..u64::from(row) {
-                    let intent = intent(sender, tally.confirmed + later);
+                    let intent = intent(sender, counts.confirmed + later);
                     let record = account.assemble(&intent).expect("the balance is vast");
                     account.apply(&record);
                     batch.clear();
@@ -283,7 +292,7 @@ impl ContentionBench {
                     batch.set_key(intent);
                     batch.set_expect(follower.height + later);
                     publisher.send_batch(&batch)?;
-                    tally.appends += 1;
+                    counts.appends += 1;
                 }
                 publisher.flush()
             };
@@ -291,22 +300,23 @@ impl ContentionBench {
                 Err(error) if error.code() != ErrorCode::SequenceMismatch => bail!(error),
                 flushed => flushed.is_err(),
             };
-            tally.confirmed += publisher.totals().records - before;
+            counts.confirmed += publisher.totals().records - before;
             if has_lost && row > 1 {
                 drop(publisher);
                 publisher = open()?;
             }
         }
         Ok(AppendCounts {
-            refused: tally.appends - tally.confirmed,
-            ..tally
+            refused: counts.appends - counts.confirmed,
+            ..counts
         })
     }
 }
 
-/// The stream has each confirmed intent once, on the balance that precedes it, and nothing else.
-fn audit(log: &Log, stream: &Stream, tallies: &[AppendCounts]) -> Result<()> {
-    let mut unseen: Vec<_> = tallies
+/// Checks that the stream has each confirmed intent once, on the balance that precedes it, and
+/// nothing else.
+fn audit(log: &Log, stream: &Stream, sender_counts: &[AppendCounts]) -> Result<()> {
+    let mut unseen: Vec<_> = sender_counts
         .iter()
         .map(|it| vec![true; it.confirmed as usize])
         .collect();

@@ -1,5 +1,5 @@
-//! How far apart the two cores are. A host may move virtual cores within seconds, and every figure
-//! that involves both changes severalfold with it.
+//! Measures how far apart the two cores are. A host may move virtual cores within seconds, and
+//! every figure that involves both cores changes severalfold when it does.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};

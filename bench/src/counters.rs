@@ -9,7 +9,7 @@ use perf_event::{Builder, Counter};
 pub struct PerfReading {
     pub name: &'static str,
     pub is_hardware: bool,
-    /// Or why the machine will not count it.
+    /// The count, or why the machine cannot count the event.
     pub value: Result<u64, String>,
 }
 
@@ -56,7 +56,7 @@ impl PerfCounters {
     }
 }
 
-/// The pinned threads, which the kernel knows by their names.
+/// The ids of the sequencer's pinned threads, found by their names.
 fn sequencer_threads() -> Vec<i32> {
     const NAMES: [&str; 5] = [
         "emb-sequencer",

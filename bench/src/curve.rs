@@ -55,7 +55,8 @@ impl LatencyCurveBench {
             .into_iter()
             .fold(0.0, f64::max);
         let mut loads = Vec::from(SHARES.map(|share| ((saturation * share).ceil(), Vec::new())));
-        // In turns, so that a bad moment of the host spoils one run of each and not one load.
+        // The loads take turns, so that a bad moment of the host spoils one run of each load and
+        // not all runs of one.
         for _ in 0..CoreDistance::MAX_ROUNDS_FACTOR * self.rounds {
             for (offered, runs) in &mut loads {
                 runs.push(self.run(Some(*offered as u64))?);

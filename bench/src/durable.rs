@@ -65,10 +65,9 @@ impl DurableBench {
             eprintln!(
                 "ours {ours:4.0} MB/s   fsync each 8 MiB {each:4.0} MB/s   fsync at the end {last:4.0} MB/s"
             );
-            rates
-                .iter_mut()
-                .zip(round)
-                .for_each(|(rates, rate)| rates.push(rate));
+            for (rates, rate) in rates.iter_mut().zip(round) {
+                rates.push(rate);
+            }
         }
         let [ours, each, last] = rates.map(|rates| summarize(rates).expect("there was a round").0);
         let baseline = if each[1] > last[1] { each } else { last };
@@ -76,7 +75,8 @@ impl DurableBench {
         Ok(())
     }
 
-    /// The removal is synced too, so that the next run does not pay for it.
+    /// Runs a measurement in a new directory. The directory's removal is synced, so that the next
+    /// run does not pay for it.
     fn in_scratch(&self, run: impl FnOnce(&Path) -> Result<f64>) -> Result<f64> {
         let parent = self.dir.clone().unwrap_or_else(std::env::temp_dir);
         let rate = run(tempfile::tempdir_in(&parent)?.path())?;
@@ -84,8 +84,9 @@ impl DurableBench {
         Ok(rate)
     }
 
-    /// In a virtual machine, memory that has lain free for seconds is several times slower to touch than
-    /// what a deleted file has just left. Each run finds the same kind, whichever ran before it.
+    /// Prepares the page cache, and starts the clock. In a virtual machine, memory that has been
+    /// free for seconds is several times slower to touch than memory that a deleted file has just
+    /// freed. Each run must find the same kind of memory, whichever run came before.
     fn start_clock(&self, dir: &Path) -> Result<Instant> {
         if self.warm {
             let mut file = tempfile::tempfile_in(dir)?;
@@ -99,7 +100,7 @@ impl DurableBench {
         Ok(Instant::now())
     }
 
-    /// One `send` for each record, and the clock stops when the last is on disk.
+    /// Publishes with one `send` for each record. The clock stops when the last record is on disk.
     fn publish(&self, dir: &Path) -> Result<f64> {
         let sequencer = Sequencer::start(dir, &workload::change(Settings::default(), &self.set)?)?;
         let mut publisher = sequencer.log().publisher().ack(Ack::Durable).open()?;

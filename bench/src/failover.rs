@@ -1,4 +1,5 @@
-//! How long a publisher pauses while a committee of three real processes replaces its active member.
+//! How long a publisher pauses while a committee of three real processes replaces its active
+//! member.
 
 use std::net::TcpListener;
 use std::path::PathBuf;
@@ -20,9 +21,9 @@ use tempfile::TempDir;
 use crate::ratio::summarize;
 
 const NAMES: [&str; 3] = ["a", "b", "c"];
-/// What a takeover may add to the time in which a death is noticed.
+/// The time that a takeover may take, beyond the time to notice a death.
 const ALLOWANCE: Duration = Duration::from_millis(10);
-/// The time in which a deposed member folds its journal again, on the same cores.
+/// The time in which a deposed member replays its journal, on the same cores.
 const AFTERMATH: Duration = Duration::from_millis(200);
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -139,7 +140,8 @@ impl BenchCommittee {
         Ok(MemberProcess(command.stdin(Stdio::null()).spawn()?))
     }
 
-    /// Waits for a term after this one, and with `all` for every member. Returns it, and its member.
+    /// Waits for a term later than `after`, and with `all` for every member to be ready. Returns
+    /// the term and its member.
     fn await_term(&mut self, after: u64, all: bool) -> Result<(u64, usize)> {
         let since = Instant::now();
         loop {
@@ -176,7 +178,7 @@ impl BenchCommittee {
     }
 }
 
-/// The times between a publisher's acknowledgements: how many there have been, and the longest.
+/// Tracks the times between a publisher's acknowledgements: their number, and the longest.
 #[derive(Default)]
 struct AckGapTracker(Mutex<(u64, Duration)>);
 
@@ -191,9 +193,10 @@ impl AckGapTracker {
         *longest = gap.max(*longest);
     }
 
-    /// The longest since the last call, including the one that is under way.
+    /// The longest gap since the last call, including the gap that is under way.
     fn take(&self) -> Result<Duration> {
-        let (before, since) = (self.lock().0, Instant::now());
+        let before = self.lock().0;
+        let since = Instant::now();
         while self.lock().0 == before {
             ensure!(since.elapsed() < SETTLE_TIMEOUT, "the publisher is stuck");
             sleep(Duration::from_micros(200));
@@ -236,9 +239,13 @@ impl FailoverBench {
                 }
                 anyhow::Ok(sent)
             });
-            let blows = (0..self.rounds).flat_map(|_| TRIGGERS.map(|(blow, _)| blow));
-            let pauses =
-                blows.map(|blow| Ok((blow, self.measure_one(&mut committee, &log, blow, &watch)?)));
+            let triggers = (0..self.rounds).flat_map(|_| TRIGGERS.map(|(trigger, _)| trigger));
+            let pauses = triggers.map(|trigger| {
+                Ok((
+                    trigger,
+                    self.measure_one(&mut committee, &log, trigger, &watch)?,
+                ))
+            });
             let pauses = pauses.collect::<Result<Vec<_>>>();
             is_done.store(true, Relaxed);
             anyhow::Ok((publishing.join().expect("it does not panic")?, pauses?))
@@ -257,16 +264,17 @@ impl FailoverBench {
             "{sent} records were sent, and {read} came back"
         );
 
-        for (blow, name) in TRIGGERS {
-            let of_it = || pauses.iter().filter(|it| it.0 == blow);
+        for (trigger, name) in TRIGGERS {
+            let of_it = || pauses.iter().filter(|it| it.0 == trigger);
             let [pause, aftermath] = [0, 1].map(|part| {
                 summarize(of_it().map(|it| it.1[part].as_secs_f64() * 1e3).collect())
                     .expect("there was a round")
                     .0
             });
-            let is_a_death = matches!(blow, FailoverTrigger::Kill | FailoverTrigger::Freeze);
+            let is_a_death = matches!(trigger, FailoverTrigger::Kill | FailoverTrigger::Freeze);
             let target = (ALLOWANCE + self.dead_after * is_a_death.into()).as_secs_f64() * 1e3;
-            let ([least, median, most], after) = (pause, aftermath[1]);
+            let [least, median, most] = pause;
+            let after = aftermath[1];
             let met = median <= target;
             if json {
                 println!(
@@ -283,32 +291,32 @@ impl FailoverBench {
         Ok(())
     }
 
-    /// Returns the longest time between two acknowledgements, from before the blow until the next member has
-    /// been acknowledging for a while, and the longest in the aftermath.
+    /// Returns the longest time between two acknowledgements, from before the trigger until the
+    /// next member has been acknowledging for a while, and then the longest in the aftermath.
     fn measure_one(
         &self,
         committee: &mut BenchCommittee,
         log: &Log,
-        blow: FailoverTrigger,
+        trigger: FailoverTrigger,
         watch: &AckGapTracker,
     ) -> Result<[Duration; 2]> {
         committee.await_term(0, true)?;
-        // The member that has just come back has yet to fold the log.
+        // The member that has just come back has yet to replay the log.
         sleep(Duration::from_millis(400));
         let (term, active) = committee.await_term(0, true)?;
         watch.take()?;
-        match blow {
+        match trigger {
             FailoverTrigger::Kill => committee.members[active].signal(Signal::SIGKILL)?,
             FailoverTrigger::Freeze => committee.members[active].signal(Signal::SIGSTOP)?,
             FailoverTrigger::Handover => log.hand_over(NAMES[(active + 1) % NAMES.len()])?,
             FailoverTrigger::Nothing => {}
         }
-        committee.await_term(term - u64::from(blow == FailoverTrigger::Nothing), false)?;
+        committee.await_term(term - u64::from(trigger == FailoverTrigger::Nothing), false)?;
         sleep(ALLOWANCE);
         let pause = watch.take()?;
         sleep(AFTERMATH);
         let aftermath = watch.take()?;
-        match blow {
+        match trigger {
             FailoverTrigger::Kill => committee.members[active] = committee.spawn(active)?,
             FailoverTrigger::Freeze => committee.members[active].signal(Signal::SIGCONT)?,
             FailoverTrigger::Handover | FailoverTrigger::Nothing => {}

@@ -27,7 +27,7 @@ pub fn rate(clients: u32, duration: Duration) -> anyhow::Result<f64> {
     let produce = move || {
         let mut next = vec![0u64; clients as usize];
         let mut random = fastrand::Rng::with_seed(1);
-        let chosen = |dice: u64| ((dice >> 32) * u64::from(clients)) >> 32;
+        let chosen = |random_bits: u64| ((random_bits >> 32) * u64::from(clients)) >> 32;
         let mut ahead = draw::lookahead(&next, &random);
         while !headers.is_abandoned() {
             let Ok(chunk) = headers.write_chunk_uninit(CHUNK) else {

@@ -1,5 +1,5 @@
-//! The load harness. It drives the production sequencer as brokers would, injects faults, and checks
-//! every entry that comes out.
+//! The load harness. It drives the production sequencer as brokers would, injects faults, and
+//! checks every entry that comes out.
 
 #![forbid(unsafe_code)]
 
@@ -76,13 +76,15 @@ enum BenchCommand {
     Durable(durable::DurableBench),
     /// Alternate publishing through a broker with a bare TCP stream on loopback, and compare them
     Tcp(tcp::TcpBench),
-    /// Alternate reading a page of one stream from a log, and from a larger one, and compare the times
+    /// Alternate reading a page of one stream from a log, and from a larger one, and compare the
+    /// times
     CatchUp(catch_up::CatchUpBench),
     /// Kill, freeze and relieve a committee's active member, and report how long a publisher pauses
     Failover(failover::FailoverBench),
     /// Have senders update one state at once, and report the rate and the refusals
     Contention(contention::ContentionBench),
-    /// Fill the tables of streams and keys, let the keys expire, and report memory and the longest steps
+    /// Fill the tables of streams and keys, let the keys expire, and report memory and the longest
+    /// steps
     Tables(tables::TablesBench),
 }
 

@@ -30,22 +30,22 @@ impl Drop for FloodingConnection {
 }
 
 impl MisbehavingClient {
-    /// It goes on until what this returns is dropped.
+    /// Starts the client, which runs until the returned value is dropped.
     pub fn start(self, broker: SocketAddr) -> Result<Box<dyn Send>> {
         match self {
             Self::Stuck => {
-                let fate = |batch, _| {
+                let choose_fault = |batch, _| {
                     if batch == BatchId(1) {
                         InjectedFault::Drop
                     } else {
                         InjectedFault::Deliver
                     }
                 };
-                // The timeout also bounds the wait as it is dropped.
+                // The timeout also bounds the wait when the publisher is dropped.
                 let builder = Log::connect(broker.to_string())?
                     .publisher()
                     .timeout(Duration::from_secs(1));
-                let mut publisher = builder.faults(fate).batch_size(0).open()?;
+                let mut publisher = builder.faults(choose_fault).batch_size(0).open()?;
                 let since = Instant::now();
                 while since.elapsed() < Duration::from_millis(50) {
                     publisher.try_send(&[0; 64 << 10])?;

@@ -1,4 +1,4 @@
-//! Records that say which they are, so that whoever reads them can check them.
+//! Records that carry their own numbers, so that a reader can check them.
 
 use std::time::{Duration, Instant};
 
@@ -9,7 +9,7 @@ use hdrhistogram::Histogram;
 /// Records between two readings of the clock.
 const STRIDE: u64 = 1024;
 
-/// Each is its number from zero, and then the same noise.
+/// Makes and checks records that hold their number, from zero, and then fixed random bytes.
 #[derive(Clone)]
 pub struct NumberedRecords {
     record: Vec<u8>,
@@ -30,9 +30,10 @@ impl NumberedRecords {
         &self.record
     }
 
-    /// One `send` for each, for this long.
+    /// Sends records, with one `send` for each, for this long.
     pub fn send_for(&mut self, publisher: &mut Publisher, time: Duration) -> Result<()> {
-        // They are numbered a few at a time. A copy of bytes that have just been written would wait for that store.
+        // Records are numbered 16 at a time, since a copy of bytes that have just been written
+        // would wait for that store.
         let size = self.record.len();
         let since = Instant::now();
         let mut few = self.record.repeat(16);
@@ -50,7 +51,8 @@ impl NumberedRecords {
         Ok(())
     }
 
-    /// Times one after the other from `send` to its acknowledgement, for this long after a warm-up.
+    /// Times one record after another from `send` to its acknowledgement, for this long after a
+    /// warm-up.
     pub fn time_each(
         &mut self,
         publisher: &mut Publisher,
@@ -70,7 +72,7 @@ impl NumberedRecords {
         Ok(times)
     }
 
-    /// Fails unless these are the next.
+    /// Fails unless the batch has the next records.
     #[inline]
     pub fn check(&mut self, batch: &Delivery) -> Result<()> {
         let mut count = self.count;
@@ -86,7 +88,7 @@ impl NumberedRecords {
         Ok(())
     }
 
-    /// Fails unless a log ends with those that this has made.
+    /// Fails unless a log ends with the records that this value has made.
     pub fn check_log(&self, log: &Log) -> Result<()> {
         let mut reader = log.reader().open()?;
         let mut expected = None;

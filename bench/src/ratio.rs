@@ -1,4 +1,5 @@
-//! A workload's rate as a share of the ideal loop's, or of a simpler workload's, from alternating runs.
+//! A workload's rate as a share of the ideal loop's, or of a simpler workload's, from alternating
+//! runs.
 
 use anyhow::Result;
 
@@ -60,7 +61,8 @@ fn spread(
 /// The lowest, the median and the highest of some rates, and their number.
 pub fn summarize(mut rates: Vec<f64>) -> Option<([f64; 3], usize)> {
     rates.sort_by(f64::total_cmp);
-    let (&lowest, count) = (rates.first()?, rates.len());
+    let &lowest = rates.first()?;
+    let count = rates.len();
     Some((
         [
             lowest,
@@ -72,7 +74,8 @@ pub fn summarize(mut rates: Vec<f64>) -> Option<([f64; 3], usize)> {
 }
 
 /// # Panics
-/// When there are none.
+///
+/// When there are no figures.
 pub fn median(figures: impl IntoIterator<Item = f64>) -> f64 {
     summarize(figures.into_iter().collect())
         .expect("there are some")

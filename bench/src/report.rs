@@ -140,7 +140,8 @@ pub fn print_ratio(ours: [f64; 3], name: &str, baseline: [f64; 3], as_json: bool
     }
 }
 
-/// So that a bad path is not found only after minutes of measuring. A file that is there keeps its bytes.
+/// Fails early for a bad path, and not after minutes of measuring. An existing file keeps its
+/// bytes.
 pub fn require_writable(path: &std::path::Path) -> anyhow::Result<()> {
     let opened = std::fs::File::options()
         .create(true)

@@ -1,4 +1,5 @@
-//! The batches that a producer owes the sequencer: overtaken, dropped, or sent back.
+//! The batches that a load generator has yet to send or resend, because they were overtaken,
+//! dropped or returned.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
@@ -25,38 +26,40 @@ pub enum SendAttempt {
 
 #[derive(Default)]
 struct SessionResends {
-    /// With when each is answered for: after a retry request, or else after the resend timeout.
+    /// Each dropped batch, with the time of its answer: after a retry request, or else after the
+    /// resend timeout.
     dropped: BTreeMap<u64, (PendingHeader, MonotonicTime)>,
-    bounced: BTreeMap<u64, PendingHeader>,
+    returned: BTreeMap<u64, PendingHeader>,
 }
 
 #[derive(Default)]
 pub struct ResendSchedule {
-    /// They go with the next chunk, and so through another lane.
+    /// Overtaken batches go with the next chunk, and so through another lane.
     pub overtaken: Vec<PendingHeader>,
     sessions: HashMap<SessionId, SessionResends>,
     due: Vec<PendingHeader>,
 }
 
 impl ResendSchedule {
-    /// `debt` is what the client will answer with.
-    pub fn dropped(&mut self, debt: PendingHeader, timeout: MonotonicTime) {
+    /// Records a dropped batch. `pending` is the header that the client will answer with.
+    pub fn dropped(&mut self, pending: PendingHeader, timeout: MonotonicTime) {
         self.sessions
-            .entry(debt.session)
+            .entry(pending.session)
             .or_default()
             .dropped
-            .insert(debt.client_seq, (debt, timeout));
+            .insert(pending.client_seq, (pending, timeout));
     }
 
-    pub fn bounced(&mut self, debt: PendingHeader) {
+    pub fn returned(&mut self, pending: PendingHeader) {
         self.sessions
-            .entry(debt.session)
+            .entry(pending.session)
             .or_default()
-            .bounced
-            .insert(debt.client_seq, debt);
+            .returned
+            .insert(pending.client_seq, pending);
     }
 
-    /// Returns how many batches will now be sent again for a request, and not for their timeout.
+    /// Handles a retry request. Returns how many batches will now be resent because of the request,
+    /// and not their timeout.
     pub fn requested(
         &mut self,
         session: SessionId,
@@ -68,9 +71,9 @@ impl ResendSchedule {
             .sessions
             .get_mut(&session)
             .map(|it| it.dropped.range_mut(first..=last));
-        let hasten = |(_, (debt, at)): (_, &mut (PendingHeader, MonotonicTime))| {
+        let hasten = |(_, (pending, at)): (_, &mut (PendingHeader, MonotonicTime))| {
             let is_sooner = answer_at < std::mem::replace(at, answer_at.min(*at));
-            u64::from(is_sooner && debt.kind == SendAttempt::Resend)
+            u64::from(is_sooner && pending.kind == SendAttempt::Resend)
         };
         dropped.into_iter().flatten().map(hasten).sum()
     }
@@ -79,8 +82,8 @@ impl ResendSchedule {
         self.sessions.remove(&session);
     }
 
-    /// Finds what has come due. `next` gives a session's lowest number without an outcome, and
-    /// `resumed` hears of each session whose bounced batches are on their way again.
+    /// Finds the headers that are due. `next` gives a session's lowest number without an outcome.
+    /// `resumed` is called for each session whose returned batches are being resent.
     pub fn review(
         &mut self,
         now: MonotonicTime,
@@ -89,29 +92,30 @@ impl ResendSchedule {
         mut resumed: impl FnMut(SessionId),
     ) {
         self.sessions
-            .retain(|&session, SessionResends { dropped, bounced }| {
+            .retain(|&session, SessionResends { dropped, returned }| {
                 let next = next(session);
-                dropped.retain(|&client_seq, (debt, at)| {
+                dropped.retain(|&client_seq, (pending, at)| {
                     let is_due = client_seq >= next && *at <= now;
                     if is_due {
-                        self.due.push(*debt);
+                        self.due.push(*pending);
                         *at = now + repeat;
                     }
-                    // A cannot-retry counts only in its turn, so it is repeated until it has an outcome.
-                    client_seq >= next && (!is_due || debt.kind == SendAttempt::CannotRetry)
+                    // A cannot-retry counts only in its turn, so it is repeated until it has an
+                    // outcome.
+                    client_seq >= next && (!is_due || pending.kind == SendAttempt::CannotRetry)
                 });
-                if bounced
+                if returned
                     .first_key_value()
                     .is_some_and(|(&lowest, _)| lowest <= next)
                 {
-                    self.due.extend(std::mem::take(bounced).into_values());
+                    self.due.extend(std::mem::take(returned).into_values());
                     resumed(session);
                 }
-                !(dropped.is_empty() && bounced.is_empty())
+                !(dropped.is_empty() && returned.is_empty())
             });
     }
 
-    /// Moves the debts that are to be paid now to a queue.
+    /// Moves the headers that are due now to `queue`.
     #[inline]
     pub fn collect(&mut self, queue: &mut Vec<PendingHeader>) {
         queue.append(&mut self.overtaken);

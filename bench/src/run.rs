@@ -58,7 +58,8 @@ pub fn run(workload: &Workload) -> Result<WorkloadResult> {
     };
     hold("Ready.")?;
     workload.create_streams(&log)?;
-    // Nobody else attaches. Without a name, the memory is freed however this process ends.
+    // No other process attaches. Once the region is unlinked, its memory is freed however this
+    // process ends.
     if region.backing() != embarcadero_shm::BackingKind::Device {
         region.remove()?;
     }
@@ -100,17 +101,17 @@ pub fn run(workload: &Workload) -> Result<WorkloadResult> {
     });
 
     let mut time = Duration::ZERO;
-    let mut tally = BatchCounts::default();
+    let mut counts = BatchCounts::default();
     let mut latency = Histogram::new(3)?;
     for result in results {
         let (took, part, histogram) = result?;
         time = time.max(took);
-        tally += part;
+        counts += part;
         latency.add(histogram)?;
     }
     let status = log.status()?;
     ensure!(
-        status.counter("batches") == Some(tally.committed),
+        status.counter("batches") == Some(counts.committed),
         "the sequencer counts other batches than the log holds"
     );
     ensure!(
@@ -128,7 +129,7 @@ pub fn run(workload: &Workload) -> Result<WorkloadResult> {
         topology,
         backing,
         time,
-        counts: tally,
+        counts,
         latency,
         status,
         counters,

@@ -1,7 +1,7 @@
 //! What each stage costs for a batch, and a model of the sharded topology from that.
 //!
-//! The stage has one core to itself. The load and the other stages take turns with it on the other core,
-//! so its input and its output cross between cores, and it never waits while it is timed.
+//! The stage has one core to itself. The load and the other stages take turns with it on the other
+//! core, so its input and its output cross between cores, and it never waits while it is timed.
 
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
@@ -16,7 +16,7 @@ use crate::producer::LoadGenerator;
 use crate::ratio::median;
 use crate::workload::Workload;
 
-/// A stage's name, its topology, and which of that one's agents it is.
+/// A stage's name, its topology, and its index among that topology's agents.
 type TimedStage = (&'static str, &'static str, usize);
 
 const STAGES: [TimedStage; 4] = [
@@ -80,7 +80,7 @@ fn cost(workload: &Workload, (_, topology, timed): TimedStage) -> Result<f64> {
         creating.join().expect("it does not panic")
     })?;
     let mut producer = LoadGenerator::new(workload, &sequencer.log().region().unwrap(), 0)?;
-    // With the time that the stage has worked.
+    // The sequencer, and the time that the timed stage has worked.
     let shared = Mutex::new((sequencer, Duration::ZERO));
     let lock = || shared.lock().expect("no step panics");
     let is_its_turn = AtomicBool::new(false);
@@ -108,7 +108,8 @@ fn cost(workload: &Workload, (_, topology, timed): TimedStage) -> Result<f64> {
     on_two_cores(load, || {
         while outcome.get().is_none() {
             if is_its_turn.load(Acquire) {
-                let (mut shared, began) = (lock(), Instant::now());
+                let mut shared = lock();
+                let began = Instant::now();
                 if shared.0.step_agent(timed) {
                     shared.1 += began.elapsed();
                 }

@@ -29,7 +29,8 @@ pub struct TablesBench {
     /// Keys to spread over them
     #[arg(long, default_value_t = 10_000_000, value_parser = value_parser!(u64).range(1..))]
     keys: u64,
-    /// How long the journal is given to finish its snapshot and free its buffers, before memory is read
+    /// How long the journal is given to finish its snapshot and free its buffers, before memory is
+    /// read
     #[arg(long, value_name = "T", default_value = "5s", value_parser = humantime::parse_duration)]
     pause: Duration,
     /// A setting for the sequencer
@@ -62,13 +63,14 @@ fn resident() -> Result<f64> {
     Ok(field.trim_end_matches("kB").trim().parse::<f64>()? * 1024.0)
 }
 
-/// It has page faults in it, and leaves out the time for which another thread has had the core.
+/// This thread's CPU time, which includes page faults and excludes time in which another thread had
+/// the core.
 fn thread_time() -> Result<Duration> {
     Ok(clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID)?.into())
 }
 
 impl TimedSequencer {
-    /// Has `count` headers answered, none with a refusal. `make` writes each one's payload.
+    /// Sends `count` headers, and fails if any is refused. `make` writes each header's payload.
     fn play(
         &mut self,
         count: u64,
@@ -133,7 +135,7 @@ impl TablesBench {
             monotonic: MonotonicTime(0),
             wall: std::time::SystemTime::now().into(),
         };
-        let mut stand = TimedSequencer {
+        let mut timed = TimedSequencer {
             lane: region.claim_lane()?.context("no lane is free")?,
             slot: region.active_slot(),
             sequencer,
@@ -142,7 +144,7 @@ impl TablesBench {
         };
 
         let origin = ClientIdentity::new(None, "user:bench").expect("it is short");
-        let opened = stand.play(1, |_, payload| {
+        let opened = timed.play(1, |_, payload| {
             payload.extend(origin.as_bytes());
             let terms = SessionTerms {
                 order: Order::Strict,
@@ -183,7 +185,7 @@ impl TablesBench {
                 }
             }
         };
-        let streams = stand.play(self.streams, |number, payload| {
+        let streams = timed.play(self.streams, |number, payload| {
             payload.extend(format!("{number:036}").as_bytes());
             LaneRequest::ChangeStream {
                 kind: StreamChangeKind::CreatePublic,
@@ -191,12 +193,12 @@ impl TablesBench {
                 crc: crc32c(payload),
             }
         })?;
-        let unkeyed = stand.play(self.keys, append(0, 0))?;
-        let keys = stand.play(self.keys, append(self.keys, BatchHeader::KEY))?;
-        stand.now.monotonic = stand.now.monotonic + LEAP;
-        stand.now.wall.0 += LEAP.as_nanos() as u64;
-        let renewed = stand.play(self.keys, append(2 * self.keys, BatchHeader::KEY))?;
-        let counters = stand.slot.total_counters();
+        let unkeyed = timed.play(self.keys, append(0, 0))?;
+        let keys = timed.play(self.keys, append(self.keys, BatchHeader::KEY))?;
+        timed.now.monotonic = timed.now.monotonic + LEAP;
+        timed.now.wall.0 += LEAP.as_nanos() as u64;
+        let renewed = timed.play(self.keys, append(2 * self.keys, BatchHeader::KEY))?;
+        let counters = timed.slot.total_counters();
         ensure!(
             [counters[Counter::Streams], counters[Counter::Keys]] == [self.streams, self.keys],
             "the tables hold something else"

@@ -62,10 +62,9 @@ impl TcpBench {
                 round.iter().map(|rate| rate / 1e6).collect::<Vec<_>>()
             );
             series.resize(round.len(), Vec::new());
-            series
-                .iter_mut()
-                .zip(round)
-                .for_each(|(rates, rate)| rates.push(rate));
+            for (rates, rate) in series.iter_mut().zip(round) {
+                rates.push(rate);
+            }
         }
         let mut summaries = series
             .into_iter()
@@ -85,8 +84,9 @@ impl TcpBench {
         bytes
     }
 
-    /// The clock stops when the last batch is known to be ordered.
-    pub fn publish(&self, nuisance: Option<MisbehavingClient>) -> Result<f64> {
+    /// Publishes through the brokers, and returns bytes per second. The clock stops when the last
+    /// batch is known to be ordered.
+    pub fn publish(&self, misbehaving: Option<MisbehavingClient>) -> Result<f64> {
         // A client that is stuck stays so for the whole run.
         let settings = Settings::default()
             .with("journal.enabled", "false")?
@@ -106,7 +106,7 @@ impl TcpBench {
             .client("measured")
             .batch_size(0)
             .open()?;
-        let nuisance = nuisance
+        let misbehaving = misbehaving
             .map(|kind| kind.start(brokers[0].address()))
             .transpose()?;
 
@@ -125,8 +125,9 @@ impl TcpBench {
             "{} of {count} records were committed",
             totals.records
         );
-        // What a stuck client sends again may have pushed the last of them out of the lane already.
-        let last = check_tail(&sequencer.log(), &record)?.or(nuisance.as_ref().map(|_| count - 1));
+        // A stuck client's resends may have pushed the last records out of the lane already.
+        let last =
+            check_tail(&sequencer.log(), &record)?.or(misbehaving.as_ref().map(|_| count - 1));
         ensure!(
             last == Some(count - 1),
             "the log ends with record {last:?} of {count}"
@@ -137,10 +138,8 @@ impl TcpBench {
     /// One thread writes batch-sized blocks to a blocking socket, and another reads them.
     pub fn stream(&self, pinning: Option<[usize; 2]>) -> Result<f64> {
         let listener = TcpListener::bind("127.0.0.1:0")?;
-        let (mut socket, (mut peer, _)) = (
-            TcpStream::connect(listener.local_addr()?)?,
-            listener.accept()?,
-        );
+        let mut socket = TcpStream::connect(listener.local_addr()?)?;
+        let (mut peer, _) = listener.accept()?;
         socket.set_nodelay(true)?;
         let block = self.record();
         let duration = self.duration;
@@ -166,7 +165,8 @@ impl TcpBench {
     }
 }
 
-/// A stream's two threads left to the scheduler, on two cores, and on one. Any may be the fastest.
+/// The ways to place a bare stream's two threads: by the scheduler, on two cores, and on one core.
+/// Any may be the fastest.
 pub fn placements() -> [Option<[usize; 2]>; 3] {
     let allowed = cores::allowed();
     let ends = allowed.first().zip(allowed.last());
@@ -177,8 +177,8 @@ pub fn placements() -> [Option<[usize; 2]>; 3] {
     ]
 }
 
-/// Checks the records that the region still has, and returns the number of the last. The broker has checked
-/// every batch's checksum.
+/// Checks the records that the region still has, and returns the number of the last. The broker has
+/// checked every batch's checksum.
 fn check_tail(log: &Log, record: &[u8]) -> Result<Option<u64>> {
     let mut reader = log.reader().reliable().open()?;
     let mut last = None;

@@ -1,4 +1,4 @@
-//! What the harness is asked to do.
+//! The options of a workload, and the sequencer settings that follow from them.
 
 use std::time::Duration;
 
@@ -14,10 +14,12 @@ pub struct Workload {
     /// Threads that share the brokers and the clients. Each checks its clients' entries
     #[arg(long, default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
     pub producers: u16,
-    /// Sessions. Each batch is from one chosen at random, and goes to whichever lane is being filled
+    /// Sessions. Each batch is from one chosen at random, and goes to whichever lane is being
+    /// filled
     #[arg(long, default_value_t = 10_000, value_parser = value_parser!(u32).range(1..))]
     pub clients: u32,
-    /// Bytes in each batch's one record: 16 or more. With 0 there are only headers, as in the ideal loop
+    /// Bytes in each batch's one record: 16 or more. With 0 there are only headers, as in the ideal
+    /// loop
     #[arg(long, value_name = "SIZE", default_value = "0")]
     pub batch_size: bytesize::ByteSize,
     /// Spread the batches evenly over this many streams, and not into the default one
@@ -41,20 +43,22 @@ pub struct Workload {
     /// From a retry request to the answer
     #[arg(long, value_name = "T", default_value = "0s", value_parser = humantime::parse_duration)]
     pub retry_delay: Duration,
-    /// Batches offered each second, whether or not the sequencer keeps up [default: as many as it takes]
+    /// Batches offered each second, whether or not the sequencer keeps up [default: as many as it
+    /// takes]
     #[arg(long, value_parser = value_parser!(u64).range(1..))]
     pub rate: Option<u64>,
     /// How long to send
     #[arg(long, value_name = "T", default_value = "1s", value_parser = humantime::parse_duration)]
     pub duration: Duration,
-    /// Check the log in pauses, with the clock stopped, and not beside the load. Then nothing reads it
-    /// while it is timed, as in the ideal loop. Only for one producer of headers
+    /// Check the log in pauses, with the clock stopped, and not beside the load. Then nothing reads
+    /// it while it is timed, as in the ideal loop. Only for one producer of headers
     #[arg(long)]
     pub check_in_pauses: bool,
     /// Seeds the choice of clients and faults
     #[arg(long, default_value_t = 1)]
     pub seed: u64,
-    /// Serve the sequencer's metrics on this HOST:PORT. The load waits for a line on standard input, and so does the exit
+    /// Serve the sequencer's metrics on this HOST:PORT. The load waits for a line on standard
+    /// input, and so does the exit
     #[arg(long, value_name = "ADDR")]
     pub metrics: Option<String>,
     /// A setting for the sequencer
@@ -141,7 +145,7 @@ impl Workload {
         Ok(())
     }
 
-    /// Whether its batches have neither streams nor keys.
+    /// True if the batches have neither streams nor keys.
     pub fn is_plain(&self) -> bool {
         self.streams == 0 && !self.keys
     }
@@ -159,7 +163,7 @@ impl Workload {
         Ok(settings)
     }
 
-    /// Deals the levels out in proportion to their weights.
+    /// A client's order level. Levels are assigned in proportion to their weights.
     pub fn order_of(&self, client: u32) -> Order {
         let total: u64 = self.mix.iter().map(|share| u64::from(share.1)).sum();
         let place = u64::from(client) * total / u64::from(self.clients);

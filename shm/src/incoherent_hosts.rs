@@ -63,7 +63,8 @@ impl SimulatedCache {
         // SAFETY: both lines lie within their mappings, which only this thread uses.
         unsafe {
             if *cached != self.clean[index] {
-                (*memory, self.clean[index]) = (*cached, *cached);
+                *memory = *cached;
+                self.clean[index] = *cached;
             }
         }
     }
@@ -71,7 +72,10 @@ impl SimulatedCache {
     fn reload(&mut self, index: usize) {
         let [memory, cached] = self.lines(index);
         // SAFETY: both lines lie within their mappings, which only this thread uses.
-        unsafe { (*cached, self.clean[index]) = (*memory, *memory) }
+        unsafe {
+            *cached = *memory;
+            self.clean[index] = *memory;
+        }
     }
 
     fn reload_all(&mut self) {

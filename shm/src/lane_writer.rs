@@ -268,7 +268,8 @@ impl LaneWriter {
     }
 
     /// Tells the sequencer that batches are delayed on their way to the lane, for a reason other
-    /// than a full lane. A report counts only briefly, so a frozen owner stops counting as congested.
+    /// than a full lane. A report counts only briefly, so a frozen owner stops counting as
+    /// congested.
     pub fn report_congestion(&mut self) {
         let reports = self.lane.control.observe(lane::CONGESTION_REPORTS);
         self.lane
@@ -367,8 +368,8 @@ impl LaneWriter {
         }
     }
 
-    /// Frees and reclaims space for one header and for payload bytes up to `payload_end`. On failure,
-    /// publishes the entry whose release the lane waits for.
+    /// Frees and reclaims space for one header and for payload bytes up to `payload_end`. On
+    /// failure, publishes the entry whose release the lane waits for.
     #[inline(never)]
     fn make_room(&mut self, payload_end: u64) -> bool {
         let released = self.slot_control.observe(member_slot::RELEASED);

@@ -31,7 +31,8 @@ pub(crate) struct RegionMapping {
 }
 
 impl RegionMapping {
-    /// Validates the superblock of a mapped file, and takes the shared lock that prevents formatting.
+    /// Validates the superblock of a mapped file, and takes the shared lock that prevents
+    /// formatting.
     pub fn new(path: &Path, mapped: MappedFile) -> Result<Self, RegionError> {
         let is_locked = LockTarget::Mapping
             .try_share(&mapped.file)

@@ -100,8 +100,8 @@ impl SharedWords {
 
     #[inline]
     pub fn all(&self) -> &[AtomicU64] {
-        // SAFETY: `base` is aligned and valid for `words` words while `_owner` lives. Atomics may be
-        // changed by anyone at any time, another process included.
+        // SAFETY: `base` is aligned and valid for `words` words while `_owner` lives. Atomics may
+        // be changed by anyone at any time, another process included.
         unsafe { std::slice::from_raw_parts(self.base.as_ptr(), self.words) }
     }
 

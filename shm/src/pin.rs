@@ -67,7 +67,8 @@ impl ReaderPin {
         }
     }
 
-    /// True if the pin's lease has expired. This becomes true before any pinned entry is overwritten.
+    /// True if the pin's lease has expired. This becomes true before any pinned entry is
+    /// overwritten.
     pub fn has_expired(&self) -> bool {
         self.slot.observe(reader::EXPIRED) == self.generation
     }

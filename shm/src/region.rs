@@ -328,8 +328,8 @@ impl Region {
             .filter(|&slot| self.0.is_on_this_host(self.geometry().host_of_reader(slot)))
     }
 
-    /// The position and process id of each live reliable reader, slowest first. The id is as seen in
-    /// the reader's own PID namespace.
+    /// The position and process id of each live reliable reader, slowest first. The id is as seen
+    /// in the reader's own PID namespace.
     pub fn reliable_readers(&self) -> Vec<(u64, u32)> {
         let pins = ReaderPinTable::new(&self.0.areas);
         let mut readers = Vec::new();
@@ -347,8 +347,8 @@ impl Region {
 
     /// Claims a free lane, if there is one.
     ///
-    /// The lane with the fewest headers so far is preferred. Short-lived publishers then spread over
-    /// the whole region, which keeps as many payloads as possible for late readers.
+    /// The lane with the fewest headers so far is preferred. Short-lived publishers then spread
+    /// over the whole region, which keeps as many payloads as possible for late readers.
     pub fn claim_lane(&self) -> Result<Option<LaneWriter>, RegionError> {
         let mut lanes = self.local_lanes();
         lanes.sort_by_cached_key(|&lane| self.lane(lane).head());
@@ -428,7 +428,8 @@ impl Region {
         })
     }
 
-    /// For fault tests: overwrites everything that the lane's owner writes, as a wild pointer might.
+    /// For fault tests: overwrites everything that the lane's owner writes, as a wild pointer
+    /// might.
     pub fn corrupt_lane(&self, owner: &mut LaneWriter, mut noise: impl FnMut() -> u64) {
         let lane = self.0.areas.lane(owner.id());
         for area in [lane.payload, lane.headers, lane.control] {

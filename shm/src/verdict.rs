@@ -44,8 +44,8 @@ impl LaneReplyAreas {
             .min(self.extras.words() as u64) as usize
     }
 
-    /// Revokes each verdict that a dead sequencer wrote and never committed, by marking it as of the
-    /// previous lap. The verdict's `global_seq` is about to be given to another entry.
+    /// Revokes each verdict that a dead sequencer wrote and never committed, by marking it as of
+    /// the previous lap. The verdict's `global_seq` is about to be given to another entry.
     pub fn revoke_after(&self, committed: u64) {
         self.revoke_among(self.slots_used(), committed);
     }

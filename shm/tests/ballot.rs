@@ -234,7 +234,8 @@ impl Model for TakeoverModel {
             committed(state).all(|it| slot[BallotField::Proposed as usize] > 0 && it == entry(slot))
         };
         let whole = |_: &Self, state: &CommitteeModelState| {
-            let (slot, [first, second]) = (highest(state), entry(highest(state)));
+            let slot = highest(state);
+            let [first, second] = entry(highest(state));
             slot[BallotField::Proposed as usize] == 0 || first == second && first > 0
         };
         let mut properties = Vec::new();

@@ -1,4 +1,4 @@
-//! The production broker on the simulated network, started again whenever it has died.
+//! The production broker on the simulated network, restarted whenever it has died.
 
 use std::time::Duration;
 
@@ -34,22 +34,22 @@ impl SimulatedBroker {
     }
 
     pub fn step(&mut self) {
-        let (hub, taps) = self.running.get_or_insert_with(|| {
-            let mut hub = BrokerCore::new(&self.log, LIMITS, None).unwrap();
-            hub.set_anonymous_actor("system:simulated");
-            (hub, Vec::new())
+        let (core, probes) = self.running.get_or_insert_with(|| {
+            let mut core = BrokerCore::new(&self.log, LIMITS, None).unwrap();
+            core.set_anonymous_actor("system:simulated");
+            (core, Vec::new())
         });
         let accepted = self.network.state().backlogs[self.index].replace(Vec::new());
-        for (end, tap) in accepted.into_iter().flatten() {
-            taps.push((hub.add_connection(Box::new(end), "a client".into()), tap));
+        for (end, probe) in accepted.into_iter().flatten() {
+            probes.push((core.add_connection(Box::new(end), "a client".into()), probe));
         }
-        taps.retain(|(id, tap)| {
-            tap.take_readiness()
-                .into_iter()
-                .for_each(|news| hub.set_ready(*id, news));
-            !tap.is_closed()
+        probes.retain(|(id, probe)| {
+            if let Some(readiness) = probe.take_readiness() {
+                core.set_ready(*id, readiness);
+            }
+            !probe.is_closed()
         });
-        hub.step(&mut UnbatchedSocketIo);
+        core.step(&mut UnbatchedSocketIo);
     }
 
     pub fn kill(&mut self) {

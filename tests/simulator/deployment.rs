@@ -1,5 +1,5 @@
-//! The servers of one log, the hosts that they run on, and the regions that they have had. It shows the oracle
-//! each entry as it is committed.
+//! The servers of one log, their hosts, and the regions that they have had. The deployment shows
+//! the oracle each entry as it is committed.
 
 use embarcadero::{Log, Settings};
 use embarcadero_protocol::ClockReading;
@@ -28,46 +28,46 @@ const COMMITTEE_CHOICES: SettingChoices = &[
     ("region.size", &["3800KiB"]),
 ];
 
-/// What a seed runs on.
+/// The kind of deployment that a seed runs on.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum DeploymentKind {
     Lone,
     /// Three members on one host.
     Committee,
-    /// Three on hosts whose caches are not coherent, with this `region.coherence`.
+    /// Three members on hosts whose caches are not coherent, with this `region.coherence`.
     IncoherentHosts(&'static str),
 }
 
 pub struct SimulatedDeployment {
-    /// Each is on the host of its own number. The oracle has the next.
+    /// Server `n` runs on host `n`. The oracle runs on host `MEMBERS`.
     pub servers: Vec<SimulatedServer>,
     pub settings: Settings,
-    /// The last that clients could enter, as the oracle sees it.
+    /// The last region that clients could enter, as the oracle's host sees it.
     region: Option<Region>,
-    /// Later ones, which a committee has yet to open.
+    /// Later regions, which the committee has yet to open to clients.
     unopened: Vec<Region>,
     may_have_lost_entries: bool,
-    /// The member that the next region goes on without.
+    /// The member that is left out of the next cold start.
     excluded_member: Option<usize>,
-    /// Two such faults together could take every copy of a durable entry.
+    /// At most one journal may be lost, since two losses could take every copy of a durable entry.
     has_lost_a_journal: bool,
     memory: TempDir,
     hosts: Option<IncoherentHosts>,
 }
 
 impl SimulatedDeployment {
-    pub fn new(shape: DeploymentKind, peers: &Log, random: &mut Rng) -> Self {
+    pub fn new(kind: DeploymentKind, peers: &Log, random: &mut Rng) -> Self {
         let memory = TempDir::new_in("/dev/shm").unwrap();
         let mut settings = Settings::default()
             .with("region.path", memory.path().to_str().unwrap())
             .unwrap();
         settings = choose(settings, CHOICES, random);
         let mut hosts = None;
-        if let DeploymentKind::IncoherentHosts(coherence) = shape {
+        if let DeploymentKind::IncoherentHosts(coherence) = kind {
             settings = settings.with("region.coherence", coherence).unwrap();
             hosts = IncoherentHosts::simulate();
         }
-        let servers = match shape {
+        let servers = match kind {
             DeploymentKind::Lone => vec![SimulatedServer::new(settings.clone(), None, random)],
             _ => {
                 settings = choose(settings, COMMITTEE_CHOICES, random);
@@ -77,16 +77,15 @@ impl SimulatedDeployment {
                     .into()
             }
         };
-        let (region, unopened, may_have_lost_entries, absentee, has_lost_a_journal) =
-            Default::default();
+
         Self {
             servers,
             settings,
-            region,
-            unopened,
-            may_have_lost_entries,
-            excluded_member: absentee,
-            has_lost_a_journal,
+            region: None,
+            unopened: Vec::new(),
+            may_have_lost_entries: false,
+            excluded_member: None,
+            has_lost_a_journal: false,
             memory,
             hosts,
         }
@@ -106,12 +105,14 @@ impl SimulatedDeployment {
         line.split(' ').nth(2).unwrap().replace('"', "")
     }
 
-    /// What follows happens on this host.
+    /// Makes the calling thread act as this host from now on.
     pub fn enter(&self, host: usize) {
-        self.hosts.iter().for_each(|hosts| hosts.enter(host));
+        if let Some(hosts) = &self.hosts {
+            hosts.enter(host);
+        }
     }
 
-    /// Has some host's cache give up some lines.
+    /// Evicts random lines from a random host's cache.
     pub fn evict(&self, random: &mut Rng) {
         if let Some(hosts) = &self.hosts {
             let count = if random.u16(..200) == 0 { 20_000 } else { 8 };
@@ -121,7 +122,7 @@ impl SimulatedDeployment {
         }
     }
 
-    /// Whether a host's server runs in the region that clients can enter.
+    /// True if a host's server runs in the region that clients can enter.
     pub fn is_serving(&self, host: usize) -> bool {
         self.enter(host);
         let own = self.servers[host]
@@ -132,25 +133,25 @@ impl SimulatedDeployment {
         own.is_some() && own == self.region.as_ref().map(Region::identity)
     }
 
-    /// The server that orders, its host, and the last entry in its journal.
+    /// The host of the active server, that server, and the last entry in its journal.
     pub fn active(&self) -> Option<(usize, &ServerCore, u64)> {
         self.enter(MEMBERS);
         let region = self.region.as_ref()?;
-        let seat = region.active_slot();
+        let slot = region.active_slot();
         let synced = region
             .committee()
-            .map_or(u64::MAX, |it| it.members[seat.index()].synced());
-        let server = self.servers[seat.index()]
+            .map_or(u64::MAX, |it| it.members[slot.index()].synced());
+        let server = self.servers[slot.index()]
             .running
             .as_ref()
             .filter(|it| it.has_sequencer())?;
-        self.is_serving(seat.index())
-            .then_some((seat.index(), server, synced))
+        self.is_serving(slot.index())
+            .then_some((slot.index(), server, synced))
     }
 
-    /// Whether every member runs and could take over, and has the entries up to `end`.
+    /// True if every member runs, could take over, and has the entries up to `end`.
     pub fn all_members_ready(&self, end: u64) -> bool {
-        let is_sound = |it: &embarcadero_shm::committee::CommitteeMemberView| {
+        let is_ready = |it: &embarcadero_shm::committee::CommitteeMemberView| {
             it.status().phase >= MemberPhase::Ready && it.synced() >= end
         };
         (0..self.servers.len()).all(|host| self.is_serving(host))
@@ -158,18 +159,18 @@ impl SimulatedDeployment {
                 .region
                 .as_ref()
                 .and_then(Region::committee)
-                .is_none_or(|it| it.members.iter().all(is_sound))
+                .is_none_or(|it| it.members.iter().all(is_ready))
     }
 
-    /// Starts a server that is due, or lets a member go on joining.
+    /// Starts a server, or advances a start that is under way.
     pub fn start(
         &mut self,
         host: usize,
-        life: u32,
+        crash_after: u32,
         now: ClockReading,
         oracle: &mut LogOracle,
         random: &mut Rng,
-        tally: &mut EventCounts,
+        events: &mut EventCounts,
     ) {
         if self.excluded_member == Some(host) {
             return;
@@ -184,7 +185,7 @@ impl SimulatedDeployment {
                 .with("committee.without", without)
                 .unwrap();
         }
-        server.start(life, now, random, tally);
+        server.start(crash_after, now, random, events);
         let started = server.running.as_ref().map(|it| it.region().clone());
         if self.is_committee() {
             self.enter(MEMBERS);
@@ -199,23 +200,23 @@ impl SimulatedDeployment {
             let seen = seen.filter(is_new);
             self.unopened.extend(seen);
         } else {
-            self.follow_lone(started, oracle, tally);
+            self.follow_lone(started, oracle, events);
         }
-        self.observe(oracle, tally);
+        self.observe(oracle, events);
     }
 
     fn follow_lone(
         &mut self,
         started: Option<Region>,
         oracle: &mut LogOracle,
-        tally: &mut EventCounts,
+        events: &mut EventCounts,
     ) {
-        self.observe(oracle, tally);
-        // Clients learn that their region is given up even from a start that gets no further.
+        self.observe(oracle, events);
+        // Clients learn that their region is closed even from a start that then fails.
         let survivor =
             |region: &Region| survivor_of(&self.servers[0].disk, region.identity().incarnation);
         if let Some(base) = self.region.as_ref().and_then(survivor) {
-            tally.add(
+            events.add(
                 "entries lost with a region",
                 oracle.end().saturating_sub(base),
             );
@@ -228,19 +229,19 @@ impl SimulatedDeployment {
             .replace(region.clone())
             .is_some_and(|it| it.identity() == region.identity())
         {
-            tally.count("regions adopted");
+            events.count("regions adopted");
         } else {
             oracle.cut(region.active_slot().durable(), false);
             self.may_have_lost_entries = false;
         }
     }
 
-    /// Shows the oracle what has been committed since the last time.
-    pub fn observe(&mut self, oracle: &mut LogOracle, tally: &mut EventCounts) {
+    /// Shows the oracle the entries committed since the last call.
+    pub fn observe(&mut self, oracle: &mut LogOracle, events: &mut EventCounts) {
         self.enter(MEMBERS);
-        self.region
-            .as_ref()
-            .inspect(|region| oracle.observe(region));
+        if let Some(region) = &self.region {
+            oracle.observe(region);
+        }
         let Some(newest) = self.unopened.last() else {
             return;
         };
@@ -259,7 +260,7 @@ impl SimulatedDeployment {
                 .map(|start| start.base)
                 .filter(|_| region.active_slot().term() > 0)
             {
-                tally.add(
+                events.add(
                     "entries lost with a region",
                     oracle.end().saturating_sub(base),
                 );
@@ -267,11 +268,10 @@ impl SimulatedDeployment {
                 oracle.observe(self.region.insert(region));
             }
         }
-        tally.count(
-            self.excluded_member
-                .take()
-                .map_or("cold starts", |_| "cold starts without a member"),
-        );
+        match self.excluded_member.take() {
+            Some(_) => events.count("cold starts without a member"),
+            None => events.count("cold starts"),
+        }
         self.may_have_lost_entries = false;
     }
 
@@ -279,30 +279,35 @@ impl SimulatedDeployment {
         std::fs::read_dir(&self.memory).unwrap().next().is_none()
     }
 
-    /// Does something to a server, on its host.
+    /// Calls `act` on a server, as that server's host.
     pub fn on<T>(&mut self, host: usize, act: impl FnOnce(&mut SimulatedServer) -> T) -> T {
         self.enter(host);
         act(&mut self.servers[host])
     }
 
-    /// Clients that have it mapped can still read it.
+    /// Kills every server and unlinks the region. Clients that have the region mapped can still
+    /// read it.
     pub fn lose_region(&mut self) {
-        (0..self.servers.len()).for_each(|host| self.on(host, SimulatedServer::kill));
+        for host in 0..self.servers.len() {
+            self.on(host, SimulatedServer::kill);
+        }
         for it in std::fs::read_dir(&self.memory).unwrap() {
             std::fs::remove_file(it.unwrap().path()).unwrap();
         }
         self.may_have_lost_entries = true;
     }
 
-    /// A host whose processes are all dead loses its caches, and what its disk has not synced.
+    /// Discards a host's caches and unsynced disk writes. The host's processes must be dead
+    /// already.
     pub fn cut_power(&mut self, host: usize, random: &mut Rng) {
-        self.hosts
-            .iter()
-            .for_each(|hosts| hosts.crash(host, || random.bool()));
+        if let Some(hosts) = &self.hosts {
+            hosts.crash(host, || random.bool());
+        }
         self.servers[host].disk.state().cut_power();
     }
 
-    /// Whether a member may lose its journal now, for good or for the next region. It is then taken to.
+    /// Returns true, at most once, if a member may lose its journal now, either for good or for the
+    /// next region.
     pub fn try_spend_journal_loss(&mut self) -> bool {
         let may = self.setting("committee.copies") == "2" && self.region.is_some();
         self.may_have_lost_entries |= may && !self.has_lost_a_journal;
@@ -326,13 +331,13 @@ impl std::fmt::Display for SimulatedDeployment {
             self.excluded_member
         )?;
         for region in self.region.iter().chain(&self.unopened) {
-            for (seat, member) in region
+            for (slot, member) in region
                 .committee()
                 .iter()
                 .flat_map(|it| it.members.iter().enumerate())
             {
-                let view = region.member_slot(seat);
-                let server = &self.servers[seat];
+                let view = region.member_slot(slot);
+                let server = &self.servers[slot];
                 let state = (server.is_joining(), server.running.is_some());
                 let marks = [
                     view.term(),
@@ -343,7 +348,7 @@ impl std::fmt::Display for SimulatedDeployment {
                 ];
                 writeln!(
                     f,
-                    "{seat}: joining, running: {state:?}; term, claim, committed, durable, synced: {marks:?}; {:?}",
+                    "{slot}: joining, running: {state:?}; term, claim, committed, durable, synced: {marks:?}; {:?}",
                     member.status()
                 )?;
             }
@@ -352,8 +357,10 @@ impl std::fmt::Display for SimulatedDeployment {
     }
 }
 
-/// The last entry of a region that has survived it, as clients are told once it has been given up.
+/// The last entry of an incarnation that has survived, as clients are told once its region is
+/// closed.
 fn survivor_of(disk: &dyn embarcadero_storage::journal::Disk, incarnation: u64) -> Option<u64> {
-    let locator = RegionFile::read(disk).ok()??;
-    (locator.identity().incarnation > incarnation).then(|| locator.surviving_entries(incarnation).0)
+    let region_file = RegionFile::read(disk).ok()??;
+    (region_file.identity().incarnation > incarnation)
+        .then(|| region_file.surviving_entries(incarnation).0)
 }

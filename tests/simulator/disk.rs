@@ -1,5 +1,6 @@
-//! A disk that keeps only its promises. What has not been synced may be torn, reordered or lost; it
-//! fills up; and a failed sync leaves pages that are never written, and can be read only until they are dropped.
+//! A simulated disk that guarantees no more than POSIX does. Unsynced writes may be torn, reordered
+//! or lost. The disk can fill up. A failed sync leaves pages that are never written, and that can
+//! be read only until the cache drops them.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
@@ -36,7 +37,8 @@ struct SimulatedInode {
     cached: Vec<u8>,
     stored: Vec<u8>,
     dirty: Vec<UnsyncedChange>,
-    /// After a failed sync, the number of reads until the cache drops what the disk has not got.
+    /// After a failed sync, the number of reads until the cache drops the pages that were never
+    /// written.
     reads_until_drop: Option<u32>,
 }
 
@@ -56,17 +58,18 @@ impl SimulatedInode {
         self.cached.resize(len, 0);
     }
 
-    /// Stores some of what is dirty, and forgets the rest.
+    /// Stores a random subset of the unsynced changes, and forgets the rest.
     fn store_some(&mut self, random: &mut Rng) {
         let share = [0.0, 0.5, 0.95, 1.0][random.usize(..4)];
-        self.dirty
-            .drain(..)
-            .filter(|_| random.f32() < share)
-            .for_each(|it| it.apply(&mut self.stored));
+        for change in self.dirty.drain(..) {
+            if random.f32() < share {
+                change.apply(&mut self.stored);
+            }
+        }
     }
 }
 
-/// Names, and the inodes that they get in one step.
+/// An atomic change to the directory: each name gets an inode, or is removed.
 type DirectoryUpdate = Vec<(String, Option<usize>)>;
 
 #[derive(Default)]
@@ -76,13 +79,13 @@ pub struct SimulatedDiskState {
     stored_names: BTreeMap<String, usize>,
     dirty_names: Vec<DirectoryUpdate>,
     random: Rng,
-    /// No file gets another block.
+    /// While this is true, no file can grow by a block.
     pub is_full: bool,
     pub fails_next_sync: bool,
 }
 
-fn rename(names: &mut BTreeMap<String, usize>, renaming: &DirectoryUpdate) {
-    for (name, inode) in renaming {
+fn rename(names: &mut BTreeMap<String, usize>, update: &DirectoryUpdate) {
+    for (name, inode) in update {
         match inode {
             Some(inode) => names.insert(name.clone(), *inode),
             None => names.remove(name),
@@ -91,9 +94,9 @@ fn rename(names: &mut BTreeMap<String, usize>, renaming: &DirectoryUpdate) {
 }
 
 impl SimulatedDiskState {
-    fn rename(&mut self, renaming: DirectoryUpdate) {
-        rename(&mut self.names, &renaming);
-        self.dirty_names.push(renaming);
+    fn rename(&mut self, update: DirectoryUpdate) {
+        rename(&mut self.names, &update);
+        self.dirty_names.push(update);
     }
 
     fn find(&self, name: &str) -> io::Result<usize> {
@@ -103,9 +106,11 @@ impl SimulatedDiskState {
             .ok_or(ErrorKind::NotFound.into())
     }
 
-    /// As if the disk had been replaced.
+    /// Removes every file, as if the disk had been replaced.
     pub fn wipe(&mut self) {
-        (self.names, self.stored_names, self.dirty_names) = Default::default();
+        self.names.clear();
+        self.stored_names.clear();
+        self.dirty_names.clear();
     }
 
     pub fn cut_power(&mut self) {
@@ -113,8 +118,11 @@ impl SimulatedDiskState {
             inode.store_some(&mut self.random);
             inode.cached.clone_from(&inode.stored);
         }
-        let kept = self.dirty_names.drain(..).filter(|_| self.random.bool());
-        kept.for_each(|renaming| rename(&mut self.stored_names, &renaming));
+        for update in self.dirty_names.drain(..) {
+            if self.random.bool() {
+                rename(&mut self.stored_names, &update);
+            }
+        }
         self.names = self.stored_names.clone();
     }
 }
@@ -134,7 +142,7 @@ impl SimulatedDisk {
         self.0.lock().unwrap()
     }
 
-    /// The caller may be killed just before it changes anything.
+    /// Locks the disk for a change. This is a crash point, just before the change.
     fn for_change(&self) -> io::Result<MutexGuard<'_, SimulatedDiskState>> {
         crash::point()
             .then(|| self.state())
@@ -157,10 +165,10 @@ impl Disk for SimulatedDisk {
 
     fn open(&self, name: &str, writable: bool) -> io::Result<Arc<dyn DiskFile>> {
         if writable && self.state().find(name).is_err() {
-            let mut platter = self.for_change()?;
-            let inode = platter.inodes.len();
-            platter.inodes.push(SimulatedInode::default());
-            platter.rename(vec![(name.into(), Some(inode))]);
+            let mut state = self.for_change()?;
+            let inode = state.inodes.len();
+            state.inodes.push(SimulatedInode::default());
+            state.rename(vec![(name.into(), Some(inode))]);
         }
         Ok(Arc::new(SimulatedFile {
             disk: self.clone(),
@@ -169,29 +177,29 @@ impl Disk for SimulatedDisk {
     }
 
     fn exchange(&self, from: &str, to: &str) -> io::Result<()> {
-        let mut platter = self.for_change()?;
-        let renaming = vec![
-            (to.into(), Some(platter.find(from)?)),
-            (from.into(), platter.find(to).ok()),
+        let mut state = self.for_change()?;
+        let update = vec![
+            (to.into(), Some(state.find(from)?)),
+            (from.into(), state.find(to).ok()),
         ];
-        platter.rename(renaming);
+        state.rename(update);
         Ok(())
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
-        let mut platter = self.for_change()?;
-        platter
-            .find(name)
-            .map(|_| platter.rename(vec![(name.into(), None)]))
+        let mut state = self.for_change()?;
+        state.find(name)?;
+        state.rename(vec![(name.into(), None)]);
+        Ok(())
     }
 
     fn sync(&self) -> io::Result<()> {
-        let mut platter = self.for_change()?;
-        if std::mem::take(&mut platter.fails_next_sync) {
+        let mut state = self.for_change()?;
+        if std::mem::take(&mut state.fails_next_sync) {
             return Err(io::Error::other("injected"));
         }
-        platter.stored_names = platter.names.clone();
-        platter.dirty_names = Vec::new();
+        state.stored_names = state.names.clone();
+        state.dirty_names = Vec::new();
         Ok(())
     }
 }
@@ -227,13 +235,13 @@ impl DiskFile for SimulatedFile {
             let len = bytes.len().min(SECTOR - at % SECTOR);
             let may_die =
                 at == offset as usize || (at..at + len).contains(&(offset as usize + halfway));
-            let platter = &mut *if may_die {
+            let state = &mut *if may_die {
                 self.disk.for_change()?
             } else {
                 self.disk.state()
             };
-            let inode = &mut platter.inodes[self.inode];
-            if platter.is_full && at + len > inode.cached.len().next_multiple_of(BLOCK) {
+            let inode = &mut state.inodes[self.inode];
+            if state.is_full && at + len > inode.cached.len().next_multiple_of(BLOCK) {
                 return Err(ErrorKind::StorageFull.into());
             }
             inode.change(UnsyncedChange::Write(
@@ -246,23 +254,22 @@ impl DiskFile for SimulatedFile {
     }
 
     fn truncate(&self, len: u64) -> io::Result<()> {
-        self.disk.for_change().map(|mut platter| {
-            platter.inodes[self.inode].change(UnsyncedChange::Resize(len as usize))
-        })
+        self.disk
+            .for_change()
+            .map(|mut state| state.inodes[self.inode].change(UnsyncedChange::Resize(len as usize)))
     }
 
     fn sync(&self) -> io::Result<()> {
-        let platter = &mut *self.disk.for_change()?;
-        let inode = &mut platter.inodes[self.inode];
-        if std::mem::take(&mut platter.fails_next_sync) {
-            inode.store_some(&mut platter.random);
-            inode.reads_until_drop = Some(platter.random.u32(..60));
+        let state = &mut *self.disk.for_change()?;
+        let inode = &mut state.inodes[self.inode];
+        if std::mem::take(&mut state.fails_next_sync) {
+            inode.store_some(&mut state.random);
+            inode.reads_until_drop = Some(state.random.u32(..60));
             return Err(io::Error::other("injected"));
         }
-        inode
-            .dirty
-            .drain(..)
-            .for_each(|change| change.apply(&mut inode.stored));
+        for change in inode.dirty.drain(..) {
+            change.apply(&mut inode.stored);
+        }
         inode.stored.resize(inode.cached.len(), 0);
         Ok(())
     }
@@ -273,7 +280,7 @@ impl DiskFile for SimulatedFile {
     }
 }
 
-/// Writes and syncs at two later times, as io_uring does.
+/// A write backend that writes, and then syncs, at two random later times, as io_uring does.
 pub struct DeferredWriteBackend {
     random: Rng,
     job: Option<(WriteRequest, bool)>,

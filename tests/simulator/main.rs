@@ -1,7 +1,8 @@
-//! The production sequencer, journal, recovery, broker, publisher and reader, on one thread, a virtual
-//! clock, and a simulated disk and network. One seed decides every step and every fault.
+//! Runs the production sequencer, journal, recovery, broker, publisher and reader on one thread,
+//! with a virtual clock and a simulated disk and network. One seed decides every step and every
+//! fault.
 //!
-//! `EMBARCADERO_SEED` replays a seed. With `EMBARCADERO_SIMULATE=20m` it tries new ones for that long.
+//! `EMBARCADERO_SEED` replays a seed. `EMBARCADERO_SIMULATE=20m` tries new seeds for that long.
 
 mod broker;
 #[cfg(feature = "delegation")]
@@ -18,7 +19,7 @@ mod streams;
 
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 use std::time::Instant;
 
 use deployment::DeploymentKind;
@@ -26,7 +27,7 @@ use embarcadero_shm::Coherence;
 use embarcadero_test_skip::skip;
 use simulation::Simulation;
 
-/// What the fixed seeds must come across, or they would show little.
+/// The events that the fixed seeds must produce. Without them, a pass would show little.
 const LONE_EVENTS: &[&str] = &[
     "batches deduplicated",
     "batches read from all streams",
@@ -66,13 +67,13 @@ const COMMITTEE_EVENTS: &[&str] = &[
     "disks wiped",
     "entries lost with a region",
     "hosts lost",
-    "journals seeded",
+    "snapshots installed",
     "kills in the middle of a step",
     "members deposed",
     "tails set aside",
 ];
 
-/// How often each kind of thing has happened.
+/// How often each kind of event has happened in a simulation.
 #[derive(Debug, Default, PartialEq)]
 pub struct EventCounts(BTreeMap<&'static str, u64>);
 
@@ -86,41 +87,46 @@ impl EventCounts {
     }
 }
 
-/// Runs seeds on every core, until they run out or one fails.
+/// Runs seeds on every core, until the seeds run out or one of them fails.
 fn simulate(
     run: impl Fn(u64, &mut EventCounts) + Sync,
     seeds: impl Iterator<Item = u64> + Send,
 ) -> EventCounts {
-    let shared = Mutex::new((seeds, EventCounts::default(), None));
-    let next = || match &mut *shared.lock().unwrap() {
-        (seeds, _, None) => seeds.next(),
-        _ => None,
+    let seeds = Mutex::new(seeds);
+    let total = Mutex::new(EventCounts::default());
+    let failed_seed = OnceLock::new();
+    let next_seed = || match failed_seed.get() {
+        None => seeds.lock().unwrap().next(),
+        Some(_) => None,
     };
     std::thread::scope(|scope| {
         for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
             scope.spawn(|| {
-                while let Some(seed) = next() {
-                    let mut tally = EventCounts::default();
-                    let result = catch_unwind(AssertUnwindSafe(|| run(seed, &mut tally)));
-                    let (_, total, failed) = &mut *shared.lock().unwrap();
+                while let Some(seed) = next_seed() {
+                    let mut events = EventCounts::default();
+                    if catch_unwind(AssertUnwindSafe(|| run(seed, &mut events))).is_err() {
+                        failed_seed.get_or_init(|| seed);
+                    }
+                    let mut total = total.lock().unwrap();
                     total.count("seeds");
-                    tally
-                        .0
-                        .into_iter()
-                        .for_each(|(kind, count)| total.add(kind, count));
-                    *failed = failed.or(result.err().map(|_| seed));
+                    for (kind, count) in events.0 {
+                        total.add(kind, count);
+                    }
                 }
             });
         }
     });
-    let (_, tally, failed) = shared.into_inner().unwrap();
-    println!("{:#?}", tally.0);
-    failed.inspect(|seed| panic!("replay it with EMBARCADERO_SEED={seed}"));
-    tally
+    let total = total.into_inner().unwrap();
+    println!("{:#?}", total.0);
+    if let Some(seed) = failed_seed.get() {
+        panic!("replay the failure with EMBARCADERO_SEED={seed}");
+    }
+    total
 }
 
-/// Runs the seeds below `fixed`, which must come across these kinds, unless the environment names others.
-fn check(run: impl Fn(u64, &mut EventCounts) + Sync, fixed: u64, kinds: &[&[&str]]) {
+/// Runs the seeds below `fixed`, and asserts that they produce the `expected` events. If the
+/// environment names other seeds, runs those instead.
+fn check(run: impl Fn(u64, &mut EventCounts) + Sync, fixed: u64, expected: &[&[&str]]) {
     if let Ok(time) = std::env::var("EMBARCADERO_SIMULATE") {
         let time = humantime::parse_duration(&time).unwrap();
         let since = Instant::now();
@@ -131,18 +137,18 @@ fn check(run: impl Fn(u64, &mut EventCounts) + Sync, fixed: u64, kinds: &[&[&str
         simulate(run, [seed.parse().unwrap()].into_iter());
     } else {
         println!("seeds 0..{fixed}");
-        let tally = simulate(run, 0..fixed);
+        let events = simulate(run, 0..fixed);
         // Without debug assertions, nothing is killed between two stores to the region.
         let is_expected =
             |kind: &&str| cfg!(debug_assertions) || !kind.ends_with("killed while writing");
-        for kind in kinds.concat().into_iter().filter(is_expected) {
-            assert!(tally.0.get(kind) > Some(&0), "there were no {kind}");
+        for kind in expected.concat().into_iter().filter(is_expected) {
+            assert!(events.0.get(kind) > Some(&0), "there were no {kind}");
         }
     }
 }
 
-fn world(shape: DeploymentKind) -> impl Fn(u64, &mut EventCounts) + Sync {
-    move |seed, tally| Simulation::run(shape, seed, tally)
+fn simulation_of(kind: DeploymentKind) -> impl Fn(u64, &mut EventCounts) + Sync {
+    move |seed, events| Simulation::run(kind, seed, events)
 }
 
 fn has_stale_caches() -> bool {
@@ -160,13 +166,14 @@ fn has_stale_caches() -> bool {
 #[test]
 fn lone_server_keeps_every_guarantee_through_every_fault() {
     check(
-        world(DeploymentKind::Lone),
+        simulation_of(DeploymentKind::Lone),
         350,
         &[LONE_EVENTS, &["regions adopted"]],
     );
 }
 
-/// Under this seed, a publisher hears of its session's end, and is then left with one broker, which has stalled.
+/// Under this seed, a publisher hears of its session's end, and is then left with one broker, which
+/// has stalled.
 #[test]
 fn stalled_broker_does_not_make_outcomes_unknown() {
     Simulation::run(
@@ -178,7 +185,11 @@ fn stalled_broker_does_not_make_outcomes_unknown() {
 
 #[test]
 fn committee_keeps_every_guarantee_through_every_fault() {
-    check(world(DeploymentKind::Committee), 100, &[COMMITTEE_EVENTS]);
+    check(
+        simulation_of(DeploymentKind::Committee),
+        100,
+        &[COMMITTEE_EVENTS],
+    );
 }
 
 /// Under this seed, a reader asks a member whose snapshot is ahead of what it says it has synced.
@@ -202,10 +213,10 @@ fn journal_that_is_being_replaced_is_not_called_damaged() {
 }
 
 #[test]
-fn flush_mode_keeps_them_on_hosts_with_stale_caches() {
+fn flush_mode_keeps_every_guarantee_on_hosts_with_stale_caches() {
     if has_stale_caches() {
         check(
-            world(DeploymentKind::IncoherentHosts("flush")),
+            simulation_of(DeploymentKind::IncoherentHosts("flush")),
             12,
             &[&["entries", "cold starts", "hosts lost", "members deposed"]],
         );
@@ -213,7 +224,7 @@ fn flush_mode_keeps_them_on_hosts_with_stale_caches() {
 }
 
 #[test]
-fn coherent_mode_breaks_them_on_hosts_with_stale_caches() {
+fn coherent_mode_breaks_a_guarantee_on_hosts_with_stale_caches() {
     for seed in (0..3).filter(|_| has_stale_caches()) {
         let run = || {
             Simulation::run(
@@ -230,7 +241,10 @@ fn coherent_mode_breaks_them_on_hosts_with_stale_caches() {
 
 #[test]
 fn a_seed_replays_exactly() {
-    for shape in [DeploymentKind::Lone, DeploymentKind::Committee] {
-        assert_eq!(simulate(world(shape), 0..6), simulate(world(shape), 0..6));
+    for kind in [DeploymentKind::Lone, DeploymentKind::Committee] {
+        assert_eq!(
+            simulate(simulation_of(kind), 0..6),
+            simulate(simulation_of(kind), 0..6)
+        );
     }
 }

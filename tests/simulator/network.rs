@@ -1,4 +1,5 @@
-//! Connections that deliver any part of what was written, at any time, and that stall and break.
+//! Simulated connections, which deliver any prefix of the written bytes at any time, and which
+//! stall and break.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
@@ -17,37 +18,40 @@ const CLIENT: usize = 0;
 const BROKER: usize = 1;
 
 /// One direction of a connection.
+#[derive(Default)]
 struct OneWayPipe {
     bytes: VecDeque<u8>,
-    /// How many of those have arrived, and whether the end of the stream has.
+    /// How many of `bytes` have arrived at the reader.
     arrived: usize,
+    /// The end of the stream has arrived at the reader.
     has_ended: bool,
+    /// The writer has closed the pipe.
     is_finished: bool,
-    /// A write has found no room, so its writer is told when there is some.
+    /// A write has found no room, so the writer is told when there is room again.
     is_writer_blocked: bool,
     stalled_until: u64,
 }
 
 pub struct SimulatedConnection {
-    /// From each side.
+    /// The pipe that each side writes to.
     pipes: [OneWayPipe; 2],
     capacity: usize,
-    /// Each side has been dropped, or has had a reset.
+    /// For each side, true if the side has been dropped or has had a reset.
     is_gone: [bool; 2],
-    /// As a poller would tell the broker: each change once.
+    /// The broker's side's readiness, edge-triggered as a poller reports it.
     readiness: Readiness,
 }
 
 /// One side of a connection.
 pub struct SimulatedSocket(Arc<Mutex<SimulatedConnection>>, usize);
 
-/// Lets a broker ask for the news of a connection whose end it has given away.
+/// Lets a simulated broker poll a connection whose socket it has handed to the production code.
 pub struct ReadinessProbe(Arc<Mutex<SimulatedConnection>>);
 
 impl ReadinessProbe {
     pub fn take_readiness(&self) -> Option<Readiness> {
-        let news = std::mem::replace(&mut self.0.lock().unwrap().readiness, NOT_READY);
-        (news.read || news.write || news.closed).then_some(news)
+        let readiness = std::mem::replace(&mut self.0.lock().unwrap().readiness, NOT_READY);
+        (readiness.read || readiness.write || readiness.closed).then_some(readiness)
     }
 
     pub fn is_closed(&self) -> bool {
@@ -62,23 +66,24 @@ impl Read for SimulatedSocket {
 
     fn read_vectored(&mut self, parts: &mut [IoSliceMut]) -> io::Result<usize> {
         let SimulatedConnection {
-            pipes: flows,
+            pipes,
             is_gone,
-            readiness: news,
+            readiness,
             ..
         } = &mut *self.0.lock().unwrap();
-        let flow = &mut flows[1 - self.1];
+        let pipe = &mut pipes[1 - self.1];
         let mut total = 0;
         for part in parts {
-            let count = part.len().min(flow.arrived);
-            flow.bytes.read_exact(&mut part[..count])?;
-            flow.arrived -= count;
+            let count = part.len().min(pipe.arrived);
+            pipe.bytes.read_exact(&mut part[..count])?;
+            pipe.arrived -= count;
             total += count;
         }
-        news.write |= total > 0 && self.1 == CLIENT && std::mem::take(&mut flow.is_writer_blocked);
+        readiness.write |=
+            total > 0 && self.1 == CLIENT && std::mem::take(&mut pipe.is_writer_blocked);
         match total {
             0 if is_gone[self.1] => Err(ErrorKind::ConnectionReset.into()),
-            0 if !flow.has_ended => Err(ErrorKind::WouldBlock.into()),
+            0 if !pipe.has_ended => Err(ErrorKind::WouldBlock.into()),
             total => Ok(total),
         }
     }
@@ -91,22 +96,22 @@ impl Write for SimulatedSocket {
 
     fn write_vectored(&mut self, parts: &[IoSlice]) -> io::Result<usize> {
         let SimulatedConnection {
-            pipes: flows,
+            pipes,
             is_gone,
             capacity,
             ..
         } = &mut *self.0.lock().unwrap();
-        let flow = &mut flows[self.1];
-        let before = flow.bytes.len();
+        let pipe = &mut pipes[self.1];
+        let before = pipe.bytes.len();
         if is_gone[self.1] {
             return Err(ErrorKind::BrokenPipe.into());
         }
         for part in parts {
-            let count = part.len().min(*capacity - flow.bytes.len());
-            flow.bytes.extend(&part[..count]);
-            flow.is_writer_blocked |= count < part.len();
+            let count = part.len().min(*capacity - pipe.bytes.len());
+            pipe.bytes.extend(&part[..count]);
+            pipe.is_writer_blocked |= count < part.len();
         }
-        Some(flow.bytes.len() - before)
+        Some(pipe.bytes.len() - before)
             .filter(|&count| count > 0)
             .ok_or(ErrorKind::WouldBlock.into())
     }
@@ -122,25 +127,26 @@ impl Socket for SimulatedSocket {
     }
 }
 
-/// What it has written is still delivered, however late.
+/// Bytes that the socket has written are still delivered, however late.
 impl Drop for SimulatedSocket {
     fn drop(&mut self) {
-        let mut wire = self
+        let mut connection = self
             .0
             .lock()
             .unwrap_or_else(|poisoned| poisoned.into_inner());
-        (wire.pipes[self.1].is_finished, wire.is_gone[self.1]) = (true, true);
+        connection.pipes[self.1].is_finished = true;
+        connection.is_gone[self.1] = true;
     }
 }
 
 impl SimulatedConnection {
     fn deliver(&mut self, now: u64, random: &mut Rng) {
         for side in [CLIENT, BROKER] {
-            let flow = &mut self.pipes[side];
-            if now < flow.stalled_until {
+            let pipe = &mut self.pipes[side];
+            if now < pipe.stalled_until {
                 continue;
             }
-            let waiting = flow.bytes.len() - flow.arrived;
+            let waiting = pipe.bytes.len() - pipe.arrived;
             if self.is_gone[1 - side] {
                 // Bytes for a side that is gone are answered with a reset.
                 if waiting > 0 && !self.is_gone[side] {
@@ -153,27 +159,29 @@ impl SimulatedConnection {
             } else {
                 waiting
             };
-            flow.arrived += count;
+            pipe.arrived += count;
             let ends = count == waiting
-                && flow.is_finished
-                && !std::mem::replace(&mut flow.has_ended, true);
+                && pipe.is_finished
+                && !std::mem::replace(&mut pipe.has_ended, true);
             self.readiness.read |= side == CLIENT && count > 0;
             self.readiness.closed |= side == CLIENT && ends;
         }
     }
 
-    /// The side reads what has arrived, and no more.
+    /// Resets one side, which can then read only the bytes that have already arrived.
     fn reset(&mut self, side: usize) {
-        let flow = &mut self.pipes[1 - side];
-        flow.bytes.truncate(flow.arrived);
-        (flow.is_finished, self.is_gone[side]) = (true, true);
+        let pipe = &mut self.pipes[1 - side];
+        pipe.bytes.truncate(pipe.arrived);
+        pipe.is_finished = true;
+        self.is_gone[side] = true;
         self.readiness.closed |= side == BROKER;
     }
 }
 
 pub struct SimulatedNetworkState {
     connections: Vec<Arc<Mutex<SimulatedConnection>>>,
-    /// For each broker that is alive, the connections that it has yet to accept.
+    /// For each broker, the connections that it has yet to accept, or `None` while the broker is
+    /// dead.
     pub backlogs: Vec<Option<Vec<(SimulatedSocket, ReadinessProbe)>>>,
     random: Rng,
 }
@@ -197,16 +205,16 @@ impl SimulatedNetwork {
 
 impl SimulatedNetworkState {
     pub fn step(&mut self, now: u64) {
-        self.connections.retain(|wire| {
-            let mut wire = wire.lock().unwrap();
-            wire.deliver(now, &mut self.random);
-            wire.is_gone != [true; 2]
+        self.connections.retain(|connection| {
+            let mut connection = connection.lock().unwrap();
+            connection.deliver(now, &mut self.random);
+            connection.is_gone != [true; 2]
         });
     }
 
-    /// Resets one side of some connection, and perhaps the other. Says whether there was one.
+    /// Resets one or both sides of a random connection. Returns false if there is no connection.
     pub fn cut(&mut self) -> bool {
-        let Some(wire) = self.random.choice(&self.connections) else {
+        let Some(connection) = self.random.choice(&self.connections) else {
             return false;
         };
         let sides: &[usize] = self
@@ -214,17 +222,17 @@ impl SimulatedNetworkState {
             .choice([&[CLIENT][..], &[BROKER], &[CLIENT, BROKER]])
             .unwrap();
         for &side in sides.iter() {
-            wire.lock().unwrap().reset(side);
+            connection.lock().unwrap().reset(side);
         }
         true
     }
 
-    /// Stops one direction of some connection until then. Says whether there was one.
+    /// Stalls one direction of a random connection. Returns false if there is no connection.
     pub fn stall(&mut self, until: u64) -> bool {
-        let Some(wire) = self.random.choice(&self.connections) else {
+        let Some(connection) = self.random.choice(&self.connections) else {
             return false;
         };
-        wire.lock().unwrap().pipes[self.random.usize(..2)].stalled_until = until;
+        connection.lock().unwrap().pipes[self.random.usize(..2)].stalled_until = until;
         true
     }
 }
@@ -244,38 +252,27 @@ impl Network for SimulatedNetwork {
 impl Dialer for SimulatedNetwork {
     fn dial(&mut self, broker: usize) -> io::Result<Box<dyn Socket>> {
         let SimulatedNetworkState {
-            connections: wires,
+            connections,
             backlogs,
             random,
         } = &mut *self.state();
         let backlog = backlogs[broker]
             .as_mut()
             .ok_or(ErrorKind::ConnectionRefused)?;
-        let flow = |_| {
-            let (bytes, arrived, has_ended, is_finished, is_choked, stalled_until) =
-                Default::default();
-            OneWayPipe {
-                bytes,
-                arrived,
-                has_ended,
-                is_finished,
-                is_writer_blocked: is_choked,
-                stalled_until,
-            }
-        };
+
         let capacity = random.choice([3 << 10, 64 << 10, 1 << 20]).unwrap();
-        let wire = Arc::new(Mutex::new(SimulatedConnection {
-            pipes: [0, 1].map(flow),
+        let connection = Arc::new(Mutex::new(SimulatedConnection {
+            pipes: Default::default(),
             capacity,
             is_gone: [false; 2],
             readiness: NOT_READY,
         }));
         backlog.push((
-            SimulatedSocket(wire.clone(), BROKER),
-            ReadinessProbe(wire.clone()),
+            SimulatedSocket(connection.clone(), BROKER),
+            ReadinessProbe(connection.clone()),
         ));
-        wires.push(wire.clone());
-        Ok(Box::new(SimulatedSocket(wire, CLIENT)))
+        connections.push(connection.clone());
+        Ok(Box::new(SimulatedSocket(connection, CLIENT)))
     }
 
     fn wait_handle(&self) -> WaitHandle {

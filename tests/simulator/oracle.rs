@@ -1,5 +1,6 @@
-//! What is true, as seen from outside: every entry that was committed, and every promise that was made.
-//! It reads the region after each step of the server, and shares no logic with it.
+//! The oracle records every committed entry and every outcome that a publisher was told, and checks
+//! the guarantees (G1 to G10) against them. It reads the region after each step of a server, and
+//! shares no logic with the server.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
@@ -13,12 +14,13 @@ use embarcadero_storage::read::GoiCursor;
 
 use crate::streams::StreamOracle;
 
-/// Names a batch, and determines its records.
+/// Identifies a batch. The batch's records are derived from the label.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct BatchLabel {
     pub publisher: usize,
     pub batch: u64,
-    /// Its place in its client's input, through all of that client's runs. Zero if it has none.
+    /// The batch's position in its client's input, across all of the client's publishers. Zero if
+    /// the client does not resume.
     pub line: u64,
 }
 
@@ -45,23 +47,24 @@ impl BatchLabel {
             .unwrap()
             .split(' ')
             .map(|it| it.parse::<u64>().unwrap());
-        let [run, batch, line] = [(); 3].map(|()| numbers.next().unwrap());
+        let [publisher, batch, line] = [(); 3].map(|()| numbers.next().unwrap());
         Self {
-            publisher: run as usize,
+            publisher: publisher as usize,
             batch,
             line,
         }
     }
 }
 
-/// What a keyed batch has, whoever sends it. Now and then that is something else.
+/// The records of a batch with this key, whoever sends it. With `is_odd` they differ, so that the
+/// key is reused.
 pub fn keyed_records(key: u8, is_odd: bool) -> Vec<Vec<u8>> {
     (0..=key % 3)
         .map(|index| format!("key {key} {index} {is_odd}").into_bytes())
         .collect()
 }
 
-/// What a publisher has asked for.
+/// The options that a publisher was opened with.
 #[derive(Clone, Copy)]
 pub struct PublisherSpec {
     pub client: usize,
@@ -71,14 +74,14 @@ pub struct PublisherSpec {
     pub longest: usize,
 }
 
-/// One publisher, from its start to its death.
+/// What the oracle knows of one publisher, from its start to its death.
 pub struct PublisherHistory {
     pub spec: PublisherSpec,
-    /// What it has been told of its batches, in order.
+    /// The outcomes that the publisher has reported, in the order of its batches.
     pub outcomes: Vec<Outcome>,
-    /// Those that have had their turn in the log, with their entries.
+    /// For each batch that the log has committed or refused, its entry.
     entries: BTreeMap<u64, u64>,
-    /// Those that had, until a region was lost.
+    /// The batches whose entries were lost with a region.
     rewound: Vec<u64>,
 }
 
@@ -94,7 +97,7 @@ impl ObservedEntry {
         Entry::decode(self.words).unwrap().0
     }
 
-    /// The records of a batch that is committed or repeats one.
+    /// The number of records, if the entry commits a batch or deduplicates one.
     fn records(&self) -> Option<u64> {
         match self.entry() {
             Entry::Committed { batch, .. }
@@ -110,46 +113,43 @@ impl ObservedEntry {
 pub struct LogOracle {
     pub log: Vec<ObservedEntry>,
     pub streams: StreamOracle,
-    /// Each record's entry, in all streams.
+    /// The entry of each record, across all streams.
     pub records: Vec<u64>,
-    /// The highest `durable_seq` that was ever published, or entry that was read as durable.
+    /// The highest entry that was ever published as `durable_seq`, or was read as durable.
     pub durable: u64,
-    /// Where the log was cut each time that a region was lost.
+    /// For each new region, the last entry that it inherited.
     pub cuts: Vec<u64>,
     pub has_expired_any: bool,
     pub publishers: Vec<PublisherHistory>,
-    /// Each session's run, and its first batch there.
+    /// For each session, its publisher and the first batch sent in it.
     pub sessions: HashMap<SessionId, (usize, u64)>,
     lines: HashMap<usize, u64>,
-    /// For each seat of the region, the last entry there that it has looked at.
+    /// For each member slot, the last entry that the oracle has checked there.
     checked: Vec<u64>,
 }
 
 impl LogOracle {
     pub fn new(key_ttl: Duration) -> Self {
-        let (log, records, durable, cuts, has_expired_any, runs, sessions, lines) =
-            Default::default();
         Self {
-            log,
+            log: Vec::new(),
             streams: StreamOracle::new(key_ttl),
-            records,
-            durable,
-            cuts,
-            has_expired_any,
-            publishers: runs,
-            sessions,
-            lines,
+            records: Vec::new(),
+            durable: 0,
+            cuts: Vec::new(),
+            has_expired_any: false,
+            publishers: Vec::new(),
+            sessions: HashMap::new(),
+            lines: HashMap::new(),
             checked: Vec::new(),
         }
     }
 
-    pub fn add_publisher(&mut self, terms: PublisherSpec) -> usize {
-        let (outcomes, turns, rewound) = Default::default();
+    pub fn add_publisher(&mut self, spec: PublisherSpec) -> usize {
         self.publishers.push(PublisherHistory {
-            spec: terms,
-            outcomes,
-            entries: turns,
-            rewound,
+            spec,
+            outcomes: Vec::new(),
+            entries: BTreeMap::new(),
+            rewound: Vec::new(),
         });
         self.publishers.len() - 1
     }
@@ -158,37 +158,38 @@ impl LogOracle {
         self.log.len() as u64
     }
 
-    /// Takes in what the region has committed since the last look.
+    /// Checks and records the entries that the region has committed since the last call.
     pub fn observe(&mut self, region: &Region) {
-        let seats = region.geometry().member_slots.into();
-        self.checked.resize(seats, 0);
-        let seats: Vec<_> = (0..seats)
+        let slots = region.geometry().member_slots.into();
+        self.checked.resize(slots, 0);
+        let slots: Vec<_> = (0..slots)
             .map(|it| region.member_slot(it))
             .filter(|it| it.term() > 0 || !region.geometry().is_committee)
             .collect();
         assert!(
-            seats.iter().any(|seat| seat.committed() >= self.end()),
+            slots.iter().any(|slot| slot.committed() >= self.end()),
             "G6: committed entries are gone, and their region is not"
         );
-        for seat in &seats {
-            self.durable = self.durable.max(seat.durable());
-            self.compare(seat);
-            self.extend(region, seat);
+        for slot in &slots {
+            self.durable = self.durable.max(slot.durable());
+            self.compare(slot);
+            self.extend(region, slot);
         }
     }
 
-    /// A member that has been deposed may still commit, and one that takes over commits the same again.
-    fn compare(&mut self, seat: &MemberSlotView) {
-        let goi = seat.goi();
+    /// Checks that a slot agrees with the known log. A deposed member may still commit, and a
+    /// member that takes over commits the same entries again.
+    fn compare(&mut self, slot: &MemberSlotView) {
+        let goi = slot.goi();
         let mut words = [[0; 8]];
-        let from = std::mem::replace(&mut self.checked[seat.index()], seat.committed());
-        for position in from.max(goi.oldest())..seat.committed().min(self.end()) {
+        let from = std::mem::replace(&mut self.checked[slot.index()], slot.committed());
+        for position in from.max(goi.oldest())..slot.committed().min(self.end()) {
             goi.copy(position, &mut words).unwrap();
             let known = self.log[position as usize].words;
             assert_eq!(
                 words[0],
                 known,
-                "G1: two seats differ in entry {}",
+                "G1: two member slots differ in entry {}",
                 position + 1
             );
         }
@@ -218,13 +219,13 @@ impl LogOracle {
         self.log.last().map_or(LogAge(0), |last| last.age)
     }
 
-    fn extend(&mut self, region: &Region, seat: &MemberSlotView) {
-        if seat.committed() <= self.end() {
+    fn extend(&mut self, region: &Region, slot: &MemberSlotView) {
+        if slot.committed() <= self.end() {
             return;
         }
-        let mut cursor = GoiCursor::new(seat, GlobalSeq(self.end()));
+        let mut cursor = GoiCursor::new(slot, GlobalSeq(self.end()));
         while let Some((entry, time)) = cursor
-            .advance(seat.committed())
+            .advance(slot.committed())
             .expect("G1: an entry was overwritten at once")
         {
             self.has_expired_any |= matches!(
@@ -265,27 +266,25 @@ impl LogOracle {
                 label,
                 age,
             });
-            label.inspect(|&label| self.check_batch_order(label));
+            if let Some(label) = label {
+                self.check_batch_order(label);
+            }
         }
     }
 
     fn label_of(&self, batch: &BatchHeader) -> BatchLabel {
-        let (run, first) = self.sessions[&batch.session()];
+        let (publisher, first) = self.sessions[&batch.session()];
         BatchLabel {
-            publisher: run,
+            publisher,
             batch: first + batch.client_seq().0 - 1,
             line: 0,
         }
     }
 
     fn commit(&mut self, batch: &BatchHeader, payload: &[u8]) -> BatchLabel {
-        let (records, entry): (Vec<_>, _) = (
-            BatchPayload::parse(batch.flags(), payload)
-                .unwrap()
-                .records
-                .collect(),
-            self.end() + 1,
-        );
+        let contents = BatchPayload::parse(batch.flags(), payload).unwrap();
+        let records: Vec<_> = contents.records.collect();
+        let entry = self.end() + 1;
         self.records.extend(records.iter().map(|_| entry));
         if batch.has_any_flag(BatchHeader::KEY) {
             return self.label_of(batch);
@@ -310,37 +309,37 @@ impl LogOracle {
         label
     }
 
-    /// The last entry is this batch's.
+    /// Checks the order and uniqueness of the batch in the log's last entry.
     fn check_batch_order(&mut self, label: BatchLabel) {
         let entry = self.end();
-        let run = &mut self.publishers[label.publisher];
-        let is_in = |entry: u64| self.log[entry as usize - 1].records().is_some();
+        let publisher = &mut self.publishers[label.publisher];
+        let is_committed = |entry: u64| self.log[entry as usize - 1].records().is_some();
         // A refusal that its publisher never heard of is void once its session has expired.
         let session = |entry: u64| self.log[entry as usize - 1].entry().session();
-        while let Some(turn) = run.entries.last_entry()
-            && !(is_in(*turn.get())
-                || session(*turn.get()) == session(entry)
-                || *turn.key() as usize <= run.outcomes.len())
+        while let Some(batch_entry) = publisher.entries.last_entry()
+            && !(is_committed(*batch_entry.get())
+                || session(*batch_entry.get()) == session(entry)
+                || *batch_entry.key() as usize <= publisher.outcomes.len())
         {
-            turn.remove();
+            batch_entry.remove();
         }
-        let (before, its_entry) = run
+        let (before, previous_entry) = publisher
             .entries
             .last_key_value()
             .map_or((0, None), |(&batch, &entry)| (batch, Some(entry)));
         assert!(
-            run.entries.insert(label.batch, entry).is_none(),
+            publisher.entries.insert(label.batch, entry).is_none(),
             "G5: {label:?} is in the log twice"
         );
-        match run.spec.order {
+        match publisher.spec.order {
             Order::Gapped => assert!(label.batch > before, "G3: {label:?} follows batch {before}"),
             Order::Strict => assert_eq!(label.batch, before + 1, "G4: {label:?} is not the next"),
             _ => {}
         }
-        let outcome = run.outcomes.get(label.batch as usize - 1);
-        if is_in(entry) {
+        let outcome = publisher.outcomes.get(label.batch as usize - 1);
+        if is_committed(entry) {
             assert!(
-                !run.spec.stops || its_entry.is_none_or(is_in),
+                !publisher.spec.stops || previous_entry.is_none_or(is_committed),
                 "G4: {label:?} is committed after a refusal"
             );
             assert!(
@@ -350,7 +349,7 @@ impl LogOracle {
         }
     }
 
-    /// A new region has taken over the entries up to `base`.
+    /// Records that a new region has inherited the entries up to `base`, and checks what was lost.
     pub fn cut(&mut self, base: u64, was_region_lost: bool) {
         assert!(
             base <= self.end(),
@@ -371,19 +370,19 @@ impl LogOracle {
             .rev()
             .filter_map(|it| it.label)
         {
-            let run = &mut self.publishers[label.publisher];
+            let publisher = &mut self.publishers[label.publisher];
             let is_acknowledged = matches!(
-                run.outcomes.get(label.batch as usize - 1),
+                publisher.outcomes.get(label.batch as usize - 1),
                 Some(Outcome::Committed { .. } | Outcome::Refused)
             );
             assert!(
-                !(is_acknowledged && run.spec.ack == Ack::Durable),
+                !(is_acknowledged && publisher.spec.ack == Ack::Durable),
                 "G6: {label:?} was acknowledged as durable, and is gone"
             );
-            run.entries.remove(&label.batch);
-            run.rewound.push(label.batch);
+            publisher.entries.remove(&label.batch);
+            publisher.rewound.push(label.batch);
             if label.line > 0 {
-                self.lines.insert(run.spec.client, label.line - 1);
+                self.lines.insert(publisher.spec.client, label.line - 1);
             }
         }
         self.records
@@ -394,27 +393,28 @@ impl LogOracle {
         self.durable = base;
     }
 
-    /// A publisher reports the outcome of its next batch.
-    pub fn report(&mut self, run: usize, batch: u64, outcome: Outcome, may_be_unknown: bool) {
+    /// Checks the outcome that a publisher reports for its next batch.
+    pub fn report(&mut self, publisher: usize, batch: u64, outcome: Outcome, may_be_unknown: bool) {
         let PublisherHistory {
             spec: PublisherSpec {
                 order, stops, ack, ..
             },
             outcomes,
-            entries: turns,
+            entries,
             rewound,
-        } = &mut self.publishers[run];
+        } = &mut self.publishers[publisher];
         outcomes.push(outcome);
         assert_eq!(
             batch,
             outcomes.len() as u64,
             "G7: each batch has one outcome"
         );
-        let turn = turns
+        let batch_entry = entries
             .get(&batch)
             .map(|&seq| (GlobalSeq(seq), self.log[seq as usize - 1].entry()));
-        let is_covered = *ack != Ack::Durable || turn.is_none_or(|(seq, _)| seq.0 <= self.durable);
-        let is_true = match (outcome, turn) {
+        let is_covered =
+            *ack != Ack::Durable || batch_entry.is_none_or(|(seq, _)| seq.0 <= self.durable);
+        let is_true = match (outcome, batch_entry) {
             (
                 Outcome::Committed {
                     at, deduplicated, ..
@@ -453,29 +453,27 @@ impl LogOracle {
         };
         assert!(
             is_true,
-            "G7: batch {batch} of run {run} is reported {outcome:?}, and its entry is {turn:?}"
+            "G7: batch {batch} of publisher {publisher} is reported {outcome:?}, and its entry is {batch_entry:?}"
         );
     }
 
-    /// The records that a run has in the log, or has repeated.
-    pub fn records_of(&self, run: usize) -> u64 {
-        self.publishers[run]
+    /// The number of a publisher's records that the log has committed or deduplicated.
+    pub fn records_of(&self, publisher: usize) -> u64 {
+        self.publishers[publisher]
             .entries
             .values()
             .filter_map(|&entry| self.log[entry as usize - 1].records())
             .sum()
     }
 
-    /// Whether a run has been told of a commit or a refusal that is no longer in the log.
-    pub fn has_lost_acknowledged(&self, run: usize) -> bool {
+    /// True if a publisher has been told of a commit or a refusal that is no longer in the log.
+    pub fn has_lost_acknowledged(&self, publisher: usize) -> bool {
         let PublisherHistory {
-            outcomes,
-            entries: turns,
-            ..
-        } = &self.publishers[run];
+            outcomes, entries, ..
+        } = &self.publishers[publisher];
         outcomes.iter().zip(1..).any(|(it, batch)| {
             matches!(it, Outcome::Committed { .. } | Outcome::Refused)
-                && !turns.contains_key(&batch)
+                && !entries.contains_key(&batch)
         })
     }
 }

@@ -1,4 +1,4 @@
-//! A client, which runs one production publisher after another.
+//! A simulated client, which runs one production publisher after another.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -25,16 +25,17 @@ pub struct SimulatedClient {
     order: Order,
     stops: bool,
     ack: Ack,
-    /// Whether it sends batches that may be refused or deduplicated.
+    /// True if the client sends batches that may be refused or deduplicated.
     sends_conditions: bool,
-    /// Of 100 copies of batches, how many are dropped, delayed or doubled.
+    /// The percentage of copies of batches that are dropped, delayed or duplicated.
     fault_percent: u8,
     longest: usize,
     faults_stopped: Arc<AtomicBool>,
     running: Option<RunningPublisher>,
-    /// A run has died with its open on the way, which may be ordered after the next run's.
+    /// A publisher has died with its open in flight, which may be ordered after the next
+    /// publisher's open.
     has_stray_open: bool,
-    /// Batches that it has had committed.
+    /// The number of the client's batches that were committed.
     pub progress: u64,
 }
 
@@ -43,11 +44,13 @@ struct RunningPublisher {
     reports: Receiver<Report>,
     id: usize,
     sent: u64,
-    /// The line of its input before its first batch, once it has asked.
+    /// The input line before the publisher's first batch, once the publisher has read its
+    /// checkpoint.
     resumed_at: Option<u64>,
-    /// What was durable then. A member answers once its own journal has that.
+    /// The durable entry when the checkpoint was requested. A member answers once its own journal
+    /// has that entry.
     asked_at: Option<u64>,
-    /// The regions that had been replaced when it began.
+    /// The number of regions that had been replaced when the publisher began.
     cuts: usize,
 }
 
@@ -55,7 +58,7 @@ impl SimulatedClient {
     pub fn new(
         index: usize,
         (log, is_remote): (Log, bool),
-        is_calm: Arc<AtomicBool>,
+        faults_stopped: Arc<AtomicBool>,
         random: &mut Rng,
     ) -> Self {
         let order = random
@@ -73,26 +76,26 @@ impl SimulatedClient {
                 .choice([Ack::None, Ack::Ordered, Ack::Durable, Ack::Durable])
                 .unwrap(),
         };
-        let trouble = random.choice([0, 0, 2, 20]).unwrap();
+        let fault_percent = random.choice([0, 0, 2, 20]).unwrap();
         let longest = random.choice([8, 200, 2000]).unwrap();
         let name = (random.u8(..3) > 0).then(|| format!("client {index}"));
-        let is_demanding = order != Order::AtMostOnce && random.u8(..3) == 0;
+        let sends_conditions = order != Order::AtMostOnce && random.u8(..3) == 0;
         let stops = match order {
-            Order::Gapped | Order::Strict if is_demanding => random.bool(),
+            Order::Gapped | Order::Strict if sends_conditions => random.bool(),
             _ => order == Order::Strict,
         };
         Self {
             stops,
-            sends_conditions: is_demanding,
+            sends_conditions,
             index,
             log,
             is_remote,
             name,
             order,
             ack,
-            fault_percent: trouble,
+            fault_percent,
             longest,
-            faults_stopped: is_calm,
+            faults_stopped,
             running: None,
             has_stray_open: false,
             progress: 0,
@@ -104,12 +107,18 @@ impl SimulatedClient {
     }
 
     fn start(&self, oracle: &mut LogOracle, random: &mut Rng) -> Option<RunningPublisher> {
-        let ((sender, reports), mut fates) = (mpsc::channel(), random.fork());
-        let trouble = self.fault_percent;
-        let is_calm = self.faults_stopped.clone();
+        let (sender, reports) = mpsc::channel();
+        let mut fault_random = random.fork();
+        let fault_percent = self.fault_percent;
+        let faults_stopped = self.faults_stopped.clone();
         let order = self.order;
-        let fate = move |_, _| match (fates.u8(..3), Duration::from_micros(fates.u64(..50_000))) {
-            _ if is_calm.load(Relaxed) || fates.u8(..100) >= trouble => InjectedFault::Deliver,
+        let choose_fault = move |_, _| match (
+            fault_random.u8(..3),
+            Duration::from_micros(fault_random.u64(..50_000)),
+        ) {
+            _ if faults_stopped.load(Relaxed) || fault_random.u8(..100) >= fault_percent => {
+                InjectedFault::Deliver
+            }
             (0, delay) => InjectedFault::Delay(delay),
             // Order 0 never sends a second copy, and so the sequencer looks for none.
             (1, delay) if order != Order::AtMostOnce => InjectedFault::Duplicate(delay),
@@ -122,7 +131,7 @@ impl SimulatedClient {
             .stop_on_refusal(self.stops)
             .ack(self.ack)
             .outcomes(sender)
-            .faults(fate)
+            .faults(choose_fault)
             .timeout(Duration::MAX);
         let builder = builder
             .lanes(random.usize(1..=MAX_LANES))
@@ -136,7 +145,7 @@ impl SimulatedClient {
         {
             Err(error) if error.code() == ErrorCode::NoServer => None,
             started => {
-                let run = oracle.add_publisher(PublisherSpec {
+                let id = oracle.add_publisher(PublisherSpec {
                     client: self.index,
                     order,
                     stops: self.stops,
@@ -147,7 +156,7 @@ impl SimulatedClient {
                 Some(RunningPublisher {
                     core: started.unwrap().0,
                     reports,
-                    id: run,
+                    id,
                     sent: 0,
                     resumed_at,
                     asked_at: None,
@@ -157,7 +166,8 @@ impl SimulatedClient {
         }
     }
 
-    /// Does what its threads would, and offers up to `load` batches. The server comes with the end of its journal.
+    /// Does the work of the publisher's threads, and offers up to `load` batches. `server` is the
+    /// active server and the last entry in its journal.
     pub fn step(
         &mut self,
         load: u32,
@@ -165,7 +175,7 @@ impl SimulatedClient {
         server: Option<(&ServerCore, u64)>,
         oracle: &mut LogOracle,
         random: &mut Rng,
-        tally: &mut EventCounts,
+        events: &mut EventCounts,
     ) {
         let resumes = self.resumes();
         let Some(running) = &mut self.running else {
@@ -211,17 +221,18 @@ impl SimulatedClient {
         let Some(running) = &mut self.running else {
             return;
         };
-        // A network keeps batches back for longer than any deadline, and loses answers.
-        let is_troubled = self.fault_percent > 0 || self.is_remote;
+        // A network can delay batches for longer than any deadline, and can lose answers.
+        let may_lose_batches = self.fault_percent > 0 || self.is_remote;
         let may_have_lost_acks = self.ack != Ack::Durable && oracle.cuts.len() > running.cuts;
-        // As its session ends it asks once more about the batches in doubt, and that copy may be dropped.
+        // As its session ends, a publisher asks once more about the batches in doubt, and that copy
+        // may be dropped.
         let may_go_unanswered =
             self.fault_percent > 0 && !(self.order == Order::Strict && self.stops);
         let has_forgotten = oracle.has_expired_any
             || may_go_unanswered
             || may_have_lost_acks && self.order == Order::Unordered;
         for report @ Report { batch, outcome, .. } in running.reports.try_iter() {
-            tally.add(
+            events.add(
                 "batches deduplicated",
                 matches!(
                     outcome,
@@ -232,9 +243,9 @@ impl SimulatedClient {
                 )
                 .into(),
             );
-            report
-                .error()
-                .inspect(|error| tally.count(refusal_of(error.code()).unwrap()));
+            if let Some(error) = report.error() {
+                events.count(refusal_of(error.code()).unwrap());
+            }
             oracle.report(
                 running.id,
                 batch.0,
@@ -243,12 +254,12 @@ impl SimulatedClient {
             );
             let is_committed = matches!(outcome, Outcome::Committed { .. });
             self.progress += u64::from(is_committed);
-            tally.add(
+            events.add(
                 "batches committed through brokers",
                 (is_committed && self.is_remote).into(),
             );
             assert!(
-                outcome != Outcome::Lost || is_troubled,
+                outcome != Outcome::Lost || may_lose_batches,
                 "G8: a batch was lost to overload"
             );
         }
@@ -257,19 +268,19 @@ impl SimulatedClient {
                 self.order == Order::Unordered && oracle.has_expired_any;
             let has_cause = match error.code() {
                 ErrorCode::SessionInvalidated => {
-                    is_troubled || may_have_lost_acks || may_have_expired_with_holes
+                    may_lose_batches || may_have_lost_acks || may_have_expired_with_holes
                 }
-                ErrorCode::Banned => is_troubled,
+                ErrorCode::Banned => may_lose_batches,
                 ErrorCode::Fenced => self.has_stray_open && !self.is_remote,
                 ErrorCode::NoServer => self.is_remote && running.sent == 0,
                 code => self.stops && self.sends_conditions && refusal_of(code).is_some(),
             };
             assert!(
                 has_cause,
-                "G8: run {} has failed for no reason: {error}",
+                "G8: publisher {} has failed for no reason: {error}",
                 running.id
             );
-            tally.add(
+            events.add(
                 "sessions invalidated",
                 (error.code() != ErrorCode::NoServer).into(),
             );
@@ -278,21 +289,21 @@ impl SimulatedClient {
         }
     }
 
-    /// Tells the oracle which session its batches are in.
+    /// Tells the oracle which session the publisher's batches are in.
     pub fn register_session(&self, oracle: &mut LogOracle) {
-        if let Some(RunningPublisher { core, id: run, .. }) = &self.running {
+        if let Some(RunningPublisher { core, id, .. }) = &self.running {
             oracle.sessions.extend(
                 core.session()
-                    .map(|session| (session, (*run, core.first_batch_of_session().0))),
+                    .map(|session| (session, (*id, core.first_batch_of_session().0))),
             );
         }
     }
 
-    /// Checks a publisher that has nothing on its way.
+    /// Checks the outcomes and totals of a publisher that has no batch in flight.
     pub fn check_final_state(&mut self, oracle: &LogOracle) {
         let Some(RunningPublisher {
             core,
-            id: run,
+            id,
             sent,
             cuts,
             ..
@@ -300,7 +311,7 @@ impl SimulatedClient {
         else {
             return;
         };
-        let outcomes = &oracle.publishers[*run].outcomes;
+        let outcomes = &oracle.publishers[*id].outcomes;
         assert_eq!(
             outcomes.len() as u64,
             *sent,
@@ -317,22 +328,23 @@ impl SimulatedClient {
         );
         if self.order != Order::AtMostOnce && core.require_alive().is_ok() {
             assert!(
-                !oracle.has_lost_acknowledged(*run),
-                "G6: run {run} has lost acknowledged batches, and goes on"
+                !oracle.has_lost_acknowledged(*id),
+                "G6: publisher {id} has lost acknowledged batches, and goes on"
             );
         }
-        // Unless it commits a prefix, a resend whose acknowledgement was lost with the region is not counted.
+        // Unless the publisher commits a prefix, it does not count a resend whose acknowledgement
+        // was lost with the region.
         let may_be_short = self.is_remote
             && !(self.order == Order::Strict && self.stops)
             && self.ack != Ack::Durable
             && oracle.cuts.len() > *cuts;
         let is_exact =
             self.order != Order::AtMostOnce && !may_be_short && core.totals().unknown == 0;
-        if is_exact && (self.ack == Ack::Durable || !oracle.has_lost_acknowledged(*run)) {
+        if is_exact && (self.ack == Ack::Durable || !oracle.has_lost_acknowledged(*id)) {
             assert_eq!(
                 core.totals().records,
-                oracle.records_of(*run),
-                "G7: the totals of run {run} are true"
+                oracle.records_of(*id),
+                "G7: the totals of publisher {id} are true"
             );
         }
     }
@@ -345,17 +357,17 @@ impl SimulatedClient {
         crash::drop_as_killed(self.end());
     }
 
-    /// Closes the session as a program that ends would, if nothing is on its way.
+    /// Closes the session as an exiting program would, if no batch is in flight.
     pub fn leave(&mut self) {
-        self.end()
-            .iter_mut()
-            .for_each(|running| running.core.close());
+        if let Some(mut running) = self.end() {
+            running.core.close();
+        }
     }
 
     fn end(&mut self) -> Option<RunningPublisher> {
-        self.running
-            .take()
-            .inspect(|running| self.has_stray_open |= running.core.session().is_none())
+        let running = self.running.take()?;
+        self.has_stray_open |= running.core.session().is_none();
+        Some(running)
     }
 }
 
@@ -369,11 +381,11 @@ fn refusal_of(code: ErrorCode) -> Option<&'static str> {
     })
 }
 
-/// A batch for any stream, which nothing can refuse unless it `is_demanding`.
+/// Builds a batch for a random stream. The batch cannot be refused unless `sends_conditions`.
 fn compose(
     label: BatchLabel,
     longest: usize,
-    is_demanding: bool,
+    sends_conditions: bool,
     streams: &[Stream],
     oracle: &LogOracle,
     random: &mut Rng,
@@ -384,14 +396,14 @@ fn compose(
     if label.line > 0 {
         batch.set_checkpoint(u128::from(label.line).to_le_bytes());
     } else if let Some((index, handle)) = random.choice(streams.iter().enumerate())
-        && (is_demanding || !handle.private)
+        && (sends_conditions || !handle.private)
         && (handle.name != "rare" || random.u8(..50) == 0)
     {
         batch.set_stream(handle);
         stream = index;
     }
     match random.u8(..8) {
-        _ if !is_demanding => {}
+        _ if !sends_conditions => {}
         0 => batch.set_expect(oracle.streams.streams[stream].records.len() as u64),
         1 => {}
         _ => {
@@ -413,7 +425,7 @@ impl std::fmt::Display for SimulatedClient {
             order,
             stops,
             ack,
-            fault_percent: trouble,
+            fault_percent,
             is_remote,
             ..
         } = self;
@@ -423,7 +435,7 @@ impl std::fmt::Display for SimulatedClient {
             .map(|it| (it.id, it.core.session(), it.sent, it.core.totals()));
         write!(
             f,
-            "{name:?}, {order:?}, stops: {stops}, {ack:?}, remote: {is_remote}, {trouble}% trouble; run, session, batches sent: {running:?}"
+            "{name:?}, {order:?}, stops: {stops}, {ack:?}, remote: {is_remote}, {fault_percent}% faults; publisher, session, batches sent: {running:?}"
         )
     }
 }

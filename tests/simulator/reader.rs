@@ -1,4 +1,4 @@
-//! A subscriber, which runs one production reader after another from random starts.
+//! A simulated subscriber, which runs one production reader after another from random starts.
 
 use std::time::Duration;
 
@@ -19,23 +19,23 @@ pub struct SimulatedSubscriber {
 }
 
 struct RunningReader {
-    /// It began in the journal of a member that did not run.
+    /// The reader began in the journal of a member that was not running.
     is_at_stopped_member: bool,
     reader: Reader,
     scope: ReadScope,
-    /// The last entry that was on disk when it began.
+    /// The last durable entry when the reader began.
     began: u64,
     /// The record that must come next, if that is known.
     next: Option<u64>,
-    /// Its start, if that was given as an entry.
+    /// The reader's start, if that was given as an entry.
     from_entry: Option<u64>,
-    /// The last entry that it has returned, or that its start was counted back from.
+    /// The last entry that the reader has returned, or that its start was counted back from.
     reached: u64,
-    /// The last entry that it has returned, as the log then had it.
+    /// The last entry that the reader has returned, with its words as the log then had them.
     last: Option<(u64, Option<EntryWords>)>,
-    /// Whether it has found nothing since then.
+    /// True if the reader has found nothing to read since it returned `last`.
     has_waited: bool,
-    /// The regions that had been replaced when it began.
+    /// The number of regions that had been replaced when the reader began.
     cuts: usize,
 }
 
@@ -47,7 +47,8 @@ fn records_in(scope: ReadScope, oracle: &LogOracle) -> &[u64] {
     }
 }
 
-/// Whether the record at this position of all streams may be kept from a reader that `began` at this entry.
+/// True if the record at this position of all streams may be hidden from a reader that `began` at
+/// this entry.
 fn may_be_hidden(position: u64, actor: &str, began: u64, oracle: &LogOracle) -> bool {
     let entry = oracle.records[position as usize - 1];
     let (batch, _) = Entry::decode_committed(&oracle.log[entry as usize - 1].words).unwrap();
@@ -85,7 +86,7 @@ impl SimulatedSubscriber {
     ) {
         // A member that does not run may not know of the latest streams.
         let streams = if is_at_stopped_member { &[] } else { streams };
-        // Its journal may also have ordered entries that the log has lost already.
+        // Such a member's journal may also have ordered entries that the log has lost already.
         let level = if is_at_stopped_member {
             Level::Durable
         } else {
@@ -119,7 +120,7 @@ impl SimulatedSubscriber {
             _ => (builder.last(random.u64(..50)), None),
         };
         let reached = match next {
-            // Its broker counts back from a later end.
+            // A remote reader's broker counts back from a later end.
             None if self.is_remote => u64::MAX,
             None => oracle.end(),
             Some(_) => 0,
@@ -127,7 +128,7 @@ impl SimulatedSubscriber {
         self.running = match builder.start() {
             Err(error) if error.code() == ErrorCode::Trimmed && has_retention => None,
             Err(error) if error.code() == ErrorCode::NoServer && self.is_remote => None,
-            // Its disk has been wiped.
+            // The member's disk has been wiped.
             Err(error) if error.code() == ErrorCode::NoServer && is_at_stopped_member => None,
             Err(error) if error.code() == ErrorCode::NotAMember => None,
             Err(error) if is_failed_sync(&error) => None,
@@ -151,7 +152,7 @@ impl SimulatedSubscriber {
         oracle: &mut LogOracle,
         has_retention: bool,
         random: &mut Rng,
-        tally: &mut EventCounts,
+        events: &mut EventCounts,
     ) {
         let actor = &self.actor(oracle).to_owned();
         let Some(RunningReader {
@@ -174,7 +175,8 @@ impl SimulatedSubscriber {
                 || error.code() == ErrorCode::Trimmed && has_retention
         };
         for _ in 0..random.usize(1..40) {
-            // What it reads from a region that has been replaced may be gone, and then it must hear so.
+            // Entries read from a replaced region may be gone, and the reader must then report
+            // that.
             let cut = oracle.cuts[*cuts..]
                 .iter()
                 .copied()
@@ -182,15 +184,23 @@ impl SimulatedSubscriber {
                 .filter(|_| self.level == Level::Ordered);
             let batch = match reader.next_item_within(Duration::ZERO) {
                 Ok(Some(Item::Batch(batch))) => batch,
-                Ok(_) => return *has_waited = true,
-                // What a local reader is told as it starts.
-                Err(error) if self.is_remote && last.is_none() && cannot_start(&error) => {
-                    return self.running = None;
+                Ok(_) => {
+                    *has_waited = true;
+                    return;
                 }
-                Err(error) if is_failed_sync(&error) => return self.running = None,
+                // A remote reader gets here the errors that a local reader gets from `start`.
+                Err(error) if self.is_remote && last.is_none() && cannot_start(&error) => {
+                    self.running = None;
+                    return;
+                }
+                Err(error) if is_failed_sync(&error) => {
+                    self.running = None;
+                    return;
+                }
                 Err(error) => {
                     let has_cause = match error.code() {
-                        // The last start that its member took part in may have come to nothing.
+                        // The last cold start that the reader's member took part in may have been
+                        // abandoned.
                         ErrorCode::Rewound
                             if *is_at_stopped_member && error.number() == Some(0) =>
                         {
@@ -199,7 +209,8 @@ impl SimulatedSubscriber {
                         ErrorCode::Rewound => error
                             .number()
                             .is_some_and(|it| it < *reached && cut.is_some_and(|cut| cut <= it)),
-                        // It has had to wait for its member's journal to find its start, and is told an entry.
+                        // The reader had to wait for its member's journal to find its start, so the
+                        // error names an entry.
                         ErrorCode::Trimmed
                             if last.is_none()
                                 && from_entry.is_some()
@@ -227,7 +238,7 @@ impl SimulatedSubscriber {
                         has_cause,
                         "G10: a reader at record {next:?} has failed for no reason: {error}"
                     );
-                    tally.count(match error.code() {
+                    events.count(match error.code() {
                         ErrorCode::Rewound => "readers rewound",
                         ErrorCode::Trimmed => "readers trimmed",
                         _ => "readers turned away",
@@ -236,12 +247,12 @@ impl SimulatedSubscriber {
                     return;
                 }
             };
-            tally.add("batches read through brokers", self.is_remote.into());
-            tally.add(
+            events.add("batches read through brokers", self.is_remote.into());
+            events.add(
                 "batches read from all streams",
                 (*scope == ReadScope::All).into(),
             );
-            tally.add(
+            events.add(
                 "batches read from a private stream",
                 (batch.stream == "private").into(),
             );
@@ -260,15 +271,15 @@ impl SimulatedSubscriber {
                 self.is_remote
             );
             let is_in_log = oracle.log.get(entry as usize - 1).is_some_and(|logged| {
-                let Some((its, _)) = Entry::decode_committed(&logged.words) else {
+                let Some((logged_batch, _)) = Entry::decode_committed(&logged.words) else {
                     return false;
                 };
-                let stream = &oracle.streams.streams[its.stream().index()];
+                let stream = &oracle.streams.streams[logged_batch.stream().index()];
                 assert!(
                     !is_steady || stream.has_been(true, actor, entry.max(*began)),
                     "entry {entry} is read by one who is no member"
                 );
-                let expected: Vec<_> = BatchPayload::parse(its.flags(), &logged.payload)
+                let expected: Vec<_> = BatchPayload::parse(logged_batch.flags(), &logged.payload)
                     .unwrap()
                     .records
                     .collect();
@@ -279,7 +290,7 @@ impl SimulatedSubscriber {
                 let ends_here = |(entries, first): (&[u64], u64)| {
                     entries.partition_point(|&it| it <= entry) == first as usize - 1 + records.len()
                 };
-                scope.includes(its.stream())
+                scope.includes(logged_batch.stream())
                     && stream.name == batch.stream
                     && expected.ends_with(&records)
                     && numbers.into_iter().all(ends_here)
@@ -295,7 +306,8 @@ impl SimulatedSubscriber {
             let still_stands = |(entry, words): &(u64, Option<EntryWords>)| {
                 oracle.log.get(*entry as usize - 1).map(|it| it.words) == *words && words.is_some()
             };
-            // Until it has waited it is in the same region, whose entries may match the next one's by chance.
+            // Until the reader has waited it is in the same region, whose entries may match the
+            // next region's by chance.
             assert!(
                 !std::mem::take(has_waited) || !is_in_log || last.as_ref().is_none_or(still_stands),
                 "G10: a reader goes on to entry {entry} after {last:?}, which is gone"

@@ -15,7 +15,7 @@ use crate::disk::{DeferredWriteBackend, SimulatedDisk};
 /// For each setting, the values that a seed chooses from.
 pub type SettingChoices = &'static [(&'static str, &'static [&'static str])];
 
-/// The first few are chosen at every start.
+/// The settings of a simulated log. The first `CHOSEN_AT_EVERY_START` change at every start.
 pub const CHOICES: SettingChoices = &[
     ("sequencer.shards", &["1", "1", "2", "5"]),
     ("sequencer.collectors", &["1", "1", "2"]),
@@ -42,6 +42,7 @@ pub const CHOICES: SettingChoices = &[
 pub const MAX_KEYS: usize = 24;
 const CHOSEN_AT_EVERY_START: usize = 4;
 
+/// One server's disk and settings, and its process while that runs.
 pub struct SimulatedServer {
     pub running: Option<ServerCore>,
     joining: Option<Box<Startup>>,
@@ -49,7 +50,7 @@ pub struct SimulatedServer {
     pub has_started: bool,
     pub restart_at: u64,
     pub settings: Settings,
-    /// The brokers through which a member reaches the others.
+    /// The brokers through which a committee member reaches the other members.
     peers: Option<Log>,
 }
 
@@ -81,31 +82,32 @@ impl SimulatedServer {
         self.joining.is_some()
     }
 
-    /// Starts it, or lets a member go on joining. It is killed if it comes to more than `life` points.
+    /// Starts the server, or advances a start that is under way. The server is killed after
+    /// `crash_after` crash points.
     pub fn start(
         &mut self,
-        life: u32,
+        crash_after: u32,
         now: ClockReading,
         random: &mut Rng,
-        tally: &mut EventCounts,
+        events: &mut EventCounts,
     ) {
         // A committee's region has a size of its own.
         let choices = &CHOICES[..CHOSEN_AT_EVERY_START - usize::from(self.peers.is_some())];
         let disk = self.disk();
         let mut random = random.fork();
-        let started = crash::kill_after(life, || {
+        let started = crash::kill_after(crash_after, || {
             if let Some(joining) = &mut self.joining {
                 return joining.step(now);
             }
             let settings = choose(self.settings.clone(), choices, &mut random);
-            let spool = Box::new(DeferredWriteBackend::new(random));
+            let backend = Box::new(DeferredWriteBackend::new(random));
             let role = match &self.peers {
                 Some(peers) => ServerRole::Member {
                     peers: peers.remote(),
                 },
                 None => ServerRole::Lone,
             };
-            let mut startup = Startup::begin(&role, role.configure(&settings)?, disk, spool)?;
+            let mut startup = Startup::begin(&role, role.configure(&settings)?, disk, backend)?;
             if self.peers.is_none() {
                 return startup.step(now);
             }
@@ -118,66 +120,74 @@ impl SimulatedServer {
                 self.running = running;
                 self.has_started = true;
             }
-            None => tally.count("kills during start-up"),
+            None => events.count("kills during start-up"),
             // A member may need room for a new journal at any start.
             Some(Err(error))
                 if error.code() == ErrorCode::DiskFull
                     && (!self.has_started || self.peers.is_some()) => {}
-            Some(Err(error)) => assert_injected(&error, tally),
+            Some(Err(error)) => assert_injected(&error, events),
         }
         crash::drop_as_killed(self.joining.take());
     }
 
-    /// Steps one of its parts, which is killed, and the rest with it, if it comes to more than `life` points.
-    pub fn step(&mut self, part: usize, life: u32, now: ClockReading, tally: &mut EventCounts) {
+    /// Steps one of the server's agents. The whole server is killed after `crash_after` crash
+    /// points.
+    pub fn step(
+        &mut self,
+        agent: usize,
+        crash_after: u32,
+        now: ClockReading,
+        events: &mut EventCounts,
+    ) {
         let Some(server) = &mut self.running else {
             return;
         };
         let ordered = server.has_sequencer();
-        match crash::kill_after(life, || server.step(part, now)) {
+        match crash::kill_after(crash_after, || server.step(agent, now)) {
             Some(Ok(_)) if server.has_exited() => {
-                return self.stop(life, tally);
+                return self.stop(crash_after, events);
             }
             Some(Ok(_)) => {
-                return tally.add(
+                return events.add(
                     "members deposed",
                     (ordered && !server.has_sequencer()).into(),
                 );
             }
-            Some(Err(StopCause::Restart(_))) => tally.count("journals seeded"),
-            Some(Err(StopCause::Failed(error))) => assert_injected(&error, tally),
-            None => tally.count("kills in the middle of a step"),
+            Some(Err(StopCause::Restart(_))) => events.count("snapshots installed"),
+            Some(Err(StopCause::Failed(error))) => assert_injected(&error, events),
+            None => events.count("kills in the middle of a step"),
         }
         self.kill();
     }
 
-    /// As SIGTERM does.
-    pub fn leave(&mut self, life: u32, tally: &mut EventCounts) {
+    /// Asks the server to stop, as SIGTERM does.
+    pub fn leave(&mut self, crash_after: u32, events: &mut EventCounts) {
         if let Some(joining) = self.joining.take() {
-            crash::kill_after(life, || joining.abandon().unwrap());
+            crash::kill_after(crash_after, || joining.abandon().unwrap());
         }
         match &mut self.running {
             Some(member) if self.peers.is_some() => member.controller().request_stop(),
-            _ => self.stop(life, tally),
+            _ => self.stop(crash_after, events),
         }
     }
 
-    fn stop(&mut self, life: u32, tally: &mut EventCounts) {
-        let Some(server) = self.running.take().inspect(check_shadow) else {
+    fn stop(&mut self, crash_after: u32, events: &mut EventCounts) {
+        let Some(server) = self.running.take() else {
             return;
         };
-        match crash::kill_after(life, || server.stop()) {
-            Some(Ok(())) => tally.count("clean stops"),
-            Some(Err(error)) => assert_injected(&error, tally),
-            None => tally.count("kills during a stop"),
+        check_shadow(&server);
+        match crash::kill_after(crash_after, || server.stop()) {
+            Some(Ok(())) => events.count("clean stops"),
+            Some(Err(error)) => assert_injected(&error, events),
+            None => events.count("kills during a stop"),
         }
     }
 
     pub fn kill(&mut self) {
-        crash::drop_as_killed((
-            self.joining.take(),
-            self.running.take().inspect(check_shadow),
-        ));
+        if let Some(server) = &self.running {
+            check_shadow(server);
+        }
+        crash::drop_as_killed((self.joining.take(), self.running.take()));
     }
 }
 
@@ -192,11 +202,11 @@ fn check_shadow(server: &ServerCore) {
     );
 }
 
-/// Nothing but a failed sync may stop a server, or keep it from starting.
-fn assert_injected(error: &Error, tally: &mut EventCounts) {
+/// Only an injected sync failure may stop a server, or keep it from starting.
+fn assert_injected(error: &Error, events: &mut EventCounts) {
     assert!(
         error.to_string().ends_with("injected"),
         "the server has failed: {error}"
     );
-    tally.count("failed syncs");
+    events.count("failed syncs");
 }

@@ -1,4 +1,4 @@
-//! What is true of the streams, and an operator who creates them and changes their members.
+//! An oracle for the streams' rules, and an operator who creates streams and changes their members.
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
@@ -21,8 +21,15 @@ const NAMES: [(&str, StreamChangeKind); 3] = [
 struct KeyUse {
     original: OriginalAppend,
     age: LogAge,
-    /// Its records and what it expected.
+    /// The batch's records, and the sequence number that it expected.
     contents: (Vec<Vec<u8>>, Option<u64>),
+}
+
+/// A grant or a revocation of access to a stream.
+struct MembershipEvent {
+    entry: u64,
+    actor: String,
+    is_grant: bool,
 }
 
 #[derive(Default)]
@@ -30,29 +37,30 @@ pub struct ExpectedStream {
     pub name: String,
     pub is_private: bool,
     created: u64,
-    /// Each record's entry.
+    /// The entry of each of the stream's records.
     pub records: Vec<u64>,
-    /// Each grant's and revocation's entry and actor, and whether it is a grant.
-    changes: Vec<(u64, String, bool)>,
+    /// Every grant and revocation, in the order of the log.
+    changes: Vec<MembershipEvent>,
     keys: HashMap<Key, Vec<KeyUse>>,
 }
 
 impl ExpectedStream {
-    /// Whether an actor has been allowed, or has not, at any time from this entry on.
+    /// True if an actor's access has equalled `is_allowed` at any time from entry `from` on.
     pub fn has_been(&self, is_allowed: bool, actor: &str, from: u64) -> bool {
-        let own = || self.changes.iter().filter(|change| change.1 == actor);
+        let own = || self.changes.iter().filter(|change| change.actor == actor);
         let then = !self.is_private
             || own()
-                .rfind(|change| change.0 <= from)
-                .is_some_and(|change| change.2);
-        then == is_allowed || own().any(|change| change.0 > from && change.2 == is_allowed)
+                .rfind(|change| change.entry <= from)
+                .is_some_and(|change| change.is_grant);
+        then == is_allowed
+            || own().any(|change| change.entry > from && change.is_grant == is_allowed)
     }
 }
 
-/// Every stream, by its number.
+/// Applies the streams' rules to the log independently of the sequencer.
 pub struct StreamOracle {
     pub streams: Vec<ExpectedStream>,
-    /// Those that have committed anything.
+    /// The actors that have committed a batch.
     pub actors: BTreeSet<String>,
     key_ttl: Duration,
 }
@@ -69,7 +77,7 @@ impl StreamOracle {
         }
     }
 
-    /// Checks the entry `seq`, and takes it in. A repeat's payload cannot be had.
+    /// Checks and records entry `seq`. The payload of a deduplicated batch is not available.
     pub fn observe(&mut self, entry: &Entry, seq: u64, age: LogAge, payload: &[u8]) {
         match *entry {
             Entry::Committed { batch, first } => self.check_batch(
@@ -117,11 +125,11 @@ impl StreamOracle {
                         ..ExpectedStream::default()
                     });
                 } else {
-                    self.streams[stream.index()].changes.push((
-                        seq,
-                        text,
-                        kind == StreamChangeKind::Grant,
-                    ));
+                    self.streams[stream.index()].changes.push(MembershipEvent {
+                        entry: seq,
+                        actor: text,
+                        is_grant: kind == StreamChangeKind::Grant,
+                    });
                 }
             }
             _ => {}
@@ -183,19 +191,19 @@ impl StreamOracle {
         stream
             .records
             .extend((0..batch.records()).map(|_| original.entry.0));
-        key.inspect(|(key, _)| {
-            stream.keys.entry(*key).or_default().push(KeyUse {
+        if let Some((key, _)) = key {
+            stream.keys.entry(key).or_default().push(KeyUse {
                 original,
                 age,
                 contents,
-            })
-        });
+            });
+        }
         if !self.actors.contains(actor) {
             self.actors.insert(actor.into());
         }
     }
 
-    /// The entries after `base` are gone.
+    /// Forgets the entries after `base`, which were lost with a region.
     pub fn cut(&mut self, base: u64) {
         self.streams.retain(|stream| stream.created <= base);
         for ExpectedStream {
@@ -206,7 +214,7 @@ impl StreamOracle {
         } in &mut self.streams
         {
             records.truncate(records.partition_point(|&entry| entry <= base));
-            changes.retain(|change| change.0 <= base);
+            changes.retain(|change| change.entry <= base);
             for uses in keys.values_mut() {
                 uses.retain(|it| it.original.entry.0 <= base);
             }
@@ -214,18 +222,18 @@ impl StreamOracle {
     }
 }
 
-/// It writes to the server's lane as the admin socket's thread would.
+/// Creates streams and changes members by writing to the server's lane, as the admin thread would.
 #[derive(Default)]
 pub struct SimulatedOperator {
-    /// The streams that clients can know of, by their numbers. There are none before the first is created.
+    /// The streams that clients can know of, by id. Empty until the first stream is created.
     pub handles: Vec<Stream>,
 }
 
 impl SimulatedOperator {
-    /// `log` and `region` are those of the active server.
-    pub fn step(&mut self, log: &Log, region: &Region, book: &StreamOracle, random: &mut Rng) {
+    /// Makes one random change. `log` and `region` are the active server's.
+    pub fn step(&mut self, log: &Log, region: &Region, oracle: &StreamOracle, random: &mut Rng) {
         let durable = region.active_slot().durable();
-        let known = book
+        let known = oracle
             .streams
             .iter()
             .filter(|it| it.created <= durable)
@@ -236,14 +244,14 @@ impl SimulatedOperator {
                 self.handles
                     .iter()
                     .map(|it| &it.name)
-                    .eq(book.streams[..known].iter().map(|it| &it.name))
+                    .eq(oracle.streams[..known].iter().map(|it| &it.name))
             );
         }
         let private = self
             .handles
             .iter()
             .position(|it| it.private)
-            .zip(random.choice(&book.actors));
+            .zip(random.choice(&oracle.actors));
         let (kind, stream, text) = match (private, random.choice(NAMES).unwrap()) {
             (Some((stream, actor)), _) if random.bool() => {
                 let kind = if random.u8(..4) == 0 {

@@ -278,10 +278,13 @@ fn lost_manifest_or_journal_is_never_taken_for_a_new_log() {
     );
     assert_eq!(lines_left(&mut site, &input), 6000);
     site.stop();
-    site.segments()
+    for it in site
+        .segments()
         .into_iter()
         .chain([site.dir.join("manifest")])
-        .for_each(|it| fs::remove_file(it).unwrap());
+    {
+        fs::remove_file(it).unwrap();
+    }
     try_serve(&site).fails(1, &["DAMAGED", "files are missing"]);
 }
 

@@ -165,7 +165,9 @@ fn client_stuck_in_a_gap_does_not_block_others_on_its_lane() {
     let [stuck, busy] = ["stuck", "busy"].map(|name| broker.open(Some(name), Order::Strict));
     let laps = 20 * u64::from(log.region().unwrap().geometry().lane_slots);
     broker.send(stuck, 2);
-    (1..=laps).for_each(|number| broker.send(busy, number));
+    for number in 1..=laps {
+        broker.send(busy, number);
+    }
     assert_eq!(log.client("busy", None).unwrap().last_client_seq.0, laps);
     assert!(
         broker

@@ -81,7 +81,8 @@ fn log_and_early_backup() -> (TestServer, TestServer) {
 
 #[test]
 fn clients_of_one_backup_do_not_go_on_in_a_later_one() {
-    let ((mut original, mut earlier), address) = (log_and_early_backup(), private_address());
+    let (mut original, mut earlier) = log_and_early_backup();
+    let address = private_address();
     let mut later = backup(&original);
     original.stop();
     switch(&address, &mut earlier, |_| {
@@ -132,7 +133,8 @@ fn clients_do_not_go_on_in_files_that_were_copied_back_into_the_directory() {
 
 #[test]
 fn clients_do_not_go_on_in_a_fuller_backup_that_was_copied_over_the_first() {
-    let ((mut original, mut restored), address) = (log_and_early_backup(), private_address());
+    let (mut original, mut restored) = log_and_early_backup();
+    let address = private_address();
     let fuller = backup(&original);
     original.stop();
     switch(&address, &mut restored, |site| {
@@ -168,7 +170,8 @@ fn clients_of_a_backup_do_not_go_on_in_a_follower_that_has_refused_it() {
 
 #[test]
 fn clients_of_a_backup_do_not_go_on_in_the_repaired_original() {
-    let ((mut original, mut restored), address) = (log_and_early_backup(), private_address());
+    let (mut original, mut restored) = log_and_early_backup();
+    let address = private_address();
     original.stop();
     std::fs::write(original.dir.join("region"), b"damaged").unwrap();
     switch(&address, &mut restored, |_| {
@@ -199,7 +202,9 @@ fn committee_and_fork() -> (CommitteeProcesses, TestServer) {
 fn fork_that_was_copied_over_a_members_files_does_not_pass_for_that_members() {
     let (mut committee, fork) = committee_and_fork();
     copy(&fork, &committee.members[2]);
-    (0..3).for_each(|member| committee.start(member, &[]));
+    for member in 0..3 {
+        committee.start(member, &[]);
+    }
     committee.members[0]
         .server()
         .wait()

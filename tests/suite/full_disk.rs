@@ -203,10 +203,9 @@ fn committee_whose_disks_are_all_full_starts_cold_and_serves_reads() {
 
         committee.start_all();
         assert!(committee.members[1].run(&["read"]).ok() == input);
-        committee
-            .members
-            .iter_mut()
-            .for_each(|site| drop(site.stop()));
+        for site in &mut committee.members {
+            site.stop();
+        }
         volume.fill();
 
         committee.settings.push(RETENTION.into());

@@ -423,9 +423,9 @@ fn shard_and_ledger_agree_with_the_plain_model_on_random_schedules() {
             prop_assert!(
                 out.entries.len() <= LIMITS.max_burst() || matches!(input, ShardInput::Tick)
             );
-            out.entries
-                .drain(..)
-                .for_each(|entry| player.observe(&entry));
+            for entry in out.entries.drain(..) {
+                player.observe(&entry);
+            }
         }
         for entry in out.log {
             if let Entry::Refused { refusal, .. } = entry {

@@ -7,10 +7,10 @@ use embarcadero_protocol::{BatchHeader, Counter, LaneRequest, StreamId};
 use crate::support::harness::on_both_topologies;
 
 fn case(order: Order, arrivals: &str, story: &str) {
-    on_both_topologies(&[], |rig| {
-        let session = rig.open(order);
-        rig.play(session, arrivals);
-        assert_eq!(rig.final_history(session), story);
+    on_both_topologies(&[], |harness| {
+        let session = harness.open(order);
+        harness.play(session, arrivals);
+        assert_eq!(harness.final_history(session), story);
     });
 }
 
@@ -45,13 +45,13 @@ fn order4_gives_a_later_batch_its_own_full_hold() {
 
 #[test]
 fn late_batch_after_declared_gap_is_answered_lost_on_any_lane() {
-    on_both_topologies(&[], |rig| {
-        let session = rig.open(Gapped);
-        rig.play(session, "e0:{2} e5:{1}");
-        rig.until(6);
-        rig.lanes[1].try_send(session, 1);
+    on_both_topologies(&[], |harness| {
+        let session = harness.open(Gapped);
+        harness.play(session, "e0:{2} e5:{1}");
+        harness.until(6);
+        harness.lanes[1].try_send(session, 1);
         assert_eq!(
-            rig.final_history(session),
+            harness.final_history(session),
             "e3: gap 1, 2; e5: 1 lost; e6: 1 lost"
         );
     });
@@ -59,29 +59,29 @@ fn late_batch_after_declared_gap_is_answered_lost_on_any_lane() {
 
 #[test]
 fn skip_declares_the_current_gap_at_once() {
-    on_both_topologies(&[], |rig| {
-        let session = rig.open_as(Some("feed"), Gapped, 100);
-        rig.play(session, "e0:{2}");
-        rig.settle();
-        let before = rig.call(|log| log.skip_gap("feed", None)).unwrap();
+    on_both_topologies(&[], |harness| {
+        let session = harness.open_as(Some("feed"), Gapped, 100);
+        harness.play(session, "e0:{2}");
+        harness.settle();
+        let before = harness.call(|log| log.skip_gap("feed", None)).unwrap();
         assert_eq!(
             (before.held, before.gap),
             (1, Some((ClientSeq(1), ClientSeq(1))))
         );
-        assert_eq!(rig.history(session), "e0: gap 1, 2");
-        let error = rig.call(|log| log.skip_gap("feed", None)).unwrap_err();
+        assert_eq!(harness.history(session), "e0: gap 1, 2");
+        let error = harness.call(|log| log.skip_gap("feed", None)).unwrap_err();
         assert!(error.to_string().contains("no gap"), "{error}");
     });
 }
 
 #[test]
 fn skip_never_makes_a_gap_in_order5() {
-    on_both_topologies(&[], |rig| {
-        let session = rig.open_as(Some("feed"), Strict, 100);
-        rig.play(session, "e0:{2}");
-        rig.settle();
-        assert!(rig.call(|log| log.skip_gap("feed", None)).is_err());
-        assert_eq!(rig.history(session), "");
+    on_both_topologies(&[], |harness| {
+        let session = harness.open_as(Some("feed"), Strict, 100);
+        harness.play(session, "e0:{2}");
+        harness.settle();
+        assert!(harness.call(|log| log.skip_gap("feed", None)).is_err());
+        assert_eq!(harness.history(session), "");
     });
 }
 
@@ -92,14 +92,14 @@ fn order5_session_lives_on_when_the_first_copy_fills_its_gap() {
 
 #[test]
 fn order5_second_gap_has_a_deadline_and_retry_requests_of_its_own() {
-    on_both_topologies(&[], |rig| {
-        let session = rig.open(Strict);
-        rig.play(session, "e0:{2,4} e1:{1}");
+    on_both_topologies(&[], |harness| {
+        let session = harness.open(Strict);
+        harness.play(session, "e0:{2,4} e1:{1}");
         assert_eq!(
-            rig.final_history(session),
+            harness.final_history(session),
             "e1: 1, 2; e31: invalidated after 2, 4 refused as invalidated after 2"
         );
-        let requests = rig.retry_requests(session);
+        let requests = harness.retry_requests(session);
         assert!(
             requests.contains("e2: 3; e4: 3; e8: 3") && requests.ends_with("e28: 3"),
             "{requests}"
@@ -127,36 +127,36 @@ fn order5_deadline_starts_again_with_each_advance() {
 
 #[test]
 fn order5_retry_that_arrives_leaves_no_gap() {
-    on_both_topologies(&[], |rig| {
-        let session = rig.open(Strict);
-        rig.play(session, "e0:{1,4,6}");
-        rig.until(1);
-        assert_eq!(rig.retry_requests(session), "e1: 2-3, 5");
+    on_both_topologies(&[], |harness| {
+        let session = harness.open(Strict);
+        harness.play(session, "e0:{1,4,6}");
+        harness.until(1);
+        assert_eq!(harness.retry_requests(session), "e1: 2-3, 5");
         for number in [5, 2, 3, 3] {
-            rig.lanes[1].try_send_to(StreamId::DEFAULT, BatchHeader::RESENT, session, number);
+            harness.lanes[1].try_send_to(StreamId::DEFAULT, BatchHeader::RESENT, session, number);
         }
         assert_eq!(
-            rig.final_history(session),
+            harness.final_history(session),
             "e0: 1; e1: 2, 3, 4, 5, 6, 3 duplicate"
         );
-        assert_eq!(rig.count(Counter::Order5RetriesSucceeded), 3);
+        assert_eq!(harness.count(Counter::Order5RetriesSucceeded), 3);
     });
 }
 
 #[test]
 fn order5_retry_that_never_arrives_invalidates_and_drops_all_that_was_held() {
-    on_both_topologies(&[], |rig| {
-        let session = rig.open(Strict);
-        rig.play(session, "e0:{1,3,4} e31:{2,1}");
+    on_both_topologies(&[], |harness| {
+        let session = harness.open(Strict);
+        harness.play(session, "e0:{1,3,4} e31:{2,1}");
         assert_eq!(
-            rig.final_history(session),
+            harness.final_history(session),
             "e0: 1; e30: invalidated after 1, 3 refused as invalidated after 1, \
              4 refused as invalidated after 1; e31: 2 refused as invalidated after 1, 1 duplicate"
         );
         assert_eq!(
             (
-                rig.count(Counter::Held),
-                rig.count(Counter::DroppedOnInvalidation)
+                harness.count(Counter::Held),
+                harness.count(Counter::DroppedOnInvalidation)
             ),
             (0, 2)
         );
@@ -165,23 +165,26 @@ fn order5_retry_that_never_arrives_invalidates_and_drops_all_that_was_held() {
 
 #[test]
 fn cannot_retry_for_a_batch_that_came_is_ignored() {
-    on_both_topologies(&[], |rig| {
-        let session = rig.open(Strict);
-        rig.play(session, "e0:{2} e1:{1}");
-        rig.cannot_retry(session, 1);
-        rig.play(session, "e2:{3}");
-        assert_eq!(rig.final_history(session), "e1: 1, 2, 1 duplicate; e2: 3");
+    on_both_topologies(&[], |harness| {
+        let session = harness.open(Strict);
+        harness.play(session, "e0:{2} e1:{1}");
+        harness.cannot_retry(session, 1);
+        harness.play(session, "e2:{3}");
+        assert_eq!(
+            harness.final_history(session),
+            "e1: 1, 2, 1 duplicate; e2: 3"
+        );
     });
 }
 
 #[test]
 fn cannot_retry_for_a_missing_batch_invalidates_at_once() {
-    on_both_topologies(&[], |rig| {
-        let session = rig.open(Strict);
-        rig.play(session, "e0:{2}");
-        rig.cannot_retry(session, 1);
+    on_both_topologies(&[], |harness| {
+        let session = harness.open(Strict);
+        harness.play(session, "e0:{2}");
+        harness.cannot_retry(session, 1);
         assert_eq!(
-            rig.history(session),
+            harness.history(session),
             "e0: invalidated after 0, 2 refused as invalidated after 0, \
              1 refused as invalidated after 0"
         );
@@ -191,14 +194,14 @@ fn cannot_retry_for_a_missing_batch_invalidates_at_once() {
 #[test]
 fn order5_session_is_whole_or_an_unbroken_prefix() {
     for (resent, committed) in [(true, 1000), (false, 499)] {
-        on_both_topologies(&["region.size=64MiB"], |rig| {
-            let session = rig.open(Strict);
-            rig.send(session, (1..=1000).filter(|&number| number != 500));
-            rig.until(if resent { 29 } else { 31 });
-            rig.send(session, [500]);
-            rig.until(100);
-            assert_eq!(rig.committed(session), Vec::from_iter(1..=committed));
-            assert_eq!(rig.count(Counter::Invalidated), u64::from(!resent));
+        on_both_topologies(&["region.size=64MiB"], |harness| {
+            let session = harness.open(Strict);
+            harness.send(session, (1..=1000).filter(|&number| number != 500));
+            harness.until(if resent { 29 } else { 31 });
+            harness.send(session, [500]);
+            harness.until(100);
+            assert_eq!(harness.committed(session), Vec::from_iter(1..=committed));
+            assert_eq!(harness.count(Counter::Invalidated), u64::from(!resent));
         });
     }
 }
@@ -206,13 +209,13 @@ fn order5_session_is_whole_or_an_unbroken_prefix() {
 #[test]
 fn paused_sequencer_reads_every_lane_before_it_expires_anyone() {
     for order in [Gapped, Strict] {
-        on_both_topologies(&[], |rig| {
-            let session = rig.open(order);
-            rig.play(session, "e0:{2}");
-            rig.until(1);
-            rig.lanes[1].try_send(session, 1);
-            rig.pause(100);
-            assert_eq!(rig.final_history(session), "e101: 1, 2");
+        on_both_topologies(&[], |harness| {
+            let session = harness.open(order);
+            harness.play(session, "e0:{2}");
+            harness.until(1);
+            harness.lanes[1].try_send(session, 1);
+            harness.pause(100);
+            assert_eq!(harness.final_history(session), "e101: 1, 2");
         });
     }
 }
@@ -220,11 +223,11 @@ fn paused_sequencer_reads_every_lane_before_it_expires_anyone() {
 #[test]
 fn overflowing_hold_buffer_returns_the_batch_and_admits_the_expected_one() {
     for order in [Gapped, Strict] {
-        on_both_topologies(&["hold.per_session=2"], |rig| {
-            let session = rig.open(order);
-            rig.play(session, "e0:{3,4,5} e1:{1,2} e9:{5}");
+        on_both_topologies(&["hold.per_session=2"], |harness| {
+            let session = harness.open(order);
+            harness.play(session, "e0:{3,4,5} e1:{1,2} e9:{5}");
             assert_eq!(
-                rig.final_history(session),
+                harness.final_history(session),
                 "e0: 5 returned; e1: 1, 2, 3, 4; e9: 5"
             );
         });
@@ -233,25 +236,25 @@ fn overflowing_hold_buffer_returns_the_batch_and_admits_the_expected_one() {
 
 #[test]
 fn returned_batch_that_comes_again_is_not_counted_as_a_retry() {
-    on_both_topologies(&["hold.per_session=1"], |rig| {
-        let session = rig.open(Strict);
-        rig.play(session, "e0:{2,3}");
-        rig.settle();
+    on_both_topologies(&["hold.per_session=1"], |harness| {
+        let session = harness.open(Strict);
+        harness.play(session, "e0:{2,3}");
+        harness.settle();
         for number in [1, 3] {
-            rig.lanes[0].try_send_to(StreamId::DEFAULT, BatchHeader::RESENT, session, number);
+            harness.lanes[0].try_send_to(StreamId::DEFAULT, BatchHeader::RESENT, session, number);
         }
-        assert_eq!(rig.committed(session), [1, 2, 3]);
-        assert_eq!(rig.count(Counter::Order5RetriesSucceeded), 1);
+        assert_eq!(harness.committed(session), [1, 2, 3]);
+        assert_eq!(harness.count(Counter::Order5RetriesSucceeded), 1);
     });
 }
 
 #[test]
 fn order4_overflow_advances_nothing_and_what_is_held_expires_as_usual() {
-    on_both_topologies(&["hold.per_shard=2"], |rig| {
-        let session = rig.open(Gapped);
-        rig.play(session, "e0:{2,3,4} e50:{4}");
+    on_both_topologies(&["hold.per_shard=2"], |harness| {
+        let session = harness.open(Gapped);
+        harness.play(session, "e0:{2,3,4} e50:{4}");
         assert_eq!(
-            rig.final_history(session),
+            harness.final_history(session),
             "e0: 4 returned; e3: gap 1, 2, 3; e50: 4"
         );
     });
@@ -259,11 +262,11 @@ fn order4_overflow_advances_nothing_and_what_is_held_expires_as_usual() {
 
 #[test]
 fn nothing_is_held_above_a_returned_batch_so_no_deadline_can_lose_it() {
-    on_both_topologies(&["hold.per_session=1"], |rig| {
-        let session = rig.open(Gapped);
-        rig.play(session, "e0:{2,3} e1:{1,4} e50:{3,4}");
+    on_both_topologies(&["hold.per_session=1"], |harness| {
+        let session = harness.open(Gapped);
+        harness.play(session, "e0:{2,3} e1:{1,4} e50:{3,4}");
         assert_eq!(
-            rig.final_history(session),
+            harness.final_history(session),
             "e0: 3 returned; e1: 1, 2, 4 returned; e50: 3, 4"
         );
     });
@@ -272,22 +275,22 @@ fn nothing_is_held_above_a_returned_batch_so_no_deadline_can_lose_it() {
 #[test]
 fn deadlines_stand_still_while_a_reliable_reader_keeps_a_lane_full() {
     for order in [Gapped, Strict] {
-        on_both_topologies(&[], |rig| {
-            let session = rig.open(order);
-            let filler = rig.open(Strict);
-            let reader = rig.log.reader().follow().reliable().start().unwrap();
+        on_both_topologies(&[], |harness| {
+            let session = harness.open(order);
+            let filler = harness.open(Strict);
+            let reader = harness.log.reader().follow().reliable().start().unwrap();
             let mut next = 1;
-            while rig.lanes[1].try_send(filler, next).is_some() {
-                rig.settle();
+            while harness.lanes[1].try_send(filler, next).is_some() {
+                harness.settle();
                 next += 1;
             }
-            rig.play(session, "e0:{2}");
-            rig.until(100);
-            assert_eq!(rig.lanes[1].try_send(session, 1), None);
+            harness.play(session, "e0:{2}");
+            harness.until(100);
+            assert_eq!(harness.lanes[1].try_send(session, 1), None);
             drop(reader);
-            rig.settle();
-            rig.lanes[1].try_send(session, 1).unwrap();
-            assert_eq!(rig.final_history(session), "e100: 1, 2");
+            harness.settle();
+            harness.lanes[1].try_send(session, 1).unwrap();
+            assert_eq!(harness.final_history(session), "e100: 1, 2");
         });
     }
 }
@@ -306,10 +309,13 @@ fn number_outside_the_window_is_refused_and_changes_nothing() {
 
 #[test]
 fn window_of_one_admits_only_the_next_batch() {
-    on_both_topologies(&[], |rig| {
-        let session = rig.open_as(None, Strict, 1);
-        rig.play(session, "e0:{1,3}");
-        assert_eq!(rig.final_history(session), "e0: 1, 3 sequencegap after 1");
+    on_both_topologies(&[], |harness| {
+        let session = harness.open_as(None, Strict, 1);
+        harness.play(session, "e0:{1,3}");
+        assert_eq!(
+            harness.final_history(session),
+            "e0: 1, 3 sequencegap after 1"
+        );
     });
 }
 
@@ -328,18 +334,25 @@ fn order0_never_waits() {
 #[test]
 fn refused_batch_is_refused_again_through_another_broker() {
     for order in [Unordered, Gapped, Strict] {
-        on_both_topologies(&[], |rig| {
-            let session = rig.open(order);
-            rig.send(session, 1..=6);
-            rig.lanes[0].try_send_to(StreamId(9), 0, session, 7);
-            rig.play(session, "e1:{8}");
-            rig.until(2);
-            rig.lanes[1].try_send_to(StreamId(9), 0, session, 7);
+        on_both_topologies(&[], |harness| {
+            let session = harness.open(order);
+            harness.send(session, 1..=6);
+            harness.lanes[0].try_send_to(StreamId(9), 0, session, 7);
+            harness.play(session, "e1:{8}");
+            harness.until(2);
+            harness.lanes[1].try_send_to(StreamId(9), 0, session, 7);
             assert_eq!(
-                rig.final_history(session),
+                harness.final_history(session),
                 "e0: 1, 2, 3, 4, 5, 6, 7 unknownstream; e1: 8; e2: 7 unknownstream"
             );
-            let last = rig.log.reader().open().unwrap().last().unwrap().unwrap();
+            let last = harness
+                .log
+                .reader()
+                .open()
+                .unwrap()
+                .last()
+                .unwrap()
+                .unwrap();
             assert_eq!(last.stream_seq, StreamSeq(7), "a refusal takes no number");
         });
     }
@@ -347,12 +360,12 @@ fn refused_batch_is_refused_again_through_another_broker() {
 
 #[test]
 fn refusal_stops_a_session_that_asked_for_that() {
-    on_both_topologies(&[], |rig| {
-        let session = rig.open(Strict);
-        rig.play(session, "e0:{1,3}");
-        rig.lanes[0].try_send_to(StreamId(9), BatchHeader::STOP_ON_REFUSAL, session, 2);
+    on_both_topologies(&[], |harness| {
+        let session = harness.open(Strict);
+        harness.play(session, "e0:{1,3}");
+        harness.lanes[0].try_send_to(StreamId(9), BatchHeader::STOP_ON_REFUSAL, session, 2);
         assert_eq!(
-            rig.final_history(session),
+            harness.final_history(session),
             "e0: 1, 2 unknownstream, 3 afterrefusal"
         );
     });
@@ -360,55 +373,57 @@ fn refusal_stops_a_session_that_asked_for_that() {
 
 #[test]
 fn batch_for_an_unknown_or_closed_session_is_refused() {
-    on_both_topologies(&[], |rig| {
-        let closed = rig.open(Strict);
+    on_both_topologies(&[], |harness| {
+        let closed = harness.open(Strict);
         let unknown = SessionId(0x0123_4567_89AB_CDEF);
-        rig.send(closed, [1]);
-        rig.lanes[0].write(&[], |_| LaneRequest::Close { session: closed });
+        harness.send(closed, [1]);
+        harness.lanes[0].write(&[], |_| LaneRequest::Close { session: closed });
         // One of these takes the closed session's slot.
-        (0..64).for_each(|_| assert_ne!(rig.open(Strict), closed));
-        rig.send(closed, [1]);
-        rig.send(unknown, [1]);
+        for _ in 0..64 {
+            assert_ne!(harness.open(Strict), closed);
+        }
+        harness.send(closed, [1]);
+        harness.send(unknown, [1]);
         assert_eq!(
-            rig.history(closed),
+            harness.history(closed),
             "e0: 1, closed after 1, 0 noted, 1 unknownsession"
         );
-        assert_eq!(rig.history(unknown), "e0: 1 unknownsession");
+        assert_eq!(harness.history(unknown), "e0: 1 unknownsession");
     });
 }
 
 #[test]
 fn opening_a_name_again_fences_its_old_run() {
-    on_both_topologies(&[], |rig| {
-        let old = rig.open_as(Some("gateway"), Strict, 100);
-        rig.play(old, "e0:{1,3}");
-        let new = rig.open_as(Some("gateway"), Strict, 100);
-        rig.play(old, "e1:{2}");
-        rig.play(new, "e1:{1}");
+    on_both_topologies(&[], |harness| {
+        let old = harness.open_as(Some("gateway"), Strict, 100);
+        harness.play(old, "e0:{1,3}");
+        let new = harness.open_as(Some("gateway"), Strict, 100);
+        harness.play(old, "e1:{2}");
+        harness.play(new, "e1:{1}");
         assert_eq!(
-            rig.final_history(old),
+            harness.final_history(old),
             "e0: 1, fenced after 1, 3 refused as fenced after 1; e1: 2 refused as fenced after 0"
         );
-        assert_eq!(rig.history(new), "e1: 1");
+        assert_eq!(harness.history(new), "e1: 1");
     });
 }
 
 #[test]
 fn watermark_follows_the_one_busy_shard() {
-    on_both_topologies(&[], |rig| {
-        let session = rig.open(Strict);
-        rig.send(session, 1..=100);
-        rig.settle();
-        assert_eq!(rig.log.region().unwrap().active_slot().committed(), 101);
+    on_both_topologies(&[], |harness| {
+        let session = harness.open(Strict);
+        harness.send(session, 1..=100);
+        harness.settle();
+        assert_eq!(harness.log.region().unwrap().active_slot().committed(), 101);
     });
 }
 
 #[test]
 fn header_that_its_producer_never_finished_is_not_seen_and_stops_nobody() {
-    on_both_topologies(&[], |rig| {
-        let session = rig.open(Strict);
-        let other = rig.open(Strict);
-        let mut dying = crate::support::lane::ScriptedLane::new(&rig.log);
+    on_both_topologies(&[], |harness| {
+        let session = harness.open(Strict);
+        let other = harness.open(Strict);
+        let mut dying = crate::support::lane::ScriptedLane::new(&harness.log);
         assert!(dying.lane.reserve(0));
         let client_seq = ClientSeq(1);
         let stream = StreamId::DEFAULT;
@@ -422,8 +437,8 @@ fn header_that_its_producer_never_finished_is_not_seen_and_stops_nobody() {
         };
         dying.lane.push(request.encode());
         drop(dying);
-        rig.play(other, "e0:{1} e50:{2}");
-        assert_eq!(rig.final_history(other), "e0: 1; e50: 2");
-        assert_eq!(rig.history(session), "");
+        harness.play(other, "e0:{1} e50:{2}");
+        assert_eq!(harness.final_history(other), "e0: 1; e50: 2");
+        assert_eq!(harness.history(session), "");
     });
 }

@@ -17,7 +17,9 @@ use crate::support::{EmbeddedSequencer, NO_JOURNAL, counter, numbers, seed, text
 
 /// Every record is a batch, so batch `n` holds the text of `n`.
 fn send(publisher: &mut Publisher, range: std::ops::RangeInclusive<u64>) {
-    range.for_each(|number| _ = publisher.send(number.to_string().as_bytes()).unwrap());
+    for number in range {
+        publisher.send(number.to_string().as_bytes()).unwrap();
+    }
 }
 
 fn drop_if(is_dropped: bool) -> InjectedFault {
@@ -249,7 +251,9 @@ fn largest_record_fits_and_one_byte_more_is_refused_without_harm() {
         (ErrorCode::TooLarge, Some(largest as u64))
     );
     let mut batch = Batch::new();
-    (0..2).for_each(|_| batch.push(&vec![0; largest / 2 + 8]));
+    for _ in 0..2 {
+        batch.push(&vec![0; largest / 2 + 8]);
+    }
     assert_eq!(
         publisher.send_batch(&batch).unwrap_err().code(),
         ErrorCode::TooLarge
@@ -426,20 +430,20 @@ fn cannot_retry_that_came_before_its_turn_is_repeated_at_its_turn() {
 
 #[test]
 fn dead_publishers_batch_in_another_lane_is_ordered_though_its_first_lane_is_reused() {
-    let mut rig = SequencerHarness::new(&["region.lanes=4"]);
-    let mut striped = rig.log.publisher().lanes(2).build_core().unwrap().0;
+    let mut harness = SequencerHarness::new(&["region.lanes=4"]);
+    let mut striped = harness.log.publisher().lanes(2).build_core().unwrap().0;
     striped.advance();
-    rig.settle();
+    harness.settle();
     striped.advance();
     let session = striped.session().unwrap();
     assert!(striped.try_send(b"last words").unwrap().is_some());
     drop(striped);
-    let mut heir = rig.log.publisher().build_core().unwrap().0;
+    let mut heir = harness.log.publisher().build_core().unwrap().0;
     heir.advance();
-    rig.until(10);
+    harness.until(10);
     heir.advance();
     assert!(heir.session().is_some());
-    assert_eq!(rig.committed(session), [1]);
+    assert_eq!(harness.committed(session), [1]);
 }
 
 /// A flood goes round the publisher's lock, so the tending thread and a clone each have to win that back.

@@ -77,7 +77,9 @@ fn reader_that_races_a_wrapping_lane_never_sees_torn_bytes() {
     std::thread::scope(|scope| {
         let writer = scope.spawn(|| {
             let mut publisher = log.publisher().open().unwrap();
-            (1..=40_000u32).for_each(|number| _ = publisher.send(&[number as u8; 5000]).unwrap());
+            for number in 1..=40_000u32 {
+                publisher.send(&[number as u8; 5000]).unwrap();
+            }
         });
         while !writer.is_finished() || intact == 0 {
             for record in log.reader().open().unwrap() {

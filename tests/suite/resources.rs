@@ -19,7 +19,7 @@ use crate::support::{counter, seed, wait_until};
 #[test]
 fn sequencer_allocates_nothing_whatever_arrives() {
     for topology in ["sequencer.topology=fused", "sequencer.shards=3"] {
-        let mut rig = SequencerHarness::new(&[
+        let mut harness = SequencerHarness::new(&[
             topology,
             "hold.per_session=3",
             "order4.ban_gaps=10",
@@ -35,7 +35,7 @@ fn sequencer_allocates_nothing_whatever_arrives() {
         let mut sessions = Vec::new();
         let mut allocations = 0;
         for round in 0..4000 {
-            let broker = &mut rig.lanes[round % 2];
+            let broker = &mut harness.lanes[round % 2];
             if round % 8 == 0 {
                 let name = format!("client {}", random.u8(..40));
                 broker.try_open(
@@ -83,8 +83,8 @@ fn sequencer_allocates_nothing_whatever_arrives() {
                     _ => broker.try_send(*session, *last),
                 };
             }
-            rig.pause(1);
-            allocations += allocation_counter::measure(|| while rig.step() {}).count_total;
+            harness.pause(1);
+            allocations += allocation_counter::measure(|| while harness.step() {}).count_total;
         }
         assert_eq!(allocations, 0);
         for counter in [
@@ -98,7 +98,7 @@ fn sequencer_allocates_nothing_whatever_arrives() {
             Counter::Streams,
             Counter::Order5RetryRequests,
         ] {
-            assert!(rig.count(counter) > 0, "the load had no {counter:?}");
+            assert!(harness.count(counter) > 0, "the load had no {counter:?}");
         }
         assert_eq!(
             allocation_counter::measure(|| drop(sessions.clone())).count_total,

@@ -299,7 +299,9 @@ fn memory_descriptors_and_the_work_of_a_restart_stay_flat_while_ten_times_more_i
     let mut written = 0;
     let log = site.log();
     let [before, after] = [1, 10].map(|rounds| {
-        (0..rounds).for_each(|_| stdin.write_all(&input).unwrap());
+        for _ in 0..rounds {
+            stdin.write_all(&input).unwrap();
+        }
         written += rounds * 20_000;
         wait_until("it is durable", || {
             log.reader().from(written).open().unwrap().next().is_some()

@@ -17,18 +17,20 @@ pub fn until_a_drop(random: &mut fastrand::Rng, probability: f64) -> u64 {
     }
 }
 
-/// For a table of clients that is beyond a core's caches: the same dice, rolled far enough ahead to fetch each
-/// client before its use.
-pub fn lookahead<T>(table: &[T], dice: &fastrand::Rng) -> Option<fastrand::Rng> {
+/// For a table of clients that is too large for a core's caches: the same random sequence, advanced
+/// far enough to prefetch each client before its use.
+pub fn lookahead<T>(table: &[T], random_bits: &fastrand::Rng) -> Option<fastrand::Rng> {
     (size_of_val(table) > 1 << 20).then(|| {
-        let mut ahead = dice.clone();
-        (0..24).for_each(|_| _ = ahead.u64(..));
+        let mut ahead = random_bits.clone();
+        for _ in 0..24 {
+            ahead.u64(..);
+        }
         ahead
     })
 }
 
 impl LoadGenerator {
-    /// Queues the next batches of random clients, but for those that a fault keeps back.
+    /// Queues the next batches of random clients, except the batches that a fault keeps back.
     #[inline(never)]
     pub(super) fn draw(
         &mut self,
@@ -51,17 +53,18 @@ impl LoadGenerator {
             _ => self.choose::<true>(start),
         };
         if paused {
-            self.queue.retain(|debt| debt.client_seq & PAUSED == 0);
+            self.queue
+                .retain(|pending| pending.client_seq & PAUSED == 0);
             self.resends
                 .overtaken
-                .retain(|debt| debt.client_seq & PAUSED == 0);
+                .retain(|pending| pending.client_seq & PAUSED == 0);
         }
         if let Some(interval) = interval {
             let drawn = self.queue[start..]
                 .iter_mut()
                 .chain(&mut self.resends.overtaken);
-            for (debt, sent) in drawn.zip(self.counts.sent..) {
-                debt.intended = MonotonicTime(sent.min(due - 1) * interval / 1000);
+            for (pending, sent) in drawn.zip(self.counts.sent..) {
+                pending.intended = MonotonicTime(sent.min(due - 1) * interval / 1000);
             }
         }
         self.counts.sent += (self.queue.len() - start + self.resends.overtaken.len()) as u64;
@@ -69,15 +72,16 @@ impl LoadGenerator {
         while self.undropped < (self.queue.len() - at) as u64 {
             at += self.undropped as usize;
             self.undropped = until_a_drop(&mut self.random, self.workload.drop);
-            let debt = self.queue.remove(at);
-            self.drop_batch(debt, now)?;
+            let pending = self.queue.remove(at);
+            self.drop_batch(pending, now)?;
         }
         self.undropped -= (self.queue.len() - at) as u64;
         Ok(())
     }
 
-    /// Numbers the queue from `start` on, and says whether it has chosen a client that is paused. One that
-    /// `REORDERS` may send its next batch but one. No branch depends on the dice, so that the harness keeps up.
+    /// Numbers the queue from `start` on, and returns true if it has chosen a paused client. With
+    /// `REORDERS`, a client may send a batch ahead of its predecessor. No branch depends on a
+    /// random number, so that the harness keeps up.
     #[inline(always)]
     fn choose<const REORDERS: bool>(&mut self, start: usize) -> bool {
         let clients = &mut self.clients[..];
@@ -90,18 +94,19 @@ impl LoadGenerator {
         if REORDERS {
             overtaken.extend_from_slice(queue);
         }
-        let chosen =
-            |dice: u64, clients: &[_]| (((dice >> 32) * clients.len() as u64) >> 32) as usize;
+        let chosen = |random_bits: u64, clients: &[_]| {
+            (((random_bits >> 32) * clients.len() as u64) >> 32) as usize
+        };
         let mut ahead = lookahead(clients, &random);
-        for debt in queue {
+        for pending in queue {
             if let Some(ahead) = &mut ahead {
                 prefetch(&clients[chosen(ahead.u64(..), clients)]);
             }
-            let dice = random.u64(..);
-            let client = &mut clients[chosen(dice, clients)];
-            let overtakes = u64::from(REORDERS && dice & 0xFFFF_FFFF < reorder_below);
-            debt.session = client.session;
-            debt.client_seq = client.next + overtakes;
+            let random_bits = random.u64(..);
+            let client = &mut clients[chosen(random_bits, clients)];
+            let overtakes = u64::from(REORDERS && random_bits & 0xFFFF_FFFF < reorder_below);
+            pending.session = client.session;
+            pending.client_seq = client.next + overtakes;
             if REORDERS {
                 (overtaken[count].session, overtaken[count].client_seq) =
                     (client.session, client.next);
@@ -115,25 +120,25 @@ impl LoadGenerator {
     }
 
     #[cold]
-    fn drop_batch(&mut self, debt: PendingHeader, now: MonotonicTime) -> Result<()> {
+    fn drop_batch(&mut self, pending: PendingHeader, now: MonotonicTime) -> Result<()> {
         self.counts.dropped += 1;
         if self
-            .client(debt.session)
+            .client(pending.session)
             .is_some_and(|client| self.orders[client] == Order::AtMostOnce)
         {
             self.counts.vanished += 1;
-            return self.checker.account(debt.session, debt.client_seq);
+            return self.checker.account(pending.session, pending.client_seq);
         }
         let answer = if self.random.f64() < self.workload.retry_success {
             PendingHeader {
                 kind: SendAttempt::Resend,
-                ..debt
+                ..pending
             }
         } else {
             PendingHeader {
                 kind: SendAttempt::CannotRetry,
                 intended: NEVER,
-                ..debt
+                ..pending
             }
         };
         self.resends.dropped(

@@ -1,4 +1,5 @@
-//! A producer's other half: it reads the log, checks each entry, and acts on its outcomes.
+//! The reading half of a load generator: it reads the log, checks each entry, and acts on the
+//! outcomes.
 
 use std::time::Duration;
 
@@ -12,8 +13,8 @@ use embarcadero_protocol::{
 use super::{CHUNK, LoadGenerator, LoadSession, NEVER, PAUSED};
 use crate::resends::{PendingHeader, SendAttempt};
 
-/// Latency is recorded for one batch in this many, a power of two, unless the rate is fixed and at most
-/// the second. To record more would make the harness what saturates.
+/// Latency is recorded for one batch in this many, a power of two, unless the rate is fixed and at
+/// most `RECORDS_ALL`. Recording more would make the harness the bottleneck.
 const SAMPLE_EVERY: u64 = 64;
 const RECORDS_ALL: u64 = 2_000_000;
 const REVIEW_EVERY: Duration = Duration::from_micros(50);
@@ -35,7 +36,9 @@ impl LoadGenerator {
                     .with_context(|| format!("entry {} is wrong", self.read))?;
             }
             self.entries = buffer;
-            self.pin.iter_mut().for_each(|pin| pin.advance(committed));
+            if let Some(pin) = &mut self.pin {
+                pin.advance(committed);
+            }
             self.read_verdicts(committed);
         }
         self.review_at_times(now);
@@ -50,7 +53,8 @@ impl LoadGenerator {
 
     /// Reads the verdicts up to `committed`.
     pub(super) fn read_verdicts(&mut self, committed: u64) {
-        let (mut acknowledged, (code, _)) = (0, Verdict::Committed(Default::default()).encode());
+        let mut acknowledged = 0;
+        let (code, _) = Verdict::Committed(Default::default()).encode();
         for broker in &mut self.brokers {
             broker.lane.poll(committed, |_, verdict| {
                 acknowledged += u64::from(verdict.code == code)
@@ -151,13 +155,13 @@ impl LoadGenerator {
                 Some(intended),
                 Some(client),
             ) => {
-                let debt = PendingHeader {
+                let pending = PendingHeader {
                     session,
                     client_seq: client_seq.0,
                     intended: MonotonicTime(intended),
                     kind: SendAttempt::Resend,
                 };
-                self.answered(client, debt, verdict, now)?;
+                self.answered(client, pending, verdict, now)?;
             }
             (
                 Entry::Answered {
@@ -199,7 +203,7 @@ impl LoadGenerator {
     fn answered(
         &mut self,
         client: usize,
-        debt: PendingHeader,
+        pending: PendingHeader,
         verdict: Verdict,
         now: MonotonicTime,
     ) -> Result<()> {
@@ -213,9 +217,9 @@ impl LoadGenerator {
             _ => return Ok(()),
         };
         self.clients[client].next |= PAUSED;
-        self.resends.bounced(debt);
+        self.resends.returned(pending);
         self.resends.requested(
-            debt.session,
+            pending.session,
             missing,
             missing,
             now + self.workload.retry_delay,
@@ -260,7 +264,7 @@ impl LoadGenerator {
         );
     }
 
-    /// What was noted of a header, if it is ours.
+    /// The value noted for a header, if the header is in one of this generator's lanes.
     fn note(
         &mut self,
         HeaderId {

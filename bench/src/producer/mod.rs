@@ -1,5 +1,6 @@
-//! One thread of load: it plays some brokers and their clients, and reads the log to check it and
-//! to learn its outcomes. It retains nothing, since it can make any batch again from its number.
+//! One thread of load. It acts as some brokers and their clients, and reads the log to check the
+//! entries and to learn its batches' outcomes. It retains no batch, since it can rebuild any batch
+//! from its number.
 
 pub mod draw;
 mod follow;
@@ -40,12 +41,12 @@ pub struct BatchCounts {
     pub order5: Order5Counts,
 }
 
-/// What the faults have come to in Order 5, counted apart from the sequencer.
+/// The effects of the faults on Order 5 sessions, counted independently of the sequencer.
 #[derive(Clone, Copy, Default)]
 pub struct Order5Counts {
-    /// Requests that were heard.
+    /// Retry requests that were received.
     pub retry_requests: u64,
-    /// Dropped batches that were sent again for one of those.
+    /// Dropped batches that were resent because of a retry request.
     pub retries: u64,
     pub invalidations: u64,
     /// Batches that were being held when their session said that it could not retry.
@@ -55,7 +56,7 @@ pub struct Order5Counts {
 #[derive(Clone, Copy)]
 struct LoadSession {
     session: SessionId,
-    /// Its next number, with `PAUSED` set while it has no session or has batches to send again.
+    /// The session's next number, with `PAUSED` set while it is not open or has batches to resend.
     next: u64,
 }
 
@@ -71,20 +72,21 @@ struct LoadLane {
 }
 
 impl LoadLane {
-    /// Writes as many of these as fit, each payload stamped with its batch's name. Returns how many.
+    /// Writes as many of these headers as fit, each payload stamped with its batch's name. Returns
+    /// how many.
     #[inline(never)]
-    fn write(&mut self, debts: &[PendingHeader], template: &PayloadTemplate) -> usize {
+    fn write(&mut self, pending_headers: &[PendingHeader], template: &PayloadTemplate) -> usize {
         let header =
-            |debt: &PendingHeader, (crc, records, stream, flags): (u32, u32, StreamId, u8)| {
-                let session = debt.session;
-                let client_seq = ClientSeq(debt.client_seq);
+            |pending: &PendingHeader, (crc, records, stream, flags): (u32, u32, StreamId, u8)| {
+                let session = pending.session;
+                let client_seq = ClientSeq(pending.client_seq);
                 let flags = flags
-                    | if debt.kind == SendAttempt::Resend {
+                    | if pending.kind == SendAttempt::Resend {
                         embarcadero_protocol::BatchHeader::RESENT
                     } else {
                         0
                     };
-                match debt.kind {
+                match pending.kind {
                     SendAttempt::CannotRetry => LaneRequest::CannotRetry {
                         session,
                         client_seq,
@@ -102,27 +104,29 @@ impl LoadLane {
                 }
             };
         let positions = match template.len() {
-            0 => self.lane.push_many(debts, 0, |debt, _| {
-                header(debt, (0, 0, StreamId::DEFAULT, 0))
+            0 => self.lane.push_many(pending_headers, 0, |pending, _| {
+                header(pending, (0, 0, StreamId::DEFAULT, 0))
             }),
-            len => self.lane.push_many(debts, len, |debt, payload| {
-                let session = debt.session;
-                let client_seq = ClientSeq(debt.client_seq);
-                template.fill(session, client_seq, payload);
-                header(
-                    debt,
-                    (
-                        crc32c(payload),
-                        1,
-                        template.stream(session, client_seq),
-                        template.flags,
-                    ),
-                )
-            }),
+            len => self
+                .lane
+                .push_many(pending_headers, len, |pending, payload| {
+                    let session = pending.session;
+                    let client_seq = ClientSeq(pending.client_seq);
+                    template.fill(session, client_seq, payload);
+                    header(
+                        pending,
+                        (
+                            crc32c(payload),
+                            1,
+                            template.stream(session, client_seq),
+                            template.flags,
+                        ),
+                    )
+                }),
         };
         let notes = &mut *self.notes;
-        for (position, debt) in positions.clone().zip(debts) {
-            notes[position as usize & (notes.len() - 1)] = debt.intended.0;
+        for (position, pending) in positions.clone().zip(pending_headers) {
+            notes[position as usize & (notes.len() - 1)] = pending.intended.0;
         }
         positions.count()
     }
@@ -142,17 +146,17 @@ pub struct LoadGenerator {
     broker_of: Vec<Option<usize>>,
     clients: Vec<LoadSession>,
     orders: Vec<Order>,
-    /// By session index.
+    /// For each session index, the client that has the session.
     client_of: Vec<Option<u32>>,
     unopened: Vec<u32>,
     opening: usize,
     template: PayloadTemplate,
-    /// For reading a payload back.
+    /// A buffer for reading a payload back.
     read_back: Vec<u8>,
     origin: ClientIdentity,
     /// The batches that get through before the next is dropped.
     undropped: u64,
-    /// A threshold for a random `u32`.
+    /// A batch overtakes its predecessor if a random `u32` is below this threshold.
     reorder_below: u64,
     random: fastrand::Rng,
     resends: ResendSchedule,
@@ -162,7 +166,7 @@ pub struct LoadGenerator {
     queue: Vec<PendingHeader>,
     reviewed_at: MonotonicTime,
     goi: BroadcastReader,
-    /// Entries read, and a buffer for the next.
+    /// The number of entries read. `entries` is a buffer for the next entries.
     read: u64,
     entries: Vec<[u64; 8]>,
     /// Entries between two pauses for checking.
@@ -170,7 +174,7 @@ pub struct LoadGenerator {
     pin: Option<ReaderPin>,
     notices: (BroadcastReader, u64),
     checker: OrderChecker,
-    /// Verdicts that said "committed". They must agree with the entries.
+    /// The number of verdicts that said "committed", which must agree with the entries.
     acknowledged: u64,
     began: Instant,
     pub counts: BatchCounts,
@@ -180,7 +184,7 @@ pub struct LoadGenerator {
 impl LoadGenerator {
     /// All producers must be made before any of them sends.
     pub fn new(workload: &Workload, region: &Region, index: u16) -> Result<Self> {
-        let seat = region.active_slot();
+        let slot = region.active_slot();
         let step = workload.producers.into();
         let claim = |_| {
             let lane = region
@@ -210,7 +214,7 @@ impl LoadGenerator {
             policy.max_record
         );
         let template = PayloadTemplate::new(workload, &origin);
-        let read = seat.committed();
+        let read = slot.committed();
         let mut pin = region
             .claim_pin()?
             .context("there are more producers than reader slots")?;
@@ -245,12 +249,12 @@ impl LoadGenerator {
             ending: HashSet::new(),
             queue: Vec::with_capacity(CHUNK),
             reviewed_at: MonotonicTime(0),
-            goi: seat.goi(),
+            goi: slot.goi(),
             read,
             burst: u64::from(region.geometry().goi_slots) / 8 * 7,
             entries: vec![[0; 8]; CHUNK],
             pin: Some(pin),
-            notices: (seat.notices(), 0),
+            notices: (slot.notices(), 0),
             checker: OrderChecker::new(workload.streams),
             acknowledged: 0,
             began: Instant::now(),
@@ -258,12 +262,12 @@ impl LoadGenerator {
             latency: Histogram::new_with_max(3_600_000_000_000, 3)?,
             workload: workload.clone(),
             policy,
-            slot: seat,
+            slot,
         })
     }
 
-    /// Opens the sessions, and goes on reading the log until `others_are_ready`. `order` steps a sequencer
-    /// that has no thread.
+    /// Opens the sessions, and goes on reading the log until `others_are_ready`. `order` steps a
+    /// sequencer that has no thread.
     pub fn open_sessions(
         &mut self,
         order: impl Fn(),
@@ -274,7 +278,8 @@ impl LoadGenerator {
         })
     }
 
-    /// Like [`run`](Self::run), but it writes a chunk to each lane, has them ordered, and then checks them.
+    /// Like [`run`](Self::run), but it writes a chunk to each lane, calls `order`, and then checks
+    /// the entries.
     pub fn take_turns(&mut self, order: impl Fn()) -> Result<()> {
         self.began = Instant::now();
         self.reviewed_at = MonotonicTime(0);
@@ -357,8 +362,8 @@ impl LoadGenerator {
         })
     }
 
-    /// Reads only verdicts until the GOI is nearly full. Then, or if the run `is_over`, it waits for
-    /// all that are not held, stops the clock, and checks every entry.
+    /// Reads only verdicts until the GOI is nearly full. Then, or if the run `is_over`, waits for
+    /// every header that is not held, stops the clock, and checks every entry.
     fn check_in_a_pause(&mut self, is_over: bool) -> Result<()> {
         let unanswered = |this: &Self| {
             this.brokers
@@ -384,12 +389,12 @@ impl LoadGenerator {
         Ok(())
     }
 
-    /// Stops holding the other producers back.
+    /// Returns the results. Dropping the pin stops holding the other producers back.
     pub fn finish(self) -> (Duration, BatchCounts, Histogram<u64>) {
         (self.began.elapsed(), self.counts, self.latency)
     }
 
-    /// Pays debts and reads the log, but sends nothing new.
+    /// Resends batches and reads the log until `done`, but sends nothing new.
     fn work_until(&mut self, order: impl Fn(), mut done: impl FnMut(&Self) -> bool) -> Result<()> {
         let mut progress = (self.read, Instant::now());
         while !done(self) {
@@ -413,8 +418,8 @@ impl LoadGenerator {
         MonotonicTime(0) + self.began.elapsed()
     }
 
-    /// Writes a chunk to one lane: opens, debts, and new batches until `due` have been sent. At a fixed
-    /// rate those are `interval` picoseconds apart.
+    /// Writes a chunk to one lane: opens, resends, and new batches until `due` have been sent. At a
+    /// fixed rate, new batches are `interval` picoseconds apart.
     #[inline(never)]
     fn fill(
         &mut self,

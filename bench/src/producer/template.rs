@@ -5,7 +5,8 @@ use embarcadero_protocol::{AppendConditions, BatchHeader, ClientIdentity, Stream
 
 use crate::workload::Workload;
 
-/// A payload of one record, which ends with its batch's stamp. That is also its key, if it has one.
+/// A payload of one record, which ends with its batch's stamp. The stamp is also the batch's key,
+/// if it has a key.
 pub struct PayloadTemplate {
     pub flags: u8,
     bytes: Vec<u8>,
@@ -37,7 +38,7 @@ impl PayloadTemplate {
         }
     }
 
-    /// Zero if there are only headers.
+    /// The payload's length, or zero if there are only headers.
     #[inline]
     pub fn len(&self) -> usize {
         self.bytes.len()
@@ -62,7 +63,7 @@ impl PayloadTemplate {
         }
     }
 
-    /// Whether a batch is in its stream, and this is its payload.
+    /// True if a batch is in the right stream, and `payload` is its payload.
     #[inline]
     pub fn is_of(&self, batch: &BatchHeader, payload: &[u8]) -> bool {
         let session = batch.session();

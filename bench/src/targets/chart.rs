@@ -10,8 +10,8 @@ use super::compare::SpeedTargetResult;
 const MET: RGBColor = RGBColor(0x2a, 0x7a, 0xb0);
 const MISSED: RGBColor = RGBColor(0xe0, 0x82, 0x14);
 
-pub fn draw(standings: &[SpeedTargetResult], path: &Path) -> Result<()> {
-    let bars: Vec<_> = standings
+pub fn draw(results: &[SpeedTargetResult], path: &Path) -> Result<()> {
+    let bars: Vec<_> = results
         .iter()
         .flat_map(|it| it.labelled().map(move |(label, found)| (label, it, found)))
         .collect();
@@ -49,9 +49,10 @@ pub fn draw(standings: &[SpeedTargetResult], path: &Path) -> Result<()> {
         .label_style(("sans-serif", 15))
         .x_desc("times as fast as the baseline (for a latency, the baseline's over ours)")
         .draw()?;
-    for (at, (_, standing, found)) in bars.iter().rev().enumerate() {
-        let (goal, [bottom, top]) = (standing.goal(), [at, at + 1].map(SegmentValue::Exact));
-        let color = if standing.meets(found) { MET } else { MISSED };
+    for (at, (_, result, found)) in bars.iter().rev().enumerate() {
+        let goal = result.goal();
+        let [bottom, top] = [at, at + 1].map(SegmentValue::Exact);
+        let color = if result.meets(found) { MET } else { MISSED };
         let target = goal.merit(goal.ratio());
         let mut bar = Rectangle::new(
             [

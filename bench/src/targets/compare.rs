@@ -79,7 +79,7 @@ pub struct SpeedTarget {
     pub unit: &'static str,
     pub goal: fn(CoreDistance) -> RatioTarget,
     pub ours: MeasureFn,
-    /// The best of them counts.
+    /// The best baseline counts.
     pub baselines: &'static [NamedMeasureFn],
 }
 
@@ -96,9 +96,9 @@ pub struct BaselineComparison {
 pub struct SpeedTargetResult {
     pub row: SpeedTarget,
     pub placement: CoreDistance,
-    /// The fewest that any side has had.
+    /// The fewest runs that any side has had.
     runs: usize,
-    /// A rate's, or those of the p50 and the p99.
+    /// One comparison for a rate, or two for the p50 and the p99.
     pub comparisons: Vec<BaselineComparison>,
     /// The highest share of appends that any run of ours had refused, where there is contention.
     refused: Option<f64>,
@@ -128,14 +128,14 @@ impl SpeedTarget {
                 );
                 runs.push((figure, placement));
             }
-            let standings = [CoreDistance::Near, CoreDistance::Far]
+            let results = [CoreDistance::Near, CoreDistance::Far]
                 .into_iter()
                 .filter_map(|it| self.result(&runs, it));
-            let standings: Vec<_> = standings
+            let results: Vec<_> = results
                 .filter(|it| it.runs >= options.rounds as usize)
                 .collect();
-            if !standings.is_empty() {
-                return Ok(standings);
+            if !results.is_empty() {
+                return Ok(results);
             }
         }
         bail!("the host keeps moving the cores")
@@ -220,7 +220,7 @@ impl SpeedTargetResult {
             && self.refused.is_none_or(|share| share < MAX_REFUSED)
     }
 
-    /// Each comparison, with what tells it from the others.
+    /// Each comparison, with its label.
     pub fn labelled(&self) -> impl Iterator<Item = (String, &BaselineComparison)> {
         let suffixes: &[_] = if self.comparisons.len() == 1 {
             &[""]
@@ -238,7 +238,8 @@ impl SpeedTargetResult {
     }
 
     pub fn print(&self, as_json: bool) {
-        let (SpeedTarget { name, unit, .. }, target) = (self.row, self.goal().ratio());
+        let SpeedTarget { name, unit, .. } = self.row;
+        let target = self.goal().ratio();
         if as_json {
             let mut line = self.comparisons[0].to_json();
             let met = self.comparisons.iter().all(|it| self.meets(it));
@@ -248,7 +249,9 @@ impl SpeedTargetResult {
             else {
                 unreachable!("it is written as one")
             };
-            rest.into_iter().for_each(|(key, value)| line[key] = value);
+            for (key, value) in rest {
+                line[key] = value;
+            }
             return println!("{line}");
         }
         let show = |[lowest, median, highest]: [f64; 3]| {
@@ -269,13 +272,13 @@ impl SpeedTargetResult {
                 show(it.baseline)
             );
         }
-        self.refused.inspect(|it| {
+        if let Some(share) = self.refused {
             println!(
                 "{:27} at most {:.3}% of our appends were refused",
                 "",
-                100.0 * it
-            )
-        });
+                100.0 * share
+            );
+        }
     }
 }
 

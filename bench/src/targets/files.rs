@@ -14,7 +14,7 @@ use super::TargetsBench;
 use super::compare::Measurement;
 use crate::embarcadero;
 
-/// A larger file is a table that some program wrote.
+/// Larger files are left out, since they are tables that some program has generated.
 const LARGEST: u64 = 256 << 10;
 
 /// The text, and a log that has it.
@@ -32,7 +32,7 @@ impl TextCorpus {
         self.dir.path().join("log")
     }
 
-    /// Times a command that moves it.
+    /// Times a command that moves the text.
     fn time(&self, command: &mut Command) -> Result<Measurement> {
         let since = Instant::now();
         let status = command.stdout(Stdio::null()).status()?;

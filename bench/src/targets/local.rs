@@ -12,8 +12,8 @@ use super::compare::Measurement;
 use crate::core_distance::on_two_cores;
 use crate::numbered::NumberedRecords;
 
-/// The other core has both the sequencer and the reader, on one thread. The clock stops when that has
-/// checked the last record.
+/// Measures throughput. The other core has both the sequencer and the reader, on one thread. The
+/// clock stops when the reader has checked the last record.
 pub fn stream(options: &TargetsBench, size: usize) -> Result<Measurement> {
     let dir = tempfile::tempdir()?;
     let sequencer = SteppedSequencer::start(
@@ -32,7 +32,8 @@ pub fn stream(options: &TargetsBench, size: usize) -> Result<Measurement> {
         Ok((records.count, since))
     };
     let read = || {
-        // Both end with it, or after a failure the publisher would wait for them.
+        // The sequencer and the reader are dropped with this closure, or after a failure the
+        // publisher would wait for them.
         let mut sequencer = sequencer;
         let mut reader = reader;
         let mut records = NumberedRecords::new(size);

@@ -40,7 +40,8 @@ pub struct TargetsBench {
     /// A directory on the disk to measure [default: the temporary directory]
     #[arg(long)]
     dir: Option<PathBuf>,
-    /// A directory of text files, for durable-file and replay [default: the sources that cargo has fetched]
+    /// A directory of text files, for durable-file and replay [default: the sources that cargo has
+    /// fetched]
     #[arg(long, value_name = "DIR")]
     text: Option<PathBuf>,
     /// How much of that text is published; it is repeated if there is less
@@ -198,7 +199,12 @@ impl TargetsBench {
             .filter(|row| self.names.is_empty() || self.names.iter().any(|it| it == row.name))
         {
             match row.measure(self) {
-                Ok(found) => results.extend(found.into_iter().inspect(|it| it.print(as_json))),
+                Ok(found) => {
+                    for result in found {
+                        result.print(as_json);
+                        results.push(result);
+                    }
+                }
                 Err(error) => {
                     eprintln!("{}: not measured: {error:#}", row.name);
                     failures += 1;
@@ -234,12 +240,12 @@ impl TargetsBench {
     }
 
     fn contend(&self, way: &str) -> Result<Measurement> {
-        let (rate, tally) = self
+        let (rate, counts) = self
             .parse::<ContentionBench>(&format!("--way={way}"))?
             .run(&self.scratch()?)?;
         Ok(Measurement::Contended(
             rate,
-            tally.refused as f64 / tally.appends as f64,
+            counts.refused as f64 / counts.appends as f64,
         ))
     }
 

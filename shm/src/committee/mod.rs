@@ -24,7 +24,8 @@ pub enum MemberPhase {
     Joining,
     /// The member's journal is a prefix of the log, but too short for a takeover.
     Behind,
-    /// The member's journal keeps live_members, and the member is still replaying it to rebuild its state.
+    /// The member's journal keeps live_members, and the member is still replaying it to rebuild its
+    /// state.
     Replaying,
     /// The member could take over.
     Ready,

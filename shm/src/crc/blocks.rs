@@ -29,7 +29,8 @@ static SHIFT_BY_STRIPE: [[u32; 256]; 4] = {
         let high = 1 << (bit % 8);
         let mut low = 0;
         while low < high {
-            (row[high | low], low) = (row[low] ^ moved, low + 1);
+            row[high | low] = row[low] ^ moved;
+            low += 1;
         }
         bit += 1;
     }

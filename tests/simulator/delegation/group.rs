@@ -1,4 +1,5 @@
-//! Members, the wires between them, and what must be true whatever happens to those.
+//! A simulated delegation group: its members, the links between them, and the invariants that hold
+//! through every fault.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -15,10 +16,10 @@ use super::stream::{DigestAccount, InFlightAppends, StreamModel};
 
 pub const DEAD_AFTER: Duration = Duration::from_millis(100);
 
-/// Something that can happen next.
+/// An event that can happen next in the group.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum GroupAction {
-    /// A wire's first message arrives.
+    /// The first message on the link from one member to another arrives.
     Deliver(usize, usize),
     /// The log decides a session's first append.
     Decide(usize),
@@ -29,18 +30,19 @@ pub enum GroupAction {
 #[derive(Default)]
 pub struct SimulatedMember {
     pub machine: Option<MemberMachine<DigestAccount>>,
-    life: u64,
-    /// Its intents, each with the record after which it was submitted.
+    starts: u64,
+    /// The member's stored intents, each with the record after which it was submitted.
     stored: BTreeMap<Key, (u64, Vec<u8>)>,
-    /// It reads nothing for now.
+    /// The member reads no records for now.
     pub is_behind: bool,
-    /// It reaches only the members on its own side.
+    /// The member's side of a partition. It reaches only the members on the same side.
     pub side: u8,
-    /// None of its appends reaches the log.
+    /// None of the member's appends reaches the log.
     pub is_cut_off_from_log: bool,
-    /// What `assemble` and `endorse` cost it, from its next start on.
+    /// The time that `assemble` and `endorse` take, from the member's next start on.
     pub costs: [Duration; 2],
-    /// While that is ahead of the group's it is busy, and what its last step asked for is yet to be done.
+    /// The member's own clock. While it is ahead of the group's, the member is busy, and the
+    /// effects of its last step are pending.
     clock: Arc<AtomicU64>,
     effects: Vec<MemberEffect>,
 }
@@ -58,26 +60,28 @@ pub struct SimulatedGroup {
 }
 
 impl SimulatedGroup {
-    /// The last member is fussy.
-    pub fn new(charter: GroupConfig, stream: StreamModel) -> Self {
-        let nodes = charter
+    /// Starts a group. Its last member objects to the note "odd".
+    pub fn new(config: GroupConfig, stream: StreamModel) -> Self {
+        let members = config
             .names
             .iter()
             .map(|_| SimulatedMember::default())
             .collect();
-        let (now, wires, sessions, intents, ends, refusals) = Default::default();
+
         let mut group = Self {
-            config: charter,
-            now,
-            members: nodes,
-            links: wires,
+            config,
+            now: Default::default(),
+            members,
+            links: BTreeMap::new(),
             stream,
-            sessions,
-            intents,
-            ends,
-            refusals,
+            sessions: Vec::new(),
+            intents: BTreeMap::new(),
+            ends: BTreeMap::new(),
+            refusals: 0,
         };
-        (0..group.members.len()).for_each(|member| group.start(member, 0));
+        for member in 0..group.members.len() {
+            group.start(member, 0);
+        }
         group
     }
 
@@ -88,9 +92,11 @@ impl SimulatedGroup {
             .map_or(0, |it| it.height())
     }
 
-    /// What was on its way to it is lost. Its appends are too, unless they have `left`.
+    /// Kills a member. Messages on their way to it are lost, and so are its appends unless they
+    /// `have_left`.
     pub fn crash(&mut self, member: usize, have_left: bool) {
-        (self.members[member].machine, self.members[member].effects) = (None, Vec::new());
+        self.members[member].machine = None;
+        self.members[member].effects = Vec::new();
         self.links.retain(|&(_, to), _| to != member);
         self.sessions.retain(|it| it.member != member || have_left);
     }
@@ -100,7 +106,7 @@ impl SimulatedGroup {
         let mut state = DigestAccount::after(&self.stream.records[..after as usize]);
         state.rejects_odd = member == self.members.len() - 1;
         let node = &mut self.members[member];
-        node.life += 1;
+        node.starts += 1;
         node.clock = Arc::default();
         state.work_costs = Some((
             node.clock.clone(),
@@ -112,11 +118,11 @@ impl SimulatedGroup {
             state,
             after,
             99,
-            node.life << 32,
+            node.starts << 32,
         ));
-        node.stored
-            .iter()
-            .for_each(|(&id, (_, intent))| machine.submit(id, intent.clone()));
+        for (&id, (_, intent)) in &node.stored {
+            machine.submit(id, intent.clone());
+        }
         let first = node.stored.values().map(|it| it.0).fold(after, u64::min);
         for ((key, record), number) in self.stream.records.iter().zip(1..).skip(first as usize) {
             machine.on_record(StreamSeq(number), *key, record, self.now);
@@ -170,7 +176,7 @@ impl SimulatedGroup {
                     }
                 }
                 MemberEffect::Append(append) => {
-                    let origin = (self.members[member].life, append.session);
+                    let origin = (self.members[member].starts, append.session);
                     match self
                         .sessions
                         .iter_mut()
@@ -190,7 +196,8 @@ impl SimulatedGroup {
         }
     }
 
-    /// Every other end is forgotten at once, so that restarts repeat some.
+    /// Checks the end of an intent. Only every other intent is removed from the store, so that
+    /// restarts repeat some ends.
     fn end(
         &mut self,
         member: usize,
@@ -218,12 +225,12 @@ impl SimulatedGroup {
         self.ends.entry(id).or_insert(outcome);
     }
 
-    /// Messages first, then appends, then reads.
+    /// The actions that are possible now: messages first, then appends, then reads.
     pub fn actions(&self) -> impl Iterator<Item = GroupAction> {
-        let wires = self
+        let links = self
             .links
             .iter()
-            .filter(|((_, to), wire)| !wire.is_empty() && !self.is_busy(*to));
+            .filter(|((_, to), link)| !link.is_empty() && !self.is_busy(*to));
         let sessions = self.sessions.iter().enumerate().filter(|(_, it)| {
             !it.has_stopped
                 && !it.waiting.is_empty()
@@ -235,7 +242,7 @@ impl SimulatedGroup {
                 && !(node.is_behind || self.is_busy(member))
                 && self.height(member) < self.stream.records.len() as u64
         };
-        (wires.map(|(&(from, to), _)| GroupAction::Deliver(from, to)))
+        (links.map(|(&(from, to), _)| GroupAction::Deliver(from, to)))
             .chain(sessions.map(|(index, _)| GroupAction::Decide(index)))
             .chain(
                 (0..self.members.len())
@@ -244,7 +251,7 @@ impl SimulatedGroup {
             )
     }
 
-    /// Returns the member that has been told something, and is yet to be stepped.
+    /// Performs an action, and returns the member that it affects, which the caller must step.
     pub fn act(&mut self, action: GroupAction) -> usize {
         match action {
             GroupAction::Deliver(from, to) => {
@@ -286,21 +293,24 @@ impl SimulatedGroup {
     pub fn stop(&mut self, session: usize) {
         let InFlightAppends {
             member,
-            origin: (life, run),
+            origin: (starts, run),
             has_stopped,
             ..
         } = &mut self.sessions[session];
         *has_stopped = true;
         let node = &mut self.members[*member];
-        node.machine
-            .iter_mut()
-            .filter(|_| node.life == *life)
-            .for_each(|it| it.on_append_failed(*run, self.now));
+        if let Some(machine) = &mut node.machine
+            && node.starts == *starts
+        {
+            machine.on_append_failed(*run, self.now);
+        }
     }
 
     pub fn pass(&mut self, time: Duration) {
         self.now = self.now + time;
-        (0..self.members.len()).for_each(|member| self.step(member));
+        for member in 0..self.members.len() {
+            self.step(member);
+        }
     }
 
     pub fn is_still(&self) -> bool {
@@ -311,7 +321,7 @@ impl SimulatedGroup {
         self.ends.len() == self.intents.len()
     }
 
-    /// Each intent has one record, which was made on the state that precedes it.
+    /// Checks that each intent has one record, which was assembled on the state that precedes it.
     pub fn audit(&self) {
         let mut account = DigestAccount::OPENING;
         let mut unseen = self.intents.clone();
@@ -336,7 +346,7 @@ impl SimulatedGroup {
                             "{reason}; {why}"
                         );
                     }
-                    // The others' answers were overdue.
+                    // The other members' answers were overdue.
                     (Outcome::Reverted(_), Ok(_)) if intent.ends_with(b"odd") => {}
                     (reverted, Ok(_)) => panic!("{reverted:?}, though it was sound"),
                 }

@@ -1,4 +1,5 @@
-//! Seeded runs of a group: lost and late messages, partitions, crashes, slow readers and other writers, and then calm.
+//! Seeded simulations of a group, with lost and late messages, partitions, crashes, slow readers
+//! and other writers, and then a phase without faults.
 
 use std::time::Duration;
 
@@ -20,12 +21,40 @@ const EXPECTED_EVENTS: &[&str] = &[
     "sessions lost",
 ];
 
+#[derive(Clone, Copy)]
+enum GroupFault {
+    LoseMessage,
+    Partition,
+    Crash,
+    SlowReader,
+    HoldBack,
+    OutsideDeposit,
+    LoseSession,
+    CutOffFromLog,
+    PassTime,
+}
+
+/// A fault that is listed twice is twice as likely.
+const FAULTS: [GroupFault; 10] = [
+    GroupFault::LoseMessage,
+    GroupFault::LoseMessage,
+    GroupFault::Partition,
+    GroupFault::Crash,
+    GroupFault::SlowReader,
+    GroupFault::HoldBack,
+    GroupFault::OutsideDeposit,
+    GroupFault::LoseSession,
+    GroupFault::CutOffFromLog,
+    GroupFault::PassTime,
+];
+
 struct GroupSimulation<'a> {
     group: SimulatedGroup,
     random: Rng,
-    /// A wire or a session that is left alone, so that what it has comes late.
+    /// A link or a session that is never stepped, so that its messages or appends come late.
     stuck: Option<GroupAction>,
-    /// The log takes appends in one step of this many, so that chains are handed on with some still on their way.
+    /// The log takes appends once in this many steps, so that coordinators hand over with appends
+    /// still in flight.
     append_interval: u8,
     events: &'a mut EventCounts,
 }
@@ -36,10 +65,10 @@ impl GroupSimulation<'_> {
             group,
             random,
             stuck,
-            append_interval: sloth,
+            append_interval,
             ..
         } = self;
-        let is_log_awake = random.u8(..*sloth) == 0;
+        let is_log_awake = random.u8(..*append_interval) == 0;
         let may_happen = |it: &GroupAction| {
             Some(it) != stuck.as_ref() && (is_log_awake || !matches!(it, GroupAction::Decide(_)))
         };
@@ -56,43 +85,43 @@ impl GroupSimulation<'_> {
         }
     }
 
-    fn inject(&mut self, kind: u8) {
+    fn inject(&mut self, kind: GroupFault) {
         let Self {
             group,
             random,
             stuck,
-            events: tally,
+            events,
             ..
         } = self;
         let member = random.usize(..group.members.len());
         match kind {
-            0 | 1 => {
-                let wire = group
+            GroupFault::LoseMessage => {
+                let link = group
                     .links
                     .values_mut()
                     .filter(|it| !it.is_empty())
                     .collect::<Vec<_>>();
                 let lost = random
-                    .choice(wire)
+                    .choice(link)
                     .and_then(|it| it.remove(random.usize(..it.len())));
-                tally.add("messages lost", lost.is_some().into());
+                events.add("messages lost", lost.is_some().into());
             }
-            2 => {
+            GroupFault::Partition => {
                 let sides = random.choice([1, 1, 2, 3]).unwrap();
-                group
-                    .members
-                    .iter_mut()
-                    .for_each(|node| node.side = random.u8(..sides));
-                tally.add("partitions", (sides > 1).into());
+                for node in &mut group.members {
+                    node.side = random.u8(..sides);
+                }
+                events.add("partitions", (sides > 1).into());
             }
-            3 => {
+            GroupFault::Crash => {
                 group.crash(member, random.bool());
-                tally.count("crashes");
+                events.count("crashes");
             }
-            4 => group.members[member].is_behind = random.u8(..3) == 0,
-            5 => *stuck = random.choice(group.actions().collect::<Vec<_>>()),
-            6 => {
-                // Just as many as are on their way, so that whatever was built on those finds the length that it expects.
+            GroupFault::SlowReader => group.members[member].is_behind = random.u8(..3) == 0,
+            GroupFault::HoldBack => *stuck = random.choice(group.actions().collect::<Vec<_>>()),
+            GroupFault::OutsideDeposit => {
+                // Deposit as many records as are in flight, so that a record built on those finds
+                // the length that it expects.
                 let open = group
                     .sessions
                     .iter()
@@ -100,18 +129,25 @@ impl GroupSimulation<'_> {
                 let count = random
                     .choice(open.collect::<Vec<_>>())
                     .map_or(1, |it| it.waiting.len());
-                (0..count.min(20)).for_each(|_| group.stream.deposit());
+                for _ in 0..count.min(20) {
+                    group.stream.deposit();
+                }
             }
-            7 if !group.sessions.is_empty() => {
-                // Its member is told that the outcome is unknown, and what was on its way may still arrive.
+            GroupFault::LoseSession if !group.sessions.is_empty() => {
+                // The session's member is told that the outcome is unknown, and the appends in
+                // flight may still arrive.
                 let index = group.sessions.len() - 1;
                 let had_stopped = group.sessions[index].has_stopped;
                 group.stop(index);
                 group.sessions[index].has_stopped = had_stopped || random.bool();
-                tally.count("sessions lost");
+                events.count("sessions lost");
             }
-            8 => group.members[member].is_cut_off_from_log = random.u8(..3) == 0,
-            _ => group.pass(DEAD_AFTER.mul_f32(random.f32() * 1.5)),
+            GroupFault::CutOffFromLog => {
+                group.members[member].is_cut_off_from_log = random.u8(..3) == 0
+            }
+            GroupFault::PassTime | GroupFault::LoseSession => {
+                group.pass(DEAD_AFTER.mul_f32(random.f32() * 1.5))
+            }
         }
     }
 
@@ -125,8 +161,11 @@ impl GroupSimulation<'_> {
     }
 
     fn run_with_faults(&mut self) {
-        let kinds: Vec<_> = (0..10).filter(|_| self.random.u8(..3) > 0).collect();
-        let [rarity, leisure] =
+        let kinds: Vec<_> = FAULTS
+            .into_iter()
+            .filter(|_| self.random.u8(..3) > 0)
+            .collect();
+        let [rarity, submit_interval] =
             [[30, 200, 1000], [20, 100, 300]].map(|it| self.random.choice(it).unwrap());
         for _ in 0..5000 {
             let member = self.random.usize(..self.group.members.len());
@@ -136,7 +175,7 @@ impl GroupSimulation<'_> {
                 .filter(|_| self.random.u32(..rarity) == 0)
             {
                 self.inject(kind);
-            } else if self.random.u32(..leisure) == 0 {
+            } else if self.random.u32(..submit_interval) == 0 {
                 self.restart(member);
                 for _ in 0..self.random.u8(1..6) {
                     let note = self
@@ -156,7 +195,8 @@ impl GroupSimulation<'_> {
         }
     }
 
-    /// First only as many members run as must endorse, and their intents must end. Then all do.
+    /// Checks that every intent ends, first with only as many members as must endorse, and then
+    /// with all.
     fn check_progress(&mut self) {
         self.stuck = None;
         self.append_interval = self.append_interval.min(3);
@@ -194,10 +234,10 @@ impl GroupSimulation<'_> {
     }
 }
 
-fn run(seed: u64, tally: &mut EventCounts) {
+fn run(seed: u64, events: &mut EventCounts) {
     let mut random = Rng::with_seed(seed);
     let members = random.usize(1..=5);
-    let charter = GroupConfig {
+    let config = GroupConfig {
         names: (0..members).map(|it| format!("{seed}/{it}")).collect(),
         range: random.choice([3, 20, 1000]).unwrap().try_into().unwrap(),
         endorsements: if random.bool() {
@@ -209,30 +249,26 @@ fn run(seed: u64, tally: &mut EventCounts) {
     };
     let mut stream = StreamModel::default();
     stream.forgets_keys = random.u8(..4) == 0;
-    let mut group = SimulatedGroup::new(charter, stream);
+    let mut group = SimulatedGroup::new(config, stream);
     for member in (0..members).filter(|_| seed.is_multiple_of(4)) {
         group.members[member].costs =
             [(); 2].map(|()| DEAD_AFTER / random.choice([20, 500, 10_000]).unwrap());
         group.start(member, 0);
     }
-    let mut storm = GroupSimulation {
+    let mut simulation = GroupSimulation {
         group,
         append_interval: random.choice([1, 20]).unwrap(),
         random,
         stuck: None,
-        events: tally,
+        events,
     };
-    storm.run_with_faults();
-    storm.check_progress();
-    let GroupSimulation {
-        group,
-        events: tally,
-        ..
-    } = storm;
+    simulation.run_with_faults();
+    simulation.check_progress();
+    let GroupSimulation { group, events, .. } = simulation;
     group.audit();
-    tally.add("appends refused", group.refusals);
+    events.add("appends refused", group.refusals);
     for outcome in group.ends.values() {
-        tally.count(if let Outcome::Confirmed(_) = outcome {
+        events.count(if let Outcome::Confirmed(_) = outcome {
             "intents confirmed"
         } else {
             "intents reverted"

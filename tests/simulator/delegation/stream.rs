@@ -1,4 +1,5 @@
-//! One stream with its keys and expectations, and a state that shows what each record was assembled on.
+//! A model of one stream with its keys and expectations, and a state that shows what each record
+//! was assembled on.
 
 use std::collections::{HashMap, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -10,14 +11,15 @@ use embarcadero::Key;
 use embarcadero::delegation::State;
 use embarcadero_delegation::machine::AppendRequest;
 
-/// An intent is `AMOUNT NOTE`, and its record adds the digest of the state that it was assembled on.
+/// An intent is `AMOUNT NOTE`, and its record adds the digest of the state that it was assembled
+/// on.
 #[derive(Clone)]
 pub struct DigestAccount {
     pub balance: i64,
     pub digest: u64,
-    /// Every member objects to the note "bad", and one that is fussy also to "odd".
+    /// Every member objects to the note "bad". With this flag, a member also objects to "odd".
     pub rejects_odd: bool,
-    /// Its member's clock, and the nanoseconds that `assemble` and `endorse` put on that.
+    /// The member's clock, and the nanoseconds that `assemble` and `endorse` add to it.
     pub work_costs: Option<(Arc<AtomicU64>, [u64; 2])>,
 }
 
@@ -34,18 +36,17 @@ impl DigestAccount {
     };
 
     fn work(&self, function: usize) {
-        self.work_costs
-            .iter()
-            .for_each(|(clock, costs)| _ = clock.fetch_add(costs[function], Relaxed));
+        if let Some((clock, costs)) = &self.work_costs {
+            clock.fetch_add(costs[function], Relaxed);
+        }
     }
 
     /// The state after these records.
     pub fn after(records: &[KeyedRecord]) -> Self {
         let mut account = Self::OPENING;
-        records
-            .iter()
-            .filter(|it| !it.1.is_empty())
-            .for_each(|it| account.apply(&it.1));
+        for it in records.iter().filter(|it| !it.1.is_empty()) {
+            account.apply(&it.1);
+        }
         account
     }
 }
@@ -59,7 +60,7 @@ impl State for DigestAccount {
         }
     }
 
-    /// It leaves the digest alone, so that only the protocol keeps that right.
+    /// Does not check the digest, so that only the protocol keeps the digest right.
     fn endorse(&self, record: &[u8]) -> Result<(), String> {
         self.work(1);
         match word(record, 1) {
@@ -79,10 +80,10 @@ impl State for DigestAccount {
 
 pub type KeyedRecord = (Option<Key>, Vec<u8>);
 
-/// One run's appends on their way. They may outlive their member.
+/// The appends that one session has in flight. They may outlive their member.
 pub struct InFlightAppends {
     pub member: usize,
-    /// The life of the member, and its run.
+    /// The member's start count, and its session number within that start.
     pub origin: (u64, u64),
     pub waiting: VecDeque<AppendRequest>,
     pub has_stopped: bool,
@@ -92,12 +93,12 @@ pub struct InFlightAppends {
 pub struct StreamModel {
     pub records: Vec<KeyedRecord>,
     keys: HashMap<Key, usize>,
-    /// As if each had expired at once.
+    /// Makes every key expire at once.
     pub forgets_keys: bool,
 }
 
 impl StreamModel {
-    /// Says whether it is committed, or repeats one that was.
+    /// Returns true if the append is committed, or repeats a committed append.
     pub fn append(
         &mut self,
         AppendRequest {
@@ -118,7 +119,7 @@ impl StreamModel {
         fits
     }
 
-    /// A writer that is no member deposits one.
+    /// Appends a deposit of 1 from a writer that is not a member.
     pub fn deposit(&mut self) {
         self.records.push((None, b"1 outsider".into()));
     }

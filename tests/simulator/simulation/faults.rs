@@ -1,11 +1,11 @@
-//! The storm: what can go wrong, and how often it does.
+//! The faults that a simulation injects, and how often.
 
-use super::{ACTORS, BROKERS, FOREVER, MILLISECOND, PARTS, SUBSCRIBERS, Simulation};
+use super::{ACTORS, AGENTS, BROKERS, MILLISECOND, NO_CRASH, SUBSCRIBERS, Simulation};
 use crate::server::SimulatedServer;
 
 #[derive(Clone, Copy)]
 enum SimulatedFault {
-    /// Whoever steps next may die between two stores.
+    /// The next actors to step may die between two stores.
     KillMidStep,
     KillServer,
     StopServer,
@@ -64,7 +64,7 @@ impl Simulation<'_> {
                 .iter()
                 .filter(|_| self.deployment.is_committee()),
         );
-        // Each seed leaves some kinds of fault out, so that the others get far.
+        // Each seed leaves some kinds of fault out, so that the other kinds can reach deep states.
         let faults: Vec<_> = all.copied().filter(|_| self.random.u8(..3) > 0).collect();
         let rarity = self.random.choice([100, 400, 2000]).unwrap();
         for _ in 0..self.random.choice([3_000, 10_000, 30_000]).unwrap() {
@@ -74,10 +74,11 @@ impl Simulation<'_> {
                 .filter(|_| self.random.u32(..rarity) == 0)
             {
                 Some(&fault) => self.inject(fault),
-                None => self.step(FOREVER),
+                None => self.step(NO_CRASH),
             }
         }
-        // Each term of a sequencer may gain a second, and a storm has fewer than a thousand terms.
+        // Each term of a sequencer may gain a second, and a simulation has fewer than a thousand
+        // terms.
         let age = self.oracle.age().0;
         let ran = self.now().monotonic.0;
         assert!(
@@ -90,21 +91,15 @@ impl Simulation<'_> {
     fn kill_host(&mut self, host: usize) {
         self.deployment.on(host, SimulatedServer::kill);
         let hosts = self.deployment.servers.len();
-        self.clients
-            .iter_mut()
-            .skip(host)
-            .step_by(hosts)
-            .for_each(|it| it.kill());
-        self.subscribers
-            .iter_mut()
-            .skip(host)
-            .step_by(hosts)
-            .for_each(|it| it.kill());
-        self.brokers
-            .iter_mut()
-            .skip(host)
-            .step_by(hosts)
-            .for_each(|it| it.kill());
+        for client in self.clients.iter_mut().skip(host).step_by(hosts) {
+            client.kill();
+        }
+        for subscriber in self.subscribers.iter_mut().skip(host).step_by(hosts) {
+            subscriber.kill();
+        }
+        for broker in self.brokers.iter_mut().skip(host).step_by(hosts) {
+            broker.kill();
+        }
     }
 
     fn cut_power(&mut self, host: usize) {
@@ -117,7 +112,7 @@ impl Simulation<'_> {
         let hosts = self.deployment.servers.len();
         let client = self.random.usize(..self.clients.len());
         let any = self.random.usize(..hosts);
-        // The active member has more than its share.
+        // Half of the faults go to the active member, and the rest to any member.
         let host = self
             .deployment
             .active()
@@ -125,23 +120,30 @@ impl Simulation<'_> {
             .map_or(any, |it| it.0);
         let after = |milliseconds: u64| now + milliseconds * MILLISECOND;
         match fault {
-            KillMidStep => (0..20).for_each(|_| {
-                let life = self.random.choice([..10, ..10, ..100]).unwrap();
-                let life = self.random.u32(life);
-                self.step(life);
-            }),
+            KillMidStep => {
+                for _ in 0..20 {
+                    let range = self.random.choice([..10, ..10, ..100]).unwrap();
+                    let crash_after = self.random.u32(range);
+                    self.step(crash_after);
+                }
+            }
             KillServer => self.deployment.on(host, SimulatedServer::kill),
             StopServer => {
-                let life = self.random.choice([FOREVER, FOREVER, 1, 4, 8, 12]).unwrap();
+                let crash_after = self
+                    .random
+                    .choice([NO_CRASH, NO_CRASH, 1, 4, 8, 12])
+                    .unwrap();
                 let all = self.random.u8(..4) == 0;
                 for host in (0..hosts).filter(|&it| all || it == host) {
                     self.deployment
-                        .on(host, |server| server.leave(life, self.events));
+                        .on(host, |server| server.leave(crash_after, self.events));
                 }
             }
             LoseRegion => self.deployment.lose_region(),
             CutAllPower => {
-                (0..hosts).for_each(|host| self.cut_power(host));
+                for host in 0..hosts {
+                    self.cut_power(host);
+                }
                 self.deployment.lose_region();
                 self.events.count("power cuts");
             }
@@ -152,7 +154,7 @@ impl Simulation<'_> {
             }
             FailSync => self.deployment.servers[host].disk.state().fails_next_sync = true,
             PauseActor => match (self.random.usize(..ACTORS), after(self.random.u64(..500))) {
-                (part @ ..PARTS, until) => self.servers_paused_until[host][part] = until,
+                (agent @ ..AGENTS, until) => self.servers_paused_until[host][agent] = until,
                 (actor, until) => self.paused_until[actor] = until,
             },
             EndClient => {
@@ -192,7 +194,8 @@ impl Simulation<'_> {
                 self.wall = self.wall + self.random.u64(..9000 * MILLISECOND) - 2000 * MILLISECOND
             }
             PauseMember => {
-                // Its parts wake one by one, so its sequencer may go on before its steward knows anything.
+                // The agents wake one by one, so the sequencer may run before the member's
+                // controller knows of a takeover.
                 let until = after(self.random.choice([30, 150, 500]).unwrap());
                 self.servers_paused_until[host] =
                     std::array::from_fn(|_| until + self.random.u64(..20 * MILLISECOND));

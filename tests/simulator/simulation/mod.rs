@@ -1,4 +1,5 @@
-//! One seed's run: a storm of faults, a calm in which everything must get going again, and an audit.
+//! One seed's simulation: a phase of random faults, a phase without faults in which everything must
+//! make progress again, and an audit of the journals.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -25,20 +26,20 @@ use crate::streams::SimulatedOperator;
 mod faults;
 
 const MILLISECOND: u64 = 1_000_000;
-const FOREVER: u32 = u32::MAX;
-/// The most parts that a server has, and the most clients, subscribers and brokers.
-const PARTS: usize = 14;
+const NO_CRASH: u32 = u32::MAX;
+/// The most agents that a server has, and the most clients, subscribers and brokers.
+const AGENTS: usize = 14;
 const CLIENTS: usize = 4;
 const SUBSCRIBERS: usize = 3;
 const BROKERS: usize = 3;
-const ACTORS: usize = PARTS + CLIENTS + SUBSCRIBERS + BROKERS;
-/// The virtual time in which a calm world must have done what it is waited for.
+const ACTORS: usize = AGENTS + CLIENTS + SUBSCRIBERS + BROKERS;
+/// The virtual time within which an awaited condition must hold, once faults have stopped.
 const PROGRESS_TIMEOUT: u64 = 120_000 * MILLISECOND;
 
 pub struct Simulation<'a> {
     random: Rng,
     clock: Arc<AtomicU64>,
-    /// The wall clock's lead over the other.
+    /// The wall clock's lead over the monotonic clock.
     wall: u64,
     faults_stopped: Arc<AtomicBool>,
     has_retention: bool,
@@ -47,12 +48,13 @@ pub struct Simulation<'a> {
     brokers: Vec<SimulatedBroker>,
     network: SimulatedNetwork,
     operator: SimulatedOperator,
-    /// Once in how many steps the operator does something. With zero there is only the default stream.
+    /// The operator acts once in this many steps. With zero there is only the default stream.
     operator_interval: u32,
-    /// When each actor runs again: the parts of the servers, the clients, the subscribers, then the brokers.
+    /// When each actor resumes: the servers' agents, the clients, the subscribers, then the
+    /// brokers.
     paused_until: [u64; ACTORS],
-    /// When each part of each server does.
-    servers_paused_until: [[u64; PARTS]; MEMBERS],
+    /// When each agent of each server resumes.
+    servers_paused_until: [[u64; AGENTS]; MEMBERS],
     /// The most batches that a client offers in one step.
     load: u32,
     oracle: LogOracle,
@@ -61,18 +63,18 @@ pub struct Simulation<'a> {
 }
 
 impl<'a> Simulation<'a> {
-    pub fn run(shape: DeploymentKind, seed: u64, tally: &'a mut EventCounts) {
+    pub fn run(kind: DeploymentKind, seed: u64, events: &'a mut EventCounts) {
         let mut random = Rng::with_seed(seed);
         let clock = Arc::<AtomicU64>::default();
-        let is_calm = Arc::<AtomicBool>::default();
-        // Each member has one.
-        let brokers = if shape == DeploymentKind::Lone {
+        let faults_stopped = Arc::<AtomicBool>::default();
+        // Each committee member has one broker.
+        let brokers = if kind == DeploymentKind::Lone {
             random.usize(..=BROKERS)
         } else {
             BROKERS
         };
         let network = SimulatedNetwork::new(brokers, random.fork());
-        // What a first welcome would have said.
+        // The policy that a broker's first welcome would have given.
         let policy = ClientPolicy {
             max_record: 8000,
             max_window: 10_000,
@@ -86,10 +88,10 @@ impl<'a> Simulation<'a> {
                 policy,
             )
         };
-        let pod = SimulatedDeployment::new(shape, &remote(), &mut random);
+        let deployment = SimulatedDeployment::new(kind, &remote(), &mut random);
         let log = |index: usize| {
             Log::on_disk(
-                pod.servers[index % pod.servers.len()].disk(),
+                deployment.servers[index % deployment.servers.len()].disk(),
                 MonotonicClock::Virtual(clock.clone()),
             )
         };
@@ -100,10 +102,15 @@ impl<'a> Simulation<'a> {
                 (log(index), false)
             }
         };
-        let mut world = Self {
+        let mut simulation = Self {
             clients: (0..random.usize(2..=CLIENTS))
                 .map(|it| {
-                    SimulatedClient::new(it, route(it, &mut random), is_calm.clone(), &mut random)
+                    SimulatedClient::new(
+                        it,
+                        route(it, &mut random),
+                        faults_stopped.clone(),
+                        &mut random,
+                    )
                 })
                 .collect(),
             subscribers: (0..SUBSCRIBERS)
@@ -116,21 +123,24 @@ impl<'a> Simulation<'a> {
             operator: SimulatedOperator::default(),
             operator_interval: random.choice([0, 50, 500]).unwrap(),
             load: random.choice([1, 3, 30]).unwrap(),
-            has_retention: ["journal.retain_size", "journal.retain_age"].map(|it| pod.setting(it))
+            has_retention: ["journal.retain_size", "journal.retain_age"]
+                .map(|it| deployment.setting(it))
                 != ["off"; 2],
             wall: 1_800_000_000_000 * MILLISECOND,
             paused_until: [0; _],
             servers_paused_until: [[0; _]; _],
-            oracle: LogOracle::new(humantime::parse_duration(&pod.setting("keys.ttl")).unwrap()),
+            oracle: LogOracle::new(
+                humantime::parse_duration(&deployment.setting("keys.ttl")).unwrap(),
+            ),
             random,
             clock,
-            faults_stopped: is_calm,
-            deployment: pod,
-            events: tally,
+            faults_stopped,
+            deployment,
+            events,
         };
-        world.run_with_faults();
-        world.check_progress();
-        world.audit();
+        simulation.run_with_faults();
+        simulation.check_progress();
+        simulation.audit();
     }
 
     fn now(&self) -> ClockReading {
@@ -146,8 +156,8 @@ impl<'a> Simulation<'a> {
         index % self.deployment.servers.len()
     }
 
-    /// Lets time pass, and one actor take a step, in which it dies if it comes to more than `life` points.
-    fn step(&mut self, life: u32) {
+    /// Advances time and steps one random actor, which is killed after `crash_after` crash points.
+    fn step(&mut self, crash_after: u32) {
         self.clock
             .fetch_add(self.random.u64(..MILLISECOND / 4), Relaxed);
         let now = self.now();
@@ -176,23 +186,23 @@ impl<'a> Simulation<'a> {
         }
         match actor {
             _ if now.monotonic.0 < self.paused_until[actor] => {}
-            ..PARTS => self.step_servers(actor, life, now),
-            _ if actor < PARTS + CLIENTS => self.step_client(actor - PARTS, life),
-            _ if actor < ACTORS - BROKERS => self.step_subscriber(actor - PARTS - CLIENTS),
-            _ => self.step_broker(actor - (ACTORS - BROKERS), life),
+            ..AGENTS => self.step_servers(actor, crash_after, now),
+            _ if actor < AGENTS + CLIENTS => self.step_client(actor - AGENTS, crash_after),
+            _ if actor < ACTORS - BROKERS => self.step_subscriber(actor - AGENTS - CLIENTS),
+            _ => self.step_broker(actor - (ACTORS - BROKERS), crash_after),
         }
     }
 
     fn restart_a_server(&mut self, now: ClockReading) {
         let Self {
-            deployment: pod,
+            deployment,
             oracle,
             random,
-            events: tally,
+            events,
             ..
         } = self;
-        let host = random.usize(..pod.servers.len());
-        let server = &mut pod.servers[host];
+        let host = random.usize(..deployment.servers.len());
+        let server = &mut deployment.servers[host];
         if server.running.is_some() || server.is_joining() {
             server.restart_at =
                 now.monotonic.0 + random.choice([1, 20, 150]).unwrap() * MILLISECOND;
@@ -203,31 +213,36 @@ impl<'a> Simulation<'a> {
             && is_due
             && now.monotonic.0 >= self.servers_paused_until[host][0]
         {
-            let is_doomed = !self.faults_stopped.load(Relaxed)
+            let will_crash = !self.faults_stopped.load(Relaxed)
                 && random.u8(..if server.is_joining() { 40 } else { 4 }) == 0;
-            let life = if is_doomed { random.u32(..40) } else { FOREVER };
-            pod.start(host, life, now, oracle, random, tally);
+            let crash_after = if will_crash {
+                random.u32(..40)
+            } else {
+                NO_CRASH
+            };
+            deployment.start(host, crash_after, now, oracle, random, events);
         }
     }
 
-    /// That part of each, so that a committee is about as fast as a lone server.
-    fn step_servers(&mut self, part: usize, life: u32, now: ClockReading) {
+    /// Steps the same agent of every server, so that a committee is about as fast as a lone server.
+    fn step_servers(&mut self, agent: usize, crash_after: u32, now: ClockReading) {
         let first = self.random.usize(..self.deployment.servers.len());
         let count = self.deployment.servers.len();
         for host in (first..count).chain(0..first) {
-            if now.monotonic.0 >= self.servers_paused_until[host][part] {
-                let life = if host == first { life } else { FOREVER };
-                self.deployment
-                    .on(host, |server| server.step(part, life, now, self.events));
+            if now.monotonic.0 >= self.servers_paused_until[host][agent] {
+                let crash_after = if host == first { crash_after } else { NO_CRASH };
+                self.deployment.on(host, |server| {
+                    server.step(agent, crash_after, now, self.events)
+                });
                 self.deployment.observe(&mut self.oracle, self.events);
             }
         }
     }
 
-    fn step_client(&mut self, index: usize, life: u32) {
+    fn step_client(&mut self, index: usize, crash_after: u32) {
         let host = self.host_of(index);
         let Self {
-            deployment: pod,
+            deployment,
             oracle,
             random,
             operator,
@@ -236,16 +251,17 @@ impl<'a> Simulation<'a> {
         let Some(client) = self.clients.get_mut(index) else {
             return;
         };
-        // In the calm they offer no more than the disk takes, so that the wait for it is short.
-        let is_sated = self.faults_stopped.load(Relaxed) && oracle.end() > oracle.durable + 50;
-        let load = if is_sated {
+        // Once faults have stopped, clients offer no more than the disk takes, so that the wait for
+        // durability is short.
+        let is_throttled = self.faults_stopped.load(Relaxed) && oracle.end() > oracle.durable + 50;
+        let load = if is_throttled {
             0
         } else {
             random.u32(..=self.load)
         };
-        let server = pod.active().map(|it| (it.1, it.2));
-        pod.enter(host);
-        if crash::kill_after(life, || {
+        let server = deployment.active().map(|it| (it.1, it.2));
+        deployment.enter(host);
+        if crash::kill_after(crash_after, || {
             client.step(load, &operator.handles, server, oracle, random, self.events)
         })
         .is_none()
@@ -259,24 +275,24 @@ impl<'a> Simulation<'a> {
     fn step_subscriber(&mut self, index: usize) {
         let host = self.host_of(index);
         let Self {
-            deployment: pod,
+            deployment,
             oracle,
             random,
             has_retention,
             ..
         } = self;
         let subscriber = &mut self.subscribers[index];
-        let server = &pod.servers[host];
+        let server = &deployment.servers[host];
         // Until an entry is durable, a committee may still begin another log.
-        let has_log = if pod.is_committee() {
+        let has_log = if deployment.is_committee() {
             oracle.durable > 0
         } else {
             server.has_started
         };
-        let is_serving = pod.is_serving(host);
-        let is_at_stopped_member = pod.is_committee() && !is_serving;
+        let is_serving = deployment.is_serving(host);
+        let is_at_stopped_member = deployment.is_committee() && !is_serving;
         let may_start = !subscriber.is_running() && server.has_started && (is_serving || has_log);
-        pod.enter(host);
+        deployment.enter(host);
         if may_start {
             subscriber.start(
                 &self.operator.handles,
@@ -289,10 +305,10 @@ impl<'a> Simulation<'a> {
         subscriber.step(oracle, *has_retention, random, self.events);
     }
 
-    fn step_broker(&mut self, index: usize, life: u32) {
+    fn step_broker(&mut self, index: usize, crash_after: u32) {
         self.deployment.enter(self.host_of(index));
         if let Some(broker) = self.brokers.get_mut(index)
-            && crash::kill_after(life, || broker.step()).is_none()
+            && crash::kill_after(crash_after, || broker.step()).is_none()
         {
             self.events.count("brokers killed while writing");
             broker.kill();
@@ -306,7 +322,7 @@ impl<'a> Simulation<'a> {
                 self.now().monotonic.0 < deadline,
                 "no progress: it never came true that {what}"
             );
-            self.step(FOREVER);
+            self.step(NO_CRASH);
         }
     }
 
@@ -317,14 +333,14 @@ impl<'a> Simulation<'a> {
 
     fn check_progress(&mut self) {
         self.faults_stopped.store(true, Relaxed);
-        for mut platter in self
+        for mut state in self
             .deployment
             .servers
             .iter()
             .map(|server| server.disk.state())
         {
-            platter.is_full = false;
-            platter.fails_next_sync = false;
+            state.is_full = false;
+            state.fails_next_sync = false;
         }
         self.resume_all();
         if self.deployment.is_committee() {
@@ -339,17 +355,18 @@ impl<'a> Simulation<'a> {
             }
         }
 
-        self.paused_until[PARTS] = u64::MAX;
+        self.paused_until[AGENTS] = u64::MAX;
         if !self.subscribers[0].is_reliable {
-            self.paused_until[PARTS + CLIENTS] = u64::MAX;
+            self.paused_until[AGENTS + CLIENTS] = u64::MAX;
         }
         // A member may need any broker.
         if self.brokers.len() > 1 && !self.deployment.is_committee() {
             self.paused_until[ACTORS - BROKERS] = u64::MAX;
         }
         let before: Vec<_> = self.clients.iter().map(|it| it.progress).collect();
-        let has_progressed =
-            |world: &Self, index: usize| world.clients[index].progress > before[index] + 20;
+        let has_progressed = |simulation: &Self, index: usize| {
+            simulation.clients[index].progress > before[index] + 20
+        };
         self.until(
             "G9: the others go on beside a frozen client, and a frozen broker or member",
             |it| (1..before.len()).all(|index| has_progressed(it, index)),
@@ -371,20 +388,20 @@ impl<'a> Simulation<'a> {
         self.until("every journal has it all", |it| {
             it.deployment.all_members_ready(it.oracle.end())
         });
-        self.clients
-            .iter_mut()
-            .for_each(|client| client.check_final_state(&self.oracle));
+        for client in &mut self.clients {
+            client.check_final_state(&self.oracle);
+        }
     }
 
-    /// After a clean stop and a power cut, each journal is the log.
+    /// Checks that after a clean stop and a power cut, each journal equals the log.
     fn audit(&mut self) {
-        self.paused_until[PARTS..].fill(u64::MAX);
+        self.paused_until[AGENTS..].fill(u64::MAX);
         let hosts = 0..self.deployment.servers.len();
         let settled = self.oracle.end();
-        hosts.clone().for_each(|host| {
+        for host in hosts.clone() {
             self.deployment
-                .on(host, |it| it.leave(FOREVER, self.events))
-        });
+                .on(host, |it| it.leave(NO_CRASH, self.events))
+        }
         while self
             .deployment
             .servers
@@ -392,8 +409,8 @@ impl<'a> Simulation<'a> {
             .any(|server| server.running.is_some())
         {
             self.clock.fetch_add(MILLISECOND / 8, Relaxed);
-            let part = self.random.usize(..PARTS);
-            self.step_servers(part, FOREVER, self.now());
+            let agent = self.random.usize(..AGENTS);
+            self.step_servers(agent, NO_CRASH, self.now());
         }
         self.deployment.observe(&mut self.oracle, self.events);
         assert!(
@@ -419,7 +436,7 @@ impl<'a> Simulation<'a> {
         }
     }
 
-    /// Returns its last entry.
+    /// Checks one server's journal against the log, and returns the journal's last entry.
     fn audit_journal(&self, server: &SimulatedServer) -> u64 {
         server.disk.state().cut_power();
         let summary = verify(&server.disk(), |problem| {
@@ -463,7 +480,9 @@ impl Drop for Simulation<'_> {
                     Entry::decode(entry.words).map(|it| it.0)
                 );
             }
-            self.clients.iter().for_each(|client| eprintln!("{client}"));
+            for client in &self.clients {
+                eprintln!("{client}");
+            }
             eprintln!("{}", self.deployment);
             eprintln!("durable through {durable}; regions began after {cuts:?}");
         }

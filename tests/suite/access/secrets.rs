@@ -200,7 +200,9 @@ fn member_of_another_committee_is_neither_served_nor_trusted() {
     ours.members[0].publish(b"ours");
     ours.lose_region();
     fs::remove_dir_all(&ours.members[2].dir).unwrap();
-    (0..3).for_each(|member| ours.start(member, &[]));
+    for member in 0..3 {
+        ours.start(member, &[]);
+    }
     ours.await_line(2, "cannot fetch");
     let said = theirs.members[0]
         .server

@@ -321,7 +321,9 @@ fn region_outlives_all_its_members_but_not_all_their_directories() {
     let mut committee = CommitteeProcesses::serving(&[]);
     committee.members[0].publish(b"1");
     let incarnation = committee.members[0].status("/incarnation");
-    (0..3).for_each(|member| committee.kill(member));
+    for member in 0..3 {
+        committee.kill(member);
+    }
     committee.members[0]
         .run(&["status"])
         .fails(1, &["no member running"]);
@@ -332,11 +334,12 @@ fn region_outlives_all_its_members_but_not_all_their_directories() {
     committee.members[1].publish(b"2");
     assert_eq!(committee.members[1].status("/incarnation"), incarnation);
 
-    (0..3).for_each(|member| committee.kill(member));
-    committee
-        .members
-        .iter()
-        .for_each(|site| fs::remove_dir_all(&site.dir).unwrap());
+    for member in 0..3 {
+        committee.kill(member);
+    }
+    for site in &committee.members {
+        fs::remove_dir_all(&site.dir).unwrap();
+    }
     committee.start_all();
     assert!(texts(&committee.members[0].log()).is_empty());
     committee.members[0].server().signal(SIGTERM);
@@ -372,7 +375,9 @@ fn repaired_journal_never_passes_for_a_members() {
     committee.members[0]
         .run(&["repair", "--yes", "--without=b,c"])
         .ok();
-    (0..3).for_each(|member| committee.start(member, &[]));
+    for member in 0..3 {
+        committee.start(member, &[]);
+    }
     committee.members[0]
         .server()
         .wait()
@@ -409,7 +414,9 @@ fn backup_that_has_been_served_displaces_the_members_only_once_they_are_emptied(
     committee.stop_and_compare();
     fs::remove_dir_all(&committee.members[2].dir).unwrap();
     fs::rename(&drill.dir, &committee.members[2].dir).unwrap();
-    (0..3).for_each(|member| committee.start(member, &[]));
+    for member in 0..3 {
+        committee.start(member, &[]);
+    }
     committee.members[0]
         .server()
         .wait()
@@ -419,9 +426,9 @@ fn backup_that_has_been_served_displaces_the_members_only_once_they_are_emptied(
     for member in [1, 2].into_iter() {
         drop(committee.members[member].stop());
     }
-    committee.members[..2]
-        .iter()
-        .for_each(|site| fs::remove_dir_all(&site.dir).unwrap());
+    for site in committee.members[..2].iter() {
+        fs::remove_dir_all(&site.dir).unwrap();
+    }
     committee.start_all();
     assert_eq!(texts(&committee.members[2].log()), ["1"]);
     committee.stop_and_compare();
@@ -546,7 +553,9 @@ fn region_that_has_outlived_the_journals_before_it_can_be_given_up() {
             .iter()
             .for_each(|it| _ = fs::remove_dir_all(&it.dir))
     };
-    (0..3).for_each(|member| committee.kill(member));
+    for member in 0..3 {
+        committee.kill(member);
+    }
     fs::rename(&committee.members[2].dir, &away.dir).unwrap();
     empty_all(&committee);
     committee.start_all();

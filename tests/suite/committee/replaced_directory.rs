@@ -118,7 +118,9 @@ fn doctor_keeps_a_region_that_any_member_still_needs() {
         committee.members[0].memory.path().display()
     );
     let region = committee.members[0].status("/region/path");
-    (0..3).for_each(|member| committee.kill(member));
+    for member in 0..3 {
+        committee.kill(member);
+    }
     for (removed, site) in committee.members.iter().enumerate() {
         remove(&site.dir);
         let findings = String::from_utf8(site.run(&["doctor", &place]).stdout).unwrap();

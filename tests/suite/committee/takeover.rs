@@ -190,7 +190,8 @@ fn rolling_restart_hands_over_and_the_last_member_removes_the_region() {
     let mut input = publisher.stdin();
     let mut rest = &text[..];
     for _ in 0..6 {
-        let (active, (now, later)) = (committee.settle(), split_lines(rest, 1000));
+        let active = committee.settle();
+        let (now, later) = split_lines(rest, 1000);
         rest = input.write_all(now).map(|()| later).unwrap();
         assert!(
             committee.members[active]
@@ -202,14 +203,12 @@ fn rolling_restart_hands_over_and_the_last_member_removes_the_region() {
     drop(input);
     publisher.wait().ok();
     committee.settle();
-    committee
-        .members
-        .iter_mut()
-        .for_each(|site| site.server().signal(SIGTERM));
-    committee
-        .members
-        .iter_mut()
-        .for_each(|site| drop(site.server().wait().ok()));
+    for site in &mut committee.members {
+        site.server().signal(SIGTERM);
+    }
+    for site in &mut committee.members {
+        site.server().wait().ok();
+    }
     assert!(is_empty(committee.members[0].memory.path()));
     committee.start_all();
     assert!(committee.members[2].run(&["read"]).ok() == text);

@@ -120,11 +120,9 @@ impl<'a> FuzzInput<'a> {
         let payload = self.bytes(len.into());
         let mut words: EntryWords = std::array::from_fn(|_| self.number());
         let tags = u64::from(self.byte() % 12) | u64::from(self.byte()) << 8 | self.or(0) << 16;
-        (words[1], words[4], words[5]) = (
-            self.or(payload.len() as u64),
-            words[4] << 32 | u64::from(crc32c(payload)),
-            tags << 32,
-        );
+        words[1] = self.or(payload.len() as u64);
+        words[4] = words[4] << 32 | u64::from(crc32c(payload));
+        words[5] = tags << 32;
         let payload = Entry::payload(&words).map_or(&[][..], |_| payload);
         let entry: Vec<_> = words.into_iter().flat_map(u64::to_le_bytes).collect();
         let header = FrameHeader {
@@ -161,7 +159,9 @@ fn directory(mut dice: FuzzInput) -> InMemoryDisk {
         }
         .encode()
         .to_vec();
-        (0..dice.byte() % 8).for_each(|_| dice.frame(&mut file, &mut point));
+        for _ in 0..dice.byte() % 8 {
+            dice.frame(&mut file, &mut point);
+        }
         // Damage that no checksum was made for.
         let at = dice.number() as u16 as usize * 3 % file.len();
         let flipped = dice.or(0) as u8;

@@ -166,10 +166,9 @@ pub fn broker(bytes: &[u8]) {
         },
     ];
     let mut input = Vec::new();
-    opening
-        .iter()
-        .take(usize::from(stage & 3))
-        .for_each(|frame| frame.encode(&mut input));
+    for frame in opening.iter().take(usize::from(stage & 3)) {
+        frame.encode(&mut input);
+    }
     framed(bytes, &mut input, |body| match body.first() {
         Some(&wire::BATCH_KIND) if body.len() >= wire::BATCH_HEAD_BYTES => {
             let crc = crc32c_append(
@@ -309,10 +308,9 @@ pub fn clients(bytes: &[u8]) {
         },
     ];
     let mut said = Vec::new();
-    opening
-        .iter()
-        .take(if stage & 3 == 0 { 0 } else { 4 })
-        .for_each(|frame| frame.encode(&mut said));
+    for frame in opening.iter().take(if stage & 3 == 0 { 0 } else { 4 }) {
+        frame.encode(&mut said);
+    }
     framed(bytes, &mut said, |body| {
         body.resize(body.len().max(60), 0);
         body[0] |= 128;
@@ -333,7 +331,9 @@ pub fn clients(bytes: &[u8]) {
         MonotonicClock::Virtual(clock.clone()),
         policy,
     );
-    let ((reports, outcomes), mut batch, mut sent) = (std::sync::mpsc::channel(), Batch::new(), 0);
+    let (reports, outcomes) = std::sync::mpsc::channel();
+    let mut batch = Batch::new();
+    let mut sent = 0;
     batch.push(b"record");
     let order = Order::try_from(stage >> 2 & 7).unwrap_or_default();
     let (mut publisher, _) = log

@@ -27,7 +27,8 @@ fn members_talk_through_tls_and_only_with_their_own_tokens() {
         let made = rcgen::generate_simple_self_signed(hosts).unwrap();
         [made.cert.pem(), made.signing_key.serialize_pem()].map(|it| site.file(it.as_bytes()))
     };
-    let ([cert, key], [other, _]) = (certify(), certify());
+    let [cert, key] = certify();
+    let [other, _] = certify();
     let a = builder(&local, "a", &roster)
         .tls(&cert, &key, &cert)
         .token(format!("\u{FEFF}{of_a}\r\n"));

@@ -262,7 +262,9 @@ fn member_that_is_far_behind_answers_its_program_meanwhile() {
         .open(&dir, slow)
         .unwrap();
     let mut batch = Batch::new();
-    (0..100_000).for_each(|_| batch.push(b"x"));
+    for _ in 0..100_000 {
+        batch.push(b"x");
+    }
     log.publisher()
         .stream(&log.stream(STREAM).unwrap())
         .open()

@@ -144,7 +144,8 @@ fn bad_peers_are_dropped_with_a_reason_and_few_log_lines(backend: &str) {
 fn five_thousand_connections_take_bounded_memory(backend: &str) {
     // Two at once would need twice the descriptors.
     static ALONE: std::sync::Mutex<()> = std::sync::Mutex::new(());
-    let (_alone, (_, most)) = (ALONE.lock(), getrlimit(Resource::RLIMIT_NOFILE).unwrap());
+    let _alone = ALONE.lock();
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     if most < 8000 {
         return skip("many-descriptors", format!("the hard limit is {most}"));
     }
@@ -175,11 +176,11 @@ fn five_thousand_connections_take_bounded_memory(backend: &str) {
         while !matches!(reader.next().unwrap(), BrokerFrame::Records { .. }) {}
         reader.socket.shutdown(Shutdown::Both).unwrap();
     }
-    publishers[1..].iter_mut().for_each(|peer| {
+    for peer in publishers[1..].iter_mut() {
         peer.socket
             .write_all(&peer.batch(1, &[b'.'; 3000]))
             .unwrap()
-    });
+    }
     for peer in publishers.iter_mut() {
         assert!(matches!(peer.verdict(), Verdict::Committed(_)));
     }
@@ -248,7 +249,9 @@ fn client_that_is_stuck_or_never_reads_stops_nobody(backend: &str) {
     let address = &cluster.addresses[0];
     let log = cluster.site.log();
     let (mut stuck, _) = RawWireClient::opened(address, Order::Strict, "");
-    (2..100).for_each(|number| stuck.publish(number));
+    for number in 2..100 {
+        stuck.publish(number);
+    }
     let mut reader = RawWireClient::greeted(address, "");
     reader.send(FOLLOW);
     // Each of these is answered, until the broker stops reading them.

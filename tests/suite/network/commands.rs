@@ -259,7 +259,8 @@ fn python_client_agrees_with_ours_and_outlives_a_broker() {
     };
     let follower = python(&["read", "--follow"]);
     let mut publisher = python(&["publish", "--client", "python"]);
-    let ((first, second), mut input) = (split_lines(&text, 1500), publisher.stdin());
+    let (first, second) = split_lines(&text, 1500);
+    let mut input = publisher.stdin();
     std::io::Write::write_all(&mut input, first).unwrap();
     wait_until("some have come back", || follower.stdout_len() > 0);
     cluster.kill(0);
@@ -311,10 +312,8 @@ fn python_client_agrees_with_ours_and_outlives_a_broker() {
 
 #[test]
 fn list_of_brokers_with_a_stranger_is_refused_and_with_an_absent_one_is_warned_of() {
-    let ([ours, theirs], absent) = (
-        [(); 2].map(|()| ServerWithBrokers::start(1, &[])),
-        private_address(),
-    );
+    let [ours, theirs] = [(); 2].map(|()| ServerWithBrokers::start(1, &[]));
+    let absent = private_address();
     client(
         &format!("{},{}", ours.broker_list(), theirs.broker_list()),
         &["read"],

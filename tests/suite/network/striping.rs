@@ -94,7 +94,9 @@ fn file_comes_back_exactly_once_while_brokers_and_the_server_are_killed_and_froz
             it.serve()
         },
         |it| {
-            (0..3).for_each(|index| it.kill(index));
+            for index in 0..3 {
+                it.kill(index);
+            }
             it.restart_broker(1)
         },
         |it| {
@@ -104,10 +106,12 @@ fn file_comes_back_exactly_once_while_brokers_and_the_server_are_killed_and_froz
         },
         |it| it.brokers[1].signal(SIGSTOP),
     ];
-    let (mut input, (cue, cues)) = (publisher.stdin(), mpsc::channel());
+    let mut input = publisher.stdin();
+    let (cue, cues) = mpsc::channel();
     std::thread::scope(|scope| {
         // Each fault comes as a part of the file is half written, and the part after it waits for it.
-        let ((struck, strikes), text) = (mpsc::channel(), &text);
+        let (struck, strikes) = mpsc::channel();
+        let text = &text;
         scope.spawn(move || {
             for part in text.chunks(text.len().div_ceil(faults.len())) {
                 let (first, second) = part.split_at(part.len() / 2);
@@ -140,13 +144,13 @@ fn file_comes_back_exactly_once_while_brokers_and_the_server_are_killed_and_froz
 
 fn behind_proxies(
     cluster: &ServerWithBrokers,
-    weather: ProxyFaultRates,
+    rates: ProxyFaultRates,
 ) -> (Vec<FaultyProxy>, String) {
     let proxies: Vec<_> = cluster
         .addresses
         .iter()
         .zip(seed()..)
-        .map(|(address, seed)| FaultyProxy::start(address, weather, seed))
+        .map(|(address, seed)| FaultyProxy::start(address, rates, seed))
         .collect();
     let list = proxies
         .iter()
@@ -381,7 +385,9 @@ fn broker_that_does_not_keep_up_is_given_little() {
         .publisher()
         .open()
         .unwrap();
-    (1..=20_000).for_each(|number| _ = publisher.send_batch(&numbered(number)).unwrap());
+    for number in 1..=20_000 {
+        publisher.send_batch(&numbered(number)).unwrap();
+    }
     assert_eq!(publisher.close().unwrap().records, 20_000);
     let [fast, slow] = [fast, slow].map(|proxy| proxy.counters.bytes.load(Relaxed));
     assert!(

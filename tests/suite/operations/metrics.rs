@@ -142,7 +142,9 @@ fn reader_that_holds_publishers_back_shows_as_lag_and_a_full_lane_until_it_goes_
 fn only_the_cursors_that_are_furthest_behind_get_labels() {
     let server = ServerWithMetrics::start(&[]);
     server.site.publish(&lines("p", 100, 9));
-    (0..50).for_each(|it| server.site.log().set_cursor(&format!("c{it}"), it).unwrap());
+    for it in 0..50 {
+        server.site.log().set_cursor(&format!("c{it}"), it).unwrap();
+    }
     let page = server.scrape();
     let lags: Vec<_> = page
         .iter()

@@ -109,7 +109,9 @@ fn top_shows_who_holds_and_who_lags_through_a_restart_and_gives_the_terminal_bac
     site.run(&["cursor", "set", "billing", "1"]).ok();
     let mut broker = ScriptedLane::new(&site.log());
     let session = broker.open(Some("x\x1b[2J"), Order::Strict);
-    (7..10).for_each(|it| broker.send(session, it));
+    for it in 7..10 {
+        broker.send(session, it);
+    }
 
     let mut top = CommandOnPty::start(&site.command(&["top", "--interval=100ms"]), None);
     for phrase in [

@@ -31,7 +31,9 @@ fn scatter(log: &Log, noise: usize) -> Vec<Stream> {
                 .send_batch(&batch(&streams[index], &records.join(" ")))
                 .unwrap();
         }
-        (0..random.usize(..noise)).for_each(|_| _ = publisher.send(&[b'.'; 200]).unwrap());
+        for _ in 0..random.usize(..noise) {
+            publisher.send(&[b'.'; 200]).unwrap();
+        }
     }
     publisher.close().unwrap();
     streams

@@ -34,9 +34,9 @@ fn lose<T>(
     let end = site.segments().len() - 1;
     later(site, made);
     site.stop();
-    site.segments()[first..end]
-        .iter()
-        .for_each(|path| fs::remove_file(path).unwrap());
+    for path in site.segments()[first..end].iter() {
+        fs::remove_file(path).unwrap();
+    }
     for name in ["snapshot.1", "snapshot.2"].iter() {
         drop(fs::remove_file(site.dir.join(name)));
     }

@@ -51,10 +51,8 @@ fn retry_from_any_process_session_or_broker_gets_the_first_result() {
 #[test]
 fn key_with_other_records_or_another_expectation_is_refused_and_each_stream_has_its_own() {
     both_ways(&[], |log| {
-        let ([room, other], mut publisher) = (
-            ["room", "other"].map(|name| filled(log, name, 0)),
-            writer(log),
-        );
+        let [room, other] = ["room", "other"].map(|name| filled(log, name, 0));
+        let mut publisher = writer(log);
         publisher.append(&keyed(&room, "k", "a b")).unwrap();
         let mut expecting = keyed(&room, "k", "a b");
         expecting.set_expect(0);

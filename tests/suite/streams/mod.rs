@@ -36,7 +36,9 @@ fn both_ways(changes: &[&str], case: impl Fn(&Log)) {
 fn batch(stream: &Stream, text: &str) -> Batch {
     let mut batch = Batch::new();
     batch.set_stream(stream);
-    text.split(' ').for_each(|word| batch.push(word.as_bytes()));
+    for word in text.split(' ') {
+        batch.push(word.as_bytes());
+    }
     batch
 }
 
@@ -55,7 +57,9 @@ fn writer(log: &Log) -> Publisher {
 fn filled(log: &Log, name: &str, last: u64) -> Stream {
     let stream = log.create_stream(name, Visibility::Public).unwrap();
     let mut publisher = log.publisher().stream(&stream).open().unwrap();
-    (1..=last).for_each(|number| _ = publisher.send(number.to_string().as_bytes()).unwrap());
+    for number in 1..=last {
+        publisher.send(number.to_string().as_bytes()).unwrap();
+    }
     publisher.close().unwrap();
     stream
 }

@@ -142,11 +142,11 @@ fn crashes_between_numbering_and_the_disk_leave_no_hole_and_no_double() {
             .open()
             .unwrap();
         next += random.u64(100..400);
-        (1..next).for_each(|it| {
+        for it in 1..next {
             _ = publisher
                 .send_batch(&keyed(&room, &it.to_string(), &it.to_string()))
                 .unwrap()
-        });
+        }
         if round % 2 == 0 {
             site.lose_region()
         } else {
@@ -177,7 +177,9 @@ fn lost_counts_are_rebuilt_from_the_journal_or_else_stop_the_server() {
     };
     let mut site = TestServer::serving(&["journal.segment_size=8KiB"]);
     let room = filled(&site.log(), "room", 10);
-    (0..5).for_each(|_| site.publish(&lines("p", 200, 100)));
+    for _ in 0..5 {
+        site.publish(&lines("p", 200, 100));
+    }
     wait_until("there is a snapshot", || {
         site.dir.join("snapshot.2").exists()
     });
@@ -313,10 +315,8 @@ fn tables_that_are_full_refuse_and_lose_nothing() {
         &["streams.max=2", "streams.max_members=1", "keys.max=2"],
         |log| {
             let code = |error: embarcadero::Error| error.code();
-            let (room, _) = (
-                filled(log, "room", 0),
-                log.create_stream("staff", Visibility::Private).unwrap(),
-            );
+            let room = filled(log, "room", 0);
+            let _ = log.create_stream("staff", Visibility::Private).unwrap();
             assert_eq!(
                 log.create_stream("third", Visibility::Public).map_err(code),
                 Err(ErrorCode::TableFull)

@@ -21,7 +21,7 @@ pub struct CommitteeProcesses {
 }
 
 impl CommitteeProcesses {
-    /// One whose members have yet to be started.
+    /// A committee whose members have yet to be started.
     pub fn new(changes: &[&str]) -> Self {
         let sites = [(); 3].map(|()| TestServer::new());
         let addresses = [(); 3].map(|()| private_address());
@@ -66,7 +66,7 @@ impl CommitteeProcesses {
         command
     }
 
-    /// Kills the member first, if it runs.
+    /// Starts a member, and first kills it if it runs.
     pub fn start(&mut self, member: usize, arguments: &[&str]) {
         self.kill(member);
         self.members[member].server = Some(ChildProcess::start(
@@ -75,7 +75,9 @@ impl CommitteeProcesses {
     }
 
     pub fn start_all(&mut self) {
-        (0..3).for_each(|member| self.start(member, &[]));
+        for member in 0..3 {
+            self.start(member, &[]);
+        }
         self.settle();
     }
 
@@ -83,9 +85,11 @@ impl CommitteeProcesses {
         self.members[member].server = None;
     }
 
-    /// Kills every member, and takes the region away.
+    /// Kills every member, and deletes the region.
     pub fn lose_region(&mut self) {
-        (0..3).for_each(|member| self.kill(member));
+        for member in 0..3 {
+            self.kill(member);
+        }
         self.members[0].lose_region();
     }
 
@@ -122,7 +126,7 @@ impl CommitteeProcesses {
         found
     }
 
-    /// Waits until each member that has been started is active or stands by, and returns the active one.
+    /// Waits until each started member is active or a standby, and returns the active member.
     #[track_caller]
     pub fn settle(&mut self) -> usize {
         let running: Vec<_> = (0..3)
@@ -145,24 +149,28 @@ impl CommitteeProcesses {
             .unwrap()
     }
 
-    /// Stops every member once each has all that is ordered, and checks that their journals are the same.
+    /// Stops every member once each has every ordered entry, and checks that their journals are the
+    /// same.
     #[track_caller]
     pub fn stop_and_compare(&mut self) {
         self.settle();
         self.await_status("every journal has it all", |status| {
             (0..3).all(|it| status["members"][it]["synced_seq"] == status["committed_seq"])
         });
-        self.members.iter_mut().for_each(|site| drop(site.stop()));
+        for site in &mut self.members {
+            site.stop();
+        }
         assert_eq!(
             fs::read_dir(&self.members[0].memory).unwrap().count(),
             0,
             "the region is left"
         );
-        self.members
-            .iter()
-            .for_each(|site| drop(site.run(&["verify"]).ok()));
+        for site in &self.members {
+            site.run(&["verify"]).ok();
+        }
         let journals = self.members.each_ref().map(entries);
-        // Retention may have removed more of one than of another, and a session may have ended since the wait.
+        // Retention may have removed more of one journal than of another, and a session may have
+        // ended since the wait.
         let first = journals.iter().map(|it| it[0].0).max().unwrap();
         let last = journals
             .iter()

@@ -1,5 +1,5 @@
-//! A disk that hangs, without root. While a test holds a lease on a file, the kernel blocks any other process's
-//! `open` of that file, for `fs.lease-break-time` (45 s) at most.
+//! A disk that hangs, without root. While a test holds a lease on a file, the kernel blocks any
+//! other process's `open` of that file, for `fs.lease-break-time` (45 s) at most.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -13,7 +13,7 @@ use super::wait_until;
 /// From `fcntl.h`. The `libc` crate does not have it.
 const F_SETSIG: libc::c_int = 10;
 
-/// Dropping it ends the hang.
+/// A file whose `open` blocks in other processes until this value is dropped.
 pub struct HungFile(File);
 
 impl HungFile {
@@ -33,7 +33,8 @@ impl HungFile {
 
     fn lease(path: &Path, kind: libc::c_int) -> Self {
         let hang = Self(File::open(path).unwrap());
-        // The kernel tells the holder of a blocked `open` by a signal. SIGURG is ignored, and SIGIO would be fatal.
+        // The kernel tells the holder of a blocked `open` by a signal. SIGURG is ignored, and SIGIO
+        // would be fatal.
         assert!(hang.control(F_SETSIG, libc::SIGURG));
         wait_until("nobody else has the file open", || {
             hang.control(libc::F_SETLEASE, kind)
@@ -48,7 +49,7 @@ impl HungFile {
 }
 
 impl Drop for HungFile {
-    /// Closing is not enough while a child that another test has forked shares the open file.
+    /// Unlocks explicitly, since a child that another test has forked may share the open file.
     fn drop(&mut self) {
         self.control(libc::F_SETLEASE, libc::F_UNLCK);
     }

@@ -16,7 +16,7 @@ use tempfile::TempDir;
 
 use super::lane::ScriptedLane;
 
-/// Ahead of the real clock, so that an administrative call is due as soon as it is made.
+/// The virtual clock starts ahead of the real clock, so that an administrative call is due at once.
 const START: MonotonicTime = MonotonicTime(3_600_000_000_000);
 
 pub struct SequencerHarness {
@@ -24,7 +24,7 @@ pub struct SequencerHarness {
     pub lanes: [ScriptedLane; 2],
     sequencer: SteppedSequencer,
     epoch: u32,
-    /// Time that has passed beside the epochs.
+    /// Time that has passed in addition to the epochs.
     skipped: Duration,
     cursor: GoiCursor,
     slot: MemberSlotView,
@@ -40,10 +40,10 @@ pub fn on_both_topologies(changes: &[&str], case: impl Fn(&mut SequencerHarness)
         &["sequencer.shards=3", "sequencer.collectors=2"],
     ] {
         println!("with {topology:?}");
-        let mut rig =
+        let mut harness =
             SequencerHarness::new(&[topology, &["sequencer.shadow=true"], changes].concat());
-        case(&mut rig);
-        rig.check();
+        case(&mut harness);
+        harness.check();
     }
 }
 
@@ -68,7 +68,7 @@ impl SequencerHarness {
         }
     }
 
-    /// Steps the sequencer once, and says whether it did anything.
+    /// Steps the sequencer once, and returns true if it did any work.
     pub fn step(&mut self) -> bool {
         let tick = START + MonotonicTime::EPOCH * self.epoch + self.skipped;
         self.sequencer.step_at(ClockReading {
@@ -94,7 +94,7 @@ impl SequencerHarness {
         }
     }
 
-    /// Runs every epoch before this one, and stands at its start.
+    /// Runs every epoch before `epoch`, and stops at the start of that epoch.
     pub fn until(&mut self, epoch: u32) {
         while self.epoch < epoch {
             self.settle();
@@ -140,7 +140,7 @@ impl SequencerHarness {
         }
     }
 
-    /// Plays arrivals such as `e0:{2,4} e1:{1}`, and stays in the last one's epoch.
+    /// Plays arrivals such as `e0:{2,4} e1:{1}`, and stays in the epoch of the last arrival.
     pub fn play(&mut self, session: SessionId, arrivals: &str) {
         for arrival in arrivals.split(' ') {
             let (epoch, numbers) = arrival[1..].split_once(':').unwrap();
@@ -193,7 +193,7 @@ impl SequencerHarness {
         by_epoch(own.filter_map(|&(epoch, entry)| Some((epoch, describe(entry)?))))
     }
 
-    /// The story once every timer has run out.
+    /// The session's history once every timer has expired.
     pub fn final_history(&mut self, session: SessionId) -> String {
         self.until(self.epoch + 100);
         self.history(session)
@@ -228,8 +228,8 @@ impl SequencerHarness {
         self.entries.iter().filter_map(number).collect()
     }
 
-    /// What holds in every case: the model agrees, no header has two entries, and each verdict is
-    /// its entry's.
+    /// Checks what holds in every case: the model agrees, no header has two entries, and each
+    /// verdict matches its entry.
     fn check(&mut self) {
         assert_eq!(self.count(Counter::ShadowDifferences), 0);
         assert_eq!(

@@ -42,7 +42,8 @@ impl ScriptedLane {
         });
     }
 
-    /// Writes a header, given its payload's checksum, unless the lane is full.
+    /// Writes a payload and its header, and returns the header's position, or `None` if the lane is
+    /// full. `request` gets the payload's checksum.
     pub fn write(&mut self, payload: &[u8], request: impl Fn(u32) -> LaneRequest) -> Option<u64> {
         self.poll();
         self.lane.reserve(payload.len()).then_some(())?;
@@ -75,7 +76,7 @@ impl ScriptedLane {
         self.try_send_to(StreamId::DEFAULT, 0, session, number)
     }
 
-    /// If it is to have a key, that is its number too.
+    /// Like `try_send`, to any stream. If `flags` ask for a key, the key is the batch's number too.
     pub fn try_send_to(
         &mut self,
         stream: StreamId,
@@ -111,7 +112,7 @@ impl ScriptedLane {
             .map(|verdict| verdict.1)
     }
 
-    /// Opens a session on a sequencer that runs by itself.
+    /// Opens a session, on a sequencer that has threads of its own.
     pub fn open(&mut self, name: Option<&str>, order: Order) -> SessionId {
         let position = self.try_open(name, order, 10_000).unwrap();
         wait_until("the open is answered", || self.verdict(position).is_some());
@@ -121,7 +122,7 @@ impl ScriptedLane {
         session
     }
 
-    /// Sends to a sequencer that runs by itself.
+    /// Sends a batch, to a sequencer that has threads of its own.
     pub fn send(&mut self, session: SessionId, number: u64) {
         wait_until("the lane has room", || {
             self.try_send(session, number).is_some()

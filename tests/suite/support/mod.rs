@@ -1,4 +1,4 @@
-//! What the tests share.
+//! Helpers that the integration tests share.
 
 pub mod committee;
 pub mod hang;
@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use embarcadero::{Log, Sequencer, Settings};
 use tempfile::TempDir;
 
-/// Only a test that has failed waits this long.
+/// The limit of every wait. Only a failing test waits this long.
 pub const TEST_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// Settings that every test starts from.
@@ -43,7 +43,7 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
-/// The seed in `EMBARCADERO_SEED`, or a fixed one. A test that fails shows it.
+/// The seed in `EMBARCADERO_SEED`, or a fixed seed. A failing test's output shows the seed.
 pub fn seed() -> u64 {
     let seed = std::env::var("EMBARCADERO_SEED").map_or(1, |seed| seed.parse().unwrap());
     println!("EMBARCADERO_SEED={seed}");
@@ -73,7 +73,7 @@ pub fn counter(log: &Log, name: &str) -> u64 {
     log.status().unwrap().counter(name).unwrap()
 }
 
-/// Every record that is kept, as text.
+/// Every record that the log retains, as text.
 pub fn texts(log: &Log) -> Vec<String> {
     log.reader()
         .open()

@@ -12,7 +12,8 @@ use embarcadero_protocol::{StreamId, Verdict, crc32c_append, records};
 use super::process::{ChildProcess, ProcessOutput, TestServer, command};
 use super::{TEST_TIMEOUT, wait_until};
 
-/// Makes two tests of each function, which takes the setting for an I/O backend.
+/// Turns each function into two tests, one for each I/O backend. The function takes the backend's
+/// setting.
 macro_rules! on_both_backends {
     ($($test:ident),* $(,)?) => {$(
         mod $test {
@@ -64,7 +65,9 @@ impl ServerWithBrokers {
             settings: settings.iter().map(|&it| it.into()).collect(),
         };
         cluster.brokers = (0..brokers).map(|index| cluster.spawn(index)).collect();
-        (0..brokers).for_each(|index| cluster.await_broker(index));
+        for index in 0..brokers {
+            cluster.await_broker(index);
+        }
         cluster
     }
 
@@ -125,7 +128,7 @@ pub fn client(brokers: &str, arguments: &[&str]) -> ChildProcess {
     ChildProcess::start(command(arguments).args(["--brokers", brokers]))
 }
 
-/// One connection.
+/// A connection to a broker on which a test writes and reads single frames.
 pub struct RawWireClient {
     pub socket: TcpStream,
     frame: Vec<u8>,
@@ -186,7 +189,7 @@ impl RawWireClient {
         peer
     }
 
-    /// One with a new session.
+    /// Connects, and opens a new session.
     #[track_caller]
     pub fn opened(address: &str, order: Order, client: &str) -> (Self, SessionId) {
         let mut peer = Self::greeted(address, "");
@@ -215,7 +218,7 @@ impl RawWireClient {
         self.socket.write_all(&encoded(frame)).unwrap();
     }
 
-    /// The next frame that is no pulse, unless the connection ends first.
+    /// The next frame that is not a heartbeat, or `None` if the connection ends first.
     pub fn next(&mut self) -> Option<BrokerFrame<'_>> {
         loop {
             let mut len = [0; wire::LENGTH_BYTES];

@@ -1,4 +1,4 @@
-//! The `embarcadero` command, as real processes. None outlives its test.
+//! Runs the `embarcadero` command as real processes. No process outlives its test.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -22,7 +22,7 @@ pub struct ChildProcess {
     stderr: NamedTempFile,
 }
 
-/// A command that has ended.
+/// The exit status and output of a command that has ended.
 pub struct ProcessOutput {
     pub status: ExitStatus,
     pub stdout: Vec<u8>,
@@ -63,7 +63,7 @@ impl ChildProcess {
         kill(Pid::from_raw(self.id() as i32), signal).unwrap();
     }
 
-    /// Returns once every thread of it has stopped.
+    /// Sends SIGSTOP, and returns once every thread of the process has stopped.
     pub fn freeze(&self) {
         self.signal(Signal::SIGSTOP);
         let is_stopped = |task: fs::DirEntry| {
@@ -140,7 +140,7 @@ impl ProcessOutput {
         String::from_utf8(self.ok()).unwrap()
     }
 
-    /// One value for each line.
+    /// Parses each line of the output as JSON.
     #[track_caller]
     pub fn json(self) -> Vec<serde_json::Value> {
         self.text()
@@ -162,12 +162,12 @@ impl ProcessOutput {
     }
 }
 
-/// A data directory, and the server on it if there is one.
+/// A data directory, and the server process that runs on it, if any.
 pub struct TestServer {
     pub server: Option<ChildProcess>,
     pub dir: PathBuf,
     scratch: TempDir,
-    /// Where its regions go, so that a killed server leaves nothing behind.
+    /// The directory for the server's regions, so that a killed server leaves nothing behind.
     pub memory: TempDir,
 }
 
@@ -235,7 +235,7 @@ impl TestServer {
         server.stderr()
     }
 
-    /// Kills the server, and takes its region away as a reboot would.
+    /// Kills the server, and deletes its region as a reboot would.
     pub fn lose_region(&mut self) {
         self.server = None;
         for it in fs::read_dir(&self.memory).unwrap() {
@@ -243,7 +243,8 @@ impl TestServer {
         }
     }
 
-    /// Makes the directory look as it does after a remount under another device number, which takes root.
+    /// Makes the directory look as if it had been remounted under another device number. A real
+    /// remount needs root.
     pub fn change_device_number(&self) {
         type Start = (PathBuf, u128, bool, Vec<(u64, u64)>, u64);
         let path = self.dir.join("region");
@@ -332,7 +333,7 @@ impl TestServer {
         });
     }
 
-    /// Starts a reader that publishers wait for, and returns once they do.
+    /// Starts a reliable reader, and returns once publishers wait for it.
     pub fn reliable_reader(&self, arguments: &[&str]) -> ChildProcess {
         let before = self.status("/reliable_readers");
         let reader = self.start(&[&["read", "--follow", "--reliable"], arguments].concat());
@@ -355,7 +356,7 @@ pub fn lines(name: &str, count: usize, longest: usize) -> Vec<u8> {
         .collect()
 }
 
-/// The lines of one name.
+/// The lines of `text` that begin with this name.
 pub fn lines_of(name: &str, text: &[u8]) -> Vec<u8> {
     let prefix = format!("{name} ");
     let lines = text.split_inclusive(|&byte| byte == b'\n');
@@ -376,7 +377,8 @@ pub fn split_lines(text: &[u8], count: usize) -> (&[u8], &[u8]) {
     )
 }
 
-/// Runs the calling test in a process of its own, for a test that forks or changes its whole process.
+/// Runs the calling test in a process of its own, for a test that forks or changes its whole
+/// process.
 pub fn in_own_process(test: impl FnOnce()) {
     const MARKER: &str = "EMBARCADERO_TEST_IS_ALONE";
     if std::env::var_os(MARKER).is_some() {

@@ -10,13 +10,13 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-/// How often each fault strikes: once in so many bytes on average, or with zero never.
+/// How often each fault occurs: once in this many bytes on average, or never with zero.
 #[derive(Clone, Copy, Default)]
 pub struct ProxyFaultRates {
     pub cut: usize,
-    /// By up to 30 ms.
+    /// A delay is up to 30 ms.
     pub delay: usize,
-    /// For longer than a publisher waits before it goes another way.
+    /// A stall is longer than a publisher waits before it tries another broker.
     pub stall: usize,
 }
 
@@ -38,12 +38,12 @@ pub struct FaultyProxy {
 }
 
 impl FaultyProxy {
-    pub fn start(target: &str, weather: ProxyFaultRates, seed: u64) -> Self {
+    pub fn start(target: &str, rates: ProxyFaultRates, seed: u64) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let tally = Arc::<ProxyCounters>::default();
+        let counts = Arc::<ProxyCounters>::default();
         let proxy = Self {
             address: listener.local_addr().unwrap().to_string(),
-            counters: tally.clone(),
+            counters: counts.clone(),
         };
         let target = target.to_owned();
         let mut random = Rng::with_seed(seed);
@@ -51,20 +51,20 @@ impl FaultyProxy {
             for near in listener
                 .incoming()
                 .flatten()
-                .take_while(|_| !tally.is_over.load(Relaxed))
+                .take_while(|_| !counts.is_over.load(Relaxed))
             {
                 let Ok(far) = TcpStream::connect(&target) else {
                     continue;
                 };
                 let near = Arc::new(near);
                 let far = Arc::new(far);
-                tally.clients.lock().unwrap().push(Arc::downgrade(&near));
+                counts.clients.lock().unwrap().push(Arc::downgrade(&near));
                 for (from, to, is_answer) in [(&near, &far, false), (&far, &near, true)] {
                     let from = from.clone();
                     let to = to.clone();
-                    let tally = tally.clone();
+                    let counts = counts.clone();
                     let random = random.fork();
-                    thread::spawn(move || relay(&from, &to, is_answer, weather, &tally, random));
+                    thread::spawn(move || relay(&from, &to, is_answer, rates, &counts, random));
                 }
             }
         });
@@ -94,13 +94,14 @@ fn relay(
     mut from: &TcpStream,
     mut to: &TcpStream,
     is_answer: bool,
-    weather: ProxyFaultRates,
-    tally: &ProxyCounters,
+    rates: ProxyFaultRates,
+    counts: &ProxyCounters,
     mut random: Rng,
 ) {
-    let (mut buffer, _) = (vec![0; 32 << 10], to.set_nodelay(true));
+    let mut buffer = vec![0; 32 << 10];
+    let _ = to.set_nodelay(true);
     while let Ok(count @ 1..) = from.read(&mut buffer) {
-        if is_answer && tally.drops_answers.load(Relaxed) {
+        if is_answer && counts.drops_answers.load(Relaxed) {
             continue;
         }
         let mut strikes = |rarity: usize, counter: &AtomicU64| {
@@ -109,14 +110,14 @@ fn relay(
             strikes
         };
         let [is_cut, is_delayed, is_stalled] = [
-            strikes(weather.cut, &tally.cuts),
-            strikes(weather.delay, &tally.delays),
-            strikes(weather.stall, &tally.stalls),
+            strikes(rates.cut, &counts.cuts),
+            strikes(rates.delay, &counts.delays),
+            strikes(rates.stall, &counts.stalls),
         ];
         thread::sleep(Duration::from_millis(
             random.u64(..30) * u64::from(is_delayed) + 400 * u64::from(is_stalled),
         ));
-        tally.bytes.fetch_add(count as u64, Relaxed);
+        counts.bytes.fetch_add(count as u64, Relaxed);
         if to
             .write_all(&buffer[..if is_cut { random.usize(..count) } else { count }])
             .is_err()
