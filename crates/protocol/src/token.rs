@@ -31,7 +31,7 @@ pub struct TokenProof {
 
 #[cfg(feature = "crypto")]
 impl TokenProof {
-    /// Answers a challenge. The secret must have [the right form](Token::is_secret).
+    /// Answers a challenge. The secret must have [the right form](StoredToken::is_secret).
     pub fn new(secret: &str, challenge: [u8; 32]) -> Self {
         assert!(StoredToken::is_secret(secret));
         let masked_secret =

@@ -18,7 +18,7 @@ const EMPTY: u64 = 0;
 /// The value in a slot whose real value has been removed.
 const REMOVED: u32 = u32::MAX;
 
-/// The hash by which a [`HashIndex`] finds a value. A computed hash is never zero.
+/// The hash by which a `HashIndex` finds a value. A computed hash is never zero.
 #[derive(Clone, Copy, Default)]
 pub struct IndexHash(u32);
 
