@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use clap::ValueEnum;
 use embarcadero::{BatchId, ClientSeq, Log, Order, SessionId};
-use embarcadero_client::InjectedFault;
+use embarcadero_client::fault_injection::{InjectFaults, InjectedFault};
 use embarcadero_protocol::wire::{self, BrokerFrame, ClientFrame, TrailingBytes, WireFrame};
 use embarcadero_protocol::{StreamId, crc32c_append, records};
 

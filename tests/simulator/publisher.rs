@@ -7,7 +7,8 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use embarcadero::{Ack, Batch, ErrorCode, Log, Order, Outcome, Report, Stream};
-use embarcadero_client::{InjectedFault, PublisherCore};
+use embarcadero_client::PublisherCore;
+use embarcadero_client::fault_injection::{InjectFaults, InjectedFault};
 use embarcadero_server::ServerCore;
 use embarcadero_shm::crash;
 use fastrand::Rng;

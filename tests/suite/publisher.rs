@@ -7,7 +7,7 @@ use embarcadero::{
     Ack, Batch, BatchId, ClientSeq, ClientState, ErrorCode, GlobalSeq, Order, Outcome, Publisher,
     SessionId, StreamSeq,
 };
-use embarcadero_client::InjectedFault;
+use embarcadero_client::fault_injection::{InjectFaults, InjectedFault};
 use embarcadero_client::outbox::{Outbox, OutboxConfig, Resend, SendGuarantee};
 use embarcadero_protocol::{MonotonicTime, Refusal, SessionEndCause, SessionNotice, Verdict};
 use embarcadero_test_skip::skip;

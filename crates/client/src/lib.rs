@@ -9,6 +9,8 @@
 compile_error!("turn on the feature `shm`, the feature `tcp`, or both");
 
 mod batch;
+#[doc(hidden)]
+pub mod fault_injection;
 mod log;
 #[doc(hidden)]
 pub mod outbox;
@@ -21,17 +23,13 @@ pub mod relay;
 #[doc(hidden)]
 pub mod remote;
 mod streams;
-mod wrapping;
 
 pub use batch::Batch;
 pub use log::Log;
-use log::LogBackend;
 pub use outbox::{BatchId, Outcome};
+pub use publisher::{Ack, Claim, Publisher, PublisherBuilder, Receipt, Report, Totals};
 #[doc(hidden)]
-pub use publisher::TOO_LARGE_HELP;
-pub use publisher::{
-    Ack, Claim, InjectedFault, Publisher, PublisherBuilder, PublisherCore, Receipt, Report, Totals,
-};
+pub use publisher::{PublisherCore, TOO_LARGE_HELP};
 pub use reader::{Delivery, Event, Item, Level, Reader, ReaderBuilder, Record};
 #[cfg(feature = "tcp")]
 pub use remote::Brokers;

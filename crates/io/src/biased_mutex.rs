@@ -1,9 +1,10 @@
-//! A mutex that can favour one of its handles, which then gets in without an atomic instruction.
+//! [`BiasedMutex`]: a mutex that can be biased to one of its handles, which then enters without an
+//! atomic read-modify-write or a fence.
 //!
-//! The favourite says that it is inside and then looks whether it is still favoured. Whoever takes the
-//! favour away does the reverse. That needs a fence on both sides, and the one who takes it away pays
-//! for both, with `membarrier`. If the kernel refuses every such fence, the favour ends only when the
-//! favourite next uses its handle.
+//! The biased handle stores that it is inside, and then checks that it still has the bias. A thread
+//! that revokes the bias does the reverse. This needs a full fence on both sides, and the revoker
+//! pays for both with `membarrier`. If the kernel refuses every such fence, the revoker waits until
+//! the biased handle is next used.
 
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
@@ -11,137 +12,146 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize, compiler_fence};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 use std::{hint, thread};
 
 use crate::membarrier;
 
-/// Looks at a favourite before it is taken for idle. One that is busy leaves sooner, which spares the
-/// process's other threads an interrupt.
-const PATIENCE: u32 = 64;
+/// How often a revoker checks the biased handle before it takes the handle for idle. A busy handle
+/// notices the revocation sooner, which spares the process's other threads an interrupt.
+const SPINS_BEFORE_FENCE: u32 = 64;
 
-const BETWEEN_VISITS: usize = 0;
+// The values of `HandleBias::presence`.
+/// The handle is outside, and may enter again without the mutex.
+const OUTSIDE: usize = 0;
 const INSIDE: usize = 1;
-/// It will not come in again before it is favoured again.
-const GONE: usize = 2;
+/// The handle is outside, and will not enter without the mutex until it is given the bias again.
+const UNBIASED: usize = 2;
 
-/// One handle's standing.
+/// Whether one handle has the bias, and whether it is using the bias now.
 #[repr(align(128))]
-struct Pass {
-    /// Written under the mutex.
-    is_favoured: AtomicBool,
-    /// Written by the handle alone. As a byte beside the other, its store would hold up the load of that.
+struct HandleBias {
+    /// Written only under the mutex.
+    has_bias: AtomicBool,
+    /// Written only by the handle. If this were a byte beside `has_bias`, storing it would delay the
+    /// load of `has_bias`.
     presence: AtomicUsize,
 }
 
-impl Default for Pass {
+impl Default for HandleBias {
     fn default() -> Self {
         Self {
-            is_favoured: AtomicBool::new(false),
-            presence: AtomicUsize::new(GONE),
+            has_bias: AtomicBool::new(false),
+            presence: AtomicUsize::new(UNBIASED),
         }
     }
 }
 
-struct Locked<T> {
-    /// The only pass that may be favoured.
-    favourite: Mutex<Arc<Pass>>,
-    value: UnsafeCell<T>,
-}
-
-// SAFETY: one thread at a time reaches the value: the holder of the mutex, or else the favourite.
-unsafe impl<T: Send> Sync for Locked<T> {}
-
-/// A handle on a value that threads share. Poisoning is ignored.
-pub struct BiasedMutex<T> {
-    locked: Arc<Locked<T>>,
-    pass: Arc<Pass>,
-}
-
-impl<T> BiasedMutex<T> {
-    pub fn new(value: T) -> Self {
-        let pass = Arc::<Pass>::default();
-        let locked = Locked {
-            favourite: Mutex::new(pass.clone()),
-            value: value.into(),
-        };
-        Self {
-            locked: Arc::new(locked),
-            pass,
-        }
-    }
-
-    /// Works on the value if this handle is [favoured](BiasedMutexGuard::favour). Others wait for that work by
-    /// spinning, so it must be short.
-    #[inline(always)]
-    pub fn if_favoured<R>(&mut self, work: impl FnOnce(&mut T) -> Option<R>) -> Option<R> {
-        let pass = &*self.pass;
-        pass.presence.store(INSIDE, Relaxed);
-        // Pairs with the barrier in `Pass::revoke`.
-        compiler_fence(SeqCst);
-        if !pass.is_favoured.load(Relaxed) {
-            pass.presence.store(GONE, Release);
-            return None;
-        }
-        let _visit = Visit(&pass.presence);
-        // SAFETY: this handle was the last to hold the mutex, and `&mut self` outlives no guard of its
-        // own. Any other handle waits in `Pass::revoke` until the visit has ended.
-        work(unsafe { &mut *self.locked.value.get() })
-    }
-
-    /// Ends this handle's favour, if it may have it.
-    pub fn end_favour(&self) {
-        if self.pass.presence.load(Relaxed) != GONE {
-            drop(self.lock());
-        }
-    }
-
-    /// Ends any favour.
-    #[inline]
-    pub fn lock(&self) -> BiasedMutexGuard<'_, T> {
-        // The mutex's holder may be waiting for this in `Pass::revoke`. This handle is borrowed until it
-        // has the mutex, and by then its favour has ended.
-        self.pass.presence.store(GONE, Release);
-        let favourite = self
-            .locked
-            .favourite
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
-        if favourite.is_favoured.load(Relaxed) {
-            favourite.is_favoured.store(false, Relaxed);
-            // This handle is borrowed, so it is not inside.
-            if !Arc::ptr_eq(&favourite, &self.pass) {
-                favourite.revoke();
-            }
-        }
-        BiasedMutexGuard {
-            handle: self,
-            favourite,
-            value: PhantomData,
-        }
-    }
-}
-
-impl Pass {
-    /// Waits until its handle is out, and is sure to see that it is no longer favoured.
+impl HandleBias {
+    /// Waits until the handle is outside, and is sure to see that `has_bias` has been cleared.
     #[cold]
-    fn revoke(&self) {
-        // Acquire: pairs with the stores of `GONE` and `BETWEEN_VISITS`, and so sees the visits' work.
-        let is = |presence| self.presence.load(Acquire) == presence;
-        for _ in 0..PATIENCE {
-            if is(GONE) {
+    fn wait_until_revoked(&self) {
+        // Acquire: pairs with the Release stores of `UNBIASED` and `OUTSIDE`, so that the revoker
+        // sees what the handle wrote to the value.
+        let presence = || self.presence.load(Acquire);
+        for _ in 0..SPINS_BEFORE_FENCE {
+            if presence() == UNBIASED {
                 return;
             }
             hint::spin_loop();
         }
-        if !membarrier::on_all_threads() {
-            // Without a fence, a visit may have begun unseen, so only `GONE` proves that the handle is out.
-            while !is(GONE) {
-                thread::sleep(std::time::Duration::from_micros(100));
+        if !membarrier::fence_all_threads() {
+            // Without a fence the handle may have entered unseen, so only `UNBIASED` proves that it
+            // is outside.
+            while presence() != UNBIASED {
+                thread::sleep(Duration::from_micros(100));
             }
         }
-        while is(INSIDE) {
+        while presence() == INSIDE {
             // A yield would not let a thread of a lower real-time priority finish.
-            thread::sleep(std::time::Duration::from_micros(1));
+            thread::sleep(Duration::from_micros(1));
+        }
+    }
+}
+
+/// The value that the handles of a [`BiasedMutex`] share, and the mutex that guards it.
+struct GuardedValue<T> {
+    /// Holds the only handle that may have the bias.
+    mutex: Mutex<Arc<HandleBias>>,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: one thread at a time reaches the value: the holder of the mutex, or else the thread of
+// the biased handle.
+unsafe impl<T: Send> Sync for GuardedValue<T> {}
+
+/// One thread's handle on a value that threads share. A clone is another handle on the same value.
+/// Poisoning is ignored.
+pub struct BiasedMutex<T> {
+    shared: Arc<GuardedValue<T>>,
+    bias: Arc<HandleBias>,
+}
+
+impl<T> BiasedMutex<T> {
+    /// Returns the first handle, which does not have the bias.
+    pub fn new(value: T) -> Self {
+        let bias = Arc::<HandleBias>::default();
+        let shared = Arc::new(GuardedValue {
+            mutex: Mutex::new(bias.clone()),
+            value: value.into(),
+        });
+        Self { shared, bias }
+    }
+
+    /// Runs `work` without the mutex if this handle [has the bias](BiasedMutexGuard::unlock_with_bias),
+    /// and otherwise returns `None`. Other threads wait for `work` by spinning, so it must be short.
+    #[inline(always)]
+    pub fn with_bias<R>(&mut self, work: impl FnOnce(&mut T) -> Option<R>) -> Option<R> {
+        let bias = &*self.bias;
+        bias.presence.store(INSIDE, Relaxed);
+        // Orders the store above and the load below. Pairs with `fence_all_threads` in
+        // `wait_until_revoked`, which makes this a full fence.
+        compiler_fence(SeqCst);
+        if !bias.has_bias.load(Relaxed) {
+            // Release: pairs with the Acquire in `wait_until_revoked`.
+            bias.presence.store(UNBIASED, Release);
+            return None;
+        }
+        let _section = BiasedSection(&bias.presence);
+        // SAFETY: this handle was the last to hold the mutex, and `&mut self` shows that it holds no
+        // guard. Any other handle waits in `wait_until_revoked` until `_section` is dropped.
+        work(unsafe { &mut *self.shared.value.get() })
+    }
+
+    /// Ends this handle's bias, if it may have the bias.
+    pub fn give_up_bias(&self) {
+        // Relaxed: only this handle writes `presence`.
+        if self.bias.presence.load(Relaxed) != UNBIASED {
+            drop(self.lock());
+        }
+    }
+
+    /// Takes the mutex, and revokes the bias of whichever handle has it.
+    #[inline]
+    pub fn lock(&self) -> BiasedMutexGuard<'_, T> {
+        // Release: pairs with the Acquire in `wait_until_revoked`, where the mutex's holder may be
+        // waiting for this store. The handle is borrowed until it has the mutex, and by then its
+        // bias has ended.
+        self.bias.presence.store(UNBIASED, Release);
+        let mutex = &self.shared.mutex;
+        let last_biased = mutex.lock().unwrap_or_else(PoisonError::into_inner);
+        // Relaxed: the mutex orders the writes of `has_bias`.
+        if last_biased.has_bias.load(Relaxed) {
+            last_biased.has_bias.store(false, Relaxed);
+            // This handle is borrowed, so it cannot be inside `with_bias`.
+            if !Arc::ptr_eq(&last_biased, &self.bias) {
+                last_biased.wait_until_revoked();
+            }
+        }
+        BiasedMutexGuard {
+            handle: self,
+            last_biased,
+            value: PhantomData,
         }
     }
 }
@@ -149,44 +159,49 @@ impl Pass {
 impl<T> Clone for BiasedMutex<T> {
     fn clone(&self) -> Self {
         Self {
-            locked: self.locked.clone(),
-            pass: Arc::default(),
+            shared: self.shared.clone(),
+            bias: Arc::default(),
         }
     }
 }
 
 impl<T> Drop for BiasedMutex<T> {
     fn drop(&mut self) {
-        self.pass.presence.store(GONE, Release);
+        // Release: pairs with the Acquire in `wait_until_revoked`.
+        self.bias.presence.store(UNBIASED, Release);
     }
 }
 
-/// Ends even if its work panics.
-struct Visit<'a>(&'a AtomicUsize);
+/// Marks the biased handle as outside when dropped, even if its work has panicked.
+struct BiasedSection<'a>(&'a AtomicUsize);
 
-impl Drop for Visit<'_> {
+impl Drop for BiasedSection<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.0.store(BETWEEN_VISITS, Release);
+        // Release: pairs with the Acquire in `wait_until_revoked`.
+        self.0.store(OUTSIDE, Release);
     }
 }
 
+/// Holds the mutex of a [`BiasedMutex`], and gives access to the value.
 pub struct BiasedMutexGuard<'a, T> {
     handle: &'a BiasedMutex<T>,
-    favourite: MutexGuard<'a, Arc<Pass>>,
+    last_biased: MutexGuard<'a, Arc<HandleBias>>,
     value: PhantomData<&'a mut T>,
 }
 
 impl<T> BiasedMutexGuard<'_, T> {
-    /// Unlocks, and favours this guard's handle until the next `lock`, if the kernel has the means.
-    pub fn favour(mut self) {
+    /// Unlocks, and gives this guard's handle the bias until the next `lock` of any handle. It gives
+    /// no bias unless the kernel offers `membarrier`.
+    pub fn unlock_with_bias(mut self) {
         if membarrier::is_ready() {
-            let pass = &self.handle.pass;
-            if !Arc::ptr_eq(&self.favourite, pass) {
-                *self.favourite = pass.clone();
+            let bias = &self.handle.bias;
+            if !Arc::ptr_eq(&self.last_biased, bias) {
+                *self.last_biased = bias.clone();
             }
-            pass.presence.store(BETWEEN_VISITS, Relaxed);
-            pass.is_favoured.store(true, Relaxed);
+            // Relaxed: unlocking the mutex publishes both stores to the next revoker.
+            bias.presence.store(OUTSIDE, Relaxed);
+            bias.has_bias.store(true, Relaxed);
         }
     }
 }
@@ -196,16 +211,17 @@ impl<T> Deref for BiasedMutexGuard<'_, T> {
 
     #[inline]
     fn deref(&self) -> &T {
-        // SAFETY: this holds the mutex, and no handle is favoured or inside.
-        unsafe { &*self.handle.locked.value.get() }
+        // SAFETY: this guard holds the mutex, and `lock` has waited until no handle has the bias or
+        // is inside `with_bias`.
+        unsafe { &*self.handle.shared.value.get() }
     }
 }
 
 impl<T> DerefMut for BiasedMutexGuard<'_, T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut T {
-        // SAFETY: as for `deref`.
-        unsafe { &mut *self.handle.locked.value.get() }
+        // SAFETY: as for `deref`, and `&mut self` excludes any other reference from this guard.
+        unsafe { &mut *self.handle.shared.value.get() }
     }
 }
 
@@ -218,8 +234,8 @@ mod tests {
 
     use super::*;
 
-    /// A refused barrier ends all favours in the process, so these tests run one at a time.
-    fn can_favour() -> Option<MutexGuard<'static, ()>> {
+    /// A refused `membarrier` stops all biasing in the process, so these tests run one at a time.
+    fn lock_if_bias_is_possible() -> Option<MutexGuard<'static, ()>> {
         static TURN: Mutex<()> = Mutex::new(());
         let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
         if membarrier::register() {
@@ -242,13 +258,15 @@ mod tests {
     }
 
     #[test]
-    fn idle_favourite_is_fenced_by_preemption_when_membarrier_is_refused() {
-        let Some(_turn) = can_favour() else { return };
-        let mut favourite = BiasedMutex::new(0);
-        let other = favourite.clone();
-        favourite.lock().favour();
+    fn idle_biased_handle_is_fenced_by_preemption_when_membarrier_is_refused() {
+        let Some(_turn) = lock_if_bias_is_possible() else {
+            return;
+        };
+        let mut biased = BiasedMutex::new(0);
+        let other = biased.clone();
+        biased.lock().unlock_with_bias();
         assert_eq!(
-            favourite.if_favoured(|value| Some(std::mem::replace(value, 1))),
+            biased.with_bias(|value| Some(std::mem::replace(value, 1))),
             Some(0)
         );
         let locker = thread::spawn(move || {
@@ -259,87 +277,102 @@ mod tests {
             assert_eq!(affinity(), before);
         });
         locker.join().unwrap();
-        assert_eq!(favourite.if_favoured(|value| Some(*value)), None);
+        assert_eq!(biased.with_bias(|value| Some(*value)), None);
     }
 
     #[test]
-    fn without_any_fence_the_lock_waits_until_the_favourite_uses_its_handle() {
-        let Some(_turn) = can_favour() else { return };
+    fn without_any_fence_the_lock_waits_until_the_biased_handle_is_used() {
+        let Some(_turn) = lock_if_bias_is_possible() else {
+            return;
+        };
         let uses: [fn(&mut BiasedMutex<i32>); 3] = [
-            |handle| assert_eq!(handle.if_favoured(|value| Some(*value)), None),
+            |handle| assert_eq!(handle.with_bias(|value| Some(*value)), None),
             |handle| drop(handle.lock()),
-            |handle| handle.end_favour(),
+            |handle| handle.give_up_bias(),
         ];
         for use_handle in uses {
             assert!(membarrier::register());
-            let mut favourite = BiasedMutex::new(0);
-            let other = favourite.clone();
-            favourite.lock().favour();
+            let mut biased = BiasedMutex::new(0);
+            let other = biased.clone();
+            biased.lock().unlock_with_bias();
             let locker = thread::spawn(move || {
                 refuse(&[libc::SYS_membarrier, libc::SYS_sched_setaffinity]);
                 drop(other.lock());
             });
-            while favourite.pass.is_favoured.load(Relaxed) {
+            while biased.bias.has_bias.load(Relaxed) {
                 thread::yield_now();
             }
             // No length of time may stand in for the fence.
-            thread::sleep(std::time::Duration::from_millis(100));
+            thread::sleep(Duration::from_millis(100));
             assert!(!locker.is_finished());
-            use_handle(&mut favourite);
+            use_handle(&mut biased);
             locker.join().unwrap();
         }
     }
 
     #[test]
-    fn favour_is_for_one_handle_and_ends_with_any_lock_even_after_a_panic() {
-        let Some(_turn) = can_favour() else { return };
+    fn bias_is_for_one_handle_and_ends_with_any_lock_even_after_a_panic() {
+        let Some(_turn) = lock_if_bias_is_possible() else {
+            return;
+        };
         let mut first = BiasedMutex::new(7);
         let mut second = first.clone();
         let read = |value: &mut i32| Some(*value);
-        assert_eq!(first.if_favoured(read), None);
-        second.lock().favour();
+        assert_eq!(first.with_bias(read), None);
+        second.lock().unlock_with_bias();
         assert_eq!(
-            (first.if_favoured(read), second.if_favoured(read)),
+            (first.with_bias(read), second.with_bias(read)),
             (None, Some(7))
         );
-        let visit = || second.if_favoured::<()>(|_| panic!("inside"));
-        assert!(catch_unwind(AssertUnwindSafe(visit)).is_err());
+        let panicking = || second.with_bias::<()>(|_| panic!("inside"));
+        assert!(catch_unwind(AssertUnwindSafe(panicking)).is_err());
         assert_eq!(*first.lock(), 7);
-        assert_eq!(second.if_favoured(read), None);
+        assert_eq!(second.with_bias(read), None);
     }
 
     #[test]
-    fn no_update_is_lost_while_threads_take_the_favour_from_each_other() {
-        let Some(_turn) = can_favour() else { return };
+    fn no_update_is_lost_while_threads_take_the_bias_from_each_other() {
+        let Some(_turn) = lock_if_bias_is_possible() else {
+            return;
+        };
         let add_slowly = |sum: &mut u64, pauses| {
             let before = *black_box(&*sum);
-            (0..pauses).for_each(|_| hint::spin_loop());
+            for _ in 0..pauses {
+                hint::spin_loop();
+            }
             *black_box(sum) = before + 1;
         };
         let sum = BiasedMutex::new(0);
         let work = |seed| {
             let mut sum = sum.clone();
             let mut random = fastrand::Rng::with_seed(seed);
-            let mut visits = 0;
+            let mut biased_adds = 0;
             let mut locks = 0;
             while locks < 20_000 {
-                // Some visits outlast the patience of a thread that waits.
-                let pauses = if random.u8(..) == 0 { 4 * PATIENCE } else { 0 };
+                // Some biased sections outlast the spinning of a revoker.
+                let pauses = if random.u8(..) == 0 {
+                    4 * SPINS_BEFORE_FENCE
+                } else {
+                    0
+                };
                 if random.u8(..16) > 0
                     && sum
-                        .if_favoured(|it| Some(it).map(|it| add_slowly(it, pauses)))
+                        .with_bias(|sum| {
+                            add_slowly(sum, pauses);
+                            Some(())
+                        })
                         .is_some()
                 {
-                    visits += 1;
+                    biased_adds += 1;
                 } else {
                     let mut guard = sum.lock();
                     add_slowly(&mut guard, 1);
-                    guard.favour();
+                    guard.unlock_with_bias();
                     locks += 1;
                 }
             }
-            assert!(visits > 0);
-            visits + locks
+            assert!(biased_adds > 0);
+            biased_adds + locks
         };
         let added: u64 = thread::scope(|scope| {
             let threads = [1, 2, 3].map(|seed| scope.spawn(move || work(seed)));

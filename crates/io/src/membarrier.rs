@@ -1,4 +1,5 @@
-//! A memory fence that one thread has every thread of this process run: `membarrier`.
+//! Makes every thread of this process run a memory fence, with the system call `membarrier` or, if
+//! that is refused, by preempting each thread.
 
 use std::io;
 use std::sync::atomic::AtomicBool;
@@ -9,43 +10,48 @@ use nix::libc::{self, c_int};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 
+/// True while `membarrier` is expected to work. It guards no other memory, so its SeqCst accesses
+/// pair only with each other.
 static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
 
 fn membarrier(command: c_int) -> bool {
-    // SAFETY: it takes no pointers.
+    // SAFETY: the system call takes no pointers.
     unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
 }
 
-/// Says whether the kernel agrees. It takes milliseconds.
+/// Registers the process for `membarrier`, which takes milliseconds. Returns false if the kernel
+/// refuses.
 pub(super) fn register() -> bool {
-    let agrees = membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED);
-    IS_REGISTERED.store(agrees, SeqCst);
-    agrees
+    let is_registered = membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED);
+    IS_REGISTERED.store(is_registered, SeqCst);
+    is_registered
 }
 
-/// Whether [`on_all_threads`] is expected to be cheap. The first call has another thread ask for that.
-pub fn is_ready() -> bool {
-    static HAS_ASKED: AtomicBool = AtomicBool::new(false);
-    if !HAS_ASKED.load(SeqCst) && !HAS_ASKED.swap(true, SeqCst) {
+/// True if [`fence_all_threads`] is expected to be cheap. The first call starts a thread that
+/// registers the process.
+pub(crate) fn is_ready() -> bool {
+    static HAS_STARTED: AtomicBool = AtomicBool::new(false);
+    if !HAS_STARTED.load(SeqCst) && !HAS_STARTED.swap(true, SeqCst) {
         drop(super::spawn("emb-barrier", || _ = register()));
     }
     IS_REGISTERED.load(SeqCst)
 }
 
-/// Returns true once every thread of the process has run a full fence, or false if the kernel refuses every
-/// way of making them.
+/// Returns true once every thread of the process has run a full fence. Returns false if the kernel
+/// refuses every way of forcing that.
 #[must_use]
-pub fn on_all_threads() -> bool {
+pub(crate) fn fence_all_threads() -> bool {
     if membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED) {
         return true;
     }
-    // The program has entered a sandbox since it registered. No new caller relies on the barrier after this.
+    // The program has entered a sandbox since it registered. From now on `is_ready` is false, so
+    // that no new caller relies on the fence.
     IS_REGISTERED.store(false, SeqCst);
     preempt_all_threads().is_ok()
 }
 
-/// Runs the calling thread on each core that any thread of the process may use. Each thread that was running
-/// has then been switched out, and the scheduler makes a full fence at every switch.
+/// Runs the calling thread on each core that any thread of the process may use. Each thread that
+/// was running has then been switched out, and the scheduler runs a full fence at every switch.
 fn preempt_all_threads() -> io::Result<()> {
     const THIS_THREAD: Pid = Pid::from_raw(0);
     let mut masks = Vec::new();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use embarcadero_client::InjectedFault;
+use embarcadero_client::fault_injection::InjectedFault;
 
 use crate::Order;
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use embarcadero_client::InjectedFault;
+use embarcadero_client::fault_injection::{InjectFaults, InjectedFault};
 use serde::{Deserialize, Serialize};
 
 use super::clients::CLIENTS;

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use embarcadero::{BatchId, ClientSeq, ErrorCode, Order, SessionId, StreamSeq};
-use embarcadero_client::InjectedFault;
+use embarcadero_client::fault_injection::{InjectFaults, InjectedFault};
 use embarcadero_protocol::wire::{BrokerFrame, ClientFrame};
 use embarcadero_protocol::{Refusal, SessionEndCause, StreamId, Verdict};
 use nix::sys::signal::{SIGCONT, SIGSTOP};

@@ -3,7 +3,7 @@
 use std::sync::mpsc;
 
 use embarcadero::{Batch, ErrorCode, Order, Outcome, Stream};
-use embarcadero_client::InjectedFault;
+use embarcadero_client::fault_injection::{InjectFaults, InjectedFault};
 
 use super::{batch, both_ways, contents, filled, writer};
 use crate::support::network::ServerWithBrokers;

@@ -1,107 +1,115 @@
-//! Describing a publisher, and giving it its lanes or its brokers.
+//! [`PublisherBuilder`]: a publisher's options, and the choice of its transport.
 
 use std::sync::mpsc::Sender;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use embarcadero_io::{BlockingPool, DEFAULT_TIMEOUT};
+use embarcadero_protocol::admin::no_journal;
 use embarcadero_protocol::{
-    Checkpoint, ClientIdentity, ClientPolicy, Error, ErrorCode, Order, Result, SessionTerms,
+    Checkpoint, ClientIdentity, ClientPolicy, Error, Order, RegionIdentity, Result, SessionTerms,
 };
-use embarcadero_shm::{LaneWriter, Region};
-use embarcadero_storage::local_log::LocalLog;
-use embarcadero_storage::local_log::server_monitor::ServerMonitor;
 
 use super::Publisher;
-use super::account::{Account, Report};
 use super::core::PublisherCore;
-use super::lanes::ShmTransport;
-use super::link::{Faults, InjectedFault, Transport};
-use super::run::{SessionConfig, SessionState};
-use super::stripes::TcpTransport;
-use crate::outbox::{BatchId, Outbox, OutboxConfig};
+use super::errors;
+use super::outcomes::{OutcomeTracker, Report};
+use super::session::{SessionConfig, SessionState};
+#[cfg(feature = "shm")]
+use super::shm::ShmTransport;
+#[cfg(feature = "tcp")]
+use super::tcp::TcpTransport;
+use super::transport::Transport;
+use crate::log::{Log, LogBackend};
+use crate::outbox::{Outbox, OutboxConfig};
+#[cfg(feature = "tcp")]
 use crate::remote::{BrokerPool, ConnectTo};
-use crate::streams::StreamAddress;
-use crate::{Log, LogBackend, Stream};
-
-/// How often a publisher that found no free lane looks again.
-const LANE_POLL: Duration = Duration::from_millis(10);
+use crate::streams::{Stream, StreamAddress};
 
 /// What [`Publisher::flush`] waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Ack {
-    /// Only that the records are on their way.
+    /// The records have left the process.
     None,
-    /// That they are in the log. They then outlive any process, but not the region.
+    /// The records are in the log. They then outlive any process, but not the region.
     Ordered,
-    /// That they are on disk. A server without a journal refuses this.
+    /// The records are on disk. A server without a journal refuses this.
     Durable,
 }
 
-/// Describes a [`Publisher`]. It comes from [`Log::publisher`].
+/// Puts a decorator around a publisher's transport.
+type TransportWrapper = Box<dyn FnOnce(Box<dyn Transport>) -> Box<dyn Transport> + Send>;
+
+/// The options of a [`Publisher`]. [`Log::publisher`] returns the defaults.
 #[must_use]
 pub struct PublisherBuilder {
     log: Log,
     client: Option<String>,
     stream: Option<StreamAddress>,
     checkpoint: Option<Checkpoint>,
-    stops: Option<bool>,
+    stop_on_refusal: Option<bool>,
     order: Order,
     ack: Option<Ack>,
     lanes: usize,
-    window: (u32, u32),
+    window_batches: u32,
+    window_bytes: u32,
     batch_size: usize,
-    resends: u32,
+    max_resends: u32,
     timeout: Duration,
     reports: Option<Sender<Report>>,
-    faults: Option<Faults>,
+    wrapper: Option<TransportWrapper>,
 }
 
 impl Log {
-    /// Returns a builder for a publisher.
+    /// Returns a builder for a publisher on this log.
     pub fn publisher(&self) -> PublisherBuilder {
-        PublisherBuilder::new(self)
-    }
-}
-
-impl PublisherBuilder {
-    pub(crate) fn new(log: &Log) -> Self {
-        Self {
-            log: log.clone(),
+        PublisherBuilder {
+            log: self.clone(),
             client: None,
             stream: None,
             checkpoint: None,
-            stops: None,
+            stop_on_refusal: None,
             order: Order::default(),
             ack: None,
             lanes: 1,
-            window: (1000, 16 << 20),
+            window_batches: 1000,
+            window_bytes: 16 << 20,
             batch_size: 64 << 10,
-            resends: u32::MAX,
+            max_resends: u32::MAX,
             timeout: DEFAULT_TIMEOUT,
             reports: None,
-            faults: None,
+            wrapper: None,
         }
     }
+}
 
-    /// The client's lasting name: 1 to 64 bytes. Opening a name fences its earlier session.
-    /// Without one the publisher is anonymous.
+/// A new transport, with what is known of its server so far.
+struct OpenedTransport {
+    transport: Box<dyn Transport>,
+    identity: RegionIdentity,
+    policy: ClientPolicy,
+}
+
+impl PublisherBuilder {
+    /// Sets the client's lasting name, of 1 to 64 bytes. Opening a name fences the name's earlier
+    /// session. Without a name the publisher is anonymous.
     pub fn client(mut self, name: impl Into<String>) -> Self {
         self.client = Some(name.into());
         self
     }
 
-    /// The publisher's own stream, for all that [names no other](crate::Batch::set_stream). Without this
-    /// it is `default`.
+    /// Sets the publisher's own stream, which gets every batch that
+    /// [names no other](crate::Batch::set_stream). The default is the stream `default`.
     pub fn stream(mut self, stream: &Stream) -> Self {
         self.stream = Some(stream.address);
         self
     }
 
-    /// Whether a batch that its stream refuses ends the session, so that nothing after it is committed. That
-    /// is the default in Order 5, and can be had in Order 4. Otherwise later batches go on.
+    /// Sets whether a batch that its stream refuses ends the session, so that no later batch is
+    /// committed. Stopping is the default in Order 5, and is possible in Order 4. Otherwise later
+    /// batches go on.
     pub fn stop_on_refusal(mut self, stops: bool) -> Self {
-        self.stops = Some(stops);
+        self.stop_on_refusal = Some(stops);
         self
     }
 
@@ -111,48 +119,51 @@ impl PublisherBuilder {
         self
     }
 
-    /// The order level. The default is [`Order::Strict`].
+    /// Sets the order level. The default is [`Order::Strict`].
     pub fn order(mut self, order: Order) -> Self {
         self.order = order;
         self
     }
 
-    /// What `flush` waits for. The default is the strongest that the server offers, and for
-    /// [`Order::AtMostOnce`] it can only be [`Ack::None`].
+    /// Sets what `flush` waits for. The default is the strongest acknowledgement that the server
+    /// offers. [`Order::AtMostOnce`] allows only [`Ack::None`].
     pub fn ack(mut self, ack: Ack) -> Self {
         self.ack = Some(ack);
         self
     }
 
-    /// How many lanes to stripe batches over. The default is one. Over TCP it uses all of its brokers instead.
+    /// Sets how many lanes to stripe batches over. The default is one. Over TCP the publisher
+    /// stripes over all of its brokers instead.
     pub fn lanes(mut self, lanes: usize) -> Self {
         self.lanes = lanes;
         self
     }
 
-    /// The most batches, and bytes, to send ahead of the first that has no outcome. The defaults
-    /// are 1,000 and 16 MiB. The server's `sessions.max_window` caps the batches.
+    /// Sets the most batches, and bytes, to send ahead of the first batch that has no outcome. The
+    /// defaults are 1,000 and 16 MiB. The server's `sessions.max_window` caps the batches.
     pub fn window(mut self, batches: u32, bytes: u32) -> Self {
-        self.window = (batches, bytes);
+        self.window_batches = batches;
+        self.window_bytes = bytes;
         self
     }
 
-    /// The most bytes that `send` gathers into one batch. The default is 64 KiB, and with zero
+    /// Sets the most bytes that `send` gathers into one batch. The default is 64 KiB. With zero,
     /// every record is a batch.
     pub fn batch_size(mut self, bytes: usize) -> Self {
         self.batch_size = bytes;
         self
     }
 
-    /// How often a missing batch is sent again before the publisher tells the server that it cannot.
-    /// That invalidates an Order 5 session, and loses the batch in others. There is no limit by default.
+    /// Sets how often a missing batch is sent again before the publisher gives the batch up. Giving
+    /// up invalidates an Order 5 session, and loses the batch in other sessions. There is no limit
+    /// by default.
     pub fn resends(mut self, resends: u32) -> Self {
-        self.resends = resends;
+        self.max_resends = resends;
         self
     }
 
-    /// How long to wait for a free lane, and for a server or brokers that are gone or show no sign of life. The
-    /// default is 30 seconds. A live server that makes the publisher wait for room is waited for without end.
+    /// Sets how long to wait for a free lane, and for a server or brokers that are gone or show no
+    /// sign of life. The default is 30 seconds. The wait for room at a live server has no limit.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
@@ -164,20 +175,15 @@ impl PublisherBuilder {
         self
     }
 
-    /// Delays or drops copies of batches on purpose, for demonstrations and tests.
-    #[doc(hidden)]
-    pub fn faults(
-        mut self,
-        faults: impl FnMut(BatchId, u32) -> InjectedFault + Send + 'static,
-    ) -> Self {
-        self.faults = Some(Box::new(faults));
+    pub(crate) fn wrap_transport(mut self, wrapper: TransportWrapper) -> Self {
+        self.wrapper = Some(wrapper);
         self
     }
 
     /// Claims the lanes or connects to the brokers, and opens a session.
     pub fn open(self) -> Result<Publisher> {
         let mut publisher = self.start()?;
-        publisher.await_session()?;
+        publisher.wait_for_session()?;
         Ok(publisher)
     }
 
@@ -186,152 +192,121 @@ impl PublisherBuilder {
         BlockingPool::once(|| self.open()).await
     }
 
-    /// Like [`open`](Self::open), but does not wait for the sequencer to answer. This is for the
+    /// Like [`open`](Self::open), but does not wait for the sequencer to answer. Use this on the
     /// thread that steps the sequencer.
     pub fn start(self) -> Result<Publisher> {
         let timeout = self.timeout;
         let (core, ack) = self.build_core()?;
-        Publisher::new(core, ack, timeout)
+        Publisher::start(core, ack, timeout)
     }
 
-    /// The publisher without its thread, for the simulator.
+    /// Builds the publisher without its lock and thread, for the simulator.
     #[doc(hidden)]
     pub fn build_core(self) -> Result<(PublisherCore, Ack)> {
-        let origin = self.origin()?;
-        let stops = self.stops.unwrap_or(self.order == Order::Strict);
-        if stops && !matches!(self.order, Order::Gapped | Order::Strict) {
+        let client_identity = self.client_identity()?;
+        let order = self.order;
+        let stops_on_refusal = self.stop_on_refusal.unwrap_or(order == Order::Strict);
+        if stops_on_refusal && !matches!(order, Order::Gapped | Order::Strict) {
             return Err(Error::invalid(
                 "only in Orders 4 and 5 can a session stop on a refusal",
             ));
         }
-        let (link, policy): (Box<dyn Transport>, _) = match &self.log.0 {
-            LogBackend::Local(local) => {
-                let (region, lanes) = self.claim_lanes(local)?;
-                let watch = ServerMonitor::new(local, &region, self.timeout);
-                (
-                    Box::new(ShmTransport::new(origin, watch, &region, lanes)),
-                    region.policy(),
-                )
-            }
-            LogBackend::Remote(remote) => (
-                Box::new(TcpTransport::new(BrokerPool::new(
-                    remote,
-                    ConnectTo::All,
-                    self.timeout,
-                )?)),
-                remote.policy(),
-            ),
-        };
-        let ack = self.checked_ack(policy)?;
-        let Self {
-            log,
-            client,
-            stream,
-            checkpoint,
-            order,
-            window: (window, window_bytes),
-            resends,
-            ..
-        } = self;
-        let window = window.clamp(1, policy.max_window.into()) as u16;
-        let is_named = client.is_some();
-        let resend_after = policy.resend_after;
+        let OpenedTransport {
+            mut transport,
+            identity,
+            policy,
+        } = self.open_transport(client_identity)?;
+        let ack = self.checked_ack(&policy)?;
+        if let Some(wrap) = self.wrapper {
+            transport = wrap(transport);
+        }
+
+        let window = self.window_batches.clamp(1, policy.max_window.into()) as u16;
         let outbox = Outbox::new(OutboxConfig {
             order,
-            stops_on_refusal: stops,
-            is_named,
+            stops_on_refusal,
+            is_named: self.client.is_some(),
             window,
-            window_bytes,
-            resend_after,
-            max_resends: resends,
+            window_bytes: self.window_bytes,
+            resend_after: policy.resend_after,
+            max_resends: self.max_resends,
         });
-        let terms = SessionTerms {
-            order,
-            window,
-            window_bytes,
-            owner: None,
-        };
-        let charter = SessionConfig {
-            client,
-            terms,
-            stream,
-            stops,
-            checkpoint,
+        let config = SessionConfig {
+            client: self.client,
+            terms: SessionTerms {
+                order,
+                window,
+                window_bytes: self.window_bytes,
+                owner: None,
+            },
+            stream: self.stream,
+            stops_on_refusal,
+            checkpoint: self.checkpoint,
             durable: ack == Ack::Durable,
         };
-        let run = SessionState::new(
-            charter,
-            policy,
-            outbox,
-            Account::new(order, self.reports),
-            self.faults,
+        let outcomes = OutcomeTracker::new(order, self.reports);
+        let session = SessionState::new(config, policy, outbox, outcomes);
+        let core = PublisherCore::new(
+            self.log,
+            transport,
+            identity,
+            session,
+            self.batch_size,
+            self.timeout,
         );
-        let core = PublisherCore::new(log, link, run, self.batch_size, self.timeout);
-        checkpoint
-            .map_or(Ok(()), |_| core.require_checkpoints())
-            .map(|()| (core, ack))
+        if self.checkpoint.is_some() {
+            core.require_checkpoints()?;
+        }
+        Ok((core, ack))
     }
 
-    fn checked_ack(
-        &self,
-        ClientPolicy {
-            has_journal: journal,
-            ..
-        }: ClientPolicy,
-    ) -> Result<Ack> {
+    #[cfg_attr(not(feature = "shm"), expect(unused_variables))]
+    fn open_transport(&self, client_identity: ClientIdentity) -> Result<OpenedTransport> {
+        match &self.log.0 {
+            #[cfg(feature = "shm")]
+            LogBackend::Local(local) => {
+                let (transport, region) =
+                    ShmTransport::connect(local, client_identity, self.lanes, self.timeout)?;
+                Ok(OpenedTransport {
+                    transport: Box::new(transport),
+                    identity: region.identity(),
+                    policy: region.policy(),
+                })
+            }
+            #[cfg(feature = "tcp")]
+            LogBackend::Remote(remote) => {
+                let pool = BrokerPool::new(remote, ConnectTo::All, self.timeout)?;
+                Ok(OpenedTransport {
+                    identity: pool.identity(),
+                    policy: pool.policy(),
+                    transport: Box::new(TcpTransport::new(pool)),
+                })
+            }
+        }
+    }
+
+    fn checked_ack(&self, policy: &ClientPolicy) -> Result<Ack> {
         match (self.order, self.ack) {
             (Order::AtMostOnce, None | Some(Ack::None)) => Ok(Ack::None),
-            (Order::AtMostOnce, _) => Err(Error::invalid("Order 0 has no acknowledgements")),
-            (_, Some(Ack::Durable)) if !journal => Err(embarcadero_protocol::admin::no_journal(
-                "nothing becomes durable",
-            )),
-            (_, ack) => Ok(ack.unwrap_or(if journal { Ack::Durable } else { Ack::Ordered })),
+            (Order::AtMostOnce, _) => Err(errors::no_acknowledgements()),
+            (_, Some(Ack::Durable)) if !policy.has_journal => {
+                Err(no_journal("nothing becomes durable"))
+            }
+            (_, Some(ack)) => Ok(ack),
+            (_, None) if policy.has_journal => Ok(Ack::Durable),
+            (_, None) => Ok(Ack::Ordered),
         }
     }
 
-    /// Over TCP it only checks the name, since the broker sets the actor.
-    fn origin(&self) -> Result<ClientIdentity> {
-        ClientIdentity::new(self.client.as_deref(), &embarcadero_io::process_actor()).ok_or_else(
-            || {
-                let len = self.client.as_ref().map_or(0, String::len);
-                Error::invalid(format!(
-                    "a client's name has 1 to {} bytes, and this one has {len}",
-                    ClientIdentity::MAX_NAME
-                ))
-            },
-        )
-    }
-
-    /// All or none, so that publishers that want several cannot starve each other.
-    fn claim_lanes(&self, local: &LocalLog) -> Result<(Region, Vec<LaneWriter>)> {
-        let since = Instant::now();
-        loop {
-            let region = local.served_region()?;
-            let total = region.local_lanes().len();
-            if region.policy().is_follower {
-                return Err(embarcadero_protocol::admin::read_only_follower());
-            }
-            if !(1..=total).contains(&self.lanes) {
-                return Err(Error::invalid(format!(
-                    "cannot stripe over {} of {total} lanes",
-                    self.lanes
-                )));
-            }
-            let claims = std::iter::from_fn(|| region.claim_lane().transpose()).take(self.lanes);
-            let lanes = claims.collect::<Result<Vec<_>, _>>().map_err(Error::from)?;
-            if lanes.len() == self.lanes {
-                return Ok((region, lanes));
-            }
-            drop(lanes);
-            if since.elapsed() >= self.timeout {
-                let why = format!(
-                    "none of the region's {total} lanes came free in {:?}",
-                    self.timeout
-                );
-                return Err(Error::new(ErrorCode::NoFreeLane, why)
-                    .with_help("stop another publisher, or raise region.lanes"));
-            }
-            std::thread::sleep(LANE_POLL);
-        }
+    /// Over TCP this only serves to check the name, because the broker sets the actor.
+    fn client_identity(&self) -> Result<ClientIdentity> {
+        let actor = embarcadero_io::process_actor();
+        ClientIdentity::new(self.client.as_deref(), &actor).ok_or_else(|| {
+            let len = self.client.as_ref().map_or(0, String::len);
+            Error::invalid(format!(
+                "a client's name has 1 to {} bytes, and this one has {len}",
+                ClientIdentity::MAX_NAME
+            ))
+        })
     }
 }

@@ -1,327 +1,335 @@
-//! A publisher's state behind its lock: the batch being filled, and the session from one server to
-//! the next. Nothing here blocks.
+//! [`PublisherCore`]: the publisher without its lock and thread. Nothing here blocks.
+//!
+//! A record goes from [`PublisherCore::try_send`] into the [`Accumulator`]. When that batch is due,
+//! [`PublisherCore::send_accumulated`] has the transport `reserve` room for it, `seal` it and `send`
+//! it. Those three methods are in `shm.rs` for lanes, and in `tcp.rs` for brokers. The batch then
+//! stays in the session's outbox until [`PublisherCore::advance`] receives its verdict.
 
 use std::time::Duration;
 
-use embarcadero_protocol::records::LengthPrefix;
-use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Order, Result, SessionId};
+use embarcadero_protocol::admin::no_journal;
+use embarcadero_protocol::records::{LengthPrefix, MAX_PREFIX};
+use embarcadero_protocol::{
+    ClientSeq, Error, ErrorCode, MonotonicTime, Order, Refusal, RegionIdentity, Result, SessionId,
+    Verdict,
+};
 use embarcadero_storage::history::inherited_entries::InheritedEntries;
 
-use super::account::Totals;
-use super::explain::{self, unknown_batches};
-use super::filling::Filling;
-use super::link::{Cargo, Failure, Transport};
-use super::run::{SessionState, check_size, too_large};
-use crate::outbox::{BatchId, Outcome};
+use super::errors::{self, PublisherFailure};
+use super::outcomes::Totals;
+use super::retained::{BatchRef, PayloadLocation};
+use super::session::{SessionState, check_batch_size};
+use super::transport::{ControlRequest, SendResult, Transport, TransportEvent, TransportStatus};
+use crate::batch::{Batch, BatchOptions};
+use crate::log::Log;
+use crate::outbox::{BatchId, Outcome, Resend, SendGuarantee};
 use crate::streams::StreamAddress;
-use crate::wrapping::BatchOptions;
-use crate::{Batch, Log};
 
-/// A publisher without its thread.
+/// A publisher's state machine. It drives a transport, and follows the log from one server to the
+/// next. [`Publisher`](crate::Publisher) adds the lock, the waiting and a background thread.
 pub struct PublisherCore {
     pub(super) log: Log,
-    pub(super) link: Box<dyn Transport>,
-    pub(super) run: SessionState,
-    filling: Filling,
-    /// The last batch that was offered found no room.
+    pub(super) transport: Box<dyn Transport>,
+    pub(super) session: SessionState,
+    accumulator: Accumulator,
+    /// True if the last attempt to reserve room for a batch failed.
     lacks_room: bool,
     failure: Option<Error>,
-    closed: bool,
-    /// That of the link's incarnation, as of the last look for news.
-    ancestry: InheritedEntries,
-    /// A later incarnation in which a batch's stream was looked up, and since when the batch has waited for it.
-    awaited: Option<(u64, MonotonicTime)>,
+    has_sent_close: bool,
+    /// The log and incarnation that the transport has reached. Both are zero until it has.
+    identity: RegionIdentity,
+    /// The entries that `identity` inherited from earlier incarnations, as of the last poll.
+    inherited: InheritedEntries,
+    incarnation_wait: Option<IncarnationWait>,
     timeout: Duration,
 }
 
+/// A batch is waiting for the transport to reach the incarnation in which the batch's stream was
+/// looked up.
+#[derive(Clone, Copy)]
+struct IncarnationWait {
+    incarnation: u64,
+    since: MonotonicTime,
+}
+
+/// Sending.
 impl PublisherCore {
     pub(super) fn new(
         log: Log,
-        link: Box<dyn Transport>,
-        run: SessionState,
+        transport: Box<dyn Transport>,
+        identity: RegionIdentity,
+        session: SessionState,
         batch_size: usize,
         timeout: Duration,
     ) -> Self {
-        let filling = Filling::new(batch_size.min(run.policy.max_batch()));
         Self {
+            accumulator: Accumulator::new(batch_size.min(session.policy.max_batch())),
             log,
-            link,
-            run,
-            filling,
+            transport,
+            session,
             lacks_room: false,
             failure: None,
-            closed: false,
-            ancestry: InheritedEntries::default(),
-            awaited: None,
+            has_sent_close: false,
+            identity,
+            inherited: InheritedEntries::default(),
+            incarnation_wait: None,
             timeout,
         }
     }
 
-    /// The session, once it is open.
-    pub fn session(&self) -> Option<SessionId> {
-        self.run.outbox.session()
-    }
-
-    /// The batch that is the session's first, or will be.
-    pub fn first_batch_of_session(&self) -> BatchId {
-        self.run.outbox.id_of(embarcadero_protocol::ClientSeq(1))
-    }
-
-    /// What was handed back.
-    pub fn take_uncommitted(&mut self) -> Vec<Batch> {
-        std::mem::take(&mut self.run.account.uncommitted)
-    }
-
-    /// What has become of the batches so far.
-    pub fn totals(&self) -> Totals {
-        self.run.account.report_totals()
-    }
-
-    /// The error that has ended this publisher, if one has.
-    #[inline]
-    pub fn require_alive(&self) -> Result<()> {
-        self.failure
-            .as_ref()
-            .map_or(Ok(()), |failure| Err(failure.clone()))
-    }
-
-    #[inline]
-    pub(super) fn is_filling(&self) -> bool {
-        !self.filling.is_empty()
-    }
-
-    /// Whether anything waits in this process for more to share its batch, or its write.
-    #[inline]
-    pub(super) fn lingers(&self) -> bool {
-        self.is_filling() || self.link.has_unsent()
-    }
-
-    /// Whether anything is waiting for the sequencer.
-    pub fn is_busy(&self) -> bool {
-        self.failure.is_none()
-            && (self.is_filling()
-                || !self.run.outbox.is_empty()
-                || self.run.outbox.session().is_none()
-                || self.link.is_resuming(&self.run))
-    }
-
-    /// The last batch that has been given a record.
-    pub fn newest(&self) -> BatchId {
-        BatchId(self.run.outbox.next_id().0 - u64::from(!self.is_filling()))
-            .max(self.run.account.settled)
-    }
-
-    pub(super) fn is_settled(&self, through: BatchId) -> bool {
-        self.run.account.settled >= through
-    }
-
-    /// Whether many more records are likely to need nothing but [`gather`](Self::gather).
-    #[inline]
-    pub(super) fn is_flooded(&self) -> bool {
-        self.filling.is_flooded()
-    }
-
-    /// Adds a record to the batch being filled, if it is part of a flood and that is all there is to do.
+    /// The fast path: adds a record that is part of a burst to the accumulator, with no look at the
+    /// clock or the transport. Returns `None`, having done nothing, if the record needs more.
     #[inline(always)]
-    pub(super) fn gather(&mut self, record: &[u8]) -> Option<BatchId> {
-        self.filling
-            .gather(record)
-            .then(|| self.run.outbox.next_id())
+    pub(super) fn send_in_burst(&mut self, record: &[u8]) -> Option<BatchId> {
+        if self.accumulator.push_in_burst(record) {
+            Some(self.session.outbox.next_id())
+        } else {
+            None
+        }
     }
 
-    /// Adds a record to the batch being filled. That batch goes at once if no other is on its way,
-    /// so batches are small when the log is idle and grow with the load.
+    /// Adds a record to the batch being filled, or returns `None` if there is no room now. That
+    /// batch is sent at once if no other is in flight, so batches are small when the log is idle
+    /// and grow with the load.
     pub fn try_send(&mut self, record: &[u8]) -> Result<Option<BatchId>> {
-        if let Some(id) = self.gather(record) {
+        if let Some(id) = self.send_in_burst(record) {
             return Ok(Some(id));
         }
         self.require_alive()?;
-        if !self.filling.takes(record) {
-            return self.try_send_after_filling(record);
+        if !self.accumulator.has_room_for(record) {
+            return self.try_send_in_next_batch(record);
         }
-        let id = self.run.outbox.next_id();
+        let id = self.session.outbox.next_id();
         let now = self.now();
-        if !self.filling.add(record, now)
-            && (self.run.outbox.is_empty() || self.link.has_news(self.run.charter.durable))
+        let should_linger = self.accumulator.push(record, now);
+        let durable = self.session.config.durable;
+        if !should_linger
+            && (self.session.outbox.is_empty() || self.transport.has_unread_verdict(durable))
         {
-            self.catch_up(now);
+            self.advance_if_stale(now);
         }
         Ok(Some(id))
     }
 
+    /// Sends a record that does not fit into the batch being filled.
     #[inline(never)]
-    fn try_send_after_filling(&mut self, record: &[u8]) -> Result<Option<BatchId>> {
-        if !self.filling.could_take(record) {
-            return Ok(self.try_claim(record.len())?.map(|_| self.commit(record)));
-        }
-        if self.try_seal()? {
+    fn try_send_in_next_batch(&mut self, record: &[u8]) -> Result<Option<BatchId>> {
+        if !self.accumulator.could_hold(record) {
+            self.try_send_alone(record)
+        } else if self.try_send_accumulated()? {
             self.try_send(record)
         } else {
             Ok(None)
         }
     }
 
-    /// Sends a batch, unless there is no room for it now.
+    /// Sends the batch being filled, however small. Returns true if the accumulator is then empty.
+    pub fn try_send_accumulated(&mut self) -> Result<bool> {
+        let now = self.now();
+        self.advance_if_stale(now);
+        self.require_alive()?;
+        self.send_accumulated(now);
+        Ok(self.accumulator.is_empty())
+    }
+
+    /// Sends the batch being filled, if there is one and there is room for it.
+    fn send_accumulated(&mut self, now: MonotonicTime) {
+        self.accumulator.leave_fast_path();
+        if !self.accumulator.is_empty()
+            && self.try_reserve(self.accumulator.len, &BatchOptions::NONE)
+        {
+            let batch = self.accumulator.as_batch();
+            Self::send_reserved(&mut *self.transport, &mut self.session, batch, now);
+            self.accumulator.clear();
+        }
+    }
+
+    /// Reserves room in the session's window and in the transport.
+    fn try_reserve(&mut self, records_len: usize, options: &BatchOptions) -> bool {
+        let is_reserved = self.session.outbox.has_room(records_len)
+            && self.transport.reserve(&self.session, records_len, options);
+        self.lacks_room = !is_reserved;
+        is_reserved
+    }
+
+    /// Sends the first copy of the batch that room is reserved for, and retains the batch. It does
+    /// not take `self`, because `batch` may borrow the accumulator.
+    fn send_reserved(
+        transport: &mut dyn Transport,
+        session: &mut SessionState,
+        batch: BatchRef,
+        now: MonotonicTime,
+    ) -> BatchId {
+        let id = session.outbox.next_id();
+        let mut retained = transport.seal(batch);
+        let header = session.header_for(id, &retained);
+        let SendResult::Sent(guarantee) = transport.send(&header, &mut retained, now) else {
+            unreachable!("a transport always sends the batch that it has just sealed");
+        };
+        retained.copies_sent = 1;
+        let payload_len = retained.payload_len;
+        session.outbox.push(retained, payload_len);
+        session.outbox.on_sent(id, guarantee, now);
+        id
+    }
+
+    /// Sends a batch that the program has built, or returns `None` if there is no room now.
     pub fn try_send_batch(&mut self, batch: &Batch) -> Result<Option<BatchId>> {
         if batch.is_empty() {
             return Err(Error::invalid("a batch needs a record"));
         }
         batch.check_setters()?;
-        check_size(&self.run.policy, batch.size())?;
+        check_batch_size(&self.session.policy, batch.size())?;
         if batch.options.checkpoint.is_some() {
             self.require_checkpoints()?;
         }
-        if !(self.try_seal()? && self.try_reserve(batch.size(), &batch.options)) {
+        if !(self.try_send_accumulated()? && self.try_reserve(batch.size(), &batch.options)) {
             return Ok(None);
         }
         if let Some(stream) = &batch.stream
-            && !self.is_known(stream)
-            && !self.try_admit(stream)?
+            && !self.is_known_stream(stream)
+            && !self.try_accept_stream(stream)?
         {
             return Ok(None);
         }
-        let stream = batch.stream.map(|stream| stream.id);
-        Ok(Some(self.send(Cargo {
-            stream,
+        let batch = BatchRef {
+            stream: batch.stream.map(|stream| stream.id),
             records: batch.records,
             tail: &batch.framed,
-        })))
+        };
+        let now = self.now();
+        let id = Self::send_reserved(&mut *self.transport, &mut self.session, batch, now);
+        Ok(Some(id))
     }
 
-    /// True if the stream is in the log because the newest that the publisher has used is.
+    /// True if `stream` must be in the log, because a stream at least as new is.
     #[inline]
-    fn is_known(&self, stream: &StreamAddress) -> bool {
-        self.run.newest_stream.as_ref().is_some_and(|newest| {
+    fn is_known_stream(&self, stream: &StreamAddress) -> bool {
+        self.session.newest_stream.as_ref().is_some_and(|newest| {
             stream.log == newest.log
                 && stream.incarnation == newest.incarnation
                 && !stream.is_newer_than(newest)
         })
     }
 
-    /// Checks that a stream's number means the same stream in the link's incarnation. Returns false
-    /// while the link may have yet to notice the restart after which the stream was looked up.
-    fn try_admit(&mut self, stream: &StreamAddress) -> Result<bool> {
-        if let Err(error) = stream.require_in(&self.ancestry) {
-            let current = self.ancestry.identity;
+    /// Checks that a stream's id means the same stream in the transport's incarnation. Returns
+    /// false while the transport may have yet to notice the restart after which the stream was
+    /// looked up.
+    fn try_accept_stream(&mut self, stream: &StreamAddress) -> Result<bool> {
+        if let Err(error) = stream.require_in(&self.inherited) {
+            let current = self.inherited.identity;
             if stream.log != current.log || stream.incarnation < current.incarnation {
                 return Err(error);
             }
             let now = self.now();
-            self.awaited
-                .take_if(|(incarnation, _)| *incarnation != stream.incarnation);
-            let (_, since) = *self.awaited.get_or_insert((stream.incarnation, now));
-            return if now.since(since) < self.timeout {
+            let wait = match self.incarnation_wait {
+                Some(wait) if wait.incarnation == stream.incarnation => wait,
+                _ => IncarnationWait {
+                    incarnation: stream.incarnation,
+                    since: now,
+                },
+            };
+            self.incarnation_wait = Some(wait);
+            return if now.since(wait.since) < self.timeout {
                 Ok(false)
             } else {
                 Err(error)
             };
         }
-        if self
-            .run
-            .newest_stream
-            .is_none_or(|newest| !newest.is_newer_than(stream))
-        {
-            self.run.newest_stream = Some(*stream);
+        let newest = &mut self.session.newest_stream;
+        if newest.is_none_or(|newest| !newest.is_newer_than(stream)) {
+            *newest = Some(*stream);
         }
         Ok(true)
     }
 
+    /// Fails unless this publisher can have checkpoints.
     pub(super) fn require_checkpoints(&self) -> Result<()> {
-        if self.run.charter.client.is_none() {
+        if self.session.config.client.is_none() {
             return Err(Error::invalid("only a named client has a checkpoint"));
         }
-        self.run
-            .policy
-            .has_journal
-            .then_some(())
-            .ok_or_else(|| embarcadero_protocol::admin::no_journal("it keeps no checkpoints"))
+        if !self.session.policy.has_journal {
+            return Err(no_journal("it keeps no checkpoints"));
+        }
+        Ok(())
     }
 
-    /// Reserves a batch of one record, and returns where in it the record goes.
+    /// Reserves a batch for one record of `len` bytes. Returns the record's offset in the
+    /// transport's reserved records, or `None` if there is no room now.
     pub(super) fn try_claim(&mut self, len: usize) -> Result<Option<usize>> {
-        if len > self.run.policy.max_record as usize {
-            return Err(too_large("record", len, self.run.policy.max_record));
+        let max_record = self.session.policy.max_record;
+        if len > max_record as usize {
+            return Err(errors::too_large("record", len, max_record));
         }
         let prefix = LengthPrefix::new(len as u32);
         let prefix = prefix.as_bytes();
-        if !(self.try_seal()? && self.try_reserve(prefix.len() + len, &BatchOptions::NONE)) {
+        if !(self.try_send_accumulated()?
+            && self.try_reserve(prefix.len() + len, &BatchOptions::NONE))
+        {
             return Ok(None);
         }
-        self.link.framed()[..prefix.len()].copy_from_slice(prefix);
+        self.transport.reserved_records()[..prefix.len()].copy_from_slice(prefix);
         Ok(Some(prefix.len()))
     }
 
-    /// Sends the record that is claimed. It is in place, but for this `tail`.
-    pub(super) fn commit(&mut self, tail: &[u8]) -> BatchId {
-        self.send(Cargo {
+    /// Sends the claimed record. `tail` is the end of the record, and the rest is in place already.
+    pub(super) fn commit_claim(&mut self, tail: &[u8]) -> BatchId {
+        let batch = BatchRef {
             stream: None,
             records: 1,
             tail,
-        })
+        };
+        let now = self.now();
+        Self::send_reserved(&mut *self.transport, &mut self.session, batch, now)
     }
 
-    /// Hands back a record that could not be sent, and ends the publisher with `error` if nothing else has.
-    pub(super) fn hand_back(&mut self, record: &[u8], error: Error) -> BatchId {
-        if self.failure.is_none() {
-            self.fail(Failure(Outcome::Unknown, error));
+    /// Sends a record as a batch of its own, or returns `None` if there is no room now.
+    pub(super) fn try_send_alone(&mut self, record: &[u8]) -> Result<Option<BatchId>> {
+        if self.try_claim(record.len())?.is_none() {
+            return Ok(None);
         }
-        let id = BatchId(self.newest().0 + 1);
-        self.run.report(id, 1, None, Outcome::Invalidated);
-        let mut batch = Batch::new();
-        batch.push(record);
-        self.run.account.uncommitted.push(batch);
-        id
+        Ok(Some(self.commit_claim(record)))
     }
 
-    fn send(&mut self, cargo: Cargo) -> BatchId {
-        let now = self.now();
-        self.link.send(&mut self.run, cargo, now)
-    }
-
-    /// Sends the batch being filled, however small, and says whether nothing is left of it.
-    pub fn try_seal(&mut self) -> Result<bool> {
-        let now = self.now();
-        self.catch_up(now);
-        self.require_alive()?;
-        self.seal(now);
-        Ok(!self.is_filling())
-    }
-
-    /// Writes out what has been sent, without waiting for more to share the write.
-    pub(super) fn push(&mut self) {
-        if self.link.has_unsent() {
+    /// Writes out the bytes that the transport has buffered, without waiting for more.
+    pub(super) fn write_unsent(&mut self) {
+        if self.transport.has_unsent() {
             self.advance();
         }
     }
 
-    fn seal(&mut self, now: MonotonicTime) {
-        self.filling.watch();
-        if self.is_filling()
-            && self.try_reserve(self.filling.cargo().tail.len(), &BatchOptions::NONE)
+    /// Asks to end the session, once. If there is no room for the request, or batches are still in
+    /// flight, the server ends the session when it finds the lanes without an owner, or when the
+    /// session expires.
+    pub fn close(&mut self) {
+        if let Some(session) = self.session.outbox.session()
+            && self.session.outbox.is_empty()
+            && !self.session.has_lost_outcomes
+            && !self.has_sent_close
         {
-            self.link.send(&mut self.run, self.filling.cargo(), now);
-            self.filling.clear();
+            self.has_sent_close = true;
+            let now = self.now();
+            self.transport
+                .send_control(ControlRequest::Close(session), now);
         }
     }
+}
 
-    fn try_reserve(&mut self, size: usize, wrapping: &BatchOptions) -> bool {
-        self.lacks_room =
-            !(self.run.outbox.has_room(size) && self.link.reserve(&self.run, size, wrapping));
-        !self.lacks_room
-    }
-
-    /// Like [`advance`](Self::advance), but it spares a stream of sends most of its system calls.
-    fn catch_up(&mut self, now: MonotonicTime) {
-        if self.lacks_room || !self.link.is_fresh(now) {
-            self.advance_at(now);
-        } else if self.run.outbox.is_empty() {
-            self.seal(now);
-        }
-    }
-
-    /// Takes in what the sequencer has said, and does what follows from it.
+/// Receiving, resending and failing.
+impl PublisherCore {
+    /// Applies the sequencer's answers, and sends whatever has become due.
     pub fn advance(&mut self) {
         self.advance_at(self.now());
+    }
+
+    /// Like [`advance`](Self::advance), but does not poll again right after a poll. That spares a
+    /// series of sends most of its system calls.
+    fn advance_if_stale(&mut self, now: MonotonicTime) {
+        if self.lacks_room || !self.transport.polled_recently(now) {
+            self.advance_at(now);
+        } else if self.session.outbox.is_empty() {
+            self.send_accumulated(now);
+        }
     }
 
     #[inline(never)]
@@ -332,111 +340,545 @@ impl PublisherCore {
         if let Err(failure) = self.receive(now) {
             return self.fail(failure);
         }
-        self.link.transmit(&mut self.run, now);
-        if self.run.outbox.is_empty() {
-            self.seal(now);
+        self.send_resends(now);
+        self.transport.flush(&self.session, now);
+        if self.session.outbox.is_empty() {
+            self.send_accumulated(now);
         }
     }
 
-    fn receive(&mut self, now: MonotonicTime) -> Result<(), Failure> {
-        let Self {
-            log,
-            link,
-            run,
-            ancestry,
-            ..
-        } = self;
-        link.receive(run, now)?;
-        run.settle(&mut **link);
-        self.filling.narrow(run.policy.max_batch());
-        if let Some(refusal) = run.outbox.end() {
-            // One that has stopped at a refusal is still open.
-            run.outbox
-                .session()
-                .filter(|_| !run.is_broken)
-                .into_iter()
-                .for_each(|session| link.close(session, now));
-            return Err(Failure(
-                Outcome::Invalidated,
-                explain::ending(refusal, run.account.totals.last_committed, run.is_broken),
-            ));
+    /// Applies the transport's events, records the outcomes, and checks that the session can go on.
+    fn receive(&mut self, now: MonotonicTime) -> Result<(), PublisherFailure> {
+        while let Some(event) = self.transport.next_event(&self.session, now)? {
+            self.apply(event, now)
+                .map_err(|error| self.abandon_with(error))?;
         }
-        // This comes before the session opens, which would fence the client's last and replace a
-        // checkpoint, and before any batch is sent again. A broken session commits nothing more.
-        let identity = link.identity();
-        if identity != ancestry.identity {
-            *ancestry = log.known_history().inherited_by(identity);
-            if let Some(stream) = run.newest_stream.filter(|_| !run.is_broken) {
-                let has_sent = run.latest != SessionId::NONE;
-                let outcome = if has_sent {
-                    link.outcome_if_stopped()
-                } else {
-                    Outcome::Invalidated
-                };
-                stream
-                    .require_in(ancestry)
-                    .map_err(|error| Failure(outcome, error))?;
+        self.record_outcomes();
+        self.accumulator.limit_to(self.session.policy.max_batch());
+        if let Some(refusal) = self.session.outbox.end() {
+            return Err(self.finish_ended_session(refusal, now));
+        }
+        // This check comes before the session opens, which would fence the client's previous
+        // session and replace a checkpoint, and before any batch is sent again.
+        if self.identity != self.inherited.identity {
+            self.check_streams_in_new_incarnation()?;
+        }
+        // A new server may have a lower limit than the previous server.
+        check_batch_size(&self.session.policy, self.accumulator.len)
+            .map_err(|error| self.abandon_with(error))
+    }
+
+    #[inline]
+    fn apply(&mut self, event: TransportEvent, now: MonotonicTime) -> Result<()> {
+        let session = &mut self.session;
+        match event {
+            TransportEvent::Verdict {
+                batch,
+                verdict,
+                entry,
+            } => {
+                // A lane reuses a payload's memory once the verdict has been read.
+                let is_committed = matches!(
+                    verdict,
+                    Verdict::Committed(_) | Verdict::Refused(Refusal::Repeat(_), _)
+                );
+                if !is_committed && let Some(retained) = session.outbox.batch_mut(batch) {
+                    self.transport.copy_out(retained);
+                }
+                if !matches!(
+                    verdict,
+                    Verdict::Pending | Verdict::Returned(_) | Verdict::Noted
+                ) {
+                    session.note_outcome_entry(entry);
+                }
+                session.outbox.on_verdict(batch, verdict, entry, now);
+            }
+            TransportEvent::Notice { notice, entry } => {
+                session.note_outcome_entry(entry);
+                session.outbox.on_notice(notice);
+            }
+            TransportEvent::Missing(batches) => {
+                for batch in batches {
+                    session.outbox.on_missing(batch);
+                }
+            }
+            TransportEvent::Deferred(batch) => session.outbox.defer(batch, now),
+            TransportEvent::Connected { identity, policy } => {
+                self.identity = identity;
+                session.adopt_policy(policy)?;
+            }
+            TransportEvent::SessionOpened {
+                session: id,
+                entry,
+                previous,
+            } => session.on_opened(id, entry, previous),
+            TransportEvent::OpenRefused { refusal, last } => session.outbox.close(refusal, last),
+            TransportEvent::ResumeAnswered(verdict) => session
+                .outbox
+                .on_resume_answered(verdict, session.has_lost_outcomes),
+            TransportEvent::SessionEnding => session.is_ending = true,
+            TransportEvent::SessionEnded(end) => session.on_ended(end),
+            TransportEvent::LeavingRegion { survivor } => {
+                for retained in session.outbox.batches_mut() {
+                    self.transport.copy_out(retained);
+                }
+                session.outbox.suspend();
+                self.record_outcomes();
+                self.session.rewind(survivor)?;
+            }
+            TransportEvent::BrokersChangedRegion { survivor } => {
+                self.record_outcomes();
+                self.session.rewind(survivor)?;
+                self.session.outbox.retract_outcomes();
             }
         }
-        // A new server may take less than the last did.
-        check_size(&run.policy, self.filling.cargo().tail.len())
-            .map_err(|error| Failure(link.outcome_if_stopped(), error))
+        Ok(())
     }
 
-    /// Asks to end the session, once. If there is no room for that, or batches are still on their way,
-    /// the server ends it when it finds the lanes without an owner, or when it expires.
-    pub fn close(&mut self) {
-        if let Some(session) = self
-            .run
-            .outbox
-            .session()
-            .filter(|_| self.run.outbox.is_empty() && !self.run.is_broken)
-            && !std::mem::replace(&mut self.closed, true)
-        {
-            let now = self.now();
-            self.link.close(session, now);
+    /// Takes the batches that have outcomes out of the outbox, oldest first, and reports them.
+    fn record_outcomes(&mut self) {
+        let session = &mut self.session;
+        let settled_before = session.outcomes.settled_through;
+        while let Some((id, outcome, mut batch)) = session.outbox.pop_settled() {
+            session.record_outcome(id, batch.records, batch.stream, outcome);
+            let is_handed_back = outcome == Outcome::Invalidated
+                || (outcome == Outcome::Refused && session.config.stops_on_refusal);
+            if is_handed_back {
+                self.transport.copy_out(&mut batch);
+                let uncommitted = batch.to_batch(session.newest_stream);
+                session.outcomes.uncommitted.push(uncommitted);
+            }
+            if let PayloadLocation::Owned(buffer) = batch.payload {
+                self.transport.release(id, buffer);
+            }
+        }
+        if session.outcomes.settled_through != settled_before {
+            session.outcomes.confirm_through(self.transport.durable());
         }
     }
 
-    /// Follows the log to its next server, or ends the publisher if what it waits for will never come.
+    /// Sends the resends and cannot-retries that are due, until the transport has no room.
+    fn send_resends(&mut self, now: MonotonicTime) {
+        if !self.session.is_ending {
+            self.session.outbox.check_timers(now);
+        }
+        while let Some(resend) = self.session.outbox.next_resend() {
+            let (Resend::Batch(id) | Resend::CannotRetry(id)) = resend;
+            let session = &mut self.session;
+            let batch = session.outbox.batch(id).expect("a resend is retained");
+            let header = session.header_for(id, batch);
+            let result = if resend == Resend::CannotRetry(id) {
+                let request = ControlRequest::CannotRetry {
+                    batch: id,
+                    session: header.session,
+                    client_seq: header.client_seq,
+                };
+                self.transport.send_control(request, now)
+            } else {
+                let batch = session.outbox.batch_mut(id).expect("a resend is retained");
+                let result = self.transport.send(&header, batch, now);
+                if let SendResult::Sent(_) = result {
+                    batch.copies_sent += 1;
+                    session.outcomes.count_resend();
+                }
+                result
+            };
+            let guarantee = match result {
+                SendResult::Sent(guarantee) => guarantee,
+                SendResult::AlreadyInFlight => SendGuarantee::InConnection,
+                SendResult::NoRoom => return,
+            };
+            session.outbox.on_sent(id, guarantee, now);
+        }
+    }
+
+    #[cold]
+    fn finish_ended_session(&mut self, refusal: Refusal, now: MonotonicTime) -> PublisherFailure {
+        let has_lost_outcomes = self.session.has_lost_outcomes;
+        // A session that has stopped at a refusal is still open in the sequencer.
+        if let Some(session) = self.session.outbox.session()
+            && !has_lost_outcomes
+        {
+            self.transport
+                .send_control(ControlRequest::Close(session), now);
+        }
+        let error = errors::session_ended(refusal, self.totals().last_committed, has_lost_outcomes);
+        PublisherFailure::new(Outcome::Invalidated, error)
+    }
+
+    /// Fails unless the streams that the publisher has used exist in the new incarnation.
+    #[cold]
+    fn check_streams_in_new_incarnation(&mut self) -> Result<(), PublisherFailure> {
+        self.inherited = self.log.known_history().inherited_by(self.identity);
+        // A session that has lost outcomes commits nothing more, so its streams do not matter.
+        if let Some(stream) = self.session.newest_stream
+            && !self.session.has_lost_outcomes
+            && let Err(error) = stream.require_in(&self.inherited)
+        {
+            let has_opened = self.session.latest_session != SessionId::NONE;
+            return Err(if has_opened {
+                self.abandon_with(error)
+            } else {
+                PublisherFailure::new(Outcome::Invalidated, error)
+            });
+        }
+        Ok(())
+    }
+
+    /// The failure of a publisher that cannot go on with a new server.
+    #[cold]
+    fn abandon_with(&self, error: Error) -> PublisherFailure {
+        PublisherFailure::new(self.transport_status().outcome_if_abandoned, error)
+    }
+
+    /// Follows the log to its next server, or ends the publisher if what it waits for will never
+    /// come.
     pub fn check_health(&mut self) {
         self.advance();
-        if self.failure.is_none() {
-            let now = self.now();
-            let is_waiting = self.is_busy() || self.lacks_room;
-            match self.link.check_health(&mut self.run, is_waiting, now) {
-                Ok(false) => {}
-                Ok(true) => self.advance_at(now),
-                Err(failure) => self.fail(failure),
-            }
+        if self.failure.is_some() {
+            return;
+        }
+        let now = self.now();
+        let is_waiting = self.is_busy() || self.lacks_room;
+        match self.transport.check_health(is_waiting, now) {
+            Ok(false) => {}
+            Ok(true) => self.advance_at(now),
+            Err(failure) => self.fail(failure),
         }
     }
 
-    /// Gives the batches that are on their way their outcome, and lets go of the log.
-    fn fail(&mut self, Failure(outcome, error): Failure) {
-        self.run.outbox.abandon(outcome);
-        self.run.settle(&mut *self.link);
-        if self.is_filling() {
-            let id = self.run.outbox.next_id();
-            let batch = self.filling.take();
-            self.run
-                .report(id, batch.records, None, Outcome::Invalidated);
-            self.run.account.uncommitted.push(batch);
+    /// Hands back a record that could not be sent. Ends the publisher with `error`, unless it has
+    /// ended already.
+    pub(super) fn hand_back(&mut self, record: &[u8], error: Error) -> BatchId {
+        if self.failure.is_none() {
+            self.fail(PublisherFailure::new(Outcome::Unknown, error));
         }
-        self.failure = Some(match self.run.account.totals.unknown {
-            0 => error,
-            unknown
-                if outcome == Outcome::Unknown && error.code() != ErrorCode::Unauthenticated =>
-            {
-                error.escalate(ErrorCode::OutcomeUnknown, unknown_batches(unknown))
-            }
-            _ if self.run.order() == Order::AtMostOnce => error,
-            unknown => error.with_consequence(unknown_batches(unknown)),
+        let id = BatchId(self.newest_batch().0 + 1);
+        let mut batch = Batch::new();
+        batch.push(record);
+        self.hand_back_unsent(id, batch);
+        id
+    }
+
+    fn hand_back_unsent(&mut self, id: BatchId, batch: Batch) {
+        self.session
+            .record_outcome(id, batch.records, None, Outcome::Invalidated);
+        self.session.outcomes.uncommitted.push(batch);
+    }
+
+    /// Ends the publisher: gives every batch its outcome, and disconnects the transport.
+    fn fail(&mut self, PublisherFailure { outcome, error }: PublisherFailure) {
+        self.session.outbox.abandon(outcome);
+        self.record_outcomes();
+        if !self.accumulator.is_empty() {
+            let batch = self.accumulator.take();
+            self.hand_back_unsent(self.session.outbox.next_id(), batch);
+        }
+        let unknown = self.totals().unknown;
+        let consequence = errors::unknown_outcomes_text(unknown);
+        self.failure = Some(if unknown == 0 {
+            error
+        } else if outcome == Outcome::Unknown && error.code() != ErrorCode::Unauthenticated {
+            error.escalate(ErrorCode::OutcomeUnknown, consequence)
+        } else if self.session.order() == Order::AtMostOnce {
+            error
+        } else {
+            error.with_consequence(consequence)
         });
-        self.link.let_go();
+        self.transport.disconnect();
+    }
+}
+
+/// Queries.
+impl PublisherCore {
+    /// The session's id, once the session is open.
+    pub fn session(&self) -> Option<SessionId> {
+        self.session.outbox.session()
+    }
+
+    /// The batch that is, or will be, the first of the current session.
+    pub fn first_batch_of_session(&self) -> BatchId {
+        self.session.outbox.id_of(ClientSeq(1))
+    }
+
+    /// Takes the batches that have been handed back.
+    pub fn take_uncommitted(&mut self) -> Vec<Batch> {
+        std::mem::take(&mut self.session.outcomes.uncommitted)
+    }
+
+    /// What has become of the batches so far.
+    pub fn totals(&self) -> Totals {
+        self.session.outcomes.totals()
+    }
+
+    /// Returns the error that has ended this publisher, if there is one.
+    #[inline]
+    pub fn require_alive(&self) -> Result<()> {
+        match &self.failure {
+            None => Ok(()),
+            Some(error) => Err(error.clone()),
+        }
+    }
+
+    /// True if records wait in this process for more to share their batch or their write.
+    #[inline]
+    pub(super) fn is_lingering(&self) -> bool {
+        !self.accumulator.is_empty() || self.transport.has_unsent()
+    }
+
+    /// True if the publisher is waiting for the sequencer.
+    pub fn is_busy(&self) -> bool {
+        self.failure.is_none()
+            && (!self.accumulator.is_empty()
+                || !self.session.outbox.is_empty()
+                || self.session.outbox.session().is_none()
+                || self.transport_status().is_resuming)
+    }
+
+    /// The last batch that has been given a record.
+    pub fn newest_batch(&self) -> BatchId {
+        let next = self.session.outbox.next_id();
+        let newest = BatchId(next.0 - u64::from(self.accumulator.is_empty()));
+        newest.max(self.session.outcomes.settled_through)
+    }
+
+    /// True if every batch up to `batch` has had its outcome recorded.
+    pub(super) fn is_settled_through(&self, batch: BatchId) -> bool {
+        self.session.outcomes.settled_through >= batch
+    }
+
+    /// True if many more records are likely to take [`send_in_burst`](Self::send_in_burst).
+    #[inline]
+    pub(super) fn is_in_sustained_burst(&self) -> bool {
+        self.accumulator.is_in_sustained_burst()
+    }
+
+    pub(super) fn transport_status(&self) -> TransportStatus {
+        self.transport.status(&self.session)
     }
 
     fn now(&self) -> MonotonicTime {
         self.log.clock().now()
+    }
+}
+
+/// Records that arrive closer together than this, on average, are a *burst*.
+const BURST_GAP: Duration = Duration::from_nanos(200);
+/// How long a burst's batch is left to fill. A batch for each round trip would cost more than its
+/// records do.
+const BURST_LINGER: Duration = Duration::from_micros(16);
+/// The most records of a burst between two readings of the clock.
+const MAX_RECORDS_PER_CLOCK_READ: u32 = 512;
+/// A burst is *sustained* from this many records. A shorter burst is not worth biasing the
+/// publisher's lock, because revoking the bias interrupts every thread of the process.
+const SUSTAINED_RECORDS: u32 = 4096;
+/// The batches of a sustained burst begin no further apart than this.
+const SUSTAINED_BATCH_GAP: Duration = Duration::from_micros(64);
+/// Smaller batches do not count towards a sustained burst, however steadily they come.
+const MIN_BURST_BATCH_RECORDS: u32 = 16;
+
+/// The batch that `send` is filling with records. It also detects bursts, and so decides how long
+/// the batch is left to fill.
+struct Accumulator {
+    /// Holds the framed records in its first `len` bytes. A full buffer is sent even while earlier
+    /// batches are in flight.
+    buffer: Vec<u8>,
+    len: usize,
+    records: u32,
+    first_record_at: MonotonicTime,
+    /// Records take the fast path until the batch has this many.
+    fast_path_limit: u32,
+    /// The number of records in the current burst's earlier batches.
+    burst_records: u32,
+}
+
+impl Accumulator {
+    fn new(capacity: usize) -> Self {
+        Self {
+            buffer: vec![0; capacity],
+            len: 0,
+            records: 0,
+            first_record_at: MonotonicTime(0),
+            fast_path_limit: 0,
+            burst_records: 0,
+        }
+    }
+
+    /// Adds a record if the fast path is open and the record fits.
+    #[inline(always)]
+    fn push_in_burst(&mut self, record: &[u8]) -> bool {
+        self.records < self.fast_path_limit
+            && (self.try_write_short(record) || self.try_write(record))
+    }
+
+    /// Adds a record, which must [fit](Self::has_room_for), and opens the fast path if the record
+    /// is part of a burst. Returns true if the batch should be left to fill.
+    #[inline]
+    fn push(&mut self, record: &[u8], now: MonotonicTime) -> bool {
+        if self.is_empty() {
+            if now.since(self.first_record_at) > SUSTAINED_BATCH_GAP {
+                self.burst_records = 0;
+            }
+            self.first_record_at = now;
+        }
+        let age = now.since(self.first_record_at);
+        let is_burst = age < BURST_GAP * self.records;
+        let is_written = self.try_write_short(record) || self.try_write(record);
+        assert!(is_written, "the caller has checked that the record fits");
+        self.fast_path_limit = if is_burst {
+            self.records + self.records.min(MAX_RECORDS_PER_CLOCK_READ)
+        } else {
+            0
+        };
+        is_burst && age < BURST_LINGER
+    }
+
+    /// Writes a record of 8 to 64 bytes. Two copies of a fixed size, which may overlap, take less
+    /// time than a call of `memcpy`.
+    #[inline(always)]
+    fn try_write_short(&mut self, record: &[u8]) -> bool {
+        let start = self.len;
+        let len = record.len();
+        let room = self
+            .buffer
+            .get_mut(start..)
+            .and_then(<[u8]>::first_chunk_mut::<{ MAX_PREFIX + 64 }>);
+        let Some([prefix, room @ ..]) = room else {
+            return false;
+        };
+        match len {
+            16..=32 => copy_both_ends::<16>(room, record),
+            33..=64 => copy_both_ends::<32>(room, record),
+            8..16 => copy_both_ends::<8>(room, record),
+            _ => return false,
+        }
+        *prefix = len as u8;
+        self.len = start + 1 + len;
+        self.records += 1;
+        true
+    }
+
+    fn try_write(&mut self, record: &[u8]) -> bool {
+        if !self.has_room_for(record) {
+            return false;
+        }
+        let prefix = LengthPrefix::new(record.len() as u32);
+        let prefix_len = prefix.as_bytes().len();
+        let room = &mut self.buffer[self.len..];
+        room[..MAX_PREFIX].copy_from_slice(&prefix.padded());
+        room[prefix_len..][..record.len()].copy_from_slice(record);
+        self.len += prefix_len + record.len();
+        self.records += 1;
+        true
+    }
+
+    #[inline]
+    fn is_empty(&self) -> bool {
+        self.records == 0
+    }
+
+    #[inline]
+    fn has_room_for(&self, record: &[u8]) -> bool {
+        self.len + MAX_PREFIX + record.len() <= self.buffer.len()
+    }
+
+    /// True if the record would fit into the empty buffer.
+    fn could_hold(&self, record: &[u8]) -> bool {
+        MAX_PREFIX + record.len() <= self.buffer.len()
+    }
+
+    #[inline]
+    fn is_in_sustained_burst(&self) -> bool {
+        self.records < self.fast_path_limit && self.burst_records >= SUSTAINED_RECORDS
+    }
+
+    #[inline]
+    fn as_batch(&self) -> BatchRef<'_> {
+        BatchRef {
+            stream: None,
+            records: self.records,
+            tail: &self.buffer[..self.len],
+        }
+    }
+
+    /// Shrinks the buffer to `capacity` bytes, but not below what it holds.
+    #[inline]
+    fn limit_to(&mut self, capacity: usize) {
+        self.buffer.truncate(capacity.max(self.len));
+    }
+
+    /// Forces the next record onto the slow path.
+    #[inline]
+    fn leave_fast_path(&mut self) {
+        self.fast_path_limit = 0;
+    }
+
+    #[inline]
+    fn clear(&mut self) {
+        if self.records >= MIN_BURST_BATCH_RECORDS {
+            self.burst_records = self.burst_records.saturating_add(self.records);
+        }
+        self.len = 0;
+        self.records = 0;
+        self.fast_path_limit = 0;
+    }
+
+    fn take(&mut self) -> Batch {
+        let batch = Batch::from_framed(self.buffer[..self.len].to_vec(), self.records);
+        self.clear();
+        batch
+    }
+}
+
+/// Copies `from`, which has `N` to `2 * N` bytes, as its first `N` bytes and its last `N` bytes.
+#[inline(always)]
+fn copy_both_ends<const N: usize>(into: &mut [u8], from: &[u8]) {
+    for at in [0, from.len() - N] {
+        // With slices in place of arrays, the compiler merges all sizes into one `memcpy` again.
+        let bytes: [u8; N] = from[at..at + N].try_into().expect("the range has N bytes");
+        *into[at..at + N]
+            .as_mut_array()
+            .expect("the range has N bytes") = bytes;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn add(accumulator: &mut Accumulator, record: &[u8], now: MonotonicTime) {
+        if !accumulator.push_in_burst(record) {
+            accumulator.push(record, now);
+        }
+    }
+
+    #[test]
+    fn records_of_every_length_are_framed_as_a_batch_frames_them() {
+        let mut accumulator = Accumulator::new(64 << 10);
+        let mut expected = Batch::new();
+        for len in 0..300 {
+            let record: Vec<_> = (0..len).map(|at| (len + 7 * at) as u8).collect();
+            add(&mut accumulator, &record, MonotonicTime(0));
+            expected.push(&record);
+        }
+        assert_eq!(accumulator.take(), expected);
+    }
+
+    #[test]
+    fn only_a_sustained_burst_bypasses_the_lock_and_a_pause_ends_it() {
+        let mut accumulator = Accumulator::new(64 << 10);
+        let mut now = MonotonicTime(0);
+        let mut burst = |pause_in_microseconds| {
+            now = now + Duration::from_micros(pause_in_microseconds);
+            for _ in 0..100 {
+                add(&mut accumulator, b"tick", now);
+            }
+            let is_sustained = accumulator.is_in_sustained_burst();
+            accumulator.clear();
+            is_sustained
+        };
+        assert!((0..1000).all(|_| !burst(500)));
+        assert_eq!((0..1000).position(|_| burst(10)), Some(40));
+        assert!(!burst(500));
     }
 }

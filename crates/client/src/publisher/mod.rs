@@ -1,63 +1,75 @@
-//! The publisher as programs see it: handles that block, around a [`PublisherCore`] that does not.
+//! [`Publisher`]: the handle that a program sends with. It takes the lock around a
+//! [`PublisherCore`], which never blocks, and does the waiting.
+//!
+//! A batch passes through three files on its way out:
+//!
+//! 1. Here, [`Publisher::send`] gives the record to the core.
+//! 2. `core.rs` gathers records into a batch, and gives the batch to the transport.
+//! 3. `shm.rs` writes the batch into a lane, or `tcp.rs` gives it to the connection to a broker.
+//!
+//! | other file | holds |
+//! | --- | --- |
+//! | `builder.rs` | the options, and the choice of transport |
+//! | `transport.rs` | the trait that `shm.rs` and `tcp.rs` implement, and their events |
+//! | `flusher.rs` | the background thread |
+//! | `session.rs`, `retained.rs` | the session's state, and the batches in flight |
+//! | `outcomes.rs`, `append.rs`, `errors.rs` | what the program is told about its batches |
 
-mod account;
-mod awaiting;
-mod bounds;
+mod append;
 mod builder;
-mod claim;
 mod core;
-mod explain;
-mod filling;
-mod inbox;
-mod lanes;
-mod link;
-mod receipt;
-mod run;
-mod stripes;
-mod tender;
+pub(crate) mod errors;
+mod flusher;
+mod outcomes;
+pub(crate) mod retained;
+pub(crate) mod session;
+#[cfg(feature = "shm")]
+mod shm;
+#[cfg(feature = "tcp")]
+mod tcp;
+pub(crate) mod transport;
 
+use std::future::poll_fn;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use embarcadero_io::{HEALTH_CHECK_INTERVAL, IdleStrategy};
+use embarcadero_io::{BiasedMutexGuard, BlockingPool, HEALTH_CHECK_INTERVAL, IdleStrategy};
 use embarcadero_protocol::admin::{AdminCall, AdminReply, unexpected_reply};
-use embarcadero_protocol::{ClientSeq, Error, ErrorCode, Result, SessionId};
-use embarcadero_shm::fork::ProcessBound;
+use embarcadero_protocol::{ClientSeq, ErrorCode, Result, SessionId, StreamSeq};
+use embarcadero_shm::fork::{ForkGeneration, ProcessBound};
 
-use self::account::Setbacks;
-use self::tender::{Tender, Tenure};
-use crate::{Batch, BatchId};
-
-pub use builder::{Ack, PublisherBuilder};
-pub use claim::Claim;
-pub use link::InjectedFault;
-pub use receipt::Receipt;
-
-pub use self::account::{Report, Totals};
+pub use self::append::Receipt;
+use self::append::{PendingAppend, SeqRangeSearch};
+pub use self::builder::{Ack, PublisherBuilder};
 pub use self::core::PublisherCore;
-
-/// The advice that goes with a `TOO_LARGE` error.
-pub const TOO_LARGE_HELP: &str =
-    "split it, or raise batch.max_size, which region.size limits to a quarter of a lane";
+pub use self::errors::TOO_LARGE_HELP;
+use self::flusher::{FlusherThread, LockedPublisher, PublisherLock};
+use self::outcomes::FailureCounts;
+pub use self::outcomes::{Report, Totals};
+use crate::batch::Batch;
+use crate::log::Log;
+use crate::outbox::BatchId;
 
 /// Sends records in one session.
 ///
-/// Records are gathered into batches by themselves: one goes at once when the log is idle, those that
-/// come less than 200 ns apart share a batch for 16 µs, and none waits much longer than 200 µs.
+/// The publisher gathers records into batches by itself. A record is sent at once when the log is
+/// idle. Records that come less than 200 ns apart share a batch for 16 µs, and no record waits much
+/// longer than 200 µs.
 ///
-/// Every batch is retained until its outcome, and sent again if the sequencer asks, by a thread of the
-/// publisher's own if the program is busy elsewhere. The session goes on through a crash or a restart of
-/// the server, or of any broker.
+/// Every batch is retained until its outcome, and is sent again if the sequencer asks. The
+/// publisher's own thread does that if the program is busy elsewhere. The session survives a crash
+/// or a restart of the server, or of any broker.
 ///
-/// Once thousands of records have come that close together, the process makes the system call
-/// `membarrier`. A seccomp filter may refuse that with an error, which only makes each `send` take a lock.
+/// Once thousands of records have come less than 200 ns apart, the process makes the system call
+/// `membarrier`. A seccomp filter may refuse that call with an error, which only makes each `send`
+/// take a lock.
 ///
-/// A clone is another handle on the same session, for another thread. While there are several, each
-/// `send` takes a lock. Dropping the last handle flushes, for the [timeout](PublisherBuilder::timeout) at
-/// most, and closes the session.
+/// A clone is another handle on the same session, for another thread. While there are several
+/// handles, each `send` takes a lock. Dropping the last handle flushes, for the
+/// [timeout](PublisherBuilder::timeout) at most, and closes the session.
 ///
-/// A publisher belongs to the process that opened it. In a forked child its calls fail, and dropping it
-/// does nothing, so the child opens its own.
+/// A publisher belongs to the process that opened it. In a forked child its calls fail, and
+/// dropping it does nothing, so the child must open its own.
 ///
 /// ```
 /// # let dir = tempfile::tempdir()?;
@@ -76,83 +88,76 @@ pub const TOO_LARGE_HELP: &str =
 /// ```
 #[derive(Clone)]
 pub struct Publisher {
-    tender: Tender,
-    session: Arc<Session>,
-    idler: IdleStrategy,
-    /// Those at this handle's last flush. Each handle hears of each once.
-    flushed: Setbacks,
+    lock: PublisherLock,
+    owner: Arc<SessionOwner>,
+    idle: IdleStrategy,
+    /// Failure counts at this handle's last flush, so that each handle reports a failure once.
+    failures_at_last_flush: FailureCounts,
     /// Holds a claimed record that is not written in place.
     claim_buffer: Vec<u8>,
 }
 
-/// What the handles share.
-struct Session {
-    tenure: ProcessBound<Tenure>,
-    ack: Ack,
-    idler: IdleStrategy,
-    timeout: Duration,
-    /// True if batches go through shared memory, and not through brokers.
-    is_local: bool,
-}
-
 impl Publisher {
-    fn new(core: PublisherCore, ack: Ack, timeout: Duration) -> Result<Self> {
-        let idler = IdleStrategy::new(core.run.policy.spin_only);
-        let is_local = core.log.remote().is_none();
-        let tenure = ProcessBound::new(Tenure::start(core)?);
-        let session = Session {
-            tenure,
-            ack,
-            idler: idler.clone(),
-            timeout,
-            is_local,
-        };
-        let tender = session.tenure.tender.clone();
+    fn start(core: PublisherCore, ack: Ack, timeout: Duration) -> Result<Self> {
+        let idle = IdleStrategy::new(core.session.policy.spin_only);
+        let uses_shared_memory = core.transport_status().uses_shared_memory;
+        let flusher = FlusherThread::start(core)?;
         Ok(Self {
-            tender,
-            session: Arc::new(session),
-            idler,
-            flushed: Setbacks::default(),
+            lock: flusher.lock.clone(),
+            owner: Arc::new(SessionOwner {
+                flusher: ProcessBound::new(flusher),
+                ack,
+                idle: idle.clone(),
+                timeout,
+                uses_shared_memory,
+            }),
+            idle,
+            failures_at_last_flush: FailureCounts::default(),
             claim_buffer: Vec::new(),
         })
     }
 
-    fn await_session(&mut self) -> Result<SessionId> {
-        self.block_on(|core| {
-            core.advance();
-            core.require_alive().map(|()| core.session())
-        })
-    }
-
-    /// Sends a copy of a record, waiting for room if need be. Returns the batch that it is in.
+    /// Sends a copy of a record, waiting for room if need be. Returns the id of the record's batch.
     #[inline(always)]
     pub fn send(&mut self, record: &[u8]) -> Result<BatchId> {
-        match self.tender.gather(record) {
+        match self.send_without_lock(record) {
             Some(id) => Ok(id),
-            None => self.send_locked(record),
+            None => self.send_with_lock(record),
         }
-    }
-
-    #[inline(never)]
-    fn send_locked(&mut self, record: &[u8]) -> Result<BatchId> {
-        let is_alone = self.is_alone();
-        let tender = &self.tender;
-        block_on(tender, &mut self.idler, || {
-            tender.try_send(record, is_alone)
-        })
-    }
-
-    fn is_alone(&self) -> bool {
-        Arc::strong_count(&self.session) == 1
     }
 
     /// Like [`send`](Self::send), but returns `None`, having sent nothing, if there is no room now.
     #[inline]
     pub fn try_send(&mut self, record: &[u8]) -> Result<Option<BatchId>> {
-        match self.tender.gather(record) {
-            None => self.tender.try_send(record, self.is_alone()),
-            gathered => Ok(gathered),
+        match self.send_without_lock(record) {
+            Some(id) => Ok(Some(id)),
+            None => try_send_with_lock(&self.lock, record, self.is_only_handle()),
         }
+    }
+
+    /// The fast path, which is open while the lock is biased to this handle.
+    #[inline(always)]
+    fn send_without_lock(&mut self, record: &[u8]) -> Option<BatchId> {
+        if !self.lock.owner.is_current() {
+            return None;
+        }
+        self.lock.mutex.with_bias(
+            #[inline(always)]
+            |locked| locked.core.send_in_burst(record),
+        )
+    }
+
+    #[inline(never)]
+    fn send_with_lock(&mut self, record: &[u8]) -> Result<BatchId> {
+        let is_only_handle = self.is_only_handle();
+        retry_until_done(&self.lock, &mut self.idle, || {
+            try_send_with_lock(&self.lock, record, is_only_handle)
+        })
+    }
+
+    #[inline]
+    fn is_only_handle(&self) -> bool {
+        Arc::strong_count(&self.owner) == 1
     }
 
     /// Sends these records as one batch, which is committed whole or not at all.
@@ -160,79 +165,149 @@ impl Publisher {
         self.block_on(|core| core.try_send_batch(batch))
     }
 
-    /// Waits until everything sent so far has the [acknowledgement](PublisherBuilder::ack) asked for.
+    /// Sends a batch, waits for its own [acknowledgement](PublisherBuilder::ack), and says where
+    /// the batch is. A refusal is this call's error, and no [`flush`](Self::flush) repeats it
+    /// unless it has [ended the session](PublisherBuilder::stop_on_refusal). Later appends then get
+    /// [`ErrorCode::SessionInvalidated`].
     ///
-    /// It fails if batches have been lost or refused since this handle's last flush, even where
-    /// the session goes on. After an error that ends the session,
-    /// [`take_uncommitted`](Self::take_uncommitted) has what was not committed.
+    /// Clones of a publisher can append at the same time. To keep many batches in flight from one
+    /// thread, use [`send_batch`](Self::send_batch) and [`outcomes`](PublisherBuilder::outcomes).
+    pub fn append(&mut self, batch: &Batch) -> Result<Receipt> {
+        let pending = self.block_on(|core| PendingAppend::try_begin(core, batch))?;
+        let settled = self.block_on(|core| pending.try_finish(core))?;
+        match Receipt::from_outcome(settled.report.outcome) {
+            Some(receipt) => Ok(receipt),
+            None => pending.find_in_log(&self.log(), settled),
+        }
+    }
+
+    /// Lends `len` bytes to write a record in, waiting for room if need be.
+    ///
+    /// If this is the session's only handle and the log is attached through its directory, the
+    /// bytes are in shared memory, and are never copied. Otherwise they are a buffer that
+    /// [`Claim::commit`] copies, so that the other handles can send meanwhile, even from the same
+    /// thread or task. The record takes its place in the session's order when it is committed.
+    ///
+    /// ```
+    /// # let dir = tempfile::tempdir()?;
+    /// # let settings = embarcadero::Settings::default().with("region.size", "16MiB")?;
+    /// # let server = embarcadero::Sequencer::start(&dir, &settings)?;
+    /// # let mut publisher = server.log().publisher().open()?;
+    /// let mut claim = publisher.claim(8)?;
+    /// claim.bytes().copy_from_slice(&42u64.to_le_bytes());
+    /// claim.commit();
+    /// # assert_eq!(publisher.flush()?.records, 1);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn claim(&mut self, len: usize) -> Result<Claim<'_>> {
+        let owner = self.lock.owner;
+        // The claim borrows this handle, so no clone can appear while the claim lasts.
+        if self.owner.uses_shared_memory && self.is_only_handle() {
+            let lock = &self.lock;
+            return retry_until_done(lock, &mut self.idle, || {
+                let mut locked = lock.mutex.lock();
+                let Some(offset) = locked.core.try_claim(len)? else {
+                    return Ok(None);
+                };
+                let storage = ClaimStorage::Lane { locked, offset };
+                Ok(Some(Claim { storage, owner }))
+            });
+        }
+        // The room is not kept. Waiting for it checks the size, and makes a wait in `commit` rare.
+        self.block_on(|core| core.try_claim(len))?;
+        self.claim_buffer.resize(len, 0);
+        let storage = ClaimStorage::Buffer(self);
+        Ok(Claim { storage, owner })
+    }
+
+    fn send_claim_buffer(&mut self) -> BatchId {
+        let record = std::mem::take(&mut self.claim_buffer);
+        let id = match self.block_on(|core| core.try_send_alone(&record)) {
+            Ok(id) => id,
+            Err(error) => self.lock.with_core(|core| core.hand_back(&record, error)),
+        };
+        self.claim_buffer = record;
+        id
+    }
+
+    /// Waits until everything sent so far has the [acknowledgement](PublisherBuilder::ack) asked
+    /// for.
+    ///
+    /// Fails if batches have been lost or refused since this handle's last flush, even if the
+    /// session goes on. After an error that ends the session,
+    /// [`take_uncommitted`](Self::take_uncommitted) returns the batches that were not committed.
     pub fn flush(&mut self) -> Result<Totals> {
-        self.flush_for(self.session.ack)
+        self.flush_with(self.owner.ack)
     }
 
     /// Like [`flush`](Self::flush), but returns `None` if it would have to wait.
     pub fn try_flush(&mut self) -> Result<Option<Totals>> {
-        self.tender
-            .owner
-            .require_current()
-            .map_err(Error::inherited)?;
-        let ack = self.session.ack;
+        self.lock.require_owner()?;
+        let ack = self.owner.ack;
         let flushed = self
-            .tender
-            .with(|core| try_flush(core, core.newest(), ack))?;
-        flushed.map(|flushed| self.review(flushed)).transpose()
-    }
-
-    /// Waits for every outcome and, if this is the last handle, ends the session.
-    pub fn close(mut self) -> Result<Totals> {
-        self.tender
-            .owner
-            .require_current()
-            .map_err(Error::inherited)?;
-        let settled = self.wait_for_outcomes();
-        if let Some(mut session) = Arc::into_inner(self.session) {
-            session.close();
-            session.patiently(|core| core.link.is_closed());
-        }
-        settled
+            .lock
+            .with_core(|core| try_flush_through(core, core.newest_batch(), ack))?;
+        flushed.map(|it| self.report_flush(it)).transpose()
     }
 
     /// Waits for every outcome, even if no acknowledgement was asked for.
     #[doc(hidden)]
     pub fn wait_for_outcomes(&mut self) -> Result<Totals> {
-        self.flush_for(Ack::Ordered)
+        self.flush_with(Ack::Ordered)
     }
 
-    fn flush_for(&mut self, ack: Ack) -> Result<Totals> {
+    fn flush_with(&mut self, ack: Ack) -> Result<Totals> {
+        // The flush does not wait for the batches that other handles send after it has begun.
         let mut through = None;
         let flushed = self.block_on(|core| {
-            let through = *through.get_or_insert(core.newest());
-            try_flush(core, through, ack)
+            let through = *through.get_or_insert(core.newest_batch());
+            try_flush_through(core, through, ack)
         })?;
-        self.review(flushed)
+        self.report_flush(flushed)
     }
 
-    /// The error that has ended the session, if one has.
+    /// Fails if any batch has failed since this handle's last flush.
+    fn report_flush(&mut self, flushed: CompletedFlush) -> Result<Totals> {
+        let earlier = std::mem::replace(&mut self.failures_at_last_flush, flushed.failures);
+        if self.owner.ack != Ack::None
+            && let Some(error) = flushed.failures.error_since(&earlier)
+        {
+            return Err(error);
+        }
+        Ok(flushed.totals)
+    }
+
+    /// Waits for every outcome and, if this is the last handle, ends the session.
+    pub fn close(mut self) -> Result<Totals> {
+        self.lock.require_owner()?;
+        let totals = self.wait_for_outcomes();
+        if let Some(mut owner) = Arc::into_inner(self.owner) {
+            owner.close_session();
+            owner.wait_until(|core| core.transport_status().is_closed);
+        }
+        totals
+    }
+
+    /// Returns the error that has ended the session, if there is one.
     #[doc(hidden)]
     pub fn require_alive(&self) -> Result<()> {
-        self.tender
-            .owner
-            .require_current()
-            .map_err(Error::inherited)?;
-        self.tender.lock().core.require_alive()
+        self.lock.require_owner()?;
+        self.lock.mutex.lock().core.require_alive()
     }
 
     /// What has become of the batches so far.
     pub fn totals(&self) -> Totals {
-        self.with_or_default(|core| core.totals())
+        self.with_core_or_default(|core| core.totals())
     }
 
-    /// How far this client's session before this one got, or zero. `None` until the session is open.
+    /// How far this client's previous session got, or zero. `None` until the session is open.
     pub fn previous(&self) -> Option<ClientSeq> {
-        self.with_or_default(|core| core.run.previous)
+        self.with_core_or_default(|core| core.session.previous)
     }
 
-    /// The last [checkpoint](Batch::set_checkpoint) that this client has committed to the publisher's own
-    /// stream, in this session or an earlier one. Asked for before anything is sent, it says where to go on.
+    /// The last [checkpoint](Batch::set_checkpoint) that this client has committed to the
+    /// publisher's own stream, in this session or an earlier one. Ask before sending anything to
+    /// learn where to resume.
     ///
     /// ```
     /// # let dir = tempfile::tempdir()?;
@@ -244,165 +319,143 @@ impl Publisher {
     /// batch.set_checkpoint(7u128.to_le_bytes());
     /// log.publisher().client("importer").open()?.send_batch(&batch)?;
     ///
-    /// let mut next_run = log.publisher().client("importer").open()?;
-    /// assert_eq!(next_run.checkpoint()?.map(u128::from_le_bytes), Some(7));
+    /// let mut resumed = log.publisher().client("importer").open()?;
+    /// assert_eq!(resumed.checkpoint()?.map(u128::from_le_bytes), Some(7));
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn checkpoint(&mut self) -> Result<Option<[u8; 16]>> {
-        self.tender
-            .owner
-            .require_current()
-            .map_err(Error::inherited)?;
-        let (log, stream, client) = self.tender.with(|core| {
-            core.require_checkpoints().map(|()| {
-                (
-                    core.log.clone(),
-                    core.run.stream(),
-                    core.run.charter.client.clone(),
-                )
-            })
-        })?;
-        let session = self.await_session()?;
-        let since = Instant::now();
+        self.lock.require_owner()?;
+        self.lock.with_core(|core| core.require_checkpoints())?;
+        let session = self.wait_for_session()?;
+        let call = self.lock.with_core(|core| AdminCall::Checkpoint {
+            session,
+            stream: core.session.own_stream(),
+            client: core.session.config.client.clone(),
+        });
+        let log = self.log();
+        let started = Instant::now();
         loop {
-            match log.call(&AdminCall::Checkpoint {
-                session,
-                stream,
-                client: client.clone(),
-            }) {
+            match log.call(&call) {
+                Ok(AdminReply::Checkpoint(checkpoint)) => return Ok(checkpoint),
+                Ok(_) => return Err(unexpected_reply()),
                 Err(error)
                     if error.code() == ErrorCode::NoServer
-                        && since.elapsed() < self.session.timeout =>
+                        && started.elapsed() < self.owner.timeout =>
                 {
                     std::thread::sleep(HEALTH_CHECK_INTERVAL);
                 }
-                Ok(AdminReply::Checkpoint(checkpoint)) => return Ok(checkpoint),
-                reply => return reply.and(Err(unexpected_reply())),
+                Err(error) => return Err(error),
             }
         }
     }
 
-    /// The batches that were handed back when the session ended, in the order sent, with any whose
-    /// refusal ended it. None of them is in the log, so a new publisher can [send](Self::send_batch) them.
+    /// The batches that were handed back when the session ended, in the order sent, including any
+    /// whose refusal ended it. None of them is in the log, so a new publisher can
+    /// [send](Self::send_batch) them.
     pub fn take_uncommitted(&mut self) -> Vec<Batch> {
-        self.with_or_default(PublisherCore::take_uncommitted)
+        self.with_core_or_default(PublisherCore::take_uncommitted)
+    }
+
+    /// The numbers of the publisher's first and last records in its own stream. The verdict on a
+    /// resend has no numbers, so this may have to find them in the log.
+    #[doc(hidden)]
+    pub fn stream_seq_range(&self) -> (Option<StreamSeq>, Option<StreamSeq>) {
+        let search = SeqRangeSearch::new(&self.lock.mutex.lock().core);
+        (search.first(), search.last())
+    }
+
+    fn wait_for_session(&mut self) -> Result<SessionId> {
+        self.block_on(|core| {
+            core.advance();
+            core.require_alive()?;
+            Ok(core.session())
+        })
+    }
+
+    fn log(&self) -> Log {
+        self.lock.mutex.lock().core.log.clone()
     }
 
     /// For the calls that cannot fail. A forked child gets the default value.
-    fn with_or_default<T: Default>(&self, work: impl FnOnce(&mut PublisherCore) -> T) -> T {
-        if self.tender.owner.is_current() {
-            self.tender.with(work)
+    fn with_core_or_default<T: Default>(&self, work: impl FnOnce(&mut PublisherCore) -> T) -> T {
+        if self.lock.owner.is_current() {
+            self.lock.with_core(work)
         } else {
             T::default()
         }
     }
 
+    /// Repeats `attempt` under the lock until it fails or gives a value.
     #[inline]
     fn block_on<T>(
         &mut self,
         mut attempt: impl FnMut(&mut PublisherCore) -> Result<Option<T>>,
     ) -> Result<T> {
-        let tender = &self.tender;
-        block_on(tender, &mut self.idler, || tender.with(&mut attempt))
-    }
-
-    fn review(&mut self, (totals, setbacks): (Totals, Setbacks)) -> Result<Totals> {
-        let before = std::mem::replace(&mut self.flushed, setbacks);
-        let lost = setbacks.lost - before.lost;
-        let unknown = setbacks.unknown - before.unknown;
-        match setbacks
-            .last_refusal
-            .filter(|_| setbacks.refused > before.refused)
-        {
-            _ if self.session.ack == Ack::None => Ok(totals),
-            _ if unknown > 0 => Err(explain::unknown(unknown)),
-            Some(refusal) if lost > 0 => {
-                Err(explain::refusal(refusal).with_consequence(explain::lost(lost)))
-            }
-            Some(refusal) => Err(explain::refusal(refusal)),
-            None if lost > 0 => Err(explain::lost(lost)),
-            None => Ok(totals),
-        }
+        retry_until_done(&self.lock, &mut self.idle, || {
+            self.lock.with_core(&mut attempt)
+        })
     }
 }
 
-#[inline]
-fn block_on<T>(
-    tender: &Tender,
-    idler: &mut IdleStrategy,
-    mut attempt: impl FnMut() -> Result<Option<T>>,
-) -> Result<T> {
-    tender.owner.require_current().map_err(Error::inherited)?;
-    let mut done = attempt().transpose();
-    loop {
-        if let Some(done) = done {
-            return done;
+/// The async calls never block, and work on any executor: the publisher's own thread wakes the
+/// task. A send that is dropped before it completes has sent nothing.
+impl Publisher {
+    /// Like [`send`](Self::send).
+    pub async fn send_async(&mut self, record: &[u8]) -> Result<BatchId> {
+        self.retry_async(|core| core.try_send(record)).await
+    }
+
+    /// Like [`send_batch`](Self::send_batch).
+    pub async fn send_batch_async(&mut self, batch: &Batch) -> Result<BatchId> {
+        self.retry_async(|core| core.try_send_batch(batch)).await
+    }
+
+    /// Like [`append`](Self::append). If the future is dropped before it completes, the batch may
+    /// have been sent.
+    pub async fn append_async(&mut self, batch: &Batch) -> Result<Receipt> {
+        let pending = self
+            .retry_async(|core| PendingAppend::try_begin(core, batch))
+            .await?;
+        let settled = self.retry_async(|core| pending.try_finish(core)).await?;
+        if let Some(receipt) = Receipt::from_outcome(settled.report.outcome) {
+            return Ok(receipt);
         }
-        let vigil = tender.lock().core.link.vigil();
-        done = vigil.wait(idler, HEALTH_CHECK_INTERVAL, || attempt().transpose());
-        if done.is_none() {
-            tender.with(PublisherCore::check_health);
-        }
-    }
-}
-
-fn try_flush(
-    core: &mut PublisherCore,
-    through: BatchId,
-    ack: Ack,
-) -> Result<Option<(Totals, Setbacks)>> {
-    let sent = |core: &PublisherCore| core.run.outbox.next_id() > through;
-    // Later records are left to fill their batch.
-    if sent(core) {
-        core.advance();
-    } else {
-        core.try_seal()?;
-        core.push();
-    }
-    // A failure that came after these batches were committed takes nothing from them.
-    if core.totals().last_committed < through
-        || core
-            .run
-            .account
-            .first_stranded
-            .is_some_and(|it| it <= through)
-    {
-        core.require_alive()?;
-    }
-    let done = if ack == Ack::None {
-        sent(core) && !core.link.has_unsent()
-    } else {
-        core.is_settled(through)
-    };
-    Ok(done.then(|| (core.totals(), core.run.account.setbacks)))
-}
-
-impl Session {
-    /// Waits until `done`, a failure or the timeout.
-    fn patiently(&mut self, mut done: impl FnMut(&mut PublisherCore) -> bool) {
-        let since = Instant::now();
-        let tender = &self.tenure.tender;
-        let _ = block_on(tender, &mut self.idler, || {
-            tender.with(|core| {
-                core.try_seal()?;
-                core.advance();
-                Ok((done(core) || since.elapsed() > self.timeout).then_some(()))
-            })
-        });
+        let log = self.log();
+        BlockingPool::once(move || pending.find_in_log(&log, settled)).await
     }
 
-    fn close(&mut self) {
-        self.patiently(|core| core.is_settled(core.newest()));
-        self.tenure.tender.with(PublisherCore::close);
-        self.patiently(|core| !core.link.must_see_close() || core.link.is_closed());
+    /// Like [`flush`](Self::flush).
+    pub async fn flush_async(&mut self) -> Result<Totals> {
+        let through = self.with_core_or_default(|core| core.newest_batch());
+        let ack = self.owner.ack;
+        let flushed = self
+            .retry_async(|core| try_flush_through(core, through, ack))
+            .await?;
+        self.report_flush(flushed)
     }
-}
 
-impl Drop for Session {
-    fn drop(&mut self) {
-        if self.tenure.owner().is_current() {
-            self.close();
-        }
+    /// Like [`checkpoint`](Self::checkpoint).
+    pub async fn checkpoint_async(&mut self) -> Result<Option<[u8; 16]>> {
+        let mut handle = self.clone();
+        BlockingPool::once(move || handle.checkpoint()).await
+    }
+
+    /// Like [`close`](Self::close). Use it for the last handle, because dropping that handle blocks.
+    pub async fn close_async(self) -> Result<Totals> {
+        BlockingPool::once(|| self.close()).await
+    }
+
+    /// The async form of [`block_on`](Self::block_on).
+    async fn retry_async<T>(
+        &self,
+        mut attempt: impl FnMut(&mut PublisherCore) -> Result<Option<T>>,
+    ) -> Result<T> {
+        poll_fn(|context| {
+            self.lock.require_owner()?;
+            self.lock
+                .poll(context.waker(), |core| attempt(core).transpose())
+        })
+        .await
     }
 }
 
@@ -411,5 +464,178 @@ impl std::fmt::Debug for Publisher {
         f.debug_struct("Publisher")
             .field("totals", &self.totals())
             .finish_non_exhaustive()
+    }
+}
+
+/// Sends a record under the lock. The lock would cost a sustained burst more than its records do,
+/// so during such a burst the lock is biased to the session's only handle.
+fn try_send_with_lock(
+    lock: &PublisherLock,
+    record: &[u8],
+    is_only_handle: bool,
+) -> Result<Option<BatchId>> {
+    lock.require_owner()?;
+    let mut locked = lock.mutex.lock();
+    let sent = locked.core.try_send(record);
+    locked.wake_flusher_if_needed();
+    if is_only_handle && locked.core.is_in_sustained_burst() {
+        locked.unlock_with_bias();
+    }
+    sent
+}
+
+/// Repeats `attempt` until it fails or gives a value. Between attempts it waits for the transport
+/// to make progress, and checks the server's health.
+#[inline]
+fn retry_until_done<T>(
+    lock: &PublisherLock,
+    idle: &mut IdleStrategy,
+    mut attempt: impl FnMut() -> Result<Option<T>>,
+) -> Result<T> {
+    lock.require_owner()?;
+    if let Some(result) = attempt().transpose() {
+        return result;
+    }
+    loop {
+        let wait_handle = lock.mutex.lock().core.transport.wait_handle();
+        match wait_handle.wait(idle, HEALTH_CHECK_INTERVAL, || attempt().transpose()) {
+            Some(result) => return result,
+            None => lock.with_core(PublisherCore::check_health),
+        }
+    }
+}
+
+/// The publisher's counts at the moment that a flush completed.
+struct CompletedFlush {
+    totals: Totals,
+    failures: FailureCounts,
+}
+
+/// Sends the batches up to `through`. Returns `None` until they have the acknowledgement `ack`.
+fn try_flush_through(
+    core: &mut PublisherCore,
+    through: BatchId,
+    ack: Ack,
+) -> Result<Option<CompletedFlush>> {
+    let is_sent = |core: &PublisherCore| core.session.outbox.next_id() > through;
+    if is_sent(core) {
+        // Records that came after the flush began are left to fill their batch.
+        core.advance();
+    } else {
+        core.try_send_accumulated()?;
+        core.write_unsent();
+    }
+    // A failure that came after these batches were committed does not fail their flush.
+    let first_abandoned = core.session.outcomes.first_abandoned;
+    if core.totals().last_committed < through || first_abandoned.is_some_and(|id| id <= through) {
+        core.require_alive()?;
+    }
+    let is_done = if ack == Ack::None {
+        is_sent(core) && !core.transport.has_unsent()
+    } else {
+        core.is_settled_through(through)
+    };
+    Ok(is_done.then(|| CompletedFlush {
+        totals: core.totals(),
+        failures: core.session.outcomes.failures,
+    }))
+}
+
+/// Shared by all handles of a publisher. It closes the session, and stops the flusher, when the
+/// last handle is dropped.
+struct SessionOwner {
+    flusher: ProcessBound<FlusherThread>,
+    ack: Ack,
+    idle: IdleStrategy,
+    timeout: Duration,
+    uses_shared_memory: bool,
+}
+
+impl SessionOwner {
+    /// Drives the publisher until `is_done`, a failure or the timeout.
+    fn wait_until(&mut self, is_done: impl Fn(&PublisherCore) -> bool) {
+        let started = Instant::now();
+        let lock = &self.flusher.lock;
+        let _ = retry_until_done(lock, &mut self.idle, || {
+            lock.with_core(|core| {
+                core.try_send_accumulated()?;
+                core.advance();
+                Ok((is_done(core) || started.elapsed() > self.timeout).then_some(()))
+            })
+        });
+    }
+
+    fn close_session(&mut self) {
+        self.wait_until(|core| core.is_settled_through(core.newest_batch()));
+        self.flusher.lock.with_core(PublisherCore::close);
+        self.wait_until(|core| {
+            let status = core.transport_status();
+            !status.must_wait_for_close || status.is_closed
+        });
+    }
+}
+
+impl Drop for SessionOwner {
+    fn drop(&mut self) {
+        if self.flusher.owner().is_current() {
+            self.close_session();
+        }
+    }
+}
+
+/// Room for one record, from [`Publisher::claim`]. Dropping a claim sends nothing.
+///
+/// # Panics
+/// The methods panic in a child that was forked while the claim was held.
+#[must_use = "a claim sends nothing until it is committed"]
+pub struct Claim<'a> {
+    storage: ClaimStorage<'a>,
+    owner: ForkGeneration,
+}
+
+/// Where the bytes of a [`Claim`] are.
+enum ClaimStorage<'a> {
+    /// At `offset` in the records that are reserved in a lane. The publisher stays locked.
+    Lane {
+        locked: BiasedMutexGuard<'a, LockedPublisher>,
+        offset: usize,
+    },
+    /// In the handle's `claim_buffer`. The publisher is not locked.
+    Buffer(&'a mut Publisher),
+}
+
+impl Claim<'_> {
+    /// The record's bytes. Until they are written, they are whatever the lane or the buffer held
+    /// before.
+    pub fn bytes(&mut self) -> &mut [u8] {
+        self.assert_not_forked();
+        match &mut self.storage {
+            ClaimStorage::Lane { locked, offset } => {
+                &mut locked.core.transport.reserved_records()[*offset..]
+            }
+            ClaimStorage::Buffer(publisher) => &mut publisher.claim_buffer,
+        }
+    }
+
+    /// Sends the record as a batch of its own. If other handles have used up the room since the
+    /// claim, this waits for more, as [`send`](Publisher::send) does. If the session has ended
+    /// since, the record is [handed back](Publisher::take_uncommitted), and the next call that can
+    /// fail says why.
+    pub fn commit(self) -> BatchId {
+        self.assert_not_forked();
+        match self.storage {
+            ClaimStorage::Lane { mut locked, .. } => {
+                let id = locked.core.commit_claim(&[]);
+                locked.wake_flusher_if_needed();
+                id
+            }
+            ClaimStorage::Buffer(publisher) => publisher.send_claim_buffer(),
+        }
+    }
+
+    fn assert_not_forked(&self) {
+        self.owner
+            .require_current()
+            .expect("a claim cannot be used after a fork");
     }
 }

@@ -4,7 +4,6 @@
 mod admin_client;
 mod broker_pool;
 mod expected_log;
-mod reasons;
 
 use std::fmt;
 use std::path::PathBuf;
