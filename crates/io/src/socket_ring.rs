@@ -113,8 +113,8 @@ impl SocketRing {
                         .build()
                 }
             };
-            // SAFETY: the socket and the bytes are borrowed for longer than this call, which does not
-            // return before every transfer has completed.
+            // SAFETY: the socket and the bytes are borrowed for longer than this call, which does
+            // not return before every transfer has completed.
             unsafe { self.push(&operation.user_data(user_data)) };
         }
         while self.results.len() < count {

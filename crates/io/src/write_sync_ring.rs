@@ -11,8 +11,12 @@ use nix::libc::ECANCELED;
 /// The sync's user data. A write's user data is its length.
 const SYNC: u64 = u64::MAX;
 
-/// A file, an offset in it, and the bytes that go there.
-pub type FileWrite<'a> = (&'a File, u64, &'a [u8]);
+/// One write of bytes at an offset in a file.
+pub struct FileWrite<'a> {
+    pub file: &'a File,
+    pub offset: u64,
+    pub bytes: &'a [u8],
+}
 
 /// How the writes ended.
 pub enum WriteCompletion {
@@ -74,12 +78,17 @@ impl<T> WriteSyncRing<T> {
                 .expect("there is room");
         };
         let fd = |file: &File| types::Fd(file.as_raw_fd());
-        for (file, offset, bytes) in writes.into_iter().filter(|write| !write.2.is_empty()) {
+        for &FileWrite {
+            file,
+            offset,
+            bytes,
+        } in writes.iter().filter(|write| !write.bytes.is_empty())
+        {
             let write = opcode::Write::new(fd(file), bytes.as_ptr(), bytes.len() as u32);
             push(write.offset(offset).build(), bytes.len() as u64);
         }
         push(
-            opcode::Fsync::new(fd(writes[0].0))
+            opcode::Fsync::new(fd(writes[0].file))
                 .flags(types::FsyncFlags::DATASYNC)
                 .build(),
             SYNC,

@@ -1,4 +1,4 @@
-//! The public [`Broker`], and the rule that a broker needs TLS and tokens to listen beyond loopback.
+//! The public [`Broker`], and the rule that listening beyond loopback needs TLS and tokens.
 
 use std::net::SocketAddr;
 

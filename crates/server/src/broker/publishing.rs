@@ -63,8 +63,8 @@ impl PublisherHandler {
     /// never holds the lane. The payload in the lane is:
     ///
     /// ```text
-    /// identity | checkpoint (optional) | records | conditions (optional) | fingerprint (with a key)
-    /// broker   | client ................................................ | broker
+    /// identity | [checkpoint] records [conditions] | [fingerprint]
+    /// broker   | from the client                   | broker, if the batch has a key
     /// ```
     #[inline]
     pub fn enqueue_batch(
@@ -129,7 +129,8 @@ impl PublisherHandler {
             .is_some_and(|bytes| RecordIter(bytes).has_exactly(records));
         if records == 0 || !has_claimed_records || flags & !BatchHeader::ALL_FLAGS != 0 {
             return Err(protocol_error(format_args!(
-                "batch {client_seq} does not have the {records} records that it claims, or has unknown flags"
+                "batch {client_seq} does not have the {records} records that it claims, or has \
+                 unknown flags"
             )));
         }
         let crc = match AppendConditions::write_fingerprint(flags, &mut payload[records_start..]) {

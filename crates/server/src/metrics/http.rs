@@ -34,6 +34,7 @@ impl HttpResponse {
     }
 }
 
+/// The listening thread of the metrics endpoint. Dropping this stops the thread.
 pub struct HttpServer {
     pub address: SocketAddr,
     listener: Arc<TcpListener>,
@@ -57,6 +58,7 @@ impl HttpServer {
         embarcadero_io::spawn("emb-metrics", move || {
             for socket in listener.incoming() {
                 match socket {
+                    // Each open connection holds a clone of `answer`.
                     Ok(socket) if Arc::strong_count(&answer) <= MAX_CONNECTIONS => {
                         let Some(descriptor) = FileDescriptorClass::Scrape.budget().try_acquire(1)
                         else {
@@ -88,14 +90,14 @@ impl Drop for HttpServer {
 fn serve_request(mut socket: TcpStream, answer: &impl Fn(&str) -> HttpResponse) -> io::Result<()> {
     let mut bytes = [0; MAX_REQUEST_BYTES];
     let mut len = 0;
-    let since = Instant::now();
+    let started = Instant::now();
     let HttpResponse {
         status,
         content_type,
         mut body,
     } = loop {
         // A timeout of zero is an error, which ends a request whose time is up.
-        socket.set_read_timeout(Some(TIMEOUT.saturating_sub(since.elapsed())))?;
+        socket.set_read_timeout(Some(TIMEOUT.saturating_sub(started.elapsed())))?;
         let read = socket.read(&mut bytes[len..])?;
         len += read;
         let mut headers = [httparse::EMPTY_HEADER; 64];
@@ -105,7 +107,7 @@ fn serve_request(mut socket: TcpStream, answer: &impl Fn(&str) -> HttpResponse) 
             (Ok(httparse::Status::Complete(_)), Some("GET" | "HEAD"), Some(target)) => {
                 break answer(target.split_once('?').map_or(target, |(path, _)| path));
             }
-            _ => break HttpResponse::text(400, "this takes a GET of at most 8 KiB"),
+            _ => break HttpResponse::text(400, "the request must be a GET of at most 8 KiB"),
         }
     };
     let head = format!(

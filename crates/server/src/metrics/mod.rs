@@ -11,11 +11,11 @@ use embarcadero_client::Log;
 use embarcadero_io::SharedMutex;
 use embarcadero_io::net::tls::TlsAcceptor;
 use embarcadero_protocol::{Counter, Error, ErrorCode, MonotonicTime, Result};
-use embarcadero_shm::LatencyKind;
-use embarcadero_shm::Region;
-use http::{HttpResponse, HttpServer};
-use sample::{CursorLags, MetricsSample};
+use embarcadero_shm::{LatencyKind, Region};
+use embarcadero_storage::local_log::read_status;
 
+use self::http::{HttpResponse, HttpServer};
+use self::sample::{CursorLags, DiskSpace, MetricsSample};
 use crate::admin::AdminService;
 use crate::{LivenessProbe, Sequencer, Server};
 
@@ -80,23 +80,25 @@ impl MetricsExporter {
     }
 
     /// Reports on this sequencer from now on.
-    pub fn watch(&self, Sequencer { server: node }: &Sequencer) {
-        self.watch_server(node);
+    pub fn watch(&self, Sequencer { server }: &Sequencer) {
+        self.watch_server(server);
     }
 
-    pub fn watch_server(&self, node: &Server) {
+    pub fn watch_server(&self, server: &Server) {
         let mut sources = self.sources.lock();
         sources.process = MonitoredProcess::Server {
-            log: node.log.clone(),
-            admin: Arc::downgrade(&node.admin),
+            log: server.log.clone(),
+            admin: Arc::downgrade(&server.admin),
         };
-        sources.liveness = LivenessProbe::of(node);
+        sources.liveness = LivenessProbe::of(server);
     }
 
+    /// Reports on a process that runs only brokers for `log`.
     pub fn watch_broker(&self, log: Log) {
         self.sources.lock().process = MonitoredProcess::Broker { log };
     }
 
+    /// Adds the certificate's expiry to the metrics.
     pub fn watch_certificate(&self, certificate: TlsAcceptor) {
         self.sources.lock().certificate = Some(certificate);
     }
@@ -121,20 +123,20 @@ impl MetricsSources {
             "/ready" | "/health" => self.require_ready().map(|()| HttpResponse::text(200, "ok")),
             _ => Ok(HttpResponse::text(
                 404,
-                "there are /metrics, /live and /ready",
+                "no such path; try /metrics, /live or /ready",
             )),
         }
     }
 
     fn metrics(&self) -> Result<HttpResponse> {
-        let page = match &self.process {
+        let server_sample = match &self.process {
             MonitoredProcess::Starting => return Err(unavailable("the server is starting")),
             MonitoredProcess::Server { log, admin } => {
                 Some(sample(log, &*running_admin(admin)?, self.is_on_loopback)?)
             }
             MonitoredProcess::Broker { .. } => None,
         };
-        let body = sample::render(page, self.certificate.as_ref());
+        let body = sample::render(server_sample, self.certificate.as_ref());
         Ok(HttpResponse {
             status: 200,
             content_type: MetricsSample::CONTENT_TYPE,
@@ -145,7 +147,7 @@ impl MetricsSources {
     /// Succeeds if a new publisher could get an acknowledgement. A reliable reader that holds
     /// publishers back does not count.
     fn require_ready(&self) -> Result<()> {
-        let (log, seat) = match &self.process {
+        let (log, member) = match &self.process {
             MonitoredProcess::Starting => return Err(unavailable("the server is starting")),
             MonitoredProcess::Server { log, admin } => {
                 let region = &running_admin(admin)?.writer.region;
@@ -164,8 +166,8 @@ impl MetricsSources {
         if let Some(why) = status.durable_waits {
             return Err(unavailable(why));
         }
-        match seat.and_then(|seat| status.members[seat].journal_problem()) {
-            Some(trouble) => Err(unavailable(format!("this member {trouble}"))),
+        match member.and_then(|member| status.members[member].journal_problem()) {
+            Some(problem) => Err(unavailable(format!("this member {problem}"))),
             None => Ok(()),
         }
     }
@@ -182,19 +184,21 @@ fn is_disk_stalled(region: &Region) -> bool {
 /// True if the sequencer's heartbeat advances within 200 epochs. A scrape matters most when the
 /// sequencer is stuck, and must then skip the queries that would wait for it.
 fn has_sequencer_heartbeat(admin: &AdminService) -> bool {
-    let seat = admin.writer.region.active_slot();
-    let before = seat.heartbeat();
+    let slot = admin.writer.region.active_slot();
+    let before = slot.heartbeat();
     (0..200).any(|_| {
         std::thread::sleep(MonotonicTime::EPOCH);
-        seat.heartbeat() != before
+        slot.heartbeat() != before
     })
 }
 
+/// Reads the server's state for one scrape, and skips whatever could block.
 fn sample(log: &Log, admin: &AdminService, is_on_loopback: bool) -> Result<MetricsSample> {
     let region = &admin.writer.region;
-    let mut status = embarcadero_storage::local_log::read_status(region);
-    if let Some(own) = region.member().map(|seat| region.member_slot(seat)) {
-        let counters = own.total_counters();
+    let mut status = read_status(region);
+    // The status has the active member's counters. Those of the journal must be this server's own.
+    if let Some(own_slot) = region.member().map(|member| region.member_slot(member)) {
+        let counters = own_slot.total_counters();
         for counter in [
             Counter::DiskFull,
             Counter::JournalSyncs,
@@ -202,7 +206,7 @@ fn sample(log: &Log, admin: &AdminService, is_on_loopback: bool) -> Result<Metri
         ] {
             status.counters[counter] = counters[counter];
         }
-        status.sync_latency = own.latencies(LatencyKind::Sync);
+        status.sync_latency = own_slot.latencies(LatencyKind::Sync);
     }
     let is_disk_stalled = is_disk_stalled(region);
     let mut cursors = None;
@@ -230,8 +234,9 @@ fn sample(log: &Log, admin: &AdminService, is_on_loopback: bool) -> Result<Metri
     if status.journal && !is_disk_stalled {
         disk = nix::sys::statvfs::statvfs(log.local()?.disk.location())
             .ok()
-            .map(|it| {
-                [it.blocks_available(), it.blocks()].map(|blocks| blocks * it.fragment_size())
+            .map(|stats| DiskSpace {
+                free_bytes: stats.blocks_available() * stats.fragment_size(),
+                total_bytes: stats.blocks() * stats.fragment_size(),
             });
     }
     Ok(MetricsSample {

@@ -16,13 +16,14 @@ use prometheus_client::registry::Registry;
 /// How many cursors get labels of their own. They are the public cursors that are furthest behind.
 const MAX_NAMED_CURSORS: usize = 32;
 
+/// A server's state at one scrape.
 #[derive(Debug)]
 pub struct MetricsSample {
     pub status: Status,
     /// `None` if there is no journal, or if the cursors' streams cannot be queried now.
     pub cursors: Option<CursorLags>,
     /// The space on the journal's file system.
-    pub disk: Option<[u64; 2]>,
+    pub disk: Option<DiskSpace>,
     pub is_disk_stalled: bool,
     /// This server's index among the committee's members.
     pub member_slot: Option<usize>,
@@ -32,12 +33,19 @@ impl MetricsSample {
     pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct DiskSpace {
+    pub free_bytes: u64,
+    pub total_bytes: u64,
+}
+
 /// The part of the cursors' state that a scraper may see.
 #[derive(Debug)]
 pub struct CursorLags {
     pub count: usize,
     /// The cursors whose names and stream names may be shown.
     pub named: Vec<CursorInfo>,
+    /// The largest lag among the cursors that may not be named.
     pub largest_other_lag: Option<u64>,
 }
 
@@ -66,10 +74,10 @@ impl CursorLags {
 }
 
 /// Renders the body of a scrape. A process that runs only brokers has no `sample`.
-pub fn render(page: Option<MetricsSample>, certificate: Option<&TlsAcceptor>) -> String {
+pub fn render(sample: Option<MetricsSample>, certificate: Option<&TlsAcceptor>) -> String {
     let mut registry = Registry::default();
-    if let Some(page) = page {
-        registry.register_collector(Box::new(page));
+    if let Some(sample) = sample {
+        registry.register_collector(Box::new(sample));
     }
     let expiry = certificate.map(|tls| {
         (
@@ -98,7 +106,7 @@ impl Collector for CertificateExpiry {
 }
 
 /// A counter's name, without the `_total` that the encoder adds.
-fn counter_name(counter: Counter, plain: &str) -> String {
+fn counter_name(counter: Counter, base_name: &str) -> String {
     let order5 = match counter {
         Counter::Order5RetryRequests => "retry_requests",
         Counter::Order5RetriesReceived => "retries_received",
@@ -106,7 +114,7 @@ fn counter_name(counter: Counter, plain: &str) -> String {
         Counter::Invalidated => "clients_invalidated",
         Counter::DroppedOnInvalidation => "batches_dropped_on_invalidation",
         Counter::Order5Held => "extended_hold_buffer_size",
-        _ => return format!("embarcadero_{plain}"),
+        _ => return format!("embarcadero_{base_name}"),
     };
     format!("sequencer_order5_{order5}")
 }
@@ -117,6 +125,7 @@ fn label(key: &'static str, value: impl ToString) -> MetricLabels {
     vec![(key, value.to_string())]
 }
 
+/// Writes whole metric families in the OpenMetrics text format.
 struct MetricsEncoder<'a>(DescriptorEncoder<'a>);
 
 impl MetricsEncoder<'_> {
@@ -161,42 +170,45 @@ impl MetricsEncoder<'_> {
     }
 
     fn members(&mut self, status: &Status) -> fmt::Result {
-        let each = |value: fn(&MemberHealth, u64) -> u64| {
-            let row = move |it: &MemberHealth| {
-                (label("member", &it.name), value(it, status.committed_seq.0))
+        let per_member = |value: fn(&MemberHealth, u64) -> u64| {
+            let row = move |member: &MemberHealth| {
+                (
+                    label("member", &member.name),
+                    value(member, status.committed_seq.0),
+                )
             };
             status.members.iter().map(row)
         };
         self.gauges(
             "embarcadero_member_up",
-            "One if the active member finds this one alive.",
-            each(|it, _| (it.state != MemberState::Down).into()),
+            "One if the active member finds the labelled member alive.",
+            per_member(|member, _| (member.state != MemberState::Down).into()),
         )?;
         self.gauges(
             "embarcadero_member_active",
             "One for the member that orders.",
-            each(|it, _| (it.state == MemberState::Active).into()),
+            per_member(|member, _| (member.state == MemberState::Active).into()),
         )?;
         self.gauges(
             "embarcadero_member_lag_entries",
             "Ordered entries that a member's journal lacks.",
-            each(|it, committed| committed.saturating_sub(it.synced_seq)),
+            per_member(|member, committed| committed.saturating_sub(member.synced_seq)),
         )?;
-        let sound = match &status.members[..] {
+        let working_journals = match &status.members[..] {
             [] => usize::from(status.journal && status.durable_waits.is_none()),
             members => members
                 .iter()
-                .filter(|it| it.journal_problem().is_none())
+                .filter(|member| member.journal_problem().is_none())
                 .count(),
         };
         self.gauge(
             "embarcadero_journals",
             "Journals that take new entries.",
-            sound as u64,
+            working_journals as u64,
         )?;
         self.gauge(
             "embarcadero_journals_needed",
-            "How many must, for any to be durable.",
+            "Journals that must have an entry for it to be durable.",
             status.copies as u64,
         )
     }
@@ -204,7 +216,12 @@ impl MetricsEncoder<'_> {
     fn histogram(&mut self, name: &str, help: &str, times: &LatencyHistogram) -> fmt::Result {
         let buckets: Vec<_> = times
             .buckets()
-            .map(|(bound, count)| (bound.map_or(f64::INFINITY, |it| it.as_secs_f64()), count))
+            .map(|(bound, count)| {
+                (
+                    bound.map_or(f64::INFINITY, |bound| bound.as_secs_f64()),
+                    count,
+                )
+            })
             .collect();
         let sum = times.nanoseconds as f64 / 1e9;
         let count = times.counts.iter().sum();
@@ -216,35 +233,35 @@ impl MetricsEncoder<'_> {
 
 impl Collector for MetricsSample {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
-        let (
-            Self {
-                status,
-                cursors,
-                disk,
-                is_disk_stalled,
-                member_slot: seat,
-            },
-            mut out,
-        ) = (self, MetricsEncoder(encoder));
-        let about = [
+        let Self {
+            status,
+            cursors,
+            disk,
+            is_disk_stalled,
+            member_slot,
+        } = self;
+        let mut out = MetricsEncoder(encoder);
+        let info_labels = [
             ("version", env!("CARGO_PKG_VERSION")),
             ("log", &status.log),
             ("backing", &status.region.backing),
             (
                 "member",
-                seat.map_or(&status.active, |seat| &status.members[seat].name),
+                member_slot.map_or(&status.active, |slot| &status.members[slot].name),
             ),
         ];
-        let about = about.map(|(key, value)| (key, value.to_owned())).to_vec();
+        let info_labels = info_labels
+            .map(|(key, value)| (key, value.to_owned()))
+            .to_vec();
         out.gauges(
             "embarcadero_info",
-            "What is running.",
-            [(about, 1u64)].into_iter(),
+            "The version, log, region backing and member of this server.",
+            [(info_labels, 1u64)].into_iter(),
         )?;
 
-        for &(counter, plain) in Counter::ALL {
+        for &(counter, base_name) in Counter::ALL {
             use Counter::*;
-            let name = counter_name(counter, plain);
+            let name = counter_name(counter, base_name);
             let help = counter.description();
             let value = status.counters[counter];
             match counter {
@@ -263,7 +280,7 @@ impl Collector for MetricsSample {
                         .shards
                         .iter()
                         .zip(0..)
-                        .map(|(it, index)| (label("shard", index), it.admitted)),
+                        .map(|(shard, index)| (label("shard", index), shard.admitted)),
                 ),
                 Held | Order5Held | Sessions | DiskFull | CutOff | Streams | Keys | LogRecords => {
                     out.gauge(&name, help, value)
@@ -279,7 +296,8 @@ impl Collector for MetricsSample {
         } else {
             0
         };
-        let [free, size] = [0, 1].map(|it| disk.map(|bytes| bytes[it]));
+        let free = disk.map(|disk| disk.free_bytes);
+        let size = disk.map(|disk| disk.total_bytes);
         for (name, help, value) in [
             (
                 "term",
@@ -334,7 +352,7 @@ impl Collector for MetricsSample {
             (
                 "backlog_headers",
                 "Headers in lanes that no collector has taken yet.",
-                Some(status.lanes.iter().map(|it| it.backlog).sum()),
+                Some(status.lanes.iter().map(|lane| lane.backlog).sum()),
             ),
             (
                 "reliable_readers",
@@ -356,7 +374,7 @@ impl Collector for MetricsSample {
             (
                 "cursors",
                 "Named cursors.",
-                cursors.as_ref().map(|it| it.count as u64),
+                cursors.as_ref().map(|cursors| cursors.count as u64),
             ),
             (
                 "region_deleted",
@@ -364,16 +382,16 @@ impl Collector for MetricsSample {
                 Some(region.is_deleted().into()),
             ),
         ] {
-            value.map_or(Ok(()), |value| {
-                out.gauge(&format!("embarcadero_{name}"), help, value)
-            })?;
+            if let Some(value) = value {
+                out.gauge(&format!("embarcadero_{name}"), help, value)?;
+            }
         }
 
         out.members(status)?;
         let lanes = status
             .lanes
             .iter()
-            .map(|it| (label("lane", it.lane), it.fill));
+            .map(|lane| (label("lane", lane.lane), lane.fill));
         out.gauges(
             "embarcadero_lane_fill_ratio",
             "The share of a lane that cannot be reused yet.",
@@ -381,7 +399,8 @@ impl Collector for MetricsSample {
         )?;
         out.gauges(
             "embarcadero_cursor_lag_records",
-            "Records after a cursor, for those furthest behind. Empty labels stand for all that are not named.",
+            "Records after a cursor, for the cursors that are furthest behind. Empty labels \
+             stand for all cursors that are not named.",
             cursors.iter().flat_map(CursorLags::rows),
         )?;
         out.histogram(

@@ -101,16 +101,25 @@ fn split_writes((job, direct): &(WriteRequest, Option<File>)) -> Option<[FileWri
     let file = job.file.as_file()?;
     let offset = job.offset;
     let bytes = job.group.bytes();
+    let write = |file, offset, bytes| FileWrite {
+        file,
+        offset,
+        bytes,
+    };
     let Some(direct) = direct else {
-        return Some([(file, offset, bytes), (file, 0, &[]), (file, 0, &[])]);
+        return Some([
+            write(file, offset, bytes),
+            write(file, 0, &[]),
+            write(file, 0, &[]),
+        ]);
     };
     let start = offset.next_multiple_of(WriteGroup::PAGE as u64);
     let (head, rest) = bytes.split_at((start - offset) as usize);
     let (pages, tail) = rest.split_at(rest.len() / WriteGroup::PAGE * WriteGroup::PAGE);
     Some([
-        (file, offset, head),
-        (direct, start, pages),
-        (file, start + pages.len() as u64, tail),
+        write(file, offset, head),
+        write(direct, start, pages),
+        write(file, start + pages.len() as u64, tail),
     ])
 }
 
