@@ -85,8 +85,8 @@ fn bad_peers_are_dropped_with_a_reason_and_few_log_lines(backend: &str) {
         (b"\x01\0\0\0\x63", "no frame of kind 99"),
         (b"\x02\0\0\0\x04\0", "too short"),
         (&damaged, "CORRUPT"),
-        (&batch(0, 2, b"\x01a"), "is not 2 records"),
-        (&batch(0, 0, b""), "is not 0 records"),
+        (&batch(0, 2, b"\x01a"), "does not have the 2 records"),
+        (&batch(0, 0, b""), "does not have the 0 records"),
         (&batch(0x80, 1, b"\x01a"), "unknown flags"),
         (&encoded(FOLLOW), "does not fit"),
     ];
