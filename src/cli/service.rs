@@ -126,7 +126,7 @@ impl ServiceProcess {
     /// Opens the log of a directory whose server may restart many times, and starts the brokers,
     /// which keep serving through those restarts.
     pub fn open(&mut self, dir: &Path, settings: &Settings) -> Result<Log> {
-        let directory = Directory::create(dir, settings.resolve().mode.0)?;
+        let directory = Directory::create(dir, settings.resolve().file_mode.0)?;
         // Fail before any broker starts if another server has the directory.
         drop(directory.lock()?);
         let log = Log::on_disk(Arc::new(directory), MonotonicClock::real());

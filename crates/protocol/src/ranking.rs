@@ -20,7 +20,7 @@ pub struct RankingRing {
 
 impl RankingRing {
     /// Places the members on the ring. A ranking names each member by its index in `names`.
-    pub fn new(names: impl IntoIterator<Item = impl AsRef<str>>, range: NonZeroU64) -> Self {
+    pub fn new(names: impl IntoIterator<Item = impl AsRef<str>>, range_length: NonZeroU64) -> Self {
         let place = |name: &str| {
             let mut positions: Vec<_> = (0..POSITIONS_PER_MEMBER)
                 .map(|seed| xxh3_64_with_seed(name.as_bytes(), seed) >> 1)
@@ -31,7 +31,7 @@ impl RankingRing {
         Self {
             circumference: 1 << 63,
             positions: names.into_iter().map(|name| place(name.as_ref())).collect(),
-            range_length: range,
+            range_length,
             position_of_range: |range| xxh3_64(&range.to_le_bytes()) >> 1,
         }
     }
@@ -48,12 +48,13 @@ impl RankingRing {
             let one_way = position.abs_diff(target);
             one_way.min(self.circumference - one_way)
         };
+        // A member's nearest position is one of the two on either side of the target.
         let nearest = |positions: &[u64]| {
-            let after = positions.partition_point(|&position| position < target) + positions.len();
-            [after - 1, after]
-                .map(|at| distance(positions[at % positions.len()]))
-                .into_iter()
-                .min()
+            let count = positions.len();
+            let index = positions.partition_point(|&position| position < target);
+            let before = positions[(index + count - 1) % count];
+            let after = positions[index % count];
+            distance(before).min(distance(after))
         };
         let mut members: Vec<_> = (0..self.positions.len()).collect();
         members.sort_by_cached_key(|&member| nearest(&self.positions[member]));
@@ -87,7 +88,8 @@ mod tests {
             let ranges = 10_000 * members;
             let mut counts = vec![[0; 2]; members];
             for ranking in (0..ranges as u64).map(|range| ring.ranking(range * 1000)) {
-                (0..2).for_each(|rank| counts[ranking[rank]][rank] += 1);
+                counts[ranking[0]][0] += 1;
+                counts[ranking[1]][1] += 1;
             }
             let is_fair = counts
                 .iter()

@@ -1,5 +1,5 @@
-//! The server's clocks: the source of `ClockReading`, which an agent reads once for each step, and the
-//! clocks that derive the log's age, the entries' timestamps and hold times from it.
+//! The server's clocks: the source of `ClockReading`, which an agent reads once for each step, and
+//! the clocks that derive the log's age, the entries' timestamps and hold times from it.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;

@@ -1,9 +1,9 @@
 //! The role of a follower: a copy of a log's durable entries, on a host that does not share the
 //! log's region. The log that it copies is its *source*.
 //!
-//! A follower has a small region of its own, in which nothing is ordered, so readers and brokers use
-//! its directory as they would a server's. That region carries the source's incarnation, and the
-//! follower restarts with a new region whenever the source has a new one.
+//! A follower has a small region of its own, in which nothing is ordered, so readers and brokers
+//! use its directory as they would a server's. That region carries the source's incarnation, and
+//! the follower restarts with a new region whenever the source has a new one.
 
 use std::time::{Duration, Instant};
 
@@ -263,7 +263,8 @@ impl FollowerStartup {
             }
         };
         missed.retain(|start| start.incarnation > last_copied);
-        // If the source has started again since it was asked, this follower is about to restart too.
+        // If the source has started again since it was asked, this follower is about to restart
+        // too.
         let latest = |history: &IncarnationHistory| history.last().map(|start| start.incarnation);
         if latest(&missed) == latest(history) {
             history.pop();

@@ -1,5 +1,5 @@
-//! The server: it connects the sequencer's pure decisions to a region, a journal, threads and a data
-//! directory.
+//! The server: it connects the sequencer's pure decisions to a region, a journal, threads and a
+//! data directory.
 //!
 //! This crate is a part of the `embarcadero` crate, and has no stable API of its own.
 //!

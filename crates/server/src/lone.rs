@@ -40,7 +40,7 @@ pub(crate) struct LoneStartup {
 impl RoleStartup for LoneStartup {
     fn check_directory(&mut self, context: &StartupContext, log_id: Option<u128>) -> Result<u64> {
         let region_file = context.region_file.as_ref();
-        if context.settings.journal {
+        if context.settings.journal_enabled {
             let without = &context.settings.without.0;
             region_lifecycle::require_members_accounted_for(region_file, without, &[])?;
         }
@@ -238,7 +238,7 @@ impl SoleOwnerController {
         Self {
             region: region.clone(),
             disk: context.disk.clone(),
-            has_journal: context.settings.journal,
+            has_journal: context.settings.journal_enabled,
             guard,
             is_stopping: false,
         }

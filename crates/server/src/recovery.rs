@@ -29,7 +29,7 @@ impl DirectorySurvey {
     /// Reads the directory, after finishing any truncation or snapshot installation that a crash
     /// has interrupted. With the journal turned off, it refuses a directory that has a journal.
     pub fn read(disk: &Arc<dyn Disk>, settings: &ResolvedSettings) -> Result<Self> {
-        if settings.journal {
+        if settings.journal_enabled {
             replication::finish_pending(&**disk)?;
         } else if Journal::open(disk)?.is_some() {
             return Err(Error::invalid(format!(
@@ -41,7 +41,7 @@ impl DirectorySurvey {
         let region_file = RegionFile::read(&**disk)?;
         let log_id = Journal::open(disk)?.map(|journal| journal.manifest.log_id);
         let had_journal = region_file.as_ref().is_some_and(|file| file.has_journal);
-        if settings.journal && had_journal && log_id.is_none() {
+        if settings.journal_enabled && had_journal && log_id.is_none() {
             return Err(journal::journal_missing(&**disk));
         }
         Ok(Self {

@@ -188,7 +188,7 @@ fn refuse_impossible_settings(
     let Ok(Some(region)) = previous.open_region() else {
         return Ok(());
     };
-    if let Some(size) = settings.size {
+    if let Some(size) = settings.region_size {
         geometry(settings, size.0)?;
     }
     let is_impossible = |location: &Result<CandidateLocation, RegionError>| match location {

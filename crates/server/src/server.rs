@@ -108,7 +108,7 @@ impl Server {
         let clock = ServerClock::new();
         // The admin socket is bound before recovery, so that clients can tell a server that is
         // starting from no server at all.
-        let data_dir = DataDirLock::acquire(dir, config.settings.mode.0)?;
+        let data_dir = DataDirLock::acquire(dir, config.settings.file_mode.0)?;
         let write_backend = new_write_backend(&config.settings)?;
         let mut startup = Startup::begin(role, config, data_dir.disk.clone(), write_backend)?;
         let core = match finish_startup(&mut startup, &clock, is_cancelled) {
@@ -414,10 +414,10 @@ fn finish_startup(
 
 /// Chooses how the journal is written, by the setting `io.backend`.
 fn new_write_backend(settings: &ResolvedSettings) -> Result<Box<dyn WriteBackend>> {
-    if settings.journal && settings.backend != Some(IoBackend::Poll) {
+    if settings.journal_enabled && settings.io_backend != Some(IoBackend::Poll) {
         match UringWriteBackend::new() {
             Ok(backend) => return Ok(Box::new(backend)),
-            Err(why) if settings.backend.is_some() => {
+            Err(why) if settings.io_backend.is_some() => {
                 return Err(Error::system("use io_uring")(why).with_help("set io.backend=auto"));
             }
             Err(why) => tracing::info!("not using io_uring: {why}"),

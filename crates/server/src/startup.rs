@@ -13,7 +13,7 @@
 //!
 //! | step | lone server | committee member | follower |
 //! | --- | --- | --- | --- |
-//! | 2: refuses | a member's directory | another member's directory, or one with a region of another server's | a member's directory, or one with a surviving region |
+//! | 2: refuses | a member's directory | another member's directory, or one whose surviving region is not the committee's | a member's directory, or one with a surviving region |
 //! | 4: history | its own journal's | the best journal's among the members | the source log's |
 //! | 6: region | the surviving one, or a new one | the committee's | a new one of 2 MiB |
 //! | 8: activates | a sequencer | a fetcher and a standby replay | a fetcher |
@@ -174,7 +174,7 @@ impl Startup {
 
     /// Steps 5 to 8.
     fn finish(&mut self, history: &AgreedHistory, now: ClockReading) -> Result<ServerCore> {
-        let (journal, mut state) = if self.context.settings.journal {
+        let (journal, mut state) = if self.context.settings.journal_enabled {
             let write_backend = self.write_backend.take().expect("start-up finishes once");
             let (journal, state) = self.fit_journal(history)?.open_for_writing(
                 write_backend,

@@ -65,7 +65,7 @@ impl Topology {
             usable = spare;
             spare /= 2;
         }
-        let shape = match (settings.shape, collectors.max(shards)) {
+        let shape = match (settings.topology, collectors.max(shards)) {
             (Some(TopologyShape::Fused), Some(2..)) => {
                 return Err(
                     Error::invalid("a fused sequencer has one collector and one shard").with_help(
@@ -183,9 +183,9 @@ mod tests {
             .try_fold(Settings::default(), |settings, (key, value)| {
                 settings.with(key, value)
             })?;
-        let mut values = settings.resolve();
-        values.process.cpu_quota = quota;
-        Ok(Topology::plan(&values, &cores.collect::<Vec<_>>())?.to_string())
+        let mut resolved = settings.resolve();
+        resolved.process.cpu_quota = quota;
+        Ok(Topology::plan(&resolved, &cores.collect::<Vec<_>>())?.to_string())
     }
 
     #[test]

@@ -38,7 +38,7 @@ pub fn fit_to_memory(mut settings: Settings) -> Result<(Settings, usize)> {
         _ => 0,
     };
     let share = (spare / 2 / MIB * MIB).max(MIN_REGION);
-    if values.size.is_none() && region > share {
+    if values.region_size.is_none() && region > share {
         region = share;
         settings = settings.with("region.size", &format!("{}MiB", region / MIB))?;
     }
@@ -46,7 +46,7 @@ pub fn fit_to_memory(mut settings: Settings) -> Result<(Settings, usize)> {
     let input = spare.saturating_sub(region) / INPUT_COPIES;
     if input < MIN_INPUT {
         let mut help = String::from("raise the memory limit of the container or cgroup");
-        if values.size.is_some() && region > MIN_REGION {
+        if values.region_size.is_some() && region > MIN_REGION {
             help += ", or lower region.size";
         } else {
             region = MIN_REGION;

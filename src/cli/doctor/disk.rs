@@ -21,7 +21,7 @@ fn check_directory(
     server: &CheckedServer,
     examine: impl FnOnce(&Path) -> io::Result<DoctorFinding>,
 ) -> DoctorFinding {
-    if !server.settings.journal {
+    if !server.settings.journal_enabled {
         return ok("the journal is off");
     }
     let Some(Ok(dir)) = server.dir.as_ref().map(std::path::absolute) else {

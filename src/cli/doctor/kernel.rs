@@ -39,7 +39,7 @@ pub fn io_uring(server: &CheckedServer) -> DoctorFinding {
         .err();
     let fix = "use Linux 6.1 or later, set kernel.io_uring_disabled=0, and allow io_uring in a \
                container's seccomp profile";
-    match (server.settings.backend, refusal) {
+    match (server.settings.io_backend, refusal) {
         (Some(IoBackend::Poll), _) => Note.found(
             "io.backend turns io_uring off, which slows bulk writes",
             "set io.backend=auto",

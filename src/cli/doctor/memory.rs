@@ -243,7 +243,7 @@ pub fn left_regions(server: &CheckedServer) -> DoctorFinding {
 
 /// The files that look like regions, in the directories where a server may put one.
 fn region_files(server: &CheckedServer) -> Vec<PathBuf> {
-    let configured = server.settings.path.as_ref();
+    let configured = server.settings.region_path.as_ref();
     let mut dirs: BTreeSet<_> = huge_page_mounts().into_iter().collect();
     dirs.insert("/dev/shm".into());
     if let Some(path) = configured {

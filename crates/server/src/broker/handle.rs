@@ -82,7 +82,7 @@ impl BoundBroker {
             large_frame_bytes: resolved.sizes().large_frames as usize,
             frames_per_epoch: resolved.frames_per_epoch.0,
         };
-        let thread = BrokerThread::start(log, self.listener, limits, resolved.backend)?;
+        let thread = BrokerThread::start(log, self.listener, limits, resolved.io_backend)?;
         Ok(Broker {
             thread: ProcessBound::new(thread),
             addresses,

@@ -141,7 +141,7 @@ impl MemberController {
         journal_health: Arc<JournalHealth>,
         base: u64,
     ) -> Self {
-        let range_length = NonZeroU64::new(dependencies.settings.range.0.into())
+        let range_length = NonZeroU64::new(dependencies.settings.ranking_range.0.into())
             .expect("committee.range is at least 1");
         let names = context.config.members.iter().map(|member| &member.name);
         Self {
@@ -321,7 +321,8 @@ impl MemberController {
         self.standby.request_rebuild();
     }
 
-    /// The member that this member asks to take over, if it is active and has a reason to hand over.
+    /// The member that this member asks to take over, if it is active and has a reason to hand
+    /// over.
     fn choose_successor(&mut self) -> Option<usize> {
         let LeadershipState::Active { ranked_range } = &mut self.state else {
             return None;
@@ -359,7 +360,8 @@ impl MemberController {
         Some(best)
     }
 
-    /// True if the member has been asked to stop, and is no longer needed or has waited long enough.
+    /// True if the member has been asked to stop, and is no longer needed or has waited long
+    /// enough.
     fn may_leave(&mut self, now: MonotonicTime) -> bool {
         if !self.is_leaving {
             return false;

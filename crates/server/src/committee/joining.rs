@@ -1,10 +1,11 @@
 //! A committee member's steps of the start-up sequence, from its directory in any state to a slot
 //! in the committee's region.
 //!
-//! If there is no region, the *founder*, which is the first member by name, creates one. Each member
-//! then publishes a summary of its journal, and the founder decides on the best journal. Each member
-//! sets aside the entries that are no part of that history, and stores the new incarnation. A member
-//! that joins a running committee goes through the same steps, and finds the decision made.
+//! If there is no region, the *founder*, which is the first member by name, creates one. Each
+//! member then publishes a summary of its journal, and the founder decides on the best journal.
+//! Each member sets aside the entries that are no part of that history, and stores the new
+//! incarnation. A member that joins a running committee goes through the same steps, and finds the
+//! decision made.
 
 use std::time::Duration;
 

@@ -1,5 +1,5 @@
-//! A server's exclusive use of its data directory: the lock, the admin socket, and the space that is
-//! reserved for a full disk.
+//! A server's exclusive use of its data directory: the lock, the admin socket, and the space that
+//! is reserved for a full disk.
 
 mod admin_listener;
 mod server_disk;

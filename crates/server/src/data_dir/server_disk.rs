@@ -176,6 +176,10 @@ fn wait_for_descriptor<T>(mut open: impl FnMut() -> io::Result<T>) -> io::Result
     }
 }
 
+fn is_disk_full(outcome: &Result<()>) -> bool {
+    matches!(outcome, Err(error) if error.code() == ErrorCode::DiskFull)
+}
+
 impl Disk for ServerDisk {
     fn location(&self) -> &Path {
         self.directory.location()
@@ -236,9 +240,8 @@ impl Disk for ServerDisk {
     }
 
     fn with_reserve(&self, growth: u64, write: &mut dyn FnMut() -> Result<()>) -> Result<()> {
-        let is_full = |outcome: &Result<()>| matches!(outcome, Err(error) if error.code() == ErrorCode::DiskFull);
         let mut outcome = write();
-        if !is_full(&outcome) {
+        if !is_disk_full(&outcome) {
             return outcome;
         }
         // The lock keeps the journal from growing into the space that is released.
@@ -250,12 +253,12 @@ impl Disk for ServerDisk {
         let mut has_released_metadata = false;
         // Another program may take whatever is released, so release little at first.
         let mut released = (growth + 1).next_multiple_of(RESERVE_UNIT);
-        while is_full(&outcome) && reserve.allocated > 0 {
+        while is_disk_full(&outcome) && reserve.allocated > 0 {
             // If shrinking fails for lack of metadata space, the next round has released some.
             let _ = self.shrink_reserve(&mut reserve, size.saturating_sub(released));
             outcome = write();
             released *= 2;
-            if is_full(&outcome) && !has_released_metadata {
+            if is_disk_full(&outcome) && !has_released_metadata {
                 has_released_metadata = self.release_metadata_reserve(&mut reserve);
             }
         }

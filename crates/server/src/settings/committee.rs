@@ -197,7 +197,7 @@ impl ResolvedSettings {
                 );
             }
         }
-        if !self.journal {
+        if !self.journal_enabled {
             return refuse("a committee needs the journal", "set journal.enabled=true");
         }
         if (self.lanes.0 as usize) < count {

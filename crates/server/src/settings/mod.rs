@@ -80,19 +80,19 @@ settings! {
     /// "dedicated" shortens the timers, and makes waiting threads spin.
     "profile" profile: TuningProfile = "shared";
     /// A devdax device, a directory, or a new file. "auto" is huge pages, else /dev/shm.
-    "region.path" path: Option<PathBuf> = "auto";
+    "region.path" region_path: Option<PathBuf> = "auto";
     /// "auto" is the whole of a device, else 576 MiB or what fits.
-    "region.size" size: Option<SizeInBytes> = "auto";
+    "region.size" region_size: Option<SizeInBytes> = "auto";
     /// Local publishers and brokers that can be attached at once.
     "region.lanes" lanes: BoundedCount<1, { RegionGeometry::MAX_LANES as u32 }> = "32";
     /// "flush" writes cache lines back and invalidates them by hand.
     "region.coherence" coherence: Coherence = "coherent";
     /// The permissions of the region and the directory's files. Whoever can open them is trusted.
-    "region.mode" mode: FileMode = "0600";
+    "region.mode" file_mode: FileMode = "0600";
     /// Allows a device that holds other data to be formatted.
     "region.overwrite_device" overwrite_device: bool = "false";
     /// "fused" is one thread. "auto" is "fused" below 16 cores, or 8 named ones, unless more stages are asked for.
-    "sequencer.topology" shape: Option<TopologyShape> = "auto";
+    "sequencer.topology" topology: Option<TopologyShape> = "auto";
     /// Agents that drain lanes.
     "sequencer.collectors" collectors: Option<BoundedCount<1, 8>> = "auto";
     /// Agents that order sessions.
@@ -102,7 +102,7 @@ settings! {
     /// Checks every entry against a plain model, at a large cost in speed.
     "sequencer.shadow" shadow: bool = "false";
     /// With false, nothing is durable, and each start begins a new log.
-    "journal.enabled" journal: bool = "true";
+    "journal.enabled" journal_enabled: bool = "true";
     /// The size of a journal file. It is a quarter of journal.retain_size at most.
     "journal.segment_size" segment_size: SizeInBytes = "64MiB";
     /// The oldest file is removed while the others hold this much.
@@ -110,7 +110,7 @@ settings! {
     /// A file is removed once all of its entries are this old.
     "journal.retain_age" retain_age: OrOff<Duration> = "off";
     /// "poll" is plain system calls. "auto" is "uring" unless io_uring is blocked.
-    "io.backend" backend: Option<IoBackend> = "auto";
+    "io.backend" io_backend: Option<IoBackend> = "auto";
     /// A PEM file of a broker's certificate and its chain. With one, brokers speak only TLS.
     "tls.cert" tls_cert: OrOff<AbsolutePath> = "off";
     /// A PEM file of the broker's private key.
@@ -140,7 +140,7 @@ settings! {
     /// A client whose gaps in a minute hold more batches than this is banned.
     "order4.ban_batches" ban_batches: BoundedCount<1, { u32::MAX }> = "10000";
     /// How long a ban lasts, rounded up to seconds.
-    "order4.ban" ban: Duration = "5m";
+    "order4.ban" ban_duration: Duration = "5m";
     /// How long an Order 5 session may wait without progress before it is invalidated.
     "order5.deadline" order5_deadline: Duration = "10s" | "15ms";
     /// Batches that one shard holds. More are returned to their publishers.
@@ -152,7 +152,7 @@ settings! {
     /// Open sessions and remembered client names, together. "auto" is 1,048,576 or what fits.
     "sessions.max" max_sessions: Option<BoundedCount<1, { 1 << 27 }>> = "auto";
     /// How long an idle session is kept, rounded up to seconds.
-    "sessions.ttl" ttl: Duration = "7d";
+    "sessions.ttl" session_ttl: Duration = "7d";
     /// How long an idle anonymous session over TCP is kept. Its publisher may have died unnoticed.
     "sessions.anonymous_ttl" anonymous_ttl: Duration = "10m";
     /// Streams beside "default". "auto" is 1,048,576 or what fits.
@@ -172,7 +172,7 @@ settings! {
     /// How long a member may be silent before it is taken for dead.
     "committee.dead_after" dead_after: Duration = "1s" | "5ms";
     /// The members are ranked anew after this many entries.
-    "committee.range" range: BoundedCount<1, { u32::MAX }> = "1048576";
+    "committee.range" ranking_range: BoundedCount<1, { u32::MAX }> = "1048576";
     /// After each new ranking, the active member hands over to the best-ranked member.
     "committee.rotate" rotate: bool = "false";
     /// Members that a new region does not wait for. Entries that only they have are lost. `serve --without` sets it.
@@ -222,9 +222,9 @@ impl Settings {
 
     /// Changes one setting.
     pub fn with(mut self, key: &str, value: &str) -> Result<Self> {
-        let mut values = ResolvedSettings::defaults(TuningProfile::Shared);
+        let mut scratch = ResolvedSettings::defaults(TuningProfile::Shared);
         let value = value.trim();
-        values
+        scratch
             .set(key, value)
             .ok_or_else(|| unknown_key_error(key))?
             .map_err(|expected| {
@@ -311,7 +311,7 @@ impl ResolvedSettings {
             max_window: self.max_window.0 as u16,
             resend_after: self.resend_after,
             spin_only: self.profile == TuningProfile::Dedicated,
-            has_journal: self.journal,
+            has_journal: self.journal_enabled,
             needs_tokens: self.auth_required,
             is_follower: false,
         }
@@ -330,9 +330,9 @@ impl ResolvedSettings {
             max_window: self.max_window.0 as u16,
             ban_gaps: self.ban_gaps.0,
             ban_batches: self.ban_batches.0,
-            ban_seconds: seconds(self.ban),
-            ttl_seconds: seconds(self.ttl),
-            orphan_seconds: seconds(self.anonymous_ttl.min(self.ttl)),
+            ban_seconds: seconds(self.ban_duration),
+            ttl_seconds: seconds(self.session_ttl),
+            orphan_seconds: seconds(self.anonymous_ttl.min(self.session_ttl)),
             max_sessions: sizes.sessions,
             max_streams: sizes.streams,
             max_members: sizes.members,
@@ -374,17 +374,17 @@ impl ResolvedSettings {
     /// Adapts the settings to a follower, whose region holds no entry and has no publisher.
     pub fn for_follower(self) -> Self {
         Self {
-            path: None,
-            size: Some(SizeInBytes(2 << 20)),
+            region_path: None,
+            region_size: Some(SizeInBytes(2 << 20)),
             lanes: BoundedCount(1),
             member: OrOff(None),
-            journal: true,
+            journal_enabled: true,
             ..self
         }
     }
 
-    /// The size of a journal segment. Retention removes whole segments, so a segment is a quarter of
-    /// the retained size at most.
+    /// The size of a journal segment. Retention removes whole segments, so a segment is a quarter
+    /// of the retained size at most.
     pub fn segment_bytes(&self) -> u64 {
         self.segment_size
             .0

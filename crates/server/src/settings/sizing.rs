@@ -107,8 +107,9 @@ impl ResolvedSettings {
         (share / MIB * MIB).min(PlacementOptions::DEFAULT_SIZE)
     }
 
-    fn region_size(&self) -> u64 {
-        self.size
+    /// The size that a new region will have, as far as the settings and the limits tell.
+    fn planned_region_size(&self) -> u64 {
+        self.region_size
             .map_or_else(|| self.auto_region_size(), |size| size.0)
     }
 
@@ -116,11 +117,11 @@ impl ResolvedSettings {
     pub fn placement(&self) -> PlacementOptions {
         let free_memory = free_cgroup_memory().unwrap_or(u64::MAX);
         PlacementOptions {
-            path: self.path.clone(),
-            size: self.size.map(|size| size.0),
+            path: self.region_path.clone(),
+            size: self.region_size.map(|size| size.0),
             auto_size: self.auto_region_size(),
             free_memory: free_memory.saturating_sub(MEMORY_OVERHEAD),
-            mode: self.mode.0,
+            mode: self.file_mode.0,
             overwrite_device: self.overwrite_device,
         }
     }
@@ -141,8 +142,12 @@ impl ResolvedSettings {
             let room = limit.unwrap_or(u64::MAX).saturating_sub(overhead);
             room - region.min(room / 4 * 3)
         };
-        let mapped = self.region_size().saturating_mul(REGION_MAPPINGS);
-        let memory = rest(self.process.memory, MEMORY_OVERHEAD, self.region_size());
+        let mapped = self.planned_region_size().saturating_mul(REGION_MAPPINGS);
+        let memory = rest(
+            self.process.memory,
+            MEMORY_OVERHEAD,
+            self.planned_region_size(),
+        );
         memory.min(rest(
             self.process.address_space,
             ADDRESS_SPACE_OVERHEAD,
@@ -211,7 +216,8 @@ impl ResolvedSettings {
         }
         if self.auto_region_size() == 0 {
             let why = format!(
-                "the server needs {} of address space with the smallest automatic sizes, and has {}",
+                "the server needs {} of address space with the smallest automatic sizes, and \
+                 has {}",
                 ByteSize(MIN_ADDRESS_SPACE),
                 ByteSize(limit)
             );
@@ -221,7 +227,8 @@ impl ResolvedSettings {
             )));
         }
         let why = format!(
-            "the server needs {} of address space, with {} for its region and {} for its tables, and has {}",
+            "the server needs {} of address space, with {} for its region and {} for its \
+             tables, and has {}",
             ByteSize(needed),
             ByteSize(region),
             ByteSize(tables),
@@ -235,7 +242,7 @@ impl ResolvedSettings {
 
     /// Checks the address space at start-up, before the region or any table has been allocated.
     pub fn require_address_space_for_new_region(&self) -> Result<()> {
-        self.require_address_space(self.region_size())
+        self.require_address_space(self.planned_region_size())
     }
 }
 
@@ -244,7 +251,7 @@ mod tests {
     use super::*;
     use crate::Settings;
 
-    fn values(
+    fn with_limits(
         settings: &Settings,
         memory: Option<u64>,
         address_space: Option<u64>,
@@ -261,13 +268,13 @@ mod tests {
 
     #[test]
     fn fourteen_gibibytes_give_the_full_sizes() {
-        let values = values(&Settings::default(), Some(14 << 30), Some(14 << 30));
+        let resolved = with_limits(&Settings::default(), Some(14 << 30), Some(14 << 30));
         let keys = 1 << 24;
         let sessions = 1 << 20;
         let streams = 1 << 20;
         let members = 1 << 22;
         assert_eq!(
-            values.sizes(),
+            resolved.sizes(),
             CapacityLimits {
                 keys,
                 sessions,
@@ -277,13 +284,13 @@ mod tests {
                 connections: 10_000
             }
         );
-        assert!(!values.has_reduced_sizes());
+        assert!(!resolved.has_reduced_sizes());
     }
 
     #[test]
     fn connections_follow_the_memory_and_are_shared_among_brokers() {
         let connections = |settings: &Settings, mebibytes: u64, brokers| {
-            values(settings, Some(mebibytes * MIB), None)
+            with_limits(settings, Some(mebibytes * MIB), None)
                 .sizes_with_brokers(brokers)
                 .connections
         };
@@ -307,9 +314,9 @@ mod tests {
     #[test]
     fn automatic_sizes_fit_every_address_space_that_has_room_for_the_overhead() {
         for limit in (MIN_ADDRESS_SPACE..8 << 30).step_by(MIB as usize) {
-            let values = values(&Settings::default(), None, Some(limit));
-            values
-                .require_address_space(REGION_MAPPINGS * values.region_size())
+            let resolved = with_limits(&Settings::default(), None, Some(limit));
+            resolved
+                .require_address_space(REGION_MAPPINGS * resolved.planned_region_size())
                 .unwrap();
         }
     }
@@ -317,12 +324,13 @@ mod tests {
     #[test]
     fn size_that_is_given_is_kept_or_refused() {
         let settings = Settings::default().with("keys.max", "16777216").unwrap();
-        let in_small_cgroup = values(&settings, Some(256 * MIB), None).sizes();
+        let in_small_cgroup = with_limits(&settings, Some(256 * MIB), None).sizes();
         assert_eq!(
             (in_small_cgroup.keys, in_small_cgroup.sessions),
             (1 << 24, 8 << 10)
         );
-        let refusal = values(&settings, None, Some(1 << 30)).require_address_space_for_new_region();
+        let refusal =
+            with_limits(&settings, None, Some(1 << 30)).require_address_space_for_new_region();
         assert!(refusal.unwrap_err().help().unwrap().contains("keys.max"));
     }
 }

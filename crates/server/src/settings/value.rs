@@ -75,9 +75,10 @@ impl SettingValue for Duration {
         let time = humantime::parse_duration(&text.to_lowercase())
             .ok()
             .filter(|_| !is_ambiguous);
-        time.filter(|time| !time.is_zero() && *time <= TEN_YEARS).ok_or_else(|| {
-            "a time such as \"1.5ms\", \"5min\", \"7d\" or \"6months\", above zero and up to ten years".into()
-        })
+        const EXPECTED: &str = "a time such as \"1.5ms\", \"5min\", \"7d\" or \"6months\", above \
+            zero and up to ten years";
+        time.filter(|time| !time.is_zero() && *time <= TEN_YEARS)
+            .ok_or_else(|| EXPECTED.into())
     }
 
     fn to_toml(&self) -> toml::Value {

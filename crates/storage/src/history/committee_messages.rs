@@ -1,5 +1,6 @@
 //! The messages that a committee's members leave for each other in their region: the committee's
-//! configuration, a summary of each member's journal, and the decision on which journal to continue.
+//! configuration, a summary of each member's journal, and the decision on which journal to
+//! continue.
 //!
 //! They are JSON, so that a later release can add fields and take over from an earlier one.
 
