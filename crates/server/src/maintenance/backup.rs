@@ -1,28 +1,53 @@
-//! Copying a journal while its server runs. The copy is a data directory of its own.
+//! Copies a journal while its server runs. The copy is a data directory of its own.
 
 use std::collections::VecDeque;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 use std::sync::Arc;
 
 use embarcadero_protocol::{Error, ErrorCode, Result};
-use embarcadero_storage::history::region_file::RegionFile;
 use embarcadero_storage::journal::{
-    Directory, Disk, JournalTail, Manifest, TimelineIndex, segment_name, trimmed, write_failed,
+    Directory, Disk, Journal, JournalTail, Manifest, TimelineIndex, segment_name, trimmed,
+    write_failed,
 };
 use embarcadero_storage::progress;
 use embarcadero_storage::snapshot::{self, Snapshot};
 
-use super::{VerifyReport, verify};
+use super::inspect::{any_region, catch_damage, durable_seq_of, open_journal, unshared_region};
+use super::verify::{VerifyReport, verify};
 
-/// How often it begins again when retention has overtaken it.
+/// How often a backup starts afresh because retention has removed a file that it had yet to copy.
 const ATTEMPTS: usize = 20;
-/// Segments that are opened ahead of their turn. Retention cannot take an open file away.
+/// The segments that are opened before their turn. Retention cannot take an open file away.
 const OPEN_AHEAD: usize = 256;
 
-/// Directories that file systems put at the root of a new volume: ext4 and its kin, NetApp, and ZFS.
+/// The directories that ext4 and its kin, NetApp and ZFS put at the root of a new volume.
 const VOLUME_DIRECTORIES: [&str; 3] = ["lost+found", ".snapshot", ".zfs"];
+
+/// Copies all that is durable now into an empty directory, and verifies the copy.
+pub fn backup(source: &Arc<dyn Disk>, destination: &Path) -> Result<VerifyReport> {
+    open_journal(source)?;
+    let directory = Directory::create(destination, 0o600)?;
+    if let Some(name) = contents(&directory)?.first() {
+        return Err(
+            Error::invalid(format!("{destination:?} is not empty: it has {name:?}"))
+                .with_help("a backup never overwrites; name a new directory"),
+        );
+    }
+    let _lock = directory.lock()?;
+    let target: Arc<dyn Disk> = Arc::new(directory);
+    copy_with_retries(source, &*target)?;
+
+    let mut first_problem = None;
+    let report = verify(&target, |problem| {
+        first_problem.get_or_insert(problem);
+    })?;
+    match first_problem {
+        Some(problem) => Err(problem.with_context("the copy is complete, and has a flaw")),
+        None => Ok(report),
+    }
+}
 
 /// The names in a directory, apart from those that its file system has put there.
 fn contents(disk: &dyn Disk) -> Result<Vec<String>> {
@@ -31,139 +56,118 @@ fn contents(disk: &dyn Disk) -> Result<Vec<String>> {
     Ok(names)
 }
 
-/// Copies all that is durable now into an empty directory, and verifies the copy.
-pub fn backup(source: &Arc<dyn Disk>, destination: &Path) -> Result<VerifyReport> {
-    super::open(source)?;
-    let directory = Directory::create(destination, 0o600)?;
-    if let Some(name) = contents(&directory)?.first() {
-        return Err(
-            Error::invalid(format!("{destination:?} is not empty: it has {name:?}"))
-                .with_help("a backup never overwrites; name a new directory"),
-        );
+/// After a failure, this leaves the target empty if it can.
+fn copy_with_retries(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
+    for _ in 0..ATTEMPTS {
+        let Err(error) = copy(source, target) else {
+            return Ok(());
+        };
+        for name in contents(target).unwrap_or_default() {
+            let _ = target.discard(&name);
+        }
+        if error.code() != ErrorCode::Trimmed {
+            return Err(error);
+        }
     }
-    let (_lock, target): (_, Arc<dyn Disk>) = (directory.lock()?, Arc::new(directory));
-    let attempt = || {
-        copy(source, &*target).inspect_err(|_| {
-            contents(&*target)
-                .into_iter()
-                .flatten()
-                .for_each(|name| drop(target.discard(&name)));
-        })
-    };
-    let mut attempts = std::iter::repeat_with(attempt).take(ATTEMPTS);
-    let is_overtaken = |result: &Result<()>| {
-        result
-            .as_ref()
-            .is_err_and(|it| it.code() == ErrorCode::Trimmed)
-    };
-    attempts
-        .find(|result| !is_overtaken(result))
-        .unwrap_or_else(|| Err(trimmed()))?;
-
-    let mut first_problem = None;
-    let summary = verify(&target, |problem| _ = first_problem.get_or_insert(problem))?;
-    first_problem.map_or(Ok(summary), |problem| {
-        Err(problem.with_context("the copy is complete, and has a flaw"))
-    })
+    Err(trimmed())
 }
 
 fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
-    // Before the manifest, which then names the snapshot's segment unless that has been removed.
-    let snapshots = snapshot::FILES.map(|name| Snapshot::read(&**source, name).ok().flatten());
-    let by_region =
-        super::region_of(&super::open(source)?).map_or(0, |region| region.active_slot().durable());
-    let region = RegionFile::read(&**source)
-        .ok()
-        .flatten()
-        .and_then(|it| it.open_region().ok()?);
-    let in_committee = region.map_or(0, |region| region.active_slot().durable());
-    let journal = super::open(source)?;
-    let Manifest {
-        log_id: log,
-        first_segment: first,
-        last_segment: last,
-        ..
-    } = journal.manifest;
-    let mut files = (first..=last).map(|number| {
-        let path = source.path(&segment_name(number));
-        File::open(&path).map_err(|error| match error.kind() {
-            io::ErrorKind::NotFound => journal.missing_segment_error(number),
-            _ => Error::file("read", &path)(error),
-        })
-    });
-    let mut opened = files
-        .by_ref()
-        .take(OPEN_AHEAD)
-        .collect::<Result<VecDeque<_>>>()?;
-    let tail = JournalTail::read(&journal, by_region)?;
+    // The manifest is read after the snapshots and the region. It then lists the segments that they
+    // refer to, unless retention has removed those.
+    let snapshots = Snapshot::readable_copies(&**source);
+    let synced_here = durable_seq_of(unshared_region(&open_journal(source)?).as_ref());
+    let durable_in_committee = durable_seq_of(any_region(&**source).as_ref());
+    let journal = open_journal(source)?;
+    let manifest = journal.manifest;
+
+    let mut unopened = manifest.segments();
+    let mut opened = VecDeque::new();
+    for number in unopened.by_ref().take(OPEN_AHEAD) {
+        opened.push_back(open_segment(&journal, number)?);
+    }
+    let tail = JournalTail::read(&journal, synced_here)?;
     tail.require_undamaged()?;
     journal.sync_last_segment()?;
+    // The tail may have entries that are newer than the manifest that was read before it.
+    let has_streams = open_journal(source)?.manifest.has_streams;
 
-    // What the tail has may be newer than the manifest that was read before it.
-    let has_streams = super::open(source)?.manifest.has_streams;
-    match snapshots
+    let newest_snapshot = snapshots
         .into_iter()
-        .flatten()
-        .filter(|it| it.header.log_id == log)
-        .max_by_key(|it| it.header.segment)
-    {
-        Some(snapshot) if snapshot.header.segment < first => return Err(trimmed()),
-        Some(snapshot) => copy_snapshot(&snapshot, &**source, target)?,
-        None => {}
+        .filter(|snapshot| snapshot.header.log_id == manifest.log_id)
+        .max_by_key(|snapshot| snapshot.header.segment);
+    if let Some(snapshot) = newest_snapshot {
+        if snapshot.header.segment < manifest.first_segment {
+            return Err(trimmed());
+        }
+        copy_snapshot(&snapshot, &**source, target)?;
     }
-    for number in first..=last {
-        let name = segment_name(number);
-        opened.extend(files.next().transpose()?);
-        let from = opened.pop_front().expect("there is one for each number");
-        let copy = || {
-            target.open(&name, true)?;
-            let mut to = fs::OpenOptions::new()
-                .write(true)
-                .open(target.path(&name))?;
-            io::copy(
-                &mut from.take(if number == last {
-                    tail.offset
-                } else {
-                    u64::MAX
-                }),
-                &mut to,
-            )?;
-            to.sync_data()
+
+    let total = manifest.last_segment + 1 - manifest.first_segment;
+    for (number, done) in manifest.segments().zip(1..) {
+        if let Some(later) = unopened.next() {
+            opened.push_back(open_segment(&journal, later)?);
+        }
+        let file = opened.pop_front().expect("each segment has been opened");
+        let max_len = if number == manifest.last_segment {
+            tail.offset
+        } else {
+            u64::MAX
         };
-        copy().map_err(write_failed(&target.path(&name)))?;
-        progress::report("copying", "segments", number + 1 - first, last + 1 - first);
+        let name = segment_name(number);
+        copy_file(file, max_len, target, &name).map_err(write_failed(&target.path(&name)))?;
+        progress::report("copying", "segments", done, total);
     }
-    // A server of the copy writes this file by itself, and a reader without a server needs it.
-    match super::damage(TimelineIndex::read(&**source))? {
+
+    // A server of the copy would write the timeline itself, but a reader without a server needs it.
+    match catch_damage(TimelineIndex::read(&**source))? {
         Ok(Some(timeline)) => timeline.write(target)?,
         Ok(None) => {}
-        Err(flaw) => tracing::warn!("serve the copy once before reading it by time: {flaw}"),
+        Err(damage) => tracing::warn!("serve the copy once before reading it by time: {damage}"),
     }
-    // Last, so that a copy which was cut short cannot be taken for a shorter log.
+
+    // The manifest comes last, so that an interrupted copy cannot be taken for a shorter log.
     target.sync_names()?;
-    let committee_durable = journal
-        .manifest
+    let committee_durable = manifest
         .committee_durable
-        .map(|known| known.max(in_committee).min(tail.end.seq));
-    Manifest {
+        .map(|known| known.max(durable_in_committee).min(tail.end.seq));
+    let copied = Manifest {
         durable: tail.end,
         is_closed: true,
         has_streams,
         committee_durable,
-        ..journal.manifest
-    }
-    .write(target)
+        ..manifest
+    };
+    copied.write(target)
+}
+
+fn open_segment(journal: &Journal, number: u64) -> Result<File> {
+    let path = journal.disk().path(&segment_name(number));
+    File::open(&path).map_err(|error| match error.kind() {
+        io::ErrorKind::NotFound => journal.missing_segment_error(number),
+        _ => Error::file("read", &path)(error),
+    })
+}
+
+fn copy_file(from: File, max_len: u64, target: &dyn Disk, name: &str) -> io::Result<()> {
+    // Creating the file through the directory gives it the right owner and permissions.
+    target.open(name, true)?;
+    let mut to = File::options().write(true).open(target.path(name))?;
+    io::copy(&mut from.take(max_len), &mut to)?;
+    to.sync_data()
 }
 
 fn copy_snapshot(snapshot: &Snapshot, source: &dyn Disk, target: &dyn Disk) -> Result<()> {
-    for shelf in &snapshot.key_files {
-        let contents = shelf.read(source).map_err(|error| {
+    for key_file in &snapshot.key_files {
+        let contents = key_file.read(source).map_err(|error| {
+            // The server removes a key file once a later snapshot no longer refers to it.
             match Snapshot::read(source, snapshot::FILES[0]) {
-                Ok(Some(later)) if !later.key_files.contains(shelf) => trimmed(),
+                Ok(Some(later)) if !later.key_files.contains(key_file) => trimmed(),
                 _ => error,
             }
         })?;
-        shelf.write(target, &contents.keys)?;
+        key_file.write(target, &contents.keys)?;
     }
-    snapshot.write(target).map(drop)
+    snapshot.write(target)?;
+    Ok(())
 }

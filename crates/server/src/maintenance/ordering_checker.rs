@@ -9,7 +9,7 @@ use embarcadero_protocol::{
 use embarcadero_storage::journal::LogPosition;
 
 /// At least the number of header slots in a lane. A second entry for one header would come before
-/// that header's slot is reused, so remembering this many headers is enough to find it.
+/// that header's slot is reused, so remembering this many headers is enough to find message.
 const WINDOW: usize = 1 << 14;
 
 /// What the checker has seen of one session.
@@ -27,7 +27,7 @@ pub struct OrderingChecker {
     /// The latest session of each slot.
     sessions: HashMap<usize, CheckedSession>,
     /// For each lane and slot, the position of the latest header that an entry has answered.
-    named: HashMap<LaneId, Vec<Option<u32>>>,
+    answered: HashMap<LaneId, Vec<Option<u32>>>,
     time: LogTime,
     incarnation: u64,
     /// Some entries have not been seen, so a session may have been opened unnoticed.
@@ -37,6 +37,15 @@ pub struct OrderingChecker {
 /// Fails with the message from `otherwise` unless the rule `holds`.
 pub fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<(), String> {
     if holds { Ok(()) } else { Err(otherwise()) }
+}
+
+fn check_record_count(batch: &BatchHeader, payload: &[u8]) -> Result<(), String> {
+    let count = batch.records();
+    let parsed = BatchPayload::parse(batch.flags(), payload);
+    let is_whole = parsed.is_some_and(|parsed| parsed.records.has_exactly(count));
+    require(payload.is_empty() || is_whole, || {
+        format!("its publisher did not write the {count} records that message counted")
+    })
 }
 
 impl OrderingChecker {
@@ -49,82 +58,112 @@ impl OrderingChecker {
         };
     }
 
-    /// Checks the entry that ends at this position. The payload is empty if it is damaged or void.
-    pub fn check(
-        &mut self,
-        entry: &Entry,
-        point: LogPosition,
-        payload: &[u8],
-    ) -> Result<(), String> {
-        let earliest = std::mem::replace(&mut self.time, point.time);
+    /// Checks the entry that ends at this position. The payload is empty if message is damaged or void.
+    pub fn check(&mut self, entry: &Entry, end: LogPosition, payload: &[u8]) -> Result<(), String> {
+        let earliest = std::mem::replace(&mut self.time, end.time);
         let time_before_step = match *entry {
             Entry::Clock { before, .. } => before,
             Entry::IncarnationBegan { .. } | Entry::Hole { .. } => earliest,
-            _ => point.time,
+            _ => end.time,
         };
         require(earliest <= time_before_step, || {
             "the timestamps go back, and no entry records a correction".into()
         })?;
-        entry
-            .verdict()
-            .map_or(Ok(()), |(source, _)| self.name(source))?;
+        if let Some((header, _)) = entry.verdict() {
+            self.check_header_is_new(header)?;
+        }
         match *entry {
             Entry::Committed { batch, .. } => {
-                self.batch(&batch)?;
-                let is_whole = |it: BatchPayload| it.records.has_exactly(batch.records());
-                require(payload.is_empty() || BatchPayload::parse(batch.flags(), payload).is_some_and(is_whole), || {
-                    format!("its publisher did not write the {} records that it counted", batch.records())
-                })
+                self.settle_batch(&batch)?;
+                check_record_count(&batch, payload)
             }
-            Entry::Refused { batch, .. } => self.batch(&batch),
-            Entry::Gap { session, first, last, .. } => self.settle(session, first.0, last.0, true),
-            Entry::Opened { open, session: id, .. } => {
-                let session = CheckedSession { id, order: open.terms.order, settled: BTreeMap::new(), has_ended: false };
-                let before = self.sessions.insert(id.index(), session);
-                require(before.is_none_or(|it| it.id < id && it.has_ended), || format!("the id or the slot of session {id} is in use"))
-            }
-            Entry::Ended { session: id, last, .. } => self.session(id)?.map_or(Ok(()), |session| {
-                session.has_ended = true;
-                let reached = session.settled.get(&1).copied().unwrap_or(0);
-                require(session.order == Order::AtMostOnce || last.0 <= reached, || {
-                    format!("session {id} is said to have reached batch {last}, and has reached {reached}")
-                })
-            }),
+            Entry::Refused { batch, .. } => self.settle_batch(&batch),
+            Entry::Gap {
+                session,
+                first,
+                last,
+                ..
+            } => self.settle(session, first.0, last.0, true),
+            Entry::Opened { open, session, .. } => self.open_session(session, open.terms.order),
+            Entry::Ended { session, last, .. } => self.end_session(session, last.0),
             Entry::IncarnationBegan { incarnation } => {
-                self.named.clear();
-                require(std::mem::replace(&mut self.incarnation, incarnation) < incarnation, || format!("incarnation {incarnation} is not new"))
+                self.answered.clear();
+                let previous = std::mem::replace(&mut self.incarnation, incarnation);
+                require(previous < incarnation, || {
+                    format!("incarnation {incarnation} is not new")
+                })
             }
             Entry::Hole { .. } => {
                 self.skip();
                 Ok(())
             }
-            Entry::Answered { .. } | Entry::Resumed { .. } | Entry::Metadata { .. } | Entry::StreamChanged(_) | Entry::Clock { .. } => Ok(()),
+            Entry::Answered { .. }
+            | Entry::Resumed { .. }
+            | Entry::Metadata { .. }
+            | Entry::StreamChanged(_)
+            | Entry::Clock { .. } => Ok(()),
         }
     }
 
-    fn name(&mut self, HeaderId { lane, position }: HeaderId) -> Result<(), String> {
-        let slots = self.named.entry(lane).or_insert_with(|| vec![None; WINDOW]);
+    fn check_header_is_new(&mut self, HeaderId { lane, position }: HeaderId) -> Result<(), String> {
+        let slots = self
+            .answered
+            .entry(lane)
+            .or_insert_with(|| vec![None; WINDOW]);
+        let previous = slots[position as usize % WINDOW].replace(position);
+        require(previous != Some(position), || {
+            format!("header {position} of lane {lane} has an entry already")
+        })
+    }
+
+    fn open_session(&mut self, id: SessionId, order: Order) -> Result<(), String> {
+        let session = CheckedSession {
+            id,
+            order,
+            settled: BTreeMap::new(),
+            has_ended: false,
+        };
+        let previous = self.sessions.insert(id.index(), session);
+        let was_free = previous.is_none_or(|previous| previous.id < id && previous.has_ended);
+        require(was_free, || {
+            format!("the id or the slot of session {id} is in use")
+        })
+    }
+
+    fn end_session(&mut self, id: SessionId, last: u64) -> Result<(), String> {
+        let Some(session) = self.session(id)? else {
+            return Ok(());
+        };
+        session.has_ended = true;
+        let reached = session.settled.get(&1).copied().unwrap_or(0);
         require(
-            slots[position as usize % WINDOW].replace(position) != Some(position),
-            || format!("header {position} of lane {lane} has an entry already"),
+            session.order == Order::AtMostOnce || last <= reached,
+            || {
+                format!(
+                    "session {id} is said to have reached batch {last}, and has reached {reached}"
+                )
+            },
         )
     }
 
+    /// Returns `None` for a session that may have been opened in entries that were skipped.
     fn session(&mut self, id: SessionId) -> Result<Option<&mut CheckedSession>, String> {
         let session = self.sessions.get_mut(&id.index());
-        let is_known = session.as_ref().map_or(self.is_partial, |it| it.id == id);
-        require(is_known, || format!("session {id} is not open")).map(|()| session)
+        let may_be_open = match &session {
+            Some(session) => session.id == id,
+            None => self.is_partial,
+        };
+        require(may_be_open, || format!("session {id} is not open"))?;
+        Ok(session)
     }
 
-    fn batch(&mut self, batch: &BatchHeader) -> Result<(), String> {
-        self.settle(
-            batch.session(),
-            batch.client_seq().0,
-            batch.client_seq().0,
-            false,
-        )
+    fn settle_batch(&mut self, batch: &BatchHeader) -> Result<(), String> {
+        let number = batch.client_seq().0;
+        self.settle(batch.session(), number, number, false)
     }
 
+    /// Records that the batches from `first` to `last` have an outcome, and checks that the
+    /// session's order level allows that now.
     fn settle(&mut self, id: SessionId, first: u64, last: u64, is_gap: bool) -> Result<(), String> {
         let Some(CheckedSession {
             order,
@@ -173,7 +212,7 @@ mod tests {
 
     /// The first broken rule in a session whose entries are given as words: a number is a batch,
     /// `g` and a number is a gap, and `end` ends the session.
-    fn complaint(order: Order, story: &str) -> Option<String> {
+    fn first_broken_rule(order: Order, story: &str) -> Option<String> {
         let session = SessionId::new(0, 1);
         let lane = LaneId(0);
         let terms = SessionTerms {
@@ -227,7 +266,7 @@ mod tests {
                 },
             }
         });
-        let mut invariants = OrderingChecker::default();
+        let mut checker = OrderingChecker::default();
         let mut entries = [Entry::Opened {
             open,
             session,
@@ -235,7 +274,7 @@ mod tests {
         }]
         .into_iter()
         .chain(entries);
-        entries.find_map(|entry| invariants.check(&entry, LogPosition::default(), &[]).err())
+        entries.find_map(|entry| checker.check(&entry, LogPosition::default(), &[]).err())
     }
 
     #[test]
@@ -252,9 +291,9 @@ mod tests {
             (Order::Unordered, "3 1 g4 2", None),
             (Order::Unordered, "3 1 2 3", Some("has an outcome already")),
         ] {
-            let found = complaint(order, story);
-            let agrees = found.as_ref().map_or(expected.is_none(), |it| {
-                expected.is_some_and(|text| it.contains(text))
+            let found = first_broken_rule(order, story);
+            let agrees = found.as_ref().map_or(expected.is_none(), |message| {
+                expected.is_some_and(|text| message.contains(text))
             });
             assert!(agrees, "{order:?} {story}: {found:?}");
         }

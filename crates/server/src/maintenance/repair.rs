@@ -1,8 +1,10 @@
-//! The explicit way on from damage. What cannot be read is given up and keeps its numbers: an entry
-//! that has lost its payload becomes void, and a hole stands for entries that are gone. All else is
-//! kept, and each file that is replaced is set aside.
+//! Repairs a damaged journal, on an operator's request.
+//!
+//! Entries that cannot be read are given up, and keep their numbers: an entry that has lost its
+//! payload becomes void, and a hole stands for entries that are gone. Everything else is kept, and
+//! each file that is replaced is set aside in a directory `damaged.N`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -15,49 +17,60 @@ use embarcadero_protocol::{
 use embarcadero_shm::Region;
 use embarcadero_storage::history::region_file::{RegionFile, incarnation_after};
 use embarcadero_storage::index::IndexManifest;
-use embarcadero_storage::journal::integrity_scan::IntegrityEvent;
+use embarcadero_storage::journal::integrity_scan::{self, IntegrityEvent, IntegrityScanHints};
 use embarcadero_storage::journal::{
     Directory, DirectoryLock, Disk, Journal, JournalTail, LogPosition, Manifest, SegmentHeader,
     segment_name, write_failed,
 };
-use embarcadero_storage::snapshot::KeyFile;
-use embarcadero_storage::snapshot::{self, Snapshot};
+use embarcadero_storage::snapshot::{self, KeyFile, Snapshot};
 
+use super::inspect::{
+    any_region, catch_damage, durable_seq_of, no_journal, open_journal, scan_hints,
+    snapshot_positions, unshared_region,
+};
 use super::segment_rewriter::SegmentRewriter;
 use crate::region_lifecycle;
 
+// Parts of the list of losses that an operator is shown.
 const STALE_HANDLES: &str = "the streams that programs have looked up: those programs get UNKNOWN_STREAM until they look the streams up again";
 const LEFT_REGION: &str = "any region that a crash has left, with its entries that are not on disk";
 const TOKENS_SUSPENDED: &str = "older tokens are suspended unless a snapshot shows that they were not revoked: see `token list`, and `token resume` those that are valid";
 const MEMBERS_SUSPENDED: &str = "older members are suspended unless a snapshot shows that they were not revoked: see `stream suspended`, and `stream grant` those that are valid";
 
-/// A plan, with the lock that keeps it true.
+/// What a repair would give up and change. The plan holds the directory's lock, so it stays true
+/// until it is applied.
 pub struct RepairPlan {
-    /// What is wrong.
+    /// The damage that was found.
     pub damage: Vec<Error>,
-    /// What it would give up, for people to read.
+    /// What the repair would give up, for an operator to read.
     pub losses: Vec<String>,
     disk: Arc<dyn Disk>,
     journal: Journal,
-    vouched: u64,
-    /// The segments to write anew, and the other files to set aside.
-    segments: BTreeSet<u64>,
-    files: Vec<&'static str>,
-    /// Keys that are lost, and whose files are written anew without them.
-    shelves: Vec<KeyFile>,
-    /// Where the first segment will start, where the last one's entries end, and where it will end.
+    hints: IntegrityScanHints,
+    segments_to_rewrite: BTreeSet<u64>,
+    /// The damaged files other than segments and key files.
+    files_to_replace: Vec<&'static str>,
+    /// The key files that have no good copy. They are written again with no keys.
+    lost_key_files: Vec<KeyFile>,
+    /// Where the first segment will start.
     start: LogPosition,
-    readable: LogPosition,
+    /// The position after the last readable entry.
+    readable_end: LogPosition,
+    /// Where the repaired journal will end. A hole takes any numbers after `readable_end`.
     end: LogPosition,
-    /// Whether any entry is given up whole, and whether the last thing that was found is a flaw.
+    /// Whether any entry is given up whole.
     has_hole: bool,
-    ends_in_flaw: bool,
+    /// Whether the last thing that the scan found, apart from a torn tail, is damage.
+    ends_in_damage: bool,
     /// Whether streams are given up with the snapshots, so that new streams may get their numbers.
     loses_streams: bool,
     _lock: DirectoryLock,
 }
 
-fn describe(from: LogPosition, to: LogPosition) -> String {
+/// For each segment's number, the position at which it will start, if that is known.
+type SegmentStarts = BTreeMap<u64, Option<LogPosition>>;
+
+fn describe_range(from: LogPosition, to: LogPosition) -> String {
     let entries = if from.seq + 1 == to.seq {
         format!("entry {}", to.seq)
     } else {
@@ -70,6 +83,7 @@ fn describe(from: LogPosition, to: LogPosition) -> String {
     }
 }
 
+/// Says what is lost with the payload of the entry between these positions.
 fn describe_void(words: &EntryWords, from: LogPosition, to: LogPosition) -> String {
     match Entry::decode(*words).map(|(entry, _)| entry) {
         Some(Entry::Metadata { .. }) => {
@@ -115,13 +129,13 @@ fn describe_void(words: &EntryWords, from: LogPosition, to: LogPosition) -> Stri
                 to.seq
             )
         }
-        _ => format!("the bytes of {}", describe(from, to)),
+        _ => format!("the bytes of {}", describe_range(from, to)),
     }
 }
 
-/// Where a region's log ends. Its counter says how many records there have been, or if an earlier
-/// release has left it, its last batch.
-fn end_of(region: &Region, known: LogPosition) -> LogPosition {
+/// Where the log in a region ends, given that it reaches `known` at least. The number of records is
+/// the largest of `known`'s, the region's counter, and the last record of the region's last batch.
+fn end_of_region(region: &Region, known: LogPosition) -> LogPosition {
     let goi = region.active_slot().goi();
     let mut words = [[0; 8]];
     let records = known
@@ -147,155 +161,136 @@ fn end_of(region: &Region, known: LogPosition) -> LogPosition {
 }
 
 impl RepairPlan {
-    /// Reads the whole journal, and changes nothing. A member's directory is repaired only `without` its
-    /// fellows, whose journals it would no longer equal.
+    /// Reads the whole journal, and changes nothing. A member's directory is repaired only if
+    /// `without` names all the other members, because its journal would no longer equal theirs.
     pub fn new(dir: &Path, without: &[String]) -> Result<Self> {
-        let directory = Directory::open(dir).map_err(Error::file("open", dir))?;
-        let model = Manifest::segments_in(&directory)?
-            .first()
-            .map(|&number| segment_name(number));
-        // Taking the lock creates a file, which a directory that is no log's must not get.
-        if model.is_none() && !directory.short_path(Manifest::FILE).exists() {
-            return Err(super::no_journal(&directory));
-        }
-        let directory = directory.with_permissions_of(model.as_deref().unwrap_or(Manifest::FILE));
-        let (lock, disk): (_, Arc<dyn Disk>) = (directory.lock()?, Arc::new(directory));
-        let locator = RegionFile::read(&*disk).ok().flatten();
-        let region = locator.as_ref().and_then(|it| it.open_region().ok()?);
-        if let Some(region) =
-            region.filter(|it| it.member().is_some() && !region_lifecycle::is_disposable(it))
+        let directory = open_directory(dir)?;
+        let lock = directory.lock()?;
+        let disk: Arc<dyn Disk> = Arc::new(directory);
+        let region_file = RegionFile::read(&*disk).ok().flatten();
+        if let Some(region) = any_region(&*disk)
+            && region.member().is_some()
+            && !region_lifecycle::is_disposable(&region)
         {
             return Err(region_lifecycle::committee_region_in_use(&region)
                 .with_help(region_lifecycle::RECOPY_HELP));
         }
-        let mut flaws = Vec::new();
-        let mut files = Vec::new();
-        let journal = match super::damage(super::open(&disk))? {
+
+        let mut damage = Vec::new();
+        let mut files_to_replace = Vec::new();
+        let journal = match catch_damage(open_journal(&disk))? {
             Ok(journal) => journal,
-            Err(flaw) => {
-                let manifest = Manifest::reconstruct(&*disk)?.ok_or_else(|| flaw.clone())?;
-                flaws = vec![flaw];
-                files = vec![Manifest::FILE];
-                let reached = super::landmarks(&Journal::with_manifest(&disk, manifest))
-                    .into_iter()
-                    .map(|it| it.0);
-                Journal::with_manifest(
-                    &disk,
-                    Manifest {
-                        last_segment: reached.fold(manifest.last_segment, u64::max),
-                        ..manifest
-                    },
-                )
+            Err(error) => {
+                let Some(manifest) = reconstruct_manifest(&*disk)? else {
+                    return Err(error);
+                };
+                damage.push(error);
+                files_to_replace.push(Manifest::FILE);
+                Journal::with_manifest(&disk, manifest)
             }
         };
-        let region = super::region_of(&journal);
-        let vouched = super::vouched(
-            &journal,
-            region.as_ref().map_or(0, |it| it.active_slot().durable()),
-        )?;
-        let (losses, segments, start, readable, end, has_hole, ends_in_flaw) = Default::default();
-        let mut repair = Self {
-            damage: flaws,
-            losses,
+        let region = unshared_region(&journal);
+        let mut plan = Self {
+            damage,
+            losses: Vec::new(),
             disk,
+            hints: scan_hints(&journal, durable_seq_of(region.as_ref()))?,
             journal,
-            vouched,
-            segments,
-            files,
-            shelves: Vec::new(),
-            start,
-            readable,
-            end,
-            has_hole,
-            ends_in_flaw,
+            segments_to_rewrite: BTreeSet::new(),
+            files_to_replace,
+            lost_key_files: Vec::new(),
+            start: LogPosition::default(),
+            readable_end: LogPosition::default(),
+            end: LogPosition::default(),
+            has_hole: false,
+            ends_in_damage: false,
             loses_streams: false,
             _lock: lock,
         };
-        let starts = repair.plan_segments()?;
-        repair.plan_end(region.as_ref());
-        repair.plan_snapshots(&starts)?;
-        if let Err(flaw) = super::damage(RegionFile::read(&*repair.disk))? {
-            repair.damage.push(flaw);
-            repair.files.push(RegionFile::FILE);
-            repair.losses.push(LEFT_REGION.into());
+        let starts = plan.plan_segments()?;
+        plan.plan_end(region.as_ref());
+        plan.plan_snapshots(&starts)?;
+        if let Err(error) = catch_damage(RegionFile::read(&*plan.disk))? {
+            plan.damage.push(error);
+            plan.files_to_replace.push(RegionFile::FILE);
+            plan.losses.push(LEFT_REGION.into());
         }
-        let damaged = locator.as_ref().filter(|_| repair.is_needed());
-        region_lifecycle::require_members_accounted_for(damaged, without, &[]).map_err(
-            |error| {
-                error.with_help(format!(
-                    "{}; if none has, name them all in --without",
-                    region_lifecycle::RECOPY_HELP
-                ))
-            },
-        )?;
-        Ok(repair)
+        if plan.is_needed() {
+            let help = format!(
+                "{}; if none has, name them all in --without",
+                region_lifecycle::RECOPY_HELP
+            );
+            region_lifecycle::require_members_accounted_for(region_file.as_ref(), without, &[])
+                .map_err(|error| error.with_help(help))?;
+        }
+        Ok(plan)
     }
 
-    /// Returns where each segment will start.
-    fn plan_segments(&mut self) -> Result<Vec<(u64, Option<LogPosition>)>> {
-        let mut starts = Vec::new();
-        let mut first = None;
-        let mut number = 0;
-        let journal = self.journal.clone();
-        self.readable = journal.survey(self.vouched, &super::landmarks(&journal), |finding| {
-            self.ends_in_flaw = match finding {
-                IntegrityEvent::TornTail(_) => self.ends_in_flaw,
-                _ => matches!(finding, IntegrityEvent::Damage(_)),
-            };
-            match finding {
-                IntegrityEvent::SegmentStart(next, start) => {
-                    number = next;
-                    first = first.or(start);
-                    starts.push((number, start));
+    /// Scans the segments, and notes which must be rewritten and what they have lost.
+    fn plan_segments(&mut self) -> Result<SegmentStarts> {
+        let is_manifest_lost = self.files_to_replace.contains(&Manifest::FILE);
+        let mut starts = SegmentStarts::new();
+        let mut first_known = None;
+        let mut segment = 0;
+        self.readable_end = integrity_scan::scan(&self.journal, &self.hints, |event| {
+            if !matches!(event, IntegrityEvent::TornTail { .. }) {
+                self.ends_in_damage = matches!(event, IntegrityEvent::Damage(_));
+            }
+            match event {
+                IntegrityEvent::SegmentStart { number, start } => {
+                    segment = number;
+                    first_known = first_known.or(start);
+                    starts.insert(number, start);
                 }
-                IntegrityEvent::Entry(words, point, payload) => {
+                IntegrityEvent::Entry {
+                    words,
+                    end,
+                    payload,
+                } => {
                     let (entries, records) = Entry::extent(words);
                     let before = LogPosition {
-                        seq: point.seq - entries,
-                        records: point.records - records,
-                        ..point
+                        seq: end.seq - entries,
+                        records: end.records - records,
+                        time: end.time,
                     };
-                    first.get_or_insert(before);
-                    self.losses.extend(
-                        payload
-                            .is_none()
-                            .then(|| describe_void(words, before, point)),
-                    );
+                    first_known.get_or_insert(before);
+                    if payload.is_none() {
+                        self.losses.push(describe_void(words, before, end));
+                    }
                 }
-                IntegrityEvent::Damage(flaw) => {
-                    self.damage.push(flaw);
-                    self.segments.insert(number);
+                IntegrityEvent::Damage(error) => {
+                    self.damage.push(error);
+                    self.segments_to_rewrite.insert(segment);
                 }
-                IntegrityEvent::LostEntries(from, to) => {
+                IntegrityEvent::LostEntries { from, to } => {
                     self.has_hole = true;
-                    self.losses.push(describe(from, to));
-                    self.segments.insert(number);
+                    self.losses.push(describe_range(from, to));
+                    self.segments_to_rewrite.insert(segment);
                 }
-                // With the manifest gone, nothing says that it was not acknowledged.
-                IntegrityEvent::TornTail(_) if self.files.contains(&Manifest::FILE) => {
-                    _ = self.segments.insert(number)
+                IntegrityEvent::TornTail { .. } => {
+                    // Without the manifest, nothing shows that this write was never acknowledged.
+                    if is_manifest_lost {
+                        self.segments_to_rewrite.insert(segment);
+                    }
                 }
-                IntegrityEvent::TornTail(_) => {}
             }
             Ok(())
         })?;
-        self.start = first.unwrap_or(journal.manifest.durable);
-        if starts[0].1.is_none() {
+        self.start = first_known.unwrap_or(self.journal.manifest.durable);
+        if let Some((_, None)) = starts.first_key_value() {
             self.losses.push(format!(
                 "whatever retention has kept before entry {}",
                 self.start.seq + 1
             ));
-            self.readable = if first.is_some() {
-                self.readable
-            } else {
-                self.start
-            };
+            if first_known.is_none() {
+                self.readable_end = self.start;
+            }
         }
         Ok(starts)
     }
 
     /// A hole at the end takes every number that is known to have been given out. After any hole the
-    /// region is given up, since its clients may rely on what was in that.
+    /// region is given up, since its clients may rely on the entries in the hole.
     fn plan_end(&mut self, region: Option<&Region>) {
         let Manifest {
             last_segment: last,
@@ -303,36 +298,39 @@ impl RepairPlan {
             is_closed,
             ..
         } = self.journal.manifest;
-        let is_unbounded = region.is_none() && self.files.contains(&Manifest::FILE);
-        let may_be_short = self.readable.seq < self.vouched || self.ends_in_flaw || is_unbounded;
-        self.end = self.readable;
-        self.has_hole = self.has_hole || may_be_short;
+        let is_end_unknown = region.is_none() && self.files_to_replace.contains(&Manifest::FILE);
+        let may_be_short = self.readable_end.seq < self.hints.known_synced
+            || self.ends_in_damage
+            || is_end_unknown;
+        self.end = self.readable_end;
+        self.has_hole |= may_be_short;
         if !self.has_hole {
             return;
         }
-        let known = if durable.seq > self.readable.seq {
+        let known = if durable.seq > self.readable_end.seq {
             durable
         } else {
-            self.readable
+            self.readable_end
         };
-        let known = region.map_or(known, |region| end_of(region, known));
-        if known.seq.max(self.vouched) > self.readable.seq {
+        let known = region.map_or(known, |region| end_of_region(region, known));
+        if known.seq.max(self.hints.known_synced) > self.readable_end.seq {
             self.end = LogPosition {
-                seq: known.seq.max(self.vouched),
+                seq: known.seq.max(self.hints.known_synced),
                 ..known
             };
-            self.segments.insert(last);
+            self.segments_to_rewrite.insert(last);
             self.losses
-                .push(describe(self.readable, self.end) + ", at the end of the log");
+                .push(describe_range(self.readable_end, self.end) + ", at the end of the log");
         }
         if may_be_short && region.is_none() && !is_closed {
             self.losses.push(format!(
                 "any records after {}: nothing says whether there were more, and THEIR NUMBERS WILL BE GIVEN OUT AGAIN",
                 self.end.records
             ));
-            // A revocation may be among them, and only a hole makes the server suspend what is in doubt.
-            self.end.seq = self.end.seq.max(self.readable.seq + 1);
-            self.segments.insert(last);
+            // A revocation may be among those records, and only a hole makes the server suspend
+            // the tokens and members that are in doubt.
+            self.end.seq = self.end.seq.max(self.readable_end.seq + 1);
+            self.segments_to_rewrite.insert(last);
         }
         self.losses.push("the sessions of any publishers that still wait for a server, and any checkpoints and cursor changes in those entries".into());
         self.losses.push(format!(
@@ -351,35 +349,37 @@ impl RepairPlan {
         }
     }
 
-    fn plan_snapshots(&mut self, starts: &[(u64, Option<LogPosition>)]) -> Result<()> {
-        let mut is_rebuildable = self.journal.manifest.first_segment == 1;
+    fn plan_snapshots(&mut self, starts: &SegmentStarts) -> Result<()> {
+        let manifest = self.journal.manifest;
+        let fits = |copy: &Snapshot| {
+            copy.header.log_id == manifest.log_id
+                && starts.get(&copy.header.segment) == Some(&Some(copy.header.position))
+        };
+        let mut has_good_copy = false;
         for name in snapshot::FILES {
-            let fits = |it: &Snapshot| {
-                it.header.log_id == self.journal.manifest.log_id
-                    && starts.contains(&(it.header.segment, Some(it.header.position)))
-            };
-            match super::damage(Snapshot::read(&*self.disk, name))? {
+            match catch_damage(Snapshot::read(&*self.disk, name))? {
                 Ok(None) => {}
                 Ok(Some(copy)) if fits(&copy) => {
-                    is_rebuildable = true;
-                    copy.key_files
-                        .into_iter()
-                        .try_for_each(|shelf| self.plan_shelf(shelf))?;
+                    has_good_copy = true;
+                    for key_file in copy.key_files {
+                        self.plan_key_file(key_file)?;
+                    }
                 }
-                unusable => {
-                    self.damage.extend(unusable.err());
-                    self.files.push(name);
+                Ok(Some(_)) => self.files_to_replace.push(name),
+                Err(error) => {
+                    self.damage.push(error);
+                    self.files_to_replace.push(name);
                 }
             }
         }
-        if !is_rebuildable {
+        if manifest.is_trimmed() && !has_good_copy {
             self.damage.push(snapshot::no_usable_snapshot(&*self.disk));
-            self.files.extend(snapshot::FILES);
+            self.files_to_replace.extend(snapshot::FILES);
             self.losses.push(format!(
                 "the sessions, checkpoints, cursors, tokens, keys, and streams' names and members from before entry {}",
                 self.start.seq + 1
             ));
-            self.loses_streams = self.journal.manifest.has_streams;
+            self.loses_streams = manifest.has_streams;
             if self.loses_streams && !self.has_hole {
                 self.losses
                     .extend([STALE_HANDLES.into(), LEFT_REGION.into()]);
@@ -388,179 +388,195 @@ impl RepairPlan {
         Ok(())
     }
 
-    /// While the journal has all of its entries, the next start rebuilds a shelf.
-    fn plan_shelf(&mut self, shelf: KeyFile) -> Result<()> {
-        if self.journal.manifest.first_segment > 1
-            && !self.shelves.contains(&shelf)
-            && let Err(flaw) = super::damage(shelf.read(&*self.disk))?
+    /// While the journal has all of its entries, the next start rebuilds a lost key file.
+    fn plan_key_file(&mut self, key_file: KeyFile) -> Result<()> {
+        if self.journal.manifest.is_trimmed()
+            && !self.lost_key_files.contains(&key_file)
+            && let Err(error) = catch_damage(key_file.read(&*self.disk))?
         {
-            self.damage.push(flaw);
-            self.shelves.push(shelf);
+            self.damage.push(error);
+            self.lost_key_files.push(key_file);
             self.losses.push(format!(
                 "the idempotency keys of entries {} to {}, so that a retry appends again",
-                shelf.first, shelf.last
+                key_file.first, key_file.last
             ));
         }
         Ok(())
     }
 
-    /// Whether there is anything to do.
+    /// Whether the plan changes anything.
     pub fn is_needed(&self) -> bool {
-        !(self.segments.is_empty() && self.files.is_empty() && self.shelves.is_empty())
+        !self.segments_to_rewrite.is_empty()
+            || !self.files_to_replace.is_empty()
+            || !self.lost_key_files.is_empty()
     }
 
-    /// Does it, and returns the directory that has the damaged files. If this is cut short, it can
-    /// be planned and done again.
+    /// Repairs the journal, and returns the directory that has the damaged files. A repair that is
+    /// interrupted can be planned and applied again.
     pub fn apply(self) -> Result<PathBuf> {
         let disk = &*self.disk;
-        let manifest = self.journal.manifest;
-        self.write_drafts()?;
-        let aside = (1..)
-            .map(|it| disk.path(&format!("damaged.{it}")))
-            .find(|it| !it.exists())
-            .expect("there is no end to them");
-        let keeper = Directory::create(&aside, 0o600)?;
-        let segments: Vec<_> = self.segments.iter().copied().map(segment_name).collect();
-        let shelves: Vec<_> = self.shelves.iter().flat_map(KeyFile::names).collect();
-        for name in segments
-            .iter()
-            .chain(&shelves)
-            .map(String::as_str)
-            .chain(self.files.iter().copied())
-        {
-            let from = disk.path(name);
-            let to = aside.join(name);
-            if from.exists() && !to.exists() {
-                let copy = |_| fs::copy(&from, &to).and_then(|_| fs::File::open(&to)?.sync_all());
-                fs::hard_link(&from, &to)
-                    .or_else(copy)
-                    .map_err(write_failed(&to))?;
-            }
-        }
-        <dyn Disk>::sync_names(&keeper)?;
+        self.write_replacement_segments()?;
+        let aside = self.set_damaged_files_aside()?;
 
-        // The files that were set aside are links, which must not be written through.
-        shelves
-            .iter()
-            .map(String::as_str)
-            .chain([IndexManifest::FILE])
-            .try_for_each(|name| disk.discard(name))?;
-        self.shelves
-            .iter()
-            .try_for_each(|shelf| shelf.write(disk, &[]))?;
-
-        // First, since the region may be all else that knows where the log ended.
-        if !self.segments.contains(&manifest.last_segment) {
-            let mut tail = JournalTail::read(&self.journal, 0)?;
-            if tail.end.seq < self.readable.seq {
-                return Err(Error::file("repair", disk.location())(
-                    "the journal's end has changed since it was read",
-                )
-                .with_help("run the repair again"));
-            }
-            tail.make_durable(disk)?;
+        // The files that were set aside are hard links, so they must not be written in place.
+        for name in self.lost_key_files.iter().flat_map(KeyFile::names) {
+            disk.discard(&name)?;
         }
-        // A repaired journal is no longer a member's.
-        let manifest = Manifest {
-            committee_durable: None,
-            ..manifest
-        };
-        Manifest {
+        disk.discard(IndexManifest::FILE)?;
+        for key_file in &self.lost_key_files {
+            key_file.write(disk, &[])?;
+        }
+
+        // The manifest records the log's end before the region is given up, because the region may
+        // be the only other witness of that end. A repaired journal is no longer a member's.
+        let mut manifest = Manifest {
             durable: self.end,
-            ..manifest
+            committee_durable: None,
+            ..self.journal.manifest
+        };
+        if !self.segments_to_rewrite.contains(&manifest.last_segment) {
+            self.make_tail_durable()?;
         }
-        .write(disk)?;
-        if self.has_hole
-            || self.loses_streams
-            || !matches!(RegionFile::read(disk), Ok(Some(it)) if it.member.is_none())
-        {
+        manifest.write(disk)?;
+        let can_keep_region = !self.has_hole
+            && !self.loses_streams
+            && matches!(RegionFile::read(disk), Ok(Some(file)) if file.member.is_none());
+        if !can_keep_region {
             self.give_up_region()?;
         }
-        for name in &segments {
-            fs::rename(disk.path(&draft_name(name)), disk.path(name))
-                .map_err(write_failed(&disk.path(name)))?;
+
+        for &number in &self.segments_to_rewrite {
+            let path = disk.path(&segment_name(number));
+            fs::rename(disk.path(&replacement_name(number)), &path).map_err(write_failed(&path))?;
         }
-        self.files
-            .iter()
-            .filter(|name| snapshot::FILES.contains(name))
-            .try_for_each(|name| disk.discard(name))?;
-        Manifest {
-            durable: self.end,
-            is_closed: manifest.is_closed || self.has_hole,
-            ..manifest
+        for name in &self.files_to_replace {
+            if snapshot::FILES.contains(name) {
+                disk.discard(name)?;
+            }
         }
-        .write(disk)?;
+        manifest.is_closed |= self.has_hole;
+        manifest.write(disk)?;
         disk.sync_names()?;
-        let journal = super::open(&self.disk)?;
-        if manifest.first_segment > 1
-            && snapshot::FILES.iter().all(|name| !disk.path(name).exists())
-        {
-            Snapshot::empty(
-                manifest.log_id,
-                manifest.first_segment,
-                journal.start_of(manifest.first_segment)?,
-            )
-            .write(disk)?;
+
+        let journal = open_journal(&self.disk)?;
+        let has_snapshot = snapshot::FILES.iter().any(|name| disk.path(name).exists());
+        if manifest.is_trimmed() && !has_snapshot {
+            let start = journal.start_of(manifest.first_segment)?;
+            Snapshot::empty(manifest.log_id, manifest.first_segment, start).write(disk)?;
         }
         Ok(aside)
     }
 
-    fn write_drafts(&self) -> Result<()> {
-        let mut draft: Option<SegmentRewriter> = None;
-        self.journal.survey(
-            self.vouched,
-            &super::landmarks(&self.journal),
-            |finding| match (finding, &mut draft) {
-                (IntegrityEvent::SegmentStart(number, start), draft) => {
-                    draft.take().map_or(Ok(()), SegmentRewriter::finish)?;
-                    if self.segments.contains(&number) {
-                        let header = SegmentHeader::new(
-                            self.journal.manifest.log_id,
-                            number,
-                            start.unwrap_or(self.start),
-                        )?;
-                        *draft = Some(SegmentRewriter::begin(
-                            &*self.disk,
-                            &draft_name(&segment_name(number)),
-                            header,
-                        )?);
-                    }
-                    Ok(())
+    /// Scans the journal again, and writes each damaged segment's replacement beside it.
+    fn write_replacement_segments(&self) -> Result<()> {
+        let mut rewriter: Option<SegmentRewriter> = None;
+        integrity_scan::scan(&self.journal, &self.hints, |event| {
+            if let IntegrityEvent::SegmentStart { number, start } = event {
+                if let Some(previous) = rewriter.take() {
+                    previous.finish()?;
                 }
-                (IntegrityEvent::Entry(words, _, payload), Some(draft)) => {
-                    draft.push(*words, payload)
+                if self.segments_to_rewrite.contains(&number) {
+                    let log_id = self.journal.manifest.log_id;
+                    let header = SegmentHeader::new(log_id, number, start.unwrap_or(self.start))?;
+                    let name = replacement_name(number);
+                    rewriter = Some(SegmentRewriter::begin(&*self.disk, &name, header)?);
                 }
-                (IntegrityEvent::LostEntries(from, to), Some(draft)) => draft.push_hole(from, to),
+            }
+            let Some(rewriter) = &mut rewriter else {
+                return Ok(());
+            };
+            match event {
+                IntegrityEvent::Entry { words, payload, .. } => rewriter.push(*words, payload),
+                IntegrityEvent::LostEntries { from, to } => rewriter.push_hole(from, to),
                 _ => Ok(()),
-            },
-        )?;
-        if let Some(draft) = draft.as_mut().filter(|_| self.end != self.readable) {
-            draft.push_hole(self.readable, self.end)?;
+            }
+        })?;
+        if let Some(mut last) = rewriter {
+            if self.end != self.readable_end {
+                last.push_hole(self.readable_end, self.end)?;
+            }
+            last.finish()?;
         }
-        draft.map_or(Ok(()), SegmentRewriter::finish)
+        Ok(())
     }
 
-    /// Clients that are still attached find their region missing from the lineage, and trust nothing.
+    /// Links or copies every file that will be replaced into a new directory, and returns its path.
+    fn set_damaged_files_aside(&self) -> Result<PathBuf> {
+        let aside = (1..)
+            .map(|number| self.disk.path(&format!("damaged.{number}")))
+            .find(|path| !path.exists())
+            .expect("some number is unused");
+        let directory: &dyn Disk = &Directory::create(&aside, 0o600)?;
+        let segments = self.segments_to_rewrite.iter().copied().map(segment_name);
+        let key_files = self.lost_key_files.iter().flat_map(KeyFile::names);
+        let others = self.files_to_replace.iter().map(|&name| name.to_owned());
+        for name in segments.chain(key_files).chain(others) {
+            let from = self.disk.path(&name);
+            let to = aside.join(&name);
+            if from.exists() && !to.exists() && fs::hard_link(&from, &to).is_err() {
+                fs::copy(&from, &to)
+                    .and_then(|_| fs::File::open(&to)?.sync_all())
+                    .map_err(write_failed(&to))?;
+            }
+        }
+        directory.sync_names()?;
+        Ok(aside)
+    }
+
+    fn make_tail_durable(&self) -> Result<()> {
+        let mut tail = JournalTail::read(&self.journal, 0)?;
+        if tail.end.seq < self.readable_end.seq {
+            let why = "the journal's end has changed since it was read";
+            return Err(
+                Error::file("repair", self.disk.location())(why).with_help("run the repair again")
+            );
+        }
+        tail.make_durable(&*self.disk)
+    }
+
+    /// Removes the region, and starts a new history. Clients that are still attached then find
+    /// their incarnation missing from the history, and trust nothing that they have seen.
     fn give_up_region(&self) -> Result<()> {
-        let before = RegionFile::read(&*self.disk).ok().flatten();
-        before
-            .as_ref()
-            .map_or(Ok(()), region_lifecycle::remove_previous_region)?;
-        // The last incarnation's number may be gone with the rest. One is left out, so that none leads to this.
-        let last = before.map_or(0, |it| it.identity().incarnation);
-        let incarnation = incarnation_after(
-            last,
-            SystemTime::now().into(),
-            region_lifecycle::random_id()? as u64,
-        ) + 1;
+        let mut last_incarnation = 0;
+        if let Ok(Some(previous)) = RegionFile::read(&*self.disk) {
+            region_lifecycle::remove_previous_region(&previous)?;
+            last_incarnation = previous.identity().incarnation;
+        }
+        // The last incarnation's number may have been lost too. One number is skipped, so that no
+        // earlier incarnation can pass for the direct predecessor of this one.
+        let random = region_lifecycle::random_id()? as u64;
         let identity = RegionIdentity {
             log: self.journal.manifest.log_id,
-            incarnation,
+            incarnation: incarnation_after(last_incarnation, SystemTime::now().into(), random) + 1,
         };
         RegionFile::new(&*self.disk, identity, Some(0), None)?.write(&*self.disk)
     }
 }
 
-fn draft_name(segment: &str) -> String {
-    format!("{segment}.repaired")
+/// Opens a log's directory, in which new files will get the owner and permissions of the old ones.
+fn open_directory(dir: &Path) -> Result<Directory> {
+    let directory = Directory::open(dir).map_err(Error::file("open", dir))?;
+    let model = match Manifest::segments_in(&directory)?.first() {
+        Some(&number) => segment_name(number),
+        None if directory.short_path(Manifest::FILE).exists() => Manifest::FILE.to_owned(),
+        // Taking the lock would create a file, which a directory without a log must not get.
+        None => return Err(no_journal(&directory)),
+    };
+    Ok(directory.with_permissions_of(&model))
+}
+
+/// A manifest for the segments that exist, and for any later segment that a snapshot names.
+fn reconstruct_manifest(disk: &dyn Disk) -> Result<Option<Manifest>> {
+    let Some(mut manifest) = Manifest::reconstruct(disk)? else {
+        return Ok(None);
+    };
+    if let Some((&segment, _)) = snapshot_positions(disk, manifest.log_id).last_key_value() {
+        manifest.last_segment = manifest.last_segment.max(segment);
+    }
+    Ok(Some(manifest))
+}
+
+/// The temporary name of a segment's replacement.
+fn replacement_name(segment: u64) -> String {
+    format!("{}.repaired", segment_name(segment))
 }

@@ -9,8 +9,8 @@ use embarcadero_storage::journal::{
 };
 
 /// The entries, and the payload bytes, that are buffered before they are written.
-const ENTRIES: usize = 1024;
-const BYTES: usize = 1 << 20;
+const BUFFERED_ENTRIES: usize = 1024;
+const BUFFERED_BYTES: usize = 1 << 20;
 
 /// Writes a replacement segment, under a temporary name that is not a segment's.
 pub struct SegmentRewriter {
@@ -28,15 +28,14 @@ impl SegmentRewriter {
         let file = disk.write(name, &header.encode())?;
         let mut group = WriteGroup::default();
         group.reset(header.start, SegmentHeader::LEN);
-        let (entries, payloads) = Default::default();
         Ok(Self {
             path: disk.path(name),
             file,
             marker: header.marker,
             offset: SegmentHeader::LEN,
             group,
-            entries,
-            payloads,
+            entries: Vec::new(),
+            payloads: Vec::new(),
         })
     }
 
@@ -47,13 +46,13 @@ impl SegmentRewriter {
             None => Entry::clear_payload(&mut words),
         }
         self.entries.push(words);
-        if self.entries.len() < ENTRIES && self.payloads.len() < BYTES {
-            Ok(())
-        } else {
-            self.write()
+        if self.entries.len() >= BUFFERED_ENTRIES || self.payloads.len() >= BUFFERED_BYTES {
+            self.write_buffered()?;
         }
+        Ok(())
     }
 
+    /// Appends a hole that takes the numbers between these positions.
     pub fn push_hole(&mut self, from: LogPosition, to: LogPosition) -> Result<()> {
         let hole = Entry::Hole {
             entries: to.seq - from.seq,
@@ -63,11 +62,11 @@ impl SegmentRewriter {
     }
 
     pub fn finish(mut self) -> Result<()> {
-        self.write()?;
+        self.write_buffered()?;
         self.file.sync().map_err(write_failed(&self.path))
     }
 
-    fn write(&mut self) -> Result<()> {
+    fn write_buffered(&mut self) -> Result<()> {
         let mut entries = &self.entries[..];
         let mut payloads = &self.payloads[..];
         while !entries.is_empty() {
@@ -75,7 +74,7 @@ impl SegmentRewriter {
                 bytes.copy_from_slice(
                     payloads
                         .split_off(..bytes.len())
-                        .expect("each was pushed whole"),
+                        .expect("each payload was pushed whole"),
                 );
                 PayloadStatus::Intact
             });

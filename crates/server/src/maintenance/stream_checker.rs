@@ -12,7 +12,7 @@ use embarcadero_sequencer::streams::StreamTable;
 use super::ordering_checker::require;
 
 /// The number of keyed batches that are remembered, to check their repeats against.
-const KEYED: usize = 1 << 22;
+const MAX_KEYED_BATCHES: usize = 1 << 22;
 
 /// What the checker has seen of one stream. After retention or a repair, unknown facts are `None`.
 #[derive(Default)]
@@ -74,7 +74,7 @@ impl StreamChecker {
     /// Checks the entry `seq`. The payload is empty if it is damaged or void.
     pub fn check(&mut self, entry: &Entry, seq: u64, payload: &[u8]) -> Result<(), String> {
         match *entry {
-            Entry::Committed { batch, first } => self.commit(
+            Entry::Committed { batch, first } => self.check_commit(
                 &batch,
                 OriginalAppend {
                     entry: GlobalSeq(seq),
@@ -85,21 +85,7 @@ impl StreamChecker {
             Entry::Refused {
                 batch,
                 refusal: Refusal::Repeat(original),
-            } => {
-                let found = self
-                    .keyed
-                    .binary_search_by_key(&original.entry, |(it, _)| it.entry)
-                    .ok();
-                let is_true = found.map_or(original.entry <= self.keyed_after, |at| {
-                    self.keyed[at] == (original, batch.stream())
-                });
-                require(is_true, || {
-                    format!(
-                        "no keyed batch of its stream begins with record {} in entry {}",
-                        original.first, original.entry
-                    )
-                })
-            }
+            } => self.check_repeat(batch.stream(), original),
             Entry::Refused {
                 batch,
                 refusal: Refusal::Mismatch(StreamSeq(said)),
@@ -109,7 +95,7 @@ impl StreamChecker {
                     format!("its stream is said to end with record {said}, and ends with {last}")
                 })
             }
-            Entry::StreamChanged(change) => self.change(change, payload),
+            Entry::StreamChanged(change) => self.check_change(change, payload),
             Entry::Hole { .. } => {
                 self.skip(seq);
                 Ok(())
@@ -123,17 +109,33 @@ impl StreamChecker {
         require(self.next.is_none_or(|next| next == saved.next_id()), || {
             "it has other streams than the log".into()
         })?;
-        self.streams.iter().try_for_each(|(&id, stream)| {
+        for (&id, stream) in &self.streams {
             let counted = saved.count(id).map(|count| count.last().0);
-            require(
-                counted >= Some(stream.at_least)
-                    && stream.last.is_none_or(|last| counted == Some(last)),
-                || {
-                    format!(
-                        "its count of stream {} is {counted:?}, and the log has reached {}",
-                        id.0, stream.at_least
-                    )
-                },
+            let agrees = counted >= Some(stream.at_least)
+                && stream.last.is_none_or(|last| counted == Some(last));
+            require(agrees, || {
+                format!(
+                    "its count of stream {} is {counted:?}, and the log has reached {}",
+                    id.0, stream.at_least
+                )
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Checks that a deduplicated batch names a keyed batch of its stream.
+    fn check_repeat(&self, stream: StreamId, original: OriginalAppend) -> Result<(), String> {
+        let found = self
+            .keyed
+            .binary_search_by_key(&original.entry, |(append, _)| append.entry);
+        let may_exist = match found {
+            Ok(index) => self.keyed[index] == (original, stream),
+            Err(_) => original.entry <= self.keyed_after,
+        };
+        require(may_exist, || {
+            format!(
+                "no keyed batch of its stream begins with record {} in entry {}",
+                original.first, original.entry
             )
         })
     }
@@ -145,28 +147,27 @@ impl StreamChecker {
         Ok(self.streams.entry(id).or_default())
     }
 
-    fn commit(
+    fn check_commit(
         &mut self,
         batch: &BatchHeader,
-        place: OriginalAppend,
+        append: OriginalAppend,
         payload: &[u8],
     ) -> Result<(), String> {
         if batch.has_any_flag(BatchHeader::KEY) {
-            self.keyed.push_back((place, batch.stream()));
+            self.keyed.push_back((append, batch.stream()));
         }
-        if let Some((forgotten, _)) = (self.keyed.len() > KEYED)
-            .then(|| self.keyed.pop_front())
-            .flatten()
+        if self.keyed.len() > MAX_KEYED_BATCHES
+            && let Some((forgotten, _)) = self.keyed.pop_front()
         {
             self.keyed_after = self.keyed_after.max(forgotten.entry);
         }
         let stream = self.stream(batch.stream())?;
-        let first = place.first.0;
+        let first = append.first.0;
         let last = (first + u64::from(batch.records())).saturating_sub(1);
         let before = stream.last.replace(last);
         let reached = std::mem::replace(&mut stream.at_least, last);
         require(
-            first > reached && before.is_none_or(|it| it + 1 == first),
+            first > reached && before.is_none_or(|before| before + 1 == first),
             || {
                 format!(
                     "its records begin with {first}, and {} is next",
@@ -193,12 +194,14 @@ impl StreamChecker {
             || format!("it expected another record than {}", first - 1),
         )?;
         require(
-            key.is_none_or(|(_, it)| it == BatchFingerprint::of(contents.records.0, expect)),
+            key.is_none_or(|(_, fingerprint)| {
+                fingerprint == BatchFingerprint::of(contents.records.0, expect)
+            }),
             || "its fingerprint is not that of its records".into(),
         )
     }
 
-    fn change(
+    fn check_change(
         &mut self,
         StreamChange {
             kind, stream: id, ..
@@ -226,11 +229,14 @@ impl StreamChecker {
         }
         let stream = self.stream(id)?;
         match str::from_utf8(text).unwrap_or_default() {
-            "" => (stream.members, stream.has_every_member) = Default::default(),
+            // The entry is void, so any actor's membership may have changed.
+            "" => {
+                stream.members.clear();
+                stream.has_every_member = false;
+            }
             actor => {
-                _ = stream
-                    .members
-                    .insert(actor.into(), kind == StreamChangeKind::Grant)
+                let is_member = kind == StreamChangeKind::Grant;
+                stream.members.insert(actor.into(), is_member);
             }
         }
         require(stream.is_private != Some(false), || {
@@ -295,8 +301,8 @@ mod tests {
     }
 
     /// The first broken rule in entries that are each given as a verb, a stream and a number.
-    fn complaint(story: &str) -> Option<String> {
-        let mut numbering = StreamChecker::default();
+    fn first_broken_rule(story: &str) -> Option<String> {
+        let mut checker = StreamChecker::default();
         story.split(", ").zip(1..).find_map(|(step, seq)| {
             let [verb, stream, number] = step.split(' ').collect::<Vec<_>>()[..] else {
                 panic!("{step}")
@@ -341,7 +347,7 @@ mod tests {
                     Vec::new(),
                 ),
             };
-            numbering.check(&entry, seq, &payload).err()
+            checker.check(&entry, seq, &payload).err()
         })
     }
 
@@ -376,9 +382,9 @@ mod tests {
             ("keyed 0 1, repeat-1 0 2", Some("no keyed batch")),
             ("append 0 1, repeat-1 0 1", Some("no keyed batch")),
         ] {
-            let found = complaint(story);
-            let agrees = found.as_ref().map_or(expected.is_none(), |it| {
-                expected.is_some_and(|text| it.contains(text))
+            let found = first_broken_rule(story);
+            let agrees = found.as_ref().map_or(expected.is_none(), |message| {
+                expected.is_some_and(|text| message.contains(text))
             });
             assert!(agrees, "{story}: {found:?}");
         }
@@ -386,8 +392,9 @@ mod tests {
 
     #[test]
     fn snapshot_must_count_what_the_log_does() {
-        let (mut numbering, (batch, payload)) = (StreamChecker::default(), batch(0, 0, 0));
-        numbering
+        let mut checker = StreamChecker::default();
+        let (batch, payload) = batch(0, 0, 0);
+        checker
             .check(
                 &Entry::Committed {
                     batch,
@@ -398,7 +405,7 @@ mod tests {
             )
             .unwrap();
         assert_eq!(
-            [0, 1, 2].map(|count| numbering
+            [0, 1, 2].map(|count| checker
                 .compare(&StreamTable::with_default_stream(count))
                 .is_ok()),
             [false, true, false]

@@ -1,222 +1,274 @@
-//! Checking every checksum and every invariant of a journal. Its server may be running.
+//! Checks every checksum and every ordering rule of a journal, whose server may be running.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use embarcadero_protocol::{Entry, Error, Result};
+use embarcadero_protocol::{Entry, EntryWords, Error, Result};
 use embarcadero_storage::history::region_file::RegionFile;
 use embarcadero_storage::index::{IndexFileReader, IndexManifest};
-use embarcadero_storage::journal::integrity_scan::IntegrityEvent;
+use embarcadero_storage::journal::integrity_scan::{self, IntegrityEvent};
 use embarcadero_storage::journal::{
     Disk, Journal, LogPosition, TimelineIndex, damaged, segment_name,
 };
 use embarcadero_storage::progress;
 use embarcadero_storage::snapshot::{self, Snapshot};
 
+use super::inspect::{catch_damage, durable_seq_of, open_journal, scan_hints, unshared_region};
 use super::ordering_checker::OrderingChecker;
 use super::stream_checker::StreamChecker;
 
-/// What a journal holds.
+/// The totals of what [`verify`] found in a journal.
 #[derive(Clone, Copy, Debug, Default, serde::Serialize)]
 pub struct VerifyReport {
-    /// Its segments.
     pub segments: u64,
     /// The entries that were checked.
     pub entries: u64,
-    /// The records in them.
+    /// The records in those entries.
     pub records: u64,
-    /// The last entry.
+    /// The number of the last entry.
     pub last_global_seq: u64,
-    /// Records that have their numbers and no bytes: their publisher damaged them, or a repair gave them up.
+    /// Records that have a number and no bytes, because their publisher damaged them or a repair
+    /// gave them up.
     pub void_records: u64,
     /// Bytes at the end that were being written, and that the next start would cut off.
     pub torn_bytes: u64,
-    /// The problems that were reported.
+    /// The number of problems that were reported.
     pub problems: u64,
 }
 
-/// Checks the journal in a directory, and gives each problem to `report`.
-pub fn verify(disk: &Arc<dyn Disk>, mut report: impl FnMut(Error)) -> Result<VerifyReport> {
-    // Before the manifest, so that all that the region calls durable is in the segments that it names.
-    let by_region =
-        super::region_of(&super::open(disk)?).map_or(0, |region| region.active_slot().durable());
-    let journal = super::open(disk)?;
-    let vouched = super::vouched(&journal, by_region)?;
-    let mut summary = VerifyReport::default();
-    let mut invariants = OrderingChecker::default();
-    let mut problems = 0;
-    let mut report = |problem| {
-        problems += 1;
-        report(problem);
-    };
-    let mut path = disk.location().to_owned();
-    let mut reached = LogPosition::default();
-    let mut is_explained = false;
-    let first = journal
-        .start_of(journal.manifest.first_segment)
-        .map_or(0, |start| start.seq);
-    let mut is_sound = true;
-    let mut numbering = StreamChecker::default();
-    let snapshots =
-        snapshot::FILES.map(|name| Some((name, Snapshot::read_matching(&journal, name).ok()??)));
-    let end = journal.survey(vouched, &super::landmarks(&journal), |finding| {
-        match finding {
-            IntegrityEvent::SegmentStart(number, _) => {
-                path = disk.path(&segment_name(number));
-                summary.segments += 1;
-                for (name, copy) in snapshots.iter().flatten().filter(|it| {
-                    is_sound && it.1.header.position == reached && it.1.header.segment == number
-                }) {
-                    if let Err(why) = numbering.compare(&copy.streams) {
-                        report(Error::invalid(format!(
-                            "{:?} breaks a rule: {why}",
-                            disk.path(name)
-                        )));
-                    }
-                }
-            }
-            IntegrityEvent::Entry(words, point, payload) => {
-                let (entries, records) = Entry::extent(words);
-                if std::mem::replace(&mut reached, point).seq + entries != point.seq {
-                    invariants.skip();
-                    numbering.skip(point.seq - entries);
-                }
-                summary.entries += entries;
-                summary.records += records;
-                summary.void_records += if payload.is_some_and(<[u8]>::is_empty) {
-                    records
-                } else {
-                    0
-                };
-                is_explained = false;
-                if point.seq % 1024 == 0 || payload.is_some_and(|it| it.len() > 4096) {
-                    progress::report(
-                        "verifying",
-                        "entries",
-                        point.seq.saturating_sub(first),
-                        vouched.saturating_sub(first),
-                    );
-                }
-                let entry =
-                    Entry::decode(*words).ok_or_else(|| "it is of no known kind".to_owned());
-                if let Err(why) = entry.and_then(|(entry, _)| {
-                    let payload = payload.unwrap_or_default();
-                    invariants
-                        .check(&entry, point, payload)
-                        .and(numbering.check(&entry, point.seq, payload))
-                }) {
-                    report(Error::invalid(format!(
-                        "{path:?}: entry {} breaks a rule: {why}",
-                        point.seq
-                    )));
-                }
-            }
-            IntegrityEvent::Damage(flaw) => {
-                is_explained = true;
-                is_sound = false;
-                report(flaw);
-            }
-            IntegrityEvent::LostEntries(..) if is_explained => {}
-            IntegrityEvent::LostEntries(from, to) => report(ends_early(&path, from.seq, to.seq)),
-            IntegrityEvent::TornTail(bytes) => summary.torn_bytes = bytes,
-        }
+/// Checks the journal in a directory, and passes each problem to `on_problem`.
+pub fn verify(disk: &Arc<dyn Disk>, mut on_problem: impl FnMut(Error)) -> Result<VerifyReport> {
+    // The manifest is read again after the region, so that it lists every segment with an entry
+    // that the region calls durable.
+    let region_durable = durable_seq_of(unshared_region(&open_journal(disk)?).as_ref());
+    let journal = open_journal(disk)?;
+    let hints = scan_hints(&journal, region_durable)?;
+
+    let mut verifier = JournalVerifier::new(&journal, hints.known_synced, &mut on_problem);
+    let end = integrity_scan::scan(&journal, &hints, |event| {
+        verifier.visit(event);
         Ok(())
     })?;
-    if end.seq < vouched && !is_explained {
-        report(ends_early(&path, end.seq, vouched));
+    verifier.totals.last_global_seq = end.seq;
+    if end.seq < hints.known_synced {
+        verifier.report_missing_entries(end.seq, hints.known_synced);
     }
-    super::damage(RegionFile::read(&**disk))?
-        .err()
-        .into_iter()
-        .for_each(&mut report);
-    if let Err(flaw) = super::damage(TimelineIndex::read(&**disk))? {
-        report(flaw);
+
+    if let Err(damage) = catch_damage(RegionFile::read(&**disk))? {
+        verifier.report(damage);
     }
-    // Whether a snapshot fits a damaged journal says nothing more.
-    if is_sound {
-        snapshot_problems(disk)?.into_iter().for_each(&mut report);
-        settled(|| check_shelves(disk))?
-            .into_iter()
-            .for_each(&mut report);
-        let flaw = settled(|| check_index(disk))?;
-        for flaw in flaw.into_iter() {
-            report(
-                flaw.with_consequence("the next start rebuilds the index")
-                    .with_help("restart the server"),
-            )
+    if let Err(damage) = catch_damage(TimelineIndex::read(&**disk))? {
+        verifier.report(damage);
+    }
+    // Files that are derived from the journal cannot be expected to fit a damaged one.
+    if !verifier.has_found_damage {
+        for problem in snapshot_problems(disk)? {
+            verifier.report(problem);
+        }
+        if let Some(damage) = lasting_damage(|| check_key_files(&**disk))? {
+            verifier.report(damage);
+        }
+        if let Some(damage) = lasting_damage(|| check_index(disk))? {
+            let damage = damage.with_consequence("the next start rebuilds the index");
+            verifier.report(damage.with_help("restart the server"));
         }
     }
-    Ok(VerifyReport {
-        last_global_seq: end.seq,
-        problems,
-        ..summary
-    })
+    Ok(verifier.totals)
 }
 
-fn ends_early(path: &std::path::Path, last: u64, due: u64) -> Error {
-    damaged(format!(
-        "{path:?} ends after entry {last}, and entries up to {due} were on disk"
-    ))
+/// Applies the checkers to the events of an integrity scan, and counts what it sees.
+struct JournalVerifier<'a> {
+    disk: &'a dyn Disk,
+    on_problem: &'a mut dyn FnMut(Error),
+    totals: VerifyReport,
+    ordering: OrderingChecker,
+    streams: StreamChecker,
+    /// The copies of the snapshot that fit the journal, each with its file's name.
+    snapshots: Vec<(&'static str, Snapshot)>,
+    /// The entry before the journal's first, and the last one expected, for progress reports.
+    start_seq: u64,
+    known_synced: u64,
+    segment_path: PathBuf,
+    /// The position after the last entry that was checked.
+    position: LogPosition,
+    has_found_damage: bool,
+    /// Damage has been reported since the last entry, and explains any entries that are missing.
+    is_after_damage: bool,
+}
+
+impl<'a> JournalVerifier<'a> {
+    fn new(journal: &'a Journal, known_synced: u64, on_problem: &'a mut dyn FnMut(Error)) -> Self {
+        let start = journal.start_of(journal.manifest.first_segment);
+        let mut snapshots = Vec::new();
+        for name in snapshot::FILES {
+            if let Ok(Some(copy)) = Snapshot::read_matching(journal, name) {
+                snapshots.push((name, copy));
+            }
+        }
+        Self {
+            disk: journal.disk(),
+            on_problem,
+            totals: VerifyReport::default(),
+            ordering: OrderingChecker::default(),
+            streams: StreamChecker::default(),
+            snapshots,
+            start_seq: start.map_or(0, |start| start.seq),
+            known_synced,
+            segment_path: journal.disk().location().to_owned(),
+            position: LogPosition::default(),
+            has_found_damage: false,
+            is_after_damage: false,
+        }
+    }
+
+    fn report(&mut self, problem: Error) {
+        self.totals.problems += 1;
+        (self.on_problem)(problem);
+    }
+
+    fn report_missing_entries(&mut self, last: u64, known_synced: u64) {
+        if !self.is_after_damage {
+            let path = &self.segment_path;
+            self.report(damaged(format!(
+                "{path:?} ends after entry {last}, and entries up to {known_synced} were on disk"
+            )));
+        }
+    }
+
+    fn visit(&mut self, event: IntegrityEvent) {
+        match event {
+            IntegrityEvent::SegmentStart { number, .. } => {
+                self.segment_path = self.disk.path(&segment_name(number));
+                self.totals.segments += 1;
+                if !self.has_found_damage {
+                    self.check_snapshots_at(number);
+                }
+            }
+            IntegrityEvent::Entry {
+                words,
+                end,
+                payload,
+            } => self.check_entry(words, end, payload),
+            IntegrityEvent::Damage(damage) => {
+                self.is_after_damage = true;
+                self.has_found_damage = true;
+                self.report(damage);
+            }
+            IntegrityEvent::LostEntries { from, to } => {
+                self.report_missing_entries(from.seq, to.seq)
+            }
+            IntegrityEvent::TornTail { bytes } => self.totals.torn_bytes = bytes,
+        }
+    }
+
+    /// Compares the snapshots that were taken at the start of this segment with the entries so far.
+    fn check_snapshots_at(&mut self, segment: u64) {
+        let mut problems = Vec::new();
+        for (name, copy) in &self.snapshots {
+            if copy.header.segment == segment
+                && copy.header.position == self.position
+                && let Err(why) = self.streams.compare(&copy.streams)
+            {
+                let path = self.disk.path(name);
+                problems.push(Error::invalid(format!("{path:?} breaks a rule: {why}")));
+            }
+        }
+        for problem in problems {
+            self.report(problem);
+        }
+    }
+
+    fn check_entry(&mut self, words: &EntryWords, end: LogPosition, payload: Option<&[u8]>) {
+        let (entries, records) = Entry::extent(words);
+        if self.position.seq + entries != end.seq {
+            self.ordering.skip();
+            self.streams.skip(end.seq - entries);
+        }
+        self.position = end;
+        self.is_after_damage = false;
+        self.totals.entries += entries;
+        self.totals.records += records;
+        if payload.is_some_and(<[u8]>::is_empty) {
+            self.totals.void_records += records;
+        }
+
+        let payload = payload.unwrap_or_default();
+        if end.seq.is_multiple_of(1024) || payload.len() > 4096 {
+            let done = end.seq.saturating_sub(self.start_seq);
+            let total = self.known_synced.saturating_sub(self.start_seq);
+            progress::report("verifying", "entries", done, total);
+        }
+        if let Err(why) = self.check_rules(words, end, payload) {
+            let path = &self.segment_path;
+            let seq = end.seq;
+            self.report(Error::invalid(format!(
+                "{path:?}: entry {seq} breaks a rule: {why}"
+            )));
+        }
+    }
+
+    fn check_rules(
+        &mut self,
+        words: &EntryWords,
+        end: LogPosition,
+        payload: &[u8],
+    ) -> Result<(), String> {
+        let (entry, _) = Entry::decode(*words).ok_or("it is of no known kind")?;
+        // Both checkers must see every entry, even one that the first of them refuses.
+        let ordering = self.ordering.check(&entry, end, payload);
+        let streams = self.streams.check(&entry, end.seq, payload);
+        ordering.and(streams)
+    }
 }
 
 fn snapshot_problems(disk: &Arc<dyn Disk>) -> Result<Vec<Error>> {
-    // A running server may replace a snapshot between our reading of the manifest and of that.
-    let read = |name| {
-        let attempt = || {
-            super::open(disk).and_then(|journal: Journal| Snapshot::read_matching(&journal, name))
-        };
-        super::damage(attempt().or_else(|_| attempt()).map(|copy| copy.is_some()))
+    let mut problems = Vec::new();
+    let mut has_good_copy = false;
+    for name in snapshot::FILES {
+        let read = || Snapshot::read_matching(&open_journal(disk)?, name);
+        // A running server may replace the snapshot after the manifest has been read.
+        match catch_damage(read().or_else(|_| read()))? {
+            Ok(copy) => has_good_copy |= copy.is_some(),
+            Err(damage) => problems.push(damage),
+        }
+    }
+    if !has_good_copy && open_journal(disk)?.manifest.is_trimmed() {
+        problems.push(snapshot::no_usable_snapshot(&**disk));
+        return Ok(problems);
+    }
+    let add_remedy = |damage: Error| damage.with_consequence("the next start rebuilds it");
+    Ok(problems.into_iter().map(add_remedy).collect())
+}
+
+/// The damage that a check finds three times in a row. A single failure proves nothing, because a
+/// running server may remove a file that the check has just listed.
+fn lasting_damage(check: impl Fn() -> Result<()>) -> Result<Option<Error>> {
+    let outcome = check().or_else(|_| check()).or_else(|_| check());
+    Ok(catch_damage(outcome)?.err())
+}
+
+fn check_key_files(disk: &dyn Disk) -> Result<()> {
+    let copies = Snapshot::readable_copies(disk);
+    let Some(newest) = copies.iter().max_by_key(|copy| copy.header.segment) else {
+        return Ok(());
     };
-    let copies = snapshot::FILES
-        .into_iter()
-        .map(read)
-        .collect::<Result<Vec<_>>>()?;
-    let is_rebuildable = copies.iter().any(|it| matches!(it, Ok(true)))
-        || super::open(disk)?.manifest.first_segment == 1;
-    let problems = copies.into_iter().filter_map(Result::err);
-    Ok(if is_rebuildable {
-        problems
-            .map(|error| error.with_consequence("the next start rebuilds it"))
-            .collect()
-    } else {
-        problems
-            .chain([snapshot::no_usable_snapshot(&**disk)])
-            .collect()
-    })
-}
-
-/// The damage that a check finds again and again. A running server may remove a file that it has just listed.
-fn settled(check: impl Fn() -> Result<()>) -> Result<Option<Error>> {
-    super::damage(check().or_else(|_| check()).or_else(|_| check())).map(Result::err)
-}
-
-fn check_shelves(disk: &Arc<dyn Disk>) -> Result<()> {
-    let copies = snapshot::FILES
-        .iter()
-        .filter_map(|name| Snapshot::read(&**disk, name).ok()?);
-    let shelves = copies
-        .max_by_key(|it| it.header.segment)
-        .map(|it| it.key_files)
-        .unwrap_or_default();
-    shelves.iter().try_for_each(|shelf| {
-        shelf
-            .read(&**disk)?
-            .other_copy_error
-            .map_or(Ok(()), |flaw| {
-                Err(flaw.with_consequence("the next start mends it"))
-            })
-    })
+    for key_file in &newest.key_files {
+        if let Some(damage) = key_file.read(disk)?.other_copy_error {
+            return Err(damage.with_consequence("the next start mends it"));
+        }
+    }
+    Ok(())
 }
 
 fn check_index(disk: &Arc<dyn Disk>) -> Result<()> {
-    let runs = IndexManifest::read(&super::open(disk)?, u64::MAX)?
-        .unwrap_or_default()
-        .files;
-    // All at once, since an open file outlives the merge that replaces it.
-    let readers = runs
-        .into_iter()
-        .map(|run| IndexFileReader::open(&**disk, run))
-        .collect::<Result<Vec<_>>>()?;
-    readers.into_iter().try_for_each(|mut reader| {
-        (0..reader.info().rows).try_for_each(|at| reader.row(at).map(drop))
-    })
+    let index = IndexManifest::read(&open_journal(disk)?, u64::MAX)?.unwrap_or_default();
+    // All files are opened first, because an open file outlives the merge that replaces it.
+    let mut readers = Vec::new();
+    for file in index.files {
+        readers.push(IndexFileReader::open(&**disk, file)?);
+    }
+    for mut reader in readers {
+        reader.check_rows(0..reader.info().rows)?;
+    }
+    Ok(())
 }

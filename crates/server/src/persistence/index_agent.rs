@@ -1,246 +1,271 @@
-//! The indexer follows the durable journal and keeps its index, off the path of any acknowledgement. It
-//! has nothing to do while the log has only the default stream.
+//! The index agent follows the durable journal and keeps the streams' index, off the path of any
+//! acknowledgement. It has nothing to do while the log has only the default stream.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use embarcadero_protocol::{ClockReading, Entry, ErrorCode, MonotonicTime, Result, StreamSeq};
 use embarcadero_storage::index::{
-    HOLES, IndexFile, IndexFileReader, IndexFileWriter, IndexManifest, IndexRow,
+    HOLES, IndexAnchor, IndexFile, IndexFileReader, IndexFileWriter, IndexManifest, IndexMerge,
+    IndexRow,
 };
-use embarcadero_storage::journal::{Journal, SegmentCatalog};
+use embarcadero_storage::journal::{Disk, Journal, JournalCursor, SegmentCatalog};
 
-use super::index_merge::IndexMerge;
+const INDEXED_ENTRIES_PER_STEP: u64 = 1 << 17;
+const CHECKED_ROWS_PER_STEP: u64 = 1 << 17;
+const MERGED_ROWS_PER_STEP: usize = 1 << 19;
+/// A backlog of this many entries is indexed after the short delay, and a smaller one after the
+/// long delay. A backlog that fills a step is indexed at once.
+const SHORT_DELAY_BACKLOG: u64 = 1024;
+const SHORT_DELAY: Duration = Duration::from_millis(100);
+const LONG_DELAY: Duration = Duration::from_secs(1);
+/// How long the agent pauses after each of these errors.
+const PAUSE_AFTER_DISK_FULL: Duration = Duration::from_secs(1);
+const PAUSE_AFTER_DAMAGE: Duration = Duration::from_secs(60);
 
-/// The most entries that one step indexes, and rows that it merges or checks.
-const STRIDE: usize = 1 << 17;
-/// A run is written once this many entries have waited this long, and for any at all after the next.
-const SOON: (u64, Duration) = (1024, Duration::from_millis(100));
-const LATEST: Duration = Duration::from_secs(1);
-/// How long it leaves a journal alone that it cannot read.
-const DAMAGE_PAUSE: Duration = Duration::from_secs(60);
-
+/// Writes index files for new entries, merges them, and rebuilds an index that is damaged.
 pub struct IndexAgent {
     catalog: Arc<SegmentCatalog>,
     index: IndexManifest,
-    /// Each is of runs that are later than the one's before it, and goes first. So a long one holds up nothing.
+    /// A stack. Each merge is of newer files than the merge below it, and only the top one makes
+    /// progress. So a long merge never delays the short merges that become due meanwhile.
     merges: Vec<IndexMerge>,
-    /// The runs that were there at the start and have yet to be checked, and the next row of the last.
-    unchecked: (Vec<IndexFile>, u64),
+    /// The files that existed at the start, and whose checksums have not been checked yet.
+    unchecked_files: Vec<IndexFile>,
+    /// The next row to check in the last of those files.
+    next_unchecked_row: u64,
     indexed_at: MonotonicTime,
     paused_until: MonotonicTime,
 }
 
 impl IndexAgent {
-    /// Comes before the journal grows, after which the index of a longer one could pass for its own.
+    /// Must be called before the journal grows. After that, an index that was written for a longer
+    /// journal could pass for this journal's.
     pub fn new(catalog: Arc<SegmentCatalog>) -> Result<Self> {
         let journal = catalog.journal();
-        let found = match IndexManifest::read(&journal, catalog.durable().seq) {
+        let stored = match IndexManifest::read(&journal, catalog.durable().seq) {
             Err(error) if error.code() == ErrorCode::Damaged => None,
-            found => found?,
+            stored => stored?,
         };
-        let index = found.clone().unwrap_or_default();
-        let merges = Vec::new();
-        let indexed_at = MonotonicTime(0);
-        let paused_until = MonotonicTime(0);
-        let mut indexer = Self {
-            unchecked: (index.files.clone(), 0),
+        let mut agent = Self {
             catalog,
-            index,
-            merges,
-            indexed_at,
-            paused_until,
+            index: IndexManifest::default(),
+            merges: Vec::new(),
+            unchecked_files: Vec::new(),
+            next_unchecked_row: 0,
+            indexed_at: MonotonicTime(0),
+            paused_until: MonotonicTime(0),
         };
-        match found {
-            Some(_) => indexer.sweep(&journal)?,
-            None => indexer.start_over(&journal)?,
+        match stored {
+            Some(index) => {
+                agent.unchecked_files = index.files.clone();
+                agent.index = index;
+                agent.remove_unused_files(journal.disk())?;
+            }
+            None => agent.discard_index(journal.disk())?,
         }
-        Ok(indexer)
+        Ok(agent)
     }
 
-    /// Does a bounded piece of work, and says whether there was any. An error is final.
+    /// Does a bounded piece of work, and returns true if there was any. After an error, the agent
+    /// must not be stepped again.
     pub fn step(&mut self, now: ClockReading) -> Result<bool> {
         let journal = self.catalog.journal();
         if !journal.manifest.has_streams || now.monotonic < self.paused_until {
             return Ok(false);
         }
-        let tidied = self.tidy(&journal).or_else(|error| {
-            if error.code() != ErrorCode::Damaged {
-                return Err(error);
+        let pause = match self.work(journal.disk(), now.monotonic) {
+            Err(error) if error.code() == ErrorCode::Trimmed => Duration::ZERO,
+            Err(error) if error.code() == ErrorCode::DiskFull => PAUSE_AFTER_DISK_FULL,
+            Err(error) if error.code() == ErrorCode::Damaged => {
+                tracing::error!("the index cannot grow: {error}");
+                PAUSE_AFTER_DAMAGE
             }
-            tracing::warn!("rebuilding the index: {error}");
-            self.start_over(&journal).map(|()| true)
-        });
-        tidied
-            .and_then(|worked| Ok(self.extend(now.monotonic)? | worked))
-            .or_else(|error| {
-                let pause = match error.code() {
-                    ErrorCode::Trimmed => Duration::ZERO,
-                    ErrorCode::DiskFull => LATEST,
-                    ErrorCode::Damaged => {
-                        tracing::error!("the index cannot grow: {error}");
-                        DAMAGE_PAUSE
-                    }
-                    _ => return Err(error),
-                };
-                self.paused_until = now.monotonic + pause;
-                self.merges.clear();
-                self.sweep(&journal).map(|()| false)
-            })
+            outcome => return outcome,
+        };
+        self.paused_until = now.monotonic + pause;
+        self.merges.clear();
+        self.remove_unused_files(journal.disk())?;
+        Ok(false)
     }
 
-    fn start_over(&mut self, journal: &Journal) -> Result<()> {
-        (self.index, self.merges, self.unchecked) = Default::default();
-        if journal.disk().find(IndexManifest::FILE)?.is_some() {
-            journal
-                .disk()
-                .discard(IndexManifest::FILE)
-                .and_then(|()| journal.disk().sync_names())?;
+    fn work(&mut self, disk: &dyn Disk, now: MonotonicTime) -> Result<bool> {
+        let has_merged_or_checked = match self.merge_or_check(disk) {
+            Err(error) if error.code() == ErrorCode::Damaged => {
+                tracing::warn!("rebuilding the index: {error}");
+                self.discard_index(disk)?;
+                true
+            }
+            outcome => outcome?,
+        };
+        let has_indexed = self.is_indexing_due(now) && self.index_new_entries(now)?;
+        Ok(has_merged_or_checked || has_indexed)
+    }
+
+    fn discard_index(&mut self, disk: &dyn Disk) -> Result<()> {
+        self.index = IndexManifest::default();
+        self.merges.clear();
+        self.unchecked_files.clear();
+        self.next_unchecked_row = 0;
+        if disk.find(IndexManifest::FILE)?.is_some() {
+            disk.discard(IndexManifest::FILE)?;
+            disk.sync_names()?;
         }
-        self.sweep(journal)
+        self.remove_unused_files(disk)
     }
 
-    fn sweep(&self, journal: &Journal) -> Result<()> {
-        IndexManifest::remove_other_files(
-            journal.disk(),
-            self.index
-                .files
-                .iter()
-                .chain(self.merges.iter().map(|it| it.output.info())),
-        )
+    fn remove_unused_files(&self, disk: &dyn Disk) -> Result<()> {
+        let merge_outputs = self.merges.iter().map(IndexMerge::output);
+        IndexManifest::remove_other_files(disk, self.index.files.iter().chain(merge_outputs))
     }
 
-    /// Makes a change to the list, and removes the files that it no longer names.
-    fn publish(&mut self, journal: &Journal, index: IndexManifest) -> Result<()> {
-        index.write(journal.disk())?;
-        let before = std::mem::replace(&mut self.index, index);
-        if self
-            .unchecked
-            .0
-            .extract_if(.., |run| !self.index.files.contains(run))
-            .count()
-            > 0
-        {
-            self.unchecked.1 = 0;
+    /// Replaces the index's manifest, and removes the files that it no longer lists.
+    fn publish(&mut self, disk: &dyn Disk, index: IndexManifest) -> Result<()> {
+        index.write(disk)?;
+        let previous = std::mem::replace(&mut self.index, index);
+        let unchecked_before = self.unchecked_files.len();
+        self.unchecked_files
+            .retain(|file| self.index.files.contains(file));
+        if self.unchecked_files.len() < unchecked_before {
+            self.next_unchecked_row = 0;
         }
-        let mut gone = before
-            .files
-            .iter()
-            .filter(|run| !self.index.files.contains(run));
-        gone.try_for_each(|run| journal.disk().discard(&run.name()))
+        for file in &previous.files {
+            if !self.index.files.contains(file) {
+                disk.discard(&file.name())?;
+            }
+        }
+        Ok(())
     }
 
-    /// Merges, or else checks what it has found at the start.
-    fn tidy(&mut self, journal: &Journal) -> Result<bool> {
-        let taken = self
-            .merges
-            .last()
-            .map_or(0, |merge| merge.output.info().through);
-        let free =
-            &self.index.files[self.index.files.partition_point(|run| run.through <= taken)..];
-        if let Some(runs) = IndexMerge::files_due(free) {
+    /// Continues or begins a merge. If none is due, checks the files that existed at the start.
+    fn merge_or_check(&mut self, disk: &dyn Disk) -> Result<bool> {
+        let merging_through = self.merges.last().map_or(0, |merge| merge.output().through);
+        let newer_files = &self.index.files[self.index.count_files_through(merging_through)..];
+        if let Some(due) = IndexMerge::files_due(newer_files) {
             self.merges
-                .push(IndexMerge::begin(journal.disk(), runs, self.index.after)?);
+                .push(IndexMerge::begin(disk, due, self.index.after)?);
         }
         let Some(mut merge) = self.merges.pop() else {
-            return self.check(journal);
+            return self.check_old_files(disk);
         };
-        if !merge.advance(4 * STRIDE)? {
+        if !merge.advance(MERGED_ROWS_PER_STEP)? {
             self.merges.push(merge);
             return Ok(true);
         }
-        let merged = merge.output.finish()?;
+        let merged = merge.finish()?;
         let mut index = self.index.clone();
-        let [first, end] = [merged.after, merged.through]
-            .map(|it| index.files.partition_point(|run| run.through <= it));
-        index.files.splice(first..end, [merged]);
-        self.publish(journal, index).map(|()| true)
-    }
-
-    fn check(&mut self, journal: &Journal) -> Result<bool> {
-        let (runs, next) = &mut self.unchecked;
-        let Some(&run) = runs.last() else {
-            return Ok(false);
-        };
-        let mut reader = IndexFileReader::open(journal.disk(), run)?;
-        let until = run.rows.min(*next + STRIDE as u64);
-        (*next..until).try_for_each(|at| reader.row(at).map(drop))?;
-        *next = if runs.pop_if(|_| until == run.rows).is_some() {
-            0
-        } else {
-            until
-        };
+        let inputs =
+            index.count_files_through(merged.after)..index.count_files_through(merged.through);
+        index.files.splice(inputs, [merged]);
+        self.publish(disk, index)?;
         Ok(true)
     }
 
-    /// Adds a run for the entries that have become durable, and drops those that retention has overtaken.
-    fn extend(&mut self, now: MonotonicTime) -> Result<bool> {
-        let durable = self.catalog.durable().seq;
-        let waited = now.since(self.indexed_at);
-        let backlog = durable - self.index.end();
-        if !(backlog >= STRIDE as u64
-            || backlog >= SOON.0 && waited >= SOON.1
-            || backlog > 0 && waited >= LATEST)
-        {
+    fn check_old_files(&mut self, disk: &dyn Disk) -> Result<bool> {
+        let Some(&file) = self.unchecked_files.last() else {
             return Ok(false);
+        };
+        let end = file
+            .rows
+            .min(self.next_unchecked_row + CHECKED_ROWS_PER_STEP);
+        IndexFileReader::open(disk, file)?.check_rows(self.next_unchecked_row..end)?;
+        if end == file.rows {
+            self.unchecked_files.pop();
+            self.next_unchecked_row = 0;
+        } else {
+            self.next_unchecked_row = end;
         }
+        Ok(true)
+    }
+
+    fn is_indexing_due(&self, now: MonotonicTime) -> bool {
+        let waited = now.since(self.indexed_at);
+        match self.catalog.durable().seq - self.index.end() {
+            0 => false,
+            INDEXED_ENTRIES_PER_STEP.. => true,
+            SHORT_DELAY_BACKLOG.. => waited >= SHORT_DELAY,
+            _ => waited >= LONG_DELAY,
+        }
+    }
+
+    /// Adds a file for entries that have become durable, and drops the files whose entries
+    /// retention has removed.
+    fn index_new_entries(&mut self, now: MonotonicTime) -> Result<bool> {
         self.indexed_at = now;
-        // The manifest names every segment that was durable before it was read.
-        let journal = &self.catalog.journal();
+        // The manifest is read second, so that it lists every segment with an entry up to `durable`.
+        let durable = self.catalog.durable().seq;
+        let journal = self.catalog.journal();
         let mut index = self.index.clone();
         let mut cursor = journal
-            .seek(|point| point.seq <= index.end())?
+            .seek(|start| start.seq <= index.end())?
             .without_payloads();
         cursor.skip_to(index.end())?;
         let after = cursor.position().seq;
         if after >= durable {
             return Ok(false);
         }
-        index.after = index.after.max(
-            journal
-                .start_of(journal.manifest.first_segment)
-                .map_or(0, |start| start.seq),
-        );
+
+        if let Ok(journal_start) = journal.start_of(journal.manifest.first_segment) {
+            index.after = index.after.max(journal_start.seq);
+        }
         if after > index.end() {
-            self.start_over(journal)?;
+            // Retention has removed entries that were never indexed.
+            self.discard_index(journal.disk())?;
             index = IndexManifest {
                 after,
                 ..IndexManifest::default()
             };
         } else if self.merges.is_empty() {
-            index.files.retain(|run| run.through > index.after);
+            index.files.retain(|file| file.through > index.after);
         }
-        let mut rows = Vec::new();
-        while cursor.position().seq < durable.min(after + STRIDE as u64) {
-            let (stream, last) = match cursor.advance()?.0 {
-                Entry::Committed { batch, first } => {
-                    (batch.stream(), first.last_of(batch.records()))
-                }
-                Entry::Hole { .. } => (HOLES, StreamSeq(0)),
-                _ => continue,
-            };
-            let row = IndexRow {
-                stream,
-                entry: cursor.position().seq,
-                last_record: last,
-                frame: cursor.frame_location(),
-            };
-            rows.pop_if(|earlier| is_superseded(earlier, &row));
-            rows.push(row);
-        }
-        rows.sort_unstable_by_key(|row| (row.stream, row.entry));
-        let mut writer = IndexFileWriter::create(journal.disk(), after, cursor.position().seq)?;
-        rows.chunk_by(is_superseded)
-            .try_for_each(|same| writer.push(&same[same.len() - 1]))?;
-        index.files.push(writer.finish()?);
-        index.anchor = (
-            cursor.frame_location().segment,
-            journal.marker_of(cursor.frame_location().segment)?,
-        );
-        self.publish(journal, index).map(|()| true)
+
+        let through = durable.min(after + INDEXED_ENTRIES_PER_STEP);
+        index
+            .files
+            .push(write_index_file(&journal, &mut cursor, through)?);
+        let segment = cursor.frame_location().segment;
+        index.anchor = IndexAnchor {
+            segment,
+            marker: journal.marker_of(segment)?,
+        };
+        self.publish(journal.disk(), index)?;
+        Ok(true)
     }
 }
 
-fn is_superseded(earlier: &IndexRow, later: &IndexRow) -> bool {
-    (earlier.stream, earlier.frame) == (later.stream, later.frame)
+/// Writes the index file for the entries from the cursor up to `through`.
+fn write_index_file(
+    journal: &Journal,
+    cursor: &mut JournalCursor,
+    through: u64,
+) -> Result<IndexFile> {
+    let after = cursor.position().seq;
+    let mut rows = Vec::new();
+    while cursor.position().seq < through {
+        let (entry, _) = cursor.advance()?;
+        let (stream, last_record) = match entry {
+            Entry::Committed { batch, first } => (batch.stream(), first.last_of(batch.records())),
+            Entry::Hole { .. } => (HOLES, StreamSeq(0)),
+            _ => continue,
+        };
+        let row = IndexRow {
+            stream,
+            entry: cursor.position().seq,
+            last_record,
+            frame: cursor.frame_location(),
+        };
+        rows.pop_if(|earlier| have_same_stream_and_frame(earlier, &row));
+        rows.push(row);
+    }
+    rows.sort_unstable_by_key(|row| (row.stream, row.entry));
+    let mut writer = IndexFileWriter::create(journal.disk(), after, cursor.position().seq)?;
+    for rows_of_frame in rows.chunk_by(have_same_stream_and_frame) {
+        writer.push(&rows_of_frame[rows_of_frame.len() - 1])?;
+    }
+    writer.finish()
+}
+
+/// Of such rows, the index keeps only the last.
+fn have_same_stream_and_frame(a: &IndexRow, b: &IndexRow) -> bool {
+    a.stream == b.stream && a.frame == b.frame
 }

@@ -1,8 +1,9 @@
-//! The scribe follows the committed GOI, appends entries and payloads to the journal, and publishes how far
-//! that is on disk. It is the only agent that touches every byte.
+//! The journal agent follows the committed GOI, appends entries and payloads to the journal, and
+//! publishes how far they are on disk. It is the only agent that touches every byte.
 //!
-//! A lone server's region keeps each entry until its journal has it. A committee's does not wait for every
-//! member, so what one finds overwritten its courier fetches. A follower has only a courier.
+//! A lone server's region keeps each entry until the journal has it. A committee's region does not
+//! wait for every member, so a member's [`ReplicaFetcher`] fetches the entries that the region has
+//! overwritten. A follower gets all of its entries from its fetcher.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,130 +13,161 @@ use std::time::Duration;
 use embarcadero_io::net::WaitHandle;
 use embarcadero_io::{SharedMutex, heap};
 use embarcadero_protocol::{
-    ClockReading, Counter, CounterValues, Entry, EntryWords, ErrorCode, LatencyHistogram,
+    ClockReading, Counter, CounterValues, Entry, EntryWords, Error, ErrorCode, LatencyHistogram,
     MonotonicTime, Result,
 };
-use embarcadero_shm::LatencyKind;
 use embarcadero_shm::{
-    BroadcastReader, CounterBlock, Doorbell, DurableSeqWriter, LaneView, MemberSlotView, Region,
+    BroadcastReader, CounterBlock, Doorbell, DurableSeqWriter, LaneView, LatencyKind,
+    MemberSlotView, Region,
 };
 use embarcadero_storage::journal::{JournalWriter, PayloadStatus, TimelineIndex};
 use embarcadero_storage::metadata::MetadataState;
+use embarcadero_storage::replication::EntryChunk;
 use embarcadero_storage::snapshot::RecentEntries;
 
-use super::ReplicaFetcher;
+use super::replica_fetcher::ReplicaFetcher;
 use crate::clock::IdleTimer;
 use crate::stop_cause::StopCause;
 
-/// Entries that are copied from the GOI at once.
-const CHUNK: usize = 1024;
-/// How often a full disk is tried again.
-const RETRY: Duration = Duration::from_millis(100);
-/// How often one is logged.
-const WARN_EVERY: Duration = Duration::from_secs(60);
+/// The entries that are copied from the GOI at once.
+const GOI_COPY_ENTRIES: usize = 1024;
+const DISK_FULL_RETRY_INTERVAL: Duration = Duration::from_millis(100);
+const DISK_FULL_WARNING_INTERVAL: Duration = Duration::from_secs(60);
 /// How long an idle journal keeps its buffers.
-const SHRINK_AFTER: Duration = Duration::from_secs(1);
+const FREE_BUFFERS_AFTER: Duration = Duration::from_secs(1);
 
-/// What keeps a journal from following its region.
+/// Tells other threads why the journal is not keeping up with the region. Each field stands alone
+/// and publishes no other memory, so all accesses are `Relaxed`.
 #[derive(Default)]
 pub struct JournalHealth {
+    /// The journal is copying entries from another server.
     pub is_fetching: AtomicBool,
+    /// The disk is full.
     pub is_full: AtomicBool,
-    /// Counts the scribe's steps, except those that only wait for a write. It stands still while the disk hangs.
+    /// Counts the agent's steps, except those that only wait for a write. So the count stands still
+    /// while the disk hangs.
     pub progress: AtomicU64,
-    /// Set by the warden while `progress` stands still.
+    /// Set by the liveness monitor while `progress` stands still.
     pub is_stalled: AtomicBool,
 }
 
+/// The facts about a journal's entries that are also stored in small files. Each file is written
+/// before the entries that change it, so that the file covers everything in the journal.
+#[derive(Clone, Copy)]
+struct SideFileVersions {
+    /// Whether there is a stream beside the default one. The manifest stores this.
+    has_streams: bool,
+    /// The last entry that changed the timeline, or `None` if that is unknown.
+    timeline_change: Option<u64>,
+}
+
+impl SideFileVersions {
+    fn needed_for(metadata: &MetadataState) -> Self {
+        Self {
+            has_streams: metadata.has_streams(),
+            timeline_change: Some(metadata.timeline.index.last_change()),
+        }
+    }
+}
+
+/// Paces the retries and the warnings while the disk is full.
+#[derive(Default)]
+struct DiskFullBackoff {
+    retry_at: MonotonicTime,
+    next_warning_at: MonotonicTime,
+    /// A warning has been logged, and the recovery from it has not.
+    has_warned: bool,
+}
+
+/// Copies the log from the region into the journal, and publishes `durable_seq`.
 pub struct JournalAgent {
     pub health: Arc<JournalHealth>,
-    seat: MemberSlotView,
+
+    /// The slot of the member that orders the log, and that slot's GOI.
+    active_slot: MemberSlotView,
     goi: BroadcastReader,
+    goi_buffer: Box<[EntryWords; GOI_COPY_ENTRIES]>,
+    lanes: Box<[LaneView]>,
     doorbell: Doorbell,
     fetcher: Option<ReplicaFetcher>,
-    /// The entries up to this one are to come from the courier, and so are any that the region has released.
+    /// The entries up to this one come from the fetcher, and not from the region.
     fetch_through: u64,
-    lanes: Box<[LaneView]>,
-    chunk: Box<[EntryWords; CHUNK]>,
+
     writer: JournalWriter,
-    mark: DurableSeqWriter,
+    durable_seq: DurableSeqWriter,
+    /// Both of these are updated with each entry that is appended.
     metadata: SharedMutex<MetadataState>,
     recent_entries: SharedMutex<RecentEntries>,
-    /// A segment is ended once it is this old.
-    segment_age: Option<Duration>,
+    side_files_needed: SideFileVersions,
+    side_files_written: SideFileVersions,
+    /// With retention by age, a new segment is started once the last one is this old.
+    max_segment_age: Option<Duration>,
     idle: IdleTimer,
-    /// The last change of the timeline in the entries that it has gathered, and in the timeline's file.
-    timeline_gathered: u64,
-    timeline_written: Option<u64>,
-    /// When it last had something to copy, until it has freed its buffers.
-    gathered_at: Option<MonotonicTime>,
-    retry_at: MonotonicTime,
-    /// Whether the entries that it has gathered have any other stream, and whether the manifest says so.
-    has_streams: (bool, bool),
-    /// When the group that is on its way set out, and when the one did that the last step found synced.
-    set_out: (MonotonicTime, Option<MonotonicTime>),
+    /// When an entry was last appended. `None` once the buffers have been freed.
+    appended_at: Option<MonotonicTime>,
+    disk_full: DiskFullBackoff,
+
+    /// When the write that is in progress began.
+    write_began_at: MonotonicTime,
+    /// When the write began that the last step saw finish. The next step has a clock reading from
+    /// after that write, and records its latency.
+    finished_write_began_at: Option<MonotonicTime>,
     latencies: LatencyHistogram,
-    /// Until when a full disk is not logged again, and whether its end is still to be.
-    warned: (MonotonicTime, bool),
     counters: CounterValues,
-    block: CounterBlock,
+    counter_block: CounterBlock,
 }
 
 impl JournalAgent {
+    /// `metadata` must be the state after the writer's last entry.
     pub fn new(
         region: &Region,
         writer: JournalWriter,
-        mark: DurableSeqWriter,
-        registry: SharedMutex<MetadataState>,
-        segment_age: Option<Duration>,
-        block: CounterBlock,
+        durable_seq: DurableSeqWriter,
+        metadata: SharedMutex<MetadataState>,
+        max_segment_age: Option<Duration>,
+        counter_block: CounterBlock,
     ) -> Self {
-        let seat = region.active_slot();
-        let lanes = region.lane_ids().map(|it| region.lane(it)).collect();
-        let chunk = Box::new([[0; 8]; CHUNK]);
-        let retry_at = MonotonicTime(0);
-        let counters = CounterValues::default();
-        let digest = SharedMutex::new(RecentEntries::after(writer.end().seq));
-        let has_streams = (
-            registry.lock().has_streams(),
-            writer.catalog().journal().manifest.has_streams,
-        );
-        let timeline_gathered = registry.lock().timeline.index.last_change();
+        let active_slot = region.active_slot();
+        let side_files_needed = SideFileVersions::needed_for(&metadata.lock());
+        let side_files_written = SideFileVersions {
+            has_streams: writer.catalog().journal().manifest.has_streams,
+            timeline_change: None,
+        };
         Self {
-            idle: IdleTimer::default(),
-            timeline_gathered,
-            timeline_written: None,
-            has_streams,
-            recent_entries: digest,
             health: Arc::default(),
-            goi: seat.goi(),
-            seat,
+            goi: active_slot.goi(),
+            active_slot,
+            goi_buffer: Box::new([EntryWords::default(); GOI_COPY_ENTRIES]),
+            lanes: region.lane_ids().map(|id| region.lane(id)).collect(),
             doorbell: region.progress_doorbell(),
             fetcher: None,
             fetch_through: 0,
-            lanes,
-            chunk,
+            recent_entries: SharedMutex::new(RecentEntries::after(writer.end().seq)),
             writer,
-            mark,
-            metadata: registry,
-            segment_age,
-            gathered_at: None,
-            retry_at,
-            set_out: Default::default(),
+            durable_seq,
+            metadata,
+            side_files_needed,
+            side_files_written,
+            max_segment_age,
+            idle: IdleTimer::default(),
+            appended_at: None,
+            disk_full: DiskFullBackoff::default(),
+            write_began_at: MonotonicTime::default(),
+            finished_write_began_at: None,
             latencies: LatencyHistogram::default(),
-            warned: Default::default(),
-            counters,
-            block,
+            counters: CounterValues::default(),
+            counter_block,
         }
     }
 
-    /// Has the courier fetch the entries up to `through`, and any later ones that the region loses.
-    pub fn set_fetcher(&mut self, courier: ReplicaFetcher, through: u64) {
-        self.fetcher = Some(courier);
+    /// Makes the fetcher supply the entries up to `through`, and any later entries that the region
+    /// overwrites before the journal has them.
+    pub fn set_fetcher(&mut self, fetcher: ReplicaFetcher, through: u64) {
+        self.fetcher = Some(fetcher);
         self.fetch_through = through;
     }
 
-    /// What to wait on while it has nothing to do.
+    /// Returns a handle that blocks until the agent may have more to do.
     pub fn wait_handle(&self) -> WaitHandle {
         self.fetcher
             .as_ref()
@@ -143,249 +175,289 @@ impl JournalAgent {
             .unwrap_or_else(|| WaitHandle::Doorbell(self.doorbell.clone()))
     }
 
-    /// What it has appended lately.
+    /// The entries that the agent has appended lately, for the snapshot agent.
     pub fn recent_entries(&self) -> SharedMutex<RecentEntries> {
         self.recent_entries.clone()
     }
 
-    /// How it writes, for people to read.
+    /// The write backend's name, for the log.
     pub fn backend_name(&self) -> &'static str {
         self.writer.backend_name()
     }
 
-    /// Gathers the next group, and waits about `wait` for the one that is on its way to the disk.
-    /// Returns whether there is or was anything to do. An error is final.
+    /// Fills the next group, and waits about `wait` for the group that is being written. Returns
+    /// true if there was work or still is. After an error, the agent must not be stepped again.
     pub fn step(&mut self, now: ClockReading, wait: Duration) -> Result<bool, StopCause> {
-        // A write that ends is reaped by a step that begins no other, so this also counts under a steady load.
+        // The step that sees a write finish starts no other write, so the count also grows under a
+        // steady load.
         if !self.writer.is_writing() {
             self.health.progress.fetch_add(1, Relaxed);
         }
-        if let Some(since) = self.set_out.1.take() {
-            self.block.record_latency(
-                &mut self.latencies,
-                now.monotonic.since(since),
-                LatencyKind::Sync,
-            );
+        if let Some(began_at) = self.finished_write_began_at.take() {
+            let latency = now.monotonic.since(began_at);
+            self.counter_block
+                .record_latency(&mut self.latencies, latency, LatencyKind::Sync);
         }
-        let gathered = self.gather() | self.fetch()?;
-        if gathered {
-            self.gathered_at = Some(now.monotonic);
-        } else if self
-            .gathered_at
-            .is_some_and(|it| now.monotonic.since(it) > SHRINK_AFTER)
-            && self.writer.free_buffers()
-        {
-            self.gathered_at = None;
-            self.recent_entries.lock().clear();
-            heap::trim();
+
+        let has_copied = self.append_from_region();
+        let has_fetched = self.append_from_fetcher()?;
+        let has_appended = has_copied || has_fetched;
+        if has_appended {
+            self.appended_at = Some(now.monotonic);
+        } else {
+            self.free_buffers_if_idle(now.monotonic);
         }
-        if now.monotonic < self.retry_at {
-            return Ok(gathered);
+
+        if now.monotonic < self.disk_full.retry_at {
+            return Ok(has_appended);
         }
         match self.write(now, wait) {
+            Ok(has_synced) => Ok(has_synced || has_appended || self.writer.is_writing()),
             Err(error) if error.code() == ErrorCode::DiskFull => {
-                self.note_disk_full(true);
-                if now.monotonic >= self.warned.0 {
-                    self.warned = (now.monotonic + WARN_EVERY, true);
-                    tracing::warn!("publishers wait for space: {error}");
-                }
-                self.retry_at = now.monotonic + RETRY;
-                Ok(gathered)
+                self.back_off(&error, now.monotonic);
+                Ok(has_appended)
             }
-            synced => Ok(synced? | gathered | self.writer.is_writing()),
+            Err(error) => Err(error.into()),
         }
     }
 
-    /// Puts what is committed now on disk, as far as the region has it. Says whether that was all.
+    /// Puts the entries that are committed now on disk, for a clean stop. Returns false if the
+    /// region has overwritten some of them.
     pub fn finish(&mut self) -> Result<bool> {
-        self.follow();
+        self.follow_active_slot();
         let committed = self.goi.head();
-        while self.writer.end().seq < committed && self.gather()
-            || self.writer.durable() != self.writer.end()
-        {
+        loop {
+            let has_appended = self.writer.end().seq < committed && self.append_from_region();
+            if !has_appended && self.writer.durable() == self.writer.end() {
+                break;
+            }
             self.write(ClockReading::default(), Duration::from_secs(1))?;
         }
-        self.writer
-            .cut_padding()
-            .map(|()| self.writer.durable().seq >= committed)
+        self.writer.cut_padding()?;
+        Ok(self.writer.durable().seq >= committed)
     }
 
-    fn follow(&mut self) -> bool {
-        let has_moved = self.seat.follow();
+    /// Moves to the slot of a member that has taken over, and returns true if one has.
+    fn follow_active_slot(&mut self) -> bool {
+        let has_moved = self.active_slot.follow();
         if has_moved {
-            self.goi = self.seat.goi();
+            self.goi = self.active_slot.goi();
         }
         has_moved
     }
 
-    fn fetch(&mut self) -> Result<bool, StopCause> {
-        let Self {
-            fetcher: Some(courier),
-            writer,
-            ..
-        } = self
-        else {
-            return Ok(false);
-        };
-        let start = writer.end().seq;
-        while writer.end().seq < self.fetch_through && writer.room() > 0 {
-            let incarnation = self
-                .metadata
-                .lock()
-                .timeline
-                .index
-                .incarnation_of(writer.end().seq);
-            let has_come = courier.receive(
-                writer.end(),
-                incarnation,
-                |embarcadero_storage::replication::EntryChunk {
-                     entries,
-                     mut payloads,
-                 }| {
-                    let (mut registry, mut digest) =
-                        (self.metadata.lock(), self.recent_entries.lock());
-                    let mut entries = &entries[..];
-                    while !entries.is_empty() {
-                        let appended = writer.append(entries, usize::MAX, |entry, bytes| {
-                            bytes.copy_from_slice(
-                                payloads.split_off(..bytes.len()).expect("it was checked"),
-                            );
-                            registry.apply(entry, bytes);
-                            digest.push(entry, bytes);
-                            PayloadStatus::Intact
-                        });
-                        entries = &entries[appended..];
-                    }
-                    self.has_streams.0 = registry.has_streams();
-                    self.timeline_gathered = registry.timeline.index.last_change();
-                },
-            )?;
-            if !has_come {
-                break;
-            }
-            self.fetch_through = self.fetch_through.max(self.seat.released());
-        }
-        let is_fetching = writer.end().seq < self.fetch_through;
-        if self.health.is_fetching.swap(is_fetching, Relaxed) && !is_fetching {
-            courier.disconnect(writer.end());
-        }
-        let cut_off = courier.is_cut_off().into();
-        if std::mem::replace(&mut self.counters[Counter::CutOff], cut_off) != cut_off {
-            self.block.publish_counters(&self.counters);
-        }
-        Ok(writer.end().seq > start)
-    }
-
-    fn gather(&mut self) -> bool {
-        self.follow();
+    /// Appends committed entries until the next group is full. Returns true if there were any.
+    fn append_from_region(&mut self) -> bool {
+        self.follow_active_slot();
         let start = self.writer.end().seq;
         let committed = self.goi.head();
-        while (self.fetch_through..committed).contains(&self.writer.end().seq)
-            && self.writer.room() > 0
-        {
-            let from = self.writer.end().seq;
-            let mut entries = &mut self.chunk[..(committed - from).min(CHUNK as u64) as usize];
-            if self.goi.copy(from, entries).is_err() {
-                assert!(
-                    self.fetcher.is_some(),
-                    "an entry is kept until it is durable"
-                );
-                self.fetch_through = if self.follow() { 0 } else { from + 1 };
+        loop {
+            let end = self.writer.end().seq;
+            if end < self.fetch_through || end >= committed || self.writer.room() == 0 {
                 break;
             }
-            let (mut registry, mut digest) = (self.metadata.lock(), self.recent_entries.lock());
-            let mut seq = from;
-            while !entries.is_empty() && self.writer.room() > 0 && self.fetch_through <= seq {
-                let appended = self
-                    .writer
-                    .append(entries, self.writer.room(), |entry, bytes| {
-                        let is_intact = Entry::payload(entry).is_none_or(|(lane, payload)| {
-                            let (crc, kept) =
-                                self.lanes[lane.index()].copy_with_checksum(payload.offset, bytes);
-                            crc == payload.crc
-                                && (kept.is_ok() || self.seat.durable_in_any() <= seq)
-                        });
-                        // Only a broken publisher overwrites what is not durable.
-                        if !is_intact && self.fetcher.is_some() && self.seat.durable_in_any() > seq
-                        {
-                            self.fetch_through = seq + 1;
-                            return PayloadStatus::Missing;
-                        }
-                        let kept = if is_intact { &*bytes } else { &[] };
-                        registry.apply(entry, kept);
-                        digest.push(entry, kept);
-                        self.counters[Counter::JournalVoids] += u64::from(!is_intact);
-                        seq += 1;
-                        if is_intact {
-                            PayloadStatus::Intact
-                        } else {
-                            PayloadStatus::Void
-                        }
-                    });
-                entries = &mut entries[appended..];
+            let count = (committed - end).min(GOI_COPY_ENTRIES as u64) as usize;
+            if self.goi.copy(end, &mut self.goi_buffer[..count]).is_err() {
+                assert!(
+                    self.fetcher.is_some(),
+                    "a lone server's region keeps each entry until it is durable"
+                );
+                // After a takeover, the new member's slot may still have the entry.
+                self.fetch_through = if self.follow_active_slot() {
+                    0
+                } else {
+                    end + 1
+                };
+                break;
             }
-            self.has_streams.0 = registry.has_streams();
-            self.timeline_gathered = registry.timeline.index.last_change();
+            self.append_from_goi_buffer(count);
         }
         self.writer.end().seq > start
     }
 
-    /// Comes before the entries are written, so that the file covers all that is in the journal.
-    fn write_timeline(&mut self) -> Result<()> {
-        let (index, journal) = (
-            self.metadata.lock().timeline.index.clone(),
-            self.writer.catalog().journal(),
-        );
-        if TimelineIndex::read(journal.disk()).ok().flatten().as_ref() != Some(&index) {
-            index.write(journal.disk())?;
+    /// Appends the first `count` entries of `goi_buffer`, and copies their payloads from the lanes.
+    /// Stops early if the group is full, or at a payload that must be fetched.
+    fn append_from_goi_buffer(&mut self, count: usize) {
+        let mut metadata = self.metadata.lock();
+        let mut recent_entries = self.recent_entries.lock();
+        let mut entries = &self.goi_buffer[..count];
+        let mut last_seq = self.writer.end().seq;
+        while !entries.is_empty() && self.writer.room() > 0 && self.fetch_through <= last_seq {
+            let copy_payload = |entry: &EntryWords, bytes: &mut [u8]| {
+                let is_durable_elsewhere = || self.active_slot.durable_in_any() > last_seq;
+                let is_intact = Entry::payload(entry).is_none_or(|(lane, payload)| {
+                    let (crc, still_in_lane) =
+                        self.lanes[lane.index()].copy_with_checksum(payload.offset, bytes);
+                    crc == payload.crc && (still_in_lane.is_ok() || !is_durable_elsewhere())
+                });
+                // A lane may reuse the space of a durable entry, which another member then has.
+                // Only a broken publisher overwrites any other entry, and that entry becomes void.
+                if !is_intact && self.fetcher.is_some() && is_durable_elsewhere() {
+                    self.fetch_through = last_seq + 1;
+                    return PayloadStatus::Missing;
+                }
+                let payload = if is_intact { &*bytes } else { &[] };
+                metadata.apply(entry, payload);
+                recent_entries.push(entry, payload);
+                last_seq += 1;
+                if is_intact {
+                    PayloadStatus::Intact
+                } else {
+                    self.counters[Counter::JournalVoids] += 1;
+                    PayloadStatus::Void
+                }
+            };
+            let appended = self
+                .writer
+                .append(entries, self.writer.room(), copy_payload);
+            entries = &entries[appended..];
         }
-        self.timeline_written = Some(self.timeline_gathered);
-        Ok(())
+        self.side_files_needed = SideFileVersions::needed_for(&metadata);
     }
 
-    fn write(&mut self, now: ClockReading, wait: Duration) -> Result<bool> {
-        if self.has_streams == (true, false) {
-            self.writer.catalog().record_has_streams()?;
-            self.has_streams.1 = true;
-        }
-        if self.timeline_written != Some(self.timeline_gathered) {
-            self.write_timeline()?;
-        }
-        if let Some(limit) = self.segment_age {
-            let age = self
-                .metadata
-                .lock()
-                .timeline
-                .running_time_since(self.writer.segment_start());
-            if age + self.idle.idle_for(self.writer.end().seq, now.monotonic) > limit {
-                self.writer.roll_if_idle()?;
+    /// Appends the entries that the fetcher has received. Returns true if there were any.
+    fn append_from_fetcher(&mut self) -> Result<bool, StopCause> {
+        let Some(fetcher) = &mut self.fetcher else {
+            return Ok(false);
+        };
+        let start = self.writer.end().seq;
+        while self.writer.end().seq < self.fetch_through && self.writer.room() > 0 {
+            let end = self.writer.end();
+            let incarnation = self.metadata.lock().timeline.index.incarnation_of(end.seq);
+            let has_received = fetcher.receive(end, incarnation, |chunk| {
+                let mut metadata = self.metadata.lock();
+                let mut recent_entries = self.recent_entries.lock();
+                append_chunk(&chunk, &mut self.writer, &mut metadata, &mut recent_entries);
+                self.side_files_needed = SideFileVersions::needed_for(&metadata);
+            })?;
+            if !has_received {
+                break;
             }
+            // The region may overwrite the entries that it has released at any moment.
+            self.fetch_through = self.fetch_through.max(self.active_slot.released());
         }
+
+        let is_fetching = self.writer.end().seq < self.fetch_through;
+        let was_fetching = self.health.is_fetching.swap(is_fetching, Relaxed);
+        if was_fetching && !is_fetching {
+            let end = self.writer.end().seq;
+            tracing::debug!("the journal has caught up with the region at entry {end}");
+            fetcher.disconnect();
+        }
+        let cut_off = u64::from(fetcher.is_cut_off());
+        if self.counters[Counter::CutOff] != cut_off {
+            self.counters[Counter::CutOff] = cut_off;
+            self.counter_block.publish_counters(&self.counters);
+        }
+        Ok(self.writer.end().seq > start)
+    }
+
+    fn free_buffers_if_idle(&mut self, now: MonotonicTime) {
+        if let Some(appended_at) = self.appended_at
+            && now.since(appended_at) > FREE_BUFFERS_AFTER
+            && self.writer.free_buffers()
+        {
+            self.appended_at = None;
+            self.recent_entries.lock().clear();
+            heap::trim();
+        }
+    }
+
+    /// Starts to write the filled group, unless a write is in progress, and waits about `wait`.
+    /// Returns true if a group has become durable.
+    fn write(&mut self, now: ClockReading, wait: Duration) -> Result<bool> {
+        self.write_side_files()?;
+        self.end_segment_if_old(now.monotonic)?;
         if !self.writer.is_writing() {
-            self.set_out.0 = now.monotonic;
+            self.write_began_at = now.monotonic;
         }
         self.writer.flush()?;
-        let synced = self.writer.wait_for_sync(wait)?;
-        if synced {
+        let has_synced = self.writer.wait_for_sync(wait)?;
+        if has_synced {
             self.counters[Counter::JournalSyncs] += 1;
-            self.set_out.1 = Some(self.set_out.0);
+            self.finished_write_began_at = Some(self.write_began_at);
         }
         if !self.writer.is_writing() {
-            self.note_disk_full(false);
-            if std::mem::take(&mut self.warned.1) {
+            self.publish_counters(false);
+            if std::mem::take(&mut self.disk_full.has_warned) {
                 tracing::info!("the disk has space again");
             }
         }
-        if synced {
-            self.mark.publish(self.writer.durable().seq);
+        // This comes after the counters, so that a client which sees its entry durable also sees
+        // the sync counted.
+        if has_synced {
+            self.durable_seq.publish(self.writer.durable().seq);
         }
-        Ok(synced)
+        Ok(has_synced)
     }
 
-    /// Publishes the counters.
-    fn note_disk_full(&mut self, is_full: bool) {
-        self.health.is_full.store(is_full, Relaxed);
-        self.counters[Counter::DiskFull] = is_full.into();
-        self.block.publish_counters(&self.counters);
+    fn write_side_files(&mut self) -> Result<()> {
+        let needed = self.side_files_needed;
+        let written = &mut self.side_files_written;
+        if needed.has_streams && !written.has_streams {
+            self.writer.catalog().record_has_streams()?;
+            written.has_streams = true;
+        }
+        if needed.timeline_change != written.timeline_change {
+            let index = self.metadata.lock().timeline.index.clone();
+            let journal = self.writer.catalog().journal();
+            let stored = TimelineIndex::read(journal.disk()).ok().flatten();
+            if stored.as_ref() != Some(&index) {
+                index.write(journal.disk())?;
+            }
+            written.timeline_change = needed.timeline_change;
+        }
+        Ok(())
+    }
+
+    fn end_segment_if_old(&mut self, now: MonotonicTime) -> Result<()> {
+        let Some(max_age) = self.max_segment_age else {
+            return Ok(());
+        };
+        let start = self.writer.segment_start();
+        let age_at_last_entry = self.metadata.lock().timeline.running_time_since(start);
+        if age_at_last_entry + self.idle.idle_for(self.writer.end().seq, now) > max_age {
+            self.writer.roll_if_idle()?;
+        }
+        Ok(())
+    }
+
+    fn back_off(&mut self, error: &Error, now: MonotonicTime) {
+        self.publish_counters(true);
+        if now >= self.disk_full.next_warning_at {
+            self.disk_full.next_warning_at = now + DISK_FULL_WARNING_INTERVAL;
+            self.disk_full.has_warned = true;
+            tracing::warn!("publishers wait for space: {error}");
+        }
+        self.disk_full.retry_at = now + DISK_FULL_RETRY_INTERVAL;
+    }
+
+    fn publish_counters(&mut self, is_disk_full: bool) {
+        self.health.is_full.store(is_disk_full, Relaxed);
+        self.counters[Counter::DiskFull] = is_disk_full.into();
+        self.counter_block.publish_counters(&self.counters);
+    }
+}
+
+/// Appends all of a fetched chunk, even if that overfills the group.
+fn append_chunk(
+    chunk: &EntryChunk<'_>,
+    writer: &mut JournalWriter,
+    metadata: &mut MetadataState,
+    recent_entries: &mut RecentEntries,
+) {
+    let mut entries = &chunk.entries[..];
+    let mut payloads = chunk.payloads;
+    while !entries.is_empty() {
+        let appended = writer.append(entries, usize::MAX, |entry, bytes| {
+            let payload = payloads
+                .split_off(..bytes.len())
+                .expect("a decoded chunk has every payload");
+            bytes.copy_from_slice(payload);
+            metadata.apply(entry, payload);
+            recent_entries.push(entry, payload);
+            PayloadStatus::Intact
+        });
+        entries = &entries[appended..];
     }
 }

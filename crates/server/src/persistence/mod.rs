@@ -10,7 +10,6 @@
 //! copies entries from another server. The files' formats are in the storage crate.
 
 mod index_agent;
-mod index_merge;
 mod journal_agent;
 mod replica_fetcher;
 mod snapshot_agent;

@@ -1,4 +1,7 @@
-//! The courier fetches entries from another journal, through a broker. It never blocks.
+//! Fetches entries from another server's journal, through that server's broker, without blocking.
+//!
+//! This file has the connection and its retries. The storage crate's `replication` module checks and
+//! stores what arrives.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,33 +13,37 @@ use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, RegionIdentity, Resu
 use embarcadero_storage::journal::{Disk, LogPosition};
 use embarcadero_storage::replication::{EntryChunk, SnapshotReceiver};
 
-use super::SourceAuthMonitor;
+use super::source_auth_monitor::SourceAuthMonitor;
 use crate::stop_cause::{RestartReason, StopCause};
 
-/// How long it pauses after a failure that may pass.
-const RETRY: Duration = Duration::from_millis(200);
-/// It says that no broker serves it after this long, and then at most this often.
-const COMPLAIN: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(30));
+const RETRY_DELAY: Duration = Duration::from_millis(200);
+/// A failure to fetch is logged once it has lasted for the delay, and then at the interval.
+const FIRST_WARNING_DELAY: Duration = Duration::from_secs(2);
+const WARNING_INTERVAL: Duration = Duration::from_secs(30);
 
+/// Copies the log from a broker, for a committee's member that is behind or for a follower.
 pub struct ReplicaFetcher {
     remote: RemoteLog,
     identity: RegionIdentity,
     receiver: SnapshotReceiver,
-    /// A member takes all that is ordered, gives up a journal that retention has overtaken, and never gives up.
+    /// A member copies all that is ordered, replaces a journal that retention has overtaken, and
+    /// retries after every error but `REWOUND`. A follower copies only durable entries, and takes
+    /// a snapshot only into an empty journal.
     is_member: bool,
-    /// Whether it has said that it would start over from a snapshot.
-    may_seed: bool,
+    /// Whether the current request told the broker that it may answer with a snapshot.
+    accepts_snapshot: bool,
+    /// `None` while the fetcher is not needed, or waits to retry.
     brokers: Option<BrokerPool>,
-    /// A follower's, while it serves.
+    /// Only a follower that serves reads has one.
     auth_monitor: Option<SourceAuthMonitor>,
-    resumes_at: MonotonicTime,
-    complains_at: Option<MonotonicTime>,
+    retry_at: MonotonicTime,
+    next_warning_at: Option<MonotonicTime>,
 }
 
-fn garbled() -> Error {
+fn bad_frame() -> Error {
     Error::new(
         ErrorCode::Corrupt,
-        "what it has sent is damaged, or is not what was asked for",
+        "the broker sent a frame that is damaged, or is not what was asked for",
     )
 }
 
@@ -47,34 +54,33 @@ impl ReplicaFetcher {
         disk: Arc<dyn Disk>,
         is_member: bool,
     ) -> Self {
-        let (may_seed, fleet, resumes_at, complains_at) = Default::default();
         Self {
             remote,
             identity,
             receiver: SnapshotReceiver::new(disk),
             is_member,
-            may_seed,
-            brokers: fleet,
+            accepts_snapshot: false,
+            brokers: None,
             auth_monitor: None,
-            resumes_at,
-            complains_at,
+            retry_at: MonotonicTime(0),
+            next_warning_at: None,
         }
     }
 
-    /// Has it ask for a new start whenever the follower's need for tokens changes.
-    pub fn with_auth_monitor(self, source_policy: SourceAuthMonitor) -> Self {
+    /// Makes the fetcher ask for a restart whenever the log begins or ceases to require tokens.
+    pub fn with_auth_monitor(self, monitor: SourceAuthMonitor) -> Self {
         Self {
-            auth_monitor: Some(source_policy),
+            auth_monitor: Some(monitor),
             ..self
         }
     }
 
-    /// What to wait on, while it is at work.
+    /// Returns a handle that blocks until a broker has sent something, unless the fetcher is idle.
     pub fn wait_handle(&self) -> Option<WaitHandle> {
         self.brokers.as_ref().map(BrokerPool::wait_handle)
     }
 
-    /// Whether it is a follower's, and reaches no broker.
+    /// Whether this is a follower that reaches no broker.
     pub fn is_cut_off(&self) -> bool {
         !self.is_member
             && self
@@ -84,73 +90,71 @@ impl ReplicaFetcher {
                 .is_none()
     }
 
-    /// Hangs up.
-    pub fn disconnect(&mut self, end: LogPosition) {
-        tracing::debug!("has caught up with the region at entry {}", end.seq);
+    /// Closes the connection. The next [`receive`](Self::receive) opens another.
+    pub fn disconnect(&mut self) {
         self.brokers = None;
-        self.complains_at = None;
+        self.next_warning_at = None;
     }
 
-    /// Gives `take` the next entries after `end`, and says whether they have come. `incarnation` has written
-    /// the entry at `end`. An error is final.
+    /// Passes the next entries after `end` to `append`, and returns false if none have arrived.
+    /// `incarnation` wrote the entry at `end`. Errors that may pass are retried, and not returned.
     pub fn receive(
         &mut self,
         end: LogPosition,
         incarnation: Option<u64>,
-        take: impl FnOnce(EntryChunk),
+        append: impl FnOnce(EntryChunk),
     ) -> Result<bool, StopCause> {
         let now = self.remote.clock.now();
-        match self.pull(end, incarnation, now, take) {
-            Ok(has_come) => {
-                self.complains_at = self.complains_at.filter(|_| !has_come);
-                Ok(has_come)
+        match self.try_receive(end, incarnation, now, append) {
+            Ok(false) => Ok(false),
+            Ok(true) => {
+                self.next_warning_at = None;
+                Ok(true)
             }
             Err(StopCause::Failed(error)) => {
-                self.fail(error, now)?;
+                self.retry_or_fail(error, now)?;
                 Ok(false)
             }
             Err(restart) => Err(restart),
         }
     }
 
-    fn pull(
+    fn try_receive(
         &mut self,
         end: LogPosition,
         incarnation: Option<u64>,
         now: MonotonicTime,
-        take: impl FnOnce(EntryChunk),
+        append: impl FnOnce(EntryChunk),
     ) -> Result<bool, StopCause> {
-        if let Some(policy) = &mut self.auth_monitor {
-            policy.check(now)?;
+        if let Some(monitor) = &mut self.auth_monitor {
+            monitor.check(now)?;
         }
-        if now < self.resumes_at {
+        if now < self.retry_at {
             return Ok(false);
         }
-        let fleet = match &mut self.brokers {
-            Some(fleet) => fleet,
+        let brokers = match &mut self.brokers {
+            Some(brokers) => brokers,
             none => none.insert(
                 BrokerPool::new(&self.remote, ConnectTo::One, Duration::MAX)?
                     .with_known_log(self.identity),
             ),
         };
-        fleet.maintain(now);
-        while let Some(change) = fleet.next_event()? {
-            match change {
-                PoolEvent::Connected(line) => {
-                    if let Some(policy) = &mut self.auth_monitor {
-                        policy.record_answer(line, fleet.policy().needs_tokens)?;
+        brokers.maintain(now);
+        while let Some(event) = brokers.next_event()? {
+            match event {
+                PoolEvent::Connected(broker) => {
+                    if let Some(monitor) = &mut self.auth_monitor {
+                        monitor.record_answer(broker, brokers.policy().needs_tokens)?;
                     }
                     self.receiver.begin()?;
-                    self.may_seed = self.is_member || end.seq == 0;
-                    let durable = !self.is_member;
-                    let may_seed = self.may_seed;
-                    fleet.send(
-                        line,
+                    self.accepts_snapshot = self.is_member || end.seq == 0;
+                    brokers.send(
+                        broker,
                         ClientFrame::Copy {
                             after: end.seq,
                             time: end.time,
-                            durable,
-                            may_seed,
+                            durable: !self.is_member,
+                            may_seed: self.accepts_snapshot,
                             incarnation: incarnation.unwrap_or(0),
                         },
                     );
@@ -161,23 +165,23 @@ impl ReplicaFetcher {
                 }
             }
         }
-        fleet.flush();
-        let Some(line) = fleet.any_connected() else {
-            let error = fleet.unreachable_error();
-            self.complain(&error, now);
+        brokers.flush();
+        let Some(broker) = brokers.any_connected() else {
+            let error = brokers.unreachable_error();
+            self.warn_if_due(&error, now);
             return Ok(false);
         };
-        while let Some(frame) = fleet.next_frame(line, now) {
-            match fleet.decode_frame(line, frame) {
+        while let Some(frame) = brokers.next_frame(broker, now) {
+            match brokers.decode_frame(broker, frame) {
                 BrokerFrame::Entries {
                     after,
                     count,
                     crc,
                     bytes: TrailingBytes(bytes),
                 } if after == end.seq
-                    && let Some(parcel) = EntryChunk::decode(end, count, crc, bytes) =>
+                    && let Some(chunk) = EntryChunk::decode(end, count, crc, bytes) =>
                 {
-                    take(parcel);
+                    append(chunk);
                     return Ok(true);
                 }
                 BrokerFrame::File {
@@ -188,19 +192,20 @@ impl ReplicaFetcher {
                 } if crc32c(bytes) == crc && SnapshotReceiver::accepts_file(name) => {
                     self.receiver.write_chunk(name, offset, bytes)?;
                 }
-                BrokerFrame::Seeded { first, has_streams } if self.may_seed => {
+                BrokerFrame::Seeded { first, has_streams } if self.accepts_snapshot => {
                     self.receiver
                         .install(self.identity.log, first, has_streams)?;
                     return Err(StopCause::Restart(RestartReason::SnapshotInstalled));
                 }
-                _ => fleet.disconnect(line, garbled(), now),
+                _ => brokers.disconnect(broker, bad_frame(), now),
             }
         }
-        fleet.disconnect_if_silent(line, now);
+        brokers.disconnect_if_silent(broker, now);
         Ok(false)
     }
 
-    fn fail(&mut self, error: Error, now: MonotonicTime) -> Result<()> {
+    /// Returns the error if no retry can help.
+    fn retry_or_fail(&mut self, error: Error, now: MonotonicTime) -> Result<()> {
         let help = "to copy the log anew, move this directory away";
         match error.code() {
             ErrorCode::Rewound => return Err(error.with_help(help)),
@@ -210,14 +215,18 @@ impl ReplicaFetcher {
             _ => return Err(error),
         }
         self.brokers = None;
-        self.resumes_at = now + RETRY;
-        self.complain(&error, now);
+        self.retry_at = now + RETRY_DELAY;
+        self.warn_if_due(&error, now);
         Ok(())
     }
 
-    fn complain(&mut self, error: &Error, now: MonotonicTime) {
-        if now >= *self.complains_at.get_or_insert(now + COMPLAIN.0) {
-            self.complains_at = Some(now + COMPLAIN.1);
+    fn warn_if_due(&mut self, error: &Error, now: MonotonicTime) {
+        if now
+            >= *self
+                .next_warning_at
+                .get_or_insert(now + FIRST_WARNING_DELAY)
+        {
+            self.next_warning_at = Some(now + WARNING_INTERVAL);
             tracing::warn!("cannot fetch the entries that this journal lacks: {error}");
         }
     }

@@ -1,5 +1,5 @@
-//! The archivist does the journal's slow chores, off the path of any acknowledgement: it vouches for
-//! what is durable, takes snapshots, and removes what retention no longer keeps.
+//! The snapshot agent does the journal's slow work, off the path of any acknowledgement. It records
+//! in the manifest how far the journal is durable, takes snapshots, and applies retention.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -9,35 +9,50 @@ use embarcadero_io::SharedMutex;
 use embarcadero_protocol::{ClockReading, ErrorCode, MonotonicTime, Result};
 use embarcadero_sequencer::{SequencerLimits, SequencerState};
 use embarcadero_shm::Region;
-use embarcadero_storage::journal::{Journal, LogPosition, SegmentCatalog};
+use embarcadero_storage::journal::{Journal, LogPosition, SegmentCatalog, ignore_disk_full};
 use embarcadero_storage::metadata::MetadataState;
-use embarcadero_storage::snapshot::KeyFile;
-use embarcadero_storage::snapshot::RecentEntries;
-use embarcadero_storage::snapshot::ReplayedState;
+use embarcadero_storage::replay::ReplayStop;
+use embarcadero_storage::snapshot::{KeyFile, RecentEntries, ReplayedState};
 
 use crate::clock::IdleTimer;
 use crate::settings::ResolvedSettings;
 
-const VOUCH_EVERY: Duration = Duration::from_secs(1);
-/// The bytes that one step folds.
-const STRIDE: usize = 4 << 20;
-/// The journal grows by this many times a snapshot's size before the next is due.
+const MANIFEST_INTERVAL: Duration = Duration::from_secs(1);
+const REPLAY_BYTES_PER_STEP: usize = 4 << 20;
+/// The next snapshot is due once the journal has grown by this many times a snapshot's size.
 const SNAPSHOT_SPACING: u64 = 8;
-/// How long it leaves a damaged journal alone.
-const DAMAGE_PAUSE: Duration = Duration::from_secs(60);
+/// How long snapshots and retention pause after each of these errors.
+const PAUSE_AFTER_DISK_FULL: Duration = Duration::from_secs(1);
+const PAUSE_AFTER_DAMAGE: Duration = Duration::from_secs(60);
 
-/// A request for the fold of the whole journal. The archivist meets it, since it alone removes the files that a
-/// fold reads.
+/// A standby's request for the sequencer's state at the end of the journal. The snapshot agent does
+/// the replay, because it is the only agent that removes the files which a replay reads.
 #[derive(Default)]
 pub enum ReplayRequest {
     #[default]
     Idle,
-    /// For this many shards.
+    /// The standby wants a state with this many shards.
     Pending(usize),
-    /// With the last entry in it.
+    /// The state, and the last entry that has been applied to it.
     Done(Box<SequencerState>, u64),
 }
 
+/// A snapshot that is being built, a bounded number of entries in each step.
+struct PartialSnapshot {
+    replayed: ReplayedState,
+    /// The snapshot will be of the start of this segment.
+    segment: u64,
+    /// The last entries before that segment, which need not be read from disk.
+    last_entries: RecentEntries,
+}
+
+/// What retention needs to know about a segment that is no longer written to.
+struct SealedSegment {
+    size: u64,
+    end: LogPosition,
+}
+
+/// Updates the manifest, takes snapshots, and removes the segments that retention does not keep.
 pub struct SnapshotAgent {
     pub replay_request: SharedMutex<ReplayRequest>,
     catalog: Arc<SegmentCatalog>,
@@ -52,42 +67,42 @@ pub struct SnapshotAgent {
     /// The segment at whose start both copies of the snapshot are good, or zero.
     snapshot_segment: u64,
     snapshot_size: u64,
-    /// The snapshot in the making, with its segment and the last entries before that.
-    folding: Option<(Box<ReplayedState>, u64, RecentEntries)>,
-    /// With retention on: the size and the end of each segment but the last.
-    sealed: VecDeque<(u64, LogPosition)>,
-    vouched_at: MonotonicTime,
+    partial_snapshot: Option<Box<PartialSnapshot>>,
+    /// Every segment but the last, oldest first. Empty while retention is off.
+    sealed: VecDeque<SealedSegment>,
+    manifest_updated_at: MonotonicTime,
     paused_until: MonotonicTime,
 }
 
 impl SnapshotAgent {
-    /// How often it is stepped while it has nothing to do.
+    /// How often the agent is stepped while it has nothing to do.
     pub const IDLE_INTERVAL: Duration = Duration::from_millis(100);
 
+    /// `snapshot_segment` is [`ReplayedState::snapshot_segment`], as recovery found it.
     pub fn new(
         catalog: Arc<SegmentCatalog>,
-        digest: SharedMutex<RecentEntries>,
-        registry: SharedMutex<MetadataState>,
+        recent_entries: SharedMutex<RecentEntries>,
+        metadata: SharedMutex<MetadataState>,
         region: Region,
         settings: &ResolvedSettings,
-        secured: u64,
+        snapshot_segment: u64,
     ) -> Self {
         Self {
             replay_request: SharedMutex::default(),
             catalog,
-            recent_entries: digest,
-            metadata: registry,
+            recent_entries,
+            metadata,
             idle: IdleTimer::default(),
             region,
             limits: settings.replay_limits(),
             segment_size: settings.segment_bytes(),
             retain_size: settings.retain_size.0.map(|size| size.0),
             retain_age: settings.retain_age.0,
-            snapshot_segment: secured,
+            snapshot_segment,
             snapshot_size: 0,
-            folding: None,
+            partial_snapshot: None,
             sealed: VecDeque::new(),
-            vouched_at: MonotonicTime(0),
+            manifest_updated_at: MonotonicTime(0),
             paused_until: MonotonicTime(0),
         }
     }
@@ -96,143 +111,160 @@ impl SnapshotAgent {
         self.catalog.clone()
     }
 
-    /// Does a bounded piece of work, and says whether there is more. An error is final.
+    /// Does a bounded piece of work, and returns true if there is more. After an error, the agent
+    /// must not be stepped again.
     pub fn step(&mut self, now: ClockReading) -> Result<bool> {
-        if now.monotonic.since(self.vouched_at) >= VOUCH_EVERY {
-            self.vouched_at = now.monotonic;
+        if now.monotonic.since(self.manifest_updated_at) >= MANIFEST_INTERVAL {
+            self.manifest_updated_at = now.monotonic;
             self.record_durable(false)?;
         }
-        self.meet_request()?;
+        self.serve_replay_request()?;
         if now.monotonic < self.paused_until {
             return Ok(false);
         }
-        self.tidy(now).or_else(|error| {
-            let pause = match error.code() {
-                ErrorCode::DiskFull => VOUCH_EVERY,
-                ErrorCode::Damaged => {
-                    tracing::error!("no snapshot can be taken: {error}");
-                    DAMAGE_PAUSE
-                }
-                _ => return Err(error),
-            };
-            self.folding = None;
-            self.paused_until = now.monotonic + pause;
-            Ok(false)
-        })
-    }
-
-    fn meet_request(&mut self) -> Result<()> {
-        let ReplayRequest::Pending(shards) = *self.replay_request.lock() else {
-            return Ok(());
+        let outcome = match self.partial_snapshot.take() {
+            Some(partial) => self.continue_snapshot(partial).map(|()| true),
+            None => self.trim_or_begin_snapshot(now),
         };
-        // In this order, the manifest names every segment that has those entries.
-        let end = self.catalog.durable().seq;
-        let journal = self.catalog.journal();
-        // The log is live meanwhile, and a publisher or a scribe may be waiting for this core.
-        let ReplayedState {
-            state,
-            snapshot_segment: secured,
-            ..
-        } = ReplayedState::load(&journal, end, self.limits, shards, std::thread::yield_now)?;
-        self.snapshot_segment = self.snapshot_segment.min(secured);
-        *self.replay_request.lock() = ReplayRequest::Done(Box::new(state), end);
-        Ok(())
+        let pause = match outcome {
+            Err(error) if error.code() == ErrorCode::DiskFull => PAUSE_AFTER_DISK_FULL,
+            Err(error) if error.code() == ErrorCode::Damaged => {
+                tracing::error!("no snapshot can be taken: {error}");
+                PAUSE_AFTER_DAMAGE
+            }
+            outcome => return outcome,
+        };
+        self.paused_until = now.monotonic + pause;
+        Ok(false)
     }
 
     /// Records in the manifest how far the journal is durable, if the disk has room for that.
+    /// `is_closed` says that nothing more will be written.
     pub fn record_durable(&self, is_closed: bool) -> Result<()> {
-        self.catalog
-            .record_durable(is_closed, self.region.active_slot().durable())
-            .or_else(|error| {
-                if error.code() == ErrorCode::DiskFull {
-                    Ok(())
-                } else {
-                    Err(error)
-                }
-            })
+        let region_durable = self.region.active_slot().durable();
+        ignore_disk_full(self.catalog.record_durable(is_closed, region_durable))
     }
 
-    fn tidy(&mut self, now: ClockReading) -> Result<bool> {
+    fn serve_replay_request(&mut self) -> Result<()> {
+        let ReplayRequest::Pending(shards) = *self.replay_request.lock() else {
+            return Ok(());
+        };
+        // The manifest is read second, so that it lists every segment with an entry up to `end`.
+        let end = self.catalog.durable().seq;
         let journal = self.catalog.journal();
-        let manifest = journal.manifest;
-        if let Some((mut fold, segment, digest)) = self.folding.take() {
-            if fold.replay_journal(digest.after, STRIDE)?
-                == embarcadero_storage::replay::ReplayStop::CaughtUp
-            {
-                let snapshot = fold.into_snapshot(&digest, &journal, segment)?;
+        // The log is live meanwhile, and a publisher or the journal agent may need this core.
+        let pause = std::thread::yield_now;
+        let replayed = ReplayedState::load(&journal, end, self.limits, shards, pause)?;
+        self.snapshot_segment = self.snapshot_segment.min(replayed.snapshot_segment);
+        *self.replay_request.lock() = ReplayRequest::Done(Box::new(replayed.state), end);
+        Ok(())
+    }
+
+    /// Replays some more entries, and writes the snapshot once there are none left on disk.
+    fn continue_snapshot(&mut self, mut partial: Box<PartialSnapshot>) -> Result<()> {
+        let journal = self.catalog.journal();
+        let through = partial.last_entries.after;
+        match partial
+            .replayed
+            .replay_journal(through, REPLAY_BYTES_PER_STEP)?
+        {
+            ReplayStop::BudgetSpent => {
+                partial.replayed.write_full_key_files(journal.disk())?;
+                self.partial_snapshot = Some(partial);
+            }
+            ReplayStop::CaughtUp => {
+                let PartialSnapshot {
+                    replayed,
+                    segment,
+                    last_entries,
+                } = *partial;
+                let snapshot = replayed.into_snapshot(&last_entries, &journal, segment)?;
                 self.snapshot_size = snapshot.write(journal.disk())?;
                 self.snapshot_segment = segment;
                 KeyFile::remove_other_files(journal.disk(), &snapshot.key_files)?;
-            } else {
-                fold.write_full_key_files(journal.disk())?;
-                self.folding = Some((fold, segment, digest));
             }
-            return Ok(true);
         }
-
-        let wanted = self.first_to_keep(&journal, now)?;
-        let first = wanted.min(self.snapshot_segment);
-        if first > manifest.first_segment {
-            self.catalog.trim(first)?;
-            self.sealed
-                .drain(..(first - manifest.first_segment) as usize);
-            return Ok(true);
-        }
-        let growth =
-            (manifest.last_segment - self.snapshot_segment).saturating_mul(self.segment_size);
-        if wanted > self.snapshot_segment || growth > SNAPSHOT_SPACING * self.snapshot_size {
-            let fold = Box::new(ReplayedState::from_newest_snapshot(
-                &journal,
-                self.limits,
-                1,
-            )?);
-            let start = journal.start_of(manifest.last_segment)?;
-            self.folding = Some((
-                fold,
-                manifest.last_segment,
-                self.recent_entries.lock().take_through(start.seq),
-            ));
-        }
-        Ok(self.folding.is_some())
+        Ok(())
     }
 
-    /// The first segment that the settings, or a reliable reader, want kept.
-    fn first_to_keep(&mut self, journal: &Journal, now: ClockReading) -> Result<u64> {
-        let first = journal.manifest.first_segment;
-        let last = journal.manifest.last_segment;
+    /// Removes the unwanted segments that the snapshot covers. If there are none, begins a snapshot
+    /// when retention waits for one, or when one is due. Returns true if it did either.
+    fn trim_or_begin_snapshot(&mut self, now: ClockReading) -> Result<bool> {
+        let journal = self.catalog.journal();
+        let manifest = journal.manifest;
+        let first_wanted = self.first_wanted_segment(&journal, now)?;
+        let first_kept = first_wanted.min(self.snapshot_segment);
+        if first_kept > manifest.first_segment {
+            self.catalog.trim(first_kept)?;
+            self.sealed
+                .drain(..(first_kept - manifest.first_segment) as usize);
+            return Ok(true);
+        }
+
+        let new_segments = manifest.last_segment - self.snapshot_segment;
+        let growth = new_segments.saturating_mul(self.segment_size);
+        let is_due = growth > SNAPSHOT_SPACING * self.snapshot_size;
+        if !is_due && first_wanted <= self.snapshot_segment {
+            return Ok(false);
+        }
+        let replayed = ReplayedState::from_newest_snapshot(&journal, self.limits, 1)?;
+        let start = journal.start_of(manifest.last_segment)?;
+        self.partial_snapshot = Some(Box::new(PartialSnapshot {
+            replayed,
+            segment: manifest.last_segment,
+            last_entries: self.recent_entries.lock().take_through(start.seq),
+        }));
+        Ok(true)
+    }
+
+    /// The first segment that the retention settings, or a reliable reader, want kept.
+    fn first_wanted_segment(&mut self, journal: &Journal, now: ClockReading) -> Result<u64> {
+        let mut first_wanted = journal.manifest.first_segment;
         if self.retain_size.is_none() && self.retain_age.is_none() {
-            return Ok(first);
+            return Ok(first_wanted);
         }
-        for number in first + self.sealed.len() as u64..last {
-            // A damaged header must not keep retention from removing its segment.
-            let end = (number + 1..last).find_map(|next| journal.start_of(next).ok());
-            self.sealed.push_back((
-                journal.size_of(number)?,
-                end.map_or_else(|| journal.start_of(last), Ok)?,
-            ));
-        }
-        let mut kept =
-            journal.size_of(last)? + self.sealed.iter().map(|(size, _)| size).sum::<u64>();
+        self.add_sealed_segments(journal)?;
+        let sealed_size: u64 = self.sealed.iter().map(|segment| segment.size).sum();
+        let mut later_size = sealed_size + journal.size_of(journal.manifest.last_segment)?;
         let read_by_all = self
             .region
             .reliable_readers()
             .first()
             .map_or(u64::MAX, |slowest| slowest.0);
-        let registry = self.metadata.lock();
-        let idle = self
-            .idle
-            .idle_for(registry.timeline.last_entry(), now.monotonic);
-        let unwanted = self.sealed.iter().take_while(|(size, end)| {
-            kept -= size;
-            let mut age = registry.timeline.running_time_since(*end) + idle;
-            // A log from before the timeline may have taken a wrong clock for the passing of time.
-            if end.time <= now.wall {
-                age = age.min(now.wall.since(end.time));
+        let metadata = self.metadata.lock();
+        let timeline = &metadata.timeline;
+        let idle_time = self.idle.idle_for(timeline.last_entry(), now.monotonic);
+        for segment in &self.sealed {
+            later_size -= segment.size;
+            let mut age = timeline.running_time_since(segment.end) + idle_time;
+            // A log that is older than its timeline may have counted a jump of the clock as age.
+            if segment.end.time <= now.wall {
+                age = age.min(now.wall.since(segment.end.time));
             }
-            end.seq <= read_by_all
-                && (self.retain_size.is_some_and(|it| kept >= it)
-                    || self.retain_age.is_some_and(|it| age > it))
-        });
-        Ok(first + unwanted.count() as u64)
+            let is_expired = self.retain_size.is_some_and(|limit| later_size >= limit)
+                || self.retain_age.is_some_and(|limit| age > limit);
+            if !is_expired || segment.end.seq > read_by_all {
+                break;
+            }
+            first_wanted += 1;
+        }
+        Ok(first_wanted)
+    }
+
+    /// Brings `sealed` up to date with the manifest.
+    fn add_sealed_segments(&mut self, journal: &Journal) -> Result<()> {
+        let last = journal.manifest.last_segment;
+        let first_unknown = journal.manifest.first_segment + self.sealed.len() as u64;
+        for number in first_unknown..last {
+            // A damaged header must not stop retention, so a later header stands in for it.
+            let later_start = (number + 1..last).find_map(|later| journal.start_of(later).ok());
+            let size = journal.size_of(number)?;
+            let end = match later_start {
+                Some(start) => start,
+                None => journal.start_of(last)?,
+            };
+            self.sealed.push_back(SealedSegment { size, end });
+        }
+        Ok(())
     }
 }

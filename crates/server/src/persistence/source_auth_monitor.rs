@@ -1,26 +1,27 @@
-//! Whether a follower's log serves connections that have no token.
+//! Finds out whether the log that a follower copies serves connections that have no token.
 //!
-//! Each broker has its own `auth.required`. The follower needs tokens as soon as one of the brokers
-//! that it names does, and until all of them have said that they do not.
+//! Each of that log's brokers has its own `auth.required`. The follower requires tokens as soon as
+//! one of the brokers does, and until all of them have said that they do not.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use embarcadero_client::remote::{BrokerPool, ConnectTo, RemoteLog};
-use embarcadero_protocol::{ErrorCode, MonotonicTime, RegionIdentity, Result};
-use embarcadero_storage::journal::Disk;
+use embarcadero_protocol::{MonotonicTime, RegionIdentity, Result};
+use embarcadero_storage::journal::{Disk, ignore_disk_full};
 
 use crate::stop_cause::{RestartReason, StopCause};
 
-/// An empty file, which exists only if the log was last seen to serve them. The follower goes by it
-/// when it starts while the log is down. Without the file it asks for tokens, so losing it opens nothing.
-const FILE: &str = "source-allows-anonymous";
-const POLL_EVERY: Duration = Duration::from_millis(50);
-/// The connections are replaced this often, since one that is idle does not show that its broker's
-/// host has restarted, and a fleet stops dialling after a refusal.
-const REDIAL_EVERY: Duration = Duration::from_secs(10);
+/// An empty file, which exists only if the log was last seen to serve connections without a token.
+/// A follower that starts while the log is down relies on it. Without the file the follower
+/// requires tokens, so losing the file grants no access.
+const ANONYMOUS_FILE: &str = "source-allows-anonymous";
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// The connections are replaced this often, because an idle connection does not show that its
+/// broker's host has restarted, and a pool stops dialling after a refusal.
+const REDIAL_INTERVAL: Duration = Duration::from_secs(10);
 
-/// Keeps a connection to each broker, only to hear its welcome.
+/// Keeps a connection to each of the source's brokers, only to read whether it requires tokens.
 pub struct SourceAuthMonitor {
     remote: RemoteLog,
     identity: RegionIdentity,
@@ -45,58 +46,57 @@ impl SourceAuthMonitor {
         disk: Arc<dyn Disk>,
         timeout: Duration,
     ) -> Result<Self> {
-        let fleet = connect_to_all(remote, identity)?;
+        let brokers = connect_to_all(remote, identity)?;
         let now = remote.clock.now();
-        let mut policy = Self {
+        let mut monitor = Self {
             remote: remote.clone(),
             identity,
-            answers: vec![None; fleet.brokers().len()],
-            needs_tokens: disk.find(FILE)?.is_none(),
+            answers: vec![None; brokers.brokers().len()],
+            needs_tokens: disk.find(ANONYMOUS_FILE)?.is_none(),
             disk,
-            brokers: fleet,
+            brokers: brokers,
             polled_at: now,
             dialled_at: now,
         };
-        policy.brokers.block_on(|fleet, later| {
-            fleet.maintain(later);
-            Ok((fleet.has_tried_all() || later.since(now) >= timeout).then_some(()))
+        monitor.brokers.block_on(|brokers, later| {
+            brokers.maintain(later);
+            Ok((brokers.has_tried_all() || later.since(now) >= timeout).then_some(()))
         })?;
-        policy.listen(remote.clock.now());
+        monitor.read_answers(remote.clock.now());
         // On a full disk the follower goes on asking for tokens, and `check` tries again.
-        match policy.decide() {
-            Err(error) if error.code() != ErrorCode::DiskFull => Err(error),
-            _ => Ok(policy),
-        }
+        ignore_disk_full(monitor.apply_answers())?;
+        Ok(monitor)
     }
 
     pub fn needs_tokens(&self) -> bool {
         self.needs_tokens
     }
 
-    /// Takes in what a broker has said on another connection. Fails as [`check`](Self::check) does.
+    /// Records what a broker has said on the fetcher's connection. Like [`check`](Self::check), this
+    /// may ask for a restart.
     pub fn record_answer(&mut self, broker: usize, needs_tokens: bool) -> Result<(), StopCause> {
         self.answers[broker] = Some(needs_tokens);
         self.require_unchanged()
     }
 
-    /// Fails with a request to start over once the follower's need has changed. It never blocks.
+    /// Asks for a restart once the follower must begin or may cease to require tokens. Never blocks.
     pub fn check(&mut self, now: MonotonicTime) -> Result<(), StopCause> {
-        if now.since(self.polled_at) < POLL_EVERY {
+        if now.since(self.polled_at) < POLL_INTERVAL {
             return Ok(());
         }
         self.polled_at = now;
-        if now.since(self.dialled_at) >= REDIAL_EVERY {
+        if now.since(self.dialled_at) >= REDIAL_INTERVAL {
             self.brokers = connect_to_all(&self.remote, self.identity)?;
             self.dialled_at = now;
         }
-        self.listen(now);
+        self.read_answers(now);
         self.require_unchanged()
     }
 
-    fn listen(&mut self, now: MonotonicTime) {
+    fn read_answers(&mut self, now: MonotonicTime) {
         self.brokers.maintain(now);
         for broker in self.brokers.brokers() {
-            // Reading finds out that a connection has ended, so that no stale welcome counts.
+            // Only reading shows that a connection has ended, and that its welcome is stale.
             while self.brokers.is_connected(broker)
                 && self.brokers.next_frame(broker, now).is_some()
             {}
@@ -104,30 +104,28 @@ impl SourceAuthMonitor {
                 self.answers[broker] = Some(answer);
             }
         }
-        // Whether the log can still be followed is for the courier to find out.
+        // The fetcher, and not this monitor, finds out whether the log can still be followed.
         while let Ok(Some(_)) = self.brokers.next_event() {}
     }
 
     fn require_unchanged(&mut self) -> Result<(), StopCause> {
         let before = self.needs_tokens;
-        let recorded = self.decide();
+        let recorded = self.apply_answers();
         if self.needs_tokens != before {
             return Err(StopCause::Restart(RestartReason::TokenPolicyChanged));
         }
-        match recorded {
-            Err(error) if error.code() == ErrorCode::DiskFull => Ok(()),
-            recorded => Ok(recorded?),
-        }
+        Ok(ignore_disk_full(recorded)?)
     }
 
-    /// Follows the answers. No failure of the disk leaves the follower open where the log is not.
-    fn decide(&mut self) -> Result<()> {
+    /// Updates `needs_tokens` and the file from the answers. The steps are ordered so that no disk
+    /// failure leaves the follower open to anonymous clients while the log is not.
+    fn apply_answers(&mut self) -> Result<()> {
         if !self.needs_tokens && self.answers.contains(&Some(true)) {
             self.needs_tokens = true;
-            self.disk.discard(FILE)?;
+            self.disk.discard(ANONYMOUS_FILE)?;
             self.disk.sync_names()?;
         } else if self.needs_tokens && self.answers.iter().all(|answer| *answer == Some(false)) {
-            self.disk.write(FILE, &[])?;
+            self.disk.write(ANONYMOUS_FILE, &[])?;
             self.disk.sync_names()?;
             self.needs_tokens = false;
         }

@@ -11,8 +11,14 @@ const MAX_INCARNATIONS: usize = 1 << 16;
 #[derive(Default)]
 pub struct InheritedEntries {
     pub identity: RegionIdentity,
-    /// The earlier incarnations in ascending order, each with its last entry that has survived.
-    survivors: Vec<(u64, u64)>,
+    /// In ascending order of incarnation.
+    survivors: Vec<LastSurvivingEntry>,
+}
+
+/// The last entry of an earlier incarnation that is still in the log.
+struct LastSurvivingEntry {
+    incarnation: u64,
+    seq: u64,
 }
 
 impl InheritedEntries {
@@ -22,8 +28,8 @@ impl InheritedEntries {
         seen_in == self.identity.incarnation
             || self
                 .survivors
-                .binary_search_by_key(&seen_in, |&(incarnation, _)| incarnation)
-                .is_ok_and(|index| entry.0 <= self.survivors[index].1)
+                .binary_search_by_key(&seen_in, |survivor| survivor.incarnation)
+                .is_ok_and(|index| entry.0 <= self.survivors[index].seq)
     }
 }
 
@@ -32,6 +38,7 @@ impl InheritedEntries {
 #[derive(Clone, Default)]
 pub struct IncarnationHistoryCache(ForkSafeCache<JoinedHistory>);
 
+/// All incarnations of one log that a client knows, oldest first.
 #[derive(Default)]
 struct JoinedHistory {
     log: u128,
@@ -51,14 +58,14 @@ impl JoinedHistory {
 
 impl IncarnationHistoryCache {
     /// Adds the history that a directory or a broker has reported.
-    pub fn learn(&self, log: u128, lineage: &[IncarnationStart]) {
-        let (Some(first), Some(last)) = (lineage.first(), lineage.last()) else {
+    pub fn learn(&self, log: u128, history: &[IncarnationStart]) {
+        let (Some(first), Some(last)) = (history.first(), history.last()) else {
             return;
         };
         let mut known = self.0.lock();
         let is_behind = known
             .rows_through(log, last.incarnation)
-            .is_some_and(|it| it < known.history.len());
+            .is_some_and(|rows| rows < known.history.len());
         match known.rows_through(log, first.incarnation) {
             Some(_) if is_behind => {}
             // The new history's first row is skipped. It may say that nothing was inherited only
@@ -66,7 +73,7 @@ impl IncarnationHistoryCache {
             Some(rows) => {
                 known.history.truncate(rows);
                 known.history.extend(
-                    lineage
+                    history
                         .iter()
                         .filter(|row| row.incarnation > first.incarnation),
                 );
@@ -76,7 +83,7 @@ impl IncarnationHistoryCache {
             None => {
                 *known = JoinedHistory {
                     log,
-                    history: lineage.to_vec(),
+                    history: history.to_vec(),
                 }
             }
         }
@@ -88,14 +95,17 @@ impl IncarnationHistoryCache {
         let rows = known
             .rows_through(identity.log, identity.incarnation)
             .unwrap_or(0);
-        let mut survivors: Vec<(u64, u64)> = Vec::new();
-        let mut survivor = u64::MAX;
+        let mut survivors: Vec<LastSurvivingEntry> = Vec::new();
+        let mut seq = u64::MAX;
         for &IncarnationStart { incarnation, base } in known.history[..rows].iter().rev() {
             // A follower has a row for each of its own starts in one incarnation.
-            if survivors.last().is_none_or(|later| later.0 != incarnation) {
-                survivors.push((incarnation, survivor));
+            if survivors
+                .last()
+                .is_none_or(|later| later.incarnation != incarnation)
+            {
+                survivors.push(LastSurvivingEntry { incarnation, seq });
             }
-            survivor = survivor.min(base);
+            seq = seq.min(base);
         }
         survivors.reverse();
         InheritedEntries {
@@ -110,31 +120,32 @@ mod tests {
     use super::*;
 
     /// For each of the incarnations 1 to 4, its last entry below 100 that `current` has.
-    fn survivors(lineages: &[&[(u64, u64)]], current: u64) -> [Option<u64>; 4] {
+    fn survivors(histories: &[&[(u64, u64)]], current: u64) -> [Option<u64>; 4] {
         let known = IncarnationHistoryCache::default();
-        for lineage in lineages {
-            let history: IncarnationHistory = lineage.iter().map(|&pair| pair.into()).collect();
+        for pairs in histories {
+            let history: IncarnationHistory = pairs.iter().map(|&pair| pair.into()).collect();
             known.learn(7, &history);
         }
-        let ancestry = known.inherited_by(RegionIdentity {
+        let inherited = known.inherited_by(RegionIdentity {
             log: 7,
             incarnation: current,
         });
-        [1, 2, 3, 4].map(|seen_in| (0..100).rfind(|&it| ancestry.has_entry(GlobalSeq(it), seen_in)))
+        [1, 2, 3, 4]
+            .map(|seen_in| (0..100).rfind(|&seq| inherited.has_entry(GlobalSeq(seq), seen_in)))
     }
 
     #[test]
     fn entry_survives_only_if_every_later_incarnation_has_inherited_it() {
-        let lineage = [(1, 0), (2, 30), (4, 20)];
+        let history = [(1, 0), (2, 30), (4, 20)];
         assert_eq!(
-            survivors(&[&lineage], 4),
+            survivors(&[&history], 4),
             [Some(20), Some(20), None, Some(99)]
         );
-        assert_eq!(survivors(&[&lineage], 2), [Some(30), Some(99), None, None]);
+        assert_eq!(survivors(&[&history], 2), [Some(30), Some(99), None, None]);
     }
 
     #[test]
-    fn lineages_are_joined_only_where_they_overlap() {
+    fn histories_are_joined_only_where_they_overlap() {
         let early = [(1, 0), (2, 10)];
         let joined = survivors(&[&early, &[(2, 0), (3, 20)], &early], 3);
         assert_eq!(joined, [Some(10), Some(20), Some(99), None]);

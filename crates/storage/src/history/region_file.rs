@@ -1,5 +1,5 @@
-//! The file in a data directory that says where the log's region is, and what became of the
-//! regions before it.
+//! The file `region` in a data directory. It says where the log's region is, and how many entries
+//! each of the log's earlier incarnations passed on to the next.
 
 use std::path::PathBuf;
 
@@ -15,53 +15,74 @@ use crate::journal::{Directory, Disk};
 
 /// Version 2 added `member` and `is_follower`. Release 0.1 writes version 1 for a lone server.
 const FORMAT: FileFormat = FileFormat::new(*b"EMBRCLOC").with_versions(1, &[&[0, 0]]);
-/// A client that sleeps through this many restarts cannot tell what has survived them.
+/// The most incarnations that the file lists. A client that sleeps through this many restarts
+/// cannot tell which entries have survived them.
 pub const MAX_HISTORY_LEN: usize = 64;
 
+/// The contents of a data directory's file `region`.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct RegionFile {
+    /// The region's file or device.
     pub path: PathBuf,
     log_id: u128,
     /// Whether the log has a journal.
     pub has_journal: bool,
+    /// The latest incarnations, oldest first. The last is the region's.
     pub history: IncarnationHistory,
-    /// The device and inode of the directory that this was written in. They decide only who may use the region.
-    /// Everything else here describes the journal, and so is true of a copy too.
-    written_in: (u64, u64),
-    /// The device and inode of the directory that this was read from.
+    /// The directory in which the file was written. This decides only who may use the region. All
+    /// other fields describe the journal, and so are true of a copy of the directory too.
+    written_in: DirectoryId,
+    /// The directory from which the file was read.
     #[serde(skip)]
-    read_from: (u64, u64),
-    /// A region in a file or on a device is still there after a power cut, but only in part.
+    read_from: DirectoryId,
+    /// The boot in which the file was written. A region in a file or on a device is still there
+    /// after a power cut, but only in part, so a region from another boot is never used.
     boot_id: String,
+    /// `None` unless the directory belongs to a committee's member.
     pub member: Option<MemberIdentity>,
-    /// It is a follower's, whose incarnations are another server's.
+    /// Whether the directory is a follower's, whose incarnations another server has chosen.
     pub is_follower: bool,
 }
 
-/// The incarnation after `last`: a random number, so that two copies of a directory go on to different ones
-/// whatever their clocks show.
+/// Chooses the incarnation after `last`. The number is random, so that two copies of a directory
+/// continue with different incarnations whatever their clocks show.
 ///
-/// While the wall clock is ahead of `last`, the number lies just above the time in microseconds, so that a committee
-/// prefers the later of two histories. It stays below 2^53, since clients send it as a number in JSON.
+/// While the wall clock is ahead of `last`, the number lies just above the time in microseconds, so
+/// that a committee prefers the later of two histories. The number stays below 2^53, because
+/// clients send it as a number in JSON.
 pub fn incarnation_after(last: u64, now: LogTime, random: u64) -> u64 {
     let microseconds = (now.0 / 1000).min(1 << 52);
-    // A clock that is behind no longer helps to tell two starts apart, and the further behind, the less it orders.
+    // A clock that is behind no longer tells two starts apart, so the further behind it is, the
+    // larger the random part.
     let choices = last.saturating_sub(microseconds).clamp(1 << 10, 1 << 32);
     last.max(microseconds) + 1 + random % choices
 }
 
-/// Which member of which committee a directory belongs to.
+/// Says which member of which committee a directory belongs to.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct MemberIdentity {
+    /// The names of all of the committee's members, in the order of their slots.
     pub names: Vec<String>,
+    /// This member's position in `names`.
     pub slot: usize,
     /// The certificates to trust, if the members' brokers speak TLS.
     pub ca_file: Option<PathBuf>,
 }
 
-fn directory_id(disk: &dyn Disk) -> Result<(u64, u64)> {
-    disk.device_and_inode()
-        .map_err(Error::file("examine", disk.location()))
+/// Tells a directory from its copies.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+struct DirectoryId {
+    device: u64,
+    inode: u64,
+}
+
+impl DirectoryId {
+    fn of(disk: &dyn Disk) -> Result<Self> {
+        let (device, inode) = disk
+            .device_and_inode()
+            .map_err(Error::file("examine", disk.location()))?;
+        Ok(Self { device, inode })
+    }
 }
 
 impl RegionFile {
@@ -70,39 +91,37 @@ impl RegionFile {
 
     /// Reads the directory's file, if it has one.
     pub fn read(disk: &dyn Disk) -> Result<Option<Self>> {
-        let found_in = directory_id(disk)?;
-        Ok(FORMAT.read::<Self>(disk, Self::FILE)?.map(|locator| Self {
-            read_from: found_in,
-            ..locator
+        let read_from = DirectoryId::of(disk)?;
+        let stored = FORMAT.read::<Self>(disk, Self::FILE)?;
+        Ok(stored.map(|stored| Self {
+            read_from,
+            ..stored
         }))
     }
 
-    /// Whether the directory has the device and inode that it had when the file was written, in this boot.
+    /// Whether the file was written in this boot, in a directory with the same device and inode.
     pub fn is_unmoved(&self) -> bool {
         self.written_in == self.read_from && self.boot_id == embarcadero_io::boot_id()
     }
 
-    /// Whether the directory may use and remove this region. A copy of the directory must do neither.
+    /// Whether the directory may use and remove this region. A copy of the directory must not.
     ///
-    /// A remount or a reboot can change the device number and keeps the inode, but so does a snapshot of the
-    /// volume. A directory with a new device number therefore counts as the original only if no server is in its
-    /// seat, and no other directory at the original's path names the region.
+    /// A remount or a reboot can change the device number and keep the inode, but so does a
+    /// snapshot of the volume. A directory with a new device number therefore counts as the
+    /// original only if no server holds its member slot, and no other directory at the original's
+    /// path names the region.
     fn owns_region(&self, region: &Region) -> bool {
         if self.is_unmoved() {
             return true;
         }
-        let seat = self.member.as_ref().map_or(0, |seating| seating.slot);
-        if self.written_in.1 != self.read_from.1 || region.is_member_slot_held(seat) {
+        let slot = self.member.as_ref().map_or(0, |member| member.slot);
+        if self.written_in.inode != self.read_from.inode || region.is_member_slot_held(slot) {
             return false;
         }
         let original_path = match region.committee() {
             Some(committee) => {
-                committee
-                    .members
-                    .get(seat)
-                    .and_then(JournalSummary::of)
-                    .unwrap_or_default()
-                    .data_dir
+                let summary = committee.members.get(slot).and_then(JournalSummary::of);
+                summary.unwrap_or_default().data_dir
             }
             None => region.data_dir(),
         };
@@ -118,11 +137,11 @@ impl RegionFile {
         }
     }
 
-    /// Removes the region, finished or not, if it is still there and belongs to this directory.
+    /// Removes the region, even a half-created one, if it exists and belongs to this directory.
     pub fn remove_region(&self) -> Result<(), embarcadero_shm::RegionError> {
         let is_owned = match Region::open(&self.path) {
             Ok(region) => self.owns_region(&region),
-            Err(_) => self.written_in.1 == self.read_from.1,
+            Err(_) => self.written_in.inode == self.read_from.inode,
         };
         if !is_owned {
             return Ok(());
@@ -130,7 +149,8 @@ impl RegionFile {
         Region::remove_leftover(&self.path, self.identity())
     }
 
-    /// Records the directory's present device number, so that clients use the region while it is served.
+    /// Records the directory's current device number after a remount, so that clients use the
+    /// region while a server holds it.
     pub fn record_remount(&self, disk: &dyn Disk) -> Result<()> {
         if self.is_unmoved() {
             return Ok(());
@@ -142,31 +162,32 @@ impl RegionFile {
         .write(disk)
     }
 
-    /// One for a region that has yet to be placed, which takes over the entries up to `base`.
+    /// The file for a new region, whose `path` is set once it has been created. The region inherits
+    /// the entries up to `base`, which is `None` without a journal. The history continues that of
+    /// `before`, if that is the same log's.
     pub fn new(
         disk: &dyn Disk,
         identity: RegionIdentity,
         base: Option<u64>,
         before: Option<&Self>,
     ) -> Result<Self> {
-        let earlier = before
-            .filter(|it| it.log_id == identity.log)
-            .map_or(&[][..], |it| &it.history);
-        let latest = [IncarnationStart {
+        let mut history = match before {
+            Some(before) if before.log_id == identity.log => before.history.clone(),
+            _ => IncarnationHistory::new(),
+        };
+        history.drain(..history.len().saturating_sub(MAX_HISTORY_LEN - 1));
+        history.push(IncarnationStart {
             incarnation: identity.incarnation,
             base: base.unwrap_or(0),
-        }];
+        });
+        let directory = DirectoryId::of(disk)?;
         Ok(Self {
             path: PathBuf::new(),
             log_id: identity.log,
             has_journal: base.is_some(),
-            history: [
-                &earlier[earlier.len().saturating_sub(MAX_HISTORY_LEN - 1)..],
-                &latest,
-            ]
-            .concat(),
-            written_in: directory_id(disk)?,
-            read_from: directory_id(disk)?,
+            history,
+            written_in: directory,
+            read_from: directory,
             boot_id: embarcadero_io::boot_id().into(),
             member: None,
             is_follower: false,
@@ -184,7 +205,7 @@ impl RegionFile {
         disk.replace(Self::FILE, Self::SPARE, &FORMAT.encode(self))
     }
 
-    /// Whether its directory alone has given out its incarnations.
+    /// Whether the directory is a lone server's, which chooses its own incarnations.
     pub fn is_lone(&self) -> bool {
         self.member.is_none() && !self.is_follower
     }
@@ -196,8 +217,8 @@ impl RegionFile {
         }
     }
 
-    /// Begins a lineage that has no past with the incarnation that the journal ends in. It cannot vouch for any
-    /// before that one, which may be of another history.
+    /// If the history has only the new incarnation, puts before it the incarnation that wrote the
+    /// journal's last entry. Earlier incarnations stay unknown, and may be of another history.
     pub fn set_parent_incarnation(&mut self, parent: u64) {
         if self.history.len() == 1 && parent > 0 {
             self.history.insert(
@@ -210,21 +231,26 @@ impl RegionFile {
         }
     }
 
-    /// Whether an incarnation is of another history, which parted from this one nobody knows where.
+    /// Whether an incarnation is of another history, which diverged from this one at an unknown entry.
     pub fn is_foreign_incarnation(&self, incarnation: u64) -> bool {
         self.history[0].incarnation < incarnation
-            && self.history.iter().all(|it| it.incarnation != incarnation)
+            && self
+                .history
+                .iter()
+                .all(|start| start.incarnation != incarnation)
     }
 
-    /// Whether its lineage is true of a journal that ends in `incarnation`, with the entry `end`. It is not if
-    /// another history's files have been copied into the directory. A repair's claims nothing of the past.
+    /// Whether the history is true of a journal whose last entry is `end`, written by `incarnation`.
+    /// That is false if another history's files have been copied into the directory. The history
+    /// that a repair leaves claims nothing about the past, and so always matches.
     pub fn matches_journal(&self, incarnation: u64, end: u64) -> bool {
         matches!(self.history[..], [only] if only.incarnation > incarnation)
             || self.surviving_entries(incarnation).0 >= end
     }
 
-    /// The last entry of an incarnation that can still be in the log, and whether all before it are. A client
-    /// with incarnation 0 has read this journal before it had a locator, and only a member can have cut it since.
+    /// The last entry of an incarnation that can still be in the log, and whether all entries up to
+    /// that one certainly are. A client with incarnation 0 read this journal before the directory
+    /// had a `region` file, and only a member can have truncated the journal since.
     pub fn surviving_entries(&self, incarnation: u64) -> (u64, bool) {
         if self.is_foreign_incarnation(incarnation) {
             return (0, false);
@@ -236,9 +262,9 @@ impl RegionFile {
             .history
             .iter()
             .skip(skips_parent.into())
-            .filter(|it| it.incarnation > incarnation);
+            .filter(|start| start.incarnation > incarnation);
         (
-            later.map(|it| it.base).min().unwrap_or(u64::MAX),
+            later.map(|start| start.base).min().unwrap_or(u64::MAX),
             self.history[0].incarnation <= incarnation + 1,
         )
     }
@@ -261,23 +287,27 @@ impl RegionFile {
             && region.geometry().is_committee == self.member.is_some()
             && region.active_slot().term() > 0
             && self.owns_region(&region);
-        Ok(fits.then(|| {
-            self.member
-                .iter()
-                .fold(region, |region, it| region.for_member(it.slot))
-        }))
+        if !fits {
+            return Ok(None);
+        }
+        match &self.member {
+            Some(member) => Ok(Some(region.for_member(member.slot))),
+            None => Ok(Some(region)),
+        }
     }
 
-    /// Whether clients may enter its region. A committee's is open once its first entry is durable. Until then
-    /// too few journals may have what it goes on from, and the next region may go on from less.
+    /// Whether clients may use the region. A committee's region admits them once its first entry is
+    /// durable. Until then too few journals may have the entries that it inherits, and the next
+    /// region may inherit fewer.
     pub fn admits_clients(&self, region: &Region) -> bool {
-        // A member that was left out may have accepted another beginning for this incarnation.
-        let is_begun = |beginning: IncarnationStart| {
-            self.history.last() == Some(&beginning)
-                && region.active_slot().durable() > beginning.base
+        let Some(committee) = region.committee() else {
+            return true;
         };
-        region.committee().is_none_or(|it| {
-            HistoryDecision::of(&it).is_some_and(|it| is_begun(it.new_incarnation()))
-        })
+        let Some(decision) = HistoryDecision::of(&committee) else {
+            return false;
+        };
+        // A member that was left out may have accepted another start for this incarnation.
+        let start = decision.new_incarnation();
+        self.history.last() == Some(&start) && region.active_slot().durable() > start.base
     }
 }

@@ -2,16 +2,19 @@
 
 use embarcadero_protocol::{Result, StreamId};
 
-use super::{IndexFileReader, IndexManifest, IndexRow};
+use super::file::{IndexFileReader, IndexRow};
+use super::manifest::IndexManifest;
 use crate::journal::Disk;
 
 /// A position among one stream's index rows, which only moves forward. It keeps no file open.
 pub struct IndexCursor {
     stream: StreamId,
     /// The current file's position in the index's list.
-    run: usize,
-    /// Once the current file has been searched: its reader, and the next row to look at.
-    place: Option<(IndexFileReader, u64)>,
+    file_number: usize,
+    /// The current file's reader, once that file has been searched.
+    reader: Option<IndexFileReader>,
+    /// The next row of that file to look at.
+    next_row: u64,
 }
 
 impl IndexCursor {
@@ -19,8 +22,9 @@ impl IndexCursor {
     pub fn new(stream: StreamId) -> Self {
         Self {
             stream,
-            run: 0,
-            place: None,
+            file_number: 0,
+            reader: None,
+            next_row: 0,
         }
     }
 
@@ -31,24 +35,27 @@ impl IndexCursor {
         disk: &dyn Disk,
         position: u64,
     ) -> Result<Option<IndexRow>> {
-        while let Some(&run) = index.files.get(self.run) {
-            if self.place.is_none() && run.through > position {
-                let mut reader = IndexFileReader::open(disk, run)?;
-                let at = reader
+        while let Some(&file) = index.files.get(self.file_number) {
+            if self.reader.is_none() && file.through > position {
+                let mut reader = IndexFileReader::open(disk, file)?;
+                self.next_row = reader
                     .partition_point(|row| (row.stream, row.entry) <= (self.stream, position))?;
-                self.place = Some((reader, at));
+                self.reader = Some(reader);
             }
-            while let Some((reader, at)) = self.place.as_mut().filter(|(_, at)| *at < run.rows) {
-                let row = reader.reopen_for(disk, *at).and_then(|()| reader.row(*at));
-                reader.close();
-                match row? {
-                    row if row.stream != self.stream => break,
-                    row if row.entry > position => return Ok(Some(row)),
-                    _ => *at += 1,
+            while let Some(reader) = &mut self.reader
+                && self.next_row < file.rows
+            {
+                let row = reader.row_and_close(disk, self.next_row)?;
+                if row.stream != self.stream {
+                    break;
                 }
+                if row.entry > position {
+                    return Ok(Some(row));
+                }
+                self.next_row += 1;
             }
-            self.run += 1;
-            self.place = None;
+            self.file_number += 1;
+            self.reader = None;
         }
         Ok(None)
     }

@@ -1,5 +1,6 @@
 //! One file of the index: rows in order of stream and entry, in blocks that each have a checksum.
 
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -15,11 +16,13 @@ const ROWS_PER_BLOCK: usize = BLOCK_LEN / ROW_LEN - 1;
 /// Bytes that are gathered before they are written.
 const WRITE_BUFFER_LEN: usize = 64 * BLOCK_LEN;
 
+/// The stream id of the rows for holes. A repair leaves holes, and they concern every stream.
+pub const HOLES: StreamId = StreamId(u32::MAX);
+
 /// Points to one stream's batches in one frame. Within a stream, `entry` and `last_record` both
 /// grow from row to row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct IndexRow {
-    /// The stream.
     pub stream: StreamId,
     /// The entry of the last of those batches.
     pub entry: u64,
@@ -33,30 +36,25 @@ impl IndexRow {
     /// Only the low 32 bits of the segment's number are stored. A reader that finds no frame at
     /// the stored location scans the journal instead.
     fn encode(&self) -> [[u8; 8]; 4] {
-        let Self {
-            stream,
-            entry,
-            last_record: last,
-            frame: spot,
-        } = *self;
+        let segment_and_stream = self.frame.segment << 32 | u64::from(self.stream.0);
         [
-            spot.segment << 32 | u64::from(stream.0),
-            entry,
-            last.0,
-            spot.offset,
+            segment_and_stream,
+            self.entry,
+            self.last_record.0,
+            self.frame.offset,
         ]
         .map(u64::to_le_bytes)
     }
 
     fn decode(bytes: &[u8]) -> Self {
-        let [both, entry, last, offset] =
+        let [segment_and_stream, entry, last, offset] =
             std::array::from_fn(|at| u64::from_le_bytes(bytes.as_chunks().0[at]));
         Self {
-            stream: StreamId(both as u32),
+            stream: StreamId(segment_and_stream as u32),
             entry,
             last_record: StreamSeq(last),
             frame: FrameLocation {
-                segment: both >> 32,
+                segment: segment_and_stream >> 32,
                 offset,
             },
         }
@@ -98,37 +96,36 @@ impl IndexFile {
 pub struct IndexFileReader {
     info: IndexFile,
     path: PathBuf,
-    /// `None` after [`close`](Self::close).
+    /// `None` after [`row_and_close`](Self::row_and_close).
     file: Option<Arc<dyn DiskFile>>,
     block: Box<[u8; BLOCK_LEN]>,
+    /// The number of the block that is in `block`.
     loaded: Option<u64>,
 }
 
 impl IndexFileReader {
     /// Opens an index file.
-    pub fn open(disk: &dyn Disk, run: IndexFile) -> Result<Self> {
+    pub fn open(disk: &dyn Disk, info: IndexFile) -> Result<Self> {
         let mut reader = Self {
-            info: run,
-            path: disk.path(&run.name()),
+            info: info,
+            path: disk.path(&info.name()),
             file: None,
             block: Box::new([0; _]),
             loaded: None,
         };
-        reader.reopen(disk).map(|()| reader)
+        reader.reopen(disk)?;
+        Ok(reader)
     }
 
-    /// Releases the file descriptor, and keeps the loaded block.
-    pub(super) fn close(&mut self) {
-        self.file = None;
-    }
-
-    /// Opens the file again, unless the row `at` is in the loaded block.
-    pub(super) fn reopen_for(&mut self, disk: &dyn Disk, at: u64) -> Result<()> {
-        if self.loaded == Some(at / ROWS_PER_BLOCK as u64) {
-            Ok(())
-        } else {
-            self.reopen(disk)
+    /// Reads a row, and then releases the file descriptor. The file is opened again only if the row
+    /// is not in the loaded block.
+    pub(super) fn row_and_close(&mut self, disk: &dyn Disk, number: u64) -> Result<IndexRow> {
+        if self.loaded != Some(number / ROWS_PER_BLOCK as u64) {
+            self.reopen(disk)?;
         }
+        let row = self.row(number);
+        self.file = None;
+        row
     }
 
     fn reopen(&mut self, disk: &dyn Disk) -> Result<()> {
@@ -153,8 +150,19 @@ impl IndexFileReader {
         Ok(IndexRow::decode(&self.block[within * ROW_LEN..][..ROW_LEN]))
     }
 
+    /// Fails if any of these rows is in a damaged block.
+    pub fn check_rows(&mut self, rows: Range<u64>) -> Result<()> {
+        for number in rows {
+            self.row(number)?;
+        }
+        Ok(())
+    }
+
     fn load(&mut self, block: u64) -> Result<()> {
-        let file = self.file.as_ref().expect("it is open");
+        let file = self
+            .file
+            .as_ref()
+            .expect("a closed reader is reopened before it loads a block");
         let offset = block * BLOCK_LEN as u64;
         self.loaded = None;
         let read = file
@@ -175,11 +183,11 @@ impl IndexFileReader {
         let mut high = self.info.rows;
         while low < high {
             let middle = low.midpoint(high);
-            (low, high) = if is_early(&self.row(middle)?) {
-                (middle + 1, high)
+            if is_early(&self.row(middle)?) {
+                low = middle + 1;
             } else {
-                (low, middle)
-            };
+                high = middle;
+            }
         }
         Ok(low)
     }
@@ -197,15 +205,15 @@ pub struct IndexFileWriter {
 impl IndexFileWriter {
     /// Creates the file for the entries after `after`, up to and including `through`.
     pub fn create(disk: &dyn Disk, after: u64, through: u64) -> Result<Self> {
-        let run = IndexFile {
+        let info = IndexFile {
             after,
             through,
             rows: 0,
         };
-        let path = disk.path(&run.name());
-        let file = disk.open(&run.name(), true).map_err(write_failed(&path))?;
+        let path = disk.path(&info.name());
+        let file = disk.open(&info.name(), true).map_err(write_failed(&path))?;
         Ok(Self {
-            info: run,
+            info: info,
             path,
             file,
             written: 0,
@@ -218,7 +226,6 @@ impl IndexFileWriter {
         &self.info
     }
 
-    /// Adds a row.
     #[inline]
     pub fn push(&mut self, row: &IndexRow) -> Result<()> {
         self.buffer.extend_from_slice(row.encode().as_flattened());
@@ -226,11 +233,10 @@ impl IndexFileWriter {
         if self.buffer.len() % BLOCK_LEN == ROWS_PER_BLOCK * ROW_LEN {
             self.seal_block();
         }
-        if self.buffer.len() < WRITE_BUFFER_LEN {
-            Ok(())
-        } else {
-            self.write_buffer()
+        if self.buffer.len() >= WRITE_BUFFER_LEN {
+            self.write_buffer()?;
         }
+        Ok(())
     }
 
     fn seal_block(&mut self) {
@@ -258,9 +264,7 @@ impl IndexFileWriter {
             self.seal_block();
         }
         self.write_buffer()?;
-        self.file
-            .sync()
-            .map_err(Error::file("sync", &self.path))
-            .map(|()| self.info)
+        self.file.sync().map_err(Error::file("sync", &self.path))?;
+        Ok(self.info)
     }
 }

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use embarcadero_io::SharedMutex;
-use embarcadero_protocol::{Error, Result};
+use embarcadero_protocol::Result;
 
 use super::{Disk, DiskFile, Journal, LogPosition, Manifest, SegmentHeader, segment_name};
 
@@ -16,29 +16,16 @@ pub struct SegmentCatalog {
     durable: SharedMutex<LogPosition>,
 }
 
-impl SegmentHeader {
-    /// The header of a new segment, with a random marker.
-    pub fn new(log: u128, number: u64, start: LogPosition) -> Result<Self> {
-        let marker = getrandom::u64().map_err(Error::system("choose a segment's marker"))?;
-        Ok(Self {
-            log_id: log,
-            number,
-            marker,
-            start,
-        })
-    }
-}
-
 impl SegmentCatalog {
     /// Takes charge of a directory's journal. If there is none, this creates one for the given log.
-    pub fn open(disk: &Arc<dyn Disk>, log: u128) -> Result<Self> {
+    pub fn open(disk: &Arc<dyn Disk>, log_id: u128) -> Result<Self> {
         // The last server may have died before it synced a file name that this server relies on.
         disk.sync_names()?;
         let manifest = match Journal::open(disk)? {
             Some(journal) => journal.manifest,
             None => {
                 let manifest = Manifest {
-                    log_id: log,
+                    log_id,
                     first_segment: 1,
                     last_segment: 0,
                     durable: LogPosition::default(),
@@ -46,7 +33,8 @@ impl SegmentCatalog {
                     has_streams: false,
                     committee_durable: None,
                 };
-                manifest.write(&**disk).map(|()| manifest)?
+                manifest.write(&**disk)?;
+                manifest
             }
         };
         let durable = SharedMutex::new(manifest.durable);
@@ -84,18 +72,14 @@ impl SegmentCatalog {
         &self,
         start: LogPosition,
     ) -> Result<(SegmentHeader, Arc<dyn DiskFile>)> {
-        let Manifest {
-            log_id: log,
-            last_segment: last,
-            ..
-        } = *self.manifest.lock();
-        let header = SegmentHeader::new(log, last + 1, start)?;
+        let manifest = *self.manifest.lock();
+        let header = SegmentHeader::new(manifest.log_id, manifest.last_segment + 1, start)?;
         let file = self
             .disk
             .write(&segment_name(header.number), &header.encode())?;
         self.disk.sync_names()?;
-        self.update(|manifest| manifest.last_segment = header.number)
-            .map(|()| (header, file))
+        self.update(|manifest| manifest.last_segment = header.number)?;
+        Ok((header, file))
     }
 
     /// Records in the manifest how far the journal is durable, so that damage up to there is never
@@ -131,12 +115,15 @@ impl SegmentCatalog {
     /// Removes the segments before `first`, including any that a crash has left behind.
     pub fn trim(&self, first: u64) -> Result<()> {
         self.update(|manifest| manifest.first_segment = first)?;
-        let old = Manifest::segments_in(&*self.disk)?
-            .into_iter()
-            .take_while(|&it| it < first);
-        { old }.try_for_each(|number| self.disk.discard(&segment_name(number)))
+        for number in Manifest::segments_in(&*self.disk)? {
+            if number < first {
+                self.disk.discard(&segment_name(number))?;
+            }
+        }
+        Ok(())
     }
 
+    /// Changes the manifest, and records the current durable position along with the change.
     fn update(&self, change: impl FnOnce(&mut Manifest)) -> Result<()> {
         let mut manifest = self.manifest.lock();
         let mut changed = Manifest {

@@ -1,54 +1,53 @@
-//! Reading the journal in order, from any place in it. It is safe beside the server that writes it.
+//! Opens a journal, and reads its entries in order from any position. Reading is safe while a server
+//! writes the journal.
 
 use std::sync::Arc;
 
 use embarcadero_protocol::{Entry, EntryWords, Error, ErrorCode, LogTime, Result};
 use nix::libc::{EINVAL, EROFS};
 
-use super::segment_reader::{FrameEntry, ReadExtent, SegmentReader, UnreadEntries};
+use super::segment_reader::{FrameEntry, FrameStart, ReadExtent, SegmentReader, UnreadEntries};
 use super::{Disk, LogPosition, Manifest, SegmentHeader, damaged, segment_name, trimmed};
 
-/// Where a frame lies.
+/// The segment and the file offset of a frame.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct FrameLocation {
-    /// Its segment's number.
     pub segment: u64,
-    /// Its offset there.
     pub offset: u64,
 }
 
-/// A journal as it was when it was opened.
+/// A read-only handle on a journal, with the manifest as it was when the handle was made.
 #[derive(Clone)]
 pub struct Journal {
     pub(super) disk: Arc<dyn Disk>,
-    /// What it holds.
     pub manifest: Manifest,
 }
 
 impl Journal {
-    /// `None` if the directory holds no journal.
+    /// Returns `None` if the directory holds no journal.
     pub fn open(disk: &Arc<dyn Disk>) -> Result<Option<Self>> {
         let Some(mut manifest) = Manifest::read(&**disk)? else {
             return Ok(None);
         };
-        // Frames follow the manifest, so only a copy of a live directory has any beyond it.
+        // The manifest lists a segment before the segment gets frames. So only a copy that was made
+        // of a running server's directory can have frames in a later segment.
         while let Some(next) = disk.find(&segment_name(manifest.last_segment + 1))?
             && next.size().is_ok_and(|size| size > SegmentHeader::LEN)
         {
             manifest.last_segment += 1;
         }
-        Ok((manifest.last_segment > 0).then(|| Self {
-            disk: disk.clone(),
-            manifest,
-        }))
+        if manifest.last_segment == 0 {
+            return Ok(None);
+        }
+        Ok(Some(Self::with_manifest(disk, manifest)))
     }
 
-    /// Its directory.
+    /// The journal's directory.
     pub fn disk(&self) -> &dyn Disk {
         &*self.disk
     }
 
-    /// A journal that is taken to hold this, whatever its directory says.
+    /// A journal with this manifest, whatever the directory's manifest says.
     pub fn with_manifest(disk: &Arc<dyn Disk>, manifest: Manifest) -> Self {
         Self {
             disk: disk.clone(),
@@ -56,13 +55,15 @@ impl Journal {
         }
     }
 
-    /// An error unless every segment's file is there.
+    /// Fails unless every segment's file exists.
     pub fn require_segments(&self) -> Result<()> {
         let found = Manifest::segments_in(&*self.disk)?;
-        let mut wanted = self.manifest.first_segment..=self.manifest.last_segment;
-        wanted
-            .find(|it| found.binary_search(it).is_err())
-            .map_or(Ok(()), |it| Err(self.missing_segment_error(it)))
+        for number in self.manifest.segments() {
+            if found.binary_search(&number).is_err() {
+                return Err(self.missing_segment_error(number));
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn open_segment(&self, number: u64) -> Result<SegmentReader> {
@@ -70,7 +71,8 @@ impl Journal {
             .ok_or_else(|| self.missing_segment_error(number))
     }
 
-    /// Why a segment is not there.
+    /// The error for a segment that does not exist: `TRIMMED` if retention has removed it, and
+    /// otherwise `DAMAGED`.
     pub fn missing_segment_error(&self, number: u64) -> Error {
         match Manifest::read(&*self.disk) {
             Ok(Some(manifest)) if manifest.first_segment > number => trimmed(),
@@ -81,20 +83,20 @@ impl Journal {
         }
     }
 
-    /// Where a segment begins.
+    /// The position at which a segment begins.
     pub fn start_of(&self, number: u64) -> Result<LogPosition> {
         Ok(self.open_segment(number)?.header.start)
     }
 
-    /// What tells a segment from any other that has had its number.
+    /// A segment's random marker, which tells it from any other segment that has had its number.
     pub fn marker_of(&self, number: u64) -> Result<u64> {
         Ok(self.open_segment(number)?.header.marker)
     }
 
-    /// A segment's bytes on disk, whatever state it is in.
+    /// The size of a segment's file, even if it is damaged. A missing file has size zero.
     pub fn size_of(&self, number: u64) -> Result<u64> {
         SegmentReader::open_unchecked(&*self.disk, self.manifest.log_id, number)?
-            .map_or(Ok(0), |it| it.size())
+            .map_or(Ok(0), |segment| segment.size())
     }
 
     /// Syncs the last segment without writing to it.
@@ -110,24 +112,24 @@ impl Journal {
     /// A cursor at the start of a segment.
     pub fn cursor_at_segment(&self, number: u64) -> Result<JournalCursor> {
         let segment = self.open_segment(number)?;
-        Ok(self.cursor((SegmentHeader::LEN, segment.header.start), segment))
+        Ok(self.cursor_at(segment.first_frame(), segment))
     }
 
-    /// A cursor at the start of the last frame whose start `is_early`, or else of the first that is
-    /// kept. It reads a few blocks for each doubling of the journal's size.
+    /// A cursor at the start of the last frame whose start `is_early`, or else of the first frame
+    /// that retention has kept. The search reads a few blocks for each doubling of the journal's size.
     pub fn seek(&self, is_early: impl Fn(&LogPosition) -> bool) -> Result<JournalCursor> {
         let mut low = self.manifest.first_segment;
         let mut high = self.manifest.last_segment + 1;
         while high > low + 1 {
             let middle = low.midpoint(high);
-            // A damaged segment is in the way only of those who must read it.
-            match (middle..high).find_map(|it| Some((it, self.start_of(it).ok()?))) {
+            // The search passes over damaged segments, so they stop only readers that need them.
+            match (middle..high).find_map(|number| Some((number, self.start_of(number).ok()?))) {
                 Some((number, start)) if is_early(&start) => low = number,
                 _ => high = middle,
             }
         }
         let mut segment = self.open_segment(low)?;
-        Ok(self.cursor(segment.bisect(is_early)?, segment))
+        Ok(self.cursor_at(segment.bisect(is_early)?, segment))
     }
 
     /// A cursor whose next entry is the one after `seq`, or a hole that includes that entry. If
@@ -138,46 +140,44 @@ impl Journal {
         Ok(cursor)
     }
 
-    fn cursor(
-        &self,
-        (next_frame, point): (u64, LogPosition),
-        segment: SegmentReader,
-    ) -> JournalCursor {
-        let (frame, (unread, last)) = (next_frame, Default::default());
+    fn cursor_at(&self, frame: FrameStart, segment: SegmentReader) -> JournalCursor {
         JournalCursor {
             journal: self.clone(),
             segment,
-            frame,
-            next_frame,
+            frame: frame.offset,
+            next_frame: frame.offset,
             extent: ReadExtent::FrameAndAhead,
-            unread,
-            last,
-            position: point,
+            unread: UnreadEntries::default(),
+            last: FrameEntry::default(),
+            position: frame.position,
         }
     }
 }
 
-/// A place in the journal. Its user knows how far the journal is durable, and reads no further.
+/// Reads a journal's entries in order. The cursor does not know where the journal ends: its user
+/// knows how far the journal is durable, and reads no further.
 pub struct JournalCursor {
     journal: Journal,
     segment: SegmentReader,
-    /// The offsets of the frame that is loaded, and of the next.
+    /// The file offset of the frame that is loaded.
     frame: u64,
+    /// The file offset of the frame after it.
     next_frame: u64,
     extent: ReadExtent,
     unread: UnreadEntries,
+    /// The entry that was returned last.
     last: FrameEntry,
     position: LogPosition,
 }
 
 impl JournalCursor {
-    /// Where it is.
+    /// The position after the entry that was returned last.
     #[inline]
     pub fn position(&self) -> LogPosition {
         self.position
     }
 
-    /// Where the last entry's frame lies.
+    /// The frame of the entry that was returned last.
     #[inline]
     pub fn frame_location(&self) -> FrameLocation {
         FrameLocation {
@@ -186,7 +186,7 @@ impl JournalCursor {
         }
     }
 
-    /// From now on it reads only entries, and has no payloads to give.
+    /// Makes the cursor read only entries. Its payloads must not be asked for afterwards.
     pub fn without_payloads(self) -> Self {
         Self {
             extent: ReadExtent::EntriesOnly,
@@ -194,9 +194,10 @@ impl JournalCursor {
         }
     }
 
-    /// Goes on from a frame, unless it is there already. After an error it is of no more use.
-    pub fn jump(&mut self, spot: FrameLocation) -> Result<()> {
-        let FrameLocation { segment, offset } = spot;
+    /// Moves to the start of a frame, unless that is the loaded frame or the next one. After an
+    /// error the cursor is unusable.
+    pub fn jump(&mut self, location: FrameLocation) -> Result<()> {
+        let FrameLocation { segment, offset } = location;
         if segment == self.segment.header.number && (self.frame..=self.next_frame).contains(&offset)
         {
             return Ok(());
@@ -209,7 +210,7 @@ impl JournalCursor {
         let frame = self
             .segment
             .header_at(offset)?
-            .ok_or_else(|| self.segment.damage_at(offset, "no frame lies here"))?;
+            .ok_or_else(|| self.segment.damage_at(offset, "no frame begins here"))?;
         self.frame = offset;
         self.next_frame = offset;
         self.position = frame.start;
@@ -222,28 +223,30 @@ impl JournalCursor {
     #[inline]
     pub fn advance(&mut self) -> Result<(Entry, LogTime)> {
         loop {
-            if let Some(stored) = self.segment.next_entry(&mut self.unread) {
-                self.last = stored;
-                self.position.advance(&stored.words);
-                return Entry::decode(stored.words).ok_or_else(|| self.unknown_entry_error());
+            if let Some(entry) = self.segment.next_entry(&mut self.unread) {
+                self.last = entry;
+                self.position.advance(&entry.words);
+                return Entry::decode(entry.words).ok_or_else(|| self.unknown_entry_error());
             }
             self.load_next_frame()?;
         }
     }
 
-    /// Passes the entries up to `seq`, which must exist. It stops before a hole that reaches beyond.
+    /// Skips the entries up to `seq`, which must exist. Stops before a hole that extends past `seq`.
     pub fn skip_to(&mut self, seq: u64) -> Result<()> {
         while self.position.seq < seq {
             match self.segment.next_entry(&mut self.unread.clone()) {
                 Some(next) if self.position.seq + Entry::extent(&next.words).0 > seq => break,
-                Some(_) => drop(self.advance()?),
+                Some(_) => {
+                    self.advance()?;
+                }
                 None => self.load_next_frame()?,
             }
         }
         Ok(())
     }
 
-    /// The last entry, as it is stored.
+    /// The last entry, as it is entry.
     pub fn words(&self) -> &EntryWords {
         &self.last.words
     }
@@ -256,7 +259,7 @@ impl JournalCursor {
             .map(|()| self.payload())
     }
 
-    /// That payload again.
+    /// The last entry's payload, without checking it.
     #[inline]
     pub fn payload(&self) -> &[u8] {
         self.segment.payload(&self.last)
@@ -273,43 +276,50 @@ impl JournalCursor {
 
     #[inline(never)]
     fn load_next_frame(&mut self) -> Result<()> {
-        let loaded = self
+        let mut loaded = self
             .segment
-            .load_frame(self.next_frame, self.position, self.extent)
-            .or_else(|_| {
-                self.segment.clear_buffer();
-                self.segment
-                    .load_frame(self.next_frame, self.position, self.extent)
-            });
-        match loaded {
-            Ok(frame) => {
-                self.unread = UnreadEntries::of(&frame);
-                self.frame = frame.offset;
-                self.next_frame = frame.end();
-                if self.extent == ReadExtent::FrameOnly {
-                    self.extent = ReadExtent::FrameAndAhead;
-                }
+            .load_frame(self.next_frame, self.position, self.extent);
+        if loaded.is_err() {
+            // The buffer may hold bytes from before the server wrote this frame.
+            self.segment.clear_buffer();
+            loaded = self
+                .segment
+                .load_frame(self.next_frame, self.position, self.extent);
+        }
+        let frame = match loaded {
+            Ok(frame) => frame,
+            Err(frame_error) => return self.open_next_segment(frame_error),
+        };
+        self.unread = UnreadEntries::of(&frame);
+        self.frame = frame.offset;
+        self.next_frame = frame.end();
+        if self.extent == ReadExtent::FrameOnly {
+            self.extent = ReadExtent::FrameAndAhead;
+        }
+        Ok(())
+    }
+
+    /// Continues in the next segment if that begins at the cursor's position. Otherwise returns
+    /// whichever error explains the failure better: the next segment's or the frame's.
+    fn open_next_segment(&mut self, frame_error: Error) -> Result<()> {
+        let number = self.segment.header.number;
+        let is_at_end_of_file = self.next_frame >= self.segment.size()?;
+        match self.journal.open_segment(number + 1) {
+            Ok(next) if next.header.start == self.position => {
+                self.segment = next;
+                self.frame = SegmentHeader::LEN;
+                self.next_frame = SegmentHeader::LEN;
+                Ok(())
             }
-            Err(flaw) => {
-                let number = self.segment.header.number;
-                let is_at_end = self.next_frame >= self.segment.size()?;
-                match self.journal.open_segment(number + 1) {
-                    Ok(next) if next.header.start == self.position => {
-                        self.segment = next;
-                        self.frame = SegmentHeader::LEN;
-                        self.next_frame = SegmentHeader::LEN;
-                    }
-                    Err(error)
-                        if is_at_end
-                            && (number < self.journal.manifest.last_segment
-                                || error.code() != ErrorCode::Damaged) =>
-                    {
-                        return Err(error);
-                    }
-                    _ => return Err(flaw),
+            Ok(_) => Err(frame_error),
+            Err(segment_error) => {
+                let is_listed = number < self.journal.manifest.last_segment;
+                if is_at_end_of_file && (is_listed || segment_error.code() != ErrorCode::Damaged) {
+                    Err(segment_error)
+                } else {
+                    Err(frame_error)
                 }
             }
         }
-        Ok(())
     }
 }

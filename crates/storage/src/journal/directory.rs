@@ -52,12 +52,14 @@ impl Directory {
     pub fn create(path: &Path, mode: u32) -> Result<Self> {
         let create = || {
             let path = std::path::absolute(path)?;
-            let missing = path.ancestors().take_while(|it| !it.exists()).count();
+            let missing = path
+                .ancestors()
+                .take_while(|ancestor| !ancestor.exists())
+                .count();
             fs::create_dir_all(&path)?;
-            path.ancestors()
-                .skip(1)
-                .take(missing)
-                .try_for_each(|it| File::open(it)?.sync_all())?;
+            for parent in path.ancestors().skip(1).take(missing) {
+                File::open(parent)?.sync_all()?;
+            }
             Self::open(&path)
         };
         let directory = create().map_err(Error::file("create the directory", path))?;
@@ -96,13 +98,13 @@ impl Directory {
     }
 
     /// Like [`lock`](Self::lock), with the reason to report if another process holds the lock.
-    pub fn lock_with_message(&self, taken: &str) -> Result<DirectoryLock> {
+    pub fn lock_with_message(&self, reason_if_held: &str) -> Result<DirectoryLock> {
         let directory = CloseOnFork::open(|| File::open(self.short_path("")))
             .map_err(Error::file("lock", &self.location))?;
-        let directory = self.acquire(directory, taken)?;
+        let directory = self.acquire(directory, reason_if_held)?;
         let file = self
             .open_lock_file()?
-            .map(|file| self.acquire(file, taken))
+            .map(|file| self.acquire(file, reason_if_held))
             .transpose()?;
         Ok(DirectoryLock {
             _file: file,
@@ -115,10 +117,12 @@ impl Directory {
     fn open_lock_file(&self) -> Result<Option<CloseOnFork<File>>> {
         let path = self.short_path(LOCK_FILE);
         let shown = self.location.join(LOCK_FILE);
-        let is_writable = match Disk::open(self, LOCK_FILE, true).map_err(|it| (it.kind(), it)) {
+        let is_writable = match Disk::open(self, LOCK_FILE, true) {
             Ok(_) => true,
-            Err((ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem, _)) => false,
-            Err((_, error)) => return Err(write_failed(&shown)(error)),
+            Err(error) => match error.kind() {
+                ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem => false,
+                _ => return Err(write_failed(&shown)(error)),
+            },
         };
         // NFS grants an exclusive lock only on a file that is open for writing.
         match CloseOnFork::open(|| File::options().read(true).write(is_writable).open(&path)) {
@@ -127,7 +131,7 @@ impl Directory {
         }
     }
 
-    fn acquire(&self, file: CloseOnFork<File>, taken: &str) -> Result<LockedFile> {
+    fn acquire(&self, file: CloseOnFork<File>, reason_if_held: &str) -> Result<LockedFile> {
         let since = Instant::now();
         loop {
             match file
@@ -140,9 +144,8 @@ impl Directory {
                     return Err(Error::file("lock", &self.location)(why));
                 }
                 Err(TryLockError::WouldBlock) if since.elapsed() > LOCK_TIMEOUT => {
-                    return Err(
-                        Error::file("use", &self.location)(taken).with_help("stop that one first")
-                    );
+                    return Err(Error::file("use", &self.location)(reason_if_held)
+                        .with_help("stop that one first"));
                 }
                 Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(5)),
             }
@@ -161,6 +164,7 @@ pub struct DirectoryLock {
     _directory: LockedFile,
 }
 
+/// Holds `flock` on a file until it is dropped.
 struct LockedFile(CloseOnFork<File>);
 
 impl Drop for LockedFile {
@@ -177,7 +181,8 @@ impl Disk for Directory {
     }
 
     fn device_and_inode(&self) -> io::Result<(u64, u64)> {
-        self.handle.metadata().map(|it| (it.dev(), it.ino()))
+        let metadata = self.handle.metadata()?;
+        Ok((metadata.dev(), metadata.ino()))
     }
 
     fn list(&self) -> io::Result<Vec<String>> {
@@ -216,7 +221,7 @@ impl Disk for Directory {
     }
 
     fn exchange(&self, from: &str, to: &str) -> io::Result<()> {
-        // It fails if there is nothing to displace, and on file systems that cannot exchange.
+        // The exchange fails if `to` does not exist, and on file systems that do not support it.
         renameat2(
             &self.handle,
             from,

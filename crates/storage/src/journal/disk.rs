@@ -69,11 +69,14 @@ pub trait DiskFile: Send + Sync {
     }
 }
 
+/// Operations that are built on the trait's, and whose errors name the file.
 impl dyn Disk + '_ {
+    /// The path of a file in the directory.
     pub fn path(&self, name: &str) -> PathBuf {
         self.location().join(name)
     }
 
+    /// The names of the directory's files.
     pub fn names(&self) -> Result<Vec<String>> {
         self.list().map_err(Error::file("list", self.location()))
     }
@@ -90,21 +93,17 @@ impl dyn Disk + '_ {
 
     /// Reads a whole file, or returns `None` if it does not exist.
     pub fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        let read = |file: Arc<dyn DiskFile>| {
-            let mut bytes = vec![0; file.size()? as usize];
-            let len = file.read(0, &mut bytes)?;
-            bytes.truncate(len);
-            io::Result::Ok(bytes)
+        let Some(file) = self.find(name)? else {
+            return Ok(None);
         };
-        self.find(name)?
-            .map(read)
-            .transpose()
-            .map_err(|error| match error.raw_os_error() {
-                Some(nix::libc::EIO) => {
-                    super::damaged(format!("{:?} cannot be read: {error}", self.path(name)))
-                }
-                _ => Error::file("read", &self.path(name))(error),
-            })
+        let path = self.path(name);
+        match read_whole(&*file) {
+            Ok(bytes) => Ok(Some(bytes)),
+            Err(error) if error.raw_os_error() == Some(nix::libc::EIO) => {
+                Err(super::damaged(format!("{path:?} cannot be read: {error}")))
+            }
+            Err(error) => Err(Error::file("read", &path)(error)),
+        }
     }
 
     /// Overwrites a file in place with these bytes, and syncs it.
@@ -144,6 +143,7 @@ impl dyn Disk + '_ {
                 .map_err(write_failed(&self.path(name)))
         })?;
         self.sync_names()?;
+        // The first replacement displaces nothing, so the spare is created here.
         if self.find(spare)?.is_some() {
             return Ok(());
         }
@@ -153,6 +153,7 @@ impl dyn Disk + '_ {
         }
     }
 
+    /// Makes all earlier changes to the directory's names durable.
     pub fn sync_names(&self) -> Result<()> {
         self.sync().map_err(Error::file("sync", self.location()))
     }
@@ -164,6 +165,13 @@ impl dyn Disk + '_ {
             removed => removed.map_err(Error::file("remove", &self.path(name))),
         }
     }
+}
+
+fn read_whole(file: &dyn DiskFile) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; file.size()? as usize];
+    let len = file.read(0, &mut bytes)?;
+    bytes.truncate(len);
+    Ok(bytes)
 }
 
 /// Converts a write's error, for `map_err`. A full disk becomes `DISK_FULL`, because such a write

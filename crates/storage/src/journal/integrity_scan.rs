@@ -1,4 +1,7 @@
-//! Reading every byte of a journal that may be damaged, and going on after each flaw.
+//! Reads every byte of a journal that may be damaged, and continues after each damaged part.
+//! `verify` and `repair` are both built on this scan.
+
+use std::collections::BTreeMap;
 
 use embarcadero_protocol::{EntryWords, Error, ErrorCode, Result};
 
@@ -6,106 +9,112 @@ use super::segment_format::{FrameHeader, read_words};
 use super::segment_reader::{ReadExtent, SegmentReader, UnreadEntries};
 use super::{Journal, LogPosition, SegmentHeader};
 
-/// What a survey comes across, in the order of the log.
+/// One thing that a scan finds. Events come in the order of the log.
 pub enum IntegrityEvent<'a> {
-    /// A segment begins, here if that is known.
-    SegmentStart(u64, Option<LogPosition>),
-    /// An entry, where the log is after it, and its payload unless that is damaged.
-    Entry(&'a EntryWords, LogPosition, Option<&'a [u8]>),
+    /// A segment begins, at the position `start` if that is known.
+    SegmentStart {
+        number: u64,
+        start: Option<LogPosition>,
+    },
+    Entry {
+        words: &'a EntryWords,
+        /// The position after the entry.
+        end: LogPosition,
+        /// `None` if the payload is damaged.
+        payload: Option<&'a [u8]>,
+    },
     /// Something is wrong with the current segment.
     Damage(Error),
-    /// The entries between these points cannot be read. They belong in the current segment.
-    LostEntries(LogPosition, LogPosition),
-    /// The last segment ends with this many bytes of a write that was never vouched for, or with only zeros.
-    TornTail(u64),
+    /// The entries between these positions cannot be read. They belong in the current segment.
+    LostEntries { from: LogPosition, to: LogPosition },
+    /// The last segment ends with a write that is not known to have been synced. `bytes` leaves out
+    /// trailing zeros, so it is zero if the segment ends only with padding.
+    TornTail { bytes: u64 },
 }
 
-struct IntegrityScan<'a, F> {
+/// What other files say about a journal, which a scan relies on where the segments are damaged.
+pub struct IntegrityScanHints {
+    /// The last entry that is known to have been on disk.
+    pub known_synced: u64,
+    /// The starts of some segments, by number, in case their headers are lost.
+    pub segment_starts: BTreeMap<u64, LogPosition>,
+}
+
+/// Calls `visit` with everything that the journal holds, and returns the position at its end.
+pub fn scan(
+    journal: &Journal,
+    hints: &IntegrityScanHints,
+    visit: impl FnMut(IntegrityEvent) -> Result<()>,
+) -> Result<LogPosition> {
+    let mut scan = IntegrityScan {
+        journal,
+        hints,
+        position: None,
+        visit,
+    };
+    if !journal.manifest.is_trimmed() {
+        scan.position = Some(LogPosition::default());
+    }
+    for number in journal.manifest.segments() {
+        scan.scan_segment(number)?;
+    }
+    Ok(scan.position.unwrap_or_default())
+}
+
+struct IntegrityScan<'a, Visit> {
     journal: &'a Journal,
-    known_synced: u64,
-    /// Unknown at the start of a journal that retention has shortened.
+    hints: &'a IntegrityScanHints,
+    /// Unknown at the start of a journal that retention has trimmed.
     position: Option<LogPosition>,
-    visit: F,
+    visit: Visit,
 }
 
-impl Journal {
-    /// Shows `visit` all that the journal holds, and returns its end. Entries up to `vouched` have
-    /// been on disk. `landmarks` are the starts of some segments, in case their headers are gone.
-    pub fn survey(
-        &self,
-        vouched: u64,
-        landmarks: &[(u64, LogPosition)],
-        visit: impl FnMut(IntegrityEvent) -> Result<()>,
-    ) -> Result<LogPosition> {
-        let point = (self.manifest.first_segment == 1).then(LogPosition::default);
-        let mut survey = IntegrityScan {
-            journal: self,
-            known_synced: vouched,
-            position: point,
-            visit,
-        };
-        for number in self.manifest.first_segment..=self.manifest.last_segment {
-            let (segment, flaw) = match self.open_segment(number) {
-                Ok(segment) => (Some(segment), None),
-                Err(error) if error.code() == ErrorCode::Trimmed => {
-                    survey.position = None;
-                    continue;
+impl<Visit: FnMut(IntegrityEvent) -> Result<()>> IntegrityScan<'_, Visit> {
+    fn scan_segment(&mut self, number: u64) -> Result<()> {
+        match self.journal.open_segment(number) {
+            Ok(segment) => {
+                let follows = self.skip_to(segment.header.start)?;
+                self.report_segment_start(number)?;
+                if !follows {
+                    let damage = segment.damage_at(0, "it does not follow the segment before it");
+                    (self.visit)(IntegrityEvent::Damage(damage))?;
                 }
-                Err(error) if error.code() == ErrorCode::Damaged => {
-                    (self.headless(number)?, Some(error))
-                }
-                Err(error) => return Err(error),
-            };
-            let landmark = landmarks.iter().find(|it| it.0 == number).map(|it| it.1);
-            let start = segment
-                .as_ref()
-                .filter(|_| flaw.is_none())
-                .map(|it| it.header.start)
-                .or(landmark);
-            let fits = start.map_or(Ok(true), |start| survey.skip_to(start))?;
-            (survey.visit)(IntegrityEvent::SegmentStart(number, survey.position))?;
-            let misfit = segment
-                .as_ref()
-                .filter(|_| !fits)
-                .map(|it| it.damage_at(0, "it does not follow the segment before it"));
-            flaw.or(misfit)
-                .map_or(Ok(()), |flaw| (survey.visit)(IntegrityEvent::Damage(flaw)))?;
-            segment.map_or(Ok(()), |segment| survey.scan_frames(segment))?;
-        }
-        Ok(survey.position.unwrap_or_default())
-    }
-
-    /// A segment whose header is no use. Its marker is in any frame that says where it lies.
-    fn headless(&self, number: u64) -> Result<Option<SegmentReader>> {
-        let Some(mut segment) =
-            SegmentReader::open_unchecked(self.disk(), self.manifest.log_id, number)?
-        else {
-            return Ok(None);
-        };
-        // An intact header means that the file is somebody else's.
-        if SegmentHeader::decode(segment.read(0, SegmentHeader::LEN, 0)?).is_some() {
-            return Ok(None);
-        }
-        for offset in SegmentHeader::LEN..segment.size()?.saturating_sub(FrameHeader::LEN as u64) {
-            let bytes = segment.read(offset, FrameHeader::LEN as u64, 1 << 20)?;
-            let [marker, its_offset] = read_words(bytes);
-            if its_offset == offset && FrameHeader::decode(bytes, marker, offset).is_some() {
-                segment.header.marker = marker;
-                return Ok(Some(segment));
+                self.scan_frames(segment)
             }
+            Err(damage) if damage.code() == ErrorCode::Damaged => {
+                let segment = open_without_header(self.journal, number)?;
+                if let Some(&start) = self.hints.segment_starts.get(&number) {
+                    self.skip_to(start)?;
+                }
+                self.report_segment_start(number)?;
+                (self.visit)(IntegrityEvent::Damage(damage))?;
+                match segment {
+                    Some(segment) => self.scan_frames(segment),
+                    None => Ok(()),
+                }
+            }
+            // A running server has removed the segment since the manifest was read.
+            Err(error) if error.code() == ErrorCode::Trimmed => {
+                self.position = None;
+                Ok(())
+            }
+            Err(error) => Err(error),
         }
-        Ok(None)
     }
-}
 
-impl<F: FnMut(IntegrityEvent) -> Result<()>> IntegrityScan<'_, F> {
-    /// Moves on to a point, unless that lies behind.
+    fn report_segment_start(&mut self, number: u64) -> Result<()> {
+        let start = self.position;
+        (self.visit)(IntegrityEvent::SegmentStart { number, start })
+    }
+
+    /// Moves to `next`, and reports any entries in between as lost. Returns false, and stays, if
+    /// `next` cannot follow the current position.
     fn skip_to(&mut self, next: LogPosition) -> Result<bool> {
         match self.position {
-            Some(point) if point.seq < next.seq && point.records <= next.records => {
-                (self.visit)(IntegrityEvent::LostEntries(point, next))?
+            Some(from) if from.seq < next.seq && from.records <= next.records => {
+                (self.visit)(IntegrityEvent::LostEntries { from, to: next })?;
             }
-            Some(point) if point != next => return Ok(false),
+            Some(position) if position != next => return Ok(false),
             _ => {}
         }
         self.position = Some(next);
@@ -118,62 +127,98 @@ impl<F: FnMut(IntegrityEvent) -> Result<()>> IntegrityScan<'_, F> {
         let mut offset = SegmentHeader::LEN;
         while offset < size {
             let start = self.position.unwrap_or_default();
-            let may_be_torn = is_last && start.seq >= self.known_synced && self.position.is_some();
+            let may_be_torn =
+                is_last && self.position.is_some() && start.seq >= self.hints.known_synced;
+            // A torn write can also be torn in a payload, and must not be reported as damage.
             let loaded = if may_be_torn {
                 segment
                     .load_checked_frame(offset, start)
-                    .map(|(frame, _)| frame)
+                    .map(|frame| frame.header)
             } else {
                 segment.load_frame(offset, start, ReadExtent::FrameAndAhead)
             };
-            offset = match loaded {
-                Ok(frame) => self.scan_entries(&segment, &frame).map(|()| frame.end())?,
-                Err(error) if error.code() != ErrorCode::Damaged => return Err(error),
-                Err(_)
-                    if may_be_torn
-                        && segment.synced_according_to_later_frames(offset, start)?
-                            <= start.seq =>
-                {
-                    return (self.visit)(IntegrityEvent::TornTail(
-                        segment.written_len_from(offset)?,
-                    ));
+            let damage = match loaded {
+                Ok(frame) => {
+                    self.scan_entries(&segment, &frame)?;
+                    offset = frame.end();
+                    continue;
                 }
-                Err(flaw) => (self.visit)(IntegrityEvent::Damage(flaw))
-                    .and_then(|()| self.find_next_frame(&mut segment, offset, size))?,
+                Err(error) if error.code() == ErrorCode::Damaged => error,
+                Err(error) => return Err(error),
             };
+            if may_be_torn && segment.synced_according_to_later_frames(offset, start)? <= start.seq
+            {
+                let bytes = segment.written_len_from(offset)?;
+                return (self.visit)(IntegrityEvent::TornTail { bytes });
+            }
+            (self.visit)(IntegrityEvent::Damage(damage))?;
+            offset = self.find_next_frame(&mut segment, offset, size)?;
         }
         Ok(())
     }
 
     fn scan_entries(&mut self, segment: &SegmentReader, frame: &FrameHeader) -> Result<()> {
         let mut unread = UnreadEntries::of(frame);
-        let mut point = frame.start;
-        while let Some(stored) = segment.next_entry(&mut unread) {
-            point.advance(&stored.words);
-            let checked = segment.check_payload(&stored, point.seq);
-            let payload = checked.is_ok().then(|| segment.payload(&stored));
-            checked.or_else(|flaw| (self.visit)(IntegrityEvent::Damage(flaw)))?;
-            (self.visit)(IntegrityEvent::Entry(&stored.words, point, payload))?;
+        let mut end = frame.start;
+        while let Some(entry) = segment.next_entry(&mut unread) {
+            end.advance(&entry.words);
+            let payload = match segment.check_payload(&entry, end.seq) {
+                Ok(()) => Some(segment.payload(&entry)),
+                Err(damage) => {
+                    (self.visit)(IntegrityEvent::Damage(damage))?;
+                    None
+                }
+            };
+            let words = &entry.words;
+            (self.visit)(IntegrityEvent::Entry {
+                words,
+                end,
+                payload,
+            })?;
         }
-        self.position = Some(point);
+        self.position = Some(end);
         Ok(())
     }
 
-    /// The offset of the next frame that can follow, once the one at `offset` has not.
+    /// After the frame at `failed_offset` could not be loaded: the offset of the next frame that
+    /// can follow the current position, or `size` if there is none.
     fn find_next_frame(
         &mut self,
         segment: &mut SegmentReader,
-        offset: u64,
+        failed_offset: u64,
         size: u64,
     ) -> Result<u64> {
-        let mut from = offset;
+        let mut from = failed_offset;
         while let Some(frame) = segment.find_frame(from..size)? {
-            let is_tried = frame.offset == offset && self.position == Some(frame.start);
-            if !is_tried && self.skip_to(frame.start)? {
+            // The failed frame gets another try if it failed only because of its position.
+            let has_failed = frame.offset == failed_offset && self.position == Some(frame.start);
+            if !has_failed && self.skip_to(frame.start)? {
                 return Ok(frame.offset);
             }
             from = frame.offset + 1;
         }
         Ok(size)
     }
+}
+
+/// Opens a segment whose header is damaged. The segment's marker is recovered from the first intact
+/// frame header, which can be recognised because it contains its own offset.
+fn open_without_header(journal: &Journal, number: u64) -> Result<Option<SegmentReader>> {
+    let log_id = journal.manifest.log_id;
+    let Some(mut segment) = SegmentReader::open_unchecked(journal.disk(), log_id, number)? else {
+        return Ok(None);
+    };
+    // An intact header means that the file is another log's, or another segment.
+    if SegmentHeader::decode(segment.read(0, SegmentHeader::LEN, 0)?).is_some() {
+        return Ok(None);
+    }
+    for offset in SegmentHeader::LEN..segment.size()?.saturating_sub(FrameHeader::LEN as u64) {
+        let bytes = segment.read(offset, FrameHeader::LEN as u64, 1 << 20)?;
+        let [marker, stored_offset] = read_words(bytes);
+        if stored_offset == offset && FrameHeader::decode(bytes, marker, offset).is_some() {
+            segment.header.marker = marker;
+            return Ok(Some(segment));
+        }
+    }
+    Ok(None)
 }

@@ -51,45 +51,43 @@ impl Manifest {
 
     /// The directory's manifest, or `None` if the directory holds no journal.
     pub fn read(disk: &dyn Disk) -> Result<Option<Self>> {
-        let manifest = match FORMAT.read(disk, Self::FILE)? {
+        let manifest: Self = match FORMAT.read(disk, Self::FILE)? {
+            Some(manifest) => manifest,
+            None if Self::segments_in(disk)?.is_empty() => return Ok(None),
             // A server may be creating the log right now. It writes the manifest before the first
             // segment, so a second read finds the manifest.
-            None if !Self::segments_in(disk)?.is_empty() => {
-                let missing = || damaged(format!("{:?} is missing", disk.path(Self::FILE)));
-                FORMAT
-                    .read(disk, Self::FILE)?
-                    .ok_or_else(missing)
-                    .map(Some)?
-            }
-            manifest => manifest,
+            None => FORMAT
+                .read(disk, Self::FILE)?
+                .ok_or_else(|| damaged(format!("{:?} is missing", disk.path(Self::FILE))))?,
         };
-        let is_possible = |it: &Self| {
-            it.last_segment < LogPosition::LIMIT
-                && (1..=it.last_segment.max(1)).contains(&it.first_segment)
-                && it.durable.is_in_range()
-        };
-        if manifest.as_ref().is_none_or(is_possible) {
-            Ok(manifest)
-        } else {
-            Err(damaged(format!(
-                "{:?} has numbers that no log can have",
-                disk.path(Self::FILE)
-            )))
+        if !manifest.is_in_range() {
+            let path = disk.path(Self::FILE);
+            return Err(damaged(format!(
+                "{path:?} has numbers that no log can have"
+            )));
         }
+        Ok(Some(manifest))
+    }
+
+    fn is_in_range(&self) -> bool {
+        self.last_segment < LogPosition::LIMIT
+            && (1..=self.last_segment.max(1)).contains(&self.first_segment)
+            && self.durable.is_in_range()
     }
 
     /// Reconstructs a lost manifest from the directory's segments, if any has an intact header.
     pub fn reconstruct(disk: &dyn Disk) -> Result<Option<Self>> {
         let numbers = Self::segments_in(disk)?;
-        let log = numbers.iter().rev().find_map(|&number| {
+        let log_id = numbers.iter().rev().find_map(|&number| {
             let mut bytes = [0; SegmentHeader::LEN as usize];
             disk.open(&segment_name(number), false)
                 .and_then(|file| file.read(0, &mut bytes))
                 .ok()?;
-            Some(SegmentHeader::decode(&bytes)?.0.log_id)
+            let (header, _version) = SegmentHeader::decode(&bytes)?;
+            Some(header.log_id)
         });
-        Ok(log.map(|log| Self {
-            log_id: log,
+        Ok(log_id.map(|log_id| Self {
+            log_id,
             first_segment: numbers[0],
             last_segment: numbers[numbers.len() - 1],
             durable: LogPosition::default(),
@@ -109,7 +107,7 @@ impl Manifest {
         let mut numbers: Vec<_> = disk
             .names()?
             .iter()
-            .filter_map(|it| segment_number(it))
+            .filter_map(|name| segment_number(name))
             .collect();
         numbers.sort_unstable();
         Ok(numbers)

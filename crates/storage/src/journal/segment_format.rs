@@ -74,6 +74,7 @@ impl LogPosition {
     }
 }
 
+/// Decodes the first `N` little-endian words.
 #[inline]
 pub fn read_words<const N: usize>(bytes: &[u8]) -> [u64; N] {
     let words = &bytes.as_chunks().0[..N];
@@ -82,11 +83,10 @@ pub fn read_words<const N: usize>(bytes: &[u8]) -> [u64; N] {
 
 #[inline]
 pub fn write_words(words: &[u64], into: &mut [u8]) {
-    into.as_chunks_mut()
-        .0
-        .iter_mut()
-        .zip(words)
-        .for_each(|(to, word)| *to = word.to_le_bytes());
+    let (chunks, _) = into.as_chunks_mut();
+    for (chunk, word) in chunks.iter_mut().zip(words) {
+        *chunk = word.to_le_bytes();
+    }
 }
 
 /// Encodes a header, and ends it with the CRC32C of its other bytes.
@@ -98,6 +98,7 @@ fn encode_with_checksum<const LEN: usize>(words: &[u64]) -> [u8; LEN] {
     bytes
 }
 
+/// The inverse of [`encode_with_checksum`]. Returns `None` if the checksum does not match.
 fn decode_checked<const N: usize>(bytes: &[u8]) -> Option<[u64; N]> {
     let (body, crc) = bytes.get(..N * 8)?.split_last_chunk()?;
     (crc32c(body) == u32::from_le_bytes(*crc)).then(|| read_words(bytes))
@@ -121,10 +122,27 @@ impl SegmentHeader {
     /// The header's length in bytes, which is also the offset of the first frame.
     pub const LEN: u64 = 80;
 
+    /// The header of a new segment, with a random marker.
+    #[cfg(feature = "write")]
+    pub fn new(
+        log_id: u128,
+        number: u64,
+        start: LogPosition,
+    ) -> embarcadero_protocol::Result<Self> {
+        let failed = embarcadero_protocol::Error::system("choose a segment's marker");
+        let marker = getrandom::u64().map_err(failed)?;
+        Ok(Self {
+            log_id,
+            number,
+            marker,
+            start,
+        })
+    }
+
     /// The header's bytes, including their checksum.
     pub fn encode(&self) -> [u8; Self::LEN as usize] {
         let Self {
-            log_id: log,
+            log_id,
             number,
             marker,
             start: LogPosition { seq, records, time },
@@ -132,8 +150,8 @@ impl SegmentHeader {
         encode_with_checksum(&[
             MAGIC,
             VERSION,
-            log as u64,
-            (log >> 64) as u64,
+            log_id as u64,
+            (log_id >> 64) as u64,
             number,
             marker,
             seq,
@@ -159,12 +177,16 @@ impl SegmentHeader {
         else {
             return None;
         };
-        let log = u128::from(high) << 64 | u128::from(low);
+        let log_id = u128::from(high) << 64 | u128::from(low);
         let time = LogTime(time);
         let start = LogPosition { seq, records, time };
-        (start.is_in_range() || version != VERSION).then_some((
+        // In an unknown version, these words may mean something else.
+        if version == VERSION && !start.is_in_range() {
+            return None;
+        }
+        Some((
             Self {
-                log_id: log,
+                log_id,
                 number,
                 marker,
                 start,
@@ -176,15 +198,17 @@ impl SegmentHeader {
 
 /// The header of a frame, which precedes the frame's entries and their payloads.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs, reason = "docs/storage.md has the format")]
 pub struct FrameHeader {
     /// The frame's offset in its file. A copy of the header at any other offset is not a frame.
     pub offset: u64,
+    /// The position before the frame's first entry.
     pub start: LogPosition,
     /// Every entry up to this one was on disk before the frame was written.
     pub synced: u64,
+    /// The number of entries.
     pub entries: u32,
     pub payload_bytes: u32,
+    /// The CRC32C of the entries, without their payloads.
     pub entries_crc: u32,
 }
 
@@ -216,8 +240,8 @@ impl FrameHeader {
     /// Returns `None` unless the bytes are an intact header for this segment and this offset.
     pub fn decode(bytes: &[u8], marker: u64, offset: u64) -> Option<Self> {
         let [
-            its_marker,
-            its_offset,
+            stored_marker,
+            stored_offset,
             seq,
             records,
             time,
@@ -230,8 +254,8 @@ impl FrameHeader {
             records,
             time: LogTime(time),
         };
-        let is_possible = sizes as u32 > 0 && start.is_in_range() && synced < LogPosition::LIMIT;
-        (its_marker == marker && its_offset == offset && is_possible).then_some(Self {
+        let is_in_range = sizes as u32 > 0 && start.is_in_range() && synced < LogPosition::LIMIT;
+        (stored_marker == marker && stored_offset == offset && is_in_range).then_some(Self {
             offset,
             start,
             synced,

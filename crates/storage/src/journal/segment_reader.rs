@@ -50,6 +50,20 @@ pub struct FrameEntry {
     payload_at: u64,
 }
 
+/// Where a frame starts, in its file and in the log.
+#[derive(Clone, Copy)]
+pub struct FrameStart {
+    pub offset: u64,
+    pub position: LogPosition,
+}
+
+/// A frame whose entries and payloads have all passed their checksums.
+pub struct CheckedFrame {
+    pub header: FrameHeader,
+    /// The position after the frame's last entry.
+    pub end: LogPosition,
+}
+
 /// The entries of the loaded frame that have not been returned yet.
 #[derive(Clone, Default)]
 pub struct UnreadEntries {
@@ -72,8 +86,8 @@ fn payload_len(entry: &EntryWords) -> u64 {
 
 impl SegmentReader {
     /// Opens a segment and checks its header. Returns `None` if the file does not exist.
-    pub fn open(disk: &dyn Disk, log: u128, number: u64) -> Result<Option<Self>> {
-        let Some(mut segment) = Self::open_unchecked(disk, log, number)? else {
+    pub fn open(disk: &dyn Disk, log_id: u128, number: u64) -> Result<Option<Self>> {
+        let Some(mut segment) = Self::open_unchecked(disk, log_id, number)? else {
             return Ok(None);
         };
         let header = SegmentHeader::decode(segment.read(0, SegmentHeader::LEN, 0)?);
@@ -81,7 +95,7 @@ impl SegmentReader {
             return Err(segment.damage_at(0, "the segment's header fails its checksum"));
         };
         require_version(&segment.path, version, VERSION..=VERSION)?;
-        if header.log_id != log || header.number != number {
+        if header.log_id != log_id || header.number != number {
             return Err(segment.damage_at(0, "the segment is another log's, or has been renamed"));
         }
         segment.header = header;
@@ -89,10 +103,10 @@ impl SegmentReader {
     }
 
     /// Opens a segment without reading its header. The `header` field has no marker and no start.
-    pub fn open_unchecked(disk: &dyn Disk, log: u128, number: u64) -> Result<Option<Self>> {
+    pub fn open_unchecked(disk: &dyn Disk, log_id: u128, number: u64) -> Result<Option<Self>> {
         let name = segment_name(number);
         let header = SegmentHeader {
-            log_id: log,
+            log_id,
             number,
             marker: 0,
             start: LogPosition::default(),
@@ -112,11 +126,15 @@ impl SegmentReader {
         self.file.size().map_err(Error::file("examine", &self.path))
     }
 
+    /// The error for damage at an offset of this segment.
     pub fn damage_at(&self, offset: u64, why: impl std::fmt::Display) -> Error {
         let error = damaged_at(&self.path, offset, why);
-        self.unreadable.into_iter().fold(error, |error, at| {
-            error.with_consequence(format_args!("the disk cannot read offset {at}"))
-        })
+        match self.unreadable {
+            Some(block) => {
+                error.with_consequence(format_args!("the disk cannot read offset {block}"))
+            }
+            None => error,
+        }
     }
 
     /// Returns `len` bytes at `offset`, or fewer if the file ends. If they are not in the buffer,
@@ -138,6 +156,7 @@ impl SegmentReader {
         Ok(self.bytes(offset..self.buffered.end.min(offset + len)))
     }
 
+    /// Reads one block at a time after an I/O error, so that only the bad blocks are lost.
     #[cold]
     fn read_by_blocks(&mut self, offset: u64, len: usize) -> std::io::Result<usize> {
         let mut at = offset;
@@ -188,7 +207,7 @@ impl SegmentReader {
         &mut self,
         offset: u64,
         start: LogPosition,
-        reach: ReadExtent,
+        extent: ReadExtent,
     ) -> Result<FrameHeader> {
         let Some(frame) = self.header_at(offset)?.filter(|frame| frame.start == start) else {
             let what = if offset >= self.size()? {
@@ -201,7 +220,7 @@ impl SegmentReader {
                 format_args!("{what} where entry {} should be", start.seq + 1),
             ));
         };
-        let (len, ahead) = match (reach, frame.end() - offset) {
+        let (len, ahead) = match (extent, frame.end() - offset) {
             (ReadExtent::FrameOnly, len) => (len, 0),
             (ReadExtent::EntriesOnly, PROBE_LEN..) => (frame.entries_range().end - offset, 0),
             // After a large frame, bytes that were read ahead would only be read again.
@@ -220,17 +239,17 @@ impl SegmentReader {
         let entries = self.bytes(frame.entries_range());
         let mut payloads = 0;
         let mut end = start;
-        let mut is_possible = true;
+        let mut has_valid_numbers = true;
         for entry in entries.chunks_exact(ENTRY_LEN).map(read_words) {
             let (count, records) = Entry::extent(&entry);
             end.seq = end.seq.saturating_add(count);
             end.records = end.records.saturating_add(records);
             payloads += payload_len(&entry);
-            is_possible = is_possible && Entry::has_valid_numbers(&entry);
+            has_valid_numbers = has_valid_numbers && Entry::has_valid_numbers(&entry);
         }
         if crc32c(entries) != frame.entries_crc
             || payloads != u64::from(frame.payload_bytes)
-            || !(is_possible && end.is_in_range())
+            || !(has_valid_numbers && end.is_in_range())
         {
             let why = format!("the entries from {} on fail their checksum", start.seq + 1);
             return Err(self.damage_at(frame.entries_range().start, why));
@@ -241,50 +260,56 @@ impl SegmentReader {
     /// The next entry of the loaded frame.
     #[inline]
     pub fn next_entry(&self, unread: &mut UnreadEntries) -> Option<FrameEntry> {
-        let at = Some(unread.entries.start).filter(|&at| at < unread.entries.end)?;
+        if unread.entries.is_empty() {
+            return None;
+        }
+        let at = unread.entries.start;
         unread.entries.start += ENTRY_LEN as u64;
-        let stored = FrameEntry {
+        let entry = FrameEntry {
             words: read_words(self.bytes(at..unread.entries.start)),
             payload_at: unread.payload_at,
         };
-        unread.payload_at += payload_len(&stored.words);
-        Some(stored)
+        unread.payload_at += payload_len(&entry.words);
+        Some(entry)
     }
 
     /// The payload of an entry of the loaded frame, without checking it.
     #[inline]
-    pub fn payload(&self, stored: &FrameEntry) -> &[u8] {
-        self.bytes(stored.payload_at..stored.payload_at + payload_len(&stored.words))
+    pub fn payload(&self, entry: &FrameEntry) -> &[u8] {
+        self.bytes(entry.payload_at..entry.payload_at + payload_len(&entry.words))
     }
 
     /// Checks the payload of the entry whose number is `seq`.
     #[inline]
-    pub fn check_payload(&self, stored: &FrameEntry, seq: u64) -> Result<()> {
-        match Entry::payload(&stored.words) {
-            Some((_, payload)) if !payload.crc_matches(self.payload(stored)) => {
+    pub fn check_payload(&self, entry: &FrameEntry, seq: u64) -> Result<()> {
+        match Entry::payload(&entry.words) {
+            Some((_, payload)) if !payload.crc_matches(self.payload(entry)) => {
                 let why = format!(
                     "the {} bytes of entry {seq} fail their checksum",
                     payload.len
                 );
-                Err(self.damage_at(stored.payload_at, why))
+                Err(self.damage_at(entry.payload_at, why))
             }
             _ => Ok(()),
         }
     }
 
-    /// Like `load_frame`, but checks the payloads too. Also returns the position after the frame.
+    /// Like `load_frame`, but checks the payloads too.
     pub fn load_checked_frame(
         &mut self,
         offset: u64,
-        mut point: LogPosition,
-    ) -> Result<(FrameHeader, LogPosition)> {
-        let frame = self.load_frame(offset, point, ReadExtent::FrameAndAhead)?;
+        mut position: LogPosition,
+    ) -> Result<CheckedFrame> {
+        let frame = self.load_frame(offset, position, ReadExtent::FrameAndAhead)?;
         let mut unread = UnreadEntries::of(&frame);
-        while let Some(stored) = self.next_entry(&mut unread) {
-            point.advance(&stored.words);
-            self.check_payload(&stored, point.seq)?;
+        while let Some(entry) = self.next_entry(&mut unread) {
+            position.advance(&entry.words);
+            self.check_payload(&entry, position.seq)?;
         }
-        Ok((frame, point))
+        Ok(CheckedFrame {
+            header: frame,
+            end: position,
+        })
     }
 
     /// Like `load_checked_frame`, but also returns the frame's bytes, all of which are checked.
@@ -292,14 +317,14 @@ impl SegmentReader {
         &mut self,
         offset: u64,
         start: LogPosition,
-    ) -> Result<(FrameHeader, LogPosition, &[u8])> {
-        let (frame, end) = self.load_checked_frame(offset, start)?;
+    ) -> Result<(CheckedFrame, &[u8])> {
+        let frame = self.load_checked_frame(offset, start)?;
         // The header was decoded from an earlier read than the one that filled the buffer.
-        let bytes = self.bytes(offset..frame.end());
-        if bytes[..FrameHeader::LEN] != frame.encode(self.header.marker) {
+        let bytes = self.bytes(offset..frame.header.end());
+        if bytes[..FrameHeader::LEN] != frame.header.encode(self.header.marker) {
             return Err(self.damage_at(offset, "a frame's header has changed while it was read"));
         }
-        Ok((frame, end, bytes))
+        Ok((frame, bytes))
     }
 
     /// The first intact frame header that begins among these offsets.
@@ -309,12 +334,13 @@ impl SegmentReader {
         for at in offsets.clone().step_by(PROBE_LEN as usize) {
             let span = PROBE_LEN.min(offsets.end - at);
             let bytes = self.read(at, span + FrameHeader::LEN as u64, 0)?;
-            let hits =
-                memchr::memmem::find_iter(bytes, &pattern).take_while(|&hit| (hit as u64) < span);
-            if let Some(frame) =
-                { hits }.find_map(|hit| FrameHeader::decode(&bytes[hit..], marker, at + hit as u64))
-            {
-                return Ok(Some(frame));
+            for hit in memchr::memmem::find_iter(bytes, &pattern) {
+                if hit as u64 >= span {
+                    break;
+                }
+                if let Some(frame) = FrameHeader::decode(&bytes[hit..], marker, at + hit as u64) {
+                    return Ok(Some(frame));
+                }
             }
         }
         Ok(None)
@@ -324,22 +350,21 @@ impl SegmentReader {
     /// Returns zero if that frame is intact now, because a running server has written it since.
     pub fn synced_according_to_later_frames(
         &mut self,
-        flaw: u64,
+        damaged_offset: u64,
         start: LogPosition,
     ) -> Result<u64> {
         let size = self.size()?;
-        let mut offset = flaw;
-        let mut vouched = 0;
+        let mut offset = damaged_offset;
+        let mut synced = 0;
         while let Some(frame) = self.find_frame(offset..size)? {
-            vouched = vouched.max(frame.synced);
+            synced = synced.max(frame.synced);
             offset = frame.offset + 1;
         }
         self.clear_buffer();
-        Ok(if self.load_checked_frame(flaw, start).is_ok() {
-            0
-        } else {
-            vouched
-        })
+        if self.load_checked_frame(damaged_offset, start).is_ok() {
+            return Ok(0);
+        }
+        Ok(synced)
     }
 
     /// The number of bytes from `offset` to the end of the file, without the trailing zeros that
@@ -358,21 +383,27 @@ impl SegmentReader {
         Ok(written)
     }
 
-    /// The offset and start of the last frame whose start `is_early`, or else of the first frame.
-    pub fn bisect(
-        &mut self,
-        is_early: impl Fn(&LogPosition) -> bool,
-    ) -> Result<(u64, LogPosition)> {
-        let mut low = (SegmentHeader::LEN, self.header.start);
+    pub fn first_frame(&self) -> FrameStart {
+        FrameStart {
+            offset: SegmentHeader::LEN,
+            position: self.header.start,
+        }
+    }
+
+    /// The last frame whose start `is_early`, or else the first frame, found by binary search.
+    pub fn bisect(&mut self, is_early: impl Fn(&LogPosition) -> bool) -> Result<FrameStart> {
+        let mut low = self.first_frame();
         let mut high = self.size()?;
-        while high > low.0 + 1 {
-            let middle = low.0.midpoint(high);
-            match self
-                .find_frame(middle..high)?
-                .filter(|frame| is_early(&frame.start))
-            {
-                Some(frame) => low = (frame.offset, frame.start),
-                None => high = middle,
+        while high > low.offset + 1 {
+            let middle = low.offset.midpoint(high);
+            match self.find_frame(middle..high)? {
+                Some(frame) if is_early(&frame.start) => {
+                    low = FrameStart {
+                        offset: frame.offset,
+                        position: frame.start,
+                    };
+                }
+                _ => high = middle,
             }
         }
         Ok(low)

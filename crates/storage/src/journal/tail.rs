@@ -33,23 +33,25 @@ impl JournalTail {
         let manifest_durable = journal.manifest.durable.seq;
         let mut segment = journal.open_segment(journal.manifest.last_segment)?;
         let mut known_synced = region_durable.max(manifest_durable);
-        let (mut offset, mut end) = segment.bisect(|start| start.seq <= manifest_durable)?;
+        let first_unchecked = segment.bisect(|start| start.seq <= manifest_durable)?;
+        let mut offset = first_unchecked.offset;
+        let mut end = first_unchecked.position;
         let mut unsynced = Vec::new();
         let end_reason = loop {
-            let (frame, frame_end, bytes) = match segment.load_frame_bytes(offset, end) {
+            let (frame, bytes) = match segment.load_frame_bytes(offset, end) {
                 Ok(loaded) => loaded,
                 Err(error) if error.code() == ErrorCode::Damaged => break error,
                 Err(error) => return Err(error),
             };
-            known_synced = known_synced.max(frame.synced);
-            if frame.start.seq <= known_synced {
+            known_synced = known_synced.max(frame.header.synced);
+            if frame.header.start.seq <= known_synced {
                 unsynced.clear();
             }
-            if frame_end.seq > known_synced {
+            if frame.end.seq > known_synced {
                 unsynced.extend_from_slice(bytes);
             }
-            offset = frame.end();
-            end = frame_end;
+            offset = frame.header.end();
+            end = frame.end;
         };
         known_synced = known_synced.max(segment.synced_according_to_later_frames(offset, end)?);
         Ok(Self {

@@ -29,12 +29,27 @@ pub struct ClockCorrection {
     pub after: LogTime,
 }
 
+/// The entry from which on one incarnation wrote the log.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+struct IncarnationFirstEntry {
+    seq: u64,
+    incarnation: u64,
+}
+
+/// An entry at which the timestamp and the log's age moved by different amounts.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct ClockStepEntry {
+    seq: u64,
+    /// The clock after that entry.
+    clock: LogClock,
+}
+
 /// The part of the timeline that readers and brokers need. It changes only when an incarnation
 /// begins or the clock is corrected.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct TimelineIndex {
     /// The first entry of each incarnation, oldest first.
-    starts: VecDeque<(u64, u64)>,
+    starts: VecDeque<IncarnationFirstEntry>,
     /// The corrections of the clock, oldest first.
     pub corrections: VecDeque<ClockCorrection>,
 }
@@ -44,8 +59,8 @@ pub struct TimelineIndex {
 pub struct Timeline {
     /// The starts and the corrections.
     pub index: TimelineIndex,
-    /// The entries at which the timestamp and the age have moved by different amounts.
-    steps: VecDeque<(u64, LogClock)>,
+    /// Oldest first.
+    steps: VecDeque<ClockStepEntry>,
     /// The last entry that has been applied, and the clock at that entry.
     seq: u64,
     clock: LogClock,
@@ -81,7 +96,7 @@ impl TimelineIndex {
 
     /// The entry of the latest row, which changes whenever the index does.
     pub fn last_change(&self) -> u64 {
-        let start = self.starts.back().map_or(0, |&(seq, _)| seq);
+        let start = self.starts.back().map_or(0, |start| start.seq);
         start.max(
             self.corrections
                 .back()
@@ -91,23 +106,29 @@ impl TimelineIndex {
 
     /// The incarnation that wrote the entry `seq`, if that is still known.
     pub fn incarnation_of(&self, seq: u64) -> Option<u64> {
-        let earlier = self.starts.partition_point(|&(first, _)| first <= seq);
-        Some(self.starts[earlier.checked_sub(1)?].1)
+        let earlier = self.starts.partition_point(|start| start.seq <= seq);
+        Some(self.starts[earlier.checked_sub(1)?].incarnation)
     }
 }
 
 impl Timeline {
     /// The timeline of a log of which only one position is known. `incarnation` wrote the entry at
     /// that position, or is zero if unknown.
-    pub fn starting_at(point: LogPosition, incarnation: u64) -> Self {
+    pub fn starting_at(position: LogPosition, incarnation: u64) -> Self {
         let mut timeline = Self {
-            seq: point.seq,
-            clock: LogClock::without_steps(point.time),
+            seq: position.seq,
+            clock: LogClock::without_steps(position.time),
             ..Self::default()
         };
-        timeline.steps.push_back((0, LogClock::default()));
+        timeline.steps.push_back(ClockStepEntry {
+            seq: 0,
+            clock: LogClock::default(),
+        });
         if incarnation > 0 {
-            timeline.index.starts.push_back((point.seq, incarnation));
+            timeline.index.starts.push_back(IncarnationFirstEntry {
+                seq: position.seq,
+                incarnation,
+            });
         }
         timeline
     }
@@ -134,7 +155,10 @@ impl Timeline {
         let previous = self.clock;
         self.clock.apply(entry, time);
         if let Entry::IncarnationBegan { incarnation } = *entry {
-            push_bounded(&mut self.index.starts, (seq, incarnation));
+            push_bounded(
+                &mut self.index.starts,
+                IncarnationFirstEntry { seq, incarnation },
+            );
         }
         if time < previous.time {
             let correction = ClockCorrection {
@@ -148,35 +172,41 @@ impl Timeline {
             let known_from = self
                 .steps
                 .get(1)
-                .map_or(previous.age, |(_, clock)| clock.age);
-            if self.steps.front().is_some_and(|&(seq, _)| seq == 0) && time.0 < known_from.0 {
+                .map_or(previous.age, |step| step.clock.age);
+            if self.steps.front().is_some_and(|step| step.seq == 0) && time.0 < known_from.0 {
                 self.steps.pop_front();
             }
         }
         if time < previous.time || time.since(previous.time) != self.clock.age.since(previous.age) {
-            push_bounded(&mut self.steps, (seq, self.clock));
+            push_bounded(
+                &mut self.steps,
+                ClockStepEntry {
+                    seq,
+                    clock: self.clock,
+                },
+            );
         }
     }
 
     /// How long servers have run between a position and the last entry. The result is never more
     /// than the true time.
-    pub fn running_time_since(&self, point: LogPosition) -> Duration {
-        self.clock.age.since(self.age_at(point))
+    pub fn running_time_since(&self, position: LogPosition) -> Duration {
+        self.clock.age.since(self.age_at(position))
     }
 
     /// The log's age at a position. For a position before all of the steps that are kept, this is
     /// the age at the oldest of them.
-    fn age_at(&self, point: LogPosition) -> LogAge {
-        let earlier = self.steps.partition_point(|&(seq, _)| seq <= point.seq);
+    fn age_at(&self, position: LogPosition) -> LogAge {
+        let earlier = self.steps.partition_point(|step| step.seq <= position.seq);
         let limit = self
             .steps
             .get(earlier)
-            .map_or(self.clock.age, |(_, clock)| clock.age);
+            .map_or(self.clock.age, |step| step.clock.age);
         let Some(index) = earlier.checked_sub(1) else {
             return limit;
         };
-        let (_, step) = self.steps[index];
-        limit.min(step.age + point.time.since(step.time))
+        let step = self.steps[index].clock;
+        limit.min(step.age + position.time.since(step.time))
     }
 }
 
@@ -189,7 +219,7 @@ mod tests {
         LogTime(seconds * 1_000_000_000)
     }
 
-    fn point(seq: u64, seconds: u64) -> LogPosition {
+    fn position(seq: u64, seconds: u64) -> LogPosition {
         LogPosition {
             seq,
             records: 0,
@@ -213,14 +243,14 @@ mod tests {
         timeline.apply(&clock_entry(9_000_005), at(2000));
         timeline.apply(&clock_entry(2002), at(2002));
 
-        let points = [
-            point(1, 1000),
-            point(2, 1010),
-            point(3, 9_000_000),
-            point(4, 2000),
+        let positions = [
+            position(1, 1000),
+            position(2, 1010),
+            position(3, 9_000_000),
+            position(4, 2000),
         ];
         assert_eq!(
-            points.map(|it| timeline.running_time_since(it).as_secs()),
+            positions.map(|position| timeline.running_time_since(position).as_secs()),
             [17, 7, 7, 2]
         );
         let incarnations = [0, 2, 3, 5].map(|seq| timeline.index.incarnation_of(seq));
@@ -236,9 +266,12 @@ mod tests {
     #[test]
     fn timestamps_from_before_the_timeline_count_as_age_until_they_are_corrected() {
         for (restart, age) in [(9100, 8000), (2000, 0)] {
-            let mut timeline = Timeline::starting_at(point(10, 9000), 1);
+            let mut timeline = Timeline::starting_at(position(10, 9000), 1);
             timeline.apply(&Entry::IncarnationBegan { incarnation: 2 }, at(restart));
-            assert_eq!(timeline.running_time_since(point(5, 1000)).as_secs(), age);
+            assert_eq!(
+                timeline.running_time_since(position(5, 1000)).as_secs(),
+                age
+            );
         }
     }
 
@@ -253,7 +286,7 @@ mod tests {
             timeline.apply(&clock_entry(100 * start + 1), at(100 * start + 1));
         }
         assert_eq!(
-            timeline.running_time_since(point(1, 100)).as_secs(),
+            timeline.running_time_since(position(1, 100)).as_secs(),
             MAX_ROWS as u64
         );
         assert_eq!(timeline.index.incarnation_of(1), None);

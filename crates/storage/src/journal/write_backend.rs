@@ -35,7 +35,7 @@ pub trait WriteBackend: Send {
     /// The backend's name, for the log.
     fn name(&self) -> &'static str;
     /// Starts a request.
-    fn submit(&mut self, job: WriteRequest);
+    fn submit(&mut self, request: WriteRequest);
     /// Returns the request and its result, if the request completes within `wait`.
     fn wait_for_completion(
         &mut self,
@@ -63,8 +63,8 @@ impl WriteBackend for PwriteBackend {
         "pwrite"
     }
 
-    fn submit(&mut self, job: WriteRequest) {
-        self.0 = Some(job);
+    fn submit(&mut self, request: WriteRequest) {
+        self.0 = Some(request);
     }
 
     fn wait_for_completion(
@@ -81,10 +81,16 @@ impl WriteBackend for PwriteBackend {
 /// page cache for them would take several times as long as the disk does. No page is ever written
 /// both directly and through the cache.
 pub struct UringWriteBackend {
-    /// Each request comes with its file opened for `O_DIRECT`, if it has pages to write that way.
-    ring: WriteSyncRing<(WriteRequest, Option<File>)>,
+    ring: WriteSyncRing<RingWriteRequest>,
     /// Takes small requests, and any request that the ring refuses.
     fallback: PwriteBackend,
+}
+
+/// A request, with all that must stay alive while the kernel writes it.
+struct RingWriteRequest {
+    request: WriteRequest,
+    /// The request's file opened for `O_DIRECT`, if it has pages to write that way.
+    direct: Option<File>,
 }
 
 /// Opens the file again with `O_DIRECT`, unless its file system refuses that.
@@ -97,10 +103,13 @@ fn open_direct(file: &File) -> Option<File> {
         .ok()
 }
 
-fn split_writes((job, direct): &(WriteRequest, Option<File>)) -> Option<[FileWrite<'_>; 3]> {
-    let file = job.file.as_file()?;
-    let offset = job.offset;
-    let bytes = job.group.bytes();
+/// Splits a request into the bytes before its whole pages, those pages, and the bytes after them.
+fn split_writes(
+    RingWriteRequest { request, direct }: &RingWriteRequest,
+) -> Option<[FileWrite<'_>; 3]> {
+    let file = request.file.as_file()?;
+    let offset = request.offset;
+    let bytes = request.group.bytes();
     let write = |file, offset, bytes| FileWrite {
         file,
         offset,
@@ -138,18 +147,21 @@ impl WriteBackend for UringWriteBackend {
         "io_uring"
     }
 
-    fn submit(&mut self, job: WriteRequest) {
+    fn submit(&mut self, request: WriteRequest) {
         // The ring would hand the write to a kernel worker and back, at two more wake-ups.
-        if job.group.is_small() {
-            return self.fallback.submit(job);
+        if request.group.is_small() {
+            return self.fallback.submit(request);
         }
-        let direct = job
+        let direct = request
             .file
             .as_file()
-            .filter(|_| job.group.is_bulk())
+            .filter(|_| request.group.is_bulk())
             .and_then(open_direct);
-        if let Err((job, _)) = self.ring.submit((job, direct), split_writes) {
-            self.fallback.submit(job);
+        if let Err(refused) = self
+            .ring
+            .submit(RingWriteRequest { request, direct }, split_writes)
+        {
+            self.fallback.submit(refused.request);
         }
     }
 
@@ -157,14 +169,16 @@ impl WriteBackend for UringWriteBackend {
         &mut self,
         wait: Duration,
     ) -> Option<(WriteRequest, Result<(), WriteFailure>)> {
-        self.fallback.wait_for_completion(wait).or_else(|| {
-            Some(match self.ring.reap(wait)? {
-                ((job, _), WriteCompletion::Synced(synced)) => {
-                    (job, synced.map_err(WriteFailure::Sync))
-                }
-                // A short write gives no reason. Blocking calls either finish it or report why not.
-                ((job, _), WriteCompletion::Unfinished) => job.write_and_sync(),
-            })
-        })
+        if let Some(completed) = self.fallback.wait_for_completion(wait) {
+            return Some(completed);
+        }
+        let (submitted, completion) = self.ring.reap(wait)?;
+        match completion {
+            WriteCompletion::Synced(synced) => {
+                Some((submitted.request, synced.map_err(WriteFailure::Sync)))
+            }
+            // A short write gives no reason. Blocking calls either finish it or report why not.
+            WriteCompletion::Unfinished => Some(submitted.request.write_and_sync()),
+        }
     }
 }

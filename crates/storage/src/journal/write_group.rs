@@ -105,11 +105,13 @@ impl WriteGroup {
         room: usize,
         mut fill: impl FnMut(&EntryWords, &mut [u8]) -> PayloadStatus,
     ) -> usize {
-        let payload_len = |entry| Entry::payload(entry).map_or(0, |it| it.1.len as usize);
+        let payload_len =
+            |entry| Entry::payload(entry).map_or(0, |(_, payload)| payload.len as usize);
         let mut count = 0;
         let mut size = 0;
         while count < entries.len() && size < FRAME_SIZE.min(room).max(1) {
-            (count, size) = (count + 1, size + ENTRY_LEN + payload_len(&entries[count]));
+            size += ENTRY_LEN + payload_len(&entries[count]);
+            count += 1;
         }
         let start = self.end;
         let body = self.len + FrameHeader::LEN;
@@ -133,9 +135,13 @@ impl WriteGroup {
             return 0;
         }
         let frame = &mut self.buffer[self.base + body..];
-        let table = taken * ENTRY_LEN;
+        let table_len = taken * ENTRY_LEN;
+        // The frame has fewer entries than there was room for, so its payloads move up.
         if taken < count {
-            frame.copy_within(count * ENTRY_LEN..count * ENTRY_LEN + payload_bytes, table);
+            frame.copy_within(
+                count * ENTRY_LEN..count * ENTRY_LEN + payload_bytes,
+                table_len,
+            );
         }
         self.frames.push(FrameHeader {
             offset: self.len as u64,
@@ -143,9 +149,9 @@ impl WriteGroup {
             synced: 0,
             entries: taken as u32,
             payload_bytes: payload_bytes as u32,
-            entries_crc: crc32c(&frame[..table]),
+            entries_crc: crc32c(&frame[..table_len]),
         });
-        self.len = body + table + payload_bytes;
+        self.len = body + table_len + payload_bytes;
         taken
     }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use embarcadero_protocol::{EntryWords, Error, ErrorCode, Result, crc32c};
 
-use super::disk::{is_out_of_space, write_failed};
+use super::disk::{ignore_disk_full, is_out_of_space, write_failed};
 use super::{
     DiskFile, JournalTail, LogPosition, PayloadStatus, SegmentCatalog, SegmentHeader, WriteBackend,
     WriteFailure, WriteGroup, WriteRequest, segment_name,
@@ -41,7 +41,7 @@ pub struct JournalWriter {
     segment_size: u64,
     header: SegmentHeader,
     file: Arc<dyn DiskFile>,
-    /// The end of what is durable, in the file and in the log.
+    /// The file offset after the last durable frame.
     offset: u64,
     durable: LogPosition,
     /// The number of torn bytes at `offset` that must be saved before the segment is truncated
@@ -53,6 +53,7 @@ pub struct JournalWriter {
     /// The file offset at which the zero padding ends, if there is any.
     padding_end: Option<u64>,
     small_groups_in_a_row: u32,
+    /// The group that new entries are appended to.
     filling: WriteGroup,
     write_state: GroupWriteState,
 }
@@ -63,7 +64,7 @@ impl JournalWriter {
     pub fn resume(
         catalog: Arc<SegmentCatalog>,
         tail: &JournalTail,
-        spool: Box<dyn WriteBackend>,
+        backend: Box<dyn WriteBackend>,
         segment_size: u64,
     ) -> Result<Self> {
         let name = segment_name(tail.header.number);
@@ -76,7 +77,7 @@ impl JournalWriter {
         filling.reset(tail.end, tail.offset);
         let mut writer = Self {
             catalog,
-            backend: spool,
+            backend,
             segment_size,
             header: tail.header,
             file,
@@ -91,11 +92,9 @@ impl JournalWriter {
         };
         let disk = writer.catalog.disk.clone();
         let cut = disk.with_reserve(tail.torn_bytes, &mut || writer.cut_tail());
-        match cut.and_then(|()| writer.keep_reserve()) {
-            // The next write tries again. Until then the journal can still be read.
-            Err(error) if error.code() == ErrorCode::DiskFull => Ok(writer),
-            outcome => outcome.map(|()| writer),
-        }
+        // On a full disk the next write tries again. Until then the journal can still be read.
+        ignore_disk_full(cut.and_then(|()| writer.keep_reserve()))?;
+        Ok(writer)
     }
 
     fn group_size(&self) -> u64 {
@@ -118,14 +117,17 @@ impl JournalWriter {
             self.save_torn_bytes(torn)?;
             self.torn_bytes_to_cut = Some(0);
         }
-        self.file
-            .truncate(self.offset)
-            .map_err(write_failed(&self.path()))?;
-        self.file
-            .sync()
-            .map_err(Error::file("sync", &self.path()))?;
+        self.truncate_after_last_frame()?;
         self.torn_bytes_to_cut = None;
         Ok(())
+    }
+
+    fn truncate_after_last_frame(&self) -> Result<()> {
+        let path = self.path();
+        self.file
+            .truncate(self.offset)
+            .map_err(write_failed(&path))?;
+        self.file.sync().map_err(Error::file("sync", &path))
     }
 
     /// The bytes are kept because a write that a crash interrupted looks the same as damage to the
@@ -221,7 +223,7 @@ impl JournalWriter {
             self.adjust_padding()?;
         }
         match std::mem::replace(&mut self.write_state, GroupWriteState::Writing) {
-            GroupWriteState::DiskFull(job) => self.backend.submit(job),
+            GroupWriteState::DiskFull(request) => self.backend.submit(request),
             GroupWriteState::Idle(mut next) if len > 0 => {
                 next.reset(self.filling.end(), self.offset + len);
                 let mut group = std::mem::replace(&mut self.filling, next);
@@ -241,16 +243,15 @@ impl JournalWriter {
         if !self.filling.is_small() {
             self.small_groups_in_a_row = 0;
             // A bulk group bypasses the page cache, so the cache must hold none of its pages.
-            return if self.filling.is_bulk() {
-                self.cut_padding()
-            } else {
-                Ok(())
-            };
+            if self.filling.is_bulk() {
+                self.cut_padding()?;
+            }
+            return Ok(());
         }
         self.small_groups_in_a_row = self.small_groups_in_a_row.saturating_add(1);
         let end = self.offset + self.filling.size();
         if self.small_groups_in_a_row >= SMALL_GROUPS_BEFORE_PADDING
-            && self.padding_end.is_none_or(|runway| runway < end)
+            && self.padding_end.is_none_or(|padding_end| padding_end < end)
         {
             let padding = PADDING_LEN.min(self.segment_size.saturating_sub(end));
             self.filling.pad(padding as usize);
@@ -261,13 +262,11 @@ impl JournalWriter {
 
     /// Durably truncates the segment after its last frame. No write may be in progress.
     pub fn cut_padding(&mut self) -> Result<()> {
-        if self.padding_end.is_some_and(|runway| runway > self.offset) {
-            self.file
-                .truncate(self.offset)
-                .map_err(write_failed(&self.path()))?;
-            self.file
-                .sync()
-                .map_err(Error::file("sync", &self.path()))?;
+        if self
+            .padding_end
+            .is_some_and(|padding_end| padding_end > self.offset)
+        {
+            self.truncate_after_last_frame()?;
         }
         self.padding_end = None;
         Ok(())
@@ -275,26 +274,26 @@ impl JournalWriter {
 
     /// Waits about `wait` for the write in progress, and returns true if its group is now durable.
     pub fn wait_for_sync(&mut self, wait: Duration) -> Result<bool> {
-        let Some((mut job, mut result)) = self.backend.wait_for_completion(wait) else {
+        let Some((mut request, mut result)) = self.backend.wait_for_completion(wait) else {
             return Ok(false);
         };
-        let may_use_reserve = std::mem::take(&mut self.is_first_group) && job.group.is_small();
+        let may_use_reserve = std::mem::take(&mut self.is_first_group) && request.group.is_small();
         let is_full = matches!(&result, Err(WriteFailure::Write(error)) if is_out_of_space(error));
-        if may_use_reserve && is_full && self.write_in_reserve(&job)? {
+        if may_use_reserve && is_full && self.write_in_reserve(&request)? {
             result = Ok(());
         }
         match result {
             Ok(()) => {
-                self.offset = job.offset + job.group.size();
-                self.durable = job.group.end();
+                self.offset = request.offset + request.group.size();
+                self.durable = request.group.end();
                 self.catalog.set_durable(self.durable);
-                self.write_state = GroupWriteState::Idle(job.group);
+                self.write_state = GroupWriteState::Idle(request.group);
                 Ok(true)
             }
             Err(WriteFailure::Write(error)) => {
                 // The disk may have room for the group without its padding.
-                job.group.pad(0);
-                self.write_state = GroupWriteState::DiskFull(job);
+                request.group.pad(0);
+                self.write_state = GroupWriteState::DiskFull(request);
                 Err(write_failed(&self.path())(error))
             }
             Err(WriteFailure::Sync(error)) => Err(Error::file("sync", &self.path())(error)),
@@ -302,14 +301,18 @@ impl JournalWriter {
     }
 
     /// Writes and syncs a request in the reserved space. Returns false if that was not enough.
-    fn write_in_reserve(&self, job: &WriteRequest) -> Result<bool> {
+    fn write_in_reserve(&self, request: &WriteRequest) -> Result<bool> {
         let path = self.path();
-        let outcome = self.catalog.disk.with_reserve(job.group.size(), &mut || {
-            job.file
-                .write(job.offset, job.group.bytes())
-                .map_err(write_failed(&path))?;
-            job.file.sync().map_err(Error::file("sync", &path))
-        });
+        let outcome = self
+            .catalog
+            .disk
+            .with_reserve(request.group.size(), &mut || {
+                request
+                    .file
+                    .write(request.offset, request.group.bytes())
+                    .map_err(write_failed(&path))?;
+                request.file.sync().map_err(Error::file("sync", &path))
+            });
         match outcome {
             Err(error) if error.code() == ErrorCode::DiskFull => Ok(false),
             outcome => outcome.map(|()| true),
@@ -342,11 +345,14 @@ impl JournalWriter {
         }
     }
 
+    /// Starts a new segment, unless the current one is empty.
     fn roll(&mut self) -> Result<()> {
         if self.offset > SegmentHeader::LEN {
             self.cut_tail()?;
             self.cut_padding()?;
-            (self.header, self.file) = self.catalog.add_segment(self.durable)?;
+            let (header, file) = self.catalog.add_segment(self.durable)?;
+            self.header = header;
+            self.file = file;
             self.offset = SegmentHeader::LEN;
         }
         Ok(())

@@ -1,0 +1,97 @@
+//! The file that lists the index's files.
+
+use embarcadero_protocol::{Result, StreamId, StreamSeq};
+use serde::{Deserialize, Serialize};
+
+use super::file::{IndexFile, IndexFileReader, IndexRow};
+use crate::journal::file_format::FileFormat;
+use crate::journal::{Disk, Journal};
+
+/// The manifest's format version covers the index files too.
+const FORMAT: FileFormat = FileFormat::new(*b"EMBRCIDX");
+const SPARE: &str = "index.spare";
+
+/// Identifies the segment in which an index ends, and so ties the index to one journal.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct IndexAnchor {
+    pub segment: u64,
+    /// The segment's random marker.
+    pub marker: u64,
+}
+
+/// The list of the index's files.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct IndexManifest {
+    /// The index has every row for the entries after this one.
+    pub after: u64,
+    /// Oldest first. Each file begins where the one before it ends.
+    pub files: Vec<IndexFile>,
+    pub anchor: IndexAnchor,
+}
+
+impl IndexManifest {
+    /// The name of the manifest's file.
+    pub const FILE: &str = "index";
+
+    /// Returns `None` if there is no index, or if it is not the index of this journal, whose last
+    /// durable entry is `durable`.
+    pub fn read(journal: &Journal, durable: u64) -> Result<Option<Self>> {
+        let fits = |index: &Self| {
+            index.end() <= durable
+                && journal
+                    .marker_of(index.anchor.segment)
+                    .is_ok_and(|marker| marker == index.anchor.marker)
+        };
+        Ok(FORMAT.read(journal.disk(), Self::FILE)?.filter(fits))
+    }
+
+    /// Replaces the manifest's file, durably.
+    pub fn write(&self, disk: &dyn Disk) -> Result<()> {
+        disk.replace(Self::FILE, SPARE, &FORMAT.encode(self))
+    }
+
+    /// Removes every index file that is not among `kept`.
+    pub fn remove_other_files<'a>(
+        disk: &dyn Disk,
+        kept: impl Iterator<Item = &'a IndexFile>,
+    ) -> Result<()> {
+        let kept: Vec<_> = kept.map(IndexFile::name).collect();
+        for name in disk.names()? {
+            if name.starts_with(IndexFile::PREFIX) && !kept.contains(&name) {
+                disk.discard(&name)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The last entry that the index covers.
+    pub fn end(&self) -> u64 {
+        self.files.last().map_or(self.after, |file| file.through)
+    }
+
+    /// The number of files that cover no entry after `seq`.
+    pub fn count_files_through(&self, seq: u64) -> usize {
+        self.files.partition_point(|file| file.through <= seq)
+    }
+
+    /// A stream's last row whose records all come before `wanted`.
+    pub fn last_row_before(
+        &self,
+        disk: &dyn Disk,
+        stream: StreamId,
+        wanted: StreamSeq,
+    ) -> Result<Option<IndexRow>> {
+        for file in self.files.iter().rev() {
+            let mut reader = IndexFileReader::open(disk, *file)?;
+            let earlier_rows =
+                reader.partition_point(|row| (row.stream, row.last_record) < (stream, wanted))?;
+            if earlier_rows > 0 {
+                let row = reader.row(earlier_rows - 1)?;
+                if row.stream == stream {
+                    return Ok(Some(row));
+                }
+            }
+        }
+        Ok(None)
+    }
+}
