@@ -362,5 +362,5 @@ impl std::fmt::Display for SimulatedDeployment {
 fn survivor_of(disk: &dyn embarcadero_storage::journal::Disk, incarnation: u64) -> Option<u64> {
     let region_file = RegionFile::read(disk).ok()??;
     (region_file.identity().incarnation > incarnation)
-        .then(|| region_file.surviving_entries(incarnation).0)
+        .then(|| region_file.surviving_entries(incarnation).through)
 }

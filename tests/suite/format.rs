@@ -1,4 +1,13 @@
-//! Directories that earlier builds wrote. They are never made anew: each must open in every later build.
+//! Opens the data directories in `tests/fixtures`, which earlier builds wrote. Never write a fixture
+//! again with a later build: each must open in every build to come.
+//!
+//! | fixture | last written by | covers |
+//! | --- | --- | --- |
+//! | `release-lone` | release 0.1 | segment 1, manifest 2, snapshot 3, keys 1, index 1, region 1 |
+//! | `release-truncating` | release 0.1 | graft 1, region 2 |
+//! | `intents-v1` | release 0.1 | intents 1 |
+//! | `v1`, `v2` | release 0.1 | snapshots 1 and 2, which the release found and left in place |
+//! | `v3`, `v3-tokens`, `v3-private`, `v4` | builds with the release's formats | tokens, cursors, grants, a member |
 
 use std::fs;
 use std::io::{Read, Write};
@@ -15,8 +24,8 @@ use crate::support::process::{ChildProcess, TestServer};
 use crate::support::{numbers, texts, wait_until};
 
 fn copy_of(fixture: &str) -> TestServer {
-    let site = TestServer::new();
-    fs::create_dir(&site.dir).unwrap();
+    let server = TestServer::new();
+    fs::create_dir(&server.dir).unwrap();
     for entry in fs::read_dir(format!(
         "{}/tests/fixtures/{fixture}",
         env!("CARGO_MANIFEST_DIR")
@@ -24,19 +33,22 @@ fn copy_of(fixture: &str) -> TestServer {
     .unwrap()
     .map(Result::unwrap)
     {
-        fs::copy(entry.path(), site.dir.join(entry.file_name())).unwrap();
+        fs::copy(entry.path(), server.dir.join(entry.file_name())).unwrap();
     }
-    site
+    server
 }
 
 /// The client `early` sent records 1 and 2, which retention has removed since. Then came the numbers
 /// 3 to 302, a restart, `late` with record 303, and a repair that gave up record 304.
 #[test]
 fn version_1_opens_whole() {
-    let mut site = copy_of("v1");
-    assert_eq!(site.run(&["verify", "--json"]).json()[0]["void_records"], 1);
-    site.serve(&[]);
-    let read = site.run(&["read", "--from=290"]);
+    let mut server = copy_of("v1");
+    assert_eq!(
+        server.run(&["verify", "--json"]).json()[0]["void_records"],
+        1
+    );
+    server.serve(&[]);
+    let read = server.run(&["read", "--from=290"]);
     assert_eq!(
         read.stdout,
         (290..=303)
@@ -45,14 +57,15 @@ fn version_1_opens_whole() {
             .as_bytes()
     );
     read.fails(1, &["CORRUPT"]);
-    site.run(&["read", "--from=2"]).fails(1, &["TRIMMED"]);
+    server.run(&["read", "--from=2"]).fails(1, &["TRIMMED"]);
     let cursors = [
         json!({"name": "early", "stream": "default", "position": 2, "lag": 302, "actor": "unowned"}),
         json!({"name": "late", "stream": "default", "position": 303, "lag": 1, "actor": "unowned"}),
     ];
-    assert_eq!(site.run(&["cursor", "list", "--json"]).json(), cursors);
+    assert_eq!(server.run(&["cursor", "list", "--json"]).json(), cursors);
     assert_eq!(
-        site.start_with_input(&["publish", "--json"], b"305\n")
+        server
+            .start_with_input(&["publish", "--json"], b"305\n")
             .wait()
             .json()[0]["first_seq"],
         305
@@ -60,8 +73,8 @@ fn version_1_opens_whole() {
 
     // The names belong to the login that wrote them, so this asks as their publishers would.
     for (name, records) in [("early", 2), ("late", 1)] {
-        let client = site.log().client(name, None).unwrap();
-        let mut socket = UnixStream::connect(site.dir.join("admin.sock")).unwrap();
+        let client = server.log().client(name, None).unwrap();
+        let mut socket = UnixStream::connect(server.dir.join("admin.sock")).unwrap();
         let mut reply = String::new();
         writeln!(
             socket,
@@ -82,11 +95,12 @@ fn version_1_opens_whole() {
 #[test]
 fn version_2_opens_whole() {
     const EARLY: &str = "emb_65ac2a34cecb5ec9f83f07891f5df2dad71cbe20654b3dd35cd29ae30596fb26";
-    let mut site = copy_of("v2");
+    let mut server = copy_of("v2");
     let address = private_address();
-    site.run(&["verify"]).ok();
-    site.serve_with(
-        site.serve_command(&["auth.required=true"])
+    server.run(&["verify"]).ok();
+    server.serve_with(
+        server
+            .serve_command(&["auth.required=true"])
             .args(["--listen", &address]),
     );
     let log = Log::connect(Brokers::new(address).token(EARLY)).unwrap();
@@ -116,14 +130,14 @@ fn version_2_opens_whole() {
 /// his grant after the last snapshot. Its clock said 2086, so that the keys have not expired.
 #[test]
 fn version_3_opens_whole() {
-    let mut site = copy_of("v3");
-    site.run(&["verify"]).ok();
+    let mut server = copy_of("v3");
+    server.run(&["verify"]).ok();
     assert_eq!(
-        site.run(&["read", "--stream=room", "--from=39"]).text(),
+        server.run(&["read", "--stream=room", "--from=39"]).text(),
         "39\n40\n"
     );
-    site.serve(&[]);
-    let log = site.log();
+    server.serve(&[]);
+    let log = server.log();
     let streams: Vec<_> = log
         .streams()
         .unwrap()
@@ -148,7 +162,7 @@ fn version_3_opens_whole() {
             number.to_string(),
             ["publish", "--stream=room", "--json", "--key"],
         );
-        let summary = site
+        let summary = server
             .start_with_input(&[&arguments[..], &[&key]].concat(), key.as_bytes())
             .wait()
             .json();
@@ -161,13 +175,14 @@ fn version_3_opens_whole() {
 
 #[test]
 fn log_whose_timestamps_were_stuck_in_the_future_follows_the_clock_again() {
-    let mut site = copy_of("v3");
-    site.serve(&[]);
+    let mut server = copy_of("v3");
+    server.serve(&[]);
     let before = SystemTime::now();
-    site.start_with_input(&["publish", "--stream=room"], b"now")
+    server
+        .start_with_input(&["publish", "--stream=room"], b"now")
         .wait()
         .ok();
-    let log = site.log();
+    let log = server.log();
     let records = log
         .reader()
         .stream(&log.stream("room").unwrap())
@@ -208,23 +223,23 @@ fn version_4_opens_whole() {
 }
 
 /// Serves a fixture with a broker, and returns the broker's address.
-fn listen(site: &mut TestServer) -> String {
+fn listen(server: &mut TestServer) -> String {
     let address = private_address();
-    let mut command = site.serve_command(&["journal.segment_size=2KiB"]);
-    site.serve_with(command.args(["--listen", &address]));
+    let mut command = server.serve_command(&["journal.segment_size=2KiB"]);
+    server.serve_with(command.args(["--listen", &address]));
     address
 }
 
 /// Restarts the server once it has replaced both snapshots.
-fn restart_from_new_snapshot(site: &mut TestServer) -> String {
-    let path = site.dir.join("snapshot.2");
+fn restart_from_new_snapshot(server: &mut TestServer) -> String {
+    let path = server.dir.join("snapshot.2");
     let before = fs::read(&path).ok();
     wait_until("there is a new snapshot", || {
-        site.publish(&[b'x'; 1000]);
+        server.publish(&[b'x'; 1000]);
         fs::read(&path).ok() != before
     });
-    site.stop();
-    listen(site)
+    server.stop();
+    listen(server)
 }
 
 /// `v1` is from before tokens, `v3-tokens` has revoked its admin token before its
@@ -232,7 +247,7 @@ fn restart_from_new_snapshot(site: &mut TestServer) -> String {
 #[test]
 fn older_logs_know_whether_they_have_had_an_admin_token() {
     for (fixture, has_had_one) in [("v3-tokens", true), ("v3", true), ("v1", false)] {
-        let mut site = copy_of(fixture);
+        let mut server = copy_of(fixture);
         let check = |address: String| {
             let created = Log::connect(address)
                 .unwrap()
@@ -240,8 +255,8 @@ fn older_logs_know_whether_they_have_had_an_admin_token() {
             let expected = has_had_one.then_some(ErrorCode::Unauthenticated);
             assert_eq!(created.err().map(|it| it.code()), expected, "{fixture}");
         };
-        check(listen(&mut site));
-        check(restart_from_new_snapshot(&mut site));
+        check(listen(&mut server));
+        check(restart_from_new_snapshot(&mut server));
     }
 }
 
@@ -251,9 +266,9 @@ fn older_logs_know_whether_they_have_had_an_admin_token() {
 fn cursors_without_an_owner_go_on_for_each_actor_that_could_have_used_them() {
     const ONE: &str = "emb_cde14fc0816fd96c566e2e9e65f9a392e2dd4141107ba5171d191aa549f23893";
     const TWO: &str = "emb_bb8fe34d8a3b56c7cbf6ffb386aa9b996d22716a299d1f773f5f3bd323ee1bd3";
-    let mut site = copy_of("v3-tokens");
-    let address = listen(&mut site);
-    let newcomer = site
+    let mut server = copy_of("v3-tokens");
+    let address = listen(&mut server);
+    let newcomer = server
         .log()
         .create_token("newcomer", TokenKind::default())
         .unwrap();
@@ -273,7 +288,7 @@ fn cursors_without_an_owner_go_on_for_each_actor_that_could_have_used_them() {
     };
     let take_each = |log: &Log| ["billing", "everything", "late"].map(|cursor| take(log, cursor));
 
-    let listed: Vec<_> = site
+    let listed: Vec<_> = server
         .log()
         .cursors()
         .unwrap()
@@ -288,15 +303,15 @@ fn cursors_without_an_owner_go_on_for_each_actor_that_could_have_used_them() {
             ("late".into(), 5)
         ]
     );
-    assert_eq!(take_each(&site.log()), [4, 5, 6]);
+    assert_eq!(take_each(&server.log()), [4, 5, 6]);
     assert_eq!(take_each(&connect(&address, ONE)), [4, 5, 6]);
     assert_eq!(take_each(&connect(&address, &newcomer)), [1, 1, 1]);
     connect(&address, TWO).delete_cursor("billing").unwrap();
 
-    let address = restart_from_new_snapshot(&mut site);
+    let address = restart_from_new_snapshot(&mut server);
     assert_eq!(take_each(&connect(&address, ONE)), [5, 6, 7]);
     assert_eq!(take_each(&connect(&address, TWO)), [1, 5, 6]);
-    assert_eq!(take_each(&site.log()), [5, 6, 7]);
+    assert_eq!(take_each(&server.log()), [5, 6, 7]);
 }
 
 /// The member `a` of the stream `account` in the log of `v4` has stored the intents `5` and `-9`.
@@ -307,10 +322,10 @@ fn intents_of_version_1_go_on() {
 
     use crate::delegation::{TestAccount, builder, next_end, roster};
 
-    let mut site = copy_of("v4");
+    let mut server = copy_of("v4");
     let home = copy_of("intents-v1");
-    site.serve_with(site.serve_command(&[]).arg("--without=b"));
-    let log = site.log();
+    server.serve_with(server.serve_command(&[]).arg("--without=b"));
+    let log = server.log();
     let member = builder(&log, "a", &roster(&log, &["a"]))
         .open(&home.dir, TestAccount::default())
         .unwrap();
@@ -321,22 +336,88 @@ fn intents_of_version_1_go_on() {
     assert_eq!([(); 2].map(|()| next_end(&member).outcome), outcomes);
 }
 
+/// The client `keyed` appended the numbers 1 to 40 to `room`, each with itself as its key.
+/// Retention has removed the first seven, and most keys are in key files.
 #[test]
-fn later_version_is_refused_and_left_alone() {
-    let site = copy_of("v1");
-    let mut manifest = fs::read(site.dir.join("manifest")).unwrap();
-    manifest[8] = 9;
+fn lone_directory_of_the_release_opens_whole() {
+    let mut server = copy_of("release-lone");
+    server.run(&["verify"]).ok();
+    let kept: String = (8..=40).map(|number| format!("{number}\n")).collect();
+    let read = ["read", "--stream=room", "--from=8"];
+    assert_eq!(server.run(&read).text(), kept);
+
+    server.serve(&[]);
+    assert_eq!(server.run(&read).text(), kept);
+    assert!(
+        server.dir.join("index-32-162").exists(),
+        "the index is used, and not rebuilt"
+    );
+    assert_eq!(
+        server.log().client("keyed", None).unwrap().streams[0].records,
+        40
+    );
+    for number in [1, 20, 40, 41] {
+        let key = number.to_string();
+        let publish = ["publish", "--stream=room", "--json", "--key", &key];
+        let summary = server
+            .start_with_input(&publish, key.as_bytes())
+            .wait()
+            .json();
+        assert_eq!(summary[0]["first_seq"], number);
+        assert_eq!(summary[0]["deduplicated"], number <= 40);
+    }
+    server.stop();
+    server.run(&["verify"]).ok();
+    assert_eq!(
+        fs::read(server.dir.join("region")).unwrap()[VERSION_OFFSET],
+        2
+    );
+}
+
+/// The member `a` had the numbers 1 to 30, and its committee went on with `b`, which had only 20.
+/// On its return, `a` was killed just after it had committed the plan to cut its last three segments.
+#[test]
+fn truncation_that_the_release_began_is_finished() {
+    let mut server = copy_of("release-truncating");
+    server.serve_with(server.serve_command(&[]).arg("--without=b"));
+    assert_eq!(texts(&server.log()), numbers(1..=20));
+    server.stop();
+    server.run(&["verify"]).ok();
+    let names: Vec<_> = fs::read_dir(&server.dir)
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+        .collect();
+    let count = |prefix| names.iter().filter(|name| name.starts_with(prefix)).count();
+    assert_eq!(["aside-", "incoming-", "graft"].map(count), [3, 0, 0]);
+}
+
+/// The offset of the format version in each small file.
+const VERSION_OFFSET: usize = 8;
+
+/// Gives a manifest this version, and checks that no command accepts or changes it.
+fn assert_manifest_is_refused(version: u8, phrases: &[&str]) {
+    let server = copy_of("v1");
+    let mut manifest = fs::read(server.dir.join("manifest")).unwrap();
+    manifest[VERSION_OFFSET] = version;
     let crc = crc32c_append(crc32c(&manifest[..12]), &manifest[16..]);
     manifest[12..16].copy_from_slice(&crc.to_le_bytes());
-    fs::write(site.dir.join("manifest"), &manifest).unwrap();
+    fs::write(server.dir.join("manifest"), &manifest).unwrap();
     for mut command in [
-        site.serve_command(&[]),
-        site.command(&["read"]),
-        site.command(&["repair", "--yes"]),
+        server.serve_command(&[]),
+        server.command(&["read"]),
+        server.command(&["repair", "--yes"]),
     ] {
-        ChildProcess::start(&mut command)
-            .wait()
-            .fails(1, &["format version 9", "later release"]);
+        ChildProcess::start(&mut command).wait().fails(1, phrases);
     }
-    assert_eq!(fs::read(site.dir.join("manifest")).unwrap(), manifest);
+    assert_eq!(fs::read(server.dir.join("manifest")).unwrap(), manifest);
+}
+
+#[test]
+fn later_version_is_refused_and_left_alone() {
+    assert_manifest_is_refused(9, &["format version 9", "later release"]);
+}
+
+#[test]
+fn version_from_before_the_release_is_refused_and_left_alone() {
+    assert_manifest_is_refused(1, &["format version 1", "once with release 0.1"]);
 }

@@ -147,7 +147,7 @@ impl RegionAttachment {
         needs_token: bool,
     ) -> BrokerFrame<'a> {
         let identity = self.region.identity();
-        let (survivor, is_exact) = self
+        let surviving = self
             .region_file
             .surviving_entries(seen_incarnation.min(u64::MAX - 1));
         BrokerFrame::Welcome {
@@ -155,8 +155,8 @@ impl RegionAttachment {
             log: identity.log,
             incarnation: identity.incarnation,
             resend_after: self.policy.resend_after.as_nanos() as u64,
-            survivor,
-            is_exact,
+            survivor: surviving.through,
+            is_exact: surviving.is_exact,
             journal: self.policy.has_journal,
             max_record: self.policy.max_record,
             max_window: self.policy.max_window,

@@ -85,7 +85,9 @@ impl StandbyReplay {
     /// member that steps down cannot take that state back.
     pub fn request_rebuild(&mut self) {
         self.state = None;
-        *self.rebuild.lock() = ReplayRequest::Pending(self.shards);
+        *self.rebuild.lock() = ReplayRequest::Pending {
+            shards: self.shards,
+        };
     }
 
     /// Replays some entries, and returns true if more are ready.
@@ -112,8 +114,10 @@ impl StandbyReplay {
     /// Takes the state that the snapshot agent has rebuilt. If there is none, the request stays.
     fn take_rebuilt_state(&mut self) -> Result<()> {
         let mut request = self.rebuild.lock();
-        let ReplayRequest::Done(state, end) = std::mem::take(&mut *request) else {
-            *request = ReplayRequest::Pending(self.shards);
+        let ReplayRequest::Done { state, end } = std::mem::take(&mut *request) else {
+            *request = ReplayRequest::Pending {
+                shards: self.shards,
+            };
             return Ok(());
         };
         drop(request);

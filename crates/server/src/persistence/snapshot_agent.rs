@@ -31,10 +31,14 @@ const PAUSE_AFTER_DAMAGE: Duration = Duration::from_secs(60);
 pub enum ReplayRequest {
     #[default]
     Idle,
-    /// The standby wants a state with this many shards.
-    Pending(usize),
-    /// The state, and the last entry that has been applied to it.
-    Done(Box<SequencerState>, u64),
+    Pending {
+        shards: usize,
+    },
+    Done {
+        state: Box<SequencerState>,
+        /// The last entry that has been applied to the state.
+        end: u64,
+    },
 }
 
 /// A snapshot that is being built, a bounded number of entries in each step.
@@ -146,7 +150,7 @@ impl SnapshotAgent {
     }
 
     fn serve_replay_request(&mut self) -> Result<()> {
-        let ReplayRequest::Pending(shards) = *self.replay_request.lock() else {
+        let ReplayRequest::Pending { shards } = *self.replay_request.lock() else {
             return Ok(());
         };
         // The manifest is read second, so that it lists every segment with an entry up to `end`.
@@ -156,7 +160,10 @@ impl SnapshotAgent {
         let pause = std::thread::yield_now;
         let replayed = ReplayedState::load(&journal, end, self.limits, shards, pause)?;
         self.snapshot_segment = self.snapshot_segment.min(replayed.snapshot_segment);
-        *self.replay_request.lock() = ReplayRequest::Done(Box::new(replayed.state), end);
+        *self.replay_request.lock() = ReplayRequest::Done {
+            state: Box::new(replayed.state),
+            end,
+        };
         Ok(())
     }
 

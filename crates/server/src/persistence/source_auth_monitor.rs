@@ -54,7 +54,7 @@ impl SourceAuthMonitor {
             answers: vec![None; brokers.brokers().len()],
             needs_tokens: disk.find(ANONYMOUS_FILE)?.is_none(),
             disk,
-            brokers: brokers,
+            brokers,
             polled_at: now,
             dialled_at: now,
         };

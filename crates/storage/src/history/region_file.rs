@@ -69,6 +69,15 @@ pub struct MemberIdentity {
     pub ca_file: Option<PathBuf>,
 }
 
+/// How many entries of an earlier incarnation are in the current one.
+#[derive(Clone, Copy)]
+pub struct SurvivingEntries {
+    /// The last entry that can still be in the log.
+    pub through: u64,
+    /// Whether all entries up to `through` certainly are. If not, the history is too short to tell.
+    pub is_exact: bool,
+}
+
 /// Tells a directory from its copies.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 struct DirectoryId {
@@ -245,15 +254,18 @@ impl RegionFile {
     /// that a repair leaves claims nothing about the past, and so always matches.
     pub fn matches_journal(&self, incarnation: u64, end: u64) -> bool {
         matches!(self.history[..], [only] if only.incarnation > incarnation)
-            || self.surviving_entries(incarnation).0 >= end
+            || self.surviving_entries(incarnation).through >= end
     }
 
-    /// The last entry of an incarnation that can still be in the log, and whether all entries up to
-    /// that one certainly are. A client with incarnation 0 read this journal before the directory
-    /// had a `region` file, and only a member can have truncated the journal since.
-    pub fn surviving_entries(&self, incarnation: u64) -> (u64, bool) {
+    /// How many of an incarnation's entries are still in the log. A client with incarnation 0 read
+    /// this journal before the directory had a `region` file, and only a member can have truncated
+    /// the journal since.
+    pub fn surviving_entries(&self, incarnation: u64) -> SurvivingEntries {
         if self.is_foreign_incarnation(incarnation) {
-            return (0, false);
+            return SurvivingEntries {
+                through: 0,
+                is_exact: false,
+            };
         }
         let skips_parent = incarnation == 0
             && self.member.is_none()
@@ -263,10 +275,10 @@ impl RegionFile {
             .iter()
             .skip(skips_parent.into())
             .filter(|start| start.incarnation > incarnation);
-        (
-            later.map(|start| start.base).min().unwrap_or(u64::MAX),
-            self.history[0].incarnation <= incarnation + 1,
-        )
+        SurvivingEntries {
+            through: later.map(|start| start.base).min().unwrap_or(u64::MAX),
+            is_exact: self.history[0].incarnation <= incarnation + 1,
+        }
     }
 
     /// The region, if it is still there, belongs to this directory, and a sequencer has started in it.

@@ -107,7 +107,7 @@ impl IndexFileReader {
     /// Opens an index file.
     pub fn open(disk: &dyn Disk, info: IndexFile) -> Result<Self> {
         let mut reader = Self {
-            info: info,
+            info,
             path: disk.path(&info.name()),
             file: None,
             block: Box::new([0; _]),
@@ -213,7 +213,7 @@ impl IndexFileWriter {
         let path = disk.path(&info.name());
         let file = disk.open(&info.name(), true).map_err(write_failed(&path))?;
         Ok(Self {
-            info: info,
+            info,
             path,
             file,
             written: 0,

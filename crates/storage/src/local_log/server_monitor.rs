@@ -10,7 +10,7 @@ use embarcadero_shm::{Doorbell, MemberSlotState, Region};
 
 use super::outage::ServerOutage;
 use super::{LocalLog, log_replaced};
-use crate::history::region_file::RegionFile;
+use crate::history::region_file::{RegionFile, SurvivingEntries};
 
 /// A change in the server that the client must act on.
 pub enum ServerEvent {
@@ -198,7 +198,10 @@ impl ServerMonitor {
         if next.is_none() && file.member.is_some() {
             return None;
         }
-        let (survivor, is_exact) = file.surviving_entries(self.identity.incarnation);
+        let SurvivingEntries {
+            through: survivor,
+            is_exact,
+        } = file.surviving_entries(self.identity.incarnation);
         let had_region = self.region.take().is_some();
         if !had_region && next.is_none() {
             return None;
