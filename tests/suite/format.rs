@@ -1,5 +1,5 @@
-//! Opens the data directories in `tests/fixtures`, which earlier builds wrote. Never write a fixture
-//! again with a later build: each must open in every build to come.
+//! Opens the data directories in `tests/fixtures`, which earlier builds wrote. Never write a
+//! fixture again with a later build: each must open in every build to come.
 //!
 //! | fixture | last written by | covers |
 //! | --- | --- | --- |
@@ -38,8 +38,8 @@ fn copy_of(fixture: &str) -> TestServer {
     server
 }
 
-/// The client `early` sent records 1 and 2, which retention has removed since. Then came the numbers
-/// 3 to 302, a restart, `late` with record 303, and a repair that gave up record 304.
+/// The client `early` sent records 1 and 2, which retention has removed since. Then came the
+/// numbers 3 to 302, a restart, `late` with record 303, and a repair that gave up record 304.
 #[test]
 fn version_1_opens_whole() {
     let mut server = copy_of("v1");
@@ -52,7 +52,7 @@ fn version_1_opens_whole() {
     assert_eq!(
         read.stdout,
         (290..=303)
-            .map(|it| format!("{it}\n"))
+            .map(|number| format!("{number}\n"))
             .collect::<String>()
             .as_bytes()
     );
@@ -79,7 +79,7 @@ fn version_1_opens_whole() {
         writeln!(
             socket,
             "{}",
-            json!({"call": "checkpoint", "session": client.session})
+            json!({"call": "checkpoint", "session": client.session, "stream": 0})
         )
         .unwrap();
         socket.read_to_string(&mut reply).unwrap();
@@ -90,8 +90,9 @@ fn version_1_opens_whole() {
     }
 }
 
-/// The snapshot has the tokens `early` and `gone`. With the first, the client `remote` sent the numbers 1
-/// to 300 through a broker, ten in each run. Then `gone` was revoked, and `late` created.
+/// The snapshot has the tokens `early` and `gone`. With the first, the client `remote` sent the
+/// numbers 1 to 300 through a broker, ten in each session. Then `gone` was revoked, and `late`
+/// created.
 #[test]
 fn version_2_opens_whole() {
     const EARLY: &str = "emb_65ac2a34cecb5ec9f83f07891f5df2dad71cbe20654b3dd35cd29ae30596fb26";
@@ -108,7 +109,7 @@ fn version_2_opens_whole() {
         .tokens()
         .unwrap()
         .into_iter()
-        .map(|it| (it.actor, it.admin))
+        .map(|token| (token.actor, token.admin))
         .collect();
     assert_eq!(
         tokens,
@@ -125,9 +126,10 @@ fn version_2_opens_whole() {
     assert_eq!(checkpoint.unwrap()[..8], 10u64.to_le_bytes());
 }
 
-/// The client `keyed` appended the numbers 1 to 40 to `room`, each with itself as its key, and retention has
-/// removed the first of those. Most keys are in files of their own. `staff` is private, and `client:bob` lost
-/// his grant after the last snapshot. Its clock said 2086, so that the keys have not expired.
+/// The client `keyed` appended the numbers 1 to 40 to `room`, each with itself as its key, and
+/// retention has removed the first of those. Most keys are in files of their own. `staff` is
+/// private, and `client:bob` lost his grant after the last snapshot. The writer's clock said 2086,
+/// so that the keys have not expired.
 #[test]
 fn version_3_opens_whole() {
     let mut server = copy_of("v3");
@@ -142,7 +144,7 @@ fn version_3_opens_whole() {
         .streams()
         .unwrap()
         .into_iter()
-        .map(|it| (it.name, it.private, it.last_seq.0))
+        .map(|stream| (stream.name, stream.private, stream.last_seq.0))
         .collect();
     assert_eq!(
         streams[1..],
@@ -153,7 +155,7 @@ fn version_3_opens_whole() {
         .cursors()
         .unwrap()
         .into_iter()
-        .map(|it| (it.stream, it.position.0))
+        .map(|cursor| (cursor.stream, cursor.position.0))
         .collect();
     assert_eq!(cursors, [(Some("room".into()), 2), (None, 3)]);
     assert_eq!(log.client("keyed", None).unwrap().streams[0].records, 40);
@@ -194,8 +196,8 @@ fn log_whose_timestamps_were_stuck_in_the_future_follows_the_clock_again() {
     assert!((before..=SystemTime::now()).contains(&records[0].time));
 }
 
-/// The directory of `a`, in a committee with `b`. The client `early` sent the numbers 1 to 40, with a
-/// handover after 20, and the cursor `c` read five.
+/// The directory of `a`, in a committee with `b`. The client `early` sent the numbers 1 to 40, with
+/// a handover after 20, and the cursor `c` read five.
 #[test]
 fn version_4_opens_whole() {
     let stopped = copy_of("v4");
@@ -253,15 +255,20 @@ fn older_logs_know_whether_they_have_had_an_admin_token() {
                 .unwrap()
                 .create_stream("new", Visibility::Public);
             let expected = has_had_one.then_some(ErrorCode::Unauthenticated);
-            assert_eq!(created.err().map(|it| it.code()), expected, "{fixture}");
+            assert_eq!(
+                created.err().map(|error| error.code()),
+                expected,
+                "{fixture}"
+            );
         };
         check(listen(&mut server));
         check(restart_from_new_snapshot(&mut server));
     }
 }
 
-/// `v3-tokens` has the numbers 1 to 70. Before its snapshot the token `one` read 3 of them with the cursor
-/// `billing`, and 4 with the cursor `everything` of all streams. After it, `two` read 5 with `late`.
+/// `v3-tokens` has the numbers 1 to 70. Before its snapshot the token `one` read 3 of them with the
+/// cursor `billing`, and 4 with the cursor `everything` of all streams. After it, `two` read 5 with
+/// `late`.
 #[test]
 fn cursors_without_an_owner_go_on_for_each_actor_that_could_have_used_them() {
     const ONE: &str = "emb_cde14fc0816fd96c566e2e9e65f9a392e2dd4141107ba5171d191aa549f23893";
@@ -293,7 +300,7 @@ fn cursors_without_an_owner_go_on_for_each_actor_that_could_have_used_them() {
         .cursors()
         .unwrap()
         .into_iter()
-        .map(|it| (it.name, it.position.0))
+        .map(|cursor| (cursor.name, cursor.position.0))
         .collect();
     assert_eq!(
         listed,
@@ -375,7 +382,8 @@ fn lone_directory_of_the_release_opens_whole() {
 }
 
 /// The member `a` had the numbers 1 to 30, and its committee went on with `b`, which had only 20.
-/// On its return, `a` was killed just after it had committed the plan to cut its last three segments.
+/// On its return, `a` was killed just after it had committed the plan to cut its last three
+/// segments.
 #[test]
 fn truncation_that_the_release_began_is_finished() {
     let mut server = copy_of("release-truncating");

@@ -56,7 +56,8 @@ pub enum ReplayStop {
 /// Applies the source's entries to the target, up to the entry `through`. Stops early after about
 /// `max_bytes` of entries and payloads, so that an agent's step stays short.
 ///
-/// After an error the source may be one entry ahead of the target, so the pair cannot be used again.
+/// After an error the source may be one entry ahead of the target, so the pair cannot be used
+/// again.
 pub fn replay<Target: ReplayTarget>(
     source: &mut impl ReplaySource,
     target: &mut Target,
@@ -77,7 +78,8 @@ pub fn replay<Target: ReplayTarget>(
     Ok(ReplayStop::CaughtUp)
 }
 
-/// A journal cursor does not know where the journal ends, so every entry up to `through` must exist.
+/// A journal cursor does not know where the journal ends, so every entry up to `through` must
+/// exist.
 impl ReplaySource for JournalCursor {
     #[inline]
     fn last_seq(&self) -> u64 {

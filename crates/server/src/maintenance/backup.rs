@@ -44,7 +44,7 @@ pub fn backup(source: &Arc<dyn Disk>, destination: &Path) -> Result<VerifyReport
         first_problem.get_or_insert(problem);
     })?;
     match first_problem {
-        Some(problem) => Err(problem.with_context("the copy is complete, and has a flaw")),
+        Some(problem) => Err(problem.with_context("the copy is complete, but fails verification")),
         None => Ok(report),
     }
 }

@@ -9,7 +9,7 @@ use embarcadero_protocol::{
 use embarcadero_storage::journal::LogPosition;
 
 /// At least the number of header slots in a lane. A second entry for one header would come before
-/// that header's slot is reused, so remembering this many headers is enough to find message.
+/// that header's slot is reused, so remembering this many headers is enough to find it.
 const WINDOW: usize = 1 << 14;
 
 /// What the checker has seen of one session.
@@ -44,7 +44,7 @@ fn check_record_count(batch: &BatchHeader, payload: &[u8]) -> Result<(), String>
     let parsed = BatchPayload::parse(batch.flags(), payload);
     let is_whole = parsed.is_some_and(|parsed| parsed.records.has_exactly(count));
     require(payload.is_empty() || is_whole, || {
-        format!("its publisher did not write the {count} records that message counted")
+        format!("its publisher did not write the {count} records that it counted")
     })
 }
 
@@ -58,7 +58,7 @@ impl OrderingChecker {
         };
     }
 
-    /// Checks the entry that ends at this position. The payload is empty if message is damaged or void.
+    /// Checks the entry that ends at this position. The payload is empty if it is damaged or void.
     pub fn check(&mut self, entry: &Entry, end: LogPosition, payload: &[u8]) -> Result<(), String> {
         let earliest = std::mem::replace(&mut self.time, end.time);
         let time_before_step = match *entry {

@@ -289,8 +289,8 @@ impl RepairPlan {
         Ok(starts)
     }
 
-    /// A hole at the end takes every number that is known to have been given out. After any hole the
-    /// region is given up, since its clients may rely on the entries in the hole.
+    /// A hole at the end takes every number that is known to have been given out. After any hole
+    /// the region is given up, since its clients may rely on the entries in the hole.
     fn plan_end(&mut self, region: Option<&Region>) {
         let Manifest {
             last_segment: last,

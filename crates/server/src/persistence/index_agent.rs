@@ -192,7 +192,8 @@ impl IndexAgent {
     /// retention has removed.
     fn index_new_entries(&mut self, now: MonotonicTime) -> Result<bool> {
         self.indexed_at = now;
-        // The manifest is read second, so that it lists every segment with an entry up to `durable`.
+        // The manifest is read second, so that it lists every segment with an entry up to
+        // `durable`.
         let durable = self.catalog.durable().seq;
         let journal = self.catalog.journal();
         let mut index = self.index.clone();

@@ -1,7 +1,7 @@
 //! Fetches entries from another server's journal, through that server's broker, without blocking.
 //!
-//! This file has the connection and its retries. The storage crate's `replication` module checks and
-//! stores what arrives.
+//! This file has the connection and its retries. The storage crate's `replication` module checks
+//! and stores what arrives.
 
 use std::sync::Arc;
 use std::time::Duration;

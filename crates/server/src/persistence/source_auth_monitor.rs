@@ -72,14 +72,15 @@ impl SourceAuthMonitor {
         self.needs_tokens
     }
 
-    /// Records what a broker has said on the fetcher's connection. Like [`check`](Self::check), this
-    /// may ask for a restart.
+    /// Records what a broker has said on the fetcher's connection. Like [`check`](Self::check),
+    /// this may ask for a restart.
     pub fn record_answer(&mut self, broker: usize, needs_tokens: bool) -> Result<(), StopCause> {
         self.answers[broker] = Some(needs_tokens);
         self.require_unchanged()
     }
 
-    /// Asks for a restart once the follower must begin or may cease to require tokens. Never blocks.
+    /// Asks for a restart once the follower must begin or may cease to require tokens. Never
+    /// blocks.
     pub fn check(&mut self, now: MonotonicTime) -> Result<(), StopCause> {
         if now.since(self.polled_at) < POLL_INTERVAL {
             return Ok(());

@@ -240,7 +240,8 @@ impl RegionFile {
         }
     }
 
-    /// Whether an incarnation is of another history, which diverged from this one at an unknown entry.
+    /// Whether an incarnation is of another history, which diverged from this one at an unknown
+    /// entry.
     pub fn is_foreign_incarnation(&self, incarnation: u64) -> bool {
         self.history[0].incarnation < incarnation
             && self
@@ -249,9 +250,9 @@ impl RegionFile {
                 .all(|start| start.incarnation != incarnation)
     }
 
-    /// Whether the history is true of a journal whose last entry is `end`, written by `incarnation`.
-    /// That is false if another history's files have been copied into the directory. The history
-    /// that a repair leaves claims nothing about the past, and so always matches.
+    /// Whether the history is true of a journal whose last entry is `end`, written by
+    /// `incarnation`. That is false if another history's files have been copied into the directory.
+    /// The history that a repair leaves claims nothing about the past, and so always matches.
     pub fn matches_journal(&self, incarnation: u64, end: u64) -> bool {
         matches!(self.history[..], [only] if only.incarnation > incarnation)
             || self.surviving_entries(incarnation).through >= end
@@ -281,7 +282,8 @@ impl RegionFile {
         }
     }
 
-    /// The region, if it is still there, belongs to this directory, and a sequencer has started in it.
+    /// The region, if it is still there, belongs to this directory, and a sequencer has started in
+    /// it.
     pub fn open_region(&self) -> Result<Option<Region>> {
         if self.boot_id != embarcadero_io::boot_id() {
             return Ok(None);

@@ -1,5 +1,5 @@
-//! Opens a journal, and reads its entries in order from any position. Reading is safe while a server
-//! writes the journal.
+//! Opens a journal, and reads its entries in order from any position. Reading is safe while a
+//! server writes the journal.
 
 use std::sync::Arc;
 
@@ -116,7 +116,8 @@ impl Journal {
     }
 
     /// A cursor at the start of the last frame whose start `is_early`, or else of the first frame
-    /// that retention has kept. The search reads a few blocks for each doubling of the journal's size.
+    /// that retention has kept. The search reads a few blocks for each doubling of the journal's
+    /// size.
     pub fn seek(&self, is_early: impl Fn(&LogPosition) -> bool) -> Result<JournalCursor> {
         let mut low = self.manifest.first_segment;
         let mut high = self.manifest.last_segment + 1;
@@ -232,7 +233,8 @@ impl JournalCursor {
         }
     }
 
-    /// Skips the entries up to `seq`, which must exist. Stops before a hole that extends past `seq`.
+    /// Skips the entries up to `seq`, which must exist. Stops before a hole that extends past
+    /// `seq`.
     pub fn skip_to(&mut self, seq: u64) -> Result<()> {
         while self.position.seq < seq {
             match self.segment.next_entry(&mut self.unread.clone()) {
@@ -246,7 +248,7 @@ impl JournalCursor {
         Ok(())
     }
 
-    /// The last entry, as it is entry.
+    /// The last entry, as it is stored.
     pub fn words(&self) -> &EntryWords {
         &self.last.words
     }

@@ -145,7 +145,7 @@ impl Directory {
                 }
                 Err(TryLockError::WouldBlock) if since.elapsed() > LOCK_TIMEOUT => {
                     return Err(Error::file("use", &self.location)(reason_if_held)
-                        .with_help("stop that one first"));
+                        .with_help("stop that process first"));
                 }
                 Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(5)),
             }
