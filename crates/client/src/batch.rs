@@ -214,6 +214,7 @@ impl BatchOptions {
 
     /// The bytes that options with these flags take after the records, not counting the
     /// fingerprint that follows a key in a lane.
+    #[cfg(feature = "tcp")]
     #[inline]
     pub fn len_after_records(flags: u8) -> usize {
         size_if_set::<StreamSeq>(flags, BatchHeader::EXPECT)

@@ -95,7 +95,7 @@ pub enum Resend {
 
 /// Where a retained batch stands between its first copy and its outcome.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum DeliveryState {
+enum SendState {
     Sent(SendGuarantee),
     /// The sequencer returned the batch, which is sent again when its turn comes.
     Returned,
@@ -113,7 +113,7 @@ enum DeliveryState {
 struct OutboxSlot<B> {
     batch: B,
     bytes: u32,
-    state: DeliveryState,
+    state: SendState,
     /// How often the batch has been taken for missing.
     misses: u32,
     /// How often the batch has been queued again for any reason. Its timer backs off with this.
@@ -199,7 +199,7 @@ impl<B> Outbox<B> {
         self.slots.push_back(OutboxSlot {
             batch,
             bytes,
-            state: DeliveryState::ResendQueued,
+            state: SendState::ResendQueued,
             misses: 0,
             repeats: 0,
             due: MonotonicTime(0),
@@ -210,7 +210,7 @@ impl<B> Outbox<B> {
     /// Removes the oldest batch, if it has its outcome.
     #[inline]
     pub fn pop_settled(&mut self) -> Option<(BatchId, Outcome, B)> {
-        let DeliveryState::Settled(outcome) = self.slots.front()?.state else {
+        let SendState::Settled(outcome) = self.slots.front()?.state else {
             return None;
         };
         let slot = self.slots.pop_front()?;
@@ -256,7 +256,7 @@ impl<B> Outbox<B> {
     }
 
     fn settle(&mut self, id: u64, outcome: Outcome) {
-        self.set_state(id, DeliveryState::Settled(outcome));
+        self.set_state(id, SendState::Settled(outcome));
     }
 
     fn settle_all(&mut self, ids: Range<u64>, outcome: Outcome) {
@@ -266,12 +266,12 @@ impl<B> Outbox<B> {
     }
 
     /// Does nothing to a batch that has an outcome, because an outcome is final.
-    fn set_state(&mut self, id: u64, state: DeliveryState) {
+    fn set_state(&mut self, id: u64, state: SendState) {
         let Some(before) = self.unsettled_state(id) else {
             return;
         };
-        self.returned += usize::from(state == DeliveryState::Returned);
-        self.returned -= usize::from(before == DeliveryState::Returned);
+        self.returned += usize::from(state == SendState::Returned);
+        self.returned -= usize::from(before == SendState::Returned);
         self.slots[(id - self.first_id) as usize].state = state;
     }
 
@@ -283,9 +283,9 @@ impl<B> Outbox<B> {
         self.slots.get_mut(id.checked_sub(self.first_id)? as usize)
     }
 
-    fn unsettled_state(&self, id: u64) -> Option<DeliveryState> {
+    fn unsettled_state(&self, id: u64) -> Option<SendState> {
         match self.slot(id)?.state {
-            DeliveryState::Settled(_) => None,
+            SendState::Settled(_) => None,
             state => Some(state),
         }
     }
@@ -418,8 +418,8 @@ impl<B> Outbox<B> {
                 }
             }
             Verdict::Refused(refusal, last) => self.on_refused(batch, refusal, last),
-            Verdict::Noted if state == DeliveryState::CannotRetrySent => {
-                self.set_state(id, DeliveryState::CannotRetryEarly);
+            Verdict::Noted if state == SendState::CannotRetrySent => {
+                self.set_state(id, SendState::CannotRetryEarly);
             }
             Verdict::Pending | Verdict::Noted | Verdict::Opened(_) | Verdict::NameTaken(_) => {}
         }
@@ -521,8 +521,8 @@ impl<B> Outbox<B> {
             return;
         }
         for (id, slot) in self.ids().zip(&mut self.slots) {
-            if let DeliveryState::Settled(_) = slot.state {
-                slot.state = DeliveryState::ResendQueued;
+            if let SendState::Settled(_) = slot.state {
+                slot.state = SendState::ResendQueued;
                 self.resend_queue.push_back(id);
                 self.refusals.remove(&id);
             }
@@ -559,8 +559,8 @@ impl<B> Outbox<B> {
 
     fn resend_of(&self, id: u64) -> Option<Resend> {
         match self.slot(id)?.state {
-            DeliveryState::ResendQueued => Some(Resend::Batch(BatchId(id))),
-            DeliveryState::CannotRetryQueued => Some(Resend::CannotRetry(BatchId(id))),
+            SendState::ResendQueued => Some(Resend::Batch(BatchId(id))),
+            SendState::CannotRetryQueued => Some(Resend::CannotRetry(BatchId(id))),
             _ => None,
         }
     }
@@ -569,18 +569,18 @@ impl<B> Outbox<B> {
     pub fn on_sent(&mut self, BatchId(id): BatchId, guarantee: SendGuarantee, now: MonotonicTime) {
         let never_resends = self.config.order == Order::AtMostOnce;
         let state = match self.slot(id).map(|slot| slot.state) {
-            Some(DeliveryState::CannotRetryQueued | DeliveryState::CannotRetrySent) => {
-                DeliveryState::CannotRetrySent
+            Some(SendState::CannotRetryQueued | SendState::CannotRetrySent) => {
+                SendState::CannotRetrySent
             }
             _ if never_resends && guarantee == SendGuarantee::Uncertain => {
-                DeliveryState::Settled(Outcome::Unknown)
+                SendState::Settled(Outcome::Unknown)
             }
-            _ => DeliveryState::Sent(guarantee),
+            _ => SendState::Sent(guarantee),
         };
         self.set_state(id, state);
         if !matches!(
             state,
-            DeliveryState::Sent(SendGuarantee::InLane | SendGuarantee::InConnection)
+            SendState::Sent(SendGuarantee::InLane | SendGuarantee::InConnection)
         ) {
             self.start_timer(id, now);
         }
@@ -594,20 +594,18 @@ impl<B> Outbox<B> {
             return;
         };
         let state = match slot.state {
-            DeliveryState::Sent(SendGuarantee::InLane) => return,
-            DeliveryState::Sent(_) if config.order == Order::AtMostOnce => {
+            SendState::Sent(SendGuarantee::InLane) => return,
+            SendState::Sent(_) if config.order == Order::AtMostOnce => {
                 return self.settle(id, Outcome::Unknown);
             }
-            DeliveryState::Sent(_) if slot.misses < config.max_resends => {
-                DeliveryState::ResendQueued
+            SendState::Sent(_) if slot.misses < config.max_resends => SendState::ResendQueued,
+            SendState::Sent(_) | SendState::CannotRetrySent | SendState::CannotRetryEarly => {
+                SendState::CannotRetryQueued
             }
-            DeliveryState::Sent(_)
-            | DeliveryState::CannotRetrySent
-            | DeliveryState::CannotRetryEarly => DeliveryState::CannotRetryQueued,
-            DeliveryState::Returned => return self.enqueue(id, DeliveryState::ResendQueued),
-            DeliveryState::ResendQueued
-            | DeliveryState::CannotRetryQueued
-            | DeliveryState::Settled(_) => return,
+            SendState::Returned => return self.enqueue(id, SendState::ResendQueued),
+            SendState::ResendQueued | SendState::CannotRetryQueued | SendState::Settled(_) => {
+                return;
+            }
         };
         slot.misses = slot.misses.saturating_add(1);
         self.enqueue(id, state);
@@ -616,24 +614,24 @@ impl<B> Outbox<B> {
     /// Handles a batch whose copies will get no further verdict. Another copy is sent when the
     /// batch's turn comes.
     pub fn defer(&mut self, BatchId(id): BatchId, now: MonotonicTime) {
-        if let Some(DeliveryState::Sent(_)) = self.unsettled_state(id) {
-            self.set_state(id, DeliveryState::Returned);
+        if let Some(SendState::Sent(_)) = self.unsettled_state(id) {
+            self.set_state(id, SendState::Returned);
             self.start_timer(id, now);
         }
     }
 
     /// Queues the batches whose turn has come, and those whose timers are due.
     pub fn check_timers(&mut self, now: MonotonicTime) {
-        if self.unsettled_state(self.first_id) == Some(DeliveryState::CannotRetryEarly) {
+        if self.unsettled_state(self.first_id) == Some(SendState::CannotRetryEarly) {
             self.on_missing(BatchId(self.first_id));
         }
         let oldest = self.ids().find_map(|id| self.unsettled_state(id));
-        if oldest == Some(DeliveryState::Returned) {
+        if oldest == Some(SendState::Returned) {
             // Queue returned batches in order, and only up to a batch that is still in flight. A
             // batch that overtook another would be returned again.
             for id in self.ids() {
                 match self.unsettled_state(id) {
-                    Some(DeliveryState::Returned) => self.enqueue(id, DeliveryState::ResendQueued),
+                    Some(SendState::Returned) => self.enqueue(id, SendState::ResendQueued),
                     Some(_) => break,
                     None => {}
                 }
@@ -647,19 +645,19 @@ impl<B> Outbox<B> {
         // the wait for that turn. There is no need while the oldest batch is on its way.
         let is_oldest_on_its_way = matches!(
             oldest,
-            Some(DeliveryState::Sent(SendGuarantee::InConnection) | DeliveryState::Returned)
+            Some(SendState::Sent(SendGuarantee::InConnection) | SendState::Returned)
         );
         let mut is_resending_returned = false;
         for id in self.ids() {
             let OutboxSlot { state, due, .. } = self.slots[(id - self.first_id) as usize];
             match state {
-                DeliveryState::Sent(SendGuarantee::InLane | SendGuarantee::InConnection)
-                | DeliveryState::ResendQueued
-                | DeliveryState::Settled(_) => {}
-                DeliveryState::Returned if is_oldest_on_its_way => self.start_timer(id, now),
-                DeliveryState::Returned if is_resending_returned || due <= now => {
+                SendState::Sent(SendGuarantee::InLane | SendGuarantee::InConnection)
+                | SendState::ResendQueued
+                | SendState::Settled(_) => {}
+                SendState::Returned if is_oldest_on_its_way => self.start_timer(id, now),
+                SendState::Returned if is_resending_returned || due <= now => {
                     is_resending_returned = true;
-                    self.enqueue(id, DeliveryState::ResendQueued);
+                    self.enqueue(id, SendState::ResendQueued);
                 }
                 _ if due <= now => self.on_missing(BatchId(id)),
                 _ => self.note_due(due),
@@ -671,12 +669,12 @@ impl<B> Outbox<B> {
         self.is_suspended = false;
         self.resend_queue.clear();
         for id in self.ids() {
-            self.enqueue(id, DeliveryState::ResendQueued);
+            self.enqueue(id, SendState::ResendQueued);
         }
     }
 
     /// Puts a batch into one of the two queued states.
-    fn enqueue(&mut self, id: u64, state: DeliveryState) {
+    fn enqueue(&mut self, id: u64, state: SendState) {
         self.set_state(id, state);
         self.resend_queue.push_back(id);
         if let Some(slot) = self.slot_mut(id) {

@@ -33,8 +33,8 @@ const UNBIASED: usize = 2;
 struct HandleBias {
     /// Written only under the mutex.
     has_bias: AtomicBool,
-    /// Written only by the handle. If this were a byte beside `has_bias`, storing it would delay the
-    /// load of `has_bias`.
+    /// Written only by the handle. If this were a byte beside `has_bias`, storing it would delay
+    /// the load of `has_bias`.
     presence: AtomicUsize,
 }
 
@@ -103,8 +103,9 @@ impl<T> BiasedMutex<T> {
         Self { shared, bias }
     }
 
-    /// Runs `work` without the mutex if this handle [has the bias](BiasedMutexGuard::unlock_with_bias),
-    /// and otherwise returns `None`. Other threads wait for `work` by spinning, so it must be short.
+    /// Runs `work` without the mutex if this handle has
+    /// [the bias](BiasedMutexGuard::unlock_with_bias), and otherwise returns `None`. Other threads
+    /// wait for `work` by spinning, so it must be short.
     #[inline(always)]
     pub fn with_bias<R>(&mut self, work: impl FnOnce(&mut T) -> Option<R>) -> Option<R> {
         let bias = &*self.bias;
@@ -118,8 +119,8 @@ impl<T> BiasedMutex<T> {
             return None;
         }
         let _section = BiasedSection(&bias.presence);
-        // SAFETY: this handle was the last to hold the mutex, and `&mut self` shows that it holds no
-        // guard. Any other handle waits in `wait_until_revoked` until `_section` is dropped.
+        // SAFETY: this handle was the last to hold the mutex, and `&mut self` shows that it holds
+        // no guard. Any other handle waits in `wait_until_revoked` until `_section` is dropped.
         work(unsafe { &mut *self.shared.value.get() })
     }
 
@@ -191,8 +192,8 @@ pub struct BiasedMutexGuard<'a, T> {
 }
 
 impl<T> BiasedMutexGuard<'_, T> {
-    /// Unlocks, and gives this guard's handle the bias until the next `lock` of any handle. It gives
-    /// no bias unless the kernel offers `membarrier`.
+    /// Unlocks, and gives this guard's handle the bias until the next `lock` of any handle. It
+    /// gives no bias unless the kernel offers `membarrier`.
     pub fn unlock_with_bias(mut self) {
         if membarrier::is_ready() {
             let bias = &self.handle.bias;

@@ -1,9 +1,9 @@
 //! [`PublisherCore`]: the publisher without its lock and thread. Nothing here blocks.
 //!
 //! A record goes from [`PublisherCore::try_send`] into the [`Accumulator`]. When that batch is due,
-//! [`PublisherCore::send_accumulated`] has the transport `reserve` room for it, `seal` it and `send`
-//! it. Those three methods are in `shm.rs` for lanes, and in `tcp.rs` for brokers. The batch then
-//! stays in the session's outbox until [`PublisherCore::advance`] receives its verdict.
+//! [`PublisherCore::send_accumulated`] has the transport `reserve` room for it, `seal` it and
+//! `send` it. Those three methods are in `shm.rs` for lanes, and in `tcp.rs` for brokers. The batch
+//! then stays in the session's outbox until [`PublisherCore::advance`] receives its verdict.
 
 use std::time::Duration;
 

@@ -97,7 +97,7 @@ impl PublisherLock {
         self.owner.require_current().map_err(Error::inherited)
     }
 
-    /// Runs `work` under the lock, and has the flusher finish in time whatever `work` leaves undone.
+    /// Runs `work` under the lock, and wakes the flusher if `work` leaves anything urgent.
     #[inline]
     pub fn with_core<T>(&self, work: impl FnOnce(&mut PublisherCore) -> T) -> T {
         let mut locked = self.mutex.lock();

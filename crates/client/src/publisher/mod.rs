@@ -440,7 +440,7 @@ impl Publisher {
         BlockingPool::once(move || handle.checkpoint()).await
     }
 
-    /// Like [`close`](Self::close). Use it for the last handle, because dropping that handle blocks.
+    /// Like [`close`](Self::close). Use it for the last handle, whose drop would block.
     pub async fn close_async(self) -> Result<Totals> {
         BlockingPool::once(|| self.close()).await
     }

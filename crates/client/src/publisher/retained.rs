@@ -55,6 +55,7 @@ pub enum PayloadLocation {
     /// In the transport's reserved room, between `seal` and the first `send`.
     Reserved,
     /// At `offset` in the transport's lane with the index `lane`.
+    #[cfg_attr(not(feature = "shm"), expect(dead_code))]
     InLane {
         lane: usize,
         offset: u64,

@@ -166,7 +166,7 @@ impl SessionState {
         for id in end.in_doubt {
             let is_up_to_last = end.last.map(|last| self.outbox.client_seq(id) <= last);
             match (order, is_up_to_last) {
-                // The session kept its order and never got this far, so the batch is not in the log.
+                // An ordered session never got this far, so the batch is not in the log.
                 (Order::Strict | Order::Gapped, Some(false)) => {}
                 (_, Some(true)) if commits_a_prefix => {
                     self.outbox.decide(id, Outcome::COMMITTED_SOMEWHERE);

@@ -109,6 +109,7 @@ pub enum SendResult {
     /// The transport has taken the copy or request.
     Sent(SendGuarantee),
     /// Nothing was sent, because every broker that could take a copy already carries one.
+    #[cfg_attr(not(feature = "tcp"), expect(dead_code))]
     AlreadyInFlight,
     /// Nothing was sent, and the caller should try again later.
     NoRoom,
@@ -116,6 +117,7 @@ pub enum SendResult {
 
 /// A request to the sequencer that has no payload.
 #[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "shm"), expect(dead_code))]
 pub enum ControlRequest {
     /// Says that this batch will not be sent again.
     CannotRetry {
@@ -128,6 +130,8 @@ pub enum ControlRequest {
 }
 
 /// Something that a transport has learned, for the core to apply to the session.
+/// Each transport reports only some of the variants.
+#[cfg_attr(not(all(feature = "shm", feature = "tcp")), expect(dead_code))]
 pub enum TransportEvent {
     /// The transport has reached a server, whose limits may differ from the previous server's.
     Connected {
