@@ -19,6 +19,10 @@ pub struct JournalTail {
     /// The frames that end at `offset` and may not be on disk, exactly as they were checked.
     unsynced: Vec<u8>,
     /// The number of bytes after `offset`, without any trailing zeros.
+    #[cfg_attr(
+        not(feature = "write"),
+        expect(dead_code, reason = "only a server reads it")
+    )]
     pub(super) torn_bytes: u64,
     /// The last entry that is known to have been on disk.
     pub known_synced: u64,

@@ -70,6 +70,10 @@ pub(super) struct SnapshotHead<'a> {
     /// Not yet [`indexed`](StreamTable::indexed).
     pub streams: StreamTable,
     /// The bytes after the streams.
+    #[cfg_attr(
+        not(feature = "write"),
+        expect(dead_code, reason = "only a server reads it")
+    )]
     pub rest: &'a [u8],
 }
 
