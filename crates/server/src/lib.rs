@@ -50,7 +50,7 @@ pub use embedded_sequencer::{Sequencer, SteppedSequencer};
 pub use liveness_probe::LivenessProbe;
 pub use main_loop::{LifecycleHooks, serve};
 pub use metrics::MetricsExporter;
-pub use role::RoleController;
+pub use role::{RoleAction, RoleController};
 pub use server::Server;
 pub use server_core::ServerCore;
 pub use settings::Settings;

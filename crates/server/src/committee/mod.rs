@@ -11,8 +11,7 @@
 //! | `controller` | takes over, hands over, steps down and leaves |
 //! | `standby_replay` | keeps a standby's state up to date |
 //!
-//! None of these makes a takeover safe. The region's [ballot](embarcadero_shm::committee::ballot)
-//! alone does.
+//! None of these makes a takeover safe. The ballot in the `embarcadero-shm` crate alone does.
 
 mod context;
 mod controller;
