@@ -82,6 +82,8 @@ pub struct SimulatedDiskState {
     /// While this is true, no file can grow by a block.
     pub is_full: bool,
     pub fails_next_sync: bool,
+    /// Every change fails while the directory has a file with this name.
+    pub fails_while_exists: Option<&'static str>,
 }
 
 fn rename(names: &mut BTreeMap<String, usize>, update: &DirectoryUpdate) {
@@ -144,9 +146,17 @@ impl SimulatedDisk {
 
     /// Locks the disk for a change. This is a crash point, just before the change.
     fn for_change(&self) -> io::Result<MutexGuard<'_, SimulatedDiskState>> {
-        crash::point()
-            .then(|| self.state())
-            .ok_or_else(|| io::Error::other("the process is dead"))
+        if !crash::point() {
+            return Err(io::Error::other("the process is dead"));
+        }
+        let state = self.state();
+        if state
+            .fails_while_exists
+            .is_some_and(|name| state.names.contains_key(name))
+        {
+            return Err(io::Error::other("injected"));
+        }
+        Ok(state)
     }
 }
 

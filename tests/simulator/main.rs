@@ -13,6 +13,7 @@ mod network;
 mod oracle;
 mod publisher;
 mod reader;
+mod regressions;
 mod server;
 mod simulation;
 mod streams;
@@ -82,6 +83,10 @@ impl EventCounts {
         *self.0.entry(kind).or_default() += count;
     }
 
+    fn get(&self, kind: &str) -> u64 {
+        self.0.get(kind).copied().unwrap_or(0)
+    }
+
     fn count(&mut self, kind: &'static str) {
         self.add(kind, 1);
     }
@@ -142,7 +147,7 @@ fn check(run: impl Fn(u64, &mut EventCounts) + Sync, fixed: u64, expected: &[&[&
         let is_expected =
             |kind: &&str| cfg!(debug_assertions) || !kind.ends_with("killed while writing");
         for kind in expected.concat().into_iter().filter(is_expected) {
-            assert!(events.0.get(kind) > Some(&0), "there were no {kind}");
+            assert!(events.get(kind) > 0, "there were no {kind}");
         }
     }
 }
@@ -172,43 +177,12 @@ fn lone_server_keeps_every_guarantee_through_every_fault() {
     );
 }
 
-/// Under this seed, a publisher hears of its session's end, and is then left with one broker, which
-/// has stalled.
-#[test]
-fn stalled_broker_does_not_make_outcomes_unknown() {
-    Simulation::run(
-        DeploymentKind::Lone,
-        161_397_113_583_965,
-        &mut EventCounts::default(),
-    );
-}
-
 #[test]
 fn committee_keeps_every_guarantee_through_every_fault() {
     check(
         simulation_of(DeploymentKind::Committee),
         100,
         &[COMMITTEE_EVENTS],
-    );
-}
-
-/// Under this seed, a reader asks a member whose snapshot is ahead of what it says it has synced.
-#[test]
-fn stream_in_a_members_snapshot_is_not_called_unknown() {
-    Simulation::run(
-        DeploymentKind::Committee,
-        130_976_616_690_632,
-        &mut EventCounts::default(),
-    );
-}
-
-/// Under this seed, a member is killed while it replaces its segments, which a reader then needs.
-#[test]
-fn journal_that_is_being_replaced_is_not_called_damaged() {
-    Simulation::run(
-        DeploymentKind::Committee,
-        150_288_920_295_643,
-        &mut EventCounts::default(),
     );
 }
 

@@ -3,9 +3,13 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use embarcadero::Log;
+use embarcadero_io::MonotonicClock;
 use embarcadero_io::net::{Dialer, Network, Readiness, Socket, WaitHandle};
+use embarcadero_protocol::ClientPolicy;
 use embarcadero_shm::Doorbell;
 use fastrand::Rng;
 
@@ -198,6 +202,22 @@ impl SimulatedNetwork {
         })))
     }
 
+    /// A log that reaches its brokers over this network.
+    pub fn log(&self, clock: &Arc<AtomicU64>) -> Log {
+        // The policy that a broker's first welcome would have given.
+        let policy = ClientPolicy {
+            max_record: 8000,
+            max_window: 10_000,
+            has_journal: true,
+            ..ClientPolicy::default()
+        };
+        Log::on_network(
+            Arc::new(self.clone()),
+            MonotonicClock::Virtual(clock.clone()),
+            policy,
+        )
+    }
+
     pub fn state(&self) -> MutexGuard<'_, SimulatedNetworkState> {
         self.0.lock().unwrap()
     }
@@ -210,6 +230,17 @@ impl SimulatedNetworkState {
             connection.deliver(now, &mut self.random);
             connection.is_gone != [true; 2]
         });
+    }
+
+    /// For each connection, the bytes that its broker has written and its client has yet to read.
+    pub fn unread_by_clients(&self) -> Vec<Vec<u8>> {
+        let unread = |connection: &Arc<Mutex<SimulatedConnection>>| {
+            connection.lock().unwrap().pipes[BROKER]
+                .bytes
+                .clone()
+                .into()
+        };
+        self.connections.iter().map(unread).collect()
     }
 
     /// Resets one or both sides of a random connection. Returns false if there is no connection.

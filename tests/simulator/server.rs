@@ -39,6 +39,10 @@ pub const CHOICES: SettingChoices = &[
     ("order4.ban", &["1s"]),
     ("order5.deadline", &["200ms"]),
 ];
+/// The most agents that a server has.
+pub const AGENTS: usize = 14;
+/// A number of crash points that no step reaches.
+pub const NO_CRASH: u32 = u32::MAX;
 pub const MAX_KEYS: usize = 24;
 const CHOSEN_AT_EVERY_START: usize = 4;
 
@@ -50,6 +54,8 @@ pub struct SimulatedServer {
     pub has_started: bool,
     pub restart_at: u64,
     pub settings: Settings,
+    /// The settings that get a random value at every start.
+    pub chosen_at_start: SettingChoices,
     /// The brokers through which a committee member reaches the other members.
     peers: Option<Log>,
 }
@@ -63,6 +69,8 @@ pub fn choose(settings: Settings, choices: SettingChoices, random: &mut Rng) -> 
 impl SimulatedServer {
     pub fn new(settings: Settings, peers: Option<Log>, random: &mut Rng) -> Self {
         let disk = SimulatedDisk::new(random.fork());
+        // A committee's region has a size of its own.
+        let chosen_at_start = &CHOICES[..CHOSEN_AT_EVERY_START - usize::from(peers.is_some())];
         Self {
             running: None,
             joining: None,
@@ -70,6 +78,7 @@ impl SimulatedServer {
             has_started: false,
             restart_at: 0,
             settings,
+            chosen_at_start,
             peers,
         }
     }
@@ -91,15 +100,13 @@ impl SimulatedServer {
         random: &mut Rng,
         events: &mut EventCounts,
     ) {
-        // A committee's region has a size of its own.
-        let choices = &CHOICES[..CHOSEN_AT_EVERY_START - usize::from(self.peers.is_some())];
         let disk = self.disk();
         let mut random = random.fork();
         let started = crash::kill_after(crash_after, || {
             if let Some(joining) = &mut self.joining {
                 return joining.step(now);
             }
-            let settings = choose(self.settings.clone(), choices, &mut random);
+            let settings = choose(self.settings.clone(), self.chosen_at_start, &mut random);
             let backend = Box::new(DeferredWriteBackend::new(random));
             let role = match &self.peers {
                 Some(peers) => ServerRole::Member {

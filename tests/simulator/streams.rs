@@ -263,19 +263,25 @@ impl SimulatedOperator {
             }
             (_, (name, kind)) => (kind, StreamId::DEFAULT, name),
         };
-        let mut lane = region.claim_server_lane().unwrap().unwrap();
-        lane.poll(durable, |_, _| {});
-        if lane.reserve(text.len()) {
-            lane.payload().copy_from_slice(text.as_bytes());
-            lane.push(
-                LaneRequest::ChangeStream {
-                    kind,
-                    stream,
-                    crc: crc32c(text.as_bytes()),
-                }
-                .encode(),
-            );
-            lane.publish();
-        }
+        submit_stream_change(region, kind, stream, text);
+    }
+}
+
+/// Writes a change to the active server's own lane, unless the lane is full. `text` is the name of
+/// a new stream, or the actor of a grant or revocation.
+pub fn submit_stream_change(region: &Region, kind: StreamChangeKind, stream: StreamId, text: &str) {
+    let mut lane = region.claim_server_lane().unwrap().unwrap();
+    lane.poll(region.active_slot().durable(), |_, _| {});
+    if lane.reserve(text.len()) {
+        lane.payload().copy_from_slice(text.as_bytes());
+        lane.push(
+            LaneRequest::ChangeStream {
+                kind,
+                stream,
+                crc: crc32c(text.as_bytes()),
+            }
+            .encode(),
+        );
+        lane.publish();
     }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use embarcadero::Log;
 use embarcadero_io::MonotonicClock;
-use embarcadero_protocol::{ClientPolicy, ClockReading, Entry, LogTime, MonotonicTime};
+use embarcadero_protocol::{ClockReading, Entry, LogTime, MonotonicTime};
 use embarcadero_server::maintenance::verify;
 use embarcadero_shm::crash;
 use embarcadero_storage::journal::Journal;
@@ -20,15 +20,13 @@ use crate::network::SimulatedNetwork;
 use crate::oracle::LogOracle;
 use crate::publisher::SimulatedClient;
 use crate::reader::SimulatedSubscriber;
-use crate::server::SimulatedServer;
+use crate::server::{AGENTS, NO_CRASH, SimulatedServer};
 use crate::streams::SimulatedOperator;
 
 mod faults;
 
 const MILLISECOND: u64 = 1_000_000;
-const NO_CRASH: u32 = u32::MAX;
-/// The most agents that a server has, and the most clients, subscribers and brokers.
-const AGENTS: usize = 14;
+/// The most clients, subscribers and brokers.
 const CLIENTS: usize = 4;
 const SUBSCRIBERS: usize = 3;
 const BROKERS: usize = 3;
@@ -74,20 +72,7 @@ impl<'a> Simulation<'a> {
             BROKERS
         };
         let network = SimulatedNetwork::new(brokers, random.fork());
-        // The policy that a broker's first welcome would have given.
-        let policy = ClientPolicy {
-            max_record: 8000,
-            max_window: 10_000,
-            has_journal: true,
-            ..ClientPolicy::default()
-        };
-        let remote = || {
-            embarcadero::Log::on_network(
-                Arc::new(network.clone()),
-                MonotonicClock::Virtual(clock.clone()),
-                policy,
-            )
-        };
+        let remote = || network.log(&clock);
         let deployment = SimulatedDeployment::new(kind, &remote(), &mut random);
         let log = |index: usize| {
             Log::on_disk(
