@@ -45,7 +45,7 @@ fn create_in(path: &Path, coherence: Coherence) -> Result<Region, RegionError> {
 fn wrap_every_ring(region: &Region) {
     let mut random = fastrand::Rng::with_seed(1);
     let client = Region::open(region.path()).unwrap();
-    let mut seat = region.claim_lone_slot(None).unwrap().sequencer;
+    let mut sequencer = region.claim_lone_slot(None).unwrap().sequencer;
     let mut lane = client.claim_lane().unwrap().unwrap();
     let id = lane.id();
     let view = client.active_slot();
@@ -61,18 +61,18 @@ fn wrap_every_ring(region: &Region) {
         lane.push([number; 6]);
         lane.publish();
 
-        let collector = &mut seat.lanes[id.index()];
+        let collector = &mut sequencer.lanes[id.index()];
         let mut slots = [None];
         collector.refresh();
         collector.take(&mut slots, |slot| Some(Some(slot)));
         let slot = slots[0].unwrap();
-        seat.writer.answer(
+        sequencer.writer.answer(
             id,
             &[slot],
             |it| [it.words[0]; 8],
             |it| (it.position, 1, number),
         );
-        seat.writer.commit();
+        sequencer.writer.commit();
 
         let mut verdicts = vec![];
         let mut entry = [[0; 8]];

@@ -358,7 +358,7 @@ fn stalled_broker_does_not_make_outcomes_unknown() {
     deployment.paused_broker = None;
     deployment.run_until("the publisher reports the end", |_| {
         step_publisher(&mut publisher);
-        publisher.alive().is_err()
+        publisher.require_alive().is_err()
     });
     let outcomes: Vec<_> = reports.try_iter().map(|report| report.outcome).collect();
     assert!(

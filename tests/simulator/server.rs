@@ -199,11 +199,11 @@ impl SimulatedServer {
 }
 
 fn check_shadow(server: &ServerCore) {
-    let seat = server
+    let slot = server
         .region()
         .member_slot(server.region().member().unwrap_or(0));
     assert_eq!(
-        seat.total_counters()[Counter::ShadowDifferences],
+        slot.total_counters()[Counter::ShadowDifferences],
         0,
         "the plain model disagrees"
     );

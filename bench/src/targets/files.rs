@@ -80,66 +80,64 @@ fn find_texts(dir: &Path, found: &mut Vec<PathBuf>) -> Result<()> {
     Ok(())
 }
 
-impl TargetsBench {
-    fn corpus(&self) -> Result<&TextCorpus> {
-        if let Some(corpus) = self.corpus.get() {
-            return Ok(corpus);
-        }
-        let cargo = std::env::var_os("CARGO_HOME")
-            .map(PathBuf::from)
-            .or_else(|| Some(std::env::home_dir()?.join(".cargo")));
-        let source = self
-            .text
-            .clone()
-            .unwrap_or_else(|| cargo.unwrap_or_default().join("registry/src"));
-        let mut paths = Vec::new();
-        find_texts(&source, &mut paths)?;
-        paths.sort();
-        let texts = || {
-            paths
-                .iter()
-                .filter_map(|path| fs::read_to_string(path).ok())
-        };
-        ensure!(texts().next().is_some(), "{source:?} has no text");
-
-        let mut corpus = TextCorpus {
-            dir: self.scratch()?,
-            size: 0,
-        };
-        let mut lines = 0;
-        let mut file = BufWriter::new(File::create(corpus.text())?);
-        for text in std::iter::repeat_with(texts).flatten() {
-            let text = text.strip_suffix('\n').unwrap_or(&text);
-            writeln!(file, "{text}")?;
-            corpus.size = corpus.size + text.len() as u64 + 1;
-            lines += text.split('\n').count();
-            if corpus.size >= self.text_size.0 {
-                break;
-            }
-        }
-        file.into_inner()?.sync_all()?;
-        eprintln!("  the text has {} bytes in {lines} lines", corpus.size);
-        corpus.publish(self, &corpus.log())?;
-        Ok(self.corpus.get_or_init(|| corpus))
+fn corpus(options: &TargetsBench) -> Result<&TextCorpus> {
+    if let Some(corpus) = options.corpus.get() {
+        return Ok(corpus);
     }
+    let cargo = std::env::var_os("CARGO_HOME")
+        .map(PathBuf::from)
+        .or_else(|| Some(std::env::home_dir()?.join(".cargo")));
+    let source = options
+        .text
+        .clone()
+        .unwrap_or_else(|| cargo.unwrap_or_default().join("registry/src"));
+    let mut paths = Vec::new();
+    find_texts(&source, &mut paths)?;
+    paths.sort();
+    let texts = || {
+        paths
+            .iter()
+            .filter_map(|path| fs::read_to_string(path).ok())
+    };
+    ensure!(texts().next().is_some(), "{source:?} has no text");
 
-    /// With the text in the page cache.
-    fn warm_corpus(&self) -> Result<&TextCorpus> {
-        let corpus = self.corpus()?;
-        corpus
-            .time(Command::new("cat").arg(corpus.text()))
-            .map(|_| corpus)
+    let mut corpus = TextCorpus {
+        dir: options.scratch()?,
+        size: 0,
+    };
+    let mut lines = 0;
+    let mut file = BufWriter::new(File::create(corpus.text())?);
+    for text in std::iter::repeat_with(texts).flatten() {
+        let text = text.strip_suffix('\n').unwrap_or(&text);
+        writeln!(file, "{text}")?;
+        corpus.size = corpus.size + text.len() as u64 + 1;
+        lines += text.split('\n').count();
+        if corpus.size >= options.text_size.0 {
+            break;
+        }
     }
+    file.into_inner()?.sync_all()?;
+    eprintln!("  the text has {} bytes in {lines} lines", corpus.size);
+    corpus.publish(options, &corpus.log())?;
+    Ok(options.corpus.get_or_init(|| corpus))
+}
+
+/// With the text in the page cache.
+fn warm_corpus(options: &TargetsBench) -> Result<&TextCorpus> {
+    let corpus = corpus(options)?;
+    corpus
+        .time(Command::new("cat").arg(corpus.text()))
+        .map(|_| corpus)
 }
 
 pub fn publish(options: &TargetsBench) -> Result<Measurement> {
     let dir = options.scratch()?;
-    options.warm_corpus()?.publish(options, dir.path())
+    warm_corpus(options)?.publish(options, dir.path())
 }
 
 pub fn dd(options: &TargetsBench) -> Result<Measurement> {
     let dir = options.scratch()?;
-    let corpus = options.warm_corpus()?;
+    let corpus = warm_corpus(options)?;
     let paths = [
         format!("if={}", corpus.text().display()),
         format!("of={}/copy", dir.path().display()),
@@ -152,12 +150,12 @@ pub fn dd(options: &TargetsBench) -> Result<Measurement> {
 }
 
 pub fn read(options: &TargetsBench) -> Result<Measurement> {
-    let corpus = options.corpus()?;
+    let corpus = corpus(options)?;
     corpus.check(&corpus.log())?;
     corpus.time(&mut embarcadero("read", &corpus.log()))
 }
 
 pub fn cat(options: &TargetsBench) -> Result<Measurement> {
-    let corpus = options.warm_corpus()?;
+    let corpus = warm_corpus(options)?;
     corpus.time(Command::new("cat").arg(corpus.text()))
 }

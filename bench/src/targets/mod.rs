@@ -98,8 +98,12 @@ const ROWS: [SpeedTarget; 13] = [
         goal: |_| RatioTarget::AtLeast(2.0),
         ours: |it| local::stream(it, 32),
         baselines: &[
-            ("Aeron IPC", |it| it.peer("aeron stream --size=32")),
-            ("iceoryx2", |it| it.peer("iceoryx2 stream --size=32")),
+            ("Aeron IPC", |it| {
+                peers::measure(it, "aeron stream --size=32")
+            }),
+            ("iceoryx2", |it| {
+                peers::measure(it, "iceoryx2 stream --size=32")
+            }),
         ],
     },
     SpeedTarget {
@@ -108,8 +112,12 @@ const ROWS: [SpeedTarget; 13] = [
         goal: |_| RatioTarget::AtLeast(1.0),
         ours: |it| local::stream(it, 1024),
         baselines: &[
-            ("Aeron IPC", |it| it.peer("aeron stream --size=1024")),
-            ("iceoryx2", |it| it.peer("iceoryx2 stream --size=1024")),
+            ("Aeron IPC", |it| {
+                peers::measure(it, "aeron stream --size=1024")
+            }),
+            ("iceoryx2", |it| {
+                peers::measure(it, "iceoryx2 stream --size=1024")
+            }),
         ],
     },
     SpeedTarget {
@@ -118,8 +126,12 @@ const ROWS: [SpeedTarget; 13] = [
         goal: |_| RatioTarget::AtMost(2.0),
         ours: local::round_trip,
         baselines: &[
-            ("Aeron IPC", |it| it.peer("aeron round-trip --size=32")),
-            ("iceoryx2", |it| it.peer("iceoryx2 round-trip --size=32")),
+            ("Aeron IPC", |it| {
+                peers::measure(it, "aeron round-trip --size=32")
+            }),
+            ("iceoryx2", |it| {
+                peers::measure(it, "iceoryx2 round-trip --size=32")
+            }),
         ],
     },
     SpeedTarget {
@@ -143,8 +155,12 @@ const ROWS: [SpeedTarget; 13] = [
         goal: |_| RatioTarget::AtLeast(15.0),
         ours: remote::stream,
         baselines: &[
-            ("Redis Streams", |it| it.peer("redis stream --size=100")),
-            ("JetStream", |it| it.peer("nats stream --size=100")),
+            ("Redis Streams", |it| {
+                peers::measure(it, "redis stream --size=100")
+            }),
+            ("JetStream", |it| {
+                peers::measure(it, "nats stream --size=100")
+            }),
         ],
     },
     SpeedTarget {
@@ -153,9 +169,11 @@ const ROWS: [SpeedTarget; 13] = [
         goal: |_| RatioTarget::AtMost(0.7),
         ours: remote::round_trip,
         baselines: &[
-            ("Redis Streams", |it| it.peer("redis round-trip --size=100")),
+            ("Redis Streams", |it| {
+                peers::measure(it, "redis round-trip --size=100")
+            }),
             ("JetStream", |it| {
-                it.peer("nats-fsync round-trip --size=100")
+                peers::measure(it, "nats-fsync round-trip --size=100")
             }),
         ],
     },

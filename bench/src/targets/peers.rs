@@ -12,30 +12,27 @@ const PROGRAM: &str = concat!(
     "/../target/peers/bin/embarcadero-peers"
 );
 
-impl TargetsBench {
-    pub fn peer(&self, arguments: &str) -> Result<Measurement> {
-        let mut command = Command::new(PROGRAM);
-        let dir = self.scratch()?;
-        command
-            .args(arguments.split(' '))
-            .arg(format!("--duration={}ns", self.duration.as_nanos()))
-            .arg("--dir")
-            .arg(dir.path());
-        let output = command
-            .output()
-            .context("the peers are not installed; run bench/peers/install.sh")?;
-        ensure!(
-            output.status.success(),
-            "{arguments}: {}",
-            String::from_utf8_lossy(&output.stderr).trim_end()
-        );
-        let report: serde_json::Value = serde_json::from_slice(&output.stdout)?;
-        let [rate, p50, p99] =
-            ["per_second", "p50_ns", "p99_ns"].map(|field| report[field].as_f64());
-        rate.map(Measurement::Rate)
-            .or(p50
-                .zip(p99)
-                .map(|(p50, p99)| Measurement::Nanoseconds(p50, p99)))
-            .context("a peer has reported nothing")
-    }
+pub fn measure(options: &TargetsBench, arguments: &str) -> Result<Measurement> {
+    let mut command = Command::new(PROGRAM);
+    let dir = options.scratch()?;
+    command
+        .args(arguments.split(' '))
+        .arg(format!("--duration={}ns", options.duration.as_nanos()))
+        .arg("--dir")
+        .arg(dir.path());
+    let output = command
+        .output()
+        .context("the peers are not installed; run bench/peers/install.sh")?;
+    ensure!(
+        output.status.success(),
+        "{arguments}: {}",
+        String::from_utf8_lossy(&output.stderr).trim_end()
+    );
+    let report: serde_json::Value = serde_json::from_slice(&output.stdout)?;
+    let [rate, p50, p99] = ["per_second", "p50_ns", "p99_ns"].map(|field| report[field].as_f64());
+    rate.map(Measurement::Rate)
+        .or(p50
+            .zip(p99)
+            .map(|(p50, p99)| Measurement::Nanoseconds(p50, p99)))
+        .context("a peer has reported nothing")
 }

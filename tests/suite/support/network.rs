@@ -218,7 +218,7 @@ impl RawWireClient {
         self.socket.write_all(&encoded(frame)).unwrap();
     }
 
-    /// The next frame that is not a heartbeat, or `None` if the connection ends first.
+    /// The next frame that is not a `Pulse`, or `None` if the connection ends first.
     pub fn next(&mut self) -> Option<BrokerFrame<'_>> {
         loop {
             let mut len = [0; wire::LENGTH_BYTES];

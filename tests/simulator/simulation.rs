@@ -23,8 +23,6 @@ use crate::reader::SimulatedSubscriber;
 use crate::server::{AGENTS, NO_CRASH, SimulatedServer};
 use crate::streams::SimulatedOperator;
 
-mod faults;
-
 const MILLISECOND: u64 = 1_000_000;
 /// The most clients, subscribers and brokers.
 const CLIENTS: usize = 4;
@@ -449,6 +447,232 @@ impl<'a> Simulation<'a> {
             );
         }
         summary.last_global_seq
+    }
+}
+
+#[derive(Clone, Copy)]
+enum SimulatedFault {
+    /// The next actors to step may die between two stores.
+    KillMidStep,
+    KillServer,
+    StopServer,
+    LoseRegion,
+    CutAllPower,
+    FillDisk,
+    FailSync,
+    PauseActor,
+    EndClient,
+    CutConnection,
+    StallConnection,
+    KillBroker,
+    PauseBroker,
+    SetClock,
+    PauseMember,
+    HandOver,
+    CutHostPower,
+    WipeDisk,
+    GoOnWithout,
+}
+
+/// A fault that is listed twice is twice as likely.
+const COMMON_FAULTS: &[SimulatedFault] = &[
+    SimulatedFault::KillMidStep,
+    SimulatedFault::KillMidStep,
+    SimulatedFault::KillServer,
+    SimulatedFault::StopServer,
+    SimulatedFault::LoseRegion,
+    SimulatedFault::CutAllPower,
+    SimulatedFault::FillDisk,
+    SimulatedFault::FailSync,
+    SimulatedFault::PauseActor,
+    SimulatedFault::PauseActor,
+    SimulatedFault::EndClient,
+    SimulatedFault::CutConnection,
+    SimulatedFault::StallConnection,
+    SimulatedFault::KillBroker,
+    SimulatedFault::PauseBroker,
+    SimulatedFault::SetClock,
+];
+const COMMITTEE_FAULTS: &[SimulatedFault] = &[
+    SimulatedFault::PauseMember,
+    SimulatedFault::PauseMember,
+    SimulatedFault::HandOver,
+    SimulatedFault::HandOver,
+    SimulatedFault::CutHostPower,
+    SimulatedFault::WipeDisk,
+    SimulatedFault::GoOnWithout,
+];
+
+/// Injecting faults.
+impl Simulation<'_> {
+    fn run_with_faults(&mut self) {
+        let all = COMMON_FAULTS.iter().chain(
+            COMMITTEE_FAULTS
+                .iter()
+                .filter(|_| self.deployment.is_committee()),
+        );
+        // Each seed leaves some kinds of fault out, so that the other kinds can reach deep states.
+        let faults: Vec<_> = all.copied().filter(|_| self.random.u8(..3) > 0).collect();
+        let rarity = self.random.choice([100, 400, 2000]).unwrap();
+        for _ in 0..self.random.choice([3_000, 10_000, 30_000]).unwrap() {
+            match self
+                .random
+                .choice(&faults)
+                .filter(|_| self.random.u32(..rarity) == 0)
+            {
+                Some(&fault) => self.inject(fault),
+                None => self.step(NO_CRASH),
+            }
+        }
+        // Each term of a sequencer may gain a second, and a simulation has fewer than a thousand
+        // terms.
+        let age = self.oracle.age().0;
+        let ran = self.now().monotonic.0;
+        assert!(
+            age <= ran + 1_000_000 * MILLISECOND,
+            "the log has aged by {age} ns in {ran} ns"
+        );
+    }
+
+    /// Kills every process of a host.
+    fn kill_host(&mut self, host: usize) {
+        self.deployment.on(host, SimulatedServer::kill);
+        let hosts = self.deployment.servers.len();
+        for client in self.clients.iter_mut().skip(host).step_by(hosts) {
+            client.kill();
+        }
+        for subscriber in self.subscribers.iter_mut().skip(host).step_by(hosts) {
+            subscriber.kill();
+        }
+        for broker in self.brokers.iter_mut().skip(host).step_by(hosts) {
+            broker.kill();
+        }
+    }
+
+    fn cut_power(&mut self, host: usize) {
+        self.kill_host(host);
+        self.deployment.cut_power(host, &mut self.random);
+    }
+
+    fn inject(&mut self, fault: SimulatedFault) {
+        let now = self.now().monotonic.0;
+        let hosts = self.deployment.servers.len();
+        let client = self.random.usize(..self.clients.len());
+        let any = self.random.usize(..hosts);
+        // Half of the faults go to the active member, and the rest to any member.
+        let host = self
+            .deployment
+            .active()
+            .filter(|_| self.random.bool())
+            .map_or(any, |it| it.0);
+        let after = |milliseconds: u64| now + milliseconds * MILLISECOND;
+        match fault {
+            SimulatedFault::KillMidStep => {
+                for _ in 0..20 {
+                    let range = self.random.choice([..10, ..10, ..100]).unwrap();
+                    let crash_after = self.random.u32(range);
+                    self.step(crash_after);
+                }
+            }
+            SimulatedFault::KillServer => self.deployment.on(host, SimulatedServer::kill),
+            SimulatedFault::StopServer => {
+                let crash_after = self
+                    .random
+                    .choice([NO_CRASH, NO_CRASH, 1, 4, 8, 12])
+                    .unwrap();
+                let all = self.random.u8(..4) == 0;
+                for host in (0..hosts).filter(|&it| all || it == host) {
+                    self.deployment
+                        .on(host, |server| server.leave(crash_after, self.events));
+                }
+            }
+            SimulatedFault::LoseRegion => self.deployment.lose_region(),
+            SimulatedFault::CutAllPower => {
+                for host in 0..hosts {
+                    self.cut_power(host);
+                }
+                self.deployment.lose_region();
+                self.events.count("power cuts");
+            }
+            SimulatedFault::FillDisk => {
+                let is_full = self.random.u8(..3) == 0;
+                self.deployment.servers[any].disk.state().is_full = is_full;
+                self.events.add("full disks", is_full.into());
+            }
+            SimulatedFault::FailSync => {
+                self.deployment.servers[host].disk.state().fails_next_sync = true
+            }
+            SimulatedFault::PauseActor => {
+                match (self.random.usize(..ACTORS), after(self.random.u64(..500))) {
+                    (agent @ ..AGENTS, until) => self.servers_paused_until[host][agent] = until,
+                    (actor, until) => self.paused_until[actor] = until,
+                }
+            }
+            SimulatedFault::EndClient => {
+                self.deployment.enter(self.host_of(client));
+                match self.random.u8(..3) {
+                    0 => self.clients[client].kill(),
+                    1 => self.clients[client].leave(),
+                    _ => self.subscribers[self.random.usize(..SUBSCRIBERS)].kill(),
+                }
+            }
+            SimulatedFault::CutConnection => self
+                .events
+                .add("connections cut", self.network.state().cut().into()),
+            SimulatedFault::StallConnection => {
+                let until = after(self.random.choice([10, 100, 3000]).unwrap());
+                self.events.add(
+                    "connections stalled",
+                    self.network.state().stall(until).into(),
+                );
+            }
+            SimulatedFault::KillBroker | SimulatedFault::PauseBroker if self.brokers.is_empty() => {
+            }
+            SimulatedFault::KillBroker | SimulatedFault::PauseBroker => {
+                let index = self.random.usize(..self.brokers.len());
+                self.paused_until[ACTORS - BROKERS + index] =
+                    after(self.random.choice([1, 100, 3000]).unwrap());
+                if let SimulatedFault::KillBroker = fault {
+                    self.brokers[index].kill();
+                    self.events.count("brokers killed");
+                }
+            }
+            SimulatedFault::SetClock if self.random.u8(..4) == 0 => {
+                // Any time from 2001 to 2096.
+                self.wall = self.random.u64(1_000_000_000..4_000_000_000) * 1000 * MILLISECOND;
+                self.events.count("clocks set by years");
+            }
+            SimulatedFault::SetClock => {
+                self.wall = self.wall + self.random.u64(..9000 * MILLISECOND) - 2000 * MILLISECOND
+            }
+            SimulatedFault::PauseMember => {
+                // The agents wake one by one, so the sequencer may run before the member's
+                // controller knows of a takeover.
+                let until = after(self.random.choice([30, 150, 500]).unwrap());
+                self.servers_paused_until[host] =
+                    std::array::from_fn(|_| until + self.random.u64(..20 * MILLISECOND));
+            }
+            SimulatedFault::HandOver => {
+                if let Some(server) = &mut self.deployment.servers[host].running {
+                    *server.controller().handover_target().lock() = Some(any);
+                }
+            }
+            SimulatedFault::CutHostPower => {
+                self.cut_power(host);
+                self.events.count("hosts lost");
+            }
+            SimulatedFault::WipeDisk if self.deployment.try_spend_journal_loss() => {
+                self.kill_host(host);
+                self.deployment.servers[host].disk.state().wipe();
+                self.events.count("disks wiped");
+            }
+            SimulatedFault::GoOnWithout if self.deployment.try_spend_journal_loss() => {
+                self.kill_host(host);
+                self.deployment.go_on_without(host);
+            }
+            SimulatedFault::WipeDisk | SimulatedFault::GoOnWithout => {}
+        }
+        self.deployment.observe(&mut self.oracle, self.events);
     }
 }
 
