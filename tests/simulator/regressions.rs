@@ -34,6 +34,9 @@ const ROUND: Duration = Duration::from_millis(1);
 /// The most rounds that a script waits for a condition.
 const MAX_ROUNDS: u32 = 30_000;
 
+/// The entry that journals are trimmed past, while a standby is away.
+const TRIMMED_THROUGH: u64 = 100;
+
 const SETTINGS: &[(&str, &str)] = &[
     ("region.size", "3800KiB"),
     ("region.lanes", "27"),
@@ -240,7 +243,7 @@ impl ScriptedDeployment {
                     let journal = Journal::open(&deployment.servers[host].disk())
                         .unwrap()
                         .unwrap();
-                    journal.seek(|_| false).unwrap().position().seq > 100
+                    journal.seek(|_| false).unwrap().position().seq > TRIMMED_THROUGH
                 })
             },
         );
@@ -277,14 +280,18 @@ fn has_ended_frame(mut bytes: &[u8]) -> bool {
 #[test]
 fn stalled_broker_does_not_make_outcomes_unknown() {
     let mut deployment = ScriptedDeployment::lone();
+    let stalling = 0;
+    let dying = 1;
     deployment.round();
-    // Batch 2 never arrives, which ends the session. No batch is resent before that end.
+    deployment.brokers[dying].kill();
+    deployment.paused_broker = Some(dying);
+    // Resends are dropped until the session has ended, so that only one broker has each batch.
     let has_ended = Arc::new(AtomicBool::new(false));
     let choose_fault = {
         let has_ended = has_ended.clone();
         let mut seen = HashSet::new();
         move |batch: BatchId, _| {
-            if has_ended.load(Relaxed) || (seen.insert(batch.0) && batch.0 != 2) {
+            if has_ended.load(Relaxed) || seen.insert(batch.0) {
                 InjectedFault::Deliver
             } else {
                 InjectedFault::Drop
@@ -312,32 +319,33 @@ fn stalled_broker_does_not_make_outcomes_unknown() {
         deployment.region().active_slot().total_counters()[counter]
     };
 
-    // The broker that carries batch 1 passes it on, and stalls before it can answer.
+    // The only live broker passes batch 1 on, and stalls before it can answer or read batch 2.
     assert!(try_send(&mut publisher, b"1"));
     step_publisher(&mut publisher);
     deployment.deliver();
-    let carrier = (0..2).find(|&index| {
-        deployment.brokers[index].step();
-        for _ in 0..5 {
-            deployment.step_servers();
-        }
-        count(&deployment, Counter::Batches) == 1
-    });
-    let stalled = carrier.expect("batch 1 is committed");
-    let other = 1 - stalled;
-    deployment.paused_broker = Some(stalled);
+    deployment.brokers[stalling].step();
+    deployment.paused_broker = Some(stalling);
+    assert!(try_send(&mut publisher, b"2"));
     run_for(&mut deployment, &mut publisher, 50);
+    assert_eq!(count(&deployment, Counter::Batches), 1);
 
-    // The other broker reports the session's end, and dies.
-    assert!(try_send(&mut publisher, b"2") && try_send(&mut publisher, b"3"));
-    step_publisher(&mut publisher);
+    // The other broker starts. Batch 3 goes through it, and waits for batch 2 until the session is
+    // invalidated. That broker reports the session's end, and dies.
+    deployment.run_until("the other broker takes a batch", |_| {
+        step_publisher(&mut publisher);
+        try_send(&mut publisher, b"3")
+    });
+    run_for(&mut deployment, &mut publisher, 5);
     deployment.run_until("a broker has reported the session's end", |deployment| {
         let unread = deployment.network.state().unread_by_clients();
         unread.iter().any(|bytes| has_ended_frame(bytes))
     });
     assert_eq!(count(&deployment, Counter::Invalidated), 1);
     has_ended.store(true, Relaxed);
-    deployment.brokers[other].kill();
+    for _ in 0..5 {
+        deployment.round();
+    }
+    deployment.brokers[dying].kill();
     for _ in 0..100 {
         deployment.step_servers();
         deployment.deliver();
@@ -392,11 +400,10 @@ fn stream_in_a_members_snapshot_is_not_called_unknown() {
 
     deployment.paused_server = None;
     let disk = deployment.servers[standby].disk();
-    deployment.run_until("the standby has installed a snapshot", |deployment| {
-        deployment.events.get("snapshots installed") > 0
+    deployment.run_until("the standby has installed a snapshot", |_| {
+        let journal = Journal::open(&disk).unwrap().unwrap();
+        snapshot::read_streams(&journal).is_ok_and(|snapshot| snapshot.seq > TRIMMED_THROUGH)
     });
-    let journal = Journal::open(&disk).unwrap().unwrap();
-    assert!(snapshot::read_streams(&journal).unwrap().seq > 100);
     assert!(
         committee.members[standby].synced() <= synced_before,
         "the standby has already said that it has the stream's entry"

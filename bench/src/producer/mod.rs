@@ -840,7 +840,8 @@ impl LoadGenerator {
             }
         }
         let resumed = |session: SessionId| {
-            let client = self.client_of[session.index()].expect("only our sessions have pending headers");
+            let client =
+                self.client_of[session.index()].expect("only our sessions have pending headers");
             self.clients[client as usize].next &= !PAUSED;
         };
         self.resends.review(
