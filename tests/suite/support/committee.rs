@@ -23,22 +23,22 @@ pub struct CommitteeProcesses {
 impl CommitteeProcesses {
     /// A committee whose members have yet to be started.
     pub fn new(changes: &[&str]) -> Self {
-        let sites = [(); 3].map(|()| TestServer::new());
+        let members = [(); 3].map(|()| TestServer::new());
         let addresses = [(); 3].map(|()| private_address());
-        let members = NAMES
+        let endpoints = NAMES
             .iter()
             .zip(&addresses)
             .map(|(name, address)| format!("committee.members.{name}={address}"));
         let region = [
-            format!("region.path={}", sites[0].memory.path().display()),
+            format!("region.path={}", members[0].memory.path().display()),
             "region.lanes=18".into(),
         ];
-        let settings = members
+        let settings = endpoints
             .chain(region)
             .chain(changes.iter().map(|&it| it.into()))
             .collect();
         Self {
-            members: sites,
+            members,
             addresses,
             settings,
         }
@@ -113,13 +113,12 @@ impl CommitteeProcesses {
     pub fn await_status(&self, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
         let mut found = Value::Null;
         wait_until(what, || {
-            let running = self
-                .members
-                .iter()
-                .filter(|site| site.server.is_some() && site.dir.join("region").exists());
+            let running = self.members.iter().filter(|test_server| {
+                test_server.server.is_some() && test_server.dir.join("region").exists()
+            });
             let status = running
                 .into_iter()
-                .find_map(|site| Log::attach(&site.dir).ok()?.status().ok());
+                .find_map(|test_server| Log::attach(&test_server.dir).ok()?.status().ok());
             found = serde_json::to_value(status).unwrap();
             !found.is_null() && holds(&found)
         });
@@ -157,16 +156,16 @@ impl CommitteeProcesses {
         self.await_status("every journal has it all", |status| {
             (0..3).all(|it| status["members"][it]["synced_seq"] == status["committed_seq"])
         });
-        for site in &mut self.members {
-            site.stop();
+        for test_server in &mut self.members {
+            test_server.stop();
         }
         assert_eq!(
             fs::read_dir(&self.members[0].memory).unwrap().count(),
             0,
             "the region is left"
         );
-        for site in &self.members {
-            site.run(&["verify"]).ok();
+        for test_server in &self.members {
+            test_server.run(&["verify"]).ok();
         }
         let journals = self.members.each_ref().map(entries);
         // Retention may have removed more of one journal than of another, and a session may have
@@ -190,8 +189,9 @@ impl CommitteeProcesses {
 }
 
 /// Each entry of a stopped server's journal, with its number and its payload.
-pub fn entries(site: &TestServer) -> Vec<(u64, EntryWords, Vec<u8>)> {
-    let disk: std::sync::Arc<dyn Disk> = std::sync::Arc::new(Directory::open(&site.dir).unwrap());
+pub fn entries(test_server: &TestServer) -> Vec<(u64, EntryWords, Vec<u8>)> {
+    let disk: std::sync::Arc<dyn Disk> =
+        std::sync::Arc::new(Directory::open(&test_server.dir).unwrap());
     let journal = Journal::open(&disk).unwrap().unwrap();
     let mut cursor = journal.seek(|_| false).unwrap();
     let end = JournalTail::read(&journal, 0).unwrap().end;

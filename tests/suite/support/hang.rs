@@ -18,10 +18,10 @@ pub struct HungFile(File);
 
 impl HungFile {
     /// Blocks the journal of a server when it begins its next segment.
-    pub fn writes_of(site: &TestServer) -> Self {
-        let last = site.segments().pop().unwrap();
+    pub fn writes_of(test_server: &TestServer) -> Self {
+        let last = test_server.segments().pop().unwrap();
         let number: u64 = last.file_stem().unwrap().to_str().unwrap().parse().unwrap();
-        let next = site.dir.join(format!("{:012}.segment", number + 1));
+        let next = test_server.dir.join(format!("{:012}.segment", number + 1));
         File::create_new(&next).unwrap();
         Self::lease(&next, libc::F_RDLCK)
     }

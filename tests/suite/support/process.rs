@@ -184,9 +184,9 @@ impl TestServer {
     }
 
     pub fn serving(changes: &[&str]) -> Self {
-        let mut site = Self::new();
-        site.serve(changes);
-        site
+        let mut test_server = Self::new();
+        test_server.serve(changes);
+        test_server
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
