@@ -5,7 +5,7 @@
 //! | to | the source uses | the copy uses |
 //! | --- | --- | --- |
 //! | append entries | [`EntryChunkBuilder`] | [`EntryChunk`] |
-//! | drop entries that conflict with the source's | | [`truncate`] |
+//! | drop entries that conflict with the source's | | [`truncate()`] |
 //! | install a snapshot, if the source has trimmed the next entry | [`SnapshotSender`] | [`SnapshotReceiver`] |
 //!
 //! Nothing here opens a socket, or knows a wire frame or who the source is. The caller carries the
