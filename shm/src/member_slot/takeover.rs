@@ -1,4 +1,4 @@
-//! Runs the [ballot](crate::ballot) on a real region: copies the previous leader's slot at a
+//! Runs the [`ballot`] on a real region: copies the previous leader's slot at a
 //! takeover, and checks before each commit that no other member has claimed a later term.
 
 use std::sync::Arc;
