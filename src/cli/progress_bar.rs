@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 use embarcadero_io::SharedMutex;
 use embarcadero_storage::progress;
 use indicatif::{ProgressBar, ProgressStyle};
-use sd_notify::NotifyState;
 use tracing::field::{Field, Visit};
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;
@@ -127,9 +126,7 @@ impl<S: Subscriber> Layer<S> for ProgressLayer {
                 done,
                 total,
             } = report;
-            let _ = sd_notify::notify(&[NotifyState::Status(&format!(
-                "{task}: {done} of {total} {unit}"
-            ))]);
+            super::systemd::report_progress(&format!("{task}: {done} of {total} {unit}"));
         }
     }
 }

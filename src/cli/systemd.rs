@@ -25,6 +25,14 @@ fn notify(states: &[NotifyState]) {
     }
 }
 
+/// Sets the text that `systemctl status` shows. A failure is not logged, because the caller is a
+/// part of the logger.
+pub fn report_progress(text: &str) {
+    if let Some(socket) = std::env::var_os("NOTIFY_SOCKET") {
+        let _ = send(&socket, &[NotifyState::Status(text)]);
+    }
+}
+
 /// Sends to a socket's path, or to an abstract socket if the name begins with `@`.
 /// `sd_notify::notify` takes only paths.
 fn send(socket: &OsStr, states: &[NotifyState]) -> io::Result<()> {
