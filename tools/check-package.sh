@@ -16,10 +16,11 @@ cargo package --manifest-path clone/Cargo.toml --no-verify --workspace \
     --exclude embarcadero-bench --exclude embarcadero-test-skip
 for crate in "$CARGO_TARGET_DIR"/package/*.crate; do tar -xzf "$crate"; done
 rm -rf clone
-# Until the crates are in a registry, cargo must be told where each dependency is.
+# Until the crates are in a registry, cargo must be told where each of them is.
 patches=()
-for crate in embarcadero-[a-z]*; do
-    patches+=(--config "patch.crates-io.${crate%-*}.path='$scratch/$crate'")
+for dir in "$scratch"/embarcadero-[a-z]*; do
+    name=$(basename "$dir")
+    patches+=(--config "patch.crates-io.${name%-*}.path='$dir'")
 done
 cargo install --path embarcadero-[0-9]* --root from-package "$@" "${patches[@]}"
 
