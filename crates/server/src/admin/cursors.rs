@@ -192,7 +192,7 @@ fn scope_rows(
 ) -> Result<Vec<StreamRow>> {
     let metadata = admin.metadata.lock();
     let records = metadata.records;
-    let has_streams = metadata.has_streams();
+    let last_stream = metadata.last_stream();
     drop(metadata);
     let whole_log = StreamRow {
         name: StreamId::DEFAULT_NAME.into(),
@@ -204,7 +204,10 @@ fn scope_rows(
     let mut indexes = Vec::new();
     let mut wanted = Vec::new();
     for (index, (scope, actor)) in scopes.iter().enumerate() {
-        if has_streams && let ReadScope::Stream(id) = *scope {
+        // The sequencer is asked only if the log's own count is not the stream's.
+        if let ReadScope::Stream(id) = *scope
+            && last_stream != StreamId::DEFAULT
+        {
             indexes.push(index);
             wanted.push((id, actor.clone()));
         }

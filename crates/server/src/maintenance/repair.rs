@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use embarcadero_protocol::{
-    BatchHeader, Counter, Entry, EntryWords, Error, LogTime, RegionIdentity, Result,
+    BatchHeader, Counter, Entry, EntryWords, Error, LogTime, ReadScope, RegionIdentity, Result,
     StreamChangeKind,
 };
 use embarcadero_shm::Region;
@@ -336,7 +336,7 @@ impl RepairPlan {
         self.losses.push(format!(
             "any changes to tokens in those entries, so {TOKENS_SUSPENDED}"
         ));
-        if self.journal.manifest.has_streams {
+        if !self.journal.manifest.is_all_in(ReadScope::DEFAULT) {
             self.losses.push(
                 "any streams, grants, revocations and keys in those entries. Their records are counted here across all \
                  streams, and each stream that has no later record skips that many numbers"
@@ -379,7 +379,7 @@ impl RepairPlan {
                 "the sessions, checkpoints, cursors, tokens, keys, and streams' names and members from before entry {}",
                 self.start.seq + 1
             ));
-            self.loses_streams = manifest.has_streams;
+            self.loses_streams = !manifest.is_all_in(ReadScope::DEFAULT);
             if self.loses_streams && !self.has_hole {
                 self.losses
                     .extend([STALE_HANDLES.into(), LEFT_REGION.into()]);

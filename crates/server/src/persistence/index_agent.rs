@@ -4,7 +4,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use embarcadero_protocol::{ClockReading, Entry, ErrorCode, MonotonicTime, Result, StreamSeq};
+use embarcadero_protocol::{
+    ClockReading, Entry, ErrorCode, MonotonicTime, ReadScope, Result, StreamSeq,
+};
 use embarcadero_storage::index::{
     HOLES, IndexAnchor, IndexFile, IndexFileReader, IndexFileWriter, IndexManifest, IndexMerge,
     IndexRow,
@@ -71,7 +73,7 @@ impl IndexAgent {
     /// must not be stepped again.
     pub fn step(&mut self, now: ClockReading) -> Result<bool> {
         let journal = self.catalog.journal();
-        if !journal.manifest.has_streams || now.monotonic < self.paused_until {
+        if journal.manifest.is_all_in(ReadScope::DEFAULT) || now.monotonic < self.paused_until {
             return Ok(false);
         }
         let pause = match self.work(journal.disk(), now.monotonic) {

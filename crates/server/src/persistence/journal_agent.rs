@@ -14,7 +14,7 @@ use embarcadero_io::net::WaitHandle;
 use embarcadero_io::{SharedMutex, heap};
 use embarcadero_protocol::{
     ClockReading, Counter, CounterValues, Entry, EntryWords, Error, ErrorCode, LatencyHistogram,
-    MonotonicTime, Result,
+    MonotonicTime, Result, StreamId,
 };
 use embarcadero_shm::{
     BroadcastReader, CounterBlock, Doorbell, DurableSeqWriter, LaneView, LatencyKind,
@@ -55,8 +55,8 @@ pub struct JournalHealth {
 /// before the entries that change it, so that the file covers everything in the journal.
 #[derive(Clone, Copy)]
 struct SideFileVersions {
-    /// Whether there is a stream beside the default one. The manifest stores this.
-    has_streams: bool,
+    /// The highest stream, which the manifest must admit.
+    last_stream: StreamId,
     /// The last entry that changed the timeline, or `None` if that is unknown.
     timeline_change: Option<u64>,
 }
@@ -64,7 +64,7 @@ struct SideFileVersions {
 impl SideFileVersions {
     fn needed_for(metadata: &MetadataState) -> Self {
         Self {
-            has_streams: metadata.has_streams(),
+            last_stream: metadata.last_stream(),
             timeline_change: Some(metadata.timeline.index.last_change()),
         }
     }
@@ -130,7 +130,7 @@ impl JournalAgent {
         let active_slot = region.active_slot();
         let side_files_needed = SideFileVersions::needed_for(&metadata.lock());
         let side_files_written = SideFileVersions {
-            has_streams: writer.catalog().journal().manifest.has_streams,
+            last_stream: StreamId::DEFAULT,
             timeline_change: None,
         };
         Self {
@@ -394,9 +394,9 @@ impl JournalAgent {
     fn write_side_files(&mut self) -> Result<()> {
         let needed = self.side_files_needed;
         let written = &mut self.side_files_written;
-        if needed.has_streams && !written.has_streams {
-            self.writer.catalog().record_has_streams()?;
-            written.has_streams = true;
+        if needed.last_stream != written.last_stream {
+            self.writer.catalog().admit_stream(needed.last_stream)?;
+            written.last_stream = needed.last_stream;
         }
         if needed.timeline_change != written.timeline_change {
             let index = self.metadata.lock().timeline.index.clone();

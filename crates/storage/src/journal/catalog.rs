@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use embarcadero_io::SharedMutex;
-use embarcadero_protocol::Result;
+use embarcadero_protocol::{Result, StreamId};
 
 use super::{Disk, DiskFile, Journal, LogPosition, Manifest, SegmentHeader, segment_name};
 
@@ -107,8 +107,11 @@ impl SegmentCatalog {
         })
     }
 
-    /// Must be called before the first entry of a stream other than the default one is written.
-    pub fn record_has_streams(&self) -> Result<()> {
+    /// Must be called before the first entry of the stream is written.
+    pub fn admit_stream(&self, stream: StreamId) -> Result<()> {
+        if stream == StreamId::DEFAULT || self.manifest.lock().has_streams {
+            return Ok(());
+        }
         self.update(|manifest| manifest.has_streams = true)
     }
 

@@ -3,7 +3,7 @@
 
 use std::ops::RangeInclusive;
 
-use embarcadero_protocol::Result;
+use embarcadero_protocol::{ReadScope, Result};
 use serde::{Deserialize, Serialize};
 
 use super::file_format::FileFormat;
@@ -38,6 +38,12 @@ pub struct Manifest {
 impl Manifest {
     /// The name of the manifest's file.
     pub const FILE: &str = "manifest";
+
+    /// True if every record of the journal is in the scope. The record count of a [`LogPosition`]
+    /// is then the scope's own, and a reader of the scope needs no index.
+    pub fn is_all_in(&self, scope: ReadScope) -> bool {
+        scope == ReadScope::All || (scope == ReadScope::DEFAULT && !self.has_streams)
+    }
 
     /// The numbers of the journal's segments.
     pub fn segments(&self) -> RangeInclusive<u64> {

@@ -109,9 +109,9 @@ impl MetadataState {
             && !self.may_have_private_stream
     }
 
-    /// Whether there is any stream beside the default one.
-    pub fn has_streams(&self) -> bool {
-        self.last_stream != StreamId::DEFAULT
+    /// The highest stream that the log has created.
+    pub fn last_stream(&self) -> StreamId {
+        self.last_stream
     }
 
     /// Applies one entry. A void entry has an empty payload.

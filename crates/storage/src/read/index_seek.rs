@@ -25,11 +25,7 @@ impl OpenIndex {
     /// Returns `None` if there is no index, or if it reaches further than the cursor can read.
     fn open(cursor: &mut LogCursor, stream: StreamId) -> Result<Option<Self>> {
         let journal = cursor.journal()?;
-        let manifest = if journal.manifest.has_streams {
-            IndexManifest::read(&journal, u64::MAX)?
-        } else {
-            None
-        };
+        let manifest = IndexManifest::read(&journal, u64::MAX)?;
         cursor.refresh();
         let Some(manifest) = manifest.filter(|manifest| manifest.end() <= cursor.stored()) else {
             return Ok(None);

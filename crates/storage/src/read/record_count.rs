@@ -33,7 +33,7 @@ impl RecordCount {
 pub fn stream_to_count(cursor: &LogCursor, scope: ReadScope) -> Result<Option<StreamId>> {
     match scope {
         ReadScope::All => Ok(None),
-        ReadScope::DEFAULT if !cursor.journal()?.manifest.has_streams => Ok(None),
+        ReadScope::DEFAULT if cursor.journal()?.manifest.is_all_in(scope) => Ok(None),
         ReadScope::Stream(stream) => Ok(Some(stream)),
     }
 }

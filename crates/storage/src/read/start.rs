@@ -84,7 +84,13 @@ impl StartSearch<'_> {
         let Some(records) = record_count::count_by_journal(self.cursor, scope, self.end)? else {
             return Ok(None);
         };
-        if count == 0 || count >= records || !self.cursor.journal()?.manifest.has_streams {
+        // Anyone may read the default stream, so its records need no check.
+        let is_public = self
+            .cursor
+            .journal()?
+            .manifest
+            .is_all_in(ReadScope::DEFAULT);
+        if count == 0 || count >= records || is_public {
             return Ok(Some(records.saturating_sub(count) + 1));
         }
         let mut cursor = self.cursor.fork();
