@@ -9,7 +9,7 @@ use embarcadero_protocol::LaneId;
 use crate::counters::CounterBlock;
 use crate::dead_owners::DeadOwnerScan;
 use crate::doorbell::Doorbell;
-use crate::lane_reader::LaneReader;
+use crate::lane::LaneReader;
 use crate::layout::{COUNTER_BLOCKS, member, member_slot};
 use crate::lock::RegionLock;
 use crate::member_slot::{MemberSlotState, MemberSlotView, MemberSlotWriter};

@@ -27,8 +27,6 @@ pub mod fork;
 mod handles;
 pub mod incoherent_hosts;
 mod lane;
-mod lane_reader;
-mod lane_writer;
 mod layout;
 mod lock;
 mod mapping;
@@ -53,9 +51,7 @@ pub use handles::{
     BackgroundHandles, DurableSeqWriter, LoneServerHandles, MemberSlotGuard, SequencerHandles,
     TokenDigestWriter,
 };
-pub use lane::LaneView;
-pub use lane_reader::LaneReader;
-pub use lane_writer::LaneWriter;
+pub use lane::{LaneReader, LaneView, LaneWriter};
 pub use layout::{READER_SLOTS, RegionGeometry};
 pub use member_slot::{LaneLoad, MemberSlotState, MemberSlotView, MemberSlotWriter};
 pub use memory::Coherence;

@@ -25,9 +25,7 @@ use loom::thread;
 
 use crate::areas::RegionAreas;
 use crate::broadcast::Overwritten;
-use crate::lane::LaneView;
-use crate::lane_reader::LaneReader;
-use crate::lane_writer::LaneWriter;
+use crate::lane::{LaneReader, LaneView, LaneWriter};
 use crate::layout::{RegionGeometry, RegionLayout};
 use crate::member_slot::{MemberSlotView, MemberSlotWriter, distance_past};
 use crate::memory::SharedWords;
