@@ -5,9 +5,8 @@ use std::sync::Arc;
 use embarcadero_protocol::LaneId;
 
 use crate::doorbell::Doorbell;
-use crate::lane::LaneAreas;
 use crate::layout::{RegionGeometry, RegionLayout};
-use crate::memory::{STRIDE, SharedWords};
+use crate::memory::{LINE, STRIDE, SharedWords};
 use crate::verdict::LaneReplyAreas;
 
 /// A region's memory, divided into areas by its layout.
@@ -115,5 +114,45 @@ impl RegionAreas {
             verdicts: self.layout.verdicts.get(&self.memory, index),
             extras: self.layout.extras.get(&self.memory, index),
         }
+    }
+}
+
+/// The areas of a lane that its owner writes.
+#[derive(Clone)]
+pub(crate) struct LaneAreas {
+    pub control: SharedWords,
+    pub headers: SharedWords,
+    pub payload: SharedWords,
+}
+
+impl LaneAreas {
+    #[inline]
+    pub fn slots(&self) -> u64 {
+        (self.headers.words() / LINE) as u64
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> u64 {
+        self.payload.words() as u64 * 8
+    }
+
+    pub fn copy_payload(&self, at: u64, into: &mut [u8]) {
+        for (offset, piece) in self.pieces(at, into) {
+            self.payload.read_bytes(offset, piece);
+        }
+    }
+
+    /// Splits a read at the end of the ring. Only a broken producer's payload has two pieces.
+    #[inline]
+    pub fn pieces<'a>(
+        &self,
+        at: u64,
+        into: &'a mut [u8],
+    ) -> impl Iterator<Item = (usize, &'a mut [u8])> {
+        let offset = (at % self.bytes()) as usize;
+        let (first, rest) = into.split_at_mut(into.len().min(self.bytes() as usize - offset));
+        [(offset, first), (0, rest)]
+            .into_iter()
+            .filter(|(_, piece)| !piece.is_empty())
     }
 }

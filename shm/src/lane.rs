@@ -20,7 +20,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use embarcadero_protocol::{LaneId, RawHeader, RawVerdict};
 
-use crate::areas::RegionAreas;
+use crate::areas::{LaneAreas, RegionAreas};
 use crate::broadcast::Overwritten;
 use crate::cache;
 use crate::doorbell::Doorbell;
@@ -33,46 +33,6 @@ use crate::verdict::LaneReplyAreas;
 /// No cursor is ever this many bytes ahead of a payload that the GOI still names, and no payload is
 /// this far from the previous payload. A larger distance means that the lane holds garbage.
 pub(crate) const MAX_PLAUSIBLE_DISTANCE: u64 = 1 << 46;
-
-/// The areas of a lane that its owner writes.
-#[derive(Clone)]
-pub(crate) struct LaneAreas {
-    pub control: SharedWords,
-    pub headers: SharedWords,
-    pub payload: SharedWords,
-}
-
-impl LaneAreas {
-    #[inline]
-    pub fn slots(&self) -> u64 {
-        (self.headers.words() / LINE) as u64
-    }
-
-    #[inline]
-    pub fn bytes(&self) -> u64 {
-        self.payload.words() as u64 * 8
-    }
-
-    pub fn copy_payload(&self, at: u64, into: &mut [u8]) {
-        for (offset, piece) in self.pieces(at, into) {
-            self.payload.read_bytes(offset, piece);
-        }
-    }
-
-    /// Splits a read at the end of the ring. Only a broken producer's payload has two pieces.
-    #[inline]
-    fn pieces<'a>(
-        &self,
-        at: u64,
-        into: &'a mut [u8],
-    ) -> impl Iterator<Item = (usize, &'a mut [u8])> {
-        let offset = (at % self.bytes()) as usize;
-        let (first, rest) = into.split_at_mut(into.len().min(self.bytes() as usize - offset));
-        [(offset, first), (0, rest)]
-            .into_iter()
-            .filter(|(_, piece)| !piece.is_empty())
-    }
-}
 
 /// Reads a lane's payloads.
 #[derive(Clone)]
