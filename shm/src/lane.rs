@@ -147,9 +147,9 @@ impl LaneWriter {
         let lane = areas.lane(id);
         let replies = areas.replies(slot_index, id);
         let control = &lane.control;
-        let token = replies.control.observe(reply::QUARANTINE);
-        if token != 0 && control.observe(lane::REPAIRED) != token {
-            repair(&lane, &replies, token);
+        let quarantine_id = replies.control.observe(reply::QUARANTINE);
+        if quarantine_id != 0 && control.observe(lane::REPAIRED) != quarantine_id {
+            repair(&lane, &replies, quarantine_id);
         }
         let [head, free, payload_head, reclaimed, intent] = [
             lane::HEAD,
@@ -234,8 +234,8 @@ impl LaneWriter {
     /// True if the sequencer has found garbage in the lane. The sequencer then ignores the lane
     /// until it has a new owner.
     pub fn is_quarantined(&self) -> bool {
-        let token = self.replies.control.observe(reply::QUARANTINE);
-        token != 0 && self.lane.control.observe(lane::REPAIRED) != token
+        let quarantine_id = self.replies.control.observe(reply::QUARANTINE);
+        quarantine_id != 0 && self.lane.control.observe(lane::REPAIRED) != quarantine_id
     }
 
     /// Reserves room for one header and `len` payload bytes, or returns false if the lane is full.
@@ -250,8 +250,8 @@ impl LaneWriter {
             "the payload is too large for the lane"
         );
         let end = self.payload_head + (self.padding(len) + len) as u64;
-        let fits = self.head - self.free < self.lane.slots()
-            && end - self.reclaimed <= self.lane.bytes()
+        let fits = (self.head - self.free < self.lane.slots()
+            && end - self.reclaimed <= self.lane.bytes())
             || self.make_room(end);
         self.reserved = fits.then_some(len);
         fits
@@ -371,6 +371,7 @@ impl LaneWriter {
             }
             return;
         }
+        // First the headers that had no verdict at an earlier poll, because their batches were held.
         let mut through = self.answered_through;
         self.waiting.retain(|&position| {
             let Some(verdict) = verdicts.read(position, committed) else {
@@ -384,7 +385,7 @@ impl LaneWriter {
         });
         self.answered_through = through;
         let answered = if self.scanned == self.published
-            || has_one_outstanding && verdicts.read(self.scanned, committed).is_some()
+            || (has_one_outstanding && verdicts.read(self.scanned, committed).is_some())
         {
             self.published
         } else {
@@ -393,6 +394,7 @@ impl LaneWriter {
                 .observe(reply::ANSWERED)
                 .min(self.published)
         };
+        // Then the new headers. The caller is not told about the headers of an earlier owner.
         while self.scanned < answered {
             let (scanned, through) = if self.scanned < inherited {
                 verdicts.read_consecutive(
@@ -534,10 +536,10 @@ impl LaneWriter {
 }
 
 /// Rewrites a quarantined lane's cursors from the positions that the sequencer has recorded.
-fn repair(lane: &LaneAreas, replies: &LaneReplyAreas, token: u64) {
+fn repair(lane: &LaneAreas, replies: &LaneReplyAreas, quarantine_id: u64) {
     let control = &lane.control;
     let head = replies.control.observe(reply::COLLECTED);
-    let collected = replies.control.observe(reply::COLLECTED + 1);
+    let collected = replies.control.observe(reply::COLLECTED_PAYLOAD_END);
     // The last owner may have reclaimed payloads that were collected, so a plausible `RECLAIMED`
     // must not move back.
     let claimed = control.observe(lane::RECLAIMED);
@@ -552,10 +554,10 @@ fn repair(lane: &LaneAreas, replies: &LaneReplyAreas, token: u64) {
     control.publish(lane::PAYLOAD_HEAD, collected.max(reclaimed));
     control.publish(lane::FREE, head.saturating_sub(lane.slots()));
     control.publish(lane::HEAD, head);
-    control.publish(lane::REPAIRED, token);
+    control.publish(lane::REPAIRED, quarantine_id);
 }
 
-/// The high half of a quarantine token, so that no simple fill of memory looks like a token's echo.
+/// The high half of a quarantine's id, so that no simple fill of memory looks like an echo of it.
 const QUARANTINE_TAG: u64 = 0x5EA1_ED0F << 32;
 
 /// Takes headers from one lane, in order, each once.
@@ -585,9 +587,12 @@ impl LaneReader {
         let committed = areas
             .slot_control(slot_index)
             .observe(member_slot::COMMITTED);
-        let [token, next, payload_end] =
-            [reply::QUARANTINE, reply::COLLECTED, reply::COLLECTED + 1]
-                .map(|word| replies.control.observe(word));
+        let [quarantine_id, next, payload_end] = [
+            reply::QUARANTINE,
+            reply::COLLECTED,
+            reply::COLLECTED_PAYLOAD_END,
+        ]
+        .map(|word| replies.control.observe(word));
         let first = next.saturating_sub(lane.slots());
         let max_payload = areas.geometry.max_payload();
         lane.headers
@@ -608,10 +613,10 @@ impl LaneReader {
             }
             unanswered.push_back(header);
         }
-        let last_token = if token == 0 {
+        let last_token = if quarantine_id == 0 {
             lane.control.observe(lane::REPAIRED)
         } else {
-            token
+            quarantine_id
         };
         Self {
             id,
@@ -623,7 +628,7 @@ impl LaneReader {
             payload_end,
             head: next,
             quarantines: last_token as u32,
-            quarantined: token != 0,
+            quarantined: quarantine_id != 0,
         }
     }
 
@@ -769,19 +774,20 @@ impl LaneReader {
         self.head = self.next;
         self.quarantined = true;
         self.quarantines = self.quarantines.wrapping_add(1);
-        self.reply_control.publish(reply::QUARANTINE, self.token());
+        self.reply_control
+            .publish(reply::QUARANTINE, self.quarantine_id());
     }
 
     #[cold]
     fn try_resume(&mut self) -> bool {
-        if self.lane.control.observe(lane::REPAIRED) == self.token() {
+        if self.lane.control.observe(lane::REPAIRED) == self.quarantine_id() {
             self.quarantined = false;
             self.reply_control.publish(reply::QUARANTINE, 0);
         }
         !self.quarantined
     }
 
-    fn token(&self) -> u64 {
+    fn quarantine_id(&self) -> u64 {
         QUARANTINE_TAG | u64::from(self.quarantines)
     }
 }

@@ -102,6 +102,8 @@ pub(crate) mod reply {
     /// Two words: the number of headers and of payload bytes collected. A repaired lane continues
     /// from these positions, and so does the next sequencer.
     pub const COLLECTED: usize = STRIDE + 1;
+    /// The second of the two `COLLECTED` words: the end of the last collected payload.
+    pub const COLLECTED_PAYLOAD_END: usize = COLLECTED + 1;
     pub const WORDS: usize = 2 * STRIDE;
 }
 

@@ -160,8 +160,9 @@ impl Shard {
     /// early batches onto `deferred`, as if they had not arrived yet.
     ///
     /// Stops before a batch that is not in order and must not be overtaken, because its session
-    /// commits batches as they arrive. Returns the admitted batches, which have been moved to the
-    /// front of `batches`, and the number of batches that were either admitted or deferred.
+    /// is of Order 0 or 2 and commits batches as they arrive. Returns the admitted batches, which
+    /// have been moved to the front of `batches`, and the number of batches that were either
+    /// admitted or deferred.
     #[inline]
     pub fn admit_or_defer<'a>(
         &mut self,
@@ -174,6 +175,9 @@ impl Shard {
         let slots = self.sessions.slots_mut();
         let mut admitted = accept_in_order_prefix(slots, batches, seconds);
         let mut consumed = admitted;
+        // After the first early batch, examine up to 64 batches at a time. The result is a mask with
+        // a bit for each in-order batch, so the loops below sort the batches without a branch that
+        // the processor would mispredict.
         loop {
             let chunk = &batches[consumed..batches.len().min(consumed + 64)];
             let (in_order, examined) = if slots.all_hold_early_batches() {

@@ -94,7 +94,7 @@ impl RegionBallotMemory {
             reply::ANSWERED,
             reply::QUARANTINE,
             reply::COLLECTED,
-            reply::COLLECTED + 1,
+            reply::COLLECTED_PAYLOAD_END,
         ];
         let values = cursors.map(|cursor| from.control.observe(cursor));
         // This member's slot may have verdicts that the source never reached, from a term in which

@@ -89,8 +89,8 @@ impl PublisherCore {
     }
 
     /// Adds a record to the batch being filled, or returns `None` if there is no room now. That
-    /// batch is sent at once if no other is in flight, so batches are small when the log is idle
-    /// and grow with the load.
+    /// batch is sent at once if no other is in flight, unless records arrive in a burst. So batches
+    /// are small when the log is idle, and grow with the load.
     pub fn try_send(&mut self, record: &[u8]) -> Result<Option<BatchId>> {
         if let Some(id) = self.send_in_burst(record) {
             return Ok(Some(id));
@@ -457,7 +457,7 @@ impl PublisherCore {
         }
     }
 
-    /// Sends the resends and cannot-retries that are due, until the transport has no room.
+    /// Sends the resends and `CannotRetry` requests that are due, while the transport has room.
     fn send_resends(&mut self, now: MonotonicTime) {
         if !self.session.is_ending {
             self.session.outbox.check_timers(now);

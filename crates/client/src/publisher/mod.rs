@@ -1,6 +1,13 @@
 //! [`Publisher`]: the handle that a program sends with. It takes the lock around a
 //! [`PublisherCore`], which never blocks, and does the waiting.
 //!
+//! While the program is busy elsewhere, a background thread, the [`FlusherThread`], takes the same
+//! lock. It sends a batch that was left half full, answers retry requests, and follows the log to
+//! its next server. It sleeps only as long as the pending work allows.
+//! A caller wakes it only for work that cannot wait out the current sleep, so a steady
+//! series of sends makes no system call. While async tasks are waiting, the flusher waits on the
+//! transport for them in place of sleeping.
+//!
 //! A batch passes through three files on its way out:
 //!
 //! 1. Here, [`Publisher::send`] gives the record to the core.
@@ -11,7 +18,6 @@
 //! | --- | --- |
 //! | `builder.rs` | the options, and the choice of transport |
 //! | `transport.rs` | the trait that `shm.rs` and `tcp.rs` implement, and their events |
-//! | `flusher.rs` | the background thread |
 //! | `session.rs`, `retained.rs` | the session's state, and the batches in flight |
 //! | `outcomes.rs`, `append.rs`, `errors.rs` | what the program is told about its batches |
 
@@ -19,7 +25,6 @@ mod append;
 mod builder;
 mod core;
 pub(crate) mod errors;
-mod flusher;
 mod outcomes;
 pub(crate) mod retained;
 pub(crate) mod session;
@@ -31,24 +36,28 @@ pub(crate) mod transport;
 
 use std::future::poll_fn;
 use std::sync::Arc;
+use std::task::{Poll, Waker};
+use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
-use embarcadero_io::{BiasedMutexGuard, BlockingPool, HEALTH_CHECK_INTERVAL, IdleStrategy};
+use embarcadero_io::{
+    BiasedMutex, BiasedMutexGuard, BlockingPool, HEALTH_CHECK_INTERVAL, IdleStrategy,
+};
 use embarcadero_protocol::admin::{AdminCall, AdminReply, unexpected_reply};
-use embarcadero_protocol::{ClientSeq, ErrorCode, Result, SessionId, StreamSeq};
+use embarcadero_protocol::{ClientSeq, Error, ErrorCode, Result, SessionId, StreamSeq};
 use embarcadero_shm::fork::{ForkGeneration, ProcessBound};
 
-pub use self::append::Receipt;
 use self::append::{PendingAppend, SeqRangeSearch};
-pub use self::builder::{Ack, PublisherBuilder};
-pub use self::core::PublisherCore;
-pub use self::errors::TOO_LARGE_HELP;
-use self::flusher::{FlusherThread, LockedPublisher, PublisherLock};
 use self::outcomes::FailureCounts;
-pub use self::outcomes::{Report, Totals};
 use crate::batch::Batch;
 use crate::log::Log;
 use crate::outbox::BatchId;
+
+pub use self::append::Receipt;
+pub use self::builder::{Ack, PublisherBuilder};
+pub use self::core::PublisherCore;
+pub use self::errors::TOO_LARGE_HELP;
+pub use self::outcomes::{Report, Totals};
 
 /// Sends records in one session.
 ///
@@ -637,5 +646,229 @@ impl Claim<'_> {
         self.owner
             .require_current()
             .expect("a claim cannot be used after a fork");
+    }
+}
+
+/// The longest that a record waits for others to share its batch.
+const LINGER: Duration = Duration::from_micros(200);
+/// The sleep after a batch was sent. It doubles while no other is sent.
+const MIN_BUSY_SLEEP: Duration = Duration::from_millis(1);
+/// The longest sleep while the publisher waits for the sequencer.
+const MAX_BUSY_SLEEP: Duration = Duration::from_millis(8);
+/// The sleep of an idle publisher, which must still release a region whose server has stopped.
+const IDLE_SLEEP: Duration = Duration::from_millis(200);
+
+/// What the publisher's lock guards: the core, and the flusher's schedule.
+struct LockedPublisher {
+    core: PublisherCore,
+    /// `None` until the flusher has started.
+    flusher: Option<Thread>,
+    /// The length of the flusher's current sleep.
+    sleep: Duration,
+    /// True if a caller has left records lingering since the flusher last woke.
+    has_lingered: bool,
+    should_stop: bool,
+    waiting_tasks: Vec<Waker>,
+    /// The transport's stamp before the first of `waiting_tasks` made its attempt.
+    stamp: u64,
+    /// True while the flusher waits on the transport, and is not parked.
+    is_waiting_on_transport: bool,
+}
+
+impl LockedPublisher {
+    /// Wakes the flusher if a caller has left work that cannot wait out the flusher's sleep.
+    #[inline]
+    fn wake_flusher_if_needed(&mut self) {
+        let is_lingering = self.core.is_lingering();
+        self.has_lingered |= is_lingering;
+        if self.sleep > LINGER
+            && (is_lingering || (self.sleep > MAX_BUSY_SLEEP && self.core.is_busy()))
+        {
+            self.sleep = LINGER;
+            if self.is_waiting_on_transport {
+                self.core.transport.wait_handle().wake();
+            } else {
+                self.unpark_flusher();
+            }
+        }
+    }
+
+    fn unpark_flusher(&self) {
+        if let Some(thread) = &self.flusher {
+            thread.unpark();
+        }
+    }
+}
+
+/// One thread's handle on the publisher's lock. A panic while the lock is held is ignored: a
+/// program may panic while it holds a claim, which leaves nothing half done.
+struct PublisherLock {
+    mutex: BiasedMutex<LockedPublisher>,
+    /// The process that opened the publisher. A forked child must not take the lock, which may be
+    /// held by a thread that the child lacks.
+    owner: ForkGeneration,
+}
+
+impl Clone for PublisherLock {
+    fn clone(&self) -> Self {
+        if self.owner.is_current() {
+            // The clone must never have to wait for an idle handle that has the bias.
+            self.mutex.give_up_bias();
+        }
+        Self {
+            mutex: self.mutex.clone(),
+            owner: self.owner,
+        }
+    }
+}
+
+impl PublisherLock {
+    /// Fails in a forked child.
+    #[inline]
+    fn require_owner(&self) -> Result<()> {
+        self.owner.require_current().map_err(Error::inherited)
+    }
+
+    /// Runs `work` under the lock, and wakes the flusher if `work` leaves anything urgent.
+    #[inline]
+    fn with_core<T>(&self, work: impl FnOnce(&mut PublisherCore) -> T) -> T {
+        let mut locked = self.mutex.lock();
+        let result = work(&mut locked.core);
+        locked.wake_flusher_if_needed();
+        result
+    }
+
+    /// Makes an attempt for an async task. If the attempt gives `None`, the task is woken when
+    /// another attempt may succeed.
+    fn poll<T>(
+        &self,
+        task: &Waker,
+        attempt: impl FnOnce(&mut PublisherCore) -> Option<T>,
+    ) -> Poll<T> {
+        let mut locked = self.mutex.lock();
+        let stamp = locked.core.transport.stamp();
+        let found = attempt(&mut locked.core);
+        locked.wake_flusher_if_needed();
+        if let Some(found) = found {
+            return Poll::Ready(found);
+        }
+        if locked.waiting_tasks.is_empty() {
+            locked.stamp = stamp;
+            locked.unpark_flusher();
+        }
+        if !locked.waiting_tasks.iter().any(|it| it.will_wake(task)) {
+            locked.waiting_tasks.push(task.clone());
+        }
+        Poll::Pending
+    }
+}
+
+/// The publisher's background thread. Dropping this stops the thread.
+struct FlusherThread {
+    lock: PublisherLock,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl FlusherThread {
+    fn start(mut core: PublisherCore) -> Result<Self> {
+        core.advance();
+        let lock = PublisherLock {
+            mutex: BiasedMutex::new(LockedPublisher {
+                core,
+                flusher: None,
+                sleep: LINGER,
+                has_lingered: false,
+                should_stop: false,
+                waiting_tasks: Vec::new(),
+                stamp: 0,
+                is_waiting_on_transport: false,
+            }),
+            owner: ForkGeneration::current(),
+        };
+        let mutex = lock.mutex.clone();
+        let thread = embarcadero_io::spawn("emb-publisher", move || run_flusher(&mutex))?;
+        Ok(Self {
+            lock,
+            thread: Some(thread),
+        })
+    }
+}
+
+impl Drop for FlusherThread {
+    fn drop(&mut self) {
+        let mut locked = self.lock.mutex.lock();
+        locked.should_stop = true;
+        locked.unpark_flusher();
+        drop(locked);
+        // A task that the flusher wakes may drop the last handle, on the flusher's own thread.
+        if let Some(flusher) = self.thread.take()
+            && flusher.thread().id() != thread::current().id()
+        {
+            // A panic of the flusher has been printed already.
+            let _ = flusher.join();
+        }
+    }
+}
+
+fn run_flusher(mutex: &BiasedMutex<LockedPublisher>) {
+    let mut locked = mutex.lock();
+    locked.flusher = Some(thread::current());
+    let mut next_id = locked.core.session.outbox.next_id();
+    let mut idle = IdleStrategy::new(locked.core.session.policy.spin_only);
+    while !locked.should_stop {
+        let core = &mut locked.core;
+        if core.is_busy() {
+            // A failure stays in the core, for the program's next call.
+            let _ = core.try_send_accumulated();
+            core.write_unsent();
+        }
+        core.check_health();
+        let has_sent = core.session.outbox.next_id() != next_id;
+        next_id = core.session.outbox.next_id();
+
+        let sleep = if locked.has_lingered {
+            LINGER
+        } else if has_sent {
+            MIN_BUSY_SLEEP
+        } else if locked.core.is_busy() {
+            (locked.sleep * 2).min(MAX_BUSY_SLEEP)
+        } else {
+            IDLE_SLEEP
+        };
+        locked.has_lingered = false;
+        locked.sleep = sleep;
+        if locked.waiting_tasks.is_empty() {
+            drop(locked);
+            thread::park_timeout(sleep);
+        } else {
+            wait_for_tasks(mutex, locked, &mut idle);
+        }
+        locked = mutex.lock();
+    }
+}
+
+/// Waits until the transport makes progress or the sleep is over, and then wakes the waiting tasks.
+fn wait_for_tasks(
+    mutex: &BiasedMutex<LockedPublisher>,
+    mut locked: BiasedMutexGuard<'_, LockedPublisher>,
+    idle: &mut IdleStrategy,
+) {
+    let wait_handle = locked.core.transport.wait_handle();
+    let sleep = locked.sleep.min(MAX_BUSY_SLEEP);
+    let stamp = locked.stamp;
+    locked.is_waiting_on_transport = true;
+    drop(locked);
+    wait_handle.wait(idle, sleep, || {
+        let mut locked = mutex.lock();
+        locked.core.advance();
+        (locked.core.transport.stamp() != stamp || locked.sleep < sleep).then_some(())
+    });
+    let mut locked = mutex.lock();
+    locked.is_waiting_on_transport = false;
+    let tasks = std::mem::take(&mut locked.waiting_tasks);
+    // An executor may run a task inside `wake`, and the task will take the lock.
+    drop(locked);
+    for task in tasks {
+        task.wake();
     }
 }

@@ -4,8 +4,9 @@
 //! `reserve` picks a broker and a buffer, `seal` copies the records there, and `send` gives the
 //! frame to the [`BrokerPool`], which writes it to the broker's socket.
 //!
-//! A connection loses nothing while it lives, so a copy needs no timer. A batch is sent again,
-//! through another broker, when its connection breaks or falls silent, or when the sequencer asks.
+//! A connection loses nothing while it lives, so a batch needs no resend timer of its own. A batch
+//! is sent again, through another broker, when its connection breaks or falls silent, or when the
+//! sequencer asks.
 //!
 //! The report of a session's end may overtake the commit of an earlier batch, and a copy that a
 //! broken connection carried is never answered. So the transport reports the end only when every

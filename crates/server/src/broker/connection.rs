@@ -94,8 +94,8 @@ pub struct BrokerConnection {
     /// a client that holds this key can then send a frame.
     committee_key: Option<CommitteeKey>,
     role: ConnectionRole,
-    /// True if the last frame was big. The next read then takes only a frame's head, so that the
-    /// payload can go straight into the lane.
+    /// True if the last frame was worth reading straight into the lane. The next read then takes
+    /// only a frame's head, so that the next payload can go there too.
     expects_big_batch: bool,
     /// The memory for the next frame, if that is large.
     memory: Option<BudgetPermit>,

@@ -32,7 +32,7 @@ const OFFLOADED_SCAN_ENTRIES: u64 = 1 << 20;
 /// How long a reader waits for the journal of a member that is behind, before the reader is sent to
 /// another broker.
 const JOURNAL_TIMEOUT: Duration = Duration::from_secs(2);
-/// The shortest lease on a reliable reader's hold. It is many ticks long, however low
+/// The shortest lease on a reliable reader's pin. It is many ticks long, however low
 /// `broker.timeout` is.
 const MIN_LEASE: Duration = Duration::from_secs(1);
 
@@ -65,7 +65,7 @@ pub struct ReaderHandler {
     committed_at_connect: u64,
     start_deadline: MonotonicTime,
     is_relaxed: bool,
-    /// Ends a reliable reader's hold if the broker freezes.
+    /// Ends a reliable reader's pin if the broker freezes.
     lease: Option<ReaderLease>,
     _journal_descriptor: BudgetPermit,
 }
@@ -198,7 +198,7 @@ impl ReaderHandler {
         self.encoder.is_none()
     }
 
-    /// Keeps a reliable reader's hold in force. Fails if the hold has expired, so that the reader
+    /// Keeps a reliable reader's pin in force. Fails if the pin has expired, so that the reader
     /// connects again and gets a new one.
     pub fn renew_lease(&mut self) -> Result<()> {
         if self.has_ended() || self.lease.as_mut().is_none_or(ReaderLease::renew) {

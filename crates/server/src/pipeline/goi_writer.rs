@@ -114,9 +114,9 @@ impl ShardOutput for GoiWriter {
         if let Some((source, verdict)) = entry.verdict() {
             self.slot.answer(
                 source.lane,
-                &[()],
-                |()| words,
-                |()| encode_verdict(source, verdict),
+                &[source],
+                |_| words,
+                |&source| encode_verdict(source, verdict),
             );
             if let Some(original) = verdict.original() {
                 self.slot

@@ -615,9 +615,8 @@ impl<O: DecisionSink> HeaderSink for ShardStage<O> {
             }
             self.send_batches_to_shadow(admitted);
             taken += consumed;
-            // Only the batch at which the shard stopped takes the slow path, and that batch is
-            // never held. A later batch might be, and none may be held ahead of the deferred
-            // batches.
+            // Pass only the batch at which the shard stopped to the slow path. Its session holds no
+            // batches, whereas a later batch might be held ahead of the deferred batches.
             if taken < end {
                 taken += self.batches(&batches[taken..=taken]);
             }

@@ -358,7 +358,8 @@ impl LogScan {
             }
             _ => {
                 let event = self.examine_event(entry);
-                if is_before_start || (1..progress.first_wanted).contains(&progress.next) {
+                let is_position_known = progress.next != 0;
+                if is_before_start || (is_position_known && progress.next < progress.first_wanted) {
                     return Ok(None);
                 }
                 return Ok(event);
@@ -370,17 +371,23 @@ impl LogScan {
             return Ok(None);
         }
 
-        let position = match (scope, progress.next) {
-            (ReadScope::All, 0) if self.cursor.has_journal() => return Err(ReadFault::NotKnownYet),
-            (ReadScope::All, next @ 1..) => StreamSeq(next),
-            _ => first,
-        };
+        // `progress.next` is zero until the scan knows the position of its next record.
         let is_first_batch = progress.next == 0;
+        let position = if scope != ReadScope::All {
+            first
+        } else if !is_first_batch {
+            StreamSeq(progress.next)
+        } else if self.cursor.has_journal() {
+            return Err(ReadFault::NotKnownYet);
+        } else {
+            first
+        };
         progress.next = position.0 + u64::from(batch.records());
         if is_before_start || batch.records() == 0 || progress.next <= progress.first_wanted {
             return Ok(None);
         }
-        // The search for the start could not tell this, since the earlier entries were gone.
+        // The search for the start could not tell that the first wanted record was overwritten,
+        // because the entries before this batch were gone.
         if is_first_batch
             && matches!(self.start, ReadStart::Record(record) if first > record)
             && !self.cursor.has_journal()
