@@ -1,7 +1,8 @@
 //! Embarcadero gives many writers one total order, at memory speed.
 //!
-//! Publishers write batches into shared memory, or send them through brokers over TCP. A sequencer puts each publisher's batches back in the
-//! order in which they were sent, numbers them, and shows them to every reader in the same order.
+//! Publishers write batches into shared memory, or send them through brokers over TCP. A sequencer
+//! puts each publisher's batches back in the order in which they were sent, numbers them, and shows
+//! them to every reader in the same order.
 //!
 //! ```
 //! use embarcadero::{Log, Sequencer, Settings};
@@ -22,7 +23,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! Start with [`Log`], then [`Publisher`] and [`Reader`]. [`Stream`] shows streams, keys and conditional appends.
+//! Start with [`Log`], then [`Publisher`] and [`Reader`]. [`Stream`] shows streams, keys and
+//! conditional appends.
 //!
 //! | feature | adds |
 //! | --- | --- |

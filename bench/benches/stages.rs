@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use embarcadero::{ClientSeq, Item, Order, SessionId, Settings, SteppedSequencer};
 use embarcadero_protocol::{
-    BUCKETS, ClientIdentity, LaneRequest, SessionTerms, StreamId, Verdict, crc32c,
+    BUCKETS, ClientIdentity, OutgoingLaneHeader, SessionOpenParameters, StreamId, Verdict, crc32c,
 };
 use embarcadero_shm::LaneWriter;
 
@@ -40,7 +40,7 @@ impl LaneFeeder {
         let mut sessions = Vec::new();
         let mut lane = region.claim_lane().unwrap().unwrap();
         let origin = ClientIdentity::new(None, "").unwrap();
-        let terms = SessionTerms {
+        let terms = SessionOpenParameters {
             order: Order::Strict,
             window: 1000,
             window_bytes: 0,
@@ -50,7 +50,7 @@ impl LaneFeeder {
             assert!(lane.reserve(origin.as_bytes().len()));
             lane.payload().copy_from_slice(origin.as_bytes());
             lane.push(
-                LaneRequest::Open {
+                OutgoingLaneHeader::Open {
                     bucket,
                     terms,
                     replaces: None,
@@ -93,7 +93,7 @@ impl LaneFeeder {
         while !rest.is_empty() {
             let written = self.lane.push_many(rest, 0, |&(session, client_seq), _| {
                 let stream = StreamId::DEFAULT;
-                LaneRequest::Batch {
+                OutgoingLaneHeader::Batch {
                     session,
                     client_seq,
                     crc: 0,

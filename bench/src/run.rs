@@ -60,7 +60,7 @@ pub fn run(workload: &Workload) -> Result<WorkloadResult> {
     workload.create_streams(&log)?;
     // No other process attaches. Once the region is unlinked, its memory is freed however this
     // process ends.
-    if region.backing() != embarcadero_shm::BackingKind::Device {
+    if region.backing() != embarcadero_shm::RegionBackingKind::Device {
         region.remove()?;
     }
     let producers =

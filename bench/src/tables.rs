@@ -8,8 +8,9 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, value_parser};
 use embarcadero::{ClientSeq, Order, Settings, SteppedSequencer};
 use embarcadero_protocol::{
-    AppendConditions, BatchHeader, ClientIdentity, ClockReading, Counter, LaneRequest, LogTime,
-    MonotonicTime, SessionTerms, StreamChangeKind, StreamId, Verdict, crc32c, records,
+    AppendConditions, BatchHeader, ClientIdentity, ClockReading, Counter, LogTimestamp,
+    MonotonicTime, OutgoingLaneHeader, SessionOpenParameters, StreamAdminChangeKind, StreamId,
+    Verdict, crc32c, records,
 };
 use embarcadero_shm::{LaneWriter, MemberSlotView};
 use hdrhistogram::Histogram;
@@ -74,7 +75,7 @@ impl TimedSequencer {
     fn play(
         &mut self,
         count: u64,
-        mut make: impl FnMut(u64, &mut Vec<u8>) -> LaneRequest,
+        mut make: impl FnMut(u64, &mut Vec<u8>) -> OutgoingLaneHeader,
     ) -> Result<PhaseCost> {
         let mut steps = Histogram::new_with_max(60_000_000_000, 2)?;
         let mut payload = Vec::new();
@@ -97,7 +98,7 @@ impl TimedSequencer {
             self.lane.publish();
             self.now = ClockReading {
                 monotonic: self.now.monotonic + Duration::from_micros(20),
-                wall: LogTime(self.now.wall.0 + 20_000),
+                wall: LogTimestamp(self.now.wall.0 + 20_000),
             };
             let since = thread_time()?;
             self.sequencer.step_at(self.now);
@@ -146,13 +147,13 @@ impl TablesBench {
         let origin = ClientIdentity::new(None, "user:bench").expect("it is short");
         let opened = timed.play(1, |_, payload| {
             payload.extend(origin.as_bytes());
-            let terms = SessionTerms {
+            let terms = SessionOpenParameters {
                 order: Order::Strict,
                 window: 1000,
                 window_bytes: 0,
                 owner: None,
             };
-            LaneRequest::Open {
+            OutgoingLaneHeader::Open {
                 bucket: 0,
                 terms,
                 replaces: None,
@@ -175,7 +176,7 @@ impl TablesBench {
                         .take(AppendConditions::encoded_len(flags)),
                 );
                 AppendConditions::write_fingerprint(flags, &mut payload[origin.as_bytes().len()..]);
-                LaneRequest::Batch {
+                OutgoingLaneHeader::Batch {
                     session,
                     client_seq,
                     crc: crc32c(payload),
@@ -187,8 +188,8 @@ impl TablesBench {
         };
         let streams = timed.play(self.streams, |number, payload| {
             payload.extend(format!("{number:036}").as_bytes());
-            LaneRequest::ChangeStream {
-                kind: StreamChangeKind::CreatePublic,
+            OutgoingLaneHeader::ChangeStream {
+                kind: StreamAdminChangeKind::CreatePublic,
                 stream: StreamId::DEFAULT,
                 crc: crc32c(payload),
             }

@@ -1,4 +1,5 @@
-//! The harness, run briefly. It checks every entry itself, so these also test the sequencer under load.
+//! The harness, run briefly. It checks every entry itself, so these also test the sequencer under
+//! load.
 
 use std::process::Command;
 

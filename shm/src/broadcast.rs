@@ -9,18 +9,18 @@ use crate::memory::{LINE, PREFETCH_DISTANCE, SharedWords, full_fence, validation
 
 /// The error of reading slots or payload bytes that their writer has already reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Overwritten;
+pub struct RingOverwrittenError;
 
 /// Reads a broadcast ring. Positions count slots from zero.
 #[derive(Clone)]
-pub struct BroadcastReader {
+pub struct BroadcastRingReader {
     pub(crate) slots: SharedWords,
     pub(crate) control: SharedWords,
     pub(crate) head_at: usize,
     pub(crate) reclaimed_at: usize,
 }
 
-impl BroadcastReader {
+impl BroadcastRingReader {
     /// The number of slots published so far.
     #[inline]
     pub fn head(&self) -> u64 {
@@ -36,7 +36,7 @@ impl BroadcastReader {
     /// Copies slots, starting at position `from`. All of them must lie below a
     /// [`head`](Self::head) that the caller has seen.
     #[inline]
-    pub fn copy(&self, from: u64, into: &mut [[u64; LINE]]) -> Result<(), Overwritten> {
+    pub fn copy(&self, from: u64, into: &mut [[u64; LINE]]) -> Result<(), RingOverwrittenError> {
         self.slots.flush_slots(
             LINE,
             from,
@@ -46,7 +46,7 @@ impl BroadcastReader {
         self.slots.ring().copy(from, into);
         validation_fence();
         if self.oldest() > from {
-            Err(Overwritten)
+            Err(RingOverwrittenError)
         } else {
             Ok(())
         }
@@ -59,8 +59,8 @@ impl BroadcastReader {
 }
 
 /// Writes a broadcast ring.
-pub(crate) struct BroadcastWriter {
-    ring: BroadcastReader,
+pub(crate) struct BroadcastRingWriter {
+    ring: BroadcastRingReader,
     head: u64,
     published: u64,
     /// Positions below this one can be written without advancing `reclaimed`.
@@ -69,8 +69,8 @@ pub(crate) struct BroadcastWriter {
     kept: u64,
 }
 
-impl BroadcastWriter {
-    pub(crate) fn new(ring: BroadcastReader) -> Self {
+impl BroadcastRingWriter {
+    pub(crate) fn new(ring: BroadcastRingReader) -> Self {
         let head = ring.head();
         let writable = ring.oldest() + ring.capacity();
         Self {
@@ -128,8 +128,8 @@ impl BroadcastWriter {
         let capacity = self.ring.capacity();
         let reclaimed = (head - capacity + capacity / 16).min(self.kept);
         self.ring.control.publish(self.ring.reclaimed_at, reclaimed);
-        // Pairs with the fence in `BroadcastReader::copy`: a reader that sees an overwritten slot
-        // also sees the new `reclaimed`.
+        // Pairs with the fence in `BroadcastRingReader::copy`: a reader that sees an overwritten
+        // slot also sees the new `reclaimed`.
         full_fence();
         self.writable = reclaimed + capacity;
     }

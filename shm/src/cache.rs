@@ -73,25 +73,29 @@ mod arch {
 pub use arch::prefetch;
 pub(crate) use arch::{can_flush, preown};
 
-use crate::incoherent_hosts::{self, CacheInstruction};
+use crate::incoherent_hosts::{self, SimulatedCacheInstruction};
 
 #[inline]
 pub(crate) fn write_back<T>(line: &T) {
-    if !incoherent_hosts::simulates(CacheInstruction::WriteBack(std::ptr::from_ref(line).addr())) {
+    if !incoherent_hosts::simulates(SimulatedCacheInstruction::WriteBack(
+        std::ptr::from_ref(line).addr(),
+    )) {
         arch::write_back(line);
     }
 }
 
 #[inline]
 pub(crate) fn evict<T>(line: &T) {
-    if !incoherent_hosts::simulates(CacheInstruction::Evict(std::ptr::from_ref(line).addr())) {
+    if !incoherent_hosts::simulates(SimulatedCacheInstruction::Evict(
+        std::ptr::from_ref(line).addr(),
+    )) {
         arch::evict(line);
     }
 }
 
 #[inline]
 pub(crate) fn fence() {
-    if !incoherent_hosts::simulates(CacheInstruction::Fence) {
+    if !incoherent_hosts::simulates(SimulatedCacheInstruction::Fence) {
         arch::fence();
     }
 }

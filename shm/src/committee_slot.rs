@@ -8,11 +8,11 @@ use crate::ballot;
 use crate::committee::{MemberStatusWord, SharedBlob};
 use crate::dead_owners::DeadOwnerScan;
 use crate::error::RegionError;
-use crate::handles::{BackgroundHandles, SequencerHandles};
+use crate::handles::{BackgroundRegionHandles, SequencerRegionHandles};
 use crate::layout::{BLOB_WORDS, member, member_slot};
-use crate::lock::{LockTarget, RegionLock};
+use crate::lock::{RegionLock, RegionLockTarget};
 use crate::member_slot::{
-    CommitGuard, MemberSlotState, MemberSlotView, MemberSlotWriter, RegionBallotMemory,
+    MemberCommitRight, MemberSlotState, MemberSlotView, MemberSlotWriter, RegionBallotMemory,
     mark_serving,
 };
 use crate::memory::{LINE, SharedWords, full_fence};
@@ -20,17 +20,18 @@ use crate::pin::ReaderPinTable;
 use crate::region::Region;
 
 /// Holds the lock on one member's slot. Dropping this value leaves the slot as a crash would.
-pub struct CommitteeSlotOwner {
+pub struct CommitteeSlotLock {
     region: Region,
     slot: MemberSlotView,
     words: SharedWords,
     pins: ReaderPinTable,
     lock: Arc<RegionLock>,
-    /// The last term's `CommitGuard` holds a clone for as long as that term may write the slot.
+    /// The last term's `MemberCommitRight` holds a clone for as long as that term may write the
+    /// slot.
     writer_token: Arc<()>,
 }
 
-impl CommitteeSlotOwner {
+impl CommitteeSlotLock {
     /// Claims the slot of the member that was given to [`Region::for_member`].
     pub fn claim(region: &Region) -> Result<Self, RegionError> {
         let index = region.member().expect("Region::for_member has been called");
@@ -69,8 +70,11 @@ impl CommitteeSlotOwner {
 
     /// True if a process on this host holds one of this member's lanes or reader slots.
     fn has_local_clients(&self) -> bool {
-        let lanes = self.own_lanes().map(LockTarget::Lane);
-        let readers = self.region.local_reader_slots().map(LockTarget::Reader);
+        let lanes = self.own_lanes().map(RegionLockTarget::Lane);
+        let readers = self
+            .region
+            .local_reader_slots()
+            .map(RegionLockTarget::Reader);
         lanes
             .chain(readers)
             .any(|target| self.region.mapping().is_held(target))
@@ -142,12 +146,12 @@ impl CommitteeSlotOwner {
     }
 
     /// The handles for work that the member does whether or not it is the active member.
-    pub fn background_handles(&self) -> BackgroundHandles {
+    pub fn background_handles(&self) -> BackgroundRegionHandles {
         self.region.prefault();
         let report = self.region.spans_hosts().then(|| self.words.clone());
         let dead_owner_scan =
             DeadOwnerScan::new(self.region.mapping().clone(), self.pins.clone(), report);
-        BackgroundHandles::new(&self.slot, dead_owner_scan, &self.lock)
+        BackgroundRegionHandles::new(&self.slot, dead_owner_scan, &self.lock)
     }
 
     /// If the slot has never been used, proposes the region's first entry, which follows entry
@@ -172,7 +176,7 @@ impl CommitteeSlotOwner {
         &mut self,
         policy: [u64; POLICY_WORDS],
         copies: usize,
-    ) -> Option<SequencerHandles> {
+    ) -> Option<SequencerRegionHandles> {
         assert!(
             Arc::get_mut(&mut self.writer_token).is_some(),
             "the previous term can still write the member slot"
@@ -180,7 +184,7 @@ impl CommitteeSlotOwner {
         mark_serving(&self.slot.control, policy);
         let mut ballot_memory = RegionBallotMemory::new(self.region.areas(), self.slot.index());
         let (term, proposed) = ballot::take_over(&mut ballot_memory)?;
-        let commit_guard = Some(CommitGuard::new(
+        let commit_guard = Some(MemberCommitRight::new(
             ballot_memory,
             term,
             copies,
@@ -192,7 +196,8 @@ impl CommitteeSlotOwner {
             MemberSlotWriter::new(&self.slot, proposed, true, pins, commit_guard, lock);
         writer.commit();
         self.region.progress_doorbell().ring();
-        (!writer.is_deposed()).then(|| SequencerHandles::new(writer, self.slot.clone(), &self.lock))
+        (!writer.is_deposed())
+            .then(|| SequencerRegionHandles::new(writer, self.slot.clone(), &self.lock))
     }
 
     /// Marks the region as closed, permanently. If this member is active and every entry is

@@ -47,7 +47,7 @@ impl RefusalCounts {
 
     /// Counts one refusal, and publishes the new count.
     #[inline(never)]
-    pub fn record(&mut self, refusal: Refusal, block: &mut CounterBlock) {
+    pub fn record(&mut self, refusal: Refusal, block: &mut AgentCounterWriter) {
         let at = Self::CODES
             .iter()
             .position(|&code| code == refusal.code())
@@ -130,12 +130,12 @@ impl CounterReader {
 }
 
 /// The right to write one agent's counters.
-pub struct CounterBlock {
+pub struct AgentCounterWriter {
     words: SharedWords,
     _lock: Arc<RegionLock>,
 }
 
-impl CounterBlock {
+impl AgentCounterWriter {
     /// Takes block `index` of a member slot's `counters`, and zeroes it.
     pub(crate) fn new(counters: &SharedWords, index: usize, lock: &Arc<RegionLock>) -> Self {
         let mut block = Self {

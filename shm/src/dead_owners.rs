@@ -7,9 +7,9 @@ use std::time::Duration;
 use embarcadero_protocol::LaneId;
 
 use crate::committee::CommitteeSharedState;
-use crate::lane::LaneView;
+use crate::lane::LanePayloadView;
 use crate::layout::{READER_SLOTS, member, reader};
-use crate::lock::LockTarget;
+use crate::lock::RegionLockTarget;
 use crate::mapping::RegionMapping;
 use crate::memory::SharedWords;
 use crate::pin::ReaderPinTable;
@@ -100,7 +100,7 @@ impl DeadOwnerScan {
         }
         // An owner takes the lock before it takes a generation. So the loaded generation is dead if
         // the lock is free afterwards, and the previous generation is dead in any case.
-        let generation = LaneView(self.mapping.areas.lane(lane)).generation();
+        let generation = LanePayloadView(self.mapping.areas.lane(lane)).generation();
         let is_alive = generation != before && self.mapping.is_lane_owned(lane);
         let dead = if is_alive {
             generation.wrapping_sub(1)
@@ -136,7 +136,7 @@ pub(crate) fn is_reader_alive(mapping: &Arc<RegionMapping>, slot: usize) -> bool
     let host = mapping.areas.geometry.host_of_reader(slot);
     let is_alive = match mapping.remote_member_words(host) {
         Some(report) => report.observe(member::DEAD_READERS + slot) != generation,
-        None => mapping.is_held(LockTarget::Reader(slot)),
+        None => mapping.is_held(RegionLockTarget::Reader(slot)),
     };
     if !is_alive {
         return false;

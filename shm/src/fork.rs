@@ -4,7 +4,7 @@
 //! That gives two hazards:
 //!
 //! - The child could use or drop its copy of a handle, and so write to the parent's lane or end
-//!   the parent's session. [`ForkGeneration`] and [`ProcessBound`] prevent this.
+//!   the parent's session. [`ForkGeneration`] and [`NoDropAfterFork`] prevent this.
 //! - The child's copy of a descriptor would keep a lock or a connection alive after the parent has
 //!   died. [`CloseOnFork`] prevents this.
 //!
@@ -106,12 +106,12 @@ impl ForkGeneration {
 }
 
 /// A value that is dropped only in the process that made it. A forked child leaks its copy.
-pub struct ProcessBound<T> {
+pub struct NoDropAfterFork<T> {
     value: ManuallyDrop<T>,
     owner: ForkGeneration,
 }
 
-impl<T> ProcessBound<T> {
+impl<T> NoDropAfterFork<T> {
     /// Binds a value to the calling process.
     pub fn new(value: T) -> Self {
         Self {
@@ -127,7 +127,7 @@ impl<T> ProcessBound<T> {
     }
 }
 
-impl<T> Deref for ProcessBound<T> {
+impl<T> Deref for NoDropAfterFork<T> {
     type Target = T;
 
     #[inline]
@@ -136,14 +136,14 @@ impl<T> Deref for ProcessBound<T> {
     }
 }
 
-impl<T> DerefMut for ProcessBound<T> {
+impl<T> DerefMut for NoDropAfterFork<T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut T {
         &mut self.value
     }
 }
 
-impl<T> Drop for ProcessBound<T> {
+impl<T> Drop for NoDropAfterFork<T> {
     fn drop(&mut self) {
         if self.owner.is_current() {
             // SAFETY: this is the destructor, so the value is never used again.
@@ -204,16 +204,16 @@ impl<T: AsRawFd> Drop for CloseOnFork<T> {
 /// value to a mutex of its own, or begins with the default value if the old mutex is held.
 /// Poisoning is ignored.
 #[derive(Default)]
-pub struct ForkSafeCache<T>(Arc<PerProcessValue<T>>);
+pub struct ForkSafeMutex<T>(Arc<ForkSafeMutexSlot<T>>);
 
-/// One process's value in a [`ForkSafeCache`], with a link to the value of a forked child.
-struct PerProcessValue<T> {
+/// One process's value in a [`ForkSafeMutex`], with a link to the value of a forked child.
+struct ForkSafeMutexSlot<T> {
     value: Mutex<T>,
     owner: ForkGeneration,
-    in_child: OnceLock<Box<PerProcessValue<T>>>,
+    in_child: OnceLock<Box<ForkSafeMutexSlot<T>>>,
 }
 
-impl<T> PerProcessValue<T> {
+impl<T> ForkSafeMutexSlot<T> {
     fn new(value: T) -> Self {
         Self {
             value: Mutex::new(value),
@@ -223,16 +223,16 @@ impl<T> PerProcessValue<T> {
     }
 }
 
-impl<T: Default> Default for PerProcessValue<T> {
+impl<T: Default> Default for ForkSafeMutexSlot<T> {
     fn default() -> Self {
         Self::new(T::default())
     }
 }
 
-impl<T: Default> ForkSafeCache<T> {
+impl<T: Default> ForkSafeMutex<T> {
     /// A cache that holds this value.
     pub fn new(value: T) -> Self {
-        Self(Arc::new(PerProcessValue::new(value)))
+        Self(Arc::new(ForkSafeMutexSlot::new(value)))
     }
 
     /// Locks the calling process's value.
@@ -244,14 +244,14 @@ impl<T: Default> ForkSafeCache<T> {
                     .value
                     .try_lock()
                     .map(|mut value| std::mem::take(&mut *value));
-                Box::new(PerProcessValue::new(inherited.unwrap_or_default()))
+                Box::new(ForkSafeMutexSlot::new(inherited.unwrap_or_default()))
             });
         }
         slot.value.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl<T> Clone for ForkSafeCache<T> {
+impl<T> Clone for ForkSafeMutex<T> {
     fn clone(&self) -> Self {
         Self(self.0.clone())
     }

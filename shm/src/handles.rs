@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use embarcadero_protocol::LaneId;
 
-use crate::counters::CounterBlock;
+use crate::counters::AgentCounterWriter;
 use crate::dead_owners::DeadOwnerScan;
 use crate::doorbell::Doorbell;
 use crate::lane::LaneReader;
@@ -16,42 +16,42 @@ use crate::member_slot::{MemberSlotState, MemberSlotView, MemberSlotWriter};
 use crate::memory::SharedWords;
 
 /// The write handles for one term of ordering, which the sequencer divides among its agents.
-pub struct SequencerHandles {
+pub struct SequencerRegionHandles {
     /// For the GOI writer.
     pub writer: MemberSlotWriter,
     /// For the collectors: one for each lane.
     pub lanes: Vec<LaneReader>,
     /// One block for each agent that keeps counters.
-    pub counters: Vec<CounterBlock>,
+    pub counters: Vec<AgentCounterWriter>,
     /// A view of the slot that these handles write.
     pub slot: MemberSlotView,
 }
 
 /// The handles that a slot's server uses for as long as it runs, whether or not it orders.
-pub struct BackgroundHandles {
+pub struct BackgroundRegionHandles {
     /// For a thread that may make system calls.
     pub dead_owner_scan: DeadOwnerScan,
     /// For the journal agent.
     pub durable: DurableSeqWriter,
     /// The journal agent's counters.
-    pub counters: CounterBlock,
+    pub counters: AgentCounterWriter,
     /// For the thread that monitors the journal agent, which cannot count while its disk hangs.
-    pub monitor_counters: CounterBlock,
+    pub monitor_counters: AgentCounterWriter,
     /// For the thread that manages the tokens.
     pub tokens: TokenDigestWriter,
 }
 
 /// Every write handle to the one member slot of a lone server.
-pub struct LoneServerHandles {
+pub struct LoneServerRegionHandles {
     /// For the sequencer.
-    pub sequencer: SequencerHandles,
+    pub sequencer: SequencerRegionHandles,
     /// For the server's other threads.
-    pub background: BackgroundHandles,
+    pub background: BackgroundRegionHandles,
     /// For the thread that shuts the server down.
-    pub guard: MemberSlotGuard,
+    pub guard: MemberSlotLockGuard,
 }
 
-impl SequencerHandles {
+impl SequencerRegionHandles {
     /// `writer` has revoked the uncommitted verdicts, which the lane readers must not see.
     pub(crate) fn new(
         writer: MemberSlotWriter,
@@ -62,9 +62,9 @@ impl SequencerHandles {
         let index = slot.index();
         let lanes =
             (0..areas.geometry.lanes).map(|lane| LaneReader::new(areas, index, LaneId(lane)));
-        // The first two blocks belong to the `BackgroundHandles`.
-        let counters =
-            (2..COUNTER_BLOCKS).map(|block| CounterBlock::new(&areas.counters(index), block, lock));
+        // The first two blocks belong to the `BackgroundRegionHandles`.
+        let counters = (2..COUNTER_BLOCKS)
+            .map(|block| AgentCounterWriter::new(&areas.counters(index), block, lock));
         Self {
             writer,
             lanes: lanes.collect(),
@@ -74,7 +74,7 @@ impl SequencerHandles {
     }
 }
 
-impl BackgroundHandles {
+impl BackgroundRegionHandles {
     pub(crate) fn new(
         slot: &MemberSlotView,
         dead_owner_scan: DeadOwnerScan,
@@ -95,8 +95,8 @@ impl BackgroundHandles {
                 doorbells,
                 _lock: lock.clone(),
             },
-            counters: CounterBlock::new(&counters, 0, lock),
-            monitor_counters: CounterBlock::new(&counters, 1, lock),
+            counters: AgentCounterWriter::new(&counters, 0, lock),
+            monitor_counters: AgentCounterWriter::new(&counters, 1, lock),
             tokens: TokenDigestWriter {
                 view: slot.clone(),
                 _lock: lock.clone(),
@@ -156,12 +156,12 @@ impl TokenDigestWriter {
 
 /// Keeps a lone server's slot locked while its agents stop. Dropping the guard without calling
 /// `stop` leaves the slot as a crash would, for the next sequencer.
-pub struct MemberSlotGuard {
+pub struct MemberSlotLockGuard {
     pub(crate) view: MemberSlotView,
     pub(crate) _lock: Arc<RegionLock>,
 }
 
-impl MemberSlotGuard {
+impl MemberSlotLockGuard {
     /// Tells clients that nothing more will be committed in this region.
     pub fn stop(self) {
         self.view

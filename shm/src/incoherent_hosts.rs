@@ -20,7 +20,7 @@ use crate::lock;
 type LineBytes = [u8; 64];
 
 #[derive(Clone, Copy)]
-pub(crate) enum CacheInstruction {
+pub(crate) enum SimulatedCacheInstruction {
     WriteBack(usize),
     Evict(usize),
     Fence,
@@ -43,12 +43,12 @@ struct SimulatedCache {
 }
 
 #[derive(Default)]
-struct SimulatedCaches {
+struct SimulatedHostCaches {
     host: usize,
     caches: Vec<SimulatedCache>,
 }
 
-thread_local!(static CACHES: RefCell<Option<SimulatedCaches>> = const { RefCell::new(None) });
+thread_local!(static CACHES: RefCell<Option<SimulatedHostCaches>> = const { RefCell::new(None) });
 
 impl SimulatedCache {
     /// Pointers to a line in memory and to the same line in this cache.
@@ -103,7 +103,7 @@ impl SimulatedCache {
 /// simulated.
 fn each_cache(host: Option<usize>, mut each: impl FnMut(&mut SimulatedCache)) -> bool {
     CACHES.with_borrow_mut(|simulation| {
-        let Some(SimulatedCaches {
+        let Some(SimulatedHostCaches {
             host: current,
             caches,
         }) = simulation
@@ -120,13 +120,15 @@ fn each_cache(host: Option<usize>, mut each: impl FnMut(&mut SimulatedCache)) ->
 
 /// If hosts are simulated, runs the instruction on the current host's caches and returns true.
 #[inline]
-pub(crate) fn simulates(instruction: CacheInstruction) -> bool {
+pub(crate) fn simulates(instruction: SimulatedCacheInstruction) -> bool {
     cfg!(debug_assertions)
         && each_cache(None, |cache| match instruction {
-            CacheInstruction::WriteBack(address) => cache.begin(address, false),
-            CacheInstruction::Evict(address) => cache.begin(address, !cache.has_unfenced_load),
-            CacheInstruction::LoadCursor => cache.has_unfenced_load = true,
-            CacheInstruction::Fence => {
+            SimulatedCacheInstruction::WriteBack(address) => cache.begin(address, false),
+            SimulatedCacheInstruction::Evict(address) => {
+                cache.begin(address, !cache.has_unfenced_load)
+            }
+            SimulatedCacheInstruction::LoadCursor => cache.has_unfenced_load = true,
+            SimulatedCacheInstruction::Fence => {
                 cache.has_unfenced_load = false;
                 while let Some(line) = cache.pending.pop() {
                     cache.complete(line);
@@ -141,7 +143,7 @@ pub(crate) fn view(file: &File, memory: MmapRaw) -> Arc<MmapRaw> {
         return Arc::new(memory);
     }
     CACHES.with_borrow_mut(|simulation| {
-        let Some(SimulatedCaches { host, caches }) = simulation else {
+        let Some(SimulatedHostCaches { host, caches }) = simulation else {
             return Arc::new(memory);
         };
         let metadata = |file: &File| file.metadata().expect("the file is open");
@@ -177,13 +179,13 @@ pub(crate) fn view(file: &File, memory: MmapRaw) -> Arc<MmapRaw> {
 }
 
 /// While this value exists, this thread sees the regions that it maps through simulated caches.
-pub struct IncoherentHosts(());
+pub struct IncoherentCacheSimulation(());
 
-impl IncoherentHosts {
+impl IncoherentCacheSimulation {
     /// Starts the simulation. Returns `None` without debug assertions.
     pub fn simulate() -> Option<Self> {
         cfg!(debug_assertions).then(|| {
-            CACHES.set(Some(SimulatedCaches::default()));
+            CACHES.set(Some(SimulatedHostCaches::default()));
             Self(())
         })
     }
@@ -221,7 +223,7 @@ impl IncoherentHosts {
     }
 }
 
-impl Drop for IncoherentHosts {
+impl Drop for IncoherentCacheSimulation {
     fn drop(&mut self) {
         CACHES.set(None);
     }

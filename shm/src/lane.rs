@@ -5,7 +5,7 @@
 //!   verdicts on them, and reuses the space that the sequencer has released.
 //! - [`LaneReader`] is the sequencer's end. It copies and checks every header before the sequencer
 //!   uses it, and quarantines a lane that holds garbage.
-//! - [`LaneView`] lets readers and the journal copy a payload, and validates the copy.
+//! - [`LanePayloadView`] lets readers and the journal copy a payload, and validates the copy.
 //!
 //! The writer's cursors obey:
 //!
@@ -21,7 +21,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use embarcadero_protocol::{LaneId, RawHeader, RawVerdict};
 
 use crate::areas::{LaneAreas, RegionAreas};
-use crate::broadcast::Overwritten;
+use crate::broadcast::RingOverwrittenError;
 use crate::cache;
 use crate::doorbell::Doorbell;
 use crate::layout::{lane, member_slot, reply};
@@ -36,22 +36,26 @@ pub(crate) const MAX_PLAUSIBLE_DISTANCE: u64 = 1 << 46;
 
 /// Reads a lane's payloads.
 #[derive(Clone)]
-pub struct LaneView(pub(crate) LaneAreas);
+pub struct LanePayloadView(pub(crate) LaneAreas);
 
-impl LaneView {
+impl LanePayloadView {
     /// Copies the payload that starts at `at`. The copy is intact unless this returns
     /// [`Overwritten`].
     ///
     /// An implausible value in the lane's cursors does not count as an overwrite, so garbage there
     /// costs readers only the payloads whose checksums fail.
-    pub fn copy(&self, at: u64, into: &mut [u8]) -> Result<(), Overwritten> {
+    pub fn copy(&self, at: u64, into: &mut [u8]) -> Result<(), RingOverwrittenError> {
         self.0.copy_payload(at, into);
         self.validate(at)
     }
 
     /// Like [`copy`](Self::copy), and also returns the copy's CRC32C at little extra cost.
     #[inline]
-    pub fn copy_with_checksum(&self, at: u64, into: &mut [u8]) -> (u32, Result<(), Overwritten>) {
+    pub fn copy_with_checksum(
+        &self,
+        at: u64,
+        into: &mut [u8],
+    ) -> (u32, Result<(), RingOverwrittenError>) {
         let mut checksum = 0;
         for (offset, piece) in self.0.pieces(at, into) {
             checksum = self.0.payload.read_with_checksum(offset, piece, checksum);
@@ -60,10 +64,10 @@ impl LaneView {
     }
 
     #[inline]
-    fn validate(&self, at: u64) -> Result<(), Overwritten> {
+    fn validate(&self, at: u64) -> Result<(), RingOverwrittenError> {
         validation_fence();
         if self.has_passed(lane::RECLAIMED, at) {
-            Err(Overwritten)
+            Err(RingOverwrittenError)
         } else {
             Ok(())
         }
@@ -371,7 +375,8 @@ impl LaneWriter {
             }
             return;
         }
-        // First the headers that had no verdict at an earlier poll, because their batches were held.
+        // First the headers that had no verdict at an earlier poll, because their batches were
+        // held.
         let mut through = self.answered_through;
         self.waiting.retain(|&position| {
             let Some(verdict) = verdicts.read(position, committed) else {
@@ -515,15 +520,15 @@ impl LaneWriter {
         let reclaimed = (needed + self.lane.bytes() / 16).min(self.free_bytes);
         self.intent = self.intent.max(reclaimed);
         self.lane.control.publish(lane::INTENT, self.intent);
-        // Pairs with the fence in `LaneView::is_retained`.
+        // Pairs with the fence in `LanePayloadView::is_retained`.
         full_fence();
         if !unpinned(self) {
             return false;
         }
         self.reclaimed = reclaimed;
         self.lane.control.publish(lane::RECLAIMED, reclaimed);
-        // Pairs with the fence in `LaneView::validate`: a reader that sees overwritten bytes also
-        // sees the new `RECLAIMED`.
+        // Pairs with the fence in `LanePayloadView::validate`: a reader that sees overwritten bytes
+        // also sees the new `RECLAIMED`.
         full_fence();
         true
     }

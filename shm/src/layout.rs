@@ -249,14 +249,14 @@ impl RegionGeometry {
 
 /// The position of `count` areas of equal size that lie end to end.
 #[derive(Clone, Copy)]
-pub(crate) struct AreaArray {
+pub(crate) struct RepeatedAreaLayout {
     at: usize,
     words: usize,
     stride: usize,
     pub count: usize,
 }
 
-impl AreaArray {
+impl RepeatedAreaLayout {
     pub fn get(self, memory: &SharedWords, index: usize) -> SharedWords {
         assert!(index < self.count);
         memory.window(self.at + index * self.stride, self.words)
@@ -266,21 +266,21 @@ impl AreaArray {
 /// The position of each kind of area in a region of some geometry.
 #[derive(Clone)]
 pub(crate) struct RegionLayout {
-    pub data_dir: AreaArray,
-    pub doorbells: AreaArray,
-    pub blobs: AreaArray,
-    pub members: AreaArray,
-    pub lane_controls: AreaArray,
-    pub readers: AreaArray,
-    pub slot_controls: AreaArray,
-    pub reply_controls: AreaArray,
-    pub counters: AreaArray,
-    pub notices: AreaArray,
-    pub verdicts: AreaArray,
-    pub extras: AreaArray,
-    pub headers: AreaArray,
-    pub gois: AreaArray,
-    pub payloads: AreaArray,
+    pub data_dir: RepeatedAreaLayout,
+    pub doorbells: RepeatedAreaLayout,
+    pub blobs: RepeatedAreaLayout,
+    pub members: RepeatedAreaLayout,
+    pub lane_controls: RepeatedAreaLayout,
+    pub readers: RepeatedAreaLayout,
+    pub slot_controls: RepeatedAreaLayout,
+    pub reply_controls: RepeatedAreaLayout,
+    pub counters: RepeatedAreaLayout,
+    pub notices: RepeatedAreaLayout,
+    pub verdicts: RepeatedAreaLayout,
+    pub extras: RepeatedAreaLayout,
+    pub headers: RepeatedAreaLayout,
+    pub gois: RepeatedAreaLayout,
+    pub payloads: RepeatedAreaLayout,
     pub words: usize,
 }
 
@@ -291,7 +291,7 @@ impl RegionLayout {
         let slots = geometry.lane_slots as usize;
         let mut end = SUPERBLOCK_WORDS;
         let mut array = |count: usize, words: usize| {
-            let array = AreaArray {
+            let array = RepeatedAreaLayout {
                 at: end,
                 words,
                 stride: words.next_multiple_of(STRIDE),

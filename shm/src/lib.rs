@@ -39,21 +39,23 @@ mod region;
 mod superblock;
 mod verdict;
 
-pub use backing::{BackingKind, CandidateLocation, PlacementOptions, huge_page_mounts};
-pub use broadcast::{BroadcastReader, Overwritten};
+pub use backing::{
+    RegionBackingKind, RegionLocationCandidate, RegionPlacementOptions, huge_page_mounts,
+};
+pub use broadcast::{BroadcastRingReader, RingOverwrittenError};
 pub use cache::prefetch;
-pub use committee_slot::CommitteeSlotOwner;
-pub use counters::{CounterBlock, LatencyKind, RefusalCounts};
+pub use committee_slot::CommitteeSlotLock;
+pub use counters::{AgentCounterWriter, LatencyKind, RefusalCounts};
 pub use dead_owners::DeadOwnerScan;
 pub use doorbell::{ArmedDoorbell, Doorbell};
 pub use error::RegionError;
 pub use handles::{
-    BackgroundHandles, DurableSeqWriter, LoneServerHandles, MemberSlotGuard, SequencerHandles,
-    TokenDigestWriter,
+    BackgroundRegionHandles, DurableSeqWriter, LoneServerRegionHandles, MemberSlotLockGuard,
+    SequencerRegionHandles, TokenDigestWriter,
 };
-pub use lane::{LaneReader, LaneView, LaneWriter};
+pub use lane::{LanePayloadView, LaneReader, LaneWriter};
 pub use layout::{READER_SLOTS, RegionGeometry};
-pub use member_slot::{LaneLoad, MemberSlotState, MemberSlotView, MemberSlotWriter};
+pub use member_slot::{LaneFillLevel, MemberSlotState, MemberSlotView, MemberSlotWriter};
 pub use memory::Coherence;
 pub use pin::{ReaderLease, ReaderPin};
 pub use region::{Region, WeakRegion};

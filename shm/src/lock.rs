@@ -16,7 +16,7 @@ use crate::fork::CloseOnFork;
 
 /// A part of a region that a process can lock.
 #[derive(Clone, Copy)]
-pub(crate) enum LockTarget {
+pub(crate) enum RegionLockTarget {
     /// Shared by every process that has the region mapped, and exclusive during formatting.
     Mapping,
     MemberSlot(usize),
@@ -24,7 +24,7 @@ pub(crate) enum LockTarget {
     Lane(LaneId),
 }
 
-impl LockTarget {
+impl RegionLockTarget {
     fn request(self, kind: libc::c_int) -> libc::flock {
         let byte = match self {
             Self::Mapping => 0,
@@ -77,7 +77,7 @@ pub(crate) fn reopen(file: &File) -> io::Result<File> {
 /// Ownership of one part of a region, until this value is dropped or the process dies.
 pub(crate) struct RegionLock {
     file: CloseOnFork<File>,
-    target: LockTarget,
+    target: RegionLockTarget,
 }
 
 impl RegionLock {
@@ -85,7 +85,7 @@ impl RegionLock {
     ///
     /// The lock is on a new open file that is never mapped. So the lock conflicts with other claims
     /// by the same process, and neither a mapping nor a forked child can keep it alive.
-    pub fn try_acquire(region: &File, target: LockTarget) -> io::Result<Option<Self>> {
+    pub fn try_acquire(region: &File, target: RegionLockTarget) -> io::Result<Option<Self>> {
         let file = CloseOnFork::open(|| reopen(region))?;
         Ok(target
             .try_own(file.get()?)?

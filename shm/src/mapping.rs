@@ -10,12 +10,12 @@ use std::sync::OnceLock;
 use embarcadero_protocol::LaneId;
 
 use crate::areas::RegionAreas;
-use crate::backing::{BackingKind, MappedFile};
+use crate::backing::{MappedFile, RegionBackingKind};
 use crate::cache;
 use crate::error::RegionError;
-use crate::lane::LaneView;
+use crate::lane::LanePayloadView;
 use crate::layout::member;
-use crate::lock::{LockTarget, RegionLock};
+use crate::lock::{RegionLock, RegionLockTarget};
 use crate::memory::{Coherence, SharedWords};
 use crate::superblock::Superblock;
 
@@ -34,7 +34,7 @@ impl RegionMapping {
     /// Validates the superblock of a mapped file, and takes the shared lock that prevents
     /// formatting.
     pub fn new(path: &Path, mapped: MappedFile) -> Result<Self, RegionError> {
-        let is_locked = LockTarget::Mapping
+        let is_locked = RegionLockTarget::Mapping
             .try_share(&mapped.file)
             .map_err(RegionError::io("lock", path))?;
         if !is_locked {
@@ -55,7 +55,8 @@ impl RegionMapping {
         }
         let memory = SharedWords::mapped(mapped.map.clone(), superblock.coherence);
         let spans_hosts = superblock.geometry.is_committee
-            && (mapped.backing == BackingKind::Device || superblock.coherence == Coherence::Flush);
+            && (mapped.backing == RegionBackingKind::Device
+                || superblock.coherence == Coherence::Flush);
         Ok(Self {
             path: path.to_owned(),
             areas: RegionAreas::new(memory.clone(), superblock.geometry, spans_hosts),
@@ -89,17 +90,17 @@ impl RegionMapping {
         match self.remote_member_words(self.areas.geometry.host_of(lane)) {
             Some(report) => {
                 let last_dead = report.observe(member::DEAD_OWNERS + lane.index()) as u32;
-                last_dead != LaneView(self.areas.lane(lane)).generation()
+                last_dead != LanePayloadView(self.areas.lane(lane)).generation()
             }
-            None => self.is_held(LockTarget::Lane(lane)),
+            None => self.is_held(RegionLockTarget::Lane(lane)),
         }
     }
 
-    pub fn is_held(&self, target: LockTarget) -> bool {
+    pub fn is_held(&self, target: RegionLockTarget) -> bool {
         target.is_held(self.file())
     }
 
-    pub fn try_lock(&self, target: LockTarget) -> Result<Option<RegionLock>, RegionError> {
+    pub fn try_lock(&self, target: RegionLockTarget) -> Result<Option<RegionLock>, RegionError> {
         RegionLock::try_acquire(self.file(), target).map_err(RegionError::io("lock", &self.path))
     }
 }

@@ -18,7 +18,7 @@ pub(crate) use std::sync::atomic::{AtomicU64, fence};
 pub(crate) use loom::sync::atomic::{AtomicU64, fence};
 use memmap2::MmapRaw;
 
-use crate::incoherent_hosts::{self, CacheInstruction};
+use crate::incoherent_hosts::{self, SimulatedCacheInstruction};
 use crate::{cache, crc};
 
 /// Words in a cache line.
@@ -154,7 +154,7 @@ impl SharedWords {
     pub fn observe(&self, at: usize) -> u64 {
         self.invalidate(at, 1);
         if cfg!(debug_assertions) && self.flushes() {
-            incoherent_hosts::simulates(CacheInstruction::LoadCursor);
+            incoherent_hosts::simulates(SimulatedCacheInstruction::LoadCursor);
         }
         // Acquire: pairs with the Release in `publish`.
         self.all()[at].load(Acquire)

@@ -24,8 +24,8 @@ use embarcadero_protocol::{LaneId, RawHeader};
 use loom::thread;
 
 use crate::areas::RegionAreas;
-use crate::broadcast::Overwritten;
-use crate::lane::{LaneReader, LaneView, LaneWriter};
+use crate::broadcast::RingOverwrittenError;
+use crate::lane::{LanePayloadView, LaneReader, LaneWriter};
 use crate::layout::{RegionGeometry, RegionLayout};
 use crate::member_slot::{MemberSlotView, MemberSlotWriter, distance_past};
 use crate::memory::SharedWords;
@@ -34,14 +34,14 @@ use crate::pin::{ReaderPin, ReaderPinTable};
 const LANE: LaneId = LaneId(0);
 
 /// Two header slots, four 8-byte payloads and two entries: small enough to wrap at once.
-struct TinyRegion {
+struct ModelCheckRegion {
     areas: RegionAreas,
     slot: MemberSlotView,
     sequencer: MemberSlotWriter,
     collector: LaneReader,
 }
 
-impl TinyRegion {
+impl ModelCheckRegion {
     fn new() -> Self {
         let geometry = RegionGeometry {
             lanes: 1,
@@ -72,8 +72,8 @@ impl TinyRegion {
         LaneWriter::inherit(&self.areas, 0, LANE, None).expect("the lane's cursors are valid")
     }
 
-    fn lane(&self) -> LaneView {
-        LaneView(self.areas.lane(LANE))
+    fn lane(&self) -> LanePayloadView {
+        LanePayloadView(self.areas.lane(LANE))
     }
 
     fn collect(&mut self) -> Vec<RawHeader> {
@@ -94,8 +94,12 @@ impl TinyRegion {
         for slot in self.collect() {
             let position = slot.position;
             let value = slot.words[0];
-            self.sequencer
-                .answer(LANE, &[slot], |_| [value; 8], |_| (position, 1, value));
+            self.sequencer.append_with_verdicts(
+                LANE,
+                &[slot],
+                |_| [value; 8],
+                |_| (position, 1, value),
+            );
             seen.push(slot.words);
         }
         assert!(!self.collector.is_quarantined());
@@ -125,7 +129,7 @@ fn send(producer: &mut LaneWriter, value: u64) -> bool {
     room
 }
 
-fn payload(lane: &LaneView, at: u64) -> Result<u64, Overwritten> {
+fn payload(lane: &LanePayloadView, at: u64) -> Result<u64, RingOverwrittenError> {
     let mut bytes = [0; 8];
     lane.copy(at, &mut bytes)
         .map(|()| u64::from_le_bytes(bytes))
@@ -141,7 +145,7 @@ fn model(scenario: fn()) {
 #[test]
 fn collector_sees_a_header_and_its_payload_whole_or_not_at_all() {
     model(|| {
-        let mut region = TinyRegion::new();
+        let mut region = ModelCheckRegion::new();
         let mut producer = region.producer();
         let producer = thread::spawn(move || assert!(send(&mut producer, 7)));
         for slot in region.collect() {
@@ -156,7 +160,7 @@ fn collector_sees_a_header_and_its_payload_whole_or_not_at_all() {
 #[test]
 fn watermark_covers_only_whole_entries_and_their_verdicts() {
     model(|| {
-        let mut region = TinyRegion::new();
+        let mut region = ModelCheckRegion::new();
         let mut producer = region.producer();
         let view = region.slot.clone();
         assert!(send(&mut producer, 7));
@@ -180,7 +184,7 @@ fn watermark_covers_only_whole_entries_and_their_verdicts() {
 #[test]
 fn header_slot_is_not_reused_before_it_is_collected() {
     model(|| {
-        let mut region = TinyRegion::new();
+        let mut region = ModelCheckRegion::new();
         let mut producer = region.producer();
         let view = region.slot.clone();
         assert!(send(&mut producer, 1) && send(&mut producer, 2));
@@ -197,11 +201,11 @@ fn header_slot_is_not_reused_before_it_is_collected() {
 #[test]
 fn goi_reader_gets_an_intact_entry_or_is_told_that_it_was_overwritten() {
     model(|| {
-        let TinyRegion {
+        let ModelCheckRegion {
             slot: view,
             mut sequencer,
             ..
-        } = TinyRegion::new();
+        } = ModelCheckRegion::new();
         sequencer.append([1; 8]);
         sequencer.append([2; 8]);
         sequencer.commit();
@@ -217,12 +221,12 @@ fn goi_reader_gets_an_intact_entry_or_is_told_that_it_was_overwritten() {
 #[test]
 fn payload_reader_gets_intact_bytes_or_is_told_that_it_was_overwritten() {
     model(|| {
-        let mut region = TinyRegion::new();
+        let mut region = ModelCheckRegion::new();
         let mut producer = region.producer_about_to_wrap();
         let producer = thread::spawn(move || assert!(send(&mut producer, 5)));
         assert!(matches!(
             payload(&region.lane(), 0),
-            Ok(1) | Err(Overwritten)
+            Ok(1) | Err(RingOverwrittenError)
         ));
         producer.join().unwrap();
     });
@@ -231,7 +235,7 @@ fn payload_reader_gets_intact_bytes_or_is_told_that_it_was_overwritten() {
 #[test]
 fn payload_that_a_new_pin_finds_intact_stays_intact() {
     model(|| {
-        let mut region = TinyRegion::new();
+        let mut region = ModelCheckRegion::new();
         let mut producer = region.producer_about_to_wrap();
         let pin = ReaderPin::new(&region.areas, 0, 0, None);
         let producer = thread::spawn(move || send(&mut producer, 5));
@@ -248,7 +252,7 @@ fn payload_that_a_new_pin_finds_intact_stays_intact() {
 #[test]
 fn sleeper_either_sees_the_change_or_is_woken() {
     model(|| {
-        let doorbell = TinyRegion::new().areas.work_doorbell();
+        let doorbell = ModelCheckRegion::new().areas.work_doorbell();
         let flag = SharedWords::private(1);
         let ringer = thread::spawn({
             let doorbell = doorbell.clone();

@@ -8,19 +8,21 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use embarcadero_protocol::{ClientPolicy, LaneId, RegionIdentity};
+use embarcadero_protocol::{LaneId, RegionIdentity, ServerPolicyForClients};
 use memmap2::{Advice, MmapRaw};
 
 use crate::areas::RegionAreas;
-use crate::backing::{self, BackingKind, CandidateLocation};
+use crate::backing::{self, RegionBackingKind, RegionLocationCandidate};
 use crate::committee::CommitteeSharedState;
 use crate::dead_owners::{DeadOwnerScan, is_reader_alive};
 use crate::doorbell::Doorbell;
 use crate::error::RegionError;
-use crate::handles::{BackgroundHandles, LoneServerHandles, MemberSlotGuard, SequencerHandles};
-use crate::lane::{LaneView, LaneWriter};
+use crate::handles::{
+    BackgroundRegionHandles, LoneServerRegionHandles, MemberSlotLockGuard, SequencerRegionHandles,
+};
+use crate::lane::{LanePayloadView, LaneWriter};
 use crate::layout::{READER_SLOTS, RegionGeometry, RegionLayout, member_slot, reader};
-use crate::lock::{LockTarget, RegionLock};
+use crate::lock::{RegionLock, RegionLockTarget};
 use crate::mapping::RegionMapping;
 use crate::member_slot::{MemberSlotView, MemberSlotWriter};
 use crate::memory::{Coherence, SharedWords};
@@ -45,7 +47,7 @@ impl WeakRegion {
 impl Region {
     /// Reserves the memory at a location, and formats a new region there.
     pub fn create(
-        location: &CandidateLocation,
+        location: &RegionLocationCandidate,
         geometry: RegionGeometry,
         coherence: Coherence,
         identity: RegionIdentity,
@@ -58,7 +60,7 @@ impl Region {
         let path = location.path();
         let memory = SharedWords::mapped(mapped.map.clone(), coherence);
         let payloads_at = RegionLayout::of(&geometry).payloads_at();
-        if mapped.backing == BackingKind::Device {
+        if mapped.backing == RegionBackingKind::Device {
             lock_device(&mapped.file, path)?;
             if !location.may_overwrite() && !Superblock::is_vacant(&memory) {
                 return Err(RegionError::ForeignBytes {
@@ -127,7 +129,7 @@ impl Region {
     /// True if the region's path still leads to the region.
     pub fn is_in_place(&self) -> bool {
         match self.backing() {
-            BackingKind::Device => Superblock::read(&self.0.memory, self.path()).is_ok(),
+            RegionBackingKind::Device => Superblock::read(&self.0.memory, self.path()).is_ok(),
             _ => self
                 .0
                 .file()
@@ -146,7 +148,7 @@ impl Region {
 
     /// Unlinks the file, or retires the device. Existing mappings stay readable.
     pub fn remove(&self) -> Result<(), RegionError> {
-        if self.backing() == BackingKind::Device {
+        if self.backing() == RegionBackingKind::Device {
             Superblock::retire(&self.0.memory);
             return Ok(());
         }
@@ -185,13 +187,13 @@ impl Region {
 
     /// True if the region is mapped elsewhere on this host, which keeps its memory allocated.
     pub fn is_mapped_elsewhere(&self) -> bool {
-        self.0.is_held(LockTarget::Mapping)
+        self.0.is_held(RegionLockTarget::Mapping)
     }
 
     /// True for a device, or for a file of this process's user. Other users can also create files
     /// in `/dev/shm`.
     pub fn is_owned_by_this_user(&self) -> bool {
-        self.backing() == BackingKind::Device || backing::is_owned_by_this_user(self.0.file())
+        self.backing() == RegionBackingKind::Device || backing::is_owned_by_this_user(self.0.file())
     }
 
     /// The region's file or device.
@@ -222,13 +224,13 @@ impl Region {
     /// swapped.
     pub fn lock_memory(&self) -> std::io::Result<()> {
         match self.backing() {
-            BackingKind::Tmpfs | BackingKind::File => self.0.mapped.map.lock(),
-            BackingKind::HugePages | BackingKind::Device => Ok(()),
+            RegionBackingKind::Tmpfs | RegionBackingKind::File => self.0.mapped.map.lock(),
+            RegionBackingKind::HugePages | RegionBackingKind::Device => Ok(()),
         }
     }
 
     /// The kind of memory behind the region.
-    pub fn backing(&self) -> BackingKind {
+    pub fn backing(&self) -> RegionBackingKind {
         self.0.mapped.backing
     }
 
@@ -258,8 +260,8 @@ impl Region {
     }
 
     /// The settings that the active sequencer asks its clients to follow.
-    pub fn policy(&self) -> ClientPolicy {
-        ClientPolicy::decode(self.active_slot().policy())
+    pub fn policy(&self) -> ServerPolicyForClients {
+        ServerPolicyForClients::decode(self.active_slot().policy())
     }
 
     /// The committee's shared state, or `None` in a lone server's region.
@@ -283,8 +285,8 @@ impl Region {
     }
 
     /// A lane, for reading.
-    pub fn lane(&self, lane: LaneId) -> LaneView {
-        LaneView(self.0.areas.lane(lane))
+    pub fn lane(&self, lane: LaneId) -> LanePayloadView {
+        LanePayloadView(self.0.areas.lane(lane))
     }
 
     /// The member slot with the highest started term.
@@ -304,7 +306,7 @@ impl Region {
 
     /// True if a server on this host holds this member slot.
     pub fn is_member_slot_held(&self, index: usize) -> bool {
-        self.0.is_held(LockTarget::MemberSlot(index))
+        self.0.is_held(RegionLockTarget::MemberSlot(index))
     }
 
     /// True if a process owns the lane. For a lane of another host, this is what that host's member
@@ -367,7 +369,7 @@ impl Region {
     }
 
     fn try_claim(&self, lane: LaneId) -> Result<Option<LaneWriter>, RegionError> {
-        let lock = self.0.try_lock(LockTarget::Lane(lane))?;
+        let lock = self.0.try_lock(RegionLockTarget::Lane(lane))?;
         // The active slot is read after locking, so the last owner cannot have used a later one.
         let active = self.active_slot().index();
         Ok(lock.and_then(|lock| LaneWriter::inherit(&self.0.areas, active, lane, Some(lock))))
@@ -376,7 +378,7 @@ impl Region {
     /// Claims a free reader slot, if there is one.
     pub fn claim_pin(&self) -> Result<Option<ReaderPin>, RegionError> {
         for slot in self.local_reader_slots() {
-            if let Some(lock) = self.0.try_lock(LockTarget::Reader(slot))? {
+            if let Some(lock) = self.0.try_lock(RegionLockTarget::Reader(slot))? {
                 let active = self.active_slot().index();
                 let areas = &self.0.areas;
                 areas
@@ -390,7 +392,10 @@ impl Region {
 
     /// Claims a lone server's member slot. `journal` is the last entry on disk, if there is a
     /// journal. A new slot begins after that entry, and a used slot continues from its last commit.
-    pub fn claim_lone_slot(&self, journal: Option<u64>) -> Result<LoneServerHandles, RegionError> {
+    pub fn claim_lone_slot(
+        &self,
+        journal: Option<u64>,
+    ) -> Result<LoneServerRegionHandles, RegionError> {
         assert!(!self.geometry().is_committee);
         let view = self.member_slot(0);
         let pins = ReaderPinTable::new(&self.0.areas);
@@ -413,15 +418,15 @@ impl Region {
             None,
             Some(lock.clone()),
         );
-        Ok(LoneServerHandles {
-            sequencer: SequencerHandles::new(writer, view.clone(), &lock),
-            background: BackgroundHandles::new(&view, dead_owner_scan, &lock),
-            guard: MemberSlotGuard { view, _lock: lock },
+        Ok(LoneServerRegionHandles {
+            sequencer: SequencerRegionHandles::new(writer, view.clone(), &lock),
+            background: BackgroundRegionHandles::new(&view, dead_owner_scan, &lock),
+            guard: MemberSlotLockGuard { view, _lock: lock },
         })
     }
 
     pub(crate) fn lock_member_slot(&self, index: usize) -> Result<Arc<RegionLock>, RegionError> {
-        let lock = self.0.try_lock(LockTarget::MemberSlot(index))?;
+        let lock = self.0.try_lock(RegionLockTarget::MemberSlot(index))?;
         lock.map(Arc::new).ok_or_else(|| RegionError::InUse {
             path: self.path().to_owned(),
         })
@@ -443,7 +448,7 @@ impl Region {
 /// that looks for a server maps the device briefly.
 fn lock_device(file: &File, path: &Path) -> Result<(), RegionError> {
     for _ in 0..100 {
-        if LockTarget::Mapping
+        if RegionLockTarget::Mapping
             .try_own(file)
             .map_err(RegionError::io("lock", path))?
         {

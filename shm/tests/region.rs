@@ -6,8 +6,8 @@ use std::path::Path;
 
 use embarcadero_protocol::{LaneId, RegionIdentity};
 use embarcadero_shm::{
-    BackingKind, CandidateLocation, Coherence, PlacementOptions, Region, RegionError,
-    RegionGeometry,
+    Coherence, Region, RegionBackingKind, RegionError, RegionGeometry, RegionLocationCandidate,
+    RegionPlacementOptions,
 };
 use embarcadero_test_skip::skip;
 
@@ -17,15 +17,15 @@ const IDENTITY: RegionIdentity = RegionIdentity {
     incarnation: 1,
 };
 
-fn placement(path: Option<&Path>) -> PlacementOptions {
-    PlacementOptions {
+fn placement(path: Option<&Path>) -> RegionPlacementOptions {
+    RegionPlacementOptions {
         path: path.map(Into::into),
         size: Some(SIZE),
-        ..PlacementOptions::default()
+        ..RegionPlacementOptions::default()
     }
 }
 
-fn create(location: &CandidateLocation, coherence: Coherence) -> Result<Region, RegionError> {
+fn create(location: &RegionLocationCandidate, coherence: Coherence) -> Result<Region, RegionError> {
     Region::create(
         location,
         RegionGeometry::fit(location.size(), 2, None)?,
@@ -66,7 +66,7 @@ fn wrap_every_ring(region: &Region) {
         collector.refresh();
         collector.take(&mut slots, |slot| Some(Some(slot)));
         let slot = slots[0].unwrap();
-        sequencer.writer.answer(
+        sequencer.writer.append_with_verdicts(
             id,
             &[slot],
             |it| [it.words[0]; 8],
@@ -108,7 +108,7 @@ fn rings_wrap_on_huge_pages() {
         .remove(0);
     let region = create(&location.unwrap(), Coherence::Coherent).unwrap();
     match region.backing() {
-        BackingKind::HugePages => wrap_every_ring(&region),
+        RegionBackingKind::HugePages => wrap_every_ring(&region),
         _ => skip("huge-pages", "no hugetlbfs mount has free pages"),
     }
     region.remove().unwrap();
@@ -122,7 +122,7 @@ fn device_with_foreign_bytes_is_overwritten_only_when_asked() {
     fs::write(&device, &foreign).unwrap();
     let format = |overwrite| {
         create(
-            &CandidateLocation::emulated_device(device.path(), SIZE, overwrite),
+            &RegionLocationCandidate::emulated_device(device.path(), SIZE, overwrite),
             Coherence::Coherent,
         )
     };

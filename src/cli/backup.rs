@@ -14,7 +14,7 @@ use crate::Result;
     verified. To restore the log, run `serve` on the copy.\n\n\
     Example:\n  embarcadero backup --dir /tmp/log /tmp/log-copy"
 )]
-pub struct BackupArgs {
+pub struct BackupCommandArgs {
     #[command(flatten)]
     directory: DataDirFlag,
     /// Where to put the copy: a directory that is empty or does not exist
@@ -22,7 +22,7 @@ pub struct BackupArgs {
     destination: PathBuf,
 }
 
-impl BackupArgs {
+impl BackupCommandArgs {
     pub fn run(self) -> Result<()> {
         super::logging::init_progress_only();
         let summary = maintenance::backup(&self.directory.disk()?, &self.destination)?;

@@ -6,7 +6,7 @@ use clap::Args;
 use embarcadero_io::HEALTH_CHECK_INTERVAL;
 use embarcadero_server::LifecycleHooks;
 
-use super::service::{ServiceFlags, ServiceProcess};
+use super::service::{ServerProcess, ServerProcessFlags};
 use super::{DataDirFlag, exit_with_usage_error};
 use crate::{ErrorCode, Log, Result, Settings};
 
@@ -16,14 +16,14 @@ use crate::{ErrorCode, Log, Result, Settings};
     server if none is running.\n\n\
     Example:\n  embarcadero broker --dir /tmp/log --listen 127.0.0.1:7401"
 )]
-pub struct BrokerArgs {
+pub struct BrokerCommandArgs {
     #[command(flatten)]
     directory: DataDirFlag,
     #[command(flatten)]
-    service: ServiceFlags,
+    service: ServerProcessFlags,
 }
 
-impl BrokerArgs {
+impl BrokerCommandArgs {
     pub fn run(self) -> Result<()> {
         self.service.logging.run_with_logging(|| self.serve())
     }
@@ -35,7 +35,7 @@ impl BrokerArgs {
         }
         // Report a bad setting now, and not after the wait for a server.
         flags.settings.apply_to(Settings::default())?;
-        let mut service = ServiceProcess::start(flags)?;
+        let mut service = ServerProcess::start(flags)?;
         let Some((log, inherited)) = self.wait_for_server(&mut service)? else {
             return Ok(());
         };
@@ -50,7 +50,7 @@ impl BrokerArgs {
     }
 
     /// Returns the log and its server's settings, or `None` if a stop signal comes first.
-    fn wait_for_server(&self, service: &mut ServiceProcess) -> Result<Option<(Log, Settings)>> {
+    fn wait_for_server(&self, service: &mut ServerProcess) -> Result<Option<(Log, Settings)>> {
         let dir = self.directory.path();
         let mut has_logged = false;
         while !service.should_stop()? {

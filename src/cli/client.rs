@@ -2,17 +2,17 @@
 
 use clap::{Args, Subcommand};
 
-use super::TargetFlags;
+use super::TargetLogFlags;
 use super::output::{self, escaped};
 use crate::{ClientInfo, ClientStream, Result};
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  embarcadero client show gateway-1 --dir /tmp/log")]
-pub struct ClientArgs {
+pub struct ClientCommandArgs {
     #[command(subcommand)]
     action: ClientSubcommand,
     #[command(flatten)]
-    target: TargetFlags,
+    target: TargetLogFlags,
     /// Print one JSON object for each client
     #[arg(long, global = true)]
     json: bool,
@@ -43,7 +43,7 @@ struct ClientNameArgs {
     actor: Option<String>,
 }
 
-impl ClientArgs {
+impl ClientCommandArgs {
     pub fn run(self) -> Result<()> {
         let log = self.target.open()?;
         let clients = match &self.action {

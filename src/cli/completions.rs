@@ -9,12 +9,12 @@ use crate::Result;
 #[derive(Args)]
 #[command(after_help = "Example:\n  \
     embarcadero completions bash > ~/.local/share/bash-completion/completions/embarcadero")]
-pub struct CompletionsArgs {
+pub struct CompletionsCommandArgs {
     /// The shell to write the script for
     shell: Shell,
 }
 
-impl CompletionsArgs {
+impl CompletionsCommandArgs {
     pub fn run(self) -> Result<()> {
         let all = Cli::command();
         let mut script = Vec::new();

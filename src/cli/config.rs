@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::{TargetFlags, output};
+use super::{TargetLogFlags, output};
 use crate::{ErrorCode, Result, Settings};
 
 #[derive(Args)]
@@ -51,14 +51,14 @@ impl SettingsFlags {
     server. Otherwise it prints the settings that `serve` would use.\n\n\
     Example:\n  embarcadero config --set profile=dedicated > embarcadero.toml"
 )]
-pub struct ConfigArgs {
+pub struct ConfigCommandArgs {
     #[command(flatten)]
-    target: TargetFlags,
+    target: TargetLogFlags,
     #[command(flatten)]
     settings: SettingsFlags,
 }
 
-impl ConfigArgs {
+impl ConfigCommandArgs {
     pub fn run(self) -> Result<()> {
         if self.target.is_given() && self.settings.is_empty() {
             match self.target.open().and_then(|log| log.settings()) {

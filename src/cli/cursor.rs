@@ -1,10 +1,10 @@
 //! `cursor`: lists, moves and deletes readers' saved positions.
 
 use clap::{Args, Subcommand};
-use embarcadero_protocol::admin::{AdminCall, CursorCaller, CursorSelector};
-use embarcadero_protocol::{CursorOwner, ReadScope};
+use embarcadero_protocol::admin::{AdminCall, CursorCallerIdentity, CursorSelector};
+use embarcadero_protocol::{CursorOwner, StreamScope};
 
-use super::TargetFlags;
+use super::TargetLogFlags;
 use super::output::{self, escaped};
 use crate::{CursorInfo, Log, Result};
 
@@ -15,11 +15,11 @@ use crate::{CursorInfo, Log, Result};
     created it. A cursor of one stream that was created without a token is shared.\n\n\
     Example:\n  embarcadero cursor set billing 0 --dir /tmp/log   # read everything again"
 )]
-pub struct CursorArgs {
+pub struct CursorCommandArgs {
     #[command(subcommand)]
     action: CursorSubcommand,
     #[command(flatten)]
-    target: TargetFlags,
+    target: TargetLogFlags,
     /// Select only the cursors in this stream [default for set: the stream of the only cursor with
     /// that name, or `default` for a new cursor]
     #[arg(long, value_name = "S", global = true)]
@@ -59,10 +59,10 @@ enum CursorSubcommand {
     },
 }
 
-impl CursorArgs {
+impl CursorCommandArgs {
     pub fn run(self) -> Result<()> {
         let log = self.target.open()?;
-        let caller = CursorCaller::local(embarcadero_io::process_actor());
+        let caller = CursorCallerIdentity::local(embarcadero_io::process_actor());
         let of = CursorSelector::new(self.stream.clone(), self.all, self.actor.clone(), caller);
         match &self.action {
             CursorSubcommand::List => self.list(&log)?,
@@ -119,13 +119,13 @@ impl CursorArgs {
 }
 
 /// A listing leaves out the owner of the caller's own cursors, so `caller` supplies that.
-fn is_owned_by(cursor: &CursorInfo, owner: &str, caller: &CursorCaller) -> bool {
+fn is_owned_by(cursor: &CursorInfo, owner: &str, caller: &CursorCallerIdentity) -> bool {
     if let Some(actor) = &cursor.actor {
         return actor == owner;
     }
     let scope = match cursor.stream {
-        Some(_) => ReadScope::DEFAULT,
-        None => ReadScope::All,
+        Some(_) => StreamScope::DEFAULT,
+        None => StreamScope::All,
     };
     caller.owner_in(scope).as_str() == owner
 }

@@ -5,7 +5,7 @@ use clap::Args;
 use embarcadero_client::remote::RemoteLog;
 use embarcadero_server::{ServerRole, serve};
 
-use super::service::{ServiceFlags, ServiceProcess};
+use super::service::{ServerProcess, ServerProcessFlags};
 use super::target::LogLocationFlags;
 use crate::{Result, Settings};
 
@@ -16,14 +16,14 @@ use crate::{Result, Settings};
     the follower send its token without TLS to an address other than loopback.\n\n\
     Example:\n  embarcadero follow --brokers 127.0.0.1:7400 --dir /tmp/copy --listen 127.0.0.1:7500"
 )]
-pub struct FollowArgs {
+pub struct FollowCommandArgs {
     #[command(flatten)]
     location: LogLocationFlags,
     #[command(flatten)]
-    service: ServiceFlags,
+    service: ServerProcessFlags,
 }
 
-impl FollowArgs {
+impl FollowCommandArgs {
     pub fn run(self) -> Result<()> {
         self.service.logging.run_with_logging(|| self.follow())
     }
@@ -35,7 +35,7 @@ impl FollowArgs {
         let source = RemoteLog::new(&brokers)?;
         let settings = self.service.settings.apply_to(Settings::default())?;
         let shown_dir = dir.clone();
-        let mut service = ServiceProcess::bind(&self.service, &settings, move |server| {
+        let mut service = ServerProcess::bind(&self.service, &settings, move |server| {
             tracing::info!(
                 "serving {shown_dir:?} as a follower, from entry {}",
                 server.region.active_slot().durable()

@@ -2,20 +2,20 @@
 
 use clap::Args;
 
-use super::{TargetFlags, output};
+use super::{TargetLogFlags, output};
 use crate::Result;
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  embarcadero handover --dir /tmp/log-a b")]
-pub struct HandoverArgs {
+pub struct HandoverCommandArgs {
     #[command(flatten)]
-    target: TargetFlags,
+    target: TargetLogFlags,
     /// The member that should become active
     #[arg(value_name = "NAME")]
     member: String,
 }
 
-impl HandoverArgs {
+impl HandoverCommandArgs {
     pub fn run(self) -> Result<()> {
         self.target.open()?.hand_over(&self.member)?;
         output::note(format_args!("{} is active", self.member));

@@ -75,7 +75,7 @@ fn delimiter_mask(block: &[u8; BLOCK], delimiter: u8) -> u64 {
 }
 
 /// How much of the input has been read, for the progress bar.
-struct InputProgress {
+struct InputBytesRead {
     read: u64,
     /// `u64::MAX` if the size is unknown.
     size: u64,
@@ -92,7 +92,7 @@ pub struct LineSplitter {
     partial_len: usize,
     records: u64,
     /// `None` for a terminal, where a progress bar would disturb typing.
-    progress: Option<InputProgress>,
+    progress: Option<InputBytesRead>,
 }
 
 impl LineSplitter {
@@ -101,7 +101,7 @@ impl LineSplitter {
             Ok(metadata) if metadata.is_file() => metadata.len(),
             _ => u64::MAX,
         };
-        let progress = (!input.is_terminal()).then_some(InputProgress { read: 0, size });
+        let progress = (!input.is_terminal()).then_some(InputBytesRead { read: 0, size });
         Self {
             input,
             delimiter,
@@ -132,7 +132,7 @@ impl LineSplitter {
             Err(error) if error.kind() == ErrorKind::Interrupted => return Ok(true),
             read => self.partial_len + read.map_err(Error::system("read the input"))?,
         };
-        if let Some(InputProgress { read, size }) = &mut self.progress {
+        if let Some(InputBytesRead { read, size }) = &mut self.progress {
             *read += (filled - self.partial_len) as u64;
             progress::report("publishing", "bytes", *read, *size);
         }

@@ -3,7 +3,7 @@
 use clap::Args;
 use embarcadero_io::net::HostPort;
 use embarcadero_io::net::tls::TlsAcceptor;
-use embarcadero_server::BoundBroker;
+use embarcadero_server::BrokerWithBoundPort;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::{Broker, Log, Result, Settings};
@@ -32,7 +32,11 @@ impl ListenFlags {
     }
 
     /// Binds every address, and raises the process's limit on open files for the connections.
-    pub fn bind(&self, settings: &Settings, tls: Option<&TlsAcceptor>) -> Result<Vec<BoundBroker>> {
+    pub fn bind(
+        &self,
+        settings: &Settings,
+        tls: Option<&TlsAcceptor>,
+    ) -> Result<Vec<BrokerWithBoundPort>> {
         // The usual soft limit is 1,024, for the sake of programs that use `select`.
         if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
             let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
@@ -46,13 +50,15 @@ impl ListenFlags {
             .with("broker.max_connections", &connections.to_string())?;
         self.listen
             .iter()
-            .map(|address| BoundBroker::bind(address, &settings, tls.cloned(), self.insecure))
+            .map(|address| {
+                BrokerWithBoundPort::bind(address, &settings, tls.cloned(), self.insecure)
+            })
             .collect()
     }
 }
 
 /// Starts a broker on each bound socket, and logs its addresses.
-pub fn start_brokers(bound: Vec<BoundBroker>, log: &Log) -> Result<Vec<Broker>> {
+pub fn start_brokers(bound: Vec<BrokerWithBoundPort>, log: &Log) -> Result<Vec<Broker>> {
     let mut brokers = Vec::new();
     for bound in bound {
         let broker = bound.serve(log)?;

@@ -36,7 +36,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use embarcadero_io::heap;
 use embarcadero_server::settings::ProcessLimits;
 
-use target::{DataDirFlag, TargetFlags};
+use target::{DataDirFlag, TargetLogFlags};
 
 /// One total order for many writers, at memory speed.
 #[derive(Parser)]
@@ -53,43 +53,43 @@ struct Cli {
 #[derive(Subcommand)]
 enum CliCommand {
     /// Run the whole system, with faults injected, in a temporary directory
-    Demo(demo::DemoArgs),
+    Demo(demo::DemoCommandArgs),
     /// Run the sequencer and the journal for a directory, and with --listen also brokers
-    Serve(serve::ServeArgs),
+    Serve(serve::ServeCommandArgs),
     /// Serve a log on this host over TCP, from a separate process
-    Broker(broker::BrokerArgs),
+    Broker(broker::BrokerCommandArgs),
     /// Keep a copy of a remote log, and serve reads from the copy
-    Follow(follow::FollowArgs),
+    Follow(follow::FollowCommandArgs),
     /// Make another member of a committee the active one
-    Handover(handover::HandoverArgs),
+    Handover(handover::HandoverCommandArgs),
     /// Publish one record for each line of a file or of standard input
-    Publish(publish::PublishArgs),
+    Publish(publish::PublishCommandArgs),
     /// Print records, one on each line
-    Read(read::ReadArgs),
+    Read(read::ReadCommandArgs),
     /// Show the state of a log; exits 0 only while a sequencer is serving
-    Status(status::StatusArgs),
+    Status(status::StatusCommandArgs),
     /// Watch a log live: rates, latency, lanes, shards, held batches and readers
-    Top(top::TopArgs),
+    Top(top::TopCommandArgs),
     /// Create or list streams, and manage their members
-    Stream(stream::StreamArgs),
+    Stream(stream::StreamCommandArgs),
     /// Show or change the state of named clients
-    Client(client::ClientArgs),
+    Client(client::ClientCommandArgs),
     /// Show or change readers' saved positions
-    Cursor(cursor::CursorArgs),
+    Cursor(cursor::CursorCommandArgs),
     /// Create, list or revoke the tokens with which clients authenticate
-    Token(token::TokenArgs),
+    Token(token::TokenCommandArgs),
     /// Check every checksum and every ordering invariant of a journal
-    Verify(verify::VerifyArgs),
+    Verify(verify::VerifyCommandArgs),
     /// Show what repairing a damaged journal would lose, and with --yes repair it
-    Repair(repair::RepairArgs),
+    Repair(repair::RepairCommandArgs),
     /// Copy a log, whose server may be running, into a new directory
-    Backup(backup::BackupArgs),
+    Backup(backup::BackupCommandArgs),
     /// Print the effective settings, as TOML
-    Config(config::ConfigArgs),
+    Config(config::ConfigCommandArgs),
     /// Check this host for problems with safety or speed, and show their fixes
-    Doctor(doctor::DoctorArgs),
+    Doctor(doctor::DoctorCommandArgs),
     /// Print a script that completes commands and flags in a shell
-    Completions(completions::CompletionsArgs),
+    Completions(completions::CompletionsCommandArgs),
     #[command(subcommand, hide = true)]
     DemoPart(demo::DemoChildCommand),
 }

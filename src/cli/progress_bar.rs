@@ -35,19 +35,19 @@ pub fn clear() {
 }
 
 pub fn layer<S: Subscriber + for<'a> LookupSpan<'a>>() -> impl Layer<S> {
-    let task = ShownTask {
+    let task = ProgressBarTask {
         name: String::new(),
         next_draw: Instant::now(),
     };
-    ProgressLayer(SharedMutex::new(task))
+    ProgressBarLayer(SharedMutex::new(task))
         .with_filter(Targets::new().with_target(progress::TARGET, Level::TRACE))
 }
 
 /// Draws the bar from `tracing` events.
-struct ProgressLayer(SharedMutex<ShownTask>);
+struct ProgressBarLayer(SharedMutex<ProgressBarTask>);
 
 /// The task that has last reported progress.
-struct ShownTask {
+struct ProgressBarTask {
     name: String,
     next_draw: Instant,
 }
@@ -105,7 +105,7 @@ impl ProgressEvent {
     }
 }
 
-impl<S: Subscriber> Layer<S> for ProgressLayer {
+impl<S: Subscriber> Layer<S> for ProgressBarLayer {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         let mut report = ProgressEvent::default();
         let now = Instant::now();

@@ -6,12 +6,12 @@ use std::time::Duration;
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, ValueEnum};
 use embarcadero_client::TOO_LARGE_HELP;
-use embarcadero_protocol::{ClientPolicy, StreamId, records};
+use embarcadero_protocol::{ServerPolicyForClients, StreamId, records};
 
 use super::lines::{self, InputLine, LineSplitter};
-use super::resume::{self, ResumeProgress};
+use super::resume::{self, ResumeInputChecker};
 use super::target::find_stream;
-use super::{TargetFlags, exit_with_usage_error, output};
+use super::{TargetLogFlags, exit_with_usage_error, output};
 use crate::{
     Ack, Batch, Error, ErrorCode, Log, Order, Publisher, PublisherBuilder, Result, StreamSeq,
 };
@@ -32,9 +32,9 @@ enum AckFlag {
     after_help = "publish exits 0 only when every record has been acknowledged.\n\n\
     Example:\n  echo 'buy 100 ACME' | embarcadero publish --dir /tmp/log --client gateway-1 --json"
 )]
-pub struct PublishArgs {
+pub struct PublishCommandArgs {
     #[command(flatten)]
-    target: TargetFlags,
+    target: TargetLogFlags,
     /// The stream to publish to
     #[arg(long, value_name = "S", default_value = StreamId::DEFAULT_NAME)]
     stream: String,
@@ -92,7 +92,7 @@ struct PublishSummary {
     skipped: Option<u64>,
 }
 
-impl PublishArgs {
+impl PublishCommandArgs {
     pub fn run(self) -> Result<()> {
         super::logging::init_progress_only();
         if self.order == Order::AtMostOnce && self.ack.is_some_and(|ack| ack != AckFlag::None) {
@@ -164,7 +164,7 @@ impl PublishArgs {
         &self,
         builder: PublisherBuilder,
         mut lines: LineSplitter,
-        policy: ClientPolicy,
+        policy: ServerPolicyForClients,
     ) -> Result<PublishSummary> {
         let mut batch = Batch::new();
         let mut add = |line: InputLine| {
@@ -212,12 +212,12 @@ impl PublishArgs {
         log: &Log,
         mut builder: PublisherBuilder,
         lines: LineSplitter,
-        policy: ClientPolicy,
+        policy: ServerPolicyForClients,
     ) -> Result<PublishSummary> {
         let has_checkpoint = self.client.is_some() && policy.has_journal;
         let is_resumable = self.order == Order::Strict;
         if has_checkpoint && !self.resume {
-            builder = builder.checkpoint(ResumeProgress::initial_checkpoint(is_resumable));
+            builder = builder.checkpoint(ResumeInputChecker::initial_checkpoint(is_resumable));
         }
         let mut publisher = builder.open()?;
         let progress = if self.resume {
@@ -232,9 +232,9 @@ impl PublishArgs {
                     ));
                 }
             }
-            Some(ResumeProgress::from_checkpoint(checkpoint)?)
+            Some(ResumeInputChecker::from_checkpoint(checkpoint)?)
         } else if has_checkpoint && is_resumable {
-            Some(ResumeProgress::default())
+            Some(ResumeInputChecker::default())
         } else {
             None
         };
@@ -286,7 +286,7 @@ impl PublishArgs {
 /// Packs input lines into batches and sends them.
 struct LinePublisher {
     publisher: Publisher,
-    progress: Option<ResumeProgress>,
+    progress: Option<ResumeInputChecker>,
     batch: Batch,
     batch_size: usize,
     /// The number of records handed to the publisher, whether or not they were committed.

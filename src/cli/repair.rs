@@ -15,7 +15,7 @@ use crate::{Error, Result};
     deleted.\n\n\
     Example:\n  embarcadero repair --dir /tmp/log --yes"
 )]
-pub struct RepairArgs {
+pub struct RepairCommandArgs {
     #[command(flatten)]
     directory: DataDirFlag,
     /// Repair without asking for confirmation
@@ -27,7 +27,7 @@ pub struct RepairArgs {
     without: Vec<String>,
 }
 
-impl RepairArgs {
+impl RepairCommandArgs {
     pub fn run(self) -> Result<()> {
         let plan = maintenance::RepairPlan::new(self.directory.path(), &self.without)?;
         if !plan.is_needed() {

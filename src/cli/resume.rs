@@ -11,7 +11,7 @@ const NOT_RESUMABLE: u64 = u64::MAX;
 
 /// Counts and hashes the input, and compares it with what earlier runs have committed.
 #[derive(Default)]
-pub struct ResumeProgress {
+pub struct ResumeInputChecker {
     records: u64,
     hash: Xxh3Default,
     /// The number of records that earlier runs have committed.
@@ -47,7 +47,7 @@ pub fn check_no_other_actor_published(log: &Log, name: &str, stream: &str) -> Re
             .find(|progress| progress.stream == stream)
             .and_then(|progress| progress.checkpoint);
         if checkpoint
-            .is_some_and(|checkpoint| checkpoint != ResumeProgress::initial_checkpoint(true))
+            .is_some_and(|checkpoint| checkpoint != ResumeInputChecker::initial_checkpoint(true))
         {
             return Err(Error::invalid(format!(
                 "cannot resume: client {name:?} has published to stream {stream:?} as the actor \
@@ -62,7 +62,7 @@ pub fn check_no_other_actor_published(log: &Log, name: &str, stream: &str) -> Re
     Ok(())
 }
 
-impl ResumeProgress {
+impl ResumeInputChecker {
     /// The checkpoint that starts the count from zero.
     pub fn initial_checkpoint(is_resumable: bool) -> Checkpoint {
         encode(if is_resumable { 0 } else { NOT_RESUMABLE }, 0)

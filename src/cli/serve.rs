@@ -8,7 +8,7 @@ use embarcadero_server::{Server, ServerRole, serve};
 use embarcadero_storage::history::committee_messages::MemberEndpoint;
 
 use super::DataDirFlag;
-use super::service::{ServiceFlags, ServiceProcess, describe_region};
+use super::service::{ServerProcess, ServerProcessFlags, describe_region};
 use crate::{Result, Settings};
 
 #[derive(Args)]
@@ -18,7 +18,7 @@ use crate::{Result, Settings};
     removes the region. SIGHUP reloads the TLS certificate.\n\n\
     Example:\n  embarcadero serve --dir /tmp/log --listen 127.0.0.1:7400 --set region.size=64MiB"
 )]
-pub struct ServeArgs {
+pub struct ServeCommandArgs {
     #[command(flatten)]
     directory: DataDirFlag,
     /// Run as the member of this name in committee.members
@@ -29,10 +29,10 @@ pub struct ServeArgs {
     #[arg(long, value_name = "NAME,…")]
     without: Option<String>,
     #[command(flatten)]
-    service: ServiceFlags,
+    service: ServerProcessFlags,
 }
 
-impl ServeArgs {
+impl ServeCommandArgs {
     pub fn run(self) -> Result<()> {
         self.service.logging.run_with_logging(|| self.serve())
     }
@@ -48,7 +48,7 @@ impl ServeArgs {
         }
         let committee = settings.resolve().committee()?;
         let shown_dir = dir.to_owned();
-        let mut service = ServiceProcess::bind(&self.service, &settings, move |server| {
+        let mut service = ServerProcess::bind(&self.service, &settings, move |server| {
             announce(server, &shown_dir)
         })?;
         let result = match committee {

@@ -9,7 +9,9 @@ use clap::Args;
 use embarcadero_io::net::tls::TlsAcceptor;
 use embarcadero_io::signals::{ReloadSignal, StopSignal};
 use embarcadero_io::{MonotonicClock, SharedMutex, cores};
-use embarcadero_server::{BoundBroker, LifecycleHooks, LivenessProbe, MetricsExporter, Server};
+use embarcadero_server::{
+    BrokerWithBoundPort, LifecycleHooks, LivenessProbe, MetricsExporter, Server,
+};
 use embarcadero_shm::Region;
 use embarcadero_storage::journal::Directory;
 
@@ -20,7 +22,7 @@ use super::systemd::SystemdNotifier;
 use crate::{Broker, Log, Result, Settings};
 
 #[derive(Args)]
-pub struct ServiceFlags {
+pub struct ServerProcessFlags {
     #[command(flatten)]
     pub listen: ListenFlags,
     /// Serve Prometheus metrics at /metrics, and the probes /live and /ready, on this HOST:PORT
@@ -33,12 +35,12 @@ pub struct ServiceFlags {
 }
 
 /// Everything in a long-running process that outlives a restart of its server.
-pub struct ServiceProcess {
+pub struct ServerProcess {
     stop: StopSignal,
     reload: ReloadSignal,
     tls: Option<TlsAcceptor>,
     /// The sockets whose brokers have not started yet.
-    bound: Vec<BoundBroker>,
+    bound: Vec<BrokerWithBoundPort>,
     brokers: Vec<Broker>,
     exporter: Option<MetricsExporter>,
     systemd: SystemdNotifier,
@@ -50,11 +52,11 @@ pub struct ServiceProcess {
     announce: Box<dyn Fn(&Server)>,
 }
 
-impl ServiceProcess {
+impl ServerProcess {
     /// Binds the sockets before the server starts, so that a bad address fails before the log is
     /// touched, and early clients wait in the kernel's queue.
     pub fn bind(
-        flags: &ServiceFlags,
+        flags: &ServerProcessFlags,
         settings: &Settings,
         announce: impl Fn(&Server) + 'static,
     ) -> Result<Self> {
@@ -66,7 +68,7 @@ impl ServiceProcess {
 
     /// Installs the signal handlers and starts answering probes. Brokers need a later call to
     /// [`listen`](Self::listen).
-    pub fn start(flags: &ServiceFlags) -> Result<Self> {
+    pub fn start(flags: &ServerProcessFlags) -> Result<Self> {
         let stop = StopSignal::for_service()?;
         let reload = ReloadSignal::install()?;
         let exporter = flags
@@ -101,7 +103,7 @@ impl ServiceProcess {
     /// Loads the certificate, and binds the brokers' sockets.
     pub fn listen(&mut self, listen: &ListenFlags, settings: &Settings) -> Result<()> {
         if !listen.is_empty() {
-            self.tls = BoundBroker::load_certificate(settings)?;
+            self.tls = BrokerWithBoundPort::load_certificate(settings)?;
         }
         self.bound = listen.bind(settings, self.tls.as_ref())?;
         if let (Some(exporter), Some(tls)) = (&self.exporter, &self.tls) {
@@ -166,7 +168,7 @@ impl ServiceProcess {
     }
 }
 
-impl LifecycleHooks for ServiceProcess {
+impl LifecycleHooks for ServerProcess {
     fn started(&mut self, server: &Server) -> Result<()> {
         self.avoid_pinned_cores(server);
         // A lone server's brokers start only now. Other roles have started theirs in `open`.

@@ -4,21 +4,21 @@ use bytesize::ByteSize;
 use clap::Args;
 use embarcadero_protocol::Counter;
 
-use super::TargetFlags;
+use super::TargetLogFlags;
 use super::output::{self, grouped};
 use crate::{Result, Status};
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  embarcadero status --dir /tmp/log --json")]
-pub struct StatusArgs {
+pub struct StatusCommandArgs {
     #[command(flatten)]
-    target: TargetFlags,
+    target: TargetLogFlags,
     /// Print the status as one JSON object
     #[arg(long)]
     json: bool,
 }
 
-impl StatusArgs {
+impl StatusCommandArgs {
     pub fn run(self) -> Result<()> {
         let status = self.target.open()?.status()?;
         if self.json {

@@ -2,7 +2,7 @@
 
 use clap::{Args, Subcommand};
 
-use super::TargetFlags;
+use super::TargetLogFlags;
 use super::output::{self, escaped, yes_or_no};
 use crate::{Log, Result, Visibility};
 
@@ -12,11 +12,11 @@ use crate::{Log, Result, Visibility};
     embarcadero stream create staff --private --dir /tmp/log\n  \
     embarcadero stream grant staff user:alice --dir /tmp/log"
 )]
-pub struct StreamArgs {
+pub struct StreamCommandArgs {
     #[command(subcommand)]
     action: StreamSubcommand,
     #[command(flatten)]
-    target: TargetFlags,
+    target: TargetLogFlags,
     /// Print one JSON object for each stream or member
     #[arg(long, global = true)]
     json: bool,
@@ -65,7 +65,7 @@ struct StreamMemberArgs {
     actor: String,
 }
 
-impl StreamArgs {
+impl StreamCommandArgs {
     pub fn run(self) -> Result<()> {
         let log = self.target.open()?;
         match self.action {

@@ -42,7 +42,7 @@ impl DataDirFlag {
 
 /// A log on this host, or behind brokers. Either flag overrides both environment variables.
 #[derive(Args)]
-pub struct TargetFlags {
+pub struct TargetLogFlags {
     #[command(flatten)]
     location: LogLocationFlags,
     /// Send the token without TLS to an address other than loopback [env: EMBARCADERO_INSECURE=1]
@@ -50,7 +50,8 @@ pub struct TargetFlags {
     insecure: bool,
 }
 
-/// The flags of [`TargetFlags`] except `--insecure`, which `follow` defines for its own listeners.
+/// The flags of [`TargetLogFlags`] except `--insecure`, which `follow` defines for its own
+/// listeners.
 #[derive(Args)]
 pub struct LogLocationFlags {
     /// The log's data directory, on this host [env: EMBARCADERO_DIR]
@@ -88,7 +89,7 @@ pub fn find_stream(log: &Log, name: &str) -> Result<Option<Stream>> {
     log.stream(name).map(Some)
 }
 
-impl TargetFlags {
+impl TargetLogFlags {
     pub fn is_given(&self) -> bool {
         self.location.dir_and_brokers() != (None, None)
     }

@@ -2,7 +2,7 @@
 
 use clap::{Args, Subcommand};
 
-use super::TargetFlags;
+use super::TargetLogFlags;
 use super::output::{self, escaped, yes_or_no};
 use crate::{Log, Result, TokenKind};
 
@@ -13,11 +13,11 @@ const CREATE_EXAMPLE: &str =
 #[command(
     after_help = CREATE_EXAMPLE
 )]
-pub struct TokenArgs {
+pub struct TokenCommandArgs {
     #[command(subcommand)]
     action: TokenSubcommand,
     #[command(flatten)]
-    target: TargetFlags,
+    target: TargetLogFlags,
     /// For `list`: print one JSON object for each token
     #[arg(long, global = true)]
     json: bool,
@@ -54,7 +54,7 @@ enum TokenSubcommand {
     },
 }
 
-impl TokenArgs {
+impl TokenCommandArgs {
     pub fn run(self) -> Result<()> {
         let log = self.target.open()?;
         match self.action {

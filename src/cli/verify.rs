@@ -17,7 +17,7 @@ pub const MAX_PROBLEMS_SHOWN: usize = 100;
     finds no problem.\n\n\
     Example:\n  embarcadero verify --dir /tmp/log"
 )]
-pub struct VerifyArgs {
+pub struct VerifyCommandArgs {
     #[command(flatten)]
     directory: DataDirFlag,
     /// Print the summary as one JSON object
@@ -25,7 +25,7 @@ pub struct VerifyArgs {
     json: bool,
 }
 
-impl VerifyArgs {
+impl VerifyCommandArgs {
     pub fn run(self) -> Result<()> {
         super::logging::init_progress_only();
         let mut shown = 0;

@@ -3,12 +3,12 @@
 
 use embarcadero::{Log, Settings};
 use embarcadero_protocol::ClockReading;
-use embarcadero_server::ServerCore;
+use embarcadero_server::ServerWithoutThreads;
 use embarcadero_shm::Region;
-use embarcadero_shm::committee::MemberPhase;
-use embarcadero_shm::incoherent_hosts::IncoherentHosts;
-use embarcadero_storage::history::committee_messages::HistoryDecision;
-use embarcadero_storage::history::region_file::RegionFile;
+use embarcadero_shm::committee::MemberReadinessPhase;
+use embarcadero_shm::incoherent_hosts::IncoherentCacheSimulation;
+use embarcadero_storage::history::committee_messages::ColdStartDecision;
+use embarcadero_storage::history::region_file::RegionLocatorFile;
 use fastrand::Rng;
 use tempfile::TempDir;
 
@@ -52,7 +52,7 @@ pub struct SimulatedDeployment {
     /// At most one journal may be lost, since two losses could take every copy of a durable entry.
     has_lost_a_journal: bool,
     memory: TempDir,
-    hosts: Option<IncoherentHosts>,
+    hosts: Option<IncoherentCacheSimulation>,
 }
 
 impl SimulatedDeployment {
@@ -65,7 +65,7 @@ impl SimulatedDeployment {
         let mut hosts = None;
         if let DeploymentKind::IncoherentHosts(coherence) = kind {
             settings = settings.with("region.coherence", coherence).unwrap();
-            hosts = IncoherentHosts::simulate();
+            hosts = IncoherentCacheSimulation::simulate();
         }
         let servers = match kind {
             DeploymentKind::Lone => vec![SimulatedServer::new(settings.clone(), None, random)],
@@ -134,7 +134,7 @@ impl SimulatedDeployment {
     }
 
     /// The host of the active server, that server, and the last entry in its journal.
-    pub fn active(&self) -> Option<(usize, &ServerCore, u64)> {
+    pub fn active(&self) -> Option<(usize, &ServerWithoutThreads, u64)> {
         self.enter(MEMBERS);
         let region = self.region.as_ref()?;
         let slot = region.active_slot();
@@ -152,7 +152,7 @@ impl SimulatedDeployment {
     /// True if every member runs, could take over, and has the entries up to `end`.
     pub fn all_members_ready(&self, end: u64) -> bool {
         let is_ready = |it: &embarcadero_shm::committee::CommitteeMemberView| {
-            it.status().phase >= MemberPhase::Ready && it.synced() >= end
+            it.status().phase >= MemberReadinessPhase::Ready && it.synced() >= end
         };
         (0..self.servers.len()).all(|host| self.is_serving(host))
             && self
@@ -245,7 +245,7 @@ impl SimulatedDeployment {
         let Some(newest) = self.unopened.last() else {
             return;
         };
-        let decision = HistoryDecision::of(&newest.committee().unwrap())
+        let decision = ColdStartDecision::of(&newest.committee().unwrap())
             .expect("G1: a member has joined no decision");
         if newest.active_slot().durable() <= decision.new_incarnation().base {
             return;
@@ -360,7 +360,7 @@ impl std::fmt::Display for SimulatedDeployment {
 /// The last entry of an incarnation that has survived, as clients are told once its region is
 /// closed.
 fn survivor_of(disk: &dyn embarcadero_storage::journal::Disk, incarnation: u64) -> Option<u64> {
-    let region_file = RegionFile::read(disk).ok()??;
+    let region_file = RegionLocatorFile::read(disk).ok()??;
     (region_file.identity().incarnation > incarnation)
         .then(|| region_file.surviving_entries(incarnation).through)
 }

@@ -9,7 +9,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use embarcadero_shm::crash;
-use embarcadero_storage::journal::{Disk, DiskFile, WriteBackend, WriteFailure, WriteRequest};
+use embarcadero_storage::journal::{
+    Disk, DiskFile, JournalWriteBackend, JournalWriteFailure, JournalWriteRequest,
+};
 use fastrand::Rng;
 
 const SECTOR: usize = 512;
@@ -293,7 +295,7 @@ impl DiskFile for SimulatedFile {
 /// A write backend that writes, and then syncs, at two random later times, as io_uring does.
 pub struct DeferredWriteBackend {
     random: Rng,
-    job: Option<(WriteRequest, bool)>,
+    job: Option<(JournalWriteRequest, bool)>,
 }
 
 impl DeferredWriteBackend {
@@ -302,26 +304,26 @@ impl DeferredWriteBackend {
     }
 }
 
-impl WriteBackend for DeferredWriteBackend {
+impl JournalWriteBackend for DeferredWriteBackend {
     fn name(&self) -> &'static str {
         "a simulation"
     }
 
-    fn submit(&mut self, job: WriteRequest) {
+    fn submit(&mut self, job: JournalWriteRequest) {
         self.job = Some((job, false));
     }
 
     fn wait_for_completion(
         &mut self,
         _: Duration,
-    ) -> Option<(WriteRequest, Result<(), WriteFailure>)> {
+    ) -> Option<(JournalWriteRequest, Result<(), JournalWriteFailure>)> {
         let (job, is_written) = self.job.as_mut().filter(|_| self.random.bool())?;
         let result = if !std::mem::replace(is_written, true) {
-            Err(WriteFailure::Write(
+            Err(JournalWriteFailure::Write(
                 job.file.write(job.offset, job.group.bytes()).err()?,
             ))
         } else {
-            job.file.sync().map_err(WriteFailure::Sync)
+            job.file.sync().map_err(JournalWriteFailure::Sync)
         };
         self.job.take().map(|(job, _)| (job, result))
     }

@@ -8,12 +8,12 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use embarcadero::Log;
 use embarcadero_io::MonotonicClock;
-use embarcadero_io::net::{Dialer, Network, Readiness, Socket, WaitHandle};
-use embarcadero_protocol::ClientPolicy;
+use embarcadero_io::net::{BrokerNetwork, Dialer, Socket, SocketReadiness, TransportWaitHandle};
+use embarcadero_protocol::ServerPolicyForClients;
 use embarcadero_shm::Doorbell;
 use fastrand::Rng;
 
-const NOT_READY: Readiness = Readiness {
+const NOT_READY: SocketReadiness = SocketReadiness {
     read: false,
     write: false,
     closed: false,
@@ -43,7 +43,7 @@ pub struct SimulatedConnection {
     /// For each side, true if the side has been dropped or has had a reset.
     is_gone: [bool; 2],
     /// The broker's side's readiness, edge-triggered as a poller reports it.
-    readiness: Readiness,
+    readiness: SocketReadiness,
 }
 
 /// One side of a connection.
@@ -53,7 +53,7 @@ pub struct SimulatedSocket(Arc<Mutex<SimulatedConnection>>, usize);
 pub struct ReadinessProbe(Arc<Mutex<SimulatedConnection>>);
 
 impl ReadinessProbe {
-    pub fn take_readiness(&self) -> Option<Readiness> {
+    pub fn take_readiness(&self) -> Option<SocketReadiness> {
         let readiness = std::mem::replace(&mut self.0.lock().unwrap().readiness, NOT_READY);
         (readiness.read || readiness.write || readiness.closed).then_some(readiness)
     }
@@ -205,11 +205,11 @@ impl SimulatedNetwork {
     /// A log that reaches its brokers over this network.
     pub fn log(&self, clock: &Arc<AtomicU64>) -> Log {
         // The policy that a broker's first welcome would have given.
-        let policy = ClientPolicy {
+        let policy = ServerPolicyForClients {
             max_record: 8000,
             max_window: 10_000,
             has_journal: true,
-            ..ClientPolicy::default()
+            ..ServerPolicyForClients::default()
         };
         Log::on_network(
             Arc::new(self.clone()),
@@ -268,7 +268,7 @@ impl SimulatedNetworkState {
     }
 }
 
-impl Network for SimulatedNetwork {
+impl BrokerNetwork for SimulatedNetwork {
     fn broker_names(&self) -> Vec<String> {
         (0..self.state().backlogs.len())
             .map(|index| format!("broker {index}"))
@@ -306,8 +306,8 @@ impl Dialer for SimulatedNetwork {
         Ok(Box::new(SimulatedSocket(connection, CLIENT)))
     }
 
-    fn wait_handle(&self) -> WaitHandle {
-        WaitHandle::Doorbell(Doorbell::private())
+    fn wait_handle(&self) -> TransportWaitHandle {
+        TransportWaitHandle::Doorbell(Doorbell::private())
     }
 
     fn jitter(&mut self) -> u64 {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use embarcadero::{Ack, GlobalSeq, Order, Outcome, SessionId};
 use embarcadero_protocol::{
-    BatchHeader, BatchPayload, Entry, EntryWords, LogAge, LogTime, Refusal, SessionEndCause,
+    BatchHeader, BatchPayload, Entry, EntryWords, LogAge, LogTimestamp, Refusal, SessionEndCause,
 };
 use embarcadero_shm::{MemberSlotView, Region};
 use embarcadero_storage::read::GoiCursor;
@@ -196,7 +196,7 @@ impl LogOracle {
     }
 
     /// The log's age at its next entry. A timestamp goes back only where the log records a step.
-    fn age_at(&self, entry: &Entry, time: LogTime) -> LogAge {
+    fn age_at(&self, entry: &Entry, time: LogTimestamp) -> LogAge {
         let Some(last) = self.log.last() else {
             return LogAge(0);
         };

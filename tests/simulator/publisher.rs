@@ -9,7 +9,7 @@ use std::time::Duration;
 use embarcadero::{Ack, Batch, ErrorCode, Log, Order, Outcome, Report, Stream};
 use embarcadero_client::PublisherCore;
 use embarcadero_client::fault_injection::{InjectFaults, InjectedFault};
-use embarcadero_server::ServerCore;
+use embarcadero_server::ServerWithoutThreads;
 use embarcadero_shm::crash;
 use fastrand::Rng;
 
@@ -173,7 +173,7 @@ impl SimulatedClient {
         &mut self,
         load: u32,
         streams: &[Stream],
-        server: Option<(&ServerCore, u64)>,
+        server: Option<(&ServerWithoutThreads, u64)>,
         oracle: &mut LogOracle,
         random: &mut Rng,
         events: &mut EventCounts,

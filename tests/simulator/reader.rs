@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use embarcadero::{Error, ErrorCode, Item, Level, Log, Reader, Stream};
-use embarcadero_protocol::{BatchPayload, Entry, EntryWords, ReadScope, StreamId};
+use embarcadero_protocol::{BatchPayload, Entry, EntryWords, StreamId, StreamScope};
 use embarcadero_shm::crash;
 use fastrand::Rng;
 
@@ -22,7 +22,7 @@ struct RunningReader {
     /// The reader began in the journal of a member that was not running.
     is_at_stopped_member: bool,
     reader: Reader,
-    scope: ReadScope,
+    scope: StreamScope,
     /// The last durable entry when the reader began.
     began: u64,
     /// The record that must come next, if that is known.
@@ -40,10 +40,10 @@ struct RunningReader {
 }
 
 /// The entry of each record in a scope.
-fn records_in(scope: ReadScope, oracle: &LogOracle) -> &[u64] {
+fn records_in(scope: StreamScope, oracle: &LogOracle) -> &[u64] {
     match scope {
-        ReadScope::Stream(stream) => &oracle.streams.streams[stream.index()].records,
-        ReadScope::All => &oracle.records,
+        StreamScope::Stream(stream) => &oracle.streams.streams[stream.index()].records,
+        StreamScope::All => &oracle.records,
     }
 }
 
@@ -102,9 +102,9 @@ impl SimulatedSubscriber {
             builder = builder.reliable();
         }
         let (builder, scope) = match random.choice(streams.iter().zip(0..u32::MAX)) {
-            _ if random.u8(..4) == 0 => (builder.all(), ReadScope::All),
-            Some((stream, id)) => (builder.stream(stream), ReadScope::Stream(StreamId(id))),
-            None => (builder, ReadScope::DEFAULT),
+            _ if random.u8(..4) == 0 => (builder.all(), StreamScope::All),
+            Some((stream, id)) => (builder.stream(stream), StreamScope::Stream(StreamId(id))),
+            None => (builder, StreamScope::DEFAULT),
         };
         let records = records_in(scope, oracle);
         let record = random.u64(1..=records.len() as u64 + 1);
@@ -225,12 +225,12 @@ impl SimulatedSubscriber {
                                 })
                         }
                         ErrorCode::NotAMember => match *scope {
-                            ReadScope::Stream(stream) => {
+                            StreamScope::Stream(stream) => {
                                 oracle.cuts.len() > *cuts
                                     || oracle.streams.streams[stream.index()]
                                         .has_been(false, actor, *began)
                             }
-                            ReadScope::All => false,
+                            StreamScope::All => false,
                         },
                         _ => false,
                     };
@@ -250,7 +250,7 @@ impl SimulatedSubscriber {
             events.add("batches read through brokers", self.is_remote.into());
             events.add(
                 "batches read from all streams",
-                (*scope == ReadScope::All).into(),
+                (*scope == StreamScope::All).into(),
             );
             events.add(
                 "batches read from a private stream",
@@ -262,7 +262,7 @@ impl SimulatedSubscriber {
             let mut skipped = next.replace(first + records.len() as u64).unwrap_or(first)..first;
             let is_steady = oracle.cuts.len() == *cuts;
             let is_next = skipped.start == first
-                || *scope == ReadScope::All
+                || *scope == StreamScope::All
                     && !skipped.is_empty()
                     && (!is_steady || skipped.all(|it| may_be_hidden(it, actor, *began, oracle)));
             assert!(
@@ -334,7 +334,7 @@ impl SimulatedSubscriber {
                  ..
              }| {
                 let is_excused = |it| {
-                    scope == ReadScope::All
+                    scope == StreamScope::All
                         && (oracle.cuts.len() > cuts
                             || may_be_hidden(it, self.actor(oracle), began, oracle))
                 };

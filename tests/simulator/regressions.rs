@@ -14,11 +14,11 @@ use embarcadero_client::fault_injection::{InjectFaults, InjectedFault};
 use embarcadero_io::MonotonicClock;
 use embarcadero_protocol::wire::{self, BrokerFrame, WireFrame};
 use embarcadero_protocol::{
-    ClockReading, Counter, LogTime, MonotonicTime, StreamChangeKind, StreamId,
+    ClockReading, Counter, LogTimestamp, MonotonicTime, StreamAdminChangeKind, StreamId,
 };
 use embarcadero_shm::Region;
-use embarcadero_shm::committee::MemberPhase;
-use embarcadero_storage::journal::{Journal, REWRITE_PLAN_FILE};
+use embarcadero_shm::committee::MemberReadinessPhase;
+use embarcadero_storage::journal::{REWRITE_PLAN_FILE, ReadOnlyJournal};
 use embarcadero_storage::snapshot;
 use fastrand::Rng;
 use tempfile::TempDir;
@@ -132,7 +132,7 @@ impl ScriptedDeployment {
                     && committee
                         .members
                         .iter()
-                        .all(|member| member.status().phase >= MemberPhase::Ready)
+                        .all(|member| member.status().phase >= MemberReadinessPhase::Ready)
             })
         });
         deployment
@@ -157,7 +157,7 @@ impl ScriptedDeployment {
         let nanoseconds = self.clock.load(Relaxed);
         ClockReading {
             monotonic: MonotonicTime(nanoseconds),
-            wall: LogTime(1_800_000_000_000_000_000 + nanoseconds),
+            wall: LogTimestamp(1_800_000_000_000_000_000 + nanoseconds),
         }
     }
 
@@ -219,7 +219,7 @@ impl ScriptedDeployment {
         let region = self.servers[active].running.as_ref().unwrap().region();
         submit_stream_change(
             region,
-            StreamChangeKind::CreatePublic,
+            StreamAdminChangeKind::CreatePublic,
             StreamId::DEFAULT,
             "late",
         );
@@ -240,7 +240,7 @@ impl ScriptedDeployment {
             |deployment| {
                 step_publisher(&mut publisher);
                 (0..3).filter(|&host| host != standby).all(|host| {
-                    let journal = Journal::open(&deployment.servers[host].disk())
+                    let journal = ReadOnlyJournal::open(&deployment.servers[host].disk())
                         .unwrap()
                         .unwrap();
                     journal.seek(|_| false).unwrap().position().seq > TRIMMED_THROUGH
@@ -401,7 +401,7 @@ fn stream_in_a_members_snapshot_is_not_called_unknown() {
     deployment.paused_server = None;
     let disk = deployment.servers[standby].disk();
     deployment.run_until("the standby has installed a snapshot", |_| {
-        let journal = Journal::open(&disk).unwrap().unwrap();
+        let journal = ReadOnlyJournal::open(&disk).unwrap().unwrap();
         snapshot::read_streams(&journal).is_ok_and(|snapshot| snapshot.seq > TRIMMED_THROUGH)
     });
     assert!(
@@ -454,7 +454,8 @@ fn journal_that_is_being_replaced_is_not_called_damaged() {
         if !has_plan() {
             break;
         }
-        let opened = Journal::open(&disk).and_then(|journal| journal.unwrap().seek(|_| false));
+        let opened =
+            ReadOnlyJournal::open(&disk).and_then(|journal| journal.unwrap().seek(|_| false));
         if opened.is_err_and(|error| error.code() == ErrorCode::Damaged) {
             let builder = deployment.local_log(standby).reader().level(Level::Durable);
             readers.push(builder.follow().timeout(Duration::MAX).start().unwrap());

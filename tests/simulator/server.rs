@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use embarcadero::{Error, ErrorCode, Log, Settings};
 use embarcadero_protocol::{ClockReading, Counter};
-use embarcadero_server::{ServerCore, ServerRole, Startup, StopCause};
+use embarcadero_server::{AgentStopCause, ServerRole, ServerWithoutThreads, Startup};
 use embarcadero_shm::crash;
 use embarcadero_storage::journal::Disk;
 use fastrand::Rng;
@@ -48,7 +48,7 @@ const CHOSEN_AT_EVERY_START: usize = 4;
 
 /// One server's disk and settings, and its process while that runs.
 pub struct SimulatedServer {
-    pub running: Option<ServerCore>,
+    pub running: Option<ServerWithoutThreads>,
     joining: Option<Box<Startup>>,
     pub disk: SimulatedDisk,
     pub has_started: bool,
@@ -160,8 +160,8 @@ impl SimulatedServer {
                     (ordered && !server.has_sequencer()).into(),
                 );
             }
-            Some(Err(StopCause::Restart(_))) => events.count("snapshots installed"),
-            Some(Err(StopCause::Failed(error))) => assert_injected(&error, events),
+            Some(Err(AgentStopCause::Restart(_))) => events.count("snapshots installed"),
+            Some(Err(AgentStopCause::Failed(error))) => assert_injected(&error, events),
             None => events.count("kills in the middle of a step"),
         }
         self.kill();
@@ -198,7 +198,7 @@ impl SimulatedServer {
     }
 }
 
-fn check_shadow(server: &ServerCore) {
+fn check_shadow(server: &ServerWithoutThreads) {
     let slot = server
         .region()
         .member_slot(server.region().member().unwrap_or(0));

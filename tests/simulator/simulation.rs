@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use embarcadero::Log;
 use embarcadero_io::MonotonicClock;
-use embarcadero_protocol::{ClockReading, Entry, LogTime, MonotonicTime};
+use embarcadero_protocol::{ClockReading, Entry, LogTimestamp, MonotonicTime};
 use embarcadero_server::maintenance::verify;
 use embarcadero_shm::crash;
-use embarcadero_storage::journal::Journal;
+use embarcadero_storage::journal::ReadOnlyJournal;
 use fastrand::Rng;
 
 use crate::EventCounts;
@@ -130,7 +130,7 @@ impl<'a> Simulation<'a> {
         let tick = self.clock.load(Relaxed);
         ClockReading {
             monotonic: MonotonicTime(tick),
-            wall: LogTime(tick + self.wall),
+            wall: LogTimestamp(tick + self.wall),
         }
     }
 
@@ -427,7 +427,7 @@ impl<'a> Simulation<'a> {
         })
         .unwrap();
         assert_eq!((summary.void_records, summary.torn_bytes), (0, 0));
-        let mut cursor = Journal::open(&server.disk())
+        let mut cursor = ReadOnlyJournal::open(&server.disk())
             .unwrap()
             .unwrap()
             .seek(|_| false)

@@ -5,21 +5,21 @@ use std::time::Duration;
 
 use embarcadero::{Log, Stream};
 use embarcadero_protocol::{
-    AppendConditions, BatchHeader, BatchPayload, Entry, Key, LaneRequest, LogAge, OriginalAppend,
-    Refusal, StreamChange, StreamChangeKind, StreamId, crc32c,
+    AppendConditions, BatchHeader, BatchPayload, Entry, FirstAppendOfKey, Key, LogAge,
+    OutgoingLaneHeader, Refusal, StreamAdminChange, StreamAdminChangeKind, StreamId, crc32c,
 };
 use embarcadero_shm::Region;
 use fastrand::Rng;
 
-const NAMES: [(&str, StreamChangeKind); 3] = [
-    ("open", StreamChangeKind::CreatePublic),
-    ("private", StreamChangeKind::CreatePrivate),
-    ("rare", StreamChangeKind::CreatePublic),
+const NAMES: [(&str, StreamAdminChangeKind); 3] = [
+    ("open", StreamAdminChangeKind::CreatePublic),
+    ("private", StreamAdminChangeKind::CreatePrivate),
+    ("rare", StreamAdminChangeKind::CreatePublic),
 ];
 
 /// One use of a key.
 struct KeyUse {
-    original: OriginalAppend,
+    original: FirstAppendOfKey,
     age: LogAge,
     /// The batch's records, and the sequence number that it expected.
     contents: (Vec<Vec<u8>>, Option<u64>),
@@ -82,7 +82,7 @@ impl StreamOracle {
         match *entry {
             Entry::Committed { batch, first } => self.check_batch(
                 &batch,
-                Ok(OriginalAppend {
+                Ok(FirstAppendOfKey {
                     entry: embarcadero::GlobalSeq(seq),
                     first,
                 }),
@@ -110,7 +110,7 @@ impl StreamOracle {
             Entry::Refused { batch, refusal } => {
                 self.check_batch(&batch, Err(refusal), age, payload)
             }
-            Entry::StreamChanged(StreamChange { kind, stream, .. }) => {
+            Entry::StreamChanged(StreamAdminChange { kind, stream, .. }) => {
                 let text = String::from_utf8(payload.into()).unwrap();
                 if kind.creates() {
                     assert!(
@@ -120,7 +120,7 @@ impl StreamOracle {
                     );
                     self.streams.push(ExpectedStream {
                         name: text,
-                        is_private: kind == StreamChangeKind::CreatePrivate,
+                        is_private: kind == StreamAdminChangeKind::CreatePrivate,
                         created: seq,
                         ..ExpectedStream::default()
                     });
@@ -128,7 +128,7 @@ impl StreamOracle {
                     self.streams[stream.index()].changes.push(MembershipEvent {
                         entry: seq,
                         actor: text,
-                        is_grant: kind == StreamChangeKind::Grant,
+                        is_grant: kind == StreamAdminChangeKind::Grant,
                     });
                 }
             }
@@ -143,7 +143,7 @@ impl StreamOracle {
     fn check_batch(
         &mut self,
         batch: &BatchHeader,
-        result: Result<OriginalAppend, Refusal>,
+        result: Result<FirstAppendOfKey, Refusal>,
         age: LogAge,
         payload: &[u8],
     ) {
@@ -255,9 +255,9 @@ impl SimulatedOperator {
         let (kind, stream, text) = match (private, random.choice(NAMES).unwrap()) {
             (Some((stream, actor)), _) if random.bool() => {
                 let kind = if random.u8(..4) == 0 {
-                    StreamChangeKind::Revoke
+                    StreamAdminChangeKind::Revoke
                 } else {
-                    StreamChangeKind::Grant
+                    StreamAdminChangeKind::Grant
                 };
                 (kind, StreamId(stream as u32), actor.as_str())
             }
@@ -269,13 +269,18 @@ impl SimulatedOperator {
 
 /// Writes a change to the active server's own lane, unless the lane is full. `text` is the name of
 /// a new stream, or the actor of a grant or revocation.
-pub fn submit_stream_change(region: &Region, kind: StreamChangeKind, stream: StreamId, text: &str) {
+pub fn submit_stream_change(
+    region: &Region,
+    kind: StreamAdminChangeKind,
+    stream: StreamId,
+    text: &str,
+) {
     let mut lane = region.claim_server_lane().unwrap().unwrap();
     lane.poll(region.active_slot().durable(), |_, _| {});
     if lane.reserve(text.len()) {
         lane.payload().copy_from_slice(text.as_bytes());
         lane.push(
-            LaneRequest::ChangeStream {
+            OutgoingLaneHeader::ChangeStream {
                 kind,
                 stream,
                 crc: crc32c(text.as_bytes()),

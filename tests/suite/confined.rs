@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use embarcadero::{Batch, ErrorCode, Log, Visibility};
-use embarcadero_protocol::ReadScope;
+use embarcadero_protocol::StreamScope;
 use embarcadero_protocol::wire::{BrokerFrame, ClientFrame, NO_END, ReadStart};
 use embarcadero_test_skip::skip;
 use tempfile::TempDir;
@@ -184,7 +184,8 @@ fn default_sizes_shrink_to_fit_a_memory_cgroup() {
     );
 }
 
-/// Opens up to `count` readers of the whole log that never read, and returns those that the broker has taken.
+/// Opens up to `count` readers of the whole log that never read, and returns those that the broker
+/// has taken.
 fn stalled_readers(address: &str, count: usize) -> Vec<RawWireClient> {
     let open = |_| {
         let mut reader = RawWireClient::connect(address);
@@ -193,7 +194,7 @@ fn stalled_readers(address: &str, count: usize) -> Vec<RawWireClient> {
             return None;
         }
         reader.send(ClientFrame::Read {
-            scope: ReadScope::DEFAULT,
+            scope: StreamScope::DEFAULT,
             start: ReadStart::FirstKept,
             end: NO_END,
             durable: false,

@@ -1,4 +1,5 @@
-//! Stored files that are flipped, torn and deleted, and what `serve`, `read`, `verify` and `repair` make of them.
+//! Stored files that are flipped, torn and deleted, and what `serve`, `read`, `verify` and `repair`
+//! make of them.
 
 use std::fs;
 use std::io::{self, Write};
@@ -50,7 +51,8 @@ fn try_serve(site: &TestServer) -> ProcessOutput {
     ChildProcess::start(&mut site.serve_command(&[])).wait()
 }
 
-/// After a repair: all that is read is the input's, under its old numbers, and new records follow them.
+/// After a repair: all that is read is the input's, under its old numbers, and new records follow
+/// them.
 fn lines_left(site: &mut TestServer, input: &[u8]) -> usize {
     site.run(&["verify"]).ok();
     site.serve(&[]);

@@ -182,7 +182,8 @@ fn clients_of_a_backup_do_not_go_on_in_the_repaired_original() {
     original.stop();
 }
 
-/// A stopped committee that has the records 1 to 4, and the backup of a drill that has parted from it after the first.
+/// A stopped committee that has the records 1 to 4, and the backup of a drill that has parted from
+/// it after the first.
 fn committee_and_fork() -> (CommitteeProcesses, TestServer) {
     let mut committee = CommitteeProcesses::serving(&[]);
     committee.members[2].publish(b"1");

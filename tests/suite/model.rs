@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use embarcadero::{ClientSeq, GlobalSeq, Order, SessionId, StreamSeq};
 use embarcadero_protocol::{
-    AppendConditions, BatchHeader, ClientIdentity, Entry, LaneHeader, LaneId, LaneRequest, LogAge,
-    LogTime, MonotonicTime, RawHeader, SessionNotice, SessionTerms, ShardTime, StreamChangeKind,
-    StreamId, crc32c,
+    AppendConditions, BatchHeader, ClientIdentity, Entry, IncomingLaneHeader, LaneId, LogAge,
+    LogTimestamp, MonotonicTime, OutgoingLaneHeader, RawHeader, SessionNotice,
+    SessionOpenParameters, ShardTime, StreamAdminChangeKind, StreamId, crc32c,
 };
 use embarcadero_sequencer::{
-    EntryStamp, LaneProgress, PayloadReader, SequencerLimits, SessionTable, Shard, ShardInput,
-    ShardModel, ShardOutput, StreamRules, StreamRulesModel,
+    EntrySeqAndAge, LaneDrainProgress, PayloadReader, SequencerLimits, SessionTable, Shard,
+    ShardInput, ShardModel, ShardOutput, StreamRuleEnforcer, StreamRulesModel,
 };
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -72,7 +72,7 @@ enum ScheduleStep {
         stops: bool,
     },
     Change {
-        kind: StreamChangeKind,
+        kind: StreamAdminChangeKind,
         stream: u32,
         text: &'static str,
     },
@@ -121,11 +121,11 @@ fn steps() -> impl Strategy<Value = Vec<(ScheduleStep, Index, u16)>> {
             expect,
         });
     let kinds = [
-        StreamChangeKind::CreatePublic,
-        StreamChangeKind::CreatePrivate,
-        StreamChangeKind::Grant,
-        StreamChangeKind::Grant,
-        StreamChangeKind::Revoke,
+        StreamAdminChangeKind::CreatePublic,
+        StreamAdminChangeKind::CreatePrivate,
+        StreamAdminChangeKind::Grant,
+        StreamAdminChangeKind::Grant,
+        StreamAdminChangeKind::Revoke,
     ];
     let step = prop_oneof![
         8 => (select(kinds.to_vec()), 0..4u32, select([&ACTORS[..], &[""]].concat()))
@@ -155,10 +155,10 @@ impl PayloadReader for PayloadArena {
 
 /// What the GOI writer does with a shard's effects. It has room for only so many in each call.
 struct RecordedShardOutput {
-    ledger: StreamRules,
+    ledger: StreamRuleEnforcer,
     model: StreamRulesModel,
     payloads: PayloadArena,
-    stamp: EntryStamp,
+    stamp: EntrySeqAndAge,
     /// As the shard gives them, and as they go in the log.
     entries: Vec<Entry>,
     log: Vec<Entry>,
@@ -172,8 +172,8 @@ impl RecordedShardOutput {
             self.model.decide_entry(given, self.stamp, &self.payloads)
         );
         assert_eq!(
-            Entry::decode(entered.encode(LogTime(7))),
-            Some((entered, LogTime(7)))
+            Entry::decode(entered.encode(LogTimestamp(7))),
+            Some((entered, LogTimestamp(7)))
         );
         self.entries.push(given);
         self.log.push(entered);
@@ -253,7 +253,7 @@ impl ScheduleRunner {
                 owned,
             } => {
                 origin = ClientIdentity::new(name, "user:test");
-                let terms = SessionTerms {
+                let terms = SessionOpenParameters {
                     order,
                     window,
                     window_bytes: 0,
@@ -261,7 +261,7 @@ impl ScheduleRunner {
                 };
                 let bucket = name.map_or(0, ClientIdentity::bucket_of) as u8;
                 let replaces = (window % 3 == 0).then_some(session);
-                LaneRequest::Open {
+                OutgoingLaneHeader::Open {
                     bucket,
                     terms,
                     replaces,
@@ -270,7 +270,7 @@ impl ScheduleRunner {
             }
             ScheduleStep::Join { name, broken } => {
                 origin = ClientIdentity::new(name, "user:test");
-                LaneRequest::Join {
+                OutgoingLaneHeader::Join {
                     session,
                     broken,
                     crc: 0,
@@ -300,7 +300,7 @@ impl ScheduleRunner {
                 );
                 bytes.extend(key.into_iter().flat_map(|key| [key; 24]));
                 AppendConditions::write_fingerprint(flags, &mut bytes[framed..]);
-                LaneRequest::Batch {
+                OutgoingLaneHeader::Batch {
                     session,
                     client_seq: number(offset),
                     crc: 0,
@@ -311,22 +311,22 @@ impl ScheduleRunner {
             }
             ScheduleStep::Change { kind, stream, text } => {
                 bytes.extend(text.as_bytes());
-                LaneRequest::ChangeStream {
+                OutgoingLaneHeader::ChangeStream {
                     kind,
                     stream: StreamId(stream),
                     crc: crc32c(text.as_bytes()),
                 }
             }
-            ScheduleStep::CannotRetry { offset } => LaneRequest::CannotRetry {
+            ScheduleStep::CannotRetry { offset } => OutgoingLaneHeader::CannotRetry {
                 session,
                 client_seq: number(offset),
             },
-            ScheduleStep::Close => LaneRequest::Close { session },
+            ScheduleStep::Close => OutgoingLaneHeader::Close { session },
             ScheduleStep::Skip => return ShardInput::SkipGap(session),
             ScheduleStep::Delete => return ShardInput::DeleteClient(session),
             ScheduleStep::Vacate => return ShardInput::OwnerDied(lane, 1),
             ScheduleStep::Mark => {
-                let mark = LaneProgress {
+                let mark = LaneDrainProgress {
                     lane,
                     position: *position,
                     payload_end: payload_at as u64,
@@ -351,7 +351,7 @@ impl ScheduleRunner {
             words: request.encode(),
         };
         *position += 1;
-        ShardInput::Header(LaneHeader::decode(lane, slot).unwrap(), origin)
+        ShardInput::Header(IncomingLaneHeader::decode(lane, slot).unwrap(), origin)
     }
 
     fn observe(&mut self, entry: &Entry) {
@@ -390,8 +390,8 @@ fn shard_and_ledger_agree_with_the_plain_model_on_random_schedules() {
     let result = TestRunner::new(config).run(&(steps(), 1..4usize), |(steps, room)| {
         let mut shard = Shard::new(SessionTable::new(LIMITS, 0, 1));
         let mut model = ShardModel::new(LIMITS);
-        let ledger = StreamRules::new(&LIMITS);
-        let stamp = EntryStamp {
+        let ledger = StreamRuleEnforcer::new(&LIMITS);
+        let stamp = EntrySeqAndAge {
             seq: GlobalSeq(1),
             age: LogAge(0),
         };

@@ -2,7 +2,7 @@
 
 use embarcadero::Order::{self, AtMostOnce, Gapped, Strict, Unordered};
 use embarcadero::{ClientSeq, SessionId, StreamSeq};
-use embarcadero_protocol::{BatchHeader, Counter, LaneRequest, StreamId};
+use embarcadero_protocol::{BatchHeader, Counter, OutgoingLaneHeader, StreamId};
 
 use crate::support::harness::on_both_topologies;
 
@@ -377,7 +377,7 @@ fn batch_for_an_unknown_or_closed_session_is_refused() {
         let closed = harness.open(Strict);
         let unknown = SessionId(0x0123_4567_89AB_CDEF);
         harness.send(closed, [1]);
-        harness.lanes[0].write(&[], |_| LaneRequest::Close { session: closed });
+        harness.lanes[0].write(&[], |_| OutgoingLaneHeader::Close { session: closed });
         // One of these takes the closed session's slot.
         for _ in 0..64 {
             assert_ne!(harness.open(Strict), closed);
@@ -427,7 +427,7 @@ fn header_that_its_producer_never_finished_is_not_seen_and_stops_nobody() {
         assert!(dying.lane.reserve(0));
         let client_seq = ClientSeq(1);
         let stream = StreamId::DEFAULT;
-        let request = LaneRequest::Batch {
+        let request = OutgoingLaneHeader::Batch {
             session,
             client_seq,
             crc: 0,

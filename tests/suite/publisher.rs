@@ -8,7 +8,7 @@ use embarcadero::{
     SessionId, StreamSeq,
 };
 use embarcadero_client::fault_injection::{InjectFaults, InjectedFault};
-use embarcadero_client::outbox::{Outbox, OutboxConfig, Resend, SendGuarantee};
+use embarcadero_client::outbox::{Outbox, OutboxConfig, ResendAction, TransportDeliveryGuarantee};
 use embarcadero_protocol::{MonotonicTime, Refusal, SessionEndCause, SessionNotice, Verdict};
 use embarcadero_test_skip::skip;
 
@@ -380,7 +380,11 @@ fn deleted_client_that_missed_the_notice_does_not_open_its_name_again() {
     let mut outbox = Outbox::new(rules);
     outbox.on_opened(SessionId(1));
     outbox.push((), 1);
-    outbox.on_sent(BatchId(1), SendGuarantee::InLane, MonotonicTime(0));
+    outbox.on_sent(
+        BatchId(1),
+        TransportDeliveryGuarantee::InLane,
+        MonotonicTime(0),
+    );
     outbox.on_verdict(
         BatchId(1),
         Verdict::Refused(Refusal::UnknownSession, ClientSeq(0)),
@@ -404,7 +408,10 @@ fn cannot_retry_that_came_before_its_turn_is_repeated_at_its_turn() {
         max_resends: 0,
     });
     outbox.on_opened(SessionId(1));
-    for (id, handover) in [(1, SendGuarantee::InLane), (2, SendGuarantee::Uncertain)] {
+    for (id, handover) in [
+        (1, TransportDeliveryGuarantee::InLane),
+        (2, TransportDeliveryGuarantee::Uncertain),
+    ] {
         outbox.push((), 1);
         outbox.on_sent(BatchId(id), handover, now);
     }
@@ -413,7 +420,7 @@ fn cannot_retry_that_came_before_its_turn_is_repeated_at_its_turn() {
         first: ClientSeq(2),
         last: ClientSeq(2),
     });
-    outbox.on_sent(BatchId(2), SendGuarantee::InLane, now);
+    outbox.on_sent(BatchId(2), TransportDeliveryGuarantee::InLane, now);
     outbox.on_verdict(BatchId(2), Verdict::Noted, GlobalSeq(1), now);
     outbox.check_timers(now);
     assert_eq!(outbox.next_resend(), None);
@@ -425,7 +432,10 @@ fn cannot_retry_that_came_before_its_turn_is_repeated_at_its_turn() {
     );
     outbox.pop_settled();
     outbox.check_timers(now);
-    assert_eq!(outbox.next_resend(), Some(Resend::CannotRetry(BatchId(2))));
+    assert_eq!(
+        outbox.next_resend(),
+        Some(ResendAction::CannotRetry(BatchId(2)))
+    );
 }
 
 #[test]
@@ -446,7 +456,8 @@ fn dead_publishers_batch_in_another_lane_is_ordered_though_its_first_lane_is_reu
     assert_eq!(harness.committed(session), [1]);
 }
 
-/// A flood goes round the publisher's lock, so the tending thread and a clone each have to win that back.
+/// A flood goes round the publisher's lock, so the tending thread and a clone each have to win that
+/// back.
 #[test]
 fn flood_of_any_sizes_arrives_whole_and_in_order_through_pauses_and_clones() {
     let server = EmbeddedSequencer::start(&[NO_JOURNAL]);

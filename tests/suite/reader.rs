@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use embarcadero::{Batch, ClientSeq, ErrorCode, EventKind, Item, Log, Order, ReaderBuilder};
-use embarcadero_protocol::{LaneRequest, StreamId};
+use embarcadero_protocol::{OutgoingLaneHeader, StreamId};
 
 use crate::support::lane::ScriptedLane;
 use crate::support::{EmbeddedSequencer, NO_JOURNAL, numbers, wait_until};
@@ -100,7 +100,7 @@ fn damaged_batch_is_reported_and_the_reader_goes_on() {
     let session = broker.open(None, Order::Strict);
     let client_seq = ClientSeq(1);
     let stream = StreamId::DEFAULT;
-    broker.write(b"\0\0\x01x", |crc| LaneRequest::Batch {
+    broker.write(b"\0\0\x01x", |crc| OutgoingLaneHeader::Batch {
         session,
         client_seq,
         crc: !crc,

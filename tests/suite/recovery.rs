@@ -5,7 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::time::{Duration, Instant};
 
 use embarcadero::{Ack, ClientSeq, ErrorCode, Level, Order, Settings, SteppedSequencer};
-use embarcadero_protocol::{LaneRequest, Refusal, SessionEndCause, Verdict};
+use embarcadero_protocol::{OutgoingLaneHeader, Refusal, SessionEndCause, Verdict};
 use nix::libc;
 use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
 
@@ -171,7 +171,7 @@ fn invalidation_gap_and_held_batch_all_outlive_a_crash() {
     let mut broker = ScriptedLane::new(&site.log());
     let [broken, gapped, holding] =
         [Order::Strict, Order::Gapped, Order::Strict].map(|it| broker.open(None, it));
-    broker.write(&[], |_| LaneRequest::CannotRetry {
+    broker.write(&[], |_| OutgoingLaneHeader::CannotRetry {
         session: broken,
         client_seq: ClientSeq(1),
     });

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use embarcadero::Order;
 use embarcadero_io::cores;
 use embarcadero_protocol::{
-    BatchHeader, Counter, LaneRequest, StreamChangeKind, StreamId, Verdict,
+    BatchHeader, Counter, OutgoingLaneHeader, StreamAdminChangeKind, StreamId, Verdict,
 };
 use embarcadero_test_skip::skip;
 
@@ -45,10 +45,10 @@ fn sequencer_allocates_nothing_whatever_arrives() {
                 );
             }
             let kinds = [
-                StreamChangeKind::CreatePublic,
-                StreamChangeKind::CreatePrivate,
-                StreamChangeKind::Grant,
-                StreamChangeKind::Revoke,
+                StreamAdminChangeKind::CreatePublic,
+                StreamAdminChangeKind::CreatePrivate,
+                StreamAdminChangeKind::Grant,
+                StreamAdminChangeKind::Revoke,
             ];
             let kind = kinds[random.usize(..4)];
             let stream = StreamId(random.u32(..40));
@@ -57,7 +57,7 @@ fn sequencer_allocates_nothing_whatever_arrives() {
             } else {
                 "user:test".into()
             };
-            broker.write(text.as_bytes(), |crc| LaneRequest::ChangeStream {
+            broker.write(text.as_bytes(), |crc| OutgoingLaneHeader::ChangeStream {
                 kind,
                 stream,
                 crc,
@@ -71,7 +71,7 @@ fn sequencer_allocates_nothing_whatever_arrives() {
             for (session, last) in &mut sessions {
                 *last += 1;
                 match random.u8(..100) {
-                    0 => broker.write(&[], |_| LaneRequest::Close { session: *session }),
+                    0 => broker.write(&[], |_| OutgoingLaneHeader::Close { session: *session }),
                     1..6 => None,
                     6..9 => broker.try_send(*session, *last - 1),
                     9..50 => broker.try_send_to(

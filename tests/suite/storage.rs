@@ -5,7 +5,7 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 
 use embarcadero::{ClientSeq, ErrorCode, Order};
-use embarcadero_protocol::{LaneRequest, StreamId};
+use embarcadero_protocol::{OutgoingLaneHeader, StreamId};
 use embarcadero_test_skip::skip;
 use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
 
@@ -96,7 +96,7 @@ fn batch_that_its_publisher_has_damaged_keeps_its_numbers_and_is_reported() {
     let session = broker.open(None, Order::Strict);
     let client_seq = ClientSeq(1);
     let stream = StreamId::DEFAULT;
-    broker.write(b"garbled", |crc| LaneRequest::Batch {
+    broker.write(b"garbled", |crc| OutgoingLaneHeader::Batch {
         session,
         client_seq,
         crc: !crc,

@@ -12,12 +12,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use embarcadero::{ClientSeq, Order, SessionId};
 use embarcadero_protocol::{
-    self, BUCKETS, ClientIdentity, ClientPolicy, Counter, Entry, HeaderId, LaneId, LaneRequest,
-    MonotonicTime, Refusal, SessionEndCause, SessionNotice, SessionTerms, StreamId, Verdict,
-    crc32c,
+    self, BUCKETS, ClientIdentity, Counter, Entry, LaneHeaderPosition, LaneId, MonotonicTime,
+    OutgoingLaneHeader, Refusal, ServerPolicyForClients, SessionEndCause, SessionNotice,
+    SessionOpenParameters, StreamId, Verdict, crc32c,
 };
 use embarcadero_shm::{
-    BroadcastReader, LaneView, LaneWriter, MemberSlotView, ReaderPin, Region, prefetch,
+    BroadcastRingReader, LanePayloadView, LaneWriter, MemberSlotView, ReaderPin, Region, prefetch,
 };
 use hdrhistogram::Histogram;
 use template::PayloadTemplate;
@@ -75,7 +75,7 @@ const NEVER: MonotonicTime = MonotonicTime(u64::MAX);
 
 struct LoadLane {
     lane: LaneWriter,
-    view: LaneView,
+    view: LanePayloadView,
     /// Parallel to the headers: when a batch was meant to be sent, or which client an open is for.
     notes: Box<[u64]>,
 }
@@ -96,12 +96,12 @@ impl LoadLane {
                         0
                     };
                 match pending.kind {
-                    SendAttempt::CannotRetry => LaneRequest::CannotRetry {
+                    SendAttempt::CannotRetry => OutgoingLaneHeader::CannotRetry {
                         session,
                         client_seq,
                     }
                     .encode(),
-                    _ => LaneRequest::Batch {
+                    _ => OutgoingLaneHeader::Batch {
                         session,
                         client_seq,
                         crc,
@@ -148,7 +148,7 @@ impl LoadLane {
 
 pub struct LoadGenerator {
     workload: Workload,
-    policy: ClientPolicy,
+    policy: ServerPolicyForClients,
     slot: MemberSlotView,
     brokers: Vec<LoadLane>,
     /// For each lane of the region, which of `brokers` it is.
@@ -174,14 +174,14 @@ pub struct LoadGenerator {
     /// Headers that are about to be written.
     queue: Vec<PendingHeader>,
     reviewed_at: MonotonicTime,
-    goi: BroadcastReader,
+    goi: BroadcastRingReader,
     /// The number of entries read. `entries` is a buffer for the next entries.
     read: u64,
     entries: Vec<[u64; 8]>,
     /// Entries between two pauses for checking.
     burst: u64,
     pin: Option<ReaderPin>,
-    notices: (BroadcastReader, u64),
+    notices: (BroadcastRingReader, u64),
     checker: OrderChecker,
     /// The number of verdicts that said "committed", which must agree with the entries.
     acknowledged: u64,
@@ -461,7 +461,7 @@ impl LoadGenerator {
             broker.lane.payload().copy_from_slice(origin);
             let order = self.orders[client as usize];
             let window = self.policy.max_window;
-            let terms = SessionTerms {
+            let terms = SessionOpenParameters {
                 order,
                 window,
                 window_bytes: u32::MAX,
@@ -470,7 +470,7 @@ impl LoadGenerator {
             let bucket = (client as usize % BUCKETS) as u8;
             let crc = crc32c(origin);
             let (position, _) = broker.lane.push(
-                LaneRequest::Open {
+                OutgoingLaneHeader::Open {
                     bucket,
                     terms,
                     replaces: None,
@@ -855,10 +855,10 @@ impl LoadGenerator {
     /// The value noted for a header, if the header is in one of this generator's lanes.
     fn note(
         &mut self,
-        HeaderId {
+        LaneHeaderPosition {
             lane: LaneId(lane),
             position,
-        }: HeaderId,
+        }: LaneHeaderPosition,
     ) -> Option<u64> {
         Some(*self.brokers[self.broker_of[usize::from(lane)]?].note(position))
     }

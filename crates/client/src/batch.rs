@@ -3,7 +3,7 @@
 use embarcadero_protocol::records::{self, RecordIter};
 use embarcadero_protocol::{BatchHeader, Checkpoint, Error, Key, Result, StreamSeq};
 
-use crate::streams::{Stream, StreamAddress};
+use crate::streams::{Stream, VersionedStreamId};
 
 /// Records that are committed together or not at all.
 ///
@@ -27,9 +27,9 @@ pub struct Batch {
     /// The number of records in `framed`.
     #[doc(hidden)]
     pub records: u32,
-    pub(crate) stream: Option<StreamAddress>,
+    pub(crate) stream: Option<VersionedStreamId>,
     pub(crate) options: BatchOptions,
-    history: SetterHistory,
+    history: BatchSetterHistory,
 }
 
 /// Batches are equal if they would append the same, in whichever order they were put together.
@@ -106,7 +106,7 @@ impl Batch {
         self.records = 0;
         self.stream = None;
         self.options = BatchOptions::NONE;
-        self.history = SetterHistory::default();
+        self.history = BatchSetterHistory::default();
     }
 
     /// Fails if the setters were used as if they applied to single records.
@@ -153,20 +153,20 @@ impl Batch {
 
 /// Where among a batch's records its stream, key and expectation were set.
 #[derive(Clone, Copy, Debug, Default)]
-struct SetterHistory {
-    stream: SetterCalls,
-    key: SetterCalls,
-    expect: SetterCalls,
+struct BatchSetterHistory {
+    stream: BatchSetterCalls,
+    key: BatchSetterCalls,
+    expect: BatchSetterCalls,
 }
 
 /// The calls of one setter. A call's position is the number of records that the batch had then.
 #[derive(Clone, Copy, Debug, Default)]
-struct SetterCalls {
+struct BatchSetterCalls {
     /// The first position, other than zero, at which a new value was set.
     first_after_a_record: Option<u32>,
 }
 
-impl SetterCalls {
+impl BatchSetterCalls {
     fn set<T: PartialEq>(&mut self, field: &mut Option<T>, value: T, records: u32) {
         if records > 0 && field.as_ref() != Some(&value) {
             self.first_after_a_record.get_or_insert(records);

@@ -3,17 +3,17 @@
 
 use std::time::Duration;
 
-use embarcadero_io::net::WaitHandle;
+use embarcadero_io::net::TransportWaitHandle;
 use embarcadero_protocol::MonotonicTime;
 
 use crate::batch::BatchOptions;
-use crate::outbox::{BatchId, SendGuarantee};
+use crate::outbox::{BatchId, TransportDeliveryGuarantee};
 use crate::publisher::PublisherBuilder;
 use crate::publisher::errors::PublisherFailure;
 use crate::publisher::retained::{BatchRef, OutgoingHeader, RetainedBatch};
-use crate::publisher::session::SessionState;
+use crate::publisher::session::PublisherSessionState;
 use crate::publisher::transport::{
-    ControlRequest, SendResult, Transport, TransportEvent, TransportStatus,
+    SendResult, SessionControlRequest, Transport, TransportEvent, TransportStatus,
 };
 
 /// What happens to one copy of a batch.
@@ -54,18 +54,18 @@ struct FaultyTransport {
     inner: Box<dyn Transport>,
     choose: Box<dyn FnMut(BatchId, u32) -> InjectedFault + Send>,
     /// Kept so that a copy that finds no room gets the same fault at the next attempt.
-    last_choice: Option<ChosenFault>,
-    delayed: Vec<DelayedCopy>,
+    last_choice: Option<FaultForBatchCopy>,
+    delayed: Vec<FaultDelayedBatch>,
 }
 
 #[derive(Clone, Copy)]
-struct ChosenFault {
+struct FaultForBatchCopy {
     batch: BatchId,
     copy: u32,
     fault: InjectedFault,
 }
 
-struct DelayedCopy {
+struct FaultDelayedBatch {
     due: MonotonicTime,
     header: OutgoingHeader,
     batch: RetainedBatch,
@@ -80,7 +80,7 @@ impl FaultyTransport {
             return choice.fault;
         }
         let fault = (self.choose)(batch, copy);
-        self.last_choice = Some(ChosenFault { batch, copy, fault });
+        self.last_choice = Some(FaultForBatchCopy { batch, copy, fault });
         fault
     }
 }
@@ -97,14 +97,14 @@ impl Transport for FaultyTransport {
             InjectedFault::Deliver => return self.inner.send(header, batch, now),
             InjectedFault::Duplicate(_) => self.inner.send(header, batch, now),
             InjectedFault::Delay(_) | InjectedFault::Drop => {
-                SendResult::Sent(SendGuarantee::Uncertain)
+                SendResult::Sent(TransportDeliveryGuarantee::Uncertain)
             }
         };
         self.inner.copy_out(batch);
         if let InjectedFault::Delay(delay) | InjectedFault::Duplicate(delay) = fault
             && let SendResult::Sent(_) = result
         {
-            self.delayed.push(DelayedCopy {
+            self.delayed.push(FaultDelayedBatch {
                 due: now + delay,
                 header: *header,
                 batch: batch.clone(),
@@ -113,7 +113,7 @@ impl Transport for FaultyTransport {
         result
     }
 
-    fn flush(&mut self, session: &SessionState, now: MonotonicTime) {
+    fn flush(&mut self, session: &PublisherSessionState, now: MonotonicTime) {
         self.delayed.retain_mut(|copy| {
             // The verdict on a copy from an earlier session would be taken for the current one's.
             if Some(copy.header.session) != session.outbox.session() {
@@ -125,8 +125,8 @@ impl Transport for FaultyTransport {
         self.inner.flush(session, now);
     }
 
-    fn send_control(&mut self, request: ControlRequest, now: MonotonicTime) -> SendResult {
-        if let ControlRequest::Close(_) = request {
+    fn send_control(&mut self, request: SessionControlRequest, now: MonotonicTime) -> SendResult {
+        if let SessionControlRequest::Close(_) = request {
             self.delayed.clear();
         }
         self.inner.send_control(request, now)
@@ -134,7 +134,7 @@ impl Transport for FaultyTransport {
 
     fn next_event(
         &mut self,
-        session: &SessionState,
+        session: &PublisherSessionState,
         now: MonotonicTime,
     ) -> Result<Option<TransportEvent>, PublisherFailure> {
         let event = self.inner.next_event(session, now)?;
@@ -152,7 +152,7 @@ impl Transport for FaultyTransport {
 
     fn reserve(
         &mut self,
-        session: &SessionState,
+        session: &PublisherSessionState,
         records_len: usize,
         options: &BatchOptions,
     ) -> bool {
@@ -207,11 +207,11 @@ impl Transport for FaultyTransport {
         self.inner.stamp()
     }
 
-    fn wait_handle(&self) -> WaitHandle {
+    fn wait_handle(&self) -> TransportWaitHandle {
         self.inner.wait_handle()
     }
 
-    fn status(&self, session: &SessionState) -> TransportStatus {
+    fn status(&self, session: &PublisherSessionState) -> TransportStatus {
         self.inner.status(session)
     }
 }

@@ -9,16 +9,17 @@ use std::path::Path;
 use std::sync::Arc;
 
 #[cfg(feature = "tcp")]
-use embarcadero_io::net::Network;
+use embarcadero_io::net::BrokerNetwork;
 use embarcadero_io::{BlockingPool, MonotonicClock, process_actor};
 #[cfg(feature = "tcp")]
 use embarcadero_protocol::Error;
 use embarcadero_protocol::admin::{
-    AdminCall, AdminReply, ClientAction, ClientInfo, CursorCaller, CursorInfo, CursorSelector,
-    StreamListing, SuspendedMember, TokenInfo, TokenKind, check_name, unexpected_reply,
+    AdminCall, AdminReply, ClientAdminAction, ClientInfo, CursorCallerIdentity, CursorInfo,
+    CursorSelector, StreamListing, SuspendedMember, TokenInfo, TokenKind, check_name,
+    unexpected_reply,
 };
 use embarcadero_protocol::status::Status;
-use embarcadero_protocol::{ClientPolicy, Result, StreamId, TokenProof, wire};
+use embarcadero_protocol::{Result, ServerPolicyForClients, StreamId, TokenProof, wire};
 use embarcadero_storage::history::inherited_entries::IncarnationHistoryCache;
 #[cfg(feature = "shm")]
 use embarcadero_storage::{journal::Disk, local_log::LocalLog};
@@ -26,7 +27,7 @@ use embarcadero_storage::{journal::Disk, local_log::LocalLog};
 #[cfg(feature = "shm")]
 use crate::relay::call_active_member;
 #[cfg(feature = "tcp")]
-use crate::remote::{BrokerPool, Brokers, ConnectTo, RemoteAdminClient, RemoteLog};
+use crate::remote::{BrokerConnectPolicy, BrokerPool, Brokers, RemoteAdminClient, RemoteLog};
 use crate::streams::{Stream, Visibility};
 
 /// A log, reached through shared memory or through brokers. The handle stays valid across restarts
@@ -152,9 +153,9 @@ impl Log {
     /// clock.
     #[doc(hidden)]
     pub fn on_network(
-        network: Arc<dyn Network>,
+        network: Arc<dyn BrokerNetwork>,
         clock: MonotonicClock,
-        policy: ClientPolicy,
+        policy: ServerPolicyForClients,
     ) -> Self {
         let remote = RemoteLog::on_network(network, clock, policy);
         Self(LogBackend::Remote(remote))
@@ -299,22 +300,22 @@ impl Log {
     /// Returns one named client. Names belong to actors, so `actor` is needed if several actors
     /// have used `name`.
     pub fn client(&self, name: &str, actor: Option<&str>) -> Result<ClientInfo> {
-        self.act_on_client(ClientAction::Show, name, actor)
+        self.act_on_client(ClientAdminAction::Show, name, actor)
     }
 
     /// Declares an Order 4 client's current gap lost now. Returns the client as it was before.
     pub fn skip_gap(&self, name: &str, actor: Option<&str>) -> Result<ClientInfo> {
-        self.act_on_client(ClientAction::Skip, name, actor)
+        self.act_on_client(ClientAdminAction::Skip, name, actor)
     }
 
     /// Forgets a client, ending its session and any ban. Returns the client as it was before.
     pub fn delete_client(&self, name: &str, actor: Option<&str>) -> Result<ClientInfo> {
-        self.act_on_client(ClientAction::Delete, name, actor)
+        self.act_on_client(ClientAdminAction::Delete, name, actor)
     }
 
     fn act_on_client(
         &self,
-        action: ClientAction,
+        action: ClientAdminAction,
         name: &str,
         actor: Option<&str>,
     ) -> Result<ClientInfo> {
@@ -391,16 +392,16 @@ impl Log {
 
     /// Returns the identity that decides which cursors belong to this handle.
     #[doc(hidden)]
-    pub fn cursor_caller(&self) -> Result<CursorCaller> {
+    pub fn cursor_caller(&self) -> Result<CursorCallerIdentity> {
         match &self.0 {
             #[cfg(feature = "shm")]
             LogBackend::Local(_) => Ok(local_caller()),
             #[cfg(feature = "tcp")]
             LogBackend::Remote(remote) => {
                 // A broker's welcome names the connection's actor.
-                let mut pool = BrokerPool::new(remote, ConnectTo::One, remote.timeout)?;
+                let mut pool = BrokerPool::new(remote, BrokerConnectPolicy::One, remote.timeout)?;
                 pool.wait_for_connection()?;
-                Ok(CursorCaller {
+                Ok(CursorCallerIdentity {
                     has_token: !pool.actor.starts_with("system:"),
                     actor: pool.actor,
                     is_admin: false,
@@ -494,7 +495,7 @@ impl Log {
 
     /// Returns the limits and options that the running server sets for its clients.
     #[doc(hidden)]
-    pub fn policy(&self) -> Result<ClientPolicy> {
+    pub fn policy(&self) -> Result<ServerPolicyForClients> {
         match &self.0 {
             #[cfg(feature = "shm")]
             LogBackend::Local(local) => Ok(local.served_region()?.policy()),
@@ -537,8 +538,8 @@ impl std::fmt::Debug for Log {
 
 /// Returns this process as the caller of a call about cursors. A broker replaces the caller with
 /// the identity of the connection.
-pub(crate) fn local_caller() -> CursorCaller {
-    CursorCaller::local(process_actor())
+pub(crate) fn local_caller() -> CursorCallerIdentity {
+    CursorCallerIdentity::local(process_actor())
 }
 
 /// Selects the cursors of `owner`, or the caller's own, in whichever stream they are.

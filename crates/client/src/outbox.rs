@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use embarcadero_protocol::{
-    ClientSeq, Entry, GlobalSeq, MonotonicTime, Order, OriginalAppend, Refusal, SessionEndCause,
+    ClientSeq, Entry, FirstAppendOfKey, GlobalSeq, MonotonicTime, Order, Refusal, SessionEndCause,
     SessionId, SessionNotice, StreamSeq, Verdict,
 };
 
@@ -74,7 +74,7 @@ pub struct OutboxConfig {
 
 /// What the transport promises about a copy that it has taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum SendGuarantee {
+pub enum TransportDeliveryGuarantee {
     /// The copy is in the publisher's own lane. It cannot go missing, and its verdict will arrive.
     InLane,
     /// The copy is in a connection. It needs no timer, because the transport reports a copy that
@@ -86,7 +86,7 @@ pub enum SendGuarantee {
 
 /// What must be sent next for a retained batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Resend {
+pub enum ResendAction {
     /// Another copy of the batch.
     Batch(BatchId),
     /// A cannot-retry, which tells the sequencer that there will be no other copy.
@@ -95,8 +95,8 @@ pub enum Resend {
 
 /// Where a retained batch stands between its first copy and its outcome.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum SendState {
-    Sent(SendGuarantee),
+enum BatchSendState {
+    Sent(TransportDeliveryGuarantee),
     /// The sequencer returned the batch, which is sent again when its turn comes.
     Returned,
     /// Another copy is in the resend queue.
@@ -113,7 +113,7 @@ enum SendState {
 struct OutboxSlot<B> {
     batch: B,
     bytes: u32,
-    state: SendState,
+    state: BatchSendState,
     /// How often the batch has been taken for missing.
     misses: u32,
     /// How often the batch has been queued again for any reason. Its timer backs off with this.
@@ -199,7 +199,7 @@ impl<B> Outbox<B> {
         self.slots.push_back(OutboxSlot {
             batch,
             bytes,
-            state: SendState::ResendQueued,
+            state: BatchSendState::ResendQueued,
             misses: 0,
             repeats: 0,
             due: MonotonicTime(0),
@@ -210,7 +210,7 @@ impl<B> Outbox<B> {
     /// Removes the oldest batch, if it has its outcome.
     #[inline]
     pub fn pop_settled(&mut self) -> Option<(BatchId, Outcome, B)> {
-        let SendState::Settled(outcome) = self.slots.front()?.state else {
+        let BatchSendState::Settled(outcome) = self.slots.front()?.state else {
             return None;
         };
         let slot = self.slots.pop_front()?;
@@ -256,7 +256,7 @@ impl<B> Outbox<B> {
     }
 
     fn settle(&mut self, id: u64, outcome: Outcome) {
-        self.set_state(id, SendState::Settled(outcome));
+        self.set_state(id, BatchSendState::Settled(outcome));
     }
 
     fn settle_all(&mut self, ids: Range<u64>, outcome: Outcome) {
@@ -266,12 +266,12 @@ impl<B> Outbox<B> {
     }
 
     /// Does nothing to a batch that has an outcome, because an outcome is final.
-    fn set_state(&mut self, id: u64, state: SendState) {
+    fn set_state(&mut self, id: u64, state: BatchSendState) {
         let Some(before) = self.unsettled_state(id) else {
             return;
         };
-        self.returned += usize::from(state == SendState::Returned);
-        self.returned -= usize::from(before == SendState::Returned);
+        self.returned += usize::from(state == BatchSendState::Returned);
+        self.returned -= usize::from(before == BatchSendState::Returned);
         self.slots[(id - self.first_id) as usize].state = state;
     }
 
@@ -283,9 +283,9 @@ impl<B> Outbox<B> {
         self.slots.get_mut(id.checked_sub(self.first_id)? as usize)
     }
 
-    fn unsettled_state(&self, id: u64) -> Option<SendState> {
+    fn unsettled_state(&self, id: u64) -> Option<BatchSendState> {
         match self.slot(id)?.state {
-            SendState::Settled(_) => None,
+            BatchSendState::Settled(_) => None,
             state => Some(state),
         }
     }
@@ -418,8 +418,8 @@ impl<B> Outbox<B> {
                 }
             }
             Verdict::Refused(refusal, last) => self.on_refused(batch, refusal, last),
-            Verdict::Noted if state == SendState::CannotRetrySent => {
-                self.set_state(id, SendState::CannotRetryEarly);
+            Verdict::Noted if state == BatchSendState::CannotRetrySent => {
+                self.set_state(id, BatchSendState::CannotRetryEarly);
             }
             Verdict::Pending | Verdict::Noted | Verdict::Opened(_) | Verdict::NameTaken(_) => {}
         }
@@ -428,7 +428,7 @@ impl<B> Outbox<B> {
     /// Applies the sequencer's refusal of a batch. The session's last batch in the log is `last`.
     pub fn on_refused(&mut self, BatchId(id): BatchId, refusal: Refusal, last: ClientSeq) {
         match refusal {
-            Refusal::Repeat(OriginalAppend { entry, first }) => {
+            Refusal::Repeat(FirstAppendOfKey { entry, first }) => {
                 let outcome = Outcome::Committed {
                     at: Some((entry, first)),
                     deduplicated: true,
@@ -521,8 +521,8 @@ impl<B> Outbox<B> {
             return;
         }
         for (id, slot) in self.ids().zip(&mut self.slots) {
-            if let SendState::Settled(_) = slot.state {
-                slot.state = SendState::ResendQueued;
+            if let BatchSendState::Settled(_) = slot.state {
+                slot.state = BatchSendState::ResendQueued;
                 self.resend_queue.push_back(id);
                 self.refusals.remove(&id);
             }
@@ -534,7 +534,7 @@ impl<B> Outbox<B> {
 impl<B> Outbox<B> {
     /// What to send next. The answer stays the same until it is reported with
     /// [`on_sent`](Self::on_sent).
-    pub fn next_resend(&mut self) -> Option<Resend> {
+    pub fn next_resend(&mut self) -> Option<ResendAction> {
         if !self.may_send() {
             return None;
         }
@@ -557,30 +557,37 @@ impl<B> Outbox<B> {
         self.session.is_some() && !self.is_suspended
     }
 
-    fn resend_of(&self, id: u64) -> Option<Resend> {
+    fn resend_of(&self, id: u64) -> Option<ResendAction> {
         match self.slot(id)?.state {
-            SendState::ResendQueued => Some(Resend::Batch(BatchId(id))),
-            SendState::CannotRetryQueued => Some(Resend::CannotRetry(BatchId(id))),
+            BatchSendState::ResendQueued => Some(ResendAction::Batch(BatchId(id))),
+            BatchSendState::CannotRetryQueued => Some(ResendAction::CannotRetry(BatchId(id))),
             _ => None,
         }
     }
 
     /// Records that the transport has taken a copy of a batch, or its cannot-retry.
-    pub fn on_sent(&mut self, BatchId(id): BatchId, guarantee: SendGuarantee, now: MonotonicTime) {
+    pub fn on_sent(
+        &mut self,
+        BatchId(id): BatchId,
+        guarantee: TransportDeliveryGuarantee,
+        now: MonotonicTime,
+    ) {
         let never_resends = self.config.order == Order::AtMostOnce;
         let state = match self.slot(id).map(|slot| slot.state) {
-            Some(SendState::CannotRetryQueued | SendState::CannotRetrySent) => {
-                SendState::CannotRetrySent
+            Some(BatchSendState::CannotRetryQueued | BatchSendState::CannotRetrySent) => {
+                BatchSendState::CannotRetrySent
             }
-            _ if never_resends && guarantee == SendGuarantee::Uncertain => {
-                SendState::Settled(Outcome::Unknown)
+            _ if never_resends && guarantee == TransportDeliveryGuarantee::Uncertain => {
+                BatchSendState::Settled(Outcome::Unknown)
             }
-            _ => SendState::Sent(guarantee),
+            _ => BatchSendState::Sent(guarantee),
         };
         self.set_state(id, state);
         if !matches!(
             state,
-            SendState::Sent(SendGuarantee::InLane | SendGuarantee::InConnection)
+            BatchSendState::Sent(
+                TransportDeliveryGuarantee::InLane | TransportDeliveryGuarantee::InConnection
+            )
         ) {
             self.start_timer(id, now);
         }
@@ -594,16 +601,20 @@ impl<B> Outbox<B> {
             return;
         };
         let state = match slot.state {
-            SendState::Sent(SendGuarantee::InLane) => return,
-            SendState::Sent(_) if config.order == Order::AtMostOnce => {
+            BatchSendState::Sent(TransportDeliveryGuarantee::InLane) => return,
+            BatchSendState::Sent(_) if config.order == Order::AtMostOnce => {
                 return self.settle(id, Outcome::Unknown);
             }
-            SendState::Sent(_) if slot.misses < config.max_resends => SendState::ResendQueued,
-            SendState::Sent(_) | SendState::CannotRetrySent | SendState::CannotRetryEarly => {
-                SendState::CannotRetryQueued
+            BatchSendState::Sent(_) if slot.misses < config.max_resends => {
+                BatchSendState::ResendQueued
             }
-            SendState::Returned => return self.enqueue(id, SendState::ResendQueued),
-            SendState::ResendQueued | SendState::CannotRetryQueued | SendState::Settled(_) => {
+            BatchSendState::Sent(_)
+            | BatchSendState::CannotRetrySent
+            | BatchSendState::CannotRetryEarly => BatchSendState::CannotRetryQueued,
+            BatchSendState::Returned => return self.enqueue(id, BatchSendState::ResendQueued),
+            BatchSendState::ResendQueued
+            | BatchSendState::CannotRetryQueued
+            | BatchSendState::Settled(_) => {
                 return;
             }
         };
@@ -614,24 +625,26 @@ impl<B> Outbox<B> {
     /// Handles a batch whose copies will get no further verdict. Another copy is sent when the
     /// batch's turn comes.
     pub fn defer(&mut self, BatchId(id): BatchId, now: MonotonicTime) {
-        if let Some(SendState::Sent(_)) = self.unsettled_state(id) {
-            self.set_state(id, SendState::Returned);
+        if let Some(BatchSendState::Sent(_)) = self.unsettled_state(id) {
+            self.set_state(id, BatchSendState::Returned);
             self.start_timer(id, now);
         }
     }
 
     /// Queues the batches whose turn has come, and those whose timers are due.
     pub fn check_timers(&mut self, now: MonotonicTime) {
-        if self.unsettled_state(self.first_id) == Some(SendState::CannotRetryEarly) {
+        if self.unsettled_state(self.first_id) == Some(BatchSendState::CannotRetryEarly) {
             self.on_missing(BatchId(self.first_id));
         }
         let oldest = self.ids().find_map(|id| self.unsettled_state(id));
-        if oldest == Some(SendState::Returned) {
+        if oldest == Some(BatchSendState::Returned) {
             // Queue returned batches in order, and only up to a batch that is still in flight. A
             // batch that overtook another would be returned again.
             for id in self.ids() {
                 match self.unsettled_state(id) {
-                    Some(SendState::Returned) => self.enqueue(id, SendState::ResendQueued),
+                    Some(BatchSendState::Returned) => {
+                        self.enqueue(id, BatchSendState::ResendQueued)
+                    }
                     Some(_) => break,
                     None => {}
                 }
@@ -645,19 +658,24 @@ impl<B> Outbox<B> {
         // the wait for that turn. There is no need while the oldest batch is on its way.
         let is_oldest_on_its_way = matches!(
             oldest,
-            Some(SendState::Sent(SendGuarantee::InConnection) | SendState::Returned)
+            Some(
+                BatchSendState::Sent(TransportDeliveryGuarantee::InConnection)
+                    | BatchSendState::Returned
+            )
         );
         let mut is_resending_returned = false;
         for id in self.ids() {
             let OutboxSlot { state, due, .. } = self.slots[(id - self.first_id) as usize];
             match state {
-                SendState::Sent(SendGuarantee::InLane | SendGuarantee::InConnection)
-                | SendState::ResendQueued
-                | SendState::Settled(_) => {}
-                SendState::Returned if is_oldest_on_its_way => self.start_timer(id, now),
-                SendState::Returned if is_resending_returned || due <= now => {
+                BatchSendState::Sent(
+                    TransportDeliveryGuarantee::InLane | TransportDeliveryGuarantee::InConnection,
+                )
+                | BatchSendState::ResendQueued
+                | BatchSendState::Settled(_) => {}
+                BatchSendState::Returned if is_oldest_on_its_way => self.start_timer(id, now),
+                BatchSendState::Returned if is_resending_returned || due <= now => {
                     is_resending_returned = true;
-                    self.enqueue(id, SendState::ResendQueued);
+                    self.enqueue(id, BatchSendState::ResendQueued);
                 }
                 _ if due <= now => self.on_missing(BatchId(id)),
                 _ => self.note_due(due),
@@ -669,12 +687,12 @@ impl<B> Outbox<B> {
         self.is_suspended = false;
         self.resend_queue.clear();
         for id in self.ids() {
-            self.enqueue(id, SendState::ResendQueued);
+            self.enqueue(id, BatchSendState::ResendQueued);
         }
     }
 
     /// Puts a batch into one of the two queued states.
-    fn enqueue(&mut self, id: u64, state: SendState) {
+    fn enqueue(&mut self, id: u64, state: BatchSendState) {
         self.set_state(id, state);
         self.resend_queue.push_back(id);
         if let Some(slot) = self.slot_mut(id) {

@@ -9,8 +9,8 @@ use embarcadero_protocol::{Error, ErrorCode, Result};
 use embarcadero_shm::Region;
 #[cfg(feature = "tcp")]
 use embarcadero_storage::history::committee_messages::CommitteeConfig;
-use embarcadero_storage::history::committee_messages::JournalSummary;
-use embarcadero_storage::history::region_file::RegionFile;
+use embarcadero_storage::history::committee_messages::MemberJournalSummary;
+use embarcadero_storage::history::region_file::RegionLocatorFile;
 use embarcadero_storage::journal::Directory;
 use embarcadero_storage::local_log::LocalLog;
 use embarcadero_storage::local_log::admin_socket::{self, AdminCallFailure};
@@ -68,9 +68,9 @@ fn visible_data_dir(log: &LocalLog, region: &Region, slot: usize) -> Option<Path
     if region.spans_hosts() {
         return None;
     }
-    let dir = JournalSummary::of(&region.committee()?.members[slot])?.data_dir;
+    let dir = MemberJournalSummary::of(&region.committee()?.members[slot])?.data_dir;
     // In a container, the path may lead nowhere, or to another directory.
-    let file = RegionFile::read(&Directory::open(&dir).ok()?).ok()??;
+    let file = RegionLocatorFile::read(&Directory::open(&dir).ok()?).ok()??;
     let is_in_region = file.is_unmoved() && file.identity() == region.identity();
     (is_in_region && file.member?.slot == slot).then_some(dir)
 }
@@ -100,7 +100,7 @@ fn call_through_broker(
     let connect = || {
         let config = region.committee().as_ref().and_then(CommitteeConfig::of);
         let config = config.expect("a region that admits clients has its committee's config");
-        let ca_file = RegionFile::read(&*log.disk)?.and_then(|file| file.member?.ca_file);
+        let ca_file = RegionLocatorFile::read(&*log.disk)?.and_then(|file| file.member?.ca_file);
         let member = member_brokers(&config, [slot].into_iter(), ca_file.as_deref())?;
         RemoteAdminClient::new(&member, BROKER_TIMEOUT)
     };

@@ -2,7 +2,7 @@
 
 use embarcadero_protocol::admin::StreamListing;
 use embarcadero_protocol::{Error, ErrorCode, GlobalSeq, Result, StreamId, StreamSeq};
-use embarcadero_storage::history::inherited_entries::InheritedEntries;
+use embarcadero_storage::history::inherited_entries::InheritedEntriesByIncarnation;
 
 /// A named part of the log, which numbers its records 1, 2, 3.
 ///
@@ -45,7 +45,7 @@ pub struct Stream {
     /// yet.
     pub last_seq: StreamSeq,
     #[serde(skip)]
-    pub(crate) address: StreamAddress,
+    pub(crate) address: VersionedStreamId,
 }
 
 impl Stream {
@@ -55,7 +55,7 @@ impl Stream {
             name: row.name,
             private: row.private,
             last_seq: row.last_seq,
-            address: StreamAddress {
+            address: VersionedStreamId {
                 log: listing.log,
                 id: row.id,
                 created: row.created,
@@ -75,7 +75,7 @@ impl Stream {
 /// A stream's id, with the facts needed to check that the id still means the same stream. An id is
 /// valid only in a log that has the entry that created the stream.
 #[derive(Clone, Copy, Debug)]
-pub struct StreamAddress {
+pub struct VersionedStreamId {
     pub log: u128,
     pub id: StreamId,
     /// The entry that created the stream, or a later one.
@@ -85,18 +85,18 @@ pub struct StreamAddress {
 }
 
 /// Two addresses of one stream are equal, even if they were looked up at different times.
-impl PartialEq for StreamAddress {
+impl PartialEq for VersionedStreamId {
     fn eq(&self, other: &Self) -> bool {
         self.log == other.log && self.id == other.id
     }
 }
 
-impl Eq for StreamAddress {}
+impl Eq for VersionedStreamId {}
 
-impl StreamAddress {
+impl VersionedStreamId {
     /// True if the id is known to mean the same stream in the given incarnation.
     #[inline]
-    fn is_in(&self, inherited: &InheritedEntries) -> bool {
+    fn is_in(&self, inherited: &InheritedEntriesByIncarnation) -> bool {
         self.log == inherited.identity.log
             && (inherited.has_entry(self.created, self.incarnation) || self.id == StreamId::DEFAULT)
     }
@@ -110,7 +110,7 @@ impl StreamAddress {
 
     /// Fails unless the id is known to mean the same stream in the given incarnation.
     #[inline]
-    pub fn require_in(&self, inherited: &InheritedEntries) -> Result<()> {
+    pub fn require_in(&self, inherited: &InheritedEntriesByIncarnation) -> Result<()> {
         if self.is_in(inherited) {
             Ok(())
         } else {

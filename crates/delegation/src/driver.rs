@@ -13,8 +13,8 @@ use embarcadero_client::Reader;
 use embarcadero_io::MonotonicClock;
 use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result};
 
-use crate::group_stream::{GroupStream, ReadAheadRecords};
-use crate::machine::{AppendRequest, MemberEffect, MemberMachine};
+use crate::group_stream::{DelegatedStream, DelegationReadAheadBuffer};
+use crate::machine::{DelegationAppendRequest, DelegationEffect, DelegationStateMachine};
 use crate::mesh::{MeshWaker, PeerMesh};
 use crate::{End, State};
 
@@ -26,17 +26,17 @@ const MAX_LOCK_HOLD: Duration = Duration::from_millis(2);
 const LOCK_YIELD: Duration = Duration::from_micros(100);
 
 /// The parts of a member that are dropped when it halts.
-pub struct RunningMember<S> {
-    pub machine: MemberMachine<S>,
+pub struct RunningDelegationMember<S> {
+    pub machine: DelegationStateMachine<S>,
     pub mesh: PeerMesh,
-    appends: Sender<AppendRequest>,
+    appends: Sender<DelegationAppendRequest>,
     /// Why the last append failed. `None` if it only lost a race, or a record has been read since.
     pub append_error: Option<Error>,
 }
 
-struct MemberDriverState<S> {
+struct DelegationDriverState<S> {
     /// The member, or the error with which it has halted.
-    running: Result<RunningMember<S>>,
+    running: Result<RunningDelegationMember<S>>,
     /// The ends that the program has not taken yet.
     ends: VecDeque<End>,
     /// Whether the network thread sleeps without a timer, and must be woken if work arrives.
@@ -44,32 +44,32 @@ struct MemberDriverState<S> {
 }
 
 /// Shares a member's state machine between its threads and the program's.
-pub struct MemberDriver<S> {
-    state: Mutex<MemberDriverState<S>>,
+pub struct DelegationDriver<S> {
+    state: Mutex<DelegationDriverState<S>>,
     end_or_halt: Condvar,
     waker: Arc<MeshWaker>,
     clock: MonotonicClock,
 }
 
-impl<S: State> MemberDriver<S> {
+impl<S: State> DelegationDriver<S> {
     /// Starts the threads. The reader's thread also calls `chore`, many times a second.
     pub fn start(
-        machine: MemberMachine<S>,
+        machine: DelegationStateMachine<S>,
         mesh: PeerMesh,
-        group_stream: GroupStream,
+        group_stream: DelegatedStream,
         chore: impl Fn() + Send + 'static,
     ) -> Result<Arc<Self>> {
         let reader = group_stream.reader(machine.height()).follow().open()?;
         let (appends, append_queue) = mpsc::channel();
         let waker = mesh.waker.clone();
-        let running = RunningMember {
+        let running = RunningDelegationMember {
             machine,
             mesh,
             appends,
             append_error: None,
         };
         let driver = Arc::new(Self {
-            state: Mutex::new(MemberDriverState {
+            state: Mutex::new(DelegationDriverState {
                 running: Ok(running),
                 ends: VecDeque::new(),
                 is_idle: false,
@@ -113,7 +113,7 @@ impl<S: State> MemberDriver<S> {
 
     fn network_loop(&self) -> Result<()> {
         loop {
-            let has_more = self.update(|RunningMember { machine, mesh, .. }, now| {
+            let has_more = self.update(|RunningDelegationMember { machine, mesh, .. }, now| {
                 mesh.poll(now, |from, message| machine.receive(from, message, now))
             })?;
             if !has_more {
@@ -128,7 +128,7 @@ impl<S: State> MemberDriver<S> {
     }
 
     fn reader_loop(&self, mut reader: Reader, chore: impl Fn()) -> Result<()> {
-        let mut records = ReadAheadRecords::default();
+        let mut records = DelegationReadAheadBuffer::default();
         loop {
             chore();
             if !records.refill(&mut reader)? {
@@ -155,7 +155,7 @@ impl<S: State> MemberDriver<S> {
         });
     }
 
-    fn lock(&self) -> MutexGuard<'_, MemberDriverState<S>> {
+    fn lock(&self) -> MutexGuard<'_, DelegationDriverState<S>> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -164,17 +164,17 @@ impl<S: State> MemberDriver<S> {
     }
 
     /// Calls `look` under the lock. Fails if the member has halted.
-    pub fn inspect<T>(&self, look: impl FnOnce(&RunningMember<S>) -> T) -> Result<T> {
+    pub fn inspect<T>(&self, look: impl FnOnce(&RunningDelegationMember<S>) -> T) -> Result<T> {
         self.lock().running.as_ref().map(look).map_err(Error::clone)
     }
 
     /// Gives the machine an input, steps it, and carries out its effects. A panic halts the member.
     pub fn update<T>(
         &self,
-        input: impl FnOnce(&mut RunningMember<S>, MonotonicTime) -> T,
+        input: impl FnOnce(&mut RunningDelegationMember<S>, MonotonicTime) -> T,
     ) -> Result<T> {
         let mut state = self.lock();
-        let MemberDriverState {
+        let DelegationDriverState {
             running,
             ends,
             is_idle,
@@ -186,14 +186,14 @@ impl<S: State> MemberDriver<S> {
             let result = input(running, now);
             for effect in running.machine.step(|| self.clock.now()) {
                 match effect {
-                    MemberEffect::Send(to, message) => {
+                    DelegationEffect::Send(to, message) => {
                         running.mesh.outbound.send(to, &message, now)
                     }
-                    MemberEffect::Append(append) => {
+                    DelegationEffect::Append(append) => {
                         // If the writer's thread is gone, it is about to halt the member.
                         let _ = running.appends.send(append);
                     }
-                    MemberEffect::End(end) => ends.push_back(end),
+                    DelegationEffect::End(end) => ends.push_back(end),
                 }
             }
             result
@@ -222,7 +222,7 @@ impl<S: State> MemberDriver<S> {
     }
 
     /// Returns the error of the first halt, which is `error` unless the member had halted already.
-    fn halt_locked(&self, mut state: MutexGuard<MemberDriverState<S>>, error: Error) -> Error {
+    fn halt_locked(&self, mut state: MutexGuard<DelegationDriverState<S>>, error: Error) -> Error {
         let error = state.running.as_ref().err().cloned().unwrap_or(error);
         state.running = Err(error.clone());
         self.end_or_halt.notify_all();

@@ -9,7 +9,7 @@ use embarcadero_client::{Ack, Batch, Item, Level, Log, Publisher, Reader, Reader
 use embarcadero_protocol::{Error, Key, MonotonicTime, Result, StreamSeq};
 
 use crate::State;
-use crate::machine::{AppendRequest, MemberMachine};
+use crate::machine::{DelegationAppendRequest, DelegationStateMachine};
 
 /// The most records, and the most bytes, that are read for one step of the machine.
 const READ_AHEAD_RECORDS: usize = 256;
@@ -20,27 +20,27 @@ const READ_TIMEOUT: Duration = embarcadero_io::HEALTH_CHECK_INTERVAL;
 const POLL: Duration = Duration::from_millis(2);
 
 /// The stream that a group updates.
-pub struct GroupStream {
+pub struct DelegatedStream {
     pub log: Log,
     pub stream: Stream,
 }
 
-struct ReadAheadRecord {
+struct DelegationReadAheadRecord {
     stream_seq: StreamSeq,
     key: Option<Key>,
-    /// Where the record lies in [`ReadAheadRecords::bytes`].
+    /// Where the record lies in [`DelegationReadAheadBuffer::bytes`].
     bytes: Range<usize>,
 }
 
 /// Records that have been read from the log but not yet given to the state machine. Every record
 /// of a batch carries the batch's key.
 #[derive(Default)]
-pub struct ReadAheadRecords {
-    records: VecDeque<ReadAheadRecord>,
+pub struct DelegationReadAheadBuffer {
+    records: VecDeque<DelegationReadAheadRecord>,
     bytes: Vec<u8>,
 }
 
-impl ReadAheadRecords {
+impl DelegationReadAheadBuffer {
     /// If the buffer is empty, reads more records, waiting briefly for the first. Returns whether
     /// the buffer has any.
     pub fn refill(&mut self, reader: &mut Reader) -> Result<bool> {
@@ -56,7 +56,7 @@ impl ReadAheadRecords {
             for (record, number) in batch.records().zip(batch.stream_seq.0..) {
                 let start = self.bytes.len();
                 self.bytes.extend_from_slice(record);
-                self.records.push_back(ReadAheadRecord {
+                self.records.push_back(DelegationReadAheadRecord {
                     stream_seq: StreamSeq(number),
                     key: batch.key,
                     bytes: start..self.bytes.len(),
@@ -70,7 +70,7 @@ impl ReadAheadRecords {
     /// Gives the machine the next record. Returns whether any are left.
     pub fn deliver_next(
         &mut self,
-        machine: &mut MemberMachine<impl State>,
+        machine: &mut DelegationStateMachine<impl State>,
         now: MonotonicTime,
     ) -> bool {
         if let Some(record) = self.records.pop_front() {
@@ -85,7 +85,7 @@ impl ReadAheadRecords {
     }
 }
 
-impl GroupStream {
+impl DelegatedStream {
     /// A reader of the records after `after`. It reads only durable records, so the state never has
     /// to be rolled back.
     pub fn reader(&self, after: u64) -> ReaderBuilder {
@@ -97,7 +97,11 @@ impl GroupStream {
     }
 
     /// Appends until the channel closes. Calls `on_failure` with the number of a failed session.
-    pub fn append_all(&self, appends: &Receiver<AppendRequest>, on_failure: impl Fn(u64, Error)) {
+    pub fn append_all(
+        &self,
+        appends: &Receiver<DelegationAppendRequest>,
+        on_failure: impl Fn(u64, Error),
+    ) {
         let mut session = None;
         let mut publisher: Option<Publisher> = None;
         let mut is_flushed = true;

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use embarcadero_protocol::{Error, ErrorCode, Key, Result};
-use embarcadero_storage::journal::file_format::FileFormat;
+use embarcadero_storage::journal::file_format::VersionedFileCodec;
 use embarcadero_storage::journal::{Directory, DirectoryLock, Disk};
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +14,7 @@ use crate::machine::MAX_PENDING;
 
 const FILE: &str = "intents";
 const SPARE: &str = "intents.spare";
-const FORMAT: FileFormat = FileFormat::new(*b"EMBINTNT");
+const FORMAT: VersionedFileCodec = VersionedFileCodec::new(*b"EMBINTNT");
 /// The file is written whole, so this bounds what one submission costs.
 const MAX_BYTES: usize = 4 << 20;
 
@@ -23,7 +23,7 @@ const SAVE_DELAY: Duration = Duration::from_secs(1);
 
 /// The member, stream and log that a file of intents belongs to.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct IntentOwner {
+pub struct IntentFileOwner {
     pub log: u128,
     pub stream: String,
     pub member: String,
@@ -39,7 +39,7 @@ pub struct StoredIntent {
 pub struct IntentStore {
     directory: Directory,
     _lock: DirectoryLock,
-    owner: IntentOwner,
+    owner: IntentFileOwner,
     intents: BTreeMap<Key, StoredIntent>,
     /// The upper half is random, and the lower half is a counter.
     next_id: u128,
@@ -48,11 +48,11 @@ pub struct IntentStore {
 }
 
 impl IntentStore {
-    pub fn open(dir: &Path, owner: IntentOwner, nonce: u64) -> Result<Self> {
+    pub fn open(dir: &Path, owner: IntentFileOwner, nonce: u64) -> Result<Self> {
         let directory = Directory::create(dir, 0o600)?;
         let _lock = directory.lock_with_message("a member or a server has it open")?;
         let found = FORMAT
-            .read::<(IntentOwner, BTreeMap<_, _>)>(&directory, FILE)
+            .read::<(IntentFileOwner, BTreeMap<_, _>)>(&directory, FILE)
             .map_err(|error| match error.code() {
                 ErrorCode::Damaged => {
                     error.with_help("remove the file to go on without its intents")
@@ -61,7 +61,7 @@ impl IntentStore {
             })?;
         let intents = match found {
             Some((theirs, intents)) if theirs != owner && !intents.is_empty() => {
-                let IntentOwner {
+                let IntentFileOwner {
                     log,
                     stream,
                     member,

@@ -21,7 +21,7 @@ use crate::membarrier;
 /// notices the revocation sooner, which spares the process's other threads an interrupt.
 const SPINS_BEFORE_FENCE: u32 = 64;
 
-// The values of `HandleBias::presence`.
+// The values of `MutexBiasState::presence`.
 /// The handle is outside, and may enter again without the mutex.
 const OUTSIDE: usize = 0;
 const INSIDE: usize = 1;
@@ -30,7 +30,7 @@ const UNBIASED: usize = 2;
 
 /// Whether one handle has the bias, and whether it is using the bias now.
 #[repr(align(128))]
-struct HandleBias {
+struct MutexBiasState {
     /// Written only under the mutex.
     has_bias: AtomicBool,
     /// Written only by the handle. If this were a byte beside `has_bias`, storing it would delay
@@ -38,7 +38,7 @@ struct HandleBias {
     presence: AtomicUsize,
 }
 
-impl Default for HandleBias {
+impl Default for MutexBiasState {
     fn default() -> Self {
         Self {
             has_bias: AtomicBool::new(false),
@@ -47,7 +47,7 @@ impl Default for HandleBias {
     }
 }
 
-impl HandleBias {
+impl MutexBiasState {
     /// Waits until the handle is outside, and is sure to see that `has_bias` has been cleared.
     #[cold]
     fn wait_until_revoked(&self) {
@@ -75,28 +75,28 @@ impl HandleBias {
 }
 
 /// The value that the handles of a [`BiasedMutex`] share, and the mutex that guards it.
-struct GuardedValue<T> {
+struct BiasedMutexShared<T> {
     /// Holds the only handle that may have the bias.
-    mutex: Mutex<Arc<HandleBias>>,
+    mutex: Mutex<Arc<MutexBiasState>>,
     value: UnsafeCell<T>,
 }
 
 // SAFETY: one thread at a time reaches the value: the holder of the mutex, or else the thread of
 // the biased handle.
-unsafe impl<T: Send> Sync for GuardedValue<T> {}
+unsafe impl<T: Send> Sync for BiasedMutexShared<T> {}
 
 /// One thread's handle on a value that threads share. A clone is another handle on the same value.
 /// Poisoning is ignored.
 pub struct BiasedMutex<T> {
-    shared: Arc<GuardedValue<T>>,
-    bias: Arc<HandleBias>,
+    shared: Arc<BiasedMutexShared<T>>,
+    bias: Arc<MutexBiasState>,
 }
 
 impl<T> BiasedMutex<T> {
     /// Returns the first handle, which does not have the bias.
     pub fn new(value: T) -> Self {
-        let bias = Arc::<HandleBias>::default();
-        let shared = Arc::new(GuardedValue {
+        let bias = Arc::<MutexBiasState>::default();
+        let shared = Arc::new(BiasedMutexShared {
             mutex: Mutex::new(bias.clone()),
             value: value.into(),
         });
@@ -118,7 +118,7 @@ impl<T> BiasedMutex<T> {
             bias.presence.store(UNBIASED, Release);
             return None;
         }
-        let _section = BiasedSection(&bias.presence);
+        let _section = BiasedSectionGuard(&bias.presence);
         // SAFETY: this handle was the last to hold the mutex, and `&mut self` shows that it holds
         // no guard. Any other handle waits in `wait_until_revoked` until `_section` is dropped.
         work(unsafe { &mut *self.shared.value.get() })
@@ -174,9 +174,9 @@ impl<T> Drop for BiasedMutex<T> {
 }
 
 /// Marks the biased handle as outside when dropped, even if its work has panicked.
-struct BiasedSection<'a>(&'a AtomicUsize);
+struct BiasedSectionGuard<'a>(&'a AtomicUsize);
 
-impl Drop for BiasedSection<'_> {
+impl Drop for BiasedSectionGuard<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         // Release: pairs with the Acquire in `wait_until_revoked`.
@@ -187,7 +187,7 @@ impl Drop for BiasedSection<'_> {
 /// Holds the mutex of a [`BiasedMutex`], and gives access to the value.
 pub struct BiasedMutexGuard<'a, T> {
     handle: &'a BiasedMutex<T>,
-    last_biased: MutexGuard<'a, Arc<HandleBias>>,
+    last_biased: MutexGuard<'a, Arc<MutexBiasState>>,
     value: PhantomData<&'a mut T>,
 }
 

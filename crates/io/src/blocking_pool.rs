@@ -1,7 +1,8 @@
 //! Threads for work that may block, so that an event loop or an async executor never does.
 //!
-//! [`BlockingPool::run`] runs a self-contained job. [`Offloadable`] is for a job that needs a value
-//! which its owner otherwise uses directly, such as a cursor that sometimes has to read the disk.
+//! [`BlockingPool::run`] runs a self-contained job. [`PoolOffloadableValue`] is for a job that
+//! needs a value which its owner otherwise uses directly, such as a cursor that sometimes has to
+//! read the disk.
 
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -158,13 +159,13 @@ impl Wake for ThreadUnparker {
 
 /// A value that its owner uses directly, and can move to a [`BlockingPool`] for one job at a time.
 /// Each job returns an `R`, and the value comes back when the owner collects that result.
-pub struct Offloadable<S, R> {
+pub struct PoolOffloadableValue<S, R> {
     /// `None` exactly while there is a `task`.
     value: Option<S>,
     task: Option<BlockingTask<(S, R)>>,
 }
 
-impl<S: Send + 'static, R: Send + 'static> Offloadable<S, R> {
+impl<S: Send + 'static, R: Send + 'static> PoolOffloadableValue<S, R> {
     pub fn new(value: S) -> Self {
         Self {
             value: Some(value),
@@ -237,7 +238,7 @@ mod tests {
     fn offloaded_value_comes_back_with_the_result_of_its_job() {
         let pool = BlockingPool::start("test", 1).unwrap();
         let (release, released) = mpsc::channel();
-        let mut counter = Offloadable::new(1);
+        let mut counter = PoolOffloadableValue::new(1);
         counter.offload(&pool, move |count| {
             *count += released.recv().unwrap_or(0);
             "done"

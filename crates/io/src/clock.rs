@@ -38,14 +38,14 @@ impl MonotonicClock {
 }
 
 /// Expires once a client has waited for `timeout` without a sign of life from the sequencer.
-pub struct Deadline {
+pub struct ServerSilenceDeadline {
     pub timeout: Duration,
     /// The time of the last call to [`has_expired`](Self::has_expired).
     pub checked_at: MonotonicTime,
     silent_for: Duration,
 }
 
-impl Deadline {
+impl ServerSilenceDeadline {
     pub fn new(timeout: Duration, now: MonotonicTime) -> Self {
         Self {
             timeout,

@@ -44,8 +44,8 @@ use nix::unistd::{User, geteuid};
 #[cfg(feature = "server")]
 pub use aligned_buffer::PageAlignedBuffer;
 pub use biased_mutex::{BiasedMutex, BiasedMutexGuard};
-pub use blocking_pool::{BlockingPool, BlockingTask, Offloadable};
-pub use clock::{DEFAULT_TIMEOUT, Deadline, HEALTH_CHECK_INTERVAL, MonotonicClock};
+pub use blocking_pool::{BlockingPool, BlockingTask, PoolOffloadableValue};
+pub use clock::{DEFAULT_TIMEOUT, HEALTH_CHECK_INTERVAL, MonotonicClock, ServerSilenceDeadline};
 pub use idle::IdleStrategy;
 #[cfg(feature = "process")]
 pub use pipes::{is_hung_up, wait_until_readable};

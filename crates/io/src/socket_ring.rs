@@ -20,13 +20,13 @@ const UNWATCH: u64 = 1 << 63;
 const NOT_FORKED: &str = "a forked child does not have the ring's thread";
 
 /// One non-blocking read or write of a socket.
-pub enum SocketTransfer<'a> {
+pub enum SocketIoRequest<'a> {
     Receive(BorrowedFd<'a>, &'a mut [u8]),
     Send(BorrowedFd<'a>, &'a [u8]),
 }
 
 /// An io_uring for sockets. Only the thread that has created the ring can use it.
-pub struct SocketRing {
+pub struct SocketUring {
     /// A forked child must not keep the ring, because the polls keep their sockets open for as long
     /// as any process has the ring's descriptor or mappings.
     ring: CloseOnFork<IoUring>,
@@ -38,7 +38,7 @@ pub struct SocketRing {
     results: Vec<(usize, io::Result<usize>)>,
 }
 
-impl SocketRing {
+impl SocketUring {
     /// Creates a ring with room for this many transfers at once. This needs Linux 6.1.
     pub fn new(transfers: usize) -> io::Result<Self> {
         let mut builder = IoUring::builder();
@@ -90,7 +90,7 @@ impl SocketRing {
     /// Performs each transfer that is `Some`, and returns its index in `transfers` with its result.
     pub fn transfer<'a>(
         &mut self,
-        transfers: impl Iterator<Item = Option<SocketTransfer<'a>>>,
+        transfers: impl Iterator<Item = Option<SocketIoRequest<'a>>>,
     ) -> Vec<(usize, io::Result<usize>)> {
         // Run the iterator first, so that no panic can unwind between a submission and its
         // completion.
@@ -102,12 +102,12 @@ impl SocketRing {
         let len = |bytes: &[u8]| bytes.len().min(1 << 30) as u32;
         for (transfer, user_data) in transfers {
             let operation = match transfer {
-                SocketTransfer::Receive(socket, room) => {
+                SocketIoRequest::Receive(socket, room) => {
                     opcode::Recv::new(Fd(socket.as_raw_fd()), room.as_mut_ptr(), len(room))
                         .flags(MSG_DONTWAIT)
                         .build()
                 }
-                SocketTransfer::Send(socket, bytes) => {
+                SocketIoRequest::Send(socket, bytes) => {
                     opcode::Send::new(Fd(socket.as_raw_fd()), bytes.as_ptr(), len(bytes))
                         .flags(MSG_DONTWAIT | MSG_NOSIGNAL)
                         .build()

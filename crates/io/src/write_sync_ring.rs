@@ -12,14 +12,14 @@ use nix::libc::ECANCELED;
 const SYNC: u64 = u64::MAX;
 
 /// One write of bytes at an offset in a file.
-pub struct FileWrite<'a> {
+pub struct UringFileWrite<'a> {
     pub file: &'a File,
     pub offset: u64,
     pub bytes: &'a [u8],
 }
 
 /// How the writes ended.
-pub enum WriteCompletion {
+pub enum UringWriteCompletion {
     /// Every byte was written. This is the sync's result.
     Synced(io::Result<()>),
     /// A write failed or was short, or the sync never ran.
@@ -28,7 +28,7 @@ pub enum WriteCompletion {
 
 /// An io_uring that runs one group of writes and its sync at a time. `T` owns the group's files and
 /// bytes, and the ring keeps it until the kernel is done with them.
-pub struct WriteSyncRing<T> {
+pub struct WriteSyncUring<T> {
     ring: IoUring,
     /// Boxed, so that the bytes stay where they are even if they lie in `T` itself.
     owner: Option<Box<T>>,
@@ -36,7 +36,7 @@ pub struct WriteSyncRing<T> {
     operations: usize,
 }
 
-impl<T> WriteSyncRing<T> {
+impl<T> WriteSyncUring<T> {
     pub fn new() -> io::Result<Self> {
         let ring = IoUring::new(4)?;
         if !ring.params().is_feature_ext_arg() {
@@ -59,7 +59,7 @@ impl<T> WriteSyncRing<T> {
     pub fn submit(
         &mut self,
         owner: T,
-        writes_of: fn(&T) -> Option<[FileWrite<'_>; 3]>,
+        writes_of: fn(&T) -> Option<[UringFileWrite<'_>; 3]>,
     ) -> Result<(), T> {
         assert!(self.owner.is_none());
         let Some(writes) = writes_of(self.owner.insert(Box::new(owner))) else {
@@ -78,7 +78,7 @@ impl<T> WriteSyncRing<T> {
                 .expect("there is room");
         };
         let fd = |file: &File| types::Fd(file.as_raw_fd());
-        for &FileWrite {
+        for &UringFileWrite {
             file,
             offset,
             bytes,
@@ -102,7 +102,7 @@ impl<T> WriteSyncRing<T> {
 
     /// Waits up to `wait` for the group's operations. Once all have ended, returns their owner and
     /// their outcome.
-    pub fn reap(&mut self, wait: Duration) -> Option<(T, WriteCompletion)> {
+    pub fn reap(&mut self, wait: Duration) -> Option<(T, UringWriteCompletion)> {
         self.owner.as_ref()?;
         if self.ring.completion().len() < self.operations && !wait.is_zero() {
             let timeout = wait.into();
@@ -126,15 +126,15 @@ impl<T> WriteSyncRing<T> {
             }
         }
         let completion = match errno {
-            0 if is_whole => WriteCompletion::Synced(Ok(())),
-            0 | ECANCELED => WriteCompletion::Unfinished,
-            errno => WriteCompletion::Synced(Err(io::Error::from_raw_os_error(errno))),
+            0 if is_whole => UringWriteCompletion::Synced(Ok(())),
+            0 | ECANCELED => UringWriteCompletion::Unfinished,
+            errno => UringWriteCompletion::Synced(Err(io::Error::from_raw_os_error(errno))),
         };
         Some((*self.owner.take()?, completion))
     }
 }
 
-impl<T> Drop for WriteSyncRing<T> {
+impl<T> Drop for WriteSyncUring<T> {
     /// Waits for the operations, since the kernel may still be reading the owner's bytes.
     fn drop(&mut self) {
         while self.owner.is_some() {

@@ -5,8 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::status::Status;
 use crate::{
-    Checkpoint, ClientSeq, CursorOwner, Error, ErrorCode, IncarnationHistory, Order, ReadScope,
-    Result, SessionId, StoredToken, StreamId, StreamSeq, TokenHash, TokenProof,
+    Checkpoint, ClientSeq, CursorOwner, Error, ErrorCode, IncarnationHistory, Order, Result,
+    SessionId, StoredToken, StreamId, StreamScope, StreamSeq, TokenHash, TokenProof,
 };
 
 pub use crate::listing::StreamListing;
@@ -25,7 +25,7 @@ pub enum AdminCall {
     HoldingSessions,
     /// Shows or changes one named client.
     Client {
-        action: ClientAction,
+        action: ClientAdminAction,
         name: String,
         actor: Option<String>,
     },
@@ -38,7 +38,7 @@ pub enum AdminCall {
     },
     /// Lists every cursor for an admin, and only the caller's own cursors for anyone else.
     Cursors {
-        caller: Option<CursorCaller>,
+        caller: Option<CursorCallerIdentity>,
     },
     /// Returns a list with this one cursor, or an empty list if the cursor does not exist.
     Cursor {
@@ -97,7 +97,8 @@ pub enum AdminCall {
     /// Asks whether the log has never had a token or a private stream.
     IsPublic,
     Tokens,
-    /// Returns the [`TokenTable`] to a broker. A broker never forwards this call from the network.
+    /// Returns the [`BrokerTokenTable`] to a broker. A broker never forwards this call from the
+    /// network.
     TokenHashes,
     /// Succeeds if `proof` was made with the secret of the token `name`.
     CheckProof {
@@ -133,7 +134,7 @@ pub struct CursorSelector {
     /// For an admin, the cursor's owner: an actor, `shared` or `unowned`. The default is the
     /// caller.
     pub owner: Option<String>,
-    pub caller: Option<CursorCaller>,
+    pub caller: Option<CursorCallerIdentity>,
 }
 
 impl CursorSelector {
@@ -143,7 +144,7 @@ impl CursorSelector {
         stream: Option<String>,
         all: bool,
         owner: Option<String>,
-        caller: CursorCaller,
+        caller: CursorCallerIdentity,
     ) -> Self {
         Self {
             stream,
@@ -157,13 +158,13 @@ impl CursorSelector {
 
 /// The identity behind a call about cursors. A broker replaces it with the connection's identity.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct CursorCaller {
+pub struct CursorCallerIdentity {
     pub actor: String,
     pub has_token: bool,
     pub is_admin: bool,
 }
 
-impl CursorCaller {
+impl CursorCallerIdentity {
     /// Returns the identity of a process on the log's own host, which acts for `actor`.
     pub fn local(actor: String) -> Self {
         Self {
@@ -175,8 +176,8 @@ impl CursorCaller {
 
     /// Returns the owner of the cursors that this caller's readers use in `scope`. Readers of all
     /// streams never share a cursor, since each skips the records that its actor may not read.
-    pub fn owner_in(&self, scope: ReadScope) -> CursorOwner {
-        if self.has_token || scope == ReadScope::All {
+    pub fn owner_in(&self, scope: StreamScope) -> CursorOwner {
+        if self.has_token || scope == StreamScope::All {
             CursorOwner::Actor(self.actor.clone())
         } else {
             CursorOwner::Shared
@@ -187,7 +188,7 @@ impl CursorCaller {
 /// What an [`AdminCall::Client`] does: show the client, skip its current gap, or delete it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum ClientAction {
+pub enum ClientAdminAction {
     Show,
     Skip,
     Delete,
@@ -209,7 +210,7 @@ pub enum AdminReply {
     Status(Box<Status>),
     IsPublic(bool),
     Tokens(Vec<TokenInfo>),
-    TokenHashes(TokenTable),
+    TokenHashes(BrokerTokenTable),
     Secret(String),
     Done,
     /// The committee member is not the active one. The member has done nothing, or only work that
@@ -221,7 +222,7 @@ pub enum AdminReply {
 impl AdminCall {
     /// True if making the call twice has the same effect as making it once.
     pub fn is_idempotent(&self) -> bool {
-        use ClientAction::{Delete, Skip};
+        use ClientAdminAction::{Delete, Skip};
         !matches!(
             self,
             Self::Client {
@@ -258,7 +259,7 @@ impl AdminReply {
 
 /// The token hashes that a broker needs to authenticate connections.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct TokenTable {
+pub struct BrokerTokenTable {
     pub digest: u64,
     /// The tokens that are valid.
     pub tokens: Vec<StoredToken>,

@@ -57,9 +57,9 @@ fn parse_uuid(text: &str) -> Option<u128> {
 /// A hash of a batch's records and expected record number. It distinguishes a retry of a keyed
 /// batch from a different batch that reuses the key.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct BatchFingerprint(pub [u8; 8]);
+pub struct BatchContentHash(pub [u8; 8]);
 
-impl BatchFingerprint {
+impl BatchContentHash {
     /// Hashes a batch's length-prefixed records and its expected record number.
     #[inline]
     pub fn of(framed: &[u8], expect: Option<StreamSeq>) -> Self {
@@ -73,7 +73,7 @@ pub struct AppendConditions {
     /// The stream must end with this record.
     pub expect: Option<StreamSeq>,
     /// The stream must not have this key yet.
-    pub key: Option<(Key, BatchFingerprint)>,
+    pub key: Option<(Key, BatchContentHash)>,
 }
 
 impl AppendConditions {
@@ -84,7 +84,7 @@ impl AppendConditions {
     #[inline]
     pub const fn encoded_len(flags: u8) -> usize {
         (flags & BatchHeader::EXPECT != 0) as usize * size_of::<StreamSeq>()
-            + (flags & BatchHeader::KEY != 0) as usize * size_of::<(Key, BatchFingerprint)>()
+            + (flags & BatchHeader::KEY != 0) as usize * size_of::<(Key, BatchContentHash)>()
     }
 
     /// Parses the conditions at the end of `payload`. Returns `None` if the payload is too short.
@@ -95,7 +95,7 @@ impl AppendConditions {
             let (rest, fingerprint) = payload.split_last_chunk()?;
             let (rest, key) = rest.split_last_chunk()?;
             payload = rest;
-            conditions.key = Some((Key(*key), BatchFingerprint(*fingerprint)));
+            conditions.key = Some((Key(*key), BatchContentHash(*fingerprint)));
         }
         if flags & BatchHeader::EXPECT != 0 {
             conditions.expect = Some(StreamSeq(u64::from_le_bytes(*payload.last_chunk()?)));
@@ -109,7 +109,7 @@ impl AppendConditions {
     pub fn write_fingerprint(
         flags: u8,
         framed_and_conditions: &mut [u8],
-    ) -> Option<BatchFingerprint> {
+    ) -> Option<BatchContentHash> {
         let Some(Self {
             expect,
             key: Some(_),
@@ -119,7 +119,7 @@ impl AppendConditions {
         };
         let framed =
             &framed_and_conditions[..framed_and_conditions.len() - Self::encoded_len(flags)];
-        let fingerprint = BatchFingerprint::of(framed, expect);
+        let fingerprint = BatchContentHash::of(framed, expect);
         *framed_and_conditions.last_chunk_mut()? = fingerprint.0;
         Some(fingerprint)
     }

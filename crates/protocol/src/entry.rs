@@ -16,9 +16,9 @@
 
 use crate::header::{BATCH, pack, unpack};
 use crate::{
-    BatchHeader, ClientSeq, GlobalSeq, HeaderId, LaneId, LogTime, OpenHeader, PayloadRef, Refusal,
-    SessionEndCause, SessionId, SessionTerms, StreamChange, StreamChangeKind, StreamId, StreamSeq,
-    Verdict,
+    BatchHeader, ClientSeq, GlobalSeq, LaneHeaderPosition, LaneId, LogTimestamp, PayloadRef,
+    Refusal, SessionEndCause, SessionId, SessionOpenHeader, SessionOpenParameters,
+    StreamAdminChange, StreamAdminChangeKind, StreamId, StreamSeq, Verdict,
 };
 
 /// An encoded entry or notice.
@@ -65,27 +65,27 @@ pub enum Entry {
     },
     /// A session begins. `previous` is the last batch of the client's previous session.
     Opened {
-        open: OpenHeader,
+        open: SessionOpenHeader,
         session: SessionId,
         previous: ClientSeq,
     },
     /// A session from an earlier region continues, and ends when this `owner` of the source's lane
     /// dies.
     Resumed {
-        source: HeaderId,
+        source: LaneHeaderPosition,
         session: SessionId,
         owner: u32,
     },
     /// A [`MetadataRecord`](crate::MetadataRecord) of the server's, such as a cursor's position.
     Metadata {
-        source: HeaderId,
+        source: LaneHeaderPosition,
         payload: PayloadRef,
     },
     /// A stream is created, or gains or loses a member.
-    StreamChanged(StreamChange),
+    StreamChanged(StreamAdminChange),
     /// The verdict on a header that none of the variants above covers.
     Answered {
-        source: HeaderId,
+        source: LaneHeaderPosition,
         session: SessionId,
         client_seq: ClientSeq,
         verdict: Verdict,
@@ -111,7 +111,7 @@ pub enum Entry {
     /// been set since the previous entry. The idempotency keys of the entries up to `expired_keys`
     /// have expired permanently.
     Clock {
-        before: LogTime,
+        before: LogTimestamp,
         expired_keys: GlobalSeq,
     },
 }
@@ -179,7 +179,7 @@ impl EntryFields {
     }
 
     #[inline]
-    fn with_source(self, source: HeaderId) -> Self {
+    fn with_source(self, source: LaneHeaderPosition) -> Self {
         Self {
             lane: source.lane.0,
             position: source.position,
@@ -188,7 +188,7 @@ impl EntryFields {
     }
 
     #[inline]
-    fn encode(self, time: LogTime) -> EntryWords {
+    fn encode(self, time: LogTimestamp) -> EntryWords {
         let tags = u32::from(self.lane) << 16 | u32::from(self.code) << 8 | u32::from(self.kind);
         [
             self.payload.offset,
@@ -248,7 +248,7 @@ impl Entry {
 
     /// Encodes the entry with its timestamp.
     #[inline(always)]
-    pub fn encode(self, time: LogTime) -> EntryWords {
+    pub fn encode(self, time: LogTimestamp) -> EntryWords {
         let fields = match self {
             Self::Committed {
                 batch: BatchHeader([a, b, c, d, e, tags]),
@@ -314,7 +314,7 @@ impl Entry {
                 ..EntryFields::default()
             }
             .with_source(source),
-            Self::StreamChanged(StreamChange {
+            Self::StreamChanged(StreamAdminChange {
                 source,
                 kind,
                 stream: StreamId(stream),
@@ -351,12 +351,12 @@ impl Entry {
 
     /// The inverse of [`encode`](Self::encode).
     #[inline]
-    pub fn decode(words: EntryWords) -> Option<(Self, LogTime)> {
+    pub fn decode(words: EntryWords) -> Option<(Self, LogTimestamp)> {
         let entry = match Self::decode_committed(&words) {
             Some((batch, first)) => Self::Committed { batch, first },
             None => Self::decode_other(words)?,
         };
-        Some((entry, LogTime(words[7])))
+        Some((entry, LogTimestamp(words[7])))
     }
 
     /// Decodes an [`Entry::Committed`]. Returns `None` for every other kind of entry.
@@ -431,7 +431,7 @@ impl Entry {
         } = fields;
         let session = SessionId(fields.session);
         let client_seq = ClientSeq(fields.client_seq);
-        let source = HeaderId {
+        let source = LaneHeaderPosition {
             lane: LaneId(fields.lane),
             position: fields.position,
         };
@@ -445,8 +445,8 @@ impl Entry {
                 }
             }
             OPENED => {
-                let terms = SessionTerms::from_word(number, fields.stream)?;
-                let open = OpenHeader {
+                let terms = SessionOpenParameters::from_word(number, fields.stream)?;
+                let open = SessionOpenHeader {
                     source,
                     bucket: session.bucket() as u8,
                     terms,
@@ -489,9 +489,9 @@ impl Entry {
             },
             METADATA => Self::Metadata { source, payload },
             STREAM_CHANGED => {
-                let kind = StreamChangeKind::from_code(code.into())?;
+                let kind = StreamAdminChangeKind::from_code(code.into())?;
                 let stream = StreamId(fields.stream);
-                Self::StreamChanged(StreamChange {
+                Self::StreamChanged(StreamAdminChange {
                     source,
                     kind,
                     stream,
@@ -506,7 +506,7 @@ impl Entry {
                 records: number,
             },
             CLOCK => Self::Clock {
-                before: LogTime(number),
+                before: LogTimestamp(number),
                 expired_keys: GlobalSeq(client_seq.0),
             },
             _ => return None,
@@ -532,7 +532,7 @@ impl Entry {
 
     /// The header that the entry names, and that header's verdict. Events have neither.
     #[inline]
-    pub fn verdict(&self) -> Option<(HeaderId, Verdict)> {
+    pub fn verdict(&self) -> Option<(LaneHeaderPosition, Verdict)> {
         match *self {
             Self::Committed { batch, first } => Some((batch.source(), Verdict::Committed(first))),
             Self::Refused { batch, refusal } => {
@@ -544,7 +544,9 @@ impl Entry {
             } => Some((source, verdict)),
             Self::Resumed { source, .. }
             | Self::Metadata { source, .. }
-            | Self::StreamChanged(StreamChange { source, .. }) => Some((source, Verdict::Noted)),
+            | Self::StreamChanged(StreamAdminChange { source, .. }) => {
+                Some((source, Verdict::Noted))
+            }
             Self::Gap { .. }
             | Self::Ended { .. }
             | Self::IncarnationBegan { .. }
@@ -557,7 +559,7 @@ impl Entry {
 impl SessionNotice {
     /// Encodes the notice. `after` is the last entry that was written before it.
     pub fn encode(self, after: GlobalSeq) -> EntryWords {
-        let time = LogTime(after.0);
+        let time = LogTimestamp(after.0);
         match self {
             Self::Retry {
                 session,

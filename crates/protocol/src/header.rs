@@ -54,7 +54,7 @@ impl TryFrom<u8> for Order {
 
 /// Identifies a header by its lane and its position in that lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct HeaderId {
+pub struct LaneHeaderPosition {
     /// The lane that holds the header.
     pub lane: LaneId,
     /// The header's position in the lane, modulo 2³².
@@ -82,7 +82,7 @@ impl PayloadRef {
 
 /// The parameters that a client requests when it opens a session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SessionTerms {
+pub struct SessionOpenParameters {
     /// The session's order level.
     pub order: Order,
     /// The most batches that the client sends from its first batch without an outcome onwards.
@@ -94,7 +94,7 @@ pub struct SessionTerms {
     pub owner: Option<u32>,
 }
 
-impl SessionTerms {
+impl SessionOpenParameters {
     /// Encodes all terms but `window_bytes`: the window in bits 0 to 15, the order in bits 16 to
     /// 23, a flag for the owner in bit 24, and the owner in the high half.
     pub(crate) fn to_word(self) -> u64 {
@@ -118,13 +118,13 @@ impl SessionTerms {
 
 /// A header that requests a new session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct OpenHeader {
+pub struct SessionOpenHeader {
     /// The header's location.
-    pub source: HeaderId,
+    pub source: LaneHeaderPosition,
     /// The bucket of the client's name. An anonymous client picks any bucket.
     pub bucket: u8,
     /// The requested parameters.
-    pub terms: SessionTerms,
+    pub terms: SessionOpenParameters,
     /// If set, the session opens only if the client is new or this is the client's latest session.
     /// An open that the network has delayed therefore cannot fence the open that was sent in its
     /// place. The log does not store this field.
@@ -134,9 +134,9 @@ pub struct OpenHeader {
     pub payload: PayloadRef,
 }
 
-/// The operation that a [`StreamChange`] performs.
+/// The operation that a [`StreamAdminChange`] performs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum StreamChangeKind {
+pub enum StreamAdminChangeKind {
     /// Creates a stream that anyone may use. The payload is its name.
     CreatePublic,
     /// Creates a stream that only its members may use. The payload is its name.
@@ -147,7 +147,7 @@ pub enum StreamChangeKind {
     Revoke,
 }
 
-impl StreamChangeKind {
+impl StreamAdminChangeKind {
     pub(crate) fn from_code(code: u64) -> Option<Self> {
         [
             Self::CreatePublic,
@@ -167,57 +167,57 @@ impl StreamChangeKind {
 
 /// The creation of a stream, or a change to a stream's members.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct StreamChange {
+pub struct StreamAdminChange {
     /// The location of the header that requested the change.
-    pub source: HeaderId,
+    pub source: LaneHeaderPosition,
     /// The operation.
-    pub kind: StreamChangeKind,
+    pub kind: StreamAdminChangeKind,
     /// The stream to change. The GOI writer fills in the id of a new stream when it commits.
     pub stream: StreamId,
     /// The name of the new stream, or the actor of the member.
     pub payload: PayloadRef,
 }
 
-/// A header as the sequencer reads it from a lane: a [`LaneRequest`] together with the locations of
-/// the header and of its payload.
+/// A header as the sequencer reads it from a lane: a [`OutgoingLaneHeader`] together with the
+/// locations of the header and of its payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "see `Request`")]
-pub enum LaneHeader {
+pub enum IncomingLaneHeader {
     Batch(BatchHeader),
-    Open(OpenHeader),
+    Open(SessionOpenHeader),
     Close {
-        source: HeaderId,
+        source: LaneHeaderPosition,
         session: SessionId,
     },
     CannotRetry {
-        source: HeaderId,
+        source: LaneHeaderPosition,
         session: SessionId,
         client_seq: ClientSeq,
     },
     Resume {
-        source: HeaderId,
+        source: LaneHeaderPosition,
         session: SessionId,
         owner: u32,
         broken: bool,
     },
     Join {
-        source: HeaderId,
+        source: LaneHeaderPosition,
         session: SessionId,
         broken: bool,
         payload: PayloadRef,
     },
     Metadata {
-        source: HeaderId,
+        source: LaneHeaderPosition,
         payload: PayloadRef,
     },
-    ChangeStream(StreamChange),
+    ChangeStream(StreamAdminChange),
 }
 
 /// A header as its producer writes it. The lane adds the header's position and the payload's
 /// location.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the fields are those of `Batch` and `Open`")]
-pub enum LaneRequest {
+pub enum OutgoingLaneHeader {
     /// Commit the records in the payload.
     Batch {
         session: SessionId,
@@ -230,7 +230,7 @@ pub enum LaneRequest {
     /// Open a session.
     Open {
         bucket: u8,
-        terms: SessionTerms,
+        terms: SessionOpenParameters,
         replaces: Option<SessionId>,
         crc: u32,
     },
@@ -259,7 +259,7 @@ pub enum LaneRequest {
     Metadata { crc: u32 },
     /// Create a stream, or change a stream's members.
     ChangeStream {
-        kind: StreamChangeKind,
+        kind: StreamAdminChangeKind,
         stream: StreamId,
         crc: u32,
     },
@@ -287,7 +287,7 @@ pub(crate) fn unpack(word: u64) -> (u32, u32) {
     (word as u32, (word >> 32) as u32)
 }
 
-impl LaneRequest {
+impl OutgoingLaneHeader {
     /// Encodes the request as the six words of a header slot.
     #[inline]
     pub fn encode(self) -> [u64; 6] {
@@ -376,14 +376,14 @@ impl LaneRequest {
     }
 }
 
-impl LaneHeader {
+impl IncomingLaneHeader {
     /// Decodes a copy of a header slot. Returns `None` if no correct producer could have written
     /// it.
     pub fn decode(lane: LaneId, raw: RawHeader) -> Option<Self> {
         let [session, number, contents, tags, replaced, has_replaced] = raw.words;
         let (crc, _) = unpack(contents);
         let (stream, kind) = unpack(tags);
-        let source = HeaderId {
+        let source = LaneHeaderPosition {
             lane,
             position: raw.position,
         };
@@ -396,9 +396,9 @@ impl LaneHeader {
         let client_seq = ClientSeq(number);
         match kind.try_into() {
             Ok(OPEN) if session.0 < BUCKETS as u64 && has_replaced <= 1 => {
-                let terms = SessionTerms::from_word(number, stream)?;
+                let terms = SessionOpenParameters::from_word(number, stream)?;
                 let replaces = (has_replaced == 1).then_some(SessionId(replaced));
-                Some(Self::Open(OpenHeader {
+                Some(Self::Open(SessionOpenHeader {
                     source,
                     bucket: session.0 as u8,
                     terms,
@@ -430,9 +430,9 @@ impl LaneHeader {
             }
             Ok(METADATA) => Some(Self::Metadata { source, payload }),
             Ok(CHANGE_STREAM) => {
-                let kind = StreamChangeKind::from_code(number)?;
+                let kind = StreamAdminChangeKind::from_code(number)?;
                 let stream = StreamId(stream);
-                Some(Self::ChangeStream(StreamChange {
+                Some(Self::ChangeStream(StreamAdminChange {
                     source,
                     kind,
                     stream,
@@ -446,7 +446,7 @@ impl LaneHeader {
     /// The payload that holds the client's identity, for the headers whose identity a shard needs.
     pub fn identity_payload(&self) -> Option<(LaneId, PayloadRef)> {
         match *self {
-            Self::Open(OpenHeader {
+            Self::Open(SessionOpenHeader {
                 source, payload, ..
             })
             | Self::Join {
@@ -524,8 +524,8 @@ impl BatchHeader {
 
     /// The header's lane and position.
     #[inline]
-    pub fn source(&self) -> HeaderId {
-        HeaderId {
+    pub fn source(&self) -> LaneHeaderPosition {
+        LaneHeaderPosition {
             lane: LaneId((self.0[5] >> 48) as u16),
             position: unpack(self.0[1]).1,
         }

@@ -89,14 +89,14 @@ impl StreamId {
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
 )]
-pub enum ReadScope {
+pub enum StreamScope {
     /// The records of one stream, numbered as in that stream.
     Stream(StreamId),
     /// The records of all streams, numbered from 1 in the order of the log.
     All,
 }
 
-impl ReadScope {
+impl StreamScope {
     /// The default stream.
     pub const DEFAULT: Self = Self::Stream(StreamId::DEFAULT);
 

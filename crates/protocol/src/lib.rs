@@ -31,28 +31,28 @@ mod token;
 mod verdict;
 pub mod wire;
 
-pub use conditions::{AppendConditions, BatchFingerprint, Key};
+pub use conditions::{AppendConditions, BatchContentHash, Key};
 pub use counters::{Counter, CounterValues};
 pub use crc::{crc32c, crc32c_append};
 pub use entry::{Entry, EntryWords, GapCause, SessionNotice};
 pub use error::{Error, ErrorCode, Result};
 pub use event::EventKind;
 pub use header::{
-    BatchHeader, HeaderId, LaneHeader, LaneRequest, OpenHeader, Order, PayloadRef, SessionTerms,
-    StreamChange, StreamChangeKind,
+    BatchHeader, IncomingLaneHeader, LaneHeaderPosition, Order, OutgoingLaneHeader, PayloadRef,
+    SessionOpenHeader, SessionOpenParameters, StreamAdminChange, StreamAdminChangeKind,
 };
 pub use identity::{ActorName, ClientIdentity};
 pub use ids::{
     BUCKETS, Checkpoint, ClientSeq, GlobalSeq, IncarnationHistory, IncarnationStart, LaneId,
-    ReadScope, RegionIdentity, SessionId, StreamId, StreamSeq,
+    RegionIdentity, SessionId, StreamId, StreamScope, StreamSeq,
 };
 pub use latency::LatencyHistogram;
-pub use listing::StreamRow;
-pub use log_clock::LogClock;
-pub use metadata::{CursorKey, CursorOwner, MetadataRecord};
+pub use listing::StreamDescription;
+pub use log_clock::LogTimeAndAge;
+pub use metadata::{CursorOwner, MetadataRecord, NamedCursorId};
 pub use payload::BatchPayload;
-pub use policy::{ClientPolicy, POLICY_WORDS};
+pub use policy::{POLICY_WORDS, ServerPolicyForClients};
 pub use raw::{RawHeader, RawVerdict};
-pub use time::{ClockReading, LogAge, LogTime, MonotonicTime, ShardTime};
+pub use time::{ClockReading, LogAge, LogTimestamp, MonotonicTime, ShardTime};
 pub use token::{StoredToken, TokenHash, TokenProof};
-pub use verdict::{OriginalAppend, Refusal, SessionEndCause, Verdict};
+pub use verdict::{FirstAppendOfKey, Refusal, SessionEndCause, Verdict};

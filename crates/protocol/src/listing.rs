@@ -14,7 +14,7 @@ pub struct StreamListing {
     pub as_of: GlobalSeq,
     /// The number of records in all of the log's streams.
     pub records: u64,
-    pub streams: Vec<StreamRow>,
+    pub streams: Vec<StreamDescription>,
 }
 
 /// Writes a log id in hexadecimal, as a status does, since few JSON parsers take 128-bit numbers.
@@ -61,7 +61,7 @@ impl StreamListing {
 
 /// The description of one stream, as a query returns it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct StreamRow {
+pub struct StreamDescription {
     /// The stream's id.
     pub id: StreamId,
     /// The stream's name.

@@ -5,21 +5,21 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Entry, LogAge, LogTime};
+use crate::{Entry, LogAge, LogTimestamp};
 
 /// The timestamp and the age of a log at one of its entries.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct LogClock {
+pub struct LogTimeAndAge {
     /// The entry's timestamp.
-    pub time: LogTime,
+    pub time: LogTimestamp,
     /// The log's age at the entry.
     pub age: LogAge,
 }
 
-impl LogClock {
+impl LogTimeAndAge {
     /// The clock of a log that has recorded no step of the wall clock, as in snapshots before
     /// version 4.
-    pub fn without_steps(time: LogTime) -> Self {
+    pub fn without_steps(time: LogTimestamp) -> Self {
         Self {
             time,
             age: LogAge(time.0),
@@ -28,7 +28,7 @@ impl LogClock {
 
     /// Advances to a later timestamp, given that the wall clock was not set in between.
     #[inline]
-    pub fn advance_to(&mut self, time: LogTime) {
+    pub fn advance_to(&mut self, time: LogTimestamp) {
         let elapsed = time.0.saturating_sub(self.time.0);
         self.age = LogAge(self.age.0.saturating_add(elapsed));
         self.time = time;
@@ -36,7 +36,7 @@ impl LogClock {
 
     /// Folds in an entry that has the timestamp `time`.
     #[inline]
-    pub fn apply(&mut self, entry: &Entry, time: LogTime) {
+    pub fn apply(&mut self, entry: &Entry, time: LogTimestamp) {
         match *entry {
             Entry::Clock { before, .. } => self.advance_to(before),
             // No server measured the time between two regions, and a hole may have replaced entries

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ReadScope, StoredToken};
+use crate::{StoredToken, StreamScope};
 
 /// The owner of a cursor.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -31,11 +31,11 @@ impl CursorOwner {
 
 /// Identifies a cursor.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct CursorKey {
+pub struct NamedCursorId {
     /// The name that the reader chose.
     pub name: String,
     /// The records that the cursor's position counts.
-    pub scope: ReadScope,
+    pub scope: StreamScope,
     /// The cursor's owner.
     pub owner: CursorOwner,
 }
@@ -58,15 +58,15 @@ pub enum MetadataRecord {
     /// Moves a cursor without an owner.
     SetCursor {
         name: String,
-        scope: ReadScope,
+        scope: StreamScope,
         position: u64,
     },
     /// Deletes a cursor without an owner.
-    DeleteCursor { name: String, scope: ReadScope },
+    DeleteCursor { name: String, scope: StreamScope },
     /// Creates or moves a cursor.
-    SetOwnedCursor { key: CursorKey, position: u64 },
+    SetOwnedCursor { key: NamedCursorId, position: u64 },
     /// Deletes cursors.
-    DeleteOwnedCursors(Vec<CursorKey>),
+    DeleteOwnedCursors(Vec<NamedCursorId>),
     /// Ends the suspension of a token.
     ResumeToken { name: String },
 }

@@ -6,7 +6,7 @@ use crate::{BatchPayload, records};
 
 /// The limits and settings that a server imposes on its clients.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct ClientPolicy {
+pub struct ServerPolicyForClients {
     /// The most bytes in one record.
     pub max_record: u32,
     /// The largest window, in batches.
@@ -23,7 +23,7 @@ pub struct ClientPolicy {
     pub is_follower: bool,
 }
 
-impl ClientPolicy {
+impl ServerPolicyForClients {
     /// The size of the largest record that fits in a payload with its length prefix and the
     /// payload's other fields.
     pub fn largest_record(max_payload: u32) -> u32 {

@@ -10,7 +10,7 @@ const POSITIONS_PER_MEMBER: u64 = 1024;
 
 /// A hash ring with many positions for each member. The log is cut into ranges of equal length.
 /// Each range has a position too, and members rank by their distance from it.
-pub struct RankingRing {
+pub struct MemberRankingRing {
     circumference: u64,
     /// The sorted positions of each member.
     positions: Vec<Vec<u64>>,
@@ -18,7 +18,7 @@ pub struct RankingRing {
     position_of_range: fn(u64) -> u64,
 }
 
-impl RankingRing {
+impl MemberRankingRing {
     /// Places the members on the ring. A ranking names each member by its index in `names`.
     pub fn new(names: impl IntoIterator<Item = impl AsRef<str>>, range_length: NonZeroU64) -> Self {
         let place = |name: &str| {
@@ -69,7 +69,7 @@ mod tests {
     #[test]
     fn nearest_member_leads_a_range_and_the_next_nearest_stands_in() {
         let [a, b, c, d] = [0, 1, 2, 3];
-        let ring = RankingRing {
+        let ring = MemberRankingRing {
             circumference: 360,
             positions: vec![vec![315], vec![45], vec![225], vec![135]],
             range_length: NonZeroU64::new(4).unwrap(),
@@ -84,7 +84,7 @@ mod tests {
     fn every_member_leads_about_equally_often_and_so_does_every_stand_in() {
         let names = ["a", "b", "c", "host-4.example.com", "e", "f", "g", "h"];
         for members in 2..=names.len() {
-            let ring = RankingRing::new(&names[..members], NonZeroU64::new(1000).unwrap());
+            let ring = MemberRankingRing::new(&names[..members], NonZeroU64::new(1000).unwrap());
             let ranges = 10_000 * members;
             let mut counts = vec![[0; 2]; members];
             for ranking in (0..ranges as u64).map(|range| ring.ranking(range * 1000)) {
@@ -102,7 +102,7 @@ mod tests {
     /// Members of different releases must agree on the ranking.
     #[test]
     fn ranking_never_changes() {
-        let ring = RankingRing::new(["a", "b", "c"], NonZeroU64::MIN);
+        let ring = MemberRankingRing::new(["a", "b", "c"], NonZeroU64::MIN);
         let leaders: Vec<_> = (0..12).map(|length| ring.ranking(length)[0]).collect();
         assert_eq!(leaders, [2, 0, 1, 1, 0, 2, 2, 2, 1, 0, 1, 0]);
     }

@@ -9,7 +9,7 @@ pub struct RawHeader {
     pub payload_at: u64,
     /// The payload's length in bytes.
     pub len: u32,
-    /// The producer's encoded [`LaneRequest`](crate::LaneRequest).
+    /// The producer's encoded [`OutgoingLaneHeader`](crate::OutgoingLaneHeader).
     pub words: [u64; 6],
 }
 

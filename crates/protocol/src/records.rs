@@ -5,12 +5,12 @@ pub const MAX_PREFIX: usize = 5;
 
 /// The encoded length of a record.
 #[derive(Clone, Copy)]
-pub struct LengthPrefix {
+pub struct RecordLengthPrefix {
     bytes: [u8; MAX_PREFIX],
     len: usize,
 }
 
-impl LengthPrefix {
+impl RecordLengthPrefix {
     /// Encodes `len`.
     #[inline]
     pub fn new(mut len: u32) -> Self {
@@ -45,7 +45,7 @@ impl LengthPrefix {
 pub fn append(framed: &mut Vec<u8>, record: &[u8]) {
     match u32::try_from(record.len()).expect("a record is shorter than 4 GiB") {
         short @ ..0x80 => framed.push(short as u8),
-        long => framed.extend_from_slice(LengthPrefix::new(long).as_bytes()),
+        long => framed.extend_from_slice(RecordLengthPrefix::new(long).as_bytes()),
     }
     framed.extend_from_slice(record);
 }

@@ -1,8 +1,8 @@
 //! The three clocks: monotonic time for timers, timestamps for entries, and the log's age for
 //! everything that expires.
 //!
-//! The wall clock can be wrong by years, so nothing expires by it. [`LogClock`](crate::LogClock)
-//! derives the age from the entries.
+//! The wall clock can be wrong by years, so nothing expires by it.
+//! [`LogTimeAndAge`](crate::LogTimeAndAge) derives the age from the entries.
 
 use std::ops::Add;
 use std::time::{Duration, SystemTime};
@@ -36,9 +36,9 @@ impl Add<Duration> for MonotonicTime {
 /// An entry's timestamp, in nanoseconds since 1970. Timestamps follow the wall clock, and go back
 /// only at an entry that records a step of that clock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct LogTime(pub u64);
+pub struct LogTimestamp(pub u64);
 
-impl LogTime {
+impl LogTimestamp {
     /// If the wall clock is set back by at most this much, timestamps stand still until the wall
     /// clock has caught up.
     pub const ABSORBED_STEP: Duration = Duration::from_secs(5);
@@ -60,7 +60,7 @@ impl LogTime {
     }
 }
 
-impl From<SystemTime> for LogTime {
+impl From<SystemTime> for LogTimestamp {
     fn from(time: SystemTime) -> Self {
         let since_epoch = time
             .duration_since(SystemTime::UNIX_EPOCH)
@@ -69,8 +69,8 @@ impl From<SystemTime> for LogTime {
     }
 }
 
-impl From<LogTime> for SystemTime {
-    fn from(time: LogTime) -> Self {
+impl From<LogTimestamp> for SystemTime {
+    fn from(time: LogTimestamp) -> Self {
         Self::UNIX_EPOCH + Duration::from_nanos(time.0)
     }
 }
@@ -109,7 +109,7 @@ pub struct ClockReading {
     /// The monotonic time, for timers.
     pub monotonic: MonotonicTime,
     /// The wall clock's time, for the timestamps of entries.
-    pub wall: LogTime,
+    pub wall: LogTimestamp,
 }
 
 /// The clocks that a shard decides by.

@@ -46,7 +46,7 @@ impl SessionEndCause {
 
 /// The position at which the first batch with a given idempotency key was appended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct OriginalAppend {
+pub struct FirstAppendOfKey {
     /// The batch's entry.
     pub entry: GlobalSeq,
     /// The number of the batch's first record.
@@ -80,7 +80,7 @@ pub enum Refusal {
     KeysFull,
     /// The stream already has the key, from a batch with the same contents. The publisher treats
     /// this as a commit, and it does not stop the session.
-    Repeat(OriginalAppend),
+    Repeat(FirstAppendOfKey),
 }
 
 impl Refusal {
@@ -138,7 +138,7 @@ impl Refusal {
     /// The inverse of [`encode`](Self::encode). `extra` is the original's entry in a repeat.
     pub(crate) fn decode(code: u8, number: u64, extra: u64) -> Option<Self> {
         Some(match code {
-            Self::REPEAT => Self::Repeat(OriginalAppend {
+            Self::REPEAT => Self::Repeat(FirstAppendOfKey {
                 entry: GlobalSeq(extra),
                 first: StreamSeq(number),
             }),

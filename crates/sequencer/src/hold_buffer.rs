@@ -15,7 +15,7 @@ use crate::timer_heap::TimerHeap;
 
 /// The held batches and the timers of one session that is waiting for a missing batch.
 #[derive(Clone, Copy)]
-pub struct GapState {
+pub struct SessionGapState {
     pub session: SessionId,
     /// In Order 5, the time at which the session is invalidated. In Order 4, the earliest time at
     /// which a batch can have been held too long.
@@ -29,7 +29,7 @@ pub struct GapState {
     batches: SortedList,
 }
 
-/// The index of a [`GapState`] in its hold buffer.
+/// The index of a [`SessionGapState`] in its hold buffer.
 pub type GapStateId = u32;
 
 /// A batch in the hold buffer.
@@ -44,7 +44,7 @@ pub struct HeldBatch {
 
 /// The two ends of the list of one lane's held batches.
 #[derive(Clone, Copy, Default)]
-struct LaneHoldList {
+struct LaneHeldBatchList {
     oldest: Option<ListNodeId>,
     newest: Option<ListNodeId>,
 }
@@ -52,8 +52,8 @@ struct LaneHoldList {
 /// The early batches of one shard's sessions.
 pub struct HoldBuffer {
     batches: SortedListArena<HeldBatch>,
-    lanes: Box<[LaneHoldList]>,
-    gaps: Vec<GapState>,
+    lanes: Box<[LaneHeldBatchList]>,
+    gaps: Vec<SessionGapState>,
     free_gaps: Vec<GapStateId>,
     /// One timer for each gap, keyed by its [`GapStateId`].
     timers: TimerHeap,
@@ -64,7 +64,7 @@ impl HoldBuffer {
         let capacity = limits.held_per_shard;
         Self {
             batches: SortedListArena::new(capacity),
-            lanes: vec![LaneHoldList::default(); limits.lanes.into()].into(),
+            lanes: vec![LaneHeldBatchList::default(); limits.lanes.into()].into(),
             gaps: Vec::with_capacity(capacity as usize),
             free_gaps: Vec::with_capacity(capacity as usize),
             timers: TimerHeap::new(capacity),
@@ -85,7 +85,7 @@ impl HoldBuffer {
     /// [`reschedule`](Self::reschedule).
     pub fn begin_gap(&mut self, session: SessionId) -> GapStateId {
         let never = MonotonicTime(u64::MAX);
-        let gap = GapState {
+        let gap = SessionGapState {
             session,
             deadline: never,
             retry_at: never,
@@ -110,12 +110,12 @@ impl HoldBuffer {
     }
 
     #[inline]
-    pub fn gap(&self, id: GapStateId) -> &GapState {
+    pub fn gap(&self, id: GapStateId) -> &SessionGapState {
         &self.gaps[id as usize]
     }
 
     /// Lets `change` set a gap's deadline and retry time, and moves its timer to the earlier one.
-    pub fn reschedule(&mut self, id: GapStateId, change: impl FnOnce(&mut GapState)) {
+    pub fn reschedule(&mut self, id: GapStateId, change: impl FnOnce(&mut SessionGapState)) {
         let gap = &mut self.gaps[id as usize];
         change(gap);
         self.timers.set(id, gap.deadline.min(gap.retry_at));

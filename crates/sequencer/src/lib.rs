@@ -1,8 +1,8 @@
 //! The sequencer's decisions. This crate has no clock, thread or I/O, so the same code runs in the
 //! server and in tests on virtual time.
 //!
-//! A [`Shard`] puts the batches of its sessions in order. The [`StreamRules`] then number each
-//! batch or refuse it. Both change their lasting state only by applying the entries that they
+//! A [`Shard`] puts the batches of its sessions in order. The [`StreamRuleEnforcer`] then number
+//! each batch or refuse it. Both change their lasting state only by applying the entries that they
 //! decide, so replaying the log through [`SequencerState::apply`] rebuilds that state.
 //! [`ShardModel`] and [`StreamRulesModel`] are a simple second implementation, against which both
 //! are checked.
@@ -29,8 +29,8 @@ mod timer_heap;
 pub use limits::SequencerLimits;
 pub use model::{ShardModel, StreamRulesModel};
 pub use session_table::SessionTable;
-pub use shard::{ClientSessionRow, LaneProgress, Shard, ShardInput, ShardOutput};
+pub use shard::{ClientSessionRow, LaneDrainProgress, Shard, ShardInput, ShardOutput};
 pub use state::{
     SavedSequencerState, SavedSequencerStateV2, SavedSequencerStateV3, SequencerState,
 };
-pub use stream_rules::{EntryStamp, PayloadReader, StreamRules};
+pub use stream_rules::{EntrySeqAndAge, PayloadReader, StreamRuleEnforcer};

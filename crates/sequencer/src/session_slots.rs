@@ -60,7 +60,7 @@ pub enum SessionSlotStatus {
 
 /// A client's Order 4 gaps in the current minute, which decide whether the client is banned.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct RecentGapCounts {
+pub struct GapsPerMinute {
     /// The log's age in seconds when the minute began or, for a banned client, when the ban began.
     pub since: u32,
     pub gaps: u32,
@@ -68,7 +68,7 @@ pub struct RecentGapCounts {
     pub batches: u32,
 }
 
-impl RecentGapCounts {
+impl GapsPerMinute {
     pub const fn starting_at(since: u32) -> Self {
         Self {
             since,
@@ -120,7 +120,7 @@ pub struct ColdSessionState {
     pub is_lost_set_incomplete: bool,
     /// True if the slot is in the session table's expiry queue.
     pub is_in_expiry_queue: bool,
-    pub recent_gaps: RecentGapCounts,
+    pub recent_gaps: GapsPerMinute,
     /// The generation at which this client got the slot. The generations from this one up to the
     /// current one are the client's fenced sessions.
     pub first_generation: u32,
@@ -142,7 +142,7 @@ impl ColdSessionState {
         has_lost: false,
         is_lost_set_incomplete: false,
         is_in_expiry_queue: false,
-        recent_gaps: RecentGapCounts::starting_at(0),
+        recent_gaps: GapsPerMinute::starting_at(0),
         first_generation: 0,
         chain: OptionalIndex::NONE,
         identity: ClientIdentity::UNKNOWN,

@@ -17,7 +17,7 @@ use crate::limits::SequencerLimits;
 use crate::name_index::ClientNameIndex;
 use crate::range_sets::RangeSetArena;
 use crate::session_slots::{
-    ColdSessionState, HotSessionState, OptionalIndex, RecentGapCounts, SessionSlotStatus,
+    ColdSessionState, GapsPerMinute, HotSessionState, OptionalIndex, SessionSlotStatus,
     SessionSlots,
 };
 
@@ -26,7 +26,7 @@ const MAX_RANGES: u32 = 1 << 17;
 
 /// Ties a session to an owner of a lane: the session ends when that owner dies.
 #[derive(Clone, Copy)]
-pub(crate) struct LaneOwnerBinding {
+pub(crate) struct SessionLaneOwner {
     pub session: SessionId,
     /// The owner's generation.
     pub owner: u32,
@@ -60,7 +60,7 @@ pub struct SessionTable {
     serving_since: Option<u32>,
     /// The binding for each lane and bucket. Keeping one for each bucket makes the bindings the
     /// same for any number of shards.
-    bindings: Vec<[Option<LaneOwnerBinding>; BUCKETS]>,
+    bindings: Vec<[Option<SessionLaneOwner>; BUCKETS]>,
 }
 
 impl SessionTable {
@@ -238,7 +238,7 @@ impl SessionTable {
         if self.bindings.len() <= lane.index() {
             self.bindings.resize(lane.index() + 1, [None; BUCKETS]);
         }
-        self.bindings[lane.index()][session.bucket()] = Some(LaneOwnerBinding { session, owner });
+        self.bindings[lane.index()][session.bucket()] = Some(SessionLaneOwner { session, owner });
     }
 
     /// Records that the batches from `first` to `last` have their outcomes.
@@ -303,7 +303,7 @@ impl SessionTable {
         {
             let recent = &mut session.recent_gaps;
             if recent.gaps == 0 || now.saturating_sub(recent.since) >= 60 {
-                *recent = RecentGapCounts::starting_at(now);
+                *recent = GapsPerMinute::starting_at(now);
             }
             recent.gaps = recent.gaps.saturating_add(1);
             recent.batches = recent.batches.saturating_add((last - first + 1) as u32);
@@ -314,7 +314,7 @@ impl SessionTable {
     fn end(&mut self, index: u32, cause: SessionEndCause, now: u32) {
         let (hot, session) = self.slots.both_mut(index);
         if cause == SessionEndCause::Banned {
-            session.recent_gaps = RecentGapCounts::starting_at(now);
+            session.recent_gaps = GapsPerMinute::starting_at(now);
         }
         if !cause.is_final() {
             session.status = SessionSlotStatus::Broken(cause);
@@ -612,7 +612,7 @@ impl SessionTable {
     }
 
     /// The bucket's live session that is bound to an owner of `lane`.
-    pub(crate) fn bound_session(&self, lane: LaneId, bucket: usize) -> Option<LaneOwnerBinding> {
+    pub(crate) fn bound_session(&self, lane: LaneId, bucket: usize) -> Option<SessionLaneOwner> {
         let binding = self.bindings[lane.index()][bucket]?;
         let index = self.find(binding.session).ok()?;
         self.cold(index).is_live().then_some(binding)
@@ -695,14 +695,14 @@ pub(crate) struct SavedSession {
     pub no_hold_distance: u16,
     pub has_lost: bool,
     pub is_lost_set_incomplete: bool,
-    pub recent_gaps: RecentGapCounts,
+    pub recent_gaps: GapsPerMinute,
     pub first_generation: u32,
     pub identity: ClientIdentity,
 }
 
-/// A [`LaneOwnerBinding`] as a snapshot stores it.
+/// A [`SessionLaneOwner`] as a snapshot stores it.
 #[derive(PartialEq, Serialize, Deserialize)]
-pub(crate) struct SavedLaneOwnerBinding {
+pub(crate) struct SavedSessionLaneOwner {
     pub lane: u16,
     pub session: SessionId,
     pub owner: u32,
@@ -716,7 +716,7 @@ pub(crate) struct SavedSessionTable {
     pub slots: Vec<SavedSession>,
     /// The stacks of free slots, each from its top.
     free: Vec<u32>,
-    pub bindings: Vec<SavedLaneOwnerBinding>,
+    pub bindings: Vec<SavedSessionLaneOwner>,
 }
 
 impl SavedSessionTable {
@@ -730,9 +730,9 @@ impl SavedSessionTable {
                 .extend(indexes.map(|index| table.save_slot(index as u32)));
             saved.free.extend(table.free_slots(bucket));
             for (lane, bindings) in table.bindings.iter().enumerate() {
-                if let Some(LaneOwnerBinding { session, owner }) = bindings[bucket] {
+                if let Some(SessionLaneOwner { session, owner }) = bindings[bucket] {
                     let lane = lane as u16;
-                    saved.bindings.push(SavedLaneOwnerBinding {
+                    saved.bindings.push(SavedSessionLaneOwner {
                         lane,
                         session,
                         owner,
@@ -753,7 +753,7 @@ impl SavedSessionTable {
             let bucket = index as usize % BUCKETS;
             shards[bucket % count].push_onto_free_stack(index);
         }
-        for &SavedLaneOwnerBinding {
+        for &SavedSessionLaneOwner {
             lane,
             session,
             owner,

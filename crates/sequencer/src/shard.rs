@@ -6,7 +6,7 @@
 //!
 //! - The fast path, [`Shard::admit`] or [`Shard::admit_or_defer`], passes an in-order batch
 //!   straight to the [`ShardOutput`]. It touches only the 16 bytes of the session's hot state.
-//! - The slow path, `ShardInputHandler::admit`, takes every other batch. It holds an early batch
+//! - The slow path, `ShardSlowPath::admit`, takes every other batch. It holds an early batch
 //!   until the gap before it is filled, returns the batch if there is no room to hold it, or
 //!   answers with a verdict such as `Duplicate`.
 //!
@@ -17,11 +17,11 @@ use std::ops::RangeInclusive;
 
 use embarcadero_protocol::{
     BUCKETS, BatchHeader, ClientIdentity, ClientSeq, Counter, CounterValues, Entry, GapCause,
-    HeaderId, LaneHeader, LaneId, MonotonicTime, OpenHeader, Order, Refusal, SessionEndCause,
-    SessionId, SessionNotice, ShardTime, StreamSeq, Verdict,
+    IncomingLaneHeader, LaneHeaderPosition, LaneId, MonotonicTime, Order, Refusal, SessionEndCause,
+    SessionId, SessionNotice, SessionOpenHeader, ShardTime, StreamSeq, Verdict,
 };
 
-use crate::hold_buffer::{GapState, GapStateId, HoldBuffer};
+use crate::hold_buffer::{GapStateId, HoldBuffer, SessionGapState};
 use crate::limits::{MAX_RETRY_RANGES, SequencerLimits};
 use crate::session_slots::{OptionalIndex, SessionSlotStatus, SessionSlots};
 use crate::session_table::SessionTable;
@@ -38,9 +38,9 @@ const PREFETCH_DISTANCE: usize = 24;
 pub enum ShardInput {
     /// A header from a lane. An open or a join comes with the identity from its payload, unless
     /// the payload was damaged.
-    Header(LaneHeader, Option<ClientIdentity>),
+    Header(IncomingLaneHeader, Option<ClientIdentity>),
     /// A collector has drained a lane further.
-    LaneProgress(LaneProgress),
+    LaneProgress(LaneDrainProgress),
     /// Every lane has been drained past the current time, so deadlines up to that time apply.
     Tick,
     /// The lane's owners up to this generation are dead, and all that they wrote has been drained.
@@ -53,7 +53,7 @@ pub enum ShardInput {
 
 /// How far a collector has drained a lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LaneProgress {
+pub struct LaneDrainProgress {
     /// The lane.
     pub lane: LaneId,
     /// The position of the lane's next header, modulo 2³².
@@ -64,7 +64,7 @@ pub struct LaneProgress {
     pub quarantined: bool,
 }
 
-impl LaneProgress {
+impl LaneDrainProgress {
     /// True if half of the lane has been written since a held batch. The batch keeps its space in
     /// the lane from being reused, so the producer would soon have to wait.
     pub(crate) fn is_blocked_by(&self, held: &BatchHeader, limits: &SequencerLimits) -> bool {
@@ -79,8 +79,8 @@ pub trait ShardOutput {
     /// The number of outputs that can be accepted. Whenever this is not zero, there must be room
     /// for [`SequencerLimits::max_burst`] more.
     fn room(&self) -> usize;
-    /// Accepts batches that are now in order. The [`StreamRules`](crate::StreamRules) have yet to
-    /// number or refuse them.
+    /// Accepts batches that are now in order. The [`StreamRuleEnforcer`](crate::StreamRuleEnforcer)
+    /// have yet to number or refuse them.
     fn batches(&mut self, batches: &[BatchHeader]);
     /// Accepts any other entry.
     fn entry(&mut self, entry: Entry);
@@ -175,9 +175,9 @@ impl Shard {
         let slots = self.sessions.slots_mut();
         let mut admitted = accept_in_order_prefix(slots, batches, seconds);
         let mut consumed = admitted;
-        // After the first early batch, examine up to 64 batches at a time. The result is a mask with
-        // a bit for each in-order batch, so the loops below sort the batches without a branch that
-        // the processor would mispredict.
+        // After the first early batch, examine up to 64 batches at a time. The result is a mask
+        // with a bit for each in-order batch, so the loops below sort the batches without a branch
+        // that the processor would mispredict.
         loop {
             let chunk = &batches[consumed..batches.len().min(consumed + 64)];
             let (in_order, examined) = if slots.all_hold_early_batches() {
@@ -219,17 +219,19 @@ impl Shard {
         let mut handler = self.handler(now, out);
         match *input {
             ShardInput::Header(header, ref identity) => match header {
-                LaneHeader::Batch(batch) => return self.admit(&[batch], now, out) == 1,
-                LaneHeader::Open(open) => self.last_opened = handler.open(open, identity.as_ref()),
-                LaneHeader::Close { source, session } => handler.close(source, session),
-                LaneHeader::CannotRetry {
+                IncomingLaneHeader::Batch(batch) => return self.admit(&[batch], now, out) == 1,
+                IncomingLaneHeader::Open(open) => {
+                    self.last_opened = handler.open(open, identity.as_ref())
+                }
+                IncomingLaneHeader::Close { source, session } => handler.close(source, session),
+                IncomingLaneHeader::CannotRetry {
                     source,
                     session,
                     client_seq,
                 } => {
                     handler.cannot_retry(source, session, client_seq);
                 }
-                LaneHeader::Resume {
+                IncomingLaneHeader::Resume {
                     source,
                     session,
                     owner,
@@ -237,7 +239,7 @@ impl Shard {
                 } => {
                     handler.resume(source, session, owner, broken);
                 }
-                LaneHeader::Join {
+                IncomingLaneHeader::Join {
                     source,
                     session,
                     broken,
@@ -245,10 +247,12 @@ impl Shard {
                 } => {
                     handler.join(source, session, broken, identity.as_ref());
                 }
-                LaneHeader::Metadata { source, payload } => {
+                IncomingLaneHeader::Metadata { source, payload } => {
                     handler.emit(Entry::Metadata { source, payload });
                 }
-                LaneHeader::ChangeStream(change) => handler.emit(Entry::StreamChanged(change)),
+                IncomingLaneHeader::ChangeStream(change) => {
+                    handler.emit(Entry::StreamChanged(change))
+                }
             },
             ShardInput::LaneProgress(progress) => return handler.return_blocking_batches(progress),
             ShardInput::Tick => return handler.fire_timers(),
@@ -266,10 +270,10 @@ impl Shard {
     }
 
     /// The header's lane, if handling the header would end a session of the lane's previous owner.
-    pub fn displaced_lane(&self, header: &LaneHeader) -> Option<LaneId> {
+    pub fn displaced_lane(&self, header: &IncomingLaneHeader) -> Option<LaneId> {
         let lane = match *header {
-            LaneHeader::Open(open) if open.terms.owner.is_some() => open.source.lane,
-            LaneHeader::Resume { source, .. } => source.lane,
+            IncomingLaneHeader::Open(open) if open.terms.owner.is_some() => open.source.lane,
+            IncomingLaneHeader::Resume { source, .. } => source.lane,
             _ => return None,
         };
         let is_bound = self.sessions.bound_session(lane, header.bucket()).is_some();
@@ -335,8 +339,8 @@ impl Shard {
     }
 
     #[inline]
-    fn handler<'a, O>(&'a mut self, now: ShardTime, out: &'a mut O) -> ShardInputHandler<'a, O> {
-        ShardInputHandler {
+    fn handler<'a, O>(&'a mut self, now: ShardTime, out: &'a mut O) -> ShardSlowPath<'a, O> {
+        ShardSlowPath {
             sessions: &mut self.sessions,
             holds: &mut self.holds,
             counters: &mut self.counters,
@@ -442,7 +446,7 @@ fn current_gap(
 
 /// The slow path: a shard's state, the time and the output, borrowed to handle one input. Its
 /// methods name a session by its `index` in the [`SessionTable`].
-struct ShardInputHandler<'a, O> {
+struct ShardSlowPath<'a, O> {
     sessions: &'a mut SessionTable,
     holds: &'a mut HoldBuffer,
     counters: &'a mut CounterValues,
@@ -450,7 +454,7 @@ struct ShardInputHandler<'a, O> {
     out: &'a mut O,
 }
 
-impl<O: ShardOutput> ShardInputHandler<'_, O> {
+impl<O: ShardOutput> ShardSlowPath<'_, O> {
     // Batches that the fast path did not accept.
 
     /// Passes a batch on, holds it, returns it, or answers it with a verdict.
@@ -636,7 +640,7 @@ impl<O: ShardOutput> ShardInputHandler<'_, O> {
 
     /// Returns the held batches that are about to block a lane to their publishers. The result is
     /// false if the output ran out of room first.
-    fn return_blocking_batches(&mut self, progress: LaneProgress) -> bool {
+    fn return_blocking_batches(&mut self, progress: LaneDrainProgress) -> bool {
         while let Some(&batch) = self.holds.oldest_in(progress.lane)
             && progress.is_blocked_by(&batch, self.limits())
         {
@@ -666,7 +670,7 @@ impl<O: ShardOutput> ShardInputHandler<'_, O> {
     }
 
     fn fire_gap_timer(&mut self, gap: GapStateId) {
-        let GapState {
+        let SessionGapState {
             session, deadline, ..
         } = *self.holds.gap(gap);
         let index = session.index() as u32;
@@ -769,7 +773,7 @@ impl<O: ShardOutput> ShardInputHandler<'_, O> {
     }
 
     /// Handles a publisher's statement that it will not send a batch again.
-    fn cannot_retry(&mut self, source: HeaderId, id: SessionId, client_seq: ClientSeq) {
+    fn cannot_retry(&mut self, source: LaneHeaderPosition, id: SessionId, client_seq: ClientSeq) {
         if let Ok(index) = self.find_awaiting(id, client_seq) {
             let is_next = client_seq.0 == self.sessions.hot(index).next;
             match self.sessions.cold(index).order {
@@ -793,7 +797,11 @@ impl<O: ShardOutput> ShardInputHandler<'_, O> {
     // Opening and ending sessions.
 
     /// Opens a session and returns its id, or answers with the reason why it cannot be opened.
-    fn open(&mut self, open: OpenHeader, identity: Option<&ClientIdentity>) -> Option<SessionId> {
+    fn open(
+        &mut self,
+        open: SessionOpenHeader,
+        identity: Option<&ClientIdentity>,
+    ) -> Option<SessionId> {
         if let Some(replaces) = open.replaces
             && let Some(identity) = identity
             && let Some(index) = self.sessions.find_client(identity)
@@ -807,7 +815,7 @@ impl<O: ShardOutput> ShardInputHandler<'_, O> {
         match self.prepare_open(&open, identity) {
             Ok((session, previous)) => {
                 let entry = Entry::Opened {
-                    open: OpenHeader {
+                    open: SessionOpenHeader {
                         replaces: None,
                         ..open
                     },
@@ -829,7 +837,7 @@ impl<O: ShardOutput> ShardInputHandler<'_, O> {
     /// the last batch of the client's previous session.
     fn prepare_open(
         &mut self,
-        open: &OpenHeader,
+        open: &SessionOpenHeader,
         identity: Option<&ClientIdentity>,
     ) -> Result<(SessionId, ClientSeq), Refusal> {
         let identity = identity.ok_or(Refusal::Malformed)?;
@@ -862,7 +870,7 @@ impl<O: ShardOutput> ShardInputHandler<'_, O> {
     }
 
     /// Binds a session from an earlier region to the current owner of the header's lane.
-    fn resume(&mut self, source: HeaderId, session: SessionId, owner: u32, broken: bool) {
+    fn resume(&mut self, source: LaneHeaderPosition, session: SessionId, owner: u32, broken: bool) {
         self.end_session_of_previous_owner(source.lane, session.bucket());
         match self.try_continue(session, broken) {
             Ok(()) => self.emit(Entry::Resumed {
@@ -878,7 +886,7 @@ impl<O: ShardOutput> ShardInputHandler<'_, O> {
     /// the session gets the same answer as for a session that does not exist.
     fn join(
         &mut self,
-        source: HeaderId,
+        source: LaneHeaderPosition,
         id: SessionId,
         broken: bool,
         identity: Option<&ClientIdentity>,
@@ -910,7 +918,7 @@ impl<O: ShardOutput> ShardInputHandler<'_, O> {
         }
     }
 
-    fn close(&mut self, source: HeaderId, id: SessionId) {
+    fn close(&mut self, source: LaneHeaderPosition, id: SessionId) {
         if let Ok(index) = self.sessions.find(id)
             && self.sessions.cold(index).is_live()
         {
@@ -978,7 +986,7 @@ impl<O: ShardOutput> ShardInputHandler<'_, O> {
 
     fn answer(
         &mut self,
-        source: HeaderId,
+        source: LaneHeaderPosition,
         session: SessionId,
         client_seq: ClientSeq,
         verdict: Verdict,
@@ -995,7 +1003,12 @@ impl<O: ShardOutput> ShardInputHandler<'_, O> {
         self.answer(batch.source(), batch.session(), batch.client_seq(), verdict);
     }
 
-    fn refuse_without_session(&mut self, source: HeaderId, bucket: usize, refusal: Refusal) {
+    fn refuse_without_session(
+        &mut self,
+        source: LaneHeaderPosition,
+        bucket: usize,
+        refusal: Refusal,
+    ) {
         let verdict = Verdict::Refused(refusal, ClientSeq(0));
         self.answer(
             source,

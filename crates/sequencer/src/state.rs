@@ -1,22 +1,22 @@
 //! The sequencer's lasting state, separate from the agents that use it. Recovery and snapshots
 //! build this state by replaying the log.
 
-use embarcadero_protocol::{ClientIdentity, Entry, GlobalSeq, LogClock, LogTime};
+use embarcadero_protocol::{ClientIdentity, Entry, GlobalSeq, LogTimeAndAge, LogTimestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::limits::SequencerLimits;
 use crate::refusals::SavedRefusalHistory;
 use crate::session_table::{SavedSessionTable, SessionTable};
-use crate::stream_rules::{EntryStamp, StreamRules};
+use crate::stream_rules::{EntrySeqAndAge, StreamRuleEnforcer};
 
 /// The sessions, streams and clock that result from applying a log's entries.
 pub struct SequencerState {
     /// The session table of each shard.
     pub shards: Vec<SessionTable>,
     /// The streams, with their idempotency keys and refusals.
-    pub rules: StreamRules,
+    pub rules: StreamRuleEnforcer,
     /// The clock at the last entry.
-    pub clock: LogClock,
+    pub clock: LogTimeAndAge,
     /// The log has recorded that the keys of the entries up to this one have expired.
     pub expired_keys: GlobalSeq,
     /// The incarnation of the last region that began.
@@ -32,7 +32,7 @@ impl SequencerState {
         saved.sessions.restore(&mut tables);
         Self {
             shards: tables,
-            rules: StreamRules::restore(&limits, &saved.refusals),
+            rules: StreamRuleEnforcer::restore(&limits, &saved.refusals),
             clock: saved.clock,
             expired_keys: saved.expired_keys,
             incarnation: saved.incarnation,
@@ -58,10 +58,11 @@ impl SequencerState {
     }
 
     /// Applies the entry that has the number `seq` and the timestamp `time`.
-    pub fn apply(&mut self, entry: &Entry, payload: &[u8], seq: GlobalSeq, time: LogTime) {
+    pub fn apply(&mut self, entry: &Entry, payload: &[u8], seq: GlobalSeq, time: LogTimestamp) {
         self.clock.apply(entry, time);
         let age = self.clock.age;
-        self.rules.apply(entry, payload, EntryStamp { seq, age });
+        self.rules
+            .apply(entry, payload, EntrySeqAndAge { seq, age });
         let shard = entry.session().bucket() % self.shards.len();
         let sessions = &mut self.shards[shard];
         match *entry {
@@ -98,16 +99,16 @@ impl SequencerState {
 pub struct SavedSequencerState {
     pub(crate) sessions: SavedSessionTable,
     pub(crate) refusals: SavedRefusalHistory,
-    clock: LogClock,
+    clock: LogTimeAndAge,
     expired_keys: GlobalSeq,
     incarnation: u64,
 }
 
 impl SavedSequencerState {
     /// The state of a log of which only the last timestamp is known.
-    pub fn empty_at(time: LogTime) -> Self {
+    pub fn empty_at(time: LogTimestamp) -> Self {
         Self {
-            clock: LogClock::without_steps(time),
+            clock: LogTimeAndAge::without_steps(time),
             ..Self::default()
         }
     }
@@ -123,7 +124,7 @@ impl SavedSequencerState {
 pub struct SavedSequencerStateV3 {
     sessions: SavedSessionTable,
     refusals: SavedRefusalHistory,
-    time: LogTime,
+    time: LogTimestamp,
     incarnation: u64,
 }
 
@@ -145,7 +146,7 @@ pub struct SavedSequencerStateV2 {
     /// The record count of the log's only stream. The snapshot's header has the same number.
     _records: u64,
     refusals: SavedRefusalHistory,
-    time: LogTime,
+    time: LogTimestamp,
     incarnation: u64,
 }
 

@@ -7,14 +7,14 @@
 use std::collections::TryReserveError;
 
 use embarcadero_protocol::{
-    AppendConditions, BatchHeader, ClientIdentity, ClientSeq, Entry, GlobalSeq, LaneId, LogAge,
-    OriginalAppend, Refusal, SessionId, StreamChange, StreamChangeKind, StreamId, StreamSeq,
-    Verdict,
+    AppendConditions, BatchHeader, ClientIdentity, ClientSeq, Entry, FirstAppendOfKey, GlobalSeq,
+    LaneId, LogAge, Refusal, SessionId, StreamAdminChange, StreamAdminChangeKind, StreamId,
+    StreamSeq, Verdict,
 };
 
 use crate::limits::SequencerLimits;
 use crate::refusals::{RefusalHistory, SavedRefusalHistory};
-use crate::streams::{IdempotencyKeyRow, IdempotencyKeyTable, IndexHash, StreamTable};
+use crate::streams::{HashIndexKey, IdempotencyKeyRow, IdempotencyKeyTable, StreamTable};
 
 /// Reads the payloads of the headers that are being decided.
 pub trait PayloadReader {
@@ -24,7 +24,7 @@ pub trait PayloadReader {
 
 /// The sequence number and the log's age that an entry gets.
 #[derive(Clone, Copy, Debug)]
-pub struct EntryStamp {
+pub struct EntrySeqAndAge {
     /// The entry's position in the log.
     pub seq: GlobalSeq,
     /// The log's age at the entry.
@@ -33,13 +33,13 @@ pub struct EntryStamp {
 
 /// A batch's conditions as read from its payload, with the hash of its idempotency key.
 #[derive(Clone, Copy, Default)]
-struct FetchedConditions {
+struct PrefetchedAppendConditions {
     conditions: AppendConditions,
-    key_hash: IndexHash,
+    key_hash: HashIndexKey,
 }
 
 /// Decides whether batches and stream changes take effect, and owns the tables that this needs.
-pub struct StreamRules {
+pub struct StreamRuleEnforcer {
     /// The streams and their members.
     pub streams: StreamTable,
     /// The live idempotency keys.
@@ -47,10 +47,10 @@ pub struct StreamRules {
     pub(crate) refusals: RefusalHistory,
     limits: SequencerLimits,
     /// Scratch space for [`decide_batches`](Self::decide_batches).
-    fetched: Box<[FetchedConditions; Self::MAX_BATCHES]>,
+    fetched: Box<[PrefetchedAppendConditions; Self::MAX_BATCHES]>,
 }
 
-impl StreamRules {
+impl StreamRuleEnforcer {
     /// The most batches that one call of [`decide_batches`](Self::decide_batches) takes.
     pub const MAX_BATCHES: usize = 64;
 
@@ -65,7 +65,7 @@ impl StreamRules {
             keys: IdempotencyKeyTable::new(limits.key_ttl),
             refusals: RefusalHistory::restore(limits, saved),
             limits: *limits,
-            fetched: Box::new([FetchedConditions::default(); Self::MAX_BATCHES]),
+            fetched: Box::new([PrefetchedAppendConditions::default(); Self::MAX_BATCHES]),
         }
     }
 
@@ -111,7 +111,7 @@ impl StreamRules {
     pub fn decide_batches(
         &mut self,
         batches: &[BatchHeader],
-        mut stamp: EntryStamp,
+        mut stamp: EntrySeqAndAge,
         payloads: &impl PayloadReader,
         mut emit: impl FnMut(Entry),
     ) {
@@ -121,7 +121,7 @@ impl StreamRules {
             fetched.conditions = read_conditions(batch, payloads);
             fetched.key_hash = match fetched.conditions.key {
                 Some((key, _)) => self.keys.hash(batch.stream(), &key),
-                None => IndexHash::default(),
+                None => HashIndexKey::default(),
             };
         }
         // Load the table slots that the decisions will need into the cache.
@@ -144,8 +144,8 @@ impl StreamRules {
     fn try_append(
         &mut self,
         batch: &BatchHeader,
-        fetched: FetchedConditions,
-        stamp: EntryStamp,
+        fetched: PrefetchedAppendConditions,
+        stamp: EntrySeqAndAge,
         payloads: &impl PayloadReader,
     ) -> Result<StreamSeq, Refusal> {
         if self.refusals.has_stopped(batch.session()) {
@@ -177,7 +177,7 @@ impl StreamRules {
                 stream,
                 key,
                 fingerprint,
-                original: OriginalAppend {
+                original: FirstAppendOfKey {
                     entry: stamp.seq,
                     first,
                 },
@@ -208,7 +208,7 @@ impl StreamRules {
     pub fn decide_entry(
         &mut self,
         entry: Entry,
-        stamp: EntryStamp,
+        stamp: EntrySeqAndAge,
         payloads: &impl PayloadReader,
     ) -> Entry {
         if let Entry::StreamChanged(change) = entry {
@@ -221,8 +221,8 @@ impl StreamRules {
 
     fn decide_change(
         &mut self,
-        change: StreamChange,
-        stamp: EntryStamp,
+        change: StreamAdminChange,
+        stamp: EntrySeqAndAge,
         payloads: &impl PayloadReader,
     ) -> Entry {
         let mut buffer = [0; StreamId::MAX_NAME];
@@ -230,7 +230,7 @@ impl StreamRules {
         payloads.read(change.source.lane, change.payload.offset, bytes);
         let verdict = match self.check_change(&change, bytes) {
             Ok(Some(stream)) => {
-                let entry = Entry::StreamChanged(StreamChange { stream, ..change });
+                let entry = Entry::StreamChanged(StreamAdminChange { stream, ..change });
                 self.streams.apply(&entry, stamp.seq, bytes);
                 return entry;
             }
@@ -248,7 +248,7 @@ impl StreamRules {
     /// The stream that a change applies to, or `None` if the change is already in effect.
     fn check_change(
         &self,
-        change: &StreamChange,
+        change: &StreamAdminChange,
         payload: &[u8],
     ) -> Result<Option<StreamId>, Refusal> {
         let text = str::from_utf8(payload).map_err(|_| Refusal::Malformed)?;
@@ -277,7 +277,7 @@ impl StreamRules {
             return Err(Refusal::Malformed);
         }
         let is_member = streams.has_member(stream, text);
-        if change.kind == StreamChangeKind::Grant {
+        if change.kind == StreamAdminChangeKind::Grant {
             if is_member {
                 return Ok(None);
             }
@@ -297,7 +297,7 @@ impl StreamRules {
     }
 
     /// Applies an entry that is replayed from the log.
-    pub(crate) fn apply(&mut self, entry: &Entry, payload: &[u8], stamp: EntryStamp) {
+    pub(crate) fn apply(&mut self, entry: &Entry, payload: &[u8], stamp: EntrySeqAndAge) {
         self.refusals.apply(entry);
         self.streams.apply(entry, stamp.seq, payload);
         self.keys.expire(stamp.age);
@@ -309,7 +309,7 @@ impl StreamRules {
                 stream: batch.stream(),
                 key,
                 fingerprint,
-                original: OriginalAppend {
+                original: FirstAppendOfKey {
                     entry: stamp.seq,
                     first,
                 },

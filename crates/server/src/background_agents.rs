@@ -2,12 +2,12 @@
 
 use embarcadero_io::SharedMutex;
 use embarcadero_protocol::Result;
-use embarcadero_shm::{BackgroundHandles, Region, TokenDigestWriter};
+use embarcadero_shm::{BackgroundRegionHandles, Region, TokenDigestWriter};
 use embarcadero_storage::metadata::MetadataState;
 
 use crate::liveness_monitor::{DiskStallMonitor, LivenessMonitor};
 use crate::persistence::{IndexAgent, JournalAgent, SnapshotAgent};
-use crate::recovery::OpenJournal;
+use crate::recovery::WritableJournal;
 use crate::settings::ResolvedSettings;
 
 /// A server's agents outside the sequencer, and the state that they share with administrative
@@ -31,8 +31,8 @@ impl BackgroundAgents {
     /// Must be called before the server starts a term in the region.
     pub fn new(
         region: &Region,
-        handles: BackgroundHandles,
-        journal: Option<OpenJournal>,
+        handles: BackgroundRegionHandles,
+        journal: Option<WritableJournal>,
         settings: &ResolvedSettings,
     ) -> Result<Self> {
         let mut token_digest = handles.tokens;

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
 
-use embarcadero_protocol::{ClockReading, LogAge, LogClock, LogTime, MonotonicTime};
+use embarcadero_protocol::{ClockReading, LogAge, LogTimeAndAge, LogTimestamp, MonotonicTime};
 
 /// The source of monotonic and wall-clock time. One reading of the monotonic clock gives both,
 /// since the wall clock is kept as an offset, which all clones share.
@@ -33,7 +33,7 @@ impl ServerClock {
         let tick = MonotonicTime(0) + self.started.elapsed();
         ClockReading {
             monotonic: tick,
-            wall: LogTime(tick.0.wrapping_add(self.wall_offset.load(Relaxed))),
+            wall: LogTimestamp(tick.0.wrapping_add(self.wall_offset.load(Relaxed))),
         }
     }
 
@@ -43,7 +43,7 @@ impl ServerClock {
             // In this order, a short pause between the readings makes timestamps late and never
             // early.
             let before = self.now().monotonic;
-            let wall = LogTime::from(SystemTime::now());
+            let wall = LogTimestamp::from(SystemTime::now());
             let after = self.now().monotonic;
             // A long pause would look like a step of the wall clock, so measure again after one.
             if after.since(before) < Duration::from_millis(100) {
@@ -58,12 +58,12 @@ impl ServerClock {
 /// The log's age as one sequencer measures it: the age at the start of the sequencer's term, plus
 /// the time for which the sequencer has run.
 #[derive(Clone, Copy)]
-pub struct RunningAge {
+pub struct RunningLogAge {
     at_start: LogAge,
     started: Option<MonotonicTime>,
 }
 
-impl RunningAge {
+impl RunningLogAge {
     pub fn new(at_start: LogAge) -> Self {
         Self {
             at_start,
@@ -80,8 +80,8 @@ impl RunningAge {
 
 /// Chooses the entries' timestamps, and finds the steps of the wall clock that the log must record.
 pub struct TimestampClock {
-    log: LogClock,
-    running: RunningAge,
+    log: LogTimeAndAge,
+    running: RunningLogAge,
 }
 
 impl TimestampClock {
@@ -89,16 +89,16 @@ impl TimestampClock {
     /// any tolerance, the jitter of the clock's readings would be recorded as steps.
     const TOLERANCE: Duration = Duration::from_secs(1);
 
-    pub fn new(log: LogClock) -> Self {
+    pub fn new(log: LogTimeAndAge) -> Self {
         Self {
             log,
-            running: RunningAge::new(log.age),
+            running: RunningLogAge::new(log.age),
         }
     }
 
     /// The timestamp and the age of the entries that are written now.
     #[inline]
-    pub fn reading(&self) -> LogClock {
+    pub fn reading(&self) -> LogTimeAndAge {
         self.log
     }
 
@@ -107,7 +107,7 @@ impl TimestampClock {
     #[inline]
     pub fn follow(&mut self, now: ClockReading) -> bool {
         // A log without a journal begins with no entry, and so with no timestamp to step from.
-        if self.log.time == LogTime(0) {
+        if self.log.time == LogTimestamp(0) {
             self.log.time = now.wall;
         }
         let next = self.log.time.next(now.wall);
@@ -115,16 +115,16 @@ impl TimestampClock {
         if next < self.log.time || age > self.running.at(now.monotonic) + Self::TOLERANCE {
             return false;
         }
-        self.log = LogClock { time: next, age };
+        self.log = LogTimeAndAge { time: next, age };
         true
     }
 
     /// Adopts the wall clock's time after a step. Returns the timestamp that the log would have
     /// had without the step.
-    pub fn accept_step(&mut self, now: ClockReading) -> LogTime {
+    pub fn accept_step(&mut self, now: ClockReading) -> LogTimestamp {
         let age = self.running.at(now.monotonic).max(self.log.age);
-        let before = LogTime(self.log.time.0.saturating_add(age.0 - self.log.age.0));
-        self.log = LogClock {
+        let before = LogTimestamp(self.log.time.0.saturating_add(age.0 - self.log.age.0));
+        self.log = LogTimeAndAge {
             time: now.wall,
             age,
         };
@@ -134,12 +134,12 @@ impl TimestampClock {
 
 /// Measures for how long a log has had no new entry.
 #[derive(Default)]
-pub struct IdleTimer {
+pub struct LogIdleTimer {
     /// The number of the log's last entry, and when this timer first saw that number.
     last: Option<(u64, MonotonicTime)>,
 }
 
-impl IdleTimer {
+impl LogIdleTimer {
     pub fn idle_for(&mut self, last_entry: u64, now: MonotonicTime) -> Duration {
         match self.last {
             Some((entry, seen_at)) if entry == last_entry => now.since(seen_at),
@@ -154,7 +154,7 @@ impl IdleTimer {
 /// The time that counts against a held batch. Overload must expire no batch, so this clock advances
 /// only as far as every lane has been drained, and stands still while a lane is blocked. It also
 /// skips the sequencer's own pauses, during which the sequencer could send no retry request.
-pub struct HoldClock {
+pub struct BatchHoldClock {
     counted: MonotonicTime,
     drained: MonotonicTime,
     /// The monotonic time that `counted` covers.
@@ -165,7 +165,7 @@ pub struct HoldClock {
     longest_step: Duration,
 }
 
-impl HoldClock {
+impl BatchHoldClock {
     pub fn new(longest_step: Duration) -> Self {
         Self {
             counted: MonotonicTime(0),
@@ -223,9 +223,9 @@ mod tests {
     /// Gives a `TimestampClock` one wall-clock reading for each of the ticks 0, 1 s, 2 s and so on,
     /// and applies the entries that a sequencer would write. Returns the resulting log clock, and
     /// the number of steps that were recorded.
-    fn follow(wall_clock: impl IntoIterator<Item = u64>) -> (LogClock, usize) {
-        let mut replayed = LogClock {
-            time: LogTime(START),
+    fn follow(wall_clock: impl IntoIterator<Item = u64>) -> (LogTimeAndAge, usize) {
+        let mut replayed = LogTimeAndAge {
+            time: LogTimestamp(START),
             age: LogAge(0),
         };
         let mut clock = TimestampClock::new(replayed);
@@ -233,7 +233,7 @@ mod tests {
         for (second, wall) in (0..).zip(wall_clock) {
             let now = ClockReading {
                 monotonic: MonotonicTime(second * SECOND),
-                wall: LogTime(wall),
+                wall: LogTimestamp(wall),
             };
             if clock.follow(now) {
                 replayed.advance_to(clock.reading().time);
@@ -256,14 +256,14 @@ mod tests {
         let (clock, steps) = follow([START, START + years, 5 * SECOND, START + 3 * SECOND]);
         assert_eq!(
             (clock.age, clock.time, steps),
-            (LogAge(3 * SECOND), LogTime(START + 3 * SECOND), 3)
+            (LogAge(3 * SECOND), LogTimestamp(START + 3 * SECOND), 3)
         );
     }
 
     #[test]
     fn small_step_back_is_absorbed() {
         let (clock, steps) = follow([START, START + SECOND, START - 2 * SECOND]);
-        assert_eq!((clock.time, steps), (LogTime(START + SECOND), 0));
+        assert_eq!((clock.time, steps), (LogTimestamp(START + SECOND), 0));
     }
 
     #[test]
@@ -277,7 +277,7 @@ mod tests {
 
     #[test]
     fn backlog_of_sweeps_does_not_count_against_a_batch_that_came_after_it() {
-        let mut clock = HoldClock::new(Duration::from_nanos(10));
+        let mut clock = BatchHoldClock::new(Duration::from_nanos(10));
         let now = MonotonicTime(1000);
         let held_at = clock.at(now);
         let shown = (1..=200)

@@ -4,13 +4,13 @@ use std::path::Path;
 
 use embarcadero_client::Log;
 use embarcadero_protocol::{ClockReading, Error, Result};
-use embarcadero_shm::fork::ProcessBound;
+use embarcadero_shm::fork::NoDropAfterFork;
 
-use crate::pipeline::AgentGroup;
+use crate::pipeline::ThreadAgents;
 use crate::server::{Server, StartedServer};
 use crate::settings::Settings;
 use crate::startup::ServerRole;
-use crate::stop_cause::StopCause;
+use crate::stop_cause::AgentStopCause;
 
 /// A sequencer on pinned threads of its own. It serves its directory exactly as
 /// `embarcadero serve` does. Dropping it [`stop`](Self::stop)s it, except in a forked child.
@@ -25,7 +25,7 @@ use crate::stop_cause::StopCause;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Sequencer {
-    pub(crate) server: ProcessBound<Server>,
+    pub(crate) server: NoDropAfterFork<Server>,
 }
 
 /// A sequencer that orders only while the caller [`step`](Self::step)s it, so that it can share a
@@ -45,8 +45,8 @@ pub struct Sequencer {
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct SteppedSequencer {
-    agent_groups: ProcessBound<Vec<AgentGroup>>,
-    server: ProcessBound<Server>,
+    agent_groups: NoDropAfterFork<Vec<ThreadAgents>>,
+    server: NoDropAfterFork<Server>,
 }
 
 impl Sequencer {
@@ -54,7 +54,7 @@ impl Sequencer {
     pub fn start(dir: impl AsRef<Path>, settings: &Settings) -> Result<Self> {
         let server = start_lone_server(dir.as_ref(), settings)?.spawn_sequencer()?;
         Ok(Self {
-            server: ProcessBound::new(server),
+            server: NoDropAfterFork::new(server),
         })
     }
 
@@ -87,8 +87,8 @@ impl SteppedSequencer {
     pub fn start(dir: impl AsRef<Path>, settings: &Settings) -> Result<Self> {
         let started = start_lone_server(dir.as_ref(), settings)?;
         Ok(Self {
-            agent_groups: ProcessBound::new(started.agent_groups),
-            server: ProcessBound::new(started.server),
+            agent_groups: NoDropAfterFork::new(started.agent_groups),
+            server: NoDropAfterFork::new(started.server),
         })
     }
 
@@ -141,18 +141,20 @@ fn start_lone_server(dir: &Path, settings: &Settings) -> Result<StartedServer> {
 }
 
 /// Fails in a forked child.
-fn require_owning_process(server: &ProcessBound<Server>) -> Result<()> {
+fn require_owning_process(server: &NoDropAfterFork<Server>) -> Result<()> {
     server.owner().require_current().map_err(Error::inherited)
 }
 
-fn into_failure(cause: StopCause) -> Error {
+fn into_failure(cause: AgentStopCause) -> Error {
     match cause {
-        StopCause::Failed(error) => error,
-        StopCause::Restart(reason) => unreachable!("a lone server never restarts, but {reason}"),
+        AgentStopCause::Failed(error) => error,
+        AgentStopCause::Restart(reason) => {
+            unreachable!("a lone server never restarts, but {reason}")
+        }
     }
 }
 
-fn step_all(groups: &mut [AgentGroup], now: ClockReading) -> bool {
+fn step_all(groups: &mut [ThreadAgents], now: ClockReading) -> bool {
     let mut has_worked = false;
     for group in groups {
         has_worked |= group.step(now);

@@ -7,22 +7,27 @@
 
 use std::time::{Duration, Instant};
 
-use embarcadero_client::remote::{BrokerPool, ConnectTo, PoolEvent, RemoteAdminClient, RemoteLog};
+use embarcadero_client::remote::{
+    BrokerConnectPolicy, BrokerPool, BrokerPoolEvent, RemoteAdminClient, RemoteLog,
+};
 use embarcadero_protocol::admin::{self, AdminCall, AdminReply};
 use embarcadero_protocol::{
-    ClientPolicy, ClockReading, Error, IncarnationHistory, LogTime, RegionIdentity, Result,
+    ClockReading, Error, IncarnationHistory, LogTimestamp, RegionIdentity, Result,
+    ServerPolicyForClients,
 };
 use embarcadero_sequencer::SequencerState;
-use embarcadero_shm::{MemberSlotGuard, MemberSlotWriter, Region};
-use embarcadero_storage::history::region_file::{MAX_HISTORY_LEN, RegionFile};
+use embarcadero_shm::{MemberSlotLockGuard, MemberSlotWriter, Region};
+use embarcadero_storage::history::region_file::{MAX_HISTORY_LEN, RegionLocatorFile};
 
 use crate::background_agents::BackgroundAgents;
-use crate::lone::SoleOwnerController;
-use crate::persistence::{ReplicaFetcher, SourceAuthMonitor};
-use crate::recovery::{CheckedJournal, OpenJournal};
+use crate::lone::LoneOrFollowerController;
+use crate::persistence::{FollowedLogAuthMonitor, ReplicaFetcher};
+use crate::recovery::{RecoveredJournal, WritableJournal};
 use crate::region_lifecycle;
-use crate::role::{ActiveRole, AgreedHistory, ClaimedSlot, RoleStartup, StartupContext};
-use crate::stop_cause::StopCause;
+use crate::role::{
+    ActivatedServerRole, AgreedLogHistory, ClaimedMemberSlot, RoleStartup, StartupContext,
+};
+use crate::stop_cause::AgentStopCause;
 
 /// How long a follower that already has a copy waits for the source. It then serves that copy.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(500);
@@ -41,13 +46,13 @@ pub(crate) struct FollowerStartup {
     /// The log and the last incarnation of the directory's copy, if the directory has one.
     copied: Option<RegionIdentity>,
     /// Set by `agree_on_history`.
-    status: Option<SourceStatus>,
+    status: Option<FollowedLogStatus>,
     /// Set by `claim_slot`.
-    claimed: Option<FollowerHandles>,
+    claimed: Option<FollowerRegionHandles>,
 }
 
 /// What the source's brokers report as a follower starts.
-struct SourceStatus {
+struct FollowedLogStatus {
     /// The log and the incarnation that the brokers serve, or those of the copy if none answers.
     identity: RegionIdentity,
     /// If the source has a newer incarnation than the copy: the last entry of the copy's
@@ -57,10 +62,10 @@ struct SourceStatus {
 }
 
 /// The handles that `claim_slot` leaves for `activate`.
-struct FollowerHandles {
+struct FollowerRegionHandles {
     writer: MemberSlotWriter,
-    guard: MemberSlotGuard,
-    auth_monitor: SourceAuthMonitor,
+    guard: MemberSlotLockGuard,
+    auth_monitor: FollowedLogAuthMonitor,
 }
 
 impl RoleStartup for FollowerStartup {
@@ -86,9 +91,9 @@ impl RoleStartup for FollowerStartup {
     fn agree_on_history(
         &mut self,
         context: &StartupContext,
-        journal: Option<&CheckedJournal>,
+        journal: Option<&RecoveredJournal>,
         _now: ClockReading,
-    ) -> Result<Option<AgreedHistory>> {
+    ) -> Result<Option<AgreedLogHistory>> {
         let region_file = context.region_file.as_ref();
         self.copied = journal.map(|journal| RegionIdentity {
             log: journal.log_id(),
@@ -97,16 +102,16 @@ impl RoleStartup for FollowerStartup {
         let status = self.ask_source()?;
         let log_id = self.copied.unwrap_or(status.identity).log;
         self.status = Some(status);
-        Ok(Some(AgreedHistory::whole_journal(log_id)))
+        Ok(Some(AgreedLogHistory::whole_journal(log_id)))
     }
 
     fn claim_slot(
         &mut self,
         context: &StartupContext,
-        journal: Option<&OpenJournal>,
+        journal: Option<&WritableJournal>,
         state: &mut SequencerState,
-        _now: LogTime,
-    ) -> Result<ClaimedSlot> {
+        _now: LogTimestamp,
+    ) -> Result<ClaimedMemberSlot> {
         let journal = journal.expect("a follower has a journal");
         let status = self.status.take().expect("the source has been asked");
         let disk = &context.disk;
@@ -119,11 +124,12 @@ impl RoleStartup for FollowerStartup {
             Duration::ZERO
         };
         let auth_monitor =
-            SourceAuthMonitor::connect(&self.source, status.identity, disk.clone(), timeout)?;
+            FollowedLogAuthMonitor::connect(&self.source, status.identity, disk.clone(), timeout)?;
 
         let identity = self.identity_to_serve(context, journal, &status)?;
         let surviving = status.last_surviving_entry.unwrap_or(0);
-        let mut file = RegionFile::new(&**disk, identity, Some(surviving.max(end)), previous)?;
+        let mut file =
+            RegionLocatorFile::new(&**disk, identity, Some(surviving.max(end)), previous)?;
         file.set_parent_incarnation(state.incarnation);
         file.is_follower = true;
         let last_copied = self.copied.map_or(0, |copied| copied.incarnation);
@@ -136,12 +142,12 @@ impl RoleStartup for FollowerStartup {
         let handles = region.claim_lone_slot(Some(end))?;
         let mut background = handles.background;
         background.durable = background.durable.for_follower();
-        self.claimed = Some(FollowerHandles {
+        self.claimed = Some(FollowerRegionHandles {
             writer: handles.sequencer.writer,
             guard: handles.guard,
             auth_monitor,
         });
-        Ok(ClaimedSlot { region, background })
+        Ok(ClaimedMemberSlot { region, background })
     }
 
     fn activate(
@@ -150,13 +156,13 @@ impl RoleStartup for FollowerStartup {
         region: &Region,
         agents: &mut BackgroundAgents,
         _state: SequencerState,
-    ) -> Result<ActiveRole> {
-        let FollowerHandles {
+    ) -> Result<ActivatedServerRole> {
+        let FollowerRegionHandles {
             mut writer,
             guard,
             auth_monitor,
         } = self.claimed.take().expect("the slot has been claimed");
-        let mut policy = ClientPolicy {
+        let mut policy = ServerPolicyForClients {
             spin_only: false,
             is_follower: true,
             ..context.settings.policy(region.geometry())
@@ -172,8 +178,8 @@ impl RoleStartup for FollowerStartup {
 
         writer.start(policy.encode());
         agents.liveness.keep_heartbeat(writer);
-        Ok(ActiveRole {
-            controller: Box::new(SoleOwnerController::new(context, region, guard)),
+        Ok(ActivatedServerRole {
+            controller: Box::new(LoneOrFollowerController::new(context, region, guard)),
             pipeline: None,
         })
     }
@@ -194,8 +200,9 @@ impl FollowerStartup {
     }
 
     /// Connects to one of the source's brokers, to learn the source's incarnation.
-    fn ask_source(&self) -> Result<SourceStatus> {
-        let mut brokers = BrokerPool::new(&self.source, ConnectTo::One, self.source.timeout)?;
+    fn ask_source(&self) -> Result<FollowedLogStatus> {
+        let mut brokers =
+            BrokerPool::new(&self.source, BrokerConnectPolicy::One, self.source.timeout)?;
         if let Some(copied) = self.copied {
             brokers = brokers.with_known_log(copied);
         }
@@ -204,7 +211,7 @@ impl FollowerStartup {
         brokers.block_on(|brokers, now| {
             brokers.maintain(now);
             while let Some(event) = brokers.next_event()? {
-                if let PoolEvent::RegionReplaced { survivor, is_exact } = event {
+                if let BrokerPoolEvent::RegionReplaced { survivor, is_exact } = event {
                     last_surviving_entry = Some(if is_exact { survivor } else { 0 });
                 }
             }
@@ -215,7 +222,7 @@ impl FollowerStartup {
         if is_reachable && !brokers.policy().has_journal {
             return Err(admin::no_journal("it cannot be followed"));
         }
-        Ok(SourceStatus {
+        Ok(FollowedLogStatus {
             identity: brokers.identity(),
             last_surviving_entry,
             is_reachable,
@@ -227,8 +234,8 @@ impl FollowerStartup {
     fn identity_to_serve(
         &self,
         context: &StartupContext,
-        journal: &OpenJournal,
-        status: &SourceStatus,
+        journal: &WritableJournal,
+        status: &FollowedLogStatus,
     ) -> Result<RegionIdentity> {
         let end = journal.writer.end().seq;
         let is_in_doubt = status.last_surviving_entry.is_some_and(|last| last < end);
@@ -276,7 +283,7 @@ impl FollowerStartup {
 
 /// True if the source sends, in time, the entry that follows the copy's last. Fails if the source
 /// reports that it has diverged from the copy.
-fn source_continues_copy(journal: &OpenJournal, mut fetcher: ReplicaFetcher) -> Result<bool> {
+fn source_continues_copy(journal: &WritableJournal, mut fetcher: ReplicaFetcher) -> Result<bool> {
     let end = journal.writer.end();
     let incarnation = journal.metadata.timeline.index.incarnation_of(end.seq);
     let started = Instant::now();
@@ -284,8 +291,8 @@ fn source_continues_copy(journal: &OpenJournal, mut fetcher: ReplicaFetcher) -> 
         match fetcher.receive(end, incarnation, |_| {}) {
             Ok(true) => return Ok(true),
             Ok(false) => std::thread::sleep(Duration::from_millis(1)),
-            Err(StopCause::Restart(_)) => break,
-            Err(StopCause::Failed(error)) => return Err(error),
+            Err(AgentStopCause::Restart(_)) => break,
+            Err(AgentStopCause::Failed(error)) => return Err(error),
         }
     }
     Ok(false)

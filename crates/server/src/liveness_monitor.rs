@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 use embarcadero_protocol::{Counter, CounterValues, LaneId, MonotonicTime};
-use embarcadero_shm::{CounterBlock, DeadOwnerScan, MemberSlotWriter, Region};
+use embarcadero_shm::{AgentCounterWriter, DeadOwnerScan, MemberSlotWriter, Region};
 
 use crate::persistence::JournalHealth;
 
@@ -28,14 +28,14 @@ const DISK_STALL_TIMEOUT: Duration = Duration::from_secs(2);
 /// in the kernel.
 pub struct DiskStallMonitor {
     journal: Arc<JournalHealth>,
-    counter_block: CounterBlock,
+    counter_block: AgentCounterWriter,
     last_progress: u64,
     /// For how long the journal agent has made no progress.
     waited: Duration,
 }
 
 impl DiskStallMonitor {
-    pub fn new(journal: Arc<JournalHealth>, counter_block: CounterBlock) -> Self {
+    pub fn new(journal: Arc<JournalHealth>, counter_block: AgentCounterWriter) -> Self {
         Self {
             journal,
             counter_block,

@@ -6,20 +6,23 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use embarcadero_protocol::{ClockReading, Entry, GlobalSeq, LogTime, RegionIdentity, Result};
+use embarcadero_protocol::{ClockReading, Entry, GlobalSeq, LogTimestamp, RegionIdentity, Result};
 use embarcadero_sequencer::SequencerState;
-use embarcadero_shm::{LoneServerHandles, MemberSlotGuard, Region, SequencerHandles};
-use embarcadero_storage::history::region_file::{RegionFile, incarnation_after};
+use embarcadero_shm::{
+    LoneServerRegionHandles, MemberSlotLockGuard, Region, SequencerRegionHandles,
+};
+use embarcadero_storage::history::region_file::{RegionLocatorFile, incarnation_after};
 use embarcadero_storage::journal::Disk;
 use embarcadero_storage::read::RegionReplaySource;
 use embarcadero_storage::replay::replay;
 
 use crate::background_agents::BackgroundAgents;
 use crate::pipeline::PipelineBuilder;
-use crate::recovery::{CheckedJournal, OpenJournal};
+use crate::recovery::{RecoveredJournal, WritableJournal};
 use crate::region_lifecycle;
 use crate::role::{
-    ActiveRole, AgreedHistory, ClaimedSlot, RoleAction, RoleController, RoleStartup, StartupContext,
+    ActivatedServerRole, AgreedLogHistory, ClaimedMemberSlot, RoleAction, RoleController,
+    RoleStartup, StartupContext,
 };
 
 /// How often the main loop checks for a request to stop, or a failure.
@@ -34,7 +37,7 @@ pub(crate) struct LoneStartup {
     /// True if the previous server closed the journal cleanly.
     was_closed: bool,
     /// The handles that `claim_slot` leaves for `activate`.
-    claimed: Option<(SequencerHandles, MemberSlotGuard)>,
+    claimed: Option<(SequencerRegionHandles, MemberSlotLockGuard)>,
 }
 
 impl RoleStartup for LoneStartup {
@@ -54,32 +57,32 @@ impl RoleStartup for LoneStartup {
     fn agree_on_history(
         &mut self,
         _context: &StartupContext,
-        journal: Option<&CheckedJournal>,
+        journal: Option<&RecoveredJournal>,
         _now: ClockReading,
-    ) -> Result<Option<AgreedHistory>> {
+    ) -> Result<Option<AgreedLogHistory>> {
         if let Some(journal) = journal {
             self.log_id = journal.log_id();
             self.was_closed = journal.manifest().is_closed;
         } else {
             self.log_id = region_lifecycle::random_id()?;
         }
-        Ok(Some(AgreedHistory::whole_journal(self.log_id)))
+        Ok(Some(AgreedLogHistory::whole_journal(self.log_id)))
     }
 
     fn claim_slot(
         &mut self,
         context: &StartupContext,
-        journal: Option<&OpenJournal>,
+        journal: Option<&WritableJournal>,
         state: &mut SequencerState,
-        now: LogTime,
-    ) -> Result<ClaimedSlot> {
+        now: LogTimestamp,
+    ) -> Result<ClaimedMemberSlot> {
         let (region, handles) = match journal {
             Some(journal) => self.continue_log(context, journal.writer.end().seq, state, now)?,
             None => self.begin_log_without_journal(context)?,
         };
         region.set_data_dir(&std::path::absolute(context.disk.location()).unwrap_or_default());
         self.claimed = Some((handles.sequencer, handles.guard));
-        Ok(ClaimedSlot {
+        Ok(ClaimedMemberSlot {
             region,
             background: handles.background,
         })
@@ -91,7 +94,7 @@ impl RoleStartup for LoneStartup {
         region: &Region,
         agents: &mut BackgroundAgents,
         state: SequencerState,
-    ) -> Result<ActiveRole> {
+    ) -> Result<ActivatedServerRole> {
         let (sequencer, guard) = self.claimed.take().expect("the slot has been claimed");
         let builder = PipelineBuilder {
             region,
@@ -99,9 +102,9 @@ impl RoleStartup for LoneStartup {
             topology: &context.topology,
             dead_owners: agents.liveness.dead_owners(),
         };
-        Ok(ActiveRole {
+        Ok(ActivatedServerRole {
             pipeline: Some(builder.build(sequencer, state)?),
-            controller: Box::new(SoleOwnerController::new(context, region, guard)),
+            controller: Box::new(LoneOrFollowerController::new(context, region, guard)),
         })
     }
 }
@@ -110,14 +113,14 @@ impl LoneStartup {
     fn begin_log_without_journal(
         &self,
         context: &StartupContext,
-    ) -> Result<(Region, LoneServerHandles)> {
+    ) -> Result<(Region, LoneServerRegionHandles)> {
         let disk = &*context.disk;
         let previous = context.region_file.as_ref();
         let identity = RegionIdentity {
             log: self.log_id,
             incarnation: 1,
         };
-        let file = RegionFile::new(disk, identity, None, previous)?;
+        let file = RegionLocatorFile::new(disk, identity, None, previous)?;
         let region = region_lifecycle::replace_region(disk, &context.settings, file, previous)?;
         if previous.is_some() {
             tracing::warn!(
@@ -134,8 +137,8 @@ impl LoneStartup {
         context: &StartupContext,
         end: u64,
         state: &mut SequencerState,
-        now: LogTime,
-    ) -> Result<(Region, LoneServerHandles)> {
+        now: LogTimestamp,
+    ) -> Result<(Region, LoneServerRegionHandles)> {
         // The `region` file is not this journal's if another history's journal has been copied
         // into the directory.
         let own_file = context
@@ -149,7 +152,7 @@ impl LoneStartup {
             let handles = adopt_region(context, file, &region, end, state)?;
             return Ok((region, handles));
         }
-        if let Some(RegionFile { path, .. }) = &context.region_file
+        if let Some(RegionLocatorFile { path, .. }) = &context.region_file
             && !self.was_closed
         {
             tracing::warn!(
@@ -164,11 +167,11 @@ impl LoneStartup {
     fn begin_incarnation(
         &self,
         context: &StartupContext,
-        own_file: Option<&RegionFile>,
+        own_file: Option<&RegionLocatorFile>,
         end: u64,
         state: &mut SequencerState,
-        now: LogTime,
-    ) -> Result<(Region, LoneServerHandles)> {
+        now: LogTimestamp,
+    ) -> Result<(Region, LoneServerRegionHandles)> {
         let disk = &*context.disk;
         let previous = context.region_file.as_ref();
         let last = region_lifecycle::last_incarnation(previous, state.incarnation);
@@ -184,7 +187,7 @@ impl LoneStartup {
         let is_history_true =
             own_file.is_none_or(|file| file.matches_journal(state.incarnation, end));
         let base = if is_history_true { end } else { 0 };
-        let mut file = RegionFile::new(disk, identity, Some(base), own_file)?;
+        let mut file = RegionLocatorFile::new(disk, identity, Some(base), own_file)?;
         file.set_parent_incarnation(state.incarnation);
         let region = region_lifecycle::replace_region(disk, &context.settings, file, previous)?;
         let mut handles = region.claim_lone_slot(Some(end))?;
@@ -204,11 +207,11 @@ impl LoneStartup {
 /// entries after the entry `end`.
 fn adopt_region(
     context: &StartupContext,
-    region_file: &RegionFile,
+    region_file: &RegionLocatorFile,
     region: &Region,
     end: u64,
     state: &mut SequencerState,
-) -> Result<LoneServerHandles> {
+) -> Result<LoneServerRegionHandles> {
     // Settings that do not fit the region are refused before anything is changed.
     context.settings.limits(region.geometry())?;
     region_file.record_remount(&*context.disk)?;
@@ -225,16 +228,16 @@ fn adopt_region(
 
 /// The controller of a server that has a region to itself: a lone server or a follower. Such a
 /// server has nobody to hand over to, so it exits as soon as it is asked to.
-pub(crate) struct SoleOwnerController {
+pub(crate) struct LoneOrFollowerController {
     region: Region,
     disk: Arc<dyn Disk>,
     has_journal: bool,
-    guard: MemberSlotGuard,
+    guard: MemberSlotLockGuard,
     is_stopping: bool,
 }
 
-impl SoleOwnerController {
-    pub fn new(context: &StartupContext, region: &Region, guard: MemberSlotGuard) -> Self {
+impl LoneOrFollowerController {
+    pub fn new(context: &StartupContext, region: &Region, guard: MemberSlotLockGuard) -> Self {
         Self {
             region: region.clone(),
             disk: context.disk.clone(),
@@ -245,7 +248,7 @@ impl SoleOwnerController {
     }
 }
 
-impl RoleController for SoleOwnerController {
+impl RoleController for LoneOrFollowerController {
     fn step(&mut self, _now: ClockReading) -> Result<RoleAction> {
         if self.is_stopping {
             Ok(RoleAction::Exit)
@@ -267,8 +270,8 @@ impl RoleController for SoleOwnerController {
         self.guard.stop();
         self.region.remove()?;
         if !self.has_journal {
-            self.disk.discard(RegionFile::FILE)?;
-            self.disk.discard(RegionFile::SPARE)?;
+            self.disk.discard(RegionLocatorFile::FILE)?;
+            self.disk.discard(RegionLocatorFile::SPARE)?;
         }
         Ok(())
     }

@@ -13,7 +13,7 @@ use crate::role::RoleAction;
 use crate::server::Server;
 use crate::settings::Settings;
 use crate::startup::ServerRole;
-use crate::stop_cause::StopCause;
+use crate::stop_cause::AgentStopCause;
 use crate::thread_group::ThreadGroup;
 
 /// How long the last active member waits for the other members' journals before it stops.
@@ -45,15 +45,15 @@ pub fn serve(
         let mut server = started.spawn_sequencer()?;
         let served = run_controller(&mut server, hooks);
         let stopped = server.stop();
-        if matches!(stopped, Err(StopCause::Failed(_))) && !role.can_order() {
+        if matches!(stopped, Err(AgentStopCause::Failed(_))) && !role.can_order() {
             // A region in which nothing is ordered has nothing for the next start to adopt.
             let _ = server.region.remove();
         }
         match served.and(stopped) {
             // A member also exits unasked, when its committee closes the region.
             Ok(()) => {}
-            Err(StopCause::Restart(reason)) => tracing::info!("starting over: {reason}"),
-            Err(StopCause::Failed(error)) => return Err(error),
+            Err(AgentStopCause::Restart(reason)) => tracing::info!("starting over: {reason}"),
+            Err(AgentStopCause::Failed(error)) => return Err(error),
         }
         if hooks.should_stop()? {
             return Ok(());
@@ -62,7 +62,10 @@ pub fn serve(
 }
 
 /// Steps the role's controller on the calling thread, and carries out its actions until it exits.
-fn run_controller(server: &mut Server, hooks: &mut dyn LifecycleHooks) -> Result<(), StopCause> {
+fn run_controller(
+    server: &mut Server,
+    hooks: &mut dyn LifecycleHooks,
+) -> Result<(), AgentStopCause> {
     hooks.started(server)?;
     let doorbell = server.controller().doorbell();
     let mut term_threads: Option<ThreadGroup> = None;

@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use embarcadero_protocol::{Error, Result};
 use embarcadero_sequencer::SequencerState;
-use embarcadero_storage::history::region_file::RegionFile;
+use embarcadero_storage::history::region_file::RegionLocatorFile;
 use embarcadero_storage::journal::{
-    self, Disk, Journal, JournalTail, JournalWriter, LogPosition, Manifest, SegmentCatalog,
-    WriteBackend,
+    self, Disk, JournalManifest, JournalTail, JournalWriteBackend, JournalWriter, LogPosition,
+    ReadOnlyJournal, SegmentListWriter,
 };
 use embarcadero_storage::metadata::MetadataState;
 use embarcadero_storage::replication;
@@ -19,27 +19,27 @@ use embarcadero_storage::snapshot::ReplayedState;
 use crate::settings::ResolvedSettings;
 
 /// What the previous server has left in a data directory.
-pub(crate) struct DirectorySurvey {
-    pub region_file: Option<RegionFile>,
+pub(crate) struct DataDirStartupSurvey {
+    pub region_file: Option<RegionLocatorFile>,
     /// The id of the journal's log, if the directory has a journal.
     pub log_id: Option<u128>,
 }
 
-impl DirectorySurvey {
+impl DataDirStartupSurvey {
     /// Reads the directory, after finishing any truncation or snapshot installation that a crash
     /// has interrupted. With the journal turned off, it refuses a directory that has a journal.
     pub fn read(disk: &Arc<dyn Disk>, settings: &ResolvedSettings) -> Result<Self> {
         if settings.journal_enabled {
             replication::finish_pending(&**disk)?;
-        } else if Journal::open(disk)?.is_some() {
+        } else if ReadOnlyJournal::open(disk)?.is_some() {
             return Err(Error::invalid(format!(
                 "{:?} holds a journal, but journal.enabled is false",
                 disk.location()
             ))
             .with_help("leave the journal on, or choose another directory"));
         }
-        let region_file = RegionFile::read(&**disk)?;
-        let log_id = Journal::open(disk)?.map(|journal| journal.manifest.log_id);
+        let region_file = RegionLocatorFile::read(&**disk)?;
+        let log_id = ReadOnlyJournal::open(disk)?.map(|journal| journal.manifest.log_id);
         let had_journal = region_file.as_ref().is_some_and(|file| file.has_journal);
         if settings.journal_enabled && had_journal && log_id.is_none() {
             return Err(journal::journal_missing(&**disk));
@@ -52,15 +52,15 @@ impl DirectorySurvey {
 }
 
 /// A journal that has been found sound and has been replayed, but is not open for writing.
-pub(crate) struct CheckedJournal {
-    catalog: Arc<SegmentCatalog>,
+pub(crate) struct RecoveredJournal {
+    catalog: Arc<SegmentListWriter>,
     tail: JournalTail,
     replayed: ReplayedState,
 }
 
 /// A journal that is ready for more entries.
-pub(crate) struct OpenJournal {
-    pub catalog: Arc<SegmentCatalog>,
+pub(crate) struct WritableJournal {
+    pub catalog: Arc<SegmentListWriter>,
     pub writer: JournalWriter,
     /// The metadata as of the journal's last entry.
     pub metadata: MetadataState,
@@ -68,7 +68,7 @@ pub(crate) struct OpenJournal {
     pub snapshot_segment: u64,
 }
 
-impl CheckedJournal {
+impl RecoveredJournal {
     /// Checks and replays the directory's journal. If there is none, this creates an empty journal
     /// for the log `log_id`. A bad frame up to the entry `known_synced` is damage, and not a torn
     /// write.
@@ -79,7 +79,7 @@ impl CheckedJournal {
         settings: &ResolvedSettings,
         shards: usize,
     ) -> Result<Self> {
-        let catalog = SegmentCatalog::open(disk, log_id)?;
+        let catalog = SegmentListWriter::open(disk, log_id)?;
         let journal = catalog.journal();
         journal.require_segments()?;
         let mut tail = JournalTail::read(&journal, known_synced)?;
@@ -95,7 +95,7 @@ impl CheckedJournal {
         })
     }
 
-    pub fn manifest(&self) -> Manifest {
+    pub fn manifest(&self) -> JournalManifest {
         self.catalog.journal().manifest
     }
 
@@ -114,7 +114,7 @@ impl CheckedJournal {
     }
 
     /// Frees the replayed state, for a caller that is about to change the journal.
-    pub fn into_journal_and_end(self) -> (Journal, LogPosition) {
+    pub fn into_journal_and_end(self) -> (ReadOnlyJournal, LogPosition) {
         (self.catalog.journal(), self.tail.end)
     }
 
@@ -122,10 +122,10 @@ impl CheckedJournal {
     /// entry. `is_member` says that a committee's member will write it.
     pub fn open_for_writing(
         self,
-        write_backend: Box<dyn WriteBackend>,
+        write_backend: Box<dyn JournalWriteBackend>,
         settings: &ResolvedSettings,
         is_member: bool,
-    ) -> Result<(OpenJournal, SequencerState)> {
+    ) -> Result<(WritableJournal, SequencerState)> {
         let writer = JournalWriter::resume(
             self.catalog.clone(),
             &self.tail,
@@ -133,7 +133,7 @@ impl CheckedJournal {
             settings.segment_bytes(),
         )?;
         self.catalog.reopen(is_member)?;
-        let journal = OpenJournal {
+        let journal = WritableJournal {
             catalog: self.catalog,
             writer,
             metadata: self.replayed.metadata,

@@ -4,8 +4,10 @@
 use std::path::Path;
 
 use embarcadero_protocol::{Error, RegionIdentity, Result};
-use embarcadero_shm::{CandidateLocation, MemberSlotState, Region, RegionError, RegionGeometry};
-use embarcadero_storage::history::region_file::RegionFile;
+use embarcadero_shm::{
+    MemberSlotState, Region, RegionError, RegionGeometry, RegionLocationCandidate,
+};
+use embarcadero_storage::history::region_file::RegionLocatorFile;
 use embarcadero_storage::journal::Disk;
 
 use crate::settings::ResolvedSettings;
@@ -24,7 +26,7 @@ pub(crate) fn random_id() -> Result<u128> {
 
 /// The highest incarnation that a directory has used. The `region` file can be ahead of the
 /// journal, if its incarnation's first entry never reached the disk.
-pub(crate) fn last_incarnation(region_file: Option<&RegionFile>, in_journal: u64) -> u64 {
+pub(crate) fn last_incarnation(region_file: Option<&RegionLocatorFile>, in_journal: u64) -> u64 {
     let in_file = region_file.map_or(0, |file| file.identity().incarnation);
     in_file.max(in_journal)
 }
@@ -54,7 +56,7 @@ pub(crate) fn committee_region_in_use(region: &Region) -> Error {
 /// Refuses a member's directory unless every other member of its last committee is among `members`,
 /// or is named in `without`, the list of members that the operator has given up.
 pub(crate) fn require_members_accounted_for(
-    region_file: Option<&RegionFile>,
+    region_file: Option<&RegionLocatorFile>,
     without: &[String],
     members: &[&str],
 ) -> Result<()> {
@@ -86,7 +88,7 @@ pub(crate) fn require_members_accounted_for(
 /// Opens the region that a lone server's crash has left of the log `log_id`. The region still has
 /// every entry that was ordered in it.
 pub(crate) fn surviving_region(
-    region_file: Option<&RegionFile>,
+    region_file: Option<&RegionLocatorFile>,
     log_id: u128,
 ) -> Result<Option<Region>> {
     let Some(file) = region_file.filter(|file| file.has_journal && file.identity().log == log_id)
@@ -108,7 +110,7 @@ pub(crate) fn surviving_region(
 
 /// Removes the region that a `region` file names, if that region still exists and is not another
 /// directory's.
-pub fn remove_previous_region(region_file: &RegionFile) -> Result<()> {
+pub fn remove_previous_region(region_file: &RegionLocatorFile) -> Result<()> {
     region_file
         .remove_region()
         .map_err(|error| Error::from(error).with_context("cannot remove the last server's region"))
@@ -130,8 +132,8 @@ pub(crate) fn remove_if_unused(region: &Region) {
 pub(crate) fn replace_region(
     disk: &dyn Disk,
     settings: &ResolvedSettings,
-    mut region_file: RegionFile,
-    previous: Option<&RegionFile>,
+    mut region_file: RegionLocatorFile,
+    previous: Option<&RegionLocatorFile>,
 ) -> Result<Region> {
     let name = format!("embarcadero-{:032x}", random_id()?);
     if let Some(previous) = previous {
@@ -183,7 +185,7 @@ pub fn geometry(settings: &ResolvedSettings, size: u64) -> Result<RegionGeometry
 fn refuse_impossible_settings(
     settings: &ResolvedSettings,
     name: &str,
-    previous: &RegionFile,
+    previous: &RegionLocatorFile,
 ) -> Result<()> {
     let Ok(Some(region)) = previous.open_region() else {
         return Ok(());
@@ -191,7 +193,7 @@ fn refuse_impossible_settings(
     if let Some(size) = settings.region_size {
         geometry(settings, size.0)?;
     }
-    let is_impossible = |location: &Result<CandidateLocation, RegionError>| match location {
+    let is_impossible = |location: &Result<RegionLocationCandidate, RegionError>| match location {
         Ok(_) => false,
         Err(RegionError::NoSpace { wanted, free, .. }) => *wanted > free + region.size(),
         Err(RegionError::Occupied { path }) => path != region.path(),

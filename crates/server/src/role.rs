@@ -7,17 +7,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use embarcadero_io::SharedMutex;
-use embarcadero_protocol::{ClockReading, LogTime, Result};
+use embarcadero_protocol::{ClockReading, LogTimestamp, Result};
 use embarcadero_sequencer::SequencerState;
-use embarcadero_shm::{BackgroundHandles, Doorbell, Region};
-use embarcadero_storage::history::region_file::RegionFile;
+use embarcadero_shm::{BackgroundRegionHandles, Doorbell, Region};
+use embarcadero_storage::history::region_file::RegionLocatorFile;
 use embarcadero_storage::journal::Disk;
 
 use crate::background_agents::BackgroundAgents;
 use crate::pipeline::Pipeline;
-use crate::recovery::{CheckedJournal, OpenJournal};
+use crate::recovery::{RecoveredJournal, WritableJournal};
 use crate::settings::ResolvedSettings;
-use crate::topology::Topology;
+use crate::topology::SequencerTopology;
 
 /// A role's steps of the start-up sequence, in the order in which they are called. Each start of a
 /// server has a new value, which carries whatever one step leaves for the next.
@@ -34,9 +34,9 @@ pub(crate) trait RoleStartup {
     fn agree_on_history(
         &mut self,
         context: &StartupContext,
-        journal: Option<&CheckedJournal>,
+        journal: Option<&RecoveredJournal>,
         now: ClockReading,
-    ) -> Result<Option<AgreedHistory>>;
+    ) -> Result<Option<AgreedLogHistory>>;
 
     /// Makes sure that the directory's `region` file names the region to serve from, and claims a
     /// member slot in that region. `state` is the result of replaying the journal. The role applies
@@ -44,10 +44,10 @@ pub(crate) trait RoleStartup {
     fn claim_slot(
         &mut self,
         context: &StartupContext,
-        journal: Option<&OpenJournal>,
+        journal: Option<&WritableJournal>,
         state: &mut SequencerState,
-        now: LogTime,
-    ) -> Result<ClaimedSlot>;
+        now: LogTimestamp,
+    ) -> Result<ClaimedMemberSlot>;
 
     /// Connects the role to the background agents, and starts a term if the role begins with one.
     fn activate(
@@ -56,7 +56,7 @@ pub(crate) trait RoleStartup {
         region: &Region,
         agents: &mut BackgroundAgents,
         state: SequencerState,
-    ) -> Result<ActiveRole>;
+    ) -> Result<ActivatedServerRole>;
 
     /// Withdraws from other servers, after the sequence has failed or has been cancelled.
     fn abandon(&mut self) -> Result<()> {
@@ -67,20 +67,20 @@ pub(crate) trait RoleStartup {
 /// The inputs of every step of start-up.
 pub(crate) struct StartupContext {
     pub settings: ResolvedSettings,
-    pub topology: Topology,
+    pub topology: SequencerTopology,
     pub disk: Arc<dyn Disk>,
     /// The directory's `region` file, as the previous server left it.
-    pub region_file: Option<RegionFile>,
+    pub region_file: Option<RegionLocatorFile>,
 }
 
 /// The history that a server's journal must become a prefix of.
-pub(crate) struct AgreedHistory {
+pub(crate) struct AgreedLogHistory {
     pub log_id: u128,
     /// The journal is truncated after this entry.
     pub last_shared_entry: u64,
 }
 
-impl AgreedHistory {
+impl AgreedLogHistory {
     /// Keeps the whole of the journal, or begins an empty journal for this log.
     pub fn whole_journal(log_id: u128) -> Self {
         Self {
@@ -91,13 +91,13 @@ impl AgreedHistory {
 }
 
 /// A region in which the server holds a member slot.
-pub(crate) struct ClaimedSlot {
+pub(crate) struct ClaimedMemberSlot {
     pub region: Region,
-    pub background: BackgroundHandles,
+    pub background: BackgroundRegionHandles,
 }
 
 /// A role that has finished start-up.
-pub(crate) struct ActiveRole {
+pub(crate) struct ActivatedServerRole {
     pub controller: Box<dyn RoleController>,
     /// The sequencer, for a role that orders from its start until it stops.
     pub pipeline: Option<Pipeline>,

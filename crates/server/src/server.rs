@@ -11,23 +11,23 @@ use embarcadero_client::Log;
 use embarcadero_io::{IdleStrategy, IoBackend, MonotonicClock, SharedMutex, cores, heap};
 use embarcadero_protocol::{Error, Result};
 use embarcadero_shm::Region;
-use embarcadero_storage::journal::{PwriteBackend, UringWriteBackend, WriteBackend};
+use embarcadero_storage::journal::{JournalWriteBackend, PwriteBackend, UringWriteBackend};
 
-use crate::admin::{AdminService, AdminWriter, CursorBacklogCache};
+use crate::admin::{AdminEntryAppender, AdminService, CursorLagCache};
 use crate::background_agents::PersistenceAgents;
-use crate::broker::FileDescriptorClass;
+use crate::broker::FileDescriptorConsumer;
 use crate::clock::ServerClock;
 use crate::data_dir::DataDirLock;
 use crate::liveness_monitor::{self, LivenessMonitor};
 use crate::persistence::{IndexAgent, JournalAgent, SnapshotAgent};
-use crate::pipeline::{AgentGroup, Pipeline, ShardQueryClient};
+use crate::pipeline::{Pipeline, ShardQueryClient, ThreadAgents};
 use crate::role::RoleController;
-use crate::server_core::{self, ServerCore};
+use crate::server_core::{self, ServerWithoutThreads};
 use crate::settings::{ResolvedSettings, Settings, TuningProfile};
 use crate::startup::{ServerRole, Startup};
-use crate::stop_cause::StopCause;
+use crate::stop_cause::AgentStopCause;
 use crate::thread_group::ThreadGroup;
-use crate::topology::Topology;
+use crate::topology::SequencerTopology;
 
 /// How often start-up checks whether the servers that it waits for have arrived.
 const STARTUP_POLL_INTERVAL: Duration = Duration::from_millis(2);
@@ -45,7 +45,7 @@ const MAX_QUEUED_CALLS: usize = 256;
 pub struct Server {
     pub log: Log,
     pub region: Region,
-    pub topology: Topology,
+    pub topology: SequencerTopology,
     /// The name of the backend that writes the journal, if there is a journal.
     pub journal_backend: Option<&'static str>,
     pub(crate) settings: ResolvedSettings,
@@ -55,7 +55,7 @@ pub struct Server {
     runs_sequencer: bool,
     pub(crate) admin: Arc<AdminService>,
     /// `None` with the journal off, and once the server has stopped.
-    journal_agents: Option<SharedJournalAgents>,
+    journal_agents: Option<AgentsNeededAtShutdown>,
     /// `None` once the server has stopped.
     controller: Option<Box<dyn RoleController>>,
     /// The last field, so that the directory stays locked until everything else has been dropped.
@@ -63,7 +63,7 @@ pub struct Server {
 }
 
 /// The agents that a stop needs back from their threads, to close the journal.
-struct SharedJournalAgents {
+struct AgentsNeededAtShutdown {
     journal: SharedMutex<JournalAgent>,
     snapshot: SharedMutex<SnapshotAgent>,
 }
@@ -72,7 +72,7 @@ struct SharedJournalAgents {
 pub(crate) struct StartedServer {
     pub server: Server,
     /// Empty unless the server's role orders from its start.
-    pub agent_groups: Vec<AgentGroup>,
+    pub agent_groups: Vec<ThreadAgents>,
 }
 
 impl StartedServer {
@@ -127,7 +127,7 @@ impl Server {
 
     /// Gives each of the core's background agents a thread.
     fn launch(
-        core: ServerCore,
+        core: ServerWithoutThreads,
         data_dir: DataDirLock,
         log: Log,
         settings: &Settings,
@@ -162,13 +162,13 @@ impl Server {
         let admin = Arc::new(AdminService {
             pipeline: SharedMutex::new(queries),
             handover_target: core.controller.handover_target(),
-            writer: AdminWriter {
+            writer: AdminEntryAppender {
                 region: core.region.clone(),
                 is_running: threads.running_probe(),
             },
             metadata: agents.metadata,
             catalog: persistence.map(|agents| agents.snapshot.catalog()),
-            backlogs: CursorBacklogCache::new(core.disk),
+            backlogs: CursorLagCache::new(core.disk),
             token_digest: SharedMutex::new(agents.token_digest),
             clock: clock.clone(),
             settings: settings.to_string(),
@@ -182,7 +182,7 @@ impl Server {
             index,
         }) = agents.persistence
         {
-            journal_agents = Some(SharedJournalAgents {
+            journal_agents = Some(AgentsNeededAtShutdown {
                 journal: SharedMutex::new(journal),
                 snapshot: SharedMutex::new(snapshot),
             });
@@ -244,7 +244,7 @@ impl Server {
             let Ok(Some(call)) = admin.receive(socket) else {
                 return Ok(());
             };
-            let Some(descriptor) = FileDescriptorClass::Call.budget().try_acquire(1) else {
+            let Some(descriptor) = FileDescriptorConsumer::Call.budget().try_acquire(1) else {
                 let _ = call.reject();
                 return Ok(());
             };
@@ -341,7 +341,7 @@ impl Server {
     }
 
     /// Returns the cause that has halted the server's threads, if one has.
-    pub(crate) fn check(&self) -> Result<(), StopCause> {
+    pub(crate) fn check(&self) -> Result<(), AgentStopCause> {
         self.threads.check()
     }
 
@@ -357,7 +357,7 @@ impl Server {
     /// Drains the lanes, stops the threads, closes the journal and gives up the member slot. If a
     /// thread has halted, the journal is not touched again, and the region stays for the next
     /// start. A second call does nothing.
-    pub(crate) fn stop(&mut self) -> Result<(), StopCause> {
+    pub(crate) fn stop(&mut self) -> Result<(), AgentStopCause> {
         if self.runs_sequencer {
             self.drain(ShardQueryClient::sleep_briefly);
         }
@@ -389,7 +389,7 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        if let Err(StopCause::Failed(error)) = self.stop() {
+        if let Err(AgentStopCause::Failed(error)) = self.stop() {
             tracing::error!("{error}");
         }
     }
@@ -400,7 +400,7 @@ fn finish_startup(
     startup: &mut Startup,
     clock: &ServerClock,
     mut is_cancelled: impl FnMut() -> Result<bool>,
-) -> Result<Option<ServerCore>> {
+) -> Result<Option<ServerWithoutThreads>> {
     loop {
         if let Some(core) = startup.step(clock.now())? {
             return Ok(Some(core));
@@ -413,7 +413,7 @@ fn finish_startup(
 }
 
 /// Chooses how the journal is written, by the setting `io.backend`.
-fn new_write_backend(settings: &ResolvedSettings) -> Result<Box<dyn WriteBackend>> {
+fn new_write_backend(settings: &ResolvedSettings) -> Result<Box<dyn JournalWriteBackend>> {
     if settings.journal_enabled && settings.io_backend != Some(IoBackend::Poll) {
         match UringWriteBackend::new() {
             Ok(backend) => return Ok(Box::new(backend)),

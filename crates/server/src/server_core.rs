@@ -11,11 +11,11 @@ use embarcadero_storage::journal::Disk;
 use crate::background_agents::BackgroundAgents;
 use crate::persistence::{JournalAgent, SnapshotAgent};
 use crate::pipeline::Pipeline;
-use crate::role::{ActiveRole, RoleAction, RoleController, StartupContext};
-use crate::stop_cause::StopCause;
-use crate::topology::Topology;
+use crate::role::{ActivatedServerRole, RoleAction, RoleController, StartupContext};
+use crate::stop_cause::AgentStopCause;
+use crate::topology::SequencerTopology;
 
-// The indexes by which `ServerCore::step` names the agents.
+// The indexes by which `ServerWithoutThreads::step` names the agents.
 const JOURNAL_AGENT: usize = 0;
 const SNAPSHOT_AGENT: usize = 1;
 const INDEX_AGENT: usize = 2;
@@ -24,23 +24,23 @@ const FIRST_PIPELINE_AGENT: usize = 5;
 
 /// A server that has finished start-up, and that no thread runs yet. If it is just dropped, it
 /// leaves its directory and region as a crash would.
-pub struct ServerCore {
+pub struct ServerWithoutThreads {
     /// `None` for a standby and for a follower.
     pub(crate) pipeline: Option<Pipeline>,
     pub(crate) agents: BackgroundAgents,
-    pub(crate) topology: Topology,
+    pub(crate) topology: SequencerTopology,
     pub(crate) disk: Arc<dyn Disk>,
     pub(crate) region: Region,
     pub(crate) controller: Box<dyn RoleController>,
     has_exited: bool,
 }
 
-impl ServerCore {
+impl ServerWithoutThreads {
     pub(crate) fn new(
         context: &StartupContext,
         region: Region,
         agents: BackgroundAgents,
-        role: ActiveRole,
+        role: ActivatedServerRole,
     ) -> Self {
         Self {
             pipeline: role.pipeline,
@@ -78,7 +78,7 @@ impl ServerCore {
 
     /// Steps one of the agents that would run on threads side by side, and returns whether that
     /// agent had work. Any index is allowed.
-    pub fn step(&mut self, agent: usize, now: ClockReading) -> Result<bool, StopCause> {
+    pub fn step(&mut self, agent: usize, now: ClockReading) -> Result<bool, AgentStopCause> {
         match (agent, &mut self.agents.persistence) {
             (JOURNAL_AGENT, Some(agents)) => agents.journal.step(now, Duration::ZERO),
             (SNAPSHOT_AGENT, Some(agents)) => Ok(agents.snapshot.step(now)?),

@@ -1,4 +1,4 @@
-//! The one start-up sequence, from a data directory in any state to a [`ServerCore`].
+//! The one start-up sequence, from a data directory in any state to a [`ServerWithoutThreads`].
 //!
 //! 1. Check the settings and plan the threads, before the directory is touched.
 //! 2. Survey the directory, and let the role refuse it.
@@ -28,19 +28,19 @@ use embarcadero_client::remote::RemoteLog;
 use embarcadero_io::cores;
 use embarcadero_protocol::{ClockReading, Error, ErrorCode, Result};
 use embarcadero_sequencer::{SavedSequencerState, SequencerState};
-use embarcadero_storage::journal::{Disk, WriteBackend};
+use embarcadero_storage::journal::{Disk, JournalWriteBackend};
 use embarcadero_storage::replication;
 
 use crate::background_agents::BackgroundAgents;
 use crate::committee::MemberStartup;
 use crate::follower::FollowerStartup;
 use crate::lone::LoneStartup;
-use crate::recovery::{CheckedJournal, DirectorySurvey};
+use crate::recovery::{DataDirStartupSurvey, RecoveredJournal};
 use crate::region_lifecycle;
-use crate::role::{AgreedHistory, ClaimedSlot, RoleStartup, StartupContext};
-use crate::server_core::ServerCore;
+use crate::role::{AgreedLogHistory, ClaimedMemberSlot, RoleStartup, StartupContext};
+use crate::server_core::ServerWithoutThreads;
 use crate::settings::{ResolvedSettings, Settings};
-use crate::topology::Topology;
+use crate::topology::SequencerTopology;
 
 /// The part that a server plays for its log.
 #[derive(Clone)]
@@ -60,14 +60,14 @@ pub enum ServerRole {
 }
 
 /// Settings that have been checked for a role, and the thread topology that follows from them.
-pub struct ServerConfig {
+pub struct ValidatedServerConfig {
     pub(crate) settings: ResolvedSettings,
-    topology: Topology,
+    topology: SequencerTopology,
 }
 
 impl ServerRole {
     /// Step 1. It touches no file, so a mistake in the settings leaves nothing behind.
-    pub fn configure(&self, settings: &Settings) -> Result<ServerConfig> {
+    pub fn configure(&self, settings: &Settings) -> Result<ValidatedServerConfig> {
         let mut settings = settings.resolve();
         match self {
             Self::Lone if settings.committee()?.is_some() => {
@@ -81,8 +81,8 @@ impl ServerRole {
             Self::Follower { .. } => settings = settings.for_follower(),
         }
         settings.require_address_space_for_new_region()?;
-        let topology = Topology::plan(&settings, &cores::allowed())?;
-        Ok(ServerConfig { settings, topology })
+        let topology = SequencerTopology::plan(&settings, &cores::allowed())?;
+        Ok(ValidatedServerConfig { settings, topology })
     }
 
     fn new_startup(&self, settings: &ResolvedSettings) -> Result<Box<dyn RoleStartup>> {
@@ -111,22 +111,22 @@ pub struct Startup {
     role_steps: Box<dyn RoleStartup>,
     context: StartupContext,
     /// The directory's journal, if it has one, until step 5 takes it.
-    journal: Option<CheckedJournal>,
+    journal: Option<RecoveredJournal>,
     /// `None` once step 5 has taken it.
-    write_backend: Option<Box<dyn WriteBackend>>,
+    write_backend: Option<Box<dyn JournalWriteBackend>>,
 }
 
 impl Startup {
     /// Steps 2 and 3. The caller must hold the directory's lock.
     pub fn begin(
         role: &ServerRole,
-        config: ServerConfig,
+        config: ValidatedServerConfig,
         disk: Arc<dyn Disk>,
-        write_backend: Box<dyn WriteBackend>,
+        write_backend: Box<dyn JournalWriteBackend>,
     ) -> Result<Self> {
-        let ServerConfig { settings, topology } = config;
+        let ValidatedServerConfig { settings, topology } = config;
         let role_steps = role.new_startup(&settings)?;
-        let survey = DirectorySurvey::read(&disk, &settings)?;
+        let survey = DataDirStartupSurvey::read(&disk, &settings)?;
         let mut startup = Self {
             role: role.clone(),
             role_steps,
@@ -156,7 +156,7 @@ impl Startup {
 
     /// Steps 4 to 8. Returns `None` while step 4 waits for other servers, and must then be called
     /// again. It must not be called again after it has returned the server or an error.
-    pub fn step(&mut self, now: ClockReading) -> Result<Option<ServerCore>> {
+    pub fn step(&mut self, now: ClockReading) -> Result<Option<ServerWithoutThreads>> {
         let journal = self.journal.as_ref();
         match self
             .role_steps
@@ -173,7 +173,11 @@ impl Startup {
     }
 
     /// Steps 5 to 8.
-    fn finish(&mut self, history: &AgreedHistory, now: ClockReading) -> Result<ServerCore> {
+    fn finish(
+        &mut self,
+        history: &AgreedLogHistory,
+        now: ClockReading,
+    ) -> Result<ServerWithoutThreads> {
         let (journal, mut state) = if self.context.settings.journal_enabled {
             let write_backend = self.write_backend.take().expect("start-up finishes once");
             let (journal, state) = self.fit_journal(history)?.open_for_writing(
@@ -189,7 +193,7 @@ impl Startup {
         };
 
         let context = &self.context;
-        let ClaimedSlot { region, background } =
+        let ClaimedMemberSlot { region, background } =
             self.role_steps
                 .claim_slot(context, journal.as_ref(), &mut state, now.wall)?;
 
@@ -200,11 +204,11 @@ impl Startup {
             .role_steps
             .activate(context, &region, &mut agents, state)
             .inspect_err(remove_region)?;
-        Ok(ServerCore::new(context, region, agents, active))
+        Ok(ServerWithoutThreads::new(context, region, agents, active))
     }
 
     /// Returns a journal that is a prefix of the agreed history.
-    fn fit_journal(&mut self, history: &AgreedHistory) -> Result<CheckedJournal> {
+    fn fit_journal(&mut self, history: &AgreedLogHistory) -> Result<RecoveredJournal> {
         if let Some(checked) = self.journal.take() {
             if checked.log_id() == history.log_id && checked.end().seq <= history.last_shared_entry
             {
@@ -216,9 +220,9 @@ impl Startup {
         self.load_journal(history.log_id, 0)
     }
 
-    fn load_journal(&self, log_id: u128, known_synced: u64) -> Result<CheckedJournal> {
+    fn load_journal(&self, log_id: u128, known_synced: u64) -> Result<RecoveredJournal> {
         let StartupContext { disk, settings, .. } = &self.context;
-        CheckedJournal::load(disk, log_id, known_synced, settings, self.shards())
+        RecoveredJournal::load(disk, log_id, known_synced, settings, self.shards())
     }
 
     /// The number of shards that the replayed state is divided into.

@@ -6,7 +6,7 @@ use embarcadero_protocol::Error;
 
 /// Why an agent cannot continue. Either cause stops all of the server's threads.
 #[derive(Clone, Debug)]
-pub enum StopCause {
+pub enum AgentStopCause {
     /// The server exits with this error.
     Failed(Error),
     /// The server goes through start-up again at once, in the same process.
@@ -24,7 +24,7 @@ pub enum RestartReason {
     TokenPolicyChanged,
 }
 
-impl From<Error> for StopCause {
+impl From<Error> for AgentStopCause {
     fn from(error: Error) -> Self {
         Self::Failed(error)
     }

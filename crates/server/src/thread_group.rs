@@ -10,10 +10,10 @@ use embarcadero_protocol::{Error, Result};
 use embarcadero_shm::Doorbell;
 
 use crate::clock::ServerClock;
-use crate::pipeline::AgentGroup;
+use crate::pipeline::ThreadAgents;
 use crate::settings::{ResolvedSettings, TuningProfile};
-use crate::stop_cause::StopCause;
-use crate::topology::Topology;
+use crate::stop_cause::AgentStopCause;
+use crate::topology::SequencerTopology;
 
 /// Tells all threads of a group to exit.
 #[derive(Default)]
@@ -21,7 +21,7 @@ struct HaltSignal {
     /// Relaxed everywhere: the flag publishes no data, and `cause` synchronizes on its own.
     is_raised: AtomicBool,
     /// Set by the first thread that fails or asks for a restart.
-    cause: OnceLock<StopCause>,
+    cause: OnceLock<AgentStopCause>,
 }
 
 /// Raises the halt signal when the thread that owns it exits or panics.
@@ -31,7 +31,7 @@ impl Drop for HaltOnExit {
     fn drop(&mut self) {
         if thread::panicking() {
             let error = Error::system("continue")("a thread of the sequencer has panicked");
-            let _ = self.0.cause.set(StopCause::Failed(error));
+            let _ = self.0.cause.set(AgentStopCause::Failed(error));
         }
         self.0.is_raised.store(true, Relaxed);
     }
@@ -70,7 +70,7 @@ impl ThreadGroup {
     pub fn spawn(
         &mut self,
         name: &str,
-        mut duty_cycle: impl FnMut() -> Result<(), StopCause> + Send + 'static,
+        mut duty_cycle: impl FnMut() -> Result<(), AgentStopCause> + Send + 'static,
     ) -> Result<()> {
         let halt = HaltOnExit(self.halt.clone());
         let spare_cores = self.spare_cores.clone();
@@ -104,8 +104,8 @@ impl ThreadGroup {
     /// beyond the topology's threads is the shadow model's, and is not pinned.
     pub fn spawn_pipeline(
         &mut self,
-        groups: Vec<AgentGroup>,
-        topology: &Topology,
+        groups: Vec<ThreadAgents>,
+        topology: &SequencerTopology,
         settings: &ResolvedSettings,
         clock: &ServerClock,
     ) -> Result<()> {
@@ -140,7 +140,7 @@ impl ThreadGroup {
     }
 
     /// Returns the cause that has halted the group, if one has.
-    pub fn check(&self) -> Result<(), StopCause> {
+    pub fn check(&self) -> Result<(), AgentStopCause> {
         match self.halt.cause.get() {
             Some(cause) => Err(cause.clone()),
             None => Ok(()),

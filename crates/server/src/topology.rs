@@ -26,21 +26,21 @@ pub enum PipelineStage {
 
 /// One pinned thread, which steps its agents in turn.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct PinnedThread {
+pub struct PinnedThreadPlan {
     pub core: usize,
     pub stages: Vec<PipelineStage>,
 }
 
 /// The stages of a sequencer, and their assignment to pinned threads.
 #[derive(Clone, Debug)]
-pub struct Topology {
+pub struct SequencerTopology {
     pub shape: TopologyShape,
     pub collectors: usize,
     pub shards: usize,
-    pub threads: Vec<PinnedThread>,
+    pub threads: Vec<PinnedThreadPlan>,
 }
 
-impl Topology {
+impl SequencerTopology {
     /// Chooses a topology for a process that may use the cores `allowed`. Explicit settings come
     /// first, and the number of cores decides whatever is "auto".
     pub fn plan(settings: &ResolvedSettings, allowed: &[usize]) -> Result<Self> {
@@ -95,7 +95,7 @@ impl Topology {
         let first_stage = |thread: usize| thread * stages.len() / cores.len();
         for (thread, &core) in cores.iter().enumerate() {
             let stages = stages[first_stage(thread)..first_stage(thread + 1)].to_vec();
-            topology.threads.push(PinnedThread { core, stages });
+            topology.threads.push(PinnedThreadPlan { core, stages });
         }
         Ok(topology)
     }
@@ -127,7 +127,7 @@ impl Topology {
     }
 }
 
-impl PinnedThread {
+impl PinnedThreadPlan {
     /// The thread's name. It has at most 15 bytes, which is all that the kernel keeps.
     pub fn name(&self) -> String {
         match self.stages[..] {
@@ -151,7 +151,7 @@ impl fmt::Display for PipelineStage {
     }
 }
 
-impl fmt::Display for Topology {
+impl fmt::Display for SequencerTopology {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (index, thread) in self.threads.iter().enumerate() {
             if index > 0 {
@@ -185,7 +185,7 @@ mod tests {
             })?;
         let mut resolved = settings.resolve();
         resolved.process.cpu_quota = quota;
-        Ok(Topology::plan(&resolved, &cores.collect::<Vec<_>>())?.to_string())
+        Ok(SequencerTopology::plan(&resolved, &cores.collect::<Vec<_>>())?.to_string())
     }
 
     #[test]

@@ -3,7 +3,7 @@
 //! Recovery, a committee's standby, the snapshot agent and a reader without a server all rebuild
 //! their state with [`replay`]. They differ only in their [`ReplaySource`] and [`ReplayTarget`].
 
-use embarcadero_protocol::{BatchHeader, Entry, EntryWords, GlobalSeq, LogTime, Result};
+use embarcadero_protocol::{BatchHeader, Entry, EntryWords, GlobalSeq, LogTimestamp, Result};
 use embarcadero_sequencer::SequencerState;
 use embarcadero_sequencer::streams::StreamTable;
 
@@ -13,7 +13,7 @@ use crate::journal::JournalCursor;
 pub struct ReplayEntry<'a> {
     /// The entry's number. A hole has the last of the numbers that it stands for.
     pub seq: GlobalSeq,
-    pub time: LogTime,
+    pub time: LogTimestamp,
     pub entry: Entry,
     /// The same entry, as it is stored.
     pub words: EntryWords,
@@ -46,7 +46,7 @@ pub trait ReplaySource {
 
 /// Why [`replay`] returned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ReplayStop {
+pub enum ReplayStopReason {
     /// The last wanted entry has been applied, or the source has no more for now.
     CaughtUp,
     /// The budget of bytes is used up. Another call continues.
@@ -63,11 +63,11 @@ pub fn replay<Target: ReplayTarget>(
     target: &mut Target,
     through: u64,
     max_bytes: usize,
-) -> Result<ReplayStop> {
+) -> Result<ReplayStopReason> {
     let mut budget = max_bytes;
     while source.last_seq() < through {
         if budget == 0 {
-            return Ok(ReplayStop::BudgetSpent);
+            return Ok(ReplayStopReason::BudgetSpent);
         }
         let Some(entry) = source.next_entry(Target::needs_payload)? else {
             break;
@@ -75,7 +75,7 @@ pub fn replay<Target: ReplayTarget>(
         target.apply_entry(&entry);
         budget = budget.saturating_sub(size_of::<EntryWords>() + entry.payload.len());
     }
-    Ok(ReplayStop::CaughtUp)
+    Ok(ReplayStopReason::CaughtUp)
 }
 
 /// A journal cursor does not know where the journal ends, so every entry up to `through` must

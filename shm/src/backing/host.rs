@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use nix::sys::statfs::Statfs;
 
-use super::BackingKind;
+use super::RegionBackingKind;
 use crate::error::RegionError;
 
 fn read_number(path: impl AsRef<Path>) -> Option<u64> {
@@ -52,10 +52,10 @@ pub fn free_bytes(file_system: &Statfs, free_memory: u64) -> u64 {
         0 => u64::MAX,
         _ => file_system.blocks_available().saturating_mul(block),
     };
-    quota.min(match BackingKind::of(file_system) {
-        BackingKind::HugePages => free_huge_pages(block) * block,
-        BackingKind::Tmpfs => free_memory.min(available_memory().unwrap_or(u64::MAX)),
-        BackingKind::Device | BackingKind::File => u64::MAX,
+    quota.min(match RegionBackingKind::of(file_system) {
+        RegionBackingKind::HugePages => free_huge_pages(block) * block,
+        RegionBackingKind::Tmpfs => free_memory.min(available_memory().unwrap_or(u64::MAX)),
+        RegionBackingKind::Device | RegionBackingKind::File => u64::MAX,
     })
 }
 

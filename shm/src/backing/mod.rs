@@ -12,14 +12,14 @@ use std::sync::Arc;
 pub use host::huge_page_mounts;
 use memmap2::{MmapOptions, MmapRaw};
 use nix::sys::statfs::{self, Statfs};
-pub use placement::{CandidateLocation, PlacementOptions};
+pub use placement::{RegionLocationCandidate, RegionPlacementOptions};
 
 use crate::error::RegionError;
 use crate::incoherent_hosts;
 
 /// The kind of memory behind a region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum BackingKind {
+pub enum RegionBackingKind {
     /// A devdax character device, such as CXL memory.
     Device,
     /// A file on hugetlbfs.
@@ -30,7 +30,7 @@ pub enum BackingKind {
     File,
 }
 
-impl BackingKind {
+impl RegionBackingKind {
     fn of(file_system: &Statfs) -> Self {
         match file_system.filesystem_type() {
             statfs::HUGETLBFS_MAGIC => Self::HugePages,
@@ -54,13 +54,18 @@ impl BackingKind {
 pub(crate) struct MappedFile {
     pub file: File,
     pub map: Arc<MmapRaw>,
-    pub backing: BackingKind,
+    pub backing: RegionBackingKind,
 }
 
 impl MappedFile {
     /// Maps `len` bytes from offset zero. Given an unaligned offset, a devdax device silently maps
     /// the wrong addresses.
-    fn map(file: File, path: &Path, backing: BackingKind, len: u64) -> Result<Self, RegionError> {
+    fn map(
+        file: File,
+        path: &Path,
+        backing: RegionBackingKind,
+        len: u64,
+    ) -> Result<Self, RegionError> {
         let map = MmapOptions::new().len(len as usize).map_raw(&file);
         Ok(Self {
             map: incoherent_hosts::view(&file, map.map_err(RegionError::io("map", path))?),
@@ -78,7 +83,7 @@ pub(crate) fn open(path: &Path) -> Result<MappedFile, RegionError> {
     let metadata = file.metadata().map_err(RegionError::io("examine", path))?;
     if metadata.file_type().is_char_device() {
         let size = host::device_size(path, metadata.rdev())?;
-        return MappedFile::map(file, path, BackingKind::Device, size);
+        return MappedFile::map(file, path, RegionBackingKind::Device, size);
     }
     if !metadata.is_file() || metadata.len() == 0 {
         return Err(RegionError::NotARegion {
@@ -87,7 +92,12 @@ pub(crate) fn open(path: &Path) -> Result<MappedFile, RegionError> {
         });
     }
     let file_system = statfs::fstatfs(&file).map_err(RegionError::io("examine", path))?;
-    MappedFile::map(file, path, BackingKind::of(&file_system), metadata.len())
+    MappedFile::map(
+        file,
+        path,
+        RegionBackingKind::of(&file_system),
+        metadata.len(),
+    )
 }
 
 /// Opens for reading and writing, and never follows a symbolic link, since other users can create

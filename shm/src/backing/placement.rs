@@ -11,7 +11,7 @@ use nix::fcntl::{AT_FDCWD, AtFlags, FallocateFlags, fallocate};
 use nix::sys::statfs::statfs;
 use nix::unistd::{AccessFlags, access, linkat};
 
-use super::{BackingKind, MappedFile, host};
+use super::{MappedFile, RegionBackingKind, host};
 use crate::error::RegionError;
 
 const MIB: u64 = 1 << 20;
@@ -20,7 +20,7 @@ const MIN_SIZE_ON_HUGE_PAGES: u64 = 32 * MIB;
 
 /// The user's settings for where a region goes and how large it is.
 #[derive(Clone, Debug)]
-pub struct PlacementOptions {
+pub struct RegionPlacementOptions {
     /// A device, a directory to put the region in, or a file that does not exist yet.
     pub path: Option<PathBuf>,
     /// `None` means the whole of a device, or as much of `auto_size` as fits in the free space.
@@ -37,14 +37,14 @@ pub struct PlacementOptions {
 
 /// A path and size for a new region. The space was free when checked, and is not yet reserved.
 #[derive(Clone, Debug)]
-pub struct CandidateLocation {
+pub struct RegionLocationCandidate {
     path: PathBuf,
-    backing: BackingKind,
+    backing: RegionBackingKind,
     size: u64,
-    options: PlacementOptions,
+    options: RegionPlacementOptions,
 }
 
-impl Default for PlacementOptions {
+impl Default for RegionPlacementOptions {
     fn default() -> Self {
         Self {
             path: None,
@@ -57,13 +57,13 @@ impl Default for PlacementOptions {
     }
 }
 
-impl PlacementOptions {
+impl RegionPlacementOptions {
     /// The default `auto_size`. With 32 lanes, it has room for 4 MiB batches.
     pub const DEFAULT_SIZE: u64 = 576 * MIB;
 
     /// The locations to try, best first, for a new file called `name`. A configured path is the
     /// only location. Otherwise they are the hugetlbfs mounts with free pages, then `/dev/shm`.
-    pub fn locations(&self, name: &str) -> Vec<Result<CandidateLocation, RegionError>> {
+    pub fn locations(&self, name: &str) -> Vec<Result<RegionLocationCandidate, RegionError>> {
         if let Some(path) = &self.path {
             return vec![self.configured_location(path, name)];
         }
@@ -95,7 +95,7 @@ impl PlacementOptions {
         &self,
         path: &Path,
         name: &str,
-    ) -> Result<CandidateLocation, RegionError> {
+    ) -> Result<RegionLocationCandidate, RegionError> {
         let path = std::path::absolute(path).map_err(RegionError::io("resolve", path))?;
         match fs::metadata(&path) {
             Ok(found) if found.is_dir() => self.file_location(path.join(name)),
@@ -108,7 +108,7 @@ impl PlacementOptions {
                         wanted,
                         size: free,
                     }),
-                    size => Ok(self.location(path, BackingKind::Device, size)),
+                    size => Ok(self.location(path, RegionBackingKind::Device, size)),
                 }
             }
             Ok(_) => Err(RegionError::Occupied { path }),
@@ -117,15 +117,15 @@ impl PlacementOptions {
         }
     }
 
-    fn file_location(&self, path: PathBuf) -> Result<CandidateLocation, RegionError> {
+    fn file_location(&self, path: PathBuf) -> Result<RegionLocationCandidate, RegionError> {
         let directory = path.parent().unwrap_or(&path);
         let file_system = statfs(directory).map_err(RegionError::io("examine", directory))?;
-        let backing = BackingKind::of(&file_system);
+        let backing = RegionBackingKind::of(&file_system);
         let free = host::free_bytes(&file_system, self.free_memory);
         let page = file_system.block_size() as u64;
         // Huge pages are reserved for uses like this one, so the region may take them all. Other
         // memory is shared with the rest of the host, so a quarter of it stays free.
-        let share = if backing == BackingKind::HugePages {
+        let share = if backing == RegionBackingKind::HugePages {
             free
         } else {
             free / 4 * 3 / MIB * MIB
@@ -141,8 +141,13 @@ impl PlacementOptions {
         }
     }
 
-    fn location(&self, path: PathBuf, backing: BackingKind, size: u64) -> CandidateLocation {
-        CandidateLocation {
+    fn location(
+        &self,
+        path: PathBuf,
+        backing: RegionBackingKind,
+        size: u64,
+    ) -> RegionLocationCandidate {
+        RegionLocationCandidate {
             path,
             backing,
             size,
@@ -151,14 +156,14 @@ impl PlacementOptions {
     }
 }
 
-impl CandidateLocation {
+impl RegionLocationCandidate {
     /// The region's file or device.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
     /// The kind of memory at the path.
-    pub fn backing(&self) -> BackingKind {
+    pub fn backing(&self) -> RegionBackingKind {
         self.backing
     }
 
@@ -170,11 +175,11 @@ impl CandidateLocation {
     /// Treats an existing file as a device, which is formatted in place and never removed. Tests
     /// use this on hosts that have no device.
     pub fn emulated_device(path: &Path, size: u64, overwrite_device: bool) -> Self {
-        let placement = PlacementOptions {
+        let placement = RegionPlacementOptions {
             overwrite_device,
-            ..PlacementOptions::default()
+            ..RegionPlacementOptions::default()
         };
-        placement.location(path.to_owned(), BackingKind::Device, size)
+        placement.location(path.to_owned(), RegionBackingKind::Device, size)
     }
 
     pub(crate) fn may_overwrite(&self) -> bool {
@@ -190,7 +195,7 @@ impl CandidateLocation {
             size,
             options: placement,
         } = self;
-        if *backing == BackingKind::Device {
+        if *backing == RegionBackingKind::Device {
             return Ok(MappedFile {
                 backing: *backing,
                 ..super::open(path)?

@@ -9,14 +9,14 @@ pub use blob::SharedBlob;
 
 use crate::doorbell::Doorbell;
 use crate::layout::{BLOB_WORDS, member};
-use crate::lock::LockTarget;
+use crate::lock::RegionLockTarget;
 use crate::mapping::RegionMapping;
 use crate::member_slot::MemberSlotView;
 use crate::memory::SharedWords;
 
 /// How far a member has come towards leading. A dead member still shows its last phase.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum MemberPhase {
+pub enum MemberReadinessPhase {
     /// The member has never joined, or has left.
     #[default]
     Absent,
@@ -35,7 +35,7 @@ pub enum MemberPhase {
     Leading,
 }
 
-impl MemberPhase {
+impl MemberReadinessPhase {
     const ALL: [Self; 7] = [
         Self::Absent,
         Self::Joining,
@@ -51,7 +51,7 @@ impl MemberPhase {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct MemberStatusWord {
     /// How far the member has come towards leading.
-    pub phase: MemberPhase,
+    pub phase: MemberReadinessPhase,
     /// The member has been asked to stop.
     pub is_leaving: bool,
     /// The member's journal waits for disk space.
@@ -96,7 +96,7 @@ impl MemberStatusWord {
             is_stalled,
             ..,
         ] = word.to_le_bytes();
-        let phase = MemberPhase::ALL
+        let phase = MemberReadinessPhase::ALL
             .get(usize::from(phase))
             .copied()
             .unwrap_or_default();
@@ -199,6 +199,7 @@ impl CommitteeSharedState {
     /// True if no process holds this member's slot. Always false if the region spans hosts, since
     /// the locks of other hosts cannot be seen.
     pub fn is_vacant(&self, member: usize) -> bool {
-        !self.mapping.areas.spans_hosts() && !self.mapping.is_held(LockTarget::MemberSlot(member))
+        !self.mapping.areas.spans_hosts()
+            && !self.mapping.is_held(RegionLockTarget::MemberSlot(member))
     }
 }

@@ -5,7 +5,7 @@ use std::arch::x86_64::{__m128i, _mm_crc32_u64, _mm_sfence, _mm_stream_si128};
 
 use embarcadero_protocol::crc32c_append;
 
-use super::copy_and_append;
+use super::copy_with_crc;
 use crate::cache;
 
 pub const LINE: usize = 64;
@@ -113,5 +113,5 @@ pub fn stream(mut sum: u32, into: &mut [u8], from: &[u8]) -> u32 {
     }
     // A release store does not order non-temporal stores, so they need their own fence.
     _mm_sfence();
-    copy_and_append(sum, rest, tail)
+    copy_with_crc(sum, rest, tail)
 }

@@ -8,7 +8,7 @@ use embarcadero_protocol::crc32c_append;
 
 /// Copies `tail` to the end of `into`, and returns what [`crc32c_append`] would for all of `into`.
 #[inline]
-pub fn copy_and_append(before: u32, into: &mut [u8], tail: &[u8]) -> u32 {
+pub fn copy_with_crc(before: u32, into: &mut [u8], tail: &[u8]) -> u32 {
     let start = into.len().checked_sub(tail.len()).expect("the tail fits");
     // SAFETY: `tail` has `into.len() - start` bytes, and a shared slice cannot overlap `into`.
     unsafe { fill(before, into, start, tail.as_ptr()) }
@@ -17,16 +17,16 @@ pub fn copy_and_append(before: u32, into: &mut [u8], tail: &[u8]) -> u32 {
 /// Like [`copy_and_append`], for bytes that another core reads next. A large copy bypasses the
 /// caches, since taking each line back from the core that last read it can cost twice as much.
 #[inline]
-pub fn stream_and_append(before: u32, into: &mut [u8], tail: &[u8]) -> u32 {
+pub fn copy_nontemporal_with_crc(before: u32, into: &mut [u8], tail: &[u8]) -> u32 {
     #[cfg(target_arch = "x86_64")]
     if tail.len() >= 8 << 10 && is_x86_feature_detected!("sse4.2") {
         let start = into.len() - tail.len();
         let (lead, tail) = tail.split_at(into[start..].as_ptr().align_offset(blocks::LINE));
         let (head, aligned) = into.split_at_mut(start + lead.len());
         // SAFETY: the processor has SSE 4.2.
-        return unsafe { blocks::stream(copy_and_append(before, head, lead), aligned, tail) };
+        return unsafe { blocks::stream(copy_with_crc(before, head, lead), aligned, tail) };
     }
-    copy_and_append(before, into, tail)
+    copy_with_crc(before, into, tail)
 }
 
 /// Like [`copy_and_append`], from memory that may be changing. The checksum is of the copy.
@@ -84,7 +84,7 @@ mod tests {
                 expected,
                 "{len} bytes in two parts"
             );
-            for copy in [copy_and_append, stream_and_append] {
+            for copy in [copy_with_crc, copy_nontemporal_with_crc] {
                 for (summed, kept) in [(0, 0), (0, len.min(random.usize(..64))), (len / 9, len / 5)]
                 {
                     let mut into = [&bytes[summed..kept], &vec![0; len - kept]].concat();

@@ -8,8 +8,8 @@ mod takeover;
 mod view;
 mod writer;
 
-pub(crate) use takeover::{CommitGuard, RegionBallotMemory};
-pub use view::{LaneLoad, MemberSlotState, MemberSlotView};
+pub(crate) use takeover::{MemberCommitRight, RegionBallotMemory};
+pub use view::{LaneFillLevel, MemberSlotState, MemberSlotView};
 pub use writer::MemberSlotWriter;
 #[cfg(test)]
 pub(crate) use writer::distance_past;

@@ -8,7 +8,7 @@ use embarcadero_protocol::LaneId;
 use super::view::MemberSlotView;
 use crate::areas::RegionAreas;
 use crate::ballot::{self, BallotField, BallotMemory};
-use crate::broadcast::BroadcastWriter;
+use crate::broadcast::BroadcastRingWriter;
 use crate::layout::{RegionGeometry, member, member_slot, reply};
 use crate::memory::{LINE, SharedWords, full_fence, validation_fence};
 
@@ -73,7 +73,7 @@ impl RegionBallotMemory {
                 return false;
             }
             self.raise(member_slot::GOI_RECLAIMED, oldest);
-            // Pairs with the fence in `BroadcastReader::copy`.
+            // Pairs with the fence in `BroadcastRingReader::copy`.
             full_fence();
             for (at, words) in into.spans(LINE, first, proposed) {
                 into.copy_from(&from.slots, at, words);
@@ -178,7 +178,7 @@ impl BallotMemory for RegionBallotMemory {
 }
 
 /// A member's right to commit, which lasts until another member claims a later term.
-pub(crate) struct CommitGuard {
+pub(crate) struct MemberCommitRight {
     ballot: RegionBallotMemory,
     term: u64,
     copies: usize,
@@ -190,7 +190,7 @@ pub(crate) struct CommitGuard {
     _writer_token: Arc<()>,
 }
 
-impl CommitGuard {
+impl MemberCommitRight {
     pub fn new(
         ballot_memory: RegionBallotMemory,
         term: u64,
@@ -229,7 +229,7 @@ impl CommitGuard {
     }
 
     /// Proposes the entries pushed to `goi`, and returns true if they may be committed.
-    pub fn confirm(&mut self, goi: &BroadcastWriter) -> bool {
+    pub fn confirm(&mut self, goi: &BroadcastRingWriter) -> bool {
         if self.is_revoked {
             return false;
         }

@@ -3,7 +3,7 @@
 use embarcadero_protocol::{CounterValues, ErrorCode, LaneId, LatencyHistogram, POLICY_WORDS};
 
 use crate::areas::RegionAreas;
-use crate::broadcast::BroadcastReader;
+use crate::broadcast::BroadcastRingReader;
 use crate::counters::{CounterReader, LatencyKind};
 use crate::layout::{lane, member, member_slot, reply};
 use crate::memory::{LINE, SharedWords};
@@ -21,7 +21,7 @@ pub enum MemberSlotState {
 
 /// How full a lane is at one moment.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct LaneLoad {
+pub struct LaneFillLevel {
     /// The number of headers that the sequencer has yet to collect.
     pub backlog: u64,
     /// The share of the header slots or payload bytes, whichever is larger, that is not reusable.
@@ -172,7 +172,7 @@ impl MemberSlotView {
     }
 
     /// The GOI. The entry at position `n` has `global_seq` `n + 1`.
-    pub fn goi(&self) -> BroadcastReader {
+    pub fn goi(&self) -> BroadcastRingReader {
         self.ring(
             self.areas.goi(self.index),
             member_slot::COMMITTED,
@@ -181,7 +181,7 @@ impl MemberSlotView {
     }
 
     /// The notices to all sessions.
-    pub fn notices(&self) -> BroadcastReader {
+    pub fn notices(&self) -> BroadcastRingReader {
         self.ring(
             self.areas.notices(self.index),
             member_slot::NOTICES_HEAD,
@@ -220,14 +220,14 @@ impl MemberSlotView {
 
     /// How full a lane is. An owner frees space only when it needs some, so this reads the verdicts
     /// to find what could be freed.
-    pub fn load_of(&self, id: LaneId) -> LaneLoad {
+    pub fn load_of(&self, id: LaneId) -> LaneFillLevel {
         let lane = self.areas.lane(id);
         let replies = self.areas.replies(self.index, id);
         let [free, head, payload_head] =
             [lane::FREE, lane::HEAD, lane::PAYLOAD_HEAD].map(|cursor| lane.control.observe(cursor));
         let backlog = head.saturating_sub(replies.control.observe(reply::COLLECTED));
         if self.is_quarantined(id) || backlog > lane.slots() || free > head {
-            return LaneLoad::default();
+            return LaneFillLevel::default();
         }
         let in_use = free.max(head.saturating_sub(lane.slots()))..head;
         let (first, _) = replies
@@ -243,7 +243,7 @@ impl MemberSlotView {
             (head - first) as f64 / lane.slots() as f64,
             bytes as f64 / lane.bytes() as f64,
         );
-        LaneLoad {
+        LaneFillLevel {
             backlog,
             fill: fill.min(1.0),
         }
@@ -258,8 +258,8 @@ impl MemberSlotView {
             != 0
     }
 
-    fn ring(&self, slots: SharedWords, head_at: usize, reclaimed_at: usize) -> BroadcastReader {
-        BroadcastReader {
+    fn ring(&self, slots: SharedWords, head_at: usize, reclaimed_at: usize) -> BroadcastRingReader {
+        BroadcastRingReader {
             slots,
             control: self.control.clone(),
             head_at,

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use embarcadero_protocol::{LaneId, POLICY_WORDS, RawVerdict};
 
-use super::takeover::CommitGuard;
+use super::takeover::MemberCommitRight;
 use super::view::{MemberSlotState, MemberSlotView};
-use crate::broadcast::BroadcastWriter;
+use crate::broadcast::BroadcastRingWriter;
 use crate::doorbell::Doorbell;
 use crate::layout::{READER_SLOTS, member_slot, reply};
 use crate::lock::RegionLock;
@@ -26,8 +26,8 @@ struct LaneVerdictState {
 /// Writes a member slot's entries, verdicts and notices, and publishes them together.
 pub struct MemberSlotWriter {
     control: SharedWords,
-    goi: BroadcastWriter,
-    notices: BroadcastWriter,
+    goi: BroadcastRingWriter,
+    notices: BroadcastRingWriter,
     lanes: Box<[LaneVerdictState]>,
     changed_lanes: Vec<LaneId>,
     pins: ReaderPinTable,
@@ -36,7 +36,7 @@ pub struct MemberSlotWriter {
     released: u64,
     heartbeat: u64,
     progress_doorbell: Doorbell,
-    commit_guard: Option<Box<CommitGuard>>,
+    commit_guard: Option<Box<MemberCommitRight>>,
     _lock: Option<Arc<RegionLock>>,
 }
 
@@ -48,7 +48,7 @@ impl MemberSlotWriter {
         head: u64,
         journaled: bool,
         pins: ReaderPinTable,
-        commit_guard: Option<CommitGuard>,
+        commit_guard: Option<MemberCommitRight>,
         lock: Option<Arc<RegionLock>>,
     ) -> Self {
         let lanes = (0..view.areas.geometry.lanes).map(|lane| {
@@ -60,13 +60,13 @@ impl MemberSlotWriter {
                 changed: false,
             }
         });
-        let mut goi = BroadcastWriter::new(view.goi());
+        let mut goi = BroadcastRingWriter::new(view.goi());
         goi.keep_from(view.released());
         goi.resume_at(head);
         Self {
             control: view.control.clone(),
             goi,
-            notices: BroadcastWriter::new(view.notices()),
+            notices: BroadcastRingWriter::new(view.notices()),
             changed_lanes: Vec::with_capacity(lanes.len()),
             lanes: lanes.collect(),
             pins,
@@ -124,7 +124,7 @@ impl MemberSlotWriter {
     /// Appends an entry for each of these headers of one lane, and then writes their verdicts.
     /// `verdict` returns the low 32 bits of the header's position, a code and a detail.
     #[inline(always)]
-    pub fn answer<T>(
+    pub fn append_with_verdicts<T>(
         &mut self,
         lane: LaneId,
         headers: &[T],
@@ -257,7 +257,7 @@ impl MemberSlotWriter {
             self.control.publish(member_slot::RELEASED, released);
         }
         if let Some((index, generation)) = new_pin {
-            // Orders the store of `RELEASED` before the fence in `LaneView::is_retained`.
+            // Orders the store of `RELEASED` before the fence in `LanePayloadView::is_retained`.
             full_fence();
             self.pinned[index] = generation;
             self.control

@@ -11,7 +11,7 @@ pub const END_CLIENT: &str = "demo-end";
 pub const BROKERS: usize = 3;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum FaultPattern {
+pub enum DemoFaultPattern {
     /// Some batches are dropped, and arrive when they are sent again.
     FirstSendLost,
     /// A few batches are dropped however often they are sent.
@@ -23,33 +23,33 @@ pub enum FaultPattern {
 pub struct DemoClient {
     pub name: &'static str,
     pub order: Order,
-    pub faults: FaultPattern,
+    pub faults: DemoFaultPattern,
 }
 
 pub const CLIENTS: [DemoClient; 4] = [
     DemoClient {
         name: "gateway-1",
         order: Order::Strict,
-        faults: FaultPattern::FirstSendLost,
+        faults: DemoFaultPattern::FirstSendLost,
     },
     DemoClient {
         name: "gateway-2",
         order: Order::Strict,
-        faults: FaultPattern::FirstSendLost,
+        faults: DemoFaultPattern::FirstSendLost,
     },
     DemoClient {
         name: "telemetry",
         order: Order::Gapped,
-        faults: FaultPattern::EverySendLost,
+        faults: DemoFaultPattern::EverySendLost,
     },
     DemoClient {
         name: "forgetful",
         order: Order::Strict,
-        faults: FaultPattern::CannotResend,
+        faults: DemoFaultPattern::CannotResend,
     },
 ];
 
-impl FaultPattern {
+impl DemoFaultPattern {
     /// How many times the client may resend a batch.
     pub fn max_resends(self) -> u32 {
         match self {

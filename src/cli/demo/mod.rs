@@ -16,9 +16,9 @@ use clap::{Args, Subcommand};
 use embarcadero_io::cores;
 use embarcadero_io::signals::{self, StopSignal};
 use embarcadero_protocol::Counter;
-use embarcadero_server::{Topology, region_lifecycle};
+use embarcadero_server::{SequencerTopology, region_lifecycle};
 use embarcadero_shm::Region;
-use embarcadero_storage::history::region_file::RegionFile;
+use embarcadero_storage::history::region_file::RegionLocatorFile;
 use embarcadero_storage::journal::Directory;
 use hdrhistogram::Histogram;
 
@@ -28,7 +28,7 @@ use crate::{Ack, Broker, Error, Log, Result, Sequencer, Settings};
 use clients::{BROKERS, CLIENTS, END_CLIENT};
 use input::DemoInput;
 use process::DemoChildProcess;
-use report::{MeasuredLatency, SequencerCrashReport};
+use report::{DemoLatencyReport, SequencerCrashReport};
 
 const SETTINGS_FILE: &str = "demo.toml";
 /// Timers that are shorter than a shared host's defaults, so that the injected faults pass quickly.
@@ -48,7 +48,7 @@ const PROBE_TIME: Duration = Duration::from_millis(200);
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  embarcadero demo /var/lib/dpkg/status")]
-pub struct DemoArgs {
+pub struct DemoCommandArgs {
     /// A text file whose lines each client publishes; `-` is standard input [default: generated
     /// orders]
     file: Option<PathBuf>,
@@ -119,7 +119,7 @@ fn report_ready_and_wait(line: &str) -> Result<()> {
     Ok(())
 }
 
-impl DemoArgs {
+impl DemoCommandArgs {
     pub fn run(self) -> Result<()> {
         let mut defaults = Settings::default();
         for (key, value) in SETTINGS {
@@ -138,7 +138,7 @@ impl DemoArgs {
             .prefix("embarcadero-demo-")
             .tempdir()
             .map_err(Error::system("create a temporary directory"))?;
-        let topology = Topology::plan(&settings.resolve(), &cores::allowed())?;
+        let topology = SequencerTopology::plan(&settings.resolve(), &cores::allowed())?;
         let _region_cleanup = RegionCleanupGuard(dir.path());
         std::fs::write(dir.path().join(SETTINGS_FILE), settings.to_string())
             .map_err(Error::file("write to", dir.path()))?;
@@ -221,7 +221,7 @@ impl DemoArgs {
         let mut latencies = Vec::new();
         for (ack, goal) in acks {
             for (log, transport) in [(&log, "shared memory"), (&remote, "TCP")] {
-                latencies.push(MeasuredLatency {
+                latencies.push(DemoLatencyReport {
                     goal,
                     transport,
                     nanoseconds: measure_latency(log, ack)?,
@@ -268,7 +268,7 @@ struct RegionCleanupGuard<'a>(&'a Path);
 impl Drop for RegionCleanupGuard<'_> {
     fn drop(&mut self) {
         if let Ok(dir) = Directory::open(self.0)
-            && let Ok(Some(region_file)) = RegionFile::read(&dir)
+            && let Ok(Some(region_file)) = RegionLocatorFile::read(&dir)
         {
             let _ = region_lifecycle::remove_previous_region(&region_file);
         }

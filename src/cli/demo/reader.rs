@@ -29,12 +29,12 @@ pub struct DemoReaderReport {
 
 /// Compares one client's records with the part of the input that is still expected.
 #[derive(Clone)]
-struct InputComparer<'a> {
+struct DemoInputComparer<'a> {
     expected: &'a [u8],
     audit: DemoClientAudit,
 }
 
-impl InputComparer<'_> {
+impl DemoInputComparer<'_> {
     /// Checks that the input continues with `records`, and returns their number.
     fn expect<'r>(&mut self, records: impl Iterator<Item = &'r [u8]>) -> u64 {
         let mut count = 0;
@@ -72,7 +72,7 @@ pub fn run(
     wait_for_go: impl FnOnce() -> Result<()>,
 ) -> Result<DemoReaderReport> {
     let batches = input.batches();
-    let comparer = InputComparer {
+    let comparer = DemoInputComparer {
         expected: input.text(),
         audit: DemoClientAudit {
             is_exact: true,
@@ -120,7 +120,10 @@ pub fn run(
         }
     }
     Ok(DemoReaderReport {
-        clients: comparers.into_iter().map(InputComparer::finish).collect(),
+        clients: comparers
+            .into_iter()
+            .map(DemoInputComparer::finish)
+            .collect(),
         bytes,
         time,
     })

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use embarcadero_protocol::{Counter, CounterValues};
-use embarcadero_server::Topology;
+use embarcadero_server::SequencerTopology;
 use embarcadero_shm::Region;
 use hdrhistogram::Histogram;
 
@@ -28,7 +28,7 @@ pub struct SequencerCrashReport {
 }
 
 /// The times from `send` until one kind of acknowledgement, over one transport.
-pub struct MeasuredLatency {
+pub struct DemoLatencyReport {
     pub goal: &'static str,
     pub transport: &'static str,
     pub nanoseconds: Histogram<u64>,
@@ -40,7 +40,7 @@ fn print_line(title: &str, text: impl Display) -> Result<()> {
 
 pub fn print_setup(
     region: &Region,
-    topology: &Topology,
+    topology: &SequencerTopology,
     input: &DemoInput,
     file: Option<&Path>,
 ) -> Result<()> {
@@ -72,7 +72,7 @@ pub fn print_results(
     received: &DemoReaderReport,
     counters: &CounterValues,
     crash: Option<&SequencerCrashReport>,
-    latencies: &[MeasuredLatency],
+    latencies: &[DemoLatencyReport],
 ) -> Result<()> {
     print_clients(sent, received)?;
     print("")?;
@@ -163,7 +163,7 @@ fn print_kills(crash: Option<&SequencerCrashReport>) -> Result<()> {
     )
 }
 
-fn print_speed(received: &DemoReaderReport, latencies: &[MeasuredLatency]) -> Result<()> {
+fn print_speed(received: &DemoReaderReport, latencies: &[DemoLatencyReport]) -> Result<()> {
     let records: u64 = received.clients.iter().map(|audit| audit.lines).sum();
     let seconds = received.time.as_secs_f64();
     let rate = grouped((records as f64 / seconds) as u64);
@@ -174,7 +174,7 @@ fn print_speed(received: &DemoReaderReport, latencies: &[MeasuredLatency]) -> Re
     )?;
     let mut title = "Latency";
     for latency in latencies {
-        let MeasuredLatency {
+        let DemoLatencyReport {
             goal,
             transport,
             nanoseconds,

@@ -1,7 +1,7 @@
 //! How the demo's ten processes share the memory of one cgroup or host.
 
 use bytesize::ByteSize;
-use embarcadero_shm::BackingKind;
+use embarcadero_shm::RegionBackingKind;
 
 use crate::{Error, Result, Settings};
 
@@ -34,7 +34,7 @@ pub fn fit_to_memory(mut settings: Settings) -> Result<(Settings, usize)> {
         .flatten()
         .next();
     let mut region = match location {
-        Some(location) if location.backing() == BackingKind::Tmpfs => location.size(),
+        Some(location) if location.backing() == RegionBackingKind::Tmpfs => location.size(),
         _ => 0,
     };
     let share = (spare / 2 / MIB * MIB).max(MIN_REGION);

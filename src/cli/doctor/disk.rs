@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use bytesize::ByteSize;
 use nix::sys::statfs::{self, statfs};
 
-use super::finding::FindingSeverity::{Fail, Note, Warn};
+use super::finding::DoctorFindingSeverity::{Fail, Note, Warn};
 use super::finding::{DoctorFinding, ok};
-use super::server::CheckedServer;
+use super::server::DoctorTargetServer;
 
 /// How many syncs are timed.
 const SYNCS: usize = 15;
@@ -18,7 +18,7 @@ const SLOW_SYNC: Duration = Duration::from_millis(2);
 
 /// Runs `examine` on the data directory or, if that does not exist yet, on its nearest ancestor.
 fn check_directory(
-    server: &CheckedServer,
+    server: &DoctorTargetServer,
     examine: impl FnOnce(&Path) -> io::Result<DoctorFinding>,
 ) -> DoctorFinding {
     if !server.settings.journal_enabled {
@@ -39,7 +39,7 @@ fn check_directory(
     })
 }
 
-pub fn space(server: &CheckedServer) -> DoctorFinding {
+pub fn space(server: &DoctorTargetServer) -> DoctorFinding {
     check_directory(server, |dir| {
         let settings = &server.settings;
         let disk = nix::sys::statvfs::statvfs(dir)?;
@@ -56,7 +56,7 @@ pub fn space(server: &CheckedServer) -> DoctorFinding {
     })
 }
 
-pub fn sync(server: &CheckedServer) -> DoctorFinding {
+pub fn sync(server: &DoctorTargetServer) -> DoctorFinding {
     check_directory(server, |dir| {
         let file_system = statfs(dir)?.filesystem_type();
         let fix = "put the data directory on a disk or a volume";

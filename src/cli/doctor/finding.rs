@@ -4,7 +4,7 @@ use crate::Error;
 
 #[derive(Clone, Copy, PartialEq, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum FindingSeverity {
+pub enum DoctorFindingSeverity {
     Ok,
     /// The finding costs speed.
     Note,
@@ -15,13 +15,13 @@ pub enum FindingSeverity {
 }
 
 pub struct DoctorFinding {
-    pub severity: FindingSeverity,
+    pub severity: DoctorFindingSeverity,
     pub text: String,
     /// What the operator can do. `None` if the check has passed.
     pub fix: Option<String>,
 }
 
-impl FindingSeverity {
+impl DoctorFindingSeverity {
     pub fn found(self, text: impl Into<String>, fix: impl Into<String>) -> DoctorFinding {
         DoctorFinding {
             severity: self,
@@ -42,7 +42,7 @@ impl FindingSeverity {
 
 pub fn ok(text: impl Into<String>) -> DoctorFinding {
     DoctorFinding {
-        severity: FindingSeverity::Ok,
+        severity: DoctorFindingSeverity::Ok,
         text: text.into(),
         fix: None,
     }
@@ -53,6 +53,6 @@ impl From<Error> for DoctorFinding {
         let fix = error
             .help()
             .unwrap_or("remove the cause of this error, or change the setting that leads to it");
-        FindingSeverity::Fail.found(error.message(), fix)
+        DoctorFindingSeverity::Fail.found(error.message(), fix)
     }
 }

@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use embarcadero_io::cores;
 
 /// The host's files under a root directory, which is `/` except in tests.
-pub struct HostFiles(pub PathBuf);
+pub struct DoctorHostFiles(pub PathBuf);
 
-impl HostFiles {
+impl DoctorHostFiles {
     pub fn exists(&self, path: &str) -> bool {
         self.0.join(path).exists()
     }

@@ -2,13 +2,13 @@
 
 use bytesize::ByteSize;
 use embarcadero_io::IoBackend;
-use embarcadero_io::socket_ring::SocketRing;
-use embarcadero_shm::BackingKind;
+use embarcadero_io::socket_ring::SocketUring;
+use embarcadero_shm::RegionBackingKind;
 use embarcadero_storage::journal::UringWriteBackend;
 
-use super::finding::FindingSeverity::{Fail, Note, Warn};
+use super::finding::DoctorFindingSeverity::{Fail, Note, Warn};
 use super::finding::{DoctorFinding, ok};
-use super::server::CheckedServer;
+use super::server::DoctorTargetServer;
 
 /// The clock sources that a program reads without a system call.
 const FAST_CLOCKS: [&str; 4] = [
@@ -18,7 +18,7 @@ const FAST_CLOCKS: [&str; 4] = [
     "arch_sys_counter",
 ];
 
-pub fn clock_source(server: &CheckedServer) -> DoctorFinding {
+pub fn clock_source(server: &DoctorTargetServer) -> DoctorFinding {
     match server
         .host
         .text("sys/devices/system/clocksource/clocksource0/current_clocksource")
@@ -32,10 +32,10 @@ pub fn clock_source(server: &CheckedServer) -> DoctorFinding {
     }
 }
 
-pub fn io_uring(server: &CheckedServer) -> DoctorFinding {
+pub fn io_uring(server: &DoctorTargetServer) -> DoctorFinding {
     let refusal = UringWriteBackend::new()
         .map(drop)
-        .and_then(|()| SocketRing::new(1).map(drop))
+        .and_then(|()| SocketUring::new(1).map(drop))
         .err();
     let fix = "use Linux 6.1 or later, set kernel.io_uring_disabled=0, and allow io_uring in a \
                container's seccomp profile";
@@ -56,7 +56,7 @@ pub fn io_uring(server: &CheckedServer) -> DoctorFinding {
     }
 }
 
-pub fn open_files(server: &CheckedServer) -> DoctorFinding {
+pub fn open_files(server: &DoctorTargetServer) -> DoctorFinding {
     // A reader's connection takes two descriptors. The server raises its own soft limit.
     let wanted = 2 * u64::from(server.settings.sizes().connections) + 128;
     match server.limit("Max open files").hard {
@@ -68,7 +68,7 @@ pub fn open_files(server: &CheckedServer) -> DoctorFinding {
     }
 }
 
-pub fn locked_memory(server: &CheckedServer) -> DoctorFinding {
+pub fn locked_memory(server: &DoctorTargetServer) -> DoctorFinding {
     let size = server.region().map_or(0, |region| region.size);
     let locked_kib = server
         .host
@@ -78,7 +78,7 @@ pub fn locked_memory(server: &CheckedServer) -> DoctorFinding {
         .host
         .number("proc/meminfo", "SwapTotal:")
         .unwrap_or(0);
-    if !server.is_on(BackingKind::Tmpfs) || swap == 0 || is_locked {
+    if !server.is_on(RegionBackingKind::Tmpfs) || swap == 0 || is_locked {
         return ok("the region cannot be swapped out");
     }
     if !server.is_dedicated() {
@@ -99,7 +99,7 @@ pub fn locked_memory(server: &CheckedServer) -> DoctorFinding {
     }
 }
 
-pub fn address_space(server: &CheckedServer) -> DoctorFinding {
+pub fn address_space(server: &DoctorTargetServer) -> DoctorFinding {
     let Some(limit) = server.settings.process.address_space else {
         return ok("the address space is not limited");
     };
@@ -112,7 +112,7 @@ pub fn address_space(server: &CheckedServer) -> DoctorFinding {
     }
 }
 
-pub fn table_sizes(server: &CheckedServer) -> DoctorFinding {
+pub fn table_sizes(server: &DoctorTargetServer) -> DoctorFinding {
     let sizes = server.settings.sizes();
     if !server.settings.has_reduced_sizes() {
         return ok(sizes.to_string());

@@ -5,22 +5,22 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
-use embarcadero_shm::{BackingKind, Region, huge_page_mounts};
-use embarcadero_storage::history::committee_messages::JournalSummary;
-use embarcadero_storage::history::region_file::RegionFile;
+use embarcadero_shm::{Region, RegionBackingKind, huge_page_mounts};
+use embarcadero_storage::history::committee_messages::MemberJournalSummary;
+use embarcadero_storage::history::region_file::RegionLocatorFile;
 use embarcadero_storage::journal::Directory;
 use nix::unistd::{AccessFlags, access, geteuid};
 
-use super::finding::FindingSeverity::{Fail, Note, Warn};
+use super::finding::DoctorFindingSeverity::{Fail, Note, Warn};
 use super::finding::{DoctorFinding, ok};
-use super::host::HostFiles;
-use super::server::CheckedServer;
+use super::host::DoctorHostFiles;
+use super::server::DoctorTargetServer;
 
 const HUGE_PAGES_FIX: &str = "sudo tune.sh apply hugepages --user USER, and restart the server";
 /// systemd-logind never removes the files of users up to this id.
 const LAST_SYSTEM_USER: u32 = 999;
 
-pub fn backing(server: &CheckedServer) -> DoctorFinding {
+pub fn backing(server: &DoctorTargetServer) -> DoctorFinding {
     let region = match server.region() {
         Ok(region) => region,
         Err(error) => return error.into(),
@@ -40,7 +40,7 @@ pub fn backing(server: &CheckedServer) -> DoctorFinding {
         region.backing.name(),
         region.path
     );
-    if region.backing == BackingKind::File {
+    if region.backing == RegionBackingKind::File {
         return Warn.found(
             format!("{description} is written back to a disk, which stalls the sequencer"),
             "set region.path to huge pages or /dev/shm",
@@ -56,16 +56,16 @@ pub fn backing(server: &CheckedServer) -> DoctorFinding {
     ok(description)
 }
 
-pub fn huge_pages(server: &CheckedServer) -> DoctorFinding {
+pub fn huge_pages(server: &DoctorTargetServer) -> DoctorFinding {
     let meminfo = |name| server.host.number("proc/meminfo", name).unwrap_or(0);
     let free_pages = meminfo("HugePages_Free:").saturating_sub(meminfo("HugePages_Rsvd:"));
     let free = ByteSize::kib(free_pages * meminfo("Hugepagesize:"));
     let has_writable_mount = huge_page_mounts()
         .iter()
         .any(|mount| access(mount, AccessFlags::W_OK).is_ok());
-    if server.is_on(BackingKind::HugePages) {
+    if server.is_on(RegionBackingKind::HugePages) {
         ok(format!("the region is on huge pages, and {free} are free"))
-    } else if server.is_on(BackingKind::Device) {
+    } else if server.is_on(RegionBackingKind::Device) {
         ok("a region on a device needs no huge pages")
     } else if free.0 == 0 {
         Note.found(
@@ -85,7 +85,7 @@ pub fn huge_pages(server: &CheckedServer) -> DoctorFinding {
     }
 }
 
-pub fn numa(server: &CheckedServer) -> DoctorFinding {
+pub fn numa(server: &DoctorTargetServer) -> DoctorFinding {
     let host = &server.host;
     let nodes = host.cores("sys/devices/system/node/online");
     if nodes.len() < 2 {
@@ -129,9 +129,9 @@ pub fn numa(server: &CheckedServer) -> DoctorFinding {
 
 /// The NUMA node that a device is attached to, or the nodes of the region file's pages that the
 /// server has touched.
-fn numa_nodes_of(server: &CheckedServer, path: &Path) -> BTreeSet<usize> {
+fn numa_nodes_of(server: &DoctorTargetServer, path: &Path) -> BTreeSet<usize> {
     let name = path.file_name().unwrap_or_default();
-    if server.is_on(BackingKind::Device) {
+    if server.is_on(RegionBackingKind::Device) {
         let device = Path::new("sys/bus/dax/devices").join(name);
         let node = server.host.text(device.join("numa_node"));
         return node
@@ -152,7 +152,7 @@ fn numa_nodes_of(server: &CheckedServer, path: &Path) -> BTreeSet<usize> {
         .collect()
 }
 
-pub fn remove_ipc(server: &CheckedServer) -> DoctorFinding {
+pub fn remove_ipc(server: &DoctorTargetServer) -> DoctorFinding {
     let host = &server.host;
     let user = host
         .number(format!("{}/status", server.proc_dir), "Uid:")
@@ -176,7 +176,7 @@ pub fn remove_ipc(server: &CheckedServer) -> DoctorFinding {
 }
 
 /// Reads logind's configuration in systemd's order, in which the last assignment wins.
-fn is_remove_ipc_off(host: &HostFiles) -> bool {
+fn is_remove_ipc_off(host: &DoctorHostFiles) -> bool {
     let mut drop_ins = Vec::new();
     for prefix in ["usr/lib", "run", "etc"] {
         drop_ins.extend(host.list(format!("{prefix}/systemd/logind.conf.d")));
@@ -202,7 +202,7 @@ fn is_remove_ipc_off(host: &HostFiles) -> bool {
 }
 
 /// Looks for region files that hold memory although no server uses them.
-pub fn left_regions(server: &CheckedServer) -> DoctorFinding {
+pub fn left_regions(server: &DoctorTargetServer) -> DoctorFinding {
     let mut orphans = Vec::new();
     let mut orphan_bytes = 0;
     let mut waiting = 0;
@@ -242,7 +242,7 @@ pub fn left_regions(server: &CheckedServer) -> DoctorFinding {
 }
 
 /// The files that look like regions, in the directories where a server may put one.
-fn region_files(server: &CheckedServer) -> Vec<PathBuf> {
+fn region_files(server: &DoctorTargetServer) -> Vec<PathBuf> {
     let configured = server.settings.region_path.as_ref();
     let mut dirs: BTreeSet<_> = huge_page_mounts().into_iter().collect();
     dirs.insert("/dev/shm".into());
@@ -272,7 +272,7 @@ fn has_data_directory(region: &Region) -> bool {
         .unwrap_or_default();
     let member_dirs = members
         .iter()
-        .filter_map(JournalSummary::of)
+        .filter_map(MemberJournalSummary::of)
         .map(|summary| summary.data_dir);
     member_dirs
         .chain([region.data_dir()])
@@ -285,7 +285,7 @@ fn may_name_region(dir: &Path, region: &Region) -> bool {
         Ok(dir) => dir,
         Err(error) => return error.kind() != std::io::ErrorKind::NotFound,
     };
-    match RegionFile::read(&dir) {
+    match RegionLocatorFile::read(&dir) {
         Ok(Some(file)) => file.identity() == region.identity(),
         Ok(None) => false,
         Err(_) => true,

@@ -17,8 +17,8 @@ use clap::Args;
 use super::config::SettingsFlags;
 use super::output::{self, counted};
 use crate::{Error, Log, Result, Status};
-use finding::{DoctorFinding, FindingSeverity, ok};
-use server::CheckedServer;
+use finding::{DoctorFinding, DoctorFindingSeverity, ok};
+use server::DoctorTargetServer;
 
 #[derive(Args)]
 #[command(
@@ -27,7 +27,7 @@ use server::CheckedServer;
     data or service. A `FAIL` makes doctor exit 1.\n\n\
     Example:\n  embarcadero doctor --dir /var/lib/embarcadero --set profile=dedicated"
 )]
-pub struct DoctorArgs {
+pub struct DoctorCommandArgs {
     /// The log's data directory, which need not exist yet
     #[arg(long, env = "EMBARCADERO_DIR")]
     dir: Option<PathBuf>,
@@ -41,7 +41,7 @@ pub struct DoctorArgs {
     root: PathBuf,
 }
 
-type DoctorCheck = fn(&CheckedServer) -> DoctorFinding;
+type DoctorCheck = fn(&DoctorTargetServer) -> DoctorFinding;
 
 const CHECKS: [(&str, DoctorCheck); 17] = [
     ("backing", memory::backing),
@@ -64,7 +64,7 @@ const CHECKS: [(&str, DoctorCheck); 17] = [
 ];
 
 /// Looks for a reliable reader that is behind, and does not move within a second.
-fn readers(server: &CheckedServer) -> DoctorFinding {
+fn readers(server: &DoctorTargetServer) -> DoctorFinding {
     let position = |status: &Status| status.committed_seq.0 - status.reliable_lag;
     if let Some(before) = &server.status
         && let Some(process) = before.reliable_process
@@ -77,7 +77,7 @@ fn readers(server: &CheckedServer) -> DoctorFinding {
             && after.reliable_process == Some(process)
             && position(&after) == entry
         {
-            return FindingSeverity::Warn.found(
+            return DoctorFindingSeverity::Warn.found(
                 format!(
                     "a reliable reader in process {process} stands still at entry {entry}, and \
                      publishers will wait for it"
@@ -89,13 +89,13 @@ fn readers(server: &CheckedServer) -> DoctorFinding {
     ok("no reliable reader stands still")
 }
 
-impl DoctorArgs {
+impl DoctorCommandArgs {
     pub fn run(self) -> Result<()> {
-        let server = CheckedServer::find(self.dir.clone(), &self.settings, &self.root)?;
+        let server = DoctorTargetServer::find(self.dir.clone(), &self.settings, &self.root)?;
         let mut failures = 0;
         for (name, check) in CHECKS {
             let finding = check(&server);
-            if finding.severity == FindingSeverity::Fail {
+            if finding.severity == DoctorFindingSeverity::Fail {
                 failures += 1;
             }
             self.print(name, &finding)?;

@@ -1,10 +1,10 @@
 //! The checks of the cores on which the sequencer runs.
 
-use super::finding::FindingSeverity::{Note, Warn};
+use super::finding::DoctorFindingSeverity::{Note, Warn};
 use super::finding::{DoctorFinding, ok};
-use super::server::CheckedServer;
+use super::server::DoctorTargetServer;
 
-pub fn cpuset(server: &CheckedServer) -> DoctorFinding {
+pub fn cpuset(server: &DoctorTargetServer) -> DoctorFinding {
     let topology = match server.topology() {
         Ok(topology) => topology,
         Err(error) => return error.into(),
@@ -35,7 +35,7 @@ pub fn cpuset(server: &CheckedServer) -> DoctorFinding {
     ok(format!("{topology}; {} cores are allowed", allowed.len()))
 }
 
-pub fn isolation(server: &CheckedServer) -> DoctorFinding {
+pub fn isolation(server: &DoctorTargetServer) -> DoctorFinding {
     let isolated = server.host.cores("sys/devices/system/cpu/isolated");
     let mut shared = server.pinned_cores();
     shared.retain(|core| !isolated.contains(core));
@@ -55,7 +55,7 @@ pub fn isolation(server: &CheckedServer) -> DoctorFinding {
     )
 }
 
-pub fn governor(server: &CheckedServer) -> DoctorFinding {
+pub fn governor(server: &DoctorTargetServer) -> DoctorFinding {
     let governor_of = |core: &usize| {
         server.host.text(format!(
             "sys/devices/system/cpu/cpu{core}/cpufreq/scaling_governor"

@@ -5,21 +5,21 @@ use std::path::{Path, PathBuf};
 
 use embarcadero_io::cores;
 use embarcadero_server::settings::{ProcessLimits, ResolvedSettings, TuningProfile};
-use embarcadero_server::{Topology, region_lifecycle};
-use embarcadero_shm::{BackingKind, Region};
-use embarcadero_storage::history::region_file::RegionFile;
+use embarcadero_server::{SequencerTopology, region_lifecycle};
+use embarcadero_shm::{Region, RegionBackingKind};
+use embarcadero_storage::history::region_file::RegionLocatorFile;
 use embarcadero_storage::journal::Directory;
 use embarcadero_storage::local_log::admin_socket;
 use nix::sys::socket::{getsockopt, sockopt};
 
-use super::host::HostFiles;
+use super::host::DoctorHostFiles;
 use crate::cli::config::SettingsFlags;
 use crate::cli::output;
 use crate::{Error, Log, Result, Settings, Status};
 
 /// The server under examination: a running one, or one that would start with the given settings.
-pub struct CheckedServer {
-    pub host: HostFiles,
+pub struct DoctorTargetServer {
+    pub host: DoctorHostFiles,
     pub dir: Option<PathBuf>,
     pub settings: ResolvedSettings,
     /// The status of the running server, if there is one.
@@ -31,20 +31,20 @@ pub struct CheckedServer {
 }
 
 /// The region under examination: the log's own, or the one that a server would create.
-pub struct CheckedRegion {
+pub struct DoctorTargetRegion {
     pub path: PathBuf,
-    pub backing: BackingKind,
+    pub backing: RegionBackingKind,
     pub size: u64,
     pub max_record: u32,
 }
 
 /// One line of `/proc/PID/limits`. `None` means unlimited.
-pub struct SoftAndHardLimit {
+pub struct SoftAndHardRlimit {
     pub soft: Option<u64>,
     pub hard: Option<u64>,
 }
 
-impl CheckedServer {
+impl DoctorTargetServer {
     /// Picks the running server of `dir` if there is one and `flags` changes no setting.
     pub fn find(dir: Option<PathBuf>, flags: &SettingsFlags, root: &Path) -> Result<Self> {
         let socket = match &dir {
@@ -79,7 +79,7 @@ impl CheckedServer {
         let mut settings = settings.resolve();
         settings.process = ProcessLimits::read(root, &proc_dir);
         Ok(Self {
-            host: HostFiles(root.into()),
+            host: DoctorHostFiles(root.into()),
             dir,
             settings,
             status,
@@ -91,15 +91,15 @@ impl CheckedServer {
     /// The log's existing region, which a server is using or the next server will adopt.
     fn existing_region(&self) -> Option<Region> {
         let dir = Directory::open(self.dir.as_ref()?).ok()?;
-        let region_file = RegionFile::read(&dir).ok()??;
+        let region_file = RegionLocatorFile::read(&dir).ok()??;
         region_file.open_region().ok()?
     }
 
     /// The existing region, or else the first usable place for a new one. If no place is usable,
     /// returns the error of the last.
-    pub fn region(&self) -> Result<CheckedRegion> {
+    pub fn region(&self) -> Result<DoctorTargetRegion> {
         if let Some(region) = self.existing_region() {
-            return Ok(CheckedRegion {
+            return Ok(DoctorTargetRegion {
                 path: region.path().into(),
                 backing: region.backing(),
                 size: region.size(),
@@ -112,7 +112,7 @@ impl CheckedServer {
             .map(|location| {
                 let location = location?;
                 let geometry = region_lifecycle::geometry(&self.settings, location.size())?;
-                Ok(CheckedRegion {
+                Ok(DoctorTargetRegion {
                     path: location.path().into(),
                     backing: location.backing(),
                     size: location.size(),
@@ -123,7 +123,7 @@ impl CheckedServer {
             .expect("there is always a location to try")
     }
 
-    pub fn is_on(&self, backing: BackingKind) -> bool {
+    pub fn is_on(&self, backing: RegionBackingKind) -> bool {
         self.region().is_ok_and(|region| region.backing == backing)
     }
 
@@ -137,8 +137,8 @@ impl CheckedServer {
         cores::parse_list(&lists.join(",")).unwrap_or_else(cores::allowed)
     }
 
-    pub fn topology(&self) -> Result<Topology> {
-        Topology::plan(&self.settings, &self.allowed_cores())
+    pub fn topology(&self) -> Result<SequencerTopology> {
+        SequencerTopology::plan(&self.settings, &self.allowed_cores())
     }
 
     /// The cores to which the sequencer's threads are pinned.
@@ -154,7 +154,7 @@ impl CheckedServer {
     }
 
     /// The process's limits on the resource that `/proc/PID/limits` calls `name`.
-    pub fn limit(&self, name: &str) -> SoftAndHardLimit {
+    pub fn limit(&self, name: &str) -> SoftAndHardRlimit {
         let line = self
             .host
             .field(format!("{}/limits", self.proc_dir), name)
@@ -162,7 +162,7 @@ impl CheckedServer {
         let mut values = line.split_whitespace().map(|value| value.parse().ok());
         let soft = values.next().flatten();
         let hard = values.next().flatten();
-        SoftAndHardLimit { soft, hard }
+        SoftAndHardRlimit { soft, hard }
     }
 }
 

@@ -11,9 +11,9 @@ use clap::{Args, ValueEnum};
 use embarcadero_protocol::StreamId;
 
 use super::target::find_stream;
-use super::{TargetFlags, output};
+use super::{TargetLogFlags, output};
 use crate::{Error, ErrorCode, Item, Level, Log, Reader, Result};
-use printer::{RecordFormat, RecordPrinter};
+use printer::{RecordOutputFormat, RecordPrinter};
 
 /// How soon an idle `read --follow` notices that its pipe has been closed.
 const HANGUP_POLL: Duration = Duration::from_millis(200);
@@ -32,9 +32,9 @@ enum ReadLevelFlag {
     file gets every byte.\n\n\
     Example:\n  embarcadero read --dir /tmp/log --last 10 --follow --json"
 )]
-pub struct ReadArgs {
+pub struct ReadCommandArgs {
     #[command(flatten)]
-    target: TargetFlags,
+    target: TargetLogFlags,
     /// The stream to read
     #[arg(long, value_name = "S", default_value = StreamId::DEFAULT_NAME)]
     stream: String,
@@ -107,7 +107,7 @@ fn parse_time(text: &str) -> Result<SystemTime, &'static str> {
     zoned.timestamp().try_into().map_err(|_| HELP)
 }
 
-impl ReadArgs {
+impl ReadCommandArgs {
     pub fn run(self) -> Result<()> {
         self.print()
             .map_err(|error| self.explain_trimmed_cursor(error))
@@ -138,11 +138,11 @@ impl ReadArgs {
             .try_clone_to_owned()
             .map_err(Error::system("use standard output"))?;
         let format = if self.json {
-            RecordFormat::Json
+            RecordOutputFormat::Json
         } else if stdout.is_terminal() {
-            RecordFormat::Escaped
+            RecordOutputFormat::Escaped
         } else {
-            RecordFormat::Raw
+            RecordOutputFormat::Raw
         };
         let printer = RecordPrinter {
             format,
@@ -158,8 +158,8 @@ impl ReadArgs {
         };
         let log = self.target.open_within(self.timeout)?;
         self.note_records_beyond_durable(&log);
-        let line_end = matches!(format, RecordFormat::Raw).then_some(printer.terminator);
-        let mut print_loop = PrintLoop {
+        let line_end = matches!(format, RecordOutputFormat::Raw).then_some(printer.terminator);
+        let mut print_loop = ReadCommandLoop {
             reader: self.open(&log, line_end)?,
             printer,
             saved_at: self.cursor.is_some().then(Instant::now),
@@ -231,7 +231,7 @@ impl ReadArgs {
 }
 
 /// Passes items from the reader to the printer, and saves the cursor now and then.
-struct PrintLoop {
+struct ReadCommandLoop {
     reader: Reader,
     printer: RecordPrinter,
     /// When the cursor was last saved. `None` without `--cursor`.
@@ -240,7 +240,7 @@ struct PrintLoop {
     failure: Option<Error>,
 }
 
-impl PrintLoop {
+impl ReadCommandLoop {
     fn run(&mut self) -> io::Result<()> {
         // The reader waits only once the output has been flushed.
         let mut timeout = Duration::ZERO;

@@ -6,21 +6,21 @@ use std::time::SystemTime;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use embarcadero_protocol::{LogTime, StreamId};
+use embarcadero_protocol::{LogTimestamp, StreamId};
 use serde::Serialize;
 
 use crate::cli::output::{self, EscapedBytes};
 use crate::{ClientSeq, Delivery, Event, EventKind, GlobalSeq, SessionId, StreamSeq};
 
 #[derive(Clone, Copy)]
-pub enum RecordFormat {
+pub enum RecordOutputFormat {
     Raw,
     Escaped,
     Json,
 }
 
 pub struct RecordPrinter {
-    pub format: RecordFormat,
+    pub format: RecordOutputFormat,
     pub terminator: u8,
     /// Records still to print.
     pub remaining: u64,
@@ -77,7 +77,7 @@ enum EventKindJson {
 }
 
 fn rfc3339(time: SystemTime) -> String {
-    let time = jiff::Timestamp::from_nanosecond(LogTime::from(time).0.into());
+    let time = jiff::Timestamp::from_nanosecond(LogTimestamp::from(time).0.into());
     format!("{:.9}", time.expect("64 bits of nanoseconds are in range"))
 }
 
@@ -104,17 +104,17 @@ impl RecordPrinter {
             return Ok(());
         }
         let time = match self.format {
-            RecordFormat::Json => rfc3339(batch.time),
-            RecordFormat::Raw | RecordFormat::Escaped => String::new(),
+            RecordOutputFormat::Json => rfc3339(batch.time),
+            RecordOutputFormat::Raw | RecordOutputFormat::Escaped => String::new(),
         };
         let wanted = batch
             .records()
             .take(self.remaining.try_into().unwrap_or(usize::MAX));
         for (record, index) in wanted.zip(0..) {
             match self.format {
-                RecordFormat::Raw => self.out.write_all(record)?,
-                RecordFormat::Escaped => write!(self.out, "{}", EscapedBytes(record))?,
-                RecordFormat::Json => {
+                RecordOutputFormat::Raw => self.out.write_all(record)?,
+                RecordOutputFormat::Escaped => write!(self.out, "{}", EscapedBytes(record))?,
+                RecordOutputFormat::Json => {
                     let data = match str::from_utf8(record) {
                         Ok(text) => RecordDataJson::Text(text),
                         Err(_) => RecordDataJson::Bytes(BASE64.encode(record)),
@@ -165,7 +165,7 @@ impl RecordPrinter {
             EventKind::Banned => (EventKindJson::Banned, "banned".into()),
             _ => unreachable!("every kind of event is listed"),
         };
-        if let RecordFormat::Json = self.format {
+        if let RecordOutputFormat::Json = self.format {
             serde_json::to_writer(
                 &mut self.out,
                 &EventJson {

@@ -13,7 +13,7 @@ use embarcadero_protocol::admin::AdminCall;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 
-use super::TargetFlags;
+use super::TargetLogFlags;
 use crate::{Error, Log, Result};
 use view::{TopSample, TopScreen};
 
@@ -26,15 +26,15 @@ const POLL: Duration = Duration::from_millis(50);
     admin token.\n\n\
     Example:\n  embarcadero top --dir /tmp/log"
 )]
-pub struct TopArgs {
+pub struct TopCommandArgs {
     #[command(flatten)]
-    target: TargetFlags,
+    target: TargetLogFlags,
     /// The time between two samples
     #[arg(long, value_name = "T", default_value = "1s", value_parser = humantime::parse_duration)]
     interval: Duration,
 }
 
-impl TopArgs {
+impl TopCommandArgs {
     pub fn run(self) -> Result<()> {
         if !io::stdout().is_terminal() {
             return Err(Error::invalid("top needs a terminal")

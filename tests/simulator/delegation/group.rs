@@ -9,7 +9,9 @@ use std::time::Duration;
 
 use embarcadero::delegation::{End, Outcome, State};
 use embarcadero::{Key, StreamSeq};
-use embarcadero_delegation::machine::{GroupConfig, GroupMessage, MemberEffect, MemberMachine};
+use embarcadero_delegation::machine::{
+    DelegationEffect, DelegationGroupConfig, DelegationMessage, DelegationStateMachine,
+};
 use embarcadero_protocol::MonotonicTime;
 
 use super::stream::{DigestAccount, InFlightAppends, StreamModel};
@@ -29,7 +31,7 @@ pub enum GroupAction {
 
 #[derive(Default)]
 pub struct SimulatedMember {
-    pub machine: Option<MemberMachine<DigestAccount>>,
+    pub machine: Option<DelegationStateMachine<DigestAccount>>,
     starts: u64,
     /// The member's stored intents, each with the record after which it was submitted.
     stored: BTreeMap<Key, (u64, Vec<u8>)>,
@@ -44,14 +46,14 @@ pub struct SimulatedMember {
     /// The member's own clock. While it is ahead of the group's, the member is busy, and the
     /// effects of its last step are pending.
     clock: Arc<AtomicU64>,
-    effects: Vec<MemberEffect>,
+    effects: Vec<DelegationEffect>,
 }
 
 pub struct SimulatedGroup {
-    pub config: GroupConfig,
+    pub config: DelegationGroupConfig,
     pub now: MonotonicTime,
     pub members: Vec<SimulatedMember>,
-    pub links: BTreeMap<(usize, usize), VecDeque<GroupMessage>>,
+    pub links: BTreeMap<(usize, usize), VecDeque<DelegationMessage>>,
     pub stream: StreamModel,
     pub sessions: Vec<InFlightAppends>,
     pub intents: BTreeMap<Key, Vec<u8>>,
@@ -61,7 +63,7 @@ pub struct SimulatedGroup {
 
 impl SimulatedGroup {
     /// Starts a group. Its last member objects to the note "odd".
-    pub fn new(config: GroupConfig, stream: StreamModel) -> Self {
+    pub fn new(config: DelegationGroupConfig, stream: StreamModel) -> Self {
         let members = config
             .names
             .iter()
@@ -112,7 +114,7 @@ impl SimulatedGroup {
             node.clock.clone(),
             node.costs.map(|it| it.as_nanos() as u64),
         ));
-        let machine = node.machine.insert(MemberMachine::new(
+        let machine = node.machine.insert(DelegationStateMachine::new(
             &self.config,
             member,
             state,
@@ -165,7 +167,7 @@ impl SimulatedGroup {
         }
         for effect in std::mem::take(&mut self.members[member].effects) {
             match effect {
-                MemberEffect::Send(to, message) => {
+                DelegationEffect::Send(to, message) => {
                     let [sender, recipient] = [member, to].map(|it| &self.members[it]);
                     assert!(message.is_in_bounds(self.members.len()));
                     if recipient.machine.is_some() && sender.side == recipient.side {
@@ -175,7 +177,7 @@ impl SimulatedGroup {
                             .push_back(message);
                     }
                 }
-                MemberEffect::Append(append) => {
+                DelegationEffect::Append(append) => {
                     let origin = (self.members[member].starts, append.session);
                     match self
                         .sessions
@@ -191,7 +193,7 @@ impl SimulatedGroup {
                         }),
                     }
                 }
-                MemberEffect::End(end) => self.end(member, end),
+                DelegationEffect::End(end) => self.end(member, end),
             }
         }
     }

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use embarcadero::delegation::Outcome;
-use embarcadero_delegation::machine::GroupConfig;
+use embarcadero_delegation::machine::DelegationGroupConfig;
 use fastrand::Rng;
 
 use super::group::{DEAD_AFTER, GroupAction, SimulatedGroup};
@@ -237,7 +237,7 @@ impl GroupSimulation<'_> {
 fn run(seed: u64, events: &mut EventCounts) {
     let mut random = Rng::with_seed(seed);
     let members = random.usize(1..=5);
-    let config = GroupConfig {
+    let config = DelegationGroupConfig {
         names: (0..members).map(|it| format!("{seed}/{it}")).collect(),
         range: random.choice([3, 20, 1000]).unwrap().try_into().unwrap(),
         endorsements: if random.bool() {

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use embarcadero::delegation::Outcome::{Confirmed, Reverted};
 use embarcadero::{Key, StreamSeq};
-use embarcadero_delegation::machine::{GroupConfig, GroupMessage};
+use embarcadero_delegation::machine::{DelegationGroupConfig, DelegationMessage};
 use embarcadero_protocol::MonotonicTime;
-use embarcadero_protocol::ranking::RankingRing;
+use embarcadero_protocol::ranking::MemberRankingRing;
 
 use super::group::{DEAD_AFTER, GroupAction, SimulatedGroup};
 use super::stream::{InFlightAppends, StreamModel};
@@ -33,10 +33,10 @@ impl TracedGroup {
         let range = RANGE.try_into().unwrap();
         let casts = (0..).map(|it| ROLES.map(|part| format!("{part} {it}")).to_vec());
         let mut casts = casts.filter(|names| {
-            let ring = RankingRing::new(names, range);
+            let ring = MemberRankingRing::new(names, range);
             ring.ranking(0) == [OLD, STAND_IN, NEW, SENDER] && ring.ranking(RANGE)[0] == NEW
         });
-        let config = GroupConfig {
+        let config = DelegationGroupConfig {
             names: casts.next().unwrap(),
             range,
             endorsements,
@@ -60,8 +60,10 @@ impl TracedGroup {
                 let text = format!("{message:?}");
                 let kind = text.split(' ').next().unwrap();
                 let detail = match message {
-                    GroupMessage::Rejected { height, .. } => format!(" at {height}"),
-                    GroupMessage::Heartbeat { intents, .. } => format!(" of {}", intents.len()),
+                    DelegationMessage::Rejected { height, .. } => format!(" at {height}"),
+                    DelegationMessage::Heartbeat { intents, .. } => {
+                        format!(" of {}", intents.len())
+                    }
                     _ => String::new(),
                 };
                 format!("{}>{} {kind}{detail}", ROLES[from], ROLES[to])

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use embarcadero::Key;
 use embarcadero::delegation::State;
-use embarcadero_delegation::machine::AppendRequest;
+use embarcadero_delegation::machine::DelegationAppendRequest;
 
 /// An intent is `AMOUNT NOTE`, and its record adds the digest of the state that it was assembled
 /// on.
@@ -85,7 +85,7 @@ pub struct InFlightAppends {
     pub member: usize,
     /// The member's start count, and its session number within that start.
     pub origin: (u64, u64),
-    pub waiting: VecDeque<AppendRequest>,
+    pub waiting: VecDeque<DelegationAppendRequest>,
     pub has_stopped: bool,
 }
 
@@ -101,12 +101,12 @@ impl StreamModel {
     /// Returns true if the append is committed, or repeats a committed append.
     pub fn append(
         &mut self,
-        AppendRequest {
+        DelegationAppendRequest {
             key,
             expect,
             record,
             ..
-        }: AppendRequest,
+        }: DelegationAppendRequest,
     ) -> bool {
         if let Some(&index) = self.keys.get(&key).filter(|_| !self.forgets_keys) {
             return index as u64 == expect && self.records[index].1 == record;

@@ -3,7 +3,7 @@
 use embarcadero::ErrorCode::{NotAMember, Unauthenticated, UnknownClient, UnknownCursor};
 use embarcadero::{ClientSeq, Item, Log, Order, SessionId, TokenKind, Visibility};
 use embarcadero_protocol::wire::{BrokerFrame, ClientFrame, ReadStart, TrailingBytes};
-use embarcadero_protocol::{ReadScope, StreamId, Verdict};
+use embarcadero_protocol::{StreamId, StreamScope, Verdict};
 use serde_json::{Value, json};
 
 use super::{
@@ -117,7 +117,7 @@ fn reading_a_private_stream_by_its_number_does_not_give_its_name_away() {
     server.private_stream("payroll", &[]);
     let mut peer = RawWireClient::greeted(&server.address, "");
     peer.send(ClientFrame::Read {
-        scope: ReadScope::Stream(StreamId(1)),
+        scope: StreamScope::Stream(StreamId(1)),
         start: ReadStart::FirstKept,
         end: 0,
         durable: true,

@@ -1,4 +1,5 @@
-//! Who may do what: anonymous connections, cursors' owners, suspensions, and keeping secrets secret.
+//! Who may do what: anonymous connections, cursors' owners, suspensions, and keeping secrets
+//! secret.
 
 mod anonymous;
 mod cursors;

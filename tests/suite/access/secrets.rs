@@ -16,7 +16,8 @@ use crate::support::network::{RawWireClient, private_address};
 use crate::support::process::{ChildProcess, TestServer, command, lines};
 use crate::support::{TEST_TIMEOUT, texts, wait_until};
 
-/// An address that is not loopback by its number, and at which Linux still reaches this port of 127.0.0.1.
+/// An address that is not loopback by its number, and at which Linux still reaches this port of
+/// 127.0.0.1.
 fn not_loopback(port: u16) -> String {
     format!("0.0.0.0:{port}")
 }

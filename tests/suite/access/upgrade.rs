@@ -1,10 +1,11 @@
 //! What becomes of the cursors and the grants that release 0.1 stored.
 //!
-//! The fixture `v3-private` has the tokens `clerk`, `outsider` and the admin `root`. The private stream
-//! `payroll` has the numbers 1 to 5, and was granted to `client:clerk` and `system:anonymous`. `default`
-//! begins with 1 to 9. `clerk` read 2 records of `payroll` with the cursor `audit`, and 4 of all streams
-//! with `everything`. The token `rotated` read 3 of `default` with `billing`, and was revoked. After the
-//! snapshot, the private stream `minutes` was granted to `system:anonymous` and got one record.
+//! The fixture `v3-private` has the tokens `clerk`, `outsider` and the admin `root`. The private
+//! stream `payroll` has the numbers 1 to 5, and was granted to `client:clerk` and
+//! `system:anonymous`. `default` begins with 1 to 9. `clerk` read 2 records of `payroll` with the
+//! cursor `audit`, and 4 of all streams with `everything`. The token `rotated` read 3 of `default`
+//! with `billing`, and was revoked. After the snapshot, the private stream `minutes` was granted to
+//! `system:anonymous` and got one record.
 
 use std::fs;
 

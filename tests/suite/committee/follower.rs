@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use embarcadero::{Ack, ErrorCode, Log};
-use embarcadero_protocol::LogTime;
+use embarcadero_protocol::LogTimestamp;
 use embarcadero_protocol::wire::{BrokerFrame, ClientFrame};
 
 use crate::support::committee::{CommitteeProcesses, entries};
@@ -239,7 +239,7 @@ fn history_is_known_by_its_incarnation_even_after_retention_has_removed_the_entr
     client(&address, &["read", "--last=1"]).wait().ok();
     let ask = |incarnation| {
         let mut peer = RawWireClient::greeted(&address, "");
-        let time = LogTime(0);
+        let time = LogTimestamp(0);
         peer.send(ClientFrame::Copy {
             after,
             time,

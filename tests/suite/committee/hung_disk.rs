@@ -1,6 +1,6 @@
 //! Members whose disks stop responding.
 
-use embarcadero_protocol::ReadScope;
+use embarcadero_protocol::StreamScope;
 use embarcadero_protocol::wire::{ClientFrame, NO_END, ReadStart};
 use serde_json::Value;
 
@@ -98,7 +98,7 @@ fn reader_that_waits_for_a_hung_disk_is_sent_to_another_broker() {
 
     let mut reader = RawWireClient::greeted(&committee.addresses[0], "");
     reader.send(ClientFrame::Read {
-        scope: ReadScope::DEFAULT,
+        scope: StreamScope::DEFAULT,
         start: ReadStart::FirstKept,
         end: NO_END,
         durable: false,

@@ -64,7 +64,8 @@ fn member_that_retention_has_overtaken_goes_on_from_a_snapshot_with_all_its_stat
     committee.stop_and_compare();
 }
 
-/// Leaves `a` with the records 1 to 3, and the others with the durable 1 alone. Then the region is lost.
+/// Leaves `a` with the records 1 to 3, and the others with the durable 1 alone. Then the region is
+/// lost.
 fn lose_region_with_a_longer_tail(committee: &mut CommitteeProcesses) {
     let log = committee.members[0].log();
     let mut publisher = log.publisher().ack(Ack::Ordered).open().unwrap();

@@ -16,7 +16,8 @@ use crate::support::{numbers, texts, wait_until};
 
 const QUICK: &str = "committee.dead_after=100ms";
 
-/// Has another member take over from the active one, in one of three ways, and brings that one back.
+/// Has another member take over from the active one, in one of three ways, and brings that one
+/// back.
 fn depose(committee: &mut CommitteeProcesses, way: usize) {
     let active = committee.settle();
     let term = committee.await_status("there is a term", |_| true)["term"].as_u64();
@@ -239,7 +240,8 @@ fn rotation_gives_every_member_its_turn() {
     committee.stop_and_compare();
 }
 
-/// In flush mode the members take each other for other hosts: no lock, wake-up or socket of one reaches another.
+/// In flush mode the members take each other for other hosts: no lock, wake-up or socket of one
+/// reaches another.
 #[test]
 fn members_that_share_only_the_region_reach_each_other_with_tls_and_no_token() {
     if !embarcadero_shm::Coherence::Flush.is_available() {

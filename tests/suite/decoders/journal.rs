@@ -1,4 +1,5 @@
-//! A check of the journal's decoders. It gives them checksums that match, so that they see the rest.
+//! A check of the journal's decoders. It gives them checksums that match, so that they see the
+//! rest.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
@@ -8,11 +9,11 @@ use std::time::{Duration, Instant};
 
 use embarcadero::Log;
 use embarcadero_io::MonotonicClock;
-use embarcadero_protocol::{Entry, EntryWords, LogTime, crc32c, crc32c_append};
+use embarcadero_protocol::{Entry, EntryWords, LogTimestamp, crc32c, crc32c_append};
 use embarcadero_server::maintenance::verify;
-use embarcadero_storage::journal::file_format::FileFormat;
+use embarcadero_storage::journal::file_format::VersionedFileCodec;
 use embarcadero_storage::journal::{
-    Disk, DiskFile, FrameHeader, LogPosition, Manifest, SegmentHeader, segment_name,
+    Disk, DiskFile, JournalManifest, LogPosition, SegmentFrameHeader, SegmentHeader, segment_name,
 };
 
 struct InMemoryDisk(BTreeMap<String, Arc<InMemoryFile>>);
@@ -110,7 +111,7 @@ impl<'a> FuzzInput<'a> {
         LogPosition {
             seq: self.or(seq),
             records: self.or(records),
-            time: LogTime(self.or(time.0)),
+            time: LogTimestamp(self.or(time.0)),
         }
     }
 
@@ -125,7 +126,7 @@ impl<'a> FuzzInput<'a> {
         words[5] = tags << 32;
         let payload = Entry::payload(&words).map_or(&[][..], |_| payload);
         let entry: Vec<_> = words.into_iter().flat_map(u64::to_le_bytes).collect();
-        let header = FrameHeader {
+        let header = SegmentFrameHeader {
             offset: file.len() as u64,
             start: self.point(*point),
             synced: self.or(point.seq),
@@ -138,7 +139,7 @@ impl<'a> FuzzInput<'a> {
         *point = LogPosition {
             seq: point.seq.wrapping_add(entries),
             records: point.records.wrapping_add(records),
-            time: LogTime(words[7]),
+            time: LogTimestamp(words[7]),
         };
     }
 }
@@ -170,7 +171,7 @@ fn directory(mut dice: FuzzInput) -> InMemoryDisk {
         file.truncate(file.len().saturating_sub(cut));
         files.insert(segment_name(number), file);
     }
-    let manifest = Manifest {
+    let manifest = JournalManifest {
         log_id: 1,
         first_segment: dice.or(1),
         last_segment: dice.or(last),
@@ -180,8 +181,8 @@ fn directory(mut dice: FuzzInput) -> InMemoryDisk {
         committee_durable: None,
     };
     files.insert(
-        Manifest::FILE.into(),
-        FileFormat::new(*b"EMBRCMAN")
+        JournalManifest::FILE.into(),
+        VersionedFileCodec::new(*b"EMBRCMAN")
             .with_versions(2, &[])
             .encode(&manifest),
     );
@@ -212,7 +213,7 @@ fn directory(mut dice: FuzzInput) -> InMemoryDisk {
 pub fn journal(bytes: &[u8]) {
     let disk: Arc<dyn Disk> = Arc::new(directory(FuzzInput(bytes)));
     // Each segment that is missing is reported, which takes its time.
-    if Manifest::read(&*disk)
+    if JournalManifest::read(&*disk)
         .is_ok_and(|manifest| manifest.is_some_and(|it| it.last_segment > 1000))
     {
         return;

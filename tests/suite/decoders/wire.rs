@@ -12,11 +12,11 @@ use embarcadero::{
     Batch, ClientSeq, GlobalSeq, Item, Order, SessionId, Settings, SteppedSequencer,
 };
 use embarcadero_io::MonotonicClock;
-use embarcadero_io::net::{Dialer, Network, Readiness, Socket, WaitHandle};
+use embarcadero_io::net::{BrokerNetwork, Dialer, Socket, SocketReadiness, TransportWaitHandle};
 use embarcadero_protocol::wire::{
     self, BrokerFrame, ClientFrame, DelegationFrame, ReadStart, WireFrame,
 };
-use embarcadero_protocol::{ClientPolicy, StreamId, Verdict, crc32c, crc32c_append};
+use embarcadero_protocol::{ServerPolicyForClients, StreamId, Verdict, crc32c, crc32c_append};
 use embarcadero_server::broker::{BrokerCore, BrokerLimits, UnbatchedSocketIo};
 
 pub fn frames(bytes: &[u8]) {
@@ -45,8 +45,8 @@ pub fn frames(bytes: &[u8]) {
     );
 }
 
-/// Cuts bytes into frames, each after a length of one byte, and lets `mend` make each likelier to be
-/// taken. A length of 255 passes the rest on as it is.
+/// Cuts bytes into frames, each after a length of one byte, and lets `mend` make each likelier to
+/// be taken. A length of 255 passes the rest on as it is.
 fn framed(mut bytes: &[u8], out: &mut Vec<u8>, mend: impl Fn(&mut Vec<u8>)) {
     while let Some((&len, rest)) = bytes.split_first().filter(|(len, _)| **len < 255) {
         let (body, rest) = rest.split_at(rest.len().min(usize::from(len) + 1));
@@ -178,7 +178,8 @@ pub fn broker(bytes: &[u8]) {
             body[wire::BATCH_HEAD_BYTES - 4..wire::BATCH_HEAD_BYTES]
                 .copy_from_slice(&crc.to_le_bytes());
         }
-        // A call would wait for the sequencer, which shares this thread. It stays one that cannot be read.
+        // A call would wait for the sequencer, which shares this thread. It stays one that cannot
+        // be read.
         Some(&wire::CALL_KIND) => body.insert(1, b'!'),
         // So would a read of any stream but the default one.
         Some(7) => body.iter_mut().skip(1).take(4).for_each(|byte| *byte = 0),
@@ -192,9 +193,9 @@ pub fn broker(bytes: &[u8]) {
             script.0.lock().unwrap().has_ended = has_ended;
             hub.set_ready(
                 id,
-                Readiness {
+                SocketReadiness {
                     closed: has_ended,
-                    ..Readiness::ASSUMED
+                    ..SocketReadiness::ASSUMED
                 },
             );
             while hub.step(&mut UnbatchedSocketIo) | sequencer.step() {}
@@ -221,7 +222,7 @@ pub fn broker(bytes: &[u8]) {
 #[derive(Clone)]
 struct CannedReplyNetwork(Vec<u8>);
 
-impl Network for CannedReplyNetwork {
+impl BrokerNetwork for CannedReplyNetwork {
     fn broker_names(&self) -> Vec<String> {
         vec!["one".into(), "another".into()]
     }
@@ -238,8 +239,8 @@ impl Dialer for CannedReplyNetwork {
         ))))
     }
 
-    fn wait_handle(&self) -> WaitHandle {
-        WaitHandle::Doorbell(embarcadero_shm::Doorbell::private())
+    fn wait_handle(&self) -> TransportWaitHandle {
+        TransportWaitHandle::Doorbell(embarcadero_shm::Doorbell::private())
     }
 
     fn jitter(&mut self) -> u64 {
@@ -320,11 +321,11 @@ pub fn clients(bytes: &[u8]) {
         }
     });
     let clock = Arc::<AtomicU64>::default();
-    let policy = ClientPolicy {
+    let policy = ServerPolicyForClients {
         max_record: 99,
         max_window: 9,
         has_journal: true,
-        ..ClientPolicy::default()
+        ..ServerPolicyForClients::default()
     };
     let log = embarcadero::Log::on_network(
         Arc::new(CannedReplyNetwork(said)),

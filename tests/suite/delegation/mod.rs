@@ -13,7 +13,8 @@ use crate::support::{TEST_TIMEOUT, wait_until};
 
 const STREAM: &str = "account";
 
-/// An intent begins with an amount. Its record is the balance that this leaves, and then the intent.
+/// An intent begins with an amount. Its record is the balance that this leaves, and then the
+/// intent.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct TestAccount(i64);
 

@@ -51,7 +51,8 @@ impl InterceptedMemberPair {
         }
     }
 
-    /// Passes a's connections on to b. `alter` gets each frame of either direction, with its length.
+    /// Passes a's connections on to b. `alter` gets each frame of either direction, with its
+    /// length.
     fn relay(&self, alter: impl Fn(&mut Vec<u8>) + Clone + Send + 'static) {
         let listener = self.public_port_of_b.try_clone().unwrap();
         let target = self.real_address_of_b.clone();

@@ -1,4 +1,5 @@
-//! Peers that are many, broken or hostile. None may cost the broker its life, its memory or its others.
+//! Peers that are many, broken or hostile. None may cost the broker its life, its memory or its
+//! others.
 
 use std::io::Write;
 use std::net::Shutdown;
@@ -28,7 +29,7 @@ on_both_backends!(
 );
 
 const FOLLOW: ClientFrame = ClientFrame::Read {
-    scope: embarcadero_protocol::ReadScope::DEFAULT,
+    scope: embarcadero_protocol::StreamScope::DEFAULT,
     start: ReadStart::Last(0),
     end: NO_END,
     durable: false,

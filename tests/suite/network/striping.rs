@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use embarcadero::{Ack, Batch, ErrorCode, EventKind, Item, Level, Log, Order, Outcome};
 use embarcadero_protocol::Entry;
-use embarcadero_storage::journal::{Directory, Disk, Journal};
+use embarcadero_storage::journal::{Directory, Disk, ReadOnlyJournal};
 use nix::sys::signal::{SIGCONT, SIGSTOP};
 use serde_json::json;
 
@@ -46,7 +46,7 @@ fn summary_of(text: &[u8]) -> serde_json::Value {
 /// The lanes that have carried a committed batch.
 fn lanes_used(site: &TestServer) -> BTreeSet<u16> {
     let disk: Arc<dyn Disk> = Arc::new(Directory::open(&site.dir).unwrap());
-    let mut cursor = Journal::open(&disk)
+    let mut cursor = ReadOnlyJournal::open(&disk)
         .unwrap()
         .unwrap()
         .seek(|_| false)
@@ -109,7 +109,8 @@ fn file_comes_back_exactly_once_while_brokers_and_the_server_are_killed_and_froz
     let mut input = publisher.stdin();
     let (cue, cues) = mpsc::channel();
     std::thread::scope(|scope| {
-        // Each fault comes as a part of the file is half written, and the part after it waits for it.
+        // Each fault comes as a part of the file is half written, and the part after it waits for
+        // it.
         let (struck, strikes) = mpsc::channel();
         let text = &text;
         scope.spawn(move || {

@@ -1,11 +1,12 @@
-//! Peers whose hosts drop off the network, and peers that are alive and do not read, and brokers that freeze.
+//! Peers whose hosts drop off the network, and peers that are alive and do not read, and brokers
+//! that freeze.
 
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 use embarcadero::{ErrorCode, Log, Order};
-use embarcadero_protocol::ReadScope;
+use embarcadero_protocol::StreamScope;
 use embarcadero_protocol::wire::{ClientFrame, NO_END, ReadStart};
 use nix::libc;
 use nix::sys::signal::SIGCONT;
@@ -19,7 +20,8 @@ on_both_backends!(reliable_reader_loses_its_hold_when_its_host_vanishes);
 /// A broker gives a silent host twice this.
 const SHORT_TIMEOUT: &str = "broker.timeout=1s";
 
-/// Has the kernel drop every packet for this socket, so that the broker gets no acknowledgement and no reset.
+/// Has the kernel drop every packet for this socket, so that the broker gets no acknowledgement and
+/// no reset.
 fn vanish(socket: &TcpStream) {
     let mut drop_all = libc::sock_filter {
         code: (libc::BPF_RET | libc::BPF_K) as u16,
@@ -48,7 +50,7 @@ fn vanish(socket: &TcpStream) {
 fn reliable_reader(cluster: &ServerWithBrokers) -> RawWireClient {
     let mut reader = RawWireClient::greeted(&cluster.addresses[0], "");
     reader.send(ClientFrame::Read {
-        scope: ReadScope::DEFAULT,
+        scope: StreamScope::DEFAULT,
         start: ReadStart::Last(0),
         end: NO_END,
         durable: false,
@@ -159,7 +161,8 @@ fn reliable_reader_that_speaks_tls_loses_its_hold_when_its_host_vanishes() {
     }
 }
 
-/// Copies bytes on a thread until `from` ends. It does not pass that end on, as a vanished host would not.
+/// Copies bytes on a thread until `from` ends. It does not pass that end on, as a vanished host
+/// would not.
 fn forward(from: &TcpStream, to: &TcpStream) {
     let mut from = from.try_clone().unwrap();
     let mut to = to.try_clone().unwrap();

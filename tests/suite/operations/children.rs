@@ -18,7 +18,8 @@ use crate::support::{
     EmbeddedSequencer, TEST_TIMEOUT, counter, numbers, settings, texts, wait_until,
 };
 
-/// Forks a child that does `work` with its copy of `state`. Returns the child, and the parent's copy.
+/// Forks a child that does `work` with its copy of `state`. Returns the child, and the parent's
+/// copy.
 fn fork_with<T>(state: T, work: impl FnOnce(T)) -> (Pid, T) {
     // SAFETY: the test is alone in its process, and glibc keeps `malloc` usable in a child.
     match unsafe { fork() }.unwrap() {
@@ -56,7 +57,8 @@ fn assert_inherited<T: std::fmt::Debug>(result: Result<T>) {
     assert!(error.to_string().contains("before a fork"), "{error}");
 }
 
-/// Runs a case through shared memory and through a broker. It also gets the log through shared memory.
+/// Runs a case through shared memory and through a broker. It also gets the log through shared
+/// memory.
 fn both_ways(case: impl Fn(&Log, &Log)) {
     in_own_process(|| {
         let site = TestServer::serving(&[]);

@@ -161,7 +161,8 @@ fn only_the_cursors_that_are_furthest_behind_get_labels() {
     );
 }
 
-/// Makes a public cursor that is 1 record behind, and others with "secret" in their names, up to 4 behind.
+/// Makes a public cursor that is 1 record behind, and others with "secret" in their names, up to 4
+/// behind.
 fn make_cursors(site: &TestServer) {
     site.run(&["stream", "create", "news"]).ok();
     site.run(&["stream", "create", "secret-room", "--private"])
@@ -418,7 +419,8 @@ impl StoppedThread {
             thread.is_some()
         });
         let id: libc::pid_t = thread?.file_name().to_str()?.parse().ok()?;
-        // SAFETY: these requests take no address, and `waitpid` accepts a null pointer for the status.
+        // SAFETY: these requests take no address, and `waitpid` accepts a null pointer for the
+        // status.
         let is_stopped = unsafe {
             libc::ptrace(libc::PTRACE_SEIZE, id, 0usize, 0usize) == 0
                 && libc::ptrace(libc::PTRACE_INTERRUPT, id, 0usize, 0usize) == 0

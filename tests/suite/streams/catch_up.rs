@@ -14,7 +14,8 @@ use crate::support::{NO_JOURNAL, numbers, seed, wait_until};
 const RECORDS: u64 = 300;
 const SETTINGS: [&str; 1] = ["journal.segment_size=256KiB"];
 
-/// Gives three streams the numbers up to `RECORDS`, in batches of any size, far apart in the default stream.
+/// Gives three streams the numbers up to `RECORDS`, in batches of any size, far apart in the
+/// default stream.
 fn scatter(log: &Log, noise: usize) -> Vec<Stream> {
     let streams = log
         .create_streams(["a", "b", "c"], Visibility::Public)

@@ -202,7 +202,8 @@ fn stream_is_read_from_the_journal_while_its_server_is_frozen() {
 fn lookups_are_answered_however_many_changes_wait() {
     let site = TestServer::serving(&[]);
     filled(&site.log(), "room", 1);
-    // Each answer is more than a socket holds, and is not read, so it takes the server's whole timeout.
+    // Each answer is more than a socket holds, and is not read, so it takes the server's whole
+    // timeout.
     let names = vec!["room"; 5000];
     let slow = serde_json::json!({"call": "create_streams", "names": names, "private": false});
     let call = |call: &serde_json::Value| {

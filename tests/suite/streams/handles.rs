@@ -1,4 +1,5 @@
-//! A `Stream` handle stays good through restarts, and is refused once its number may be another stream's.
+//! A `Stream` handle stays good through restarts, and is refused once its number may be another
+//! stream's.
 
 use std::fs;
 use std::time::Duration;

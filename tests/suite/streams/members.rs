@@ -4,14 +4,15 @@ use std::io::Write;
 
 use embarcadero::{Brokers, ClientSeq, ErrorCode, Log, Order, TokenKind, Visibility};
 use embarcadero_protocol::wire::{ClientFrame, ReadStart};
-use embarcadero_protocol::{ReadScope, Refusal, StreamId, Verdict};
+use embarcadero_protocol::{Refusal, StreamId, StreamScope, Verdict};
 
 use super::{batch, both_ways, read, writer};
 use crate::support::network::{RawWireClient, ServerWithBrokers};
 use crate::support::process::{ChildProcess, TestServer};
 use crate::support::{NO_JOURNAL, wait_until};
 
-/// A log with the private stream `staff`, of which `alice` is a member, and `bob` and the admin `root` are not.
+/// A log with the private stream `staff`, of which `alice` is a member, and `bob` and the admin
+/// `root` are not.
 struct PrivateStreamFixture {
     cluster: ServerWithBrokers,
     tokens: [(&'static str, String); 3],
@@ -139,7 +140,7 @@ fn knowing_a_streams_number_gives_no_way_in() {
     for (stream, code) in [(staff, "NOT_A_MEMBER"), (StreamId(77), "UNKNOWN_STREAM")] {
         let mut peer = RawWireClient::greeted(address, office.token("bob"));
         peer.send(ClientFrame::Read {
-            scope: ReadScope::Stream(stream),
+            scope: StreamScope::Stream(stream),
             start: ReadStart::FirstKept,
             end: 0,
             durable: true,
@@ -149,7 +150,7 @@ fn knowing_a_streams_number_gives_no_way_in() {
         assert!(format!("{:?}", peer.next()).starts_with("Some(Error"));
         let mut peer = RawWireClient::greeted(address, office.token("bob"));
         peer.send(ClientFrame::Read {
-            scope: ReadScope::Stream(stream),
+            scope: StreamScope::Stream(stream),
             start: ReadStart::Last(1),
             end: 0,
             durable: false,

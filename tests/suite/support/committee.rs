@@ -5,7 +5,7 @@ use std::process::Command;
 
 use embarcadero::Log;
 use embarcadero_protocol::EntryWords;
-use embarcadero_storage::journal::{Directory, Disk, Journal, JournalTail};
+use embarcadero_storage::journal::{Directory, Disk, JournalTail, ReadOnlyJournal};
 use serde_json::Value;
 
 use super::network::private_address;
@@ -192,7 +192,7 @@ impl CommitteeProcesses {
 pub fn entries(test_server: &TestServer) -> Vec<(u64, EntryWords, Vec<u8>)> {
     let disk: std::sync::Arc<dyn Disk> =
         std::sync::Arc::new(Directory::open(&test_server.dir).unwrap());
-    let journal = Journal::open(&disk).unwrap().unwrap();
+    let journal = ReadOnlyJournal::open(&disk).unwrap().unwrap();
     let mut cursor = journal.seek(|_| false).unwrap();
     let end = JournalTail::read(&journal, 0).unwrap().end;
     let mut entries = Vec::new();

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use embarcadero::{ClientSeq, GlobalSeq, Log, Order, SessionId, SteppedSequencer};
 use embarcadero_protocol::{
-    ClockReading, Counter, Entry, LaneRequest, LogTime, MonotonicTime, Refusal, SessionNotice,
-    Verdict,
+    ClockReading, Counter, Entry, LogTimestamp, MonotonicTime, OutgoingLaneHeader, Refusal,
+    SessionNotice, Verdict,
 };
 use embarcadero_shm::MemberSlotView;
 use embarcadero_storage::read::GoiCursor;
@@ -73,7 +73,7 @@ impl SequencerHarness {
         let tick = START + MonotonicTime::EPOCH * self.epoch + self.skipped;
         self.sequencer.step_at(ClockReading {
             monotonic: tick,
-            wall: LogTime(tick.0),
+            wall: LogTimestamp(tick.0),
         })
     }
 
@@ -158,7 +158,7 @@ impl SequencerHarness {
     pub fn cannot_retry(&mut self, session: SessionId, number: u64) {
         let client_seq = ClientSeq(number);
         self.lanes[0]
-            .write(&[], |_| LaneRequest::CannotRetry {
+            .write(&[], |_| OutgoingLaneHeader::CannotRetry {
                 session,
                 client_seq,
             })

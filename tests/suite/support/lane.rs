@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use embarcadero::{ClientSeq, Log, Order, SessionId};
 use embarcadero_protocol::{
-    AppendConditions, BUCKETS, ClientIdentity, LaneRequest, SessionTerms, StreamId, Verdict,
-    crc32c, records,
+    AppendConditions, BUCKETS, ClientIdentity, OutgoingLaneHeader, SessionOpenParameters, StreamId,
+    Verdict, crc32c, records,
 };
 use embarcadero_shm::{LaneWriter, MemberSlotView};
 
@@ -44,7 +44,11 @@ impl ScriptedLane {
 
     /// Writes a payload and its header, and returns the header's position, or `None` if the lane is
     /// full. `request` gets the payload's checksum.
-    pub fn write(&mut self, payload: &[u8], request: impl Fn(u32) -> LaneRequest) -> Option<u64> {
+    pub fn write(
+        &mut self,
+        payload: &[u8],
+        request: impl Fn(u32) -> OutgoingLaneHeader,
+    ) -> Option<u64> {
         self.poll();
         self.lane.reserve(payload.len()).then_some(())?;
         self.lane.payload().copy_from_slice(payload);
@@ -55,13 +59,13 @@ impl ScriptedLane {
 
     pub fn try_open(&mut self, name: Option<&str>, order: Order, window: u16) -> Option<u64> {
         let bucket = name.map_or(self.opens % BUCKETS, ClientIdentity::bucket_of) as u8;
-        let terms = SessionTerms {
+        let terms = SessionOpenParameters {
             order,
             window,
             window_bytes: u32::MAX,
             owner: None,
         };
-        let position = self.write(origin(name).as_bytes(), |crc| LaneRequest::Open {
+        let position = self.write(origin(name).as_bytes(), |crc| OutgoingLaneHeader::Open {
             bucket,
             terms,
             replaces: None,
@@ -94,7 +98,7 @@ impl ScriptedLane {
         );
         AppendConditions::write_fingerprint(flags, &mut payload[origin(None).as_bytes().len()..]);
         let client_seq = ClientSeq(number);
-        self.write(&payload, |crc| LaneRequest::Batch {
+        self.write(&payload, |crc| OutgoingLaneHeader::Batch {
             session,
             client_seq,
             crc,

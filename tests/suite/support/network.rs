@@ -19,7 +19,7 @@ macro_rules! on_both_backends {
         mod $test {
             #[test]
             fn uring() {
-                match embarcadero_io::socket_ring::SocketRing::new(1) {
+                match embarcadero_io::socket_ring::SocketUring::new(1) {
                     Ok(_) => super::$test("io.backend=uring"),
                     Err(error) => embarcadero_test_skip::skip("io-uring", error),
                 }

@@ -4,12 +4,13 @@
 use std::ops::ControlFlow;
 
 use embarcadero_protocol::{
-    Error, ErrorCode, GlobalSeq, Order, ReadScope, Refusal, Result, SessionId, StreamId, StreamSeq,
+    Error, ErrorCode, GlobalSeq, Order, Refusal, Result, SessionId, StreamId, StreamScope,
+    StreamSeq,
 };
 
 use super::core::PublisherCore;
 use super::errors;
-use super::outcomes::{CommittedSeqRange, OutcomeCell, SettledBatch};
+use super::outcomes::{BatchWithOutcome, CommittedSeqRange, OutcomeCell};
 use crate::batch::Batch;
 use crate::log::Log;
 use crate::outbox::Outcome;
@@ -75,7 +76,7 @@ impl PendingAppend {
     }
 
     /// Returns the batch's outcome once there is one. Any outcome but a commit is an error.
-    pub fn try_finish(&self, core: &mut PublisherCore) -> Result<Option<SettledBatch>> {
+    pub fn try_finish(&self, core: &mut PublisherCore) -> Result<Option<BatchWithOutcome>> {
         core.advance();
         let Some(&settled) = self.outcome.get() else {
             return Ok(None);
@@ -95,7 +96,7 @@ impl PendingAppend {
     }
 
     /// Reads the stream to find a batch of which only a resend was acknowledged.
-    pub fn find_in_log(&self, log: &Log, settled: SettledBatch) -> Result<Receipt> {
+    pub fn find_in_log(&self, log: &Log, settled: BatchWithOutcome) -> Result<Receipt> {
         let mut found = None;
         let scanned = scan_stream(log, self.stream, self.earliest_entry, |batch| {
             if batch.session != settled.session || batch.client_seq != settled.client_seq {
@@ -135,7 +136,7 @@ fn earlier_refusal_error(core: &PublisherCore) -> Option<Error> {
 
 /// A search for the first and last of a publisher's records in its own stream. It copies what it
 /// needs from the core, so that it can read the log without the publisher's lock.
-pub struct SeqRangeSearch {
+pub struct StreamSeqRangeSearch {
     log: Log,
     stream: StreamId,
     known: CommittedSeqRange,
@@ -147,7 +148,7 @@ pub struct SeqRangeSearch {
     last_known_entry: u64,
 }
 
-impl SeqRangeSearch {
+impl StreamSeqRangeSearch {
     pub fn new(core: &PublisherCore) -> Self {
         let session = &core.session;
         Self {
@@ -203,7 +204,7 @@ fn scan_stream(
 ) -> Result<()> {
     let mut reader = log
         .reader()
-        .with_scope(ReadScope::Stream(stream))
+        .with_scope(StreamScope::Stream(stream))
         .from_entry(from)
         .level(Level::Ordered)
         .open()?;

@@ -6,14 +6,15 @@ use std::time::Duration;
 use embarcadero_io::{BlockingPool, DEFAULT_TIMEOUT};
 use embarcadero_protocol::admin::no_journal;
 use embarcadero_protocol::{
-    Checkpoint, ClientIdentity, ClientPolicy, Error, Order, RegionIdentity, Result, SessionTerms,
+    Checkpoint, ClientIdentity, Error, Order, RegionIdentity, Result, ServerPolicyForClients,
+    SessionOpenParameters,
 };
 
 use super::Publisher;
 use super::core::PublisherCore;
 use super::errors;
 use super::outcomes::{OutcomeTracker, Report};
-use super::session::{SessionConfig, SessionState};
+use super::session::{PublisherSessionState, SessionConfig};
 #[cfg(feature = "shm")]
 use super::shm::ShmTransport;
 #[cfg(feature = "tcp")]
@@ -22,8 +23,8 @@ use super::transport::Transport;
 use crate::log::{Log, LogBackend};
 use crate::outbox::{Outbox, OutboxConfig};
 #[cfg(feature = "tcp")]
-use crate::remote::{BrokerPool, ConnectTo};
-use crate::streams::{Stream, StreamAddress};
+use crate::remote::{BrokerConnectPolicy, BrokerPool};
+use crate::streams::{Stream, VersionedStreamId};
 
 /// What [`Publisher::flush`] waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +46,7 @@ type TransportWrapper = Box<dyn FnOnce(Box<dyn Transport>) -> Box<dyn Transport>
 pub struct PublisherBuilder {
     log: Log,
     client: Option<String>,
-    stream: Option<StreamAddress>,
+    stream: Option<VersionedStreamId>,
     checkpoint: Option<Checkpoint>,
     stop_on_refusal: Option<bool>,
     order: Order,
@@ -87,7 +88,7 @@ impl Log {
 struct OpenedTransport {
     transport: Box<dyn Transport>,
     identity: RegionIdentity,
-    policy: ClientPolicy,
+    policy: ServerPolicyForClients,
 }
 
 impl PublisherBuilder {
@@ -233,7 +234,7 @@ impl PublisherBuilder {
         });
         let config = SessionConfig {
             client: self.client,
-            terms: SessionTerms {
+            terms: SessionOpenParameters {
                 order,
                 window,
                 window_bytes: self.window_bytes,
@@ -245,7 +246,7 @@ impl PublisherBuilder {
             durable: ack == Ack::Durable,
         };
         let outcomes = OutcomeTracker::new(order, self.reports);
-        let session = SessionState::new(config, policy, outbox, outcomes);
+        let session = PublisherSessionState::new(config, policy, outbox, outcomes);
         let core = PublisherCore::new(
             self.log,
             transport,
@@ -275,7 +276,7 @@ impl PublisherBuilder {
             }
             #[cfg(feature = "tcp")]
             LogBackend::Remote(remote) => {
-                let pool = BrokerPool::new(remote, ConnectTo::All, self.timeout)?;
+                let pool = BrokerPool::new(remote, BrokerConnectPolicy::All, self.timeout)?;
                 Ok(OpenedTransport {
                     identity: pool.identity(),
                     policy: pool.policy(),
@@ -285,7 +286,7 @@ impl PublisherBuilder {
         }
     }
 
-    fn checked_ack(&self, policy: &ClientPolicy) -> Result<Ack> {
+    fn checked_ack(&self, policy: &ServerPolicyForClients) -> Result<Ack> {
         match (self.order, self.ack) {
             (Order::AtMostOnce, None | Some(Ack::None)) => Ok(Ack::None),
             (Order::AtMostOnce, _) => Err(errors::no_acknowledgements()),

@@ -1,37 +1,39 @@
 //! [`PublisherCore`]: the publisher without its lock and thread. Nothing here blocks.
 //!
-//! A record goes from [`PublisherCore::try_send`] into the [`Accumulator`]. When that batch is due,
-//! [`PublisherCore::send_accumulated`] has the transport `reserve` room for it, `seal` it and
-//! `send` it. Those three methods are in `shm.rs` for lanes, and in `tcp.rs` for brokers. The batch
-//! then stays in the session's outbox until [`PublisherCore::advance`] receives its verdict.
+//! A record goes from [`PublisherCore::try_send`] into the [`RecordAccumulator`]. When that batch
+//! is due, [`PublisherCore::send_accumulated`] has the transport `reserve` room for it, `seal` it
+//! and `send` it. Those three methods are in `shm.rs` for lanes, and in `tcp.rs` for brokers. The
+//! batch then stays in the session's outbox until [`PublisherCore::advance`] receives its verdict.
 
 use std::time::Duration;
 
 use embarcadero_protocol::admin::no_journal;
-use embarcadero_protocol::records::{LengthPrefix, MAX_PREFIX};
+use embarcadero_protocol::records::{MAX_PREFIX, RecordLengthPrefix};
 use embarcadero_protocol::{
     ClientSeq, Error, ErrorCode, MonotonicTime, Order, Refusal, RegionIdentity, Result, SessionId,
     Verdict,
 };
-use embarcadero_storage::history::inherited_entries::InheritedEntries;
+use embarcadero_storage::history::inherited_entries::InheritedEntriesByIncarnation;
 
 use super::errors::{self, PublisherFailure};
 use super::outcomes::Totals;
-use super::retained::{BatchRef, PayloadLocation};
-use super::session::{SessionState, check_batch_size};
-use super::transport::{ControlRequest, SendResult, Transport, TransportEvent, TransportStatus};
+use super::retained::{BatchRef, RetainedPayloadLocation};
+use super::session::{PublisherSessionState, check_batch_size};
+use super::transport::{
+    SendResult, SessionControlRequest, Transport, TransportEvent, TransportStatus,
+};
 use crate::batch::{Batch, BatchOptions};
 use crate::log::Log;
-use crate::outbox::{BatchId, Outcome, Resend, SendGuarantee};
-use crate::streams::StreamAddress;
+use crate::outbox::{BatchId, Outcome, ResendAction, TransportDeliveryGuarantee};
+use crate::streams::VersionedStreamId;
 
 /// A publisher's state machine. It drives a transport, and follows the log from one server to the
 /// next. [`Publisher`](crate::Publisher) adds the lock, the waiting and a background thread.
 pub struct PublisherCore {
     pub(super) log: Log,
     pub(super) transport: Box<dyn Transport>,
-    pub(super) session: SessionState,
-    accumulator: Accumulator,
+    pub(super) session: PublisherSessionState,
+    accumulator: RecordAccumulator,
     /// True if the last attempt to reserve room for a batch failed.
     lacks_room: bool,
     failure: Option<Error>,
@@ -39,15 +41,15 @@ pub struct PublisherCore {
     /// The log and incarnation that the transport has reached. Both are zero until it has.
     identity: RegionIdentity,
     /// The entries that `identity` inherited from earlier incarnations, as of the last poll.
-    inherited: InheritedEntries,
-    incarnation_wait: Option<IncarnationWait>,
+    inherited: InheritedEntriesByIncarnation,
+    incarnation_wait: Option<StreamIncarnationWait>,
     timeout: Duration,
 }
 
 /// A batch is waiting for the transport to reach the incarnation in which the batch's stream was
 /// looked up.
 #[derive(Clone, Copy)]
-struct IncarnationWait {
+struct StreamIncarnationWait {
     incarnation: u64,
     since: MonotonicTime,
 }
@@ -58,12 +60,12 @@ impl PublisherCore {
         log: Log,
         transport: Box<dyn Transport>,
         identity: RegionIdentity,
-        session: SessionState,
+        session: PublisherSessionState,
         batch_size: usize,
         timeout: Duration,
     ) -> Self {
         Self {
-            accumulator: Accumulator::new(batch_size.min(session.policy.max_batch())),
+            accumulator: RecordAccumulator::new(batch_size.min(session.policy.max_batch())),
             log,
             transport,
             session,
@@ -71,7 +73,7 @@ impl PublisherCore {
             failure: None,
             has_sent_close: false,
             identity,
-            inherited: InheritedEntries::default(),
+            inherited: InheritedEntriesByIncarnation::default(),
             incarnation_wait: None,
             timeout,
         }
@@ -156,7 +158,7 @@ impl PublisherCore {
     /// not take `self`, because `batch` may borrow the accumulator.
     fn send_reserved(
         transport: &mut dyn Transport,
-        session: &mut SessionState,
+        session: &mut PublisherSessionState,
         batch: BatchRef,
         now: MonotonicTime,
     ) -> BatchId {
@@ -195,7 +197,7 @@ impl PublisherCore {
         let batch = BatchRef {
             stream: batch.stream.map(|stream| stream.id),
             records: batch.records,
-            tail: &batch.framed,
+            bytes_to_copy: &batch.framed,
         };
         let now = self.now();
         let id = Self::send_reserved(&mut *self.transport, &mut self.session, batch, now);
@@ -204,7 +206,7 @@ impl PublisherCore {
 
     /// True if `stream` must be in the log, because a stream at least as new is.
     #[inline]
-    fn is_known_stream(&self, stream: &StreamAddress) -> bool {
+    fn is_known_stream(&self, stream: &VersionedStreamId) -> bool {
         self.session.newest_stream.as_ref().is_some_and(|newest| {
             stream.log == newest.log
                 && stream.incarnation == newest.incarnation
@@ -215,7 +217,7 @@ impl PublisherCore {
     /// Checks that a stream's id means the same stream in the transport's incarnation. Returns
     /// false while the transport may have yet to notice the restart after which the stream was
     /// looked up.
-    fn try_accept_stream(&mut self, stream: &StreamAddress) -> Result<bool> {
+    fn try_accept_stream(&mut self, stream: &VersionedStreamId) -> Result<bool> {
         if let Err(error) = stream.require_in(&self.inherited) {
             let current = self.inherited.identity;
             if stream.log != current.log || stream.incarnation < current.incarnation {
@@ -224,7 +226,7 @@ impl PublisherCore {
             let now = self.now();
             let wait = match self.incarnation_wait {
                 Some(wait) if wait.incarnation == stream.incarnation => wait,
-                _ => IncarnationWait {
+                _ => StreamIncarnationWait {
                     incarnation: stream.incarnation,
                     since: now,
                 },
@@ -261,7 +263,7 @@ impl PublisherCore {
         if len > max_record as usize {
             return Err(errors::too_large("record", len, max_record));
         }
-        let prefix = LengthPrefix::new(len as u32);
+        let prefix = RecordLengthPrefix::new(len as u32);
         let prefix = prefix.as_bytes();
         if !(self.try_send_accumulated()?
             && self.try_reserve(prefix.len() + len, &BatchOptions::NONE))
@@ -277,7 +279,7 @@ impl PublisherCore {
         let batch = BatchRef {
             stream: None,
             records: 1,
-            tail,
+            bytes_to_copy: tail,
         };
         let now = self.now();
         Self::send_reserved(&mut *self.transport, &mut self.session, batch, now)
@@ -310,7 +312,7 @@ impl PublisherCore {
             self.has_sent_close = true;
             let now = self.now();
             self.transport
-                .send_control(ControlRequest::Close(session), now);
+                .send_control(SessionControlRequest::Close(session), now);
         }
     }
 }
@@ -448,7 +450,7 @@ impl PublisherCore {
                 let uncommitted = batch.to_batch(session.newest_stream);
                 session.outcomes.uncommitted.push(uncommitted);
             }
-            if let PayloadLocation::Owned(buffer) = batch.payload {
+            if let RetainedPayloadLocation::Owned(buffer) = batch.payload {
                 self.transport.release(id, buffer);
             }
         }
@@ -463,12 +465,12 @@ impl PublisherCore {
             self.session.outbox.check_timers(now);
         }
         while let Some(resend) = self.session.outbox.next_resend() {
-            let (Resend::Batch(id) | Resend::CannotRetry(id)) = resend;
+            let (ResendAction::Batch(id) | ResendAction::CannotRetry(id)) = resend;
             let session = &mut self.session;
             let batch = session.outbox.batch(id).expect("a resend is retained");
             let header = session.header_for(id, batch);
-            let result = if resend == Resend::CannotRetry(id) {
-                let request = ControlRequest::CannotRetry {
+            let result = if resend == ResendAction::CannotRetry(id) {
+                let request = SessionControlRequest::CannotRetry {
                     batch: id,
                     session: header.session,
                     client_seq: header.client_seq,
@@ -485,7 +487,7 @@ impl PublisherCore {
             };
             let guarantee = match result {
                 SendResult::Sent(guarantee) => guarantee,
-                SendResult::AlreadyInFlight => SendGuarantee::InConnection,
+                SendResult::AlreadyInFlight => TransportDeliveryGuarantee::InConnection,
                 SendResult::NoRoom => return,
             };
             session.outbox.on_sent(id, guarantee, now);
@@ -500,7 +502,7 @@ impl PublisherCore {
             && !has_lost_outcomes
         {
             self.transport
-                .send_control(ControlRequest::Close(session), now);
+                .send_control(SessionControlRequest::Close(session), now);
         }
         let error = errors::session_ended(refusal, self.totals().last_committed, has_lost_outcomes);
         PublisherFailure::new(Outcome::Invalidated, error)
@@ -679,7 +681,7 @@ const MIN_BURST_BATCH_RECORDS: u32 = 16;
 
 /// The batch that `send` is filling with records. It also detects bursts, and so decides how long
 /// the batch is left to fill.
-struct Accumulator {
+struct RecordAccumulator {
     /// Holds the framed records in its first `len` bytes. A full buffer is sent even while earlier
     /// batches are in flight.
     buffer: Vec<u8>,
@@ -692,7 +694,7 @@ struct Accumulator {
     burst_records: u32,
 }
 
-impl Accumulator {
+impl RecordAccumulator {
     fn new(capacity: usize) -> Self {
         Self {
             buffer: vec![0; capacity],
@@ -762,7 +764,7 @@ impl Accumulator {
         if !self.has_room_for(record) {
             return false;
         }
-        let prefix = LengthPrefix::new(record.len() as u32);
+        let prefix = RecordLengthPrefix::new(record.len() as u32);
         let prefix_len = prefix.as_bytes().len();
         let room = &mut self.buffer[self.len..];
         room[..MAX_PREFIX].copy_from_slice(&prefix.padded());
@@ -797,7 +799,7 @@ impl Accumulator {
         BatchRef {
             stream: None,
             records: self.records,
-            tail: &self.buffer[..self.len],
+            bytes_to_copy: &self.buffer[..self.len],
         }
     }
 
@@ -846,7 +848,7 @@ fn copy_both_ends<const N: usize>(into: &mut [u8], from: &[u8]) {
 mod tests {
     use super::*;
 
-    fn add(accumulator: &mut Accumulator, record: &[u8], now: MonotonicTime) {
+    fn add(accumulator: &mut RecordAccumulator, record: &[u8], now: MonotonicTime) {
         if !accumulator.push_in_burst(record) {
             accumulator.push(record, now);
         }
@@ -854,7 +856,7 @@ mod tests {
 
     #[test]
     fn records_of_every_length_are_framed_as_a_batch_frames_them() {
-        let mut accumulator = Accumulator::new(64 << 10);
+        let mut accumulator = RecordAccumulator::new(64 << 10);
         let mut expected = Batch::new();
         for len in 0..300 {
             let record: Vec<_> = (0..len).map(|at| (len + 7 * at) as u8).collect();
@@ -866,7 +868,7 @@ mod tests {
 
     #[test]
     fn only_a_sustained_burst_bypasses_the_lock_and_a_pause_ends_it() {
-        let mut accumulator = Accumulator::new(64 << 10);
+        let mut accumulator = RecordAccumulator::new(64 << 10);
         let mut now = MonotonicTime(0);
         let mut burst = |pause_in_microseconds| {
             now = now + Duration::from_micros(pause_in_microseconds);

@@ -45,10 +45,10 @@ use embarcadero_io::{
 };
 use embarcadero_protocol::admin::{AdminCall, AdminReply, unexpected_reply};
 use embarcadero_protocol::{ClientSeq, Error, ErrorCode, Result, SessionId, StreamSeq};
-use embarcadero_shm::fork::{ForkGeneration, ProcessBound};
+use embarcadero_shm::fork::{ForkGeneration, NoDropAfterFork};
 
-use self::append::{PendingAppend, SeqRangeSearch};
-use self::outcomes::FailureCounts;
+use self::append::{PendingAppend, StreamSeqRangeSearch};
+use self::outcomes::FailedBatchCounts;
 use crate::batch::Batch;
 use crate::log::Log;
 use crate::outbox::BatchId;
@@ -98,10 +98,10 @@ pub use self::outcomes::{Report, Totals};
 #[derive(Clone)]
 pub struct Publisher {
     lock: PublisherLock,
-    owner: Arc<SessionOwner>,
+    owner: Arc<SessionCloseGuard>,
     idle: IdleStrategy,
     /// Failure counts at this handle's last flush, so that each handle reports a failure once.
-    failures_at_last_flush: FailureCounts,
+    failures_at_last_flush: FailedBatchCounts,
     /// Holds a claimed record that is not written in place.
     claim_buffer: Vec<u8>,
 }
@@ -113,15 +113,15 @@ impl Publisher {
         let flusher = FlusherThread::start(core)?;
         Ok(Self {
             lock: flusher.lock.clone(),
-            owner: Arc::new(SessionOwner {
-                flusher: ProcessBound::new(flusher),
+            owner: Arc::new(SessionCloseGuard {
+                flusher: NoDropAfterFork::new(flusher),
                 ack,
                 idle: idle.clone(),
                 timeout,
                 uses_shared_memory,
             }),
             idle,
-            failures_at_last_flush: FailureCounts::default(),
+            failures_at_last_flush: FailedBatchCounts::default(),
             claim_buffer: Vec::new(),
         })
     }
@@ -276,7 +276,7 @@ impl Publisher {
     }
 
     /// Fails if any batch has failed since this handle's last flush.
-    fn report_flush(&mut self, flushed: CompletedFlush) -> Result<Totals> {
+    fn report_flush(&mut self, flushed: CountsAtFlush) -> Result<Totals> {
         let earlier = std::mem::replace(&mut self.failures_at_last_flush, flushed.failures);
         if self.owner.ack != Ack::None
             && let Some(error) = flushed.failures.error_since(&earlier)
@@ -369,7 +369,7 @@ impl Publisher {
     /// resend has no numbers, so this may have to find them in the log.
     #[doc(hidden)]
     pub fn stream_seq_range(&self) -> (Option<StreamSeq>, Option<StreamSeq>) {
-        let search = SeqRangeSearch::new(&self.lock.mutex.lock().core);
+        let search = StreamSeqRangeSearch::new(&self.lock.mutex.lock().core);
         (search.first(), search.last())
     }
 
@@ -515,9 +515,9 @@ fn retry_until_done<T>(
 }
 
 /// The publisher's counts at the moment that a flush completed.
-struct CompletedFlush {
+struct CountsAtFlush {
     totals: Totals,
-    failures: FailureCounts,
+    failures: FailedBatchCounts,
 }
 
 /// Sends the batches up to `through`. Returns `None` until they have the acknowledgement `ack`.
@@ -525,7 +525,7 @@ fn try_flush_through(
     core: &mut PublisherCore,
     through: BatchId,
     ack: Ack,
-) -> Result<Option<CompletedFlush>> {
+) -> Result<Option<CountsAtFlush>> {
     let is_sent = |core: &PublisherCore| core.session.outbox.next_id() > through;
     if is_sent(core) {
         // Records that came after the flush began are left to fill their batch.
@@ -544,7 +544,7 @@ fn try_flush_through(
     } else {
         core.is_settled_through(through)
     };
-    Ok(is_done.then(|| CompletedFlush {
+    Ok(is_done.then(|| CountsAtFlush {
         totals: core.totals(),
         failures: core.session.outcomes.failures,
     }))
@@ -552,15 +552,15 @@ fn try_flush_through(
 
 /// Shared by all handles of a publisher. It closes the session, and stops the flusher, when the
 /// last handle is dropped.
-struct SessionOwner {
-    flusher: ProcessBound<FlusherThread>,
+struct SessionCloseGuard {
+    flusher: NoDropAfterFork<FlusherThread>,
     ack: Ack,
     idle: IdleStrategy,
     timeout: Duration,
     uses_shared_memory: bool,
 }
 
-impl SessionOwner {
+impl SessionCloseGuard {
     /// Drives the publisher until `is_done`, a failure or the timeout.
     fn wait_until(&mut self, is_done: impl Fn(&PublisherCore) -> bool) {
         let started = Instant::now();
@@ -584,7 +584,7 @@ impl SessionOwner {
     }
 }
 
-impl Drop for SessionOwner {
+impl Drop for SessionCloseGuard {
     fn drop(&mut self) {
         if self.flusher.owner().is_current() {
             self.close_session();
@@ -606,7 +606,7 @@ pub struct Claim<'a> {
 enum ClaimStorage<'a> {
     /// At `offset` in the records that are reserved in a lane. The publisher stays locked.
     Lane {
-        locked: BiasedMutexGuard<'a, LockedPublisher>,
+        locked: BiasedMutexGuard<'a, PublisherLockedState>,
         offset: usize,
     },
     /// In the handle's `claim_buffer`. The publisher is not locked.
@@ -659,7 +659,7 @@ const MAX_BUSY_SLEEP: Duration = Duration::from_millis(8);
 const IDLE_SLEEP: Duration = Duration::from_millis(200);
 
 /// What the publisher's lock guards: the core, and the flusher's schedule.
-struct LockedPublisher {
+struct PublisherLockedState {
     core: PublisherCore,
     /// `None` until the flusher has started.
     flusher: Option<Thread>,
@@ -675,7 +675,7 @@ struct LockedPublisher {
     is_waiting_on_transport: bool,
 }
 
-impl LockedPublisher {
+impl PublisherLockedState {
     /// Wakes the flusher if a caller has left work that cannot wait out the flusher's sleep.
     #[inline]
     fn wake_flusher_if_needed(&mut self) {
@@ -703,7 +703,7 @@ impl LockedPublisher {
 /// One thread's handle on the publisher's lock. A panic while the lock is held is ignored: a
 /// program may panic while it holds a claim, which leaves nothing half done.
 struct PublisherLock {
-    mutex: BiasedMutex<LockedPublisher>,
+    mutex: BiasedMutex<PublisherLockedState>,
     /// The process that opened the publisher. A forked child must not take the lock, which may be
     /// held by a thread that the child lacks.
     owner: ForkGeneration,
@@ -773,7 +773,7 @@ impl FlusherThread {
     fn start(mut core: PublisherCore) -> Result<Self> {
         core.advance();
         let lock = PublisherLock {
-            mutex: BiasedMutex::new(LockedPublisher {
+            mutex: BiasedMutex::new(PublisherLockedState {
                 core,
                 flusher: None,
                 sleep: LINGER,
@@ -810,7 +810,7 @@ impl Drop for FlusherThread {
     }
 }
 
-fn run_flusher(mutex: &BiasedMutex<LockedPublisher>) {
+fn run_flusher(mutex: &BiasedMutex<PublisherLockedState>) {
     let mut locked = mutex.lock();
     locked.flusher = Some(thread::current());
     let mut next_id = locked.core.session.outbox.next_id();
@@ -849,8 +849,8 @@ fn run_flusher(mutex: &BiasedMutex<LockedPublisher>) {
 
 /// Waits until the transport makes progress or the sleep is over, and then wakes the waiting tasks.
 fn wait_for_tasks(
-    mutex: &BiasedMutex<LockedPublisher>,
-    mut locked: BiasedMutexGuard<'_, LockedPublisher>,
+    mutex: &BiasedMutex<PublisherLockedState>,
+    mut locked: BiasedMutexGuard<'_, PublisherLockedState>,
     idle: &mut IdleStrategy,
 ) {
     let wait_handle = locked.core.transport.wait_handle();

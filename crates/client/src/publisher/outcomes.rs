@@ -60,14 +60,14 @@ pub struct Totals {
 /// The failed batches that `flush` must report. A batch sent by `append` is not counted, because
 /// that call reports its failure.
 #[derive(Clone, Copy, Default)]
-pub struct FailureCounts {
+pub struct FailedBatchCounts {
     lost: u64,
     unknown: u64,
     refused: u64,
     last_refusal: Option<Refusal>,
 }
 
-impl FailureCounts {
+impl FailedBatchCounts {
     /// The error for the failures that have been added since `earlier`, if there are any.
     pub fn error_since(&self, earlier: &Self) -> Option<Error> {
         let unknown = self.unknown - earlier.unknown;
@@ -88,14 +88,14 @@ impl FailureCounts {
 
 /// A batch's outcome, with the session and number that identify the batch in the log.
 #[derive(Clone, Copy)]
-pub struct SettledBatch {
+pub struct BatchWithOutcome {
     pub report: Report,
     pub session: SessionId,
     pub client_seq: ClientSeq,
 }
 
 /// Receives one batch's outcome for the caller that waits for it.
-pub type OutcomeCell = Arc<OnceLock<SettledBatch>>;
+pub type OutcomeCell = Arc<OnceLock<BatchWithOutcome>>;
 
 /// The lowest and highest numbers of a publisher's records in its own stream. The verdict on a
 /// resend has no numbers, so either end can be in doubt.
@@ -137,7 +137,7 @@ impl CommittedSeqRange {
 }
 
 /// A commit that was acknowledged before it was on disk, with what is needed to undo it.
-struct ProvisionalCommit {
+struct NotYetDurableCommit {
     entry: u64,
     batch: BatchId,
     records: u32,
@@ -154,7 +154,7 @@ pub struct OutcomeTracker {
     pub seq_range: CommittedSeqRange,
     /// True if batches are committed in the order sent.
     keeps_order: bool,
-    pub failures: FailureCounts,
+    pub failures: FailedBatchCounts,
     /// The batches that a caller waits for, in order.
     waiters: VecDeque<(BatchId, OutcomeCell)>,
     /// Every batch up to this one has had its outcome recorded.
@@ -167,8 +167,8 @@ pub struct OutcomeTracker {
     pub first_session: Option<SessionId>,
     /// The last entry of a batch in the publisher's own stream whose numbers are known.
     pub last_known_entry: u64,
-    provisional: VecDeque<ProvisionalCommit>,
-    revoked: Vec<ProvisionalCommit>,
+    provisional: VecDeque<NotYetDurableCommit>,
+    revoked: Vec<NotYetDurableCommit>,
     reports: Option<Sender<Report>>,
 }
 
@@ -202,7 +202,12 @@ impl OutcomeTracker {
 
     /// Counts and reports the next batch. Its outcome rests on the entries up to `latest_entry`.
     #[inline]
-    pub fn record(&mut self, settled: SettledBatch, is_for_own_stream: bool, latest_entry: u64) {
+    pub fn record(
+        &mut self,
+        settled: BatchWithOutcome,
+        is_for_own_stream: bool,
+        latest_entry: u64,
+    ) {
         let report = settled.report;
         let waiter = self.waiters.pop_front_if(|(id, _)| *id == report.batch);
         if let Some((_, cell)) = &waiter {
@@ -215,7 +220,7 @@ impl OutcomeTracker {
                     Some((entry, _)) if !deduplicated => entry.0,
                     _ => latest_entry,
                 };
-                self.provisional.push_back(ProvisionalCommit {
+                self.provisional.push_back(NotYetDurableCommit {
                     entry,
                     batch: report.batch,
                     records: report.records,

@@ -7,7 +7,7 @@ use embarcadero_protocol::{ClientSeq, SessionId, StreamId};
 
 use crate::batch::{Batch, BatchOptions};
 use crate::outbox::BatchId;
-use crate::streams::StreamAddress;
+use crate::streams::VersionedStreamId;
 
 /// The records of a new batch, borrowed from the caller or from the accumulator.
 #[derive(Clone, Copy)]
@@ -17,7 +17,7 @@ pub struct BatchRef<'a> {
     pub records: u32,
     /// The end of the framed records, which the transport copies as it computes the checksum. Any
     /// bytes before `tail` have been written into the reserved room already.
-    pub tail: &'a [u8],
+    pub bytes_to_copy: &'a [u8],
 }
 
 /// The layout of a batch's payload: the client's identity, the checkpoint, the framed records, and
@@ -51,7 +51,7 @@ impl PayloadLayout {
 
 /// Where the payload of a retained batch is.
 #[derive(Clone)]
-pub enum PayloadLocation {
+pub enum RetainedPayloadLocation {
     /// In the transport's reserved room, between `seal` and the first `send`.
     Reserved,
     /// At `offset` in the transport's lane with the index `lane`.
@@ -71,7 +71,7 @@ pub struct RetainedBatch {
     pub records: u32,
     pub layout: PayloadLayout,
     pub payload_len: u32,
-    pub payload: PayloadLocation,
+    pub payload: RetainedPayloadLocation,
     pub crc: u32,
     pub copies_sent: u32,
 }
@@ -85,7 +85,7 @@ impl RetainedBatch {
             records: batch.records,
             layout,
             payload_len: payload_len as u32,
-            payload: PayloadLocation::Reserved,
+            payload: RetainedPayloadLocation::Reserved,
             crc,
             copies_sent: 0,
         }
@@ -94,14 +94,14 @@ impl RetainedBatch {
     /// The payload, which must have been copied out of the transport's memory.
     pub fn owned_payload(&self) -> &[u8] {
         match &self.payload {
-            PayloadLocation::Owned(payload) => payload,
+            RetainedPayloadLocation::Owned(payload) => payload,
             _ => unreachable!("the payload has not been copied out of the transport"),
         }
     }
 
     /// Rebuilds the [`Batch`] that the program sent. The payload must have been copied out. The
     /// batch's stream is no newer than `newest_stream`, so it is valid wherever that stream is.
-    pub fn to_batch(&self, newest_stream: Option<StreamAddress>) -> Batch {
+    pub fn to_batch(&self, newest_stream: Option<VersionedStreamId>) -> Batch {
         let layout = self.layout;
         let after_identity = &self.owned_payload()[layout.identity_len.into()..];
         let (options, framed) =
@@ -109,7 +109,7 @@ impl RetainedBatch {
         let mut batch = Batch::from_framed(framed.to_vec(), self.records);
         batch.options = options;
         if let (Some(id), Some(newest)) = (self.stream, newest_stream) {
-            batch.stream = Some(StreamAddress { id, ..newest });
+            batch.stream = Some(VersionedStreamId { id, ..newest });
         }
         batch
     }

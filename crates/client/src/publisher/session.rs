@@ -1,22 +1,22 @@
-//! [`SessionState`]: what a publisher knows of its session, whichever transport carries it.
+//! [`PublisherSessionState`]: what a publisher knows of its session, whichever transport carries it.
 
 use embarcadero_protocol::{
-    BatchHeader, Checkpoint, ClientPolicy, ClientSeq, Error, GlobalSeq, Order, Refusal,
-    SessionEndCause, SessionId, SessionTerms, StreamId,
+    BatchHeader, Checkpoint, ClientSeq, Error, GlobalSeq, Order, Refusal, ServerPolicyForClients,
+    SessionEndCause, SessionId, SessionOpenParameters, StreamId,
 };
 
 use super::errors;
-use super::outcomes::{OutcomeTracker, Report, SettledBatch};
+use super::outcomes::{BatchWithOutcome, OutcomeTracker, Report};
 use super::retained::{OutgoingHeader, RetainedBatch};
 use crate::outbox::{BatchId, Outbox, Outcome};
-use crate::streams::StreamAddress;
+use crate::streams::VersionedStreamId;
 
 /// What a publisher asks for when it opens a session.
 pub struct SessionConfig {
     pub client: Option<String>,
-    pub terms: SessionTerms,
+    pub terms: SessionOpenParameters,
     /// The publisher's own stream, for batches that name none. `None` is the default stream.
-    pub stream: Option<StreamAddress>,
+    pub stream: Option<VersionedStreamId>,
     pub stops_on_refusal: bool,
     /// Replaces the client's checkpoint in the publisher's own stream when the first session opens.
     pub checkpoint: Option<Checkpoint>,
@@ -37,10 +37,10 @@ pub struct SessionEnd {
 
 /// A publisher's session: its terms, its batches in flight and their outcomes. An idle session
 /// expires and is replaced when there is more to send, and this state carries over.
-pub struct SessionState {
+pub struct PublisherSessionState {
     pub config: SessionConfig,
     /// The current server's limits.
-    pub policy: ClientPolicy,
+    pub policy: ServerPolicyForClients,
     pub outbox: Outbox<RetainedBatch>,
     pub outcomes: OutcomeTracker,
     /// The last session that was opened, even if it has ended.
@@ -58,13 +58,13 @@ pub struct SessionState {
     pub previous: Option<ClientSeq>,
     /// The most recently created of the streams that the publisher has used. A log that has this
     /// stream has all the others too.
-    pub newest_stream: Option<StreamAddress>,
+    pub newest_stream: Option<VersionedStreamId>,
 }
 
-impl SessionState {
+impl PublisherSessionState {
     pub fn new(
         config: SessionConfig,
-        policy: ClientPolicy,
+        policy: ServerPolicyForClients,
         outbox: Outbox<RetainedBatch>,
         outcomes: OutcomeTracker,
     ) -> Self {
@@ -143,7 +143,7 @@ impl SessionState {
         } else {
             None
         };
-        let settled = SettledBatch {
+        let settled = BatchWithOutcome {
             report: Report {
                 batch,
                 records,
@@ -217,7 +217,7 @@ impl SessionState {
     }
 
     /// Adopts the limits of a new server. Fails if a retained batch exceeds them.
-    pub fn adopt_policy(&mut self, policy: ClientPolicy) -> Result<(), Error> {
+    pub fn adopt_policy(&mut self, policy: ServerPolicyForClients) -> Result<(), Error> {
         self.policy = policy;
         self.config.terms.window = self.config.terms.window.min(policy.max_window);
         self.outbox.limit_window(policy.max_window);
@@ -230,7 +230,7 @@ impl SessionState {
 
 /// Fails if `records_len` bytes of framed records are too many for one batch.
 #[inline]
-pub fn check_batch_size(policy: &ClientPolicy, records_len: usize) -> Result<(), Error> {
+pub fn check_batch_size(policy: &ServerPolicyForClients, records_len: usize) -> Result<(), Error> {
     if records_len > policy.max_batch() {
         return Err(errors::too_large("batch", records_len, policy.max_record));
     }

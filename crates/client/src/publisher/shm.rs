@@ -9,24 +9,28 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use embarcadero_io::net::WaitHandle;
+use embarcadero_io::net::TransportWaitHandle;
 use embarcadero_protocol::admin::read_only_follower;
 use embarcadero_protocol::{
-    AppendConditions, BUCKETS, ClientIdentity, ClientSeq, Error, ErrorCode, GlobalSeq, LaneRequest,
-    MonotonicTime, RawVerdict, Result, SessionId, SessionNotice, SessionTerms, Verdict, crc32c,
-    crc32c_append,
+    AppendConditions, BUCKETS, ClientIdentity, ClientSeq, Error, ErrorCode, GlobalSeq,
+    MonotonicTime, OutgoingLaneHeader, RawVerdict, Result, SessionId, SessionNotice,
+    SessionOpenParameters, Verdict, crc32c, crc32c_append,
 };
-use embarcadero_shm::crc::stream_and_append;
-use embarcadero_shm::{BroadcastReader, LaneWriter, MemberSlotView, Region};
+use embarcadero_shm::crc::copy_nontemporal_with_crc;
+use embarcadero_shm::{BroadcastRingReader, LaneWriter, MemberSlotView, Region};
 use embarcadero_storage::local_log::LocalLog;
-use embarcadero_storage::local_log::server_monitor::{ServerEvent, ServerMonitor};
+use embarcadero_storage::local_log::server_monitor::{ServerChangeEvent, ServerLivenessWatcher};
 
 use super::errors::{self, PublisherFailure};
-use super::retained::{BatchRef, OutgoingHeader, PayloadLayout, PayloadLocation, RetainedBatch};
-use super::session::SessionState;
-use super::transport::{ControlRequest, SendResult, Transport, TransportEvent, TransportStatus};
+use super::retained::{
+    BatchRef, OutgoingHeader, PayloadLayout, RetainedBatch, RetainedPayloadLocation,
+};
+use super::session::PublisherSessionState;
+use super::transport::{
+    SendResult, SessionControlRequest, Transport, TransportEvent, TransportStatus,
+};
 use crate::batch::BatchOptions;
-use crate::outbox::{BatchId, Outcome, SendGuarantee};
+use crate::outbox::{BatchId, Outcome, TransportDeliveryGuarantee};
 
 /// A send that follows an acknowledgement this closely does not poll again.
 const MIN_POLL_INTERVAL: Duration = Duration::from_micros(1);
@@ -36,12 +40,12 @@ const CLAIM_RETRY_INTERVAL: Duration = Duration::from_millis(10);
 pub struct ShmTransport {
     /// The client's name and actor, which start every payload.
     identity: ClientIdentity,
-    monitor: ServerMonitor,
+    monitor: ServerLivenessWatcher,
     wanted_lanes: usize,
     /// Empty between two regions.
-    lanes: Vec<TaggedLane>,
+    lanes: Vec<LaneWithRequestKinds>,
     /// `None` between two regions.
-    sequencer: Option<SequencerReader>,
+    sequencer: Option<WatermarkAndNoticeReader>,
     /// The index of the lane in use. Each new batch moves on to the next lane. Resends stay on one
     /// lane, and so stay in order.
     current: usize,
@@ -50,14 +54,14 @@ pub struct ShmTransport {
     /// True from a poll until `next_event` has reported all that the poll found.
     is_reporting: bool,
     /// The last poll's verdicts, in the order of the log.
-    verdicts: Vec<TaggedVerdict>,
+    verdicts: Vec<VerdictWithRequestKind>,
     verdicts_reported: usize,
     /// What `check_health` has found. It takes effect after the verdicts and notices.
-    pending_change: Option<RegionChange>,
+    pending_change: Option<RegionSwitchStep>,
 }
 
 /// A step that the transport must take because its server has been replaced or has gone.
-enum RegionChange {
+enum RegionSwitchStep {
     /// Leave the current region, whose entries after `survivor` are lost, and then enter `next`.
     Leave {
         survivor: u64,
@@ -69,7 +73,12 @@ enum RegionChange {
 }
 
 impl Transport for ShmTransport {
-    fn reserve(&mut self, _: &SessionState, records_len: usize, options: &BatchOptions) -> bool {
+    fn reserve(
+        &mut self,
+        _: &PublisherSessionState,
+        records_len: usize,
+        options: &BatchOptions,
+    ) -> bool {
         let identity_len = self.identity.as_bytes().len();
         let layout = PayloadLayout::new(identity_len, records_len, options);
         self.reserved = layout;
@@ -96,7 +105,8 @@ impl Transport for ShmTransport {
         let layout = self.reserved;
         let records = layout.records();
         let payload = self.lanes[self.current].writer.payload();
-        let mut crc = stream_and_append(0, &mut payload[..records.end], batch.tail);
+        let mut crc =
+            copy_nontemporal_with_crc(0, &mut payload[..records.end], batch.bytes_to_copy);
         if records.end < payload.len() {
             AppendConditions::write_fingerprint(layout.flags, &mut payload[records.start..]);
             crc = crc32c_append(crc, &payload[records.end..]);
@@ -110,7 +120,7 @@ impl Transport for ShmTransport {
         batch: &mut RetainedBatch,
         _: MonotonicTime,
     ) -> SendResult {
-        let request = LaneRequest::Batch {
+        let request = OutgoingLaneHeader::Batch {
             session: header.session,
             client_seq: header.client_seq,
             crc: batch.crc,
@@ -118,12 +128,12 @@ impl Transport for ShmTransport {
             stream: header.stream,
             flags: header.flags,
         };
-        let tag = RequestTag::Batch(header.batch);
-        if let PayloadLocation::Reserved = batch.payload {
+        let tag = LaneRequestKind::Batch(header.batch);
+        if let RetainedPayloadLocation::Reserved = batch.payload {
             let lane = &mut self.lanes[self.current];
             let offset = lane.push(request, tag);
             lane.writer.publish();
-            batch.payload = PayloadLocation::InLane {
+            batch.payload = RetainedPayloadLocation::InLane {
                 lane: self.current,
                 offset,
             };
@@ -138,35 +148,38 @@ impl Transport for ShmTransport {
             lane.writer.payload().copy_from_slice(payload);
             lane.push(request, tag);
         }
-        SendResult::Sent(SendGuarantee::InLane)
+        SendResult::Sent(TransportDeliveryGuarantee::InLane)
     }
 
-    fn send_control(&mut self, request: ControlRequest, _: MonotonicTime) -> SendResult {
+    fn send_control(&mut self, request: SessionControlRequest, _: MonotonicTime) -> SendResult {
         if !self.reserve_in_any_lane(0) {
             return SendResult::NoRoom;
         }
         let lane = &mut self.lanes[self.current];
         match request {
-            ControlRequest::CannotRetry {
+            SessionControlRequest::CannotRetry {
                 batch,
                 session,
                 client_seq,
             } => {
-                let request = LaneRequest::CannotRetry {
+                let request = OutgoingLaneHeader::CannotRetry {
                     session,
                     client_seq,
                 };
-                lane.push(request, RequestTag::Batch(batch));
+                lane.push(request, LaneRequestKind::Batch(batch));
             }
-            ControlRequest::Close(session) => {
-                lane.push(LaneRequest::Close { session }, RequestTag::Close);
+            SessionControlRequest::Close(session) => {
+                lane.push(
+                    OutgoingLaneHeader::Close { session },
+                    LaneRequestKind::Close,
+                );
                 lane.writer.publish();
             }
         }
-        SendResult::Sent(SendGuarantee::InLane)
+        SendResult::Sent(TransportDeliveryGuarantee::InLane)
     }
 
-    fn flush(&mut self, session: &SessionState, _: MonotonicTime) {
+    fn flush(&mut self, session: &PublisherSessionState, _: MonotonicTime) {
         let needs_session = session.outbox.session().is_none() || session.outbox.is_suspended();
         if needs_session && self.is_all_answered() {
             self.request_session(session);
@@ -178,22 +191,22 @@ impl Transport for ShmTransport {
 
     fn copy_out(&mut self, batch: &mut RetainedBatch) {
         let payload = match batch.payload {
-            PayloadLocation::Reserved => self.lanes[self.current].writer.payload().to_vec(),
-            PayloadLocation::InLane { lane, offset } => {
+            RetainedPayloadLocation::Reserved => self.lanes[self.current].writer.payload().to_vec(),
+            RetainedPayloadLocation::InLane { lane, offset } => {
                 let mut payload = vec![0; batch.payload_len as usize];
                 self.lanes[lane].writer.copy_back(offset, &mut payload);
                 payload
             }
-            PayloadLocation::Owned(_) => return,
+            RetainedPayloadLocation::Owned(_) => return,
         };
-        batch.payload = PayloadLocation::Owned(payload);
+        batch.payload = RetainedPayloadLocation::Owned(payload);
     }
 
     fn release(&mut self, _: BatchId, _: Vec<u8>) {}
 
     fn next_event(
         &mut self,
-        session: &SessionState,
+        session: &PublisherSessionState,
         now: MonotonicTime,
     ) -> Result<Option<TransportEvent>, PublisherFailure> {
         let session_id = session.outbox.session();
@@ -240,7 +253,7 @@ impl Transport for ShmTransport {
             PublisherFailure::new(outcome, error)
         };
         let change = match self.monitor.check(is_waiting) {
-            Some(ServerEvent::RegionReplaced {
+            Some(ServerChangeEvent::RegionReplaced {
                 next,
                 survivor,
                 is_exact: true,
@@ -250,18 +263,18 @@ impl Transport for ShmTransport {
                     sequencer.watermark = survivor;
                 }
                 self.read_verdicts();
-                RegionChange::Leave { survivor, next }
+                RegionSwitchStep::Leave { survivor, next }
             }
-            Some(ServerEvent::RegionReplaced { .. }) => {
+            Some(ServerChangeEvent::RegionReplaced { .. }) => {
                 return Err(failure(self.sequencer.is_some(), errors::history_unknown()));
             }
-            Some(ServerEvent::Failed { error, is_final }) => {
-                RegionChange::Fail(failure(!is_final, error))
+            Some(ServerChangeEvent::Failed { error, is_final }) => {
+                RegionSwitchStep::Fail(failure(!is_final, error))
             }
             None if self.lanes.iter().any(|lane| lane.writer.is_quarantined()) => {
                 let why = "the server found garbage in this publisher's lane, and ignores the lane";
                 let error = Error::new(ErrorCode::SessionInvalidated, why);
-                RegionChange::Fail(failure(true, error))
+                RegionSwitchStep::Fail(failure(true, error))
             }
             None => return Ok(false),
         };
@@ -299,7 +312,9 @@ impl Transport for ShmTransport {
     }
 
     fn durable(&self) -> u64 {
-        self.sequencer.as_ref().map_or(0, SequencerReader::durable)
+        self.sequencer
+            .as_ref()
+            .map_or(0, WatermarkAndNoticeReader::durable)
     }
 
     fn stamp(&self) -> u64 {
@@ -308,11 +323,11 @@ impl Transport for ShmTransport {
             .map_or(0, |sequencer| sequencer.slot.stamp())
     }
 
-    fn wait_handle(&self) -> WaitHandle {
+    fn wait_handle(&self) -> TransportWaitHandle {
         self.monitor.wait_handle()
     }
 
-    fn status(&self, session: &SessionState) -> TransportStatus {
+    fn status(&self, session: &PublisherSessionState) -> TransportStatus {
         TransportStatus {
             uses_shared_memory: true,
             is_resuming: session.outbox.is_suspended() && self.sequencer.is_some(),
@@ -336,7 +351,7 @@ impl ShmTransport {
         let (region, writers) = claim_lanes(log, wanted_lanes, timeout)?;
         let mut transport = Self {
             identity,
-            monitor: ServerMonitor::new(log, &region, timeout),
+            monitor: ServerLivenessWatcher::new(log, &region, timeout),
             wanted_lanes,
             lanes: Vec::new(),
             sequencer: None,
@@ -354,13 +369,13 @@ impl ShmTransport {
 
     fn attach(&mut self, region: &Region, writers: Vec<LaneWriter>) {
         let slots = region.geometry().lane_slots as usize;
-        let tag_lane = |writer| TaggedLane {
+        let tag_lane = |writer| LaneWithRequestKinds {
             writer,
-            tags: vec![RequestTag::Close; slots].into(),
+            tags: vec![LaneRequestKind::Close; slots].into(),
         };
         self.lanes = writers.into_iter().map(tag_lane).collect();
         self.current = 0;
-        self.sequencer = Some(SequencerReader::new(region));
+        self.sequencer = Some(WatermarkAndNoticeReader::new(region));
     }
 
     /// Reserves one header and `len` payload bytes in the first lane from `current` on that has
@@ -383,19 +398,19 @@ impl ShmTransport {
 
     /// Asks to open a session, or to resume the current session in a new region. The request goes
     /// through the first lane, and the server ends the session when that lane loses its owner.
-    fn request_session(&mut self, session: &SessionState) {
+    fn request_session(&mut self, session: &PublisherSessionState) {
         let Some(lane) = self.lanes.first_mut() else {
             return;
         };
         let owner = lane.writer.generation();
         if let Some(id) = session.outbox.session() {
             if lane.writer.reserve(0) {
-                let request = LaneRequest::Resume {
+                let request = OutgoingLaneHeader::Resume {
                     session: id,
                     owner,
                     broken: session.has_lost_outcomes,
                 };
-                lane.push(request, RequestTag::Resume);
+                lane.push(request, LaneRequestKind::Resume);
             }
             return;
         }
@@ -410,16 +425,16 @@ impl ShmTransport {
             Some(name) => ClientIdentity::bucket_of(name),
             None => lane.writer.id().index() % BUCKETS,
         };
-        let request = LaneRequest::Open {
+        let request = OutgoingLaneHeader::Open {
             bucket: bucket as u8,
-            terms: SessionTerms {
+            terms: SessionOpenParameters {
                 owner: Some(owner),
                 ..session.config.terms
             },
             replaces: None,
             crc: crc32c(&payload),
         };
-        lane.push(request, RequestTag::Open);
+        lane.push(request, LaneRequestKind::Open);
     }
 
     /// Reads all lanes' verdicts up to the watermark into `verdicts`, in the order of the log.
@@ -430,11 +445,11 @@ impl ShmTransport {
         let Some(sequencer) = &self.sequencer else {
             return;
         };
-        for TaggedLane { writer, tags } in &mut self.lanes {
+        for LaneWithRequestKinds { writer, tags } in &mut self.lanes {
             let start = self.verdicts.len();
             writer.follow(&sequencer.slot);
             writer.poll(sequencer.watermark, |position, raw| {
-                self.verdicts.push(TaggedVerdict {
+                self.verdicts.push(VerdictWithRequestKind {
                     raw,
                     tag: tags[position as usize & (tags.len() - 1)],
                     position,
@@ -442,7 +457,7 @@ impl ShmTransport {
                 });
             });
             for verdict in &mut self.verdicts[start..] {
-                if matches!(verdict.tag, RequestTag::Open)
+                if matches!(verdict.tag, LaneRequestKind::Open)
                     || Verdict::of(verdict.raw).original().is_some()
                 {
                     verdict.extra = writer.extra(verdict.position);
@@ -457,18 +472,18 @@ impl ShmTransport {
     #[cold]
     fn change_region(
         &mut self,
-        session: &SessionState,
+        session: &PublisherSessionState,
     ) -> Result<Option<TransportEvent>, PublisherFailure> {
         match self.pending_change.take() {
             None => Ok(None),
-            Some(RegionChange::Fail(failure)) => Err(failure),
-            Some(RegionChange::Leave { survivor, next }) => {
+            Some(RegionSwitchStep::Fail(failure)) => Err(failure),
+            Some(RegionSwitchStep::Leave { survivor, next }) => {
                 // The lanes stay until the core has copied the retained payloads out of them.
                 self.sequencer = None;
-                self.pending_change = Some(RegionChange::Enter(next));
+                self.pending_change = Some(RegionSwitchStep::Enter(next));
                 Ok(Some(TransportEvent::LeavingRegion { survivor }))
             }
-            Some(RegionChange::Enter(next)) => {
+            Some(RegionSwitchStep::Enter(next)) => {
                 self.lanes.clear();
                 let Some(region) = next.filter(|_| session.outbox.end().is_none()) else {
                     return Ok(None);
@@ -525,7 +540,7 @@ fn claim_lanes(
 
 /// What a lane's header asked for, so that its verdict can be matched to the request.
 #[derive(Clone, Copy)]
-enum RequestTag {
+enum LaneRequestKind {
     /// A copy of this batch, or its cannot-retry.
     Batch(BatchId),
     Open,
@@ -533,16 +548,16 @@ enum RequestTag {
     Close,
 }
 
-/// A lane, with a [`RequestTag`] for each of its header slots.
-struct TaggedLane {
+/// A lane, with a [`LaneRequestKind`] for each of its header slots.
+struct LaneWithRequestKinds {
     writer: LaneWriter,
     /// Indexed like the lane's headers, whose number is a power of two.
-    tags: Box<[RequestTag]>,
+    tags: Box<[LaneRequestKind]>,
 }
 
-impl TaggedLane {
+impl LaneWithRequestKinds {
     /// Writes the header of the reserved payload, and returns the payload's offset in the lane.
-    fn push(&mut self, request: LaneRequest, tag: RequestTag) -> u64 {
+    fn push(&mut self, request: OutgoingLaneHeader, tag: LaneRequestKind) -> u64 {
         let (position, payload_offset) = self.writer.push(request.encode());
         self.tags[position as usize & (self.tags.len() - 1)] = tag;
         payload_offset
@@ -550,53 +565,55 @@ impl TaggedLane {
 }
 
 /// A verdict from a lane, with the tag of the header that it answers.
-struct TaggedVerdict {
+struct VerdictWithRequestKind {
     raw: RawVerdict,
-    tag: RequestTag,
+    tag: LaneRequestKind,
     /// The header's position in its lane.
     position: u64,
     /// The verdict's third word, if it has one.
     extra: u64,
 }
 
-impl TaggedVerdict {
+impl VerdictWithRequestKind {
     #[inline]
     fn to_event(&self) -> Option<TransportEvent> {
         let entry = GlobalSeq(self.raw.global_seq);
         let verdict = Verdict::of(self.raw).with_original(|| self.extra);
         match (self.tag, verdict) {
-            (RequestTag::Batch(batch), _) => Some(TransportEvent::Verdict {
+            (LaneRequestKind::Batch(batch), _) => Some(TransportEvent::Verdict {
                 batch,
                 verdict,
                 entry,
             }),
-            (RequestTag::Open, Verdict::Opened(session)) => Some(TransportEvent::SessionOpened {
-                session,
-                entry,
-                previous: ClientSeq(self.extra),
-            }),
-            (RequestTag::Open, Verdict::Refused(refusal, last)) => {
+            (LaneRequestKind::Open, Verdict::Opened(session)) => {
+                Some(TransportEvent::SessionOpened {
+                    session,
+                    entry,
+                    previous: ClientSeq(self.extra),
+                })
+            }
+            (LaneRequestKind::Open, Verdict::Refused(refusal, last)) => {
                 Some(TransportEvent::OpenRefused { refusal, last })
             }
-            (RequestTag::Resume, _) => Some(TransportEvent::ResumeAnswered(verdict)),
-            (RequestTag::Open | RequestTag::Close, _) => None,
+            (LaneRequestKind::Resume, _) => Some(TransportEvent::ResumeAnswered(verdict)),
+            (LaneRequestKind::Open | LaneRequestKind::Close, _) => None,
         }
     }
 }
 
 /// Reads the watermarks and the notices in the active sequencer's member slot.
-struct SequencerReader {
+struct WatermarkAndNoticeReader {
     slot: MemberSlotView,
     has_journal: bool,
     /// Verdicts and events count up to this entry.
     watermark: u64,
-    notices: BroadcastReader,
+    notices: BroadcastRingReader,
     unread_notices: Range<u64>,
     /// Events of the session, each with the entry that the watermark has yet to cover.
     deferred_events: VecDeque<(GlobalSeq, SessionNotice)>,
 }
 
-impl SequencerReader {
+impl WatermarkAndNoticeReader {
     fn new(region: &Region) -> Self {
         let slot = region.active_slot();
         let notices = slot.notices();

@@ -16,21 +16,25 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Duration;
 
-use embarcadero_io::net::WaitHandle;
+use embarcadero_io::net::TransportWaitHandle;
 use embarcadero_protocol::wire::{BrokerFrame, ClientFrame, TrailingBytes};
 use embarcadero_protocol::{
     ClientSeq, Entry, Error, ErrorCode, GapCause, GlobalSeq, MonotonicTime, Order, Refusal,
     SessionEndCause, SessionId, SessionNotice, Verdict, crc32c_append,
 };
-use embarcadero_shm::crc::copy_and_append;
+use embarcadero_shm::crc::copy_with_crc;
 
 use super::errors::{self, PublisherFailure};
-use super::retained::{BatchRef, OutgoingHeader, PayloadLayout, PayloadLocation, RetainedBatch};
-use super::session::{SessionEnd, SessionState};
-use super::transport::{ControlRequest, SendResult, Transport, TransportEvent, TransportStatus};
+use super::retained::{
+    BatchRef, OutgoingHeader, PayloadLayout, RetainedBatch, RetainedPayloadLocation,
+};
+use super::session::{PublisherSessionState, SessionEnd};
+use super::transport::{
+    SendResult, SessionControlRequest, Transport, TransportEvent, TransportStatus,
+};
 use crate::batch::BatchOptions;
-use crate::outbox::{BatchId, Outcome, SendGuarantee};
-use crate::remote::{BrokerPool, PoolEvent};
+use crate::outbox::{BatchId, Outcome, TransportDeliveryGuarantee};
+use crate::remote::{BrokerPool, BrokerPoolEvent};
 
 /// A series of sends polls for answers this often, and writes the small batches that have gathered.
 const MIN_POLL_INTERVAL: Duration = Duration::from_micros(50);
@@ -46,11 +50,11 @@ const PENALTY: Range<Duration> = Duration::from_millis(50)..Duration::from_secs(
 pub struct TcpTransport {
     pool: BrokerPool,
     /// Indexed like the pool's brokers.
-    routes: Box<[BrokerRoute]>,
+    routes: Box<[BrokerRoutingState]>,
     /// The broker in use. Each new batch moves on to the next broker. Resends stay on one broker,
     /// and so stay in order.
     current: usize,
-    copies: InFlightTable,
+    copies: InFlightBatchTable,
     /// The checksum of the client identity that a broker puts before each payload.
     crc_seed: u32,
     reserved_buffer: Vec<u8>,
@@ -103,7 +107,7 @@ struct PendingSessionEnd {
 impl Transport for TcpTransport {
     fn reserve(
         &mut self,
-        session: &SessionState,
+        session: &PublisherSessionState,
         records_len: usize,
         options: &BatchOptions,
     ) -> bool {
@@ -130,9 +134,11 @@ impl Transport for TcpTransport {
     fn seal(&mut self, batch: BatchRef) -> RetainedBatch {
         let layout = self.reserved_layout;
         let (through_records, conditions) = self.reserved_buffer.split_at_mut(layout.records().end);
-        let crc = copy_and_append(self.crc_seed, through_records, batch.tail);
+        let crc = copy_with_crc(self.crc_seed, through_records, batch.bytes_to_copy);
         let crc = crc32c_append(crc, conditions);
-        self.copies.batches.push_back(InFlightCopies::default());
+        self.copies
+            .batches
+            .push_back(InFlightBatchCopies::default());
         RetainedBatch::sealed(batch, layout, self.reserved_buffer.len(), crc)
     }
 
@@ -143,7 +149,7 @@ impl Transport for TcpTransport {
         now: MonotonicTime,
     ) -> SendResult {
         // `reserve` has picked the broker for a new batch.
-        let is_new = matches!(batch.payload, PayloadLocation::Reserved);
+        let is_new = matches!(batch.payload, RetainedPayloadLocation::Reserved);
         if is_new {
             self.copy_out(batch);
         } else if let Err(result) = self.route_resend(header.batch, now) {
@@ -163,12 +169,12 @@ impl Transport for TcpTransport {
         if is_new && self.copies.batches.len() == 1 {
             self.pool.flush();
         }
-        SendResult::Sent(SendGuarantee::InConnection)
+        SendResult::Sent(TransportDeliveryGuarantee::InConnection)
     }
 
-    fn send_control(&mut self, request: ControlRequest, now: MonotonicTime) -> SendResult {
+    fn send_control(&mut self, request: SessionControlRequest, now: MonotonicTime) -> SendResult {
         match request {
-            ControlRequest::CannotRetry {
+            SessionControlRequest::CannotRetry {
                 batch, client_seq, ..
             } => {
                 if let Err(result) = self.route_resend(batch, now) {
@@ -177,7 +183,7 @@ impl Transport for TcpTransport {
                 self.copies.on_sent(batch, self.current);
                 self.send_request(self.current, ClientFrame::CannotRetry { client_seq }, now);
             }
-            ControlRequest::Close(_) => {
+            SessionControlRequest::Close(_) => {
                 self.closing_broker = self.route_avoiding(BrokerSet::EMPTY, now);
                 if let Some(broker) = self.closing_broker {
                     self.send_request(broker, ClientFrame::Close {}, now);
@@ -188,10 +194,10 @@ impl Transport for TcpTransport {
                 }
             }
         }
-        SendResult::Sent(SendGuarantee::InConnection)
+        SendResult::Sent(TransportDeliveryGuarantee::InConnection)
     }
 
-    fn flush(&mut self, session: &SessionState, now: MonotonicTime) {
+    fn flush(&mut self, session: &PublisherSessionState, now: MonotonicTime) {
         if self.closing_broker.is_none() {
             self.open_or_join(session, now);
         }
@@ -199,8 +205,9 @@ impl Transport for TcpTransport {
     }
 
     fn copy_out(&mut self, batch: &mut RetainedBatch) {
-        if let PayloadLocation::Reserved = batch.payload {
-            batch.payload = PayloadLocation::Owned(std::mem::take(&mut self.reserved_buffer));
+        if let RetainedPayloadLocation::Reserved = batch.payload {
+            batch.payload =
+                RetainedPayloadLocation::Owned(std::mem::take(&mut self.reserved_buffer));
         }
     }
 
@@ -213,7 +220,7 @@ impl Transport for TcpTransport {
 
     fn next_event(
         &mut self,
-        session: &SessionState,
+        session: &PublisherSessionState,
         now: MonotonicTime,
     ) -> Result<Option<TransportEvent>, PublisherFailure> {
         loop {
@@ -233,7 +240,7 @@ impl Transport for TcpTransport {
                     self.poll_phase = TcpPollPhase::AfterFrames;
                 }
                 TcpPollPhase::Frames(broker) => {
-                    if self.routes[broker].state != JoinState::Disconnected
+                    if self.routes[broker].state != SessionJoinState::Disconnected
                         && let Some(frame) = self.pool.next_frame(broker, now)
                     {
                         event = self.on_frame(broker, frame, session, now);
@@ -271,7 +278,7 @@ impl Transport for TcpTransport {
 
     fn disconnect(&mut self) {
         self.pool.shut_down();
-        self.routes.fill_with(BrokerRoute::default);
+        self.routes.fill_with(BrokerRoutingState::default);
     }
 
     /// Finding out would take a system call.
@@ -297,15 +304,16 @@ impl Transport for TcpTransport {
         self.pool.stamp()
     }
 
-    fn wait_handle(&self) -> WaitHandle {
+    fn wait_handle(&self) -> TransportWaitHandle {
         self.pool.wait_handle()
     }
 
-    fn status(&self, _: &SessionState) -> TransportStatus {
+    fn status(&self, _: &PublisherSessionState) -> TransportStatus {
         let closing_route = self.closing_broker.map(|broker| &self.routes[broker]);
         TransportStatus {
             uses_shared_memory: false,
-            is_resuming: self.pending_end.is_some() || self.find(JoinState::Joining).is_some(),
+            is_resuming: self.pending_end.is_some()
+                || self.find(SessionJoinState::Joining).is_some(),
             is_closed: closing_route
                 .is_none_or(|route| route.unanswered == 0 || !route.is_usable()),
             must_wait_for_close: true,
@@ -318,10 +326,13 @@ impl Transport for TcpTransport {
 impl TcpTransport {
     pub fn new(pool: BrokerPool) -> Self {
         Self {
-            routes: pool.brokers().map(|_| BrokerRoute::default()).collect(),
+            routes: pool
+                .brokers()
+                .map(|_| BrokerRoutingState::default())
+                .collect(),
             pool,
             current: 0,
-            copies: InFlightTable {
+            copies: InFlightBatchTable {
                 first_id: 1,
                 batches: VecDeque::new(),
             },
@@ -351,10 +362,10 @@ impl TcpTransport {
     }
 
     /// Opens a session through one broker, and has the other brokers join it.
-    fn open_or_join(&mut self, session: &SessionState, now: MonotonicTime) {
+    fn open_or_join(&mut self, session: &PublisherSessionState, now: MonotonicTime) {
         let config = &session.config;
         let client = config.client.as_deref().unwrap_or_default();
-        while let Some(broker) = self.find(JoinState::Connected) {
+        while let Some(broker) = self.find(SessionJoinState::Connected) {
             let frame = match session.outbox.session() {
                 Some(id) => ClientFrame::Join {
                     session: id,
@@ -362,7 +373,7 @@ impl TcpTransport {
                     broken: session.has_lost_outcomes,
                     client,
                 },
-                None if self.find(JoinState::Joining).is_some() => return,
+                None if self.find(SessionJoinState::Joining).is_some() => return,
                 None => ClientFrame::Open {
                     order: config.terms.order,
                     durable: config.durable,
@@ -374,13 +385,13 @@ impl TcpTransport {
                     client,
                 },
             };
-            self.routes[broker].state = JoinState::Joining;
+            self.routes[broker].state = SessionJoinState::Joining;
             self.send_request(broker, frame, now);
         }
     }
 
     /// The first broker in this state.
-    fn find(&self, state: JoinState) -> Option<usize> {
+    fn find(&self, state: SessionJoinState) -> Option<usize> {
         self.routes.iter().position(|route| route.state == state)
     }
 
@@ -405,7 +416,7 @@ impl TcpTransport {
     /// Makes a broker that does not carry `batch` yet the current broker. If no such broker can
     /// take a copy now, the error is the result to give the caller.
     fn route_resend(&mut self, batch: BatchId, now: MonotonicTime) -> Result<(), SendResult> {
-        let Some(&InFlightCopies { carriers, .. }) = self.copies.get(batch) else {
+        let Some(&InFlightBatchCopies { carriers, .. }) = self.copies.get(batch) else {
             // The batch has its outcome, so another copy would be of no use.
             return Err(SendResult::AlreadyInFlight);
         };
@@ -432,7 +443,7 @@ impl TcpTransport {
     fn candidates(
         &self,
         avoided: BrokerSet,
-        is_preferred: impl Fn(&BrokerRoute) -> bool,
+        is_preferred: impl Fn(&BrokerRoutingState) -> bool,
     ) -> BrokerSet {
         let usable = || {
             let routes = self.routes.iter().enumerate();
@@ -460,24 +471,24 @@ impl TcpTransport {
 impl TcpTransport {
     fn on_pool_event(
         &mut self,
-        event: PoolEvent,
-        session: &SessionState,
+        event: BrokerPoolEvent,
+        session: &PublisherSessionState,
     ) -> Result<TransportEvent, PublisherFailure> {
         match event {
-            PoolEvent::Connected(broker) => {
+            BrokerPoolEvent::Connected(broker) => {
                 let policy = self.pool.policy();
                 if policy.has_journal != session.policy.has_journal {
                     let why = "the brokers serve another log than when this client connected";
                     return Err(in_doubt(Error::new(ErrorCode::NoServer, why)));
                 }
-                self.routes[broker].state = JoinState::Connected;
+                self.routes[broker].state = SessionJoinState::Connected;
                 let identity = self.pool.identity();
                 Ok(TransportEvent::Connected { identity, policy })
             }
-            PoolEvent::Disconnected(broker) => {
+            BrokerPoolEvent::Disconnected(broker) => {
                 let route = &mut self.routes[broker];
-                self.has_unanswered_open |= route.state == JoinState::Joining;
-                route.state = JoinState::Disconnected;
+                self.has_unanswered_open |= route.state == SessionJoinState::Joining;
+                route.state = SessionJoinState::Disconnected;
                 route.unanswered = 0;
                 route.is_stalled = false;
                 let missing = self.batches_stuck_at(broker, session);
@@ -486,10 +497,10 @@ impl TcpTransport {
                 }
                 Ok(TransportEvent::Missing(missing))
             }
-            PoolEvent::RegionReplaced {
+            BrokerPoolEvent::RegionReplaced {
                 is_exact: false, ..
             } => Err(in_doubt(errors::history_unknown())),
-            PoolEvent::RegionReplaced { survivor, .. } => {
+            BrokerPoolEvent::RegionReplaced { survivor, .. } => {
                 // The core retracts the outcomes that it has not reported yet. The copies that had
                 // those outcomes may still be in the log, so they count as unanswered again.
                 for (id, copies) in (self.copies.first_id..).zip(&mut self.copies.batches) {
@@ -506,7 +517,7 @@ impl TcpTransport {
     }
 
     /// The batches without an outcome that `broker` carries, and that no usable broker carries.
-    fn batches_stuck_at(&self, broker: usize, session: &SessionState) -> Vec<BatchId> {
+    fn batches_stuck_at(&self, broker: usize, session: &PublisherSessionState) -> Vec<BatchId> {
         let is_stuck = |&id: &BatchId| {
             let carriers = self.copies.carriers(id);
             let is_usable_carrier =
@@ -520,7 +531,7 @@ impl TcpTransport {
     fn check_silence(
         &mut self,
         broker: usize,
-        session: &SessionState,
+        session: &PublisherSessionState,
         now: MonotonicTime,
     ) -> Option<TransportEvent> {
         let route = &mut self.routes[broker];
@@ -536,7 +547,9 @@ impl TcpTransport {
         }
         route.penalize(now);
         // Order 0 never resends, and without another broker there is nothing to do but wait.
-        if session.order() == Order::AtMostOnce || !self.routes.iter().any(BrokerRoute::is_usable) {
+        if session.order() == Order::AtMostOnce
+            || !self.routes.iter().any(BrokerRoutingState::is_usable)
+        {
             return None;
         }
         let missing = self.batches_stuck_at(broker, session);
@@ -547,7 +560,7 @@ impl TcpTransport {
         &mut self,
         broker: usize,
         frame: Range<usize>,
-        session: &SessionState,
+        session: &PublisherSessionState,
         now: MonotonicTime,
     ) -> Option<TransportEvent> {
         let frame = self.pool.decode_frame(broker, frame);
@@ -561,7 +574,7 @@ impl TcpTransport {
                 verdict,
                 previous,
                 seed,
-            } if route.state == JoinState::Joining => {
+            } if route.state == SessionJoinState::Joining => {
                 self.crc_seed = seed;
                 return if session.outbox.session().is_some() {
                     self.on_join_answer(broker, verdict, entry)
@@ -577,7 +590,7 @@ impl TcpTransport {
                 self.last_before_expiry = Some(last);
                 return None;
             }
-            _ if route.state != JoinState::Joined => return None,
+            _ if route.state != SessionJoinState::Joined => return None,
             _ => {}
         }
         let session_id = session.outbox.session()?;
@@ -638,7 +651,7 @@ impl TcpTransport {
         let state = &mut self.routes[broker].state;
         match verdict {
             Verdict::Opened(session) => {
-                *state = JoinState::Joined;
+                *state = SessionJoinState::Joined;
                 self.replaced_session = session;
                 self.replaced_last = ClientSeq(0);
                 Some(TransportEvent::SessionOpened {
@@ -649,17 +662,17 @@ impl TcpTransport {
             }
             Verdict::NameTaken(latest) => {
                 // The next flush asks again, to replace the right session.
-                *state = JoinState::Connected;
+                *state = SessionJoinState::Connected;
                 self.replaced_session = latest;
                 self.replaced_last = previous;
                 None
             }
             Verdict::Refused(refusal, last) => {
-                *state = JoinState::Rejected;
+                *state = SessionJoinState::Rejected;
                 Some(TransportEvent::OpenRefused { refusal, last })
             }
             _ => {
-                *state = JoinState::Rejected;
+                *state = SessionJoinState::Rejected;
                 None
             }
         }
@@ -672,10 +685,10 @@ impl TcpTransport {
         entry: GlobalSeq,
     ) -> Option<TransportEvent> {
         self.routes[broker].state = match verdict {
-            Verdict::Refused(Refusal::UnknownSession, _) => JoinState::Rejected,
+            Verdict::Refused(Refusal::UnknownSession, _) => SessionJoinState::Rejected,
             // A session that has ended still repeats its outcomes to a broker that joins it.
-            Verdict::Refused(..) | Verdict::Noted => JoinState::Joined,
-            _ => JoinState::Rejected,
+            Verdict::Refused(..) | Verdict::Noted => SessionJoinState::Joined,
+            _ => SessionJoinState::Rejected,
         };
         let Verdict::Refused(refusal, last) = verdict else {
             return None;
@@ -689,7 +702,7 @@ impl TcpTransport {
         batch: BatchId,
         verdict: Verdict,
         entry: GlobalSeq,
-        session: &SessionState,
+        session: &PublisherSessionState,
         now: MonotonicTime,
     ) -> Option<TransportEvent> {
         let copies = self.copies.get_mut(batch)?;
@@ -755,11 +768,11 @@ impl TcpTransport {
     /// Reports the pending end once no more answers can be had.
     fn try_finish_session(
         &mut self,
-        session: &SessionState,
+        session: &PublisherSessionState,
         now: MonotonicTime,
     ) -> Option<TransportEvent> {
         let end = self.pending_end.as_mut()?;
-        let will_answer = |route: &BrokerRoute| route.unanswered > 0 && !route.is_stalled;
+        let will_answer = |route: &BrokerRoutingState| route.unanswered > 0 && !route.is_stalled;
         if self.routes.iter().any(will_answer) {
             return None;
         }
@@ -770,7 +783,7 @@ impl TcpTransport {
             // A stalled broker is no place to ask. It will answer or be disconnected, or another
             // broker will connect.
             if self.routes.iter().any(|route| route.unanswered > 0)
-                && !self.routes.iter().any(BrokerRoute::is_usable)
+                && !self.routes.iter().any(BrokerRoutingState::is_usable)
             {
                 end.has_resent = false;
                 return None;
@@ -798,15 +811,15 @@ impl TcpTransport {
         self.pending_end = None;
         self.last_before_expiry = None;
         for copies in &mut self.copies.batches {
-            *copies = InFlightCopies::default();
+            *copies = InFlightBatchCopies::default();
         }
         for (broker, route) in self.routes.iter_mut().enumerate() {
             if route.unanswered > 0 {
                 let error = Error::new(ErrorCode::NoServer, "the broker has stopped answering");
                 self.pool.disconnect(broker, error, now);
-                route.state = JoinState::Disconnected;
-            } else if route.state != JoinState::Disconnected {
-                route.state = JoinState::Connected;
+                route.state = SessionJoinState::Disconnected;
+            } else if route.state != SessionJoinState::Disconnected {
+                route.state = SessionJoinState::Connected;
             }
         }
     }
@@ -832,7 +845,7 @@ fn last_if_known(refusal: Refusal, last: ClientSeq) -> Option<ClientSeq> {
 
 /// How far a broker has got in joining the publisher's session.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum JoinState {
+enum SessionJoinState {
     #[default]
     Disconnected,
     /// The broker is connected, and knows nothing of the session.
@@ -846,8 +859,8 @@ enum JoinState {
 
 /// What the publisher knows of one broker, to decide whether to route batches through it.
 #[derive(Default)]
-struct BrokerRoute {
-    state: JoinState,
+struct BrokerRoutingState {
+    state: SessionJoinState,
     /// The number of requests that the broker has yet to answer.
     unanswered: u32,
     /// True if the broker owes answers, and has been silent for so long that its batches go through
@@ -861,9 +874,9 @@ struct BrokerRoute {
     max_unanswered: Option<u32>,
 }
 
-impl BrokerRoute {
+impl BrokerRoutingState {
     fn is_usable(&self) -> bool {
-        self.state == JoinState::Joined && !self.is_stalled
+        self.state == SessionJoinState::Joined && !self.is_stalled
     }
 
     fn keeps_up(&self, now: MonotonicTime) -> bool {
@@ -923,7 +936,7 @@ impl BrokerSet {
 
 /// The copies of one batch that have been given to brokers. A cannot-retry counts as a copy.
 #[derive(Clone, Copy, Default)]
-struct InFlightCopies {
+struct InFlightBatchCopies {
     /// The brokers that are expected to answer a copy.
     carriers: BrokerSet,
     /// The number of copies that have had no answer, including copies whose connection has broken.
@@ -931,19 +944,19 @@ struct InFlightCopies {
     unanswered: u32,
 }
 
-/// The [`InFlightCopies`] of each batch in the outbox, from `seal` until `release`.
-struct InFlightTable {
+/// The [`InFlightBatchCopies`] of each batch in the outbox, from `seal` until `release`.
+struct InFlightBatchTable {
     /// The id of `batches[0]`.
     first_id: u64,
-    batches: VecDeque<InFlightCopies>,
+    batches: VecDeque<InFlightBatchCopies>,
 }
 
-impl InFlightTable {
-    fn get(&self, id: BatchId) -> Option<&InFlightCopies> {
+impl InFlightBatchTable {
+    fn get(&self, id: BatchId) -> Option<&InFlightBatchCopies> {
         self.batches.get(id.0.checked_sub(self.first_id)? as usize)
     }
 
-    fn get_mut(&mut self, id: BatchId) -> Option<&mut InFlightCopies> {
+    fn get_mut(&mut self, id: BatchId) -> Option<&mut InFlightBatchCopies> {
         self.batches
             .get_mut(id.0.checked_sub(self.first_id)? as usize)
     }
@@ -966,7 +979,7 @@ impl InFlightTable {
     }
 
     /// The batches that have no outcome and an unanswered copy.
-    fn in_doubt(&self, session: &SessionState) -> Vec<BatchId> {
+    fn in_doubt(&self, session: &PublisherSessionState) -> Vec<BatchId> {
         let has_unanswered = |&id: &BatchId| self.get(id).is_some_and(|it| it.unanswered > 0);
         session
             .outbox

@@ -4,17 +4,17 @@
 //! read. The transport answers with results and [`TransportEvent`]s, and only the core changes the
 //! session. `shm.rs` implements the interface with lanes, and `tcp.rs` with broker connections.
 
-use embarcadero_io::net::WaitHandle;
+use embarcadero_io::net::TransportWaitHandle;
 use embarcadero_protocol::{
-    ClientPolicy, ClientSeq, GlobalSeq, MonotonicTime, Refusal, RegionIdentity, SessionId,
-    SessionNotice, Verdict,
+    ClientSeq, GlobalSeq, MonotonicTime, Refusal, RegionIdentity, ServerPolicyForClients,
+    SessionId, SessionNotice, Verdict,
 };
 
 use super::errors::PublisherFailure;
 use super::retained::{BatchRef, OutgoingHeader, RetainedBatch};
-use super::session::{SessionEnd, SessionState};
+use super::session::{PublisherSessionState, SessionEnd};
 use crate::batch::BatchOptions;
-use crate::outbox::{BatchId, Outcome, SendGuarantee};
+use crate::outbox::{BatchId, Outcome, TransportDeliveryGuarantee};
 
 /// Carries one session's batches to the sequencer, and the sequencer's answers back. No method
 /// blocks.
@@ -27,7 +27,7 @@ pub trait Transport: Send {
     /// sends something else cancels the reservation.
     fn reserve(
         &mut self,
-        session: &SessionState,
+        session: &PublisherSessionState,
         records_len: usize,
         options: &BatchOptions,
     ) -> bool;
@@ -48,10 +48,10 @@ pub trait Transport: Send {
     ) -> SendResult;
 
     /// Sends a request that has no payload.
-    fn send_control(&mut self, request: ControlRequest, now: MonotonicTime) -> SendResult;
+    fn send_control(&mut self, request: SessionControlRequest, now: MonotonicTime) -> SendResult;
 
     /// Asks to open or resume the session if that is needed, and passes on everything buffered.
-    fn flush(&mut self, session: &SessionState, now: MonotonicTime);
+    fn flush(&mut self, session: &PublisherSessionState, now: MonotonicTime);
 
     /// Moves a batch's payload out of the transport's memory into a buffer of the batch's own.
     fn copy_out(&mut self, batch: &mut RetainedBatch);
@@ -64,7 +64,7 @@ pub trait Transport: Send {
     /// the next, and must keep asking until it gets `None`. The call after that polls again.
     fn next_event(
         &mut self,
-        session: &SessionState,
+        session: &PublisherSessionState,
         now: MonotonicTime,
     ) -> Result<Option<TransportEvent>, PublisherFailure>;
 
@@ -97,17 +97,17 @@ pub trait Transport: Send {
     fn stamp(&self) -> u64;
 
     /// Returns a handle that blocks until [`stamp`](Self::stamp) changes.
-    fn wait_handle(&self) -> WaitHandle;
+    fn wait_handle(&self) -> TransportWaitHandle;
 
     /// The facts that the publisher needs only when it is starting, idle, closing or failing.
-    fn status(&self, session: &SessionState) -> TransportStatus;
+    fn status(&self, session: &PublisherSessionState) -> TransportStatus;
 }
 
 /// What a transport did with a copy of a batch, or with a control request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SendResult {
     /// The transport has taken the copy or request.
-    Sent(SendGuarantee),
+    Sent(TransportDeliveryGuarantee),
     /// Nothing was sent, because every broker that could take a copy already carries one.
     #[cfg_attr(not(feature = "tcp"), expect(dead_code))]
     AlreadyInFlight,
@@ -118,7 +118,7 @@ pub enum SendResult {
 /// A request to the sequencer that has no payload.
 #[derive(Clone, Copy)]
 #[cfg_attr(not(feature = "shm"), expect(dead_code))]
-pub enum ControlRequest {
+pub enum SessionControlRequest {
     /// Says that this batch will not be sent again.
     CannotRetry {
         batch: BatchId,
@@ -136,7 +136,7 @@ pub enum TransportEvent {
     /// The transport has reached a server, whose limits may differ from the previous server's.
     Connected {
         identity: RegionIdentity,
-        policy: ClientPolicy,
+        policy: ServerPolicyForClients,
     },
     /// The log's entry `entry` opened a session. The client's session before it got as far as
     /// `previous`.

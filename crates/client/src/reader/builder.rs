@@ -6,13 +6,13 @@ use embarcadero_io::{BlockingPool, DEFAULT_TIMEOUT};
 use embarcadero_protocol::admin::{AdminCall, CursorSelector};
 use embarcadero_protocol::records::DelimitedRecords;
 use embarcadero_protocol::wire::{NO_END, ReadStart};
-use embarcadero_protocol::{ErrorCode, GlobalSeq, ReadScope, Result, StreamSeq};
+use embarcadero_protocol::{ErrorCode, GlobalSeq, Result, StreamScope, StreamSeq};
 use embarcadero_storage::read::ReadQuery;
 
 #[cfg(feature = "shm")]
-use super::local_source::LocalSource;
+use super::local_source::LocalReaderSource;
 #[cfg(feature = "tcp")]
-use super::remote_source::RemoteSource;
+use super::remote_source::RemoteReaderSource;
 use super::{NamedCursor, Reader, ReaderSource, ReaderSourceOptions};
 use crate::log::{Log, LogBackend, local_caller};
 use crate::streams::Stream;
@@ -34,7 +34,7 @@ pub enum Level {
 #[must_use]
 pub struct ReaderBuilder {
     log: Log,
-    scope: ReadScope,
+    scope: StreamScope,
     /// The handle that was passed to [`stream`](Self::stream).
     stream: Option<Stream>,
     start: ReadStart,
@@ -52,7 +52,7 @@ impl Log {
     pub fn reader(&self) -> ReaderBuilder {
         ReaderBuilder {
             log: self.clone(),
-            scope: ReadScope::DEFAULT,
+            scope: StreamScope::DEFAULT,
             stream: None,
             start: ReadStart::FirstKept,
             cursor: None,
@@ -76,7 +76,7 @@ impl ReaderBuilder {
     pub fn stream(self, stream: &Stream) -> Self {
         Self {
             stream: Some(stream.clone()),
-            ..self.with_scope(ReadScope::Stream(stream.address.id))
+            ..self.with_scope(StreamScope::Stream(stream.address.id))
         }
     }
 
@@ -84,10 +84,10 @@ impl ReaderBuilder {
     /// and a cursor then count [positions](crate::Record::position), and [`last`](Self::last)
     /// counts the records that the actor may read.
     pub fn all(self) -> Self {
-        self.with_scope(ReadScope::All)
+        self.with_scope(StreamScope::All)
     }
 
-    pub(crate) fn with_scope(self, scope: ReadScope) -> Self {
+    pub(crate) fn with_scope(self, scope: StreamScope) -> Self {
         Self {
             scope,
             stream: None,
@@ -246,7 +246,7 @@ impl ReaderBuilder {
         let caller = local_caller();
         let selector = CursorSelector {
             stream: self.stream.as_ref().map(|stream| stream.name.clone()),
-            all: self.scope == ReadScope::All,
+            all: self.scope == StreamScope::All,
             actor: Some(caller.actor.clone()),
             owner: None,
             caller: Some(caller),
@@ -283,9 +283,9 @@ impl ReaderBuilder {
         };
         match &self.log.0 {
             #[cfg(feature = "shm")]
-            LogBackend::Local(local) => Ok(Box::new(LocalSource::new(local, options)?)),
+            LogBackend::Local(local) => Ok(Box::new(LocalReaderSource::new(local, options)?)),
             #[cfg(feature = "tcp")]
-            LogBackend::Remote(remote) => Ok(Box::new(RemoteSource::new(remote, options)?)),
+            LogBackend::Remote(remote) => Ok(Box::new(RemoteReaderSource::new(remote, options)?)),
         }
     }
 }

@@ -6,30 +6,30 @@ use std::time::{Duration, Instant};
 use embarcadero_io::{HEALTH_CHECK_INTERVAL, IdleStrategy, process_actor};
 use embarcadero_protocol::{BatchPayload, Error, ErrorCode, Result, StreamSeq};
 use embarcadero_shm::Region;
-use embarcadero_storage::journal::Journal;
+use embarcadero_storage::journal::ReadOnlyJournal;
 use embarcadero_storage::local_log::offline::OfflineLog;
 use embarcadero_storage::local_log::outage::ServerOutage;
-use embarcadero_storage::local_log::server_monitor::{ServerEvent, ServerMonitor};
+use embarcadero_storage::local_log::server_monitor::{ServerChangeEvent, ServerLivenessWatcher};
 use embarcadero_storage::local_log::{LocalLog, no_server};
 use embarcadero_storage::read::log_cursor::LogCursor;
 use embarcadero_storage::read::{INITIAL_SYNC_WAIT, LogScan, ScanItem, ScanItemBody};
 
 use super::item::{Delivery, Event, Item};
 use super::{NamedCursor, ReaderSource, ReaderSourceOptions, SaveCursorError, is_fatal};
-use crate::streams::StreamAddress;
+use crate::streams::VersionedStreamId;
 
 /// How often saving a cursor is retried while the region has a server that does not answer.
 const SAVE_RETRIES: u32 = 2;
 
 /// Gives a reader its items from the region and the journal on this host.
-pub struct LocalSource {
+pub struct LocalReaderSource {
     scan: LogScan,
     idle: IdleStrategy,
-    monitor: ServerMonitor,
-    stream: Option<StreamAddress>,
+    monitor: ServerLivenessWatcher,
+    stream: Option<VersionedStreamId>,
 }
 
-impl ReaderSource for LocalSource {
+impl ReaderSource for LocalReaderSource {
     #[inline]
     fn next_within(&mut self, timeout: Duration) -> Result<Option<Item<'_>>> {
         let found = match self.scan.next_item() {
@@ -118,7 +118,7 @@ impl ReaderSource for LocalSource {
     }
 }
 
-impl LocalSource {
+impl LocalReaderSource {
     pub fn new(log: &LocalLog, options: ReaderSourceOptions) -> Result<Self> {
         let log = log.with_timeout(options.timeout);
         let mut source = match log.find_region()? {
@@ -141,7 +141,7 @@ impl LocalSource {
             query.reliable = false;
         }
         Ok(Self {
-            monitor: ServerMonitor::new(log, region, options.timeout),
+            monitor: ServerLivenessWatcher::new(log, region, options.timeout),
             scan: LogScan::in_region(log, region, query, process_actor())?,
             idle: IdleStrategy::new(policy.spin_only),
             stream: options.stream,
@@ -151,7 +151,8 @@ impl LocalSource {
     /// Returns a source that reads the journal of a log whose server is not running.
     fn without_region(log: &LocalLog, options: &ReaderSourceOptions) -> Result<Self> {
         let query = options.query;
-        let journal = Journal::open(&log.disk)?.ok_or_else(|| no_server(log.disk.location()))?;
+        let journal =
+            ReadOnlyJournal::open(&log.disk)?.ok_or_else(|| no_server(log.disk.location()))?;
         let offline = OfflineLog::inspect(&journal, &log.known_history)?;
         if query.durable && offline.durable.is_none() {
             let message = "this member's journal is of an earlier release, and does not say which \
@@ -167,7 +168,7 @@ impl LocalSource {
         Ok(Self {
             scan: LogScan::new(cursor, log, offline.identity, query, process_actor()),
             idle: IdleStrategy::new(false),
-            monitor: ServerMonitor::without_region(log, offline.identity, options.timeout),
+            monitor: ServerLivenessWatcher::without_region(log, offline.identity, options.timeout),
             stream: options.stream,
         })
     }
@@ -250,8 +251,8 @@ impl LocalSource {
     fn check_server(&mut self) -> Result<()> {
         match self.monitor.check(true) {
             None => Ok(()),
-            Some(ServerEvent::Failed { error, .. }) => Err(error),
-            Some(ServerEvent::RegionReplaced {
+            Some(ServerChangeEvent::Failed { error, .. }) => Err(error),
+            Some(ServerChangeEvent::RegionReplaced {
                 next,
                 mut survivor,
                 is_exact,

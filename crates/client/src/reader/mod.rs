@@ -17,7 +17,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use embarcadero_io::{BlockingPool, HEALTH_CHECK_INTERVAL, Offloadable};
+use embarcadero_io::{BlockingPool, HEALTH_CHECK_INTERVAL, PoolOffloadableValue};
 use embarcadero_protocol::admin::{AdminCall, CursorSelector, no_journal};
 use embarcadero_protocol::records::DelimitedRecords;
 use embarcadero_protocol::{Error, ErrorCode, Result, StreamSeq};
@@ -26,7 +26,7 @@ use embarcadero_storage::read::ReadQuery;
 
 pub use self::builder::{Level, ReaderBuilder};
 pub use self::item::{Delivery, Event, Item, Record};
-use crate::streams::StreamAddress;
+use crate::streams::VersionedStreamId;
 
 /// An async reader stops fetching ahead once it has about this many bytes of records.
 const MAX_FETCH_BYTES: usize = 256 << 10;
@@ -61,7 +61,7 @@ const MAX_FETCH_BYTES: usize = 256 << 10;
 pub struct Reader {
     /// Reading may wait for a disk, so each async call moves the source to `pool` for one job. The
     /// job stays here, so that nothing is lost when a future is dropped. `None` in a forked child.
-    source: Option<Offloadable<Box<dyn ReaderSource>, ReaderJobResult>>,
+    source: Option<PoolOffloadableValue<Box<dyn ReaderSource>, ReaderJobResult>>,
     /// Dropping this ends the current job's wait for records.
     cancel_job: Option<CancelOnDrop>,
     /// One thread, which the first async call starts.
@@ -77,7 +77,7 @@ pub struct Reader {
 impl Reader {
     fn new(source: Box<dyn ReaderSource>, cursor: Option<NamedCursor>) -> Self {
         Self {
-            source: Some(Offloadable::new(source)),
+            source: Some(PoolOffloadableValue::new(source)),
             cancel_job: None,
             pool: None,
             cursor,
@@ -105,7 +105,7 @@ impl Reader {
             return self.abandon_in_child().map_or(Ok(None), Err);
         }
         self.reclaim_source();
-        let source = self.source.as_mut().and_then(Offloadable::get_mut);
+        let source = self.source.as_mut().and_then(PoolOffloadableValue::get_mut);
         let Some(source) = source.filter(|_| !self.has_failed) else {
             return Ok(None);
         };
@@ -184,7 +184,7 @@ impl Reader {
             return Ok(());
         };
         self.reclaim_source();
-        let source = self.source.as_mut().and_then(Offloadable::get_mut);
+        let source = self.source.as_mut().and_then(PoolOffloadableValue::get_mut);
         let source = source.expect("the source has been reclaimed");
         let result = source.save_cursor(&cursor, delivered);
         self.record_save(delivered, result)
@@ -244,7 +244,9 @@ impl Reader {
     /// True if the source is on the pool's thread, or the result of its job is uncollected.
     #[inline]
     fn has_job(&self) -> bool {
-        self.source.as_ref().is_some_and(Offloadable::is_offloaded)
+        self.source
+            .as_ref()
+            .is_some_and(PoolOffloadableValue::is_offloaded)
     }
 
     /// Moves the source to the pool's thread, and runs `job` there. The job must stop waiting for
@@ -286,7 +288,7 @@ impl Reader {
     #[cold]
     fn cancel_and_join_job(&mut self) {
         self.cancel_job = None;
-        if let Some(result) = self.source.as_mut().and_then(Offloadable::wait)
+        if let Some(result) = self.source.as_mut().and_then(PoolOffloadableValue::wait)
             && let Err(error) = self.apply_job_result(result)
             && self.has_failed
         {
@@ -388,7 +390,7 @@ trait ReaderSource: Send + Sync {
 struct ReaderSourceOptions {
     query: ReadQuery,
     /// The stream handle behind the query's scope, to check in each incarnation of the log.
-    stream: Option<StreamAddress>,
+    stream: Option<VersionedStreamId>,
     /// True if the source must refuse a log that has no journal.
     needs_journal: bool,
     /// How long to wait for a sign of life from the server.

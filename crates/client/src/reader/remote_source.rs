@@ -17,17 +17,19 @@ use embarcadero_storage::read::{ReadQuery, rewound};
 
 use super::item::{Delivery, Event, Item};
 use super::{NamedCursor, ReaderSource, ReaderSourceOptions, SaveCursorError, is_fatal};
-use crate::remote::{BrokerPool, ConnectTo, PoolEvent, RemoteAdminClient, RemoteLog};
-use crate::streams::StreamAddress;
+use crate::remote::{
+    BrokerConnectPolicy, BrokerPool, BrokerPoolEvent, RemoteAdminClient, RemoteLog,
+};
+use crate::streams::VersionedStreamId;
 
 /// Gives a reader its items from a broker, and moves to another broker when that one fails.
-pub struct RemoteSource {
+pub struct RemoteReaderSource {
     pool: BrokerPool,
     /// The index of the broker that is being read from.
     broker: Option<usize>,
     /// The query with which a broker would continue after the last frame.
     query: ReadQuery,
-    stream: Option<StreamAddress>,
+    stream: Option<VersionedStreamId>,
     /// The start that the program asked for.
     first_start: ReadStart,
     /// The last entry that must stay in the log for all that the program has been told to remain
@@ -43,18 +45,18 @@ pub struct RemoteSource {
     lines: Option<DelimitedRecords>,
 }
 
-/// The point at which [`RemoteSource::receive`] stops taking frames.
+/// The point at which [`RemoteReaderSource::receive`] stops taking frames.
 #[derive(Clone, Copy, PartialEq)]
-enum ReceiveUntil {
+enum ReceiveStopCondition {
     StartKnown,
     NextItem,
 }
 
-impl ReaderSource for RemoteSource {
+impl ReaderSource for RemoteReaderSource {
     fn next_within(&mut self, timeout: Duration) -> Result<Option<Item<'_>>> {
         let mut frame = None;
         self.wait_until(timeout, |source| {
-            frame = source.receive(ReceiveUntil::NextItem)?;
+            frame = source.receive(ReceiveStopCondition::NextItem)?;
             Ok(frame.is_some() || source.is_at_end)
         })?;
         Ok(frame.and_then(|frame| self.to_item(frame)))
@@ -66,7 +68,7 @@ impl ReaderSource for RemoteSource {
 
     fn wait_for_start(&mut self) -> Result<()> {
         self.wait_until(Duration::MAX, |source| {
-            source.receive(ReceiveUntil::StartKnown)?;
+            source.receive(ReceiveStopCondition::StartKnown)?;
             Ok(source.has_start || source.is_at_end)
         })
     }
@@ -112,11 +114,11 @@ impl ReaderSource for RemoteSource {
     }
 }
 
-impl RemoteSource {
+impl RemoteReaderSource {
     pub fn new(remote: &RemoteLog, options: ReaderSourceOptions) -> Result<Self> {
         options.check_journal(remote.policy().has_journal)?;
         Ok(Self {
-            pool: BrokerPool::new(remote, ConnectTo::One, options.timeout)?,
+            pool: BrokerPool::new(remote, BrokerConnectPolicy::One, options.timeout)?,
             broker: None,
             query: options.query,
             stream: options.stream,
@@ -133,11 +135,11 @@ impl RemoteSource {
 
     /// Takes the frames that have arrived, without waiting. Returns the place of the next item's
     /// frame in the connection's buffer, if that frame has arrived.
-    fn receive(&mut self, until: ReceiveUntil) -> Result<Option<Range<usize>>> {
+    fn receive(&mut self, until: ReceiveStopCondition) -> Result<Option<Range<usize>>> {
         let now = self.now();
         let mut has_polled = false;
         loop {
-            if self.is_at_end || (until == ReceiveUntil::StartKnown && self.has_start) {
+            if self.is_at_end || (until == ReceiveStopCondition::StartKnown && self.has_start) {
                 return Ok(None);
             }
             if let Some(broker) = self.broker
@@ -330,9 +332,9 @@ impl RemoteSource {
         self.pool.maintain(now);
         loop {
             match self.pool.next_event() {
-                Ok(Some(PoolEvent::Connected(broker))) => self.start_reading(broker, now)?,
-                Ok(Some(PoolEvent::Disconnected(_))) => self.broker = None,
-                Ok(Some(PoolEvent::RegionReplaced {
+                Ok(Some(BrokerPoolEvent::Connected(broker))) => self.start_reading(broker, now)?,
+                Ok(Some(BrokerPoolEvent::Disconnected(_))) => self.broker = None,
+                Ok(Some(BrokerPoolEvent::RegionReplaced {
                     mut survivor,
                     is_exact,
                 })) => {

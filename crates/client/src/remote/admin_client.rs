@@ -6,7 +6,7 @@ use embarcadero_protocol::admin::{AdminCall, AdminReply};
 use embarcadero_protocol::wire::{self, BrokerFrame, ClientFrame, TrailingBytes};
 use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result};
 
-use super::{BrokerPool, ConnectTo, RemoteLog};
+use super::{BrokerConnectPolicy, BrokerPool, RemoteLog};
 
 /// A client for administrative calls. It keeps its broker connection from one call to the next.
 pub struct RemoteAdminClient {
@@ -22,7 +22,7 @@ enum AdminCallOutcome {
 impl RemoteAdminClient {
     /// Returns a client that connects at its first call, and waits `timeout` for a sign of life.
     pub fn new(remote: &RemoteLog, timeout: Duration) -> Result<Self> {
-        let pool = BrokerPool::new(remote, ConnectTo::One, timeout)?;
+        let pool = BrokerPool::new(remote, BrokerConnectPolicy::One, timeout)?;
         Ok(Self { pool })
     }
 

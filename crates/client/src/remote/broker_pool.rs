@@ -8,12 +8,16 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::time::Duration;
 
-use embarcadero_io::net::{Dialer, FramedSocket, NOT_LOOPBACK, Readiness, WaitHandle};
-use embarcadero_io::{Deadline, HEALTH_CHECK_INTERVAL, IdleStrategy};
+use embarcadero_io::net::{
+    Dialer, FramedSocket, NOT_LOOPBACK, SocketReadiness, TransportWaitHandle,
+};
+use embarcadero_io::{HEALTH_CHECK_INTERVAL, IdleStrategy, ServerSilenceDeadline};
 use embarcadero_protocol::wire::{
     self, BrokerFrame, ClientFrame, FrameDecodeError, TrailingBytes, WireFrame,
 };
-use embarcadero_protocol::{ClientPolicy, Error, ErrorCode, MonotonicTime, RegionIdentity, Result};
+use embarcadero_protocol::{
+    Error, ErrorCode, MonotonicTime, RegionIdentity, Result, ServerPolicyForClients,
+};
 
 use super::RemoteLog;
 
@@ -35,14 +39,14 @@ const TLS_ALERT: [u8; 2] = [0x15, 3];
 
 /// How many of its brokers a client wants to be connected to.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum ConnectTo {
+pub enum BrokerConnectPolicy {
     All,
     One,
 }
 
 /// A change in a [`BrokerPool`]. A broker is identified by its index.
 #[derive(Clone, Copy, Debug)]
-pub enum PoolEvent {
+pub enum BrokerPoolEvent {
     Connected(usize),
     Disconnected(usize),
     /// The log has a new region, and every connection to the old region is closed. Of the entries
@@ -88,25 +92,25 @@ impl PooledConnection {
 pub struct BrokerPool {
     remote: RemoteLog,
     dialer: Box<dyn Dialer>,
-    wait_handle: WaitHandle,
-    connect_to: ConnectTo,
+    wait_handle: TransportWaitHandle,
+    connect_to: BrokerConnectPolicy,
     connections: Box<[PooledConnection]>,
     /// The broker that is dialled first.
     first_to_dial: usize,
     /// The log and its latest incarnation, from the first welcome on.
     identity: Option<RegionIdentity>,
-    policy: ClientPolicy,
+    policy: ServerPolicyForClients,
     /// The actor that this client acts for, according to the last welcome.
     pub actor: String,
     durable: u64,
-    deadline: Deadline,
+    deadline: ServerSilenceDeadline,
     /// The number of batches in a row that have been damaged in transit.
     damaged_batches: u32,
     /// Grows whenever anything happens on a connection.
     stamp: u64,
     /// The value of `stamp` when the waiting threads were last woken.
     woken_at_stamp: u64,
-    events: VecDeque<PoolEvent>,
+    events: VecDeque<BrokerPoolEvent>,
     /// The error that ends the client.
     failure: Option<Error>,
 }
@@ -114,7 +118,11 @@ pub struct BrokerPool {
 /// Sending and receiving.
 impl BrokerPool {
     /// Creates a pool that dials nothing until [`maintain`](Self::maintain) is called.
-    pub fn new(remote: &RemoteLog, connect_to: ConnectTo, timeout: Duration) -> Result<Self> {
+    pub fn new(
+        remote: &RemoteLog,
+        connect_to: BrokerConnectPolicy,
+        timeout: Duration,
+    ) -> Result<Self> {
         let mut dialer = remote
             .network
             .dialer()
@@ -139,7 +147,7 @@ impl BrokerPool {
             policy: remote.policy(),
             actor: String::new(),
             durable: 0,
-            deadline: Deadline::new(timeout, remote.clock.now()),
+            deadline: ServerSilenceDeadline::new(timeout, remote.clock.now()),
             damaged_batches: 0,
             stamp: 0,
             woken_at_stamp: 0,
@@ -171,9 +179,9 @@ impl BrokerPool {
                 continue;
             };
             let backlog = socket.unsent_bytes();
-            socket.set_ready(Readiness {
+            socket.set_ready(SocketReadiness {
                 read: false,
-                ..Readiness::ASSUMED
+                ..SocketReadiness::ASSUMED
             });
             socket.flush();
             if socket.unsent_bytes() != backlog {
@@ -187,7 +195,7 @@ impl BrokerPool {
     }
 
     /// Returns the next event or, when there is none left, the error that ends the client.
-    pub fn next_event(&mut self) -> Result<Option<PoolEvent>> {
+    pub fn next_event(&mut self) -> Result<Option<BrokerPoolEvent>> {
         if let Some(event) = self.events.pop_front() {
             return Ok(Some(event));
         }
@@ -287,7 +295,7 @@ impl BrokerPool {
             let Some(socket) = &mut connection.socket else {
                 continue;
             };
-            socket.set_ready(Readiness::ASSUMED);
+            socket.set_ready(SocketReadiness::ASSUMED);
             if let Some(hello_incarnation) = connection.hello_incarnation {
                 socket.flush();
                 self.read_welcome(broker, hello_incarnation, now);
@@ -308,7 +316,8 @@ impl BrokerPool {
                 || (connection.socket.is_some() && now.since(connection.active_at) < HEAD_START)
         };
         self.failure.is_none()
-            && (self.connect_to == ConnectTo::All || !self.connections.iter().any(is_promising))
+            && (self.connect_to == BrokerConnectPolicy::All
+                || !self.connections.iter().any(is_promising))
     }
 
     /// Starts a connection, and queues the hello.
@@ -383,30 +392,30 @@ impl BrokerPool {
             }
             self.identity = Some(welcomed);
             self.events
-                .push_back(PoolEvent::RegionReplaced { survivor, is_exact });
+                .push_back(BrokerPoolEvent::RegionReplaced { survivor, is_exact });
         }
         self.remote.known_history.learn(log, &history);
-        if self.connect_to == ConnectTo::One {
+        if self.connect_to == BrokerConnectPolicy::One {
             for other in self.brokers().filter(|&other| other != broker) {
                 self.connections[other].socket = None;
             }
             self.first_to_dial = (broker + 1) % self.connections.len();
         }
 
-        self.policy = ClientPolicy {
+        self.policy = ServerPolicyForClients {
             max_record,
             max_window: max_window.max(1),
             resend_after: Duration::from_nanos(resend_after),
             has_journal: journal,
             needs_tokens: needs_token,
-            ..ClientPolicy::default()
+            ..ServerPolicyForClients::default()
         };
         *self.remote.policy.lock() = self.policy;
         let connection = &mut self.connections[broker];
         connection.needs_tokens = self.policy.needs_tokens;
         connection.hello_incarnation = None;
         connection.error = None;
-        self.events.push_back(PoolEvent::Connected(broker));
+        self.events.push_back(BrokerPoolEvent::Connected(broker));
     }
 
     /// Closes a connection. The broker is dialled again after a backoff, unless the error would
@@ -414,7 +423,7 @@ impl BrokerPool {
     pub fn disconnect(&mut self, broker: usize, error: Error, now: MonotonicTime) {
         let connection = &mut self.connections[broker];
         if connection.is_connected() {
-            self.events.push_back(PoolEvent::Disconnected(broker));
+            self.events.push_back(BrokerPoolEvent::Disconnected(broker));
         }
         let backoff = BACKOFF.start * 2u32.saturating_pow(connection.failures.min(16));
         // The wait is between a half and the whole of the backoff.
@@ -473,7 +482,7 @@ impl BrokerPool {
     }
 
     /// Returns a handle that blocks until a socket is ready or [`stamp`](Self::stamp) changes.
-    pub fn wait_handle(&self) -> WaitHandle {
+    pub fn wait_handle(&self) -> TransportWaitHandle {
         self.wait_handle.clone()
     }
 
@@ -483,7 +492,7 @@ impl BrokerPool {
     }
 
     /// The server's limits, according to the last welcome.
-    pub fn policy(&self) -> ClientPolicy {
+    pub fn policy(&self) -> ServerPolicyForClients {
         self.policy
     }
 

@@ -3,14 +3,14 @@
 
 /// The log that every broker must serve, which is the log named in the first welcome.
 #[derive(Default)]
-pub struct ExpectedLog {
+pub struct ExpectedLogId {
     id: Option<u128>,
     has_journal: bool,
     /// One bit for each broker that has been admitted, by the broker's index.
     admitted_brokers: u64,
 }
 
-impl ExpectedLog {
+impl ExpectedLogId {
     /// Records a broker's welcome. Returns false if that broker serves another log.
     ///
     /// Without a journal, each start of the server begins a new log. The new log is accepted only

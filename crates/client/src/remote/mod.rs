@@ -11,16 +11,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 #[cfg(feature = "tls")]
-use embarcadero_io::net::committee_key::CommitteeKey;
-use embarcadero_io::net::{HostPort, LoopbackOnlyNetwork, Network, Socket, TcpNetwork};
+use embarcadero_io::net::committee_key::CommitteeTlsKey;
+use embarcadero_io::net::{BrokerNetwork, HostPort, LoopbackOnlyNetwork, Socket, TcpNetwork};
 use embarcadero_io::{DEFAULT_TIMEOUT, MonotonicClock};
-use embarcadero_protocol::{ClientPolicy, Error, ErrorCode, Result, StoredToken};
-use embarcadero_shm::fork::ForkSafeCache;
+use embarcadero_protocol::{Error, ErrorCode, Result, ServerPolicyForClients, StoredToken};
+use embarcadero_shm::fork::ForkSafeMutex;
 use embarcadero_storage::history::inherited_entries::IncarnationHistoryCache;
 
 pub use self::admin_client::RemoteAdminClient;
-pub use self::broker_pool::{BrokerPool, ConnectTo, PoolEvent};
-use self::expected_log::ExpectedLog;
+pub use self::broker_pool::{BrokerConnectPolicy, BrokerPool, BrokerPoolEvent};
+use self::expected_log::ExpectedLogId;
 
 /// The most brokers that a client can use. A publisher keeps one bit of a `u64` for each broker.
 pub const MAX_BROKERS: usize = 64;
@@ -167,29 +167,30 @@ pub fn parse_secret(text: &str) -> Result<&str> {
 /// calls of one [`Log`](crate::Log) share. Each of those has its own connections.
 #[derive(Clone)]
 pub struct RemoteLog {
-    pub network: Arc<dyn Network>,
+    pub network: Arc<dyn BrokerNetwork>,
     pub clock: MonotonicClock,
     pub timeout: Duration,
     token: Arc<str>,
     /// Set for a client that is a committee member, or that can read the committee's region.
     #[cfg(feature = "tls")]
-    member_key: Option<CommitteeKey>,
+    member_key: Option<CommitteeTlsKey>,
     /// The policy in the latest welcome from any broker.
-    policy: ForkSafeCache<ClientPolicy>,
+    policy: ForkSafeMutex<ServerPolicyForClients>,
     pub(crate) known_history: IncarnationHistoryCache,
     /// `None` for a follower or a member, which compares each welcome with the log in its own data
     /// directory.
-    expected_log: Option<ForkSafeCache<ExpectedLog>>,
+    expected_log: Option<ForkSafeMutex<ExpectedLogId>>,
 }
 
 impl RemoteLog {
     /// Blocks until a broker serves the log. Also returns the error of each unusable broker.
     pub fn connect(brokers: &Brokers) -> Result<(Self, Vec<Error>)> {
         let remote = Self {
-            expected_log: Some(ForkSafeCache::default()),
+            expected_log: Some(ForkSafeMutex::default()),
             ..Self::new(brokers)?
         };
-        let errors = BrokerPool::new(&remote, ConnectTo::All, remote.timeout)?.probe_brokers()?;
+        let errors =
+            BrokerPool::new(&remote, BrokerConnectPolicy::All, remote.timeout)?.probe_brokers()?;
         Ok((remote, errors))
     }
 
@@ -197,13 +198,17 @@ impl RemoteLog {
     pub fn new(brokers: &Brokers) -> Result<Self> {
         let token = brokers.token.as_deref().map(parse_secret).transpose()?;
         let tcp = brokers.network()?;
-        let network: Arc<dyn Network> =
+        let network: Arc<dyn BrokerNetwork> =
             if token.is_some() && brokers.tls_ca.is_none() && !brokers.is_insecure {
                 Arc::new(LoopbackOnlyNetwork(tcp))
             } else {
                 Arc::new(tcp)
             };
-        let remote = Self::on_network(network, MonotonicClock::real(), ClientPolicy::default());
+        let remote = Self::on_network(
+            network,
+            MonotonicClock::real(),
+            ServerPolicyForClients::default(),
+        );
         Ok(Self {
             timeout: brokers.timeout,
             token: token.unwrap_or_default().into(),
@@ -215,7 +220,7 @@ impl RemoteLog {
     #[cfg(feature = "tls")]
     pub fn as_member(&self, secret: &str) -> Result<Self> {
         Ok(Self {
-            member_key: Some(CommitteeKey::new(secret)?),
+            member_key: Some(CommitteeTlsKey::new(secret)?),
             ..self.clone()
         })
     }
@@ -240,9 +245,9 @@ impl RemoteLog {
 
     /// Returns a log whose brokers are on `network`, which may be simulated.
     pub fn on_network(
-        network: Arc<dyn Network>,
+        network: Arc<dyn BrokerNetwork>,
         clock: MonotonicClock,
-        policy: ClientPolicy,
+        policy: ServerPolicyForClients,
     ) -> Self {
         Self {
             network,
@@ -251,14 +256,14 @@ impl RemoteLog {
             token: "".into(),
             #[cfg(feature = "tls")]
             member_key: None,
-            policy: ForkSafeCache::new(policy),
+            policy: ForkSafeMutex::new(policy),
             known_history: IncarnationHistoryCache::default(),
             expected_log: None,
         }
     }
 
     /// Returns the policy in the latest welcome from any broker.
-    pub fn policy(&self) -> ClientPolicy {
+    pub fn policy(&self) -> ServerPolicyForClients {
         *self.policy.lock()
     }
 }

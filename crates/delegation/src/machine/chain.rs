@@ -12,7 +12,7 @@ const FULL_BYTES: usize = 4 << 20;
 
 /// One planned record of a chain: the way in which an intent is to end.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ChainLink {
+pub struct PlannedRecord {
     /// The intent's id.
     pub intent: Key,
     /// The member that submitted the intent.
@@ -21,7 +21,7 @@ pub struct ChainLink {
     pub result: Result<Vec<u8>, String>,
 }
 
-impl ChainLink {
+impl PlannedRecord {
     /// A revert is an empty record, so that the log decides every end.
     pub fn record(&self) -> &[u8] {
         self.result.as_deref().unwrap_or_default()
@@ -34,37 +34,37 @@ impl ChainLink {
 
 /// Links at consecutive positions. A link's position is the `stream_seq` that it is meant to get.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(from = "(u64, VecDeque<ChainLink>)")]
-pub struct RecordChain {
+#[serde(from = "(u64, VecDeque<PlannedRecord>)")]
+pub struct PlannedRecordChain {
     /// The position before the first link. This member may not have read that far yet.
     base: u64,
-    links: VecDeque<ChainLink>,
+    links: VecDeque<PlannedRecord>,
     #[serde(skip)]
     bytes: usize,
 }
 
 /// Restores `bytes`, which is not sent, when a chain is deserialized.
-impl From<(u64, VecDeque<ChainLink>)> for RecordChain {
-    fn from((base, links): (u64, VecDeque<ChainLink>)) -> Self {
+impl From<(u64, VecDeque<PlannedRecord>)> for PlannedRecordChain {
+    fn from((base, links): (u64, VecDeque<PlannedRecord>)) -> Self {
         Self {
             base,
-            bytes: links.iter().map(ChainLink::size).sum(),
+            bytes: links.iter().map(PlannedRecord::size).sum(),
             links,
         }
     }
 }
 
 /// How a record that was read from the log compares with a chain.
-pub(super) enum ChainMatch {
+pub(super) enum PlannedRecordMatch {
     /// The record lies before the chain.
     BeforeChain,
     /// The record is the chain's first link, which has been removed from the chain.
-    Committed(ChainLink),
+    Committed(PlannedRecord),
     /// The chain has another record at that position, or none. No more of it can be committed.
     Diverged,
 }
 
-impl RecordChain {
+impl PlannedRecordChain {
     pub(super) fn empty_at(base: u64) -> Self {
         Self {
             base,
@@ -92,7 +92,7 @@ impl RecordChain {
         (position.clamp(self.base, self.tip()) - self.base) as usize
     }
 
-    pub(super) fn links_after(&self, position: u64) -> impl Iterator<Item = (u64, &ChainLink)> {
+    pub(super) fn links_after(&self, position: u64) -> impl Iterator<Item = (u64, &PlannedRecord)> {
         let skipped = self.links_up_to(position);
         (self.base + skipped as u64 + 1..).zip(self.links.range(skipped..))
     }
@@ -103,7 +103,7 @@ impl RecordChain {
         Self::from((base, self.links.range(skipped..).cloned().collect()))
     }
 
-    pub(super) fn push(&mut self, link: ChainLink) {
+    pub(super) fn push(&mut self, link: PlannedRecord) {
         self.bytes += link.size();
         self.links.push_back(link);
     }
@@ -124,7 +124,7 @@ impl RecordChain {
     }
 
     /// Removes the links after this position.
-    pub(super) fn split_off_after(&mut self, position: u64) -> VecDeque<ChainLink> {
+    pub(super) fn split_off_after(&mut self, position: u64) -> VecDeque<PlannedRecord> {
         let removed = self.links.split_off(self.links_up_to(position));
         for link in &removed {
             self.bytes -= link.size();
@@ -139,9 +139,9 @@ impl RecordChain {
         position: u64,
         key: Option<Key>,
         record: &[u8],
-    ) -> ChainMatch {
+    ) -> PlannedRecordMatch {
         if position <= self.base {
-            return ChainMatch::BeforeChain;
+            return PlannedRecordMatch::BeforeChain;
         }
         match self
             .links
@@ -150,9 +150,9 @@ impl RecordChain {
             Some(link) => {
                 self.base = position;
                 self.bytes -= link.size();
-                ChainMatch::Committed(link)
+                PlannedRecordMatch::Committed(link)
             }
-            None => ChainMatch::Diverged,
+            None => PlannedRecordMatch::Diverged,
         }
     }
 }

@@ -3,36 +3,36 @@
 use std::time::Duration;
 
 use embarcadero_protocol::MonotonicTime;
-use embarcadero_protocol::ranking::RankingRing;
+use embarcadero_protocol::ranking::MemberRankingRing;
 
-use super::GroupConfig;
+use super::DelegationGroupConfig;
 
 /// A member that has resigned is passed over for this many times `dead_after`.
 const RESIGNATION_PERIODS: u32 = 5;
 
 /// What this member has lately heard from one member.
 #[derive(Clone, Copy, Default)]
-struct PeerView {
+struct DelegationPeerView {
     /// The peer has left a delegation unanswered, and has sent nothing since.
     is_suspected: bool,
     last_heartbeat: Option<MonotonicTime>,
     resigned_until: MonotonicTime,
 }
 
-pub struct GroupView {
+pub struct DelegationGroupView {
     pub me: usize,
     pub now: MonotonicTime,
     /// The last record that has been read.
     pub height: u64,
     pub dead_after: Duration,
-    ring: RankingRing,
+    ring: MemberRankingRing,
     ranking: Vec<usize>,
-    peers: Vec<PeerView>,
+    peers: Vec<DelegationPeerView>,
 }
 
-impl GroupView {
-    pub fn new(config: &GroupConfig, me: usize, height: u64) -> Self {
-        let ring = RankingRing::new(&config.names, config.range);
+impl DelegationGroupView {
+    pub fn new(config: &DelegationGroupConfig, me: usize, height: u64) -> Self {
+        let ring = MemberRankingRing::new(&config.names, config.range);
         Self {
             me,
             now: MonotonicTime::default(),
@@ -40,7 +40,7 @@ impl GroupView {
             dead_after: config.dead_after,
             ranking: ring.ranking(height),
             ring,
-            peers: vec![PeerView::default(); config.names.len()],
+            peers: vec![DelegationPeerView::default(); config.names.len()],
         }
     }
 

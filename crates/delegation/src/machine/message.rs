@@ -5,21 +5,21 @@
 use embarcadero_protocol::Key;
 use serde::{Deserialize, Serialize};
 
-use super::chain::{ChainLink, RecordChain};
+use super::chain::{PlannedRecord, PlannedRecordChain};
 
 /// Numbers the versions of a coordinator's chain. Within an epoch, links are only added.
 pub type ChainEpoch = u64;
 
 /// A member's refusal to endorse one link.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct LinkObjection {
+pub struct EndorsementObjection {
     pub position: u64,
     pub reason: String,
 }
 
 /// A message between members. A `height` is the last record that the message's author has read.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum GroupMessage {
+pub enum DelegationMessage {
     /// A sender asks a coordinator to take these intents on.
     Delegate { height: u64, intents: Vec<Key> },
     /// The coordinator has accepted a delegation.
@@ -39,7 +39,7 @@ pub enum GroupMessage {
     Links {
         epoch: ChainEpoch,
         height: u64,
-        chain: RecordChain,
+        chain: PlannedRecordChain,
     },
     /// Gives the sender a turn to add these intents to the chain, which ends at `after`. No turn is
     /// offered twice.
@@ -52,13 +52,13 @@ pub enum GroupMessage {
     Assembled {
         epoch: ChainEpoch,
         after: u64,
-        links: Vec<ChainLink>,
+        links: Vec<PlannedRecord>,
     },
     /// A member has checked the chain up to `through`, and objects only to the listed links.
     Endorsed {
         epoch: ChainEpoch,
         through: u64,
-        objections: Vec<LinkObjection>,
+        objections: Vec<EndorsementObjection>,
     },
     /// Asks the recipient whether its own links from `first` to `last` may be dispatched.
     Confirm {
@@ -71,16 +71,16 @@ pub enum GroupMessage {
     /// The intent of the link at `position` is with another coordinator now, or has ended.
     Denied { epoch: ChainEpoch, position: u64 },
     /// What a coordinator had dispatched when it stopped, for its successor to build on.
-    HandOn { chain: RecordChain },
+    HandOn { chain: PlannedRecordChain },
     /// The coordinator's appends or reads make no progress. It has forgotten all intents, and wants
     /// none for a while.
     Resigned,
 }
 
-impl GroupMessage {
+impl DelegationMessage {
     /// Whether the member indexes and positions are safe to compute with, in a group of this size.
     pub fn is_in_bounds(&self, members: usize) -> bool {
-        let has_known_sender = |link: &ChainLink| link.sender < members;
+        let has_known_sender = |link: &PlannedRecord| link.sender < members;
         match self {
             Self::Links { chain, .. } | Self::HandOn { chain } => {
                 chain.base() < u64::MAX / 2
@@ -98,7 +98,7 @@ impl GroupMessage {
 
 #[cfg(test)]
 mod tests {
-    use super::GroupMessage::*;
+    use super::DelegationMessage::*;
     use super::*;
 
     /// Members of different releases must understand each other.
@@ -107,15 +107,15 @@ mod tests {
         let epoch = 1;
         let height = 2;
         let intents = || vec![Key([b'k'; 16])];
-        let link = |result| ChainLink {
+        let link = |result| PlannedRecord {
             intent: intents()[0],
             sender: 3,
             result,
         };
         let links = vec![link(Err("no".into()))];
-        let mut chain = RecordChain::empty_at(4);
+        let mut chain = PlannedRecordChain::empty_at(4);
         chain.push(link(Ok(b"r".into())));
-        let messages: [(GroupMessage, &[u8]); 14] = [
+        let messages: [(DelegationMessage, &[u8]); 14] = [
             (
                 Delegate {
                     height,
@@ -175,7 +175,7 @@ mod tests {
                 Endorsed {
                     epoch,
                     through: 2,
-                    objections: vec![LinkObjection {
+                    objections: vec![EndorsementObjection {
                         position: 2,
                         reason: "no".into(),
                     }],
@@ -194,7 +194,7 @@ mod tests {
             (Denied { epoch, position: 2 }, b"\x0b\x01\x02"),
             (
                 HandOn {
-                    chain: RecordChain::empty_at(300),
+                    chain: PlannedRecordChain::empty_at(300),
                 },
                 b"\x0c\xac\x02\0",
             ),

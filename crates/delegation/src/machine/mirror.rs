@@ -11,12 +11,12 @@ use std::ops::RangeInclusive;
 use embarcadero_protocol::Key;
 
 use super::call_guarded;
-use super::chain::{ChainLink, ChainMatch, RecordChain};
-use super::message::{ChainEpoch, GroupMessage, LinkObjection};
+use super::chain::{PlannedRecord, PlannedRecordChain, PlannedRecordMatch};
+use super::message::{ChainEpoch, DelegationMessage, EndorsementObjection};
 use crate::State;
 
 /// A coordinator's request to assemble intents into the links that follow the position `after`.
-pub struct AssembleRequest {
+pub struct AssembleIntentsRequest {
     pub after: u64,
     pub intents: Vec<Key>,
 }
@@ -24,7 +24,7 @@ pub struct AssembleRequest {
 /// What a coordinator has asked of this member as a sender.
 #[derive(Default)]
 pub struct CoordinatorRequests {
-    pub assemble: Option<AssembleRequest>,
+    pub assemble: Option<AssembleIntentsRequest>,
     /// The positions in which this member is to confirm its own links.
     pub confirm: Option<RangeInclusive<u64>>,
 }
@@ -35,16 +35,16 @@ struct SpeculativeState<S> {
     through: u64,
 }
 
-pub struct ChainMirror<S> {
+pub struct CoordinatorChainMirror<S> {
     pub epoch: ChainEpoch,
     /// The last record that the coordinator has read.
     pub height: u64,
-    pub chain: RecordChain,
+    pub chain: PlannedRecordChain,
     /// The requests wait until this member has read the log up to the chain's base.
     pub requests: CoordinatorRequests,
     /// Cloned from the confirmed state when it is first needed.
     speculative: Option<SpeculativeState<S>>,
-    objections: VecDeque<LinkObjection>,
+    objections: VecDeque<EndorsementObjection>,
     /// The position of a link on which `apply` panicked. No state exists after that link.
     panicked_at: Option<u64>,
     /// This member's intents in the chain, as far as it has been checked.
@@ -52,8 +52,8 @@ pub struct ChainMirror<S> {
     owes_endorsement: bool,
 }
 
-impl<S: State> ChainMirror<S> {
-    pub fn new(epoch: ChainEpoch, height: u64, chain: RecordChain) -> Self {
+impl<S: State> CoordinatorChainMirror<S> {
+    pub fn new(epoch: ChainEpoch, height: u64, chain: PlannedRecordChain) -> Self {
         Self {
             epoch,
             height,
@@ -68,7 +68,7 @@ impl<S: State> ChainMirror<S> {
     }
 
     /// Appends more links of the same epoch.
-    pub fn extend(&mut self, height: u64, chain: RecordChain) {
+    pub fn extend(&mut self, height: u64, chain: PlannedRecordChain) {
         self.chain.merge(chain);
         self.height = height;
         self.owes_endorsement = true;
@@ -92,12 +92,12 @@ impl<S: State> ChainMirror<S> {
             self.panicked_at = None;
         }
         match self.chain.match_record(position, key, record) {
-            ChainMatch::Committed(link) => {
+            PlannedRecordMatch::Committed(link) => {
                 self.own_intents.remove(&link.intent);
                 true
             }
-            ChainMatch::BeforeChain => true,
-            ChainMatch::Diverged => false,
+            PlannedRecordMatch::BeforeChain => true,
+            PlannedRecordMatch::Diverged => false,
         }
     }
 
@@ -126,7 +126,7 @@ impl<S: State> ChainMirror<S> {
             let has_panicked = applied.is_err();
             if let Err(reason) = endorsed.and(applied) {
                 self.objections
-                    .push_back(LinkObjection { position, reason });
+                    .push_back(EndorsementObjection { position, reason });
             }
             if has_panicked {
                 self.panicked_at = Some(position);
@@ -150,8 +150,8 @@ impl<S: State> ChainMirror<S> {
         &mut self,
         confirmed: &S,
         me: usize,
-        make: impl FnOnce(&S) -> ChainLink,
-    ) -> ChainLink {
+        make: impl FnOnce(&S) -> PlannedRecord,
+    ) -> PlannedRecord {
         let link = match &self.speculative {
             Some(speculative) => make(&speculative.state),
             None => make(confirmed),
@@ -162,12 +162,12 @@ impl<S: State> ChainMirror<S> {
     }
 
     /// The `Endorsed` message for the coordinator, if anything has changed since the last one.
-    pub fn take_endorsement(&mut self) -> Option<GroupMessage> {
+    pub fn take_endorsement(&mut self) -> Option<DelegationMessage> {
         if !self.owes_endorsement {
             return None;
         }
         self.owes_endorsement = false;
-        Some(GroupMessage::Endorsed {
+        Some(DelegationMessage::Endorsed {
             epoch: self.epoch,
             through: self.panicked_at.unwrap_or(self.chain.tip()),
             objections: self.objections.iter().cloned().collect(),

@@ -15,13 +15,13 @@ use std::time::Duration;
 use embarcadero_protocol::{Key, MonotonicTime, StreamSeq};
 
 use crate::{End, State};
-use chain::RecordChain;
-use coordinator::GroupCoordinator;
-use group_view::GroupView;
-use mirror::{AssembleRequest, ChainMirror};
+use chain::PlannedRecordChain;
+use coordinator::DelegationCoordinator;
+use group_view::DelegationGroupView;
+use mirror::{AssembleIntentsRequest, CoordinatorChainMirror};
 use sender::IntentSender;
 
-pub use message::GroupMessage;
+pub use message::DelegationMessage;
 
 /// The most intents that one member has at once.
 pub const MAX_PENDING: usize = 4096;
@@ -42,7 +42,7 @@ fn call_guarded<T>(name: &str, function: impl FnOnce() -> Result<T, String>) -> 
 
 /// What all the members of a group must agree on.
 #[derive(Clone, Debug, serde::Serialize)]
-pub struct GroupConfig {
+pub struct DelegationGroupConfig {
     /// The members' names, sorted. A member is identified by its index here.
     pub names: Vec<String>,
     /// The number of records after which the ranking changes.
@@ -55,7 +55,7 @@ pub struct GroupConfig {
 
 /// A record to append to the group's stream.
 #[derive(Clone, Debug)]
-pub struct AppendRequest {
+pub struct DelegationAppendRequest {
     /// Appends with the same number go through one session, which stops at its first refusal.
     pub session: u64,
     /// The intent's id.
@@ -68,18 +68,18 @@ pub struct AppendRequest {
 
 /// An action that the machine asks its caller to carry out.
 #[derive(Debug)]
-pub enum MemberEffect {
+pub enum DelegationEffect {
     /// A message for another member.
-    Send(usize, GroupMessage),
-    /// An append. If it fails, call [`MemberMachine::on_append_failed`].
-    Append(AppendRequest),
+    Send(usize, DelegationMessage),
+    /// An append. If it fails, call [`DelegationStateMachine::on_append_failed`].
+    Append(DelegationAppendRequest),
     /// One of this member's intents has ended.
     End(End),
 }
 
 /// What a member has done as a coordinator.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct DispatchCounts {
+pub struct CoordinatorDispatchCounts {
     /// The appends that the member has requested.
     pub dispatched: u64,
     /// The appends that the member gave up on without having read them from the log.
@@ -87,35 +87,35 @@ pub struct DispatchCounts {
 }
 
 /// The state machine of one member. Give it inputs, and then call [`step`](Self::step).
-pub struct MemberMachine<S> {
+pub struct DelegationStateMachine<S> {
     /// The program's state after the records up to the view's height.
     state: S,
-    view: GroupView,
+    view: DelegationGroupView,
     sender: IntentSender,
-    coordinator: GroupCoordinator,
+    coordinator: DelegationCoordinator,
     /// This member's copy of each coordinator's chain, by the coordinator's index.
-    mirrors: Vec<Option<ChainMirror<S>>>,
+    mirrors: Vec<Option<CoordinatorChainMirror<S>>>,
     /// The members that the chosen coordinator last reported waiting for.
     awaited: Vec<usize>,
-    effects: Vec<MemberEffect>,
+    effects: Vec<DelegationEffect>,
 }
 
-impl<S: State> MemberMachine<S> {
+impl<S: State> DelegationStateMachine<S> {
     /// Creates the member `me`, with the state after the record `height`. The `nonce` is the first
     /// epoch, and must be random so that it differs from those of the member's earlier starts.
     pub fn new(
-        config: &GroupConfig,
+        config: &DelegationGroupConfig,
         me: usize,
         state: S,
         height: u64,
         max_record: usize,
         nonce: u64,
     ) -> Self {
-        let view = GroupView::new(config, me, height);
+        let view = DelegationGroupView::new(config, me, height);
         Self {
             state,
             sender: IntentSender::new(&view, max_record),
-            coordinator: GroupCoordinator::new(config, height, nonce),
+            coordinator: DelegationCoordinator::new(config, height, nonce),
             mirrors: config.names.iter().map(|_| None).collect(),
             view,
             awaited: Vec::new(),
@@ -148,7 +148,7 @@ impl<S: State> MemberMachine<S> {
     }
 
     /// What this member has done as a coordinator.
-    pub fn counts(&self) -> DispatchCounts {
+    pub fn counts(&self) -> CoordinatorDispatchCounts {
         self.coordinator.counts
     }
 
@@ -181,7 +181,7 @@ impl<S: State> MemberMachine<S> {
         if let Some(id) = key
             && let Some(end) = self.sender.on_record(stream_seq, id, record, state)
         {
-            self.effects.push(MemberEffect::End(end));
+            self.effects.push(DelegationEffect::End(end));
         }
         if !is_new {
             return;
@@ -208,7 +208,7 @@ impl<S: State> MemberMachine<S> {
     }
 
     /// Handles a message from a member.
-    pub fn receive(&mut self, from: usize, message: GroupMessage, now: MonotonicTime) {
+    pub fn receive(&mut self, from: usize, message: DelegationMessage, now: MonotonicTime) {
         let Self {
             view,
             sender,
@@ -220,20 +220,20 @@ impl<S: State> MemberMachine<S> {
         sender.note_message(from);
         let mirror = self.mirrors[from].as_mut();
         match message {
-            GroupMessage::Delegate { height, intents } => {
+            DelegationMessage::Delegate { height, intents } => {
                 let answer = coordinator.on_delegate(from, height, intents, view);
-                self.effects.push(MemberEffect::Send(from, answer));
+                self.effects.push(DelegationEffect::Send(from, answer));
             }
-            GroupMessage::Accepted => {}
-            GroupMessage::Rejected { height, intents }
-            | GroupMessage::Returned { height, intents } => {
+            DelegationMessage::Accepted => {}
+            DelegationMessage::Rejected { height, intents }
+            | DelegationMessage::Returned { height, intents } => {
                 sender.take_back(from, height, &intents, view);
             }
-            GroupMessage::Resigned => {
+            DelegationMessage::Resigned => {
                 view.note_resignation(from);
                 sender.on_resignation(from, view);
             }
-            GroupMessage::Heartbeat {
+            DelegationMessage::Heartbeat {
                 height,
                 intents,
                 awaited,
@@ -250,7 +250,7 @@ impl<S: State> MemberMachine<S> {
                     coordinator.request_heartbeat();
                 }
             }
-            GroupMessage::Links {
+            DelegationMessage::Links {
                 epoch,
                 height,
                 chain,
@@ -260,29 +260,35 @@ impl<S: State> MemberMachine<S> {
                 }
                 self.update_mirror(from, epoch, height, chain);
             }
-            GroupMessage::Assemble {
+            DelegationMessage::Assemble {
                 epoch,
                 after,
                 intents,
             } => {
                 if let Some(mirror) = mirror.filter(|mirror| mirror.epoch == epoch) {
-                    mirror.requests.assemble = Some(AssembleRequest { after, intents });
+                    mirror.requests.assemble = Some(AssembleIntentsRequest { after, intents });
                 }
             }
-            GroupMessage::Confirm { epoch, first, last } => {
+            DelegationMessage::Confirm { epoch, first, last } => {
                 if let Some(mirror) = mirror.filter(|mirror| mirror.epoch == epoch) {
                     mirror.requests.confirm = Some(first..=last);
                 }
             }
-            GroupMessage::HandOn { chain } => coordinator.inherit_chain(chain, view),
-            answer @ (GroupMessage::Assembled { .. }
-            | GroupMessage::Endorsed { .. }
-            | GroupMessage::Granted { .. }
-            | GroupMessage::Denied { .. }) => coordinator.on_answer(from, answer, view),
+            DelegationMessage::HandOn { chain } => coordinator.inherit_chain(chain, view),
+            answer @ (DelegationMessage::Assembled { .. }
+            | DelegationMessage::Endorsed { .. }
+            | DelegationMessage::Granted { .. }
+            | DelegationMessage::Denied { .. }) => coordinator.on_answer(from, answer, view),
         }
     }
 
-    fn update_mirror(&mut self, from: usize, epoch: u64, height: u64, mut chain: RecordChain) {
+    fn update_mirror(
+        &mut self,
+        from: usize,
+        epoch: u64,
+        height: u64,
+        mut chain: PlannedRecordChain,
+    ) {
         let slot = &mut self.mirrors[from];
         // A mirror grows only so far. A member that is far behind in the log drops the old links,
         // and waits until it has read that part from the log.
@@ -296,14 +302,14 @@ impl<S: State> MemberMachine<S> {
             *slot = None;
         } else {
             chain.skip_to(self.view.height);
-            *slot = Some(ChainMirror::new(epoch, height, chain));
+            *slot = Some(CoordinatorChainMirror::new(epoch, height, chain));
         }
     }
 
     /// Acts on the inputs so far and on the time, and returns the effects. The program's functions
     /// may be slow, so this reads `clock` as it goes. After a heartbeat interval it returns and
     /// leaves the remaining work for the next step, so that the others hear from this member.
-    pub fn step(&mut self, clock: impl Fn() -> MonotonicTime) -> Vec<MemberEffect> {
+    pub fn step(&mut self, clock: impl Fn() -> MonotonicTime) -> Vec<DelegationEffect> {
         let me = self.view.me;
         let started = clock();
         let mut outward = Vec::new();
@@ -317,7 +323,7 @@ impl<S: State> MemberMachine<S> {
             }
             for effect in std::mem::take(&mut self.effects) {
                 match effect {
-                    MemberEffect::Send(to, message) if to == me => {
+                    DelegationEffect::Send(to, message) if to == me => {
                         self.receive(me, message, clock())
                     }
                     effect => outward.push(effect),
@@ -341,15 +347,18 @@ impl<S: State> MemberMachine<S> {
             let sender = &mut self.sender;
             let tip = mirror.chain.tip();
             if let Some(answer) = sender.assemble_turn(coordinator, mirror, &self.state, view.me) {
-                self.effects.push(MemberEffect::Send(coordinator, answer));
+                self.effects
+                    .push(DelegationEffect::Send(coordinator, answer));
             }
             if let Some(answer) = sender.confirm_links(coordinator, mirror, tip, view.me) {
-                self.effects.push(MemberEffect::Send(coordinator, answer));
+                self.effects
+                    .push(DelegationEffect::Send(coordinator, answer));
             }
             if view.recognises(coordinator, mirror.height)
                 && let Some(answer) = mirror.take_endorsement()
             {
-                self.effects.push(MemberEffect::Send(coordinator, answer));
+                self.effects
+                    .push(DelegationEffect::Send(coordinator, answer));
             }
         }
     }

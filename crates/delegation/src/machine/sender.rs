@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 
 use embarcadero_protocol::{Key, MonotonicTime, StreamSeq};
 
-use super::chain::ChainLink;
-use super::group_view::GroupView;
-use super::message::GroupMessage;
-use super::mirror::{AssembleRequest, ChainMirror};
-use super::{MemberEffect, call_guarded};
+use super::chain::PlannedRecord;
+use super::group_view::DelegationGroupView;
+use super::message::DelegationMessage;
+use super::mirror::{AssembleIntentsRequest, CoordinatorChainMirror};
+use super::{DelegationEffect, call_guarded};
 use crate::{End, Outcome, State};
 
 /// An intent is delegated again when this many heartbeats should have listed it, and none has.
@@ -52,7 +52,7 @@ pub struct IntentSender {
 }
 
 impl IntentSender {
-    pub fn new(view: &GroupView, max_record: usize) -> Self {
+    pub fn new(view: &DelegationGroupView, max_record: usize) -> Self {
         Self {
             intents: BTreeMap::new(),
             max_record,
@@ -102,13 +102,13 @@ impl IntentSender {
     }
 
     /// Postpones delegating again the intents that a coordinator's heartbeat lists.
-    pub fn on_heartbeat(&mut self, from: usize, ids: &[Key], view: &GroupView) {
+    pub fn on_heartbeat(&mut self, from: usize, ids: &[Key], view: &DelegationGroupView) {
         let due = view.now + MISSED_HEARTBEATS * view.heartbeat_interval();
         self.update_delegated_to(from, ids, |intent| intent.due = due);
     }
 
     /// Takes back intents that a member, which has read up to `height`, has rejected or returned.
-    pub fn take_back(&mut self, from: usize, height: u64, ids: &[Key], view: &GroupView) {
+    pub fn take_back(&mut self, from: usize, height: u64, ids: &[Key], view: &DelegationGroupView) {
         // Pause only if the intents would go straight back to the member that refused them.
         let may_retry_at_once = from != self.coordinator || height > view.height;
         let due = if may_retry_at_once {
@@ -122,7 +122,7 @@ impl IntentSender {
     }
 
     /// Takes back all intents from a coordinator that has resigned.
-    pub fn on_resignation(&mut self, from: usize, view: &GroupView) {
+    pub fn on_resignation(&mut self, from: usize, view: &DelegationGroupView) {
         let due = view.now + view.retry_interval();
         for intent in self.intents.values_mut() {
             if intent.coordinator == Some(from) {
@@ -161,7 +161,7 @@ impl IntentSender {
     }
 
     /// Switches to another coordinator if necessary, and delegates the intents that are due.
-    pub fn step(&mut self, view: &mut GroupView, effects: &mut Vec<MemberEffect>) {
+    pub fn step(&mut self, view: &mut DelegationGroupView, effects: &mut Vec<DelegationEffect>) {
         let now = view.now;
         if self
             .unanswered_since
@@ -196,11 +196,11 @@ impl IntentSender {
             self.next_due = self.next_due.min(intent.due);
         }
         if !intents.is_empty() {
-            let delegation = GroupMessage::Delegate {
+            let delegation = DelegationMessage::Delegate {
                 height: view.height,
                 intents,
             };
-            effects.push(MemberEffect::Send(self.coordinator, delegation));
+            effects.push(DelegationEffect::Send(self.coordinator, delegation));
             self.unanswered_since.get_or_insert(now);
         }
     }
@@ -210,11 +210,11 @@ impl IntentSender {
     pub fn assemble_turn<S: State>(
         &mut self,
         coordinator: usize,
-        mirror: &mut ChainMirror<S>,
+        mirror: &mut CoordinatorChainMirror<S>,
         confirmed: &S,
         me: usize,
-    ) -> Option<GroupMessage> {
-        let AssembleRequest { after, intents } = mirror.requests.assemble.take()?;
+    ) -> Option<DelegationMessage> {
+        let AssembleIntentsRequest { after, intents } = mirror.requests.assemble.take()?;
         if after != mirror.chain.tip() || mirror.is_stuck() {
             return None;
         }
@@ -232,7 +232,7 @@ impl IntentSender {
                 self.next_due = intent.due;
                 continue;
             }
-            let link = mirror.assemble_link(confirmed, me, |state| ChainLink {
+            let link = mirror.assemble_link(confirmed, me, |state| PlannedRecord {
                 intent: id,
                 sender: me,
                 result: assemble(state, &intent.bytes, self.max_record),
@@ -241,7 +241,7 @@ impl IntentSender {
             intent.is_granted = false;
             links.push(link);
         }
-        Some(GroupMessage::Assembled {
+        Some(DelegationMessage::Assembled {
             epoch: mirror.epoch,
             after,
             links,
@@ -253,10 +253,10 @@ impl IntentSender {
     pub fn confirm_links<S>(
         &mut self,
         coordinator: usize,
-        mirror: &mut ChainMirror<S>,
+        mirror: &mut CoordinatorChainMirror<S>,
         tip: u64,
         me: usize,
-    ) -> Option<GroupMessage> {
+    ) -> Option<DelegationMessage> {
         let asked = mirror
             .requests
             .confirm
@@ -268,14 +268,14 @@ impl IntentSender {
                 break;
             }
             if link.sender == me && !self.grant(coordinator, link) {
-                return Some(GroupMessage::Denied { epoch, position });
+                return Some(DelegationMessage::Denied { epoch, position });
             }
         }
-        Some(GroupMessage::Granted { epoch, through })
+        Some(DelegationMessage::Granted { epoch, through })
     }
 
     /// Lets `coordinator` dispatch a link. Returns false if the intent is no longer with it.
-    fn grant(&mut self, coordinator: usize, link: &ChainLink) -> bool {
+    fn grant(&mut self, coordinator: usize, link: &PlannedRecord) -> bool {
         let Some(intent) = self.intents.get_mut(&link.intent) else {
             return false;
         };

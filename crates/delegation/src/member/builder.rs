@@ -10,24 +10,24 @@ use std::time::Duration;
 use embarcadero_client::Log;
 use embarcadero_client::remote::parse_secret;
 use embarcadero_io::net::tls::{TlsAcceptor, TlsConnector};
-use embarcadero_io::net::{HostPort, Listener, MissingProtection, TcpNetwork};
+use embarcadero_io::net::{HostPort, Listener, LoopbackOnlyReason, TcpNetwork};
 use embarcadero_protocol::admin::check_name;
 use embarcadero_protocol::{
     Error, ErrorCode, MonotonicTime, Result, StoredToken, StreamSeq, TokenProof,
 };
-use embarcadero_shm::fork::ProcessBound;
+use embarcadero_shm::fork::NoDropAfterFork;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Member;
-use crate::driver::MemberDriver;
-use crate::group_stream::{GroupStream, ReadAheadRecords};
-use crate::machine::{GroupConfig, MemberMachine};
-use crate::mesh::{GroupCredentials, MAX_MEMBERS, PeerMesh};
-use crate::store::{IntentOwner, IntentStore};
+use crate::driver::DelegationDriver;
+use crate::group_stream::{DelegatedStream, DelegationReadAheadBuffer};
+use crate::machine::{DelegationGroupConfig, DelegationStateMachine};
+use crate::mesh::{DelegationCredentials, MAX_MEMBERS, PeerMesh};
+use crate::store::{IntentFileOwner, IntentStore};
 use crate::{MAX_SIZE, State};
 
 /// The PEM files with which a member uses TLS.
-struct MemberTlsFiles {
+struct DelegationTlsFiles {
     cert: PathBuf,
     key: PathBuf,
     ca: PathBuf,
@@ -50,7 +50,7 @@ pub struct MemberBuilder<S> {
     dead_after: Duration,
     after: u64,
     listen: Option<String>,
-    tls: Option<MemberTlsFiles>,
+    tls: Option<DelegationTlsFiles>,
     token: Option<String>,
     is_insecure: bool,
     state: PhantomData<fn(S)>,
@@ -136,7 +136,7 @@ impl<S: State> MemberBuilder<S> {
         ca: impl Into<PathBuf>,
     ) -> Self {
         Self {
-            tls: Some(MemberTlsFiles {
+            tls: Some(DelegationTlsFiles {
                 cert: cert.into(),
                 key: key.into(),
                 ca: ca.into(),
@@ -168,7 +168,7 @@ impl<S: State> MemberBuilder<S> {
     /// `dir` are resumed. The log must have a journal.
     pub fn open(self, dir: impl AsRef<Path>, state: S) -> Result<Member<S>> {
         let (config, me) = self.group_config()?;
-        let group_stream = GroupStream {
+        let group_stream = DelegatedStream {
             stream: self.log.stream(&self.stream)?,
             log: self.log.clone(),
         };
@@ -183,14 +183,15 @@ impl<S: State> MemberBuilder<S> {
                 .with_help("open the member with a state that was saved earlier"));
         }
         let nonce = getrandom::u64().map_err(Error::system("draw a random number"))?;
-        let owner = IntentOwner {
+        let owner = IntentFileOwner {
             log: log_id,
             stream: self.stream.clone(),
             member: self.name.clone(),
         };
         let store = IntentStore::open(dir.as_ref(), owner, nonce)?;
         let max_record = MAX_SIZE.min(self.log.policy()?.max_record as usize);
-        let mut machine = MemberMachine::new(&config, me, state, self.after, max_record, nonce);
+        let mut machine =
+            DelegationStateMachine::new(&config, me, state, self.after, max_record, nonce);
         catch_up(&mut machine, &store, &group_stream)?;
 
         let agreed = postcard::to_allocvec(&(log_id, &self.stream, &config))
@@ -206,16 +207,16 @@ impl<S: State> MemberBuilder<S> {
                 store.save_if_due();
             }
         };
-        let driver = MemberDriver::start(machine, mesh, group_stream, save_store)?;
+        let driver = DelegationDriver::start(machine, mesh, group_stream, save_store)?;
         Ok(Member {
-            driver: ProcessBound::new(driver),
-            store: ProcessBound::new(store),
+            driver: NoDropAfterFork::new(driver),
+            store: NoDropAfterFork::new(store),
             names: config.names,
         })
     }
 
     /// Validates the settings, and returns them with this member's index.
-    fn group_config(&self) -> Result<(GroupConfig, usize)> {
+    fn group_config(&self) -> Result<(DelegationGroupConfig, usize)> {
         let names: Vec<_> = self.members.iter().map(|(name, _)| name.clone()).collect();
         for name in &names {
             check_name("member", name, StoredToken::MAX_NAME)?;
@@ -251,7 +252,7 @@ impl<S: State> MemberBuilder<S> {
         let Some(range) = NonZeroU64::new(self.range) else {
             return Err(Error::invalid("a range must have at least one record"));
         };
-        let config = GroupConfig {
+        let config = DelegationGroupConfig {
             names,
             range,
             endorsements: self.endorsements,
@@ -297,12 +298,12 @@ impl<S: State> MemberBuilder<S> {
         let (_, own_address) = &self.members[me];
         let own = HostPort::parse(self.listen.as_ref().unwrap_or(own_address))?;
         let help = "give the member `tls` and `token`, or on a network that you trust `insecure`";
-        let missing = (!is_exempt).then_some(MissingProtection {
+        let missing = (!is_exempt).then_some(LoopbackOnlyReason {
             description: "TLS and a token",
             help,
         });
         let listener = Listener::bind(&own, missing, tls)?;
-        let credentials = GroupCredentials {
+        let credentials = DelegationCredentials {
             group_digest,
             names,
             own_index: me,
@@ -315,9 +316,9 @@ impl<S: State> MemberBuilder<S> {
 /// Submits the stored intents, and reads the stream to its end. A stored intent may have ended
 /// before the state's last record, so reading starts at the oldest intent's position.
 fn catch_up(
-    machine: &mut MemberMachine<impl State>,
+    machine: &mut DelegationStateMachine<impl State>,
     store: &IntentStore,
-    group_stream: &GroupStream,
+    group_stream: &DelegatedStream,
 ) -> Result<()> {
     let mut after = machine.height();
     for (&id, stored) in store.intents() {
@@ -332,7 +333,7 @@ fn catch_up(
     };
     let mut read = || {
         let mut reader = group_stream.reader(after).open()?;
-        let mut records = ReadAheadRecords::default();
+        let mut records = DelegationReadAheadBuffer::default();
         while records.refill(&mut reader)? || !reader.is_finished() {
             records.deliver_next(machine, MonotonicTime::default());
         }

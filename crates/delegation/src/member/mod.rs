@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use embarcadero_client::Log;
 use embarcadero_protocol::{Error, ErrorCode, Key, Result, StreamSeq};
-use embarcadero_shm::fork::ProcessBound;
+use embarcadero_shm::fork::NoDropAfterFork;
 
-use crate::driver::MemberDriver;
-use crate::machine::{DispatchCounts, MAX_PENDING};
+use crate::driver::DelegationDriver;
+use crate::machine::{CoordinatorDispatchCounts, MAX_PENDING};
 use crate::store::IntentStore;
 use crate::{End, State};
 
@@ -25,8 +25,8 @@ pub use builder::MemberBuilder;
 ///
 /// The [module](crate) has an example.
 pub struct Member<S: State> {
-    driver: ProcessBound<Arc<MemberDriver<S>>>,
-    store: ProcessBound<Arc<Mutex<IntentStore>>>,
+    driver: NoDropAfterFork<Arc<DelegationDriver<S>>>,
+    store: NoDropAfterFork<Arc<Mutex<IntentStore>>>,
     names: Vec<String>,
 }
 
@@ -98,7 +98,7 @@ impl<S: State> Member<S> {
         Ok(self.store.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
-    fn driver(&self) -> Result<&MemberDriver<S>> {
+    fn driver(&self) -> Result<&DelegationDriver<S>> {
         self.driver
             .owner()
             .require_current()
@@ -166,7 +166,7 @@ impl<S: State> Member<S> {
 
     /// The member's appends as a coordinator, for the load harness.
     #[doc(hidden)]
-    pub fn counts(&self) -> Result<DispatchCounts> {
+    pub fn counts(&self) -> Result<CoordinatorDispatchCounts> {
         self.driver()?.inspect(|running| running.machine.counts())
     }
 }

@@ -3,17 +3,17 @@
 use std::io;
 
 use embarcadero_io::net::{
-    FramedSocket, IncomingConnection, Listener, Readiness, WaitHandle, handshake,
+    FramedSocket, IncomingConnection, Listener, SocketReadiness, TransportWaitHandle, handshake,
 };
 use embarcadero_protocol::wire::{self, DelegationFrame, TrailingBytes, WireFrame};
 use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result, crc32c};
 
 use super::token_proof::{
-    AuthenticatedPeer, HandshakeRole, KeyExchange, ProofExchange, TokenProofVerifier,
-    unauthenticated,
+    AuthenticatedPeer, DiffieHellmanExchange, HandshakeRole, TokenProofExchange,
+    TokenProofVerifier, unauthenticated,
 };
-use super::{GroupCredentials, HANDSHAKE_TIMEOUT, MAX_FRAME_BYTES, MAX_MEMBERS, VERSION};
-use crate::machine::GroupMessage;
+use super::{DelegationCredentials, HANDSHAKE_TIMEOUT, MAX_FRAME_BYTES, MAX_MEMBERS, VERSION};
+use crate::machine::DelegationMessage;
 
 /// The most connections that have not finished their handshake. A new one displaces the oldest.
 const MAX_HANDSHAKES: usize = 128;
@@ -22,11 +22,11 @@ const READ_BYTES: usize = 64 << 10;
 
 /// How far the listener's side of a handshake has got. `member` is the index of the member that the
 /// dialer claims to be.
-enum InboundHandshakeStage {
+enum InboundPeerHandshakeStage {
     AwaitingHello,
     AwaitingProof {
         member: usize,
-        exchange: ProofExchange,
+        exchange: TokenProofExchange,
     },
     /// The log is checking the dialer's proof. `own_proof` is sent only if that check succeeds.
     Checking {
@@ -42,22 +42,22 @@ enum InboundHandshakeStage {
 }
 
 /// A connection that a peer has dialled in order to send messages to this member.
-struct InboundConnection {
+struct InboundPeerConnection {
     socket: FramedSocket,
-    stage: InboundHandshakeStage,
+    stage: InboundPeerHandshakeStage,
     accepted_at: MonotonicTime,
 }
 
-impl InboundConnection {
+impl InboundPeerConnection {
     fn new(
         incoming: IncomingConnection<'_>,
-        wait_handle: &WaitHandle,
+        wait_handle: &TransportWaitHandle,
         now: MonotonicTime,
     ) -> io::Result<Self> {
         wait_handle.watch(incoming.tcp_stream()?)?;
         Ok(Self {
             socket: FramedSocket::new(incoming.establish()?),
-            stage: InboundHandshakeStage::AwaitingHello,
+            stage: InboundPeerHandshakeStage::AwaitingHello,
             accepted_at: now,
         })
     }
@@ -65,7 +65,7 @@ impl InboundConnection {
     /// The peer's index, once the handshake has finished.
     fn member(&self) -> Option<usize> {
         match self.stage {
-            InboundHandshakeStage::Open { member, .. } => Some(member),
+            InboundPeerHandshakeStage::Open { member, .. } => Some(member),
             _ => None,
         }
     }
@@ -73,11 +73,11 @@ impl InboundConnection {
     /// Takes the handshake as far as it can go now. After an error the connection must be dropped.
     fn advance_handshake(
         &mut self,
-        credentials: &GroupCredentials,
+        credentials: &DelegationCredentials,
         verifier: &TokenProofVerifier,
         now: MonotonicTime,
     ) -> Result<()> {
-        use InboundHandshakeStage::{AwaitingHello, AwaitingProof, Checking, Open};
+        use InboundPeerHandshakeStage::{AwaitingHello, AwaitingProof, Checking, Open};
 
         let socket = &mut self.socket;
         let mut stage = std::mem::replace(&mut self.stage, AwaitingHello);
@@ -92,7 +92,7 @@ impl InboundConnection {
                         socket.send(DelegationFrame::Welcome {});
                         break Open { member, peer: None };
                     }
-                    let keys = KeyExchange::new()?;
+                    let keys = DiffieHellmanExchange::new()?;
                     let own_key = keys.public_key.clone();
                     let exchange =
                         keys.finish(credentials, HandshakeRole::Listener, member, peer_key)?;
@@ -141,15 +141,15 @@ impl InboundConnection {
     /// Reads the socket, and passes each message with its sender's index to `deliver`.
     fn receive(
         &mut self,
-        credentials: &GroupCredentials,
+        credentials: &DelegationCredentials,
         verifier: &TokenProofVerifier,
         now: MonotonicTime,
-        mut deliver: impl FnMut(usize, GroupMessage),
+        mut deliver: impl FnMut(usize, DelegationMessage),
     ) -> Result<()> {
         if self.member().is_none() {
             self.advance_handshake(credentials, verifier, now)?;
         }
-        let InboundHandshakeStage::Open { member, peer } = &mut self.stage else {
+        let InboundPeerHandshakeStage::Open { member, peer } = &mut self.stage else {
             return Ok(());
         };
         if let Some(peer) = peer {
@@ -180,7 +180,10 @@ fn receive_handshake_frame(socket: &mut FramedSocket) -> Result<Option<Vec<u8>>>
 
 /// Checks a dialer's first frame. Returns the index of the member that the dialer claims to be, and
 /// the dialer's public key.
-fn check_hello<'a>(credentials: &GroupCredentials, frame: &'a [u8]) -> Result<(usize, &'a [u8])> {
+fn check_hello<'a>(
+    credentials: &DelegationCredentials,
+    frame: &'a [u8],
+) -> Result<(usize, &'a [u8])> {
     let Ok(DelegationFrame::Hello {
         magic: wire::MAGIC,
         version,
@@ -219,7 +222,7 @@ fn check_hello<'a>(credentials: &GroupCredentials, frame: &'a [u8]) -> Result<(u
 }
 
 /// Decodes a message, which is encrypted if the peer has authenticated and has a checksum if not.
-fn decode_message(frame: &[u8], peer: Option<&mut AuthenticatedPeer>) -> Option<GroupMessage> {
+fn decode_message(frame: &[u8], peer: Option<&mut AuthenticatedPeer>) -> Option<DelegationMessage> {
     match (DelegationFrame::decode(frame).ok()?, peer) {
         (DelegationFrame::Message { crc, body }, None) if crc == crc32c(body.0) => {
             postcard::from_bytes(body.0).ok()
@@ -233,27 +236,27 @@ fn decode_message(frame: &[u8], peer: Option<&mut AuthenticatedPeer>) -> Option<
 }
 
 /// An error with which this member has closed an inbound connection.
-struct InboundRefusal {
+struct RefusedPeerConnection {
     error: Error,
     time: MonotonicTime,
 }
 
 /// A member's listener, and the connections that it has accepted.
-pub struct InboundConnections {
+pub struct InboundPeerConnections {
     listener: Listener,
-    wait_handle: WaitHandle,
-    credentials: GroupCredentials,
+    wait_handle: TransportWaitHandle,
+    credentials: DelegationCredentials,
     /// Oldest first.
-    connections: Vec<InboundConnection>,
-    last_refusal: Option<InboundRefusal>,
+    connections: Vec<InboundPeerConnection>,
+    last_refusal: Option<RefusedPeerConnection>,
 }
 
-impl InboundConnections {
+impl InboundPeerConnections {
     /// `wait_handle` is made to watch the listener and each connection.
     pub fn new(
-        credentials: GroupCredentials,
+        credentials: DelegationCredentials,
         listener: Listener,
-        wait_handle: WaitHandle,
+        wait_handle: TransportWaitHandle,
     ) -> io::Result<Self> {
         for socket in listener.sockets()? {
             wait_handle.watch(socket)?;
@@ -277,15 +280,15 @@ impl InboundConnections {
         &mut self,
         verifier: &TokenProofVerifier,
         now: MonotonicTime,
-        mut deliver: impl FnMut(usize, GroupMessage),
+        mut deliver: impl FnMut(usize, DelegationMessage),
     ) -> bool {
         let mut has_more = self.accept(now);
         self.connections.retain_mut(|connection| {
-            connection.socket.set_ready(Readiness::ASSUMED);
+            connection.socket.set_ready(SocketReadiness::ASSUMED);
             let result = connection.receive(&self.credentials, verifier, now, &mut deliver);
             if let Err(error) = &result {
                 handshake::send_error(&mut connection.socket, error);
-                self.last_refusal = Some(InboundRefusal {
+                self.last_refusal = Some(RefusedPeerConnection {
                     error: error.clone().with_context("this member has told a caller"),
                     time: now,
                 });
@@ -307,7 +310,7 @@ impl InboundConnections {
         let max_per_socket = (MAX_HANDSHAKES / self.listener.addresses().len()).max(1);
         let has_more = self.listener.accept_pending(max_per_socket, |_, incoming| {
             if let Ok(incoming) = incoming
-                && let Ok(connection) = InboundConnection::new(incoming, &self.wait_handle, now)
+                && let Ok(connection) = InboundPeerConnection::new(incoming, &self.wait_handle, now)
             {
                 self.connections.push(connection);
             }

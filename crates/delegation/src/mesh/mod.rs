@@ -14,13 +14,13 @@ use std::time::Duration;
 use embarcadero_client::Log;
 use embarcadero_io::IdleStrategy;
 
-use embarcadero_io::net::{Listener, Network, TcpNetwork, WaitHandle};
+use embarcadero_io::net::{BrokerNetwork, Listener, TcpNetwork, TransportWaitHandle};
 use embarcadero_protocol::{Error, MonotonicTime, Result};
 
-use self::inbound::InboundConnections;
-use self::outbound::OutboundConnections;
+use self::inbound::InboundPeerConnections;
+use self::outbound::OutboundPeerConnections;
 use self::token_proof::TokenProofVerifier;
-use crate::machine::GroupMessage;
+use crate::machine::DelegationMessage;
 
 /// The version of the frames between members, and of the messages in them.
 const VERSION: u16 = 1;
@@ -32,7 +32,7 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What a member presents to its peers in a handshake.
 #[derive(Clone)]
-pub struct GroupCredentials {
+pub struct DelegationCredentials {
     /// A digest of the configuration on which all members must agree.
     pub group_digest: u64,
     pub names: Vec<String>,
@@ -43,7 +43,7 @@ pub struct GroupCredentials {
 
 /// Blocks the member's thread until a socket is ready or another thread wakes it.
 pub struct MeshWaker {
-    wait_handle: WaitHandle,
+    wait_handle: TransportWaitHandle,
     /// Accessed with `SeqCst`, like the poller's count of waiting threads: either `wait` sees this
     /// flag, or `wake` sees the waiting thread.
     is_woken: AtomicBool,
@@ -72,13 +72,13 @@ impl Wake for MeshWaker {
 pub struct PeerMesh {
     pub waker: Arc<MeshWaker>,
     verifier: TokenProofVerifier,
-    inbound: InboundConnections,
-    pub outbound: OutboundConnections,
+    inbound: InboundPeerConnections,
+    pub outbound: OutboundPeerConnections,
 }
 
 impl PeerMesh {
     pub fn new(
-        credentials: GroupCredentials,
+        credentials: DelegationCredentials,
         network: &TcpNetwork,
         listener: Listener,
         log: &Log,
@@ -88,15 +88,16 @@ impl PeerMesh {
             wait_handle: dialer.wait_handle(),
             is_woken: AtomicBool::new(false),
         });
-        let inbound = InboundConnections::new(credentials.clone(), listener, dialer.wait_handle())
-            .map_err(Error::system("watch sockets"))?;
+        let inbound =
+            InboundPeerConnections::new(credentials.clone(), listener, dialer.wait_handle())
+                .map_err(Error::system("watch sockets"))?;
         let verifier =
             TokenProofVerifier::new(log, credentials.token.is_some(), waker.clone().into())?;
         Ok(Self {
             waker,
             verifier,
             inbound,
-            outbound: OutboundConnections::new(credentials, dialer),
+            outbound: OutboundPeerConnections::new(credentials, dialer),
         })
     }
 
@@ -109,7 +110,11 @@ impl PeerMesh {
 
     /// Reads every socket, and passes each message with its sender's index to `deliver`. Returns
     /// true if a socket may have more to read.
-    pub fn poll(&mut self, now: MonotonicTime, deliver: impl FnMut(usize, GroupMessage)) -> bool {
+    pub fn poll(
+        &mut self,
+        now: MonotonicTime,
+        deliver: impl FnMut(usize, DelegationMessage),
+    ) -> bool {
         self.outbound.poll(&self.verifier, now);
         self.inbound.poll(&self.verifier, now, deliver)
     }

@@ -3,16 +3,16 @@
 
 use std::time::Duration;
 
-use embarcadero_io::net::{Dialer, FramedSocket, Readiness, handshake};
+use embarcadero_io::net::{Dialer, FramedSocket, SocketReadiness, handshake};
 use embarcadero_protocol::wire::{self, DelegationFrame, TrailingBytes, WireFrame};
 use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, crc32c};
 
 use super::token_proof::{
-    AuthenticatedPeer, HandshakeRole, KeyExchange, ProofExchange, TokenProofVerifier,
-    unauthenticated,
+    AuthenticatedPeer, DiffieHellmanExchange, HandshakeRole, TokenProofExchange,
+    TokenProofVerifier, unauthenticated,
 };
-use super::{GroupCredentials, HANDSHAKE_TIMEOUT, MAX_FRAME_BYTES, VERSION};
-use crate::machine::GroupMessage;
+use super::{DelegationCredentials, HANDSHAKE_TIMEOUT, MAX_FRAME_BYTES, VERSION};
+use crate::machine::DelegationMessage;
 
 /// How soon a peer that could not be reached is dialled again.
 const REDIAL_AFTER_OUTAGE: Duration = Duration::from_millis(20);
@@ -21,21 +21,21 @@ const REDIAL_AFTER_REFUSAL: Duration = Duration::from_secs(1);
 
 /// How far a connection has got in proving the members' tokens.
 #[derive(Default)]
-enum OutboundHandshakeStage {
+enum OutboundPeerHandshakeStage {
     /// The members have no tokens, so messages follow the hello at once.
     #[default]
     Plain,
-    AwaitingChallenge(KeyExchange),
-    AwaitingProof(ProofExchange),
+    AwaitingChallenge(DiffieHellmanExchange),
+    AwaitingProof(TokenProofExchange),
     ProofReceived(AuthenticatedPeer),
 }
 
 /// The connection on which this member sends to one peer.
 #[derive(Default)]
-struct OutboundConnection {
+struct OutboundPeerConnection {
     /// `None` while disconnected.
     socket: Option<FramedSocket>,
-    stage: OutboundHandshakeStage,
+    stage: OutboundPeerHandshakeStage,
     /// Encoded messages that wait until the listener has proved its token.
     queued: Vec<Vec<u8>>,
     queued_bytes: usize,
@@ -47,10 +47,10 @@ struct OutboundConnection {
 }
 
 /// One outbound connection for each member, dialled when there is a message to send.
-pub struct OutboundConnections {
-    credentials: GroupCredentials,
+pub struct OutboundPeerConnections {
+    credentials: DelegationCredentials,
     dialer: Box<dyn Dialer>,
-    connections: Vec<OutboundConnection>,
+    connections: Vec<OutboundPeerConnection>,
     /// A reused buffer for the message that is being sent.
     encoded: Vec<u8>,
 }
@@ -59,7 +59,7 @@ fn peer_unreachable(why: impl ToString) -> Error {
     Error::new(ErrorCode::NoServer, why.to_string())
 }
 
-impl OutboundConnection {
+impl OutboundPeerConnection {
     fn disconnect(&mut self, error: Error, now: MonotonicTime) {
         let delay = if error.code() == ErrorCode::NoServer {
             REDIAL_AFTER_OUTAGE
@@ -76,17 +76,20 @@ impl OutboundConnection {
     fn dial(
         &mut self,
         dialer: &mut dyn Dialer,
-        credentials: &GroupCredentials,
+        credentials: &DelegationCredentials,
         to: usize,
         now: MonotonicTime,
     ) -> Result<(), Error> {
-        let GroupCredentials {
+        let DelegationCredentials {
             group_digest,
             names,
             own_index,
             token,
         } = credentials;
-        let exchange = token.as_ref().map(|_| KeyExchange::new()).transpose()?;
+        let exchange = token
+            .as_ref()
+            .map(|_| DiffieHellmanExchange::new())
+            .transpose()?;
         let dialed = dialer.dial(to).map_err(peer_unreachable)?;
         self.socket
             .insert(FramedSocket::new(dialed))
@@ -101,8 +104,8 @@ impl OutboundConnection {
                     .map_or(&[], |exchange| &exchange.public_key),
             });
         self.stage = exchange.map_or(
-            OutboundHandshakeStage::Plain,
-            OutboundHandshakeStage::AwaitingChallenge,
+            OutboundPeerHandshakeStage::Plain,
+            OutboundPeerHandshakeStage::AwaitingChallenge,
         );
         self.handshake_started_at = Some(now);
         Ok(())
@@ -114,13 +117,13 @@ impl OutboundConnection {
             return;
         };
         match &mut self.stage {
-            OutboundHandshakeStage::Plain => {
+            OutboundPeerHandshakeStage::Plain => {
                 socket.send(DelegationFrame::Message {
                     crc: crc32c(message),
                     body: TrailingBytes(message),
                 });
             }
-            OutboundHandshakeStage::ProofReceived(peer) if peer.is_verified() => {
+            OutboundPeerHandshakeStage::ProofReceived(peer) if peer.is_verified() => {
                 peer.encrypt(message);
                 socket.send(DelegationFrame::Encrypted {
                     body: TrailingBytes(message),
@@ -135,7 +138,7 @@ impl OutboundConnection {
 
     /// Collects the log's answer about the listener's proof, and then sends the queued messages.
     fn verify(&mut self, verifier: &TokenProofVerifier, now: MonotonicTime) -> Result<(), Error> {
-        let OutboundHandshakeStage::ProofReceived(peer) = &mut self.stage else {
+        let OutboundPeerHandshakeStage::ProofReceived(peer) = &mut self.stage else {
             return Ok(());
         };
         peer.poll(verifier, now)?;
@@ -152,7 +155,7 @@ impl OutboundConnection {
     /// Handles the listener's handshake frames and errors, and fails if the listener is too slow.
     fn receive(
         &mut self,
-        credentials: &GroupCredentials,
+        credentials: &DelegationCredentials,
         peer: usize,
         verifier: &TokenProofVerifier,
         now: MonotonicTime,
@@ -160,7 +163,7 @@ impl OutboundConnection {
         let Some(socket) = &mut self.socket else {
             return Ok(());
         };
-        socket.set_ready(Readiness::ASSUMED);
+        socket.set_ready(SocketReadiness::ASSUMED);
         socket.flush();
         while socket.unread().len() <= wire::MAX_CONTROL_FRAME
             && socket.receive(wire::MAX_CONTROL_FRAME)
@@ -174,10 +177,10 @@ impl OutboundConnection {
                 std::mem::take(&mut self.stage),
             ) {
                 (Ok(DelegationFrame::Error { json }), _) => return Err(Error::from_json(json.0)),
-                (Ok(DelegationFrame::Welcome {}), OutboundHandshakeStage::Plain) => {
+                (Ok(DelegationFrame::Welcome {}), OutboundPeerHandshakeStage::Plain) => {
                     self.handshake_started_at = None;
                     self.last_error = None;
-                    OutboundHandshakeStage::Plain
+                    OutboundPeerHandshakeStage::Plain
                 }
                 (Ok(DelegationFrame::Welcome {}), _) => {
                     return Err(unauthenticated(
@@ -186,18 +189,18 @@ impl OutboundConnection {
                 }
                 (
                     Ok(DelegationFrame::Challenge { key }),
-                    OutboundHandshakeStage::AwaitingChallenge(exchange),
+                    OutboundPeerHandshakeStage::AwaitingChallenge(exchange),
                 ) => {
                     let proofs = exchange.finish(credentials, HandshakeRole::Dialer, peer, key)?;
                     socket.send(DelegationFrame::Proof {
                         proof: &proofs.own_proof,
                     });
-                    OutboundHandshakeStage::AwaitingProof(proofs)
+                    OutboundPeerHandshakeStage::AwaitingProof(proofs)
                 }
                 (
                     Ok(DelegationFrame::Proof { proof }),
-                    OutboundHandshakeStage::AwaitingProof(proofs),
-                ) => OutboundHandshakeStage::ProofReceived(proofs.accept(proof, verifier)?),
+                    OutboundPeerHandshakeStage::AwaitingProof(proofs),
+                ) => OutboundPeerHandshakeStage::ProofReceived(proofs.accept(proof, verifier)?),
                 _ => return Err(not_a_member()),
             };
         }
@@ -215,12 +218,12 @@ impl OutboundConnection {
     }
 }
 
-impl OutboundConnections {
-    pub fn new(credentials: GroupCredentials, dialer: Box<dyn Dialer>) -> Self {
+impl OutboundPeerConnections {
+    pub fn new(credentials: DelegationCredentials, dialer: Box<dyn Dialer>) -> Self {
         let connections = credentials
             .names
             .iter()
-            .map(|_| OutboundConnection::default())
+            .map(|_| OutboundPeerConnection::default())
             .collect();
         Self {
             credentials,
@@ -230,7 +233,7 @@ impl OutboundConnections {
         }
     }
 
-    pub fn send(&mut self, to: usize, message: &GroupMessage, now: MonotonicTime) {
+    pub fn send(&mut self, to: usize, message: &DelegationMessage, now: MonotonicTime) {
         let connection = &mut self.connections[to];
         if connection.socket.is_none()
             && now >= connection.redial_at

@@ -22,7 +22,7 @@ use embarcadero_client::Log;
 use embarcadero_io::{BlockingPool, BlockingTask};
 use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result, TokenProof};
 
-use super::GroupCredentials;
+use super::DelegationCredentials;
 
 /// The most proofs that wait for the log's answer.
 const MAX_CHECKS: usize = 256;
@@ -41,13 +41,13 @@ pub enum HandshakeRole {
 }
 
 /// One end's half of a key exchange.
-pub struct KeyExchange {
+pub struct DiffieHellmanExchange {
     private_key: EphemeralPrivateKey,
     pub public_key: Vec<u8>,
 }
 
 /// One end's state after the keys have been exchanged, and before the peer's proof has arrived.
-pub struct ProofExchange {
+pub struct TokenProofExchange {
     /// The proof to send to the peer.
     pub own_proof: Vec<u8>,
     peer_name: String,
@@ -56,7 +56,7 @@ pub struct ProofExchange {
     cipher: MessageCipher,
 }
 
-impl KeyExchange {
+impl DiffieHellmanExchange {
     pub fn new() -> Result<Self> {
         let generate = || {
             let private_key = EphemeralPrivateKey::generate(&X25519, &SystemRandom::new())?;
@@ -72,11 +72,11 @@ impl KeyExchange {
     /// Completes the exchange with the member whose index is `peer`. This member must have a token.
     pub fn finish(
         self,
-        credentials: &GroupCredentials,
+        credentials: &DelegationCredentials,
         role: HandshakeRole,
         peer: usize,
         peer_key: &[u8],
-    ) -> Result<ProofExchange> {
+    ) -> Result<TokenProofExchange> {
         let secret = credentials
             .token
             .as_deref()
@@ -117,7 +117,7 @@ impl KeyExchange {
                 Ok(LessSafeKey::new(key.into()))
             },
         )?;
-        Ok(ProofExchange {
+        Ok(TokenProofExchange {
             own_proof: TokenProof::new(secret, transcript(own_label)).masked_secret,
             peer_name: credentials.names[peer].clone(),
             peer_challenge: transcript(peer_label),
@@ -126,7 +126,7 @@ impl KeyExchange {
     }
 }
 
-impl ProofExchange {
+impl TokenProofExchange {
     /// Takes the peer's proof, and begins to check it.
     pub fn accept(self, proof: &[u8], verifier: &TokenProofVerifier) -> Result<AuthenticatedPeer> {
         let proof = TokenProof {

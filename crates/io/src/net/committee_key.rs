@@ -35,19 +35,19 @@ use super::tls::{TlsSocket, provider};
 
 /// The key that is derived from a committee's secret.
 #[derive(Clone)]
-pub struct CommitteeKey {
-    verifier: Arc<CommitteeKeyVerifier>,
+pub struct CommitteeTlsKey {
+    verifier: Arc<CommitteeTlsKeyVerifier>,
     for_dialer: Arc<ServerConfig>,
     for_broker: Arc<ClientConfig>,
 }
 
-impl PartialEq for CommitteeKey {
+impl PartialEq for CommitteeTlsKey {
     fn eq(&self, other: &Self) -> bool {
         self.verifier.public_key == other.verifier.public_key
     }
 }
 
-impl CommitteeKey {
+impl CommitteeTlsKey {
     pub fn new(secret: &str) -> Result<Self> {
         Self::derive(secret).map_err(Error::system("derive the committee's key"))
     }
@@ -66,7 +66,7 @@ impl CommitteeKey {
             .ok_or("the derived key has no public half")?
             .into_owned();
         let identity = Arc::new(CertifiedKey::new(vec![public_key.to_vec().into()], signer));
-        let verifier = Arc::new(CommitteeKeyVerifier {
+        let verifier = Arc::new(CommitteeTlsKeyVerifier {
             public_key,
             algorithms: provider.signature_verification_algorithms,
         });
@@ -97,7 +97,7 @@ impl CommitteeKey {
         let mut unsent = Vec::new();
         ClientFrame::Member { magic: wire::MAGIC }.encode(&mut unsent);
         let tls = ServerConnection::new(self.for_dialer.clone()).map_err(io::Error::other)?;
-        let inner = Box::new(MemberPreambleSocket {
+        let inner = Box::new(SocketSendingMemberFrame {
             inner,
             unsent,
             is_answered: false,
@@ -115,13 +115,13 @@ impl CommitteeKey {
 
 /// The dialer's socket beneath TLS. It sends the `Member` frame before its first read, and turns a
 /// broker's plaintext refusal into an I/O error.
-struct MemberPreambleSocket {
+struct SocketSendingMemberFrame {
     inner: Box<dyn Socket>,
     unsent: Vec<u8>,
     is_answered: bool,
 }
 
-impl Read for MemberPreambleSocket {
+impl Read for SocketSendingMemberFrame {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         if !self.unsent.is_empty() {
             let sent = self.inner.write(&self.unsent)?;
@@ -148,7 +148,7 @@ impl Read for MemberPreambleSocket {
     }
 }
 
-impl Write for MemberPreambleSocket {
+impl Write for SocketSendingMemberFrame {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.inner.write(bytes)
     }
@@ -162,7 +162,7 @@ impl Write for MemberPreambleSocket {
     }
 }
 
-impl Socket for MemberPreambleSocket {
+impl Socket for SocketSendingMemberFrame {
     fn shutdown_write(&mut self) {
         self.inner.shutdown_write();
     }
@@ -170,12 +170,12 @@ impl Socket for MemberPreambleSocket {
 
 /// Accepts a peer only if it signs the handshake with this end's own key.
 #[derive(Debug)]
-struct CommitteeKeyVerifier {
+struct CommitteeTlsKeyVerifier {
     public_key: SubjectPublicKeyInfoDer<'static>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-impl CommitteeKeyVerifier {
+impl CommitteeTlsKeyVerifier {
     fn verify_key(&self, presented: &CertificateDer) -> Result<(), rustls::Error> {
         if presented.as_ref() == self.public_key.as_ref() {
             return Ok(());
@@ -194,7 +194,7 @@ impl CommitteeKeyVerifier {
     }
 }
 
-impl ServerCertVerifier for CommitteeKeyVerifier {
+impl ServerCertVerifier for CommitteeTlsKeyVerifier {
     fn verify_server_cert(
         &self,
         presented: &CertificateDer,
@@ -234,7 +234,7 @@ impl ServerCertVerifier for CommitteeKeyVerifier {
     }
 }
 
-impl ClientCertVerifier for CommitteeKeyVerifier {
+impl ClientCertVerifier for CommitteeTlsKeyVerifier {
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
         &[]
     }

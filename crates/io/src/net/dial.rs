@@ -10,7 +10,7 @@ use std::sync::Arc;
 use embarcadero_protocol::{Error, Result};
 use embarcadero_shm::fork::CloseOnFork;
 
-use super::{SharedPoller, Socket, WaitHandle};
+use super::{MultiThreadEpoll, Socket, TransportWaitHandle};
 use crate::SharedMutex;
 
 /// A host's name or IP address, and a port.
@@ -67,7 +67,7 @@ impl fmt::Display for HostPort {
 }
 
 /// How a client reaches a fixed list of brokers. The simulator has its own implementation.
-pub trait Network: Send + Sync {
+pub trait BrokerNetwork: Send + Sync {
     /// The name of each broker, for messages.
     fn broker_names(&self) -> Vec<String>;
     /// Makes a dialer for one publisher, reader or admin caller.
@@ -80,7 +80,7 @@ pub trait Dialer: Send + Sync {
     /// socket's first read or write.
     fn dial(&mut self, broker: usize) -> io::Result<Box<dyn Socket>>;
     /// Returns a handle that blocks until one of this dialer's sockets is ready.
-    fn wait_handle(&self) -> WaitHandle;
+    fn wait_handle(&self) -> TransportWaitHandle;
     /// A random number, which keeps clients from all choosing one broker or retrying together.
     fn jitter(&mut self) -> u64;
 }
@@ -93,7 +93,7 @@ pub struct TcpNetwork {
     pub tls: Option<super::tls::TlsConnector>,
 }
 
-impl Network for TcpNetwork {
+impl BrokerNetwork for TcpNetwork {
     fn broker_names(&self) -> Vec<String> {
         self.addresses.iter().map(HostPort::to_string).collect()
     }
@@ -110,7 +110,7 @@ pub struct LoopbackOnlyNetwork(pub TcpNetwork);
 /// The error kind of a socket from [`LoopbackOnlyNetwork`] whose broker has no loopback address.
 pub const NOT_LOOPBACK: ErrorKind = ErrorKind::Unsupported;
 
-impl Network for LoopbackOnlyNetwork {
+impl BrokerNetwork for LoopbackOnlyNetwork {
     fn broker_names(&self) -> Vec<String> {
         self.0.broker_names()
     }
@@ -137,7 +137,7 @@ fn keep_loopback(
 /// The [`Dialer`] of a [`TcpNetwork`].
 struct TcpDialer {
     network: TcpNetwork,
-    poller: Arc<SharedPoller>,
+    poller: Arc<MultiThreadEpoll>,
     /// How often each broker has been dialled.
     dial_counts: Vec<usize>,
     is_loopback_only: bool,
@@ -147,7 +147,7 @@ impl TcpDialer {
     fn boxed(network: &TcpNetwork, is_loopback_only: bool) -> io::Result<Box<dyn Dialer>> {
         Ok(Box::new(Self {
             network: network.clone(),
-            poller: Arc::new(SharedPoller::new()?),
+            poller: Arc::new(MultiThreadEpoll::new()?),
             dial_counts: vec![0; network.addresses.len()],
             is_loopback_only,
         }))
@@ -193,8 +193,8 @@ impl Dialer for TcpDialer {
         Ok(socket)
     }
 
-    fn wait_handle(&self) -> WaitHandle {
-        WaitHandle::Sockets(self.poller.clone())
+    fn wait_handle(&self) -> TransportWaitHandle {
+        TransportWaitHandle::Sockets(self.poller.clone())
     }
 
     fn jitter(&mut self) -> u64 {
@@ -206,7 +206,7 @@ impl Dialer for TcpDialer {
 /// resolved and one of its addresses has accepted the connection.
 struct DialedSocket {
     stage: DialStage,
-    poller: Arc<SharedPoller>,
+    poller: Arc<MultiThreadEpoll>,
 }
 
 /// How far a [`DialedSocket`] has got in connecting.

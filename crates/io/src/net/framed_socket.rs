@@ -14,7 +14,7 @@ const MIN_VECTORED_WRITE: usize = 8 << 10;
 
 /// The events that a poller has reported for a socket.
 #[derive(Clone, Copy, Debug)]
-pub struct Readiness {
+pub struct SocketReadiness {
     /// There are bytes to read.
     pub read: bool,
     /// There is room to write.
@@ -23,7 +23,7 @@ pub struct Readiness {
     pub closed: bool,
 }
 
-impl Readiness {
+impl SocketReadiness {
     /// For a caller that has no poller, and simply tries to read and write.
     pub const ASSUMED: Self = Self {
         read: true,
@@ -36,7 +36,7 @@ impl Readiness {
 /// which arrived before the error can still be taken.
 pub struct FramedSocket {
     socket: Box<dyn Socket>,
-    ready: Readiness,
+    ready: SocketReadiness,
     read_buffer: Vec<u8>,
     /// The part of `read_buffer` that has been received and not taken.
     unread: Range<usize>,
@@ -54,7 +54,7 @@ impl FramedSocket {
     pub fn new(socket: Box<dyn Socket>) -> Self {
         Self {
             socket,
-            ready: Readiness::ASSUMED,
+            ready: SocketReadiness::ASSUMED,
             read_buffer: Vec::new(),
             unread: 0..0,
             write_buffer: Vec::new(),
@@ -78,7 +78,7 @@ impl FramedSocket {
 
     /// Records a poller's events. They stay set until a short read or write clears them.
     #[inline]
-    pub fn set_ready(&mut self, events: Readiness) {
+    pub fn set_ready(&mut self, events: SocketReadiness) {
         self.ready.read |= events.read || events.closed;
         self.ready.write |= events.write || events.closed;
         self.ready.closed |= events.closed;
@@ -312,7 +312,7 @@ impl FramedSocket {
         let count = result.unwrap_or_else(|error| {
             if !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) {
                 self.has_write_failed = true;
-                self.ready = Readiness {
+                self.ready = SocketReadiness {
                     read: true,
                     write: false,
                     closed: true,

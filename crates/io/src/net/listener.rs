@@ -13,7 +13,7 @@ use super::{HostPort, Socket, configure_socket, handshake};
 use crate::tcp::TcpInfo;
 
 /// The reason why a listener may bind only loopback addresses.
-pub struct MissingProtection {
+pub struct LoopbackOnlyReason {
     /// What any other address needs, such as "TLS and a token".
     pub description: &'static str,
     /// How the user can provide that protection.
@@ -35,14 +35,14 @@ impl Listener {
     /// any address other than loopback is an error.
     pub fn bind(
         address: &HostPort,
-        missing_protection: Option<MissingProtection>,
+        missing_protection: Option<LoopbackOnlyReason>,
         tls: Option<TlsAcceptor>,
     ) -> Result<Self> {
         let cannot_listen = |cause| Error::system(&format!("listen on {address}"))(cause);
         let mut candidates = address.resolve().map_err(cannot_listen)?;
         candidates.sort_unstable();
         candidates.dedup();
-        if let Some(MissingProtection { description, help }) = missing_protection
+        if let Some(LoopbackOnlyReason { description, help }) = missing_protection
             && let Some(exposed) = candidates
                 .iter()
                 .find(|candidate| !candidate.ip().to_canonical().is_loopback())

@@ -19,11 +19,11 @@ use nix::sys::socket::{setsockopt, sockopt};
 
 use crate::tcp::TcpInfo;
 
-pub use dial::{Dialer, HostPort, LoopbackOnlyNetwork, NOT_LOOPBACK, Network, TcpNetwork};
-pub use framed_socket::{FramedSocket, Readiness};
+pub use dial::{BrokerNetwork, Dialer, HostPort, LoopbackOnlyNetwork, NOT_LOOPBACK, TcpNetwork};
+pub use framed_socket::{FramedSocket, SocketReadiness};
 #[cfg(feature = "tls")]
-pub use listener::{IncomingConnection, Listener, MissingProtection};
-pub use wait_handle::{SharedPoller, WaitHandle};
+pub use listener::{IncomingConnection, Listener, LoopbackOnlyReason};
+pub use wait_handle::{MultiThreadEpoll, TransportWaitHandle};
 
 /// One end of a connection: TCP, TLS around another socket, or a simulation. No call blocks, and a
 /// short read or write means that the next one would return `WouldBlock`.

@@ -68,14 +68,14 @@ fn validity(certificate: &CertificateDer) -> x509_cert::der::Result<Validity> {
 
 /// Changes when a file is written or replaced, or a symbolic link is pointed at another.
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct FileVersion {
+struct FileChangeStamp {
     inode: u64,
     len: u64,
     changed_seconds: i64,
     changed_nanoseconds: i64,
 }
 
-impl FileVersion {
+impl FileChangeStamp {
     /// Returns `None` for a missing file, and for one that cannot be read twice, such as a pipe.
     fn of(path: &Path) -> Option<Self> {
         let metadata = path.metadata().ok().filter(|metadata| metadata.is_file())?;
@@ -98,13 +98,13 @@ pub struct TlsConnector {
 
 /// The client configuration that was built from one version of the CA file.
 struct TrustedCertificates {
-    version: Option<FileVersion>,
+    version: Option<FileChangeStamp>,
     config: Arc<ClientConfig>,
 }
 
 impl TrustedCertificates {
     fn load(path: &Path) -> Result<Self> {
-        let version = FileVersion::of(path);
+        let version = FileChangeStamp::of(path);
         let trusted = read_certificates(path)?;
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(trusted.iter().cloned());
@@ -140,7 +140,7 @@ impl TlsConnector {
     /// Returns the configuration for a new connection, and reloads the CA file if it has changed.
     /// While the file is missing or half written, the certificates last loaded stay trusted.
     fn config(&self) -> Arc<ClientConfig> {
-        let version = FileVersion::of(&self.path);
+        let version = FileChangeStamp::of(&self.path);
         let mut trust = self.trust.lock();
         if version.is_some()
             && version != trust.version
@@ -261,22 +261,22 @@ struct CertificateFiles {
 
 /// A certificate with its key, as they were loaded.
 struct LoadedCertificate {
-    versions: CertificateFileVersions,
+    versions: CertificateChangeStamps,
     validity: Validity,
     config: Arc<ServerConfig>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct CertificateFileVersions {
-    certificate: Option<FileVersion>,
-    key: Option<FileVersion>,
+struct CertificateChangeStamps {
+    certificate: Option<FileChangeStamp>,
+    key: Option<FileChangeStamp>,
 }
 
 impl CertificateFiles {
-    fn versions(&self) -> CertificateFileVersions {
-        CertificateFileVersions {
-            certificate: FileVersion::of(&self.certificate),
-            key: FileVersion::of(&self.key),
+    fn versions(&self) -> CertificateChangeStamps {
+        CertificateChangeStamps {
+            certificate: FileChangeStamp::of(&self.certificate),
+            key: FileChangeStamp::of(&self.key),
         }
     }
 

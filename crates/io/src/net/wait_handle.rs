@@ -16,14 +16,14 @@ use crate::IdleStrategy;
 /// Blocks a client's thread until its transport may have progressed. A handle can keep a region
 /// mapped, so get a new one for each wait.
 #[derive(Clone)]
-pub enum WaitHandle {
+pub enum TransportWaitHandle {
     /// A doorbell that is rung when the log progresses.
     Doorbell(Doorbell),
     /// The poller of a client's connections.
-    Sockets(Arc<SharedPoller>),
+    Sockets(Arc<MultiThreadEpoll>),
 }
 
-impl WaitHandle {
+impl TransportWaitHandle {
     /// Calls `poll` until it returns a value, for about `timeout` at most. The wait can end early
     /// with `None`.
     pub fn wait<T>(
@@ -57,7 +57,7 @@ impl WaitHandle {
 
 /// Lets any number of threads wait for a few sockets. One thread calls epoll, and the others wait
 /// until that call returns.
-pub struct SharedPoller {
+pub struct MultiThreadEpoll {
     epoll: Mutex<EpollWithEvents>,
     registry: Registry,
     waker: Waker,
@@ -73,7 +73,7 @@ struct EpollWithEvents {
     events: Events,
 }
 
-impl SharedPoller {
+impl MultiThreadEpoll {
     pub(super) fn new() -> io::Result<Self> {
         let poll = Poll::new()?;
         Ok(Self {

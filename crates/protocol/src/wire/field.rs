@@ -3,8 +3,8 @@
 
 use super::ReadStart;
 use crate::{
-    Checkpoint, ClientSeq, GlobalSeq, LogTime, Order, ReadScope, SessionId, StreamId, StreamSeq,
-    Verdict,
+    Checkpoint, ClientSeq, GlobalSeq, LogTimestamp, Order, SessionId, StreamId, StreamScope,
+    StreamSeq, Verdict,
 };
 
 /// A value that can be a field of a frame.
@@ -77,8 +77,8 @@ converted! {
     StreamSeq as u64: |value| value.0, |number| Some(StreamSeq(number));
     SessionId as u64: |value| value.0, |number| Some(SessionId(number));
     StreamId as u32: |value| value.0, |number| Some(StreamId(number));
-    ReadScope as u32: encode_scope, |number| Some(decode_scope(number));
-    LogTime as u64: |value| value.0, |number| Some(LogTime(number));
+    StreamScope as u32: encode_scope, |number| Some(decode_scope(number));
+    LogTimestamp as u64: |value| value.0, |number| Some(LogTimestamp(number));
     Verdict as (u8, u64): Verdict::encode, |(code, number)| Verdict::decode(code, number);
     ReadStart as (u8, u64): ReadStart::encode, ReadStart::decode;
     Option<Checkpoint> as (bool, u128):
@@ -86,21 +86,21 @@ converted! {
         |(is_some, bytes)| Some(is_some.then(|| bytes.to_le_bytes()));
 }
 
-/// The stream id that stands for [`ReadScope::All`].
+/// The stream id that stands for [`StreamScope::All`].
 const ALL_STREAMS: u32 = u32::MAX;
 
-fn encode_scope(scope: ReadScope) -> u32 {
+fn encode_scope(scope: StreamScope) -> u32 {
     match scope {
-        ReadScope::Stream(stream) => stream.0,
-        ReadScope::All => ALL_STREAMS,
+        StreamScope::Stream(stream) => stream.0,
+        StreamScope::All => ALL_STREAMS,
     }
 }
 
-fn decode_scope(number: u32) -> ReadScope {
+fn decode_scope(number: u32) -> StreamScope {
     if number == ALL_STREAMS {
-        ReadScope::All
+        StreamScope::All
     } else {
-        ReadScope::Stream(StreamId(number))
+        StreamScope::Stream(StreamId(number))
     }
 }
 

@@ -10,8 +10,8 @@ mod field;
 use field::WireField;
 
 use crate::{
-    Checkpoint, ClientSeq, GlobalSeq, IncarnationHistory, IncarnationStart, LogTime, Order,
-    ReadScope, SessionId, StreamId, StreamSeq, Verdict,
+    Checkpoint, ClientSeq, GlobalSeq, IncarnationHistory, IncarnationStart, LogTimestamp, Order,
+    SessionId, StreamId, StreamScope, StreamSeq, Verdict,
 };
 
 pub use field::TrailingBytes;
@@ -43,7 +43,7 @@ pub enum ReadStart {
     Record(StreamSeq),
     Entry(GlobalSeq),
     Last(u64),
-    Since(LogTime),
+    Since(LogTimestamp),
 }
 
 impl ReadStart {
@@ -63,7 +63,7 @@ impl ReadStart {
             1 => Self::Record(StreamSeq(number.max(1))),
             2 => Self::Entry(GlobalSeq(number.max(1))),
             3 => Self::Last(number),
-            4 => Self::Since(LogTime(number)),
+            4 => Self::Since(LogTimestamp(number)),
             _ => return None,
         })
     }
@@ -142,10 +142,10 @@ frames! {
         4 Batch { client_seq: ClientSeq, flags: u8, stream: StreamId, records: u32, crc: u32, payload: TrailingBytes<'a> }
         5 CannotRetry { client_seq: ClientSeq }
         6 Close {}
-        7 Read { scope: ReadScope, start: ReadStart, end: u64, durable: bool, reliable: bool, events: bool }
+        7 Read { scope: StreamScope, start: ReadStart, end: u64, durable: bool, reliable: bool, events: bool }
         8 Relax { relaxed: bool }
         9 Call { json: TrailingBytes<'a> }
-        10 Copy { after: u64, time: LogTime, durable: bool, may_seed: bool, incarnation: u64 }
+        10 Copy { after: u64, time: LogTimestamp, durable: bool, may_seed: bool, incarnation: u64 }
         11 Member { magic: u32 }
     }
 }
@@ -185,11 +185,11 @@ frames! {
         134 Gap { entry: GlobalSeq, first: ClientSeq, last: ClientSeq }
         135 Ended { entry: GlobalSeq, verdict: Verdict }
         136 Records {
-            entry: GlobalSeq, time: LogTime, session: SessionId, client_seq: ClientSeq, first: StreamSeq,
+            entry: GlobalSeq, time: LogTimestamp, session: SessionId, client_seq: ClientSeq, first: StreamSeq,
             skip: u32, flags: u8, crc: u32, position: StreamSeq, stream: &'a str, payload: TrailingBytes<'a>,
         }
         137 Event {
-            entry: GlobalSeq, time: LogTime, session: SessionId, kind: u8, first: ClientSeq, last: ClientSeq,
+            entry: GlobalSeq, time: LogTimestamp, session: SessionId, kind: u8, first: ClientSeq, last: ClientSeq,
             client: &'a str,
         }
         138 Position { restart: ReadStart, end: u64, rests_on: u64, next_record: u64 }

@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use embarcadero_protocol::{
-    BatchHeader, ClientIdentity, ClientSeq, Entry, GapCause, HeaderId, LaneHeader, LaneId,
-    MonotonicTime, OpenHeader, Order, Refusal, SessionEndCause, SessionId, ShardTime, StreamSeq,
-    Verdict,
+    BatchHeader, ClientIdentity, ClientSeq, Entry, GapCause, IncomingLaneHeader,
+    LaneHeaderPosition, LaneId, MonotonicTime, Order, Refusal, SessionEndCause, SessionId,
+    SessionOpenHeader, ShardTime, StreamSeq, Verdict,
 };
 
 use crate::limits::SequencerLimits;
 use crate::session_slots::SessionSlotStatus;
-use crate::session_table::{LaneOwnerBinding, SavedSession};
-use crate::shard::{LaneProgress, MAX_CLIENT_SEQ, ShardInput};
+use crate::session_table::{SavedSession, SessionLaneOwner};
+use crate::shard::{LaneDrainProgress, MAX_CLIENT_SEQ, ShardInput};
 use crate::state::SavedSequencerState;
 
 /// An early batch that waits in the model.
@@ -22,14 +22,14 @@ struct ModelHeldBatch {
 
 /// A client's Order 4 gaps in the current minute, as the model counts them.
 #[derive(Clone, Copy, Default)]
-struct ModelGapCounts {
+struct ModelGapsPerMinute {
     /// The second at which the minute began or, for a banned client, the ban.
     since: u32,
     gaps: u32,
     batches: u64,
 }
 
-impl ModelGapCounts {
+impl ModelGapsPerMinute {
     fn starting_at(since: u32) -> Self {
         Self {
             since,
@@ -56,7 +56,7 @@ struct ModelSession {
     ended: Option<SessionEndCause>,
     /// True once the session has ended permanently.
     is_closed: bool,
-    recent_gaps: ModelGapCounts,
+    recent_gaps: ModelGapsPerMinute,
     /// The client's earlier sessions.
     fenced_sessions: Vec<SessionId>,
 }
@@ -76,7 +76,7 @@ impl ModelSession {
             active_at,
             ended: None,
             is_closed: false,
-            recent_gaps: ModelGapCounts::default(),
+            recent_gaps: ModelGapsPerMinute::default(),
             fenced_sessions: Vec::new(),
         }
     }
@@ -110,7 +110,7 @@ impl ModelSession {
             // Zero stands for the losses that are too old to be listed.
             session.lost.insert(0);
         }
-        session.recent_gaps = ModelGapCounts {
+        session.recent_gaps = ModelGapsPerMinute {
             since: saved.recent_gaps.since,
             gaps: saved.recent_gaps.gaps,
             batches: saved.recent_gaps.batches.into(),
@@ -134,7 +134,7 @@ pub struct ShardModel {
     clients: HashMap<ClientIdentity, SessionId>,
     fenced: HashSet<SessionId>,
     /// The binding for each lane and bucket.
-    bindings: HashMap<(LaneId, usize), LaneOwnerBinding>,
+    bindings: HashMap<(LaneId, usize), SessionLaneOwner>,
     /// The sessions that have held batches.
     holding: BTreeSet<SessionId>,
     /// The number of held batches in all sessions.
@@ -198,20 +198,20 @@ impl ShardModel {
         self.now = now;
         match *input {
             ShardInput::Header(header, identity) => match header {
-                LaneHeader::Batch(batch) => self.admit(batch),
-                LaneHeader::Open(open) => self.open(open, identity, granted),
-                LaneHeader::Close { source, session } => {
+                IncomingLaneHeader::Batch(batch) => self.admit(batch),
+                IncomingLaneHeader::Open(open) => self.open(open, identity, granted),
+                IncomingLaneHeader::Close { source, session } => {
                     self.end_if_live(session, SessionEndCause::Closed);
                     self.answer(source, session, 0, Verdict::Noted);
                 }
-                LaneHeader::CannotRetry {
+                IncomingLaneHeader::CannotRetry {
                     source,
                     session,
                     client_seq,
                 } => {
                     self.cannot_retry(source, session, client_seq.0);
                 }
-                LaneHeader::Resume {
+                IncomingLaneHeader::Resume {
                     source,
                     session,
                     owner,
@@ -219,7 +219,7 @@ impl ShardModel {
                 } => {
                     self.resume(source, session, owner, broken);
                 }
-                LaneHeader::Join {
+                IncomingLaneHeader::Join {
                     source,
                     session,
                     broken,
@@ -227,10 +227,10 @@ impl ShardModel {
                 } => {
                     self.join(source, session, broken, identity);
                 }
-                LaneHeader::Metadata { source, payload } => {
+                IncomingLaneHeader::Metadata { source, payload } => {
                     self.emit(Entry::Metadata { source, payload });
                 }
-                LaneHeader::ChangeStream(change) => self.emit(Entry::StreamChanged(change)),
+                IncomingLaneHeader::ChangeStream(change) => self.emit(Entry::StreamChanged(change)),
             },
             ShardInput::LaneProgress(progress) => self.return_blocking_batches(progress),
             ShardInput::Tick => {
@@ -263,7 +263,13 @@ impl ShardModel {
         self.entries.push(entry);
     }
 
-    fn answer(&mut self, source: HeaderId, session: SessionId, number: u64, verdict: Verdict) {
+    fn answer(
+        &mut self,
+        source: LaneHeaderPosition,
+        session: SessionId,
+        number: u64,
+        verdict: Verdict,
+    ) {
         self.emit(Entry::Answered {
             source,
             session,
@@ -272,7 +278,12 @@ impl ShardModel {
         });
     }
 
-    fn refuse_without_session(&mut self, source: HeaderId, bucket: usize, refusal: Refusal) {
+    fn refuse_without_session(
+        &mut self,
+        source: LaneHeaderPosition,
+        bucket: usize,
+        refusal: Refusal,
+    ) {
         let verdict = Verdict::Refused(refusal, ClientSeq(0));
         self.answer(source, SessionId::placeholder_in(bucket), 0, verdict);
     }
@@ -409,7 +420,7 @@ impl ShardModel {
         }
     }
 
-    fn return_blocking_batches(&mut self, progress: LaneProgress) {
+    fn return_blocking_batches(&mut self, progress: LaneDrainProgress) {
         let mut blocking: Vec<_> = self
             .holding
             .iter()
@@ -439,7 +450,7 @@ impl ShardModel {
         {
             let recent = &mut session.recent_gaps;
             if recent.gaps == 0 || now >= recent.since + 60 {
-                *recent = ModelGapCounts::starting_at(now);
+                *recent = ModelGapsPerMinute::starting_at(now);
             }
             recent.gaps += 1;
             recent.batches += last - first + 1;
@@ -462,7 +473,8 @@ impl ShardModel {
     fn ban_if_over_limit(&mut self, id: SessionId) {
         let recent = self.sessions[&id].recent_gaps;
         if recent.gaps > self.limits.ban_gaps || recent.batches > self.limits.ban_batches.into() {
-            self.session_mut(id).recent_gaps = ModelGapCounts::starting_at(self.now.age.seconds());
+            self.session_mut(id).recent_gaps =
+                ModelGapsPerMinute::starting_at(self.now.age.seconds());
             self.end(id, SessionEndCause::Banned);
         }
     }
@@ -478,7 +490,7 @@ impl ShardModel {
         }
     }
 
-    fn cannot_retry(&mut self, source: HeaderId, id: SessionId, number: u64) {
+    fn cannot_retry(&mut self, source: LaneHeaderPosition, id: SessionId, number: u64) {
         if self.known_verdict(id, number).is_none() {
             let session = self.session_mut(id);
             match session.order {
@@ -525,7 +537,7 @@ impl ShardModel {
 
     fn open(
         &mut self,
-        open: OpenHeader,
+        open: SessionOpenHeader,
         identity: Option<ClientIdentity>,
         granted: Option<SessionId>,
     ) {
@@ -590,7 +602,7 @@ impl ShardModel {
         }
         self.sessions.insert(id, session);
         self.emit(Entry::Opened {
-            open: OpenHeader {
+            open: SessionOpenHeader {
                 replaces: None,
                 ..open
             },
@@ -600,7 +612,7 @@ impl ShardModel {
     }
 
     fn bind(&mut self, lane: LaneId, session: SessionId, owner: u32) {
-        let binding = LaneOwnerBinding { session, owner };
+        let binding = SessionLaneOwner { session, owner };
         self.bindings.insert((lane, session.bucket()), binding);
     }
 
@@ -624,7 +636,7 @@ impl ShardModel {
             .expect("no session waits for batch zero"))
     }
 
-    fn resume(&mut self, source: HeaderId, session: SessionId, owner: u32, broken: bool) {
+    fn resume(&mut self, source: LaneHeaderPosition, session: SessionId, owner: u32, broken: bool) {
         self.end_session_of_previous_owner(source.lane, session.bucket());
         match self.try_continue(session, broken) {
             Ok(()) => {
@@ -641,7 +653,7 @@ impl ShardModel {
 
     fn join(
         &mut self,
-        source: HeaderId,
+        source: LaneHeaderPosition,
         id: SessionId,
         broken: bool,
         identity: Option<ClientIdentity>,

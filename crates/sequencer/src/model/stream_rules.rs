@@ -1,16 +1,17 @@
-//! The reference model of the [`StreamRules`]. It keeps streams, members and keys in ordinary maps.
+//! The reference model of the [`StreamRuleEnforcer`]. It keeps streams, members and keys in
+//! ordinary maps.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
 use embarcadero_protocol::{
-    AppendConditions, BatchHeader, ClientIdentity, ClientSeq, Entry, Key, LaneId, LogAge,
-    OriginalAppend, PayloadRef, Refusal, SessionId, StreamChange, StreamChangeKind, StreamId,
+    AppendConditions, BatchHeader, ClientIdentity, ClientSeq, Entry, FirstAppendOfKey, Key, LaneId,
+    LogAge, PayloadRef, Refusal, SessionId, StreamAdminChange, StreamAdminChangeKind, StreamId,
     StreamSeq, Verdict,
 };
 
 use crate::limits::SequencerLimits;
 use crate::refusals::MAX_REMEMBERED_REFUSALS;
-use crate::stream_rules::{EntryStamp, PayloadReader, StreamRules};
+use crate::stream_rules::{EntrySeqAndAge, PayloadReader, StreamRuleEnforcer};
 use crate::streams::IdempotencyKeyRow;
 
 /// One stream in the model.
@@ -38,7 +39,7 @@ pub struct StreamRulesModel {
 
 impl StreamRulesModel {
     /// Creates a model with a copy of the current state of `real`.
-    pub fn new(limits: SequencerLimits, real: &StreamRules) -> Self {
+    pub fn new(limits: SequencerLimits, real: &StreamRuleEnforcer) -> Self {
         let mut model = Self {
             limits,
             names: HashSet::new(),
@@ -90,7 +91,7 @@ impl StreamRulesModel {
     pub fn decide_entry(
         &mut self,
         mut entry: Entry,
-        stamp: EntryStamp,
+        stamp: EntrySeqAndAge,
         payloads: &impl PayloadReader,
     ) -> Entry {
         match &mut entry {
@@ -172,7 +173,7 @@ impl StreamRulesModel {
     fn try_append(
         &mut self,
         batch: &BatchHeader,
-        stamp: EntryStamp,
+        stamp: EntrySeqAndAge,
         payloads: &impl PayloadReader,
     ) -> Result<StreamSeq, Refusal> {
         self.expire_keys(stamp.age);
@@ -217,7 +218,7 @@ impl StreamRulesModel {
                 stream: batch.stream(),
                 key,
                 fingerprint,
-                original: OriginalAppend {
+                original: FirstAppendOfKey {
                     entry: stamp.seq,
                     first,
                 },
@@ -233,7 +234,7 @@ impl StreamRulesModel {
     /// the error is its verdict.
     fn try_change(
         &mut self,
-        change: &mut StreamChange,
+        change: &mut StreamAdminChange,
         payloads: &impl PayloadReader,
     ) -> Result<(), Verdict> {
         let refused = |refusal| Verdict::Refused(refusal, ClientSeq(0));
@@ -253,7 +254,7 @@ impl StreamRulesModel {
             self.names.insert(text);
             self.streams.push(ModelStream {
                 last: 0,
-                members: (change.kind == StreamChangeKind::CreatePrivate).then(HashSet::new),
+                members: (change.kind == StreamAdminChangeKind::CreatePrivate).then(HashSet::new),
             });
             return Ok(());
         }
@@ -266,7 +267,7 @@ impl StreamRulesModel {
             return Err(refused(Refusal::Malformed));
         }
         let grant = (change.stream, text.clone());
-        if change.kind == StreamChangeKind::Revoke {
+        if change.kind == StreamAdminChangeKind::Revoke {
             if members.remove(&text) {
                 self.member_count -= 1;
             } else if !self.suspended.contains(&grant) {

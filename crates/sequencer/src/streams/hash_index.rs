@@ -20,11 +20,11 @@ const REMOVED: u32 = u32::MAX;
 
 /// The hash by which a `HashIndex` finds a value. A computed hash is never zero.
 #[derive(Clone, Copy, Default)]
-pub struct IndexHash(u32);
+pub struct HashIndexKey(u32);
 
 /// The fill level and hash depth of one page.
 #[derive(Clone, Copy)]
-struct HashPageUsage {
+struct HashPageFill {
     slots: u16,
     /// The number of top bits that all hashes in the page share.
     depth: u32,
@@ -40,13 +40,13 @@ pub struct HashIndex {
     depth: u32,
     /// Each slot has a hash in its upper half and a value in its lower half.
     pages: Vec<[u64; PAGE_SLOTS]>,
-    usage: Vec<HashPageUsage>,
+    usage: Vec<HashPageFill>,
 }
 
 impl Default for HashIndex {
     fn default() -> Self {
         let seed = RandomState::new().hash_one(0);
-        let usage = vec![HashPageUsage { slots: 0, depth: 0 }];
+        let usage = vec![HashPageFill { slots: 0, depth: 0 }];
         Self {
             seed,
             directory: vec![0],
@@ -84,19 +84,19 @@ impl HashIndex {
 
     /// Hashes `bytes` that belong to the stream with the id `scope`.
     #[inline]
-    pub fn hash(&self, scope: u32, bytes: &[u8]) -> IndexHash {
+    pub fn hash(&self, scope: u32, bytes: &[u8]) -> HashIndexKey {
         let seed = self.seed ^ u64::from(scope).wrapping_mul(0x9E37_79B9_7F4A_7C15);
-        IndexHash((xxh3_64_with_seed(bytes, seed) as u32).max(1))
+        HashIndexKey((xxh3_64_with_seed(bytes, seed) as u32).max(1))
     }
 
     #[inline]
-    fn page_of(&self, IndexHash(hash): IndexHash) -> usize {
+    fn page_of(&self, HashIndexKey(hash): HashIndexKey) -> usize {
         self.directory[(u64::from(hash) >> (32 - self.depth)) as usize] as usize
     }
 
     /// Loads the first slot for a hash into the cache. In a loop of such loads, the misses overlap.
     #[inline]
-    pub fn prefetch(&self, hash: IndexHash) {
+    pub fn prefetch(&self, hash: HashIndexKey) {
         std::hint::black_box(self.pages[self.page_of(hash)][hash.0 as usize % PAGE_SLOTS]);
     }
 
@@ -104,7 +104,7 @@ impl HashIndex {
     #[inline]
     fn probe(
         &self,
-        hash: IndexHash,
+        hash: HashIndexKey,
         mut is_match: impl FnMut(u32) -> bool,
     ) -> Option<(usize, usize)> {
         let index = self.page_of(hash);
@@ -123,12 +123,12 @@ impl HashIndex {
 
     /// Finds the value with this hash for which `is_match` returns true.
     #[inline]
-    pub fn find(&self, hash: IndexHash, is_match: impl FnMut(u32) -> bool) -> Option<u32> {
+    pub fn find(&self, hash: HashIndexKey, is_match: impl FnMut(u32) -> bool) -> Option<u32> {
         self.probe(hash, is_match)
             .map(|(page, at)| self.pages[page][at] as u32)
     }
 
-    pub fn remove(&mut self, hash: IndexHash, value: u32) {
+    pub fn remove(&mut self, hash: HashIndexKey, value: u32) {
         if let Some((page, at)) = self.probe(hash, |found| found == value) {
             self.pages[page][at] |= u64::from(REMOVED);
         }
@@ -137,7 +137,7 @@ impl HashIndex {
     /// Adds a value, which must not be `u32::MAX`. To make room, the index may drop any value for
     /// which `is_live` returns false.
     #[inline]
-    pub fn insert(&mut self, hash: IndexHash, value: u32, is_live: impl Fn(u32) -> bool) {
+    pub fn insert(&mut self, hash: HashIndexKey, value: u32, is_live: impl Fn(u32) -> bool) {
         let mut page = self.page_of(hash);
         while self.usage[page].slots >= MAX_USED_SLOTS {
             self.compact_or_split(hash, &is_live);
@@ -152,7 +152,7 @@ impl HashIndex {
 
     /// Drops the dead slots of the page for `hash`, and splits the page if it is still nearly full.
     #[inline(never)]
-    fn compact_or_split(&mut self, hash: IndexHash, is_live: &impl Fn(u32) -> bool) {
+    fn compact_or_split(&mut self, hash: HashIndexKey, is_live: &impl Fn(u32) -> bool) {
         let page = self.page_of(hash);
         let mut live = 0;
         let mut slots = std::mem::replace(&mut self.pages[page], [EMPTY; PAGE_SLOTS]);
@@ -166,14 +166,14 @@ impl HashIndex {
             self.split(page, hash);
         }
         for &slot in &slots[..live] {
-            let page = self.page_of(IndexHash((slot >> 32) as u32));
+            let page = self.page_of(HashIndexKey((slot >> 32) as u32));
             insert_slot(&mut self.pages[page], slot);
             self.usage[page].slots += 1;
         }
     }
 
     /// Moves the upper half of an emptied page's hash range to a new page. `hash` is in that range.
-    fn split(&mut self, page: usize, IndexHash(hash): IndexHash) {
+    fn split(&mut self, page: usize, HashIndexKey(hash): HashIndexKey) {
         if self.usage[page].depth == self.depth {
             self.depth += 1;
             self.directory.resize(1 << self.depth, 0);
@@ -195,7 +195,7 @@ impl HashIndex {
 mod tests {
     use super::*;
 
-    fn hash_of(index: &HashIndex, value: u32) -> IndexHash {
+    fn hash_of(index: &HashIndex, value: u32) -> HashIndexKey {
         index.hash(0, &value.to_le_bytes())
     }
 

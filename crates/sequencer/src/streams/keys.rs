@@ -4,10 +4,10 @@
 use std::collections::{TryReserveError, VecDeque};
 use std::time::Duration;
 
-use embarcadero_protocol::{BatchFingerprint, GlobalSeq, Key, LogAge, OriginalAppend, StreamId};
+use embarcadero_protocol::{BatchContentHash, FirstAppendOfKey, GlobalSeq, Key, LogAge, StreamId};
 use serde::{Deserialize, Serialize};
 
-use super::hash_index::{HashIndex, IndexHash};
+use super::hash_index::{HashIndex, HashIndexKey};
 
 /// The number of rows in one allocation.
 const BLOCK_ROWS: u64 = 1 << 16;
@@ -23,9 +23,9 @@ pub struct IdempotencyKeyRow {
     /// The key.
     pub key: Key,
     /// The hash of the first batch's contents.
-    pub fingerprint: BatchFingerprint,
+    pub fingerprint: BatchContentHash,
     /// Where the first batch was appended.
-    pub original: OriginalAppend,
+    pub original: FirstAppendOfKey,
     /// The log's age when the first batch was appended.
     pub age: LogAge,
 }
@@ -143,13 +143,13 @@ impl IdempotencyKeyTable {
 
     /// The hash that [`find`](Self::find) and [`insert`](Self::insert) need for a key.
     #[inline]
-    pub fn hash(&self, stream: StreamId, key: &Key) -> IndexHash {
+    pub fn hash(&self, stream: StreamId, key: &Key) -> HashIndexKey {
         self.index.hash(stream.0, &key.0)
     }
 
     /// Loads the first memory that [`find`](Self::find) reads into the cache.
     #[inline]
-    pub fn prefetch(&self, hash: IndexHash) {
+    pub fn prefetch(&self, hash: HashIndexKey) {
         self.index.prefetch(hash);
     }
 
@@ -160,7 +160,7 @@ impl IdempotencyKeyTable {
     }
 
     #[inline]
-    fn position(&self, hash: IndexHash, stream: StreamId, key: &Key) -> Option<u32> {
+    fn position(&self, hash: HashIndexKey, stream: StreamId, key: &Key) -> Option<u32> {
         self.index.find(hash, |position| {
             self.row_at(position)
                 .is_some_and(|row| row.key == *key && row.stream == stream)
@@ -169,13 +169,18 @@ impl IdempotencyKeyTable {
 
     /// The row of a live key.
     #[inline]
-    pub fn find(&self, hash: IndexHash, stream: StreamId, key: &Key) -> Option<&IdempotencyKeyRow> {
+    pub fn find(
+        &self,
+        hash: HashIndexKey,
+        stream: StreamId,
+        key: &Key,
+    ) -> Option<&IdempotencyKeyRow> {
         self.row_at(self.position(hash, stream, key)?)
     }
 
     /// Adds a key, which must not be live.
     #[inline]
-    pub fn insert(&mut self, hash: IndexHash, row: IdempotencyKeyRow) {
+    pub fn insert(&mut self, hash: HashIndexKey, row: IdempotencyKeyRow) {
         if self.next.is_multiple_of(BLOCK_ROWS) {
             let mut block = self
                 .spare_blocks
@@ -213,7 +218,7 @@ mod tests {
     use embarcadero_protocol::StreamSeq;
 
     fn row(key: u64, time: u64) -> IdempotencyKeyRow {
-        let original = OriginalAppend {
+        let original = FirstAppendOfKey {
             entry: GlobalSeq(time),
             first: StreamSeq(time),
         };
@@ -222,7 +227,7 @@ mod tests {
         IdempotencyKeyRow {
             stream,
             key,
-            fingerprint: BatchFingerprint::default(),
+            fingerprint: BatchContentHash::default(),
             original,
             age: LogAge(time),
         }

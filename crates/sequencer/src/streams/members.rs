@@ -5,7 +5,7 @@ use std::collections::TryReserveError;
 use embarcadero_protocol::{ActorName, StreamId};
 use serde::{Deserialize, Serialize};
 
-use super::hash_index::{HashIndex, IndexHash};
+use super::hash_index::{HashIndex, HashIndexKey};
 
 /// A stream and an actor that may use it.
 type MembershipGrant = (StreamId, ActorName);
@@ -43,7 +43,7 @@ impl StreamMembers {
         &self.grants
     }
 
-    fn hash(&self, (stream, actor): &MembershipGrant) -> IndexHash {
+    fn hash(&self, (stream, actor): &MembershipGrant) -> HashIndexKey {
         self.index.hash(stream.0, actor.as_str().as_bytes())
     }
 

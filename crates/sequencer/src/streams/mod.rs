@@ -8,6 +8,6 @@ mod keys;
 mod members;
 mod table;
 
-pub use hash_index::IndexHash;
+pub use hash_index::HashIndexKey;
 pub use keys::{IdempotencyKeyRow, IdempotencyKeyTable};
 pub use table::{StreamRecordCount, StreamTable, StreamTableV3};

@@ -5,8 +5,8 @@ use std::collections::TryReserveError;
 
 use embarcadero_protocol::admin::StreamListing;
 use embarcadero_protocol::{
-    ActorName, BatchHeader, Entry, GlobalSeq, RegionIdentity, StreamChange, StreamChangeKind,
-    StreamId, StreamRow, StreamSeq,
+    ActorName, BatchHeader, Entry, GlobalSeq, RegionIdentity, StreamAdminChange,
+    StreamAdminChangeKind, StreamDescription, StreamId, StreamSeq,
 };
 use serde::{Deserialize, Serialize};
 
@@ -200,9 +200,9 @@ impl StreamTable {
     }
 
     /// Describes a stream to `actor`. Without an actor, the stream counts as allowed.
-    pub fn row(&self, id: StreamId, actor: Option<&str>) -> Option<StreamRow> {
+    pub fn row(&self, id: StreamId, actor: Option<&str>) -> Option<StreamDescription> {
         let count = self.count(id)?;
-        Some(StreamRow {
+        Some(StreamDescription {
             id,
             name: self.name(id).into(),
             private: count.is_private(),
@@ -214,13 +214,13 @@ impl StreamTable {
 
     /// The row of the stream with this name as `actor` sees it, or no rows if there is no such
     /// stream.
-    pub fn rows_named(&self, name: &str, actor: Option<&str>) -> Vec<StreamRow> {
+    pub fn rows_named(&self, name: &str, actor: Option<&str>) -> Vec<StreamDescription> {
         let row = self.find(name).and_then(|id| self.row(id, actor));
         row.into_iter().collect()
     }
 
     /// Up to one page of rows as `actor` sees them, starting at the stream `from`.
-    pub fn page(&self, from: StreamId, count: u32, actor: Option<&str>) -> Vec<StreamRow> {
+    pub fn page(&self, from: StreamId, count: u32, actor: Option<&str>) -> Vec<StreamDescription> {
         let ids = from.0..from.0.saturating_add(count.min(StreamListing::PAGE_ROWS));
         ids.map_while(|id| self.row(StreamId(id), actor)).collect()
     }
@@ -231,7 +231,7 @@ impl StreamTable {
         &self,
         region: RegionIdentity,
         as_of: GlobalSeq,
-        rows: Vec<StreamRow>,
+        rows: Vec<StreamDescription>,
     ) -> StreamListing {
         StreamListing {
             log: region.log,
@@ -269,16 +269,18 @@ impl StreamTable {
     }
 
     /// Applies a stream change. `text` is its payload, which is empty if a repair has discarded it.
-    fn apply_change(&mut self, change: StreamChange, seq: GlobalSeq, text: &str) {
+    fn apply_change(&mut self, change: StreamAdminChange, seq: GlobalSeq, text: &str) {
         let stream = change.stream;
         match change.kind {
-            StreamChangeKind::CreatePublic => self.create(stream, text, StreamRecordCount(0), seq),
-            StreamChangeKind::CreatePrivate => {
+            StreamAdminChangeKind::CreatePublic => {
+                self.create(stream, text, StreamRecordCount(0), seq)
+            }
+            StreamAdminChangeKind::CreatePrivate => {
                 let count = StreamRecordCount(StreamRecordCount::PRIVATE);
                 self.create(stream, text, count, seq);
             }
-            StreamChangeKind::Grant => self.grant(stream, text),
-            StreamChangeKind::Revoke => self.revoke(stream, text),
+            StreamAdminChangeKind::Grant => self.grant(stream, text),
+            StreamAdminChangeKind::Revoke => self.revoke(stream, text),
         }
     }
 

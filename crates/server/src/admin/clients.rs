@@ -5,7 +5,7 @@ use std::iter::successors;
 use std::time::Instant;
 
 use embarcadero_protocol::admin::{
-    AdminReply, ClientAction, ClientInfo, ClientState, ClientStream,
+    AdminReply, ClientAdminAction, ClientInfo, ClientState, ClientStream,
 };
 use embarcadero_protocol::{
     ClientIdentity, Error, ErrorCode, MonotonicTime, Order, Result, SessionEndCause, SessionId,
@@ -50,7 +50,7 @@ pub(super) fn list_holding(admin: &AdminService) -> Result<AdminReply> {
 /// Shows one client, skips its gap, or deletes it.
 pub(super) fn apply_action(
     admin: &AdminService,
-    action: ClientAction,
+    action: ClientAdminAction,
     name: String,
     actor: Option<String>,
 ) -> Result<AdminReply> {
@@ -64,7 +64,7 @@ pub(super) fn apply_action(
     let mut clients = Vec::new();
     query_shard(admin, shard, query, now, &mut clients)?;
     check_action(action, &name, actor.as_deref(), &clients)?;
-    if action == ClientAction::Show {
+    if action == ClientAdminAction::Show {
         clients[0].streams = streams_of(admin, clients[0].session)?;
     }
     Ok(AdminReply::Clients(clients))
@@ -129,7 +129,7 @@ fn query_shard(
 /// Explains why the shard did not take an action. The name must match exactly one client, and the
 /// action must apply to that client.
 fn check_action(
-    action: ClientAction,
+    action: ClientAdminAction,
     name: &str,
     actor: Option<&str>,
     clients: &[ClientInfo],
@@ -149,7 +149,7 @@ fn check_action(
             return Err(Error::invalid(why).with_help("name one with --actor"));
         }
     };
-    if action != ClientAction::Skip {
+    if action != ClientAdminAction::Skip {
         return Ok(());
     }
     if client.order != Order::Gapped {

@@ -7,11 +7,11 @@
 use std::time::{Duration, Instant};
 
 use embarcadero_protocol::admin::{
-    AdminReply, CursorCaller, CursorInfo, CursorSelector, StreamListing, check_name,
+    AdminReply, CursorCallerIdentity, CursorInfo, CursorSelector, StreamListing, check_name,
 };
 use embarcadero_protocol::{
-    ClientIdentity, CursorKey, CursorOwner, Error, ErrorCode, MetadataRecord, ReadScope, Result,
-    StreamId, StreamRow, StreamSeq,
+    ClientIdentity, CursorOwner, Error, ErrorCode, MetadataRecord, NamedCursorId, Result,
+    StreamDescription, StreamId, StreamScope, StreamSeq,
 };
 use embarcadero_storage::metadata::SavedCursors;
 
@@ -27,15 +27,15 @@ const LOOKUP_BUDGET: Duration = Duration::from_millis(10);
 
 /// A cursor that matches a call, before its lag and its stream's name are looked up.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct FoundCursor {
-    key: CursorKey,
-    ownership: CursorOwnership,
+struct MatchedCursor {
+    key: NamedCursorId,
+    ownership: CursorPositionSource,
     position: u64,
 }
 
 /// Where a cursor's position comes from.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum CursorOwnership {
+enum CursorPositionSource {
     Owned,
     /// The key's owner has no cursor yet, and inherits the position of an unowned one.
     Inherited,
@@ -43,10 +43,10 @@ enum CursorOwnership {
     Unowned,
 }
 
-impl FoundCursor {
+impl MatchedCursor {
     /// Whether others may have made the cursor, so that only its stream's members may see it.
     fn needs_membership(&self) -> bool {
-        self.ownership != CursorOwnership::Owned || self.key.owner == CursorOwner::Shared
+        self.ownership != CursorPositionSource::Owned || self.key.owner == CursorOwner::Shared
     }
 }
 
@@ -69,19 +69,19 @@ pub struct CursorsByVisibility {
 }
 
 /// The cursors that a call is about.
-struct CursorSelection<'a> {
+struct SelectedCursors<'a> {
     name: &'a str,
-    caller: CursorCaller,
+    caller: CursorCallerIdentity,
     /// The owner that the call has named, if any.
     owner: Option<CursorOwner>,
 }
 
-impl<'a> CursorSelection<'a> {
+impl<'a> SelectedCursors<'a> {
     fn new(name: &'a str, of: &CursorSelector) -> Result<Self> {
         check_name("cursor", name, ClientIdentity::MAX_NAME)?;
         let caller = of.caller.clone().unwrap_or_else(|| {
-            let local = CursorCaller::local(embarcadero_io::process_actor());
-            CursorCaller {
+            let local = CursorCallerIdentity::local(embarcadero_io::process_actor());
+            CursorCallerIdentity {
                 actor: of.actor.clone().unwrap_or(local.actor),
                 ..local
             }
@@ -107,29 +107,29 @@ impl<'a> CursorSelection<'a> {
         })
     }
 
-    fn key(&self, scope: ReadScope) -> CursorKey {
+    fn key(&self, scope: StreamScope) -> NamedCursorId {
         let owner = self
             .owner
             .clone()
             .unwrap_or_else(|| self.caller.owner_in(scope));
-        CursorKey {
+        NamedCursorId {
             name: self.name.into(),
             scope,
             owner,
         }
     }
 
-    fn find(&self, cursors: &SavedCursors, scope: ReadScope) -> Option<FoundCursor> {
+    fn find(&self, cursors: &SavedCursors, scope: StreamScope) -> Option<MatchedCursor> {
         let key = self.key(scope);
         // Whether another actor's readers have a token is unknown, so assume that they have none.
         let has_token = self.caller.has_token && key.owner == self.caller.owner_in(scope);
         let position = cursors.position(&key, has_token)?;
         let ownership = if cursors.owned.contains_key(&key) {
-            CursorOwnership::Owned
+            CursorPositionSource::Owned
         } else {
-            CursorOwnership::Inherited
+            CursorPositionSource::Inherited
         };
-        Some(FoundCursor {
+        Some(MatchedCursor {
             key,
             ownership,
             position,
@@ -142,8 +142,8 @@ impl<'a> CursorSelection<'a> {
     }
 
     /// Another owner that has a cursor of this name, in `scope` or else in any.
-    fn other_owner(&self, cursors: &SavedCursors, scope: Option<ReadScope>) -> Option<String> {
-        let is_wanted = |other: ReadScope| scope.is_none_or(|scope| scope == other);
+    fn other_owner(&self, cursors: &SavedCursors, scope: Option<StreamScope>) -> Option<String> {
+        let is_wanted = |other: StreamScope| scope.is_none_or(|scope| scope == other);
         let mut owned = cursors.named(self.name);
         if let Some(key) = owned.find(|key| is_wanted(key.scope) && **key != self.key(key.scope)) {
             return Some(key.owner.as_str().into());
@@ -169,17 +169,17 @@ fn named_scope(
     admin: &AdminService,
     of: &CursorSelector,
     member: Option<String>,
-) -> Result<Option<ReadScope>> {
+) -> Result<Option<StreamScope>> {
     admin.require_journal()?;
     if of.all {
-        return Ok(Some(ReadScope::All));
+        return Ok(Some(StreamScope::All));
     }
     match of.stream.as_deref() {
         None => Ok(None),
-        Some(StreamId::DEFAULT_NAME) => Ok(Some(ReadScope::DEFAULT)),
+        Some(StreamId::DEFAULT_NAME) => Ok(Some(StreamScope::DEFAULT)),
         Some(name) => {
             let listing = streams::find(admin, name.into(), member)?;
-            Ok(Some(ReadScope::Stream(listing.streams[0].id)))
+            Ok(Some(StreamScope::Stream(listing.streams[0].id)))
         }
     }
 }
@@ -188,24 +188,24 @@ fn named_scope(
 /// streams is described as the default stream holding every record.
 fn scope_rows(
     admin: &AdminService,
-    scopes: &[(ReadScope, Option<String>)],
-) -> Result<Vec<StreamRow>> {
+    scopes: &[(StreamScope, Option<String>)],
+) -> Result<Vec<StreamDescription>> {
     let metadata = admin.metadata.lock();
     let records = metadata.records;
     let last_stream = metadata.last_stream();
     drop(metadata);
-    let whole_log = StreamRow {
+    let whole_log = StreamDescription {
         name: StreamId::DEFAULT_NAME.into(),
         allowed: true,
         last_seq: StreamSeq(records),
-        ..StreamRow::default()
+        ..StreamDescription::default()
     };
     let mut rows = vec![whole_log; scopes.len()];
     let mut indexes = Vec::new();
     let mut wanted = Vec::new();
     for (index, (scope, actor)) in scopes.iter().enumerate() {
         // The sequencer is asked only if the log's own count is not the stream's.
-        if let ReadScope::Stream(id) = *scope
+        if let StreamScope::Stream(id) = *scope
             && last_stream != StreamId::DEFAULT
         {
             indexes.push(index);
@@ -225,13 +225,13 @@ fn scope_rows(
 /// inherited cursors of streams that they may not use.
 fn describe(
     admin: &AdminService,
-    cursors: Vec<FoundCursor>,
-    caller: Option<&CursorCaller>,
+    cursors: Vec<MatchedCursor>,
+    caller: Option<&CursorCallerIdentity>,
     budget: Duration,
 ) -> Result<Vec<DescribedCursor>> {
     let deadline = Instant::now() + budget;
     let restricted = caller.filter(|caller| !caller.is_admin);
-    let reader_of = |key: &CursorKey| match &key.owner {
+    let reader_of = |key: &NamedCursorId| match &key.owner {
         CursorOwner::Actor(actor) => Some(actor.clone()),
         CursorOwner::Shared => restricted.map(|caller| caller.actor.clone()),
     };
@@ -244,13 +244,13 @@ fn describe(
         if restricted.is_some() && !row.allowed && found.needs_membership() {
             continue;
         }
-        let FoundCursor {
+        let MatchedCursor {
             key,
             ownership,
             position,
         } = found;
         let lag = match (&key.owner, key.scope) {
-            (CursorOwner::Actor(actor), ReadScope::All) => {
+            (CursorOwner::Actor(actor), StreamScope::All) => {
                 let with_unknown = restricted.is_none();
                 lag::in_all_streams(admin, actor, &key.name, position, with_unknown, deadline)?
             }
@@ -259,13 +259,13 @@ fn describe(
         };
         let own = caller.map_or(CursorOwner::Shared, |caller| caller.owner_in(key.scope));
         let is_public =
-            key.owner == CursorOwner::Shared && key.scope != ReadScope::All && !row.private;
-        let actor = if ownership == CursorOwnership::Unowned {
+            key.owner == CursorOwner::Shared && key.scope != StreamScope::All && !row.private;
+        let actor = if ownership == CursorPositionSource::Unowned {
             Some(CursorOwner::UNOWNED.into())
         } else {
             (key.owner != own).then(|| key.owner.as_str().into())
         };
-        let stream = (key.scope != ReadScope::All).then_some(row.name);
+        let stream = (key.scope != StreamScope::All).then_some(row.name);
         let info = CursorInfo::new(key.name, stream, StreamSeq(position), lag, actor);
         described.push(DescribedCursor { info, is_public });
     }
@@ -284,14 +284,17 @@ pub(super) fn by_visibility(admin: &AdminService) -> Result<CursorsByVisibility>
     Ok(cursors)
 }
 
-pub(super) fn list(admin: &AdminService, caller: Option<&CursorCaller>) -> Result<AdminReply> {
+pub(super) fn list(
+    admin: &AdminService,
+    caller: Option<&CursorCallerIdentity>,
+) -> Result<AdminReply> {
     describe_all(admin, caller).map(reply)
 }
 
 /// Describes the caller's own cursors, or every cursor for an admin and for `None`.
 fn describe_all(
     admin: &AdminService,
-    caller: Option<&CursorCaller>,
+    caller: Option<&CursorCallerIdentity>,
 ) -> Result<Vec<DescribedCursor>> {
     admin.require_journal()?;
     let sees_all = caller.is_none_or(|caller| caller.is_admin);
@@ -299,33 +302,33 @@ fn describe_all(
     let metadata = admin.metadata.lock();
     for (key, &position) in &metadata.cursors.owned {
         if sees_all || caller.is_some_and(|caller| caller.owner_in(key.scope) == key.owner) {
-            listed.push(FoundCursor {
+            listed.push(MatchedCursor {
                 key: key.clone(),
-                ownership: CursorOwnership::Owned,
+                ownership: CursorPositionSource::Owned,
                 position,
             });
         }
     }
     for ((name, scope), cursor) in &metadata.cursors.unowned {
-        let key = |owner| CursorKey {
+        let key = |owner| NamedCursorId {
             name: name.clone(),
             scope: *scope,
             owner,
         };
         let position = cursor.position;
         let Some(caller) = caller.filter(|_| !sees_all) else {
-            listed.push(FoundCursor {
+            listed.push(MatchedCursor {
                 key: key(CursorOwner::Shared),
-                ownership: CursorOwnership::Unowned,
+                ownership: CursorPositionSource::Unowned,
                 position,
             });
             continue;
         };
         let key = key(caller.owner_in(*scope));
         if metadata.cursors.inherited(&key, caller.has_token).is_some() {
-            listed.push(FoundCursor {
+            listed.push(MatchedCursor {
                 key,
-                ownership: CursorOwnership::Inherited,
+                ownership: CursorPositionSource::Inherited,
                 position,
             });
         }
@@ -336,9 +339,9 @@ fn describe_all(
 }
 
 pub(super) fn get(admin: &AdminService, name: String, of: &CursorSelector) -> Result<AdminReply> {
-    let selection = CursorSelection::new(&name, of)?;
+    let selection = SelectedCursors::new(&name, of)?;
     let scope =
-        named_scope(admin, of, selection.required_member(of))?.unwrap_or(ReadScope::DEFAULT);
+        named_scope(admin, of, selection.required_member(of))?.unwrap_or(StreamScope::DEFAULT);
     let found = selection
         .find(&admin.metadata.lock().cursors, scope)
         .into_iter()
@@ -347,7 +350,7 @@ pub(super) fn get(admin: &AdminService, name: String, of: &CursorSelector) -> Re
 }
 
 /// The existing cursors of a selection, except those that the caller may not see.
-fn existing(admin: &AdminService, selection: &CursorSelection) -> Result<Vec<FoundCursor>> {
+fn existing(admin: &AdminService, selection: &SelectedCursors) -> Result<Vec<MatchedCursor>> {
     let metadata = admin.metadata.lock();
     let scopes = metadata.cursors.scopes_of(selection.name).into_iter();
     let found: Vec<_> = scopes
@@ -355,7 +358,7 @@ fn existing(admin: &AdminService, selection: &CursorSelection) -> Result<Vec<Fou
         .collect();
     drop(metadata);
     let caller = &selection.caller;
-    if caller.is_admin || !found.iter().any(FoundCursor::needs_membership) {
+    if caller.is_admin || !found.iter().any(MatchedCursor::needs_membership) {
         return Ok(found);
     }
     let scopes: Vec<_> = found
@@ -372,9 +375,9 @@ fn existing(admin: &AdminService, selection: &CursorSelection) -> Result<Vec<Fou
 }
 
 /// The scope of a selection's only cursor, or the default stream if it has none.
-fn implied_scope(admin: &AdminService, selection: &CursorSelection) -> Result<ReadScope> {
+fn implied_scope(admin: &AdminService, selection: &SelectedCursors) -> Result<StreamScope> {
     match &existing(admin, selection)?[..] {
-        [] => Ok(ReadScope::DEFAULT),
+        [] => Ok(StreamScope::DEFAULT),
         [only] => Ok(only.key.scope),
         _ => Err(
             Error::invalid(format!("there are several cursors {:?}", selection.name))
@@ -386,8 +389,8 @@ fn implied_scope(admin: &AdminService, selection: &CursorSelection) -> Result<Re
 /// Refuses to create a cursor for an admin that probably means to move another owner's.
 fn require_own_or_new(
     admin: &AdminService,
-    selection: &CursorSelection,
-    scope: Option<ReadScope>,
+    selection: &SelectedCursors,
+    scope: Option<StreamScope>,
 ) -> Result<()> {
     let cursors = &admin.metadata.lock().cursors;
     let has_own = cursors.named(selection.name).any(|key| {
@@ -402,7 +405,7 @@ fn require_own_or_new(
     let name = selection.name;
     let own = selection
         .caller
-        .owner_in(scope.unwrap_or(ReadScope::DEFAULT));
+        .owner_in(scope.unwrap_or(StreamScope::DEFAULT));
     let why = if other == CursorOwner::UNOWNED {
         format!("the cursor {name:?} is unowned, so --actor must say whose cursor you mean")
     } else {
@@ -422,7 +425,7 @@ pub(super) fn set(
     position: u64,
     seen_in: Option<u64>,
 ) -> Result<AdminReply> {
-    let selection = CursorSelection::new(&name, of)?;
+    let selection = SelectedCursors::new(&name, of)?;
     let member = selection.required_member(of);
     let named_scope = named_scope(admin, of, member.clone())?;
     if seen_in.is_none() && selection.is_admin_without_owner() {
@@ -431,11 +434,11 @@ pub(super) fn set(
     let scope = match named_scope {
         Some(scope) => scope,
         // Only readers set `seen_in`, and a reader that names no stream reads the default one.
-        None if seen_in.is_some() => ReadScope::DEFAULT,
+        None if seen_in.is_some() => StreamScope::DEFAULT,
         None => implied_scope(admin, &selection)?,
     };
     let key = selection.key(scope);
-    if scope == ReadScope::All && key.owner == CursorOwner::Shared {
+    if scope == StreamScope::All && key.owner == CursorOwner::Shared {
         return Err(Error::invalid("a cursor of all streams is never shared")
             .with_help("name its actor with --actor"));
     }
@@ -485,7 +488,7 @@ pub(super) fn delete(
     if of.owner.as_deref() == Some(CursorOwner::UNOWNED) {
         return delete_unowned(admin, name, of);
     }
-    let selection = CursorSelection::new(&name, of)?;
+    let selection = SelectedCursors::new(&name, of)?;
     // A token's actor may delete its cursor in a stream that it is no longer a member of.
     let member = selection
         .required_member(of)
@@ -507,13 +510,13 @@ pub(super) fn delete(
         });
     }
     let mut keys = Vec::new();
-    for FoundCursor { key, ownership, .. } in found {
-        if key.scope == ReadScope::All {
+    for MatchedCursor { key, ownership, .. } in found {
+        if key.scope == StreamScope::All {
             admin.backlogs.invalidate(key.owner.as_str());
         }
         // An admin's listing shows the unowned cursor and not the inherited one, so the admin
         // means the unowned cursor.
-        if ownership == CursorOwnership::Inherited && selection.is_admin_without_owner() {
+        if ownership == CursorPositionSource::Inherited && selection.is_admin_without_owner() {
             admin.write_metadata(MetadataRecord::DeleteCursor {
                 name: key.name,
                 scope: key.scope,

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use embarcadero_protocol::admin::AdminReply;
 use embarcadero_protocol::{Error, Result};
-use embarcadero_shm::committee::{CommitteeSharedState, MemberPhase};
+use embarcadero_shm::committee::{CommitteeSharedState, MemberReadinessPhase};
 use embarcadero_storage::history::committee_messages::CommitteeConfig;
 
 use super::{AdminService, stopping_error};
@@ -47,14 +47,14 @@ fn wait_until_active(
         let armed = doorbell.arm();
         let active = region.active_slot().index();
         let status = committee.members[target].status();
-        if active == target && matches!(status.phase, MemberPhase::Leading) {
+        if active == target && matches!(status.phase, MemberReadinessPhase::Leading) {
             return Ok(AdminReply::Done);
         }
         let has_third_member_taken_over = active != target && Some(active) != region.member();
         if !(admin.writer.is_running)() || has_third_member_taken_over {
             return Err(stopping_error());
         }
-        let is_down = matches!(status.phase, MemberPhase::Absent)
+        let is_down = matches!(status.phase, MemberReadinessPhase::Absent)
             || !committee.is_up(target) && started.elapsed() > START_GRACE;
         let why = if is_down {
             "is down"

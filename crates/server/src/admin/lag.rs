@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use embarcadero_io::SharedMutex;
 use embarcadero_protocol::{Entry, Result, StreamId};
-use embarcadero_storage::journal::{Disk, Journal};
+use embarcadero_storage::journal::{Disk, ReadOnlyJournal};
 
 use super::{AdminService, streams};
 
@@ -22,7 +22,7 @@ const OVERTIME: Duration = Duration::from_secs(1);
 
 /// What has been counted of the records after a cursor.
 #[derive(Clone, Default)]
-struct CursorBacklog {
+struct CursorLagCount {
     /// The term of the count. In another term, the streams' members may have changed.
     term: u64,
     /// The records after `counted.start`, up to and including `counted.end`.
@@ -34,13 +34,13 @@ struct CursorBacklog {
 }
 
 /// Remembers the backlog of each cursor of all streams between calls.
-pub struct CursorBacklogCache {
+pub struct CursorLagCache {
     disk: Arc<dyn Disk>,
     /// By the actor, and then by the cursor's name.
-    counts: SharedMutex<HashMap<String, HashMap<String, CursorBacklog>>>,
+    counts: SharedMutex<HashMap<String, HashMap<String, CursorLagCount>>>,
 }
 
-impl CursorBacklogCache {
+impl CursorLagCache {
     pub fn new(disk: Arc<dyn Disk>) -> Self {
         Self {
             disk,
@@ -86,7 +86,7 @@ pub(super) fn in_all_streams(
             .or_default()
             .clone()
     };
-    let mut backlog = CursorBacklog {
+    let mut backlog = CursorLagCount {
         term,
         counted: position..position,
         hidden: 0,
@@ -134,8 +134,8 @@ fn count_hidden(
     actor: &str,
     wanted: Range<u64>,
     deadline: Instant,
-) -> Result<HiddenRecordCount> {
-    let mut count = HiddenRecordCount {
+) -> Result<UnreadableRecordCount> {
+    let mut count = UnreadableRecordCount {
         counted: wanted.start..wanted.start,
         hidden: 0,
         has_reached_end: false,
@@ -166,11 +166,11 @@ fn count_by_stream(
     admin: &AdminService,
     wanted: Range<u64>,
     deadline: Instant,
-    count: &mut HiddenRecordCount,
+    count: &mut UnreadableRecordCount,
     by_stream: &mut BTreeMap<StreamId, u64>,
 ) -> Result<()> {
     let durable = admin.writer.durable_and_applied();
-    let Some(journal) = Journal::open(&admin.backlogs.disk)? else {
+    let Some(journal) = ReadOnlyJournal::open(&admin.backlogs.disk)? else {
         return Ok(());
     };
     let mut cursor = journal
@@ -203,7 +203,7 @@ fn count_by_stream(
 }
 
 /// The result of one pass over the journal.
-struct HiddenRecordCount {
+struct UnreadableRecordCount {
     counted: Range<u64>,
     hidden: u64,
     /// Whether the pass has come to the last record that was wanted, or that is durable.

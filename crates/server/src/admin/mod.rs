@@ -22,20 +22,20 @@ use std::time::{Duration, Instant};
 use embarcadero_io::SharedMutex;
 use embarcadero_protocol::admin::{AdminCall, AdminReply, no_journal, read_only_follower};
 use embarcadero_protocol::{
-    Error, ErrorCode, LaneRequest, MetadataRecord, Result, StreamChangeKind, wire,
+    Error, ErrorCode, MetadataRecord, OutgoingLaneHeader, Result, StreamAdminChangeKind, wire,
 };
 use embarcadero_shm::TokenDigestWriter;
 use embarcadero_shm::committee::CommitteeSharedState;
 use embarcadero_shm::fork::CloseOnFork;
-use embarcadero_storage::journal::SegmentCatalog;
+use embarcadero_storage::journal::SegmentListWriter;
 use embarcadero_storage::metadata::MetadataState;
 
 use crate::clock::ServerClock;
 use crate::pipeline::{PipelineQueryClients, ShardQueryKind};
 
 use cursors::CursorsByVisibility;
-pub use lag::CursorBacklogCache;
-pub use writer::AdminWriter;
+pub use lag::CursorLagCache;
+pub use writer::AdminEntryAppender;
 
 /// How long a caller may take over each read or write, while others wait.
 const CALLER_TIMEOUT: Duration = Duration::from_secs(2);
@@ -48,11 +48,11 @@ pub struct AdminService {
     pub pipeline: SharedMutex<Option<PipelineQueryClients>>,
     /// The index of the committee member that a `handover` call wants to become active.
     pub handover_target: SharedMutex<Option<usize>>,
-    pub writer: AdminWriter,
+    pub writer: AdminEntryAppender,
     pub metadata: SharedMutex<MetadataState>,
     /// `None` with the journal off.
-    pub catalog: Option<Arc<SegmentCatalog>>,
-    pub backlogs: CursorBacklogCache,
+    pub catalog: Option<Arc<SegmentListWriter>>,
+    pub backlogs: CursorLagCache,
     pub token_digest: SharedMutex<TokenDigestWriter>,
     pub clock: ServerClock,
     /// The server's settings, as TOML.
@@ -276,10 +276,10 @@ impl AdminService {
             }
             AdminCall::CreateStreams { names, private } => streams::create(self, &names, private),
             AdminCall::Grant { stream, member } => {
-                streams::change_members(self, StreamChangeKind::Grant, stream, &member)
+                streams::change_members(self, StreamAdminChangeKind::Grant, stream, &member)
             }
             AdminCall::Revoke { stream, member } => {
-                streams::change_members(self, StreamChangeKind::Revoke, stream, &member)
+                streams::change_members(self, StreamAdminChangeKind::Revoke, stream, &member)
             }
             AdminCall::Members { stream } => streams::members(self, stream),
             AdminCall::SuspendedMembers => streams::suspended_members(self),
@@ -297,7 +297,7 @@ impl AdminService {
         if self.writer.has_journal() {
             let bytes = postcard::to_allocvec(&record).expect("writing to a vector cannot fail");
             self.writer
-                .submit(&[bytes], |crc| LaneRequest::Metadata { crc })?;
+                .submit(&[bytes], |crc| OutgoingLaneHeader::Metadata { crc })?;
         } else {
             // Without a journal nothing applies the log to the metadata, so apply the change here.
             self.metadata.lock().apply_record(record);

@@ -7,8 +7,8 @@ use std::time::Instant;
 use embarcadero_io::HEALTH_CHECK_INTERVAL;
 use embarcadero_protocol::admin::{AdminReply, StreamListing, SuspendedMember, check_name};
 use embarcadero_protocol::{
-    ActorName, ClientIdentity, Error, ErrorCode, GlobalSeq, LaneRequest, Refusal, Result,
-    StreamChangeKind, StreamId, StreamRow, Verdict,
+    ActorName, ClientIdentity, Error, ErrorCode, GlobalSeq, OutgoingLaneHeader, Refusal, Result,
+    StreamAdminChangeKind, StreamDescription, StreamId, Verdict,
 };
 use embarcadero_sequencer::streams::StreamTable;
 
@@ -63,7 +63,7 @@ fn query_table<T: Send + 'static>(
 /// crash, such a stream's number could be given to another stream.
 fn list_durable(
     admin: &AdminService,
-    pick: impl FnOnce(&StreamTable) -> Vec<StreamRow> + Send + 'static,
+    pick: impl FnOnce(&StreamTable) -> Vec<StreamDescription> + Send + 'static,
 ) -> Result<StreamListing> {
     let region = &admin.writer.region;
     let identity = region.identity();
@@ -104,7 +104,7 @@ pub(super) fn page(
 pub(super) fn rows(
     admin: &AdminService,
     ids: impl Iterator<Item = StreamId>,
-) -> Result<Vec<StreamRow>> {
+) -> Result<Vec<StreamDescription>> {
     let wanted: Vec<_> = ids.map(|id| (id, None)).collect();
     rows_for_actors(admin, &wanted)
 }
@@ -113,7 +113,7 @@ pub(super) fn rows(
 pub(super) fn rows_for_actors(
     admin: &AdminService,
     wanted: &[(StreamId, Option<String>)],
-) -> Result<Vec<StreamRow>> {
+) -> Result<Vec<StreamDescription>> {
     let mut rows = Vec::new();
     for page in wanted.chunks(ROWS_PER_QUERY) {
         let page = page.to_vec();
@@ -124,9 +124,9 @@ pub(super) fn rows_for_actors(
                 rows.push(
                     table
                         .row(id, actor.as_deref())
-                        .unwrap_or_else(|| StreamRow {
+                        .unwrap_or_else(|| StreamDescription {
                             id,
-                            ..StreamRow::default()
+                            ..StreamDescription::default()
                         }),
                 );
             }
@@ -157,13 +157,13 @@ pub(super) fn create(admin: &AdminService, names: &[String], private: bool) -> R
         }
     }
     let kind = if private {
-        StreamChangeKind::CreatePrivate
+        StreamAdminChangeKind::CreatePrivate
     } else {
-        StreamChangeKind::CreatePublic
+        StreamAdminChangeKind::CreatePublic
     };
     let verdicts = admin
         .writer
-        .submit(names, |crc| LaneRequest::ChangeStream {
+        .submit(names, |crc| OutgoingLaneHeader::ChangeStream {
             kind,
             stream: StreamId::DEFAULT,
             crc,
@@ -193,7 +193,7 @@ fn list_named(admin: &AdminService, names: &[String]) -> Result<StreamListing> {
 }
 
 /// Looks a stream up, and fails unless it is private.
-fn find_private(admin: &AdminService, name: String) -> Result<StreamRow> {
+fn find_private(admin: &AdminService, name: String) -> Result<StreamDescription> {
     let row = find(admin, name, None)?.streams.remove(0);
     if !row.private {
         let why = format!("stream {:?} is not private, so it has no members", row.name);
@@ -207,12 +207,12 @@ fn find_private(admin: &AdminService, name: String) -> Result<StreamRow> {
 /// Grants or revokes an actor's membership of a private stream.
 pub(super) fn change_members(
     admin: &AdminService,
-    kind: StreamChangeKind,
+    kind: StreamAdminChangeKind,
     stream: String,
     member: &str,
 ) -> Result<AdminReply> {
     check_actor(member)?;
-    if kind == StreamChangeKind::Grant && member == ActorName::ANONYMOUS {
+    if kind == StreamAdminChangeKind::Grant && member == ActorName::ANONYMOUS {
         let why = format!(
             "{member:?} cannot be a member: a connection without a token never uses a private \
              stream"
@@ -224,7 +224,7 @@ pub(super) fn change_members(
     let row = find_private(admin, stream)?;
     let verdicts = admin
         .writer
-        .submit(&[member], |crc| LaneRequest::ChangeStream {
+        .submit(&[member], |crc| OutgoingLaneHeader::ChangeStream {
             kind,
             stream: row.id,
             crc,
@@ -232,7 +232,7 @@ pub(super) fn change_members(
     // Even after a timeout the change may take effect.
     admin.backlogs.invalidate(member);
     match verdicts?[..] {
-        [Verdict::Noted] if kind == StreamChangeKind::Revoke => admin.persist_revocation(),
+        [Verdict::Noted] if kind == StreamAdminChangeKind::Revoke => admin.persist_revocation(),
         [Verdict::Noted] => Ok(AdminReply::Done),
         [Verdict::Refused(Refusal::NotAMember, _)] => {
             let help = "there is nothing to revoke; `embarcadero stream members` lists the members";

@@ -1,6 +1,6 @@
 //! The calls that create, list, check and revoke tokens. The log stores only a secret's hash.
 
-use embarcadero_protocol::admin::{AdminReply, TokenInfo, TokenTable, check_name};
+use embarcadero_protocol::admin::{AdminReply, BrokerTokenTable, TokenInfo, check_name};
 use embarcadero_protocol::{
     Error, ErrorCode, MetadataRecord, Result, StoredToken, TokenHash, TokenProof,
 };
@@ -23,10 +23,10 @@ pub(super) fn list(admin: &AdminService) -> AdminReply {
 /// The table with which a broker authenticates its connections.
 pub(super) fn hashes(admin: &AdminService) -> AdminReply {
     let tokens = &admin.metadata.lock().tokens;
-    let mut table = TokenTable {
+    let mut table = BrokerTokenTable {
         digest: tokens.digest(),
         has_had_admin: tokens.highest_privilege == HighestTokenPrivilege::Admin,
-        ..TokenTable::default()
+        ..BrokerTokenTable::default()
     };
     for token in tokens.iter() {
         if tokens.is_suspended(&token.name) {

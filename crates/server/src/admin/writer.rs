@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use embarcadero_protocol::{Error, ErrorCode, LaneRequest, Result, Verdict, crc32c};
+use embarcadero_protocol::{Error, ErrorCode, OutgoingLaneHeader, Result, Verdict, crc32c};
 use embarcadero_shm::{MemberSlotView, Region};
 
 use super::stopping_error;
@@ -12,13 +12,13 @@ use super::stopping_error;
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Appends administrative changes to the log.
-pub struct AdminWriter {
+pub struct AdminEntryAppender {
     pub region: Region,
     /// Returns false once the server has begun to stop.
     pub is_running: Box<dyn Fn() -> bool + Send + Sync>,
 }
 
-impl AdminWriter {
+impl AdminEntryAppender {
     pub(super) fn has_journal(&self) -> bool {
         self.region.policy().has_journal
     }
@@ -46,7 +46,7 @@ impl AdminWriter {
     pub(super) fn submit(
         &self,
         payloads: &[impl AsRef<[u8]>],
-        request: impl Fn(u32) -> LaneRequest,
+        request: impl Fn(u32) -> OutgoingLaneHeader,
     ) -> Result<Vec<Verdict>> {
         let Some(mut lane) = self.region.claim_server_lane()? else {
             return Err(Error::system("use the server's lane")(

@@ -2,10 +2,10 @@
 
 use embarcadero_io::{BlockingPool, BlockingTask};
 use embarcadero_protocol::admin::{
-    AdminCall, AdminReply, ClientAction, CursorCaller, StreamListing, unexpected_reply,
+    AdminCall, AdminReply, ClientAdminAction, CursorCallerIdentity, StreamListing, unexpected_reply,
 };
-use embarcadero_protocol::{Error, ErrorCode, Result, StreamRow};
-use embarcadero_storage::history::region_file::RegionFile;
+use embarcadero_protocol::{Error, ErrorCode, Result, StreamDescription};
+use embarcadero_storage::history::region_file::RegionLocatorFile;
 use embarcadero_storage::local_log::{LocalLog, admin_socket};
 
 use super::auth::{AccessRights, Principal, needs_admin, require_public, unauthenticated};
@@ -78,7 +78,7 @@ impl AdminProxy {
 
 fn show_client_call(name: String, actor: &str) -> AdminCall {
     AdminCall::Client {
-        action: ClientAction::Show,
+        action: ClientAdminAction::Show,
         name,
         actor: Some(actor.into()),
     }
@@ -87,7 +87,7 @@ fn show_client_call(name: String, actor: &str) -> AdminCall {
 /// Replaces whatever a call claims about its caller with the identity that the connection proved.
 fn set_caller(call: &mut AdminCall, principal: &Principal, rights: AccessRights) {
     let is_admin = rights == AccessRights::Administer;
-    let caller = CursorCaller {
+    let caller = CursorCallerIdentity {
         actor: principal.actor.clone(),
         has_token: principal.has_token(),
         is_admin,
@@ -154,7 +154,7 @@ fn authorize(
         | AdminCall::SetCursor { .. }
         | AdminCall::DeleteCursor { .. } => principal.has_token() || administers_public,
         AdminCall::Client {
-            action: ClientAction::Show,
+            action: ClientAdminAction::Show,
             name,
             actor,
         } if !administers_public
@@ -208,10 +208,10 @@ fn answer_publicly(mut call: AdminCall, actor: &str, log: &LocalLog) -> Result<A
                 listing.streams.retain(|row| !row.private);
             }
             for row in listing.streams.iter_mut().filter(|row| row.private) {
-                *row = StreamRow {
+                *row = StreamDescription {
                     id: row.id,
                     private: true,
-                    ..StreamRow::default()
+                    ..StreamDescription::default()
                 };
             }
         }
@@ -227,7 +227,7 @@ fn answer_publicly(mut call: AdminCall, actor: &str, log: &LocalLog) -> Result<A
 /// checkpoint by client name takes two calls to the server.
 fn answer(call: AdminCall, actor: &str, log: &LocalLog) -> Result<AdminReply> {
     if let AdminCall::IncarnationHistory = call {
-        let history = RegionFile::read(&*log.disk)?.map(|region_file| region_file.history);
+        let history = RegionLocatorFile::read(&*log.disk)?.map(|region_file| region_file.history);
         return Ok(AdminReply::IncarnationHistory(history.unwrap_or_default()));
     }
     let AdminCall::Checkpoint {

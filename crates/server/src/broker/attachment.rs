@@ -3,39 +3,39 @@
 
 use std::time::Duration;
 
-use embarcadero_io::net::committee_key::CommitteeKey;
+use embarcadero_io::net::committee_key::CommitteeTlsKey;
 use embarcadero_protocol::wire::{self, BrokerFrame};
-use embarcadero_protocol::{ClientPolicy, Error, ErrorCode, Result};
+use embarcadero_protocol::{Error, ErrorCode, Result, ServerPolicyForClients};
 use embarcadero_shm::{MemberSlotView, Region};
 use embarcadero_storage::history::committee_messages::CommitteeConfig;
-use embarcadero_storage::history::region_file::RegionFile;
+use embarcadero_storage::history::region_file::RegionLocatorFile;
 use embarcadero_storage::local_log::LocalLog;
-use embarcadero_storage::local_log::server_monitor::ServerMonitor;
+use embarcadero_storage::local_log::server_monitor::ServerLivenessWatcher;
 
 use super::publishing::LaneMux;
 
 /// The region that a broker serves, with the broker's lane in it.
-pub struct RegionAttachment {
+pub struct BrokerRegionAttachment {
     pub region: Region,
     /// The active member's slot, where the sequencer publishes the log's progress.
     pub slot: MemberSlotView,
     /// The terms that clients are told in their welcome.
-    pub policy: ClientPolicy,
+    pub policy: ServerPolicyForClients,
     /// `None` on a follower, and while every lane has another owner.
     pub lane: Option<LaneMux>,
     /// The key that a committee's members prove to each other's brokers. `None` with no committee.
-    pub committee_key: Option<CommitteeKey>,
-    region_file: RegionFile,
+    pub committee_key: Option<CommitteeTlsKey>,
+    region_file: RegionLocatorFile,
     /// The incarnation history from `region_file`, encoded for a welcome.
     encoded_history: Vec<u8>,
-    monitor: ServerMonitor,
+    monitor: ServerLivenessWatcher,
 }
 
-impl RegionAttachment {
+impl BrokerRegionAttachment {
     /// Attaches to the log's region and tries to claim a lane. Returns `None` if no server serves
     /// the log now.
     pub fn attach(log: &LocalLog) -> Result<Option<Self>> {
-        let Some(region_file) = RegionFile::read(&*log.disk)? else {
+        let Some(region_file) = RegionLocatorFile::read(&*log.disk)? else {
             return Ok(None);
         };
         let Some(region) = log.map_region(&region_file)? else {
@@ -43,9 +43,9 @@ impl RegionAttachment {
         };
         let slot = region.active_slot();
         let policy = region.policy();
-        let monitor = ServerMonitor::new(log, &region, Duration::MAX);
+        let monitor = ServerLivenessWatcher::new(log, &region, Duration::MAX);
         let committee_key = match region.committee().as_ref().and_then(CommitteeConfig::of) {
-            Some(config) => Some(CommitteeKey::new(&config.secret)?),
+            Some(config) => Some(CommitteeTlsKey::new(&config.secret)?),
             None => None,
         };
         if !monitor.is_served() {
@@ -111,7 +111,7 @@ impl RegionAttachment {
         if self.committee_key.is_none() || self.is_served() {
             return false;
         }
-        match RegionFile::read(&*self.monitor.log().disk) {
+        match RegionLocatorFile::read(&*self.monitor.log().disk) {
             Ok(Some(latest)) => latest.identity() != self.region_file.identity(),
             _ => false,
         }

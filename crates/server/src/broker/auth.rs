@@ -6,7 +6,7 @@ use std::task::Waker;
 
 use embarcadero_io::{BlockingPool, BlockingTask};
 use embarcadero_protocol::admin::{
-    AdminCall, AdminReply, TokenTable, unexpected_reply, unknown_token,
+    AdminCall, AdminReply, BrokerTokenTable, unexpected_reply, unknown_token,
 };
 use embarcadero_protocol::{ActorName, Error, ErrorCode, Result, StoredToken, TokenHash};
 use embarcadero_storage::local_log::LocalLog;
@@ -110,7 +110,7 @@ impl BrokerAuthenticator {
         if !self.is_current(digest) && self.fetch.is_none() {
             let log = log.clone();
             self.fetch = Some(self.pool.run(move || match digest {
-                0 => Ok(AdminReply::TokenHashes(TokenTable::default())),
+                0 => Ok(AdminReply::TokenHashes(BrokerTokenTable::default())),
                 _ => log.call(&AdminCall::TokenHashes),
             }));
         }

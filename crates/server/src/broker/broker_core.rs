@@ -21,18 +21,18 @@ use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use embarcadero_client::Log;
-use embarcadero_io::net::{FramedSocket, Readiness, Socket};
+use embarcadero_io::net::{FramedSocket, Socket, SocketReadiness};
 use embarcadero_io::{HEALTH_CHECK_INTERVAL, SharedMutex};
 use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result};
 use embarcadero_shm::MemberSlotState;
 
-use super::attachment::RegionAttachment;
+use super::attachment::BrokerRegionAttachment;
 use super::auth::unauthenticated;
 use super::budget::ResourceBudget;
 use super::connection::{BrokerConnection, READ_BYTES};
-use super::context::{BrokerContext, ConnectionWait};
+use super::context::{BrokerContext, ConnectionWaitReason};
 use super::poller::SocketIo;
-use super::publishing::{AddressedFrame, LaneMux};
+use super::publishing::{FrameForConnection, LaneMux};
 use super::rate_limited_log::RateLimitedLog;
 use super::{BrokerLimits, ConnectionId, LARGE_FRAME_BYTES, ROUND_CONNECTIONS, unavailable};
 
@@ -107,7 +107,7 @@ pub struct BrokerCore {
     /// Read buffers that idle connections have given up.
     spare_read_buffers: Vec<Vec<u8>>,
     /// A reused buffer for the verdicts and notices of one step.
-    lane_output: Vec<AddressedFrame>,
+    lane_output: Vec<FrameForConnection>,
     /// The active member slot's stamp when it was last read. The stamp changes as the log moves.
     stamp: u64,
     ticked_at: MonotonicTime,
@@ -207,7 +207,7 @@ impl BrokerCore {
             let connection = &mut scheduled.connection;
             let frames_before = connection.frames_processed;
             serve(connection, &mut self.context, &mut self.warnings);
-            let is_stuck = connection.waits_for == ConnectionWait::LaneSpace
+            let is_stuck = connection.waits_for == ConnectionWaitReason::LaneSpace
                 && connection.frames_processed == frames_before;
             scheduled.in_lane_space = is_stuck;
             if is_stuck {
@@ -273,30 +273,34 @@ impl BrokerCore {
     fn requeue(&mut self, scheduled: &mut ScheduledConnection) {
         let connection = &scheduled.connection;
         match connection.waits_for {
-            ConnectionWait::NextRound => self.queues.push_ready(scheduled),
-            ConnectionWait::SocketSpace if connection.socket.unsent_bytes() == 0 => {
+            ConnectionWaitReason::NextRound => self.queues.push_ready(scheduled),
+            ConnectionWaitReason::SocketSpace if connection.socket.unsent_bytes() == 0 => {
                 self.queues.push_ready(scheduled);
             }
-            ConnectionWait::LaneSpace => self.queues.push_lane_space(scheduled),
-            ConnectionWait::NewEntries => self.queues.push_new_entries(scheduled),
+            ConnectionWaitReason::LaneSpace => self.queues.push_lane_space(scheduled),
+            ConnectionWaitReason::NewEntries => self.queues.push_new_entries(scheduled),
             // Memory has no queue: each tick schedules the connections that wait for it.
-            ConnectionWait::Memory if !connection.is_reader() => {
+            ConnectionWaitReason::Memory if !connection.is_reader() => {
                 if let Some(lane) = self.context.lane() {
                     lane.report_congestion();
                 }
             }
-            ConnectionWait::SocketSpace | ConnectionWait::Event | ConnectionWait::Memory => {}
+            ConnectionWaitReason::SocketSpace
+            | ConnectionWaitReason::Event
+            | ConnectionWaitReason::Memory => {}
         }
     }
 
     /// Frees the buffers that a connection no longer needs, so that an idle one costs little.
     fn shrink_buffers(&mut self, connection: &mut BrokerConnection) {
         let max_write_buffer = match connection.waits_for {
-            ConnectionWait::Event | ConnectionWait::NewEntries => IDLE_WRITE_BUFFER_BYTES,
+            ConnectionWaitReason::Event | ConnectionWaitReason::NewEntries => {
+                IDLE_WRITE_BUFFER_BYTES
+            }
             _ => BUSY_WRITE_BUFFER_BYTES,
         };
         connection.socket.shrink_write_buffer(max_write_buffer);
-        if connection.waits_for != ConnectionWait::NextRound
+        if connection.waits_for != ConnectionWaitReason::NextRound
             && let Some(buffer) = connection.socket.shrink_read_buffer()
             && (READ_BYTES..=LARGE_FRAME_BYTES + READ_BYTES).contains(&buffer.len())
             && self.spare_read_buffers.len() < ROUND_CONNECTIONS
@@ -350,7 +354,7 @@ impl BrokerCore {
         let mut reader_waits_for_memory = false;
         let mut publisher_waits_for_memory = false;
         for scheduled in self.connections.values() {
-            if scheduled.connection.waits_for == ConnectionWait::Memory {
+            if scheduled.connection.waits_for == ConnectionWaitReason::Memory {
                 if scheduled.connection.is_reader() {
                     reader_waits_for_memory = true;
                 } else {
@@ -402,7 +406,7 @@ impl BrokerCore {
             // An error can come from a server that is starting, so the next tick tries again.
             None => {
                 self.context.attachment =
-                    RegionAttachment::attach(&self.context.log).unwrap_or(None);
+                    BrokerRegionAttachment::attach(&self.context.log).unwrap_or(None);
             }
         }
     }
@@ -463,7 +467,7 @@ impl BrokerCore {
     }
 
     /// Records the events of a connection's socket, and schedules the connection.
-    pub fn set_ready(&mut self, id: ConnectionId, events: Readiness) {
+    pub fn set_ready(&mut self, id: ConnectionId, events: SocketReadiness) {
         if let Some(scheduled) = self.connections.get_mut(&id) {
             scheduled.connection.socket.set_ready(events);
             self.queues.push_ready(scheduled);
@@ -509,7 +513,7 @@ impl BrokerCore {
         &self.context.limits
     }
 
-    pub(super) fn attachment(&self) -> Option<&RegionAttachment> {
+    pub(super) fn attachment(&self) -> Option<&BrokerRegionAttachment> {
         self.context.attachment.as_ref()
     }
 
@@ -549,7 +553,7 @@ fn serve(
         Ok(wait) => wait,
         Err(error) => {
             close_with_error(connection, &error, context, warnings);
-            ConnectionWait::SocketSpace
+            ConnectionWaitReason::SocketSpace
         }
     };
 }

@@ -2,14 +2,15 @@
 //!
 //! [`BrokerConnection::serve`] decodes the frames that have arrived. The first frame authenticates
 //! the client, and the next gives the connection its [`ConnectionRole`]. A publisher's batches then
-//! go to [`PublisherHandler::enqueue_batch`], and a reader's frames come from
-//! [`ReaderHandler::serve`]. [`BrokerConnection::tick`] sends pulses and enforces the timeouts.
+//! go to [`PublisherConnectionHandler::enqueue_batch`], and a reader's frames come from
+//! [`ReaderConnectionHandler::serve`]. [`BrokerConnection::tick`] sends pulses and enforces the
+//! timeouts.
 
 use std::task::Waker;
 use std::time::Duration;
 
 use embarcadero_io::BlockingTask;
-use embarcadero_io::net::committee_key::CommitteeKey;
+use embarcadero_io::net::committee_key::CommitteeTlsKey;
 use embarcadero_io::net::{FramedSocket, handshake};
 use embarcadero_protocol::admin::AdminReply;
 use embarcadero_protocol::wire::{
@@ -18,15 +19,16 @@ use embarcadero_protocol::wire::{
 use embarcadero_protocol::{AppendConditions, Checkpoint, Error, MonotonicTime, Result};
 use embarcadero_storage::read::ReadQuery;
 
-use super::attachment::RegionAttachment;
+use super::attachment::BrokerRegionAttachment;
 use super::auth::{AccessRights, Principal, needs_admin};
 use super::budget::BudgetPermit;
-use super::context::{ATTACHED, BrokerContext, ConnectionWait};
-use super::copying::{CopyHandler, CopyRequest};
+use super::context::{ATTACHED, BrokerContext, ConnectionWaitReason};
+use super::copying::{ReplicationHandler, ReplicationRequest};
 use super::publishing::{
-    BatchFrameHead, EnqueueResult, HEAD_READ_BYTES, LaneMux, PublisherHandler, batch_too_large,
+    BatchFrameFields, HEAD_READ_BYTES, LaneEnqueueResult, LaneMux, PublisherConnectionHandler,
+    batch_too_large,
 };
-use super::reading::ReaderHandler;
+use super::reading::ReaderConnectionHandler;
 use super::vanished_peer::VanishedPeerDetector;
 use super::{ConnectionId, LARGE_FRAME_BYTES, protocol_error, unavailable};
 
@@ -53,9 +55,9 @@ enum ConnectionRole {
     /// The client has yet to say, or has had the reply to its last admin call.
     Idle,
     AdminCall(BlockingTask<Result<AdminReply>>),
-    Publisher(Box<PublisherHandler>),
-    Reader(ReaderHandler),
-    Copy(CopyHandler),
+    Publisher(Box<PublisherConnectionHandler>),
+    Reader(ReaderConnectionHandler),
+    Copy(ReplicationHandler),
     /// The client has been sent the reason for the close, and has `time_left` to read it.
     Closing {
         time_left: Duration,
@@ -85,18 +87,18 @@ pub struct BrokerConnection {
     pub peer: String,
     pub socket: FramedSocket,
     /// The result of the last [`serve`](Self::serve), which the core stores here.
-    pub waits_for: ConnectionWait,
+    pub waits_for: ConnectionWaitReason,
     /// Schedules this connection when a blocking job for it ends.
     waker: Waker,
     /// Who the client is. `None` until the client has been welcomed.
     pub principal: Option<Principal>,
     /// The key with which the socket has been secured, if the client is a committee's member. Only
     /// a client that holds this key can then send a frame.
-    committee_key: Option<CommitteeKey>,
+    committee_key: Option<CommitteeTlsKey>,
     role: ConnectionRole,
     /// True if the last frame was worth reading straight into the lane. The next read then takes
     /// only a frame's head, so that the next payload can go there too.
-    expects_big_batch: bool,
+    expects_direct_read: bool,
     /// The memory for the next frame, if that is large.
     memory: Option<BudgetPermit>,
     epoch_start: MonotonicTime,
@@ -120,12 +122,12 @@ impl BrokerConnection {
             id,
             peer,
             socket,
-            waits_for: ConnectionWait::NextRound,
+            waits_for: ConnectionWaitReason::NextRound,
             waker,
             principal: None,
             committee_key: None,
             role: ConnectionRole::Idle,
-            expects_big_batch: false,
+            expects_direct_read: false,
             memory: None,
             epoch_start: MonotonicTime::default(),
             frames_in_epoch: 0,
@@ -147,7 +149,7 @@ impl BrokerConnection {
         if !self.takes_frames() || self.can_read_into_lane() {
             return 0;
         }
-        let read_ahead = if self.expects_big_batch {
+        let read_ahead = if self.expects_direct_read {
             HEAD_READ_BYTES
         } else {
             READ_BYTES
@@ -190,19 +192,19 @@ impl BrokerConnection {
 
     /// Processes the frames that have arrived, and gives a reader or a copy its next frames. After
     /// an error, the caller must [`close`](Self::close) the connection.
-    pub fn serve(&mut self, context: &mut BrokerContext) -> Result<ConnectionWait> {
+    pub fn serve(&mut self, context: &mut BrokerContext) -> Result<ConnectionWaitReason> {
         match &mut self.role {
             ConnectionRole::Closing { .. } => {
                 self.socket.discard_unread();
                 if self.socket.unsent_bytes() > 0 {
-                    return Ok(ConnectionWait::SocketSpace);
+                    return Ok(ConnectionWaitReason::SocketSpace);
                 }
                 self.socket.shutdown_write();
                 return Ok(wait_for_bytes(&self.socket));
             }
             ConnectionRole::AdminCall(task) => {
                 let Some(reply) = task.try_take(&self.waker) else {
-                    return Ok(ConnectionWait::Event);
+                    return Ok(ConnectionWaitReason::Event);
                 };
                 self.send_admin_reply(reply)?;
                 self.role = ConnectionRole::Idle;
@@ -216,17 +218,17 @@ impl BrokerConnection {
             }
             ConnectionRole::Copy(copy) => copy.serve(&mut self.socket, context, &self.waker)?,
             // The next round polls the new call, and so registers the waker.
-            ConnectionRole::AdminCall(_) => ConnectionWait::NextRound,
+            ConnectionRole::AdminCall(_) => ConnectionWaitReason::NextRound,
             _ => input_wait,
         };
-        if input_wait == ConnectionWait::NextRound {
+        if input_wait == ConnectionWaitReason::NextRound {
             return Ok(input_wait);
         }
         Ok(output_wait)
     }
 
     /// Processes frames until one has to wait, or the connection has had its share of the round.
-    fn process_frames(&mut self, context: &mut BrokerContext) -> Result<ConnectionWait> {
+    fn process_frames(&mut self, context: &mut BrokerContext) -> Result<ConnectionWaitReason> {
         if context.now.since(self.epoch_start) >= MonotonicTime::EPOCH {
             self.epoch_start = context.now;
             self.frames_in_epoch = 0;
@@ -240,12 +242,12 @@ impl BrokerConnection {
             if bytes_in_round > MAX_BYTES_PER_ROUND
                 || self.frames_in_epoch >= context.limits.frames_per_epoch
             {
-                return Ok(ConnectionWait::NextRound);
+                return Ok(ConnectionWaitReason::NextRound);
             }
             if len > LARGE_FRAME_BYTES && self.memory.is_none() {
                 self.memory = context.inbound_memory.try_acquire(len);
                 if self.memory.is_none() {
-                    return Ok(ConnectionWait::Memory);
+                    return Ok(ConnectionWaitReason::Memory);
                 }
             }
             if body.len() < len && !(self.can_read_into_lane() && self.socket.is_readable()) {
@@ -257,18 +259,18 @@ impl BrokerConnection {
             bytes_in_round += len;
             self.frames_in_epoch += 1;
             self.frames_processed += 1;
-            self.expects_big_batch = len >= 4 * MIN_DIRECT_READ_BYTES;
+            self.expects_direct_read = len >= 4 * MIN_DIRECT_READ_BYTES;
             self.memory = None;
             self.timers.holding_memory = Duration::ZERO;
         }
         Ok(if context.is_stopping {
-            ConnectionWait::Event
+            ConnectionWaitReason::Event
         } else if self.bytes_to_read() > 0 {
-            ConnectionWait::NextRound
+            ConnectionWaitReason::NextRound
         } else if self.socket.unsent_bytes() >= MAX_UNSENT_BYTES {
-            ConnectionWait::SocketSpace
+            ConnectionWaitReason::SocketSpace
         } else {
-            ConnectionWait::Event
+            ConnectionWaitReason::Event
         })
     }
 
@@ -306,7 +308,10 @@ impl BrokerConnection {
     }
 
     /// Processes the next frame and consumes it, or returns what the frame has to wait for.
-    fn process_frame(&mut self, context: &mut BrokerContext) -> Result<Option<ConnectionWait>> {
+    fn process_frame(
+        &mut self,
+        context: &mut BrokerContext,
+    ) -> Result<Option<ConnectionWaitReason>> {
         use ConnectionRole::{Idle, Publisher, Reader};
 
         let Some(principal) = &self.principal else {
@@ -326,7 +331,7 @@ impl BrokerConnection {
                 },
                 Publisher(publisher),
             ) => {
-                let head = BatchFrameHead {
+                let head = BatchFrameFields {
                     client_seq,
                     flags,
                     stream,
@@ -338,35 +343,38 @@ impl BrokerConnection {
                 // `enqueue_batch` consumes the frame itself, since it may read a part of it.
                 return Ok(
                     match publisher.enqueue_batch(head, &mut self.socket, &policy, lane)? {
-                        EnqueueResult::Enqueued => None,
-                        EnqueueResult::LaneFull => Some(ConnectionWait::LaneSpace),
-                        EnqueueResult::Incomplete => Some(wait_for_bytes(&self.socket)),
+                        LaneEnqueueResult::Enqueued => None,
+                        LaneEnqueueResult::LaneFull => Some(ConnectionWaitReason::LaneSpace),
+                        LaneEnqueueResult::Incomplete => Some(wait_for_bytes(&self.socket)),
                     },
                 );
             }
             (ClientFrame::CannotRetry { client_seq }, Publisher(publisher)) => {
                 let lane = attachment.require_lane()?;
-                if publisher.enqueue_cannot_retry(client_seq, lane)? == EnqueueResult::LaneFull {
-                    return Ok(Some(ConnectionWait::LaneSpace));
+                if publisher.enqueue_cannot_retry(client_seq, lane)? == LaneEnqueueResult::LaneFull
+                {
+                    return Ok(Some(ConnectionWaitReason::LaneSpace));
                 }
             }
             (ClientFrame::Close {}, Publisher(publisher)) => {
-                if publisher.enqueue_close(attachment.require_lane()?)? == EnqueueResult::LaneFull {
-                    return Ok(Some(ConnectionWait::LaneSpace));
+                if publisher.enqueue_close(attachment.require_lane()?)?
+                    == LaneEnqueueResult::LaneFull
+                {
+                    return Ok(Some(ConnectionWaitReason::LaneSpace));
                 }
             }
             // A connection changes its session only once the old session has all of its answers.
             (ClientFrame::Open { .. } | ClientFrame::Join { .. }, Publisher(publisher))
                 if publisher.unanswered > 0 =>
             {
-                return Ok(Some(ConnectionWait::Event));
+                return Ok(Some(ConnectionWaitReason::Event));
             }
             (ClientFrame::Open { .. } | ClientFrame::Join { .. }, Idle | Publisher(_)) => {
                 let lane = attachment.require_lane()?;
                 let Some(publisher) =
-                    PublisherHandler::open(frame, self.id, &principal.actor, lane)?
+                    PublisherConnectionHandler::open(frame, self.id, &principal.actor, lane)?
                 else {
-                    return Ok(Some(ConnectionWait::LaneSpace));
+                    return Ok(Some(ConnectionWaitReason::LaneSpace));
                 };
                 self.set_role(Publisher(Box::new(publisher)), Some(lane));
             }
@@ -389,7 +397,11 @@ impl BrokerConnection {
                     reliable,
                     events,
                 };
-                self.role = Reader(ReaderHandler::new(query, &principal.actor, context)?);
+                self.role = Reader(ReaderConnectionHandler::new(
+                    query,
+                    &principal.actor,
+                    context,
+                )?);
             }
             (ClientFrame::Relax { relaxed }, Reader(reader)) => reader.set_relaxed(relaxed),
             // These two depend on the client's rights, so they wait for the latest tokens.
@@ -399,7 +411,7 @@ impl BrokerConnection {
                         .authenticator
                         .is_current(attachment.slot.token_digest()) =>
             {
-                return Ok(Some(ConnectionWait::Event));
+                return Ok(Some(ConnectionWaitReason::Event));
             }
             (
                 ClientFrame::Copy {
@@ -416,7 +428,7 @@ impl BrokerConnection {
                     AccessRights::AdministerPublic => true,
                     AccessRights::Administer => false,
                 };
-                let request = CopyRequest {
+                let request = ReplicationRequest {
                     after,
                     time,
                     incarnation,
@@ -425,7 +437,7 @@ impl BrokerConnection {
                     accepts_snapshot: may_seed,
                     is_public_only,
                 };
-                self.role = ConnectionRole::Copy(CopyHandler::new(request, context)?);
+                self.role = ConnectionRole::Copy(ReplicationHandler::new(request, context)?);
             }
             (ClientFrame::Call { json }, Idle) => {
                 let rights = context.authenticator.rights(principal);
@@ -451,7 +463,7 @@ impl BrokerConnection {
     fn process_handshake_frame(
         &mut self,
         context: &BrokerContext,
-    ) -> Result<Option<ConnectionWait>> {
+    ) -> Result<Option<ConnectionWaitReason>> {
         let frame = decode_next_frame(&self.socket);
         if frame == Ok(ClientFrame::Member { magic: wire::MAGIC }) && self.committee_key.is_none() {
             return self.begin_member_handshake(context);
@@ -481,7 +493,7 @@ impl BrokerConnection {
         {
             context.authenticator.authenticate(token, needs_token)?
         } else {
-            return Ok(Some(ConnectionWait::Event));
+            return Ok(Some(ConnectionWaitReason::Event));
         };
         self.socket.take_frame();
         self.socket
@@ -490,7 +502,7 @@ impl BrokerConnection {
         Ok(None)
     }
 
-    fn may_enter(&self, attachment: &RegionAttachment) -> bool {
+    fn may_enter(&self, attachment: &BrokerRegionAttachment) -> bool {
         let is_admitted = if self.committee_key.is_some() {
             // If the region has been replaced since the handshake, the new one has another secret.
             attachment.committee_key == self.committee_key
@@ -504,7 +516,7 @@ impl BrokerConnection {
     fn begin_member_handshake(
         &mut self,
         context: &BrokerContext,
-    ) -> Result<Option<ConnectionWait>> {
+    ) -> Result<Option<ConnectionWaitReason>> {
         let Some(attachment) = context
             .attachment
             .as_ref()
@@ -529,9 +541,9 @@ impl BrokerConnection {
     }
 
     /// Makes a connection's first frame wait a moment, in case a server has just started.
-    fn wait_for_server(&self) -> Result<Option<ConnectionWait>> {
+    fn wait_for_server(&self) -> Result<Option<ConnectionWaitReason>> {
         if self.timers.age < SERVER_START_GRACE {
-            Ok(Some(ConnectionWait::Event))
+            Ok(Some(ConnectionWaitReason::Event))
         } else {
             Err(unavailable("no server is serving the broker's log"))
         }
@@ -653,8 +665,8 @@ impl BrokerConnection {
         let has_sent_pulse = self.send_pulse_if_due(has_received, context);
 
         let is_retry_due = match self.waits_for {
-            ConnectionWait::Event => self.has_whole_frame(),
-            ConnectionWait::Memory => true,
+            ConnectionWaitReason::Event => self.has_whole_frame(),
+            ConnectionWaitReason::Memory => true,
             _ => false,
         };
         let awaits_start = matches!(
@@ -665,12 +677,13 @@ impl BrokerConnection {
     }
 
     fn advance_timers(&mut self, elapsed: Duration, has_received: bool) {
-        let waits_for_event = self.waits_for == ConnectionWait::Event;
+        let waits_for_event = self.waits_for == ConnectionWaitReason::Event;
         let has_partial_frame = !self.socket.unread().is_empty() && !self.has_whole_frame();
         let is_stalled =
             has_partial_frame && !has_received && waits_for_event && self.takes_frames();
         // A full lane is not the publisher's fault.
-        let holds_memory = (self.memory.is_some() && self.waits_for != ConnectionWait::LaneSpace)
+        let holds_memory = (self.memory.is_some()
+            && self.waits_for != ConnectionWaitReason::LaneSpace)
             || matches!(&self.role, ConnectionRole::Reader(reader) if reader.holds_memory());
         // The only event that a reader or a copy waits for is the end of its job in the read pool.
         let awaits_journal = match &self.role {
@@ -740,7 +753,7 @@ impl BrokerConnection {
                     || has_received
                     || matches!(
                         self.waits_for,
-                        ConnectionWait::LaneSpace | ConnectionWait::Memory
+                        ConnectionWaitReason::LaneSpace | ConnectionWaitReason::Memory
                     )
             }
             ConnectionRole::Reader(reader) if reader.has_ended() => false,
@@ -769,11 +782,11 @@ impl BrokerConnection {
 }
 
 /// What a connection waits for when it needs more bytes from its client.
-fn wait_for_bytes(socket: &FramedSocket) -> ConnectionWait {
+fn wait_for_bytes(socket: &FramedSocket) -> ConnectionWaitReason {
     if socket.is_readable() {
-        ConnectionWait::NextRound
+        ConnectionWaitReason::NextRound
     } else {
-        ConnectionWait::Event
+        ConnectionWaitReason::Event
     }
 }
 

@@ -1,5 +1,5 @@
 //! What passes between the broker's core and a connection that it serves: the core lends a
-//! [`BrokerContext`], and the connection answers with a [`ConnectionWait`].
+//! [`BrokerContext`], and the connection answers with a [`ConnectionWaitReason`].
 
 use embarcadero_io::BlockingPool;
 use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result};
@@ -7,14 +7,14 @@ use embarcadero_storage::local_log::LocalLog;
 
 use super::BrokerLimits;
 use super::admin_proxy::AdminProxy;
-use super::attachment::RegionAttachment;
+use super::attachment::BrokerRegionAttachment;
 use super::auth::BrokerAuthenticator;
 use super::budget::{BudgetPermit, ResourceBudget};
 use super::publishing::LaneMux;
 
 /// What a connection waits for before the core should serve it again.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum ConnectionWait {
+pub enum ConnectionWaitReason {
     /// Something that schedules the connection by itself: bytes from its socket, a verdict, the end
     /// of a blocking job, or a tick.
     Event,
@@ -34,7 +34,7 @@ pub struct BrokerContext {
     pub log: LocalLog,
     pub limits: BrokerLimits,
     /// `None` while no server serves the log.
-    pub attachment: Option<RegionAttachment>,
+    pub attachment: Option<BrokerRegionAttachment>,
     pub authenticator: BrokerAuthenticator,
     pub admin_proxy: AdminProxy,
     /// Reads the log for readers that are behind, and for copies.
@@ -59,7 +59,7 @@ impl BrokerContext {
             BlockingPool::start(name, threads)
         };
         Ok(Self {
-            attachment: RegionAttachment::attach(&log)?,
+            attachment: BrokerRegionAttachment::attach(&log)?,
             authenticator: BrokerAuthenticator::new(start_pool("emb-tokens", 1)?),
             admin_proxy: AdminProxy::new(|name| start_pool(name, 2))?,
             read_pool: start_pool("emb-reads", 2)?,
@@ -80,7 +80,7 @@ impl BrokerContext {
     }
 
     /// The attachment, for a connection that has been welcomed.
-    pub fn expect_attachment(&self) -> &RegionAttachment {
+    pub fn expect_attachment(&self) -> &BrokerRegionAttachment {
         self.attachment.as_ref().expect(ATTACHED)
     }
 

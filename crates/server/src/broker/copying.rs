@@ -6,22 +6,22 @@
 
 use std::task::Waker;
 
-use embarcadero_io::Offloadable;
+use embarcadero_io::PoolOffloadableValue;
 use embarcadero_io::net::FramedSocket;
 use embarcadero_protocol::wire::{BrokerFrame, TrailingBytes, WireFrame};
 use embarcadero_protocol::{
-    Entry, Error, ErrorCode, LogTime, MetadataRecord, Result, StreamChangeKind, crc32c,
+    Entry, Error, ErrorCode, LogTimestamp, MetadataRecord, Result, StreamAdminChangeKind, crc32c,
 };
-use embarcadero_storage::journal::TimelineIndex;
+use embarcadero_storage::journal::IncarnationAndClockIndex;
 use embarcadero_storage::local_log::LocalLog;
 use embarcadero_storage::read::log_cursor::{LogCursor, LogCursorError};
 use embarcadero_storage::replication::{
-    CHUNK_LEN, EntryChunkBuilder, SnapshotChunk, SnapshotSender,
+    CHUNK_LEN, ReplicatedChunkBuilder, SnapshotChunk, SnapshotSender,
 };
 
 use super::auth::{not_public, require_public};
 use super::budget::BudgetPermit;
-use super::context::{BrokerContext, ConnectionWait};
+use super::context::{BrokerContext, ConnectionWaitReason};
 use super::unavailable;
 
 /// About the most bytes of frames in one fill of the write buffer.
@@ -29,11 +29,11 @@ const FILL_BYTES: usize = 1 << 20;
 
 /// A `Copy` frame, with the restriction that follows from the client's rights.
 #[derive(Clone, Copy)]
-pub struct CopyRequest {
+pub struct ReplicationRequest {
     /// The last entry that the client has.
     pub after: u64,
     /// The timestamp of the entry `after`.
-    pub time: LogTime,
+    pub time: LogTimestamp,
     /// The incarnation that wrote the entry `after`, or zero if the client does not know it.
     pub incarnation: u64,
     /// Whether to send only durable entries.
@@ -46,13 +46,13 @@ pub struct CopyRequest {
 }
 
 /// The state of a connection that copies the log.
-pub struct CopyHandler {
-    encoder: Offloadable<Box<CopyFrameEncoder>, Result<Vec<u8>>>,
+pub struct ReplicationHandler {
+    encoder: PoolOffloadableValue<Box<ReplicationFrameEncoder>, Result<Vec<u8>>>,
     _journal_descriptor: BudgetPermit,
 }
 
-impl CopyHandler {
-    pub fn new(request: CopyRequest, context: &BrokerContext) -> Result<Self> {
+impl ReplicationHandler {
+    pub fn new(request: ReplicationRequest, context: &BrokerContext) -> Result<Self> {
         let attachment = context.expect_attachment();
         if !attachment.policy.has_journal {
             return Err(embarcadero_protocol::admin::no_journal(
@@ -74,14 +74,14 @@ impl CopyHandler {
         }
         let mut cursor = LogCursor::new(Some(context.log.disk.clone()), 0, request.durable);
         cursor.switch_region(Some(&attachment.region), u64::MAX);
-        let encoder = CopyFrameEncoder {
+        let encoder = ReplicationFrameEncoder {
             request,
             log: context.log.clone(),
             cursor,
-            stage: CopyStage::CheckingPrefix,
+            stage: ReplicationStage::CheckingPrefix,
         };
         Ok(Self {
-            encoder: Offloadable::new(Box::new(encoder)),
+            encoder: PoolOffloadableValue::new(Box::new(encoder)),
             _journal_descriptor: context.reserve_journal_descriptor()?,
         })
     }
@@ -93,27 +93,27 @@ impl CopyHandler {
         socket: &mut FramedSocket,
         context: &BrokerContext,
         waker: &Waker,
-    ) -> Result<ConnectionWait> {
+    ) -> Result<ConnectionWaitReason> {
         if let Some(frames) = self.encoder.try_finish(waker) {
             socket.write_buffer().append(&mut frames?);
         }
         let Some(encoder) = self.encoder.get_mut() else {
-            return Ok(ConnectionWait::Event);
+            return Ok(ConnectionWaitReason::Event);
         };
         if socket.unsent_bytes() > 0 {
-            return Ok(ConnectionWait::SocketSpace);
+            return Ok(ConnectionWaitReason::SocketSpace);
         }
         if !encoder.has_more() {
-            return Ok(ConnectionWait::NewEntries);
+            return Ok(ConnectionWaitReason::NewEntries);
         }
         self.encoder
             .offload(&context.read_pool, |encoder| encoder.fill());
-        Ok(ConnectionWait::NextRound)
+        Ok(ConnectionWaitReason::NextRound)
     }
 }
 
 /// What the broker is doing for a copy of the log.
-enum CopyStage {
+enum ReplicationStage {
     CheckingPrefix,
     SendingEntries,
     SendingSnapshot(Box<SnapshotSender>),
@@ -122,11 +122,11 @@ enum CopyStage {
 }
 
 /// Reads the log for one copy, and encodes it as frames.
-struct CopyFrameEncoder {
-    request: CopyRequest,
+struct ReplicationFrameEncoder {
+    request: ReplicationRequest,
     log: LocalLog,
     cursor: LogCursor,
-    stage: CopyStage,
+    stage: ReplicationStage,
 }
 
 /// The error for a copy that belongs to another history than this log.
@@ -141,7 +141,7 @@ fn diverged(after: u64, why: &str) -> Error {
 /// the entry's payload.
 fn is_public(entry: &Entry, cursor: &LogCursor) -> bool {
     match entry {
-        Entry::StreamChanged(change) => change.kind == StreamChangeKind::CreatePublic,
+        Entry::StreamChanged(change) => change.kind == StreamAdminChangeKind::CreatePublic,
         Entry::Metadata { .. } => {
             MetadataRecord::decode(cursor.payload()).is_some_and(|record| !record.concerns_token())
         }
@@ -150,13 +150,13 @@ fn is_public(entry: &Entry, cursor: &LogCursor) -> bool {
     }
 }
 
-impl CopyFrameEncoder {
+impl ReplicationFrameEncoder {
     fn has_more(&mut self) -> bool {
         match self.stage {
-            CopyStage::CheckingPrefix => self.cursor.refresh() >= self.request.after,
-            CopyStage::SendingEntries => self.cursor.refresh() > self.cursor.position(),
-            CopyStage::SendingSnapshot(_) => true,
-            CopyStage::Done => false,
+            ReplicationStage::CheckingPrefix => self.cursor.refresh() >= self.request.after,
+            ReplicationStage::SendingEntries => self.cursor.refresh() > self.cursor.position(),
+            ReplicationStage::SendingSnapshot(_) => true,
+            ReplicationStage::Done => false,
         }
     }
 
@@ -165,17 +165,19 @@ impl CopyFrameEncoder {
         let mut out = Vec::new();
         while out.len() < FILL_BYTES && self.has_more() {
             let result = match &mut self.stage {
-                CopyStage::CheckingPrefix => self.check_prefix(),
-                CopyStage::SendingSnapshot(sender) => {
+                ReplicationStage::CheckingPrefix => self.check_prefix(),
+                ReplicationStage::SendingSnapshot(sender) => {
                     let chunk = sender.next_chunk()?;
                     let is_last = matches!(chunk, SnapshotChunk::End { .. });
                     snapshot_frame(chunk).encode(&mut out);
                     if is_last {
-                        self.stage = CopyStage::Done;
+                        self.stage = ReplicationStage::Done;
                     }
                     continue;
                 }
-                CopyStage::SendingEntries | CopyStage::Done => self.add_entries(&mut out),
+                ReplicationStage::SendingEntries | ReplicationStage::Done => {
+                    self.add_entries(&mut out)
+                }
             };
             match result {
                 Err(error)
@@ -199,7 +201,7 @@ impl CopyFrameEncoder {
             ));
         };
         self.require_rights()?;
-        self.stage = CopyStage::SendingSnapshot(Box::new(sender));
+        self.stage = ReplicationStage::SendingSnapshot(Box::new(sender));
         Ok(())
     }
 
@@ -210,7 +212,7 @@ impl CopyFrameEncoder {
     /// retention has removed it.
     fn check_prefix(&mut self) -> Result<()> {
         self.require_rights()?;
-        let CopyRequest {
+        let ReplicationRequest {
             after,
             time,
             incarnation,
@@ -235,7 +237,7 @@ impl CopyFrameEncoder {
                 Err(error) => return Err(error),
             }
         }
-        self.stage = CopyStage::SendingEntries;
+        self.stage = ReplicationStage::SendingEntries;
         Ok(())
     }
 
@@ -246,7 +248,7 @@ impl CopyFrameEncoder {
         if self.cursor.stored() < entry {
             return Err(not_yet());
         }
-        Ok(TimelineIndex::read(&*self.log.disk)?
+        Ok(IncarnationAndClockIndex::read(&*self.log.disk)?
             .ok_or_else(not_yet)?
             .incarnation_of(entry))
     }
@@ -262,7 +264,7 @@ impl CopyFrameEncoder {
     }
 
     /// Reads the next entry, which must exist, and loads its payload into the cursor.
-    fn next_entry(&mut self) -> Result<(Entry, LogTime)> {
+    fn next_entry(&mut self) -> Result<(Entry, LogTimestamp)> {
         loop {
             let position = self.cursor.position();
             match self.load_next() {
@@ -291,7 +293,7 @@ impl CopyFrameEncoder {
     }
 
     /// Advances the cursor by one entry, and loads that entry's payload if it has one.
-    fn load_next(&mut self) -> Result<Option<(Entry, LogTime)>, LogCursorError> {
+    fn load_next(&mut self) -> Result<Option<(Entry, LogTimestamp)>, LogCursorError> {
         let Some((entry, time)) = self.cursor.advance()? else {
             return Ok(None);
         };
@@ -304,7 +306,7 @@ impl CopyFrameEncoder {
     /// Appends one `Entries` frame to `out`.
     fn add_entries(&mut self, out: &mut Vec<u8>) -> Result<()> {
         let after = self.cursor.position();
-        let mut chunk = EntryChunkBuilder::default();
+        let mut chunk = ReplicatedChunkBuilder::default();
         while chunk.byte_len() < CHUNK_LEN && self.cursor.position() < self.cursor.visible() {
             match self.next_entry() {
                 Ok((entry, time)) => chunk.push(&entry.encode(time), self.cursor.payload()),

@@ -17,7 +17,7 @@ static IN_USE: LazyLock<ResourceBudget> = LazyLock::new(|| ResourceBudget::new(0
 
 /// A kind of client that can hold file descriptors for as long as it likes.
 #[derive(Clone, Copy)]
-pub enum FileDescriptorClass {
+pub enum FileDescriptorConsumer {
     /// A broker's connection, or the journal file of its reader.
     Connection,
     /// A call that waits for its turn at the server.
@@ -26,7 +26,7 @@ pub enum FileDescriptorClass {
     Scrape,
 }
 
-impl FileDescriptorClass {
+impl FileDescriptorConsumer {
     /// The budget of this kind under the current `ulimit -n`.
     pub fn budget(self) -> ResourceBudget {
         let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft.min(1 << 30));

@@ -4,9 +4,9 @@ use std::net::SocketAddr;
 
 use embarcadero_client::Log;
 use embarcadero_io::net::tls::TlsAcceptor;
-use embarcadero_io::net::{HostPort, Listener, MissingProtection};
+use embarcadero_io::net::{HostPort, Listener, LoopbackOnlyReason};
 use embarcadero_protocol::{Error, Result};
-use embarcadero_shm::fork::ProcessBound;
+use embarcadero_shm::fork::NoDropAfterFork;
 
 use super::BrokerLimits;
 use super::thread::BrokerThread;
@@ -19,18 +19,18 @@ use crate::Settings;
 /// See [`Log::connect`] for an example.
 pub struct Broker {
     #[doc(hidden)]
-    pub thread: ProcessBound<BrokerThread>,
+    pub thread: NoDropAfterFork<BrokerThread>,
     #[doc(hidden)]
     pub addresses: Vec<SocketAddr>,
 }
 
 /// A broker that has bound its port, and does not serve yet.
-pub struct BoundBroker {
+pub struct BrokerWithBoundPort {
     listener: Listener,
     settings: Settings,
 }
 
-impl BoundBroker {
+impl BrokerWithBoundPort {
     /// Loads the certificate that the settings name, if they name one. All of a process's brokers
     /// can share the result.
     pub fn load_certificate(settings: &Settings) -> Result<Option<TlsAcceptor>> {
@@ -59,7 +59,7 @@ impl BoundBroker {
             (false, false) => Some("TLS (tls.cert and tls.key) and tokens (auth.required=true)"),
         };
         let missing_protection = match missing {
-            Some(description) if !is_insecure => Some(MissingProtection {
+            Some(description) if !is_insecure => Some(LoopbackOnlyReason {
                 description,
                 help: "set that, or on a network that you trust pass --insecure",
             }),
@@ -84,7 +84,7 @@ impl BoundBroker {
         };
         let thread = BrokerThread::start(log, self.listener, limits, resolved.io_backend)?;
         Ok(Broker {
-            thread: ProcessBound::new(thread),
+            thread: NoDropAfterFork::new(thread),
             addresses,
         })
     }
@@ -96,8 +96,8 @@ impl Broker {
     /// needs TLS and tokens. The broker refuses a certificate that has expired, and reloads the
     /// certificate when its files change.
     pub fn start(log: &Log, address: &str, settings: &Settings) -> Result<Self> {
-        let tls = BoundBroker::load_certificate(settings)?;
-        BoundBroker::bind(address, settings, tls, false)?.serve(log)
+        let tls = BrokerWithBoundPort::load_certificate(settings)?;
+        BrokerWithBoundPort::bind(address, settings, tls, false)?.serve(log)
     }
 
     /// The address on which the broker listens.

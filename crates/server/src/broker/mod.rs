@@ -36,8 +36,8 @@ use std::time::Duration;
 use embarcadero_protocol::{Error, ErrorCode};
 
 pub use broker_core::BrokerCore;
-pub use descriptors::FileDescriptorClass;
-pub use handle::{BoundBroker, Broker};
+pub use descriptors::FileDescriptorConsumer;
+pub use handle::{Broker, BrokerWithBoundPort};
 pub use poller::UnbatchedSocketIo;
 pub use thread::BrokerThread;
 

@@ -6,8 +6,8 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use embarcadero_io::IoBackend;
-use embarcadero_io::net::{FramedSocket, Readiness};
-use embarcadero_io::socket_ring::{SocketRing, SocketTransfer};
+use embarcadero_io::net::{FramedSocket, SocketReadiness};
+use embarcadero_io::socket_ring::{SocketIoRequest, SocketUring};
 use embarcadero_protocol::{Error, Result};
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
@@ -46,13 +46,13 @@ pub trait SocketPoller: SocketIo {
     /// Watches a descriptor until its token is [forgotten](SocketIo::forget).
     fn watch(&mut self, descriptor: BorrowedFd, token: u64) -> io::Result<()>;
     /// Waits up to `timeout` for events, and passes each with its token to `on_event`.
-    fn wait(&mut self, timeout: Duration, on_event: &mut dyn FnMut(u64, Readiness));
+    fn wait(&mut self, timeout: Duration, on_event: &mut dyn FnMut(u64, SocketReadiness));
 }
 
 /// Opens the poller for `backend`. With `None`, that is io_uring if the kernel allows it.
 pub fn open(backend: Option<IoBackend>) -> Result<Box<dyn SocketPoller>> {
     if backend != Some(IoBackend::Poll) {
-        match SocketRing::new(ROUND_CONNECTIONS) {
+        match SocketUring::new(ROUND_CONNECTIONS) {
             Ok(ring) => return Ok(Box::new(ring)),
             Err(why) if backend == Some(IoBackend::Uring) => {
                 let error = Error::system("use io_uring for sockets")(why);
@@ -88,14 +88,14 @@ impl SocketPoller for EpollPoller {
         )
     }
 
-    fn wait(&mut self, timeout: Duration, on_event: &mut dyn FnMut(u64, Readiness)) {
+    fn wait(&mut self, timeout: Duration, on_event: &mut dyn FnMut(u64, SocketReadiness)) {
         // A signal only shortens the wait.
         let _ = self.poll.poll(&mut self.events, Some(timeout));
         for event in &self.events {
             let closed = event.is_read_closed() || event.is_error();
             on_event(
                 event.token().0 as u64,
-                Readiness {
+                SocketReadiness {
                     read: event.is_readable(),
                     write: event.is_writable(),
                     closed,
@@ -105,13 +105,13 @@ impl SocketPoller for EpollPoller {
     }
 }
 
-impl SocketIo for SocketRing {
+impl SocketIo for SocketUring {
     fn receive(&mut self, sockets: &mut dyn Iterator<Item = (&mut FramedSocket, usize)>) {
         let mut sockets: Vec<_> = sockets.collect();
         let transfers = sockets.iter_mut().map(|(socket, len)| {
             socket
                 .begin_receive(*len)
-                .map(|(fd, buffer)| SocketTransfer::Receive(fd, buffer))
+                .map(|(fd, buffer)| SocketIoRequest::Receive(fd, buffer))
         });
         for (index, result) in self.transfer(transfers) {
             let (socket, len) = &mut sockets[index];
@@ -124,7 +124,7 @@ impl SocketIo for SocketRing {
         let transfers = sockets.iter_mut().map(|socket| {
             socket
                 .begin_flush()
-                .map(|(fd, bytes)| SocketTransfer::Send(fd, bytes))
+                .map(|(fd, bytes)| SocketIoRequest::Send(fd, bytes))
         });
         for (index, result) in self.transfer(transfers) {
             sockets[index].complete_flush(result);
@@ -136,7 +136,7 @@ impl SocketIo for SocketRing {
     }
 }
 
-impl SocketPoller for SocketRing {
+impl SocketPoller for SocketUring {
     fn name(&self) -> &'static str {
         "io_uring"
     }
@@ -146,13 +146,13 @@ impl SocketPoller for SocketRing {
         Ok(())
     }
 
-    fn wait(&mut self, timeout: Duration, on_event: &mut dyn FnMut(u64, Readiness)) {
+    fn wait(&mut self, timeout: Duration, on_event: &mut dyn FnMut(u64, SocketReadiness)) {
         for (token, events) in self.wait(timeout) {
             let has = |wanted: i16| events & wanted != 0;
             let closed = has(libc::POLLRDHUP | libc::POLLHUP | libc::POLLERR);
             on_event(
                 token,
-                Readiness {
+                SocketReadiness {
                     read: has(libc::POLLIN),
                     write: has(libc::POLLOUT),
                     closed,

@@ -1,9 +1,9 @@
 //! From a publisher's frames into the broker's lane, and from the sequencer's verdicts back.
 //!
-//! [`PublisherHandler::enqueue_batch`] copies a batch's payload into the lane, checks it, and adds
-//! its header. All of the broker's publishers share the one lane through a [`LaneMux`], which
-//! remembers the connection behind each header. [`LaneMux::collect`] then turns the sequencer's
-//! verdicts and notices into frames for those connections.
+//! [`PublisherConnectionHandler::enqueue_batch`] copies a batch's payload into the lane, checks it,
+//! and adds its header. All of the broker's publishers share the one lane through a [`LaneMux`],
+//! which remembers the connection behind each header. [`LaneMux::collect`] then turns the
+//! sequencer's verdicts and notices into frames for those connections.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -11,11 +11,12 @@ use embarcadero_io::net::FramedSocket;
 use embarcadero_protocol::records::RecordIter;
 use embarcadero_protocol::wire::{self, BrokerFrame, ClientFrame};
 use embarcadero_protocol::{
-    AppendConditions, BUCKETS, BatchFingerprint, BatchHeader, Checkpoint, ClientIdentity,
-    ClientPolicy, ClientSeq, Entry, Error, ErrorCode, GlobalSeq, LaneRequest, Refusal, Result,
-    SessionId, SessionNotice, SessionTerms, StreamId, Verdict, crc32c, crc32c_append,
+    AppendConditions, BUCKETS, BatchContentHash, BatchHeader, Checkpoint, ClientIdentity,
+    ClientSeq, Entry, Error, ErrorCode, GlobalSeq, OutgoingLaneHeader, Refusal, Result,
+    ServerPolicyForClients, SessionId, SessionNotice, SessionOpenParameters, StreamId, Verdict,
+    crc32c, crc32c_append,
 };
-use embarcadero_shm::{BroadcastReader, LaneWriter, MemberSlotView, Region};
+use embarcadero_shm::{BroadcastRingReader, LaneWriter, MemberSlotView, Region};
 
 use super::{ConnectionId, protocol_error};
 
@@ -24,7 +25,7 @@ pub const HEAD_READ_BYTES: usize = 64;
 
 /// The fields of a batch's frame apart from its payload. Unlike the decoded frame, they do not
 /// borrow the socket's buffer.
-pub struct BatchFrameHead {
+pub struct BatchFrameFields {
     pub client_seq: ClientSeq,
     pub flags: u8,
     pub stream: StreamId,
@@ -34,7 +35,7 @@ pub struct BatchFrameHead {
 
 /// The result of trying to put a publisher's frame into the lane.
 #[derive(PartialEq, Eq)]
-pub enum EnqueueResult {
+pub enum LaneEnqueueResult {
     Enqueued,
     LaneFull,
     /// The rest of the frame has yet to arrive.
@@ -42,7 +43,7 @@ pub enum EnqueueResult {
 }
 
 /// The state of a connection that publishes for one session.
-pub struct PublisherHandler {
+pub struct PublisherConnectionHandler {
     reply_to: ReplyRoute,
     /// The client's name and actor, with which each of its payloads begins in the lane.
     identity: ClientIdentity,
@@ -55,7 +56,7 @@ pub struct PublisherHandler {
     pub unanswered: u32,
 }
 
-impl PublisherHandler {
+impl PublisherConnectionHandler {
     /// Puts the batch that is the socket's next frame into the lane, and consumes the frame.
     ///
     /// Bytes of the batch that have not been read yet go from the socket straight into the lane. If
@@ -69,12 +70,12 @@ impl PublisherHandler {
     #[inline]
     pub fn enqueue_batch(
         &mut self,
-        head: BatchFrameHead,
+        head: BatchFrameFields,
         socket: &mut FramedSocket,
-        policy: &ClientPolicy,
+        policy: &ServerPolicyForClients,
         lane: &mut LaneMux,
-    ) -> Result<EnqueueResult> {
-        let BatchFrameHead {
+    ) -> Result<LaneEnqueueResult> {
+        let BatchFrameFields {
             client_seq,
             flags,
             stream,
@@ -99,7 +100,7 @@ impl PublisherHandler {
         // function or can forge the result.
         let mut payload_len = client_end;
         if flags & BatchHeader::KEY != 0 {
-            payload_len += size_of::<BatchFingerprint>();
+            payload_len += size_of::<BatchContentHash>();
         }
         let records_range =
             records_start..payload_len.saturating_sub(AppendConditions::encoded_len(flags));
@@ -108,7 +109,7 @@ impl PublisherHandler {
         }
 
         let Some(payload) = lane.reserve(payload_len) else {
-            return Ok(EnqueueResult::LaneFull);
+            return Ok(LaneEnqueueResult::LaneFull);
         };
         payload[..identity.len()].copy_from_slice(identity);
         payload[identity.len()..buffered_end].copy_from_slice(buffered);
@@ -116,7 +117,7 @@ impl PublisherHandler {
             socket.take_frame();
         } else if !socket.receive_rest_into(&mut payload[buffered_end..client_end], HEAD_READ_BYTES)
         {
-            return Ok(EnqueueResult::Incomplete);
+            return Ok(LaneEnqueueResult::Incomplete);
         }
 
         let checksummed = &payload[..client_end];
@@ -138,7 +139,7 @@ impl PublisherHandler {
             None => crc,
         };
 
-        let request = LaneRequest::Batch {
+        let request = OutgoingLaneHeader::Batch {
             session,
             client_seq,
             crc,
@@ -148,7 +149,7 @@ impl PublisherHandler {
         };
         lane.push(request, self.reply_to, ReplyFrameKind::Verdict(client_seq));
         self.unanswered += 1;
-        Ok(EnqueueResult::Enqueued)
+        Ok(LaneEnqueueResult::Enqueued)
     }
 
     /// Puts an `Open` or a `Join` frame into the lane. Returns `None` if the lane is full.
@@ -202,9 +203,9 @@ impl PublisherHandler {
                     Some(name) => ClientIdentity::bucket_of(name),
                     None => connection as usize % BUCKETS,
                 };
-                let request = LaneRequest::Open {
+                let request = OutgoingLaneHeader::Open {
                     bucket: bucket as u8,
-                    terms: SessionTerms {
+                    terms: SessionOpenParameters {
                         order,
                         window,
                         window_bytes,
@@ -225,7 +226,7 @@ impl PublisherHandler {
             ClientFrame::Join {
                 session, broken, ..
             } => {
-                let request = LaneRequest::Join {
+                let request = OutgoingLaneHeader::Join {
                     session,
                     broken,
                     crc,
@@ -250,9 +251,9 @@ impl PublisherHandler {
         &mut self,
         client_seq: ClientSeq,
         lane: &mut LaneMux,
-    ) -> Result<EnqueueResult> {
+    ) -> Result<LaneEnqueueResult> {
         let session = self.require_session()?;
-        let request = LaneRequest::CannotRetry {
+        let request = OutgoingLaneHeader::CannotRetry {
             session,
             client_seq,
         };
@@ -260,23 +261,23 @@ impl PublisherHandler {
     }
 
     /// Asks the sequencer to close the session.
-    pub fn enqueue_close(&mut self, lane: &mut LaneMux) -> Result<EnqueueResult> {
+    pub fn enqueue_close(&mut self, lane: &mut LaneMux) -> Result<LaneEnqueueResult> {
         let session = self.require_session()?;
-        Ok(self.enqueue_without_payload(LaneRequest::Close { session }, ClientSeq(0), lane))
+        Ok(self.enqueue_without_payload(OutgoingLaneHeader::Close { session }, ClientSeq(0), lane))
     }
 
     fn enqueue_without_payload(
         &mut self,
-        request: LaneRequest,
+        request: OutgoingLaneHeader,
         client_seq: ClientSeq,
         lane: &mut LaneMux,
-    ) -> EnqueueResult {
+    ) -> LaneEnqueueResult {
         if lane.reserve(0).is_none() {
-            return EnqueueResult::LaneFull;
+            return LaneEnqueueResult::LaneFull;
         }
         lane.push(request, self.reply_to, ReplyFrameKind::Verdict(client_seq));
         self.unanswered += 1;
-        EnqueueResult::Enqueued
+        LaneEnqueueResult::Enqueued
     }
 
     fn require_session(&self) -> Result<SessionId> {
@@ -313,7 +314,7 @@ impl PublisherHandler {
     }
 }
 
-pub fn batch_too_large(size: usize, policy: &ClientPolicy) -> Error {
+pub fn batch_too_large(size: usize, policy: &ServerPolicyForClients) -> Error {
     let limit = policy.max_record;
     let why = format!("a batch of {size} bytes is over the limit of {limit}");
     Error::new(ErrorCode::TooLarge, why).with_number(limit.into())
@@ -350,7 +351,7 @@ struct PolledVerdict {
 }
 
 /// A frame, with the connection that is to send it.
-pub struct AddressedFrame {
+pub struct FrameForConnection {
     pub connection: ConnectionId,
     pub frame: BrokerFrame<'static>,
 }
@@ -358,15 +359,15 @@ pub struct AddressedFrame {
 /// The frames that are held back until their entries are durable, oldest first. The lane frees no
 /// header before its entry is durable, which bounds this queue.
 #[derive(Default)]
-struct UndurableReplies {
-    frames: VecDeque<(GlobalSeq, AddressedFrame)>,
+struct RepliesAwaitingDurability {
+    frames: VecDeque<(GlobalSeq, FrameForConnection)>,
     /// The last durable entry.
     durable: GlobalSeq,
 }
 
-impl UndurableReplies {
+impl RepliesAwaitingDurability {
     /// Moves the frames whose entries are now durable to `output`.
-    fn release(&mut self, durable: GlobalSeq, output: &mut Vec<AddressedFrame>) {
+    fn release(&mut self, durable: GlobalSeq, output: &mut Vec<FrameForConnection>) {
         self.durable = durable;
         while let Some((_, frame)) = self.frames.pop_front_if(|(entry, _)| *entry <= durable) {
             output.push(frame);
@@ -380,9 +381,9 @@ impl UndurableReplies {
         route: ReplyRoute,
         entry: GlobalSeq,
         frame: BrokerFrame<'static>,
-        output: &mut Vec<AddressedFrame>,
+        output: &mut Vec<FrameForConnection>,
     ) {
-        let frame = AddressedFrame {
+        let frame = FrameForConnection {
             connection: route.connection,
             frame,
         };
@@ -405,11 +406,11 @@ pub struct LaneMux {
     /// Set when a reservation fails. Later reservations then fail too, so that no connection
     /// overtakes the one that waits. The core clears it before it serves the waiting connections.
     pub is_full: bool,
-    notices: BroadcastReader,
+    notices: BroadcastRingReader,
     next_notice: u64,
     /// The connections that get each session's notices.
     subscribers: BTreeMap<(SessionId, ConnectionId), ReplyRoute>,
-    undurable: UndurableReplies,
+    undurable: RepliesAwaitingDurability,
     /// A reused buffer.
     polled: Vec<PolledVerdict>,
 }
@@ -428,7 +429,7 @@ impl LaneMux {
             next_notice: notices.head(),
             notices,
             subscribers: BTreeMap::new(),
-            undurable: UndurableReplies::default(),
+            undurable: RepliesAwaitingDurability::default(),
             polled: Vec::new(),
         }
     }
@@ -446,7 +447,7 @@ impl LaneMux {
 
     /// Writes the header for the reserved payload, and records how to answer it.
     #[inline]
-    fn push(&mut self, request: LaneRequest, route: ReplyRoute, kind: ReplyFrameKind) {
+    fn push(&mut self, request: OutgoingLaneHeader, route: ReplyRoute, kind: ReplyFrameKind) {
         let (position, _) = self.lane.push(request.encode());
         let index = position as usize % self.pending_replies.len();
         self.pending_replies[index] = PendingReply { route, kind };
@@ -483,7 +484,7 @@ impl LaneMux {
     }
 
     /// Appends to `output` the frames for the verdicts and notices that can be sent now.
-    pub fn collect(&mut self, output: &mut Vec<AddressedFrame>) {
+    pub fn collect(&mut self, output: &mut Vec<FrameForConnection>) {
         if self.slot.follow() {
             self.notices = self.slot.notices();
         }
@@ -501,7 +502,7 @@ impl LaneMux {
         self.collect_notices(notices_end, output);
     }
 
-    fn collect_verdicts(&mut self, committed: u64, output: &mut Vec<AddressedFrame>) {
+    fn collect_verdicts(&mut self, committed: u64, output: &mut Vec<FrameForConnection>) {
         self.lane.poll(committed, |position, raw| {
             self.polled.push(PolledVerdict {
                 position,
@@ -534,7 +535,7 @@ impl LaneMux {
                         }
                         _ => ClientSeq(0),
                     };
-                    // `PublisherHandler::on_lane_output` fills in the seed.
+                    // `PublisherConnectionHandler::on_lane_output` fills in the seed.
                     BrokerFrame::Session {
                         entry,
                         verdict,
@@ -549,7 +550,7 @@ impl LaneMux {
     }
 
     /// Notices that the sequencer has overwritten already are skipped.
-    fn collect_notices(&mut self, end: u64, output: &mut Vec<AddressedFrame>) {
+    fn collect_notices(&mut self, end: u64, output: &mut Vec<FrameForConnection>) {
         let start = self.next_notice.max(self.notices.oldest());
         self.next_notice = end;
         for serial in start..end {

@@ -10,17 +10,17 @@
 use std::task::Waker;
 use std::time::Duration;
 
-use embarcadero_io::Offloadable;
+use embarcadero_io::PoolOffloadableValue;
 use embarcadero_io::net::FramedSocket;
 use embarcadero_protocol::wire::{BrokerFrame, TrailingBytes, WireFrame};
 use embarcadero_protocol::{BatchHeader, Counter, ErrorCode, MonotonicTime, Result};
 use embarcadero_shm::ReaderLease;
 use embarcadero_storage::read::{
-    ClientNameAccess, INITIAL_SYNC_WAIT, LogScan, ReadQuery, ScanItem, ScanItemBody,
+    ClientNameVisibility, INITIAL_SYNC_WAIT, LogScan, ReadQuery, ScanItem, ScanItemBody,
 };
 
 use super::budget::{BudgetPermit, ResourceBudget};
-use super::context::{BrokerContext, ConnectionWait};
+use super::context::{BrokerContext, ConnectionWaitReason};
 use super::{LARGE_FRAME_BYTES, unavailable};
 
 /// About the most bytes of frames in one fill of a reader's write buffer.
@@ -38,7 +38,7 @@ const MIN_LEASE: Duration = Duration::from_secs(1);
 
 /// Why a fill of a reader's write buffer has stopped.
 #[derive(Clone, Copy)]
-enum FillStopReason {
+enum ReadBufferFillStopReason {
     /// The fill has reached its limit, and the log has more.
     Behind,
     CaughtUp,
@@ -49,16 +49,16 @@ enum FillStopReason {
 }
 
 /// What a fill in the read pool returns.
-struct OffloadedFill {
+struct OffloadedReadResult {
     frames: Vec<u8>,
-    stop: Result<FillStopReason>,
+    stop: Result<ReadBufferFillStopReason>,
 }
 
 /// The state of a connection that reads the log.
-pub struct ReaderHandler {
+pub struct ReaderConnectionHandler {
     /// `None` once the reader has reached the end of its range.
-    encoder: Option<Offloadable<Box<ReadFrameEncoder>, OffloadedFill>>,
-    last_stop: FillStopReason,
+    encoder: Option<PoolOffloadableValue<Box<ReadFrameEncoder>, OffloadedReadResult>>,
+    last_stop: ReadBufferFillStopReason,
     /// The last entry that was committed when the reader connected. The reader's start is looked up
     /// once this entry can be read, or at `start_deadline`. A reader thus sees the batches that
     /// were acknowledged as ordered just before it came.
@@ -70,7 +70,7 @@ pub struct ReaderHandler {
     _journal_descriptor: BudgetPermit,
 }
 
-impl ReaderHandler {
+impl ReaderConnectionHandler {
     pub fn new(query: ReadQuery, actor: &str, context: &BrokerContext) -> Result<Self> {
         let attachment = context.expect_attachment();
         let journal_descriptor = context.reserve_journal_descriptor()?;
@@ -80,9 +80,9 @@ impl ReaderHandler {
         let may_have_streams =
             attachment.policy.is_follower || attachment.slot.total_counters()[Counter::Streams] > 0;
         scan.name_access = if may_have_streams {
-            ClientNameAccess::Own
+            ClientNameVisibility::Own
         } else {
-            ClientNameAccess::UntilStreams
+            ClientNameVisibility::UntilStreams
         };
         let lease = scan.lease(MIN_LEASE.max(context.limits.timeout.saturating_mul(2)));
         let encoder = ReadFrameEncoder {
@@ -91,8 +91,8 @@ impl ReaderHandler {
             memory: None,
         };
         Ok(Self {
-            encoder: Some(Offloadable::new(Box::new(encoder))),
-            last_stop: FillStopReason::Behind,
+            encoder: Some(PoolOffloadableValue::new(Box::new(encoder))),
+            last_stop: ReadBufferFillStopReason::Behind,
             committed_at_connect: attachment.slot.committed(),
             start_deadline: context.now + INITIAL_SYNC_WAIT,
             is_relaxed: false,
@@ -107,30 +107,32 @@ impl ReaderHandler {
         socket: &mut FramedSocket,
         context: &BrokerContext,
         waker: &Waker,
-    ) -> Result<ConnectionWait> {
+    ) -> Result<ConnectionWaitReason> {
         let Some(offloadable) = &mut self.encoder else {
-            return Ok(ConnectionWait::Event);
+            return Ok(ConnectionWaitReason::Event);
         };
         let Some(encoder) = offloadable.get_mut() else {
             return self.finish_offloaded_fill(socket, waker);
         };
         if socket.unsent_bytes() > 0 {
             // By the time that the socket has room, the next entry may be only in the journal.
-            self.last_stop = FillStopReason::Behind;
-            return Ok(ConnectionWait::SocketSpace);
+            self.last_stop = ReadBufferFillStopReason::Behind;
+            return Ok(ConnectionWaitReason::SocketSpace);
         }
         encoder.memory = None;
         if !encoder.has_found_start
             && encoder.scan.cursor.refresh() < self.committed_at_connect
             && context.now < self.start_deadline
         {
-            return Ok(ConnectionWait::NewEntries);
+            return Ok(ConnectionWaitReason::NewEntries);
         }
         match self.last_stop {
-            FillStopReason::NeedsMemory(bytes) if !context.outbound_memory.has_room(bytes) => {
-                Ok(ConnectionWait::Memory)
+            ReadBufferFillStopReason::NeedsMemory(bytes)
+                if !context.outbound_memory.has_room(bytes) =>
+            {
+                Ok(ConnectionWaitReason::Memory)
             }
-            FillStopReason::CaughtUp if encoder.has_found_start => {
+            ReadBufferFillStopReason::CaughtUp if encoder.has_found_start => {
                 encoder.scan.set_budget(INLINE_SCAN_ENTRIES, false);
                 let stop = encoder.fill(socket.write_buffer(), &context.outbound_memory)?;
                 Ok(self.after_fill(stop))
@@ -141,7 +143,7 @@ impl ReaderHandler {
                 offloadable.offload(&context.read_pool, move |encoder| {
                     encoder.scan.set_budget(OFFLOADED_SCAN_ENTRIES, true);
                     let stop = encoder.fill(&mut frames, &memory);
-                    OffloadedFill { frames, stop }
+                    OffloadedReadResult { frames, stop }
                 });
                 self.finish_offloaded_fill(socket, waker)
             }
@@ -153,13 +155,13 @@ impl ReaderHandler {
         &mut self,
         socket: &mut FramedSocket,
         waker: &Waker,
-    ) -> Result<ConnectionWait> {
+    ) -> Result<ConnectionWaitReason> {
         let Some(mut fill) = self
             .encoder
             .as_mut()
             .and_then(|encoder| encoder.try_finish(waker))
         else {
-            return Ok(ConnectionWait::Event);
+            return Ok(ConnectionWaitReason::Event);
         };
         if socket.unsent_bytes() == 0 {
             *socket.write_buffer() = fill.frames;
@@ -169,14 +171,18 @@ impl ReaderHandler {
         let wait = self.after_fill(fill.stop?);
         // The log may have moved while the pool had the scan, and the core will not report that
         // move again.
-        if wait == ConnectionWait::NewEntries && self.position().is_some() {
-            return Ok(ConnectionWait::NextRound);
+        if wait == ConnectionWaitReason::NewEntries && self.position().is_some() {
+            return Ok(ConnectionWaitReason::NextRound);
         }
         Ok(wait)
     }
 
-    fn after_fill(&mut self, stop: FillStopReason) -> ConnectionWait {
-        if let Some(encoder) = self.encoder.as_mut().and_then(Offloadable::get_mut) {
+    fn after_fill(&mut self, stop: ReadBufferFillStopReason) -> ConnectionWaitReason {
+        if let Some(encoder) = self
+            .encoder
+            .as_mut()
+            .and_then(PoolOffloadableValue::get_mut)
+        {
             encoder.scan.cursor.release_buffers(LARGE_FRAME_BYTES);
             if self.is_relaxed {
                 encoder.scan.set_relaxed(true);
@@ -184,12 +190,12 @@ impl ReaderHandler {
         }
         self.last_stop = stop;
         match stop {
-            FillStopReason::Behind => ConnectionWait::SocketSpace,
-            FillStopReason::CaughtUp => ConnectionWait::NewEntries,
-            FillStopReason::NeedsMemory(_) => ConnectionWait::Memory,
-            FillStopReason::Ended => {
+            ReadBufferFillStopReason::Behind => ConnectionWaitReason::SocketSpace,
+            ReadBufferFillStopReason::CaughtUp => ConnectionWaitReason::NewEntries,
+            ReadBufferFillStopReason::NeedsMemory(_) => ConnectionWaitReason::Memory,
+            ReadBufferFillStopReason::Ended => {
                 self.encoder = None;
-                ConnectionWait::Event
+                ConnectionWaitReason::Event
             }
         }
     }
@@ -211,14 +217,18 @@ impl ReaderHandler {
 
     /// True if the write buffer has a large batch, and so holds a share of the memory budget.
     pub fn holds_memory(&self) -> bool {
-        let encoder = self.encoder.as_ref().and_then(Offloadable::get);
+        let encoder = self.encoder.as_ref().and_then(PoolOffloadableValue::get);
         encoder.is_some_and(|encoder| encoder.memory.is_some())
     }
 
     /// Handles a `Relax` frame: see [`LogScan::set_relaxed`].
     pub fn set_relaxed(&mut self, is_relaxed: bool) {
         self.is_relaxed = is_relaxed;
-        if let Some(encoder) = self.encoder.as_mut().and_then(Offloadable::get_mut) {
+        if let Some(encoder) = self
+            .encoder
+            .as_mut()
+            .and_then(PoolOffloadableValue::get_mut)
+        {
             encoder.scan.set_relaxed(is_relaxed);
         }
     }
@@ -240,10 +250,14 @@ struct ReadFrameEncoder {
 
 impl ReadFrameEncoder {
     /// Appends frames to `out`. The caller sets the scan's budget first.
-    fn fill(&mut self, out: &mut Vec<u8>, memory: &ResourceBudget) -> Result<FillStopReason> {
+    fn fill(
+        &mut self,
+        out: &mut Vec<u8>,
+        memory: &ResourceBudget,
+    ) -> Result<ReadBufferFillStopReason> {
         if !self.has_found_start {
             if !self.scan.find_start()? {
-                return Ok(FillStopReason::CaughtUp);
+                return Ok(ReadBufferFillStopReason::CaughtUp);
             }
             self.has_found_start = true;
             self.position().encode(out);
@@ -267,21 +281,25 @@ impl ReadFrameEncoder {
                 Err(error) => return Err(error),
             }
         }
-        Ok(FillStopReason::Behind)
+        Ok(ReadBufferFillStopReason::Behind)
     }
 
     /// Finds why the scan has returned no item, and tells the reader if its range has ended.
-    fn stop_scanning(&self, needed_memory: Option<usize>, out: &mut Vec<u8>) -> FillStopReason {
+    fn stop_scanning(
+        &self,
+        needed_memory: Option<usize>,
+        out: &mut Vec<u8>,
+    ) -> ReadBufferFillStopReason {
         if let Some(bytes) = needed_memory {
-            FillStopReason::NeedsMemory(bytes)
+            ReadBufferFillStopReason::NeedsMemory(bytes)
         } else if self.scan.is_out_of_budget() {
-            FillStopReason::Behind
+            ReadBufferFillStopReason::Behind
         } else if self.scan.is_at_end() {
             self.position().encode(out);
             BrokerFrame::End {}.encode(out);
-            FillStopReason::Ended
+            ReadBufferFillStopReason::Ended
         } else {
-            FillStopReason::CaughtUp
+            ReadBufferFillStopReason::CaughtUp
         }
     }
 

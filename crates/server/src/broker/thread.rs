@@ -19,7 +19,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::broker_core::BrokerCore;
-use super::descriptors::FileDescriptorClass;
+use super::descriptors::FileDescriptorConsumer;
 use super::poller::{self, SocketPoller};
 use super::{BrokerLimits, ROUND_CONNECTIONS, unavailable};
 
@@ -188,7 +188,7 @@ impl BrokerEventLoop {
         };
         // `ulimit -n` can change while the broker runs.
         self.core
-            .set_descriptor_budget(FileDescriptorClass::Connection.budget());
+            .set_descriptor_budget(FileDescriptorConsumer::Connection.budget());
         let has_more = self
             .listener
             .accept_pending(ROUND_CONNECTIONS, |peer, incoming| {

@@ -4,17 +4,17 @@ use std::time::Duration;
 
 use embarcadero_protocol::{MonotonicTime, Result};
 use embarcadero_shm::committee::{CommitteeSharedState, MemberStatusWord};
-use embarcadero_shm::{CommitteeSlotOwner, MemberSlotView, Region};
+use embarcadero_shm::{CommitteeSlotLock, MemberSlotView, Region};
 use embarcadero_storage::history::committee_messages::CommitteeConfig;
 
 use super::failure_detector::{CommitteeView, FailureDetector, MemberObservation};
 
 /// What a member holds from the time that it joins a region until it leaves.
-pub(super) struct MemberContext {
+pub(super) struct CommitteeMemberContext {
     pub region: Region,
     pub committee: CommitteeSharedState,
     pub config: CommitteeConfig,
-    pub slot_owner: CommitteeSlotOwner,
+    pub slot_owner: CommitteeSlotLock,
     pub own_slot: usize,
     /// The committee as of the last [`observe`](Self::observe).
     pub view: CommitteeView,
@@ -22,11 +22,11 @@ pub(super) struct MemberContext {
     slots: Vec<MemberSlotView>,
 }
 
-impl MemberContext {
+impl CommitteeMemberContext {
     pub fn new(
         region: Region,
         config: CommitteeConfig,
-        slot_owner: CommitteeSlotOwner,
+        slot_owner: CommitteeSlotLock,
         dead_after: Duration,
     ) -> Self {
         let members = config.members.len();

@@ -7,19 +7,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use embarcadero_io::SharedMutex;
-use embarcadero_protocol::ranking::RankingRing;
+use embarcadero_protocol::ranking::MemberRankingRing;
 use embarcadero_protocol::{ClockReading, MonotonicTime, Result};
-use embarcadero_shm::committee::{MemberPhase, MemberStatusWord};
-use embarcadero_shm::{BackingKind, Doorbell, SequencerHandles};
+use embarcadero_shm::committee::{MemberReadinessPhase, MemberStatusWord};
+use embarcadero_shm::{Doorbell, RegionBackingKind, SequencerRegionHandles};
 
-use super::context::MemberContext;
+use super::context::CommitteeMemberContext;
 use super::standby_replay::StandbyReplay;
 use crate::liveness_monitor::DeadLaneOwners;
 use crate::persistence::JournalHealth;
 use crate::pipeline::{Pipeline, PipelineBuilder};
 use crate::role::{RoleAction, RoleController};
 use crate::settings::ResolvedSettings;
-use crate::topology::Topology;
+use crate::topology::SequencerTopology;
 
 /// How long a member that is asked to stop waits for another member to become able to take over,
 /// or to close the region.
@@ -28,7 +28,7 @@ const LEAVE_TIMEOUT: Duration = Duration::from_secs(10);
 enum LeadershipState {
     Standby,
     /// The member's term has started, but its replayed state has yet to reach the end of the log.
-    TakingOver(Box<SequencerHandles>),
+    TakingOver(Box<SequencerRegionHandles>),
     Active {
         /// The last range of the log for which the ranking left this member active.
         ranked_range: u64,
@@ -38,18 +38,18 @@ enum LeadershipState {
 /// What a controller needs to build a sequencer for each of its terms.
 pub(super) struct PipelineDependencies {
     pub settings: ResolvedSettings,
-    pub topology: Topology,
+    pub topology: SequencerTopology,
     pub dead_owners: DeadLaneOwners,
 }
 
 /// The [`RoleController`] of a committee's member.
 pub(super) struct MemberController {
-    context: MemberContext,
+    context: CommitteeMemberContext,
     dependencies: PipelineDependencies,
     standby: StandbyReplay,
     /// Read with Relaxed: its flags publish no other data.
     journal_health: Arc<JournalHealth>,
-    ring: RankingRing,
+    ring: MemberRankingRing,
     /// The last entry that the region inherited from the previous incarnation.
     base: u64,
     state: LeadershipState,
@@ -110,7 +110,7 @@ impl RoleController for MemberController {
         // Clients look in their old region for the outcome of batches that were not yet durable,
         // and on a device the next region overwrites the old one.
         let may_be_overwritten =
-            region.backing() != BackingKind::Device || slot.durable() == slot.committed();
+            region.backing() != RegionBackingKind::Device || slot.durable() == slot.committed();
         let has_saved_log = self.is_active() && self.has_highest_claim() && is_journal_complete;
         let closes_region = self.is_leaving
             && self.is_last()
@@ -135,7 +135,7 @@ impl RoleController for MemberController {
 
 impl MemberController {
     pub fn new(
-        context: MemberContext,
+        context: CommitteeMemberContext,
         dependencies: PipelineDependencies,
         standby: StandbyReplay,
         journal_health: Arc<JournalHealth>,
@@ -145,7 +145,7 @@ impl MemberController {
             .expect("committee.range is at least 1");
         let names = context.config.members.iter().map(|member| &member.name);
         Self {
-            ring: RankingRing::new(names, range_length),
+            ring: MemberRankingRing::new(names, range_length),
             context,
             dependencies,
             standby,
@@ -186,33 +186,33 @@ impl MemberController {
         self.context.region.active_slot().durable() > self.base
     }
 
-    fn phase(&self) -> MemberPhase {
+    fn phase(&self) -> MemberReadinessPhase {
         match self.state {
-            LeadershipState::Active { .. } => MemberPhase::Leading,
-            LeadershipState::TakingOver(_) => MemberPhase::Claiming,
+            LeadershipState::Active { .. } => MemberReadinessPhase::Leading,
+            LeadershipState::TakingOver(_) => MemberReadinessPhase::Claiming,
             LeadershipState::Standby => self.standby_phase(),
         }
     }
 
-    fn standby_phase(&self) -> MemberPhase {
+    fn standby_phase(&self) -> MemberReadinessPhase {
         let context = &self.context;
         let is_within_region = |position| {
             let oldest = context.region.active_slot().goi().oldest();
             position >= oldest.max(self.base)
         };
         if self.journal_health.is_fetching.load(Relaxed) {
-            MemberPhase::Behind
+            MemberReadinessPhase::Behind
         } else if self.standby.position().is_some_and(is_within_region) {
-            MemberPhase::Ready
+            MemberReadinessPhase::Ready
         } else if context.committee.members[context.own_slot].synced() < self.base {
-            MemberPhase::Behind
+            MemberReadinessPhase::Behind
         } else {
-            MemberPhase::Replaying
+            MemberReadinessPhase::Replaying
         }
     }
 
     /// Publishes the member's status, which also advances its heartbeat.
-    fn publish_status(&mut self, phase: MemberPhase) {
+    fn publish_status(&mut self, phase: MemberReadinessPhase) {
         let mut live_members = 0;
         for (slot, status) in self.context.view.alive.iter().enumerate() {
             live_members |= u8::from(status.is_some()) << slot;
@@ -248,7 +248,7 @@ impl MemberController {
     /// True if the active member has named this standby as its successor, or if no member is active
     /// and this standby ranks best.
     fn should_take_over(&self) -> bool {
-        let MemberContext {
+        let CommitteeMemberContext {
             region,
             committee,
             config,
@@ -256,7 +256,7 @@ impl MemberController {
             view,
             ..
         } = &self.context;
-        if self.published_status.phase != MemberPhase::Ready {
+        if self.published_status.phase != MemberReadinessPhase::Ready {
             return false;
         }
         if let Some(active) = view.active_member() {
@@ -267,7 +267,7 @@ impl MemberController {
         // later region can be given the same number.
         let has_stored_incarnation = |slot| {
             config.without.contains(&slot)
-                || committee.members[slot].status().phase > MemberPhase::Joining
+                || committee.members[slot].status().phase > MemberReadinessPhase::Joining
         };
         if region.active_slot().term() == 0
             && !(0..config.members.len()).all(has_stored_incarnation)
@@ -280,7 +280,7 @@ impl MemberController {
 
     /// Tries to start a term. The member stays a standby if another claims a later term meanwhile.
     fn take_over(&mut self) {
-        self.publish_status(MemberPhase::Claiming);
+        self.publish_status(MemberReadinessPhase::Claiming);
         let geometry = self.context.region.geometry();
         let policy = self.dependencies.settings.policy(geometry).encode();
         let copies = self.context.config.copies;
@@ -385,7 +385,7 @@ impl MemberController {
             // last entries. If no member is active, one must take over to close the region.
             LeadershipState::Standby => {
                 let can_close_region = view.is_last(self.context.own_slot)
-                    && self.published_status.phase > MemberPhase::Behind;
+                    && self.published_status.phase > MemberReadinessPhase::Behind;
                 !view.has_staying_member() && (view.active_member().is_some() || can_close_region)
             }
         }

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use embarcadero_protocol::MonotonicTime;
-use embarcadero_shm::committee::{MemberPhase, MemberStatusWord};
+use embarcadero_shm::committee::{MemberReadinessPhase, MemberStatusWord};
 
 /// The extra time that a new term has for its first heartbeat. If takeovers took longer than a
 /// member may be silent, they would cut each other short for ever.
@@ -24,7 +24,7 @@ pub(super) struct MemberObservation {
 
 /// For how long each of one member's heartbeats has stood still.
 #[derive(Clone, Copy, Default)]
-struct MemberTimers {
+struct HeartbeatSilenceTimers {
     last: MemberObservation,
     /// `None` until the process's heartbeat has been seen to advance. Until then, the member's
     /// status may be left over from an earlier process.
@@ -34,7 +34,7 @@ struct MemberTimers {
     has_led: bool,
 }
 
-impl MemberTimers {
+impl HeartbeatSilenceTimers {
     fn update(&mut self, observed: MemberObservation, elapsed: Duration, is_first: bool) {
         let last = std::mem::replace(&mut self.last, observed);
         if !is_first && observed.process_heartbeat != last.process_heartbeat {
@@ -50,14 +50,14 @@ impl MemberTimers {
             self.has_led = false;
         } else if observed.sequencer_heartbeat != last.sequencer_heartbeat {
             self.sequencer_silence = Duration::ZERO;
-            self.has_led |= last.status.phase == MemberPhase::Leading;
+            self.has_led |= last.status.phase == MemberReadinessPhase::Leading;
         } else {
             self.sequencer_silence += elapsed;
         }
     }
 
     fn is_gone(&self) -> bool {
-        self.last.is_vacant || self.last.status.phase == MemberPhase::Absent
+        self.last.is_vacant || self.last.status.phase == MemberReadinessPhase::Absent
     }
 
     fn status_if_alive(&self, dead_after: Duration) -> Option<MemberStatusWord> {
@@ -75,14 +75,14 @@ impl MemberTimers {
             dead_after + TAKEOVER_GRACE
         };
         !self.is_gone()
-            && self.last.status.phase >= MemberPhase::Claiming
+            && self.last.status.phase >= MemberReadinessPhase::Claiming
             && self.sequencer_silence < timeout
     }
 }
 
 /// Times the members' heartbeats by one observer's clock.
 pub(super) struct FailureDetector {
-    members: Vec<MemberTimers>,
+    members: Vec<HeartbeatSilenceTimers>,
     dead_after: Duration,
     observed_at: Option<MonotonicTime>,
 }
@@ -90,7 +90,7 @@ pub(super) struct FailureDetector {
 impl FailureDetector {
     pub fn new(members: usize, dead_after: Duration) -> Self {
         Self {
-            members: vec![MemberTimers::default(); members],
+            members: vec![HeartbeatSilenceTimers::default(); members],
             dead_after,
             observed_at: None,
         }
@@ -125,7 +125,7 @@ impl FailureDetector {
                 .clone()
                 .map(|member| member.status_if_alive(dead_after))
                 .collect(),
-            gone: members.map(MemberTimers::is_gone).collect(),
+            gone: members.map(HeartbeatSilenceTimers::is_gone).collect(),
             claimant,
         }
     }
@@ -164,7 +164,9 @@ impl CommitteeView {
     /// True if a member could take over, and would stay.
     pub fn is_eligible(&self, slot: usize) -> bool {
         self.alive[slot].is_some_and(|status| {
-            status.phase == MemberPhase::Ready && !status.is_leaving && status.has_working_disk()
+            status.phase == MemberReadinessPhase::Ready
+                && !status.is_leaving
+                && status.has_working_disk()
         })
     }
 
@@ -183,8 +185,8 @@ impl CommitteeView {
                 continue;
             };
             let is_about_to_claim =
-                status.phase == MemberPhase::Claiming && failed_claimant != Some(slot);
-            let can_take_over = status.phase == MemberPhase::Ready || is_about_to_claim;
+                status.phase == MemberReadinessPhase::Claiming && failed_claimant != Some(slot);
+            let can_take_over = status.phase == MemberReadinessPhase::Ready || is_about_to_claim;
             if !can_take_over || (status.is_leaving && has_staying_member) {
                 continue;
             }
@@ -232,9 +234,9 @@ mod tests {
                 ..MemberObservation::default()
             };
             let members = [
-                member(MemberPhase::Leading, 3),
-                member(MemberPhase::Ready, 0),
-                member(MemberPhase::Ready, 0),
+                member(MemberReadinessPhase::Leading, 3),
+                member(MemberReadinessPhase::Ready, 0),
+                member(MemberReadinessPhase::Ready, 0),
             ];
             let detector = FailureDetector::new(3, DEAD_AFTER);
             let mut committee = Self {
@@ -256,7 +258,7 @@ mod tests {
                     if is_running {
                         member.process_heartbeat += 1;
                         member.sequencer_heartbeat +=
-                            u64::from(member.status.phase == MemberPhase::Leading);
+                            u64::from(member.status.phase == MemberReadinessPhase::Leading);
                     }
                 }
                 view = self.detector.observe(self.members.into_iter(), self.now);
@@ -271,7 +273,7 @@ mod tests {
         committee.running[0] = false;
         assert_eq!(committee.advance(99, 1).successor(&[0, 2, 1]), None);
         assert_eq!(committee.advance(1, 1).successor(&[0, 2, 1]), Some(2));
-        committee.members[2].status.phase = MemberPhase::Behind;
+        committee.members[2].status.phase = MemberReadinessPhase::Behind;
         assert_eq!(committee.advance(1, 1).successor(&[0, 2, 1]), Some(1));
         committee.running[1] = false;
         assert_eq!(committee.advance(100, 1).successor(&[0, 2, 1]), None);
@@ -300,7 +302,7 @@ mod tests {
     fn takeover_has_time_to_finish_and_then_must_show_a_heartbeat() {
         let mut committee = TestCommittee::new();
         committee.members[1].claim = 7;
-        committee.members[1].status.phase = MemberPhase::Claiming;
+        committee.members[1].status.phase = MemberReadinessPhase::Claiming;
         assert_eq!(committee.advance(300, 1).active_member(), Some(1));
         assert_eq!(committee.advance(100, 1).successor(&[1, 0, 2]), Some(2));
     }
@@ -311,7 +313,7 @@ mod tests {
         committee.members[1].is_vacant = true;
         committee.running[2] = false;
         assert!(!committee.advance(200, 1).is_last(0));
-        committee.members[2].status.phase = MemberPhase::Absent;
+        committee.members[2].status.phase = MemberReadinessPhase::Absent;
         assert!(committee.advance(1, 1).is_last(0));
     }
 }

@@ -1,14 +1,14 @@
 //! Chooses the journal that a committee's new region continues, and finds how much of each other
 //! journal belongs to the same history. These are pure functions of the members' journal summaries.
 
-use embarcadero_protocol::{IncarnationStart, LogTime};
+use embarcadero_protocol::{IncarnationStart, LogTimestamp};
 use embarcadero_storage::history::committee_messages::{
-    CommitteeConfig, HistoryDecision, JournalSummary,
+    ColdStartDecision, CommitteeConfig, MemberJournalSummary,
 };
 use embarcadero_storage::history::region_file::{MAX_HISTORY_LEN, incarnation_after};
 
 /// The index of the journal with the latest incarnation, and among those the longest.
-fn best_journal(summaries: &[JournalSummary]) -> usize {
+fn best_journal(summaries: &[MemberJournalSummary]) -> usize {
     (0..summaries.len())
         .max_by_key(|&index| {
             let summary = &summaries[index];
@@ -23,7 +23,7 @@ fn has_incarnation(history: &[IncarnationStart], incarnation: u64) -> bool {
 
 /// The index of the best journal, if that journal has diverged outside the committee and would
 /// displace another. Only an operator can choose between two such journals.
-pub fn diverged_best_journal(summaries: &[JournalSummary]) -> Option<usize> {
+pub fn diverged_best_journal(summaries: &[MemberJournalSummary]) -> Option<usize> {
     let index = best_journal(summaries);
     let best = &summaries[index];
     let mut with_entries = summaries.iter().filter(|other| other.log.is_some());
@@ -39,7 +39,7 @@ pub fn diverged_best_journal(summaries: &[JournalSummary]) -> Option<usize> {
 /// been only in their journals and in the journals that the operator has given up. `summaries` is
 /// indexed by member slot, and has `None` for a member that has not joined.
 pub fn blank_members_to_await<'a>(
-    summaries: &[Option<JournalSummary>],
+    summaries: &[Option<MemberJournalSummary>],
     config: &'a CommitteeConfig,
 ) -> Vec<&'a str> {
     let was_member = |slot: usize| {
@@ -67,11 +67,11 @@ pub fn blank_members_to_await<'a>(
 /// Begins a new incarnation at the end of the best journal. Every journal must be of the log `log`,
 /// or empty.
 pub fn decide(
-    summaries: &[JournalSummary],
+    summaries: &[MemberJournalSummary],
     log: u128,
-    now: LogTime,
+    now: LogTimestamp,
     random: u64,
-) -> HistoryDecision {
+) -> ColdStartDecision {
     let best = &summaries[best_journal(summaries)];
     // An incarnation that members have accepted keeps its number, even if it reached no journal.
     let highest_used = summaries
@@ -87,7 +87,7 @@ pub fn decide(
         incarnation: incarnation_after(highest_used, now, random),
         base: best.end,
     });
-    HistoryDecision {
+    ColdStartDecision {
         log,
         history,
         parent: best.incarnation,
@@ -97,7 +97,7 @@ pub fn decide(
 
 /// The last entry that the journal `own` can share with the decided history. The journal may end
 /// before that entry. In doubt, the result is zero.
-pub fn last_shared_entry(own: &JournalSummary, decision: &HistoryDecision) -> u64 {
+pub fn last_shared_entry(own: &MemberJournalSummary, decision: &ColdStartDecision) -> u64 {
     // A restored or copied directory has no history, so only its journal's incarnation places it.
     let is_placed_by_incarnation = if has_incarnation(&decision.history, own.incarnation) {
         !has_incarnation(&own.history, own.incarnation)
@@ -125,21 +125,21 @@ pub fn last_shared_entry(own: &JournalSummary, decision: &HistoryDecision) -> u6
 mod tests {
     use super::*;
 
-    fn journal(incarnation: u64, end: u64, history: &[(u64, u64)]) -> JournalSummary {
-        JournalSummary {
+    fn journal(incarnation: u64, end: u64, history: &[(u64, u64)]) -> MemberJournalSummary {
+        MemberJournalSummary {
             incarnation,
             end,
             history: history.iter().map(|&pair| pair.into()).collect(),
-            ..JournalSummary::default()
+            ..MemberJournalSummary::default()
         }
     }
 
-    fn pairs(decision: &HistoryDecision) -> Vec<(u64, u64)> {
+    fn pairs(decision: &ColdStartDecision) -> Vec<(u64, u64)> {
         decision.history.iter().map(|&start| start.into()).collect()
     }
 
     /// A journal that has followed a decision up to the entry `end`.
-    fn journal_after(decision: &HistoryDecision, end: u64) -> JournalSummary {
+    fn journal_after(decision: &ColdStartDecision, end: u64) -> MemberJournalSummary {
         journal(
             decision.new_incarnation().incarnation,
             end,
@@ -147,13 +147,13 @@ mod tests {
         )
     }
 
-    fn decide(summaries: &[JournalSummary], log: u128) -> HistoryDecision {
-        super::decide(summaries, log, LogTime(0), 0)
+    fn decide(summaries: &[MemberJournalSummary], log: u128) -> ColdStartDecision {
+        super::decide(summaries, log, LogTimestamp(0), 0)
     }
 
     #[test]
     fn halves_that_continue_from_the_same_entry_at_the_same_time_share_nothing_after_it() {
-        let half = |random| super::decide(&[journal(1, 50, &[(1, 0)])], 7, LogTime(0), random);
+        let half = |random| super::decide(&[journal(1, 50, &[(1, 0)])], 7, LogTimestamp(0), random);
         let first = half(5);
         let second = half(6);
         assert_eq!(last_shared_entry(&journal_after(&first, 55), &second), 50);
@@ -161,9 +161,15 @@ mod tests {
 
     #[test]
     fn history_that_was_left_behind_never_beats_a_later_one() {
-        let start = [journal(1, 50, &[(1, 0)]), JournalSummary::default()];
-        let earlier = journal_after(&super::decide(&start, 7, LogTime(5_000_000_000), 9), 60);
-        let later = journal_after(&super::decide(&start, 7, LogTime(6_000_000_000), 1), 60);
+        let start = [journal(1, 50, &[(1, 0)]), MemberJournalSummary::default()];
+        let earlier = journal_after(
+            &super::decide(&start, 7, LogTimestamp(5_000_000_000), 9),
+            60,
+        );
+        let later = journal_after(
+            &super::decide(&start, 7, LogTimestamp(6_000_000_000), 1),
+            60,
+        );
         assert_eq!(
             decide(&[later.clone(), earlier], 7).parent,
             later.incarnation
@@ -172,7 +178,7 @@ mod tests {
 
     #[test]
     fn journal_that_was_served_alone_does_not_displace_others_that_were_too() {
-        let outside = |incarnation, end| JournalSummary {
+        let outside = |incarnation, end| MemberJournalSummary {
             log: Some(7),
             is_from_outside: true,
             ..journal(incarnation, end, &[])
@@ -182,7 +188,11 @@ mod tests {
             Some(1)
         );
         assert_eq!(
-            diverged_best_journal(&[outside(1, 20), outside(1, 10), JournalSummary::default()]),
+            diverged_best_journal(&[
+                outside(1, 20),
+                outside(1, 10),
+                MemberJournalSummary::default()
+            ]),
             None
         );
     }
@@ -192,7 +202,11 @@ mod tests {
         let longer = journal(1, 90, &[(1, 0)]);
         let later = journal(2, 60, &[(1, 0), (2, 50)]);
         let decision = decide(
-            &[longer.clone(), later.clone(), JournalSummary::default()],
+            &[
+                longer.clone(),
+                later.clone(),
+                MemberJournalSummary::default(),
+            ],
             7,
         );
         assert_eq!(pairs(&decision), [(1, 0), (2, 50), (3, 60)]);

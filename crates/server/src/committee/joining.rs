@@ -12,26 +12,28 @@ use std::time::Duration;
 use embarcadero_client::relay;
 use embarcadero_client::remote::RemoteLog;
 use embarcadero_protocol::{
-    ClockReading, Entry, Error, LogTime, MonotonicTime, RegionIdentity, Result,
+    ClockReading, Entry, Error, LogTimestamp, MonotonicTime, RegionIdentity, Result,
 };
 use embarcadero_sequencer::SequencerState;
-use embarcadero_shm::committee::{CommitteeMemberView, MemberPhase, MemberStatusWord};
-use embarcadero_shm::{CommitteeSlotOwner, Region, RegionError};
+use embarcadero_shm::committee::{CommitteeMemberView, MemberReadinessPhase, MemberStatusWord};
+use embarcadero_shm::{CommitteeSlotLock, Region, RegionError};
 use embarcadero_storage::history::committee_messages::{
-    self, CommitteeConfig, HistoryDecision, JournalSummary,
+    self, ColdStartDecision, CommitteeConfig, MemberJournalSummary,
 };
-use embarcadero_storage::history::region_file::{MemberIdentity, RegionFile};
+use embarcadero_storage::history::region_file::{DirectoryMembership, RegionLocatorFile};
 
-use super::context::MemberContext;
+use super::context::CommitteeMemberContext;
 use super::controller::{MemberController, PipelineDependencies};
 use super::history;
 use super::region_finder::{CommitteeRegionFinder, boot_hash};
 use super::standby_replay::StandbyReplay;
 use crate::background_agents::BackgroundAgents;
 use crate::persistence::ReplicaFetcher;
-use crate::recovery::{CheckedJournal, OpenJournal};
+use crate::recovery::{RecoveredJournal, WritableJournal};
 use crate::region_lifecycle;
-use crate::role::{ActiveRole, AgreedHistory, ClaimedSlot, RoleStartup, StartupContext};
+use crate::role::{
+    ActivatedServerRole, AgreedLogHistory, ClaimedMemberSlot, RoleStartup, StartupContext,
+};
 use crate::settings::{CommitteeSettings, ResolvedSettings};
 
 /// A member first logs what it is waiting for after this time.
@@ -49,13 +51,13 @@ pub(crate) struct MemberStartup {
     finder: CommitteeRegionFinder,
     /// `None` until the member has a slot. It stays here until nothing can fail any more, so that
     /// `abandon` can give the slot up after an error.
-    member: Option<MemberContext>,
+    member: Option<CommitteeMemberContext>,
     /// Set while the member's slot seems to be in use on another host.
     remote_heartbeat: Option<HeartbeatSample>,
     has_joined_before: bool,
-    wait_logger: WaitLogger,
+    wait_logger: ColdStartWaitLogger,
     /// Set by `agree_on_history`.
-    decision: Option<HistoryDecision>,
+    decision: Option<ColdStartDecision>,
     /// Set by `claim_slot`, like the next field.
     journal_end: u64,
     fetcher: Option<ReplicaFetcher>,
@@ -70,11 +72,11 @@ struct HeartbeatSample {
 
 /// Logs what a member is waiting for, at a limited rate.
 #[derive(Default)]
-struct WaitLogger {
+struct ColdStartWaitLogger {
     next_log_at: Option<MonotonicTime>,
 }
 
-impl WaitLogger {
+impl ColdStartWaitLogger {
     fn log(&mut self, now: MonotonicTime, message: &str) {
         if now >= *self.next_log_at.get_or_insert(now + FIRST_WAIT_LOG) {
             self.next_log_at = Some(now + WAIT_LOG_INTERVAL);
@@ -111,9 +113,9 @@ impl RoleStartup for MemberStartup {
     fn agree_on_history(
         &mut self,
         context: &StartupContext,
-        journal: Option<&CheckedJournal>,
+        journal: Option<&RecoveredJournal>,
         now: ClockReading,
-    ) -> Result<Option<AgreedHistory>> {
+    ) -> Result<Option<AgreedLogHistory>> {
         let summary = summarize_directory(context, journal);
         let Some(member) = &mut self.member else {
             self.member = self.join_region(&context.settings, &summary, now.monotonic)?;
@@ -125,12 +127,12 @@ impl RoleStartup for MemberStartup {
             return Ok(None);
         }
         member.slot_owner.publish_status(MemberStatusWord {
-            phase: MemberPhase::Joining,
+            phase: MemberReadinessPhase::Joining,
             ..MemberStatusWord::default()
         });
         member.observe(now.monotonic);
 
-        let Some(decision) = HistoryDecision::of(&member.committee) else {
+        let Some(decision) = ColdStartDecision::of(&member.committee) else {
             decide_if_founder(member, context, &mut self.wait_logger, now)?;
             return Ok(None);
         };
@@ -143,7 +145,7 @@ impl RoleStartup for MemberStartup {
                 member.slot_owner.close();
             }
             let mut live_members = member.view.alive.iter().flatten();
-            if !live_members.any(|status| status.phase > MemberPhase::Joining) {
+            if !live_members.any(|status| status.phase > MemberReadinessPhase::Joining) {
                 let message =
                     "waiting for a member that has the log, since this directory is empty";
                 self.wait_logger.log(now.monotonic, message);
@@ -157,7 +159,7 @@ impl RoleStartup for MemberStartup {
             ))
             .with_help("move the directory away, and this member copies the committee's log"));
         }
-        let history = AgreedHistory {
+        let history = AgreedLogHistory {
             log_id: decision.log,
             last_shared_entry: history::last_shared_entry(&summary, &decision),
         };
@@ -168,10 +170,10 @@ impl RoleStartup for MemberStartup {
     fn claim_slot(
         &mut self,
         context: &StartupContext,
-        journal: Option<&OpenJournal>,
+        journal: Option<&WritableJournal>,
         _state: &mut SequencerState,
-        now: LogTime,
-    ) -> Result<ClaimedSlot> {
+        now: LogTimestamp,
+    ) -> Result<ClaimedMemberSlot> {
         let decision = self.decision.as_ref().expect("the history is agreed");
         let member = self.member.as_mut().expect("the member has a slot");
         let start = decision.new_incarnation();
@@ -195,7 +197,7 @@ impl RoleStartup for MemberStartup {
             let words = began.encode(decision.time.next(now));
             member.slot_owner.propose_first_entry(start.base, words);
         }
-        Ok(ClaimedSlot {
+        Ok(ClaimedMemberSlot {
             region: member.region.clone(),
             background: member.slot_owner.background_handles(),
         })
@@ -207,7 +209,7 @@ impl RoleStartup for MemberStartup {
         region: &Region,
         agents: &mut BackgroundAgents,
         state: SequencerState,
-    ) -> Result<ActiveRole> {
+    ) -> Result<ActivatedServerRole> {
         let decision = self.decision.as_ref().expect("the history is agreed");
         let base = decision.new_incarnation().base;
         let persistence = agents.persistence.as_mut().expect("a member has a journal");
@@ -230,7 +232,7 @@ impl RoleStartup for MemberStartup {
         let member = self.member.take().expect("the member has a slot");
         let health = persistence.journal.health.clone();
         let controller = MemberController::new(member, dependencies, standby, health, base);
-        Ok(ActiveRole {
+        Ok(ActivatedServerRole {
             controller: Box::new(controller),
             pipeline: None,
         })
@@ -258,7 +260,7 @@ impl MemberStartup {
             member: None,
             remote_heartbeat: None,
             has_joined_before: false,
-            wait_logger: WaitLogger::default(),
+            wait_logger: ColdStartWaitLogger::default(),
             decision: None,
             journal_end: 0,
             fetcher: None,
@@ -267,7 +269,7 @@ impl MemberStartup {
 
     /// Refuses another member's directory, and a directory whose region is still needed but is not
     /// the region that this member would join.
-    fn require_own_directory(&self, region_file: &RegionFile) -> Result<()> {
+    fn require_own_directory(&self, region_file: &RegionLocatorFile) -> Result<()> {
         let own_name = &self.committee.own_endpoint().name;
         if let Some(identity) = &region_file.member {
             let owner = &identity.names[identity.slot];
@@ -301,9 +303,9 @@ impl MemberStartup {
     fn join_region(
         &mut self,
         settings: &ResolvedSettings,
-        summary: &JournalSummary,
+        summary: &MemberJournalSummary,
         now: MonotonicTime,
-    ) -> Result<Option<MemberContext>> {
+    ) -> Result<Option<CommitteeMemberContext>> {
         let Some((region, config)) = self.finder.find_or_create(settings, &self.committee, now)?
         else {
             let founder = &self.committee.members[self.committee.founder()].name;
@@ -317,7 +319,7 @@ impl MemberStartup {
         if !self.is_slot_free_on_other_hosts(own_state, settings.dead_after, now)? {
             return Ok(None);
         }
-        let mut slot_owner = CommitteeSlotOwner::claim(&region).map_err(|error| match error {
+        let mut slot_owner = CommitteeSlotLock::claim(&region).map_err(|error| match error {
             RegionError::InUse { .. } => self
                 .already_running()
                 .with_help("give each server a name of its own"),
@@ -331,7 +333,7 @@ impl MemberStartup {
 
         // A region that no client has entered holds nothing. If its decision may rest on outdated
         // facts, the simplest way out is to close it, so that the founder creates another.
-        let may_have_changed = JournalSummary::of(own_state)
+        let may_have_changed = MemberJournalSummary::of(own_state)
             .is_some_and(|earlier| region.active_slot().term() == 0 || earlier.end > summary.end);
         let mut given_up = self.committee.without.iter();
         let gives_up_more_members =
@@ -347,7 +349,8 @@ impl MemberStartup {
 
         slot_owner.publish_synced(own_state.synced().min(summary.end));
         slot_owner.publish_journal_summary(&committee_messages::encode(summary));
-        let mut member = MemberContext::new(region, config, slot_owner, settings.dead_after);
+        let mut member =
+            CommitteeMemberContext::new(region, config, slot_owner, settings.dead_after);
         member.observe(now);
         Ok(Some(member))
     }
@@ -361,7 +364,10 @@ impl MemberStartup {
         now: MonotonicTime,
     ) -> Result<bool> {
         let boot = own_state.boot_id();
-        if boot == 0 || boot == boot_hash() || own_state.status().phase == MemberPhase::Absent {
+        if boot == 0
+            || boot == boot_hash()
+            || own_state.status().phase == MemberReadinessPhase::Absent
+        {
             return Ok(true);
         }
         let first = *self.remote_heartbeat.get_or_insert(HeartbeatSample {
@@ -385,12 +391,12 @@ impl MemberStartup {
 /// Describes the member's directory for the founder.
 fn summarize_directory(
     context: &StartupContext,
-    journal: Option<&CheckedJournal>,
-) -> JournalSummary {
+    journal: Option<&RecoveredJournal>,
+) -> MemberJournalSummary {
     let region_file = context.region_file.as_ref();
     let mut summary = match journal {
         Some(journal) => summarize_journal(journal, region_file),
-        None => JournalSummary::default(),
+        None => MemberJournalSummary::default(),
     };
     let identity = region_file.and_then(|file| file.member.as_ref());
     summary.is_blank = summary.log.is_none() && identity.is_none();
@@ -407,19 +413,22 @@ fn summarize_directory(
     summary
 }
 
-fn summarize_journal(journal: &CheckedJournal, region_file: Option<&RegionFile>) -> JournalSummary {
+fn summarize_journal(
+    journal: &RecoveredJournal,
+    region_file: Option<&RegionLocatorFile>,
+) -> MemberJournalSummary {
     let log_id = journal.log_id();
     let end = journal.end();
     let in_journal = journal.incarnation();
     let own_file = region_file
         .filter(|file| file.identity().log == log_id && !file.is_foreign_incarnation(in_journal));
     let matching_file = own_file.filter(|file| file.matches_journal(in_journal, end.seq));
-    let mut summary = JournalSummary {
+    let mut summary = MemberJournalSummary {
         incarnation: in_journal,
         end: end.seq,
         time: end.time,
         history: matching_file.map_or_else(Vec::new, |file| file.history.clone()),
-        ..JournalSummary::default()
+        ..MemberJournalSummary::default()
     };
     if end.seq > 0 {
         summary.log = Some(log_id);
@@ -436,31 +445,31 @@ fn summarize_journal(journal: &CheckedJournal, region_file: Option<&RegionFile>)
 
 /// True once a region's first entry is durable. Until then no client has entered the region.
 fn admits_clients(region: &Region) -> bool {
-    let decision = region.committee().as_ref().and_then(HistoryDecision::of);
+    let decision = region.committee().as_ref().and_then(ColdStartDecision::of);
     decision
         .is_some_and(|decision| region.active_slot().durable() > decision.new_incarnation().base)
 }
 
 /// True if every member is joining with a journal that has no entry.
-fn are_all_members_empty(member: &MemberContext) -> bool {
+fn are_all_members_empty(member: &CommitteeMemberContext) -> bool {
     let mut members = member.view.alive.iter().zip(&member.committee.members);
     members.all(|(status, state)| {
-        status.is_some_and(|status| status.phase == MemberPhase::Joining)
-            && JournalSummary::of(state).is_some_and(|summary| summary.log.is_none())
+        status.is_some_and(|status| status.phase == MemberReadinessPhase::Joining)
+            && MemberJournalSummary::of(state).is_some_and(|summary| summary.log.is_none())
     })
 }
 
 /// Publishes the decision on the region's history, if this member is the founder and has every
 /// summary that it needs. Otherwise logs what the committee is waiting for.
 fn decide_if_founder(
-    member: &MemberContext,
+    member: &CommitteeMemberContext,
     context: &StartupContext,
-    wait_logger: &mut WaitLogger,
+    wait_logger: &mut ColdStartWaitLogger,
     now: ClockReading,
 ) -> Result<()> {
     let config = &member.config;
     let members = member.committee.members.iter();
-    let summaries: Vec<_> = members.map(JournalSummary::of).collect();
+    let summaries: Vec<_> = members.map(MemberJournalSummary::of).collect();
 
     let missing: Vec<_> = (0..summaries.len())
         .filter(|slot| summaries[*slot].is_none() && !config.without.contains(slot))
@@ -513,9 +522,9 @@ fn blank_members_message(config: &CommitteeConfig, blank: &[&str]) -> String {
 /// only an operator can choose.
 fn decide(
     config: &CommitteeConfig,
-    summaries_by_slot: Vec<Option<JournalSummary>>,
-    now: LogTime,
-) -> Result<HistoryDecision> {
+    summaries_by_slot: Vec<Option<MemberJournalSummary>>,
+    now: LogTimestamp,
+) -> Result<ColdStartDecision> {
     let mut names = Vec::new();
     let mut summaries = Vec::new();
     for (slot, summary) in summaries_by_slot.into_iter().enumerate() {
@@ -563,7 +572,7 @@ fn write_region_file(
     committee: &CommitteeSettings,
     region: &Region,
     identity: RegionIdentity,
-    decision: &HistoryDecision,
+    decision: &ColdStartDecision,
 ) -> Result<()> {
     // A region from the directory's time as a lone server or follower is not needed any more.
     if let Some(previous) = &context.region_file
@@ -572,11 +581,11 @@ fn write_region_file(
         region_lifecycle::remove_previous_region(previous)?;
     }
     let base = decision.new_incarnation().base;
-    let mut file = RegionFile::new(&*context.disk, identity, Some(base), None)?;
+    let mut file = RegionLocatorFile::new(&*context.disk, identity, Some(base), None)?;
     file.path = region.path().into();
     file.history = decision.history.clone();
     file.set_parent_incarnation(decision.parent);
-    file.member = Some(MemberIdentity {
+    file.member = Some(DirectoryMembership {
         names: committee.names().map(String::from).collect(),
         slot: committee.own_slot,
         ca_file: committee.ca_file.clone(),

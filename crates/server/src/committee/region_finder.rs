@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use embarcadero_protocol::{Error, MonotonicTime, RegionIdentity, Result, StoredToken};
-use embarcadero_shm::committee::{CommitteeSharedState, MemberPhase};
-use embarcadero_shm::{BackingKind, Coherence, Region, RegionError};
+use embarcadero_shm::committee::{CommitteeSharedState, MemberReadinessPhase};
+use embarcadero_shm::{Coherence, Region, RegionBackingKind, RegionError};
 use embarcadero_storage::history::committee_messages::{self, CommitteeConfig, MemberEndpoint};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
@@ -114,7 +114,7 @@ impl CommitteeRegionFinder {
             let Some(shared) = region.committee() else {
                 // Creating the region decides whether a device may be overwritten, as it does for a
                 // lone server.
-                if region.backing() == BackingKind::Device {
+                if region.backing() == RegionBackingKind::Device {
                     continue;
                 }
                 return Err(RegionError::Occupied { path: path.clone() }.into());
@@ -138,8 +138,8 @@ impl CommitteeRegionFinder {
             // overwrites the old one, so the other members must have left that first.
             let mut members = shared.members.iter();
             let may_remove = is_dead
-                || region.backing() != BackingKind::Device
-                || members.all(|member| member.status().phase == MemberPhase::Absent)
+                || region.backing() != RegionBackingKind::Device
+                || members.all(|member| member.status().phase == MemberReadinessPhase::Absent)
                 || now >= *self.vacate_deadline.get_or_insert(now + VACATE_TIMEOUT);
             if !is_founder || !may_remove {
                 return Ok(None);
@@ -183,7 +183,7 @@ impl CommitteeRegionFinder {
 /// True if the region was used by only one host, which has rebooted since. Whatever was in that
 /// host's CPU caches and page cache is then missing from the region.
 fn has_outlived_its_host(region: &Region, shared: &CommitteeSharedState, own_slot: usize) -> bool {
-    if region.backing() == BackingKind::Device && region.coherence() == Coherence::Flush {
+    if region.backing() == RegionBackingKind::Device && region.coherence() == Coherence::Flush {
         // Every store has been written through to the device.
         return false;
     }

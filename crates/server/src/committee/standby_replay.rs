@@ -9,9 +9,9 @@ use embarcadero_sequencer::{SequencerLimits, SequencerState};
 use embarcadero_shm::Region;
 use embarcadero_storage::journal::Disk;
 use embarcadero_storage::read::log_cursor::LogCursor;
-use embarcadero_storage::replay::{ReplayStop, replay};
+use embarcadero_storage::replay::{ReplayStopReason, replay};
 
-use crate::persistence::ReplayRequest;
+use crate::persistence::StandbyStateRequest;
 use crate::pipeline::PipelineBuilder;
 
 /// About the most bytes of entries and payloads that one step replays.
@@ -25,7 +25,7 @@ pub(super) struct StandbyReplay {
     /// The next entry is neither in the region nor yet in this member's journal.
     is_waiting_for_journal: bool,
     /// Shared with the snapshot agent, which rebuilds the state from the journal on request.
-    rebuild: SharedMutex<ReplayRequest>,
+    rebuild: SharedMutex<StandbyStateRequest>,
     limits: SequencerLimits,
     shards: usize,
 }
@@ -38,7 +38,7 @@ impl StandbyReplay {
         disk: Arc<dyn Disk>,
         region: &Region,
         limits: SequencerLimits,
-        rebuild: SharedMutex<ReplayRequest>,
+        rebuild: SharedMutex<StandbyStateRequest>,
     ) -> Result<Self> {
         let mut cursor = LogCursor::new(Some(disk), 0, false);
         cursor.switch_region(Some(region), u64::MAX);
@@ -85,7 +85,7 @@ impl StandbyReplay {
     /// member that steps down cannot take that state back.
     pub fn request_rebuild(&mut self) {
         self.state = None;
-        *self.rebuild.lock() = ReplayRequest::Pending {
+        *self.rebuild.lock() = StandbyStateRequest::Pending {
             shards: self.shards,
         };
     }
@@ -99,7 +99,7 @@ impl StandbyReplay {
             return Ok(false);
         };
         let has_more = match replay(&mut self.cursor, state, u64::MAX, BYTES_PER_STEP) {
-            Ok(stop) => stop == ReplayStop::BudgetSpent,
+            Ok(stop) => stop == ReplayStopReason::BudgetSpent,
             Err(error) if error.code() == ErrorCode::Trimmed => {
                 self.request_rebuild();
                 return Ok(false);
@@ -114,8 +114,8 @@ impl StandbyReplay {
     /// Takes the state that the snapshot agent has rebuilt. If there is none, the request stays.
     fn take_rebuilt_state(&mut self) -> Result<()> {
         let mut request = self.rebuild.lock();
-        let ReplayRequest::Done { state, end } = std::mem::take(&mut *request) else {
-            *request = ReplayRequest::Pending {
+        let StandbyStateRequest::Done { state, end } = std::mem::take(&mut *request) else {
+            *request = StandbyStateRequest::Pending {
                 shards: self.shards,
             };
             return Ok(());

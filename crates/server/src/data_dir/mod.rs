@@ -13,12 +13,12 @@ use admin_listener::AdminListener;
 use embarcadero_protocol::{Error, Result};
 use embarcadero_storage::journal::{Directory, DirectoryLock, Disk, is_out_of_space, write_failed};
 use embarcadero_storage::local_log::admin_socket::ADMIN_SOCKET;
-use server_disk::ServerDisk;
+use server_disk::DiskWithSpaceReserve;
 
 /// A locked data directory with its admin socket bound. Dropping it removes the socket and releases
 /// the lock.
 pub struct DataDirLock {
-    pub disk: Arc<ServerDisk>,
+    pub disk: Arc<DiskWithSpaceReserve>,
     /// The same directory for clients in the server's process. They fail rather than wait for a
     /// file descriptor.
     pub client_directory: Arc<Directory>,
@@ -31,7 +31,7 @@ impl DataDirLock {
     pub fn acquire(dir: &Path, mode: u32) -> Result<Self> {
         let client_directory = Arc::new(Directory::create(dir, mode)?);
         let lock = client_directory.lock()?;
-        let disk = Arc::new(ServerDisk::new(client_directory.clone()));
+        let disk = Arc::new(DiskWithSpaceReserve::new(client_directory.clone()));
 
         let socket = client_directory.short_path(ADMIN_SOCKET);
         let displayed_path = dir.join(ADMIN_SOCKET);

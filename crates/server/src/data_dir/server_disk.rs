@@ -38,27 +38,27 @@ const ATTRIBUTE_SIZE: usize = 2 << 10;
 const DESCRIPTOR_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A data directory with a space reserve.
-pub struct ServerDisk {
+pub struct DiskWithSpaceReserve {
     directory: Arc<Directory>,
-    reserve: SharedMutex<SpaceReserve>,
+    reserve: SharedMutex<DiskSpaceReserve>,
 }
 
-struct SpaceReserve {
+struct DiskSpaceReserve {
     /// The bytes that the reserve file has allocated.
     allocated: u64,
     /// The most that the reserve file may allocate on this file system.
     ceiling: u64,
-    metadata: MetadataReserve,
+    metadata: BtrfsMetadataReserve,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum MetadataReserve {
+enum BtrfsMetadataReserve {
     Unneeded,
     /// This many attributes are known to exist.
     AttributesWritten(usize),
 }
 
-impl ServerDisk {
+impl DiskWithSpaceReserve {
     /// The caller must hold the directory's lock. This changes nothing on disk.
     pub fn new(directory: Arc<Directory>) -> Self {
         // In a copied directory the reserve file may be sparse, and then reserves nothing.
@@ -75,13 +75,13 @@ impl ServerDisk {
         let is_btrfs = statfs(&directory.short_path(""))
             .is_ok_and(|file_system| file_system.filesystem_type() == BTRFS_SUPER_MAGIC);
         let metadata = if is_btrfs && ceiling >= (ATTRIBUTES * ATTRIBUTE_SIZE) as u64 {
-            MetadataReserve::AttributesWritten(0)
+            BtrfsMetadataReserve::AttributesWritten(0)
         } else {
-            MetadataReserve::Unneeded
+            BtrfsMetadataReserve::Unneeded
         };
         Self {
             directory,
-            reserve: SharedMutex::new(SpaceReserve {
+            reserve: SharedMutex::new(DiskSpaceReserve {
                 allocated,
                 ceiling,
                 metadata,
@@ -89,8 +89,9 @@ impl ServerDisk {
         }
     }
 
-    fn grow_metadata_reserve(&self, reserve: &mut SpaceReserve) -> io::Result<()> {
-        let MetadataReserve::AttributesWritten(next @ ..ATTRIBUTES) = &mut reserve.metadata else {
+    fn grow_metadata_reserve(&self, reserve: &mut DiskSpaceReserve) -> io::Result<()> {
+        let BtrfsMetadataReserve::AttributesWritten(next @ ..ATTRIBUTES) = &mut reserve.metadata
+        else {
             return Ok(());
         };
         let file = self.open(METADATA_FILE, true)?;
@@ -107,11 +108,12 @@ impl ServerDisk {
 
     /// Removes the metadata reserve, and returns whether there was one. btrfs can remove a file
     /// even when it can change nothing else.
-    fn release_metadata_reserve(&self, reserve: &mut SpaceReserve) -> bool {
-        if reserve.metadata == MetadataReserve::Unneeded || self.remove(METADATA_FILE).is_err() {
+    fn release_metadata_reserve(&self, reserve: &mut DiskSpaceReserve) -> bool {
+        if reserve.metadata == BtrfsMetadataReserve::Unneeded || self.remove(METADATA_FILE).is_err()
+        {
             return false;
         }
-        reserve.metadata = MetadataReserve::AttributesWritten(0);
+        reserve.metadata = BtrfsMetadataReserve::AttributesWritten(0);
         // The space is free only once the removal is committed.
         if let Ok(directory) = std::fs::File::open(self.directory.short_path("")) {
             let _ = syncfs(directory);
@@ -119,7 +121,7 @@ impl ServerDisk {
         true
     }
 
-    fn grow_reserve(&self, reserve: &mut SpaceReserve, size: u64) -> io::Result<()> {
+    fn grow_reserve(&self, reserve: &mut DiskSpaceReserve, size: u64) -> io::Result<()> {
         let file = self.open(RESERVE_FILE, true)?;
         let file = file.as_file().expect("a directory has real files");
         while reserve.allocated < size {
@@ -137,7 +139,7 @@ impl ServerDisk {
         Ok(())
     }
 
-    fn shrink_reserve(&self, reserve: &mut SpaceReserve, size: u64) -> io::Result<()> {
+    fn shrink_reserve(&self, reserve: &mut DiskSpaceReserve, size: u64) -> io::Result<()> {
         reserve.allocated = size;
         if size > 0 {
             let file = self.open(RESERVE_FILE, true)?;
@@ -180,7 +182,7 @@ fn is_disk_full(outcome: &Result<()>) -> bool {
     matches!(outcome, Err(error) if error.code() == ErrorCode::DiskFull)
 }
 
-impl Disk for ServerDisk {
+impl Disk for DiskWithSpaceReserve {
     fn location(&self) -> &Path {
         self.directory.location()
     }
@@ -218,7 +220,7 @@ impl Disk for ServerDisk {
             }
             Err(error) => {
                 tracing::info!("no metadata space is set aside for a full disk: {error}");
-                reserve.metadata = MetadataReserve::Unneeded;
+                reserve.metadata = BtrfsMetadataReserve::Unneeded;
             }
         }
         let size = size.min(reserve.ceiling);

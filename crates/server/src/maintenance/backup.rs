@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use embarcadero_protocol::{Error, ErrorCode, Result};
 use embarcadero_storage::journal::{
-    Directory, Disk, Journal, JournalTail, Manifest, TimelineIndex, segment_name, trimmed,
-    write_failed,
+    Directory, Disk, IncarnationAndClockIndex, JournalManifest, JournalTail, ReadOnlyJournal,
+    segment_name, trimmed, write_failed,
 };
 use embarcadero_storage::progress;
 use embarcadero_storage::snapshot::{self, Snapshot};
@@ -120,7 +120,7 @@ fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
     }
 
     // A server of the copy would write the timeline itself, but a reader without a server needs it.
-    match catch_damage(TimelineIndex::read(&**source))? {
+    match catch_damage(IncarnationAndClockIndex::read(&**source))? {
         Ok(Some(timeline)) => timeline.write(target)?,
         Ok(None) => {}
         Err(damage) => tracing::warn!("serve the copy once before reading it by time: {damage}"),
@@ -131,7 +131,7 @@ fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
     let committee_durable = manifest
         .committee_durable
         .map(|known| known.max(durable_in_committee).min(tail.end.seq));
-    let copied = Manifest {
+    let copied = JournalManifest {
         durable: tail.end,
         is_closed: true,
         has_streams,
@@ -141,7 +141,7 @@ fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
     copied.write(target)
 }
 
-fn open_segment(journal: &Journal, number: u64) -> Result<File> {
+fn open_segment(journal: &ReadOnlyJournal, number: u64) -> Result<File> {
     let path = journal.disk().path(&segment_name(number));
     File::open(&path).map_err(|error| match error.kind() {
         io::ErrorKind::NotFound => journal.missing_segment_error(number),

@@ -6,19 +6,21 @@ use std::sync::Arc;
 
 use embarcadero_protocol::{Error, ErrorCode, Result};
 use embarcadero_shm::Region;
-use embarcadero_storage::history::region_file::RegionFile;
+use embarcadero_storage::history::region_file::RegionLocatorFile;
 use embarcadero_storage::journal::integrity_scan::IntegrityScanHints;
-use embarcadero_storage::journal::{Disk, Journal, JournalTail, LogPosition, journal_missing};
+use embarcadero_storage::journal::{
+    Disk, JournalTail, LogPosition, ReadOnlyJournal, journal_missing,
+};
 use embarcadero_storage::snapshot::Snapshot;
 
 /// Opens the directory's journal, and fails if there is none.
-pub fn open_journal(disk: &Arc<dyn Disk>) -> Result<Journal> {
-    Journal::open(disk)?.ok_or_else(|| no_journal(&**disk))
+pub fn open_journal(disk: &Arc<dyn Disk>) -> Result<ReadOnlyJournal> {
+    ReadOnlyJournal::open(disk)?.ok_or_else(|| no_journal(&**disk))
 }
 
 /// The error for a directory that has no journal, and perhaps should have one.
 pub fn no_journal(disk: &dyn Disk) -> Error {
-    match RegionFile::read(disk) {
+    match RegionLocatorFile::read(disk) {
         Ok(Some(region_file)) if region_file.has_journal => journal_missing(disk),
         _ => Error::invalid(format!("{:?} holds no journal", disk.location())),
     }
@@ -34,13 +36,13 @@ pub fn catch_damage<T>(result: Result<T>) -> Result<Result<T>> {
 
 /// The directory's region, if that can be found and used.
 pub fn any_region(disk: &dyn Disk) -> Option<Region> {
-    RegionFile::read(disk).ok()??.open_region().ok()?
+    RegionLocatorFile::read(disk).ok()??.open_region().ok()?
 }
 
 /// The journal's region, if that can be found and is not a committee's. Only such a region's
 /// `durable_seq` says what this journal has had on disk.
-pub fn unshared_region(journal: &Journal) -> Option<Region> {
-    let region_file = RegionFile::read(journal.disk()).ok()??;
+pub fn unshared_region(journal: &ReadOnlyJournal) -> Option<Region> {
+    let region_file = RegionLocatorFile::read(journal.disk()).ok()??;
     if region_file.member.is_some() {
         return None;
     }
@@ -55,7 +57,7 @@ pub fn durable_seq_of(region: Option<&Region>) -> u64 {
 }
 
 /// Collects what the region, the manifest, the last frames and the snapshots say about a journal.
-pub fn scan_hints(journal: &Journal, region_durable: u64) -> Result<IntegrityScanHints> {
+pub fn scan_hints(journal: &ReadOnlyJournal, region_durable: u64) -> Result<IntegrityScanHints> {
     let mut known_synced = region_durable.max(journal.manifest.durable.seq);
     if let Ok(tail) = catch_damage(JournalTail::read(journal, 0))? {
         known_synced = known_synced.max(tail.known_synced);

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use embarcadero_protocol::{
-    BatchHeader, BatchPayload, Entry, HeaderId, LaneId, LogTime, Order, SessionId,
+    BatchHeader, BatchPayload, Entry, LaneHeaderPosition, LaneId, LogTimestamp, Order, SessionId,
 };
 use embarcadero_storage::journal::LogPosition;
 
@@ -13,7 +13,7 @@ use embarcadero_storage::journal::LogPosition;
 const WINDOW: usize = 1 << 14;
 
 /// What the checker has seen of one session.
-struct CheckedSession {
+struct OrderingCheckerSession {
     id: SessionId,
     order: Order,
     /// The ranges of batch numbers that have an outcome, as a map from first to last.
@@ -25,10 +25,10 @@ struct CheckedSession {
 #[derive(Default)]
 pub struct OrderingChecker {
     /// The latest session of each slot.
-    sessions: HashMap<usize, CheckedSession>,
+    sessions: HashMap<usize, OrderingCheckerSession>,
     /// For each lane and slot, the position of the latest header that an entry has answered.
     answered: HashMap<LaneId, Vec<Option<u32>>>,
-    time: LogTime,
+    time: LogTimestamp,
     incarnation: u64,
     /// Some entries have not been seen, so a session may have been opened unnoticed.
     is_partial: bool,
@@ -105,7 +105,10 @@ impl OrderingChecker {
         }
     }
 
-    fn check_header_is_new(&mut self, HeaderId { lane, position }: HeaderId) -> Result<(), String> {
+    fn check_header_is_new(
+        &mut self,
+        LaneHeaderPosition { lane, position }: LaneHeaderPosition,
+    ) -> Result<(), String> {
         let slots = self
             .answered
             .entry(lane)
@@ -117,7 +120,7 @@ impl OrderingChecker {
     }
 
     fn open_session(&mut self, id: SessionId, order: Order) -> Result<(), String> {
-        let session = CheckedSession {
+        let session = OrderingCheckerSession {
             id,
             order,
             settled: BTreeMap::new(),
@@ -147,7 +150,7 @@ impl OrderingChecker {
     }
 
     /// Returns `None` for a session that may have been opened in entries that were skipped.
-    fn session(&mut self, id: SessionId) -> Result<Option<&mut CheckedSession>, String> {
+    fn session(&mut self, id: SessionId) -> Result<Option<&mut OrderingCheckerSession>, String> {
         let session = self.sessions.get_mut(&id.index());
         let may_be_open = match &session {
             Some(session) => session.id == id,
@@ -165,7 +168,7 @@ impl OrderingChecker {
     /// Records that the batches from `first` to `last` have an outcome, and checks that the
     /// session's order level allows that now.
     fn settle(&mut self, id: SessionId, first: u64, last: u64, is_gap: bool) -> Result<(), String> {
-        let Some(CheckedSession {
+        let Some(OrderingCheckerSession {
             order,
             settled,
             has_ended,
@@ -206,8 +209,8 @@ mod tests {
 
     use super::*;
     use embarcadero_protocol::{
-        ClientSeq, GapCause, LaneRequest, OpenHeader, PayloadRef, SessionEndCause, SessionTerms,
-        StreamId, StreamSeq,
+        ClientSeq, GapCause, OutgoingLaneHeader, PayloadRef, SessionEndCause, SessionOpenHeader,
+        SessionOpenParameters, StreamId, StreamSeq,
     };
 
     /// The first broken rule in a session whose entries are given as words: a number is a batch,
@@ -215,14 +218,14 @@ mod tests {
     fn first_broken_rule(order: Order, story: &str) -> Option<String> {
         let session = SessionId::new(0, 1);
         let lane = LaneId(0);
-        let terms = SessionTerms {
+        let terms = SessionOpenParameters {
             order,
             window: 9,
             window_bytes: 9,
             owner: None,
         };
-        let open = OpenHeader {
-            source: HeaderId { lane, position: 0 },
+        let open = SessionOpenHeader {
+            source: LaneHeaderPosition { lane, position: 0 },
             bucket: 0,
             terms,
             replaces: None,
@@ -230,7 +233,7 @@ mod tests {
         };
         let entries = story.split(' ').zip(1..).map(|(word, position)| {
             let client_seq = ClientSeq(word.trim_start_matches('g').parse().unwrap_or(0));
-            let request = LaneRequest::Batch {
+            let request = OutgoingLaneHeader::Batch {
                 session,
                 client_seq,
                 crc: 0,

@@ -11,18 +11,20 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use embarcadero_protocol::{
-    BatchHeader, Counter, Entry, EntryWords, Error, LogTime, ReadScope, RegionIdentity, Result,
-    StreamChangeKind,
+    BatchHeader, Counter, Entry, EntryWords, Error, LogTimestamp, RegionIdentity, Result,
+    StreamAdminChangeKind, StreamScope,
 };
 use embarcadero_shm::Region;
-use embarcadero_storage::history::region_file::{RegionFile, incarnation_after};
+use embarcadero_storage::history::region_file::{RegionLocatorFile, incarnation_after};
 use embarcadero_storage::index::IndexManifest;
-use embarcadero_storage::journal::integrity_scan::{self, IntegrityEvent, IntegrityScanHints};
-use embarcadero_storage::journal::{
-    Directory, DirectoryLock, Disk, Journal, JournalTail, LogPosition, Manifest, SegmentHeader,
-    segment_name, write_failed,
+use embarcadero_storage::journal::integrity_scan::{
+    self, IntegrityScanFinding, IntegrityScanHints,
 };
-use embarcadero_storage::snapshot::{self, KeyFile, Snapshot};
+use embarcadero_storage::journal::{
+    Directory, DirectoryLock, Disk, JournalManifest, JournalTail, LogPosition, ReadOnlyJournal,
+    SegmentHeader, segment_name, write_failed,
+};
+use embarcadero_storage::snapshot::{self, IdempotencyKeyFileMeta, Snapshot};
 
 use super::inspect::{
     any_region, catch_damage, durable_seq_of, no_journal, open_journal, scan_hints,
@@ -45,13 +47,13 @@ pub struct RepairPlan {
     /// What the repair would give up, for an operator to read.
     pub losses: Vec<String>,
     disk: Arc<dyn Disk>,
-    journal: Journal,
+    journal: ReadOnlyJournal,
     hints: IntegrityScanHints,
     segments_to_rewrite: BTreeSet<u64>,
     /// The damaged files other than segments and key files.
     files_to_replace: Vec<&'static str>,
     /// The key files that have no good copy. They are written again with no keys.
-    lost_key_files: Vec<KeyFile>,
+    lost_key_files: Vec<IdempotencyKeyFileMeta>,
     /// Where the first segment will start.
     start: LogPosition,
     /// The position after the last readable entry.
@@ -98,7 +100,7 @@ fn describe_void(words: &EntryWords, from: LogPosition, to: LogPosition) -> Stri
                 to.seq, change.stream.0
             )
         }
-        Some(Entry::StreamChanged(change)) if change.kind == StreamChangeKind::Revoke => {
+        Some(Entry::StreamChanged(change)) if change.kind == StreamAdminChangeKind::Revoke => {
             format!(
                 "one revocation (entry {}). In its stream, {MEMBERS_SUSPENDED}",
                 to.seq
@@ -149,7 +151,7 @@ fn end_of_region(region: &Region, known: LogPosition) -> LogPosition {
     for position in (goi.oldest()..goi.head()).rev() {
         goi.copy(position, &mut words)
             .expect("no server is running");
-        end.time = end.time.max(LogTime(words[0][7]));
+        end.time = end.time.max(LogTimestamp(words[0][7]));
         if let Some((batch, first)) = Entry::decode_committed(&words[0]) {
             return LogPosition {
                 records: records.max(first.last_of(batch.records()).0),
@@ -167,7 +169,7 @@ impl RepairPlan {
         let directory = open_directory(dir)?;
         let lock = directory.lock()?;
         let disk: Arc<dyn Disk> = Arc::new(directory);
-        let region_file = RegionFile::read(&*disk).ok().flatten();
+        let region_file = RegionLocatorFile::read(&*disk).ok().flatten();
         if let Some(region) = any_region(&*disk)
             && region.member().is_some()
             && !region_lifecycle::is_disposable(&region)
@@ -185,8 +187,8 @@ impl RepairPlan {
                     return Err(error);
                 };
                 damage.push(error);
-                files_to_replace.push(Manifest::FILE);
-                Journal::with_manifest(&disk, manifest)
+                files_to_replace.push(JournalManifest::FILE);
+                ReadOnlyJournal::with_manifest(&disk, manifest)
             }
         };
         let region = unshared_region(&journal);
@@ -210,9 +212,9 @@ impl RepairPlan {
         let starts = plan.plan_segments()?;
         plan.plan_end(region.as_ref());
         plan.plan_snapshots(&starts)?;
-        if let Err(error) = catch_damage(RegionFile::read(&*plan.disk))? {
+        if let Err(error) = catch_damage(RegionLocatorFile::read(&*plan.disk))? {
             plan.damage.push(error);
-            plan.files_to_replace.push(RegionFile::FILE);
+            plan.files_to_replace.push(RegionLocatorFile::FILE);
             plan.losses.push(LEFT_REGION.into());
         }
         if plan.is_needed() {
@@ -228,21 +230,21 @@ impl RepairPlan {
 
     /// Scans the segments, and notes which must be rewritten and what they have lost.
     fn plan_segments(&mut self) -> Result<SegmentStarts> {
-        let is_manifest_lost = self.files_to_replace.contains(&Manifest::FILE);
+        let is_manifest_lost = self.files_to_replace.contains(&JournalManifest::FILE);
         let mut starts = SegmentStarts::new();
         let mut first_known = None;
         let mut segment = 0;
         self.readable_end = integrity_scan::scan(&self.journal, &self.hints, |event| {
-            if !matches!(event, IntegrityEvent::TornTail { .. }) {
-                self.ends_in_damage = matches!(event, IntegrityEvent::Damage(_));
+            if !matches!(event, IntegrityScanFinding::TornTail { .. }) {
+                self.ends_in_damage = matches!(event, IntegrityScanFinding::Damage(_));
             }
             match event {
-                IntegrityEvent::SegmentStart { number, start } => {
+                IntegrityScanFinding::SegmentStart { number, start } => {
                     segment = number;
                     first_known = first_known.or(start);
                     starts.insert(number, start);
                 }
-                IntegrityEvent::Entry {
+                IntegrityScanFinding::Entry {
                     words,
                     end,
                     payload,
@@ -258,16 +260,16 @@ impl RepairPlan {
                         self.losses.push(describe_void(words, before, end));
                     }
                 }
-                IntegrityEvent::Damage(error) => {
+                IntegrityScanFinding::Damage(error) => {
                     self.damage.push(error);
                     self.segments_to_rewrite.insert(segment);
                 }
-                IntegrityEvent::LostEntries { from, to } => {
+                IntegrityScanFinding::LostEntries { from, to } => {
                     self.has_hole = true;
                     self.losses.push(describe_range(from, to));
                     self.segments_to_rewrite.insert(segment);
                 }
-                IntegrityEvent::TornTail { .. } => {
+                IntegrityScanFinding::TornTail { .. } => {
                     // Without the manifest, nothing shows that this write was never acknowledged.
                     if is_manifest_lost {
                         self.segments_to_rewrite.insert(segment);
@@ -292,13 +294,14 @@ impl RepairPlan {
     /// A hole at the end takes every number that is known to have been given out. After any hole
     /// the region is given up, since its clients may rely on the entries in the hole.
     fn plan_end(&mut self, region: Option<&Region>) {
-        let Manifest {
+        let JournalManifest {
             last_segment: last,
             durable,
             is_closed,
             ..
         } = self.journal.manifest;
-        let is_end_unknown = region.is_none() && self.files_to_replace.contains(&Manifest::FILE);
+        let is_end_unknown =
+            region.is_none() && self.files_to_replace.contains(&JournalManifest::FILE);
         let may_be_short = self.readable_end.seq < self.hints.known_synced
             || self.ends_in_damage
             || is_end_unknown;
@@ -336,7 +339,7 @@ impl RepairPlan {
         self.losses.push(format!(
             "any changes to tokens in those entries, so {TOKENS_SUSPENDED}"
         ));
-        if !self.journal.manifest.is_all_in(ReadScope::DEFAULT) {
+        if !self.journal.manifest.is_all_in(StreamScope::DEFAULT) {
             self.losses.push(
                 "any streams, grants, revocations and keys in those entries. Their records are counted here across all \
                  streams, and each stream that has no later record skips that many numbers"
@@ -379,7 +382,7 @@ impl RepairPlan {
                 "the sessions, checkpoints, cursors, tokens, keys, and streams' names and members from before entry {}",
                 self.start.seq + 1
             ));
-            self.loses_streams = !manifest.is_all_in(ReadScope::DEFAULT);
+            self.loses_streams = !manifest.is_all_in(StreamScope::DEFAULT);
             if self.loses_streams && !self.has_hole {
                 self.losses
                     .extend([STALE_HANDLES.into(), LEFT_REGION.into()]);
@@ -389,7 +392,7 @@ impl RepairPlan {
     }
 
     /// While the journal has all of its entries, the next start rebuilds a lost key file.
-    fn plan_key_file(&mut self, key_file: KeyFile) -> Result<()> {
+    fn plan_key_file(&mut self, key_file: IdempotencyKeyFileMeta) -> Result<()> {
         if self.journal.manifest.is_trimmed()
             && !self.lost_key_files.contains(&key_file)
             && let Err(error) = catch_damage(key_file.read(&*self.disk))?
@@ -419,7 +422,11 @@ impl RepairPlan {
         let aside = self.set_damaged_files_aside()?;
 
         // The files that were set aside are hard links, so they must not be written in place.
-        for name in self.lost_key_files.iter().flat_map(KeyFile::names) {
+        for name in self
+            .lost_key_files
+            .iter()
+            .flat_map(IdempotencyKeyFileMeta::names)
+        {
             disk.discard(&name)?;
         }
         disk.discard(IndexManifest::FILE)?;
@@ -429,7 +436,7 @@ impl RepairPlan {
 
         // The manifest records the log's end before the region is given up, because the region may
         // be the only other witness of that end. A repaired journal is no longer a member's.
-        let mut manifest = Manifest {
+        let mut manifest = JournalManifest {
             durable: self.end,
             committee_durable: None,
             ..self.journal.manifest
@@ -440,7 +447,7 @@ impl RepairPlan {
         manifest.write(disk)?;
         let can_keep_region = !self.has_hole
             && !self.loses_streams
-            && matches!(RegionFile::read(disk), Ok(Some(file)) if file.member.is_none());
+            && matches!(RegionLocatorFile::read(disk), Ok(Some(file)) if file.member.is_none());
         if !can_keep_region {
             self.give_up_region()?;
         }
@@ -471,7 +478,7 @@ impl RepairPlan {
     fn write_replacement_segments(&self) -> Result<()> {
         let mut rewriter: Option<SegmentRewriter> = None;
         integrity_scan::scan(&self.journal, &self.hints, |event| {
-            if let IntegrityEvent::SegmentStart { number, start } = event {
+            if let IntegrityScanFinding::SegmentStart { number, start } = event {
                 if let Some(previous) = rewriter.take() {
                     previous.finish()?;
                 }
@@ -486,8 +493,10 @@ impl RepairPlan {
                 return Ok(());
             };
             match event {
-                IntegrityEvent::Entry { words, payload, .. } => rewriter.push(*words, payload),
-                IntegrityEvent::LostEntries { from, to } => rewriter.push_hole(from, to),
+                IntegrityScanFinding::Entry { words, payload, .. } => {
+                    rewriter.push(*words, payload)
+                }
+                IntegrityScanFinding::LostEntries { from, to } => rewriter.push_hole(from, to),
                 _ => Ok(()),
             }
         })?;
@@ -508,7 +517,10 @@ impl RepairPlan {
             .expect("some number is unused");
         let directory: &dyn Disk = &Directory::create(&aside, 0o600)?;
         let segments = self.segments_to_rewrite.iter().copied().map(segment_name);
-        let key_files = self.lost_key_files.iter().flat_map(KeyFile::names);
+        let key_files = self
+            .lost_key_files
+            .iter()
+            .flat_map(IdempotencyKeyFileMeta::names);
         let others = self.files_to_replace.iter().map(|&name| name.to_owned());
         for name in segments.chain(key_files).chain(others) {
             let from = self.disk.path(&name);
@@ -538,7 +550,7 @@ impl RepairPlan {
     /// their incarnation missing from the history, and trust nothing that they have seen.
     fn give_up_region(&self) -> Result<()> {
         let mut last_incarnation = 0;
-        if let Ok(Some(previous)) = RegionFile::read(&*self.disk) {
+        if let Ok(Some(previous)) = RegionLocatorFile::read(&*self.disk) {
             region_lifecycle::remove_previous_region(&previous)?;
             last_incarnation = previous.identity().incarnation;
         }
@@ -549,16 +561,18 @@ impl RepairPlan {
             log: self.journal.manifest.log_id,
             incarnation: incarnation_after(last_incarnation, SystemTime::now().into(), random) + 1,
         };
-        RegionFile::new(&*self.disk, identity, Some(0), None)?.write(&*self.disk)
+        RegionLocatorFile::new(&*self.disk, identity, Some(0), None)?.write(&*self.disk)
     }
 }
 
 /// Opens a log's directory, in which new files will get the owner and permissions of the old ones.
 fn open_directory(dir: &Path) -> Result<Directory> {
     let directory = Directory::open(dir).map_err(Error::file("open", dir))?;
-    let model = match Manifest::segments_in(&directory)?.first() {
+    let model = match JournalManifest::segments_in(&directory)?.first() {
         Some(&number) => segment_name(number),
-        None if directory.short_path(Manifest::FILE).exists() => Manifest::FILE.to_owned(),
+        None if directory.short_path(JournalManifest::FILE).exists() => {
+            JournalManifest::FILE.to_owned()
+        }
         // Taking the lock would create a file, which a directory without a log must not get.
         None => return Err(no_journal(&directory)),
     };
@@ -566,8 +580,8 @@ fn open_directory(dir: &Path) -> Result<Directory> {
 }
 
 /// A manifest for the segments that exist, and for any later segment that a snapshot names.
-fn reconstruct_manifest(disk: &dyn Disk) -> Result<Option<Manifest>> {
-    let Some(mut manifest) = Manifest::reconstruct(disk)? else {
+fn reconstruct_manifest(disk: &dyn Disk) -> Result<Option<JournalManifest>> {
+    let Some(mut manifest) = JournalManifest::reconstruct(disk)? else {
         return Ok(None);
     };
     if let Some((&segment, _)) = snapshot_positions(disk, manifest.log_id).last_key_value() {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use embarcadero_protocol::{Entry, EntryWords, Result};
 use embarcadero_storage::journal::{
-    Disk, DiskFile, LogPosition, PayloadStatus, SegmentHeader, WriteGroup, write_failed,
+    Disk, DiskFile, GroupCommitBuffer, LogPosition, PayloadCopyResult, SegmentHeader, write_failed,
 };
 
 /// The entries, and the payload bytes, that are buffered before they are written.
@@ -18,7 +18,7 @@ pub struct SegmentRewriter {
     file: Arc<dyn DiskFile>,
     marker: u64,
     offset: u64,
-    group: WriteGroup,
+    group: GroupCommitBuffer,
     entries: Vec<EntryWords>,
     payloads: Vec<u8>,
 }
@@ -26,7 +26,7 @@ pub struct SegmentRewriter {
 impl SegmentRewriter {
     pub fn begin(disk: &dyn Disk, name: &str, header: SegmentHeader) -> Result<Self> {
         let file = disk.write(name, &header.encode())?;
-        let mut group = WriteGroup::default();
+        let mut group = GroupCommitBuffer::default();
         group.reset(header.start, SegmentHeader::LEN);
         Ok(Self {
             path: disk.path(name),
@@ -76,7 +76,7 @@ impl SegmentRewriter {
                         .split_off(..bytes.len())
                         .expect("each payload was pushed whole"),
                 );
-                PayloadStatus::Intact
+                PayloadCopyResult::Intact
             });
             entries = &entries[pushed..];
         }

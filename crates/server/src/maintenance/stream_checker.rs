@@ -4,8 +4,8 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 
 use embarcadero_protocol::{
-    AppendConditions, BatchFingerprint, BatchHeader, BatchPayload, Entry, GlobalSeq,
-    OriginalAppend, Refusal, StreamChange, StreamChangeKind, StreamId, StreamSeq,
+    AppendConditions, BatchContentHash, BatchHeader, BatchPayload, Entry, FirstAppendOfKey,
+    GlobalSeq, Refusal, StreamAdminChange, StreamAdminChangeKind, StreamId, StreamSeq,
 };
 use embarcadero_sequencer::streams::StreamTable;
 
@@ -16,7 +16,7 @@ const MAX_KEYED_BATCHES: usize = 1 << 22;
 
 /// What the checker has seen of one stream. After retention or a repair, unknown facts are `None`.
 #[derive(Default)]
-struct CheckedStream {
+struct StreamCheckerState {
     last: Option<u64>,
     /// The stream has certainly reached this record.
     at_least: u64,
@@ -29,21 +29,21 @@ struct CheckedStream {
 
 /// Checks record numbers, membership, expectations and keys, one entry after another.
 pub struct StreamChecker {
-    streams: HashMap<StreamId, CheckedStream>,
+    streams: HashMap<StreamId, StreamCheckerState>,
     names: HashSet<Vec<u8>>,
     /// The number of the next stream, unless one may have been created unseen.
     next: Option<StreamId>,
-    keyed: VecDeque<(OriginalAppend, StreamId)>,
+    keyed: VecDeque<(FirstAppendOfKey, StreamId)>,
     /// Every keyed batch after this entry is in `keyed`.
     keyed_after: GlobalSeq,
 }
 
 impl Default for StreamChecker {
     fn default() -> Self {
-        let default = CheckedStream {
+        let default = StreamCheckerState {
             last: Some(0),
             is_private: Some(false),
-            ..CheckedStream::default()
+            ..StreamCheckerState::default()
         };
         let streams = [(StreamId::DEFAULT, default)].into();
         let names = [StreamId::DEFAULT_NAME.into()].into();
@@ -63,10 +63,10 @@ impl StreamChecker {
         self.next = None;
         self.keyed_after = GlobalSeq(through);
         for stream in self.streams.values_mut() {
-            *stream = CheckedStream {
+            *stream = StreamCheckerState {
                 at_least: stream.at_least,
                 is_private: stream.is_private,
-                ..CheckedStream::default()
+                ..StreamCheckerState::default()
             };
         }
     }
@@ -76,7 +76,7 @@ impl StreamChecker {
         match *entry {
             Entry::Committed { batch, first } => self.check_commit(
                 &batch,
-                OriginalAppend {
+                FirstAppendOfKey {
                     entry: GlobalSeq(seq),
                     first,
                 },
@@ -124,7 +124,7 @@ impl StreamChecker {
     }
 
     /// Checks that a deduplicated batch names a keyed batch of its stream.
-    fn check_repeat(&self, stream: StreamId, original: OriginalAppend) -> Result<(), String> {
+    fn check_repeat(&self, stream: StreamId, original: FirstAppendOfKey) -> Result<(), String> {
         let found = self
             .keyed
             .binary_search_by_key(&original.entry, |(append, _)| append.entry);
@@ -140,7 +140,7 @@ impl StreamChecker {
         })
     }
 
-    fn stream(&mut self, id: StreamId) -> Result<&mut CheckedStream, String> {
+    fn stream(&mut self, id: StreamId) -> Result<&mut StreamCheckerState, String> {
         require(self.next.is_none_or(|next| id < next), || {
             format!("there is no stream {}", id.0)
         })?;
@@ -150,7 +150,7 @@ impl StreamChecker {
     fn check_commit(
         &mut self,
         batch: &BatchHeader,
-        append: OriginalAppend,
+        append: FirstAppendOfKey,
         payload: &[u8],
     ) -> Result<(), String> {
         if batch.has_any_flag(BatchHeader::KEY) {
@@ -195,7 +195,7 @@ impl StreamChecker {
         )?;
         require(
             key.is_none_or(|(_, fingerprint)| {
-                fingerprint == BatchFingerprint::of(contents.records.0, expect)
+                fingerprint == BatchContentHash::of(contents.records.0, expect)
             }),
             || "its fingerprint is not that of its records".into(),
         )
@@ -203,9 +203,9 @@ impl StreamChecker {
 
     fn check_change(
         &mut self,
-        StreamChange {
+        StreamAdminChange {
             kind, stream: id, ..
-        }: StreamChange,
+        }: StreamAdminChange,
         text: &[u8],
     ) -> Result<(), String> {
         if kind.creates() {
@@ -213,12 +213,12 @@ impl StreamChecker {
                 .next
                 .replace(StreamId(id.0 + 1))
                 .is_none_or(|next| next == id);
-            let is_private = Some(kind == StreamChangeKind::CreatePrivate);
-            let stream = CheckedStream {
+            let is_private = Some(kind == StreamAdminChangeKind::CreatePrivate);
+            let stream = StreamCheckerState {
                 last: Some(0),
                 is_private,
                 has_every_member: true,
-                ..CheckedStream::default()
+                ..StreamCheckerState::default()
             };
             require(self.streams.insert(id, stream).is_none() && is_new, || {
                 format!("stream {} is not the next", id.0)
@@ -235,7 +235,7 @@ impl StreamChecker {
                 stream.has_every_member = false;
             }
             actor => {
-                let is_member = kind == StreamChangeKind::Grant;
+                let is_member = kind == StreamAdminChangeKind::Grant;
                 stream.members.insert(actor.into(), is_member);
             }
         }
@@ -251,7 +251,8 @@ mod tests {
 
     use super::*;
     use embarcadero_protocol::{
-        ClientIdentity, ClientSeq, HeaderId, LaneId, LaneRequest, PayloadRef, SessionId,
+        ClientIdentity, ClientSeq, LaneHeaderPosition, LaneId, OutgoingLaneHeader, PayloadRef,
+        SessionId,
     };
 
     /// A batch of one record from `user:a`. With `Batch::EXPECT`, it expects the record `expect`.
@@ -276,7 +277,7 @@ mod tests {
         let session = SessionId(0);
         let client_seq = ClientSeq(1);
         let stream = StreamId(stream);
-        let words = LaneRequest::Batch {
+        let words = OutgoingLaneHeader::Batch {
             session,
             client_seq,
             crc: 0,
@@ -309,13 +310,13 @@ mod tests {
             };
             let id = stream.parse().unwrap();
             let first = StreamSeq(number.parse().unwrap_or(0));
-            let source = HeaderId {
+            let source = LaneHeaderPosition {
                 lane: LaneId(0),
                 position: 0,
             };
             let change = |kind| {
                 (
-                    Entry::StreamChanged(StreamChange {
+                    Entry::StreamChanged(StreamAdminChange {
                         source,
                         kind,
                         stream: StreamId(id),
@@ -327,14 +328,14 @@ mod tests {
             let commit = |(batch, payload)| (Entry::Committed { batch, first }, payload);
             let refuse = |refusal| (Entry::refused(batch(id, 0, 0).0, refusal), Vec::new());
             let (entry, payload) = match verb {
-                "public" => change(StreamChangeKind::CreatePublic),
-                "private" => change(StreamChangeKind::CreatePrivate),
-                "grant" => change(StreamChangeKind::Grant),
-                "revoke" => change(StreamChangeKind::Revoke),
+                "public" => change(StreamAdminChangeKind::CreatePublic),
+                "private" => change(StreamAdminChangeKind::CreatePrivate),
+                "grant" => change(StreamAdminChangeKind::Grant),
+                "revoke" => change(StreamAdminChangeKind::Revoke),
                 "append" => commit(batch(id, 0, 0)),
                 "keyed" => commit(batch(id, BatchHeader::KEY, 0)),
                 "expecting-0" => commit(batch(id, BatchHeader::EXPECT, 0)),
-                "repeat-1" => refuse(Refusal::Repeat(OriginalAppend {
+                "repeat-1" => refuse(Refusal::Repeat(FirstAppendOfKey {
                     entry: GlobalSeq(1),
                     first,
                 })),

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use embarcadero_protocol::{Entry, EntryWords, Error, Result};
-use embarcadero_storage::history::region_file::RegionFile;
+use embarcadero_storage::history::region_file::RegionLocatorFile;
 use embarcadero_storage::index::{IndexFileReader, IndexManifest};
-use embarcadero_storage::journal::integrity_scan::{self, IntegrityEvent};
+use embarcadero_storage::journal::integrity_scan::{self, IntegrityScanFinding};
 use embarcadero_storage::journal::{
-    Disk, Journal, LogPosition, TimelineIndex, damaged, segment_name,
+    Disk, IncarnationAndClockIndex, LogPosition, ReadOnlyJournal, damaged, segment_name,
 };
 use embarcadero_storage::progress;
 use embarcadero_storage::snapshot::{self, Snapshot};
@@ -54,10 +54,10 @@ pub fn verify(disk: &Arc<dyn Disk>, mut on_problem: impl FnMut(Error)) -> Result
         verifier.report_missing_entries(end.seq, hints.known_synced);
     }
 
-    if let Err(damage) = catch_damage(RegionFile::read(&**disk))? {
+    if let Err(damage) = catch_damage(RegionLocatorFile::read(&**disk))? {
         verifier.report(damage);
     }
-    if let Err(damage) = catch_damage(TimelineIndex::read(&**disk))? {
+    if let Err(damage) = catch_damage(IncarnationAndClockIndex::read(&**disk))? {
         verifier.report(damage);
     }
     // Files that are derived from the journal cannot be expected to fit a damaged one.
@@ -97,7 +97,11 @@ struct JournalVerifier<'a> {
 }
 
 impl<'a> JournalVerifier<'a> {
-    fn new(journal: &'a Journal, known_synced: u64, on_problem: &'a mut dyn FnMut(Error)) -> Self {
+    fn new(
+        journal: &'a ReadOnlyJournal,
+        known_synced: u64,
+        on_problem: &'a mut dyn FnMut(Error),
+    ) -> Self {
         let start = journal.start_of(journal.manifest.first_segment);
         let mut snapshots = Vec::new();
         for name in snapshot::FILES {
@@ -135,29 +139,29 @@ impl<'a> JournalVerifier<'a> {
         }
     }
 
-    fn visit(&mut self, event: IntegrityEvent) {
+    fn visit(&mut self, event: IntegrityScanFinding) {
         match event {
-            IntegrityEvent::SegmentStart { number, .. } => {
+            IntegrityScanFinding::SegmentStart { number, .. } => {
                 self.segment_path = self.disk.path(&segment_name(number));
                 self.totals.segments += 1;
                 if !self.has_found_damage {
                     self.check_snapshots_at(number);
                 }
             }
-            IntegrityEvent::Entry {
+            IntegrityScanFinding::Entry {
                 words,
                 end,
                 payload,
             } => self.check_entry(words, end, payload),
-            IntegrityEvent::Damage(damage) => {
+            IntegrityScanFinding::Damage(damage) => {
                 self.is_after_damage = true;
                 self.has_found_damage = true;
                 self.report(damage);
             }
-            IntegrityEvent::LostEntries { from, to } => {
+            IntegrityScanFinding::LostEntries { from, to } => {
                 self.report_missing_entries(from.seq, to.seq)
             }
-            IntegrityEvent::TornTail { bytes } => self.totals.torn_bytes = bytes,
+            IntegrityScanFinding::TornTail { bytes } => self.totals.torn_bytes = bytes,
         }
     }
 

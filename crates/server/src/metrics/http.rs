@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use embarcadero_protocol::{Error, Result};
 use nix::sys::socket::{Shutdown, shutdown};
 
-use crate::broker::FileDescriptorClass;
+use crate::broker::FileDescriptorConsumer;
 
 /// Connections beyond this number are closed at once.
 const MAX_CONNECTIONS: usize = 32;
@@ -60,7 +60,8 @@ impl HttpServer {
                 match socket {
                     // Each open connection holds a clone of `answer`.
                     Ok(socket) if Arc::strong_count(&answer) <= MAX_CONNECTIONS => {
-                        let Some(descriptor) = FileDescriptorClass::Scrape.budget().try_acquire(1)
+                        let Some(descriptor) =
+                            FileDescriptorConsumer::Scrape.budget().try_acquire(1)
                         else {
                             continue;
                         };

@@ -28,7 +28,7 @@ pub struct MetricsExporter {
 /// The parts of the process that the exporter reads to answer a request.
 #[derive(Clone, Default)]
 struct MetricsSources {
-    process: MonitoredProcess,
+    process: MonitoredProcessKind,
     liveness: LivenessProbe,
     certificate: Option<TlsAcceptor>,
     /// Whether only this host can reach the exporter.
@@ -37,7 +37,7 @@ struct MetricsSources {
 
 /// What the exporter's process is running.
 #[derive(Clone, Default)]
-enum MonitoredProcess {
+enum MonitoredProcessKind {
     #[default]
     Starting,
     Server {
@@ -86,7 +86,7 @@ impl MetricsExporter {
 
     pub fn watch_server(&self, server: &Server) {
         let mut sources = self.sources.lock();
-        sources.process = MonitoredProcess::Server {
+        sources.process = MonitoredProcessKind::Server {
             log: server.log.clone(),
             admin: Arc::downgrade(&server.admin),
         };
@@ -95,7 +95,7 @@ impl MetricsExporter {
 
     /// Reports on a process that runs only brokers for `log`.
     pub fn watch_broker(&self, log: Log) {
-        self.sources.lock().process = MonitoredProcess::Broker { log };
+        self.sources.lock().process = MonitoredProcessKind::Broker { log };
     }
 
     /// Adds the certificate's expiry to the metrics.
@@ -130,11 +130,11 @@ impl MetricsSources {
 
     fn metrics(&self) -> Result<HttpResponse> {
         let server_sample = match &self.process {
-            MonitoredProcess::Starting => return Err(unavailable("the server is starting")),
-            MonitoredProcess::Server { log, admin } => {
+            MonitoredProcessKind::Starting => return Err(unavailable("the server is starting")),
+            MonitoredProcessKind::Server { log, admin } => {
                 Some(sample(log, &*running_admin(admin)?, self.is_on_loopback)?)
             }
-            MonitoredProcess::Broker { .. } => None,
+            MonitoredProcessKind::Broker { .. } => None,
         };
         let body = sample::render(server_sample, self.certificate.as_ref());
         Ok(HttpResponse {
@@ -148,8 +148,8 @@ impl MetricsSources {
     /// publishers back does not count.
     fn require_ready(&self) -> Result<()> {
         let (log, member) = match &self.process {
-            MonitoredProcess::Starting => return Err(unavailable("the server is starting")),
-            MonitoredProcess::Server { log, admin } => {
+            MonitoredProcessKind::Starting => return Err(unavailable("the server is starting")),
+            MonitoredProcessKind::Server { log, admin } => {
                 let region = &running_admin(admin)?.writer.region;
                 // Check this first, because `log.status()` reads a file from that disk.
                 if is_disk_stalled(region) {
@@ -157,7 +157,7 @@ impl MetricsSources {
                 }
                 (log, region.member())
             }
-            MonitoredProcess::Broker { log } => (log, None),
+            MonitoredProcessKind::Broker { log } => (log, None),
         };
         let status = log.status()?;
         if status.region.is_deleted() {

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use embarcadero_protocol::{
-    ClockReading, Entry, ErrorCode, MonotonicTime, ReadScope, Result, StreamSeq,
+    ClockReading, Entry, ErrorCode, MonotonicTime, Result, StreamScope, StreamSeq,
 };
 use embarcadero_storage::index::{
-    HOLES, IndexAnchor, IndexFile, IndexFileReader, IndexFileWriter, IndexManifest, IndexMerge,
-    IndexRow,
+    HOLES, IndexEndSegment, IndexFileMeta, IndexFileReader, IndexFileWriter, IndexManifest,
+    IndexMerge, IndexRow,
 };
-use embarcadero_storage::journal::{Disk, Journal, JournalCursor, SegmentCatalog};
+use embarcadero_storage::journal::{Disk, JournalCursor, ReadOnlyJournal, SegmentListWriter};
 
 const INDEXED_ENTRIES_PER_STEP: u64 = 1 << 17;
 const CHECKED_ROWS_PER_STEP: u64 = 1 << 17;
@@ -27,13 +27,13 @@ const PAUSE_AFTER_DAMAGE: Duration = Duration::from_secs(60);
 
 /// Writes index files for new entries, merges them, and rebuilds an index that is damaged.
 pub struct IndexAgent {
-    catalog: Arc<SegmentCatalog>,
+    catalog: Arc<SegmentListWriter>,
     index: IndexManifest,
     /// A stack. Each merge is of newer files than the merge below it, and only the top one makes
     /// progress. So a long merge never delays the short merges that become due meanwhile.
     merges: Vec<IndexMerge>,
     /// The files that existed at the start, and whose checksums have not been checked yet.
-    unchecked_files: Vec<IndexFile>,
+    unchecked_files: Vec<IndexFileMeta>,
     /// The next row to check in the last of those files.
     next_unchecked_row: u64,
     indexed_at: MonotonicTime,
@@ -43,7 +43,7 @@ pub struct IndexAgent {
 impl IndexAgent {
     /// Must be called before the journal grows. After that, an index that was written for a longer
     /// journal could pass for this journal's.
-    pub fn new(catalog: Arc<SegmentCatalog>) -> Result<Self> {
+    pub fn new(catalog: Arc<SegmentListWriter>) -> Result<Self> {
         let journal = catalog.journal();
         let stored = match IndexManifest::read(&journal, catalog.durable().seq) {
             Err(error) if error.code() == ErrorCode::Damaged => None,
@@ -73,7 +73,7 @@ impl IndexAgent {
     /// must not be stepped again.
     pub fn step(&mut self, now: ClockReading) -> Result<bool> {
         let journal = self.catalog.journal();
-        if journal.manifest.is_all_in(ReadScope::DEFAULT) || now.monotonic < self.paused_until {
+        if journal.manifest.is_all_in(StreamScope::DEFAULT) || now.monotonic < self.paused_until {
             return Ok(false);
         }
         let pause = match self.work(journal.disk(), now.monotonic) {
@@ -227,7 +227,7 @@ impl IndexAgent {
             .files
             .push(write_index_file(&journal, &mut cursor, through)?);
         let segment = cursor.frame_location().segment;
-        index.anchor = IndexAnchor {
+        index.anchor = IndexEndSegment {
             segment,
             marker: journal.marker_of(segment)?,
         };
@@ -238,10 +238,10 @@ impl IndexAgent {
 
 /// Writes the index file for the entries from the cursor up to `through`.
 fn write_index_file(
-    journal: &Journal,
+    journal: &ReadOnlyJournal,
     cursor: &mut JournalCursor,
     through: u64,
-) -> Result<IndexFile> {
+) -> Result<IndexFileMeta> {
     let after = cursor.position().seq;
     let mut rows = Vec::new();
     while cursor.position().seq < through {

@@ -10,24 +10,24 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
-use embarcadero_io::net::WaitHandle;
+use embarcadero_io::net::TransportWaitHandle;
 use embarcadero_io::{SharedMutex, heap};
 use embarcadero_protocol::{
     ClockReading, Counter, CounterValues, Entry, EntryWords, Error, ErrorCode, LatencyHistogram,
     MonotonicTime, Result, StreamId,
 };
 use embarcadero_shm::{
-    BroadcastReader, CounterBlock, Doorbell, DurableSeqWriter, LaneView, LatencyKind,
-    MemberSlotView, Region,
+    AgentCounterWriter, BroadcastRingReader, Doorbell, DurableSeqWriter, LanePayloadView,
+    LatencyKind, MemberSlotView, Region,
 };
-use embarcadero_storage::journal::{JournalWriter, PayloadStatus, TimelineIndex};
+use embarcadero_storage::journal::{IncarnationAndClockIndex, JournalWriter, PayloadCopyResult};
 use embarcadero_storage::metadata::MetadataState;
-use embarcadero_storage::replication::EntryChunk;
-use embarcadero_storage::snapshot::RecentEntries;
+use embarcadero_storage::replication::ReplicatedEntryChunk;
+use embarcadero_storage::snapshot::RecentEntryBuffer;
 
 use super::replica_fetcher::ReplicaFetcher;
-use crate::clock::IdleTimer;
-use crate::stop_cause::StopCause;
+use crate::clock::LogIdleTimer;
+use crate::stop_cause::AgentStopCause;
 
 /// The entries that are copied from the GOI at once.
 const GOI_COPY_ENTRIES: usize = 1024;
@@ -54,14 +54,14 @@ pub struct JournalHealth {
 /// The facts about a journal's entries that are also stored in small files. Each file is written
 /// before the entries that change it, so that the file covers everything in the journal.
 #[derive(Clone, Copy)]
-struct SideFileVersions {
+struct ManifestAndTimelineVersions {
     /// The highest stream, which the manifest must admit.
     last_stream: StreamId,
     /// The last entry that changed the timeline, or `None` if that is unknown.
     timeline_change: Option<u64>,
 }
 
-impl SideFileVersions {
+impl ManifestAndTimelineVersions {
     fn needed_for(metadata: &MetadataState) -> Self {
         Self {
             last_stream: metadata.last_stream(),
@@ -85,9 +85,9 @@ pub struct JournalAgent {
 
     /// The slot of the member that orders the log, and that slot's GOI.
     active_slot: MemberSlotView,
-    goi: BroadcastReader,
+    goi: BroadcastRingReader,
     goi_buffer: Box<[EntryWords; GOI_COPY_ENTRIES]>,
-    lanes: Box<[LaneView]>,
+    lanes: Box<[LanePayloadView]>,
     doorbell: Doorbell,
     fetcher: Option<ReplicaFetcher>,
     /// The entries up to this one come from the fetcher, and not from the region.
@@ -97,12 +97,12 @@ pub struct JournalAgent {
     durable_seq: DurableSeqWriter,
     /// Both of these are updated with each entry that is appended.
     metadata: SharedMutex<MetadataState>,
-    recent_entries: SharedMutex<RecentEntries>,
-    side_files_needed: SideFileVersions,
-    side_files_written: SideFileVersions,
+    recent_entries: SharedMutex<RecentEntryBuffer>,
+    side_files_needed: ManifestAndTimelineVersions,
+    side_files_written: ManifestAndTimelineVersions,
     /// With retention by age, a new segment is started once the last one is this old.
     max_segment_age: Option<Duration>,
-    idle: IdleTimer,
+    idle: LogIdleTimer,
     /// When an entry was last appended. `None` once the buffers have been freed.
     appended_at: Option<MonotonicTime>,
     disk_full: DiskFullBackoff,
@@ -114,7 +114,7 @@ pub struct JournalAgent {
     finished_write_began_at: Option<MonotonicTime>,
     latencies: LatencyHistogram,
     counters: CounterValues,
-    counter_block: CounterBlock,
+    counter_block: AgentCounterWriter,
 }
 
 impl JournalAgent {
@@ -125,11 +125,11 @@ impl JournalAgent {
         durable_seq: DurableSeqWriter,
         metadata: SharedMutex<MetadataState>,
         max_segment_age: Option<Duration>,
-        counter_block: CounterBlock,
+        counter_block: AgentCounterWriter,
     ) -> Self {
         let active_slot = region.active_slot();
-        let side_files_needed = SideFileVersions::needed_for(&metadata.lock());
-        let side_files_written = SideFileVersions {
+        let side_files_needed = ManifestAndTimelineVersions::needed_for(&metadata.lock());
+        let side_files_written = ManifestAndTimelineVersions {
             last_stream: StreamId::DEFAULT,
             timeline_change: None,
         };
@@ -142,14 +142,14 @@ impl JournalAgent {
             doorbell: region.progress_doorbell(),
             fetcher: None,
             fetch_through: 0,
-            recent_entries: SharedMutex::new(RecentEntries::after(writer.end().seq)),
+            recent_entries: SharedMutex::new(RecentEntryBuffer::after(writer.end().seq)),
             writer,
             durable_seq,
             metadata,
             side_files_needed,
             side_files_written,
             max_segment_age,
-            idle: IdleTimer::default(),
+            idle: LogIdleTimer::default(),
             appended_at: None,
             disk_full: DiskFullBackoff::default(),
             write_began_at: MonotonicTime::default(),
@@ -168,15 +168,15 @@ impl JournalAgent {
     }
 
     /// Returns a handle that blocks until the agent may have more to do.
-    pub fn wait_handle(&self) -> WaitHandle {
+    pub fn wait_handle(&self) -> TransportWaitHandle {
         self.fetcher
             .as_ref()
             .and_then(ReplicaFetcher::wait_handle)
-            .unwrap_or_else(|| WaitHandle::Doorbell(self.doorbell.clone()))
+            .unwrap_or_else(|| TransportWaitHandle::Doorbell(self.doorbell.clone()))
     }
 
     /// The entries that the agent has appended lately, for the snapshot agent.
-    pub fn recent_entries(&self) -> SharedMutex<RecentEntries> {
+    pub fn recent_entries(&self) -> SharedMutex<RecentEntryBuffer> {
         self.recent_entries.clone()
     }
 
@@ -187,7 +187,7 @@ impl JournalAgent {
 
     /// Fills the next group, and waits about `wait` for the group that is being written. Returns
     /// true if there was work or still is. After an error, the agent must not be stepped again.
-    pub fn step(&mut self, now: ClockReading, wait: Duration) -> Result<bool, StopCause> {
+    pub fn step(&mut self, now: ClockReading, wait: Duration) -> Result<bool, AgentStopCause> {
         // The step that sees a write finish starts no other write, so the count also grows under a
         // steady load.
         if !self.writer.is_writing() {
@@ -294,17 +294,17 @@ impl JournalAgent {
                 // Only a broken publisher overwrites any other entry, and that entry becomes void.
                 if !is_intact && self.fetcher.is_some() && is_durable_elsewhere() {
                     self.fetch_through = last_seq + 1;
-                    return PayloadStatus::Missing;
+                    return PayloadCopyResult::Missing;
                 }
                 let payload = if is_intact { &*bytes } else { &[] };
                 metadata.apply(entry, payload);
                 recent_entries.push(entry, payload);
                 last_seq += 1;
                 if is_intact {
-                    PayloadStatus::Intact
+                    PayloadCopyResult::Intact
                 } else {
                     self.counters[Counter::JournalVoids] += 1;
-                    PayloadStatus::Void
+                    PayloadCopyResult::Void
                 }
             };
             let appended = self
@@ -312,11 +312,11 @@ impl JournalAgent {
                 .append(entries, self.writer.room(), copy_payload);
             entries = &entries[appended..];
         }
-        self.side_files_needed = SideFileVersions::needed_for(&metadata);
+        self.side_files_needed = ManifestAndTimelineVersions::needed_for(&metadata);
     }
 
     /// Appends the entries that the fetcher has received. Returns true if there were any.
-    fn append_from_fetcher(&mut self) -> Result<bool, StopCause> {
+    fn append_from_fetcher(&mut self) -> Result<bool, AgentStopCause> {
         let Some(fetcher) = &mut self.fetcher else {
             return Ok(false);
         };
@@ -328,7 +328,7 @@ impl JournalAgent {
                 let mut metadata = self.metadata.lock();
                 let mut recent_entries = self.recent_entries.lock();
                 append_chunk(&chunk, &mut self.writer, &mut metadata, &mut recent_entries);
-                self.side_files_needed = SideFileVersions::needed_for(&metadata);
+                self.side_files_needed = ManifestAndTimelineVersions::needed_for(&metadata);
             })?;
             if !has_received {
                 break;
@@ -401,7 +401,9 @@ impl JournalAgent {
         if needed.timeline_change != written.timeline_change {
             let index = self.metadata.lock().timeline.index.clone();
             let journal = self.writer.catalog().journal();
-            let stored = TimelineIndex::read(journal.disk()).ok().flatten();
+            let stored = IncarnationAndClockIndex::read(journal.disk())
+                .ok()
+                .flatten();
             if stored.as_ref() != Some(&index) {
                 index.write(journal.disk())?;
             }
@@ -441,10 +443,10 @@ impl JournalAgent {
 
 /// Appends all of a fetched chunk, even if that overfills the group.
 fn append_chunk(
-    chunk: &EntryChunk<'_>,
+    chunk: &ReplicatedEntryChunk<'_>,
     writer: &mut JournalWriter,
     metadata: &mut MetadataState,
-    recent_entries: &mut RecentEntries,
+    recent_entries: &mut RecentEntryBuffer,
 ) {
     let mut entries = &chunk.entries[..];
     let mut payloads = chunk.payloads;
@@ -456,7 +458,7 @@ fn append_chunk(
             bytes.copy_from_slice(payload);
             metadata.apply(entry, payload);
             recent_entries.push(entry, payload);
-            PayloadStatus::Intact
+            PayloadCopyResult::Intact
         });
         entries = &entries[appended..];
     }

@@ -18,5 +18,5 @@ mod source_auth_monitor;
 pub use index_agent::IndexAgent;
 pub use journal_agent::{JournalAgent, JournalHealth};
 pub use replica_fetcher::ReplicaFetcher;
-pub use snapshot_agent::{ReplayRequest, SnapshotAgent};
-pub use source_auth_monitor::SourceAuthMonitor;
+pub use snapshot_agent::{SnapshotAgent, StandbyStateRequest};
+pub use source_auth_monitor::FollowedLogAuthMonitor;

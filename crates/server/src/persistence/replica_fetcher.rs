@@ -6,15 +6,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use embarcadero_client::remote::{BrokerPool, ConnectTo, PoolEvent, RemoteLog};
-use embarcadero_io::net::WaitHandle;
+use embarcadero_client::remote::{BrokerConnectPolicy, BrokerPool, BrokerPoolEvent, RemoteLog};
+use embarcadero_io::net::TransportWaitHandle;
 use embarcadero_protocol::wire::{BrokerFrame, ClientFrame, TrailingBytes};
 use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, RegionIdentity, Result, crc32c};
 use embarcadero_storage::journal::{Disk, LogPosition};
-use embarcadero_storage::replication::{EntryChunk, SnapshotReceiver};
+use embarcadero_storage::replication::{ReplicatedEntryChunk, SnapshotReceiver};
 
-use super::source_auth_monitor::SourceAuthMonitor;
-use crate::stop_cause::{RestartReason, StopCause};
+use super::source_auth_monitor::FollowedLogAuthMonitor;
+use crate::stop_cause::{AgentStopCause, RestartReason};
 
 const RETRY_DELAY: Duration = Duration::from_millis(200);
 /// A failure to fetch is logged once it has lasted for the delay, and then at the interval.
@@ -35,7 +35,7 @@ pub struct ReplicaFetcher {
     /// `None` while the fetcher is not needed, or waits to retry.
     brokers: Option<BrokerPool>,
     /// Only a follower that serves reads has one.
-    auth_monitor: Option<SourceAuthMonitor>,
+    auth_monitor: Option<FollowedLogAuthMonitor>,
     retry_at: MonotonicTime,
     next_warning_at: Option<MonotonicTime>,
 }
@@ -68,7 +68,7 @@ impl ReplicaFetcher {
     }
 
     /// Makes the fetcher ask for a restart whenever the log begins or ceases to require tokens.
-    pub fn with_auth_monitor(self, monitor: SourceAuthMonitor) -> Self {
+    pub fn with_auth_monitor(self, monitor: FollowedLogAuthMonitor) -> Self {
         Self {
             auth_monitor: Some(monitor),
             ..self
@@ -76,7 +76,7 @@ impl ReplicaFetcher {
     }
 
     /// Returns a handle that blocks until a broker has sent something, unless the fetcher is idle.
-    pub fn wait_handle(&self) -> Option<WaitHandle> {
+    pub fn wait_handle(&self) -> Option<TransportWaitHandle> {
         self.brokers.as_ref().map(BrokerPool::wait_handle)
     }
 
@@ -102,8 +102,8 @@ impl ReplicaFetcher {
         &mut self,
         end: LogPosition,
         incarnation: Option<u64>,
-        append: impl FnOnce(EntryChunk),
-    ) -> Result<bool, StopCause> {
+        append: impl FnOnce(ReplicatedEntryChunk),
+    ) -> Result<bool, AgentStopCause> {
         let now = self.remote.clock.now();
         match self.try_receive(end, incarnation, now, append) {
             Ok(false) => Ok(false),
@@ -111,7 +111,7 @@ impl ReplicaFetcher {
                 self.next_warning_at = None;
                 Ok(true)
             }
-            Err(StopCause::Failed(error)) => {
+            Err(AgentStopCause::Failed(error)) => {
                 self.retry_or_fail(error, now)?;
                 Ok(false)
             }
@@ -124,8 +124,8 @@ impl ReplicaFetcher {
         end: LogPosition,
         incarnation: Option<u64>,
         now: MonotonicTime,
-        append: impl FnOnce(EntryChunk),
-    ) -> Result<bool, StopCause> {
+        append: impl FnOnce(ReplicatedEntryChunk),
+    ) -> Result<bool, AgentStopCause> {
         if let Some(monitor) = &mut self.auth_monitor {
             monitor.check(now)?;
         }
@@ -135,14 +135,14 @@ impl ReplicaFetcher {
         let brokers = match &mut self.brokers {
             Some(brokers) => brokers,
             none => none.insert(
-                BrokerPool::new(&self.remote, ConnectTo::One, Duration::MAX)?
+                BrokerPool::new(&self.remote, BrokerConnectPolicy::One, Duration::MAX)?
                     .with_known_log(self.identity),
             ),
         };
         brokers.maintain(now);
         while let Some(event) = brokers.next_event()? {
             match event {
-                PoolEvent::Connected(broker) => {
+                BrokerPoolEvent::Connected(broker) => {
                     if let Some(monitor) = &mut self.auth_monitor {
                         monitor.record_answer(broker, brokers.policy().needs_tokens)?;
                     }
@@ -159,9 +159,9 @@ impl ReplicaFetcher {
                         },
                     );
                 }
-                PoolEvent::Disconnected(_) => {}
-                PoolEvent::RegionReplaced { .. } => {
-                    return Err(StopCause::Restart(RestartReason::NewSourceRegion));
+                BrokerPoolEvent::Disconnected(_) => {}
+                BrokerPoolEvent::RegionReplaced { .. } => {
+                    return Err(AgentStopCause::Restart(RestartReason::NewSourceRegion));
                 }
             }
         }
@@ -179,7 +179,7 @@ impl ReplicaFetcher {
                     crc,
                     bytes: TrailingBytes(bytes),
                 } if after == end.seq
-                    && let Some(chunk) = EntryChunk::decode(end, count, crc, bytes) =>
+                    && let Some(chunk) = ReplicatedEntryChunk::decode(end, count, crc, bytes) =>
                 {
                     append(chunk);
                     return Ok(true);
@@ -195,7 +195,7 @@ impl ReplicaFetcher {
                 BrokerFrame::Seeded { first, has_streams } if self.accepts_snapshot => {
                     self.receiver
                         .install(self.identity.log, first, has_streams)?;
-                    return Err(StopCause::Restart(RestartReason::SnapshotInstalled));
+                    return Err(AgentStopCause::Restart(RestartReason::SnapshotInstalled));
                 }
                 _ => brokers.disconnect(broker, bad_frame(), now),
             }

@@ -9,12 +9,14 @@ use embarcadero_io::SharedMutex;
 use embarcadero_protocol::{ClockReading, ErrorCode, MonotonicTime, Result};
 use embarcadero_sequencer::{SequencerLimits, SequencerState};
 use embarcadero_shm::Region;
-use embarcadero_storage::journal::{Journal, LogPosition, SegmentCatalog, ignore_disk_full};
+use embarcadero_storage::journal::{
+    LogPosition, ReadOnlyJournal, SegmentListWriter, ignore_disk_full,
+};
 use embarcadero_storage::metadata::MetadataState;
-use embarcadero_storage::replay::ReplayStop;
-use embarcadero_storage::snapshot::{KeyFile, RecentEntries, ReplayedState};
+use embarcadero_storage::replay::ReplayStopReason;
+use embarcadero_storage::snapshot::{IdempotencyKeyFileMeta, RecentEntryBuffer, ReplayedState};
 
-use crate::clock::IdleTimer;
+use crate::clock::LogIdleTimer;
 use crate::settings::ResolvedSettings;
 
 const MANIFEST_INTERVAL: Duration = Duration::from_secs(1);
@@ -28,7 +30,7 @@ const PAUSE_AFTER_DAMAGE: Duration = Duration::from_secs(60);
 /// A standby's request for the sequencer's state at the end of the journal. The snapshot agent does
 /// the replay, because it is the only agent that removes the files which a replay reads.
 #[derive(Default)]
-pub enum ReplayRequest {
+pub enum StandbyStateRequest {
     #[default]
     Idle,
     Pending {
@@ -47,7 +49,7 @@ struct PartialSnapshot {
     /// The snapshot will be of the start of this segment.
     segment: u64,
     /// The last entries before that segment, which need not be read from disk.
-    last_entries: RecentEntries,
+    last_entries: RecentEntryBuffer,
 }
 
 /// What retention needs to know about a segment that is no longer written to.
@@ -58,11 +60,11 @@ struct SealedSegment {
 
 /// Updates the manifest, takes snapshots, and removes the segments that retention does not keep.
 pub struct SnapshotAgent {
-    pub replay_request: SharedMutex<ReplayRequest>,
-    catalog: Arc<SegmentCatalog>,
-    recent_entries: SharedMutex<RecentEntries>,
+    pub replay_request: SharedMutex<StandbyStateRequest>,
+    catalog: Arc<SegmentListWriter>,
+    recent_entries: SharedMutex<RecentEntryBuffer>,
     metadata: SharedMutex<MetadataState>,
-    idle: IdleTimer,
+    idle: LogIdleTimer,
     region: Region,
     limits: SequencerLimits,
     segment_size: u64,
@@ -84,8 +86,8 @@ impl SnapshotAgent {
 
     /// `snapshot_segment` is [`ReplayedState::snapshot_segment`], as recovery found it.
     pub fn new(
-        catalog: Arc<SegmentCatalog>,
-        recent_entries: SharedMutex<RecentEntries>,
+        catalog: Arc<SegmentListWriter>,
+        recent_entries: SharedMutex<RecentEntryBuffer>,
         metadata: SharedMutex<MetadataState>,
         region: Region,
         settings: &ResolvedSettings,
@@ -96,7 +98,7 @@ impl SnapshotAgent {
             catalog,
             recent_entries,
             metadata,
-            idle: IdleTimer::default(),
+            idle: LogIdleTimer::default(),
             region,
             limits: settings.replay_limits(),
             segment_size: settings.segment_bytes(),
@@ -111,7 +113,7 @@ impl SnapshotAgent {
         }
     }
 
-    pub fn catalog(&self) -> Arc<SegmentCatalog> {
+    pub fn catalog(&self) -> Arc<SegmentListWriter> {
         self.catalog.clone()
     }
 
@@ -150,7 +152,7 @@ impl SnapshotAgent {
     }
 
     fn serve_replay_request(&mut self) -> Result<()> {
-        let ReplayRequest::Pending { shards } = *self.replay_request.lock() else {
+        let StandbyStateRequest::Pending { shards } = *self.replay_request.lock() else {
             return Ok(());
         };
         // The manifest is read second, so that it lists every segment with an entry up to `end`.
@@ -160,7 +162,7 @@ impl SnapshotAgent {
         let pause = std::thread::yield_now;
         let replayed = ReplayedState::load(&journal, end, self.limits, shards, pause)?;
         self.snapshot_segment = self.snapshot_segment.min(replayed.snapshot_segment);
-        *self.replay_request.lock() = ReplayRequest::Done {
+        *self.replay_request.lock() = StandbyStateRequest::Done {
             state: Box::new(replayed.state),
             end,
         };
@@ -175,11 +177,11 @@ impl SnapshotAgent {
             .replayed
             .replay_journal(through, REPLAY_BYTES_PER_STEP)?
         {
-            ReplayStop::BudgetSpent => {
+            ReplayStopReason::BudgetSpent => {
                 partial.replayed.write_full_key_files(journal.disk())?;
                 self.partial_snapshot = Some(partial);
             }
-            ReplayStop::CaughtUp => {
+            ReplayStopReason::CaughtUp => {
                 let PartialSnapshot {
                     replayed,
                     segment,
@@ -188,7 +190,7 @@ impl SnapshotAgent {
                 let snapshot = replayed.into_snapshot(&last_entries, &journal, segment)?;
                 self.snapshot_size = snapshot.write(journal.disk())?;
                 self.snapshot_segment = segment;
-                KeyFile::remove_other_files(journal.disk(), &snapshot.key_files)?;
+                IdempotencyKeyFileMeta::remove_other_files(journal.disk(), &snapshot.key_files)?;
             }
         }
         Ok(())
@@ -225,7 +227,11 @@ impl SnapshotAgent {
     }
 
     /// The first segment that the retention settings, or a reliable reader, want kept.
-    fn first_wanted_segment(&mut self, journal: &Journal, now: ClockReading) -> Result<u64> {
+    fn first_wanted_segment(
+        &mut self,
+        journal: &ReadOnlyJournal,
+        now: ClockReading,
+    ) -> Result<u64> {
         let mut first_wanted = journal.manifest.first_segment;
         if self.retain_size.is_none() && self.retain_age.is_none() {
             return Ok(first_wanted);
@@ -259,7 +265,7 @@ impl SnapshotAgent {
     }
 
     /// Brings `sealed` up to date with the manifest.
-    fn add_sealed_segments(&mut self, journal: &Journal) -> Result<()> {
+    fn add_sealed_segments(&mut self, journal: &ReadOnlyJournal) -> Result<()> {
         let last = journal.manifest.last_segment;
         let first_unknown = journal.manifest.first_segment + self.sealed.len() as u64;
         for number in first_unknown..last {

@@ -6,11 +6,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use embarcadero_client::remote::{BrokerPool, ConnectTo, RemoteLog};
+use embarcadero_client::remote::{BrokerConnectPolicy, BrokerPool, RemoteLog};
 use embarcadero_protocol::{MonotonicTime, RegionIdentity, Result};
 use embarcadero_storage::journal::{Disk, ignore_disk_full};
 
-use crate::stop_cause::{RestartReason, StopCause};
+use crate::stop_cause::{AgentStopCause, RestartReason};
 
 /// An empty file, which exists only if the log was last seen to serve connections without a token.
 /// A follower that starts while the log is down relies on it. Without the file the follower
@@ -22,7 +22,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const REDIAL_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Keeps a connection to each of the source's brokers, only to read whether it requires tokens.
-pub struct SourceAuthMonitor {
+pub struct FollowedLogAuthMonitor {
     remote: RemoteLog,
     identity: RegionIdentity,
     disk: Arc<dyn Disk>,
@@ -35,10 +35,10 @@ pub struct SourceAuthMonitor {
 }
 
 fn connect_to_all(remote: &RemoteLog, identity: RegionIdentity) -> Result<BrokerPool> {
-    Ok(BrokerPool::new(remote, ConnectTo::All, Duration::MAX)?.with_known_log(identity))
+    Ok(BrokerPool::new(remote, BrokerConnectPolicy::All, Duration::MAX)?.with_known_log(identity))
 }
 
-impl SourceAuthMonitor {
+impl FollowedLogAuthMonitor {
     /// Waits up to `timeout` for each broker to answer or to fail.
     pub fn connect(
         remote: &RemoteLog,
@@ -74,14 +74,18 @@ impl SourceAuthMonitor {
 
     /// Records what a broker has said on the fetcher's connection. Like [`check`](Self::check),
     /// this may ask for a restart.
-    pub fn record_answer(&mut self, broker: usize, needs_tokens: bool) -> Result<(), StopCause> {
+    pub fn record_answer(
+        &mut self,
+        broker: usize,
+        needs_tokens: bool,
+    ) -> Result<(), AgentStopCause> {
         self.answers[broker] = Some(needs_tokens);
         self.require_unchanged()
     }
 
     /// Asks for a restart once the follower must begin or may cease to require tokens. Never
     /// blocks.
-    pub fn check(&mut self, now: MonotonicTime) -> Result<(), StopCause> {
+    pub fn check(&mut self, now: MonotonicTime) -> Result<(), AgentStopCause> {
         if now.since(self.polled_at) < POLL_INTERVAL {
             return Ok(());
         }
@@ -109,11 +113,11 @@ impl SourceAuthMonitor {
         while let Ok(Some(_)) = self.brokers.next_event() {}
     }
 
-    fn require_unchanged(&mut self) -> Result<(), StopCause> {
+    fn require_unchanged(&mut self) -> Result<(), AgentStopCause> {
         let before = self.needs_tokens;
         let recorded = self.apply_answers();
         if self.needs_tokens != before {
-            return Err(StopCause::Restart(RestartReason::TokenPolicyChanged));
+            return Err(AgentStopCause::Restart(RestartReason::TokenPolicyChanged));
         }
         Ok(ignore_disk_full(recorded)?)
     }

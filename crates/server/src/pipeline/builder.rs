@@ -6,34 +6,35 @@ use embarcadero_io::SharedMutex;
 use embarcadero_protocol::{ClockReading, Error, LogAge, Result};
 use embarcadero_sequencer::{SequencerLimits, SequencerState, SessionTable, Shard};
 use embarcadero_shm::{
-    CounterBlock, Doorbell, LaneReader, LaneView, MemberSlotView, Region, SequencerHandles,
+    AgentCounterWriter, Doorbell, LanePayloadView, LaneReader, MemberSlotView, Region,
+    SequencerRegionHandles,
 };
 
 use super::Agent;
-use super::goi_writer::{DecisionSink, GoiWriter, GoiWriterDependencies, LanePayloadReader};
+use super::goi_writer::{GoiWriter, GoiWriterDependencies, LanePayloadReader, ShardDecisionSink};
 use super::ingest::{Collector, HeaderSink, ShardStage, ShardStageDependencies};
 use super::query::{
     MAX_WAITING_QUERIES, PipelineQueryClients, ShardQueryClient, ShardQueryQueue,
     StreamTableQueryClient,
 };
-use super::shadow::{ObservedShardInput, ShadowChecker};
+use super::shadow::{ShadowChecker, ShadowShardInput};
 use super::sharded::{GoiWriterAgent, GoiWriterSender, ShardAgent, ShardRouter, stage_ring};
-use crate::clock::HoldClock;
+use crate::clock::BatchHoldClock;
 use crate::liveness_monitor::DeadLaneOwners;
 use crate::settings::{ResolvedSettings, TopologyShape};
-use crate::topology::{PipelineStage, Topology};
+use crate::topology::{PipelineStage, SequencerTopology};
 
 /// The capacity of a ring between two stages, beside the reserve for one burst of a shard's
 /// outputs.
 const RING_CAPACITY: usize = 4096;
 
 /// The agents that one thread runs, and the doorbell on which that thread sleeps.
-pub struct AgentGroup {
+pub struct ThreadAgents {
     pub agents: Vec<Box<dyn Agent>>,
     pub doorbell: Doorbell,
 }
 
-impl AgentGroup {
+impl ThreadAgents {
     /// Steps each agent once. Returns true if any of them did work.
     #[inline]
     pub fn step(&mut self, now: ClockReading) -> bool {
@@ -49,7 +50,7 @@ impl AgentGroup {
 pub struct Pipeline {
     /// One group for each of the topology's threads, followed in shadow mode by the checker's
     /// group.
-    pub agent_groups: Vec<AgentGroup>,
+    pub agent_groups: Vec<ThreadAgents>,
     pub queries: PipelineQueryClients,
 }
 
@@ -57,7 +58,7 @@ pub struct Pipeline {
 pub struct PipelineBuilder<'a> {
     pub region: &'a Region,
     pub settings: &'a ResolvedSettings,
-    pub topology: &'a Topology,
+    pub topology: &'a SequencerTopology,
     pub dead_owners: &'a DeadLaneOwners,
 }
 
@@ -69,14 +70,14 @@ struct PartialPipeline {
     age: LogAge,
     /// The session tables of the shards that have not been built yet, in the order of the shards.
     session_tables: std::vec::IntoIter<SessionTable>,
-    counter_blocks: Vec<CounterBlock>,
-    shadow: Option<mpsc::Sender<ObservedShardInput>>,
-    agent_groups: Vec<AgentGroup>,
+    counter_blocks: Vec<AgentCounterWriter>,
+    shadow: Option<mpsc::Sender<ShadowShardInput>>,
+    agent_groups: Vec<ThreadAgents>,
     query_queues: Vec<ShardQueryQueue>,
 }
 
 impl PartialPipeline {
-    fn take_counter_block(&mut self) -> CounterBlock {
+    fn take_counter_block(&mut self) -> AgentCounterWriter {
         self.counter_blocks
             .pop()
             .expect("a member slot has a counter block for every agent that the settings allow")
@@ -99,7 +100,7 @@ impl PipelineBuilder<'_> {
     /// that is committed in the member slot of `handles`.
     pub fn build(
         &self,
-        mut handles: SequencerHandles,
+        mut handles: SequencerRegionHandles,
         mut state: SequencerState,
     ) -> Result<Pipeline> {
         let limits = self.settings.limits(self.region.geometry())?;
@@ -111,7 +112,7 @@ impl PipelineBuilder<'_> {
             let (sender, inputs) = mpsc::channel();
             let checker = ShadowChecker::new(inputs, limits, &state, self.region, &mut handles)?;
             shadow_sender = Some(sender);
-            shadow_group = Some(AgentGroup {
+            shadow_group = Some(ThreadAgents {
                 agents: vec![Box::new(checker)],
                 doorbell: self.region.progress_doorbell(),
             });
@@ -174,7 +175,7 @@ impl PipelineBuilder<'_> {
     }
 
     /// One group without agents for each of the topology's threads.
-    fn empty_agent_groups(&self) -> Vec<AgentGroup> {
+    fn empty_agent_groups(&self) -> Vec<ThreadAgents> {
         let groups = self.topology.threads.iter().map(|thread| {
             // Publishers ring the region's work doorbell to wake the collectors, and readers ring
             // it to wake the GOI writer. Only other stages wake a shard.
@@ -187,7 +188,7 @@ impl PipelineBuilder<'_> {
             } else {
                 self.region.work_doorbell()
             };
-            AgentGroup {
+            ThreadAgents {
                 agents: Vec::new(),
                 doorbell,
             }
@@ -201,7 +202,7 @@ impl PipelineBuilder<'_> {
         mut lanes: Vec<LaneReader>,
         writer: GoiWriter,
     ) {
-        let Topology {
+        let SequencerTopology {
             collectors, shards, ..
         } = *self.topology;
         let mut shard_inputs: Vec<_> = (0..shards).map(|_| Vec::new()).collect();
@@ -268,7 +269,7 @@ impl PipelineBuilder<'_> {
     }
 
     /// Builds the next shard. Shards must be built in the order of their indexes.
-    fn build_shard<O: DecisionSink>(
+    fn build_shard<O: ShardDecisionSink>(
         &self,
         pipeline: &mut PartialPipeline,
         stage: PipelineStage,
@@ -283,7 +284,7 @@ impl PipelineBuilder<'_> {
         let deps = ShardStageDependencies {
             index,
             collectors: self.topology.collectors,
-            hold_clock: HoldClock::new(2 * self.settings.park_timeout()),
+            hold_clock: BatchHoldClock::new(2 * self.settings.park_timeout()),
             lanes: self.lane_views(),
             dead_owners: self.dead_owners.clone(),
             queries,
@@ -297,7 +298,7 @@ impl PipelineBuilder<'_> {
         ShardStage::new(Shard::new(sessions), out, pipeline.age, deps)
     }
 
-    fn lane_views(&self) -> Box<[LaneView]> {
+    fn lane_views(&self) -> Box<[LanePayloadView]> {
         self.region
             .lane_ids()
             .map(|lane| self.region.lane(lane))

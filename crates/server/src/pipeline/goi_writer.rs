@@ -8,15 +8,15 @@
 use std::time::Duration;
 
 use embarcadero_protocol::{
-    BatchHeader, ClientPolicy, ClockReading, Counter, CounterValues, Entry, EntryWords, GlobalSeq,
-    HeaderId, LaneId, LogClock, LogTime, MonotonicTime, OpenHeader, Refusal, SessionEndCause,
-    SessionNotice, Verdict,
+    BatchHeader, ClockReading, Counter, CounterValues, Entry, EntryWords, GlobalSeq,
+    LaneHeaderPosition, LaneId, LogTimeAndAge, LogTimestamp, MonotonicTime, Refusal,
+    ServerPolicyForClients, SessionEndCause, SessionNotice, SessionOpenHeader, Verdict,
 };
-use embarcadero_sequencer::{EntryStamp, PayloadReader, ShardOutput, StreamRules};
-use embarcadero_shm::{CounterBlock, LaneView, MemberSlotWriter, RefusalCounts};
+use embarcadero_sequencer::{EntrySeqAndAge, PayloadReader, ShardOutput, StreamRuleEnforcer};
+use embarcadero_shm::{AgentCounterWriter, LanePayloadView, MemberSlotWriter, RefusalCounts};
 
 use super::query::{ShardQuery, StreamTableQuery};
-use crate::clock::{IdleTimer, TimestampClock};
+use crate::clock::{LogIdleTimer, TimestampClock};
 
 /// The fewest consecutive batches for which the unconditional path is worth taking. Fewer are
 /// checked against the stream rules together with the batches that follow them.
@@ -28,7 +28,7 @@ const KEY_EXPIRY_RECORD_INTERVAL: Duration = Duration::from_secs(1);
 const IDLE_CLOCK_RECORD_INTERVAL: Duration = Duration::from_secs(600);
 
 /// Receives a shard's decisions: the [`GoiWriter`] itself, or a ring that leads to it.
-pub trait DecisionSink: ShardOutput + Send {
+pub trait ShardDecisionSink: ShardOutput + Send {
     /// Starts one step of the shard.
     fn begin_step(&mut self, now: ClockReading);
     /// Returns an answered query to its sender, once every earlier decision is committed.
@@ -38,7 +38,7 @@ pub trait DecisionSink: ShardOutput + Send {
 }
 
 /// Reads payloads from the region's lanes for the stream rules.
-pub struct LanePayloadReader(pub Box<[LaneView]>);
+pub struct LanePayloadReader(pub Box<[LanePayloadView]>);
 
 impl PayloadReader for LanePayloadReader {
     #[inline]
@@ -54,7 +54,7 @@ pub struct GoiWriterDependencies {
     pub payloads: LanePayloadReader,
     /// The number of entries to keep in reserve for one burst of a shard's outputs.
     pub max_burst: usize,
-    pub counter_block: CounterBlock,
+    pub counter_block: AgentCounterWriter,
     pub shard_replies: rtrb::Producer<Box<ShardQuery>>,
     pub stream_queries: rtrb::Consumer<StreamTableQuery>,
 }
@@ -64,7 +64,7 @@ pub struct GoiWriterDependencies {
 type EncodedVerdict = (u32, u8, u64);
 
 /// The encoded entry and verdict of a batch that the stream rules have decided on.
-struct DecidedBatch {
+struct EncodedEntryAndVerdict {
     entry: EntryWords,
     verdict: EncodedVerdict,
 }
@@ -72,18 +72,18 @@ struct DecidedBatch {
 /// The only writer of a term's GOI, verdicts and notices.
 pub struct GoiWriter {
     slot: MemberSlotWriter,
-    rules: StreamRules,
+    rules: StreamRuleEnforcer,
     clock: TimestampClock,
     /// The log has recorded that the keys of the entries up to this one have expired.
     expired_keys: GlobalSeq,
     /// The earliest time at which the expiry of more keys may be recorded.
     next_expiry_record_at: MonotonicTime,
-    idle_timer: IdleTimer,
+    idle_timer: LogIdleTimer,
     last_heartbeat_at: MonotonicTime,
     counters: CounterValues,
     refusal_counts: RefusalCounts,
     /// Scratch space for [`append_checked`](Self::append_checked).
-    decided: Vec<DecidedBatch>,
+    decided: Vec<EncodedEntryAndVerdict>,
     deps: GoiWriterDependencies,
 }
 
@@ -112,7 +112,7 @@ impl ShardOutput for GoiWriter {
             .decide_entry(entry, self.next_stamp(), &self.deps.payloads);
         let words = entry.encode(self.clock.reading().time);
         if let Some((source, verdict)) = entry.verdict() {
-            self.slot.answer(
+            self.slot.append_with_verdicts(
                 source.lane,
                 &[source],
                 |_| words,
@@ -132,7 +132,7 @@ impl ShardOutput for GoiWriter {
         match entry {
             // The verdict on an open comes with the last batch of the client's previous session.
             Entry::Opened {
-                open: OpenHeader { source, .. },
+                open: SessionOpenHeader { source, .. },
                 previous: last,
                 ..
             }
@@ -159,7 +159,7 @@ impl ShardOutput for GoiWriter {
     }
 }
 
-impl DecisionSink for GoiWriter {
+impl ShardDecisionSink for GoiWriter {
     fn begin_step(&mut self, now: ClockReading) {
         // If there is no room to record a step of the wall clock, there is also no room for an
         // entry that would get the outdated timestamp.
@@ -200,8 +200,8 @@ impl DecisionSink for GoiWriter {
 impl GoiWriter {
     pub fn new(
         slot: MemberSlotWriter,
-        rules: StreamRules,
-        clock: LogClock,
+        rules: StreamRuleEnforcer,
+        clock: LogTimeAndAge,
         expired_keys: GlobalSeq,
         deps: GoiWriterDependencies,
     ) -> Self {
@@ -211,18 +211,18 @@ impl GoiWriter {
             clock: TimestampClock::new(clock),
             expired_keys,
             next_expiry_record_at: MonotonicTime(0),
-            idle_timer: IdleTimer::default(),
+            idle_timer: LogIdleTimer::default(),
             last_heartbeat_at: MonotonicTime(0),
             counters: CounterValues::default(),
             refusal_counts: RefusalCounts::default(),
-            decided: Vec::with_capacity(StreamRules::MAX_BATCHES),
+            decided: Vec::with_capacity(StreamRuleEnforcer::MAX_BATCHES),
             deps,
         }
     }
 
     /// Starts the term. The counters are published first, because clients learn from them whether
     /// the log has streams.
-    pub fn start(&mut self, policy: ClientPolicy) {
+    pub fn start(&mut self, policy: ServerPolicyForClients) {
         self.publish_counters();
         self.slot.start(policy.encode());
     }
@@ -242,7 +242,7 @@ impl GoiWriter {
         // own copy of the stream's count, which stays in a register.
         let mut for_entries = before;
         let mut for_verdicts = before;
-        self.slot.answer(
+        self.slot.append_with_verdicts(
             batches[0].source().lane,
             batches,
             |&batch| {
@@ -266,7 +266,7 @@ impl GoiWriter {
         let lane = batches[0].source().lane;
         let count = batches
             .iter()
-            .take(StreamRules::MAX_BATCHES)
+            .take(StreamRuleEnforcer::MAX_BATCHES)
             .take_while(|batch| batch.source().lane == lane)
             .count();
         let stamp = self.next_stamp();
@@ -278,7 +278,7 @@ impl GoiWriter {
                 if let Some(original) = verdict.original() {
                     self.slot.answer_extra(lane, source.position, original.0);
                 }
-                self.decided.push(DecidedBatch {
+                self.decided.push(EncodedEntryAndVerdict {
                     entry: entry.encode(time),
                     verdict: encode_verdict(source, verdict),
                 });
@@ -287,7 +287,7 @@ impl GoiWriter {
                         .record(refusal, &mut self.deps.counter_block);
                 });
             });
-        self.slot.answer(
+        self.slot.append_with_verdicts(
             lane,
             &self.decided,
             |batch| batch.entry,
@@ -314,8 +314,8 @@ impl GoiWriter {
         self.deps.counter_block.publish_counters(&self.counters);
     }
 
-    fn next_stamp(&self) -> EntryStamp {
-        EntryStamp {
+    fn next_stamp(&self) -> EntrySeqAndAge {
+        EntrySeqAndAge {
             seq: GlobalSeq(self.slot.head() + 1),
             age: self.clock.reading().age,
         }
@@ -324,7 +324,7 @@ impl GoiWriter {
     /// Expires idempotency keys. Records their expiry, or a long idle time, in the log, so that the
     /// next server knows of it.
     fn record_passing_time(&mut self, now: MonotonicTime) {
-        let LogClock { time, age } = self.clock.reading();
+        let LogTimeAndAge { time, age } = self.clock.reading();
         self.rules.keys.expire(age);
         let is_idle = self.idle_timer.idle_for(self.slot.head(), now) >= IDLE_CLOCK_RECORD_INTERVAL;
         let has_expired_keys = self.rules.keys.expired_through() > self.expired_keys
@@ -336,7 +336,7 @@ impl GoiWriter {
 
     /// Appends an [`Entry::Clock`].
     #[cold]
-    fn append_clock_entry(&mut self, before: LogTime, now: MonotonicTime) {
+    fn append_clock_entry(&mut self, before: LogTimestamp, now: MonotonicTime) {
         self.expired_keys = self.expired_keys.max(self.rules.keys.expired_through());
         self.next_expiry_record_at = now + KEY_EXPIRY_RECORD_INTERVAL;
         let entry = Entry::Clock {
@@ -348,7 +348,7 @@ impl GoiWriter {
 }
 
 #[inline]
-fn encode_verdict(source: HeaderId, verdict: Verdict) -> EncodedVerdict {
+fn encode_verdict(source: LaneHeaderPosition, verdict: Verdict) -> EncodedVerdict {
     let (code, number) = verdict.encode();
     (source.position, code, number)
 }

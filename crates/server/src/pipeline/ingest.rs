@@ -18,19 +18,22 @@ use std::ops::Range;
 use std::sync::mpsc::Sender;
 use std::time::Duration;
 
-use embarcadero_protocol::admin::ClientAction;
+use embarcadero_protocol::admin::ClientAdminAction;
 use embarcadero_protocol::{
-    BatchHeader, BatchPayload, ClientIdentity, ClockReading, Counter, CounterValues, HeaderId,
-    LaneHeader, LaneId, LatencyHistogram, LogAge, MonotonicTime, SessionId, ShardTime,
+    BatchHeader, BatchPayload, ClientIdentity, ClockReading, Counter, CounterValues,
+    IncomingLaneHeader, LaneHeaderPosition, LaneId, LatencyHistogram, LogAge, MonotonicTime,
+    SessionId, ShardTime,
 };
-use embarcadero_sequencer::{LaneProgress, Shard, ShardInput};
-use embarcadero_shm::{CounterBlock, LaneReader, LaneView, LatencyKind, MemberSlotView};
+use embarcadero_sequencer::{LaneDrainProgress, Shard, ShardInput};
+use embarcadero_shm::{
+    AgentCounterWriter, LanePayloadView, LaneReader, LatencyKind, MemberSlotView,
+};
 
 use super::Agent;
-use super::goi_writer::DecisionSink;
+use super::goi_writer::ShardDecisionSink;
 use super::query::{ShardQuery, ShardQueryKind};
-use super::shadow::ObservedShardInput;
-use crate::clock::{HoldClock, RunningAge};
+use super::shadow::ShadowShardInput;
+use crate::clock::{BatchHoldClock, RunningLogAge};
 use crate::liveness_monitor::DeadLaneOwners;
 
 /// The most headers that are taken from one lane before the next lane has its turn.
@@ -70,13 +73,13 @@ pub trait HeaderSink: Send {
     }
 
     /// Takes one header of any kind.
-    fn header(&mut self, header: LaneHeader);
+    fn header(&mut self, header: IncomingLaneHeader);
 
     /// Takes a report of how far one lane has been drained.
-    fn lane_progress(&mut self, progress: LaneProgress);
+    fn lane_progress(&mut self, progress: LaneDrainProgress);
 
     /// Takes a report that all of a collector's lanes have been drained past a point in time.
-    fn sweep_completed(&mut self, sweep: CompletedLaneSweep);
+    fn sweep_completed(&mut self, sweep: LanesDrainedReport);
 
     /// Passes on or commits all that has been taken. Returns true if a later stage did any work.
     fn flush(&mut self) -> bool;
@@ -84,7 +87,7 @@ pub trait HeaderSink: Send {
 
 /// A collector's report that it has drained everything that its lanes held at one point in time.
 #[derive(Clone, Copy)]
-pub struct CompletedLaneSweep {
+pub struct LanesDrainedReport {
     collector: usize,
     /// The point in time.
     began: MonotonicTime,
@@ -116,7 +119,7 @@ pub struct Collector<S> {
     dead_owners: DeadLaneOwners,
     counters: CounterValues,
     commit_latencies: LatencyHistogram,
-    counter_block: CounterBlock,
+    counter_block: AgentCounterWriter,
 }
 
 /// One lane, with the collector's bookkeeping for it.
@@ -187,7 +190,7 @@ impl<S: HeaderSink> Collector<S> {
         sink: S,
         slot: MemberSlotView,
         dead_owners: DeadLaneOwners,
-        counter_block: CounterBlock,
+        counter_block: AgentCounterWriter,
     ) -> Self {
         let lanes = lanes.into_iter().map(|reader| CollectorLane {
             congestion_reports: reader.congestion_reports(),
@@ -301,7 +304,7 @@ impl<S: HeaderSink> Collector<S> {
                 }
                 lane.reported_position = position;
                 lane.reported_quarantined = quarantined;
-                self.sink.lane_progress(LaneProgress {
+                self.sink.lane_progress(LaneDrainProgress {
                     lane: lane.reader.id(),
                     position: position as u32,
                     payload_end: lane.reader.payload_end(),
@@ -320,7 +323,7 @@ impl<S: HeaderSink> Collector<S> {
             self.is_sweeping = false;
             self.is_sweep_drained = false;
             let is_blocked = self.is_any_lane_blocked();
-            self.sink.sweep_completed(CompletedLaneSweep {
+            self.sink.sweep_completed(LanesDrainedReport {
                 collector: self.index,
                 began: self.sweep_began,
                 is_blocked,
@@ -386,7 +389,7 @@ struct IngestBuffer {
     batches: Box<[BatchHeader; HEADERS_PER_TURN]>,
     /// The part of `batches` that the sink has not taken.
     undelivered: Range<usize>,
-    following_header: Option<LaneHeader>,
+    following_header: Option<IncomingLaneHeader>,
     /// Early batches, in order of arrival. Other batches may overtake them, but other headers may
     /// not.
     deferred: Vec<BatchHeader>,
@@ -427,7 +430,7 @@ impl IngestBuffer {
         self.undelivered = 0..batches;
         if batches < limit && lane.backlog() > 0 {
             let into = std::slice::from_mut(&mut self.following_header);
-            if lane.take(into, |raw| LaneHeader::decode(id, raw).map(Some)) == 0 {
+            if lane.take(into, |raw| IncomingLaneHeader::decode(id, raw).map(Some)) == 0 {
                 lane.quarantine();
             }
         }
@@ -441,14 +444,15 @@ impl IngestBuffer {
         };
         // Even a header that has since been overwritten needs an entry, or its slot is never freed.
         // A close of no session gets an entry and has no other effect.
-        let substitute = LaneHeader::Close {
-            source: HeaderId {
+        let substitute = IncomingLaneHeader::Close {
+            source: LaneHeaderPosition {
                 lane: lane.id(),
                 position: raw.position,
             },
             session: SessionId::NONE,
         };
-        self.following_header = Some(LaneHeader::decode(lane.id(), raw).unwrap_or(substitute));
+        self.following_header =
+            Some(IncomingLaneHeader::decode(lane.id(), raw).unwrap_or(substitute));
         true
     }
 
@@ -515,13 +519,13 @@ pub struct ShardStageDependencies {
     pub index: usize,
     /// The number of collectors that feed the shard.
     pub collectors: usize,
-    pub hold_clock: HoldClock,
-    pub lanes: Box<[LaneView]>,
+    pub hold_clock: BatchHoldClock,
+    pub lanes: Box<[LanePayloadView]>,
     pub dead_owners: DeadLaneOwners,
     pub queries: rtrb::Consumer<Box<ShardQuery>>,
     /// In shadow mode, receives a copy of each of the shard's inputs.
-    pub shadow: Option<Sender<ObservedShardInput>>,
-    pub counter_block: CounterBlock,
+    pub shadow: Option<Sender<ShadowShardInput>>,
+    pub counter_block: AgentCounterWriter,
 }
 
 /// Runs a [`Shard`] in the pipeline, and does the I/O that the shard's pure decisions leave out: it
@@ -533,13 +537,13 @@ pub struct ShardStage<O> {
     now: ShardTime,
     /// The time of the current step on the monotonic clock, which never pauses.
     monotonic_now: MonotonicTime,
-    age: RunningAge,
+    age: RunningLogAge,
     /// An input for which the output ran out of room. It must be finished before any other input.
     unfinished: Option<(ShardInput, ShardTime)>,
     /// True if the shard's counters may have changed since they were last published.
     has_new_counts: bool,
     /// The latest sweep of each collector.
-    sweeps: Box<[CompletedLaneSweep]>,
+    sweeps: Box<[LanesDrainedReport]>,
     /// The latest dead owner of each lane.
     dead_lane_owners: Box<[DeadLaneOwnerState]>,
     deps: ShardStageDependencies,
@@ -555,10 +559,10 @@ struct DeadLaneOwnerState {
     noticed_at: Option<MonotonicTime>,
     /// An open or a resume from the lane's next owner, with its time of arrival. Handling it would
     /// end the dead owner's session, so it also waits until every lane has been drained that far.
-    delayed_header: Option<(LaneHeader, MonotonicTime)>,
+    delayed_header: Option<(IncomingLaneHeader, MonotonicTime)>,
 }
 
-impl<O: DecisionSink> HeaderSink for ShardStage<O> {
+impl<O: ShardDecisionSink> HeaderSink for ShardStage<O> {
     fn begin_step(&mut self, now: ClockReading) {
         self.out.begin_step(now);
         self.monotonic_now = now.monotonic;
@@ -624,7 +628,7 @@ impl<O: DecisionSink> HeaderSink for ShardStage<O> {
         taken
     }
 
-    fn header(&mut self, header: LaneHeader) {
+    fn header(&mut self, header: IncomingLaneHeader) {
         if let Some(lane) = self.shard.displaced_lane(&header) {
             let delayed = &mut self.dead_lane_owners[lane.index()].delayed_header;
             if delayed.is_none() {
@@ -635,11 +639,11 @@ impl<O: DecisionSink> HeaderSink for ShardStage<O> {
         self.handle_header(header);
     }
 
-    fn lane_progress(&mut self, progress: LaneProgress) {
+    fn lane_progress(&mut self, progress: LaneDrainProgress) {
         self.handle(ShardInput::LaneProgress(progress), self.now);
     }
 
-    fn sweep_completed(&mut self, sweep: CompletedLaneSweep) {
+    fn sweep_completed(&mut self, sweep: LanesDrainedReport) {
         self.sweeps[sweep.collector] = sweep;
         let earliest = self.sweeps.iter().map(|sweep| sweep.began).min();
         let drained = earliest.unwrap_or(sweep.began);
@@ -671,11 +675,11 @@ impl<O: DecisionSink> HeaderSink for ShardStage<O> {
     }
 }
 
-impl<O: DecisionSink> ShardStage<O> {
+impl<O: ShardDecisionSink> ShardStage<O> {
     /// `age` is the log's age at the start of the term.
     pub fn new(shard: Shard, out: O, age: LogAge, mut deps: ShardStageDependencies) -> Self {
         deps.counter_block.assign_to_shard(deps.index);
-        let sweeps = (0..deps.collectors).map(|collector| CompletedLaneSweep {
+        let sweeps = (0..deps.collectors).map(|collector| LanesDrainedReport {
             collector,
             began: MonotonicTime(0),
             is_blocked: false,
@@ -688,7 +692,7 @@ impl<O: DecisionSink> ShardStage<O> {
                 age,
             },
             monotonic_now: MonotonicTime(0),
-            age: RunningAge::new(age),
+            age: RunningLogAge::new(age),
             unfinished: None,
             has_new_counts: false,
             sweeps: sweeps.collect(),
@@ -705,14 +709,14 @@ impl<O: DecisionSink> ShardStage<O> {
         self.send_to_shadow(input, now);
     }
 
-    fn handle_header(&mut self, header: LaneHeader) {
+    fn handle_header(&mut self, header: IncomingLaneHeader) {
         let identity = self.read_identity(&header);
         self.handle(ShardInput::Header(header, identity), self.now);
     }
 
     /// Reads the client's identity from the payload of an open or a join, which are the only
     /// payloads that a shard needs. Returns `None` for other headers, and for a damaged payload.
-    fn read_identity(&self, header: &LaneHeader) -> Option<ClientIdentity> {
+    fn read_identity(&self, header: &IncomingLaneHeader) -> Option<ClientIdentity> {
         let (lane, payload) = header.identity_payload()?;
         let mut buffer = [0; BatchPayload::MAX_OVERHEAD];
         let bytes = buffer.get_mut(..payload.len as usize)?;
@@ -783,10 +787,10 @@ impl<O: DecisionSink> ShardStage<O> {
                 });
                 rows.extend(matching.take(rows.capacity()));
                 match (action, &rows[..]) {
-                    (ClientAction::Skip, [row]) => {
+                    (ClientAdminAction::Skip, [row]) => {
                         self.handle(ShardInput::SkipGap(row.session), self.now)
                     }
-                    (ClientAction::Delete, [row]) => {
+                    (ClientAdminAction::Delete, [row]) => {
                         self.handle(ShardInput::DeleteClient(row.session), self.now)
                     }
                     _ => {}
@@ -800,7 +804,7 @@ impl<O: DecisionSink> ShardStage<O> {
     /// the checker has an input before the log has the entries that result from it.
     fn send_to_shadow(&mut self, input: ShardInput, now: ShardTime) {
         if let Some(shadow) = &self.deps.shadow {
-            let _ = shadow.send(ObservedShardInput {
+            let _ = shadow.send(ShadowShardInput {
                 shard: self.deps.index,
                 input,
                 now,
@@ -814,7 +818,10 @@ impl<O: DecisionSink> ShardStage<O> {
     fn send_batches_to_shadow(&mut self, batches: &[BatchHeader]) {
         if self.deps.shadow.is_some() {
             for &batch in batches {
-                self.send_to_shadow(ShardInput::Header(LaneHeader::Batch(batch), None), self.now);
+                self.send_to_shadow(
+                    ShardInput::Header(IncomingLaneHeader::Batch(batch), None),
+                    self.now,
+                );
             }
         }
     }

@@ -19,7 +19,7 @@ mod sharded;
 
 use embarcadero_protocol::ClockReading;
 
-pub use builder::{AgentGroup, Pipeline, PipelineBuilder};
+pub use builder::{Pipeline, PipelineBuilder, ThreadAgents};
 pub use query::{PipelineQueryClients, ShardQueryClient, ShardQueryKind};
 
 /// A part of the pipeline that a thread runs by calling `step` in a loop.

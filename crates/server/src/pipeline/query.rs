@@ -9,7 +9,7 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use embarcadero_io::SharedMutex;
-use embarcadero_protocol::admin::ClientAction;
+use embarcadero_protocol::admin::ClientAdminAction;
 use embarcadero_protocol::{GlobalSeq, MonotonicTime};
 use embarcadero_sequencer::ClientSessionRow;
 use embarcadero_sequencer::streams::StreamTable;
@@ -41,7 +41,7 @@ pub enum ShardQueryKind {
     /// The clients with this name and, if given, this actor. If exactly one client matches, the
     /// shard performs `action` on it.
     Client {
-        action: ClientAction,
+        action: ClientAdminAction,
         name: String,
         actor: Option<String>,
     },

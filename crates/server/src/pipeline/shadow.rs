@@ -9,14 +9,14 @@ use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use embarcadero_protocol::{
-    ClockReading, Counter, CounterValues, Entry, Error, GlobalSeq, HeaderId, LogClock,
-    MonotonicTime, Result, SessionId, ShardTime,
+    ClockReading, Counter, CounterValues, Entry, Error, GlobalSeq, LaneHeaderPosition,
+    LogTimeAndAge, MonotonicTime, Result, SessionId, ShardTime,
 };
 use embarcadero_sequencer::{
-    EntryStamp, SequencerLimits, SequencerState, ShardInput, ShardModel, StreamRulesModel,
+    EntrySeqAndAge, SequencerLimits, SequencerState, ShardInput, ShardModel, StreamRulesModel,
 };
 use embarcadero_shm::{
-    CounterBlock, LaneReader, MemberSlotView, ReaderPin, Region, SequencerHandles,
+    AgentCounterWriter, LaneReader, MemberSlotView, ReaderPin, Region, SequencerRegionHandles,
 };
 use embarcadero_storage::read::GoiCursor;
 
@@ -32,7 +32,7 @@ const ROUNDS_UNTIL_MISSING: u64 = 3;
 const MAX_LOGGED_DIFFERENCES: u64 = 20;
 
 /// A copy of one input of a running shard.
-pub struct ObservedShardInput {
+pub struct ShadowShardInput {
     pub shard: usize,
     pub input: ShardInput,
     pub now: ShardTime,
@@ -44,19 +44,19 @@ pub struct ObservedShardInput {
 }
 
 /// An entry that a model has produced and that has not appeared in the log yet.
-struct ExpectedEntry {
+struct ShadowExpectedEntry {
     entry: Entry,
     /// The round in which the model produced the entry.
     round: u64,
 }
 
 /// The positions of one lane's headers that have an entry: all below `next`, and those in `ahead`.
-struct AnsweredHeaders {
+struct ShadowAnsweredHeaders {
     next: u32,
     ahead: HashSet<u32>,
 }
 
-impl AnsweredHeaders {
+impl ShadowAnsweredHeaders {
     /// The headers that were answered before this term.
     fn at_start(lane: &mut LaneReader) -> Self {
         let end = lane.position() as u32;
@@ -74,15 +74,15 @@ impl AnsweredHeaders {
 
 /// The agent that compares the log with the reference model, and counts the differences.
 pub struct ShadowChecker {
-    inputs: Receiver<ObservedShardInput>,
+    inputs: Receiver<ShadowShardInput>,
     shard_models: Vec<ShardModel>,
     rules_model: StreamRulesModel,
-    clock: LogClock,
+    clock: LogTimeAndAge,
     payloads: LanePayloadReader,
     /// False once the models can no longer predict the sequencer, which ends the checking.
     is_exact: bool,
-    expected: HashMap<SessionId, VecDeque<ExpectedEntry>>,
-    lanes: Vec<AnsweredHeaders>,
+    expected: HashMap<SessionId, VecDeque<ShadowExpectedEntry>>,
+    lanes: Vec<ShadowAnsweredHeaders>,
     lane_slots: usize,
     round: u64,
     round_began: MonotonicTime,
@@ -91,18 +91,18 @@ pub struct ShadowChecker {
     /// Keeps entries and payloads in the region until they have been checked.
     pin: ReaderPin,
     counters: CounterValues,
-    counter_block: CounterBlock,
+    counter_block: AgentCounterWriter,
 }
 
 impl ShadowChecker {
     /// Creates a checker that starts after the last committed entry, from the `state` with which
     /// the sequencer starts. It takes one of the counter blocks in `handles`.
     pub fn new(
-        inputs: Receiver<ObservedShardInput>,
+        inputs: Receiver<ShadowShardInput>,
         limits: SequencerLimits,
         state: &SequencerState,
         region: &Region,
-        handles: &mut SequencerHandles,
+        handles: &mut SequencerRegionHandles,
     ) -> Result<Self> {
         let Some(mut pin) = region.claim_pin()? else {
             return Err(Error::invalid(
@@ -131,7 +131,7 @@ impl ShadowChecker {
             lanes: handles
                 .lanes
                 .iter_mut()
-                .map(AnsweredHeaders::at_start)
+                .map(ShadowAnsweredHeaders::at_start)
                 .collect(),
             lane_slots: limits.lane_slots as usize,
             round: 0,
@@ -153,7 +153,7 @@ impl ShadowChecker {
             let model = &mut self.shard_models[observed.shard];
             for entry in model.handle(&observed.input, observed.now, observed.granted) {
                 let queue = self.expected.entry(entry.session()).or_default();
-                queue.push_back(ExpectedEntry {
+                queue.push_back(ShadowExpectedEntry {
                     entry,
                     round: self.round,
                 });
@@ -174,7 +174,7 @@ impl ShadowChecker {
 
     /// Compares an entry of the log with its session's next expected entry. The error describes the
     /// difference.
-    fn check_entry(&mut self, entry: Entry, stamp: EntryStamp) -> Result<(), String> {
+    fn check_entry(&mut self, entry: Entry, stamp: EntrySeqAndAge) -> Result<(), String> {
         let header_check = match entry.verdict() {
             Some((source, _)) => self.check_answered_once(source),
             None => Ok(()),
@@ -199,8 +199,8 @@ impl ShadowChecker {
     }
 
     /// Records that a header has an entry, and checks that every header gets exactly one.
-    fn check_answered_once(&mut self, source: HeaderId) -> Result<(), String> {
-        let AnsweredHeaders { next, ahead } = &mut self.lanes[source.lane.index()];
+    fn check_answered_once(&mut self, source: LaneHeaderPosition) -> Result<(), String> {
+        let ShadowAnsweredHeaders { next, ahead } = &mut self.lanes[source.lane.index()];
         let is_behind = (source.position.wrapping_sub(*next) as i32) < 0;
         if is_behind || !ahead.insert(source.position) {
             return Err(format!("the log already has an entry for {source:?}"));
@@ -273,7 +273,7 @@ impl Agent for ShadowChecker {
             if !self.is_exact || matches!(entry, Entry::Clock { .. }) {
                 continue;
             }
-            let stamp = EntryStamp {
+            let stamp = EntrySeqAndAge {
                 seq: self.cursor.position(),
                 age: self.clock.age,
             };
@@ -307,7 +307,7 @@ impl Drop for ShadowChecker {
 
 #[cfg(test)]
 mod tests {
-    use embarcadero_protocol::{ClientSeq, LaneHeader, LaneId, RegionIdentity, Verdict};
+    use embarcadero_protocol::{ClientSeq, IncomingLaneHeader, LaneId, RegionIdentity, Verdict};
     use embarcadero_shm::{Coherence, RegionGeometry};
 
     use super::*;
@@ -336,14 +336,14 @@ mod tests {
         let (sender, inputs) = std::sync::mpsc::channel();
         let mut shadow = ShadowChecker::new(inputs, limits, &state, &region, &mut handles).unwrap();
 
-        let source = HeaderId {
+        let source = LaneHeaderPosition {
             lane: LaneId(0),
             position: 0,
         };
         let session = SessionId(1 << 40);
-        let close = ObservedShardInput {
+        let close = ShadowShardInput {
             shard: 0,
-            input: ShardInput::Header(LaneHeader::Close { source, session }, None),
+            input: ShardInput::Header(IncomingLaneHeader::Close { source, session }, None),
             now: ShardTime::default(),
             granted: None,
             is_exact: true,

@@ -4,13 +4,13 @@
 //! Every collector has a ring to every shard, and every shard has a ring to the GOI writer. Each
 //! ring has one producer and one consumer, and each of them moves its cursor only once in a step.
 
-use embarcadero_protocol::{BatchHeader, ClockReading, Entry, LaneHeader, SessionNotice};
-use embarcadero_sequencer::{LaneProgress, ShardOutput};
+use embarcadero_protocol::{BatchHeader, ClockReading, Entry, IncomingLaneHeader, SessionNotice};
+use embarcadero_sequencer::{LaneDrainProgress, ShardOutput};
 use embarcadero_shm::Doorbell;
 
 use super::Agent;
-use super::goi_writer::{DecisionSink, GoiWriter};
-use super::ingest::{CompletedLaneSweep, HeaderSink, ShardStage};
+use super::goi_writer::{GoiWriter, ShardDecisionSink};
+use super::ingest::{HeaderSink, LanesDrainedReport, ShardStage};
 use super::query::ShardQuery;
 
 /// The most messages that are taken from one ring before the next ring has its turn.
@@ -121,16 +121,16 @@ fn copy_leading_batches<'a, T>(
 /// A message from a collector to a shard.
 #[derive(Clone, Copy)]
 pub enum CollectorMessage {
-    Header(LaneHeader),
-    LaneProgress(LaneProgress),
-    SweepCompleted(CompletedLaneSweep),
+    Header(IncomingLaneHeader),
+    LaneProgress(LaneDrainProgress),
+    SweepCompleted(LanesDrainedReport),
 }
 
 impl CollectorMessage {
     #[inline]
     fn as_batch(&self) -> Option<BatchHeader> {
         match self {
-            Self::Header(LaneHeader::Batch(batch)) => Some(*batch),
+            Self::Header(IncomingLaneHeader::Batch(batch)) => Some(*batch),
             _ => None,
         }
     }
@@ -175,13 +175,13 @@ impl HeaderSink for ShardRouter {
     fn batches(&mut self, batches: &[BatchHeader]) -> usize {
         let taken = batches.len().min(self.room);
         for &batch in &batches[..taken] {
-            self.header(LaneHeader::Batch(batch));
+            self.header(IncomingLaneHeader::Batch(batch));
         }
         taken
     }
 
     #[inline]
-    fn header(&mut self, header: LaneHeader) {
+    fn header(&mut self, header: IncomingLaneHeader) {
         let shard = header.bucket() as u32 % self.shards.len() as u32;
         self.shards[shard as usize]
             .pending
@@ -189,11 +189,11 @@ impl HeaderSink for ShardRouter {
         self.room -= 1;
     }
 
-    fn lane_progress(&mut self, progress: LaneProgress) {
+    fn lane_progress(&mut self, progress: LaneDrainProgress) {
         self.broadcast(CollectorMessage::LaneProgress(progress));
     }
 
-    fn sweep_completed(&mut self, sweep: CompletedLaneSweep) {
+    fn sweep_completed(&mut self, sweep: LanesDrainedReport) {
         self.broadcast(CollectorMessage::SweepCompleted(sweep));
     }
 
@@ -238,7 +238,7 @@ impl Agent for ShardAgent {
                     let message = messages[used];
                     worked |= matches!(message, CollectorMessage::Header(_));
                     match message {
-                        CollectorMessage::Header(LaneHeader::Batch(_)) => {
+                        CollectorMessage::Header(IncomingLaneHeader::Batch(_)) => {
                             let batches = copy_leading_batches(
                                 &mut self.batch_buffer,
                                 &messages[used..],
@@ -311,7 +311,7 @@ impl ShardOutput for GoiWriterSender {
     }
 }
 
-impl DecisionSink for GoiWriterSender {
+impl ShardDecisionSink for GoiWriterSender {
     fn begin_step(&mut self, _: ClockReading) {
         self.sender.refresh();
     }

@@ -9,7 +9,7 @@ use embarcadero_shm::RegionGeometry;
 use embarcadero_storage::history::committee_messages::MemberEndpoint;
 
 use super::ResolvedSettings;
-use super::value::SettingValue;
+use super::value::SettingType;
 
 /// The longest that a `HOST:PORT` can be.
 const MAX_ADDRESS_BYTES: usize = 260;
@@ -18,7 +18,7 @@ const MAX_ADDRESS_BYTES: usize = 260;
 #[derive(Clone, Debug)]
 pub struct MemberNameSetting(pub String);
 
-impl SettingValue for MemberNameSetting {
+impl SettingType for MemberNameSetting {
     fn parse(text: &str) -> Result<Self, String> {
         let is_plain = |c: char| c.is_alphanumeric() || "._-".contains(c);
         if (1..=64).contains(&text.len())
@@ -38,9 +38,9 @@ impl SettingValue for MemberNameSetting {
 
 /// The value of `committee.without`: any number of members' names.
 #[derive(Clone, Debug)]
-pub struct MemberNameList(pub Vec<String>);
+pub struct MemberNamesSetting(pub Vec<String>);
 
-impl SettingValue for MemberNameList {
+impl SettingType for MemberNamesSetting {
     fn parse(text: &str) -> Result<Self, String> {
         text.trim_matches(['[', ']'])
             .split(',')
@@ -59,9 +59,9 @@ impl SettingValue for MemberNameList {
 
 /// The value of `committee.members`: the address of each member's broker, by the member's name.
 #[derive(Clone, Debug, Default)]
-pub struct MemberAddressTable(BTreeMap<String, String>);
+pub struct MemberAddressesSetting(BTreeMap<String, String>);
 
-impl MemberAddressTable {
+impl MemberAddressesSetting {
     /// Adds or replaces a member. The error describes the values that are accepted.
     pub fn add(&mut self, name: &str, address: &str) -> Result<(), String> {
         let MemberNameSetting(name) = MemberNameSetting::parse(name)
@@ -77,7 +77,7 @@ impl MemberAddressTable {
     }
 }
 
-impl SettingValue for MemberAddressTable {
+impl SettingType for MemberAddressesSetting {
     /// An inline table, whose quotes and braces may be left out.
     fn parse(text: &str) -> Result<Self, String> {
         const QUOTES: [char; 2] = ['"', '\''];

@@ -9,12 +9,17 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use committee::{MemberAddressTable, MemberNameList, MemberNameSetting};
+use committee::{MemberAddressesSetting, MemberNameSetting, MemberNamesSetting};
 use embarcadero_io::IoBackend;
-use embarcadero_protocol::{BUCKETS, ClientPolicy, Error, MonotonicTime, Result, StreamId};
+use embarcadero_protocol::{
+    BUCKETS, Error, MonotonicTime, Result, ServerPolicyForClients, StreamId,
+};
 use embarcadero_sequencer::SequencerLimits;
 use embarcadero_shm::{Coherence, RegionGeometry};
-use value::{AbsolutePath, BoundedCount, CoreList, FileMode, OrOff, SettingValue, SizeInBytes};
+use value::{
+    AbsolutePath, BoundedCountSetting, CpuCoreList, FilePermissions, OptionalSetting, SettingType,
+    SizeInBytes,
+};
 
 pub use committee::CommitteeSettings;
 pub use process_limits::ProcessLimits;
@@ -50,7 +55,7 @@ macro_rules! settings {
                             TuningProfile::Shared => texts[0],
                             TuningProfile::Dedicated => texts[texts.len() - 1],
                         };
-                        SettingValue::parse(text).expect("the defaults are valid")
+                        SettingType::parse(text).expect("the defaults are valid")
                     },)*
                     process: ProcessLimits::current(),
                 }
@@ -59,7 +64,7 @@ macro_rules! settings {
             /// Returns `None` if there is no such key. The error describes the accepted values.
             fn set(&mut self, key: &str, text: &str) -> Option<Result<(), String>> {
                 match key {
-                    $($key => Some(SettingValue::parse(text).map(|value| self.$field = value)),)*
+                    $($key => Some(SettingType::parse(text).map(|value| self.$field = value)),)*
                     _ => Some(self.members.add(key.strip_prefix("committee.members.")?, text)),
                 }
             }
@@ -84,21 +89,21 @@ settings! {
     /// "auto" is the whole of a device, else 576 MiB or what fits.
     "region.size" region_size: Option<SizeInBytes> = "auto";
     /// Local publishers and brokers that can be attached at once.
-    "region.lanes" lanes: BoundedCount<1, { RegionGeometry::MAX_LANES as u32 }> = "32";
+    "region.lanes" lanes: BoundedCountSetting<1, { RegionGeometry::MAX_LANES as u32 }> = "32";
     /// "flush" writes cache lines back and invalidates them by hand.
     "region.coherence" coherence: Coherence = "coherent";
     /// The permissions of the region and the directory's files. Whoever can open them is trusted.
-    "region.mode" file_mode: FileMode = "0600";
+    "region.mode" file_mode: FilePermissions = "0600";
     /// Allows a device that holds other data to be formatted.
     "region.overwrite_device" overwrite_device: bool = "false";
     /// "fused" is one thread. "auto" is "fused" below 16 cores, or 8 named ones, unless more stages are asked for.
     "sequencer.topology" topology: Option<TopologyShape> = "auto";
     /// Agents that drain lanes.
-    "sequencer.collectors" collectors: Option<BoundedCount<1, 8>> = "auto";
+    "sequencer.collectors" collectors: Option<BoundedCountSetting<1, 8>> = "auto";
     /// Agents that order sessions.
-    "sequencer.shards" shards: Option<BoundedCount<1, { BUCKETS as u32 }>> = "auto";
+    "sequencer.shards" shards: Option<BoundedCountSetting<1, { BUCKETS as u32 }>> = "auto";
     /// The cores to pin agents to. "auto" takes the highest that are allowed.
-    "sequencer.cores" cores: Option<CoreList> = "auto";
+    "sequencer.cores" cores: Option<CpuCoreList> = "auto";
     /// Checks every entry against a plain model, at a large cost in speed.
     "sequencer.shadow" shadow: bool = "false";
     /// With false, nothing is durable, and each start begins a new log.
@@ -106,27 +111,27 @@ settings! {
     /// The size of a journal file. It is a quarter of journal.retain_size at most.
     "journal.segment_size" segment_size: SizeInBytes = "64MiB";
     /// The oldest file is removed while the others hold this much.
-    "journal.retain_size" retain_size: OrOff<SizeInBytes> = "off";
+    "journal.retain_size" retain_size: OptionalSetting<SizeInBytes> = "off";
     /// A file is removed once all of its entries are this old.
-    "journal.retain_age" retain_age: OrOff<Duration> = "off";
+    "journal.retain_age" retain_age: OptionalSetting<Duration> = "off";
     /// "poll" is plain system calls. "auto" is "uring" unless io_uring is blocked.
     "io.backend" io_backend: Option<IoBackend> = "auto";
     /// A PEM file of a broker's certificate and its chain. With one, brokers speak only TLS.
-    "tls.cert" tls_cert: OrOff<AbsolutePath> = "off";
+    "tls.cert" tls_cert: OptionalSetting<AbsolutePath> = "off";
     /// A PEM file of the broker's private key.
-    "tls.key" tls_key: OrOff<AbsolutePath> = "off";
+    "tls.key" tls_key: OptionalSetting<AbsolutePath> = "off";
     /// The certificates by which members trust each other's brokers. With "off", those in tls.cert.
-    "tls.ca" tls_ca: OrOff<AbsolutePath> = "off";
+    "tls.ca" tls_ca: OptionalSetting<AbsolutePath> = "off";
     /// Brokers serve nobody without a token.
     "auth.required" auth_required: bool = "false";
     /// Connections to one broker. "auto" is 10000 or what fits.
-    "broker.max_connections" max_connections: Option<BoundedCount<1, { 1 << 20 }>> = "auto";
+    "broker.max_connections" max_connections: Option<BoundedCountSetting<1, { 1 << 20 }>> = "auto";
     /// How long a connection may take to authenticate, or stand still in the middle of a frame.
     "broker.timeout" broker_timeout: Duration = "5s";
     /// One broker's memory for incoming frames over 128 KiB, and as much again for outgoing ones. "auto" is 256 MiB or what fits.
     "broker.large_frames" large_frames: Option<SizeInBytes> = "auto";
     /// Frames that a broker reads from one connection in 500 us.
-    "broker.frames_per_epoch" frames_per_epoch: BoundedCount<1, { u32::MAX }> = "10000";
+    "broker.frames_per_epoch" frames_per_epoch: BoundedCountSetting<1, { u32::MAX }> = "10000";
     /// The largest batch, and so the largest record. A quarter of a lane if that is less.
     "batch.max_size" max_batch: SizeInBytes = "4MiB";
     /// The time from the start of a hold to the first retry request. Later requests back off.
@@ -136,47 +141,47 @@ settings! {
     /// The longest that an Order 4 batch is held before the gap below it is declared.
     "order4.hold" order4_hold: Duration = "1s" | "1.5ms";
     /// A client with more gaps than this in a minute is banned.
-    "order4.ban_gaps" ban_gaps: BoundedCount<1, { u32::MAX }> = "100";
+    "order4.ban_gaps" ban_gaps: BoundedCountSetting<1, { u32::MAX }> = "100";
     /// A client whose gaps in a minute hold more batches than this is banned.
-    "order4.ban_batches" ban_batches: BoundedCount<1, { u32::MAX }> = "10000";
+    "order4.ban_batches" ban_batches: BoundedCountSetting<1, { u32::MAX }> = "10000";
     /// How long a ban lasts, rounded up to seconds.
     "order4.ban" ban_duration: Duration = "5m";
     /// How long an Order 5 session may wait without progress before it is invalidated.
     "order5.deadline" order5_deadline: Duration = "10s" | "15ms";
     /// Batches that one shard holds. More are returned to their publishers.
-    "hold.per_shard" held_per_shard: BoundedCount<1, { 1 << 24 }> = "100000";
+    "hold.per_shard" held_per_shard: BoundedCountSetting<1, { 1 << 24 }> = "100000";
     /// Batches that are held for one session.
-    "hold.per_session" held_per_session: BoundedCount<1, { u16::MAX as u32 }> = "1000";
+    "hold.per_session" held_per_session: BoundedCountSetting<1, { u16::MAX as u32 }> = "1000";
     /// The most batches that a session may send ahead of its oldest batch without an outcome.
-    "sessions.max_window" max_window: BoundedCount<1, { u16::MAX as u32 }> = "10000";
+    "sessions.max_window" max_window: BoundedCountSetting<1, { u16::MAX as u32 }> = "10000";
     /// Open sessions and remembered client names, together. "auto" is 1,048,576 or what fits.
-    "sessions.max" max_sessions: Option<BoundedCount<1, { 1 << 27 }>> = "auto";
+    "sessions.max" max_sessions: Option<BoundedCountSetting<1, { 1 << 27 }>> = "auto";
     /// How long an idle session is kept, rounded up to seconds.
     "sessions.ttl" session_ttl: Duration = "7d";
     /// How long an idle anonymous session over TCP is kept. Its publisher may have died unnoticed.
     "sessions.anonymous_ttl" anonymous_ttl: Duration = "10m";
     /// Streams beside "default". "auto" is 1,048,576 or what fits.
-    "streams.max" max_streams: Option<BoundedCount<1, { StreamId::MAX.0 }>> = "auto";
+    "streams.max" max_streams: Option<BoundedCountSetting<1, { StreamId::MAX.0 }>> = "auto";
     /// Members of all private streams together. "auto" is 4,194,304 or what fits.
-    "streams.max_members" max_members: Option<BoundedCount<1, { 1 << 26 }>> = "auto";
+    "streams.max_members" max_members: Option<BoundedCountSetting<1, { 1 << 26 }>> = "auto";
     /// Live idempotency keys. Beyond this, a batch with a new key is refused. "auto" is 16,777,216 or what fits.
-    "keys.max" max_keys: Option<BoundedCount<1, { 1 << 28 }>> = "auto";
+    "keys.max" max_keys: Option<BoundedCountSetting<1, { 1 << 28 }>> = "auto";
     /// How long an idempotency key lives, counting only the time in which a server runs.
     "keys.ttl" key_ttl: Duration = "7d";
     /// Each member's name, and the address of its broker. Every member has the same list.
-    "committee.members" members: MemberAddressTable = "{}";
+    "committee.members" members: MemberAddressesSetting = "{}";
     /// Which member this server is. `serve --member` sets it.
-    "committee.member" member: OrOff<MemberNameSetting> = "off";
+    "committee.member" member: OptionalSetting<MemberNameSetting> = "off";
     /// The journals that an entry must be in to be durable. "auto" is a majority.
-    "committee.copies" copies: Option<BoundedCount<1, { RegionGeometry::MAX_MEMBERS as u32 }>> = "auto";
+    "committee.copies" copies: Option<BoundedCountSetting<1, { RegionGeometry::MAX_MEMBERS as u32 }>> = "auto";
     /// How long a member may be silent before it is taken for dead.
     "committee.dead_after" dead_after: Duration = "1s" | "5ms";
     /// The members are ranked anew after this many entries.
-    "committee.range" ranking_range: BoundedCount<1, { u32::MAX }> = "1048576";
+    "committee.range" ranking_range: BoundedCountSetting<1, { u32::MAX }> = "1048576";
     /// After each new ranking, the active member hands over to the best-ranked member.
     "committee.rotate" rotate: bool = "false";
     /// Members that a new region does not wait for. Entries that only they have are lost. `serve --without` sets it.
-    "committee.without" without: MemberNameList = "[]";
+    "committee.without" without: MemberNamesSetting = "[]";
 }
 
 /// A server's settings. They display as the TOML that `embarcadero config` prints.
@@ -301,12 +306,12 @@ fn unknown_key_error(key: &str) -> Error {
 
 impl ResolvedSettings {
     /// The limits and modes that a server publishes to the clients of its region.
-    pub fn policy(&self, geometry: &RegionGeometry) -> ClientPolicy {
-        ClientPolicy {
+    pub fn policy(&self, geometry: &RegionGeometry) -> ServerPolicyForClients {
+        ServerPolicyForClients {
             max_record: self
                 .max_batch
                 .0
-                .min(ClientPolicy::largest_record(geometry.max_payload()).into())
+                .min(ServerPolicyForClients::largest_record(geometry.max_payload()).into())
                 as u32,
             max_window: self.max_window.0 as u16,
             resend_after: self.resend_after,
@@ -376,8 +381,8 @@ impl ResolvedSettings {
         Self {
             region_path: None,
             region_size: Some(SizeInBytes(2 << 20)),
-            lanes: BoundedCount(1),
-            member: OrOff(None),
+            lanes: BoundedCountSetting(1),
+            member: OptionalSetting(None),
             journal_enabled: true,
             ..self
         }

@@ -9,7 +9,7 @@ use std::fmt;
 
 use bytesize::ByteSize;
 use embarcadero_protocol::{Error, Result};
-use embarcadero_shm::PlacementOptions;
+use embarcadero_shm::RegionPlacementOptions;
 
 use super::process_limits::free_cgroup_memory;
 use super::{ProcessLimits, ResolvedSettings};
@@ -37,7 +37,7 @@ const MIN_CONNECTIONS: u64 = 32;
 const HELD_BATCH_BYTES: u64 = 200;
 
 /// What one of the sequencer's tables costs.
-struct TableCost {
+struct TableMemoryCost {
     /// The table's capacity where memory is plentiful.
     max_entries: u32,
     /// The bytes that one entry takes at the peak, when a snapshot has its own copies of the table.
@@ -46,23 +46,23 @@ struct TableCost {
     reserved_bytes: u64,
 }
 
-const KEYS: TableCost = TableCost {
+const KEYS: TableMemoryCost = TableMemoryCost {
     max_entries: 1 << 24,
     peak_bytes: 96,
     reserved_bytes: 92,
 };
 /// Each snapshot reserves a second table of sessions.
-const SESSIONS: TableCost = TableCost {
+const SESSIONS: TableMemoryCost = TableMemoryCost {
     max_entries: 1 << 20,
     peak_bytes: 1024,
     reserved_bytes: 2 * 230,
 };
-const STREAMS: TableCost = TableCost {
+const STREAMS: TableMemoryCost = TableMemoryCost {
     max_entries: 1 << 20,
     peak_bytes: 512,
     reserved_bytes: 315,
 };
-const MEMBERS: TableCost = TableCost {
+const MEMBERS: TableMemoryCost = TableMemoryCost {
     max_entries: 1 << 22,
     peak_bytes: 256,
     reserved_bytes: 88,
@@ -70,7 +70,7 @@ const MEMBERS: TableCost = TableCost {
 
 /// The capacities in force, with each "auto" resolved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct CapacityLimits {
+pub struct ResolvedCapacities {
     pub keys: u32,
     pub sessions: u32,
     pub streams: u32,
@@ -79,7 +79,7 @@ pub struct CapacityLimits {
     pub connections: u32,
 }
 
-impl fmt::Display for CapacityLimits {
+impl fmt::Display for ResolvedCapacities {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self {
             keys,
@@ -104,7 +104,7 @@ impl ResolvedSettings {
     fn auto_region_size(&self) -> u64 {
         let limit = self.process.address_space.unwrap_or(u64::MAX);
         let share = limit.saturating_sub(ADDRESS_SPACE_OVERHEAD) / 4 * 3 / REGION_MAPPINGS;
-        (share / MIB * MIB).min(PlacementOptions::DEFAULT_SIZE)
+        (share / MIB * MIB).min(RegionPlacementOptions::DEFAULT_SIZE)
     }
 
     /// The size that a new region will have, as far as the settings and the limits tell.
@@ -114,9 +114,9 @@ impl ResolvedSettings {
     }
 
     /// Where a new region may be created, and how large.
-    pub fn placement(&self) -> PlacementOptions {
+    pub fn placement(&self) -> RegionPlacementOptions {
         let free_memory = free_cgroup_memory().unwrap_or(u64::MAX);
-        PlacementOptions {
+        RegionPlacementOptions {
             path: self.region_path.clone(),
             size: self.region_size.map(|size| size.0),
             auto_size: self.auto_region_size(),
@@ -156,12 +156,12 @@ impl ResolvedSettings {
     }
 
     /// The capacities in a process with one broker. An explicit setting is never changed.
-    pub fn sizes(&self) -> CapacityLimits {
+    pub fn sizes(&self) -> ResolvedCapacities {
         self.sizes_with_brokers(1)
     }
 
     /// The capacities in a process with this many brokers, which share the memory for connections.
-    pub fn sizes_with_brokers(&self, brokers: usize) -> CapacityLimits {
+    pub fn sizes_with_brokers(&self, brokers: usize) -> ResolvedCapacities {
         const STEPS: u64 = 1024;
         let rest = self.bytes_beside_region();
         let tables = [KEYS, SESSIONS, STREAMS, MEMBERS];
@@ -170,13 +170,13 @@ impl ResolvedSettings {
             .map(|table| u64::from(table.max_entries) * table.peak_bytes)
             .sum();
         let steps = (rest / 8 * 5 / (wanted / STEPS)).clamp(1, STEPS);
-        let auto = |table: TableCost| (u64::from(table.max_entries) * steps / STEPS) as u32;
+        let auto = |table: TableMemoryCost| (u64::from(table.max_entries) * steps / STEPS) as u32;
         // A broker holds this much in each of two directions.
         let large_frames = (rest / 16).clamp(MIB, LARGE_FRAMES);
         let spare = rest.saturating_sub(wanted / STEPS * steps + 2 * large_frames);
         let connections = (spare / CONNECTION_BYTES).max(MIN_CONNECTIONS) / brokers.max(1) as u64;
         let connections = connections.clamp(1, MAX_CONNECTIONS) as u32;
-        CapacityLimits {
+        ResolvedCapacities {
             keys: self.max_keys.map_or(auto(KEYS), |count| count.0),
             sessions: self.max_sessions.map_or(auto(SESSIONS), |count| count.0),
             streams: self.max_streams.map_or(auto(STREAMS), |count| count.0),
@@ -275,7 +275,7 @@ mod tests {
         let members = 1 << 22;
         assert_eq!(
             resolved.sizes(),
-            CapacityLimits {
+            ResolvedCapacities {
                 keys,
                 sessions,
                 streams,

@@ -7,7 +7,7 @@ use embarcadero_io::IoBackend;
 use embarcadero_shm::Coherence;
 
 /// The type of a setting.
-pub trait SettingValue: Sized {
+pub trait SettingType: Sized {
     /// Parses a value as a user writes it. The error describes the values that are accepted.
     fn parse(text: &str) -> Result<Self, String>;
     /// The value in a form that `parse` accepts.
@@ -16,9 +16,9 @@ pub trait SettingValue: Sized {
 
 /// A whole number from `MIN` to `MAX`.
 #[derive(Clone, Copy, Debug)]
-pub struct BoundedCount<const MIN: u32, const MAX: u32>(pub u32);
+pub struct BoundedCountSetting<const MIN: u32, const MAX: u32>(pub u32);
 
-impl<const MIN: u32, const MAX: u32> SettingValue for BoundedCount<MIN, MAX> {
+impl<const MIN: u32, const MAX: u32> SettingType for BoundedCountSetting<MIN, MAX> {
     fn parse(text: &str) -> Result<Self, String> {
         let count = text
             .replace('_', "")
@@ -39,7 +39,7 @@ impl<const MIN: u32, const MAX: u32> SettingValue for BoundedCount<MIN, MAX> {
 #[derive(Clone, Copy, Debug)]
 pub struct SizeInBytes(pub u64);
 
-impl SettingValue for SizeInBytes {
+impl SettingType for SizeInBytes {
     fn parse(text: &str) -> Result<Self, String> {
         // "64M" is 64 MiB to some tools and 64 MB to others, and nobody means bytes by "64".
         let is_unambiguous = |&size: &u64| {
@@ -65,7 +65,7 @@ impl SettingValue for SizeInBytes {
     }
 }
 
-impl SettingValue for Duration {
+impl SettingType for Duration {
     fn parse(text: &str) -> Result<Self, String> {
         const TEN_YEARS: Duration = Duration::from_secs(10 * 365 * 86_400);
         // Some people write "M" for minutes, and some for months.
@@ -89,7 +89,7 @@ impl SettingValue for Duration {
     }
 }
 
-impl SettingValue for bool {
+impl SettingType for bool {
     fn parse(text: &str) -> Result<Self, String> {
         text.to_lowercase()
             .parse()
@@ -101,7 +101,7 @@ impl SettingValue for bool {
     }
 }
 
-impl SettingValue for PathBuf {
+impl SettingType for PathBuf {
     fn parse(text: &str) -> Result<Self, String> {
         if text.is_empty() {
             Err("a path".into())
@@ -119,7 +119,7 @@ impl SettingValue for PathBuf {
 #[derive(Clone, Debug)]
 pub struct AbsolutePath(pub PathBuf);
 
-impl SettingValue for AbsolutePath {
+impl SettingType for AbsolutePath {
     fn parse(text: &str) -> Result<Self, String> {
         std::path::absolute(text)
             .map(Self)
@@ -132,7 +132,7 @@ impl SettingValue for AbsolutePath {
 }
 
 /// `None` is written "auto".
-impl<T: SettingValue> SettingValue for Option<T> {
+impl<T: SettingType> SettingType for Option<T> {
     fn parse(text: &str) -> Result<Self, String> {
         match &*text.to_lowercase() {
             "auto" => Ok(None),
@@ -149,9 +149,9 @@ impl<T: SettingValue> SettingValue for Option<T> {
 
 /// A setting that can be turned off. `None` is written "off".
 #[derive(Clone, Copy, Debug)]
-pub struct OrOff<T>(pub Option<T>);
+pub struct OptionalSetting<T>(pub Option<T>);
 
-impl<T: SettingValue> SettingValue for OrOff<T> {
+impl<T: SettingType> SettingType for OptionalSetting<T> {
     fn parse(text: &str) -> Result<Self, String> {
         if text.eq_ignore_ascii_case("off") {
             return Ok(Self(None));
@@ -168,9 +168,9 @@ impl<T: SettingValue> SettingValue for OrOff<T> {
 
 /// File permissions.
 #[derive(Clone, Copy, Debug)]
-pub struct FileMode(pub u32);
+pub struct FilePermissions(pub u32);
 
-impl SettingValue for FileMode {
+impl SettingType for FilePermissions {
     fn parse(text: &str) -> Result<Self, String> {
         // The zero is required, as TOML's 0o660 arrives here as 432.
         let mode = text
@@ -191,9 +191,9 @@ impl SettingValue for FileMode {
 
 /// Core numbers, without duplicates.
 #[derive(Clone, Debug)]
-pub struct CoreList(pub Vec<usize>);
+pub struct CpuCoreList(pub Vec<usize>);
 
-impl SettingValue for CoreList {
+impl SettingType for CpuCoreList {
     fn parse(text: &str) -> Result<Self, String> {
         let cores = embarcadero_io::cores::parse_list(text.trim_matches(['[', ']']));
         cores
@@ -224,10 +224,10 @@ pub enum TopologyShape {
     Sharded,
 }
 
-/// Implements `SettingValue` for an enum of two variants.
+/// Implements `SettingType` for an enum of two variants.
 macro_rules! one_of {
     ($type:ident: $a:ident = $a_name:literal, $b:ident = $b_name:literal) => {
-        impl SettingValue for $type {
+        impl SettingType for $type {
             fn parse(text: &str) -> Result<Self, String> {
                 match &*text.to_lowercase() {
                     $a_name => Ok(Self::$a),

@@ -6,7 +6,7 @@
 
 use std::path::PathBuf;
 
-use embarcadero_protocol::{IncarnationHistory, IncarnationStart, LogTime};
+use embarcadero_protocol::{IncarnationHistory, IncarnationStart, LogTimestamp};
 use embarcadero_shm::committee::{CommitteeMemberView, CommitteeSharedState, SharedBlob};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -49,7 +49,7 @@ pub struct CommitteeConfig {
 
 /// What a member's data directory held when the member joined the region.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct JournalSummary {
+pub struct MemberJournalSummary {
     /// The directory's path on the member's host.
     #[serde(rename = "home")]
     pub data_dir: PathBuf,
@@ -60,7 +60,7 @@ pub struct JournalSummary {
     /// The number of the journal's last entry.
     pub end: u64,
     /// The timestamp of the journal's last entry.
-    pub time: LogTime,
+    pub time: LogTimestamp,
     /// The history that the journal is a part of. It may reach beyond the journal's end.
     #[serde(rename = "lineage")]
     pub history: IncarnationHistory,
@@ -77,7 +77,7 @@ pub struct JournalSummary {
 
 /// The founder's decision on how a new region continues the log: from the end of the best journal.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct HistoryDecision {
+pub struct ColdStartDecision {
     /// The log's id.
     pub log: u128,
     /// The log's history, which ends with the new incarnation.
@@ -86,7 +86,7 @@ pub struct HistoryDecision {
     /// The best journal's last incarnation. `history` lacks it if that journal's history was lost.
     pub parent: u64,
     /// The timestamp of the best journal's last entry.
-    pub time: LogTime,
+    pub time: LogTimestamp,
 }
 
 /// Encodes a message for the region.
@@ -110,14 +110,14 @@ impl CommitteeConfig {
     }
 }
 
-impl JournalSummary {
+impl MemberJournalSummary {
     /// Reads a member's summary. Returns `None` until that member has joined the region.
     pub fn of(member: &CommitteeMemberView) -> Option<Self> {
         decode(&member.journal_summary())
     }
 }
 
-impl HistoryDecision {
+impl ColdStartDecision {
     /// Reads the decision. Returns `None` until the founder has made it.
     pub fn of(committee: &CommitteeSharedState) -> Option<Self> {
         decode(&committee.start_decision())

@@ -2,14 +2,14 @@
 //! to tell whether a stream that it looked up in an earlier incarnation still has the same number.
 
 use embarcadero_protocol::{GlobalSeq, IncarnationHistory, IncarnationStart, RegionIdentity};
-use embarcadero_shm::fork::ForkSafeCache;
+use embarcadero_shm::fork::ForkSafeMutex;
 
 /// The most incarnations that a client remembers.
 const MAX_INCARNATIONS: usize = 1 << 16;
 
 /// One incarnation, and how many entries of each earlier incarnation are in its log.
 #[derive(Default)]
-pub struct InheritedEntries {
+pub struct InheritedEntriesByIncarnation {
     pub identity: RegionIdentity,
     /// In ascending order of incarnation.
     survivors: Vec<LastSurvivingEntry>,
@@ -21,7 +21,7 @@ struct LastSurvivingEntry {
     seq: u64,
 }
 
-impl InheritedEntries {
+impl InheritedEntriesByIncarnation {
     /// True if the log is known to have this entry as it was in the incarnation `seen_in`.
     #[inline]
     pub fn has_entry(&self, entry: GlobalSeq, seen_in: u64) -> bool {
@@ -36,16 +36,16 @@ impl InheritedEntries {
 /// The incarnation histories that the clients of one `Log` have seen, joined end to end. A server
 /// remembers only its latest incarnations, and a program may hold a stream handle for longer.
 #[derive(Clone, Default)]
-pub struct IncarnationHistoryCache(ForkSafeCache<JoinedHistory>);
+pub struct IncarnationHistoryCache(ForkSafeMutex<KnownIncarnations>);
 
 /// All incarnations of one log that a client knows, oldest first.
 #[derive(Default)]
-struct JoinedHistory {
+struct KnownIncarnations {
     log: u128,
     history: IncarnationHistory,
 }
 
-impl JoinedHistory {
+impl KnownIncarnations {
     /// The number of rows up to and including this incarnation, if it is known.
     fn rows_through(&self, log: u128, incarnation: u64) -> Option<usize> {
         let rows = self
@@ -81,7 +81,7 @@ impl IncarnationHistoryCache {
                 known.history.drain(..excess);
             }
             None => {
-                *known = JoinedHistory {
+                *known = KnownIncarnations {
                     log,
                     history: history.to_vec(),
                 }
@@ -90,7 +90,7 @@ impl IncarnationHistoryCache {
     }
 
     /// An incarnation whose history has not been learned has inherited nothing.
-    pub fn inherited_by(&self, identity: RegionIdentity) -> InheritedEntries {
+    pub fn inherited_by(&self, identity: RegionIdentity) -> InheritedEntriesByIncarnation {
         let known = self.0.lock();
         let rows = known
             .rows_through(identity.log, identity.incarnation)
@@ -108,7 +108,7 @@ impl IncarnationHistoryCache {
             seq = seq.min(base);
         }
         survivors.reverse();
-        InheritedEntries {
+        InheritedEntriesByIncarnation {
             identity,
             survivors,
         }

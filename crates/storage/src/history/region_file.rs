@@ -4,24 +4,25 @@
 use std::path::PathBuf;
 
 use embarcadero_protocol::{
-    Error, IncarnationHistory, IncarnationStart, LogTime, RegionIdentity, Result,
+    Error, IncarnationHistory, IncarnationStart, LogTimestamp, RegionIdentity, Result,
 };
 use embarcadero_shm::Region;
 use serde::{Deserialize, Serialize};
 
-use crate::history::committee_messages::{HistoryDecision, JournalSummary};
-use crate::journal::file_format::FileFormat;
+use crate::history::committee_messages::{ColdStartDecision, MemberJournalSummary};
+use crate::journal::file_format::VersionedFileCodec;
 use crate::journal::{Directory, Disk};
 
 /// Version 2 added `member` and `is_follower`. Release 0.1 writes version 1 for a lone server.
-const FORMAT: FileFormat = FileFormat::new(*b"EMBRCLOC").with_versions(1, &[&[0, 0]]);
+const FORMAT: VersionedFileCodec =
+    VersionedFileCodec::new(*b"EMBRCLOC").with_versions(1, &[&[0, 0]]);
 /// The most incarnations that the file lists. A client that sleeps through this many restarts
 /// cannot tell which entries have survived them.
 pub const MAX_HISTORY_LEN: usize = 64;
 
 /// The contents of a data directory's file `region`.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct RegionFile {
+pub struct RegionLocatorFile {
     /// The region's file or device.
     pub path: PathBuf,
     log_id: u128,
@@ -31,15 +32,15 @@ pub struct RegionFile {
     pub history: IncarnationHistory,
     /// The directory in which the file was written. This decides only who may use the region. All
     /// other fields describe the journal, and so are true of a copy of the directory too.
-    written_in: DirectoryId,
+    written_in: DirectoryInode,
     /// The directory from which the file was read.
     #[serde(skip)]
-    read_from: DirectoryId,
+    read_from: DirectoryInode,
     /// The boot in which the file was written. A region in a file or on a device is still there
     /// after a power cut, but only in part, so a region from another boot is never used.
     boot_id: String,
     /// `None` unless the directory belongs to a committee's member.
-    pub member: Option<MemberIdentity>,
+    pub member: Option<DirectoryMembership>,
     /// Whether the directory is a follower's, whose incarnations another server has chosen.
     pub is_follower: bool,
 }
@@ -50,7 +51,7 @@ pub struct RegionFile {
 /// While the wall clock is ahead of `last`, the number lies just above the time in microseconds, so
 /// that a committee prefers the later of two histories. The number stays below 2^53, because
 /// clients send it as a number in JSON.
-pub fn incarnation_after(last: u64, now: LogTime, random: u64) -> u64 {
+pub fn incarnation_after(last: u64, now: LogTimestamp, random: u64) -> u64 {
     let microseconds = (now.0 / 1000).min(1 << 52);
     // A clock that is behind no longer tells two starts apart, so the further behind it is, the
     // larger the random part.
@@ -60,7 +61,7 @@ pub fn incarnation_after(last: u64, now: LogTime, random: u64) -> u64 {
 
 /// Says which member of which committee a directory belongs to.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct MemberIdentity {
+pub struct DirectoryMembership {
     /// The names of all of the committee's members, in the order of their slots.
     pub names: Vec<String>,
     /// This member's position in `names`.
@@ -71,7 +72,7 @@ pub struct MemberIdentity {
 
 /// How many entries of an earlier incarnation are in the current one.
 #[derive(Clone, Copy)]
-pub struct SurvivingEntries {
+pub struct SurvivingEntryCount {
     /// The last entry that can still be in the log.
     pub through: u64,
     /// Whether all entries up to `through` certainly are. If not, the history is too short to tell.
@@ -80,12 +81,12 @@ pub struct SurvivingEntries {
 
 /// Tells a directory from its copies.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-struct DirectoryId {
+struct DirectoryInode {
     device: u64,
     inode: u64,
 }
 
-impl DirectoryId {
+impl DirectoryInode {
     fn of(disk: &dyn Disk) -> Result<Self> {
         let (device, inode) = disk
             .device_and_inode()
@@ -94,13 +95,13 @@ impl DirectoryId {
     }
 }
 
-impl RegionFile {
+impl RegionLocatorFile {
     pub const FILE: &str = "region";
     pub const SPARE: &str = "region.spare";
 
     /// Reads the directory's file, if it has one.
     pub fn read(disk: &dyn Disk) -> Result<Option<Self>> {
-        let read_from = DirectoryId::of(disk)?;
+        let read_from = DirectoryInode::of(disk)?;
         let stored = FORMAT.read::<Self>(disk, Self::FILE)?;
         Ok(stored.map(|stored| Self {
             read_from,
@@ -129,7 +130,10 @@ impl RegionFile {
         }
         let original_path = match region.committee() {
             Some(committee) => {
-                let summary = committee.members.get(slot).and_then(JournalSummary::of);
+                let summary = committee
+                    .members
+                    .get(slot)
+                    .and_then(MemberJournalSummary::of);
                 summary.unwrap_or_default().data_dir
             }
             None => region.data_dir(),
@@ -189,7 +193,7 @@ impl RegionFile {
             incarnation: identity.incarnation,
             base: base.unwrap_or(0),
         });
-        let directory = DirectoryId::of(disk)?;
+        let directory = DirectoryInode::of(disk)?;
         Ok(Self {
             path: PathBuf::new(),
             log_id: identity.log,
@@ -261,9 +265,9 @@ impl RegionFile {
     /// How many of an incarnation's entries are still in the log. A client with incarnation 0 read
     /// this journal before the directory had a `region` file, and only a member can have truncated
     /// the journal since.
-    pub fn surviving_entries(&self, incarnation: u64) -> SurvivingEntries {
+    pub fn surviving_entries(&self, incarnation: u64) -> SurvivingEntryCount {
         if self.is_foreign_incarnation(incarnation) {
-            return SurvivingEntries {
+            return SurvivingEntryCount {
                 through: 0,
                 is_exact: false,
             };
@@ -276,7 +280,7 @@ impl RegionFile {
             .iter()
             .skip(skips_parent.into())
             .filter(|start| start.incarnation > incarnation);
-        SurvivingEntries {
+        SurvivingEntryCount {
             through: later.map(|start| start.base).min().unwrap_or(u64::MAX),
             is_exact: self.history[0].incarnation <= incarnation + 1,
         }
@@ -317,7 +321,7 @@ impl RegionFile {
         let Some(committee) = region.committee() else {
             return true;
         };
-        let Some(decision) = HistoryDecision::of(&committee) else {
+        let Some(decision) = ColdStartDecision::of(&committee) else {
             return false;
         };
         // A member that was left out may have accepted another start for this incarnation.

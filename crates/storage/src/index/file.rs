@@ -7,7 +7,7 @@ use std::sync::Arc;
 use embarcadero_protocol::{Error, Result, StreamId, StreamSeq, crc32c, crc32c_append};
 use serde::{Deserialize, Serialize};
 
-use crate::journal::{Disk, DiskFile, FrameLocation, damaged, damaged_at, write_failed};
+use crate::journal::{Disk, DiskFile, SegmentFrameLocation, damaged, damaged_at, write_failed};
 
 const BLOCK_LEN: usize = 4096;
 const ROW_LEN: usize = 32;
@@ -29,7 +29,7 @@ pub struct IndexRow {
     /// The last record of that batch.
     pub last_record: StreamSeq,
     /// The frame that has the batches.
-    pub frame: FrameLocation,
+    pub frame: SegmentFrameLocation,
 }
 
 impl IndexRow {
@@ -53,7 +53,7 @@ impl IndexRow {
             stream: StreamId(segment_and_stream as u32),
             entry,
             last_record: StreamSeq(last),
-            frame: FrameLocation {
+            frame: SegmentFrameLocation {
                 segment: segment_and_stream >> 32,
                 offset,
             },
@@ -63,7 +63,7 @@ impl IndexRow {
 
 /// Describes the index file that has the rows for a range of entries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct IndexFile {
+pub struct IndexFileMeta {
     /// The entry before the first one that the file covers.
     pub after: u64,
     /// The last entry that the file covers.
@@ -72,7 +72,7 @@ pub struct IndexFile {
     pub rows: u64,
 }
 
-impl IndexFile {
+impl IndexFileMeta {
     pub(super) const PREFIX: &str = "index-";
 
     /// The file's name.
@@ -94,7 +94,7 @@ impl IndexFile {
 
 /// Reads the rows of an index file in any order, and fastest in ascending order.
 pub struct IndexFileReader {
-    info: IndexFile,
+    info: IndexFileMeta,
     path: PathBuf,
     /// `None` after [`row_and_close`](Self::row_and_close).
     file: Option<Arc<dyn DiskFile>>,
@@ -105,7 +105,7 @@ pub struct IndexFileReader {
 
 impl IndexFileReader {
     /// Opens an index file.
-    pub fn open(disk: &dyn Disk, info: IndexFile) -> Result<Self> {
+    pub fn open(disk: &dyn Disk, info: IndexFileMeta) -> Result<Self> {
         let mut reader = Self {
             info,
             path: disk.path(&info.name()),
@@ -135,7 +135,7 @@ impl IndexFileReader {
     }
 
     /// The description of the file that is being read.
-    pub fn info(&self) -> IndexFile {
+    pub fn info(&self) -> IndexFileMeta {
         self.info
     }
 
@@ -195,7 +195,7 @@ impl IndexFileReader {
 
 /// Writes an index file. The rows must be pushed in ascending order.
 pub struct IndexFileWriter {
-    info: IndexFile,
+    info: IndexFileMeta,
     path: PathBuf,
     file: Arc<dyn DiskFile>,
     written: u64,
@@ -205,7 +205,7 @@ pub struct IndexFileWriter {
 impl IndexFileWriter {
     /// Creates the file for the entries after `after`, up to and including `through`.
     pub fn create(disk: &dyn Disk, after: u64, through: u64) -> Result<Self> {
-        let info = IndexFile {
+        let info = IndexFileMeta {
             after,
             through,
             rows: 0,
@@ -222,7 +222,7 @@ impl IndexFileWriter {
     }
 
     /// The description of the file, with the rows pushed so far.
-    pub fn info(&self) -> &IndexFile {
+    pub fn info(&self) -> &IndexFileMeta {
         &self.info
     }
 
@@ -259,7 +259,7 @@ impl IndexFileWriter {
     }
 
     /// Writes the buffered rows, and syncs the file.
-    pub fn finish(mut self) -> Result<IndexFile> {
+    pub fn finish(mut self) -> Result<IndexFileMeta> {
         if !self.buffer.len().is_multiple_of(BLOCK_LEN) {
             self.seal_block();
         }

@@ -3,17 +3,17 @@
 use embarcadero_protocol::{Result, StreamId, StreamSeq};
 use serde::{Deserialize, Serialize};
 
-use super::file::{IndexFile, IndexFileReader, IndexRow};
-use crate::journal::file_format::FileFormat;
-use crate::journal::{Disk, Journal};
+use super::file::{IndexFileMeta, IndexFileReader, IndexRow};
+use crate::journal::file_format::VersionedFileCodec;
+use crate::journal::{Disk, ReadOnlyJournal};
 
 /// The manifest's format version covers the index files too.
-const FORMAT: FileFormat = FileFormat::new(*b"EMBRCIDX");
+const FORMAT: VersionedFileCodec = VersionedFileCodec::new(*b"EMBRCIDX");
 const SPARE: &str = "index.spare";
 
 /// Identifies the segment in which an index ends, and so ties the index to one journal.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct IndexAnchor {
+pub struct IndexEndSegment {
     pub segment: u64,
     /// The segment's random marker.
     pub marker: u64,
@@ -25,8 +25,8 @@ pub struct IndexManifest {
     /// The index has every row for the entries after this one.
     pub after: u64,
     /// Oldest first. Each file begins where the one before it ends.
-    pub files: Vec<IndexFile>,
-    pub anchor: IndexAnchor,
+    pub files: Vec<IndexFileMeta>,
+    pub anchor: IndexEndSegment,
 }
 
 impl IndexManifest {
@@ -35,7 +35,7 @@ impl IndexManifest {
 
     /// Returns `None` if there is no index, or if it is not the index of this journal, whose last
     /// durable entry is `durable`.
-    pub fn read(journal: &Journal, durable: u64) -> Result<Option<Self>> {
+    pub fn read(journal: &ReadOnlyJournal, durable: u64) -> Result<Option<Self>> {
         let fits = |index: &Self| {
             index.end() <= durable
                 && journal
@@ -53,11 +53,11 @@ impl IndexManifest {
     /// Removes every index file that is not among `kept`.
     pub fn remove_other_files<'a>(
         disk: &dyn Disk,
-        kept: impl Iterator<Item = &'a IndexFile>,
+        kept: impl Iterator<Item = &'a IndexFileMeta>,
     ) -> Result<()> {
-        let kept: Vec<_> = kept.map(IndexFile::name).collect();
+        let kept: Vec<_> = kept.map(IndexFileMeta::name).collect();
         for name in disk.names()? {
-            if name.starts_with(IndexFile::PREFIX) && !kept.contains(&name) {
+            if name.starts_with(IndexFileMeta::PREFIX) && !kept.contains(&name) {
                 disk.discard(&name)?;
             }
         }

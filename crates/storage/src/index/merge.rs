@@ -6,7 +6,7 @@ use std::collections::binary_heap::PeekMut;
 
 use embarcadero_protocol::Result;
 
-use super::file::{IndexFile, IndexFileReader, IndexFileWriter, IndexRow};
+use super::file::{IndexFileMeta, IndexFileReader, IndexFileWriter, IndexRow};
 use crate::journal::Disk;
 
 /// Fewer files than this are not worth merging.
@@ -32,7 +32,7 @@ impl IndexMerge {
     /// The newest files, if they are due for a merge: the first of them has at most a third as many
     /// rows as the others together. So there are few files, and a row is copied once each time that
     /// the index grows fourfold.
-    pub fn files_due(mut files: &[IndexFile]) -> Option<&[IndexFile]> {
+    pub fn files_due(mut files: &[IndexFileMeta]) -> Option<&[IndexFileMeta]> {
         while files.len() >= MIN_INPUTS {
             let newer_rows: u64 = files[1..].iter().map(|file| file.rows).sum();
             if 3 * files[0].rows <= newer_rows {
@@ -44,7 +44,7 @@ impl IndexMerge {
     }
 
     /// Opens consecutive files, and creates the output. Rows up to the entry `trimmed` are dropped.
-    pub fn begin(disk: &dyn Disk, files: &[IndexFile], trimmed: u64) -> Result<Self> {
+    pub fn begin(disk: &dyn Disk, files: &[IndexFileMeta], trimmed: u64) -> Result<Self> {
         let mut inputs = Vec::new();
         let mut heads = BinaryHeap::new();
         for &file in files {
@@ -67,7 +67,7 @@ impl IndexMerge {
     }
 
     /// Describes the file that is being written.
-    pub fn output(&self) -> &IndexFile {
+    pub fn output(&self) -> &IndexFileMeta {
         self.output.info()
     }
 
@@ -93,7 +93,7 @@ impl IndexMerge {
     }
 
     /// Syncs the output, once the inputs are exhausted.
-    pub fn finish(self) -> Result<IndexFile> {
+    pub fn finish(self) -> Result<IndexFileMeta> {
         self.output.finish()
     }
 }

@@ -10,6 +10,6 @@ mod manifest;
 mod merge;
 
 pub use cursor::IndexCursor;
-pub use file::{HOLES, IndexFile, IndexFileReader, IndexFileWriter, IndexRow};
-pub use manifest::{IndexAnchor, IndexManifest};
+pub use file::{HOLES, IndexFileMeta, IndexFileReader, IndexFileWriter, IndexRow};
+pub use manifest::{IndexEndSegment, IndexManifest};
 pub use merge::IndexMerge;

@@ -6,25 +6,27 @@ use std::sync::Arc;
 use embarcadero_io::SharedMutex;
 use embarcadero_protocol::{Result, StreamId};
 
-use super::{Disk, DiskFile, Journal, LogPosition, Manifest, SegmentHeader, segment_name};
+use super::{
+    Disk, DiskFile, JournalManifest, LogPosition, ReadOnlyJournal, SegmentHeader, segment_name,
+};
 
 /// The right to add segments to a journal, to remove them, and to update its manifest.
-pub struct SegmentCatalog {
+pub struct SegmentListWriter {
     pub(super) disk: Arc<dyn Disk>,
-    manifest: SharedMutex<Manifest>,
+    manifest: SharedMutex<JournalManifest>,
     /// Has its own lock, so that the writer does not wait while the manifest is synced.
     durable: SharedMutex<LogPosition>,
 }
 
-impl SegmentCatalog {
+impl SegmentListWriter {
     /// Takes charge of a directory's journal. If there is none, this creates one for the given log.
     pub fn open(disk: &Arc<dyn Disk>, log_id: u128) -> Result<Self> {
         // The last server may have died before it synced a file name that this server relies on.
         disk.sync_names()?;
-        let manifest = match Journal::open(disk)? {
+        let manifest = match ReadOnlyJournal::open(disk)? {
             Some(journal) => journal.manifest,
             None => {
-                let manifest = Manifest {
+                let manifest = JournalManifest {
                     log_id,
                     first_segment: 1,
                     last_segment: 0,
@@ -51,8 +53,8 @@ impl SegmentCatalog {
     }
 
     /// The journal with the segments that it has now.
-    pub fn journal(&self) -> Journal {
-        Journal {
+    pub fn journal(&self) -> ReadOnlyJournal {
+        ReadOnlyJournal {
             disk: self.disk.clone(),
             manifest: *self.manifest.lock(),
         }
@@ -118,7 +120,7 @@ impl SegmentCatalog {
     /// Removes the segments before `first`, including any that a crash has left behind.
     pub fn trim(&self, first: u64) -> Result<()> {
         self.update(|manifest| manifest.first_segment = first)?;
-        for number in Manifest::segments_in(&*self.disk)? {
+        for number in JournalManifest::segments_in(&*self.disk)? {
             if number < first {
                 self.disk.discard(&segment_name(number))?;
             }
@@ -127,9 +129,9 @@ impl SegmentCatalog {
     }
 
     /// Changes the manifest, and records the current durable position along with the change.
-    fn update(&self, change: impl FnOnce(&mut Manifest)) -> Result<()> {
+    fn update(&self, change: impl FnOnce(&mut JournalManifest)) -> Result<()> {
         let mut manifest = self.manifest.lock();
-        let mut changed = Manifest {
+        let mut changed = JournalManifest {
             durable: *self.durable.lock(),
             ..*manifest
         };

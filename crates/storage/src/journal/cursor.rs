@@ -3,30 +3,32 @@
 
 use std::sync::Arc;
 
-use embarcadero_protocol::{Entry, EntryWords, Error, ErrorCode, LogTime, Result};
+use embarcadero_protocol::{Entry, EntryWords, Error, ErrorCode, LogTimestamp, Result};
 use nix::libc::{EINVAL, EROFS};
 
-use super::segment_reader::{FrameEntry, FrameStart, ReadExtent, SegmentReader, UnreadEntries};
-use super::{Disk, LogPosition, Manifest, SegmentHeader, damaged, segment_name, trimmed};
+use super::segment_reader::{
+    FrameReadExtent, SegmentFrameEntry, SegmentFrameStart, SegmentReader, UnreadFrameEntries,
+};
+use super::{Disk, JournalManifest, LogPosition, SegmentHeader, damaged, segment_name, trimmed};
 
 /// The segment and the file offset of a frame.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct FrameLocation {
+pub struct SegmentFrameLocation {
     pub segment: u64,
     pub offset: u64,
 }
 
 /// A read-only handle on a journal, with the manifest as it was when the handle was made.
 #[derive(Clone)]
-pub struct Journal {
+pub struct ReadOnlyJournal {
     pub(super) disk: Arc<dyn Disk>,
-    pub manifest: Manifest,
+    pub manifest: JournalManifest,
 }
 
-impl Journal {
+impl ReadOnlyJournal {
     /// Returns `None` if the directory holds no journal.
     pub fn open(disk: &Arc<dyn Disk>) -> Result<Option<Self>> {
-        let Some(mut manifest) = Manifest::read(&**disk)? else {
+        let Some(mut manifest) = JournalManifest::read(&**disk)? else {
             return Ok(None);
         };
         // The manifest lists a segment before the segment gets frames. So only a copy that was made
@@ -48,7 +50,7 @@ impl Journal {
     }
 
     /// A journal with this manifest, whatever the directory's manifest says.
-    pub fn with_manifest(disk: &Arc<dyn Disk>, manifest: Manifest) -> Self {
+    pub fn with_manifest(disk: &Arc<dyn Disk>, manifest: JournalManifest) -> Self {
         Self {
             disk: disk.clone(),
             manifest,
@@ -57,7 +59,7 @@ impl Journal {
 
     /// Fails unless every segment's file exists.
     pub fn require_segments(&self) -> Result<()> {
-        let found = Manifest::segments_in(&*self.disk)?;
+        let found = JournalManifest::segments_in(&*self.disk)?;
         for number in self.manifest.segments() {
             if found.binary_search(&number).is_err() {
                 return Err(self.missing_segment_error(number));
@@ -74,7 +76,7 @@ impl Journal {
     /// The error for a segment that does not exist: `TRIMMED` if retention has removed it, and
     /// otherwise `DAMAGED`.
     pub fn missing_segment_error(&self, number: u64) -> Error {
-        match Manifest::read(&*self.disk) {
+        match JournalManifest::read(&*self.disk) {
             Ok(Some(manifest)) if manifest.first_segment > number => trimmed(),
             _ => damaged(format!(
                 "{:?} is missing",
@@ -141,15 +143,15 @@ impl Journal {
         Ok(cursor)
     }
 
-    fn cursor_at(&self, frame: FrameStart, segment: SegmentReader) -> JournalCursor {
+    fn cursor_at(&self, frame: SegmentFrameStart, segment: SegmentReader) -> JournalCursor {
         JournalCursor {
             journal: self.clone(),
             segment,
             frame: frame.offset,
             next_frame: frame.offset,
-            extent: ReadExtent::FrameAndAhead,
-            unread: UnreadEntries::default(),
-            last: FrameEntry::default(),
+            extent: FrameReadExtent::FrameAndAhead,
+            unread: UnreadFrameEntries::default(),
+            last: SegmentFrameEntry::default(),
             position: frame.position,
         }
     }
@@ -158,16 +160,16 @@ impl Journal {
 /// Reads a journal's entries in order. The cursor does not know where the journal ends: its user
 /// knows how far the journal is durable, and reads no further.
 pub struct JournalCursor {
-    journal: Journal,
+    journal: ReadOnlyJournal,
     segment: SegmentReader,
     /// The file offset of the frame that is loaded.
     frame: u64,
     /// The file offset of the frame after it.
     next_frame: u64,
-    extent: ReadExtent,
-    unread: UnreadEntries,
+    extent: FrameReadExtent,
+    unread: UnreadFrameEntries,
     /// The entry that was returned last.
-    last: FrameEntry,
+    last: SegmentFrameEntry,
     position: LogPosition,
 }
 
@@ -180,8 +182,8 @@ impl JournalCursor {
 
     /// The frame of the entry that was returned last.
     #[inline]
-    pub fn frame_location(&self) -> FrameLocation {
-        FrameLocation {
+    pub fn frame_location(&self) -> SegmentFrameLocation {
+        SegmentFrameLocation {
             segment: self.segment.header.number,
             offset: self.frame,
         }
@@ -190,15 +192,15 @@ impl JournalCursor {
     /// Makes the cursor read only entries. Its payloads must not be asked for afterwards.
     pub fn without_payloads(self) -> Self {
         Self {
-            extent: ReadExtent::EntriesOnly,
+            extent: FrameReadExtent::EntriesOnly,
             ..self
         }
     }
 
     /// Moves to the start of a frame, unless that is the loaded frame or the next one. After an
     /// error the cursor is unusable.
-    pub fn jump(&mut self, location: FrameLocation) -> Result<()> {
-        let FrameLocation { segment, offset } = location;
+    pub fn jump(&mut self, location: SegmentFrameLocation) -> Result<()> {
+        let SegmentFrameLocation { segment, offset } = location;
         if segment == self.segment.header.number && (self.frame..=self.next_frame).contains(&offset)
         {
             return Ok(());
@@ -215,14 +217,14 @@ impl JournalCursor {
         self.frame = offset;
         self.next_frame = offset;
         self.position = frame.start;
-        self.unread = UnreadEntries::default();
-        self.extent = ReadExtent::FrameOnly;
+        self.unread = UnreadFrameEntries::default();
+        self.extent = FrameReadExtent::FrameOnly;
         Ok(())
     }
 
     /// The next entry, which must exist.
     #[inline]
-    pub fn advance(&mut self) -> Result<(Entry, LogTime)> {
+    pub fn advance(&mut self) -> Result<(Entry, LogTimestamp)> {
         loop {
             if let Some(entry) = self.segment.next_entry(&mut self.unread) {
                 self.last = entry;
@@ -292,11 +294,11 @@ impl JournalCursor {
             Ok(frame) => frame,
             Err(frame_error) => return self.open_next_segment(frame_error),
         };
-        self.unread = UnreadEntries::of(&frame);
+        self.unread = UnreadFrameEntries::of(&frame);
         self.frame = frame.offset;
         self.next_frame = frame.end();
-        if self.extent == ReadExtent::FrameOnly {
-            self.extent = ReadExtent::FrameAndAhead;
+        if self.extent == FrameReadExtent::FrameOnly {
+            self.extent = FrameReadExtent::FrameAndAhead;
         }
         Ok(())
     }

@@ -13,7 +13,7 @@ use embarcadero_shm::fork::CloseOnFork;
 use nix::fcntl::{RenameFlags, renameat2};
 use nix::unistd::geteuid;
 
-use super::{Disk, DiskFile, Manifest, write_failed};
+use super::{Disk, DiskFile, JournalManifest, write_failed};
 
 /// A server that was killed in the middle of a sync takes a moment to release its lock.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
@@ -63,7 +63,7 @@ impl Directory {
             Self::open(&path)
         };
         let directory = create().map_err(Error::file("create the directory", path))?;
-        let manifest = fs::symlink_metadata(directory.short_path(Manifest::FILE));
+        let manifest = fs::symlink_metadata(directory.short_path(JournalManifest::FILE));
         let mut models = [directory.handle.metadata(), manifest]
             .into_iter()
             .flatten();

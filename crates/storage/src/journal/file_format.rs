@@ -17,13 +17,13 @@ const HEADER_LEN: usize = 16;
 
 /// Encodes and decodes one kind of file. It writes the newest version, and reads every version
 /// from the oldest on.
-pub struct FileFormat {
+pub struct VersionedFileCodec {
     magic: [u8; 8],
     oldest_version: u32,
     additions: &'static [&'static [u8]],
 }
 
-impl FileFormat {
+impl VersionedFileCodec {
     /// A format that has only version 1.
     pub const fn new(magic: [u8; 8]) -> Self {
         Self {

@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 
 use embarcadero_protocol::{EntryWords, Error, ErrorCode, Result};
 
-use super::segment_format::{FrameHeader, read_words};
-use super::segment_reader::{ReadExtent, SegmentReader, UnreadEntries};
-use super::{Journal, LogPosition, SegmentHeader};
+use super::segment_format::{SegmentFrameHeader, read_words};
+use super::segment_reader::{FrameReadExtent, SegmentReader, UnreadFrameEntries};
+use super::{LogPosition, ReadOnlyJournal, SegmentHeader};
 
 /// One thing that a scan finds. Events come in the order of the log.
-pub enum IntegrityEvent<'a> {
+pub enum IntegrityScanFinding<'a> {
     /// A segment begins, at the position `start` if that is known.
     SegmentStart {
         number: u64,
@@ -42,9 +42,9 @@ pub struct IntegrityScanHints {
 
 /// Calls `visit` with everything that the journal holds, and returns the position at its end.
 pub fn scan(
-    journal: &Journal,
+    journal: &ReadOnlyJournal,
     hints: &IntegrityScanHints,
-    visit: impl FnMut(IntegrityEvent) -> Result<()>,
+    visit: impl FnMut(IntegrityScanFinding) -> Result<()>,
 ) -> Result<LogPosition> {
     let mut scan = IntegrityScan {
         journal,
@@ -62,14 +62,14 @@ pub fn scan(
 }
 
 struct IntegrityScan<'a, Visit> {
-    journal: &'a Journal,
+    journal: &'a ReadOnlyJournal,
     hints: &'a IntegrityScanHints,
     /// Unknown at the start of a journal that retention has trimmed.
     position: Option<LogPosition>,
     visit: Visit,
 }
 
-impl<Visit: FnMut(IntegrityEvent) -> Result<()>> IntegrityScan<'_, Visit> {
+impl<Visit: FnMut(IntegrityScanFinding) -> Result<()>> IntegrityScan<'_, Visit> {
     fn scan_segment(&mut self, number: u64) -> Result<()> {
         match self.journal.open_segment(number) {
             Ok(segment) => {
@@ -77,7 +77,7 @@ impl<Visit: FnMut(IntegrityEvent) -> Result<()>> IntegrityScan<'_, Visit> {
                 self.report_segment_start(number)?;
                 if !follows {
                     let damage = segment.damage_at(0, "it does not follow the segment before it");
-                    (self.visit)(IntegrityEvent::Damage(damage))?;
+                    (self.visit)(IntegrityScanFinding::Damage(damage))?;
                 }
                 self.scan_frames(segment)
             }
@@ -87,7 +87,7 @@ impl<Visit: FnMut(IntegrityEvent) -> Result<()>> IntegrityScan<'_, Visit> {
                     self.skip_to(start)?;
                 }
                 self.report_segment_start(number)?;
-                (self.visit)(IntegrityEvent::Damage(damage))?;
+                (self.visit)(IntegrityScanFinding::Damage(damage))?;
                 match segment {
                     Some(segment) => self.scan_frames(segment),
                     None => Ok(()),
@@ -104,7 +104,7 @@ impl<Visit: FnMut(IntegrityEvent) -> Result<()>> IntegrityScan<'_, Visit> {
 
     fn report_segment_start(&mut self, number: u64) -> Result<()> {
         let start = self.position;
-        (self.visit)(IntegrityEvent::SegmentStart { number, start })
+        (self.visit)(IntegrityScanFinding::SegmentStart { number, start })
     }
 
     /// Moves to `next`, and reports any entries in between as lost. Returns false, and stays, if
@@ -112,7 +112,7 @@ impl<Visit: FnMut(IntegrityEvent) -> Result<()>> IntegrityScan<'_, Visit> {
     fn skip_to(&mut self, next: LogPosition) -> Result<bool> {
         match self.position {
             Some(from) if from.seq < next.seq && from.records <= next.records => {
-                (self.visit)(IntegrityEvent::LostEntries { from, to: next })?;
+                (self.visit)(IntegrityScanFinding::LostEntries { from, to: next })?;
             }
             Some(position) if position != next => return Ok(false),
             _ => {}
@@ -135,7 +135,7 @@ impl<Visit: FnMut(IntegrityEvent) -> Result<()>> IntegrityScan<'_, Visit> {
                     .load_checked_frame(offset, start)
                     .map(|frame| frame.header)
             } else {
-                segment.load_frame(offset, start, ReadExtent::FrameAndAhead)
+                segment.load_frame(offset, start, FrameReadExtent::FrameAndAhead)
             };
             let damage = match loaded {
                 Ok(frame) => {
@@ -149,28 +149,28 @@ impl<Visit: FnMut(IntegrityEvent) -> Result<()>> IntegrityScan<'_, Visit> {
             if may_be_torn && segment.synced_according_to_later_frames(offset, start)? <= start.seq
             {
                 let bytes = segment.written_len_from(offset)?;
-                return (self.visit)(IntegrityEvent::TornTail { bytes });
+                return (self.visit)(IntegrityScanFinding::TornTail { bytes });
             }
-            (self.visit)(IntegrityEvent::Damage(damage))?;
+            (self.visit)(IntegrityScanFinding::Damage(damage))?;
             offset = self.find_next_frame(&mut segment, offset, size)?;
         }
         Ok(())
     }
 
-    fn scan_entries(&mut self, segment: &SegmentReader, frame: &FrameHeader) -> Result<()> {
-        let mut unread = UnreadEntries::of(frame);
+    fn scan_entries(&mut self, segment: &SegmentReader, frame: &SegmentFrameHeader) -> Result<()> {
+        let mut unread = UnreadFrameEntries::of(frame);
         let mut end = frame.start;
         while let Some(entry) = segment.next_entry(&mut unread) {
             end.advance(&entry.words);
             let payload = match segment.check_payload(&entry, end.seq) {
                 Ok(()) => Some(segment.payload(&entry)),
                 Err(damage) => {
-                    (self.visit)(IntegrityEvent::Damage(damage))?;
+                    (self.visit)(IntegrityScanFinding::Damage(damage))?;
                     None
                 }
             };
             let words = &entry.words;
-            (self.visit)(IntegrityEvent::Entry {
+            (self.visit)(IntegrityScanFinding::Entry {
                 words,
                 end,
                 payload,
@@ -203,7 +203,7 @@ impl<Visit: FnMut(IntegrityEvent) -> Result<()>> IntegrityScan<'_, Visit> {
 
 /// Opens a segment whose header is damaged. The segment's marker is recovered from the first intact
 /// frame header, which can be recognised because it contains its own offset.
-fn open_without_header(journal: &Journal, number: u64) -> Result<Option<SegmentReader>> {
+fn open_without_header(journal: &ReadOnlyJournal, number: u64) -> Result<Option<SegmentReader>> {
     let log_id = journal.manifest.log_id;
     let Some(mut segment) = SegmentReader::open_unchecked(journal.disk(), log_id, number)? else {
         return Ok(None);
@@ -212,10 +212,14 @@ fn open_without_header(journal: &Journal, number: u64) -> Result<Option<SegmentR
     if SegmentHeader::decode(segment.read(0, SegmentHeader::LEN, 0)?).is_some() {
         return Ok(None);
     }
-    for offset in SegmentHeader::LEN..segment.size()?.saturating_sub(FrameHeader::LEN as u64) {
-        let bytes = segment.read(offset, FrameHeader::LEN as u64, 1 << 20)?;
+    for offset in SegmentHeader::LEN
+        ..segment
+            .size()?
+            .saturating_sub(SegmentFrameHeader::LEN as u64)
+    {
+        let bytes = segment.read(offset, SegmentFrameHeader::LEN as u64, 1 << 20)?;
         let [marker, stored_offset] = read_words(bytes);
-        if stored_offset == offset && FrameHeader::decode(bytes, marker, offset).is_some() {
+        if stored_offset == offset && SegmentFrameHeader::decode(bytes, marker, offset).is_some() {
             segment.header.marker = marker;
             return Ok(Some(segment));
         }

@@ -3,19 +3,19 @@
 
 use std::ops::RangeInclusive;
 
-use embarcadero_protocol::{ReadScope, Result};
+use embarcadero_protocol::{Result, StreamScope};
 use serde::{Deserialize, Serialize};
 
-use super::file_format::FileFormat;
+use super::file_format::VersionedFileCodec;
 use super::segment_format::segment_number;
 use super::{Disk, LogPosition, SegmentHeader, damaged, segment_name};
 
 /// Release 0.1 writes version 2. Version 3 added `committee_durable`.
-const FORMAT: FileFormat = FileFormat::new(*b"EMBRCMAN").with_versions(2, &[&[0]]);
+const FORMAT: VersionedFileCodec = VersionedFileCodec::new(*b"EMBRCMAN").with_versions(2, &[&[0]]);
 
 /// The journal's segments, and how far they are known to reach.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Manifest {
+pub struct JournalManifest {
     /// The log's id.
     pub log_id: u128,
     /// The first segment that retention has kept.
@@ -35,14 +35,14 @@ pub struct Manifest {
     pub committee_durable: Option<u64>,
 }
 
-impl Manifest {
+impl JournalManifest {
     /// The name of the manifest's file.
     pub const FILE: &str = "manifest";
 
     /// True if every record of the journal is in the scope. The record count of a [`LogPosition`]
     /// is then the scope's own, and a reader of the scope needs no index.
-    pub fn is_all_in(&self, scope: ReadScope) -> bool {
-        scope == ReadScope::All || (scope == ReadScope::DEFAULT && !self.has_streams)
+    pub fn is_all_in(&self, scope: StreamScope) -> bool {
+        scope == StreamScope::All || (scope == StreamScope::DEFAULT && !self.has_streams)
     }
 
     /// The numbers of the journal's segments.

@@ -24,22 +24,24 @@ mod write_group;
 mod writer;
 
 #[cfg(feature = "write")]
-pub use catalog::SegmentCatalog;
-pub use cursor::{FrameLocation, Journal, JournalCursor};
+pub use catalog::SegmentListWriter;
+pub use cursor::{JournalCursor, ReadOnlyJournal, SegmentFrameLocation};
 pub use directory::{Directory, DirectoryLock};
 pub use disk::{Disk, DiskFile, ignore_disk_full, is_out_of_space, write_failed};
-pub use manifest::Manifest;
+pub use manifest::JournalManifest;
 #[cfg(feature = "write")]
 pub(crate) use segment_format::{ENTRY_LEN, read_words};
-pub use segment_format::{FrameHeader, LogPosition, SegmentHeader, segment_name, segment_number};
+pub use segment_format::{
+    LogPosition, SegmentFrameHeader, SegmentHeader, segment_name, segment_number,
+};
 pub use tail::JournalTail;
-pub use timeline::{ClockCorrection, Timeline, TimelineIndex};
+pub use timeline::{ClockCorrection, IncarnationAndClockHistory, IncarnationAndClockIndex};
 #[cfg(feature = "write")]
 pub use write_backend::{
-    PwriteBackend, UringWriteBackend, WriteBackend, WriteFailure, WriteRequest,
+    JournalWriteBackend, JournalWriteFailure, JournalWriteRequest, PwriteBackend, UringWriteBackend,
 };
 #[cfg(feature = "write")]
-pub use write_group::{PayloadStatus, WriteGroup};
+pub use write_group::{GroupCommitBuffer, PayloadCopyResult};
 #[cfg(feature = "write")]
 pub use writer::JournalWriter;
 

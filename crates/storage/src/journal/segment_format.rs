@@ -8,7 +8,7 @@
 //! Every byte is under exactly one CRC32C: a header's own, the frame's for its entries, or the
 //! publisher's for a payload.
 
-use embarcadero_protocol::{Entry, EntryWords, LogTime, crc32c};
+use embarcadero_protocol::{Entry, EntryWords, LogTimestamp, crc32c};
 use serde::{Deserialize, Serialize};
 
 /// The format version of segments, and of the entries and payloads in them.
@@ -40,7 +40,7 @@ pub struct LogPosition {
     /// The records so far, in all streams.
     pub records: u64,
     /// The last entry's time.
-    pub time: LogTime,
+    pub time: LogTimestamp,
 }
 
 impl LogPosition {
@@ -69,7 +69,7 @@ impl LogPosition {
         *self = Self {
             seq: self.seq + entries,
             records: self.records + records,
-            time: LogTime(entry[7]),
+            time: LogTimestamp(entry[7]),
         };
     }
 }
@@ -178,7 +178,7 @@ impl SegmentHeader {
             return None;
         };
         let log_id = u128::from(high) << 64 | u128::from(low);
-        let time = LogTime(time);
+        let time = LogTimestamp(time);
         let start = LogPosition { seq, records, time };
         // In an unknown version, these words may mean something else.
         if version == VERSION && !start.is_in_range() {
@@ -198,7 +198,7 @@ impl SegmentHeader {
 
 /// The header of a frame, which precedes the frame's entries and their payloads.
 #[derive(Clone, Copy, Debug)]
-pub struct FrameHeader {
+pub struct SegmentFrameHeader {
     /// The frame's offset in its file. A copy of the header at any other offset is not a frame.
     pub offset: u64,
     /// The position before the frame's first entry.
@@ -212,7 +212,7 @@ pub struct FrameHeader {
     pub entries_crc: u32,
 }
 
-impl FrameHeader {
+impl SegmentFrameHeader {
     /// The header's length in bytes.
     pub const LEN: usize = 64;
 
@@ -252,7 +252,7 @@ impl FrameHeader {
         let start = LogPosition {
             seq,
             records,
-            time: LogTime(time),
+            time: LogTimestamp(time),
         };
         let is_in_range = sizes as u32 > 0 && start.is_in_range() && synced < LogPosition::LIMIT;
         (stored_marker == marker && stored_offset == offset && is_in_range).then_some(Self {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use embarcadero_protocol::{Entry, EntryWords, Error, Result, crc32c};
 
 use super::file_format::require_version;
-use super::segment_format::{ENTRY_LEN, FrameHeader, VERSION, read_words};
+use super::segment_format::{ENTRY_LEN, SegmentFrameHeader, VERSION, read_words};
 use super::{Disk, DiskFile, LogPosition, SegmentHeader, damaged_at, segment_name};
 
 /// Bytes read beyond a frame, so that small frames do not cost a system call each.
@@ -21,7 +21,7 @@ const BLOCK_LEN: u64 = 4096;
 
 /// How much of the file is read along with a frame's entries.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum ReadExtent {
+pub enum FrameReadExtent {
     /// The frame's payloads, and some of the file after the frame.
     FrameAndAhead,
     /// The frame's payloads.
@@ -45,34 +45,34 @@ pub struct SegmentReader {
 
 /// One entry of the loaded frame, and the file offset of its payload.
 #[derive(Clone, Copy, Default)]
-pub struct FrameEntry {
+pub struct SegmentFrameEntry {
     pub words: EntryWords,
     payload_at: u64,
 }
 
 /// Where a frame starts, in its file and in the log.
 #[derive(Clone, Copy)]
-pub struct FrameStart {
+pub struct SegmentFrameStart {
     pub offset: u64,
     pub position: LogPosition,
 }
 
 /// A frame whose entries and payloads have all passed their checksums.
-pub struct CheckedFrame {
-    pub header: FrameHeader,
+pub struct VerifiedSegmentFrame {
+    pub header: SegmentFrameHeader,
     /// The position after the frame's last entry.
     pub end: LogPosition,
 }
 
 /// The entries of the loaded frame that have not been returned yet.
 #[derive(Clone, Default)]
-pub struct UnreadEntries {
+pub struct UnreadFrameEntries {
     entries: Range<u64>,
     payload_at: u64,
 }
 
-impl UnreadEntries {
-    pub fn of(frame: &FrameHeader) -> Self {
+impl UnreadFrameEntries {
+    pub fn of(frame: &SegmentFrameHeader) -> Self {
         Self {
             entries: frame.entries_range(),
             payload_at: frame.entries_range().end,
@@ -192,10 +192,10 @@ impl SegmentReader {
         earlier.clear_buffer();
     }
 
-    pub fn header_at(&mut self, offset: u64) -> Result<Option<FrameHeader>> {
+    pub fn header_at(&mut self, offset: u64) -> Result<Option<SegmentFrameHeader>> {
         let marker = self.header.marker;
-        Ok(FrameHeader::decode(
-            self.read(offset, FrameHeader::LEN as u64, 0)?,
+        Ok(SegmentFrameHeader::decode(
+            self.read(offset, SegmentFrameHeader::LEN as u64, 0)?,
             marker,
             offset,
         ))
@@ -207,8 +207,8 @@ impl SegmentReader {
         &mut self,
         offset: u64,
         start: LogPosition,
-        extent: ReadExtent,
-    ) -> Result<FrameHeader> {
+        extent: FrameReadExtent,
+    ) -> Result<SegmentFrameHeader> {
         let Some(frame) = self.header_at(offset)?.filter(|frame| frame.start == start) else {
             let what = if offset >= self.size()? {
                 "the file ends"
@@ -221,10 +221,10 @@ impl SegmentReader {
             ));
         };
         let (len, ahead) = match (extent, frame.end() - offset) {
-            (ReadExtent::FrameOnly, len) => (len, 0),
-            (ReadExtent::EntriesOnly, PROBE_LEN..) => (frame.entries_range().end - offset, 0),
+            (FrameReadExtent::FrameOnly, len) => (len, 0),
+            (FrameReadExtent::EntriesOnly, PROBE_LEN..) => (frame.entries_range().end - offset, 0),
             // After a large frame, bytes that were read ahead would only be read again.
-            (_, len @ PROBE_LEN..) => (len, FrameHeader::LEN),
+            (_, len @ PROBE_LEN..) => (len, SegmentFrameHeader::LEN),
             (_, len) => (len, READ_AHEAD),
         };
         // A damaged length must not make the buffer larger than the file.
@@ -259,13 +259,13 @@ impl SegmentReader {
 
     /// The next entry of the loaded frame.
     #[inline]
-    pub fn next_entry(&self, unread: &mut UnreadEntries) -> Option<FrameEntry> {
+    pub fn next_entry(&self, unread: &mut UnreadFrameEntries) -> Option<SegmentFrameEntry> {
         if unread.entries.is_empty() {
             return None;
         }
         let at = unread.entries.start;
         unread.entries.start += ENTRY_LEN as u64;
-        let entry = FrameEntry {
+        let entry = SegmentFrameEntry {
             words: read_words(self.bytes(at..unread.entries.start)),
             payload_at: unread.payload_at,
         };
@@ -275,13 +275,13 @@ impl SegmentReader {
 
     /// The payload of an entry of the loaded frame, without checking it.
     #[inline]
-    pub fn payload(&self, entry: &FrameEntry) -> &[u8] {
+    pub fn payload(&self, entry: &SegmentFrameEntry) -> &[u8] {
         self.bytes(entry.payload_at..entry.payload_at + payload_len(&entry.words))
     }
 
     /// Checks the payload of the entry whose number is `seq`.
     #[inline]
-    pub fn check_payload(&self, entry: &FrameEntry, seq: u64) -> Result<()> {
+    pub fn check_payload(&self, entry: &SegmentFrameEntry, seq: u64) -> Result<()> {
         match Entry::payload(&entry.words) {
             Some((_, payload)) if !payload.crc_matches(self.payload(entry)) => {
                 let why = format!(
@@ -299,14 +299,14 @@ impl SegmentReader {
         &mut self,
         offset: u64,
         mut position: LogPosition,
-    ) -> Result<CheckedFrame> {
-        let frame = self.load_frame(offset, position, ReadExtent::FrameAndAhead)?;
-        let mut unread = UnreadEntries::of(&frame);
+    ) -> Result<VerifiedSegmentFrame> {
+        let frame = self.load_frame(offset, position, FrameReadExtent::FrameAndAhead)?;
+        let mut unread = UnreadFrameEntries::of(&frame);
         while let Some(entry) = self.next_entry(&mut unread) {
             position.advance(&entry.words);
             self.check_payload(&entry, position.seq)?;
         }
-        Ok(CheckedFrame {
+        Ok(VerifiedSegmentFrame {
             header: frame,
             end: position,
         })
@@ -317,28 +317,30 @@ impl SegmentReader {
         &mut self,
         offset: u64,
         start: LogPosition,
-    ) -> Result<(CheckedFrame, &[u8])> {
+    ) -> Result<(VerifiedSegmentFrame, &[u8])> {
         let frame = self.load_checked_frame(offset, start)?;
         // The header was decoded from an earlier read than the one that filled the buffer.
         let bytes = self.bytes(offset..frame.header.end());
-        if bytes[..FrameHeader::LEN] != frame.header.encode(self.header.marker) {
+        if bytes[..SegmentFrameHeader::LEN] != frame.header.encode(self.header.marker) {
             return Err(self.damage_at(offset, "a frame's header has changed while it was read"));
         }
         Ok((frame, bytes))
     }
 
     /// The first intact frame header that begins among these offsets.
-    pub fn find_frame(&mut self, offsets: Range<u64>) -> Result<Option<FrameHeader>> {
+    pub fn find_frame(&mut self, offsets: Range<u64>) -> Result<Option<SegmentFrameHeader>> {
         let marker = self.header.marker;
         let pattern = marker.to_le_bytes();
         for at in offsets.clone().step_by(PROBE_LEN as usize) {
             let span = PROBE_LEN.min(offsets.end - at);
-            let bytes = self.read(at, span + FrameHeader::LEN as u64, 0)?;
+            let bytes = self.read(at, span + SegmentFrameHeader::LEN as u64, 0)?;
             for hit in memchr::memmem::find_iter(bytes, &pattern) {
                 if hit as u64 >= span {
                     break;
                 }
-                if let Some(frame) = FrameHeader::decode(&bytes[hit..], marker, at + hit as u64) {
+                if let Some(frame) =
+                    SegmentFrameHeader::decode(&bytes[hit..], marker, at + hit as u64)
+                {
                     return Ok(Some(frame));
                 }
             }
@@ -383,22 +385,22 @@ impl SegmentReader {
         Ok(written)
     }
 
-    pub fn first_frame(&self) -> FrameStart {
-        FrameStart {
+    pub fn first_frame(&self) -> SegmentFrameStart {
+        SegmentFrameStart {
             offset: SegmentHeader::LEN,
             position: self.header.start,
         }
     }
 
     /// The last frame whose start `is_early`, or else the first frame, found by binary search.
-    pub fn bisect(&mut self, is_early: impl Fn(&LogPosition) -> bool) -> Result<FrameStart> {
+    pub fn bisect(&mut self, is_early: impl Fn(&LogPosition) -> bool) -> Result<SegmentFrameStart> {
         let mut low = self.first_frame();
         let mut high = self.size()?;
         while high > low.offset + 1 {
             let middle = low.offset.midpoint(high);
             match self.find_frame(middle..high)? {
                 Some(frame) if is_early(&frame.start) => {
-                    low = FrameStart {
+                    low = SegmentFrameStart {
                         offset: frame.offset,
                         position: frame.start,
                     };

@@ -6,7 +6,7 @@
 
 use embarcadero_protocol::{Error, ErrorCode, Result};
 
-use super::{Disk, Journal, LogPosition, SegmentHeader, segment_name, write_failed};
+use super::{Disk, LogPosition, ReadOnlyJournal, SegmentHeader, segment_name, write_failed};
 
 /// The end of a journal's last segment.
 pub struct JournalTail {
@@ -33,7 +33,7 @@ pub struct JournalTail {
 impl JournalTail {
     /// Reads the frames that were written after the manifest. `region_durable` is the last entry
     /// that a region says was on disk, or zero.
-    pub fn read(journal: &Journal, region_durable: u64) -> Result<Self> {
+    pub fn read(journal: &ReadOnlyJournal, region_durable: u64) -> Result<Self> {
         let manifest_durable = journal.manifest.durable.seq;
         let mut segment = journal.open_segment(journal.manifest.last_segment)?;
         let mut known_synced = region_durable.max(manifest_durable);
@@ -71,7 +71,7 @@ impl JournalTail {
 
     /// The tail as the disk has it, and not merely the page cache. This is for a reader that has no
     /// server and may not write.
-    pub fn read_from_disk(journal: &Journal) -> Result<Self> {
+    pub fn read_from_disk(journal: &ReadOnlyJournal) -> Result<Self> {
         let cached = Self::read(journal, 0)?;
         if cached.unsynced.is_empty() {
             return Ok(cached);

@@ -8,13 +8,13 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use embarcadero_protocol::{Entry, EntryWords, LogAge, LogClock, LogTime, Result};
+use embarcadero_protocol::{Entry, EntryWords, LogAge, LogTimeAndAge, LogTimestamp, Result};
 use serde::{Deserialize, Serialize};
 
-use super::file_format::FileFormat;
+use super::file_format::VersionedFileCodec;
 use super::{Disk, LogPosition};
 
-const FORMAT: FileFormat = FileFormat::new(*b"EMBRCTML");
+const FORMAT: VersionedFileCodec = VersionedFileCodec::new(*b"EMBRCTML");
 /// Each list keeps this many of its latest rows.
 const MAX_ROWS: usize = 1024;
 
@@ -24,9 +24,9 @@ pub struct ClockCorrection {
     /// The entry's number.
     pub seq: u64,
     /// The timestamp of the entry before it.
-    pub before: LogTime,
+    pub before: LogTimestamp,
     /// The entry's own timestamp.
-    pub after: LogTime,
+    pub after: LogTimestamp,
 }
 
 /// The entry from which on one incarnation wrote the log.
@@ -41,13 +41,13 @@ struct IncarnationFirstEntry {
 struct ClockStepEntry {
     seq: u64,
     /// The clock after that entry.
-    clock: LogClock,
+    clock: LogTimeAndAge,
 }
 
 /// The part of the timeline that readers and brokers need. It changes only when an incarnation
 /// begins or the clock is corrected.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct TimelineIndex {
+pub struct IncarnationAndClockIndex {
     /// The first entry of each incarnation, oldest first.
     starts: VecDeque<IncarnationFirstEntry>,
     /// The corrections of the clock, oldest first.
@@ -56,14 +56,14 @@ pub struct TimelineIndex {
 
 /// A log's incarnations and clock steps, from which the age of any entry can be computed.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Timeline {
+pub struct IncarnationAndClockHistory {
     /// The starts and the corrections.
-    pub index: TimelineIndex,
+    pub index: IncarnationAndClockIndex,
     /// Oldest first.
     steps: VecDeque<ClockStepEntry>,
     /// The last entry that has been applied, and the clock at that entry.
     seq: u64,
-    clock: LogClock,
+    clock: LogTimeAndAge,
 }
 
 fn push_bounded<T>(rows: &mut VecDeque<T>, row: T) {
@@ -73,7 +73,7 @@ fn push_bounded<T>(rows: &mut VecDeque<T>, row: T) {
     rows.push_back(row);
 }
 
-impl TimelineIndex {
+impl IncarnationAndClockIndex {
     /// The name of the index's file.
     pub const FILE: &str = "timeline";
 
@@ -111,18 +111,18 @@ impl TimelineIndex {
     }
 }
 
-impl Timeline {
+impl IncarnationAndClockHistory {
     /// The timeline of a log of which only one position is known. `incarnation` wrote the entry at
     /// that position, or is zero if unknown.
     pub fn starting_at(position: LogPosition, incarnation: u64) -> Self {
         let mut timeline = Self {
             seq: position.seq,
-            clock: LogClock::without_steps(position.time),
+            clock: LogTimeAndAge::without_steps(position.time),
             ..Self::default()
         };
         timeline.steps.push_back(ClockStepEntry {
             seq: 0,
-            clock: LogClock::default(),
+            clock: LogTimeAndAge::default(),
         });
         if incarnation > 0 {
             timeline.index.starts.push_back(IncarnationFirstEntry {
@@ -142,11 +142,11 @@ impl Timeline {
     #[inline]
     pub fn apply_batch(&mut self, words: &EntryWords) {
         self.seq += 1;
-        self.clock.advance_to(LogTime(words[7]));
+        self.clock.advance_to(LogTimestamp(words[7]));
     }
 
     /// Applies an entry of any kind.
-    pub fn apply(&mut self, entry: &Entry, time: LogTime) {
+    pub fn apply(&mut self, entry: &Entry, time: LogTimestamp) {
         self.seq += match *entry {
             Entry::Hole { entries, .. } => entries,
             _ => 1,
@@ -215,8 +215,8 @@ mod tests {
     use super::*;
     use embarcadero_protocol::GlobalSeq;
 
-    fn at(seconds: u64) -> LogTime {
-        LogTime(seconds * 1_000_000_000)
+    fn at(seconds: u64) -> LogTimestamp {
+        LogTimestamp(seconds * 1_000_000_000)
     }
 
     fn position(seq: u64, seconds: u64) -> LogPosition {
@@ -236,7 +236,7 @@ mod tests {
 
     #[test]
     fn only_running_time_counts_across_starts_and_steps() {
-        let mut timeline = Timeline::default();
+        let mut timeline = IncarnationAndClockHistory::default();
         timeline.apply(&Entry::IncarnationBegan { incarnation: 1 }, at(1000));
         timeline.apply(&clock_entry(1010), at(1010));
         timeline.apply(&Entry::IncarnationBegan { incarnation: 7 }, at(9_000_000));
@@ -266,7 +266,7 @@ mod tests {
     #[test]
     fn timestamps_from_before_the_timeline_count_as_age_until_they_are_corrected() {
         for (restart, age) in [(9100, 8000), (2000, 0)] {
-            let mut timeline = Timeline::starting_at(position(10, 9000), 1);
+            let mut timeline = IncarnationAndClockHistory::starting_at(position(10, 9000), 1);
             timeline.apply(&Entry::IncarnationBegan { incarnation: 2 }, at(restart));
             assert_eq!(
                 timeline.running_time_since(position(5, 1000)).as_secs(),
@@ -277,7 +277,7 @@ mod tests {
 
     #[test]
     fn entry_older_than_every_kept_step_counts_as_younger_than_it_is() {
-        let mut timeline = Timeline::default();
+        let mut timeline = IncarnationAndClockHistory::default();
         for start in 1..=2 * MAX_ROWS as u64 {
             timeline.apply(
                 &Entry::IncarnationBegan { incarnation: start },

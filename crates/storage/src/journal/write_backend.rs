@@ -8,70 +8,70 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use embarcadero_io::write_sync_ring::{FileWrite, WriteCompletion, WriteSyncRing};
+use embarcadero_io::write_sync_ring::{UringFileWrite, UringWriteCompletion, WriteSyncUring};
 
-use super::{DiskFile, WriteGroup};
+use super::{DiskFile, GroupCommitBuffer};
 
 /// A group of frames to write and sync, and its destination.
-pub struct WriteRequest {
+pub struct JournalWriteRequest {
     /// The segment's file.
     pub file: Arc<dyn DiskFile>,
     /// The offset in that file.
     pub offset: u64,
     /// The frames, already sealed.
-    pub group: WriteGroup,
+    pub group: GroupCommitBuffer,
 }
 
-/// Why a [`WriteRequest`] did not become durable.
-pub enum WriteFailure {
+/// Why a [`JournalWriteRequest`] did not become durable.
+pub enum JournalWriteFailure {
     /// The write failed, perhaps after writing a part.
     Write(io::Error),
     /// The sync failed, so nobody knows what is on disk.
     Sync(io::Error),
 }
 
-/// Writes and syncs one [`WriteRequest`] at a time.
-pub trait WriteBackend: Send {
+/// Writes and syncs one [`JournalWriteRequest`] at a time.
+pub trait JournalWriteBackend: Send {
     /// The backend's name, for the log.
     fn name(&self) -> &'static str;
     /// Starts a request.
-    fn submit(&mut self, request: WriteRequest);
+    fn submit(&mut self, request: JournalWriteRequest);
     /// Returns the request and its result, if the request completes within `wait`.
     fn wait_for_completion(
         &mut self,
         wait: Duration,
-    ) -> Option<(WriteRequest, Result<(), WriteFailure>)>;
+    ) -> Option<(JournalWriteRequest, Result<(), JournalWriteFailure>)>;
 }
 
-impl WriteRequest {
-    fn write_and_sync(self) -> (Self, Result<(), WriteFailure>) {
+impl JournalWriteRequest {
+    fn write_and_sync(self) -> (Self, Result<(), JournalWriteFailure>) {
         let written = self
             .file
             .write(self.offset, self.group.bytes())
-            .map_err(WriteFailure::Write);
-        let synced = written.and_then(|()| self.file.sync().map_err(WriteFailure::Sync));
+            .map_err(JournalWriteFailure::Write);
+        let synced = written.and_then(|()| self.file.sync().map_err(JournalWriteFailure::Sync));
         (self, synced)
     }
 }
 
 /// Writes and syncs with blocking calls, at the moment that it is asked for the result.
 #[derive(Default)]
-pub struct PwriteBackend(Option<WriteRequest>);
+pub struct PwriteBackend(Option<JournalWriteRequest>);
 
-impl WriteBackend for PwriteBackend {
+impl JournalWriteBackend for PwriteBackend {
     fn name(&self) -> &'static str {
         "pwrite"
     }
 
-    fn submit(&mut self, request: WriteRequest) {
+    fn submit(&mut self, request: JournalWriteRequest) {
         self.0 = Some(request);
     }
 
     fn wait_for_completion(
         &mut self,
         _: Duration,
-    ) -> Option<(WriteRequest, Result<(), WriteFailure>)> {
-        self.0.take().map(WriteRequest::write_and_sync)
+    ) -> Option<(JournalWriteRequest, Result<(), JournalWriteFailure>)> {
+        self.0.take().map(JournalWriteRequest::write_and_sync)
     }
 }
 
@@ -81,14 +81,14 @@ impl WriteBackend for PwriteBackend {
 /// page cache for them would take several times as long as the disk does. No page is ever written
 /// both directly and through the cache.
 pub struct UringWriteBackend {
-    ring: WriteSyncRing<RingWriteRequest>,
+    ring: WriteSyncUring<InFlightUringWrite>,
     /// Takes small requests, and any request that the ring refuses.
     fallback: PwriteBackend,
 }
 
 /// A request, with all that must stay alive while the kernel writes it.
-struct RingWriteRequest {
-    request: WriteRequest,
+struct InFlightUringWrite {
+    request: JournalWriteRequest,
     /// The request's file opened for `O_DIRECT`, if it has pages to write that way.
     direct: Option<File>,
 }
@@ -105,12 +105,12 @@ fn open_direct(file: &File) -> Option<File> {
 
 /// Splits a request into the bytes before its whole pages, those pages, and the bytes after them.
 fn split_writes(
-    RingWriteRequest { request, direct }: &RingWriteRequest,
-) -> Option<[FileWrite<'_>; 3]> {
+    InFlightUringWrite { request, direct }: &InFlightUringWrite,
+) -> Option<[UringFileWrite<'_>; 3]> {
     let file = request.file.as_file()?;
     let offset = request.offset;
     let bytes = request.group.bytes();
-    let write = |file, offset, bytes| FileWrite {
+    let write = |file, offset, bytes| UringFileWrite {
         file,
         offset,
         bytes,
@@ -122,9 +122,10 @@ fn split_writes(
             write(file, 0, &[]),
         ]);
     };
-    let start = offset.next_multiple_of(WriteGroup::PAGE as u64);
+    let start = offset.next_multiple_of(GroupCommitBuffer::PAGE as u64);
     let (head, rest) = bytes.split_at((start - offset) as usize);
-    let (pages, tail) = rest.split_at(rest.len() / WriteGroup::PAGE * WriteGroup::PAGE);
+    let (pages, tail) =
+        rest.split_at(rest.len() / GroupCommitBuffer::PAGE * GroupCommitBuffer::PAGE);
     Some([
         write(file, offset, head),
         write(direct, start, pages),
@@ -136,18 +137,18 @@ impl UringWriteBackend {
     /// Fails where io_uring is blocked, or is too old.
     pub fn new() -> io::Result<Self> {
         Ok(Self {
-            ring: WriteSyncRing::new()?,
+            ring: WriteSyncUring::new()?,
             fallback: PwriteBackend::default(),
         })
     }
 }
 
-impl WriteBackend for UringWriteBackend {
+impl JournalWriteBackend for UringWriteBackend {
     fn name(&self) -> &'static str {
         "io_uring"
     }
 
-    fn submit(&mut self, request: WriteRequest) {
+    fn submit(&mut self, request: JournalWriteRequest) {
         // The ring would hand the write to a kernel worker and back, at two more wake-ups.
         if request.group.is_small() {
             return self.fallback.submit(request);
@@ -159,7 +160,7 @@ impl WriteBackend for UringWriteBackend {
             .and_then(open_direct);
         if let Err(refused) = self
             .ring
-            .submit(RingWriteRequest { request, direct }, split_writes)
+            .submit(InFlightUringWrite { request, direct }, split_writes)
         {
             self.fallback.submit(refused.request);
         }
@@ -168,17 +169,17 @@ impl WriteBackend for UringWriteBackend {
     fn wait_for_completion(
         &mut self,
         wait: Duration,
-    ) -> Option<(WriteRequest, Result<(), WriteFailure>)> {
+    ) -> Option<(JournalWriteRequest, Result<(), JournalWriteFailure>)> {
         if let Some(completed) = self.fallback.wait_for_completion(wait) {
             return Some(completed);
         }
         let (submitted, completion) = self.ring.reap(wait)?;
         match completion {
-            WriteCompletion::Synced(synced) => {
-                Some((submitted.request, synced.map_err(WriteFailure::Sync)))
+            UringWriteCompletion::Synced(synced) => {
+                Some((submitted.request, synced.map_err(JournalWriteFailure::Sync)))
             }
             // A short write gives no reason. Blocking calls either finish it or report why not.
-            WriteCompletion::Unfinished => Some(submitted.request.write_and_sync()),
+            UringWriteCompletion::Unfinished => Some(submitted.request.write_and_sync()),
         }
     }
 }

@@ -4,7 +4,7 @@ use embarcadero_io::PageAlignedBuffer;
 use embarcadero_protocol::{Entry, EntryWords, crc32c};
 
 use super::LogPosition;
-use super::segment_format::{ENTRY_LEN, FrameHeader, write_words};
+use super::segment_format::{ENTRY_LEN, SegmentFrameHeader, write_words};
 
 /// A reader loads a whole frame to get at one entry, so a frame ends once it has this many bytes.
 const FRAME_SIZE: usize = 128 << 10;
@@ -14,9 +14,9 @@ const BULK_BYTES_PER_ENTRY: u64 = 1024;
 /// A group counts as small under this size. Its sync takes as long as that of one record.
 const SMALL_SIZE: usize = 16 << 10;
 
-/// What the caller of [`WriteGroup::push_frame`] did with the space for an entry's payload.
+/// What the caller of [`GroupCommitBuffer::push_frame`] did with the space for an entry's payload.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum PayloadStatus {
+pub enum PayloadCopyResult {
     /// The payload was copied into the space.
     Intact,
     /// The payload is lost, and the entry is stored without it.
@@ -28,7 +28,7 @@ pub enum PayloadStatus {
 /// The frames of one group commit. Their headers are written last, by [`seal`](Self::seal), once
 /// the group's segment and offset are known.
 #[derive(Default)]
-pub struct WriteGroup {
+pub struct GroupCommitBuffer {
     buffer: PageAlignedBuffer,
     /// The offset in `buffer` of the first frame.
     base: usize,
@@ -36,11 +36,11 @@ pub struct WriteGroup {
     /// The number of zeros that are written after the last frame.
     padding: usize,
     /// The frames' headers, with offsets relative to `base`.
-    frames: Vec<FrameHeader>,
+    frames: Vec<SegmentFrameHeader>,
     end: LogPosition,
 }
 
-impl WriteGroup {
+impl GroupCommitBuffer {
     /// The alignment that `O_DIRECT` needs. Once a bulk group is sealed, each byte whose file
     /// offset is a multiple of this has such an address in memory too.
     pub const PAGE: usize = 4096;
@@ -103,7 +103,7 @@ impl WriteGroup {
         &mut self,
         entries: &[EntryWords],
         room: usize,
-        mut fill: impl FnMut(&EntryWords, &mut [u8]) -> PayloadStatus,
+        mut fill: impl FnMut(&EntryWords, &mut [u8]) -> PayloadCopyResult,
     ) -> usize {
         let payload_len =
             |entry| Entry::payload(entry).map_or(0, |(_, payload)| payload.len as usize);
@@ -114,7 +114,7 @@ impl WriteGroup {
             count += 1;
         }
         let start = self.end;
-        let body = self.len + FrameHeader::LEN;
+        let body = self.len + SegmentFrameHeader::LEN;
         self.reserve(body + size);
         let (table, payloads) = self.buffer[self.base + body..].split_at_mut(count * ENTRY_LEN);
         let mut payload_bytes = 0;
@@ -123,9 +123,9 @@ impl WriteGroup {
             let mut stored = *entry;
             let len = payload_len(entry);
             match fill(entry, &mut payloads[payload_bytes..][..len]) {
-                PayloadStatus::Intact => payload_bytes += len,
-                PayloadStatus::Void => Entry::clear_payload(&mut stored),
-                PayloadStatus::Missing => break,
+                PayloadCopyResult::Intact => payload_bytes += len,
+                PayloadCopyResult::Void => Entry::clear_payload(&mut stored),
+                PayloadCopyResult::Missing => break,
             }
             write_words(&stored, slot);
             self.end.advance(entry);
@@ -143,7 +143,7 @@ impl WriteGroup {
                 table_len,
             );
         }
-        self.frames.push(FrameHeader {
+        self.frames.push(SegmentFrameHeader {
             offset: self.len as u64,
             start,
             synced: 0,
@@ -165,12 +165,12 @@ impl WriteGroup {
             self.base = base;
         }
         for frame in &self.frames {
-            let sealed = FrameHeader {
+            let sealed = SegmentFrameHeader {
                 offset: offset + frame.offset,
                 synced: self.frames[0].start.seq,
                 ..*frame
             };
-            self.buffer[self.base + frame.offset as usize..][..FrameHeader::LEN]
+            self.buffer[self.base + frame.offset as usize..][..SegmentFrameHeader::LEN]
                 .copy_from_slice(&sealed.encode(marker));
         }
     }

@@ -12,8 +12,9 @@ use embarcadero_protocol::{EntryWords, Error, ErrorCode, Result, crc32c};
 
 use super::disk::{ignore_disk_full, is_out_of_space, write_failed};
 use super::{
-    DiskFile, JournalTail, LogPosition, PayloadStatus, SegmentCatalog, SegmentHeader, WriteBackend,
-    WriteFailure, WriteGroup, WriteRequest, segment_name,
+    DiskFile, GroupCommitBuffer, JournalTail, JournalWriteBackend, JournalWriteFailure,
+    JournalWriteRequest, LogPosition, PayloadCopyResult, SegmentHeader, SegmentListWriter,
+    segment_name,
 };
 
 /// A larger group gains little, and keeps its publishers waiting longer.
@@ -26,18 +27,18 @@ const SMALL_GROUPS_BEFORE_PADDING: u32 = 16;
 const RESERVE_BEYOND_GROUP: u64 = 5 << 20;
 
 /// The state of the group before the one that is being filled.
-enum GroupWriteState {
+enum GroupCommitState {
     /// No write is in progress. Holds the spare group, whose buffer is filled next.
-    Idle(WriteGroup),
+    Idle(GroupCommitBuffer),
     Writing,
     /// The write found the disk full, and will be submitted again.
-    DiskFull(WriteRequest),
+    DiskFull(JournalWriteRequest),
 }
 
 /// Appends entries to the last segment of a journal, and starts new segments.
 pub struct JournalWriter {
-    catalog: Arc<SegmentCatalog>,
-    backend: Box<dyn WriteBackend>,
+    catalog: Arc<SegmentListWriter>,
+    backend: Box<dyn JournalWriteBackend>,
     segment_size: u64,
     header: SegmentHeader,
     file: Arc<dyn DiskFile>,
@@ -54,17 +55,17 @@ pub struct JournalWriter {
     padding_end: Option<u64>,
     small_groups_in_a_row: u32,
     /// The group that new entries are appended to.
-    filling: WriteGroup,
-    write_state: GroupWriteState,
+    filling: GroupCommitBuffer,
+    write_state: GroupCommitState,
 }
 
 impl JournalWriter {
     /// Continues after a tail that has been [made durable](JournalTail::make_durable), and moves
     /// any torn bytes after it to a file of their own.
     pub fn resume(
-        catalog: Arc<SegmentCatalog>,
+        catalog: Arc<SegmentListWriter>,
         tail: &JournalTail,
-        backend: Box<dyn WriteBackend>,
+        backend: Box<dyn JournalWriteBackend>,
         segment_size: u64,
     ) -> Result<Self> {
         let name = segment_name(tail.header.number);
@@ -73,7 +74,7 @@ impl JournalWriter {
             .open(&name, true)
             .map_err(write_failed(&catalog.disk.path(&name)))?;
         catalog.set_durable(tail.end);
-        let mut filling = WriteGroup::default();
+        let mut filling = GroupCommitBuffer::default();
         filling.reset(tail.end, tail.offset);
         let mut writer = Self {
             catalog,
@@ -88,7 +89,7 @@ impl JournalWriter {
             padding_end: None,
             small_groups_in_a_row: 0,
             filling,
-            write_state: GroupWriteState::Idle(WriteGroup::default()),
+            write_state: GroupCommitState::Idle(GroupCommitBuffer::default()),
         };
         let disk = writer.catalog.disk.clone();
         let cut = disk.with_reserve(tail.torn_bytes, &mut || writer.cut_tail());
@@ -165,7 +166,7 @@ impl JournalWriter {
     }
 
     /// The catalog of the journal that is being written.
-    pub fn catalog(&self) -> &SegmentCatalog {
+    pub fn catalog(&self) -> &SegmentListWriter {
         &self.catalog
     }
 
@@ -181,7 +182,7 @@ impl JournalWriter {
 
     /// Whether a group is being written or synced.
     pub fn is_writing(&self) -> bool {
-        matches!(self.write_state, GroupWriteState::Writing)
+        matches!(self.write_state, GroupCommitState::Writing)
     }
 
     /// The bytes that the next group can still take.
@@ -189,12 +190,12 @@ impl JournalWriter {
         self.group_size().saturating_sub(self.filling.size()) as usize
     }
 
-    /// Appends some of these entries, and returns how many. See [`WriteGroup::push_frame`].
+    /// Appends some of these entries, and returns how many. See [`GroupCommitBuffer::push_frame`].
     pub fn append(
         &mut self,
         entries: &[EntryWords],
         room: usize,
-        fill: impl FnMut(&EntryWords, &mut [u8]) -> PayloadStatus,
+        fill: impl FnMut(&EntryWords, &mut [u8]) -> PayloadCopyResult,
     ) -> usize {
         self.filling.push_frame(entries, room, fill)
     }
@@ -206,29 +207,29 @@ impl JournalWriter {
     pub fn flush(&mut self) -> Result<()> {
         let len = self.filling.size();
         let needs_reserve = match self.write_state {
-            GroupWriteState::Idle(_) => {
+            GroupCommitState::Idle(_) => {
                 len > 0 && !(self.is_first_group && self.filling.is_small())
             }
-            GroupWriteState::DiskFull(_) => true,
-            GroupWriteState::Writing => false,
+            GroupCommitState::DiskFull(_) => true,
+            GroupCommitState::Writing => false,
         };
         if needs_reserve {
             self.keep_reserve()?;
         }
-        if matches!(self.write_state, GroupWriteState::Idle(_)) && len > 0 {
+        if matches!(self.write_state, GroupCommitState::Idle(_)) && len > 0 {
             self.cut_tail()?;
             if self.offset + len > self.segment_size {
                 self.roll()?;
             }
             self.adjust_padding()?;
         }
-        match std::mem::replace(&mut self.write_state, GroupWriteState::Writing) {
-            GroupWriteState::DiskFull(request) => self.backend.submit(request),
-            GroupWriteState::Idle(mut next) if len > 0 => {
+        match std::mem::replace(&mut self.write_state, GroupCommitState::Writing) {
+            GroupCommitState::DiskFull(request) => self.backend.submit(request),
+            GroupCommitState::Idle(mut next) if len > 0 => {
                 next.reset(self.filling.end(), self.offset + len);
                 let mut group = std::mem::replace(&mut self.filling, next);
                 group.seal(self.header.marker, self.offset);
-                self.backend.submit(WriteRequest {
+                self.backend.submit(JournalWriteRequest {
                     file: self.file.clone(),
                     offset: self.offset,
                     group,
@@ -278,7 +279,8 @@ impl JournalWriter {
             return Ok(false);
         };
         let may_use_reserve = std::mem::take(&mut self.is_first_group) && request.group.is_small();
-        let is_full = matches!(&result, Err(WriteFailure::Write(error)) if is_out_of_space(error));
+        let is_full =
+            matches!(&result, Err(JournalWriteFailure::Write(error)) if is_out_of_space(error));
         if may_use_reserve && is_full && self.write_in_reserve(&request)? {
             result = Ok(());
         }
@@ -287,21 +289,21 @@ impl JournalWriter {
                 self.offset = request.offset + request.group.size();
                 self.durable = request.group.end();
                 self.catalog.set_durable(self.durable);
-                self.write_state = GroupWriteState::Idle(request.group);
+                self.write_state = GroupCommitState::Idle(request.group);
                 Ok(true)
             }
-            Err(WriteFailure::Write(error)) => {
+            Err(JournalWriteFailure::Write(error)) => {
                 // The disk may have room for the group without its padding.
                 request.group.pad(0);
-                self.write_state = GroupWriteState::DiskFull(request);
+                self.write_state = GroupCommitState::DiskFull(request);
                 Err(write_failed(&self.path())(error))
             }
-            Err(WriteFailure::Sync(error)) => Err(Error::file("sync", &self.path())(error)),
+            Err(JournalWriteFailure::Sync(error)) => Err(Error::file("sync", &self.path())(error)),
         }
     }
 
     /// Writes and syncs a request in the reserved space. Returns false if that was not enough.
-    fn write_in_reserve(&self, request: &WriteRequest) -> Result<bool> {
+    fn write_in_reserve(&self, request: &JournalWriteRequest) -> Result<bool> {
         let path = self.path();
         let outcome = self
             .catalog
@@ -322,10 +324,10 @@ impl JournalWriter {
     /// Frees the buffers that a burst has grown. Returns false if they are in use.
     pub fn free_buffers(&mut self) -> bool {
         let is_idle =
-            matches!(self.write_state, GroupWriteState::Idle(_)) && self.filling.size() == 0;
+            matches!(self.write_state, GroupCommitState::Idle(_)) && self.filling.size() == 0;
         if is_idle {
-            self.filling = WriteGroup::default();
-            self.write_state = GroupWriteState::Idle(WriteGroup::default());
+            self.filling = GroupCommitBuffer::default();
+            self.write_state = GroupCommitState::Idle(GroupCommitBuffer::default());
             self.filling.reset(self.durable, self.offset);
         }
         is_idle
@@ -340,7 +342,7 @@ impl JournalWriter {
     /// entries of the current one.
     pub fn roll_if_idle(&mut self) -> Result<()> {
         match self.write_state {
-            GroupWriteState::Idle(_) => self.roll(),
+            GroupCommitState::Idle(_) => self.roll(),
             _ => Ok(()),
         }
     }

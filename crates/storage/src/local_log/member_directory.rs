@@ -10,13 +10,13 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-use crate::history::region_file::RegionFile;
+use crate::history::region_file::RegionLocatorFile;
 use crate::journal::{Directory, Disk, DiskFile};
 
 /// Returns `directory` as a disk. If it is a member's, the disk follows the directory's
 /// replacements.
 pub fn follow_if_member(directory: Directory) -> Arc<dyn Disk> {
-    match DirectoryOwner::of(&directory) {
+    match DirectoryLogAndMember::of(&directory) {
         Some(owner) => Arc::new(MemberDirectory {
             directory,
             owner,
@@ -28,14 +28,14 @@ pub fn follow_if_member(directory: Directory) -> Arc<dyn Disk> {
 
 /// The log and the committee member that a data directory belongs to.
 #[derive(Clone, Copy, PartialEq)]
-struct DirectoryOwner {
+struct DirectoryLogAndMember {
     log: u128,
     slot: usize,
 }
 
-impl DirectoryOwner {
+impl DirectoryLogAndMember {
     fn of(directory: &Directory) -> Option<Self> {
-        let region_file = RegionFile::read(directory).ok()??;
+        let region_file = RegionLocatorFile::read(directory).ok()??;
         Some(Self {
             log: region_file.identity().log,
             slot: region_file.member?.slot,
@@ -46,7 +46,7 @@ impl DirectoryOwner {
 /// A member's data directory, and the chain of directories that have replaced it.
 struct MemberDirectory {
     directory: Directory,
-    owner: DirectoryOwner,
+    owner: DirectoryLogAndMember,
     /// The directory that has replaced this one.
     successor: OnceLock<Box<Self>>,
 }
@@ -72,7 +72,7 @@ impl MemberDirectory {
             return None;
         }
         let directory = Directory::open(path).ok()?;
-        let owner = DirectoryOwner::of(&directory).filter(|owner| *owner == self.owner)?;
+        let owner = DirectoryLogAndMember::of(&directory).filter(|owner| *owner == self.owner)?;
         Some(Self {
             directory,
             owner,

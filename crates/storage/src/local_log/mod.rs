@@ -16,19 +16,19 @@ use std::time::{Duration, Instant};
 use embarcadero_io::{HEALTH_CHECK_INTERVAL, MonotonicClock};
 use embarcadero_protocol::admin::{AdminCall, AdminReply, StreamListing};
 use embarcadero_protocol::status::Status;
-use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result, StreamRow};
+use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result, StreamDescription};
 use embarcadero_sequencer::streams::StreamTable;
-use embarcadero_shm::fork::ForkSafeCache;
+use embarcadero_shm::fork::ForkSafeMutex;
 use embarcadero_shm::{Region, WeakRegion};
 
 use self::admin_socket::{ADMIN_TIMEOUT, AdminCallFailure};
 use self::offline::{OfflineLog, ReplayedStreams};
 use self::outage::ServerOutage;
 pub use self::status::read_status;
-use self::stream_meta::SharedStreamMeta;
+use self::stream_meta::SharedStreamMetaCache;
 use crate::history::inherited_entries::IncarnationHistoryCache;
-use crate::history::region_file::RegionFile;
-use crate::journal::{Directory, Disk, Journal, JournalTail, Manifest};
+use crate::history::region_file::RegionLocatorFile;
+use crate::journal::{Directory, Disk, JournalManifest, JournalTail, ReadOnlyJournal};
 
 /// How long a new client waits for a server that is starting.
 const START_TIMEOUT: Duration = Duration::from_secs(10);
@@ -45,14 +45,14 @@ pub struct LocalLog {
     pub disk: Arc<dyn Disk>,
     pub clock: MonotonicClock,
     pub known_history: IncarnationHistoryCache,
-    pub(crate) stream_meta: SharedStreamMeta,
+    pub(crate) stream_meta: SharedStreamMetaCache,
     relay: ActiveMemberRelay,
     /// How long a query about streams waits for the server, before it reads the journal instead.
     lookup_timeout: Duration,
     /// The region that was last found. Only publishers, readers and brokers keep it mapped.
-    last_region: ForkSafeCache<WeakRegion>,
+    last_region: ForkSafeMutex<WeakRegion>,
     /// Kept only while there is no server to ask about the streams.
-    replayed_streams: ForkSafeCache<Option<ReplayedStreams>>,
+    replayed_streams: ForkSafeMutex<Option<ReplayedStreams>>,
 }
 
 impl LocalLog {
@@ -68,7 +68,7 @@ impl LocalLog {
         };
         let disk = member_directory::follow_if_member(directory);
         let log = Self::new(disk, MonotonicClock::real(), relay);
-        if log.find_region()?.is_none() && Manifest::read(&*log.disk)?.is_none() {
+        if log.find_region()?.is_none() && JournalManifest::read(&*log.disk)?.is_none() {
             log.served_region()?;
         }
         Ok(log)
@@ -80,11 +80,11 @@ impl LocalLog {
             disk,
             clock,
             known_history: IncarnationHistoryCache::default(),
-            stream_meta: SharedStreamMeta::default(),
+            stream_meta: SharedStreamMetaCache::default(),
             relay,
             lookup_timeout: ADMIN_TIMEOUT,
-            last_region: ForkSafeCache::default(),
-            replayed_streams: ForkSafeCache::default(),
+            last_region: ForkSafeMutex::default(),
+            replayed_streams: ForkSafeMutex::default(),
         }
     }
 
@@ -98,7 +98,7 @@ impl LocalLog {
 
     /// Returns the log's region, if it has one. The region's server may have died.
     pub fn find_region(&self) -> Result<Option<Region>> {
-        match RegionFile::read(&*self.disk)? {
+        match RegionLocatorFile::read(&*self.disk)? {
             Some(file) => self.open_region(&file),
             None => Ok(None),
         }
@@ -140,7 +140,7 @@ impl LocalLog {
     }
 
     /// Returns the region that `file` names, if clients may enter it.
-    pub fn open_region(&self, file: &RegionFile) -> Result<Option<Region>> {
+    pub fn open_region(&self, file: &RegionLocatorFile) -> Result<Option<Region>> {
         match self.map_region(file)? {
             Some(region) if file.admits_clients(&region) => {
                 self.known_history.learn(file.identity().log, &file.history);
@@ -152,7 +152,7 @@ impl LocalLog {
 
     /// Returns the region that `file` names, even if clients may not enter it yet. Reuses this
     /// process's mapping if there is one.
-    pub fn map_region(&self, file: &RegionFile) -> Result<Option<Region>> {
+    pub fn map_region(&self, file: &RegionLocatorFile) -> Result<Option<Region>> {
         let cached = self.last_region.lock().upgrade();
         if let Some(region) = &cached
             && region.identity() == file.identity()
@@ -238,11 +238,11 @@ impl LocalLog {
     fn look_up_streams(
         &self,
         call: &AdminCall,
-        from_journal: impl FnOnce(&Journal) -> Result<StreamListing>,
+        from_journal: impl FnOnce(&ReadOnlyJournal) -> Result<StreamListing>,
     ) -> Result<AdminReply> {
         match self.call_active_server(call, self.lookup_timeout) {
             Err(error) if error.code() == ErrorCode::NoServer => {
-                let journal = Journal::open(&self.disk)?.ok_or(error)?;
+                let journal = ReadOnlyJournal::open(&self.disk)?.ok_or(error)?;
                 Ok(AdminReply::Streams(from_journal(&journal)?))
             }
             reply => reply,
@@ -252,9 +252,9 @@ impl LocalLog {
     /// Lists the rows that `select` returns from the streams that are on disk.
     fn list_stored_streams(
         &self,
-        journal: &Journal,
+        journal: &ReadOnlyJournal,
         is_for_reader: bool,
-        select: impl FnOnce(&StreamTable) -> Vec<StreamRow>,
+        select: impl FnOnce(&StreamTable) -> Vec<StreamDescription>,
     ) -> Result<StreamListing> {
         let identity;
         let listed_through;
@@ -287,7 +287,7 @@ impl LocalLog {
     /// Counts the records that a committee member without a region has stored, but does not know to
     /// be durable.
     pub fn records_beyond_durable(&self) -> Result<u64> {
-        let Some(journal) = Journal::open(&self.disk)? else {
+        let Some(journal) = ReadOnlyJournal::open(&self.disk)? else {
             return Ok(0);
         };
         let Some(durable) = journal.manifest.committee_durable else {

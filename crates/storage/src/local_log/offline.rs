@@ -2,12 +2,12 @@
 //! streams.
 
 use embarcadero_protocol::admin::StreamListing;
-use embarcadero_protocol::{ErrorCode, GlobalSeq, RegionIdentity, Result, StreamRow};
+use embarcadero_protocol::{ErrorCode, GlobalSeq, RegionIdentity, Result, StreamDescription};
 use embarcadero_sequencer::streams::StreamTable;
 
 use crate::history::inherited_entries::IncarnationHistoryCache;
-use crate::history::region_file::RegionFile;
-use crate::journal::{Journal, JournalTail};
+use crate::history::region_file::RegionLocatorFile;
+use crate::journal::{JournalTail, ReadOnlyJournal};
 use crate::replay::replay;
 use crate::snapshot;
 
@@ -25,13 +25,16 @@ pub struct OfflineLog {
 impl OfflineLog {
     /// Examines the journal and its directory. Adds the directory's incarnations to
     /// `known_history`.
-    pub fn inspect(journal: &Journal, known_history: &IncarnationHistoryCache) -> Result<Self> {
+    pub fn inspect(
+        journal: &ReadOnlyJournal,
+        known_history: &IncarnationHistoryCache,
+    ) -> Result<Self> {
         let end = match JournalTail::read_from_disk(journal) {
             Ok(tail) => tail.end.seq.max(tail.known_synced),
             Err(error) if error.code() == ErrorCode::Damaged => u64::MAX,
             Err(error) => return Err(error),
         };
-        let region_file = RegionFile::read(journal.disk())?;
+        let region_file = RegionLocatorFile::read(journal.disk())?;
         let identity = match &region_file {
             Some(file) => file.identity(),
             None => RegionIdentity {
@@ -70,7 +73,7 @@ pub(super) struct ReplayedStreams {
 
 impl ReplayedStreams {
     /// Loads the streams from the snapshot. A journal that has kept every entry needs no snapshot.
-    pub fn load(journal: &Journal, identity: RegionIdentity) -> Result<Self> {
+    pub fn load(journal: &ReadOnlyJournal, identity: RegionIdentity) -> Result<Self> {
         let snapshot = snapshot::read_streams(journal)?;
         Ok(Self {
             identity,
@@ -80,7 +83,7 @@ impl ReplayedStreams {
     }
 
     /// Applies the entries up to `end`. An error drops the table, which may be half updated.
-    pub fn replay_through(mut self, journal: &Journal, end: u64) -> Result<Self> {
+    pub fn replay_through(mut self, journal: &ReadOnlyJournal, end: u64) -> Result<Self> {
         if self.position < end {
             let mut cursor = journal.cursor_after(self.position)?;
             replay(&mut cursor, &mut self.streams, end, usize::MAX)?;
@@ -99,7 +102,7 @@ impl ReplayedStreams {
     pub fn listing(
         &self,
         through: u64,
-        select: impl FnOnce(&StreamTable) -> Vec<StreamRow>,
+        select: impl FnOnce(&StreamTable) -> Vec<StreamDescription>,
     ) -> StreamListing {
         let mut rows = select(&self.streams);
         // A member's snapshot may be ahead of what is durable.

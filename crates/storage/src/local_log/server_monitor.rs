@@ -3,22 +3,22 @@
 
 use std::time::Duration;
 
-use embarcadero_io::net::WaitHandle;
-use embarcadero_io::{Deadline, HEALTH_CHECK_INTERVAL};
+use embarcadero_io::net::TransportWaitHandle;
+use embarcadero_io::{HEALTH_CHECK_INTERVAL, ServerSilenceDeadline};
 use embarcadero_protocol::{Error, ErrorCode, RegionIdentity};
 use embarcadero_shm::{Doorbell, MemberSlotState, Region};
 
 use super::outage::ServerOutage;
 use super::{LocalLog, log_replaced};
-use crate::history::region_file::{RegionFile, SurvivingEntries};
+use crate::history::region_file::{RegionLocatorFile, SurvivingEntryCount};
 
 /// A change in the server that the client must act on.
-pub enum ServerEvent {
+pub enum ServerChangeEvent {
     /// The client's region has been given up. The client must unmap it, since the next server needs
     /// the memory.
     RegionReplaced {
         /// The next server's region. Once there is one, the event is repeated until the client
-        /// calls [`ServerMonitor::switch_region`].
+        /// calls [`ServerLivenessWatcher::switch_region`].
         next: Option<Region>,
         /// The entries that the client has seen after this one are gone.
         survivor: u64,
@@ -34,7 +34,7 @@ pub enum ServerEvent {
 }
 
 /// One client's view of whether its server is alive, and of which region the server uses.
-pub struct ServerMonitor {
+pub struct ServerLivenessWatcher {
     log: LocalLog,
     identity: RegionIdentity,
     /// The lowest incarnation whose region counts as a successor.
@@ -44,10 +44,10 @@ pub struct ServerMonitor {
     region: Option<Region>,
     /// The sequencer's heartbeat at the last check.
     heartbeat: u64,
-    deadline: Deadline,
+    deadline: ServerSilenceDeadline,
 }
 
-impl ServerMonitor {
+impl ServerLivenessWatcher {
     /// Returns a monitor of the server of `region`.
     pub fn new(log: &LocalLog, region: &Region, timeout: Duration) -> Self {
         let mut monitor = Self::without_region(log, region.identity(), timeout);
@@ -66,7 +66,7 @@ impl ServerMonitor {
             is_committee: false,
             region: None,
             heartbeat: 0,
-            deadline: Deadline::new(timeout, log.clock.now()),
+            deadline: ServerSilenceDeadline::new(timeout, log.clock.now()),
         }
     }
 
@@ -105,8 +105,8 @@ impl ServerMonitor {
     }
 
     /// Returns a handle that blocks until the sequencer makes progress.
-    pub fn wait_handle(&self) -> WaitHandle {
-        WaitHandle::Doorbell(match &self.region {
+    pub fn wait_handle(&self) -> TransportWaitHandle {
+        TransportWaitHandle::Doorbell(match &self.region {
             Some(region) => region.progress_doorbell(),
             None => Doorbell::private(),
         })
@@ -114,7 +114,7 @@ impl ServerMonitor {
 
     /// Checks the server, and returns anything that the client must act on. This is cheap enough to
     /// call after every wake-up. The timeout runs only while the client `is_waiting`.
-    pub fn check(&mut self, is_waiting: bool) -> Option<ServerEvent> {
+    pub fn check(&mut self, is_waiting: bool) -> Option<ServerChangeEvent> {
         let now = self.log.clock.now();
         let slot = self.region.as_ref().map(Region::active_slot);
         if now.since(self.deadline.checked_at) < HEALTH_CHECK_INTERVAL
@@ -129,7 +129,7 @@ impl ServerMonitor {
         {
             self.region = None;
             let message = "the region's device has been formatted anew";
-            return Some(ServerEvent::Failed {
+            return Some(ServerChangeEvent::Failed {
                 error: Error::new(ErrorCode::Rewound, message),
                 is_final: false,
             });
@@ -150,13 +150,13 @@ impl ServerMonitor {
             }
             None => None,
             // Without a journal, the next server begins a new log.
-            Some(outage) if !self.has_journal => Some(ServerEvent::Failed {
+            Some(outage) if !self.has_journal => Some(ServerChangeEvent::Failed {
                 error: outage.error(false),
                 is_final: true,
             }),
             Some(ServerOutage::Stopped) if self.region.is_some() => {
                 let survivor = self.region.take()?.active_slot().durable();
-                Some(ServerEvent::RegionReplaced {
+                Some(ServerChangeEvent::RegionReplaced {
                     next: None,
                     survivor,
                     is_exact: true,
@@ -170,8 +170,8 @@ impl ServerMonitor {
         }
     }
 
-    fn failure(&self, error: Error) -> ServerEvent {
-        ServerEvent::Failed {
+    fn failure(&self, error: Error) -> ServerChangeEvent {
+        ServerChangeEvent::Failed {
             error,
             is_final: self.region.is_none(),
         }
@@ -179,9 +179,9 @@ impl ServerMonitor {
 
     /// Looks for a server with a new region. A server that adopts the client's region causes no
     /// event, since the heartbeat simply resumes.
-    fn find_successor(&mut self) -> Option<ServerEvent> {
+    fn find_successor(&mut self) -> Option<ServerChangeEvent> {
         // The file may be unreadable in the middle of a start. The next check reads it again.
-        let file = RegionFile::read(&*self.log.disk).ok()??;
+        let file = RegionLocatorFile::read(&*self.log.disk).ok()??;
         let identity = file.identity();
         if identity.log != self.identity.log {
             return Some(self.failure(log_replaced()));
@@ -198,7 +198,7 @@ impl ServerMonitor {
         if next.is_none() && file.member.is_some() {
             return None;
         }
-        let SurvivingEntries {
+        let SurvivingEntryCount {
             through: survivor,
             is_exact,
         } = file.surviving_entries(self.identity.incarnation);
@@ -206,7 +206,7 @@ impl ServerMonitor {
         if !had_region && next.is_none() {
             return None;
         }
-        Some(ServerEvent::RegionReplaced {
+        Some(ServerChangeEvent::RegionReplaced {
             next,
             survivor,
             is_exact,

@@ -3,7 +3,7 @@
 use embarcadero_protocol::member_status::{MemberHealth, MemberState};
 use embarcadero_protocol::status::{LaneStatus, RegionStatus, ShardStatus, Status};
 use embarcadero_protocol::{Counter, GlobalSeq};
-use embarcadero_shm::committee::MemberPhase;
+use embarcadero_shm::committee::MemberReadinessPhase;
 use embarcadero_shm::{Coherence, LatencyKind, MemberSlotView, Region};
 
 use crate::history::committee_messages::CommitteeConfig;
@@ -135,12 +135,12 @@ fn read_members(region: &Region, config: &CommitteeConfig) -> Vec<MemberHealth> 
         let state = match status.phase {
             _ if slot == active => MemberState::Active,
             _ if !committee.is_up(slot) => MemberState::Down,
-            MemberPhase::Absent => MemberState::Down,
-            MemberPhase::Joining | MemberPhase::Behind => MemberState::CatchingUp,
-            MemberPhase::Replaying
-            | MemberPhase::Ready
-            | MemberPhase::Claiming
-            | MemberPhase::Leading => MemberState::Standby,
+            MemberReadinessPhase::Absent => MemberState::Down,
+            MemberReadinessPhase::Joining | MemberReadinessPhase::Behind => MemberState::CatchingUp,
+            MemberReadinessPhase::Replaying
+            | MemberReadinessPhase::Ready
+            | MemberReadinessPhase::Claiming
+            | MemberReadinessPhase::Leading => MemberState::Standby,
         };
         members.push(MemberHealth {
             name: endpoint.name.clone(),

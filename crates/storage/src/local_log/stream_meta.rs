@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
 use embarcadero_protocol::StreamId;
-use embarcadero_shm::fork::ForkSafeCache;
+use embarcadero_shm::fork::ForkSafeMutex;
 
 /// The facts about a stream that never change.
 #[derive(PartialEq)]
@@ -18,9 +18,9 @@ pub struct StreamMeta {
 /// The pages of [`StreamMeta`] that readers of all streams hold, by each page's first stream. A
 /// broker has many such readers, which would otherwise each keep a copy.
 #[derive(Clone, Default)]
-pub struct SharedStreamMeta(ForkSafeCache<HashMap<StreamId, Weak<[StreamMeta]>>>);
+pub struct SharedStreamMetaCache(ForkSafeMutex<HashMap<StreamId, Weak<[StreamMeta]>>>);
 
-impl SharedStreamMeta {
+impl SharedStreamMetaCache {
     /// Returns an equal page that another reader holds already, or else registers `page`.
     pub fn intern(&self, first: StreamId, page: Arc<[StreamMeta]>) -> Arc<[StreamMeta]> {
         let mut pages = self.0.lock();

@@ -25,7 +25,7 @@ pub struct ClientStreamProgress {
 
 /// The record counts and checkpoints of all named clients, by stream.
 #[derive(Default, Serialize, Deserialize)]
-pub struct ClientProgress {
+pub struct ClientProgressTable {
     counts: BTreeMap<SlotAndStream, ClientStreamProgress>,
     /// A map of its own, since most clients have no checkpoint in most streams.
     checkpoints: BTreeMap<SlotAndStream, (OriginChecksum, Checkpoint)>,
@@ -39,7 +39,7 @@ fn origin_checksum(payload: &[u8]) -> OriginChecksum {
     ClientIdentity::parse(payload).map_or(0, |origin| crc32c(origin.as_bytes()))
 }
 
-impl From<BTreeMap<u32, (OriginChecksum, Checkpoint)>> for ClientProgress {
+impl From<BTreeMap<u32, (OriginChecksum, Checkpoint)>> for ClientProgressTable {
     /// The checkpoints of a log that had only the default stream.
     fn from(checkpoints: BTreeMap<u32, (OriginChecksum, Checkpoint)>) -> Self {
         let checkpoints = checkpoints
@@ -53,7 +53,7 @@ impl From<BTreeMap<u32, (OriginChecksum, Checkpoint)>> for ClientProgress {
     }
 }
 
-impl ClientProgress {
+impl ClientProgressTable {
     pub fn checkpoint(&self, session: SessionId, stream: StreamId) -> Option<Checkpoint> {
         self.checkpoints
             .get(&(session.index() as u32, stream))

@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use embarcadero_protocol::{CursorKey, CursorOwner, ReadScope};
+use embarcadero_protocol::{CursorOwner, NamedCursorId, StreamScope};
 use serde::{Deserialize, Serialize};
 
 use super::tokens::TokenStore;
@@ -22,8 +22,8 @@ pub struct UnownedCursor {
 /// The positions of all named cursors in a log.
 #[derive(Default, Serialize, Deserialize)]
 pub struct SavedCursors {
-    pub owned: BTreeMap<CursorKey, u64>,
-    pub unowned: BTreeMap<(String, ReadScope), UnownedCursor>,
+    pub owned: BTreeMap<NamedCursorId, u64>,
+    pub unowned: BTreeMap<(String, StreamScope), UnownedCursor>,
     /// The actors that may have used an unowned cursor with a token. Later tokens inherit nothing.
     early_actors: BTreeSet<String>,
     /// The digest of the tokens that were last added to `early_actors`.
@@ -33,7 +33,7 @@ pub struct SavedCursors {
 
 impl SavedCursors {
     /// The position at which a reader with this key resumes.
-    pub fn position(&self, key: &CursorKey, has_token: bool) -> Option<u64> {
+    pub fn position(&self, key: &NamedCursorId, has_token: bool) -> Option<u64> {
         self.owned
             .get(key)
             .copied()
@@ -41,7 +41,7 @@ impl SavedCursors {
     }
 
     /// The position of the unowned cursor that this key inherits, if any.
-    pub fn inherited(&self, key: &CursorKey, has_token: bool) -> Option<u64> {
+    pub fn inherited(&self, key: &NamedCursorId, has_token: bool) -> Option<u64> {
         let cursor = self.unowned.get(&(key.name.clone(), key.scope))?;
         let could_have_used_it = match &key.owner {
             CursorOwner::Shared => true,
@@ -49,7 +49,7 @@ impl SavedCursors {
             // Logins and anonymous connections own only their cursors of all streams. A `--user`
             // token has the same kind of actor as a login, so only `has_token` tells them apart.
             CursorOwner::Actor(actor) => {
-                !has_token && key.scope == ReadScope::All && !actor.starts_with("client:")
+                !has_token && key.scope == StreamScope::All && !actor.starts_with("client:")
             }
         };
         let is_inherited = could_have_used_it && !cursor.superseded_for.contains(&key.owner);
@@ -57,22 +57,22 @@ impl SavedCursors {
     }
 
     /// Whether another owner may inherit an unowned cursor of this key's name and scope.
-    pub fn is_inherited_by_others(&self, key: &CursorKey) -> bool {
+    pub fn is_inherited_by_others(&self, key: &NamedCursorId) -> bool {
         let Some(cursor) = self.unowned.get(&(key.name.clone(), key.scope)) else {
             return false;
         };
         let actors = self.early_actors.iter().cloned().map(CursorOwner::Actor);
         let mut owners = actors.chain([CursorOwner::Shared]);
         // Any login may inherit a cursor of all streams.
-        key.scope == ReadScope::All
+        key.scope == StreamScope::All
             || owners.any(|owner| owner != key.owner && !cursor.superseded_for.contains(&owner))
     }
 
     /// The owned cursors of one name.
-    pub fn named<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a CursorKey> {
-        let first = CursorKey {
+    pub fn named<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a NamedCursorId> {
+        let first = NamedCursorId {
             name: name.into(),
-            scope: ReadScope::DEFAULT,
+            scope: StreamScope::DEFAULT,
             owner: CursorOwner::Shared,
         };
         self.owned
@@ -82,27 +82,27 @@ impl SavedCursors {
     }
 
     /// The scopes in which there is any cursor of this name.
-    pub fn scopes_of(&self, name: &str) -> BTreeSet<ReadScope> {
+    pub fn scopes_of(&self, name: &str) -> BTreeSet<StreamScope> {
         let unowned = self
             .unowned
-            .range((name.into(), ReadScope::DEFAULT)..=(name.into(), ReadScope::All));
+            .range((name.into(), StreamScope::DEFAULT)..=(name.into(), StreamScope::All));
         self.named(name)
             .map(|key| key.scope)
             .chain(unowned.map(|((_, scope), _)| *scope))
             .collect()
     }
 
-    pub(super) fn set(&mut self, key: CursorKey, position: u64) {
+    pub(super) fn set(&mut self, key: NamedCursorId, position: u64) {
         self.supersede(&key);
         self.owned.insert(key, position);
     }
 
-    pub(super) fn delete(&mut self, key: &CursorKey) {
+    pub(super) fn delete(&mut self, key: &NamedCursorId) {
         self.supersede(key);
         self.owned.remove(key);
     }
 
-    fn supersede(&mut self, key: &CursorKey) {
+    fn supersede(&mut self, key: &NamedCursorId) {
         if self.inherited(key, false).is_some()
             && let Some(cursor) = self.unowned.get_mut(&(key.name.clone(), key.scope))
         {
@@ -119,7 +119,7 @@ impl SavedCursors {
     pub(super) fn set_unowned(
         &mut self,
         name: String,
-        scope: ReadScope,
+        scope: StreamScope,
         position: u64,
         tokens: &TokenStore,
     ) {

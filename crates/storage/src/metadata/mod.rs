@@ -8,15 +8,15 @@ mod tokens;
 use std::collections::BTreeMap;
 
 use embarcadero_protocol::{
-    Checkpoint, Entry, EntryWords, MetadataRecord, ReadScope, StreamChangeKind, StreamId,
+    Checkpoint, Entry, EntryWords, MetadataRecord, StreamAdminChangeKind, StreamId, StreamScope,
 };
 use embarcadero_sequencer::streams::StreamTable;
 use serde::{Deserialize, Serialize};
 
-use crate::journal::{LogPosition, Timeline};
+use crate::journal::{IncarnationAndClockHistory, LogPosition};
 use tokens::TokenStoreV3;
 
-pub use client_progress::{ClientProgress, ClientStreamProgress};
+pub use client_progress::{ClientProgressTable, ClientStreamProgress};
 pub use cursors::{SavedCursors, UnownedCursor};
 pub use tokens::{HighestTokenPrivilege, TokenStore};
 
@@ -26,12 +26,12 @@ pub struct MetadataState {
     /// The records so far, in all streams.
     pub records: u64,
     last_stream: StreamId,
-    pub clients: ClientProgress,
+    pub clients: ClientProgressTable,
     pub cursors: SavedCursors,
     pub tokens: TokenStore,
     /// Also set once entries are lost, since a stream whose creation is lost becomes private.
     pub may_have_private_stream: bool,
-    pub timeline: Timeline,
+    pub timeline: IncarnationAndClockHistory,
 }
 
 /// [`MetadataState`] as snapshots of version 3 store it.
@@ -39,8 +39,8 @@ pub struct MetadataState {
 pub(crate) struct MetadataStateV3 {
     records: u64,
     last_stream: StreamId,
-    clients: ClientProgress,
-    cursors: BTreeMap<(String, ReadScope), u64>,
+    clients: ClientProgressTable,
+    cursors: BTreeMap<(String, StreamScope), u64>,
     tokens: TokenStoreV3,
 }
 
@@ -59,7 +59,7 @@ impl From<MetadataStateV2> for MetadataStateV3 {
         let cursors = old
             .cursors
             .into_iter()
-            .map(|(name, position)| ((name, ReadScope::DEFAULT), position))
+            .map(|(name, position)| ((name, StreamScope::DEFAULT), position))
             .collect();
         Self {
             records: old.records,
@@ -73,7 +73,11 @@ impl From<MetadataStateV2> for MetadataStateV3 {
 
 impl MetadataStateV3 {
     /// The result's highest token privilege covers only the tokens that still exist.
-    pub fn upgrade(self, streams: &StreamTable, timeline: Timeline) -> MetadataState {
+    pub fn upgrade(
+        self,
+        streams: &StreamTable,
+        timeline: IncarnationAndClockHistory,
+    ) -> MetadataState {
         let tokens = TokenStore::from(self.tokens);
         let mut cursors = SavedCursors::default();
         for ((name, scope), position) in self.cursors {
@@ -96,7 +100,7 @@ impl MetadataState {
     pub(crate) fn after_lost_entries(position: LogPosition) -> Self {
         let mut metadata = Self {
             records: position.records,
-            timeline: Timeline::starting_at(position, 0),
+            timeline: IncarnationAndClockHistory::starting_at(position, 0),
             ..Self::default()
         };
         metadata.apply_lost_entries();
@@ -143,7 +147,7 @@ impl MetadataState {
             Entry::Hole { .. } => self.apply_lost_entries(),
             Entry::StreamChanged(change) => {
                 self.last_stream = self.last_stream.max(change.stream);
-                self.may_have_private_stream |= change.kind == StreamChangeKind::CreatePrivate;
+                self.may_have_private_stream |= change.kind == StreamAdminChangeKind::CreatePrivate;
             }
             _ => self.clients.apply(&entry, payload, self.last_stream),
         }
@@ -156,8 +160,8 @@ impl MetadataState {
 
     /// Whether a repair has given up the scope's stream. The next stream to get its number must not
     /// inherit its cursors.
-    fn is_lost(&self, scope: ReadScope) -> bool {
-        matches!(scope, ReadScope::Stream(stream) if stream > self.last_stream)
+    fn is_lost(&self, scope: StreamScope) -> bool {
+        matches!(scope, StreamScope::Stream(stream) if stream > self.last_stream)
     }
 
     /// Applies the payload of a metadata entry.
@@ -176,7 +180,7 @@ impl MetadataState {
             // The remaining kinds are in journals that release 0.1 wrote.
             MetadataRecord::SetDefaultCursor { name, position } => {
                 self.cursors
-                    .set_unowned(name, ReadScope::DEFAULT, position, &self.tokens);
+                    .set_unowned(name, StreamScope::DEFAULT, position, &self.tokens);
             }
             MetadataRecord::SetCursor { scope, .. } if self.is_lost(scope) => {}
             MetadataRecord::SetCursor {

@@ -7,21 +7,21 @@ use embarcadero_protocol::{Result, StreamId, StreamSeq};
 
 use super::log_cursor::LogCursor;
 use crate::index::{HOLES, IndexCursor, IndexManifest, IndexRow};
-use crate::journal::Journal;
+use crate::journal::ReadOnlyJournal;
 
 /// The number of entries to read without the index, before looking for the index again.
 const INDEX_RETRY_ENTRIES: u64 = 1 << 14;
 
 /// The index and the journal as they were at one time, opened for one stream.
-struct OpenIndex {
-    journal: Journal,
+struct OpenStreamIndex {
+    journal: ReadOnlyJournal,
     manifest: IndexManifest,
     stream_rows: IndexCursor,
     /// A reader of any stream must stop at a hole, which may have held the stream's records.
     hole_rows: IndexCursor,
 }
 
-impl OpenIndex {
+impl OpenStreamIndex {
     /// Returns `None` if there is no index, or if it reaches further than the cursor can read.
     fn open(cursor: &mut LogCursor, stream: StreamId) -> Result<Option<Self>> {
         let journal = cursor.journal()?;
@@ -56,7 +56,7 @@ impl OpenIndex {
 /// Moves a cursor from one journal frame of a stream to the next.
 pub struct IndexSeek {
     stream: StreamId,
-    index: Option<OpenIndex>,
+    index: Option<OpenStreamIndex>,
     /// The index is not consulted again until the cursor has reached this entry.
     pub next_lookup: u64,
 }
@@ -86,7 +86,7 @@ impl IndexSeek {
         let position = cursor.position();
         let mut index = match self.index.take() {
             Some(index) if index.covers(position) => index,
-            _ => match OpenIndex::open(cursor, self.stream)? {
+            _ => match OpenStreamIndex::open(cursor, self.stream)? {
                 Some(index) if index.covers(position) => index,
                 _ => return Ok(None),
             },
@@ -112,7 +112,7 @@ pub fn last_row_before(
     stream: StreamId,
     wanted: StreamSeq,
 ) -> Option<IndexRow> {
-    try_twice(|| match OpenIndex::open(cursor, stream)? {
+    try_twice(|| match OpenStreamIndex::open(cursor, stream)? {
         Some(index) => index
             .manifest
             .last_row_before(index.journal.disk(), stream, wanted),

@@ -10,19 +10,23 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use embarcadero_protocol::{
-    Entry, EntryWords, Error, ErrorCode, GlobalSeq, LaneId, LogTime, PayloadRef, Result,
+    Entry, EntryWords, Error, ErrorCode, GlobalSeq, LaneId, LogTimestamp, PayloadRef, Result,
 };
-use embarcadero_shm::{BroadcastReader, LaneView, MemberSlotView, Overwritten, Region};
+use embarcadero_shm::{
+    BroadcastRingReader, LanePayloadView, MemberSlotView, Region, RingOverwrittenError,
+};
 
-use crate::history::region_file::RegionFile;
-use crate::journal::{self, Disk, FrameLocation, Journal, JournalCursor, LogPosition, Manifest};
+use crate::history::region_file::RegionLocatorFile;
+use crate::journal::{
+    self, Disk, JournalCursor, JournalManifest, LogPosition, ReadOnlyJournal, SegmentFrameLocation,
+};
 
 /// The most entries that are copied out of the GOI, and validated, at once.
 const GOI_CHUNK_ENTRIES: usize = 256;
 
 /// Reads the entries of one member slot's GOI, in order.
 pub struct GoiCursor {
-    goi: BroadcastReader,
+    goi: BroadcastRingReader,
     /// The `global_seq` of the last entry returned.
     position: u64,
     chunk: Box<[EntryWords; GOI_CHUNK_ENTRIES]>,
@@ -53,7 +57,10 @@ impl GoiCursor {
     /// # Panics
     /// On an entry that no sequencer of this layout version writes.
     #[inline]
-    pub fn advance(&mut self, watermark: u64) -> Result<Option<(Entry, LogTime)>, Overwritten> {
+    pub fn advance(
+        &mut self,
+        watermark: u64,
+    ) -> Result<Option<(Entry, LogTimestamp)>, RingOverwrittenError> {
         if self.unread.is_empty() {
             self.refill(watermark)?;
         }
@@ -66,7 +73,7 @@ impl GoiCursor {
     }
 
     #[inline(never)]
-    fn refill(&mut self, watermark: u64) -> Result<(), Overwritten> {
+    fn refill(&mut self, watermark: u64) -> Result<(), RingOverwrittenError> {
         let available = watermark.saturating_sub(self.position);
         let count = available.min(GOI_CHUNK_ENTRIES as u64) as usize;
         if count > 0 {
@@ -89,13 +96,13 @@ pub enum LogCursorError {
 
 /// The parts of a region that a reader reads: the active member's slot, and every lane.
 #[derive(Clone)]
-pub struct RegionView {
+pub struct ReaderRegionView {
     pub slot: MemberSlotView,
-    pub lanes: Box<[LaneView]>,
+    pub lanes: Box<[LanePayloadView]>,
 }
 
 /// Where a [`LogCursor`] reads its next entry.
-enum EntrySource {
+enum LogCursorSource {
     /// The source is chosen when the next entry is asked for.
     Undecided,
     Goi(GoiCursor),
@@ -110,10 +117,10 @@ pub struct LogCursor {
     log_id: Option<u128>,
     /// True if the latest region was a committee's, so that `disk` is a member's directory.
     is_member: bool,
-    region: Option<RegionView>,
+    region: Option<ReaderRegionView>,
     /// True if the cursor stops at `durable_seq`, and not at `committed_seq`.
     durable_only: bool,
-    source: EntrySource,
+    source: LogCursorSource,
     /// The last entry returned.
     position: u64,
     /// `durable_seq` at the last refresh.
@@ -138,7 +145,7 @@ impl LogCursor {
             is_member: false,
             region: None,
             durable_only,
-            source: EntrySource::Undecided,
+            source: LogCursorSource::Undecided,
             position: 0,
             durable,
             visible: durable,
@@ -163,7 +170,7 @@ impl LogCursor {
             self.log_id = Some(region.identity().log);
             self.is_member = region.member().is_some();
         }
-        self.region = region.map(|region| RegionView {
+        self.region = region.map(|region| ReaderRegionView {
             slot: region.active_slot(),
             lanes: region.lane_ids().map(|id| region.lane(id)).collect(),
         });
@@ -187,7 +194,7 @@ impl LogCursor {
     }
 
     #[inline]
-    pub fn region(&self) -> Option<&RegionView> {
+    pub fn region(&self) -> Option<&ReaderRegionView> {
         self.region.as_ref()
     }
 
@@ -234,8 +241,8 @@ impl LogCursor {
             return false;
         };
         let has_switched = region.slot.follow();
-        if has_switched && matches!(self.source, EntrySource::Goi(_)) {
-            self.source = EntrySource::Undecided;
+        if has_switched && matches!(self.source, LogCursorSource::Goi(_)) {
+            self.source = LogCursorSource::Undecided;
         }
         has_switched
     }
@@ -244,7 +251,7 @@ impl LogCursor {
     #[inline]
     pub fn refresh(&mut self) -> u64 {
         self.follow_takeover();
-        if let Some(RegionView { slot, .. }) = &self.region {
+        if let Some(ReaderRegionView { slot, .. }) = &self.region {
             if self.disk.is_some() {
                 self.durable = slot.durable();
             }
@@ -264,7 +271,7 @@ impl LogCursor {
     /// Moves the cursor so that its next entry is the one after `position`.
     pub fn go_to(&mut self, position: u64) {
         self.position = position;
-        self.source = EntrySource::Undecided;
+        self.source = LogCursorSource::Undecided;
     }
 
     /// Bisects the journal. Moves to a position that `is_early`, shortly before the first position
@@ -275,7 +282,7 @@ impl LogCursor {
             .seek(|position| position.seq <= self.stored && is_early(position))?;
         let position = cursor.position();
         self.position = position.seq;
-        self.source = EntrySource::Journal(Box::new(cursor));
+        self.source = LogCursorSource::Journal(Box::new(cursor));
         Ok(position)
     }
 
@@ -283,12 +290,12 @@ impl LogCursor {
     /// if the frame starts before the current position.
     pub(super) fn jump(
         &mut self,
-        journal: &Journal,
-        frame: FrameLocation,
+        journal: &ReadOnlyJournal,
+        frame: SegmentFrameLocation,
         wanted: u64,
     ) -> Result<()> {
-        let mut cursor = match std::mem::replace(&mut self.source, EntrySource::Undecided) {
-            EntrySource::Journal(cursor) => cursor,
+        let mut cursor = match std::mem::replace(&mut self.source, LogCursorSource::Undecided) {
+            LogCursorSource::Journal(cursor) => cursor,
             _ => Box::new(journal.cursor_at_segment(frame.segment)?),
         };
         cursor.jump(frame)?;
@@ -299,7 +306,7 @@ impl LogCursor {
         }
         cursor.skip_to(self.position)?;
         self.position = cursor.position().seq;
-        self.source = EntrySource::Journal(cursor);
+        self.source = LogCursorSource::Journal(cursor);
         Ok(())
     }
 
@@ -307,14 +314,14 @@ impl LogCursor {
     #[inline]
     pub fn is_in_region(&self) -> bool {
         match self.source {
-            EntrySource::Goi(_) => true,
-            EntrySource::Journal(_) if self.position < self.stored => false,
+            LogCursorSource::Goi(_) => true,
+            LogCursorSource::Journal(_) if self.position < self.stored => false,
             _ => self.region_to_try().is_some(),
         }
     }
 
     /// Returns the region, if the next entry may be there or there is no journal to try instead.
-    fn region_to_try(&self) -> Option<&RegionView> {
+    fn region_to_try(&self) -> Option<&ReaderRegionView> {
         let region = self.region.as_ref()?;
         let is_worth_trying = self.disk.is_none()
             || self.position >= self.journal_only_through.max(region.slot.goi().oldest());
@@ -325,9 +332,10 @@ impl LogCursor {
     ///
     /// # Panics
     /// If the log has no journal.
-    pub fn journal(&self) -> Result<Journal> {
+    pub fn journal(&self) -> Result<ReadOnlyJournal> {
         let disk = self.disk.as_ref().expect("the log has a journal");
-        let journal = Journal::open(disk)?.ok_or_else(|| journal::journal_missing(&**disk))?;
+        let journal =
+            ReadOnlyJournal::open(disk)?.ok_or_else(|| journal::journal_missing(&**disk))?;
         if self.log_id.is_some_and(|id| id != journal.manifest.log_id) {
             let message = format!("{:?} holds another log now", disk.location());
             return Err(Error::new(ErrorCode::NoServer, message)
@@ -354,7 +362,8 @@ impl LogCursor {
     pub fn is_journal_being_replaced(&mut self) -> bool {
         let is_being_replaced = self.has_file(journal::REWRITE_PLAN_FILE)
             || (self.is_member
-                && (self.lacks_file(RegionFile::FILE) || self.lacks_file(Manifest::FILE)));
+                && (self.lacks_file(RegionLocatorFile::FILE)
+                    || self.lacks_file(JournalManifest::FILE)));
         let stored_before = self.stored;
         self.refresh();
         is_being_replaced || self.stored < stored_before
@@ -363,8 +372,8 @@ impl LogCursor {
     /// Fails if the data directory has been removed or emptied. Another log may be at its path now.
     pub fn require_directory(&self) -> Result<()> {
         if let Some(disk) = &self.disk
-            && self.lacks_file(RegionFile::FILE)
-            && self.lacks_file(Manifest::FILE)
+            && self.lacks_file(RegionLocatorFile::FILE)
+            && self.lacks_file(JournalManifest::FILE)
         {
             let message = format!(
                 "{:?} has been removed or emptied since it was opened",
@@ -388,11 +397,11 @@ impl LogCursor {
     /// Returns the next entry, or `None` if it cannot be read yet. A hole moves the position past
     /// all the entries that the hole stands for.
     #[inline]
-    pub fn advance(&mut self) -> Result<Option<(Entry, LogTime)>, LogCursorError> {
+    pub fn advance(&mut self) -> Result<Option<(Entry, LogTimestamp)>, LogCursorError> {
         if self.position >= self.visible && self.position >= self.refresh() {
             return Ok(None);
         }
-        let EntrySource::Goi(goi) = &mut self.source else {
+        let LogCursorSource::Goi(goi) = &mut self.source else {
             return self.advance_outside_goi();
         };
         let Ok(next) = goi.advance(self.visible) else {
@@ -405,7 +414,7 @@ impl LogCursor {
     /// Retries in the active member's slot, if there has been a takeover. A deposed member
     /// overwrites its own slot when it takes over again, which does not mean that the reader lags.
     #[cold]
-    fn advance_after_overwrite(&mut self) -> Result<Option<(Entry, LogTime)>, LogCursorError> {
+    fn advance_after_overwrite(&mut self) -> Result<Option<(Entry, LogTimestamp)>, LogCursorError> {
         if !self.follow_takeover() {
             return Err(LogCursorError::Overwritten);
         }
@@ -427,12 +436,12 @@ impl LogCursor {
     /// Reads the next entry from the journal, or chooses a source. A cursor stays in the journal
     /// until it has read all of it, so that the cursor is not lapped again at once in the region.
     #[inline(never)]
-    fn advance_outside_goi(&mut self) -> Result<Option<(Entry, LogTime)>, LogCursorError> {
+    fn advance_outside_goi(&mut self) -> Result<Option<(Entry, LogTimestamp)>, LogCursorError> {
         if self.position >= self.stored && self.position >= self.refresh() {
             return Ok(None);
         }
         let is_stored = self.position < self.stored;
-        if let EntrySource::Journal(cursor) = &mut self.source
+        if let LogCursorSource::Journal(cursor) = &mut self.source
             && is_stored
         {
             let next = cursor.advance().map_err(LogCursorError::Journal)?;
@@ -440,10 +449,10 @@ impl LogCursor {
             return Ok(Some(next));
         }
         self.source = if let Some(region) = self.region_to_try() {
-            EntrySource::Goi(GoiCursor::new(&region.slot, GlobalSeq(self.position)))
+            LogCursorSource::Goi(GoiCursor::new(&region.slot, GlobalSeq(self.position)))
         } else if is_stored {
             let cursor = self.open_journal_cursor();
-            EntrySource::Journal(Box::new(cursor.map_err(LogCursorError::Journal)?))
+            LogCursorSource::Journal(Box::new(cursor.map_err(LogCursorError::Journal)?))
         } else {
             return Ok(None);
         };
@@ -470,14 +479,14 @@ impl LogCursor {
         lane: LaneId,
         payload: PayloadRef,
     ) -> Result<(), LogCursorError> {
-        if let EntrySource::Journal(cursor) = &self.source {
+        if let LogCursorSource::Journal(cursor) = &self.source {
             cursor.checked_payload().map_err(LogCursorError::Journal)?;
             return Ok(());
         }
         let region = self.region.as_ref().expect("the entry came from a region");
         self.payload.resize(payload.len as usize, 0);
         match region.lanes[lane.index()].copy_with_checksum(payload.offset, &mut self.payload) {
-            (_, Err(Overwritten)) => Err(LogCursorError::Overwritten),
+            (_, Err(RingOverwrittenError)) => Err(LogCursorError::Overwritten),
             (crc, Ok(())) if crc == payload.crc => Ok(()),
             (_, Ok(())) => Err(LogCursorError::BadChecksum),
         }
@@ -487,7 +496,7 @@ impl LogCursor {
     #[inline]
     pub fn payload(&self) -> &[u8] {
         match &self.source {
-            EntrySource::Journal(cursor) => cursor.payload(),
+            LogCursorSource::Journal(cursor) => cursor.payload(),
             _ => &self.payload,
         }
     }
@@ -495,8 +504,8 @@ impl LogCursor {
     /// Frees the payload buffer if it holds more than `max_kept` bytes, and closes the journal if
     /// the cursor has read all of it.
     pub fn release_buffers(&mut self, max_kept: usize) {
-        if matches!(self.source, EntrySource::Journal(_)) && self.position >= self.stored {
-            self.source = EntrySource::Undecided;
+        if matches!(self.source, LogCursorSource::Journal(_)) && self.position >= self.stored {
+            self.source = LogCursorSource::Undecided;
         }
         if self.payload.capacity() > max_kept {
             self.payload = Vec::new();

@@ -16,5 +16,5 @@ mod time_bound;
 pub use log_cursor::GoiCursor;
 pub use replay_sources::RegionReplaySource;
 pub use scan::{
-    ClientNameAccess, INITIAL_SYNC_WAIT, LogScan, ReadQuery, ScanItem, ScanItemBody, rewound,
+    ClientNameVisibility, INITIAL_SYNC_WAIT, LogScan, ReadQuery, ScanItem, ScanItemBody, rewound,
 };

@@ -1,10 +1,10 @@
 //! Counts the records of a reader's scope up to a given entry, in a log with a journal.
 
-use embarcadero_protocol::{Entry, ErrorCode, ReadScope, Result, StreamId};
+use embarcadero_protocol::{Entry, ErrorCode, Result, StreamId, StreamScope};
 
 use super::index_seek::IndexSeek;
 use super::log_cursor::LogCursor;
-use super::stream_cache::StreamCache;
+use super::stream_cache::StreamMetaCache;
 
 /// The number of a scope's records up to some entry.
 #[derive(Clone, Copy)]
@@ -30,17 +30,21 @@ impl RecordCount {
 
 /// Returns the stream to count with [`count_in_stream`]. Returns `None` if the scope has all of the
 /// journal's records, so that the journal's own running count applies.
-pub fn stream_to_count(cursor: &LogCursor, scope: ReadScope) -> Result<Option<StreamId>> {
+pub fn stream_to_count(cursor: &LogCursor, scope: StreamScope) -> Result<Option<StreamId>> {
     match scope {
-        ReadScope::All => Ok(None),
-        ReadScope::DEFAULT if cursor.journal()?.manifest.is_all_in(scope) => Ok(None),
-        ReadScope::Stream(stream) => Ok(Some(stream)),
+        StreamScope::All => Ok(None),
+        StreamScope::DEFAULT if cursor.journal()?.manifest.is_all_in(scope) => Ok(None),
+        StreamScope::Stream(stream) => Ok(Some(stream)),
     }
 }
 
 /// Counts the records up to the entry `through`, in a scope that has all of the journal's records.
 /// Returns `None` if the journal no longer has that entry, or does not have it yet.
-pub fn count_by_journal(cursor: &LogCursor, scope: ReadScope, through: u64) -> Result<Option<u64>> {
+pub fn count_by_journal(
+    cursor: &LogCursor,
+    scope: StreamScope,
+    through: u64,
+) -> Result<Option<u64>> {
     let mut cursor = cursor.fork();
     let mut records = cursor.seek(|position| position.seq <= through)?.records;
     if cursor.position() > through {
@@ -64,7 +68,7 @@ pub fn count_by_journal(cursor: &LogCursor, scope: ReadScope, through: u64) -> R
 /// be found yet.
 pub fn count_in_stream(
     cursor: &LogCursor,
-    streams: &mut StreamCache,
+    streams: &mut StreamMetaCache,
     stream: StreamId,
     through: u64,
 ) -> Result<Option<RecordCount>> {

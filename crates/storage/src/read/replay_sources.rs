@@ -1,6 +1,6 @@
 //! The sources with which [`replay`](crate::replay::replay) reads entries from a region.
 
-use embarcadero_protocol::{Entry, GlobalSeq, LogTime, Result};
+use embarcadero_protocol::{Entry, GlobalSeq, LogTimestamp, Result};
 use embarcadero_shm::Region;
 
 use super::GoiCursor;
@@ -107,9 +107,9 @@ impl ReplaySource for LogCursor {
 }
 
 /// An entry that a [`LogCursor`] has just returned, and whether the cursor holds its payload.
-struct LoadedEntry {
+struct EntryWithPayloadStatus {
     entry: Entry,
-    time: LogTime,
+    time: LogTimestamp,
     has_payload: bool,
 }
 
@@ -117,7 +117,7 @@ struct LoadedEntry {
 fn load_next(
     cursor: &mut LogCursor,
     needs_payload: impl Fn(&Entry) -> bool,
-) -> Result<Option<LoadedEntry>, LogCursorError> {
+) -> Result<Option<EntryWithPayloadStatus>, LogCursorError> {
     let Some((entry, time)) = cursor.advance()? else {
         return Ok(None);
     };
@@ -136,7 +136,7 @@ fn load_next(
             Err(_) => {}
         }
     }
-    Ok(Some(LoadedEntry {
+    Ok(Some(EntryWithPayloadStatus {
         entry,
         time,
         has_payload,

@@ -11,7 +11,7 @@ use embarcadero_protocol::records::DelimitedRecords;
 use embarcadero_protocol::wire::{NO_END, ReadStart};
 use embarcadero_protocol::{
     BatchHeader, BatchPayload, ClientIdentity, Entry, Error, ErrorCode, EventKind, GlobalSeq,
-    LogTime, MonotonicTime, ReadScope, RegionIdentity, Result, SessionEndCause, SessionId,
+    LogTimestamp, MonotonicTime, RegionIdentity, Result, SessionEndCause, SessionId, StreamScope,
     StreamSeq,
 };
 use embarcadero_shm::{ReaderLease, ReaderPin, Region};
@@ -19,9 +19,9 @@ use embarcadero_shm::{ReaderLease, ReaderPin, Region};
 use super::index_seek::IndexSeek;
 use super::log_cursor::{LogCursor, LogCursorError};
 use super::record_count::{self, RecordCount};
-use super::start::{self, RecordProgress, StartSearch};
-use super::stream_cache::StreamCache;
-use super::time_bound::TimeBound;
+use super::start::{self, ReadStartSearch, ScanRecordProgress};
+use super::stream_cache::StreamMetaCache;
+use super::time_bound::SinceTimeBoundary;
 use crate::local_log::LocalLog;
 
 /// How long a new reader waits for the entries that are already ordered to reach the disk.
@@ -37,7 +37,7 @@ const ENTRY_BYTES: usize = 64;
 /// The part of the log that a reader asks for, and how it is to be read.
 #[derive(Clone, Copy)]
 pub struct ReadQuery {
-    pub scope: ReadScope,
+    pub scope: StreamScope,
     pub start: ReadStart,
     /// The last entry to read, or [`NO_END`]. Zero stands for the end of the log at the time when
     /// the start is found.
@@ -54,7 +54,7 @@ pub struct ReadQuery {
 #[derive(Clone, Copy)]
 pub struct ScanItem {
     pub global_seq: GlobalSeq,
-    pub time: LogTime,
+    pub time: LogTimestamp,
     pub body: ScanItemBody,
 }
 
@@ -76,7 +76,7 @@ pub enum ScanItemBody {
 /// Which clients' names a reader learns from the entries that open sessions. The reader learns any
 /// other client's name from the first batch of that session that it is given.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum ClientNameAccess {
+pub enum ClientNameVisibility {
     /// Every name. This is for a reader that can open the log's files anyway.
     All,
     /// Every name while the log has only the default stream, and then as [`Own`](Self::Own).
@@ -111,7 +111,7 @@ enum ReadFault {
 
 /// A wait for the journal of a committee member that is behind the log.
 #[derive(Clone, Copy)]
-struct JournalWait {
+struct JournalCatchUpWait {
     /// The journal's last entry when the wait began.
     stored: u64,
     since: MonotonicTime,
@@ -127,8 +127,8 @@ pub struct LogScan {
     pub lines: Option<DelimitedRecords>,
     /// How long the scan waits for a member's journal that does not grow.
     pub journal_timeout: Duration,
-    pub name_access: ClientNameAccess,
-    streams: StreamCache,
+    pub name_access: ClientNameVisibility,
+    streams: StreamMetaCache,
     /// Set for a reader of one stream, without events, in a log with a journal.
     index_seek: Option<IndexSeek>,
     /// The cursor position at which the next periodic check is due.
@@ -137,9 +137,9 @@ pub struct LogScan {
     checks_left: u64,
     start: ReadStart,
     /// Where a start by time lies. Valid once the start has been found.
-    time_bound: TimeBound,
+    time_bound: SinceTimeBoundary,
     /// `None` until the start has been found.
-    progress: Option<RecordProgress>,
+    progress: Option<ScanRecordProgress>,
     /// The last entry that the program has been given, or been told is damaged. Zero if none.
     last_delivered: u64,
     /// The last entry that the start or the record positions were computed from.
@@ -153,7 +153,7 @@ pub struct LogScan {
     bytes_since_pin_advance: usize,
     /// The last entry that the journal failed to give. Each such entry gets one more attempt.
     retried_entry: u64,
-    journal_wait: Option<JournalWait>,
+    journal_wait: Option<JournalCatchUpWait>,
     clock: MonotonicClock,
     /// The client names of the open sessions seen so far, to label events with. `None` unless the
     /// reader asked for events.
@@ -173,13 +173,13 @@ impl LogScan {
             cursor,
             lines: None,
             journal_timeout: Duration::MAX,
-            name_access: ClientNameAccess::All,
-            streams: StreamCache::new(log, identity, query.scope, actor),
+            name_access: ClientNameVisibility::All,
+            streams: StreamMetaCache::new(log, identity, query.scope, actor),
             index_seek: None,
             next_check: 0,
             checks_left: u64::MAX,
             start: query.start,
-            time_bound: TimeBound::NONE,
+            time_bound: SinceTimeBoundary::NONE,
             progress: None,
             last_delivered: 0,
             position_basis: 0,
@@ -329,8 +329,8 @@ impl LogScan {
     fn examine(
         &mut self,
         entry: Entry,
-        time: LogTime,
-        progress: &mut RecordProgress,
+        time: LogTimestamp,
+        progress: &mut ScanRecordProgress,
     ) -> Result<Option<ScanItemBody>, ReadFault> {
         self.bytes_since_pin_advance += ENTRY_BYTES;
         let is_before_start = match self.start {
@@ -347,8 +347,8 @@ impl LogScan {
                 });
             }
             Entry::StreamChanged(change) => {
-                if self.name_access == ClientNameAccess::UntilStreams {
-                    self.name_access = ClientNameAccess::Own;
+                if self.name_access == ClientNameVisibility::UntilStreams {
+                    self.name_access = ClientNameVisibility::Own;
                 }
                 if self.streams.apply_change(change, &mut self.cursor) {
                     // The actor's rights have changed, so check them before the next entry.
@@ -373,7 +373,7 @@ impl LogScan {
 
         // `progress.next` is zero until the scan knows the position of its next record.
         let is_first_batch = progress.next == 0;
-        let position = if scope != ReadScope::All {
+        let position = if scope != StreamScope::All {
             first
         } else if !is_first_batch {
             StreamSeq(progress.next)
@@ -458,7 +458,7 @@ impl LogScan {
                     .load_payload(open.source.lane, open.payload)
                     .ok()?;
                 let (client, actor, _) = ClientIdentity::split(self.cursor.payload())?;
-                if self.name_access != ClientNameAccess::Own || actor == self.streams.actor() {
+                if self.name_access != ClientNameVisibility::Own || actor == self.streams.actor() {
                     names.insert(session, client?.into());
                 }
                 return None;
@@ -604,11 +604,11 @@ impl LogScan {
             return Ok(false);
         }
         let end = self.cursor.refresh();
-        self.time_bound = TimeBound::for_start(self.start, &self.cursor)?;
+        self.time_bound = SinceTimeBoundary::for_start(self.start, &self.cursor)?;
         if !self.streams.check_membership(&self.cursor)? {
             return Ok(false);
         }
-        let mut search = StartSearch {
+        let mut search = ReadStartSearch {
             wants_events: self.wants_events(),
             cursor: &mut self.cursor,
             streams: &mut self.streams,
@@ -627,7 +627,7 @@ impl LogScan {
             ReadStart::Last(_) => end,
             _ => 0,
         };
-        if let ReadScope::Stream(stream) = self.streams.scope {
+        if let StreamScope::Stream(stream) = self.streams.scope {
             self.position_basis = self.position_basis.max(self.streams.created(stream));
         }
         if self.stops_at_current_end {
@@ -641,7 +641,7 @@ impl LogScan {
     /// Makes a periodic check due before the next entry, and forgets what the index has said.
     fn restart_checks(&mut self) {
         self.next_check = 0;
-        if let ReadScope::Stream(stream) = self.streams.scope {
+        if let StreamScope::Stream(stream) = self.streams.scope {
             let can_use_index = !self.wants_events() && self.cursor.has_journal();
             self.index_seek = can_use_index.then(|| IndexSeek::new(stream));
         }
@@ -676,10 +676,10 @@ impl LogScan {
         // No entry holds a batch's position among the records of all streams, so count them.
         if let Some(progress) = &mut self.progress
             && progress.next == 0
-            && self.streams.scope == ReadScope::All
+            && self.streams.scope == StreamScope::All
             && self.cursor.has_journal()
         {
-            match record_count::count_by_journal(&self.cursor, ReadScope::All, position)? {
+            match record_count::count_by_journal(&self.cursor, StreamScope::All, position)? {
                 Some(records) => progress.next = records + 1,
                 // Reading the journal shows whether it is behind, or has been trimmed.
                 None => self.cursor.fall_back_to_journal(position),
@@ -703,7 +703,12 @@ impl LogScan {
     /// Handles a fault at the entry `seq`. Returns true if the scan can continue now. `progress` is
     /// as `examine` left it, which is past the entry's records if the entry is a batch.
     #[cold]
-    fn recover(&mut self, fault: ReadFault, seq: u64, progress: RecordProgress) -> Result<bool> {
+    fn recover(
+        &mut self,
+        fault: ReadFault,
+        seq: u64,
+        progress: ScanRecordProgress,
+    ) -> Result<bool> {
         self.try_recover(fault, seq, progress).or_else(|error| {
             self.excuse_replaced_journal(error)?;
             self.retry_later(seq)
@@ -714,7 +719,7 @@ impl LogScan {
         &mut self,
         fault: ReadFault,
         seq: u64,
-        progress: RecordProgress,
+        progress: ScanRecordProgress,
     ) -> Result<bool> {
         // While a pin holds, only a broken publisher overwrites. That counts as damage to one
         // batch, and not as lag, so the reader continues.
@@ -796,7 +801,7 @@ impl LogScan {
         let now = self.clock.now();
         let wait = match self.journal_wait {
             Some(wait) if wait.stored == stored => wait,
-            _ => JournalWait { stored, since: now },
+            _ => JournalCatchUpWait { stored, since: now },
         };
         self.journal_wait = Some(wait);
         if now.since(wait.since) <= self.journal_timeout {
@@ -816,7 +821,12 @@ impl LogScan {
     }
 
     /// Moves past the entry `seq`, and returns the error that tells the program of the loss.
-    fn skip_as_corrupt(&mut self, seq: u64, progress: RecordProgress, message: String) -> Error {
+    fn skip_as_corrupt(
+        &mut self,
+        seq: u64,
+        progress: ScanRecordProgress,
+        message: String,
+    ) -> Error {
         self.progress = Some(progress);
         self.last_delivered = self.cursor.position();
         Error::new(ErrorCode::Corrupt, message).with_number(seq)
@@ -846,7 +856,7 @@ impl LogScan {
     fn skip_hole(
         &mut self,
         seq: u64,
-        progress: RecordProgress,
+        progress: ScanRecordProgress,
         lost_records: u64,
         is_before_start: bool,
     ) -> Result<bool> {
@@ -856,7 +866,7 @@ impl LogScan {
         };
         self.streams.skip_to(self.cursor.position());
         if is_before_start {
-            self.progress = Some(RecordProgress {
+            self.progress = Some(ScanRecordProgress {
                 next: count.next_record(),
                 ..progress
             });
@@ -864,7 +874,7 @@ impl LogScan {
         }
         let first_lost = progress.next.max(progress.first_wanted);
         let last_lost = count.records;
-        let after_hole = RecordProgress {
+        let after_hole = ScanRecordProgress {
             next: last_lost + 1,
             ..progress
         };
@@ -882,7 +892,7 @@ impl LogScan {
 
     /// Moves to the first kept entry, after retention has removed the entry `seq`. Fails if the
     /// reader has missed anything that it wanted.
-    fn skip_trimmed(&mut self, seq: u64, progress: RecordProgress) -> Result<bool> {
+    fn skip_trimmed(&mut self, seq: u64, progress: ScanRecordProgress) -> Result<bool> {
         let first_kept = self.cursor.seek(|_| false)?;
         let Some(removed) = self.count_records(first_kept.records)? else {
             return self.retry_later(seq);
@@ -897,7 +907,7 @@ impl LogScan {
         if !(self.accepts_any_start() || is_before_start || has_missed_nothing) {
             return Err(start::trimmed("record", removed.records + 1));
         }
-        self.progress = Some(RecordProgress {
+        self.progress = Some(ScanRecordProgress {
             next: removed.next_record(),
             ..progress
         });

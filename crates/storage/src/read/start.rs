@@ -5,14 +5,14 @@
 
 use embarcadero_protocol::wire::ReadStart;
 use embarcadero_protocol::{
-    Counter, Entry, Error, ErrorCode, ReadScope, Result, StreamId, StreamSeq,
+    Counter, Entry, Error, ErrorCode, Result, StreamId, StreamScope, StreamSeq,
 };
 
 use super::index_seek;
-use super::log_cursor::{LogCursor, RegionView};
+use super::log_cursor::{LogCursor, ReaderRegionView};
 use super::record_count::{self, RecordCount};
-use super::stream_cache::StreamCache;
-use super::time_bound::TimeBound;
+use super::stream_cache::StreamMetaCache;
+use super::time_bound::SinceTimeBoundary;
 use crate::journal::LogPosition;
 
 /// The most records that one pass looks through for the start of [`ReadStart::Last`].
@@ -24,7 +24,7 @@ pub const NO_JOURNAL_HELP: &str = "with the journal off, the log keeps at most o
 
 /// How far a scan has come among the records of the reader's scope.
 #[derive(Clone, Copy, Debug)]
-pub struct RecordProgress {
+pub struct ScanRecordProgress {
     /// The first record that the reader wants, or zero if it wants any.
     pub first_wanted: u64,
     /// The next record that the cursor will reach, or zero if that is unknown.
@@ -32,21 +32,21 @@ pub struct RecordProgress {
 }
 
 /// One search for a reader's start.
-pub struct StartSearch<'a> {
+pub struct ReadStartSearch<'a> {
     pub cursor: &'a mut LogCursor,
-    pub streams: &'a mut StreamCache,
+    pub streams: &'a mut StreamMetaCache,
     pub start: ReadStart,
-    pub time_bound: TimeBound,
+    pub time_bound: SinceTimeBoundary,
     /// The log's last entry. A search without a journal may replace this with a later entry.
     pub end: u64,
     /// True if the reader wants events, which may lie before the batch of its first record.
     pub wants_events: bool,
 }
 
-impl StartSearch<'_> {
+impl ReadStartSearch<'_> {
     /// Moves the cursor to the start, or shortly before it. Returns `None` if the start cannot be
     /// found yet.
-    pub fn run(&mut self) -> Result<Option<RecordProgress>> {
+    pub fn run(&mut self) -> Result<Option<ScanRecordProgress>> {
         if !self.cursor.has_journal() {
             return self.search_region();
         }
@@ -57,7 +57,7 @@ impl StartSearch<'_> {
     }
 
     /// Finds the start in a scope that has all of the journal's records.
-    fn bisect_journal(&mut self) -> Result<Option<RecordProgress>> {
+    fn bisect_journal(&mut self) -> Result<Option<ScanRecordProgress>> {
         let first_wanted = match self.start {
             ReadStart::Record(record) => record.0,
             ReadStart::Last(count) => match self.first_of_last(count)? {
@@ -89,7 +89,7 @@ impl StartSearch<'_> {
             .cursor
             .journal()?
             .manifest
-            .is_all_in(ReadScope::DEFAULT);
+            .is_all_in(StreamScope::DEFAULT);
         if count == 0 || count >= records || is_public {
             return Ok(Some(records.saturating_sub(count) + 1));
         }
@@ -140,7 +140,7 @@ impl StartSearch<'_> {
     }
 
     /// Finds the start in one stream of a journal that has several.
-    fn search_index(&mut self, stream: StreamId) -> Result<Option<RecordProgress>> {
+    fn search_index(&mut self, stream: StreamId) -> Result<Option<ScanRecordProgress>> {
         let first_wanted = match self.start {
             ReadStart::Record(record) => record.0,
             ReadStart::Last(count) => match self.count_in_stream(stream, self.end)? {
@@ -172,7 +172,7 @@ impl StartSearch<'_> {
         let would_skip_events = self.wants_events && matches!(self.start, ReadStart::Entry(_));
         if known_entry >= found.seq && !would_skip_events {
             self.cursor.go_to(known_entry);
-            return Ok(Some(RecordProgress {
+            return Ok(Some(ScanRecordProgress {
                 first_wanted,
                 next: records_before + 1,
             }));
@@ -196,7 +196,7 @@ impl StartSearch<'_> {
         first_wanted: u64,
         found: &LogPosition,
         count: RecordCount,
-    ) -> Result<RecordProgress> {
+    ) -> Result<ScanRecordProgress> {
         let is_past_start = !is_before(self.start, self.time_bound, found);
         match self.start {
             ReadStart::Record(_) if count.next_record() > first_wanted => {
@@ -206,7 +206,7 @@ impl StartSearch<'_> {
             ReadStart::Since(_) if is_past_start && found.seq > 0 && count.records > 0 => {
                 Err(trimmed("record", count.records + 1))
             }
-            _ => Ok(RecordProgress {
+            _ => Ok(ScanRecordProgress {
                 first_wanted,
                 next: count.next_record(),
             }),
@@ -214,23 +214,23 @@ impl StartSearch<'_> {
     }
 
     /// Finds the start in a log without a journal.
-    fn search_region(&mut self) -> Result<Option<RecordProgress>> {
+    fn search_region(&mut self) -> Result<Option<ScanRecordProgress>> {
         let region = self.cursor.region().expect(NEEDS_REGION);
         let has_streams = region.slot.total_counters()[Counter::Streams] > 0;
         let scope = self.streams.scope;
         let mut next_record = None;
         // While the default stream has every record, its batches give the count. Otherwise the
         // server must say how many records the scope has.
-        if has_streams || scope == ReadScope::All {
+        if has_streams || scope == StreamScope::All {
             let stream = match scope {
-                ReadScope::Stream(stream) => stream,
-                ReadScope::All => StreamId::DEFAULT,
+                StreamScope::Stream(stream) => stream,
+                StreamScope::All => StreamId::DEFAULT,
             };
             match self.streams.query(self.cursor, stream, 1, |_| true) {
                 Ok(Some(listing)) => {
                     let records = match scope {
-                        ReadScope::Stream(_) => listing.streams[0].last_seq.0,
-                        ReadScope::All => listing.records,
+                        StreamScope::Stream(_) => listing.streams[0].last_seq.0,
+                        StreamScope::All => listing.records,
                     };
                     self.end = listing.as_of.0;
                     next_record = Some(records + 1);
@@ -251,11 +251,11 @@ impl StartSearch<'_> {
     fn walk_goi_backwards(
         &mut self,
         mut next_record: Option<u64>,
-    ) -> Result<Option<RecordProgress>> {
-        let RegionView { slot, lanes } = self.cursor.region().expect(NEEDS_REGION);
+    ) -> Result<Option<ScanRecordProgress>> {
+        let ReaderRegionView { slot, lanes } = self.cursor.region().expect(NEEDS_REGION);
         let goi = slot.goi();
         let scope = self.streams.scope;
-        let mut progress = RecordProgress {
+        let mut progress = ScanRecordProgress {
             first_wanted: match self.start {
                 ReadStart::Record(record) => record.0,
                 _ => 0,
@@ -303,8 +303,8 @@ impl StartSearch<'_> {
                 if let ReadStart::Last(_) = self.start {
                     // A reader of one stream is told later if its actor is not a member.
                     let may_read = match scope {
-                        ReadScope::All => self.streams.may_read(batch.stream(), self.cursor)?,
-                        ReadScope::Stream(_) => Some(true),
+                        StreamScope::All => self.streams.may_read(batch.stream(), self.cursor)?,
+                        StreamScope::Stream(_) => Some(true),
                     };
                     match may_read {
                         Some(true) => {
@@ -340,7 +340,7 @@ impl StartSearch<'_> {
 const NEEDS_REGION: &str = "a log without a journal has a region";
 
 /// True if `position` is before a start by entry or by time.
-fn is_before(start: ReadStart, time_bound: TimeBound, position: &LogPosition) -> bool {
+fn is_before(start: ReadStart, time_bound: SinceTimeBoundary, position: &LogPosition) -> bool {
     match start {
         ReadStart::Entry(entry) => position.seq < entry.0,
         ReadStart::Since(_) => time_bound.is_before(position.seq, position.time),

@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use embarcadero_protocol::admin::{AdminCall, AdminReply, StreamListing, unexpected_reply};
 use embarcadero_protocol::{
-    ActorName, Error, ErrorCode, ReadScope, RegionIdentity, Result, StreamChange, StreamChangeKind,
-    StreamId,
+    ActorName, Error, ErrorCode, RegionIdentity, Result, StreamAdminChange, StreamAdminChangeKind,
+    StreamId, StreamScope,
 };
 
 use super::log_cursor::LogCursor;
@@ -19,7 +19,7 @@ use crate::local_log::stream_meta::StreamMeta;
 const PAGE_ROWS: usize = StreamListing::PAGE_ROWS as usize;
 
 /// The cached facts about up to `PAGE_ROWS` consecutive streams.
-struct StreamCachePage {
+struct StreamMetaPage {
     meta: Arc<[StreamMeta]>,
     /// One bit for each row, set if the actor may read that stream.
     allowed: [u64; PAGE_ROWS / 64],
@@ -27,7 +27,7 @@ struct StreamCachePage {
     as_of: u64,
 }
 
-impl StreamCachePage {
+impl StreamMetaPage {
     #[inline]
     fn is_allowed(&self, row: usize) -> bool {
         self.allowed[row / 64] & (1 << (row % 64)) != 0
@@ -56,8 +56,8 @@ struct DiskWatermarks {
 }
 
 /// One reader's cache of stream names and of its actor's right to read each stream.
-pub struct StreamCache {
-    pub scope: ReadScope,
+pub struct StreamMetaCache {
+    pub scope: StreamScope,
     /// False while the cache must not wait for the server, as on a broker's event loop.
     pub may_block: bool,
     /// Set when a query, or the scan, has stopped because of the scan's budget.
@@ -66,7 +66,7 @@ pub struct StreamCache {
     identity: RegionIdentity,
     actor: String,
     /// A reader of one stream has one page, with one row.
-    pages: Vec<Option<StreamCachePage>>,
+    pages: Vec<Option<StreamMetaPage>>,
     /// The watermarks at the last answer that was too old to use. No query is made until they move.
     stale_answer_at: Option<DiskWatermarks>,
     /// `durable_seq` at the first query. An older answer comes from the journal of a member that is
@@ -74,8 +74,13 @@ pub struct StreamCache {
     min_as_of: Option<u64>,
 }
 
-impl StreamCache {
-    pub fn new(log: &LocalLog, identity: RegionIdentity, scope: ReadScope, actor: String) -> Self {
+impl StreamMetaCache {
+    pub fn new(
+        log: &LocalLog,
+        identity: RegionIdentity,
+        scope: StreamScope,
+        actor: String,
+    ) -> Self {
         Self {
             scope,
             may_block: true,
@@ -144,7 +149,7 @@ impl StreamCache {
         if listing.log != self.identity.log {
             return Err(crate::local_log::log_replaced());
         }
-        if is_current && self.scope != ReadScope::All && listing.streams.is_empty() {
+        if is_current && self.scope != StreamScope::All && listing.streams.is_empty() {
             let message = format!("there is no stream number {}", from.0);
             return Err(Error::new(ErrorCode::UnknownStream, message));
         }
@@ -160,7 +165,7 @@ impl StreamCache {
     /// Returns the index of a stream's page, and the stream's row in that page.
     #[inline]
     fn page_and_row(&self, stream: StreamId) -> (usize, usize) {
-        if self.scope == ReadScope::All {
+        if self.scope == StreamScope::All {
             (stream.index() / PAGE_ROWS, stream.index() % PAGE_ROWS)
         } else {
             (0, 0)
@@ -169,7 +174,7 @@ impl StreamCache {
 
     /// Returns a stream's page and its row, if the stream is cached.
     #[inline]
-    fn get(&self, stream: StreamId) -> Option<(&StreamCachePage, usize)> {
+    fn get(&self, stream: StreamId) -> Option<(&StreamMetaPage, usize)> {
         let (index, row) = self.page_and_row(stream);
         let page = self.pages.get(index)?.as_ref()?;
         (row < page.meta.len()).then_some((page, row))
@@ -195,8 +200,8 @@ impl StreamCache {
         let (index, row) = self.page_and_row(stream);
         let first = StreamId(stream.0 - row as u32);
         let count = match self.scope {
-            ReadScope::All => StreamListing::PAGE_ROWS,
-            ReadScope::Stream(_) => 1,
+            StreamScope::All => StreamListing::PAGE_ROWS,
+            StreamScope::Stream(_) => 1,
         };
         let is_usable = |listing: &StreamListing| {
             row < listing.streams.len()
@@ -216,10 +221,10 @@ impl StreamCache {
                 created: stream.created.0,
             })
             .collect();
-        if self.scope == ReadScope::All {
+        if self.scope == StreamScope::All {
             meta = self.log.stream_meta.intern(first, meta);
         }
-        let mut page = StreamCachePage {
+        let mut page = StreamMetaPage {
             meta,
             allowed: [0; _],
             as_of: listing.as_of.0,
@@ -237,7 +242,7 @@ impl StreamCache {
     /// Fails if the actor of a reader of one stream may not read that stream. Returns false if that
     /// is not known yet.
     pub fn check_membership(&mut self, cursor: &LogCursor) -> Result<bool> {
-        let ReadScope::Stream(stream) = self.scope else {
+        let StreamScope::Stream(stream) = self.scope else {
             return Ok(true);
         };
         match self.may_read(stream, cursor)? {
@@ -257,7 +262,7 @@ impl StreamCache {
 
     /// Applies the change in the entry that the cursor has just returned. Returns true if the
     /// change may affect the actor's rights.
-    pub fn apply_change(&mut self, change: StreamChange, cursor: &mut LogCursor) -> bool {
+    pub fn apply_change(&mut self, change: StreamAdminChange, cursor: &mut LogCursor) -> bool {
         if change.kind.creates()
             || self.actor == ActorName::ANONYMOUS
             || !self.scope.includes(change.stream)
@@ -280,7 +285,7 @@ impl StreamCache {
             return false;
         }
         if let Some(page) = &mut self.pages[index] {
-            page.set_allowed(row, change.kind == StreamChangeKind::Grant);
+            page.set_allowed(row, change.kind == StreamAdminChangeKind::Grant);
         }
         true
     }

@@ -5,16 +5,16 @@ use std::ops::Range;
 use std::time::SystemTime;
 
 use embarcadero_protocol::wire::ReadStart;
-use embarcadero_protocol::{LogTime, Result};
+use embarcadero_protocol::{LogTimestamp, Result};
 
 use super::log_cursor::{LogCursor, LogCursorError};
-use crate::journal::{ClockCorrection, TimelineIndex};
+use crate::journal::{ClockCorrection, IncarnationAndClockIndex};
 
 /// Splits the log in two at the time `since`: a prefix of entries that are before that time, and
 /// all the remaining entries.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct TimeBound {
-    since: LogTime,
+pub struct SinceTimeBoundary {
+    since: LogTimestamp,
     /// The entries up to this one are before `since`, whatever their timestamps say.
     before_through: u64,
     /// From `before_through` up to this entry, timestamps never go backwards, and they decide. No
@@ -22,10 +22,10 @@ pub struct TimeBound {
     compared_through: u64,
 }
 
-impl TimeBound {
+impl SinceTimeBoundary {
     /// No entry is before this bound.
     pub const NONE: Self = Self {
-        since: LogTime(0),
+        since: LogTimestamp(0),
         before_through: 0,
         compared_through: 0,
     };
@@ -36,7 +36,7 @@ impl TimeBound {
             return Ok(Self::NONE);
         };
         let mut corrections: Vec<_> = if cursor.has_journal() {
-            TimelineIndex::read(cursor.journal()?.disk())?
+            IncarnationAndClockIndex::read(cursor.journal()?.disk())?
                 .unwrap_or_default()
                 .corrections
                 .into()
@@ -59,14 +59,14 @@ impl TimeBound {
     /// `first_time` returns the first timestamp in a range of entries that is not before `since`,
     /// if that entry is still kept.
     fn new(
-        since: LogTime,
+        since: LogTimestamp,
         corrections: &[ClockCorrection],
-        now: LogTime,
-        first_time: impl Fn(Range<u64>) -> Result<Option<LogTime>>,
+        now: LogTimestamp,
+        first_time: impl Fn(Range<u64>) -> Result<Option<LogTimestamp>>,
     ) -> Result<Self> {
         // If this host's clock is behind the time that the client asks for, the clock cannot prove
         // any timestamp wrong.
-        let trusts_now = since.since(now) <= LogTime::ABSORBED_STEP;
+        let trusts_now = since.since(now) <= LogTimestamp::ABSORBED_STEP;
         let mut range_start = 1;
         let mut found = None;
         for &ClockCorrection { seq, before, after } in corrections {
@@ -95,14 +95,14 @@ impl TimeBound {
 
     /// True if the entry `seq`, whose timestamp is `time`, is before the bound.
     #[inline]
-    pub fn is_before(&self, seq: u64, time: LogTime) -> bool {
+    pub fn is_before(&self, seq: u64, time: LogTimestamp) -> bool {
         seq <= self.before_through || (seq <= self.compared_through && time < self.since)
     }
 
     /// Like [`is_before`](Self::is_before), for a reader that passes each entry in turn. Once the
     /// reader has reached the bound, a later correction of the clock hides no entry.
     #[inline]
-    pub fn pass(&mut self, seq: u64, time: LogTime) -> bool {
+    pub fn pass(&mut self, seq: u64, time: LogTimestamp) -> bool {
         let is_before = self.is_before(seq, time);
         if !is_before {
             self.compared_through = self.compared_through.min(seq - 1);
@@ -115,8 +115,8 @@ impl TimeBound {
 fn first_time_in(
     cursor: &LogCursor,
     entries: Range<u64>,
-    since: LogTime,
-) -> Result<Option<LogTime>> {
+    since: LogTimestamp,
+) -> Result<Option<LogTimestamp>> {
     let mut fork = cursor.fork();
     if cursor.has_journal() {
         fork.seek(|position| {
@@ -150,12 +150,12 @@ fn corrections_in_region(cursor: &LogCursor) -> Vec<ClockCorrection> {
         .slot
         .goi();
     let mut corrections = Vec::new();
-    let mut before = LogTime(0);
+    let mut before = LogTimestamp(0);
     let mut words = [[0; 8]];
     for position in goi.oldest()..cursor.visible() {
         if goi.copy(position, &mut words).is_ok() {
             // An entry's last word is its timestamp.
-            let after = LogTime(words[0][7]);
+            let after = LogTimestamp(words[0][7]);
             if after < before {
                 corrections.push(ClockCorrection {
                     seq: position + 1,
@@ -181,21 +181,27 @@ mod tests {
             .filter(|(pair, _)| pair[1] < pair[0])
             .map(|(pair, seq)| ClockCorrection {
                 seq,
-                before: LogTime(pair[0]),
-                after: LogTime(pair[1]),
+                before: LogTimestamp(pair[0]),
+                after: LogTimestamp(pair[1]),
             });
         let first_time = |entries: Range<u64>| {
             let mut range = times[entries.start as usize - 1..entries.end as usize - 1].iter();
             Ok(range
                 .find(|&&time| time >= since)
-                .map(|&time| LogTime(time)))
+                .map(|&time| LogTimestamp(time)))
         };
         let corrections: Vec<_> = corrections.collect();
-        let bound = TimeBound::new(LogTime(since), &corrections, LogTime(now), first_time).unwrap();
+        let bound = SinceTimeBoundary::new(
+            LogTimestamp(since),
+            &corrections,
+            LogTimestamp(now),
+            first_time,
+        )
+        .unwrap();
         let wanted = times
             .iter()
             .zip(1..)
-            .filter(|&(&time, seq)| !bound.is_before(seq, LogTime(time)));
+            .filter(|&(&time, seq)| !bound.is_before(seq, LogTimestamp(time)));
         wanted.map(|(&time, _)| time).collect()
     }
 
@@ -234,8 +240,10 @@ mod tests {
 
     #[test]
     fn correction_after_a_reader_has_started_hides_nothing_from_it() {
-        let mut bound = TimeBound::new(LogTime(20), &[], LogTime(20), |_| Ok(None)).unwrap();
-        let hidden = [(1, 10), (2, 25), (3, 5)].map(|(seq, time)| bound.pass(seq, LogTime(time)));
+        let mut bound =
+            SinceTimeBoundary::new(LogTimestamp(20), &[], LogTimestamp(20), |_| Ok(None)).unwrap();
+        let hidden =
+            [(1, 10), (2, 25), (3, 5)].map(|(seq, time)| bound.pass(seq, LogTimestamp(time)));
         assert_eq!(hidden, [true, false, false]);
     }
 }

@@ -9,13 +9,13 @@ use crate::journal::{ENTRY_LEN, LogPosition, read_words};
 
 /// Collects entries and payloads for sending.
 #[derive(Default)]
-pub struct EntryChunkBuilder {
+pub struct ReplicatedChunkBuilder {
     entries: Vec<u8>,
     payloads: Vec<u8>,
 }
 
 /// A chunk of entries that is ready to send.
-pub struct EncodedEntryChunk {
+pub struct EncodedReplicatedChunk {
     /// The number of entries.
     pub count: u32,
     /// The CRC32C of the entries, without the payloads.
@@ -23,7 +23,7 @@ pub struct EncodedEntryChunk {
     pub bytes: Vec<u8>,
 }
 
-impl EntryChunkBuilder {
+impl ReplicatedChunkBuilder {
     /// Adds the next entry. `payload` is ignored if the entry has none.
     #[inline]
     pub fn push(&mut self, words: &EntryWords, payload: &[u8]) {
@@ -44,23 +44,23 @@ impl EntryChunkBuilder {
         self.entries.len() + self.payloads.len()
     }
 
-    pub fn finish(self) -> EncodedEntryChunk {
+    pub fn finish(self) -> EncodedReplicatedChunk {
         let count = self.count();
         let crc = crc32c(&self.entries);
         let mut bytes = self.entries;
         bytes.extend_from_slice(&self.payloads);
-        EncodedEntryChunk { count, crc, bytes }
+        EncodedReplicatedChunk { count, crc, bytes }
     }
 }
 
 /// A chunk of entries that has been received and checked.
-pub struct EntryChunk<'a> {
+pub struct ReplicatedEntryChunk<'a> {
     pub entries: Vec<EntryWords>,
     /// The entries' payloads, end to end.
     pub payloads: &'a [u8],
 }
 
-impl<'a> EntryChunk<'a> {
+impl<'a> ReplicatedEntryChunk<'a> {
     /// Decodes `count` entries that are to follow `start`, and checks everything that the journal
     /// and its readers will rely on. Returns `None` if any check fails.
     pub fn decode(start: LogPosition, count: u32, crc: u32, bytes: &'a [u8]) -> Option<Self> {
@@ -87,23 +87,26 @@ impl<'a> EntryChunk<'a> {
 
 #[cfg(test)]
 mod tests {
-    use embarcadero_protocol::LogTime;
+    use embarcadero_protocol::LogTimestamp;
 
     use super::*;
 
     /// Whether a chunk of holes, each given as its entries and its records, passes the checks.
     fn accepts(holes: &[(u64, u64)]) -> bool {
-        let mut builder = EntryChunkBuilder::default();
+        let mut builder = ReplicatedChunkBuilder::default();
         for &(entries, records) in holes {
-            builder.push(&Entry::Hole { entries, records }.encode(LogTime(1)), &[]);
+            builder.push(
+                &Entry::Hole { entries, records }.encode(LogTimestamp(1)),
+                &[],
+            );
         }
         let chunk = builder.finish();
         let start = LogPosition {
             seq: 10,
             records: 10,
-            time: LogTime(1),
+            time: LogTimestamp(1),
         };
-        EntryChunk::decode(start, chunk.count, chunk.crc, &chunk.bytes).is_some()
+        ReplicatedEntryChunk::decode(start, chunk.count, chunk.crc, &chunk.bytes).is_some()
     }
 
     #[test]

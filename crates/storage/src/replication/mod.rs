@@ -4,7 +4,7 @@
 //!
 //! | to | the source uses | the copy uses |
 //! | --- | --- | --- |
-//! | append entries | [`EntryChunkBuilder`] | [`EntryChunk`] |
+//! | append entries | [`ReplicatedChunkBuilder`] | [`ReplicatedEntryChunk`] |
 //! | drop entries that conflict with the source's | | [`truncate()`] |
 //! | install a snapshot, if the source has trimmed the next entry | [`SnapshotSender`] | [`SnapshotReceiver`] |
 //!
@@ -17,7 +17,7 @@ mod rewrite_plan;
 mod snapshot_transfer;
 mod truncate;
 
-pub use entry_chunk::{EncodedEntryChunk, EntryChunk, EntryChunkBuilder};
+pub use entry_chunk::{EncodedReplicatedChunk, ReplicatedChunkBuilder, ReplicatedEntryChunk};
 pub use rewrite_plan::finish_pending;
 pub use snapshot_transfer::{CHUNK_LEN, SnapshotChunk, SnapshotReceiver, SnapshotSender};
 pub use truncate::truncate;

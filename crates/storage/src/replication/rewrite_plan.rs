@@ -11,18 +11,18 @@ use embarcadero_protocol::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::index::IndexManifest;
-use crate::journal::file_format::FileFormat;
+use crate::journal::file_format::VersionedFileCodec;
 use crate::journal::{
-    Disk, LogPosition, Manifest, REWRITE_PLAN_FILE, SegmentHeader, TimelineIndex, segment_name,
-    write_failed,
+    Disk, IncarnationAndClockIndex, JournalManifest, LogPosition, REWRITE_PLAN_FILE, SegmentHeader,
+    segment_name, write_failed,
 };
 
-const FORMAT: FileFormat = FileFormat::new(*b"EMBRCGFT");
+const FORMAT: VersionedFileCodec = VersionedFileCodec::new(*b"EMBRCGFT");
 const INCOMING_PREFIX: &str = "incoming-";
 
 /// A change to a journal's files, as it is stored until it has been carried out.
 #[derive(Serialize, Deserialize)]
-pub(super) struct RewritePlan {
+pub(super) struct JournalRewritePlan {
     pub manifest: PlannedManifest,
     /// The segments that are renamed, so that their entries are kept for an operator.
     pub aside_segments: RangeInclusive<u64>,
@@ -32,7 +32,7 @@ pub(super) struct RewritePlan {
     pub obsolete_files: Vec<String>,
 }
 
-/// The fields of the [`Manifest`] that the journal will have after the change.
+/// The fields of the [`JournalManifest`] that the journal will have after the change.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct PlannedManifest {
     pub log_id: u128,
@@ -44,7 +44,7 @@ pub(super) struct PlannedManifest {
     pub has_streams: bool,
 }
 
-impl RewritePlan {
+impl JournalRewritePlan {
     /// Writes the empty last segment, and commits the plan durably. Every other incoming file must
     /// have been synced.
     pub fn commit(&self, disk: &dyn Disk) -> Result<()> {
@@ -75,7 +75,7 @@ impl RewritePlan {
 
     fn remove_old_files(&self, disk: &dyn Disk) -> Result<()> {
         let kept_segments = self.manifest.first_segment..=self.manifest.last_segment;
-        for number in Manifest::segments_in(disk)? {
+        for number in JournalManifest::segments_in(disk)? {
             let name = segment_name(number);
             let aside_name = format!("{}{name}", self.aside_prefix);
             // If an earlier attempt has set a segment aside, the file with its name is the new one.
@@ -90,16 +90,16 @@ impl RewritePlan {
         }
         // Both describe the old entries, and the server rebuilds them.
         disk.discard(IndexManifest::FILE)?;
-        disk.discard(TimelineIndex::FILE)
+        disk.discard(IncarnationAndClockIndex::FILE)
     }
 
     fn write_manifest(&self, disk: &dyn Disk) -> Result<()> {
         let planned = &self.manifest;
-        let old = Manifest::read(disk).ok().flatten();
+        let old = JournalManifest::read(disk).ok().flatten();
         let committee_durable = old
             .and_then(|old| old.committee_durable)
             .map(|seq| seq.min(planned.durable.seq));
-        let manifest = Manifest {
+        let manifest = JournalManifest {
             log_id: planned.log_id,
             first_segment: planned.first_segment,
             last_segment: planned.last_segment,
@@ -115,7 +115,7 @@ impl RewritePlan {
 /// Finishes a truncation or a snapshot install that has been committed, or else removes the files
 /// of one that has not. Nothing else may be using the journal.
 pub fn finish_pending(disk: &dyn Disk) -> Result<()> {
-    match FORMAT.read::<RewritePlan>(disk, REWRITE_PLAN_FILE)? {
+    match FORMAT.read::<JournalRewritePlan>(disk, REWRITE_PLAN_FILE)? {
         Some(plan) => plan.carry_out(disk),
         None => discard_uncommitted(disk),
     }

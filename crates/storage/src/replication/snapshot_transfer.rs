@@ -9,12 +9,12 @@ use std::sync::Arc;
 use embarcadero_protocol::{Error, Result};
 
 use super::rewrite_plan::{
-    PlannedManifest, RewritePlan, discard_uncommitted, incoming_files, incoming_name,
+    JournalRewritePlan, PlannedManifest, discard_uncommitted, incoming_files, incoming_name,
 };
 use crate::journal::{
-    Disk, DiskFile, Journal, damaged, segment_name, segment_number, write_failed,
+    Disk, DiskFile, ReadOnlyJournal, damaged, segment_name, segment_number, write_failed,
 };
-use crate::snapshot::{self, KeyFile, Snapshot, SnapshotHeader};
+use crate::snapshot::{self, IdempotencyKeyFileMeta, Snapshot, SnapshotHeader};
 
 /// The most bytes of a file in one chunk, and about the most that a chunk of entries should have.
 pub const CHUNK_LEN: usize = 128 << 10;
@@ -36,7 +36,7 @@ pub enum SnapshotChunk<'a> {
 
 /// Reads the files of a snapshot transfer, one chunk at a time, while their server keeps running.
 pub struct SnapshotSender {
-    journal: Journal,
+    journal: ReadOnlyJournal,
     /// The names of the key files that have yet to be sent.
     key_files: Vec<String>,
     /// The oldest segment that has been opened. Segments are sent newest first, so retention can
@@ -44,13 +44,13 @@ pub struct SnapshotSender {
     first_segment: u64,
     /// The name and contents of the file that is being sent, and the offset of its next chunk.
     name: String,
-    contents: OutgoingFile,
+    contents: SnapshotTransferFile,
     offset: u64,
     buffer: Vec<u8>,
 }
 
 /// Where the bytes of the file that is being sent come from.
-enum OutgoingFile {
+enum SnapshotTransferFile {
     /// The snapshot is read whole at the start, because a later snapshot overwrites its file.
     InMemory(Vec<u8>),
     OnDisk(Arc<dyn DiskFile>),
@@ -58,7 +58,7 @@ enum OutgoingFile {
 
 impl SnapshotSender {
     /// Returns `None` unless the journal has a good snapshot with no entry after `max_seq`.
-    pub fn new(journal: Journal, max_seq: u64) -> Result<Option<Self>> {
+    pub fn new(journal: ReadOnlyJournal, max_seq: u64) -> Result<Option<Self>> {
         let disk = journal.disk();
         let read_usable = |name| {
             let bytes = disk.read(name).ok()??;
@@ -70,13 +70,13 @@ impl SnapshotSender {
             return Ok(None);
         };
         let mut key_files = disk.names()?;
-        key_files.retain(|name| name.starts_with(KeyFile::PREFIX));
+        key_files.retain(|name| name.starts_with(IdempotencyKeyFileMeta::PREFIX));
         Ok(Some(Self {
             journal,
             key_files,
             first_segment: header.segment,
             name: snapshot::FILES[0].into(),
-            contents: OutgoingFile::InMemory(bytes),
+            contents: SnapshotTransferFile::InMemory(bytes),
             offset: 0,
             buffer: vec![0; CHUNK_LEN],
         }))
@@ -106,13 +106,13 @@ impl SnapshotSender {
 
     fn fill_buffer(&mut self) -> Result<usize> {
         match &self.contents {
-            OutgoingFile::InMemory(bytes) => {
+            SnapshotTransferFile::InMemory(bytes) => {
                 let unsent = &bytes[self.offset as usize..];
                 let len = unsent.len().min(CHUNK_LEN);
                 self.buffer[..len].copy_from_slice(&unsent[..len]);
                 Ok(len)
             }
-            OutgoingFile::OnDisk(file) => file
+            SnapshotTransferFile::OnDisk(file) => file
                 .read(self.offset, &mut self.buffer)
                 .map_err(Error::file("read", &self.journal.disk().path(&self.name))),
         }
@@ -140,7 +140,7 @@ impl SnapshotSender {
             return Ok(false);
         };
         self.name = name;
-        self.contents = OutgoingFile::OnDisk(file);
+        self.contents = SnapshotTransferFile::OnDisk(file);
         self.offset = 0;
         Ok(true)
     }
@@ -163,7 +163,9 @@ impl SnapshotReceiver {
 
     /// Whether a transfer can have a file of this name. No such name leads out of the directory.
     pub fn accepts_file(name: &str) -> bool {
-        name == snapshot::FILES[0] || segment_number(name).is_some() || KeyFile::is_name(name)
+        name == snapshot::FILES[0]
+            || segment_number(name).is_some()
+            || IdempotencyKeyFileMeta::is_name(name)
     }
 
     /// Stores a piece of a file under a temporary name.
@@ -193,7 +195,7 @@ impl SnapshotReceiver {
         let received = incoming_files(disk)?;
         let mut needed = (first_segment..header.segment)
             .map(segment_name)
-            .chain(key_files.iter().flat_map(KeyFile::names));
+            .chain(key_files.iter().flat_map(IdempotencyKeyFileMeta::names));
         if header.log_id != log_id
             || !(1..=header.segment).contains(&first_segment)
             || !needed.all(|name| received.contains(&name))
@@ -208,7 +210,7 @@ impl SnapshotReceiver {
         }
         disk.write(&second_copy, &disk.read(&first_copy)?.unwrap_or_default())?;
         let no_segments = RangeInclusive::new(1, 0);
-        let plan = RewritePlan {
+        let plan = JournalRewritePlan {
             manifest: PlannedManifest {
                 log_id,
                 first_segment,

@@ -2,8 +2,8 @@
 
 use embarcadero_protocol::{Error, Result};
 
-use super::rewrite_plan::{PlannedManifest, RewritePlan, finish_pending};
-use crate::journal::{Journal, LogPosition};
+use super::rewrite_plan::{JournalRewritePlan, PlannedManifest, finish_pending};
+use crate::journal::{LogPosition, ReadOnlyJournal};
 use crate::snapshot::{self, Snapshot};
 
 /// Makes a journal that ends at `end` a prefix of the log `log_id`, with which it shares the
@@ -12,11 +12,16 @@ use crate::snapshot::{self, Snapshot};
 /// Whole segments are cut, so the journal may end before `last_shared` afterwards. It becomes empty
 /// if it is another log's, or if no snapshot is left to replay from. The segments that are cut are
 /// kept under names that begin with `aside-`.
-pub fn truncate(journal: &Journal, end: LogPosition, last_shared: u64, log_id: u128) -> Result<()> {
+pub fn truncate(
+    journal: &ReadOnlyJournal,
+    end: LogPosition,
+    last_shared: u64,
+    log_id: u128,
+) -> Result<()> {
     let disk = journal.disk();
     let old = journal.manifest;
     let random = getrandom::u64().map_err(Error::system("choose a random file name"))?;
-    let mut plan = RewritePlan {
+    let mut plan = JournalRewritePlan {
         manifest: PlannedManifest {
             log_id,
             first_segment: 1,
@@ -54,7 +59,7 @@ pub fn truncate(journal: &Journal, end: LogPosition, last_shared: u64, log_id: u
 }
 
 /// The number and start of the last segment that has only shared entries before it.
-fn first_segment_to_cut(journal: &Journal, last_shared: u64) -> Option<(u64, LogPosition)> {
+fn first_segment_to_cut(journal: &ReadOnlyJournal, last_shared: u64) -> Option<(u64, LogPosition)> {
     for number in journal.manifest.segments().rev() {
         if let Ok(start) = journal.start_of(number)
             && start.seq <= last_shared
@@ -66,7 +71,7 @@ fn first_segment_to_cut(journal: &Journal, last_shared: u64) -> Option<(u64, Log
 }
 
 /// The copies of the snapshot that are missing or damaged, or include entries of this segment.
-fn snapshots_unusable_before(journal: &Journal, segment: u64) -> Vec<String> {
+fn snapshots_unusable_before(journal: &ReadOnlyJournal, segment: u64) -> Vec<String> {
     let mut unusable = Vec::new();
     for name in snapshot::FILES {
         match Snapshot::read_matching(journal, name) {

@@ -5,9 +5,11 @@ use embarcadero_sequencer::streams::{IdempotencyKeyRow, StreamTable};
 use embarcadero_sequencer::{SavedSequencerState, SavedSequencerStateV2, SavedSequencerStateV3};
 use serde::{Deserialize, Serialize};
 
-use super::head::{FILES, FORMAT, SnapshotHead, SnapshotHeader, WITH_OWNERS, WITH_STREAMS};
-use super::key_file::KeyFile;
-use crate::journal::{Disk, Journal, LogPosition, Timeline, damaged};
+use super::head::{
+    FILES, FORMAT, SnapshotHeader, SnapshotHeaderAndStreams, WITH_OWNERS, WITH_STREAMS,
+};
+use super::key_file::IdempotencyKeyFileMeta;
+use crate::journal::{Disk, IncarnationAndClockHistory, LogPosition, ReadOnlyJournal, damaged};
 use crate::metadata::{MetadataState, MetadataStateV2, MetadataStateV3};
 
 const SPARE: &str = "snapshot.spare";
@@ -22,7 +24,7 @@ pub struct Snapshot {
     pub(super) state: SavedSequencerState,
     pub(super) metadata: MetadataState,
     /// The files that have the older of the live idempotency keys, oldest first.
-    pub key_files: Vec<KeyFile>,
+    pub key_files: Vec<IdempotencyKeyFileMeta>,
     /// The newer keys, which do not fill a file yet.
     pub(super) keys: Vec<IdempotencyKeyRow>,
     /// True if the snapshot's version has tokens, and records nothing about the revoked ones.
@@ -35,13 +37,13 @@ pub struct Snapshot {
 struct SnapshotBody<State, Metadata> {
     state: State,
     metadata: Metadata,
-    key_files: Vec<KeyFile>,
+    key_files: Vec<IdempotencyKeyFileMeta>,
     keys: Vec<IdempotencyKeyRow>,
 }
 
 impl SnapshotBody<SavedSequencerState, MetadataState> {
     /// Decodes a body of any version.
-    fn decode(version: u32, head: &SnapshotHead<'_>) -> postcard::Result<Self> {
+    fn decode(version: u32, head: &SnapshotHeaderAndStreams<'_>) -> postcard::Result<Self> {
         let old = match version {
             WITH_OWNERS.. => return postcard::from_bytes(head.rest),
             WITH_STREAMS => {
@@ -65,7 +67,8 @@ impl SnapshotBody<SavedSequencerState, MetadataState> {
                 }
             }
         };
-        let timeline = Timeline::starting_at(head.header.position, old.state.incarnation());
+        let timeline =
+            IncarnationAndClockHistory::starting_at(head.header.position, old.state.incarnation());
         Ok(Self {
             state: old.state,
             metadata: old.metadata.upgrade(&head.streams, timeline),
@@ -101,7 +104,7 @@ impl Snapshot {
     /// Reads one copy, if it exists, whichever journal it belongs to.
     pub fn read(disk: &dyn Disk, name: &str) -> Result<Option<Self>> {
         FORMAT.read_with(disk, name, |version, bytes| {
-            let head = SnapshotHead::decode(version, bytes)?;
+            let head = SnapshotHeaderAndStreams::decode(version, bytes)?;
             let body = SnapshotBody::decode(version, &head)?;
             Ok(Self {
                 header: head.header,
@@ -116,7 +119,7 @@ impl Snapshot {
     }
 
     /// Reads one copy, if it exists. Fails unless the journal continues from that copy.
-    pub fn read_matching(journal: &Journal, name: &str) -> Result<Option<Self>> {
+    pub fn read_matching(journal: &ReadOnlyJournal, name: &str) -> Result<Option<Self>> {
         let Some(snapshot) = Self::read(journal.disk(), name)? else {
             return Ok(None);
         };

@@ -7,8 +7,8 @@ use embarcadero_protocol::{ErrorCode, Result};
 use embarcadero_sequencer::streams::{StreamTable, StreamTableV3};
 use serde::{Deserialize, Serialize};
 
-use crate::journal::file_format::FileFormat;
-use crate::journal::{Journal, LogPosition, damaged};
+use crate::journal::file_format::VersionedFileCodec;
+use crate::journal::{LogPosition, ReadOnlyJournal, damaged};
 
 /// The file names of the snapshot's two copies.
 pub const FILES: [&str; 2] = ["snapshot.1", "snapshot.2"];
@@ -16,7 +16,7 @@ pub const FILES: [&str; 2] = ["snapshot.1", "snapshot.2"];
 /// Release 0.1 builds snapshots of version 3. Versions 1 and 2 are read too, because that release
 /// keeps such a snapshot until it starts a new segment, and writes it unchanged into the directory
 /// of a member or a follower that copies the log.
-pub(super) const FORMAT: FileFormat = FileFormat::new(*b"EMBRCSNP").with_versions(
+pub(super) const FORMAT: VersionedFileCodec = VersionedFileCodec::new(*b"EMBRCSNP").with_versions(
     1,
     &[
         &[0, 0], // Version 2 added the tokens and their digest.
@@ -45,12 +45,12 @@ impl SnapshotHeader {
     /// Decodes the header from the bytes of the snapshot file at `path`.
     pub fn decode(path: &Path, file: Vec<u8>) -> Result<Self> {
         FORMAT.decode(path, file, |version, bytes| {
-            Ok(SnapshotHead::decode(version, bytes)?.header)
+            Ok(SnapshotHeaderAndStreams::decode(version, bytes)?.header)
         })
     }
 
     /// Fails unless the journal continues from this snapshot, which was read from the file `name`.
-    pub fn require_match(&self, journal: &Journal, name: &str) -> Result<()> {
+    pub fn require_match(&self, journal: &ReadOnlyJournal, name: &str) -> Result<()> {
         if self.log_id == journal.manifest.log_id
             && journal.manifest.segments().contains(&self.segment)
             && journal.start_of(self.segment)? == self.position
@@ -65,7 +65,7 @@ impl SnapshotHeader {
 }
 
 /// The decoded first part of a snapshot's value.
-pub(super) struct SnapshotHead<'a> {
+pub(super) struct SnapshotHeaderAndStreams<'a> {
     pub header: SnapshotHeader,
     /// Not yet [`indexed`](StreamTable::indexed).
     pub streams: StreamTable,
@@ -77,7 +77,7 @@ pub(super) struct SnapshotHead<'a> {
     pub rest: &'a [u8],
 }
 
-impl<'a> SnapshotHead<'a> {
+impl<'a> SnapshotHeaderAndStreams<'a> {
     pub fn decode(version: u32, bytes: &'a [u8]) -> postcard::Result<Self> {
         let (header, rest) = postcard::take_from_bytes::<SnapshotHeader>(bytes)?;
         let (streams, rest) = match version {
@@ -100,7 +100,7 @@ impl<'a> SnapshotHead<'a> {
 }
 
 /// A log's streams as they are after one entry.
-pub struct StreamsSnapshot {
+pub struct StreamTableAtEntry {
     pub streams: StreamTable,
     /// The last entry that `streams` includes.
     pub seq: u64,
@@ -108,15 +108,15 @@ pub struct StreamsSnapshot {
 
 /// The streams in the first usable copy of the snapshot. If there is none and the journal still has
 /// its first entry, returns the streams of an empty log.
-pub fn read_streams(journal: &Journal) -> Result<StreamsSnapshot> {
+pub fn read_streams(journal: &ReadOnlyJournal) -> Result<StreamTableAtEntry> {
     for name in FILES {
         let copy = FORMAT.read_with(journal.disk(), name, |version, bytes| {
-            let head = SnapshotHead::decode(version, bytes)?;
+            let head = SnapshotHeaderAndStreams::decode(version, bytes)?;
             Ok((head.header, head.streams))
         });
         match copy {
             Ok(Some((header, streams))) if header.require_match(journal, name).is_ok() => {
-                return Ok(StreamsSnapshot {
+                return Ok(StreamTableAtEntry {
                     streams: streams.indexed(),
                     seq: header.position.seq,
                 });
@@ -131,7 +131,7 @@ pub fn read_streams(journal: &Journal) -> Result<StreamsSnapshot> {
             journal.disk().location()
         )));
     }
-    Ok(StreamsSnapshot {
+    Ok(StreamTableAtEntry {
         streams: StreamTable::with_default_stream(0),
         seq: 0,
     })

@@ -9,14 +9,14 @@ use embarcadero_protocol::{Error, GlobalSeq, LogAge, Result};
 use embarcadero_sequencer::streams::IdempotencyKeyRow;
 use serde::{Deserialize, Serialize};
 
-use crate::journal::file_format::FileFormat;
+use crate::journal::file_format::VersionedFileCodec;
 use crate::journal::{Disk, damaged};
 
-const FORMAT: FileFormat = FileFormat::new(*b"EMBRCKEY");
+const FORMAT: VersionedFileCodec = VersionedFileCodec::new(*b"EMBRCKEY");
 
 /// Describes the file that has the idempotency keys of the entries from `first` to `last`.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct KeyFile {
+pub struct IdempotencyKeyFileMeta {
     pub first: GlobalSeq,
     pub last: GlobalSeq,
     /// The log's age at the entry `last`. The snapshot's format has this field; nothing reads it.
@@ -24,13 +24,13 @@ pub struct KeyFile {
 }
 
 /// The keys in a key file of which at least one copy is good.
-pub struct KeyFileContents {
+pub struct IdempotencyKeyFileRows {
     pub keys: Vec<IdempotencyKeyRow>,
     /// Why the other copy is unusable, if it is.
     pub other_copy_error: Option<Error>,
 }
 
-impl KeyFile {
+impl IdempotencyKeyFileMeta {
     /// The name of every key file begins with this.
     pub(crate) const PREFIX: &str = "keys-";
 
@@ -72,14 +72,14 @@ impl KeyFile {
     }
 
     /// Reads both copies, and fails if neither is usable.
-    pub fn read(&self, disk: &dyn Disk) -> Result<KeyFileContents> {
+    pub fn read(&self, disk: &dyn Disk) -> Result<IdempotencyKeyFileRows> {
         let read_copy = |name: String| {
             FORMAT
                 .read(disk, &name)?
                 .ok_or_else(|| damaged(format!("{:?} is missing", disk.path(&name))))
         };
         match self.names().map(read_copy) {
-            [Ok(keys), other] | [other, Ok(keys)] => Ok(KeyFileContents {
+            [Ok(keys), other] | [other, Ok(keys)] => Ok(IdempotencyKeyFileRows {
                 keys,
                 other_copy_error: other.err(),
             }),

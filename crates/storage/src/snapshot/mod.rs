@@ -17,10 +17,10 @@ mod replayed_state;
 
 #[cfg(feature = "write")]
 pub use file::{Snapshot, no_usable_snapshot};
-pub use head::{FILES, SnapshotHeader, StreamsSnapshot, read_streams};
+pub use head::{FILES, SnapshotHeader, StreamTableAtEntry, read_streams};
 #[cfg(feature = "write")]
-pub use key_file::{KeyFile, KeyFileContents};
+pub use key_file::{IdempotencyKeyFileMeta, IdempotencyKeyFileRows};
 #[cfg(feature = "write")]
-pub use recent_entries::RecentEntries;
+pub use recent_entries::RecentEntryBuffer;
 #[cfg(feature = "write")]
 pub use replayed_state::ReplayedState;

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use embarcadero_protocol::{Entry, MetadataRecord, Result};
 
-use crate::journal::Journal;
+use crate::journal::ReadOnlyJournal;
 use crate::metadata::{HighestTokenPrivilege, MetadataState};
 use crate::progress;
 
@@ -17,8 +17,8 @@ const PROGRESS_TASK: &str = "looking for tokens";
 
 /// Adds what the entries up to `end` show about revoked tokens to an old snapshot's metadata.
 /// Entries that retention has removed, or that cannot be read, may have created an admin token.
-pub(super) fn add_past_tokens(metadata: &mut MetadataState, journal: &Journal, end: u64) {
-    let mut search = PastTokenSearch {
+pub(super) fn add_past_tokens(metadata: &mut MetadataState, journal: &ReadOnlyJournal, end: u64) {
+    let mut search = TokenCreationSearch {
         wants_actors: !metadata.cursors.unowned.is_empty(),
         highest_privilege: metadata.tokens.highest_privilege,
         actors: BTreeSet::new(),
@@ -41,21 +41,21 @@ pub(super) fn add_past_tokens(metadata: &mut MetadataState, journal: &Journal, e
 }
 
 /// What the search for token creations has found so far.
-struct PastTokenSearch {
+struct TokenCreationSearch {
     /// The tokens' actors matter only if there are unowned cursors for them to inherit.
     wants_actors: bool,
     highest_privilege: HighestTokenPrivilege,
     actors: BTreeSet<String>,
 }
 
-impl PastTokenSearch {
+impl TokenCreationSearch {
     fn is_complete(&self) -> bool {
         !self.wants_actors && self.highest_privilege == HighestTokenPrivilege::Admin
     }
 
     /// One cursor passes over the entries without reading payloads. A second cursor fetches the few
     /// payloads that may create a token.
-    fn scan(&mut self, journal: &Journal, end: u64) -> Result<()> {
+    fn scan(&mut self, journal: &ReadOnlyJournal, end: u64) -> Result<()> {
         let first_segment = journal.manifest.first_segment;
         let mut entries = journal.cursor_at_segment(first_segment)?.without_payloads();
         let mut payloads = journal.cursor_at_segment(first_segment)?;

@@ -13,7 +13,7 @@ const MAX_ENTRIES: usize = 1 << 17;
 /// The entries that were last appended to the journal, with the parts of their payloads that a
 /// replay reads.
 #[derive(Default)]
-pub struct RecentEntries {
+pub struct RecentEntryBuffer {
     /// The entry before the first one held.
     pub after: u64,
     entries: Vec<RecentEntry>,
@@ -30,7 +30,7 @@ fn total_payload_len(entries: &[RecentEntry]) -> usize {
     entries.iter().map(|entry| entry.payload_len).sum()
 }
 
-impl RecentEntries {
+impl RecentEntryBuffer {
     /// An empty list, whose first entry will be the one after `after`.
     pub fn after(after: u64) -> Self {
         Self {
@@ -81,10 +81,10 @@ impl RecentEntries {
     }
 
     /// A source for the entries after `position`, which must not lie before `after`.
-    pub(super) fn source_at(&self, position: LogPosition) -> RecentEntriesSource<'_> {
+    pub(super) fn source_at(&self, position: LogPosition) -> RecentEntryReplaySource<'_> {
         let skipped = ((position.seq - self.after) as usize).min(self.entries.len());
         let (earlier, entries) = self.entries.split_at(skipped);
-        RecentEntriesSource {
+        RecentEntryReplaySource {
             position,
             entries,
             payloads: &self.payloads[total_payload_len(earlier)..],
@@ -92,15 +92,15 @@ impl RecentEntries {
     }
 }
 
-/// Yields [`RecentEntries`] to a replay. The payloads of batches lack their records.
-pub(super) struct RecentEntriesSource<'a> {
+/// Yields [`RecentEntryBuffer`] to a replay. The payloads of batches lack their records.
+pub(super) struct RecentEntryReplaySource<'a> {
     /// The position after the last entry returned.
     pub position: LogPosition,
     entries: &'a [RecentEntry],
     payloads: &'a [u8],
 }
 
-impl ReplaySource for RecentEntriesSource<'_> {
+impl ReplaySource for RecentEntryReplaySource<'_> {
     fn last_seq(&self) -> u64 {
         self.position.seq
     }

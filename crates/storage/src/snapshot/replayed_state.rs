@@ -8,13 +8,13 @@ use embarcadero_sequencer::{SequencerLimits, SequencerState};
 
 use super::file::{Snapshot, no_usable_snapshot};
 use super::head::{FILES, SnapshotHeader};
-use super::key_file::KeyFile;
+use super::key_file::IdempotencyKeyFileMeta;
 use super::past_tokens::add_past_tokens;
-use super::recent_entries::RecentEntries;
-use crate::journal::{Disk, Journal, JournalCursor, LogPosition, ignore_disk_full};
+use super::recent_entries::RecentEntryBuffer;
+use crate::journal::{Disk, JournalCursor, LogPosition, ReadOnlyJournal, ignore_disk_full};
 use crate::metadata::MetadataState;
 use crate::progress;
-use crate::replay::{ReplayEntry, ReplayStop, ReplayTarget, replay};
+use crate::replay::{ReplayEntry, ReplayStopReason, ReplayTarget, replay};
 
 /// The bytes that [`ReplayedState::load`] replays between two calls of its `pause`.
 const BYTES_BETWEEN_PAUSES: usize = 64 << 10;
@@ -27,7 +27,7 @@ pub struct ReplayedState {
     /// Retention may remove only the segments before this one.
     pub snapshot_segment: u64,
     /// The files of the live keys that are older than the keys in `state`.
-    key_files: Vec<KeyFile>,
+    key_files: Vec<IdempotencyKeyFileMeta>,
     limits: SequencerLimits,
     cursor: JournalCursor,
 }
@@ -56,7 +56,7 @@ impl ReplayedState {
     /// The state of the newest good snapshot. The keys that are in key files stay there, which is
     /// enough for building the next snapshot, and not for running a sequencer.
     pub fn from_newest_snapshot(
-        journal: &Journal,
+        journal: &ReadOnlyJournal,
         limits: SequencerLimits,
         shards: usize,
     ) -> Result<Self> {
@@ -84,7 +84,7 @@ impl ReplayedState {
     }
 
     fn from_start_of_log(
-        journal: &Journal,
+        journal: &ReadOnlyJournal,
         limits: SequencerLimits,
         shards: usize,
     ) -> Result<Self> {
@@ -97,7 +97,7 @@ impl ReplayedState {
 
     fn from_snapshot(
         snapshot: Snapshot,
-        journal: &Journal,
+        journal: &ReadOnlyJournal,
         limits: SequencerLimits,
         shards: usize,
     ) -> Result<Self> {
@@ -123,7 +123,7 @@ impl ReplayedState {
     /// The state after the entry `end`, with every live key, ready for a sequencer. A key file that
     /// has lost one copy is written again. `pause` is called after each fraction of a millisecond.
     pub fn load(
-        journal: &Journal,
+        journal: &ReadOnlyJournal,
         end: u64,
         limits: SequencerLimits,
         shards: usize,
@@ -181,7 +181,7 @@ impl ReplayedState {
     }
 
     /// Applies the journal's entries up to `through`, but stops after about `max_bytes`.
-    pub fn replay_journal(&mut self, through: u64, max_bytes: usize) -> Result<ReplayStop> {
+    pub fn replay_journal(&mut self, through: u64, max_bytes: usize) -> Result<ReplayStopReason> {
         let mut target = ServerReplayTarget {
             state: &mut self.state,
             metadata: &mut self.metadata,
@@ -192,10 +192,10 @@ impl ReplayedState {
     /// Moves the oldest keys out of the state and into key files, as long as they fill a file.
     pub fn write_full_key_files(&mut self, disk: &dyn Disk) -> Result<()> {
         let table = &mut self.state.rules.keys;
-        let capacity = KeyFile::capacity(self.limits.max_keys);
+        let capacity = IdempotencyKeyFileMeta::capacity(self.limits.max_keys);
         while table.live() >= capacity as u64 {
             let oldest: Vec<_> = table.iter().take(capacity).collect();
-            let key_file = KeyFile::for_keys(&oldest);
+            let key_file = IdempotencyKeyFileMeta::for_keys(&oldest);
             key_file.write(disk, &oldest)?;
             self.key_files.push(key_file);
             table.remove_oldest(capacity as u64);
@@ -207,8 +207,8 @@ impl ReplayedState {
     /// `segment`. The replay must have reached `recent`, which must end where that segment starts.
     pub fn into_snapshot(
         mut self,
-        recent: &RecentEntries,
-        journal: &Journal,
+        recent: &RecentEntryBuffer,
+        journal: &ReadOnlyJournal,
         segment: u64,
     ) -> Result<Snapshot> {
         let mut source = recent.source_at(self.cursor.position());

@@ -1,16 +1,16 @@
 //! Counts the members' endorsements and confirmations for one epoch of a coordinator's chain.
 
-use crate::machine::message::LinkObjection;
+use crate::machine::message::EndorsementObjection;
 
 /// How far one member has been sent, has checked and has confirmed the chain.
 #[derive(Clone, Default)]
-pub struct MemberApproval {
+pub struct MemberEndorsementProgress {
     /// The last link sent to the member.
     pub sent: Option<u64>,
     /// The last link that the member has checked.
     pub checked: u64,
     /// The member's objections, in the order of their positions.
-    pub objections: Vec<LinkObjection>,
+    pub objections: Vec<EndorsementObjection>,
     /// The last of the member's own links that it has been asked to confirm.
     pub confirm_requested: u64,
     /// The last link that the member has confirmed.
@@ -25,22 +25,22 @@ pub enum EndorsementResult<'a> {
 }
 
 /// Every member's answers in the current epoch.
-pub struct ChainApprovals {
-    pub members: Vec<MemberApproval>,
+pub struct GroupEndorsementProgress {
+    pub members: Vec<MemberEndorsementProgress>,
     /// The number of endorsements that a link needs.
     needed: usize,
 }
 
-impl ChainApprovals {
+impl GroupEndorsementProgress {
     pub fn new(members: usize, needed: usize) -> Self {
         Self {
-            members: vec![MemberApproval::default(); members],
+            members: vec![MemberEndorsementProgress::default(); members],
             needed,
         }
     }
 
     pub fn reset(&mut self) {
-        self.members.fill(MemberApproval::default());
+        self.members.fill(MemberEndorsementProgress::default());
     }
 
     /// The members that have yet to check a link.

@@ -11,34 +11,36 @@ mod window;
 
 use embarcadero_protocol::{Key, MonotonicTime};
 
-use super::chain::{ChainLink, ChainMatch, RecordChain};
-use super::group_view::GroupView;
-use super::message::{ChainEpoch, GroupMessage};
-use super::{AppendRequest, DispatchCounts, GroupConfig, MemberEffect};
-use approvals::{ChainApprovals, EndorsementResult};
+use super::chain::{PlannedRecord, PlannedRecordChain, PlannedRecordMatch};
+use super::group_view::DelegationGroupView;
+use super::message::{ChainEpoch, DelegationMessage};
+use super::{
+    CoordinatorDispatchCounts, DelegationAppendRequest, DelegationEffect, DelegationGroupConfig,
+};
+use approvals::{EndorsementResult, GroupEndorsementProgress};
 use queue::IntentQueue;
-use window::DispatchWindow;
+use window::DispatchCongestionWindow;
 
 /// A resignation doubles the wait before the next one, up to this many times.
 const MAX_RESIGNATION_BACKOFFS: u32 = 5;
 
 /// A request to one sender to assemble intents at the chain's end. One turn is open at a time.
-struct AssemblyTurn {
+struct IntentAssemblyTurn {
     sender: usize,
     intents: Vec<Key>,
     since: MonotonicTime,
 }
 
 /// One member's state as a coordinator. It is idle until a sender delegates to this member.
-pub struct GroupCoordinator {
+pub struct DelegationCoordinator {
     /// The range in which this member last accepted a delegation. `None` once it gives the role up.
     active_range: Option<u64>,
     queue: IntentQueue,
-    turn: Option<AssemblyTurn>,
-    window: DispatchWindow,
+    turn: Option<IntentAssemblyTurn>,
+    window: DispatchCongestionWindow,
     epoch: ChainEpoch,
-    chain: RecordChain,
-    approvals: ChainApprovals,
+    chain: PlannedRecordChain,
+    approvals: GroupEndorsementProgress,
     /// The last link that a previous coordinator dispatched.
     inherited: u64,
     /// The last link that any coordinator has dispatched.
@@ -61,19 +63,19 @@ pub struct GroupCoordinator {
     highest_sender_height: u64,
     next_heartbeat: MonotonicTime,
     must_announce: bool,
-    pub counts: DispatchCounts,
+    pub counts: CoordinatorDispatchCounts,
 }
 
-impl GroupCoordinator {
-    pub fn new(config: &GroupConfig, height: u64, epoch: ChainEpoch) -> Self {
+impl DelegationCoordinator {
+    pub fn new(config: &DelegationGroupConfig, height: u64, epoch: ChainEpoch) -> Self {
         Self {
             active_range: None,
             queue: IntentQueue::new(config.names.len()),
             turn: None,
-            window: DispatchWindow::INITIAL,
+            window: DispatchCongestionWindow::INITIAL,
             epoch,
-            chain: RecordChain::empty_at(height),
-            approvals: ChainApprovals::new(config.names.len(), config.endorsements),
+            chain: PlannedRecordChain::empty_at(height),
+            approvals: GroupEndorsementProgress::new(config.names.len(), config.endorsements),
             inherited: height,
             dispatched: height,
             endorsed: height,
@@ -86,7 +88,7 @@ impl GroupCoordinator {
             highest_sender_height: 0,
             next_heartbeat: MonotonicTime::default(),
             must_announce: false,
-            counts: DispatchCounts::default(),
+            counts: CoordinatorDispatchCounts::default(),
         }
     }
 
@@ -99,17 +101,22 @@ impl GroupCoordinator {
     }
 
     /// Handles a member's answer to `Assemble`, `Links` or `Confirm`.
-    pub fn on_answer(&mut self, from: usize, answer: GroupMessage, view: &GroupView) {
+    pub fn on_answer(
+        &mut self,
+        from: usize,
+        answer: DelegationMessage,
+        view: &DelegationGroupView,
+    ) {
         let approval = &mut self.approvals.members[from];
         match answer {
-            GroupMessage::Assembled {
+            DelegationMessage::Assembled {
                 epoch,
                 after,
                 links,
             } if epoch == self.epoch && after == self.chain.tip() => {
                 self.end_turn(from, links, view);
             }
-            GroupMessage::Endorsed {
+            DelegationMessage::Endorsed {
                 epoch,
                 through,
                 objections,
@@ -117,10 +124,10 @@ impl GroupCoordinator {
                 approval.checked = through;
                 approval.objections = objections;
             }
-            GroupMessage::Granted { epoch, through } if epoch == self.epoch => {
+            DelegationMessage::Granted { epoch, through } if epoch == self.epoch => {
                 approval.granted = approval.granted.max(through);
             }
-            GroupMessage::Denied { epoch, position }
+            DelegationMessage::Denied { epoch, position }
                 if epoch == self.epoch && position > self.dispatched =>
             {
                 self.truncate_chain(position - 1, view);
@@ -129,7 +136,7 @@ impl GroupCoordinator {
         }
     }
 
-    fn end_turn(&mut self, from: usize, links: Vec<ChainLink>, view: &GroupView) {
+    fn end_turn(&mut self, from: usize, links: Vec<PlannedRecord>, view: &DelegationGroupView) {
         let Some(turn) = self.turn.take_if(|turn| turn.sender == from) else {
             return;
         };
@@ -148,7 +155,7 @@ impl GroupCoordinator {
     }
 
     /// Drops the links after `position`, queues their intents again, and begins a new epoch.
-    fn truncate_chain(&mut self, position: u64, view: &GroupView) {
+    fn truncate_chain(&mut self, position: u64, view: &DelegationGroupView) {
         if let Some(turn) = self.turn.take() {
             for intent in turn.intents.into_iter().rev() {
                 self.queue.put_back(turn.sender, intent);
@@ -165,7 +172,7 @@ impl GroupCoordinator {
     }
 
     /// Drops the whole chain. If appends are in flight, later ones use a new session.
-    fn discard_chain(&mut self, view: &GroupView) {
+    fn discard_chain(&mut self, view: &DelegationGroupView) {
         let unread = self
             .dispatched
             .saturating_sub(self.inherited.max(self.chain.base()));
@@ -177,15 +184,15 @@ impl GroupCoordinator {
         self.inherited = view.height;
         self.dispatched = view.height;
         self.truncate_chain(0, view);
-        self.chain = RecordChain::empty_at(view.height);
+        self.chain = PlannedRecordChain::empty_at(view.height);
     }
 
     /// Handles the log's record at the view's height.
-    pub fn on_record(&mut self, key: Option<Key>, record: &[u8], view: &GroupView) {
+    pub fn on_record(&mut self, key: Option<Key>, record: &[u8], view: &DelegationGroupView) {
         self.unread_since = None;
         match self.chain.match_record(view.height, key, record) {
-            ChainMatch::BeforeChain => {}
-            ChainMatch::Committed(link) => {
+            PlannedRecordMatch::BeforeChain => {}
+            PlannedRecordMatch::Committed(link) => {
                 self.queue.forget(&link.intent);
                 if self.dispatched == view.height && self.inherited < view.height {
                     self.resignations = 0;
@@ -194,12 +201,12 @@ impl GroupCoordinator {
                 self.dispatched = self.dispatched.max(view.height);
                 self.endorsed = self.endorsed.max(view.height);
             }
-            ChainMatch::Diverged => self.discard_chain(view),
+            PlannedRecordMatch::Diverged => self.discard_chain(view),
         }
     }
 
     /// Handles the failure of an append session, from which the log takes nothing more.
-    pub fn on_append_failed(&mut self, session: u64, view: &GroupView) {
+    pub fn on_append_failed(&mut self, session: u64, view: &DelegationGroupView) {
         if session == self.append_session {
             self.discard_chain(view);
             self.append_session = session + 1;
@@ -209,7 +216,7 @@ impl GroupCoordinator {
         }
     }
 
-    pub fn step(&mut self, view: &GroupView, effects: &mut Vec<MemberEffect>) {
+    pub fn step(&mut self, view: &DelegationGroupView, effects: &mut Vec<DelegationEffect>) {
         self.resign_if_log_is_stuck(view, effects);
         self.step_down_if_replaced(view, effects);
         if self.has_work() {
@@ -228,7 +235,7 @@ impl GroupCoordinator {
 
     /// When an answer is overdue, begins a new epoch, which asks all members again. If a sender
     /// owes the answer, its intents are dropped.
-    fn retry_if_stalled(&mut self, view: &GroupView) {
+    fn retry_if_stalled(&mut self, view: &DelegationGroupView) {
         let is_front_overdue = self.window.is_overdue(self.front_since, view);
         if view.height < self.inherited && is_front_overdue {
             // The previous coordinator's appends have not reached the log.
@@ -259,7 +266,11 @@ impl GroupCoordinator {
     }
 
     /// Asks the senders to confirm newly endorsed links, and turns a vetoed link into a revert.
-    fn count_endorsements(&mut self, view: &GroupView, effects: &mut Vec<MemberEffect>) {
+    fn count_endorsements(
+        &mut self,
+        view: &DelegationGroupView,
+        effects: &mut Vec<DelegationEffect>,
+    ) {
         let before = self.endorsed;
         let mut veto = None;
         let is_overdue = self.window.is_overdue(self.front_since, view);
@@ -273,7 +284,7 @@ impl GroupCoordinator {
                     self.approvals.members[link.sender].confirm_requested = position
                 }
                 EndorsementResult::Vetoed(why) => {
-                    veto = Some(ChainLink {
+                    veto = Some(PlannedRecord {
                         result: Err(why.into()),
                         ..*link
                     });
@@ -290,18 +301,18 @@ impl GroupCoordinator {
         }
         for (member, approval) in self.approvals.members.iter().enumerate() {
             if approval.confirm_requested > before {
-                let request = GroupMessage::Confirm {
+                let request = DelegationMessage::Confirm {
                     epoch: self.epoch,
                     first: approval.granted.max(self.dispatched) + 1,
                     last: approval.confirm_requested,
                 };
-                effects.push(MemberEffect::Send(member, request));
+                effects.push(DelegationEffect::Send(member, request));
             }
         }
     }
 
     /// Appends the links that are endorsed and confirmed.
-    fn dispatch(&mut self, view: &GroupView, effects: &mut Vec<MemberEffect>) {
+    fn dispatch(&mut self, view: &DelegationGroupView, effects: &mut Vec<DelegationEffect>) {
         // Inherited links went through another member's session, so they must be in the log first.
         if view.height < self.inherited {
             return;
@@ -310,7 +321,7 @@ impl GroupCoordinator {
             if position > self.endorsed || position > self.approvals.members[link.sender].granted {
                 break;
             }
-            effects.push(MemberEffect::Append(AppendRequest {
+            effects.push(DelegationEffect::Append(DelegationAppendRequest {
                 session: self.append_session,
                 key: link.intent,
                 expect: position - 1,
@@ -325,7 +336,7 @@ impl GroupCoordinator {
     }
 
     /// Asks the next sender to assemble its waiting intents, if the chain may grow.
-    fn begin_turn(&mut self, view: &GroupView, effects: &mut Vec<MemberEffect>) {
+    fn begin_turn(&mut self, view: &DelegationGroupView, effects: &mut Vec<DelegationEffect>) {
         let after = self.chain.tip();
         let waiting = self.chain.tip() - self.dispatched;
         let has_room =
@@ -346,13 +357,13 @@ impl GroupCoordinator {
         self.window
             .note_turn(after, intents.len(), waiting, view.now);
         self.send_links(sender, view, effects);
-        let request = GroupMessage::Assemble {
+        let request = DelegationMessage::Assemble {
             epoch: self.epoch,
             after,
             intents: intents.clone(),
         };
-        effects.push(MemberEffect::Send(sender, request));
-        self.turn = Some(AssemblyTurn {
+        effects.push(DelegationEffect::Send(sender, request));
+        self.turn = Some(IntentAssemblyTurn {
             sender,
             intents,
             since: view.now,
@@ -360,15 +371,20 @@ impl GroupCoordinator {
     }
 
     /// Sends a member the links that it has not been sent in this epoch.
-    fn send_links(&mut self, to: usize, view: &GroupView, effects: &mut Vec<MemberEffect>) {
+    fn send_links(
+        &mut self,
+        to: usize,
+        view: &DelegationGroupView,
+        effects: &mut Vec<DelegationEffect>,
+    ) {
         let sent = self.approvals.members[to].sent.replace(self.chain.tip());
         if sent != Some(self.chain.tip()) {
-            let links = GroupMessage::Links {
+            let links = DelegationMessage::Links {
                 epoch: self.epoch,
                 height: view.height,
                 chain: self.chain.copy_after(sent.unwrap_or(0)),
             };
-            effects.push(MemberEffect::Send(to, links));
+            effects.push(DelegationEffect::Send(to, links));
         }
     }
 
@@ -379,13 +395,13 @@ impl GroupCoordinator {
         from: usize,
         height: u64,
         intents: Vec<Key>,
-        view: &GroupView,
-    ) -> GroupMessage {
+        view: &DelegationGroupView,
+    ) -> DelegationMessage {
         if view.has_resigned(view.me) && view.chosen_coordinator() != view.me {
-            return GroupMessage::Resigned;
+            return DelegationMessage::Resigned;
         }
         if !view.shares_range(height) || view.active_member_above(view.me).is_some() {
-            return GroupMessage::Rejected {
+            return DelegationMessage::Rejected {
                 height: view.height,
                 intents,
             };
@@ -393,7 +409,7 @@ impl GroupCoordinator {
         self.queue.admit(from, intents);
         self.active_range = Some(view.range());
         self.highest_sender_height = self.highest_sender_height.max(height);
-        GroupMessage::Accepted
+        DelegationMessage::Accepted
     }
 
     /// Sends a heartbeat at the next step even without work. A lower-ranked member is coordinating,
@@ -404,12 +420,12 @@ impl GroupCoordinator {
 
     /// Waits a heartbeat interval, because another member is building a chain. That member hands
     /// the chain on if it stops.
-    pub fn delay_next_turn(&mut self, view: &GroupView) {
+    pub fn delay_next_turn(&mut self, view: &DelegationGroupView) {
         self.next_turn_at = view.now + view.heartbeat_interval();
     }
 
     /// Builds on the links that the previous coordinator had dispatched when it stepped down.
-    pub fn inherit_chain(&mut self, mut chain: RecordChain, view: &GroupView) {
+    pub fn inherit_chain(&mut self, mut chain: PlannedRecordChain, view: &DelegationGroupView) {
         self.next_turn_at = view.now;
         chain.skip_to(view.height);
         if chain.tip() <= self.dispatched {
@@ -428,7 +444,7 @@ impl GroupCoordinator {
         self.chain = chain;
     }
 
-    fn send_heartbeats(&mut self, view: &GroupView, effects: &mut Vec<MemberEffect>) {
+    fn send_heartbeats(&mut self, view: &DelegationGroupView, effects: &mut Vec<DelegationEffect>) {
         let is_due = self.has_work() && view.now >= self.next_heartbeat;
         if !is_due && !self.must_announce {
             return;
@@ -436,12 +452,12 @@ impl GroupCoordinator {
         self.must_announce = false;
         self.next_heartbeat = view.now + view.heartbeat_interval();
         for member in self.members() {
-            let heartbeat = GroupMessage::Heartbeat {
+            let heartbeat = DelegationMessage::Heartbeat {
                 height: view.height,
                 intents: self.intents_in_flight(member),
                 awaited: self.awaited.clone(),
             };
-            effects.push(MemberEffect::Send(member, heartbeat));
+            effects.push(DelegationEffect::Send(member, heartbeat));
         }
     }
 
@@ -464,7 +480,11 @@ impl GroupCoordinator {
 
     /// Resigns if this member's appends do not show up in the log, or it cannot read as far as a
     /// sender has. Another member may have a better connection to the log.
-    fn resign_if_log_is_stuck(&mut self, view: &GroupView, effects: &mut Vec<MemberEffect>) {
+    fn resign_if_log_is_stuck(
+        &mut self,
+        view: &DelegationGroupView,
+        effects: &mut Vec<DelegationEffect>,
+    ) {
         if !self.has_work() {
             self.unread_since = None;
         } else if self.dispatched > self.inherited.max(view.height)
@@ -482,7 +502,7 @@ impl GroupCoordinator {
             self.discard_chain(view);
             for member in self.members() {
                 self.queue.take_waiting(member);
-                effects.push(MemberEffect::Send(member, GroupMessage::Resigned));
+                effects.push(DelegationEffect::Send(member, DelegationMessage::Resigned));
             }
             self.active_range = None;
             self.resignations = self.resignations.saturating_add(1);
@@ -491,7 +511,11 @@ impl GroupCoordinator {
 
     /// Gives the role up if another member should have it. The dispatched links are handed on to
     /// the successor, and the other intents are returned to their senders.
-    fn step_down_if_replaced(&mut self, view: &GroupView, effects: &mut Vec<MemberEffect>) {
+    fn step_down_if_replaced(
+        &mut self,
+        view: &DelegationGroupView,
+        effects: &mut Vec<DelegationEffect>,
+    ) {
         if let Some(range) = self.active_range {
             let chosen = view.chosen_coordinator();
             let successor = if range != view.range() && chosen != view.me {
@@ -504,9 +528,9 @@ impl GroupCoordinator {
                 return;
             };
             self.truncate_chain(self.dispatched, view);
-            effects.push(MemberEffect::Send(
+            effects.push(DelegationEffect::Send(
                 successor,
-                GroupMessage::HandOn {
+                DelegationMessage::HandOn {
                     chain: self.chain.clone(),
                 },
             ));
@@ -515,11 +539,11 @@ impl GroupCoordinator {
         for sender in self.members() {
             let intents = self.queue.take_waiting(sender);
             if !intents.is_empty() {
-                let returned = GroupMessage::Returned {
+                let returned = DelegationMessage::Returned {
                     height: view.height,
                     intents,
                 };
-                effects.push(MemberEffect::Send(sender, returned));
+                effects.push(DelegationEffect::Send(sender, returned));
             }
         }
     }

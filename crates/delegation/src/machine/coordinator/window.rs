@@ -4,7 +4,7 @@
 
 use embarcadero_protocol::MonotonicTime;
 
-use crate::machine::group_view::GroupView;
+use crate::machine::group_view::DelegationGroupView;
 
 /// The most intents in a turn.
 const MAX_TURN_INTENTS: u64 = 256;
@@ -12,23 +12,23 @@ const MAX_TURN_INTENTS: u64 = 256;
 const MAX_BACKOFFS: u32 = 2;
 
 /// A link whose time from its turn to its dispatch is being measured.
-struct TimedLink {
+struct DispatchLatencySample {
     position: u64,
     turn_started: MonotonicTime,
 }
 
 /// A congestion window for links. It doubles while links are dispatched within a heartbeat
 /// interval, and halves when they are not.
-pub struct DispatchWindow {
+pub struct DispatchCongestionWindow {
     /// The most links that wait for their dispatch.
     max_waiting: u64,
     /// Whether `max_waiting` has limited a turn since it last grew.
     has_limited: bool,
-    timed: Option<TimedLink>,
+    timed: Option<DispatchLatencySample>,
     stalls: u32,
 }
 
-impl DispatchWindow {
+impl DispatchCongestionWindow {
     pub const INITIAL: Self = Self {
         max_waiting: 1,
         has_limited: false,
@@ -46,13 +46,13 @@ impl DispatchWindow {
     /// Notes that a turn of `size` intents begins after the link `tip`.
     pub fn note_turn(&mut self, tip: u64, size: usize, waiting: u64, now: MonotonicTime) {
         self.has_limited |= waiting + size as u64 >= self.max_waiting;
-        self.timed.get_or_insert(TimedLink {
+        self.timed.get_or_insert(DispatchLatencySample {
             position: tip + 1,
             turn_started: now,
         });
     }
 
-    pub fn note_dispatch(&mut self, position: u64, view: &GroupView) {
+    pub fn note_dispatch(&mut self, position: u64, view: &DelegationGroupView) {
         let Some(timed) = self.timed.take_if(|timed| timed.position <= position) else {
             return;
         };
@@ -85,7 +85,7 @@ impl DispatchWindow {
         self.stalls > 0
     }
 
-    pub fn is_overdue(&self, since: MonotonicTime, view: &GroupView) -> bool {
+    pub fn is_overdue(&self, since: MonotonicTime, view: &DelegationGroupView) -> bool {
         view.now.since(since) > view.dead_after / 2 * (1 << self.stalls)
     }
 }
