@@ -48,7 +48,7 @@ mod arch {
 
 #[cfg(not(target_arch = "x86_64"))]
 mod arch {
-    pub fn available() -> bool {
+    pub fn can_flush() -> bool {
         false
     }
 

@@ -14,7 +14,7 @@ pub fn copy_with_crc(before: u32, into: &mut [u8], tail: &[u8]) -> u32 {
     unsafe { fill(before, into, start, tail.as_ptr()) }
 }
 
-/// Like [`copy_and_append`], for bytes that another core reads next. A large copy bypasses the
+/// Like [`copy_with_crc`], for bytes that another core reads next. A large copy bypasses the
 /// caches, since taking each line back from the core that last read it can cost twice as much.
 #[inline]
 pub fn copy_nontemporal_with_crc(before: u32, into: &mut [u8], tail: &[u8]) -> u32 {
@@ -29,7 +29,7 @@ pub fn copy_nontemporal_with_crc(before: u32, into: &mut [u8], tail: &[u8]) -> u
     copy_with_crc(before, into, tail)
 }
 
-/// Like [`copy_and_append`], from memory that may be changing. The checksum is of the copy.
+/// Like [`copy_with_crc`], from memory that may be changing. The checksum is of the copy.
 ///
 /// # Safety
 /// `from` must be readable for `into.len() - start` bytes, and must not overlap `into`.
