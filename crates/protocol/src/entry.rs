@@ -46,12 +46,11 @@ impl GapCause {
     ];
 }
 
-/// One entry of the log. All lasting state is a fold of the entries.
+/// One entry of the log. All lasting state is the result of applying the entries.
 ///
 /// Every header gets exactly one entry, which names the header. `Gap` and the variants after it are
 /// events, which name no header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs, reason = "the fields are described with their variants")]
 pub enum Entry {
     /// A batch is committed, and its records are numbered from `first`.
     Committed {
@@ -121,7 +120,6 @@ pub enum Entry {
 /// A notice may be overwritten before it is read. That is safe, because a retry request is
 /// repeated, and an event is repeated in the verdict of every batch that the event affects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs, reason = "the fields are described with their variants")]
 pub enum SessionNotice {
     /// Send the batches from `first` to `last` again.
     Retry {

@@ -181,7 +181,6 @@ pub struct StreamAdminChange {
 /// A header as the sequencer reads it from a lane: a [`OutgoingLaneHeader`] together with the
 /// locations of the header and of its payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs, reason = "see `Request`")]
 pub enum IncomingLaneHeader {
     Batch(BatchHeader),
     Open(SessionOpenHeader),
@@ -216,7 +215,6 @@ pub enum IncomingLaneHeader {
 /// A header as its producer writes it. The lane adds the header's position and the payload's
 /// location.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs, reason = "the fields are those of `Batch` and `Open`")]
 pub enum OutgoingLaneHeader {
     /// Commit the records in the payload.
     Batch {

@@ -45,7 +45,6 @@ pub struct NamedCursorId {
 /// The encoding stores the variant's index, so new variants go at the end. Only release 0.1 wrote
 /// the variants that create or move a cursor without an owner.
 #[derive(Serialize, Deserialize)]
-#[allow(missing_docs, reason = "the fields are described with their variants")]
 pub enum MetadataRecord {
     /// Moves a cursor without an owner, in a log without streams.
     SetDefaultCursor { name: String, position: u64 },
