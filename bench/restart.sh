@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Times restarts, and shows the server's memory and descriptors, as a log grows to 1 GB and to 10 GB.
-# It needs 11 GB in the temporary directory. Usage: bench/restart.sh [PROGRAM]
+# Times restarts, and shows the server's memory and descriptors, as a log grows to 1 GB and to 10
+# GB. The script needs 11 GB in the temporary directory.
+# Usage: bench/restart.sh [PROGRAM]
 set -euo pipefail
 program=${1:-target/release/embarcadero}
 scratch=$(mktemp -d)
@@ -9,7 +10,8 @@ server=
 trap '[ -z "$server" ] || { kill "$server"; wait "$server"; }; rm -rf "$scratch"' EXIT
 mkfifo "$scratch/said"
 
-# Starts the server, and sets `took` to the milliseconds until it says that it serves.
+# Starts the server, and sets `took` to the milliseconds until the server reports that it is
+# serving.
 start() {
     local began=${EPOCHREALTIME/./} line
     "$program" serve 2>"$scratch/said" &
@@ -23,8 +25,8 @@ publish() {
     head -c "$1" <(yes "$(printf '%0999d' 0)") | "$program" publish
 }
 
-# Prints the times of nine restarts after this signal, lowest first. A restart reads the last segment,
-# so they are spread over the filling of one.
+# Prints the times of nine restarts after the given signal, lowest first. A restart reads the last
+# segment, so the restarts are spread over the time in which one segment fills.
 restarts() {
     local times=()
     for _ in {1..9}; do

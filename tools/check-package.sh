@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Installs the last commit from its git URL, and from the output of `cargo package`, and runs the demo of each
-# outside the checkout. Arguments go to `cargo install`: with --debug it takes half as long.
+# Installs the last commit from its git URL and from the output of `cargo package`, and runs the
+# demo of each installation outside the checkout. Arguments are passed to `cargo install`. With
+# --debug, the check takes half as long.
 set -euo pipefail
 
 checkout=$(git -C "$(dirname "$0")" rev-parse --show-toplevel)

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Samples a running server, or a command, with perf, and draws a flame graph with one tower for each thread name.
+# Samples a running server, or a command, with perf, and draws a flame graph with one tower for each
+# thread name.
 set -euo pipefail
 shopt -s nullglob
 
@@ -38,7 +39,8 @@ die() {
 
 usage_error() { die 2 "$1" "see profile.sh --help"; }
 
-# The process that holds the directory's lock. Clients and brokers have it open too, but not locked.
+# Finds the server, which is the process that holds the directory's lock. Clients and brokers also
+# have the directory open, but do not lock it.
 server_of() {
     local type holder fd
     while read -r _ type _ _ holder _; do
@@ -53,7 +55,8 @@ server_of() {
     return 1
 }
 
-# Shortens folded stacks: no hashes or type arguments, and none of the frames with which Rust starts a thread.
+# Shortens perf's collapsed stacks. It removes hashes, type arguments, and the frames with which
+# Rust starts a thread.
 tidy() {
     LC_ALL=C sed -E 's/::h[0-9a-f]{16}\b|\.llvm\.[0-9]+| ?->//g
         :innermost
@@ -120,16 +123,17 @@ else
     target=(-- "${command[@]}")
 fi
 
-# The samples hold copies of the stacks, and so may hold secrets. They are kept private, and removed.
+# The samples hold copies of the stacks, and so may hold secrets. They are written to a private
+# directory, which is removed on exit.
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
-# The clock is a software event, so virtual machines have it. Release builds have no frame pointers, so stacks are
-# unwound from their debug information.
+# cpu-clock is a software event, so it works in virtual machines. Release builds have no frame
+# pointers, so stacks are unwound from their debug information.
 record=(perf record --quiet --no-buildid-cache --event cpu-clock --freq "${option[--frequency]}"
     --call-graph 'dwarf,16384')
 may_record() { "${record[@]}" --output "$scratch/probe" -- true 2>/dev/null; }
-# An ordinary user must ask for neither the kernel's samples nor its stacks.
+# An unprivileged user may not ask for the kernel's samples or stacks.
 may_record || {
     record+=(--all-user --user-callchains)
     may_record
@@ -142,7 +146,7 @@ trap : INT
 trap - INT
 [[ -s $scratch/samples ]] || die 1 "perf could not sample $title" "run this as the process's user, or as root"
 
-# Without periods, each sample counts as one.
+# The fields omit the period, so that each sample counts as one.
 perf script --input "$scratch/samples" "$inline" --fields comm,tid,time,event,ip,sym,dso 2>"$scratch/errors" |
     inferno-collapse-perf --quiet --kernel | tidy >"$scratch/folded" ||
     die 1 "cannot read the samples: $(tail -n 1 "$scratch/errors")" "try --no-inline"

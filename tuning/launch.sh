@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Tunes the host, and then becomes the server, with its sequencer pinned to the cores that were tuned for it.
+# Tunes the host, and then execs the server with its sequencer pinned to the tuned cores.
 set -euo pipefail
 
 help() {
@@ -62,7 +62,8 @@ fi
 become=()
 if ((EUID == 0)); then
     choose_user "${option[--user]:-}"
-    # Unlike su and sudo, setpriv leaves no parent between the server and its signals, and keeps the limits.
+    # Unlike su and sudo, setpriv keeps the resource limits, and leaves no parent process that would
+    # intercept the server's signals.
     ((uid == 0)) || become=(setpriv --reuid "$uid" --regid "$gid" --init-groups --no-new-privs --)
 else
     choose_user "${option[--user]:-$EUID}"

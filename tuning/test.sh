@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Tests tune.sh and launch.sh against a fake host. As root, and given a server's binary, it also tests the huge-page
-# stage on this host, with 64 MiB that it gives back.
+# Tests tune.sh and launch.sh against a fake host. When it runs as root and is given a server's
+# binary, the script also tests the huge-page stage on this host, with 64 MiB that it frees
+# afterwards.
 #
 # Usage: test.sh [EMBARCADERO]    (or set EMBARCADERO_BIN)
 # shellcheck disable=SC2317 # the tests are called by name
@@ -41,7 +42,8 @@ said() { [[ $output == *"$1"* ]] || wrong "did not say '$1'"; }
 did_not_say() { [[ $output != *"$1"* ]] || wrong "said '$1'"; }
 holds() { [[ $(<"$TUNE_ROOT/$1") == "$2" ]] || wrong "$1 holds '$(<"$TUNE_ROOT/$1")', not '$2'"; }
 
-# Every name, mode, link and line of the fake host, apart from the ledger and the marks for the fake kernel.
+# Prints every name, mode, link and line of the fake host, except for the undo log and the fake
+# kernel's marker files.
 snapshot() (
     cd "$TUNE_ROOT"
     find . -path ./var -prune -o ! -name '*.kills' -printf '%p %m %l\n' | sort
@@ -284,7 +286,7 @@ test_launcher_stops_if_tuning_fails() {
     did_not_say 'server:'
 }
 
-# The one test that changes this host. The server runs as nobody, through the launcher.
+# This is the only test that changes the real host. launch.sh runs the server as the user `nobody`.
 real_huge_pages() {
     local work=$scratch/real pools
     options=(--user nobody --region-size 64MiB --mount "$work/huge" --state-dir "$work/state")
@@ -337,7 +339,8 @@ on_fake_host() {
     "$1"
 }
 
-# try NAME COMMAND... runs a test in a shell of its own. As the condition of an `if`, it would lose `set -e`.
+# try NAME COMMAND... runs a test in a subshell. The subshell must not be the condition of an `if`,
+# which would disable `set -e`.
 failures=0
 try() {
     set +e

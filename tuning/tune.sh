@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks a host, tunes it for Embarcadero, or puts it back as it was. Each stage is a file in stages/.
+# Checks a host, tunes it for Embarcadero, or reverts the tuning. Each stage is a file in stages/.
 set -euo pipefail
 shopt -s nullglob
 umask 022
@@ -106,7 +106,7 @@ take_lock() {
         exit 1
     fi
     mkdir -p "$state_dir"
-    # Only root may open it, or anyone could hold it and stall a boot.
+    # Only root may open the lock file. Otherwise any user could hold the lock and stall a boot.
     (umask 077 && : >>"$state_dir/lock")
     exec 9>>"$state_dir/lock"
     flock 9

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Builds embarcadero-peers, and puts it in target/peers/bin with redis-server and nats-server.
-# It needs Debian 12 or later, and root or sudo if a package is missing. Usage: bench/peers/install.sh
+# Builds embarcadero-peers, and puts it in target/peers/bin with redis-server and nats-server. The
+# script needs Debian 12 or later, and root or sudo if a package is missing.
+# Usage: bench/peers/install.sh
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 peers=$PWD/target/peers
@@ -17,14 +18,15 @@ install_packages() {
     "${sudo[@]}" apt-get install -y --no-install-recommends "${missing[@]}"
 }
 
-# NATS can fsync each write from 2.10.
+# NATS can fsync each write since version 2.10.
 nats_can_fsync() {
     [[ $("$1" --version 2>/dev/null) =~ v([0-9]+)\.([0-9]+) ]] &&
         ((BASH_REMATCH[1] * 1000 + BASH_REMATCH[2] >= 2010))
 }
 
-# Debian 12's NATS is too old, and Debian 13's runs anywhere. It comes from the mirror that this
-# machine uses, through package lists of our own, so that the system's apt never sees Debian 13.
+# Debian 12's NATS is too old, and Debian 13's binary runs anywhere. This function downloads Debian
+# 13's package from the mirror that this machine uses. It keeps separate package lists, so that the
+# system's apt never sees Debian 13.
 unpack_nats() {
     local apt=$peers/apt mirror
     # shellcheck disable=SC2016 # apt expands it.
@@ -55,7 +57,8 @@ install_packages clang g++ libbsd-dev libclang-dev make pkg-config uuid-dev
 python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
 
 command -v redis-server >/dev/null || install_packages redis-server
-# Debian's is itself a link, to a program that acts on the name by which it is called.
+# Debian's redis-server is itself a link, to a program whose behaviour depends on the name by which
+# it is called.
 [[ -x $peers/bin/redis-server ]] || ln -sf "$(command -v redis-server)" "$peers/bin/redis-server"
 
 if ! nats_can_fsync "$peers/bin/nats-server"; then
@@ -75,7 +78,7 @@ fi
 cd bench/peers
 PATH=$peers/venv/bin:$PATH CARGO_TARGET_DIR=$peers/build \
     cargo build --release --locked
-# A copy, since the program looks for the servers beside its own file.
+# The program is copied rather than linked, because it looks for the servers next to its own file.
 install "$peers/build/release/embarcadero-peers" "$peers/bin/"
 
 "$peers/bin/redis-server" --version

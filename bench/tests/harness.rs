@@ -1,5 +1,5 @@
-//! The harness, run briefly. It checks every entry itself, so these also test the sequencer under
-//! load.
+//! Short runs of the benchmark harness. The harness checks every entry, so these runs also test the
+//! sequencer under load.
 
 use std::process::Command;
 
@@ -83,7 +83,8 @@ fn curve_has_a_latency_for_each_load_and_is_drawn() {
 
 #[test]
 fn each_stage_is_timed_and_its_output_checked() {
-    // Nothing is reported if the host has moved the cores, but each run is still checked.
+    // The harness reports nothing if the host has changed the distance between the cores during the
+    // runs, but it still checks the output of each run.
     for report in
         reports("stages --rounds=1 --duration=50ms --clients=100 --reorder=0.25 --drop=0.001")
     {

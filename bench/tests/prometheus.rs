@@ -20,7 +20,7 @@ impl Drop for KillOnDrop {
 }
 
 impl KillOnDrop {
-    /// Starts a command, and returns the address that follows a phrase on its standard error.
+    /// Starts `command`, and returns the address that follows `phrase` on its standard error.
     fn start(
         command: &mut Command,
         phrase: &str,
@@ -48,7 +48,7 @@ impl KillOnDrop {
     }
 }
 
-/// The first value of a query, if it has one.
+/// Returns the first value of a query's result, if there is one.
 fn query(server: &str, expression: &str) -> Option<f64> {
     let mut command = Command::new("promtool");
     let output = command
@@ -80,7 +80,8 @@ fn await_value(server: &str, expression: &str) {
 
 fn harness(retry_success: u8) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_embarcadero-bench"));
-    // A resend waits for its request, and no deadline passes.
+    // With these settings, a publisher resends a batch only after a retry request, and no gap
+    // reaches its deadline.
     let load = "run --json --metrics=127.0.0.1:0 --clients=100 --rate=5000 --duration=2s --drop=0.01 --retry-delay=150ms \
         --set=region.size=48MiB --set=retry.resend_after=8s --set=order5.deadline=1h";
     command

@@ -1,4 +1,4 @@
-//! Segments, manifests, snapshots and region files.
+//! Fuzzes the decoders of segments, manifests, snapshots and region files.
 
 #![no_main]
 

@@ -1,4 +1,4 @@
-//! Frames by themselves, to a broker, and to its clients.
+//! Fuzzes wire frames: in the decoders alone, as input to a broker, and as input to its clients.
 
 #![no_main]
 

@@ -321,7 +321,7 @@ fn publish_names_what_it_cannot_have() {
         .fails(1, &["NO_FREE_LANE"]);
 }
 
-/// The demo, with all that it creates kept inside the site.
+/// Returns a `demo` command that creates all of its files in the test server's directories.
 fn demo(site: &TestServer) -> Command {
     fs::create_dir_all(&site.dir).unwrap();
     let mut demo = command(&["demo", "--set=region.size=48MiB"]);
@@ -352,7 +352,7 @@ fn demo_shows_its_faults_passes_its_checks_and_cleans_up() {
 #[test]
 fn interrupted_demo_cleans_up() {
     let site = TestServer::new();
-    // With no retries, it waits for its dropped batches until it is interrupted.
+    // With retries disabled, the demo waits for its dropped batches until it is interrupted.
     let stuck = [
         "retry.first_request",
         "retry.resend_after",

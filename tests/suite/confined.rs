@@ -1,4 +1,5 @@
-//! A server under the limits that a container or `ulimit` sets, and what it holds of its host.
+//! A server under the limits that a container or `ulimit` sets, and the host resources that the
+//! server holds.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -19,12 +20,12 @@ use crate::support::network::{RawWireClient, ServerWithBrokers, encoded, hello, 
 use crate::support::process::{ChildProcess, PROGRAM, TestServer, is_empty, lines};
 use crate::support::wait_until;
 
-/// The default region, as opposed to the small one that other tests use.
+/// Settings for the default region. Other tests use a small region.
 const DEFAULTS: [&str; 2] = ["region.size=auto", "region.lanes=32"];
 /// Makes the server take snapshots, each of which builds a second set of tables.
 const SMALL_SEGMENTS: &str = "journal.segment_size=4MiB";
 
-/// `serve` with default sizes, in a shell that first runs `prelude`.
+/// Returns a `serve` command with default sizes, in a shell that first runs `prelude`.
 fn serve_after(prelude: &str, site: &TestServer, changes: &[&str]) -> Command {
     let mut command = Command::new("sh");
     command.args(["-c", &format!(r#"{prelude} && exec "$0" "$@""#), PROGRAM]);
@@ -114,7 +115,7 @@ fn default_server_maps_no_more_than_the_manual_says() {
 struct TempMemoryCgroup(PathBuf);
 
 impl TempMemoryCgroup {
-    /// `None` where this user may not make one.
+    /// Returns `None` if this user may not create a cgroup.
     fn new(limit: &str) -> Option<Self> {
         let v1 = Path::new("/sys/fs/cgroup/memory");
         let (parent, file) = if v1.is_dir() {
@@ -184,8 +185,8 @@ fn default_sizes_shrink_to_fit_a_memory_cgroup() {
     );
 }
 
-/// Opens up to `count` readers of the whole log that never read, and returns those that the broker
-/// has taken.
+/// Opens up to `count` readers of the whole log that never read. Returns the readers that the
+/// broker has accepted.
 fn stalled_readers(address: &str, count: usize) -> Vec<RawWireClient> {
     let open = |_| {
         let mut reader = RawWireClient::connect(address);
@@ -251,7 +252,8 @@ fn reader_that_never_reads_keeps_little_in_the_brokers_socket() {
         let Some((_, row)) = table.split_once(&ends) else {
             return false;
         };
-        // The state, the bytes to send and to receive, and the timer that runs.
+        // The fields are the socket's state, the bytes queued to send and to receive, and the
+        // active timer.
         let fields: Vec<_> = row.trim_start().split([' ', ':']).take(4).collect();
         let queued = u64::from_str_radix(fields[1], 16).unwrap();
         let is_probing = fields[3] == "04";
@@ -313,10 +315,11 @@ fn connections_and_waiting_calls_leave_the_journal_its_descriptors() {
     wait_until("the broker is full", || {
         site.server().stderr().contains("file descriptors")
     });
-    // Calls still have descriptors of their own.
+    // Admin calls still work, because they have file descriptors of their own.
     site.run(&["token", "list"]).ok();
 
-    // Each answer is more than a socket holds and is never read, so the calls behind it wait.
+    // Each reply to a slow call is larger than a socket's buffer and is never read, so later calls
+    // have to wait.
     let names = vec!["room"; 5000];
     let slow = serde_json::json!({"call": "create_streams", "names": names, "private": false});
     let quick = serde_json::json!({"call": "tokens"});
@@ -372,8 +375,8 @@ fn journal_waits_while_the_process_has_no_descriptor_to_spare() {
     site.stop();
 }
 
-/// NFS shows one host's lock on a regular file to the others, and keeps a lock on a directory to
-/// that host. The first release locked only the directory.
+/// On NFS, a lock on a regular file is visible to other hosts, but a lock on a directory is local
+/// to one host. The first release locked only the directory.
 #[test]
 fn server_takes_and_respects_the_locks_on_both_the_directory_and_a_file() {
     let mut site = TestServer::serving(&[]);
@@ -423,7 +426,7 @@ fn files_that_root_creates_belong_to_the_owner_of_the_directory_or_its_journal()
     site.stop();
     assert_files_are_the_services(&site);
 
-    // A volume may be root's, and writable by the service's group.
+    // A volume may belong to root and be writable by the service's group.
     chown(&site.dir, Some(0), None).unwrap();
     fs::remove_file(site.dir.join("lock")).unwrap();
     site.serve(&[]);
@@ -456,7 +459,7 @@ fn server_creates_no_file_through_a_symbolic_link() {
 fn start_that_fails_after_making_its_region_removes_the_region() {
     let mut site = TestServer::serving(&[]);
     site.stop();
-    // The index is read only once there is a region.
+    // The server reads the index only after it has created the region.
     fs::create_dir(site.dir.join("index")).unwrap();
     ChildProcess::start(&mut site.serve_command(&[]))
         .wait()

@@ -1,5 +1,5 @@
-//! Stored files that are flipped, torn and deleted, and what `serve`, `read`, `verify` and `repair`
-//! make of them.
+//! How `serve`, `read`, `verify` and `repair` handle stored files that have flipped bits, are torn
+//! or are deleted.
 
 use std::fs;
 use std::io::{self, Write};
@@ -15,7 +15,8 @@ use crate::support::{seed, wait_until};
 
 const SMALL_SEGMENTS: &str = "journal.segment_size=100KiB";
 
-/// A stopped log that holds its input in several segments, with snapshots at the last.
+/// Returns a stopped log and its input. The log has several segments, and snapshots at the last
+/// segment.
 fn stored(changes: &[&str]) -> (TestServer, Vec<u8>) {
     let mut site = TestServer::serving(changes);
     let input = lines("p", 6000, 200);
@@ -51,8 +52,8 @@ fn try_serve(site: &TestServer) -> ProcessOutput {
     ChildProcess::start(&mut site.serve_command(&[])).wait()
 }
 
-/// After a repair: all that is read is the input's, under its old numbers, and new records follow
-/// them.
+/// Checks a repaired log, and returns how many lines are left. Every record must match the input
+/// and keep its old number, and new records must follow the old ones.
 fn lines_left(site: &mut TestServer, input: &[u8]) -> usize {
     site.run(&["verify"]).ok();
     site.serve(&[]);
@@ -336,7 +337,7 @@ fn client_whose_open_is_given_up_keeps_its_name_its_checkpoint_and_its_session_i
         .map(|it| format!("n{it}"))
         .find(|it| ClientIdentity::bucket_of(it) == ClientIdentity::bucket_of("alice"))
         .unwrap();
-    // In the open's payload, and in its entry.
+    // The first round damages the payload that opens the session, and the second damages its entry.
     for before in [0, 30] {
         let mut site = TestServer::serving(&[]);
         let mut alice = site.start(&["publish", "--client=alice"]);
@@ -369,7 +370,7 @@ fn retention_removes_a_segment_whose_header_is_damaged() {
     site.serve(&[]);
     site.publish(b"x\n");
     let segments = site.segments();
-    // Start-up reads no segment before its snapshot's.
+    // Start-up reads no segment that is older than its snapshot.
     wait_until("it can start without the old segments", || {
         site.stop();
         flip(&segments[1], 20);

@@ -1,4 +1,4 @@
-//! Real processes that race, die, freeze and scribble.
+//! Real processes that race, die, freeze and write garbage.
 
 use std::io::Write;
 use std::time::Duration;
@@ -48,7 +48,8 @@ fn reliable_reader_gets_every_byte_of_ten_times_the_region() {
     assert!(reader.wait().ok() == input);
 }
 
-/// A publisher that is busy until it is killed, once it has committed something.
+/// Starts a publisher that sends until it is killed. Returns once the publisher has committed
+/// something.
 fn endless_publisher(site: &TestServer, name: &str) -> ChildProcess {
     let mut publisher = site.start(&["publish", "--client", name]);
     let mut stdin = publisher.stdin();
@@ -73,7 +74,8 @@ fn publishers_killed_or_frozen_mid_write_harm_nobody_and_their_lanes_come_back()
     frozen.signal(SIGSTOP);
     let (mut healthy, input) = (site.start(&["publish"]), lines("healthy", 24_000, 100));
     let mut stdin = healthy.stdin();
-    // With one lane left, each of these needs that of the one killed before it.
+    // Only one lane is free, so each of these publishers needs the lane of the publisher that was
+    // killed before it.
     let names: Vec<_> = (0..12).map(|round| format!("killed{round}")).collect();
     for (name, part) in names.iter().zip(input.chunks(input.len().div_ceil(12))) {
         let victim = endless_publisher(&site, name);

@@ -1,4 +1,5 @@
-//! Two histories of one log, as backups and copies make them. No client takes one for the other.
+//! Backups and copies can give one log two histories. No client may mistake one history for the
+//! other.
 
 use std::path::Path;
 use std::process::Command;
@@ -20,7 +21,7 @@ fn backup(original: &TestServer) -> TestServer {
     backup
 }
 
-/// Copies the files of one directory into another, over those that it has.
+/// Copies the files of one directory into another, and overwrites files of the same name.
 fn copy(from: &TestServer, to: &TestServer) {
     let copied = Command::new("cp")
         .arg("-aT")
@@ -29,7 +30,8 @@ fn copy(from: &TestServer, to: &TestServer) {
     assert!(copied.unwrap().success());
 }
 
-/// Has clients use `first` from its second record on, and then find `second` in its place.
+/// Connects clients to `first`, where they write and read the second record. Then replaces that log
+/// with `second`, and checks that the clients notice.
 fn switch(address: &str, first: &mut TestServer, second: impl FnOnce(&mut TestServer) -> Log) {
     if first.server.is_none() {
         serve(first, address);
@@ -63,14 +65,14 @@ fn switch(address: &str, first: &mut TestServer, second: impl FnOnce(&mut TestSe
     assert_eq!(texts(&second), ["1", "2", "3", "4"]);
 }
 
-/// Gives it more entries than the other history has.
+/// Gives this log more entries than the other history has.
 fn lengthen(site: &TestServer) {
     for record in [b"2", b"3", b"4"].into_iter() {
         site.publish(record);
     }
 }
 
-/// A running log that has the records 1 to 4, and a backup that has the first.
+/// Returns a running log that has the records 1 to 4, and a backup that has only record 1.
 fn log_and_early_backup() -> (TestServer, TestServer) {
     let original = TestServer::serving(&[]);
     original.publish(b"1");
@@ -121,7 +123,8 @@ fn clients_do_not_go_on_in_files_that_were_copied_back_into_the_directory() {
     copy(&site, &saved);
     switch(&address, &mut site, |site| {
         copy(&saved, site);
-        // Clients are kept away until it has grown past all that they have seen.
+        // The server has no broker until its log has grown past every entry that the clients have
+        // seen.
         site.serve(&[]);
         lengthen(site);
         site.stop();
@@ -182,8 +185,8 @@ fn clients_of_a_backup_do_not_go_on_in_the_repaired_original() {
     original.stop();
 }
 
-/// A stopped committee that has the records 1 to 4, and the backup of a drill that has parted from
-/// it after the first.
+/// Returns a stopped committee that has the records 1 to 4, and a backup from a recovery drill
+/// whose history diverged after record 1.
 fn committee_and_fork() -> (CommitteeProcesses, TestServer) {
     let mut committee = CommitteeProcesses::serving(&[]);
     committee.members[2].publish(b"1");

@@ -1,10 +1,10 @@
-//! Opens the data directories in `tests/fixtures`, which earlier builds wrote. Never write a
-//! fixture again with a later build: each must open in every build to come.
+//! Opens the data directories in `tests/fixtures`, which earlier builds wrote. Never regenerate a
+//! fixture with a later build: every future build must open the original files.
 //!
 //! | fixture | last written by | covers |
 //! | --- | --- | --- |
 //! | `release-lone` | release 0.1 | segment 1, manifest 2, snapshot 3, keys 1, index 1, region 1 |
-//! | `release-truncating` | release 0.1 | graft 1, region 2 |
+//! | `release-truncating` | release 0.1 | rewrite plan (the file `graft`) 1, region 2 |
 //! | `intents-v1` | release 0.1 | intents 1 |
 //! | `v1`, `v2` | release 0.1 | snapshots 1 and 2, which the release found and left in place |
 //! | `v3`, `v3-tokens`, `v3-private`, `v4` | builds with the release's formats | tokens, cursors, grants, a member |
@@ -38,8 +38,9 @@ fn copy_of(fixture: &str) -> TestServer {
     server
 }
 
-/// The client `early` sent records 1 and 2, which retention has removed since. Then came the
-/// numbers 3 to 302, a restart, `late` with record 303, and a repair that gave up record 304.
+/// In the fixture, the client `early` sent records 1 and 2, which retention has since removed. They
+/// were followed by the numbers 3 to 302, a restart, record 303 from the client `late`, and a
+/// repair that gave up record 304.
 #[test]
 fn version_1_opens_whole() {
     let mut server = copy_of("v1");
@@ -71,7 +72,8 @@ fn version_1_opens_whole() {
         305
     );
 
-    // The names belong to the login that wrote them, so this asks as their publishers would.
+    // The client names belong to the user who wrote the fixture, so the test makes the `checkpoint`
+    // call directly, as those clients' publishers would.
     for (name, records) in [("early", 2), ("late", 1)] {
         let client = server.log().client(name, None).unwrap();
         let mut socket = UnixStream::connect(server.dir.join("admin.sock")).unwrap();
@@ -90,9 +92,9 @@ fn version_1_opens_whole() {
     }
 }
 
-/// The snapshot has the tokens `early` and `gone`. With the first, the client `remote` sent the
-/// numbers 1 to 300 through a broker, ten in each session. Then `gone` was revoked, and `late`
-/// created.
+/// The fixture's snapshot has the tokens `early` and `gone`. With the token `early`, the client
+/// `remote` sent the numbers 1 to 300 through a broker, ten in each session. Then `gone` was
+/// revoked, and the token `late` was created.
 #[test]
 fn version_2_opens_whole() {
     const EARLY: &str = "emb_65ac2a34cecb5ec9f83f07891f5df2dad71cbe20654b3dd35cd29ae30596fb26";
@@ -126,10 +128,10 @@ fn version_2_opens_whole() {
     assert_eq!(checkpoint.unwrap()[..8], 10u64.to_le_bytes());
 }
 
-/// The client `keyed` appended the numbers 1 to 40 to `room`, each with itself as its key, and
-/// retention has removed the first of those. Most keys are in files of their own. `staff` is
-/// private, and `client:bob` lost his grant after the last snapshot. The writer's clock said 2086,
-/// so that the keys have not expired.
+/// In the fixture, the client `keyed` appended the numbers 1 to 40 to `room`, each with itself as
+/// its key, and retention has removed the earliest records. Most keys are in key files. The stream
+/// `staff` is private, and the grant of `client:bob` was revoked after the last snapshot. The
+/// writer's clock was set to 2086, so that the keys have not expired.
 #[test]
 fn version_3_opens_whole() {
     let mut server = copy_of("v3");
@@ -196,8 +198,8 @@ fn log_whose_timestamps_were_stuck_in_the_future_follows_the_clock_again() {
     assert!((before..=SystemTime::now()).contains(&records[0].time));
 }
 
-/// The directory of `a`, in a committee with `b`. The client `early` sent the numbers 1 to 40, with
-/// a handover after 20, and the cursor `c` read five.
+/// The fixture is the directory of member `a`, in a committee with `b`. The client `early` sent the
+/// numbers 1 to 40, with a handover after 20, and the cursor `c` read five records.
 #[test]
 fn version_4_opens_whole() {
     let stopped = copy_of("v4");
@@ -244,8 +246,9 @@ fn restart_from_new_snapshot(server: &mut TestServer) -> String {
     listen(server)
 }
 
-/// `v1` is from before tokens, `v3-tokens` has revoked its admin token before its
-/// snapshot, and in `v3` retention has removed the entries that could tell.
+/// `v1` was written before tokens existed. In `v3-tokens`, the admin token was revoked before the
+/// snapshot. In `v3`, retention has removed the entries that would show whether there was an admin
+/// token.
 #[test]
 fn older_logs_know_whether_they_have_had_an_admin_token() {
     for (fixture, has_had_one) in [("v3-tokens", true), ("v3", true), ("v1", false)] {
@@ -266,9 +269,9 @@ fn older_logs_know_whether_they_have_had_an_admin_token() {
     }
 }
 
-/// `v3-tokens` has the numbers 1 to 70. Before its snapshot the token `one` read 3 of them with the
-/// cursor `billing`, and 4 with the cursor `everything` of all streams. After it, `two` read 5 with
-/// `late`.
+/// `v3-tokens` has the numbers 1 to 70. Before the snapshot, the token `one` read 3 records with
+/// the cursor `billing`, and 4 records of all streams with the cursor `everything`. After the
+/// snapshot, the token `two` read 5 records with the cursor `late`.
 #[test]
 fn cursors_without_an_owner_go_on_for_each_actor_that_could_have_used_them() {
     const ONE: &str = "emb_cde14fc0816fd96c566e2e9e65f9a392e2dd4141107ba5171d191aa549f23893";
@@ -381,9 +384,9 @@ fn lone_directory_of_the_release_opens_whole() {
     );
 }
 
-/// The member `a` had the numbers 1 to 30, and its committee went on with `b`, which had only 20.
-/// On its return, `a` was killed just after it had committed the plan to cut its last three
-/// segments.
+/// In the fixture, member `a` had the numbers 1 to 30, and its committee continued with `b`, which
+/// had only 20. When `a` rejoined, it was killed just after it had committed the plan to truncate
+/// its last three segments.
 #[test]
 fn truncation_that_the_release_began_is_finished() {
     let mut server = copy_of("release-truncating");
@@ -402,7 +405,7 @@ fn truncation_that_the_release_began_is_finished() {
 /// The offset of the format version in each small file.
 const VERSION_OFFSET: usize = 8;
 
-/// Gives a manifest this version, and checks that no command accepts or changes it.
+/// Writes `version` into a manifest, and checks that no command accepts or changes the manifest.
 fn assert_manifest_is_refused(version: u8, phrases: &[&str]) {
     let server = copy_of("v1");
     let mut manifest = fs::read(server.dir.join("manifest")).unwrap();

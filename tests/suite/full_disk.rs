@@ -1,4 +1,4 @@
-//! Restarts, reads and the runbook's cure on real file systems that are full.
+//! Restarts, reads and the runbook's recovery steps, on real file systems that are full.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -28,7 +28,8 @@ struct LoopMount {
 }
 
 impl LoopMount {
-    /// Says that the test is skipped, and returns `None`, where it cannot be made or mounted.
+    /// Reports the test as skipped and returns `None` if the file system cannot be created or
+    /// mounted.
     fn new(kind: &str) -> Option<Self> {
         const MOUNT: &str = r#"PATH=$PATH:/usr/sbin:/sbin && cd "$1" && mkdir mount &&
             truncate -s 300M image && "mkfs.$0" -q image >&2 && mount -o loop image mount &&
@@ -73,7 +74,8 @@ impl LoopMount {
         let free = || statvfs(&self.root).map(|it| it.blocks_available() * it.fragment_size());
         let filler = self.filler();
         let mut size = 0;
-        // btrfs may refuse before that, since it counts space that metadata then takes.
+        // btrfs may refuse to allocate before the target is reached, because it counts space as
+        // free that its metadata then takes.
         while free().unwrap() > bytes
             && fallocate(&filler, FallocateFlags::empty(), size, PIECE).is_ok()
         {
@@ -81,7 +83,8 @@ impl LoopMount {
         }
     }
 
-    /// Takes every block that is free, and the inodes that XFS has ready, as another program might.
+    /// Uses up every free block, and the inodes that XFS has already allocated, as another program
+    /// might.
     fn fill(&self) {
         let mut filler = self.filler();
         for _ in 0..2 {
@@ -136,7 +139,8 @@ fn server_restarts_serves_reads_and_is_cured_by_retention(kind: &str) {
     volume.fill();
     site.serve(&[SMALL_SEGMENTS, RETENTION]);
     publisher.wait().ok();
-    // Retention may remove a segment under a reader, so the last server has none.
+    // Retention could remove a segment while it is being read, so the last server runs without
+    // retention.
     site.stop();
     site.serve(&[SMALL_SEGMENTS]);
     let kept = site.run(&["read"]).ok();

@@ -1,4 +1,4 @@
-//! The sequencer's limits: holds, windows, the ban, the session table and expiry.
+//! The sequencer's limits: held batches, windows, client bans, the session table and expiry.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ fn refused(refusal: Refusal) -> Verdict {
     Verdict::Refused(refusal, ClientSeq(0))
 }
 
-/// Leaves out every other batch, each of which becomes a gap.
+/// Sends only every second batch, so that each omitted batch becomes a gap.
 fn make_gaps(
     harness: &mut SequencerHarness,
     session: embarcadero::SessionId,

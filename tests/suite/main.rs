@@ -1,4 +1,5 @@
-//! The product's promises, checked from outside. It is one program, so that it links once.
+//! Checks the product's promises from outside. All the tests are in one executable, so that it is
+//! linked only once.
 
 mod access;
 mod commands;

@@ -1,5 +1,5 @@
-//! Random schedules through a shard and the ledger, against the plain model, with limits so small
-//! that every one of them is reached.
+//! Runs random schedules through a shard and the `StreamRuleEnforcer`, and compares the results
+//! with the plain model. The limits are so small that every one of them is reached.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Mutex;
@@ -43,7 +43,7 @@ const LIMITS: SequencerLimits = SequencerLimits {
 
 const ACTORS: [&str; 3] = ["user:a", "user:b", "user:c"];
 
-/// What a batch asks of its stream.
+/// The stream that a generated batch appends to, and the conditions of the append.
 #[derive(Clone, Debug)]
 struct GeneratedAppend {
     stream: u32,
@@ -65,7 +65,7 @@ enum ScheduleStep {
         name: Option<&'static str>,
         broken: bool,
     },
-    /// A batch this far from the one that its session expects.
+    /// Sends the batch whose number is `offset` away from the number that its session expects.
     Send {
         offset: i64,
         append: GeneratedAppend,
@@ -143,7 +143,7 @@ fn steps() -> impl Strategy<Value = Vec<(ScheduleStep, Index, u16)>> {
     prop::collection::vec((step, any::<Index>(), 0..LIMITS.lanes), 1..400)
 }
 
-/// Every payload, end to end.
+/// All payloads, concatenated.
 #[derive(Default)]
 struct PayloadArena(Vec<u8>);
 
@@ -153,13 +153,14 @@ impl PayloadReader for PayloadArena {
     }
 }
 
-/// What the GOI writer does with a shard's effects. It has room for only so many in each call.
+/// Handles a shard's output as the GOI writer does. It accepts only `room` entries in each call.
 struct RecordedShardOutput {
     ledger: StreamRuleEnforcer,
     model: StreamRulesModel,
     payloads: PayloadArena,
     stamp: EntrySeqAndAge,
-    /// As the shard gives them, and as they go in the log.
+    /// `entries` holds the entries as the shard emits them, and `log` holds them after the stream
+    /// rules have been applied.
     entries: Vec<Entry>,
     log: Vec<Entry>,
     room: usize,
@@ -217,7 +218,7 @@ impl ShardOutput for RecordedShardOutput {
     }
 }
 
-/// A schedule as it is played: it needs to know the sessions and how far each has got.
+/// The state of a running schedule: its sessions, and how far each session has got.
 #[derive(Default)]
 struct ScheduleRunner {
     sessions: Vec<SessionId>,

@@ -378,7 +378,7 @@ fn batch_for_an_unknown_or_closed_session_is_refused() {
         let unknown = SessionId(0x0123_4567_89AB_CDEF);
         harness.send(closed, [1]);
         harness.lanes[0].write(&[], |_| OutgoingLaneHeader::Close { session: closed });
-        // One of these takes the closed session's slot.
+        // One of the new sessions reuses the closed session's slot.
         for _ in 0..64 {
             assert_ne!(harness.open(Strict), closed);
         }

@@ -15,7 +15,7 @@ use embarcadero_test_skip::skip;
 use crate::support::harness::SequencerHarness;
 use crate::support::{EmbeddedSequencer, NO_JOURNAL, counter, numbers, seed, texts, wait_until};
 
-/// Every record is a batch, so batch `n` holds the text of `n`.
+/// Sends the numbers in `range`. Every record is its own batch, so batch `n` holds the text of `n`.
 fn send(publisher: &mut Publisher, range: std::ops::RangeInclusive<u64>) {
     for number in range {
         publisher.send(number.to_string().as_bytes()).unwrap();
@@ -32,7 +32,7 @@ fn drop_if(is_dropped: bool) -> InjectedFault {
 
 #[test]
 fn dropped_batch_is_asked_for_sent_again_and_committed_in_its_place() {
-    // With no resend timer to speak of, only a retry request can bring the batch back.
+    // The resend timer is too long to fire, so only a retry request can bring the batch back.
     let server = EmbeddedSequencer::start(&["retry.resend_after=1h"]);
     let builder = server.log.publisher().batch_size(0).lanes(3);
     let mut publisher = builder
@@ -456,8 +456,8 @@ fn dead_publishers_batch_in_another_lane_is_ordered_though_its_first_lane_is_reu
     assert_eq!(harness.committed(session), [1]);
 }
 
-/// A flood goes round the publisher's lock, so the tending thread and a clone each have to win that
-/// back.
+/// During a burst of sends, the publisher's lock is biased to the sending handle. The flusher
+/// thread and a clone must each be able to take the lock back.
 #[test]
 fn flood_of_any_sizes_arrives_whole_and_in_order_through_pauses_and_clones() {
     let server = EmbeddedSequencer::start(&[NO_JOURNAL]);
@@ -475,7 +475,8 @@ fn flood_of_any_sizes_arrives_whole_and_in_order_through_pauses_and_clones() {
     };
     let reader = server.log.reader().follow().reliable().open().unwrap();
     std::thread::scope(|scope| {
-        // It stops after a failure here, or the reader would wait for ever.
+        // Moving the server into the scope stops it if the test panics. Otherwise the reader would
+        // wait for ever.
         let server = server;
         let reading = scope.spawn(|| {
             let pairs = records().zip(reader);
@@ -493,7 +494,7 @@ fn flood_of_any_sizes_arrives_whole_and_in_order_through_pauses_and_clones() {
             }
             publisher.send(record).unwrap();
         }
-        // The last records linger with no flush, and the reader must get them all the same.
+        // Nothing flushes the last records, and the reader must still receive them.
         wait_until("every record is committed", || {
             counter(&server.log, "records") == 500_000
         });

@@ -1,4 +1,4 @@
-//! `Reader`: where it starts, and that it gives intact bytes or says why it cannot.
+//! Where a `Reader` starts, and that it either returns intact bytes or says why it cannot.
 
 use std::time::{Duration, SystemTime};
 

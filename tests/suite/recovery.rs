@@ -43,7 +43,8 @@ fn file_comes_back_exactly_once_through_100_kills_at_random_moments() {
             parts.send(part).unwrap();
             std::thread::sleep(life.mul_f64(random.f64()));
             early_kills += usize::from(!site.server.take().unwrap().stderr().contains("serving"));
-            // Half of them get to serve. The others have about as long as a start has just taken.
+            // Half of the servers run until they serve. The others are killed within about the time
+            // that the latest start took.
             if random.bool() {
                 let since = Instant::now();
                 site.serve(&changes);
@@ -151,7 +152,7 @@ fn clients_give_up_when_no_server_comes_back_in_time() {
     let mut publisher = site.start(&["publish", "--timeout=200ms"]);
     site.await_sessions(1);
     site.server = None;
-    // It says so although its input stays open.
+    // The publisher reports the failure even though its input stays open.
     let mut stdin = publisher.stdin();
     stdin.write_all(b"x\n").unwrap();
     publisher
@@ -205,7 +206,7 @@ fn reader_and_publisher_are_told_when_what_was_only_ordered_is_lost() {
     let log = site.log();
     let mut publisher = log.publisher().ack(Ack::Ordered).open().unwrap();
     let mut ordered = log.reader().level(Level::Ordered).follow().open().unwrap();
-    // The directory as it is now is what a power cut leaves if nothing more is synced.
+    // These saved files are what a power cut would leave if nothing more were synced.
     site.server().signal(SIGSTOP);
     let saved = [site.segments().remove(0), site.dir.join("manifest")]
         .map(|it| (std::fs::read(&it).unwrap(), it));
@@ -332,7 +333,7 @@ fn plain_writes_are_chosen_where_io_uring_is_blocked() {
     let input = lines("p", 10_000, 200);
     let [mut insisting, mut choosing] = ["io.backend=uring", "io.backend=auto"].map(|backend| {
         let mut command = site.serve_command(&[backend]);
-        // SAFETY: it only makes system calls.
+        // SAFETY: `block_io_uring` only makes system calls.
         unsafe { command.pre_exec(block_io_uring) };
         command
     });
@@ -359,7 +360,7 @@ fn clients_that_come_while_the_server_starts_neither_stop_it_nor_miss_it() {
         while !site.server().stderr().contains("serving") {
             assert!(!site.server().has_ended());
             readers.push(log.reader().from(round + 1).follow().open().unwrap());
-            // Enough to have some from each stage of the start.
+            // A random sample of 20 readers is enough to include some from each stage of start-up.
             if readers.len() > 20 {
                 readers.swap_remove(random.usize(..20));
             }

@@ -1,4 +1,4 @@
-//! What the server may use: allocations, memory, idle time and cores.
+//! Limits on the server's allocations, memory, CPU time while idle, and cores.
 
 use std::fs;
 use std::process::Command;
@@ -122,7 +122,7 @@ fn a_million_idle_sessions_take_at_most_200_bytes_each() {
         broker.verdicts.clear();
     }
     wait_until("all are open", || counter(&log, "sessions") == SESSIONS);
-    // Snapshots take more while they are made.
+    // The test waits, because the server uses more memory while it builds a snapshot.
     let mut each = || (site.server().status_field("RssAnon:") - before) * 1024 / SESSIONS;
     wait_until("they take 200 bytes each", || (100..=200).contains(&each()));
     println!("{} bytes for each session", each());

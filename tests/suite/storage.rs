@@ -306,7 +306,8 @@ fn memory_descriptors_and_the_work_of_a_restart_stay_flat_while_ten_times_more_i
         wait_until("it is durable", || {
             log.reader().from(written).open().unwrap().next().is_some()
         });
-        // The least of a few looks, since a snapshot in the making has some of each.
+        // The test takes the minimum of several samples, because a snapshot in progress uses extra
+        // descriptors and memory.
         let look = |_| {
             std::thread::sleep(std::time::Duration::from_millis(40));
             let processes = [site.server.as_ref().unwrap(), &publisher];

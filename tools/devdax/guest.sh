@@ -1,6 +1,6 @@
 #!/bin/busybox sh
 # shellcheck shell=sh
-# The first process of a guest of run.sh. The kernel sets $role: demo, a or b.
+# The init process of a guest that run.sh starts. The kernel sets $role to demo, a or b.
 : "${role:?}"
 /bin/busybox mkdir -p /proc /sys /dev /tmp /sbin /usr/bin /usr/sbin
 /bin/busybox --install -s
@@ -15,7 +15,7 @@ depmod
 for module in nfit dax_pmem device_dax e1000; do modprobe $module; done
 ip link set lo up
 
-# The first guest to see the device gives it a namespace, which later ones find.
+# The first guest to see the device creates a namespace on it. Later guests find that namespace.
 cd /sys/bus/nd/devices
 until [ -e /dev/dax0.0 ] || [ -s region0/dax_seed ] && [ -e namespace0.0 ]; do sleep 0.1; done
 sleep 1
@@ -57,7 +57,7 @@ export EMBARCADERO_DIR=/tmp/log
 embarcadero serve --member "$role" --config committee.toml --listen $address:7400 --insecure &
 until embarcadero status >/dev/null 2>&1; do sleep 0.5; done
 
-# Numbered lines, until the file "stop" appears.
+# Prints numbered lines until the file "stop" appears.
 count() {
     number=0
     until [ -e stop ]; do

@@ -1,8 +1,10 @@
 #!/usr/bin/env bash
-# Runs Embarcadero on /dev/dax0.0 in QEMU guests: the demo in one, and then a committee of two that share the
-# device, whose active member's guest is killed. This is emulation, on memory that is coherent.
+# Runs Embarcadero on /dev/dax0.0 in QEMU guests. First one guest runs the demo. Then two guests
+# share the device as a committee, and the active member's guest is killed. The device is emulated,
+# and its memory is coherent.
 #
-# It needs Debian on x86-64, and no root. Packages are unpacked under target/devdax, and not installed.
+# The script needs Debian on x86-64, and does not need root. Packages are unpacked under
+# target/devdax, and not installed.
 # Usage: tools/devdax/run.sh [PROGRAM]   (default: a release build of this checkout)
 set -euo pipefail
 
@@ -51,7 +53,7 @@ boot() {
     guests+=($!)
 }
 
-# await ROLE WORD: waits until that guest says it.
+# await ROLE WORD: waits until the guest ROLE prints a line that starts with WORD.
 await() {
     local deadline=$((SECONDS + 300))
     until grep -q "^$2" "$scratch/$1.log"; do
@@ -81,7 +83,8 @@ await demo PASSED
 wait
 cat "$scratch/demo.log"
 
-# One after the other, since each writes the namespace's header as it sets the device up.
+# The guests boot one after the other, because each writes the namespace's header as it sets up the
+# device.
 read -rd '' -a network < <(cable a b) || true
 boot a "${network[@]}"
 active=$!

@@ -1,5 +1,6 @@
 # shellcheck shell=bash
-# A host for test.sh, in $TUNE_ROOT: eight cores on two nodes, with every feature. The commands in bin/ are its kernel.
+# Builds a fake host for test.sh in $TUNE_ROOT, with eight cores on two nodes and every feature. The
+# commands in bin/ simulate its kernel.
 
 # put PATH TEXT
 put() {
@@ -7,7 +8,7 @@ put() {
     printf '%s\n' "$2" >"$TUNE_ROOT/$1"
 }
 
-# Makes /sys, /proc and /dev as a boot leaves them, and keeps what is on disk.
+# Resets /sys, /proc and /dev to their state after a boot, and keeps the files that are on disk.
 boot() {
     local cpu=sys/devices/system/cpu node=sys/devices/system/node pool=hugepages/hugepages-2048kB i name
     rm -rf "${TUNE_ROOT:?}"/{sys,proc,dev}

@@ -1,6 +1,7 @@
 # shellcheck shell=bash disable=SC2034,SC2154 # tune.sh sets the options, and reads the status
-# The changes that stages are made of, each beside its undoing. A stage says what it wants, and these check it,
-# describe it or do it, as the command asks.
+# The kinds of change that stages make, each next to the function that undoes it. A stage states the
+# result that it wants. Depending on the command, these functions check, describe or make the
+# change.
 
 status=0
 
@@ -13,7 +14,7 @@ fail() {
 
 changing() { [[ $command != check ]] && ! $dry_run; }
 
-# Succeeds if the change described is to be made now, and otherwise reports it.
+# Succeeds if the described change should be made now. Otherwise it reports the change and fails.
 proceed() {
     changing && return
     if [[ $command == check ]]; then
@@ -25,10 +26,10 @@ proceed() {
     return 1
 }
 
-# Runs a command, and keeps its complaint in `why`.
+# Runs a command, and stores its standard error in `why`.
 attempt() { why=$("$@" 2>&1 >/dev/null); }
 
-# A value in /sys or /proc.
+# Changes to a value in /sys or /proc.
 
 write_value() { tee "$1" <<<"$2"; }
 
@@ -37,10 +38,10 @@ set_value() {
     attempt write_value "$1" "$2"
 }
 
-# The file of an IRQ or a core goes away with its owner.
+# The file may be missing, because it disappears with its IRQ or its core.
 undo_value() { [[ ! -e $1 || $(value_of "$1") == "$2" ]] || write_value "$1" "$2"; }
 
-# Fails, with a report, if this is a container or the like that may not write the file.
+# Reports a skip and fails if the file is read-only, as it is in a container.
 may_write() {
     ! changing || [[ -w $1 ]] || {
         report skip "$1 is read-only here; tune the host itself"
@@ -67,7 +68,8 @@ want_value() {
     report "done" "$what"
 }
 
-# want_sysctl NAME at-least|at-most BOUND. Of a value with several fields, this bounds the last.
+# want_sysctl NAME at-least|at-most BOUND
+# If the value has several fields, the bound applies to the last field.
 want_sysctl() {
     local file=$ROOT/proc/sys/${1//.//} value last
     value=$(value_of "$file")
@@ -83,7 +85,7 @@ want_sysctl() {
     want_value "$1 = $value" "$value" "$file"
 }
 
-# A directory, with any parents that it lacks.
+# Creation of a directory and its missing parents.
 
 make_directory() {
     [[ ! -d $1 ]] || return 0
@@ -94,7 +96,7 @@ make_directory() {
 
 undo_directory() { [[ ! -d $1 ]] || rmdir --ignore-fail-on-non-empty "$1"; }
 
-# A file on disk.
+# Changes to a file on disk.
 
 # want_file DESCRIPTION FILE TEXT
 want_file() {
@@ -112,7 +114,7 @@ undo_file() {
     if [[ $2 == absent ]]; then rm -f "$1"; else base64 -d <<<"${2#base64:}" >"$1"; fi
 }
 
-# The owner and mode of a mount or a device.
+# Changes to the owner and mode of a mount or a device.
 
 # want_owner PATH MODE
 want_owner() {

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # What tune.sh and launch.sh must agree on: the cores, the user and the region's size.
 
-# Stands before every path of the host. The tests point it at a fake tree.
+# The prefix of every host path. The tests point it at a fake tree.
 ROOT=${TUNE_ROOT:-}
 CPUS=$ROOT/sys/devices/system/cpu
 
@@ -10,14 +10,16 @@ usage_error() {
     exit 2
 }
 
-# A file's first line, with single spaces between its fields. Empty if there is no such file.
+# Prints a file's first line, with single spaces between its fields. The result is empty if the file
+# does not exist.
 value_of() {
     local fields=()
     [[ ! -r $1 ]] || read -ra fields <"$1" || true
     echo "${fields[*]}"
 }
 
-# A set of cores is a sorted string of numbers, "0 2 3", and a list is the kernel's form, "0,2-3".
+# Converts a list of cores to a set. A list has the kernel's form, "0,2-3", and a set is a sorted
+# string of numbers, "0 2 3".
 to_set() {
     local range core members=()
     for range in ${1//,/ }; do
@@ -41,14 +43,15 @@ to_list() {
     echo "${list#,}"
 }
 
-# The cores of the set $1 that are not in the set $2.
+# Prints the cores of the set $1 that are not in the set $2.
 without() {
     local core rest=''
     for core in $1; do [[ " $2 " == *" $core "* ]] || rest+=" $core"; done
     echo "${rest# }"
 }
 
-# Sets `online`, `cores` (the sequencer's) and `other_cores` from a list, or else takes the highest core.
+# Sets `online`, `cores` (the sequencer's cores) and `other_cores` from a list. Without a list, the
+# sequencer gets the highest core.
 choose_cores() {
     local range absent number='[0-9]{1,4}'
     online=$(to_set "$(value_of "$CPUS/online")")
@@ -66,7 +69,8 @@ choose_cores() {
     other_cores=$(without "$online" "$cores")
 }
 
-# Sets `user`, `uid` and `gid` from a name, or else takes the service's user, or else the caller.
+# Sets `user`, `uid` and `gid` from a name. The default is the service's user, or the caller if that
+# user does not exist.
 # shellcheck disable=SC2034 # for the stages
 choose_user() {
     user=$(id -un -- "${1:-embarcadero}" 2>/dev/null) || {

@@ -1,10 +1,12 @@
 # shellcheck shell=bash disable=SC2154 # tune.sh sets the options
-# The ledger: what each thing was before its first change. A line is written before the change is made, and undoing
-# a change that never happened does nothing, so both apply and revert can be killed at any point.
+# The undo log, in the file `ledger`, records the state of each target before its first change. A
+# line is written before the change is made, and undoing a change that never happened does nothing,
+# so both apply and revert can be killed at any point.
 #
-# A line has five fields between tabs: BOOT STAGE KIND TARGET EARLIER. The function undo_KIND undoes it. BOOT is the
-# boot's id, or "any" for a change on disk. A reboot undoes the others, and may give an IRQ's number to another device,
-# so the lines of an earlier boot are dropped.
+# A line has five tab-separated fields: BOOT STAGE KIND TARGET EARLIER. The function undo_KIND
+# undoes the change. BOOT is the boot's id, or "any" for a change on disk. A reboot undoes all other
+# changes, and may give an IRQ's number to another device, so the lines of an earlier boot are
+# dropped.
 
 ledger=()
 declare -A recorded=()
@@ -34,18 +36,21 @@ save_ledger() {
 
 is_recorded() { [[ ${recorded[$1 $2]:-} ]]; }
 
-# record KIND TARGET EARLIER. The first record of a target stands.
+# record KIND TARGET EARLIER
+# Only the first record of a target is kept.
 record() {
     local since=$boot
     ! is_recorded "$1" "$2" || return 0
     [[ $1 != file && $1 != directory ]] || since=any
-    # Callers test for failure, which turns `set -e` off, and nothing may be changed unrecorded.
+    # These writes exit explicitly on failure, because no change may go unrecorded. Callers test
+    # this function's status, which turns `set -e` off.
     printf '%s\t%s\t%s\t%s\t%s\n' "$since" "$stage" "$1" "$2" "$3" >>"$state_dir/ledger" || exit 1
     [[ $since != any ]] || sync "$state_dir/ledger" "$state_dir" || exit 1
     recorded[$1 $2]=1
 }
 
-# Undoes the chosen stages, latest change first. What cannot be undone stays in the ledger for another try.
+# Undoes the chosen stages, latest change first. A change that cannot be undone stays in the undo
+# log for another attempt.
 revert() {
     local i stage kind target earlier
     local -A seen=() failed=() stuck=()
@@ -60,7 +65,8 @@ revert() {
         else
             fail "cannot restore the $kind $target: $why"
             failed[$stage]=1
-            # Values are independent of each other. The rest stand on what came before, as a mount on its pages.
+            # Values are independent of each other. Other changes depend on earlier ones, as a mount
+            # depends on its huge pages, so a failure stops the stage's revert.
             [[ $kind == value ]] || stuck[$stage]=1
         fi
         seen[$stage]=1

@@ -1,6 +1,6 @@
 # shellcheck shell=bash disable=SC2154 # tune.sh sets the options
-# Full clock speed and quick wake-ups. This is for every core: the sequencer spins, but the journal, the brokers and
-# the clients sleep on the others, and each wake-up is part of a record's latency.
+# Sets full clock speed and quick wake-ups on every core. The sequencer spins, but the journal, the
+# brokers and the clients sleep on the other cores, and each wake-up adds to a record's latency.
 
 SLOWEST_WAKE_US=10
 

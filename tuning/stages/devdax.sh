@@ -1,10 +1,10 @@
 # shellcheck shell=bash disable=SC2154 # tune.sh sets the options
-# A CXL device in devdax mode, for the server's user. A change of mode destroys the contents, so in either direction
-# it needs the stage's name, the device's name and --yes.
+# Puts a CXL device in devdax mode, and gives it to the server's user. A change of mode destroys the
+# device's contents, so both apply and revert need the stage's name, the device's name and --yes.
 
 DAX=$ROOT/sys/bus/dax/devices
 
-# Sets `device`, and refuses before any stage has changed anything.
+# Sets `device`. Any refusal happens here, before a stage has changed anything.
 choose_device() {
     local known=("$DAX"/dax*) list
     device=${1#/dev/}
@@ -64,7 +64,7 @@ undo_mode() {
     [[ $(mode_of "$1") == "$2" ]] || daxctl reconfigure-device "--mode=$2" "$1"
 }
 
-# Whether a line of the devdax stage is about the device that was named.
+# Succeeds if a devdax line of the undo log refers to the device that the user named.
 is_named_device() { [[ ${1##*/} == "$device" ]]; }
 
 # shellcheck disable=SC2034 # report reads the stage

@@ -1,5 +1,6 @@
 # shellcheck shell=bash disable=SC2154 # tune.sh sets the options
-# Enough 2 MiB pages for the region, and a hugetlbfs mount in which the server's user can create it.
+# Provides enough 2 MiB pages for the region, and a hugetlbfs mount in which the server's user can
+# create the region.
 
 POOL=hugepages/hugepages-2048kB
 
@@ -7,13 +8,14 @@ stage_hugepages() {
     local wanted=$(((region_mib + 1) / 2))
     if [[ ! -d $ROOT/sys/kernel/mm/$POOL ]]; then
         report skip "this kernel has no 2 MiB huge pages; the region will be in /dev/shm"
-    # With a mount and too few pages, the server would settle for a smaller region.
+    # The pages come first. If the server found a mount with too few pages, it would create a
+    # smaller region.
     elif may_write "$ROOT/sys/kernel/mm/$POOL/nr_hugepages" && can_mount && provide_pages "$wanted"; then
         provide_mount
     fi
 }
 
-# The type and options of what is mounted at $1, if anything is.
+# Prints the type and options of the file system that is mounted at $1, if there is one.
 mounted_at() {
     local point type options found=''
     while read -r _ point type options _; do
@@ -33,7 +35,7 @@ can_mount() {
     return 1
 }
 
-# The pages that nobody has claimed, and those of a region that is already there.
+# Counts the unclaimed pages, plus the pages of a region that already exists.
 pages_available() {
     local pool=$ROOT/sys/kernel/mm/$POOL held_kib=0
     if [[ $(mounted_at "$mount_point") ]]; then
@@ -42,7 +44,7 @@ pages_available() {
     echo $(($(<"$pool/free_hugepages") - $(<"$pool/resv_hugepages") + held_kib / 2048))
 }
 
-# The pools to draw on, with the node of the sequencer's highest core first.
+# Lists the huge-page pools, starting with the node of the sequencer's highest core.
 pools() {
     local node near=() far=()
     for node in "$ROOT"/sys/devices/system/node/node[0-9]*; do
@@ -69,7 +71,8 @@ provide_pages() {
     for pool in "${pools[@]}"; do
         [[ $pool == "${pools[0]}" ]] || report note "the sequencer's node is short; asking another for $missing pages"
         total=$(<"$pool/nr_hugepages")
-        # Reading the file counts surplus pages, and writing it does not.
+        # The value read from nr_hugepages includes surplus pages, but a value written to it does
+        # not.
         record value "$pool/nr_hugepages" $((total - $(<"$pool/surplus_hugepages")))
         set_value "$pool/nr_hugepages" $((total + missing)) || report note "$why"
         # The write succeeds however few pages the kernel finds.

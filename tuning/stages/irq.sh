@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2154 # tune.sh sets the options
-# Interrupts away from the sequencer's cores. Each keeps whichever other cores it had.
+# Moves interrupts off the sequencer's cores. Each interrupt keeps its other cores.
 
 stage_irq() {
     if [[ ! -e $ROOT/proc/irq/default_smp_affinity ]]; then
@@ -15,14 +15,16 @@ stage_irq() {
     fi
 }
 
-# The set $1 without the sequencer's cores, or all the other cores if that leaves none online.
+# Prints the set $1 without the sequencer's cores. If that leaves no online core, it prints all the
+# other cores.
 elsewhere() {
     local rest
     rest=$(without "$1" "$cores")
     if [[ $(without "$rest" "$online") == "$rest" ]]; then echo "$other_cores"; else echo "$rest"; fi
 }
 
-# A mask is hexadecimal, in words of 32 bits between commas, with the highest first.
+# Converts a mask to a set. A mask is hexadecimal, in comma-separated words of 32 bits, with the
+# highest word first.
 mask_to_set() {
     local digits=${1//,/} core members=()
     for ((core = 0; core < 4 * ${#digits}; core++)); do
@@ -42,7 +44,7 @@ steer_new_irqs() {
     local file=$ROOT/proc/irq/default_smp_affinity mask now
     mask=$(<"$file")
     now=$(mask_to_set "$mask")
-    # The kernel pads a mask with zeros, so one that is right is left as it is spelt.
+    # The kernel pads a mask with zeros, so a mask that is already correct keeps its spelling.
     [[ $(without "$now" "$cores") == "$now" ]] || mask=$(set_to_mask "$(elsewhere "$now")")
     want_value "new interrupts avoid core $(to_list "$cores")" "$mask" "$file"
 }
@@ -54,7 +56,8 @@ move_irqs() {
         now=$(to_set "$(value_of "$file")")
         [[ $(without "$now" "$cores") != "$now" ]] || continue
         if changing && ! set_value "$file" "$(to_list "$(elsewhere "$now")")"; then
-            # So that check does not ask for what cannot be had.
+            # The refusal is recorded, so that `check` does not ask to move an interrupt that cannot
+            # move.
             record refusal "$file" none
             refused+=("$irq")
         elif ! changing && is_recorded refusal "$file"; then

@@ -1,6 +1,7 @@
 # shellcheck shell=bash disable=SC2154 # tune.sh sets the options
-# The kernel parameters that keep other tasks and the timer tick off the sequencer's cores. They are only printed: a
-# mistake in a boot loader cannot be reverted from a host that does not start.
+# Prints the kernel parameters that keep other tasks and the timer tick off the sequencer's cores.
+# The stage does not apply them, because a mistake in the boot loader cannot be reverted on a host
+# that does not start.
 
 stage_isolation() {
     local list others core siblings=''
@@ -21,7 +22,8 @@ stage_isolation() {
     [[ -z $siblings ]] || report note "core $(to_list "$siblings") shares hardware with the sequencer; keep it idle"
 }
 
-# Whether the list in a file has all of the sequencer's cores. Some kernels write an empty one as "(null)".
+# Succeeds if the list in a file has all of the sequencer's cores. Some kernels write an empty list
+# as "(null)".
 covers_cores() {
     local list
     list=$(value_of "$1")

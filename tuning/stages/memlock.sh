@@ -1,6 +1,7 @@
 # shellcheck shell=bash disable=SC2154 # tune.sh sets the options
-# Lets the server lock a region in /dev/shm, which could otherwise be swapped out. This is for a server that is started
-# from a login: the systemd units and launch.sh raise the limit themselves.
+# Lets the server lock a region in /dev/shm, which could otherwise be swapped out. Only a server
+# that is started from a login needs this stage, because the systemd units and launch.sh raise the
+# limit themselves.
 
 stage_memlock() {
     local directory=$ROOT/etc/security/limits.d

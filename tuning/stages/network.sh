@@ -1,6 +1,7 @@
 # shellcheck shell=bash disable=SC2154 # tune.sh sets the options
-# Room in a socket for a few of the largest batches, and in the accept queue for clients that all dial again at once.
-# These are ceilings: a connection takes only what it uses.
+# Makes room in each socket for a few of the largest batches, and in the accept queue for clients
+# that all reconnect at once. The settings are upper limits: a connection takes only the memory that
+# it uses.
 
 stage_network() {
     local name

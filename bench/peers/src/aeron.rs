@@ -18,7 +18,7 @@ use crate::ipc::{Channel, Receiver, Sender, Transport, on_receivers_core, until}
 use crate::record::Records;
 use crate::stop;
 
-/// A claim must fit in one frame, with its header.
+/// The largest record size. An Aeron claim and its 32-byte header must fit in one frame.
 pub const MAX_SIZE: usize = MAX_FRAME - 32;
 const MAX_FRAME: usize = 65_504;
 const TERM: usize = 64 << 20;
@@ -27,7 +27,7 @@ const IPC: &CStr = c"aeron:ipc";
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Driver {
-    // First, so that it stops before its directory goes.
+    // This field is declared first, so that the driver stops before its directory is removed.
     _running: EmbeddedMediaDriver,
     _scratch: TempDir,
     dir: CString,
@@ -43,12 +43,14 @@ impl Driver {
         context.set_ipc_mtu_length(MAX_FRAME)?;
         context.set_term_buffer_sparse_file(false)?;
         // IPC needs the driver only to zero old terms and to move the publisher's limit. One thread
-        // that sleeps between rounds does that, and takes the least from the two that poll.
+        // that sleeps between rounds is enough, and takes the least CPU time from the two polling
+        // threads.
         context.set_threading_mode(AERON_THREADING_MODE_SHARED)?;
         context.set_shared_idle_strategy_init_args(c"1ms")?;
         context.set_shared_idle_strategy(c"sleep-ns")?;
-        // The receiver has time to spare and the sender has none. Left to the scheduler, the driver
-        // sometimes settles beside the sender, and the rate falls by half or more.
+        // The driver runs on the receiver's core, because the receiver has time to spare and the
+        // sender has none. The scheduler sometimes puts an unpinned driver on the sender's core,
+        // and the rate then falls by half or more.
         let running = on_receivers_core(|| AeronDriver::launch_embedded_guard(context, false))?;
         Ok(Self {
             _running: running,
@@ -60,7 +62,8 @@ impl Driver {
     fn client(&self) -> Result<Aeron> {
         let context = AeronContext::new()?;
         context.set_dir(&self.dir)?;
-        // Or the first pass through the terms would be timed with its page faults.
+        // Without pre-touching, the timing would include the page faults of the first pass through
+        // the terms.
         context.set_pre_touch_mapped_memory(true)?;
         // The default handler exits, which would leave the terms in /dev/shm.
         context.set_error_handler(Some(|_: i32, error: &str| stop::because(error)))?;
@@ -96,7 +99,7 @@ impl Transport for Driver {
             .poll_blocking(TIMEOUT)
             .context("cannot add a subscription")?;
         until(|| subscription.is_connected())?;
-        // Polling the one image saves the subscription's round of its images.
+        // Polling the only image directly skips the subscription's loop over its images.
         let image = subscription
             .image_at_index(0)
             .context("the publisher has gone")?;

@@ -13,7 +13,7 @@ use tempfile::TempDir;
 use crate::ipc::{Channel, Receiver, Sender, Transport, until};
 use crate::record::Records;
 
-/// Names and files of this run's own, apart from any other user of iceoryx2.
+/// The names and files of this run, which are kept apart from those of other iceoryx2 users.
 pub struct Domain {
     config: Config,
     size: usize,
@@ -44,7 +44,7 @@ impl Domain {
             .config(&self.config)
             .signal_handling_mode(SignalHandlingMode::Disabled)
             .create::<ipc::Service>()?;
-        // Every send and receive visits each possible connection, so allow for just the one.
+        // Every send and receive visits each possible connection, so the service allows only one.
         Ok(node
             .service_builder(&format!("{channel:?}").as_str().try_into()?)
             .publish_subscribe::<[u8]>()
@@ -58,7 +58,7 @@ impl Domain {
 }
 
 impl Drop for Domain {
-    /// iceoryx2 leaves a segment for the whole domain behind it.
+    /// Removes the domain-wide shared-memory segment that iceoryx2 leaves behind.
     fn drop(&mut self) {
         for entry in std::fs::read_dir("/dev/shm")
             .into_iter()
@@ -92,8 +92,8 @@ impl Transport for Domain {
 
     fn receiver(&self, channel: Channel) -> Result<impl Receiver> {
         let service = self.service(channel)?;
-        // A subscriber that came first would connect only on its first poll, and a publisher that
-        // had filled the buffer by then would give up.
+        // A subscriber that is created before the publisher connects only on its first poll. A
+        // publisher that had filled the buffer by then would give up.
         until(|| service.dynamic_config().number_of_publishers() == 1)?;
         Ok(service.subscriber_builder().create()?)
     }

@@ -23,7 +23,8 @@ pub enum Channel {
     Back = 2,
 }
 
-/// Ends are opened on the thread that uses them, since neither peer's can move between threads.
+/// Opens the two ends of a channel. Each end is opened on the thread that uses it, because neither
+/// Aeron's nor iceoryx2's ends can move between threads.
 pub trait Transport: Sync {
     fn sender(&self, channel: Channel) -> Result<impl Sender>;
     fn receiver(&self, channel: Channel) -> Result<impl Receiver>;
@@ -35,7 +36,7 @@ pub trait Sender {
 }
 
 pub trait Receiver {
-    /// Checks some of the records that have come, and says whether there were any.
+    /// Checks some of the records that have arrived. Returns true if there were any.
     fn poll(&mut self, records: &mut Records) -> Result<bool>;
 }
 
@@ -120,7 +121,7 @@ fn ping_pong(transport: &impl Transport, run: &Run) -> Result<Figures> {
     Ok(on_two_cores(ping, pong)?.0)
 }
 
-/// Polls until records come, or gives `false` if all of the `total` have come already.
+/// Polls until records arrive. Returns `false` if all `total` records have already arrived.
 #[inline]
 fn wait(
     receiver: &mut impl Receiver,
@@ -133,7 +134,8 @@ fn wait(
             return Ok(true);
         }
         if let Some(&total) = total.get() {
-            // The last may have come since that poll, and Aeron spends a poll on a term's padding.
+            // The last records may have arrived since the poll above. Two polls are needed, because
+            // Aeron can spend one on a term's padding.
             if receiver.poll(came)? || receiver.poll(came)? {
                 return Ok(true);
             }
@@ -149,8 +151,9 @@ fn wait(
     }
 }
 
-/// A receiver at the sender's heels keeps taking away the cache line that is being written. Letting
-/// the sender get ahead raises Aeron's rate for small records by about half.
+/// Spins briefly, so that the sender gets ahead. A receiver that is close behind the sender keeps
+/// taking away the cache line that is being written. The pause raises Aeron's rate for small
+/// records by about half.
 fn hang_back() {
     let began = Instant::now();
     while began.elapsed() < Duration::from_micros(40) {
@@ -158,14 +161,15 @@ fn hang_back() {
     }
 }
 
-/// One of the two threads.
+/// The sending thread or the receiving thread.
 struct Side<'a> {
     core: usize,
     arrivals: &'a AtomicUsize,
 }
 
 impl Side<'_> {
-    /// Pins only now, or the threads that a client starts would be confined to this core too.
+    /// Pins this thread and waits for the other side. If the thread were pinned earlier, the
+    /// threads that a client starts would be confined to this core too.
     fn begin(&self) -> Result<()> {
         pin(self.core)?;
         self.meet(2)
@@ -176,7 +180,7 @@ impl Side<'_> {
         self.meet(4)
     }
 
-    // A `Barrier` would wait for ever for a side that has failed.
+    // This does not use a `Barrier`, which would wait for ever for a side that has failed.
     fn meet(&self, arrivals: usize) -> Result<()> {
         self.arrivals.fetch_add(1, SeqCst);
         while self.arrivals.load(SeqCst) < arrivals {
@@ -197,7 +201,7 @@ fn pin(core: usize) -> Result<()> {
     sched_setaffinity(Pid::from_raw(0), &set).with_context(|| format!("cannot pin to core {core}"))
 }
 
-/// The sender's core and the receiver's.
+/// Returns the sender's core and the receiver's core.
 fn cores() -> Result<(usize, usize)> {
     let set = sched_getaffinity(Pid::from_raw(0))?;
     let allowed: Vec<_> = (0..CpuSet::count())
@@ -209,7 +213,7 @@ fn cores() -> Result<(usize, usize)> {
     Ok((low, high))
 }
 
-/// Any threads that `start` starts stay on that core.
+/// Runs `start` on the receiver's core. Any threads that `start` spawns stay on that core.
 pub fn on_receivers_core<T: Send>(start: impl FnOnce() -> T + Send) -> Result<T> {
     let (_, core) = cores()?;
     let joined = thread::scope(|scope| scope.spawn(|| pin(core).map(|()| start())).join());

@@ -31,7 +31,7 @@ impl fmt::Display for Figures {
     }
 }
 
-/// Each time includes one reading of the clock.
+/// Times calls of `trip` for `duration`. Each sample includes one reading of the clock.
 pub fn round_trips(
     duration: Duration,
     mut trip: impl FnMut() -> anyhow::Result<()>,

@@ -10,7 +10,7 @@ use crate::server::{Client, Server};
 
 #[derive(Clone, Copy)]
 pub enum Fsync {
-    /// Every two minutes, long after the acknowledgement.
+    /// The server syncs every two minutes, long after the acknowledgement.
     Default,
     Always,
 }
@@ -87,7 +87,8 @@ impl Nats {
     }
 }
 
-/// The integer after `key`. The client shares two cores with the server, so it parses no more.
+/// Returns the integer after `key`. The rest of the JSON is not parsed, because the client shares
+/// two cores with the server.
 fn integer(json: &str, key: &str) -> Result<u64> {
     let digits = json
         .split_once(key)
@@ -100,9 +101,11 @@ fn integer(json: &str, key: &str) -> Result<u64> {
 impl Client for Nats {
     fn burst(&self) -> usize {
         match self.fsync {
-            // Deeper gains little, and later versions drop what passes 10,000 in flight.
+            // A larger burst gains little, and later versions of NATS drop messages once more than
+            // 10,000 are in flight.
             Fsync::Default => 2048,
-            // It syncs each record by itself, so more would only make the run overshoot.
+            // The server syncs each record separately, so a larger burst would only make the run
+            // overshoot its duration.
             Fsync::Always => 32,
         }
     }
@@ -132,7 +135,7 @@ impl Client for Nats {
     }
 
     fn read_back(&mut self, records: &mut Records, count: usize) -> Result<()> {
-        // Made only now, since a consumer would add to the cost of each publish.
+        // The consumer is created only now, because it would add to the cost of each publish.
         if records.count() == 0 {
             let config = r#"{"durable_name":"C","ack_policy":"none","mem_storage":true}"#;
             self.call(

@@ -4,7 +4,7 @@ use anyhow::ensure;
 
 pub const MIN_SIZE: usize = size_of::<u64>();
 
-/// One end's place in the sequence of records.
+/// A sender's or a receiver's position in the sequence of records.
 pub struct Records {
     body: Vec<u8>,
     count: u64,
@@ -22,7 +22,7 @@ impl Records {
         MIN_SIZE + self.body.len()
     }
 
-    /// How many have been written or checked.
+    /// Returns the number of records that have been written or checked.
     pub fn count(&self) -> u64 {
         self.count
     }

@@ -21,7 +21,7 @@ slowlog-log-slower-than -1
 
 pub struct Redis {
     server: Server,
-    /// Where reading back resumes.
+    /// The position in the Redis stream at which `read_back` resumes.
     from: String,
 }
 
@@ -44,7 +44,7 @@ impl Redis {
         Ok(())
     }
 
-    /// An integer, or the length that opens a string or an array, according to `kind`.
+    /// Reads an integer, or the length at the start of a string or an array, according to `kind`.
     fn number(&mut self, kind: char) -> Result<usize> {
         let line = self.server.line()?;
         let number = line
@@ -80,8 +80,8 @@ impl Client for Redis {
     }
 
     fn publish(&mut self, records: &mut Records, count: usize) -> Result<()> {
-        // Redis syncs after each read of a connection, which is only some tens of KiB. In a
-        // transaction the whole burst shares one sync, and the rate is about three times as high.
+        // Redis syncs after each read from a connection, and one read is only some tens of KiB. In
+        // a transaction the whole burst shares one sync, and the rate is about three times as high.
         let transaction = count > 1;
         let head = format!(
             "*5\r\n$4\r\nXADD\r\n$1\r\ns\r\n$1\r\n*\r\n$1\r\nr\r\n${}\r\n",

@@ -1,4 +1,4 @@
-//! Runs a server on loopback, and drives it over one connection, which is what keeps its records in
+//! Runs a server on loopback and drives it over a single connection, which keeps the records in
 //! order.
 
 use std::fs::{self, File};
@@ -17,17 +17,18 @@ use crate::{Run, Work, stop};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const BURSTS_IN_FLIGHT: usize = 4;
-/// Large records make shorter bursts, which stay far within what the servers will buffer.
+/// The most record bytes in one burst. The limit keeps bursts of large records far below what the
+/// servers will buffer.
 const BURST_BYTES: usize = 1 << 20;
 
 pub trait Client {
-    /// The records in each write, when streaming.
+    /// Returns the number of records in each write of a streaming run.
     fn burst(&self) -> usize;
     /// Sends the next `count` records in one write.
     fn publish(&mut self, records: &mut Records, count: usize) -> Result<()>;
     /// Waits for the acknowledgements of the oldest `publish`, which had `count` records.
     fn confirm(&mut self, count: usize) -> Result<()>;
-    /// How many records the server says that it has.
+    /// Returns the number of records that the server reports as stored.
     fn stored(&mut self) -> Result<u64>;
     /// Fetches and checks the next `count` records.
     fn read_back(&mut self, records: &mut Records, count: usize) -> Result<()>;
@@ -89,20 +90,23 @@ impl Drop for Process {
     }
 }
 
-/// A server and the connection to it. Both protocols are lines, and blobs of a stated length.
+/// A server and the connection to it. The Redis and NATS protocols both consist of lines and of
+/// blobs with a stated length.
 pub struct Server {
     socket: BufReader<TcpStream>,
-    /// What `flush` will send.
+    /// The bytes that `flush` will send.
     pub out: Vec<u8>,
     came: Vec<u8>,
-    // Before the directory, so that nothing writes there while it is removed.
+    // This field is declared before `_dir`, so that the server stops writing before its directory
+    // is removed.
     _process: Process,
     _dir: TempDir,
 }
 
 impl Server {
-    /// Starts the `name` beside this program in a new directory within `parent`. Its arguments are
-    /// `flags` and a file that holds `config` for the chosen port.
+    /// Starts the executable `name`, which is next to this program, in a new directory within
+    /// `parent`. The server's arguments are `flags` and a file that holds `config` for the chosen
+    /// port.
     pub fn start(
         name: &str,
         flags: &[&str],

@@ -9,7 +9,7 @@ use nix::sys::signal::{SigSet, Signal};
 
 static CAUSE: OnceLock<String> = OnceLock::new();
 
-/// Only the first cause is kept: later ones follow from it.
+/// Asks the run to stop. Only the first cause is kept, because later causes follow from it.
 pub fn because(cause: impl Into<String>) {
     CAUSE.get_or_init(|| cause.into());
 }
@@ -21,7 +21,8 @@ pub fn check() -> anyhow::Result<()> {
         .map_or(Ok(()), |cause| Err(anyhow::Error::msg(cause)))
 }
 
-/// Must come before any other thread starts, so that they all inherit the mask.
+/// Stops the run on SIGHUP, SIGINT or SIGTERM. Call this before any other thread starts, so that
+/// every thread inherits the signal mask.
 pub fn on_signals() -> nix::Result<()> {
     let signals = SigSet::from_iter([Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM]);
     signals.thread_block()?;
@@ -33,7 +34,8 @@ pub fn on_signals() -> nix::Result<()> {
     Ok(())
 }
 
-/// Lets a loop poll for a record that may never come, without reading the clock.
+/// Stops the run after `limit`. A loop can then poll for a record that may never arrive, without
+/// reading the clock.
 pub fn after(limit: Duration) {
     thread::spawn(move || {
         thread::sleep(limit);

@@ -13,7 +13,7 @@ use crate::support::network::{RawWireClient, open, private_address};
 use crate::support::process::{ChildProcess, TestServer, lines};
 use crate::support::{NO_JOURNAL, wait_until};
 
-/// The reply to a call that is written by hand.
+/// Sends a raw JSON call without a token, and returns the reply.
 fn call(server: &ListeningServer, call: Value) -> String {
     let mut peer = RawWireClient::greeted(&server.address, "");
     peer.send(ClientFrame::Call {
@@ -101,7 +101,8 @@ fn no_call_sees_or_changes_private_streams_members_or_tokens() {
     let page = json!({"call": "streams", "from": 0, "count": 9, "actor": "client:clerk"});
     assert!(!call(&server, page).contains("payroll"));
 
-    // Its own setting of that name leaves the private stream's cursor alone.
+    // When the anonymous actor sets a cursor of the same name, the private stream's cursor does not
+    // change.
     log.set_cursor("audit", 0).unwrap();
     let cursors = server.site.log().cursors().unwrap();
     assert_eq!(
@@ -265,7 +266,8 @@ fn copying_ends_before_the_first_private_stream_or_token_and_cannot_begin_again(
             .fails(1, &["UNAUTHENTICATED", "private stream or a token"]);
         assert!(stores(&copy, "public") && !stores(&copy, "hush"));
 
-        // A copy that has the creation already gets nothing that follows it.
+        // A copy that already has the entry which created the private stream or the token gets no
+        // later entries.
         let backup = TestServer::new();
         server
             .site
@@ -303,7 +305,7 @@ fn follower_needs_tokens_whenever_its_log_does_even_while_that_is_down() {
     let follower = start(&server);
     assert_eq!(refusal(), None);
 
-    // A server that adopts its region after a crash goes on with the same incarnation.
+    // A server that adopts its region after a crash keeps the same incarnation.
     server.serve(&[]);
     server.site.publish(b"2");
     await_copy(&copy, &server.site);
@@ -354,7 +356,8 @@ fn follower_needs_tokens_while_any_of_its_brokers_does_and_until_all_have_said_o
     };
     let refusal = || Log::connect(&address).err().map(|it| it.code());
 
-    // The follower copies from the first broker, which is the only one that runs as it starts.
+    // The follower copies from the first broker, which is the only broker running when the follower
+    // starts.
     let follower = follow();
     assert_eq!(refusal(), Some(Unauthenticated));
     let broker = start_second("auth.required=false");

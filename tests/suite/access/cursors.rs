@@ -1,4 +1,4 @@
-//! Whom a cursor belongs to, and what `--last` and lag count.
+//! Cursor ownership, and which records `read --last` and a cursor's lag count.
 
 use embarcadero::ErrorCode::{Invalid, NotAMember, Unauthenticated, UnknownCursor};
 use embarcadero::{Log, ReaderBuilder};
@@ -7,7 +7,7 @@ use serde_json::json;
 use super::{ListeningServer, SMALL_SEGMENTS, append, assert_fails, texts};
 use crate::support::{NO_JOURNAL, numbers, seed, wait_until};
 
-/// Reads some records with the cursor `billing`, and saves it.
+/// Reads `count` records with the cursor `billing`, and saves the cursor.
 fn take(reader: ReaderBuilder, count: usize) -> Vec<String> {
     let mut reader = reader.cursor("billing").open().unwrap();
     let records: Vec<_> = reader.by_ref().take(count).map(Result::unwrap).collect();

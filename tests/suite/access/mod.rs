@@ -1,5 +1,5 @@
-//! Who may do what: anonymous connections, cursors' owners, suspensions, and keeping secrets
-//! secret.
+//! Access control: anonymous connections, cursor ownership, suspensions, and the protection of
+//! secrets.
 
 mod anonymous;
 mod cursors;
@@ -69,7 +69,7 @@ impl ListeningServer {
         }
     }
 
-    /// Starts a follower of this server, with a token unless that is empty.
+    /// Starts a follower of this server. An empty `token` means that the follower has no token.
     fn follow(&self, copy: &TestServer, token: &str, arguments: &[&str]) -> ChildProcess {
         let mut command = copy.command(&["follow", "--brokers", &self.address]);
         ChildProcess::start(command.args(arguments).env("EMBARCADERO_TOKEN", token))
@@ -124,7 +124,7 @@ fn contains(bytes: &[u8], text: &str) -> bool {
     bytes.windows(text.len()).any(|it| it == text.as_bytes())
 }
 
-/// Whether any file of a directory holds this text.
+/// True if any file in the server's directory contains `text`.
 fn stores(site: &TestServer, text: &str) -> bool {
     let paths = std::fs::read_dir(&site.dir)
         .unwrap()

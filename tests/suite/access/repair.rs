@@ -1,4 +1,4 @@
-//! A repair that gives up a revocation suspends whatever that may have revoked.
+//! A repair that gives up a revocation suspends everything that the lost entry may have revoked.
 
 use std::fs;
 use std::path::Path;
@@ -10,7 +10,7 @@ use super::{ListeningServer, SMALL_SEGMENTS, append, assert_fails, connect, text
 use crate::support::process::ChildProcess;
 use crate::support::{counter, wait_until};
 
-/// Damages the last place in the journal that has this text.
+/// Damages the last occurrence of `text` in the journal.
 fn damage_last(server: &ListeningServer, text: &str) {
     let path = server.site.segments().pop().unwrap();
     let mut bytes = fs::read(&path).unwrap();

@@ -16,8 +16,8 @@ use crate::support::network::{RawWireClient, private_address};
 use crate::support::process::{ChildProcess, TestServer, command, lines};
 use crate::support::{TEST_TIMEOUT, texts, wait_until};
 
-/// An address that is not loopback by its number, and at which Linux still reaches this port of
-/// 127.0.0.1.
+/// Returns an address that is not a loopback address, but through which Linux still reaches `port`
+/// on 127.0.0.1.
 fn not_loopback(port: u16) -> String {
     format!("0.0.0.0:{port}")
 }
@@ -91,10 +91,10 @@ fn token_goes_in_clear_to_loopback_by_any_name_and_elsewhere_when_that_is_asked_
     follower.wait().ok();
 }
 
-/// The bytes that went one way on one connection.
+/// The bytes that were sent in one direction on one connection.
 type RecordedBytes = Arc<Mutex<Vec<u8>>>;
 
-/// Passes on connections, and records what the dialer and the broker send on each.
+/// Forwards connections, and records what the dialer and the broker send on each connection.
 fn relay(from: &str, to: String) -> Arc<Mutex<Vec<[RecordedBytes; 2]>>> {
     let listener = TcpListener::bind(from).unwrap();
     let connections = Arc::<Mutex<Vec<_>>>::default();
@@ -167,7 +167,8 @@ fn whatever_listens_on_a_members_address_learns_nothing_and_cannot_replay_what_i
         "the copy has not gone through the relay"
     );
 
-    // The broker hangs up after its own part of the handshake, which is far shorter than a copy.
+    // The test replays the dialer's bytes. The broker hangs up after its own part of the handshake,
+    // which is far shorter than a copy of the log.
     let address = &committee.addresses[*member];
     let mut socket = TcpStream::connect(address).unwrap();
     socket.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();

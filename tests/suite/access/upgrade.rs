@@ -1,11 +1,12 @@
-//! What becomes of the cursors and the grants that release 0.1 stored.
+//! How this build treats the cursors and the grants that release 0.1 stored.
 //!
-//! The fixture `v3-private` has the tokens `clerk`, `outsider` and the admin `root`. The private
-//! stream `payroll` has the numbers 1 to 5, and was granted to `client:clerk` and
-//! `system:anonymous`. `default` begins with 1 to 9. `clerk` read 2 records of `payroll` with the
-//! cursor `audit`, and 4 of all streams with `everything`. The token `rotated` read 3 of `default`
-//! with `billing`, and was revoked. After the snapshot, the private stream `minutes` was granted to
-//! `system:anonymous` and got one record.
+//! The fixture `v3-private` has the tokens `clerk` and `outsider`, and the admin token `root`. The
+//! private stream `payroll` has the numbers 1 to 5, and was granted to `client:clerk` and
+//! `system:anonymous`. The stream `default` begins with 1 to 9. The token `clerk` read 2 records of
+//! `payroll` with the cursor `audit`, and 4 records of all streams with the cursor `everything`.
+//! The token `rotated` read 3 records of `default` with the cursor `billing`, and was revoked.
+//! After the snapshot, the private stream `minutes` was granted to `system:anonymous` and got one
+//! record.
 
 use std::fs;
 
@@ -21,7 +22,7 @@ const CLERK: &str = "emb_d8ce585910efea96e08756572a5f2895c2bd6647f0bc039c673afd2
 const OUTSIDER: &str = "emb_b84c20ab74694b5f43fdb1c1db78e6cc192a6830d8ea0414723e9c3a898c2308";
 const ROOT: &str = "emb_8b05404a51185992140d0ee67509ffe6c350496abbe453ab16b6857207598b9f";
 
-/// Serves the fixture, and returns the address of its metrics too.
+/// Serves the fixture, and returns the server and its metrics address.
 fn upgraded() -> (ListeningServer, String) {
     let mut site = TestServer::new();
     let address = private_address();
@@ -46,7 +47,7 @@ fn take(reader: ReaderBuilder, cursor: &str) -> u64 {
     position.0
 }
 
-/// The actor and the position of each cursor of a name in a caller's list.
+/// Returns the actor and the position of each cursor called `name` that the caller can list.
 fn listed(log: &Log, name: &str) -> Vec<String> {
     let cursors = log
         .cursors()
@@ -91,7 +92,8 @@ fn only_tokens_of_actors_from_before_the_upgrade_inherit() {
     assert_eq!(take(user.reader().all(), "everything"), 6);
     let rotated = server.with_token(&server.token("rotated"));
     assert_eq!(take(rotated.reader(), "billing"), 4);
-    // The first record that anyone may read is the sixth, so only the list shows what is inherited.
+    // The first public record is the sixth, so a read cannot reveal the inherited position. Only
+    // the list of cursors shows it.
     assert_eq!(
         listed(&server.with_token(OUTSIDER), "everything"),
         ["own 4"]
@@ -153,7 +155,7 @@ fn admins_and_metrics_see_an_unowned_cursor_until_an_admin_deletes_it_for_everyo
     assert_eq!(series(), [shared]);
     assert_eq!(take(outsider.reader(), "billing"), 1);
 
-    // An admin that has no cursor of the name need not say whose it means.
+    // An admin that has no cursor of this name can delete the cursor without naming its owner.
     root.delete_cursor("audit").unwrap();
     assert!(listed(&clerk, "audit").is_empty() && listed(&local, "audit").is_empty());
 }

@@ -1,4 +1,4 @@
-//! `follow`: a copy on another host.
+//! The `follow` command, which keeps a copy of the log on another host.
 
 use std::io::Write;
 
@@ -69,7 +69,7 @@ fn follower_serves_reads_through_restarts_and_its_directory_can_be_served_as_the
     let all = [&text[..], b"after its restart\nafter ours\n"].concat();
     assert!(readers.iter_mut().all(|reader| reader.wait().ok() == all));
 
-    // It starts, and serves what it has, with the original gone.
+    // The follower starts and serves its copy even while the original server is down.
     await_copy(&copy, &original.site);
     original.site.stop();
     copy.stop();
@@ -91,7 +91,7 @@ fn follower_serves_reads_through_restarts_and_its_directory_can_be_served_as_the
     );
     copy.stop();
 
-    // The two have parted, and the copy is not touched.
+    // The two logs have diverged, so the follower leaves its copy unchanged.
     original.serve();
     original.site.publish(&lines("b", 3, 10));
     original.site.publish(&lines("c", 3, 10));
@@ -194,7 +194,8 @@ fn follower_needs_a_journal_an_admin_token_and_the_same_history() {
         .wait()
         .fails(1, &["another log"]);
 
-    // An old one is never given up unasked.
+    // A follower never discards an existing copy by itself, even if retention has overtaken the
+    // copy.
     outgrow(&original.site);
     start(&copy, &original, &admin)
         .wait()
@@ -232,7 +233,7 @@ fn history_is_known_by_its_incarnation_even_after_retention_has_removed_the_entr
         segments.len() == 1 && std::fs::metadata(&segments[0]).is_ok_and(|it| it.len() == 80)
     });
     let after = site.log().status().unwrap().durable_seq.0;
-    // The first region still has the entries.
+    // The first region still has the removed entries, so the server restarts with a new region.
     site.stop();
     site.serve(&[]);
     site.publish(b"next");

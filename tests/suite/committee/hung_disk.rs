@@ -12,7 +12,8 @@ use crate::support::process::lines;
 
 const SMALL_SEGMENTS: &str = "journal.segment_size=1MiB";
 
-/// Several times what a lane holds, so it gets through only if the region releases entries.
+/// Returns several times the data that a lane holds. A publisher can send all of it only if the
+/// region releases entries.
 fn flood() -> Vec<u8> {
     lines("p", 2_000, 4_000)
 }

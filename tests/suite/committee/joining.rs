@@ -1,4 +1,4 @@
-//! Members that come: to a running committee, to none, and to the wrong one.
+//! Members that join a running committee, a committee that is not running, or the wrong committee.
 
 use std::fs;
 
@@ -12,7 +12,7 @@ use crate::support::{numbers, texts, wait_until};
 #[test]
 fn member_that_was_down_or_has_an_empty_disk_catches_up_from_another() {
     let mut committee = CommitteeProcesses::serving(&[]);
-    // Many times what a lane holds.
+    // This text is many times larger than a lane.
     let text = lines("a", 60_000, 400);
     committee.members[1].stop();
     committee.members[0].publish(&text);
@@ -64,8 +64,8 @@ fn member_that_retention_has_overtaken_goes_on_from_a_snapshot_with_all_its_stat
     committee.stop_and_compare();
 }
 
-/// Leaves `a` with the records 1 to 3, and the others with the durable 1 alone. Then the region is
-/// lost.
+/// Leaves member `a` with the records 1 to 3, and the other members with only record 1, which is
+/// durable. Then the region is lost.
 fn lose_region_with_a_longer_tail(committee: &mut CommitteeProcesses) {
     let log = committee.members[0].log();
     let mut publisher = log.publisher().ack(Ack::Ordered).open().unwrap();
@@ -99,7 +99,7 @@ fn cold_start_waits_for_every_member_and_takes_the_best_journal() {
     assert_eq!(texts(&committee.members[2].log()), numbers(1..=3));
     committee.stop_and_compare();
 
-    // One that gives up waiting leaves nothing behind.
+    // A member that is stopped while it waits for the others leaves no region behind.
     committee.start(0, &[]);
     committee.await_line(0, "waiting for b and c to join");
     committee.members[0].stop();
@@ -487,7 +487,7 @@ fn cold_start_waits_while_empty_directories_may_stand_for_the_only_copies() {
     }
     committee.await_line(0, "the directories of b,c are empty");
 
-    // One journal that has the entry is enough.
+    // The committee can start as soon as one member's journal has the entry.
     committee.members[1].stop();
     fs::remove_dir_all(&committee.members[1].dir).unwrap();
     fs::rename(&unmounted[0], &committee.members[1].dir).unwrap();
@@ -503,7 +503,7 @@ fn cold_start_waits_while_empty_directories_may_stand_for_the_only_copies() {
         committee.start(member, &[]);
     }
     committee.await_line(0, "--without a,c");
-    // They leave a region that has the old committee.copies.
+    // The killed members leave behind a region that has the old value of `committee.copies`.
     for member in 0..3 {
         committee.kill(member);
     }
@@ -537,7 +537,7 @@ fn member_that_has_gone_on_alone_sets_that_aside_when_the_others_have_too() {
     assert_eq!(texts(&committee.members[0].log()), numbers(1..=4));
 }
 
-/// The runbook's steps.
+/// This test follows the steps in the runbook.
 #[test]
 fn region_that_has_outlived_the_journals_before_it_can_be_given_up() {
     let mut committee = CommitteeProcesses::serving(&[]);

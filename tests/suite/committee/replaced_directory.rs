@@ -10,7 +10,7 @@ use crate::support::committee::CommitteeProcesses;
 use crate::support::process::{TestServer, lines};
 use crate::support::texts;
 
-/// Many times what a lane holds, so that its start can be read only from a journal.
+/// Returns a text many times larger than a lane, so that its start can be read only from a journal.
 fn long_text() -> Vec<u8> {
     lines("p", 2000, 4000)
 }

@@ -16,8 +16,8 @@ use crate::support::{numbers, texts, wait_until};
 
 const QUICK: &str = "committee.dead_after=100ms";
 
-/// Has another member take over from the active one, in one of three ways, and brings that one
-/// back.
+/// Replaces the active member by killing it, freezing it or asking it to hand over, according to
+/// `way`. The deposed member then rejoins the committee.
 fn depose(committee: &mut CommitteeProcesses, way: usize) {
     let active = committee.settle();
     let term = committee.await_status("there is a term", |_| true)["term"].as_u64();
@@ -63,7 +63,8 @@ fn file_comes_back_exactly_once_through_100_takeovers() {
             &["read", "--follow", "--count=200000", "--level=ordered"],
         ),
     ];
-    // Each publishes through all of it: a little at any time, and its last lines only at the end.
+    // Each publisher sends during all the takeovers. It gets a few lines at a time, and gets its
+    // last lines only at the end.
     let done = std::sync::atomic::AtomicUsize::new(0);
     let count = std::sync::atomic::Ordering::Relaxed;
     std::thread::scope(|scope| {
@@ -102,7 +103,7 @@ fn file_comes_back_exactly_once_through_100_takeovers() {
 #[test]
 fn keys_cursors_streams_and_held_batches_survive_each_kind_of_takeover() {
     let mut committee = CommitteeProcesses::serving(&[QUICK, "order5.deadline=1h"]);
-    // Its connection must outlive every member.
+    // The client uses a separate broker, because its connection must outlive every member.
     let address = crate::support::network::private_address();
     let broker = committee.members[0].start(&["broker", "--listen", &address]);
     wait_until("the broker serves", || broker.stderr().contains("serving"));
@@ -184,7 +185,7 @@ fn with_too_few_journals_durable_writes_wait_and_status_says_why() {
 
 #[test]
 fn rolling_restart_hands_over_and_the_last_member_removes_the_region() {
-    // No takeover here can be for silence.
+    // With this setting, a member's silence cannot be the cause of a takeover.
     let mut committee = CommitteeProcesses::serving(&["committee.dead_after=1h"]);
     let text = lines("a", 6000, 100);
     let mut publisher = committee.members[0].start(&["publish"]);
@@ -240,8 +241,8 @@ fn rotation_gives_every_member_its_turn() {
     committee.stop_and_compare();
 }
 
-/// In flush mode the members take each other for other hosts: no lock, wake-up or socket of one
-/// reaches another.
+/// In flush mode, the members treat each other as separate hosts: no member's locks, wake-ups or
+/// sockets reach another member.
 #[test]
 fn members_that_share_only_the_region_reach_each_other_with_tls_and_no_token() {
     if !embarcadero_shm::Coherence::Flush.is_available() {

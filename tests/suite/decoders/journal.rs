@@ -1,5 +1,5 @@
-//! A check of the journal's decoders. It gives them checksums that match, so that they see the
-//! rest.
+//! A check of the journal's decoders. The generated files have valid checksums, so that the
+//! decoders go on to parse the contents.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
@@ -75,7 +75,7 @@ impl DiskFile for InMemoryFile {
     }
 }
 
-/// Gives zeros once the bytes have run out.
+/// The fuzzer's bytes, as a source of values. It yields zeros once the bytes have run out.
 struct FuzzInput<'a>(&'a [u8]);
 
 impl<'a> FuzzInput<'a> {
@@ -89,7 +89,7 @@ impl<'a> FuzzInput<'a> {
         self.bytes(1).first().copied().unwrap_or(0)
     }
 
-    /// Mostly small, and sometimes at the edge of a word or of its half.
+    /// Returns a number that is usually small, and sometimes at the limit of 32 or 64 bits.
     fn number(&mut self) -> u64 {
         match self.byte() {
             small @ ..0xF0 => small.into(),
@@ -98,7 +98,7 @@ impl<'a> FuzzInput<'a> {
         }
     }
 
-    /// What is right, or now and then something else.
+    /// Usually returns `right`, and sometimes another number.
     fn or(&mut self, right: u64) -> u64 {
         if self.byte() >= 0xF0 {
             self.number()
@@ -163,7 +163,7 @@ fn directory(mut dice: FuzzInput) -> InMemoryDisk {
         for _ in 0..dice.byte() % 8 {
             dice.frame(&mut file, &mut point);
         }
-        // Damage that no checksum was made for.
+        // This damage comes after the checksums were computed, so they do not match it.
         let at = dice.number() as u16 as usize * 3 % file.len();
         let flipped = dice.or(0) as u8;
         let cut = dice.or(0) as usize;
@@ -209,10 +209,11 @@ fn directory(mut dice: FuzzInput) -> InMemoryDisk {
     )
 }
 
-/// Whatever `verify` passes can be read to its end, and nothing at all panics or goes on for ever.
+/// Checks that a journal which passes `verify` can be read to its end, and that no input causes a
+/// panic or an endless loop.
 pub fn journal(bytes: &[u8]) {
     let disk: Arc<dyn Disk> = Arc::new(directory(FuzzInput(bytes)));
-    // Each segment that is missing is reported, which takes its time.
+    // `verify` reports every missing segment, which is too slow if the manifest lists very many.
     if JournalManifest::read(&*disk)
         .is_ok_and(|manifest| manifest.is_some_and(|it| it.last_segment > 1000))
     {

@@ -1,4 +1,4 @@
-//! Any bytes at all, as frames and as a journal. The fuzzer runs the same checks, for longer.
+//! Decodes arbitrary bytes as frames and as a journal. The fuzzer runs the same checks for longer.
 
 mod journal;
 mod wire;
@@ -8,7 +8,8 @@ use std::panic::{catch_unwind, resume_unwind};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-/// Mostly small numbers, which make lengths, kinds and flags that get past the first check.
+/// Runs `check` on random bytes. Most bytes are small, so that they form lengths, kinds and flags
+/// that pass a decoder's first validation.
 fn check_on_random_bytes(check: fn(&[u8])) {
     let byte =
         prop_oneof![8 => Just(0), 6 => 0..12u8, 1 => 128..144u8, 1 => Just(0xFF), 2 => any::<u8>()];
@@ -46,7 +47,7 @@ fn clients_survive_any_frames() {
 #[test]
 fn any_journal_is_read_or_refused_without_a_large_allocation() {
     check_on_random_bytes(|bytes| {
-        // The counter cannot be unwound through.
+        // A panic must not unwind through the allocation counter, so it is caught and resumed.
         let mut checked = Ok(());
         let allocated =
             allocation_counter::measure(|| checked = catch_unwind(|| journal::journal(bytes)))

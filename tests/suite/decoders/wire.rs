@@ -1,4 +1,4 @@
-//! Checks of the wire's decoders, and of what acts on their frames.
+//! Checks of the wire protocol's decoders, and of the brokers and clients that act on the frames.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -45,8 +45,9 @@ pub fn frames(bytes: &[u8]) {
     );
 }
 
-/// Cuts bytes into frames, each after a length of one byte, and lets `mend` make each likelier to
-/// be taken. A length of 255 passes the rest on as it is.
+/// Cuts `bytes` into frames, each of which follows a one-byte length. `mend` adjusts each frame so
+/// that it is more likely to be accepted. After a length of 255, the remaining bytes are copied
+/// unchanged.
 fn framed(mut bytes: &[u8], out: &mut Vec<u8>, mend: impl Fn(&mut Vec<u8>)) {
     while let Some((&len, rest)) = bytes.split_first().filter(|(len, _)| **len < 255) {
         let (body, rest) = rest.split_at(rest.len().min(usize::from(len) + 1));
@@ -58,7 +59,7 @@ fn framed(mut bytes: &[u8], out: &mut Vec<u8>, mend: impl Fn(&mut Vec<u8>)) {
     out.extend(bytes.iter().skip(1));
 }
 
-/// A stream with so many bytes to read, which keeps what is written to it.
+/// A socket that has a fixed sequence of bytes to read, and records what is written to it.
 #[derive(Clone, Default)]
 struct ScriptedSocket(Arc<Mutex<ScriptedSocketState>>);
 
@@ -139,7 +140,8 @@ impl FuzzedBroker {
     }
 }
 
-/// The first byte says how far a well-behaved client has got before the rest comes.
+/// Feeds `bytes` to a broker. The first byte selects how far a well-behaved client gets before the
+/// remaining bytes arrive.
 pub fn broker(bytes: &[u8]) {
     thread_local!(static SERVER: RefCell<FuzzedBroker> = RefCell::new(FuzzedBroker::start()));
     let Some((&stage, bytes)) = bytes.split_first() else {
@@ -178,10 +180,10 @@ pub fn broker(bytes: &[u8]) {
             body[wire::BATCH_HEAD_BYTES - 4..wire::BATCH_HEAD_BYTES]
                 .copy_from_slice(&crc.to_le_bytes());
         }
-        // A call would wait for the sequencer, which shares this thread. It stays one that cannot
-        // be read.
+        // A valid call would wait for the sequencer, which shares this thread, so the call is made
+        // unparsable.
         Some(&wire::CALL_KIND) => body.insert(1, b'!'),
-        // So would a read of any stream but the default one.
+        // A read of any stream but the default stream would also wait for the sequencer.
         Some(7) => body.iter_mut().skip(1).take(4).for_each(|byte| *byte = 0),
         _ => {}
     });
@@ -218,7 +220,7 @@ pub fn broker(bytes: &[u8]) {
     }
 }
 
-/// A broker that says this on every connection.
+/// A fake broker that sends these bytes on every connection.
 #[derive(Clone)]
 struct CannedReplyNetwork(Vec<u8>);
 
@@ -248,7 +250,7 @@ impl Dialer for CannedReplyNetwork {
     }
 }
 
-/// Gives a few bytes at a time, so that the client acts between frames.
+/// A socket that returns a few bytes for each read, so that the client acts between frames.
 struct ShortReadSocket(ScriptedSocket);
 
 impl Read for ShortReadSocket {
@@ -269,7 +271,8 @@ impl Write for ShortReadSocket {
 
 impl Socket for ShortReadSocket {}
 
-/// The first byte says how far a well-behaved broker has got before the rest comes.
+/// Feeds `bytes` to clients. The first byte selects how far a well-behaved broker gets before the
+/// remaining bytes arrive.
 pub fn clients(bytes: &[u8]) {
     let Some((&stage, bytes)) = bytes.split_first() else {
         return;

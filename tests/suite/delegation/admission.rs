@@ -1,4 +1,4 @@
-//! Whom a member lets in.
+//! Which connections a member of a delegation group accepts.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;

@@ -1,4 +1,5 @@
-//! Members as processes, which are killed and frozen while they spend, as is the log's server.
+//! Members run as processes and spend from one account, while the test kills and freezes both the
+//! members and the log's server.
 
 use std::collections::{HashMap, HashSet};
 use std::io::Read;
@@ -16,7 +17,7 @@ use crate::support::process::ChildProcess;
 use crate::support::{seed, wait_until};
 
 const NAMES: [&str; 4] = ["a", "b", "c", "d"];
-/// With this, the test's program is a member.
+/// If this environment variable is set, the test executable runs as a member of the group.
 const PART: &str = "EMBARCADERO_TEST_MEMBER";
 
 #[derive(serde::Serialize, serde::Deserialize)]
@@ -24,7 +25,7 @@ struct GroupMemberProcess {
     name: String,
     roster: Vec<(String, String)>,
     home: std::path::PathBuf,
-    /// Half of them use the one, and half the other.
+    /// The log's directory (`Ok`) or a broker's address (`Err`). Half of the members use each.
     log: Result<std::path::PathBuf, String>,
     life: u64,
     spends: bool,

@@ -1,4 +1,4 @@
-//! One member's limits, its directory, and its halts.
+//! A single member's limits, its directory, and the conditions under which it halts.
 
 use std::fs;
 use std::time::Duration;
@@ -211,7 +211,7 @@ fn log_without_a_journal_or_without_room_for_keys_says_so() {
     });
 }
 
-/// Each call takes this long.
+/// A state whose calls each take the given time.
 #[derive(Clone)]
 struct SlowState(Duration);
 
@@ -278,7 +278,8 @@ fn member_that_is_far_behind_answers_its_program_meanwhile() {
     assert!(height() < 100_000);
 }
 
-/// Each record takes an amount from a stock, which `assemble` fails to check.
+/// A state in which each record takes an amount from a stock. Its `assemble` does not check the
+/// stock.
 #[derive(Clone)]
 struct StockCountState(u8);
 

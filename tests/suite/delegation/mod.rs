@@ -13,8 +13,8 @@ use crate::support::{TEST_TIMEOUT, wait_until};
 
 const STREAM: &str = "account";
 
-/// An intent begins with an amount. Its record is the balance that this leaves, and then the
-/// intent.
+/// An account balance. Each intent begins with an amount. The intent's record holds the resulting
+/// balance, followed by the intent.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct TestAccount(i64);
 
@@ -44,7 +44,7 @@ impl State for TestAccount {
     }
 }
 
-/// The names and addresses of a group whose stream exists.
+/// Creates the group's stream, and returns the members' names and addresses.
 pub fn roster(log: &Log, names: &[&str]) -> Vec<(String, String)> {
     log.create_stream(STREAM, Visibility::Public).unwrap();
     names

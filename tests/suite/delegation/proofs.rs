@@ -16,7 +16,8 @@ use super::{TestAccount, await_trouble, builder, roster, settle};
 use crate::support::network::private_address;
 use crate::support::{EmbeddedSequencer, TEST_TIMEOUT, wait_until};
 
-/// The members "a" and "b". The test listens at b's address in the roster, and b at another.
+/// The members `a` and `b`. The test listens at the address that the roster gives for `b`, and `b`
+/// listens at another address.
 struct InterceptedMemberPair {
     a: Member<TestAccount>,
     b: Member<TestAccount>,
@@ -51,8 +52,8 @@ impl InterceptedMemberPair {
         }
     }
 
-    /// Passes a's connections on to b. `alter` gets each frame of either direction, with its
-    /// length.
+    /// Forwards connections from `a` to `b`. `alter` gets each frame in either direction, including
+    /// the frame's length prefix.
     fn relay(&self, alter: impl Fn(&mut Vec<u8>) + Clone + Send + 'static) {
         let listener = self.public_port_of_b.try_clone().unwrap();
         let target = self.real_address_of_b.clone();

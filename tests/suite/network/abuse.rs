@@ -1,5 +1,5 @@
-//! Peers that are many, broken or hostile. None may cost the broker its life, its memory or its
-//! others.
+//! Peers that are numerous, broken or hostile. No peer may crash the broker, exhaust its memory or
+//! disrupt its other connections.
 
 use std::io::Write;
 use std::net::Shutdown;
@@ -37,7 +37,7 @@ const FOLLOW: ClientFrame = ClientFrame::Read {
     events: false,
 };
 
-/// Its private memory, in KiB.
+/// Returns the process's private memory, in KiB.
 fn memory(process: &ChildProcess) -> u64 {
     process.status_field("RssAnon:")
 }
@@ -143,7 +143,7 @@ fn bad_peers_are_dropped_with_a_reason_and_few_log_lines(backend: &str) {
 }
 
 fn five_thousand_connections_take_bounded_memory(backend: &str) {
-    // Two at once would need twice the descriptors.
+    // Two concurrent runs of this test would need twice as many file descriptors.
     static ALONE: std::sync::Mutex<()> = std::sync::Mutex::new(());
     let _alone = ALONE.lock();
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
@@ -255,7 +255,8 @@ fn client_that_is_stuck_or_never_reads_stops_nobody(backend: &str) {
     }
     let mut reader = RawWireClient::greeted(address, "");
     reader.send(FOLLOW);
-    // Each of these is answered, until the broker stops reading them.
+    // This client never reads. The broker answers each duplicate batch, until it stops reading from
+    // the connection.
     let (mut deaf, _) = RawWireClient::opened(address, Order::Strict, "");
     let frames = deaf.batch(1, b"again").repeat(10_000);
     deaf.socket
@@ -377,7 +378,8 @@ fn publishers_that_wait_for_a_reliable_reader_leave_it_memory() {
         &["broker.large_frames=600KiB", crate::support::NO_JOURNAL],
     );
     let reader = cluster.log().reader().follow().reliable().open().unwrap();
-    // All open before any fills the lane, which then stays full until the reader begins.
+    // All the publishers open before any of them fills the lane, which then stays full until the
+    // reader begins.
     let publishers = [(); 6].map(|()| cluster.log().publisher().open().unwrap());
     std::thread::scope(|scope| {
         for mut publisher in publishers {

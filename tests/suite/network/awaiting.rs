@@ -1,4 +1,4 @@
-//! Publishing and reading from async code, on an executor that is a few lines long.
+//! Publishing and reading from async code, on a minimal executor.
 
 use std::pin::{Pin, pin};
 use std::sync::Arc;
@@ -20,7 +20,8 @@ impl Wake for TestThreadWaker {
     }
 }
 
-/// Futures must be `Send`, for the executors that move them.
+/// Runs a future to completion. The `Send` bound checks that the futures suit executors that move
+/// them between threads.
 fn block_on<T>(future: impl Future<Output = T> + Send) -> T {
     let mut future = pin!(future);
     let waker = Waker::from(Arc::new(TestThreadWaker(thread::current())));

@@ -113,7 +113,7 @@ impl TlsProcessConfig {
     }
 }
 
-/// The commands that have brokers. The last two use the log of `cluster`.
+/// Returns one of the commands that run a broker. All but `serve` use the log of `cluster`.
 fn command(name: &str, endpoint: &TlsProcessConfig, cluster: &ServerWithBrokers) -> Command {
     match name {
         "serve" => endpoint.site.serve_command(&[]),

@@ -137,7 +137,7 @@ fn reliable_reader_saves_its_cursor_while_it_holds_publishers_back() {
     assert_eq!(cluster.log().cursors().unwrap()[0].position.0, 200_000);
 }
 
-/// The ports that a server has said that it listens on.
+/// Returns the listening ports that a server has reported in its log output.
 fn ports(log: &str) -> Vec<&str> {
     let addresses = log
         .lines()
@@ -341,7 +341,7 @@ fn resuming_another_actors_run_is_refused_until_a_run_without_resume() {
     site.start_with_input(&resume, b"1\n2\n").wait().ok();
     assert_eq!(site.run(&["read"]).text(), "1\n2\n");
 
-    // In another stream, the first run is the other actor's.
+    // In a second stream the roles are swapped: the anonymous actor publishes first.
     site.run(&["stream", "create", "room"]).ok();
     let in_room = [&resume[..], &["--stream=room"]].concat();
     cluster.run_with_input(&in_room, b"1\n").ok();

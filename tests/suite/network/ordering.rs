@@ -1,4 +1,4 @@
-//! The ordering rules that only a broker can put to the test.
+//! The ordering rules that can be tested only through a broker.
 
 use std::io::Write;
 use std::time::Duration;
@@ -38,7 +38,7 @@ fn batch_that_waits_in_the_socket_of_a_broker_with_a_full_lane_is_not_lost(backe
         (first, RawWireClient::joined(free, session, ""))
     });
     let reader = log.reader().follow().reliable().open().unwrap();
-    // A lane has over a mebibyte, and under two.
+    // A lane holds between 1 and 2 MiB.
     let (mut filler, _) = RawWireClient::opened(full, Order::Strict, "");
     let frames: Vec<_> = (1..=40)
         .flat_map(|number| filler.batch(number, &[b'.'; 50_000]))

@@ -52,7 +52,8 @@ fn actor_comes_from_the_token_and_only_its_hash_is_stored() {
         ErrorCode::Unauthenticated
     );
 
-    // As Notepad would save it, and through a snapshot and a restart.
+    // The token file has a byte order mark and CRLF, as Notepad would save it. The token must also
+    // survive a snapshot and a restart.
     let file = cluster
         .site
         .file(format!("\u{FEFF}{}\r\n", secrets[0].trim()).as_bytes());
@@ -259,7 +260,8 @@ fn authority(name: &str, host: &str, last_year: i32) -> CertifiedIssuer<'static,
     CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap()
 }
 
-/// A server with a broker on localhost that has this certificate and key, and that broker's port.
+/// Starts a server whose broker on localhost uses this certificate and key. Returns the server and
+/// the broker's port.
 fn serving_tls(backend: &str, certificate: &str, key: &KeyPair) -> (TestServer, String) {
     let mut site = TestServer::new();
     let [certificate, key] =
@@ -380,7 +382,7 @@ fn address_other_than_loopback_needs_tls_and_tokens_or_insecure() {
             .arg("--listen=0.0.0.0:0"),
     );
     site.stop();
-    // Tokens keep it closed while it is open to the network.
+    // The server requires tokens, so nobody can use it while it listens on every interface.
     site.serve_with(
         site.serve_command(&[TOKENS])
             .args(["--listen=0.0.0.0:0", "--insecure"]),

@@ -1,4 +1,4 @@
-//! One session over several brokers, while they, their connections and the server fail.
+//! One session over several brokers, while the brokers, their connections and the server fail.
 
 use std::collections::BTreeSet;
 use std::io::Write;
@@ -25,7 +25,7 @@ on_both_backends!(
     largest_records_get_through_beside_each_other,
 );
 
-/// Real text: this project's source, again and again.
+/// Returns realistic text, which is this project's source code repeated.
 fn real_file(bytes: usize) -> Vec<u8> {
     let mut paths = vec![std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("crates")];
     let mut text = Vec::new();
@@ -109,8 +109,8 @@ fn file_comes_back_exactly_once_while_brokers_and_the_server_are_killed_and_froz
     let mut input = publisher.stdin();
     let (cue, cues) = mpsc::channel();
     std::thread::scope(|scope| {
-        // Each fault comes as a part of the file is half written, and the part after it waits for
-        // it.
+        // Each fault is injected when a part of the file is half written. The next part waits until
+        // the fault has happened.
         let (struck, strikes) = mpsc::channel();
         let text = &text;
         scope.spawn(move || {
@@ -328,7 +328,7 @@ fn invalidated_publisher_gets_back_exactly_what_was_not_committed(backend: &str)
 }
 
 fn largest_records_get_through_beside_each_other(backend: &str) {
-    // Only two such frames can be held at once.
+    // With this limit, a broker can hold only two frames of the longest record at once.
     let cluster = ServerWithBrokers::start(2, &[backend, "broker.large_frames=700KiB"]);
     let log = cluster.log();
     let longest = cluster.log().status().unwrap().max_record as usize;
@@ -422,7 +422,7 @@ fn ordered_publisher_and_reader_are_told_what_was_lost_with_the_region() {
         .unwrap();
     assert_eq!(reader.by_ref().take(2).count(), 2);
 
-    // As if the second record had never reached the disk.
+    // Restoring the backup simulates a crash in which the second record never reached the disk.
     cluster.site.lose_region();
     for file in std::fs::read_dir(&backup).unwrap().map(Result::unwrap) {
         std::fs::copy(file.path(), cluster.site.dir.join(file.file_name())).unwrap();

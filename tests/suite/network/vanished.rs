@@ -1,5 +1,4 @@
-//! Peers whose hosts drop off the network, and peers that are alive and do not read, and brokers
-//! that freeze.
+//! Peers whose hosts drop off the network, live peers that do not read, and brokers that freeze.
 
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
@@ -17,11 +16,11 @@ use crate::support::{NO_JOURNAL, wait_until};
 
 on_both_backends!(reliable_reader_loses_its_hold_when_its_host_vanishes);
 
-/// A broker gives a silent host twice this.
+/// A broker waits twice this timeout for a silent host.
 const SHORT_TIMEOUT: &str = "broker.timeout=1s";
 
-/// Has the kernel drop every packet for this socket, so that the broker gets no acknowledgement and
-/// no reset.
+/// Makes the kernel drop every packet for this socket, so that the broker gets no acknowledgement
+/// and no reset.
 fn vanish(socket: &TcpStream) {
     let mut drop_all = libc::sock_filter {
         code: (libc::BPF_RET | libc::BPF_K) as u16,
@@ -66,7 +65,7 @@ fn reliable_reader(cluster: &ServerWithBrokers) -> RawWireClient {
     reader
 }
 
-/// More than a lane and the sockets' buffers take.
+/// Returns more data than a lane and the socket buffers can hold.
 fn flood() -> Vec<u8> {
     lines("p", 4_000, 10_000)
 }
@@ -161,8 +160,8 @@ fn reliable_reader_that_speaks_tls_loses_its_hold_when_its_host_vanishes() {
     }
 }
 
-/// Copies bytes on a thread until `from` ends. It does not pass that end on, as a vanished host
-/// would not.
+/// Copies bytes on a thread until `from` ends. Like a vanished host, the thread does not pass on
+/// the end of the stream.
 fn forward(from: &TcpStream, to: &TcpStream) {
     let mut from = from.try_clone().unwrap();
     let mut to = to.try_clone().unwrap();
@@ -217,7 +216,7 @@ fn reader_gets_a_new_hold_from_a_broker_that_wakes() {
     let mut reader = cluster.client(&["read", "--follow", "--reliable", "--count=4001"]);
     cluster.site.publish(b"first\n");
     wait_until("the reader has begun", || reader.stdout_len() > 0);
-    // A reader that runs would hang up by itself.
+    // The reader is frozen too, because a running reader would close the connection by itself.
     reader.freeze();
     cluster.brokers[0].freeze();
     wait_until("the hold has ended", || {

@@ -28,7 +28,7 @@ fn fork_with<T>(state: T, work: impl FnOnce(T)) -> (Pid, T) {
             // A child that hangs must not outlive its test.
             nix::unistd::alarm::set(TEST_TIMEOUT.as_secs() as u32);
             let has_failed = catch_unwind(AssertUnwindSafe(|| work(state))).is_err();
-            // SAFETY: it ends the child without running the parent's destructors.
+            // SAFETY: `_exit` ends the child without running the parent's destructors.
             unsafe { libc::_exit(has_failed.into()) }
         }
     }
@@ -57,8 +57,8 @@ fn assert_inherited<T: std::fmt::Debug>(result: Result<T>) {
     assert!(error.to_string().contains("before a fork"), "{error}");
 }
 
-/// Runs a case through shared memory and through a broker. It also gets the log through shared
-/// memory.
+/// Runs `case` once through shared memory and once through a broker. The second argument of `case`
+/// is always the same log, attached through shared memory.
 fn both_ways(case: impl Fn(&Log, &Log)) {
     in_own_process(|| {
         let site = TestServer::serving(&[]);

@@ -16,7 +16,7 @@ use crate::support::{NO_JOURNAL, counter, numbers, texts, wait_until};
 const HOUR: i64 = 3600;
 const YEAR: i64 = 365 * 24 * HOUR;
 
-/// A wall clock that only the servers which are started with it see.
+/// A fake wall clock, which affects only the servers that are started with it.
 struct FakeWallClock {
     library: String,
     file: PathBuf,
@@ -57,7 +57,7 @@ impl FakeWallClock {
         command
     }
 
-    /// Whether the log's last record has about this clock's time.
+    /// True if the timestamp of the log's last record is close to this clock's time.
     fn has_stamped(&self, log: &Log) -> bool {
         let seconds = |time: SystemTime| {
             time.duration_since(SystemTime::UNIX_EPOCH)
@@ -91,7 +91,7 @@ fn is_deduplicated(site: &TestServer, key: &str) -> bool {
         == true
 }
 
-/// The texts from a time on, without repeats.
+/// Returns the texts of the records since `time`, without repeats.
 fn texts_since(log: &Log, time: SystemTime) -> Vec<String> {
     let records = log.reader().since(time).open().unwrap();
     let mut texts: Vec<_> = records
@@ -101,7 +101,7 @@ fn texts_since(log: &Log, time: SystemTime) -> Vec<String> {
     texts
 }
 
-/// Gives retention several of its rounds, in which it must remove nothing.
+/// Waits for several rounds of retention, which must remove nothing.
 fn let_retention_run() {
     std::thread::sleep(Duration::from_millis(700));
 }

@@ -1,13 +1,14 @@
-//! `doctor`, on this host and on ones that are made up.
+//! The `doctor` command, on this host and on fake hosts.
 
 use std::fs;
 
 use crate::support::process::TestServer;
 
-/// Each with its path and its text.
+/// The path and the contents of each file of a fake host.
 type FakeHostFiles<'a> = &'a [(&'a str, &'a str)];
 
-/// One check's grade, finding and fix. With `files`, those are all that the kernel says.
+/// Returns one check's grade, finding and fix. If `files` is given, `doctor` reads those files in
+/// place of the kernel's.
 fn examine(
     site: &TestServer,
     check: &str,
@@ -290,7 +291,7 @@ fn region_is_called_left_behind_only_once_its_log_is_gone() {
     };
     assert!(!is_named(&site));
     site.server = None;
-    // The next server would adopt it, and need no room for another.
+    // The next server would adopt the existing region, so it needs no room for a new one.
     assert!(!examine(&site, "backing", &["region.size=900TiB"], None).starts_with("fail"));
     assert!(!is_named(&site));
     fs::remove_dir_all(&site.dir).unwrap();

@@ -1,4 +1,4 @@
-//! Hosts that are mean.
+//! Hosts that restrict what the server may use.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -13,7 +13,7 @@ use crate::support::network::private_address;
 use crate::support::process::{ChildProcess, PROGRAM, TestServer, lines};
 use crate::support::wait_until;
 
-/// Has io_uring refused to this thread and its children, as a container's profile does.
+/// Denies io_uring to this thread and its children, as a container's seccomp profile does.
 fn forbid_io_uring() {
     let calls = BTreeMap::from([(libc::SYS_io_uring_setup, Vec::new())]);
     let refusal = SeccompAction::Errno(libc::EPERM as u32);

@@ -1,4 +1,4 @@
-//! `serve --metrics`, and what else a server tells those who watch it.
+//! `serve --metrics`, and the other ways in which a server reports to monitoring tools.
 
 use std::collections::HashMap;
 use std::io::Read;
@@ -39,7 +39,8 @@ impl ServerWithMetrics {
         http::get(&self.address, path)
     }
 
-    /// One that has the cursors, which are left out while the sequencer has no core.
+    /// Returns a metrics page that includes the cursors. The server omits the cursors while the
+    /// sequencer gets no CPU time.
     pub fn page(&self) -> String {
         let mut page = String::new();
         wait_until("it has the cursors", || {
@@ -49,7 +50,7 @@ impl ServerWithMetrics {
         page
     }
 
-    /// Each series, with its labels.
+    /// Returns the value of each series, keyed by its name and labels.
     fn scrape(&self) -> HashMap<String, f64> {
         let page = self.page();
         let samples = page
@@ -161,8 +162,8 @@ fn only_the_cursors_that_are_furthest_behind_get_labels() {
     );
 }
 
-/// Makes a public cursor that is 1 record behind, and others with "secret" in their names, up to 4
-/// behind.
+/// Creates a public cursor that is 1 record behind, and cursors with "secret" in their names that
+/// are up to 4 records behind.
 fn make_cursors(site: &TestServer) {
     site.run(&["stream", "create", "news"]).ok();
     site.run(&["stream", "create", "secret-room", "--private"])
@@ -301,7 +302,7 @@ impl FakeSystemd {
         });
     }
 
-    /// Discards the messages that have come so far, and says whether there were any.
+    /// Discards the messages that have arrived so far. Returns true if there were any.
     fn drain(&self) -> bool {
         self.0.set_nonblocking(true).unwrap();
         let count = std::iter::from_fn(|| self.0.recv(&mut [0; 256]).ok()).count();
@@ -309,7 +310,8 @@ impl FakeSystemd {
         count > 0
     }
 
-    /// Returns once the watchdog has been fed for over twice its limit.
+    /// Returns once the server has sent watchdog notifications for more than twice the watchdog's
+    /// timeout.
     #[track_caller]
     fn await_feeding(&self) {
         self.drain();

@@ -1,4 +1,4 @@
-//! What an operator has: metrics, `top`, `doctor`, logs, and a server that copes with its host.
+//! The operator's tools (metrics, `top`, `doctor` and logs), and how a server copes with its host.
 
 mod children;
 mod clock;

@@ -1,4 +1,4 @@
-//! What is drawn on a terminal, and only there.
+//! Output that is drawn only when a command writes to a terminal.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -13,7 +13,7 @@ use crate::support::lane::ScriptedLane;
 use crate::support::process::{PROGRAM, TestServer, lines};
 use crate::support::wait_until;
 
-/// A command whose output goes to a terminal of its own, of 80 by 24.
+/// A command whose output goes to its own pseudo-terminal, of 80 columns by 24 rows.
 struct CommandOnPty {
     child: Child,
     keyboard: File,
@@ -62,7 +62,7 @@ impl CommandOnPty {
         }
     }
 
-    /// With runs of blanks as one.
+    /// Returns the screen's text, with each run of blanks collapsed to one space.
     fn text(&self) -> String {
         self.screen
             .lock()

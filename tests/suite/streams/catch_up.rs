@@ -14,8 +14,8 @@ use crate::support::{NO_JOURNAL, numbers, seed, wait_until};
 const RECORDS: u64 = 300;
 const SETTINGS: [&str; 1] = ["journal.segment_size=256KiB"];
 
-/// Gives three streams the numbers up to `RECORDS`, in batches of any size, far apart in the
-/// default stream.
+/// Appends the numbers up to `RECORDS` to each of three streams, in batches of random size. Records
+/// of the default stream keep the batches far apart.
 fn scatter(log: &Log, noise: usize) -> Vec<Stream> {
     let streams = log
         .create_streams(["a", "b", "c"], Visibility::Public)
@@ -221,7 +221,8 @@ fn retention_trims_each_stream_at_its_own_number() {
         read(log.reader().stream(&early).from(8)).is_empty()
             && read(log.reader().stream(&early)).is_empty()
     );
-    // It has been overtaken, and has missed nothing of its own.
+    // Retention has overtaken the idle reader, but the reader has missed no record of its own
+    // stream.
     site.start_with_input(&["publish", "--stream=idle"], b"3")
         .wait()
         .ok();

@@ -90,7 +90,8 @@ fn session_that_stops_commits_nothing_after_a_refusal_and_is_handed_back_the_res
                 batch(&room, "b"),
                 last,
             ];
-            // All four are sent before any has its outcome.
+            // The first copy of batch 1 is dropped, so all four batches are sent before any has an
+            // outcome.
             let fate = |id: embarcadero::BatchId, copy| {
                 if id.0 == 1 && copy == 0 {
                     InjectedFault::Drop
@@ -155,7 +156,7 @@ fn append_after_a_stop_does_not_take_the_refusal_for_its_own() {
         };
         let mut publisher = log.publisher().faults(hold_back).open().unwrap();
         publisher.send_batch(&expecting(&room, 0, "wrong")).unwrap();
-        // The first is on its way as the session stops, and the second comes after that.
+        // The first append is in flight when the session stops, and the second is made afterwards.
         for _ in 0..2 {
             let error = publisher.append(&expecting(&room, 3, "right")).unwrap_err();
             assert_eq!(

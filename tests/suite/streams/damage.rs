@@ -1,4 +1,4 @@
-//! What becomes of streams when their files are damaged, or their server cannot answer.
+//! What happens to streams when their files are damaged or their server cannot answer.
 
 use std::fs;
 use std::io::Write;
@@ -21,7 +21,8 @@ fn begin_segment(site: &TestServer) {
     });
 }
 
-/// Gives up the segments that `work` writes, and the snapshots that remember them.
+/// Deletes the segments that `work` writes and the snapshots that cover them, and then repairs the
+/// log.
 fn lose<T>(
     site: &mut TestServer,
     work: impl FnOnce(&TestServer) -> T,
@@ -202,8 +203,8 @@ fn stream_is_read_from_the_journal_while_its_server_is_frozen() {
 fn lookups_are_answered_however_many_changes_wait() {
     let site = TestServer::serving(&[]);
     filled(&site.log(), "room", 1);
-    // Each answer is more than a socket holds, and is not read, so it takes the server's whole
-    // timeout.
+    // Each reply is larger than a socket's buffer and is never read, so sending it takes the
+    // server's whole timeout.
     let names = vec!["room"; 5000];
     let slow = serde_json::json!({"call": "create_streams", "names": names, "private": false});
     let call = |call: &serde_json::Value| {

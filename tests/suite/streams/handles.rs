@@ -1,5 +1,5 @@
-//! A `Stream` handle stays good through restarts, and is refused once its number may be another
-//! stream's.
+//! A `Stream` handle stays valid through restarts, and is refused once its number may belong to
+//! another stream.
 
 use std::fs;
 use std::time::Duration;
@@ -27,7 +27,8 @@ fn assert_stale<T>(result: Result<T>) {
     );
 }
 
-/// Checks that each use of the handle fails, and that the stream with its number is left alone.
+/// Checks that each use of `stale` fails, and that `successor`, which now has the same number, is
+/// unchanged.
 #[track_caller]
 pub fn assert_refused(log: &Log, stale: &Stream, successor: &Stream) {
     let before = contents(log, successor);
@@ -61,7 +62,7 @@ fn back_up(site: &TestServer) -> TestServer {
     backup
 }
 
-/// Puts the backup in the place of the cluster's directory, and leaves its broker stopped.
+/// Replaces the cluster's directory with the backup, and leaves the cluster's broker stopped.
 fn restore(cluster: &mut ServerWithBrokers, backup: TestServer) {
     cluster.kill(0);
     cluster.site.stop();

@@ -1,4 +1,4 @@
-//! Idempotency keys, and what else a retry can be known by.
+//! Idempotency keys, and the other ways to recognise a retry.
 
 use std::io::Write;
 
@@ -108,7 +108,7 @@ fn retry_stops_no_session_and_a_refused_batch_does_not_use_its_key_up() {
 
 #[test]
 fn keys_outlive_crashes_and_retention() {
-    // So few that most of them are kept in files of their own.
+    // The limits are so small that most keys are kept in key files.
     let settings = [
         "journal.segment_size=8KiB",
         "journal.retain_size=32KiB",
@@ -172,7 +172,8 @@ fn expired_key_is_new_again_and_every_replay_agrees() {
             .0,
         2
     );
-    // Under a longer life both uses are in the log, and the later one counts.
+    // The server restarts with a longer `keys.ttl`. Both uses of the key are in the log, and the
+    // later use counts.
     site.lose_region();
     site.serve(&[]);
     assert_eq!(

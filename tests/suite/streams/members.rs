@@ -1,4 +1,4 @@
-//! Private streams, through every way in.
+//! Access to private streams, through every interface.
 
 use std::io::Write;
 

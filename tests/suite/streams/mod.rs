@@ -15,7 +15,8 @@ use embarcadero::{
 
 use crate::support::{EmbeddedSequencer, settings};
 
-/// Runs a case through shared memory, and on another log through two brokers with an admin token.
+/// Runs `case` through shared memory, and then on another log through two brokers with an admin
+/// token.
 fn both_ways(changes: &[&str], case: impl Fn(&Log)) {
     case(&EmbeddedSequencer::start(changes).log);
     let server = EmbeddedSequencer::start(changes);
@@ -48,12 +49,12 @@ fn keyed(stream: &Stream, key: &str, text: &str) -> Batch {
     batch
 }
 
-/// One that goes on after a refusal.
+/// Opens a publisher that continues after a refusal.
 fn writer(log: &Log) -> Publisher {
     log.publisher().stop_on_refusal(false).open().unwrap()
 }
 
-/// A new stream, whose records are the numbers up to `last`.
+/// Creates a stream whose records are the numbers from 1 to `last`.
 fn filled(log: &Log, name: &str, last: u64) -> Stream {
     let stream = log.create_stream(name, Visibility::Public).unwrap();
     let mut publisher = log.publisher().stream(&stream).open().unwrap();
@@ -72,7 +73,7 @@ fn read(reader: ReaderBuilder) -> Vec<String> {
         .collect()
 }
 
-/// A stream's records, which are numbered from 1 with no hole.
+/// Returns a stream's records, and checks that they are numbered consecutively from 1.
 fn contents(log: &Log, stream: &Stream) -> Vec<String> {
     let numbers = log
         .reader()

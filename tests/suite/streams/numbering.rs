@@ -1,4 +1,4 @@
-//! Each stream counts 1, 2, 3, whatever races, is refused or crashes.
+//! Each stream numbers its records 1, 2, 3 and so on, despite races, refusals and crashes.
 
 use std::collections::BTreeSet;
 use std::sync::{Barrier, mpsc};
@@ -13,7 +13,7 @@ use crate::support::process::{ChildProcess, TestServer, lines};
 use crate::support::proxy::{FaultyProxy, ProxyFaultRates};
 use crate::support::{NO_JOURNAL, counter, numbers, seed, wait_until};
 
-/// What each of some threads gets, which start together.
+/// Runs `racer` on `count` threads that start together, and returns each thread's result.
 fn racing<T: Send>(count: usize, racer: impl Fn(usize, &Barrier) -> T + Sync) -> Vec<T> {
     let start = &Barrier::new(count);
     let racer = &racer;
@@ -134,7 +134,8 @@ fn crashes_between_numbering_and_the_disk_leave_no_hole_and_no_double() {
     let mut next = 1;
     let room = filled(&log, "room", 0);
     for round in 0..6 {
-        // It starts again from before anything that the last round may have lost.
+        // Each round starts again from the first record, so it resends anything that the previous
+        // round lost.
         let mut publisher = log
             .publisher()
             .ack(Ack::Ordered)
@@ -221,8 +222,9 @@ fn lost_counts_are_rebuilt_from_the_journal_or_else_stop_the_server() {
 #[test]
 fn one_session_writes_to_many_streams_and_hears_both_numbers() {
     for journal in ["journal.enabled=true", NO_JOURNAL] {
-        // The answer to a second copy has no numbers. So no timer may ask for one, and nor may a
-        // batch that is returned because a window has filled half of a lane.
+        // The verdict on a resent batch has no sequence numbers, so this test must cause no resend.
+        // The timers are disabled, and the window is small, because a batch is returned once a
+        // window has filled half of a lane.
         both_ways(
             &[journal, "retry.first_request=1h", "retry.resend_after=1h"],
             |log| {
@@ -301,7 +303,7 @@ fn receipt_has_its_numbers_even_if_only_a_resend_was_answered() {
         last += 1;
         match publisher.append(&keyed(&room, &last.to_string(), &last.to_string())) {
             Ok(receipt) => assert_eq!((receipt.stream_seq.0, receipt.deduplicated), (last, false)),
-            // The look into the log has been cut too.
+            // The proxy has also cut the read that looks up the committed batch in the log.
             Err(error) => assert!(error.to_string().contains("is committed"), "{error}"),
         }
         counter(&direct, "duplicates") >= 10
