@@ -3,7 +3,7 @@
 //!
 //! The writer never waits for a reader. It publishes the `reclaimed` cursor before it overwrites a
 //! slot. A reader copies slots and then checks `reclaimed`, and so gets either intact slots or
-//! [`Overwritten`].
+//! [`RingOverwrittenError`].
 
 use crate::memory::{LINE, PREFETCH_DISTANCE, SharedWords, full_fence, validation_fence};
 

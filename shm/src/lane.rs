@@ -40,7 +40,7 @@ pub struct LanePayloadView(pub(crate) LaneAreas);
 
 impl LanePayloadView {
     /// Copies the payload that starts at `at`. The copy is intact unless this returns
-    /// [`Overwritten`].
+    /// [`RingOverwrittenError`].
     ///
     /// An implausible value in the lane's cursors does not count as an overwrite, so garbage there
     /// costs readers only the payloads whose checksums fail.
@@ -618,7 +618,7 @@ impl LaneReader {
             }
             unanswered.push_back(header);
         }
-        let last_token = if quarantine_id == 0 {
+        let last_quarantine_id = if quarantine_id == 0 {
             lane.control.observe(lane::REPAIRED)
         } else {
             quarantine_id
@@ -632,7 +632,7 @@ impl LaneReader {
             next,
             payload_end,
             head: next,
-            quarantines: last_token as u32,
+            quarantines: last_quarantine_id as u32,
             quarantined: quarantine_id != 0,
         }
     }

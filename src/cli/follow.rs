@@ -11,8 +11,9 @@ use crate::{Result, Settings};
 
 #[derive(Args)]
 #[command(
-    after_help = "--brokers names the log to copy, which needs an admin token. --dir holds the \
-    copy. If the log is lost, stop the follower and run `serve` on the copy. --insecure also lets \
+    after_help = "--brokers names the log to copy, and --dir holds the copy. Copying needs an \
+    admin token once the log has had a token or a private stream. \
+    If the log is lost, stop the follower and run `serve` on the copy. --insecure also lets \
     the follower send its token without TLS to an address other than loopback.\n\n\
     Example:\n  embarcadero follow --brokers 127.0.0.1:7400 --dir /tmp/copy --listen 127.0.0.1:7500"
 )]
@@ -37,7 +38,7 @@ impl FollowCommandArgs {
         let shown_dir = dir.clone();
         let mut service = ServerProcess::bind(&self.service, &settings, move |server| {
             tracing::info!(
-                "serving {shown_dir:?} as a follower, from entry {}",
+                "serving {shown_dir:?} as a follower, after entry {}",
                 server.region.active_slot().durable()
             );
         })?;

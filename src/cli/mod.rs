@@ -66,7 +66,7 @@ enum CliCommand {
     Publish(publish::PublishCommandArgs),
     /// Print records, one on each line
     Read(read::ReadCommandArgs),
-    /// Show the state of a log; exits 0 only while a sequencer is serving
+    /// Show the state of a log; exits 0 only while a sequencer or a follower is serving
     Status(status::StatusCommandArgs),
     /// Watch a log live: rates, latency, lanes, shards, held batches and readers
     Top(top::TopCommandArgs),

@@ -78,7 +78,7 @@ fn announce(server: &Server, dir: &Path) {
         Some(backend) => {
             let entries = slot.synced().unwrap_or(slot.committed());
             tracing::info!(
-                "serving {dir:?} from entry {entries}; the journal is written with {backend}"
+                "serving {dir:?} after entry {entries}; the journal is written with {backend}"
             );
         }
         None => tracing::info!(

@@ -134,7 +134,8 @@ impl LogLocationFlags {
                 Log::connect_reporting_absent(&brokers.timeout(timeout), warn)
             }
             (Some(_), Some(_)) => exit_with_usage_error(
-                "both a directory and brokers are named; choose with either --dir or --brokers",
+                "both a directory and brokers are named; choose with either --dir or --brokers, or \
+                 unset EMBARCADERO_DIR or EMBARCADERO_BROKERS",
             ),
             (None, None) => exit_with_usage_error(
                 "name the log with --dir DIR or --brokers HOST:PORT, or EMBARCADERO_DIR or \

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use embarcadero::Log;
 use embarcadero_io::MonotonicClock;
-use embarcadero_io::net::{BrokerNetwork, Dialer, Socket, SocketReadiness, TransportWaitHandle};
+use embarcadero_io::net::{BrokerNetwork, Dialer, ProgressWaitHandle, Socket, SocketReadiness};
 use embarcadero_protocol::ServerPolicyForClients;
 use embarcadero_shm::Doorbell;
 use fastrand::Rng;
@@ -306,8 +306,8 @@ impl Dialer for SimulatedNetwork {
         Ok(Box::new(SimulatedSocket(connection, CLIENT)))
     }
 
-    fn wait_handle(&self) -> TransportWaitHandle {
-        TransportWaitHandle::Doorbell(Doorbell::private())
+    fn wait_handle(&self) -> ProgressWaitHandle {
+        ProgressWaitHandle::Doorbell(Doorbell::private())
     }
 
     fn jitter(&mut self) -> u64 {

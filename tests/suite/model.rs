@@ -155,7 +155,7 @@ impl PayloadReader for PayloadArena {
 
 /// Handles a shard's output as the GOI writer does. It accepts only `room` entries in each call.
 struct RecordedShardOutput {
-    ledger: StreamRuleEnforcer,
+    rules: StreamRuleEnforcer,
     model: StreamRulesModel,
     payloads: PayloadArena,
     stamp: EntrySeqAndAge,
@@ -190,7 +190,7 @@ impl ShardOutput for RecordedShardOutput {
 
     fn batches(&mut self, batches: &[BatchHeader]) {
         let mut judged = Vec::new();
-        self.ledger
+        self.rules
             .decide_batches(batches, self.stamp, &self.payloads, |entry| {
                 judged.push(entry)
             });
@@ -206,7 +206,7 @@ impl ShardOutput for RecordedShardOutput {
     }
 
     fn entry(&mut self, entry: Entry) {
-        let entered = self.ledger.decide_entry(entry, self.stamp, &self.payloads);
+        let entered = self.rules.decide_entry(entry, self.stamp, &self.payloads);
         self.append(entry, entered);
     }
 
@@ -391,15 +391,15 @@ fn shard_and_ledger_agree_with_the_plain_model_on_random_schedules() {
     let result = TestRunner::new(config).run(&(steps(), 1..4usize), |(steps, room)| {
         let mut shard = Shard::new(SessionTable::new(LIMITS, 0, 1));
         let mut model = ShardModel::new(LIMITS);
-        let ledger = StreamRuleEnforcer::new(&LIMITS);
+        let rules = StreamRuleEnforcer::new(&LIMITS);
         let stamp = EntrySeqAndAge {
             seq: GlobalSeq(1),
             age: LogAge(0),
         };
         let (payloads, entries, log) = Default::default();
         let mut out = RecordedShardOutput {
-            model: StreamRulesModel::new(LIMITS, &ledger),
-            ledger,
+            model: StreamRulesModel::new(LIMITS, &rules),
+            rules,
             payloads,
             stamp,
             entries,

@@ -459,7 +459,7 @@ fn dead_publishers_batch_in_another_lane_is_ordered_though_its_first_lane_is_reu
 /// During a burst of sends, the publisher's lock is biased to the sending handle. The flusher
 /// thread and a clone must each be able to take the lock back.
 #[test]
-fn flood_of_any_sizes_arrives_whole_and_in_order_through_pauses_and_clones() {
+fn burst_of_any_sizes_arrives_whole_and_in_order_through_pauses_and_clones() {
     let server = EmbeddedSequencer::start(&[NO_JOURNAL]);
     let seed = seed();
     let mut noise = vec![0; 40_000];

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use embarcadero_io::net::TransportWaitHandle;
+use embarcadero_io::net::ProgressWaitHandle;
 use embarcadero_protocol::MonotonicTime;
 
 use crate::batch::BatchOptions;
@@ -106,7 +106,10 @@ impl Transport for FaultyTransport {
         {
             self.delayed.push(FaultDelayedBatch {
                 due: now + delay,
-                header: *header,
+                header: OutgoingHeader {
+                    needs_other_route: false,
+                    ..*header
+                },
                 batch: batch.clone(),
             });
         }
@@ -207,7 +210,7 @@ impl Transport for FaultyTransport {
         self.inner.stamp()
     }
 
-    fn wait_handle(&self) -> TransportWaitHandle {
+    fn wait_handle(&self) -> ProgressWaitHandle {
         self.inner.wait_handle()
     }
 

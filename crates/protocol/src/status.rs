@@ -8,6 +8,7 @@ use crate::{Counter, CounterValues, GlobalSeq, LatencyHistogram};
 
 /// The state of a log. It serializes to what `embarcadero status --json` prints.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
 pub struct Status {
     /// The last ordered entry.
     pub committed_seq: GlobalSeq,
@@ -133,6 +134,34 @@ fn deserialize_counters<'de, D: serde::Deserializer<'de>>(
 }
 
 impl Status {
+    /// The status of an empty log in this region, for the caller to fill in.
+    #[doc(hidden)]
+    pub fn new(region: RegionStatus) -> Self {
+        Self {
+            committed_seq: GlobalSeq(0),
+            durable_seq: GlobalSeq(0),
+            term: 0,
+            active: String::new(),
+            copies: 0,
+            members: Vec::new(),
+            durable_waits: None,
+            max_record: 0,
+            journal: false,
+            log: String::new(),
+            incarnation: 0,
+            region,
+            reliable_readers: 0,
+            reliable_lag: 0,
+            reliable_process: None,
+            counters: CounterValues::default(),
+            refusals: BTreeMap::new(),
+            commit_latency: LatencyHistogram::default(),
+            sync_latency: LatencyHistogram::default(),
+            lanes: Vec::new(),
+            shards: Vec::new(),
+        }
+    }
+
     /// Returns one of the sequencer's counters, by its name in `embarcadero status --json`.
     pub fn counter(&self, name: &str) -> Option<u64> {
         let (counter, _) = Counter::ALL.iter().find(|(_, known)| *known == name)?;

@@ -103,7 +103,7 @@ pub struct ColdSessionState {
     pub order: Order,
     pub window: u16,
     /// The session's [`GapStateId`] while it has held batches. This is the only part of a session's
-    /// ordering state that is not a fold of the log.
+    /// ordering state that a replay of the log does not rebuild.
     pub gap: OptionalIndex,
     /// A set of numbers above `next`. In Order 2 these batches have an outcome, and in Orders 4 and
     /// 5 they have been returned.

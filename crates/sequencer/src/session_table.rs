@@ -1,4 +1,4 @@
-//! The sessions of one shard, as a fold of the log.
+//! The sessions of one shard, which a replay of the log rebuilds.
 //!
 //! A running shard and a replay of the log both change the table through [`SessionTable::apply`],
 //! so they arrive at the same state. Methods name a session by its `index`, which

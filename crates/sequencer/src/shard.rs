@@ -80,7 +80,7 @@ pub trait ShardOutput {
     /// for [`SequencerLimits::max_burst`] more.
     fn room(&self) -> usize;
     /// Accepts batches that are now in order. The [`StreamRuleEnforcer`](crate::StreamRuleEnforcer)
-    /// have yet to number or refuse them.
+    /// has yet to number or refuse them.
     fn batches(&mut self, batches: &[BatchHeader]);
     /// Accepts any other entry.
     fn entry(&mut self, entry: Entry);

@@ -5,7 +5,7 @@ use embarcadero_protocol::Result;
 use embarcadero_shm::{BackgroundRegionHandles, Region, TokenDigestWriter};
 use embarcadero_storage::metadata::MetadataState;
 
-use crate::liveness_monitor::{DiskStallMonitor, LivenessMonitor};
+use crate::liveness_monitor::{ClientAndDiskMonitor, DiskStallMonitor};
 use crate::persistence::{IndexAgent, JournalAgent, SnapshotAgent};
 use crate::recovery::WritableJournal;
 use crate::settings::ResolvedSettings;
@@ -13,7 +13,7 @@ use crate::settings::ResolvedSettings;
 /// A server's agents outside the sequencer, and the state that they share with administrative
 /// calls.
 pub(crate) struct BackgroundAgents {
-    pub liveness: LivenessMonitor,
+    pub liveness: ClientAndDiskMonitor,
     /// `None` with the journal off.
     pub persistence: Option<PersistenceAgents>,
     pub metadata: SharedMutex<MetadataState>,
@@ -74,7 +74,11 @@ impl BackgroundAgents {
             });
         }
         Ok(Self {
-            liveness: LivenessMonitor::new(region.clone(), handles.dead_owner_scan, disk_monitor),
+            liveness: ClientAndDiskMonitor::new(
+                region.clone(),
+                handles.dead_owner_scan,
+                disk_monitor,
+            ),
             persistence,
             metadata,
             token_digest,

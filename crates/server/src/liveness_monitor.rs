@@ -90,7 +90,7 @@ impl DeadLaneOwners {
 }
 
 /// Checks the server's clients, region and disk at each step.
-pub struct LivenessMonitor {
+pub struct ClientAndDiskMonitor {
     region: Region,
     dead_owners: DeadLaneOwners,
     dead_owner_scan: DeadOwnerScan,
@@ -104,7 +104,7 @@ pub struct LivenessMonitor {
     reported_counters: CounterValues,
 }
 
-impl LivenessMonitor {
+impl ClientAndDiskMonitor {
     pub fn new(
         region: Region,
         dead_owner_scan: DeadOwnerScan,

@@ -38,7 +38,7 @@ pub fn serve(
     settings: &Settings,
     hooks: &mut dyn LifecycleHooks,
 ) -> Result<()> {
-    loop {
+    while !hooks.should_stop()? {
         let Some(started) = Server::start(role, dir, log, settings, || hooks.should_stop())? else {
             return Ok(());
         };
@@ -55,10 +55,8 @@ pub fn serve(
             Err(AgentStopCause::Restart(reason)) => tracing::info!("starting over: {reason}"),
             Err(AgentStopCause::Failed(error)) => return Err(error),
         }
-        if hooks.should_stop()? {
-            return Ok(());
-        }
     }
+    Ok(())
 }
 
 /// Steps the role's controller on the calling thread, and carries out its actions until it exits.

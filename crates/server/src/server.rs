@@ -18,7 +18,7 @@ use crate::background_agents::PersistenceAgents;
 use crate::broker::FileDescriptorConsumer;
 use crate::clock::ServerClock;
 use crate::data_dir::DataDirLock;
-use crate::liveness_monitor::{self, LivenessMonitor};
+use crate::liveness_monitor::{self, ClientAndDiskMonitor};
 use crate::persistence::{IndexAgent, JournalAgent, SnapshotAgent};
 use crate::pipeline::{Pipeline, ShardQueryClient, ThreadAgents};
 use crate::role::RoleController;
@@ -217,7 +217,7 @@ impl Server {
         })
     }
 
-    fn spawn_liveness_thread(&mut self, mut monitor: LivenessMonitor) -> Result<()> {
+    fn spawn_liveness_thread(&mut self, mut monitor: ClientAndDiskMonitor) -> Result<()> {
         let admin = self.admin.clone();
         let clock = self.clock.clone();
         self.threads.spawn("emb-liveness", move || {

@@ -14,7 +14,7 @@ const SMALL_SEGMENTS: &str = "journal.segment_size=1MiB";
 
 /// Returns several times the data that a lane holds. A publisher can send all of it only if the
 /// region releases entries.
-fn flood() -> Vec<u8> {
+fn burst() -> Vec<u8> {
     lines("p", 2_000, 4_000)
 }
 
@@ -30,7 +30,7 @@ fn healthy_majority_goes_on_when_the_disk_of_the_active_member_hangs() {
     committee.settle();
     committee.members[1].run(&["handover", "a"]).ok();
     let hang = HungFile::writes_of(&committee.members[0]);
-    let input = committee.members[1].file(&flood());
+    let input = committee.members[1].file(&burst());
     client(&committee.brokers(), &["publish", input.to_str().unwrap()])
         .wait()
         .ok();
@@ -50,7 +50,7 @@ fn healthy_majority_goes_on_when_the_disk_of_the_active_member_hangs() {
     healthy
         .run(&["handover", "a"])
         .fails(1, &["has a disk that does not respond"]);
-    assert!(healthy.run(&["read"]).ok() == flood());
+    assert!(healthy.run(&["read"]).ok() == burst());
     assert_eq!(
         get(&metrics, "/ready"),
         (503, "the disk does not respond\n".into())
@@ -71,7 +71,7 @@ fn healthy_majority_goes_on_when_the_disk_of_the_active_member_hangs() {
 fn status_names_the_hung_disks_that_keep_entries_from_becoming_durable() {
     let mut committee = CommitteeProcesses::serving(&[SMALL_SEGMENTS]);
     let hangs = [0, 1].map(|member| HungFile::writes_of(&committee.members[member]));
-    let mut publisher = committee.members[2].start_with_input(&["publish"], &flood());
+    let mut publisher = committee.members[2].start_with_input(&["publish"], &burst());
     let reason = "a has a disk that does not respond, b has a disk that does not respond";
     committee.await_status("it gives the reason", |status| {
         status["durable_waits"]
@@ -80,7 +80,7 @@ fn status_names_the_hung_disks_that_keep_entries_from_becoming_durable() {
     });
     drop(hangs);
     publisher.wait().ok();
-    assert!(committee.members[2].run(&["read"]).ok() == flood());
+    assert!(committee.members[2].run(&["read"]).ok() == burst());
     committee.stop_and_compare();
 }
 
@@ -88,12 +88,12 @@ fn status_names_the_hung_disks_that_keep_entries_from_becoming_durable() {
 fn reader_that_waits_for_a_hung_disk_is_sent_to_another_broker() {
     let committee = CommitteeProcesses::serving(&[SMALL_SEGMENTS]);
     let site = &committee.members[0];
-    site.publish(&flood());
+    site.publish(&burst());
     committee.await_status("a has it all", |status| {
         status["members"][0]["synced_seq"] == status["committed_seq"]
     });
     let _writes = HungFile::writes_of(site);
-    committee.members[1].publish(&flood());
+    committee.members[1].publish(&burst());
     committee.await_status("the disk is stalled", |status| has_stalled_disk(status, 0));
     let _reads = HungFile::reads_of(&site.segments()[0]);
 

@@ -12,7 +12,7 @@ use embarcadero::{
     Batch, ClientSeq, GlobalSeq, Item, Order, SessionId, Settings, SteppedSequencer,
 };
 use embarcadero_io::MonotonicClock;
-use embarcadero_io::net::{BrokerNetwork, Dialer, Socket, SocketReadiness, TransportWaitHandle};
+use embarcadero_io::net::{BrokerNetwork, Dialer, ProgressWaitHandle, Socket, SocketReadiness};
 use embarcadero_protocol::wire::{
     self, BrokerFrame, ClientFrame, DelegationFrame, ReadStart, WireFrame,
 };
@@ -241,8 +241,8 @@ impl Dialer for CannedReplyNetwork {
         ))))
     }
 
-    fn wait_handle(&self) -> TransportWaitHandle {
-        TransportWaitHandle::Doorbell(embarcadero_shm::Doorbell::private())
+    fn wait_handle(&self) -> ProgressWaitHandle {
+        ProgressWaitHandle::Doorbell(embarcadero_shm::Doorbell::private())
     }
 
     fn jitter(&mut self) -> u64 {

@@ -66,7 +66,7 @@ fn reliable_reader(cluster: &ServerWithBrokers) -> RawWireClient {
 }
 
 /// Returns more data than a lane and the socket buffers can hold.
-fn flood() -> Vec<u8> {
+fn burst() -> Vec<u8> {
     lines("p", 4_000, 10_000)
 }
 
@@ -93,7 +93,7 @@ fn reliable_reader_loses_its_hold_when_its_host_vanishes(backend: &str) {
     vanish(&reader.socket);
     cluster
         .site
-        .start_with_input(&["publish"], &flood())
+        .start_with_input(&["publish"], &burst())
         .wait()
         .ok();
     assert_eq!(cluster.site.status("/reliable_readers"), 0);
@@ -108,7 +108,7 @@ fn reliable_reader_loses_its_hold_when_its_host_vanishes(backend: &str) {
 fn reliable_reader_loses_its_hold_when_it_vanishes_behind_a_closed_window() {
     let cluster = ServerWithBrokers::start(1, &[SHORT_TIMEOUT]);
     let reader = reliable_reader(&cluster);
-    let mut publisher = cluster.site.start_with_input(&["publish"], &flood());
+    let mut publisher = cluster.site.start_with_input(&["publish"], &burst());
     await_hold(&cluster, &mut publisher, Duration::from_secs(1));
     vanish(&reader.socket);
     publisher.wait().ok();
@@ -151,7 +151,7 @@ fn reliable_reader_that_speaks_tls_loses_its_hold_when_its_host_vanishes() {
     to_broker.iter().for_each(vanish);
     cluster
         .site
-        .start_with_input(&["publish"], &flood())
+        .start_with_input(&["publish"], &burst())
         .wait()
         .ok();
     assert_eq!(cluster.site.status("/reliable_readers"), 0);
@@ -179,11 +179,11 @@ fn reliable_reader_that_is_alive_keeps_its_hold_however_long_it_does_not_read() 
     cluster.site.publish(b"first\n");
     wait_until("the reader has begun", || reader.stdout_len() > 0);
     reader.freeze();
-    let mut publisher = cluster.site.start_with_input(&["publish"], &flood());
+    let mut publisher = cluster.site.start_with_input(&["publish"], &burst());
     await_hold(&cluster, &mut publisher, Duration::from_secs(5));
     reader.signal(SIGCONT);
     publisher.wait().ok();
-    assert!(reader.wait().ok() == [&b"first\n"[..], &flood()].concat());
+    assert!(reader.wait().ok() == [&b"first\n"[..], &burst()].concat());
 }
 
 #[test]
@@ -201,10 +201,10 @@ fn frozen_broker_loses_its_holds_and_its_reader_misses_nothing() {
     cluster.brokers[frozen].freeze();
     cluster
         .site
-        .start_with_input(&["publish"], &flood())
+        .start_with_input(&["publish"], &burst())
         .wait()
         .ok();
-    assert!(reader.wait().ok() == [&b"first\n"[..], &flood()].concat());
+    assert!(reader.wait().ok() == [&b"first\n"[..], &burst()].concat());
     wait_until("no hold is left", || {
         cluster.site.status("/reliable_readers") == 0
     });
@@ -232,10 +232,10 @@ fn reader_gets_a_new_hold_from_a_broker_that_wakes() {
     });
     cluster
         .site
-        .start_with_input(&["publish"], &flood())
+        .start_with_input(&["publish"], &burst())
         .wait()
         .ok();
-    assert!(reader.wait().ok() == [&b"first\n"[..], &flood()].concat());
+    assert!(reader.wait().ok() == [&b"first\n"[..], &burst()].concat());
 }
 
 #[test]
@@ -250,7 +250,7 @@ fn reader_is_told_of_records_that_were_overwritten_while_its_broker_was_frozen()
         cluster.brokers[0].freeze();
         cluster
             .site
-            .start_with_input(&["publish"], &flood())
+            .start_with_input(&["publish"], &burst())
             .wait()
             .ok();
         cluster.brokers[0].signal(SIGCONT);

@@ -61,9 +61,9 @@ pub use self::outcomes::{Report, Totals};
 
 /// Sends records in one session.
 ///
-/// The publisher gathers records into batches by itself. A record is sent at once when the log is
-/// idle. Records that come less than 200 ns apart share a batch for 16 µs, and no record waits much
-/// longer than 200 µs.
+/// The publisher gathers records into batches by itself. A record is sent at once when the
+/// publisher has no batch in flight. Records that come less than 200 ns apart share a batch for 16
+/// µs, and no record waits much longer than 200 µs.
 ///
 /// Every batch is retained until its outcome, and is sent again if the sequencer asks. The
 /// publisher's own thread does that if the program is busy elsewhere. The session survives a crash

@@ -123,4 +123,6 @@ pub struct OutgoingHeader {
     pub client_seq: ClientSeq,
     pub stream: StreamId,
     pub flags: u8,
+    /// True if this copy is of no use on a connection that carries an unanswered copy already.
+    pub needs_other_route: bool,
 }

@@ -112,6 +112,7 @@ impl PublisherSessionState {
             client_seq: self.outbox.client_seq(id),
             stream: batch.stream.unwrap_or(self.own_stream()),
             flags,
+            needs_other_route: true,
         }
     }
 

@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use embarcadero_io::net::TransportWaitHandle;
+use embarcadero_io::net::ProgressWaitHandle;
 use embarcadero_protocol::admin::read_only_follower;
 use embarcadero_protocol::{
     AppendConditions, BUCKETS, ClientIdentity, ClientSeq, Error, ErrorCode, GlobalSeq,
@@ -45,7 +45,7 @@ pub struct ShmTransport {
     /// Empty between two regions.
     lanes: Vec<LaneWithRequestKinds>,
     /// `None` between two regions.
-    sequencer: Option<WatermarkAndNoticeReader>,
+    slot_reader: Option<WatermarkAndNoticeReader>,
     /// The index of the lane in use. Each new batch moves on to the next lane. Resends stay on one
     /// lane, and so stay in order.
     current: usize,
@@ -128,10 +128,10 @@ impl Transport for ShmTransport {
             stream: header.stream,
             flags: header.flags,
         };
-        let tag = LaneRequestKind::Batch(header.batch);
+        let kind = LaneRequestKind::Batch(header.batch);
         if let RetainedPayloadLocation::Reserved = batch.payload {
             let lane = &mut self.lanes[self.current];
-            let offset = lane.push(request, tag);
+            let offset = lane.push(request, kind);
             lane.writer.publish();
             batch.payload = RetainedPayloadLocation::InLane {
                 lane: self.current,
@@ -146,7 +146,7 @@ impl Transport for ShmTransport {
             }
             let lane = &mut self.lanes[self.current];
             lane.writer.payload().copy_from_slice(payload);
-            lane.push(request, tag);
+            lane.push(request, kind);
         }
         SendResult::Sent(TransportDeliveryGuarantee::InLane)
     }
@@ -214,7 +214,7 @@ impl Transport for ShmTransport {
             self.polled_at = now;
             // A session's id must not be used before it is sure never to be given out again.
             let durable = session.config.durable || session_id.is_none();
-            if let Some(sequencer) = &mut self.sequencer {
+            if let Some(sequencer) = &mut self.slot_reader {
                 sequencer.refresh(durable);
             }
             self.read_verdicts();
@@ -225,7 +225,7 @@ impl Transport for ShmTransport {
                 return Ok(Some(event));
             }
         }
-        if let Some(sequencer) = &mut self.sequencer
+        if let Some(sequencer) = &mut self.slot_reader
             && let Some(event) = sequencer.next_notice(session_id)
         {
             return Ok(Some(event));
@@ -258,7 +258,7 @@ impl Transport for ShmTransport {
                 survivor,
                 is_exact: true,
             }) => {
-                if let Some(sequencer) = &mut self.sequencer {
+                if let Some(sequencer) = &mut self.slot_reader {
                     sequencer.follow_takeover();
                     sequencer.watermark = survivor;
                 }
@@ -266,7 +266,10 @@ impl Transport for ShmTransport {
                 RegionSwitchStep::Leave { survivor, next }
             }
             Some(ServerChangeEvent::RegionReplaced { .. }) => {
-                return Err(failure(self.sequencer.is_some(), errors::history_unknown()));
+                return Err(failure(
+                    self.slot_reader.is_some(),
+                    errors::history_unknown(),
+                ));
             }
             Some(ServerChangeEvent::Failed { error, is_final }) => {
                 RegionSwitchStep::Fail(failure(!is_final, error))
@@ -284,7 +287,7 @@ impl Transport for ShmTransport {
 
     fn disconnect(&mut self) {
         self.lanes.clear();
-        self.sequencer = None;
+        self.slot_reader = None;
         self.pending_change = None;
         self.monitor.release_region();
     }
@@ -293,7 +296,7 @@ impl Transport for ShmTransport {
     #[inline]
     fn has_unread_verdict(&self, durable: bool) -> bool {
         if durable {
-            self.sequencer
+            self.slot_reader
                 .as_ref()
                 .is_some_and(|sequencer| sequencer.durable() != sequencer.watermark)
         } else {
@@ -312,25 +315,25 @@ impl Transport for ShmTransport {
     }
 
     fn durable(&self) -> u64 {
-        self.sequencer
+        self.slot_reader
             .as_ref()
             .map_or(0, WatermarkAndNoticeReader::durable)
     }
 
     fn stamp(&self) -> u64 {
-        self.sequencer
+        self.slot_reader
             .as_ref()
             .map_or(0, |sequencer| sequencer.slot.stamp())
     }
 
-    fn wait_handle(&self) -> TransportWaitHandle {
+    fn wait_handle(&self) -> ProgressWaitHandle {
         self.monitor.wait_handle()
     }
 
     fn status(&self, session: &PublisherSessionState) -> TransportStatus {
         TransportStatus {
             uses_shared_memory: true,
-            is_resuming: session.outbox.is_suspended() && self.sequencer.is_some(),
+            is_resuming: session.outbox.is_suspended() && self.slot_reader.is_some(),
             is_closed: self.is_all_answered(),
             must_wait_for_close: false,
             // The transport reads every verdict of a region before it leaves the region.
@@ -354,7 +357,7 @@ impl ShmTransport {
             monitor: ServerLivenessWatcher::new(log, &region, timeout),
             wanted_lanes,
             lanes: Vec::new(),
-            sequencer: None,
+            slot_reader: None,
             current: 0,
             reserved: PayloadLayout::default(),
             polled_at: MonotonicTime(0),
@@ -371,11 +374,11 @@ impl ShmTransport {
         let slots = region.geometry().lane_slots as usize;
         let tag_lane = |writer| LaneWithRequestKinds {
             writer,
-            tags: vec![LaneRequestKind::Close; slots].into(),
+            kinds: vec![LaneRequestKind::Close; slots].into(),
         };
         self.lanes = writers.into_iter().map(tag_lane).collect();
         self.current = 0;
-        self.sequencer = Some(WatermarkAndNoticeReader::new(region));
+        self.slot_reader = Some(WatermarkAndNoticeReader::new(region));
     }
 
     /// Reserves one header and `len` payload bytes in the first lane from `current` on that has
@@ -442,22 +445,22 @@ impl ShmTransport {
         self.is_reporting = true;
         self.verdicts.clear();
         self.verdicts_reported = 0;
-        let Some(sequencer) = &self.sequencer else {
+        let Some(sequencer) = &self.slot_reader else {
             return;
         };
-        for LaneWithRequestKinds { writer, tags } in &mut self.lanes {
+        for LaneWithRequestKinds { writer, kinds } in &mut self.lanes {
             let start = self.verdicts.len();
             writer.follow(&sequencer.slot);
             writer.poll(sequencer.watermark, |position, raw| {
                 self.verdicts.push(VerdictWithRequestKind {
                     raw,
-                    tag: tags[position as usize & (tags.len() - 1)],
+                    kind: kinds[position as usize & (kinds.len() - 1)],
                     position,
                     extra: 0,
                 });
             });
             for verdict in &mut self.verdicts[start..] {
-                if matches!(verdict.tag, LaneRequestKind::Open)
+                if matches!(verdict.kind, LaneRequestKind::Open)
                     || Verdict::of(verdict.raw).original().is_some()
                 {
                     verdict.extra = writer.extra(verdict.position);
@@ -479,7 +482,7 @@ impl ShmTransport {
             Some(RegionSwitchStep::Fail(failure)) => Err(failure),
             Some(RegionSwitchStep::Leave { survivor, next }) => {
                 // The lanes stay until the core has copied the retained payloads out of them.
-                self.sequencer = None;
+                self.slot_reader = None;
                 self.pending_change = Some(RegionSwitchStep::Enter(next));
                 Ok(Some(TransportEvent::LeavingRegion { survivor }))
             }
@@ -552,22 +555,22 @@ enum LaneRequestKind {
 struct LaneWithRequestKinds {
     writer: LaneWriter,
     /// Indexed like the lane's headers, whose number is a power of two.
-    tags: Box<[LaneRequestKind]>,
+    kinds: Box<[LaneRequestKind]>,
 }
 
 impl LaneWithRequestKinds {
     /// Writes the header of the reserved payload, and returns the payload's offset in the lane.
-    fn push(&mut self, request: OutgoingLaneHeader, tag: LaneRequestKind) -> u64 {
+    fn push(&mut self, request: OutgoingLaneHeader, kind: LaneRequestKind) -> u64 {
         let (position, payload_offset) = self.writer.push(request.encode());
-        self.tags[position as usize & (self.tags.len() - 1)] = tag;
+        self.kinds[position as usize & (self.kinds.len() - 1)] = kind;
         payload_offset
     }
 }
 
-/// A verdict from a lane, with the tag of the header that it answers.
+/// A verdict from a lane, with the kind of the header that it answers.
 struct VerdictWithRequestKind {
     raw: RawVerdict,
-    tag: LaneRequestKind,
+    kind: LaneRequestKind,
     /// The header's position in its lane.
     position: u64,
     /// The verdict's third word, if it has one.
@@ -579,7 +582,7 @@ impl VerdictWithRequestKind {
     fn to_event(&self) -> Option<TransportEvent> {
         let entry = GlobalSeq(self.raw.global_seq);
         let verdict = Verdict::of(self.raw).with_original(|| self.extra);
-        match (self.tag, verdict) {
+        match (self.kind, verdict) {
             (LaneRequestKind::Batch(batch), _) => Some(TransportEvent::Verdict {
                 batch,
                 verdict,

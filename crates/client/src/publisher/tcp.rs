@@ -16,7 +16,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Duration;
 
-use embarcadero_io::net::TransportWaitHandle;
+use embarcadero_io::net::ProgressWaitHandle;
 use embarcadero_protocol::wire::{BrokerFrame, ClientFrame, TrailingBytes};
 use embarcadero_protocol::{
     ClientSeq, Entry, Error, ErrorCode, GapCause, GlobalSeq, MonotonicTime, Order, Refusal,
@@ -152,7 +152,7 @@ impl Transport for TcpTransport {
         let is_new = matches!(batch.payload, RetainedPayloadLocation::Reserved);
         if is_new {
             self.copy_out(batch);
-        } else if let Err(result) = self.route_resend(header.batch, now) {
+        } else if let Err(result) = self.route_resend(header.batch, header.needs_other_route, now) {
             return result;
         }
         let frame = ClientFrame::Batch {
@@ -177,7 +177,7 @@ impl Transport for TcpTransport {
             SessionControlRequest::CannotRetry {
                 batch, client_seq, ..
             } => {
-                if let Err(result) = self.route_resend(batch, now) {
+                if let Err(result) = self.route_resend(batch, true, now) {
                     return result;
                 }
                 self.copies.on_sent(batch, self.current);
@@ -304,7 +304,7 @@ impl Transport for TcpTransport {
         self.pool.stamp()
     }
 
-    fn wait_handle(&self) -> TransportWaitHandle {
+    fn wait_handle(&self) -> ProgressWaitHandle {
         self.pool.wait_handle()
     }
 
@@ -413,12 +413,19 @@ impl TcpTransport {
         found.is_some()
     }
 
-    /// Makes a broker that does not carry `batch` yet the current broker. If no such broker can
-    /// take a copy now, the error is the result to give the caller.
-    fn route_resend(&mut self, batch: BatchId, now: MonotonicTime) -> Result<(), SendResult> {
-        let Some(&InFlightBatchCopies { carriers, .. }) = self.copies.get(batch) else {
+    /// Picks the broker for another copy of a batch, and makes it the current broker. If no broker
+    /// can take the copy now, the error is the result to give the caller.
+    fn route_resend(
+        &mut self,
+        batch: BatchId,
+        needs_other_route: bool,
+        now: MonotonicTime,
+    ) -> Result<(), SendResult> {
+        let carriers = match self.copies.get(batch) {
+            Some(copies) if needs_other_route => copies.carriers,
+            Some(_) => BrokerSet::EMPTY,
             // The batch has its outcome, so another copy would be of no use.
-            return Err(SendResult::AlreadyInFlight);
+            None => return Err(SendResult::AlreadyInFlight),
         };
         match self.route_avoiding(carriers, now) {
             Some(broker) if self.has_room(broker) => Ok(()),

@@ -4,7 +4,7 @@
 //! read. The transport answers with results and [`TransportEvent`]s, and only the core changes the
 //! session. `shm.rs` implements the interface with lanes, and `tcp.rs` with broker connections.
 
-use embarcadero_io::net::TransportWaitHandle;
+use embarcadero_io::net::ProgressWaitHandle;
 use embarcadero_protocol::{
     ClientSeq, GlobalSeq, MonotonicTime, Refusal, RegionIdentity, ServerPolicyForClients,
     SessionId, SessionNotice, Verdict,
@@ -97,7 +97,7 @@ pub trait Transport: Send {
     fn stamp(&self) -> u64;
 
     /// Returns a handle that blocks until [`stamp`](Self::stamp) changes.
-    fn wait_handle(&self) -> TransportWaitHandle;
+    fn wait_handle(&self) -> ProgressWaitHandle;
 
     /// The facts that the publisher needs only when it is starting, idle, closing or failing.
     fn status(&self, session: &PublisherSessionState) -> TransportStatus;

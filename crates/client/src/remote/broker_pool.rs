@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use embarcadero_io::net::{
-    Dialer, FramedSocket, NOT_LOOPBACK, SocketReadiness, TransportWaitHandle,
+    Dialer, FramedSocket, NOT_LOOPBACK, ProgressWaitHandle, SocketReadiness,
 };
 use embarcadero_io::{HEALTH_CHECK_INTERVAL, IdleStrategy, ServerSilenceDeadline};
 use embarcadero_protocol::wire::{
@@ -92,7 +92,7 @@ impl PooledConnection {
 pub struct BrokerPool {
     remote: RemoteLog,
     dialer: Box<dyn Dialer>,
-    wait_handle: TransportWaitHandle,
+    wait_handle: ProgressWaitHandle,
     connect_to: BrokerConnectPolicy,
     connections: Box<[PooledConnection]>,
     /// The broker that is dialled first.
@@ -482,7 +482,7 @@ impl BrokerPool {
     }
 
     /// Returns a handle that blocks until a socket is ready or [`stamp`](Self::stamp) changes.
-    pub fn wait_handle(&self) -> TransportWaitHandle {
+    pub fn wait_handle(&self) -> ProgressWaitHandle {
         self.wait_handle.clone()
     }
 
@@ -709,7 +709,7 @@ fn earlier_incarnation() -> Error {
 }
 
 fn not_a_broker() -> Error {
-    let why = "the program at this address does not answer as a broker would";
+    let why = "the program at this address does not answer as a broker of this release would";
     Error::new(ErrorCode::NoServer, why)
 }
 

@@ -23,7 +23,7 @@ pub struct AssembleIntentsRequest {
 
 /// What a coordinator has asked of this member as a sender.
 #[derive(Default)]
-pub struct CoordinatorRequests {
+pub struct RequestsFromCoordinator {
     pub assemble: Option<AssembleIntentsRequest>,
     /// The positions in which this member is to confirm its own links.
     pub confirm: Option<RangeInclusive<u64>>,
@@ -41,7 +41,7 @@ pub struct CoordinatorChainMirror<S> {
     pub height: u64,
     pub chain: PlannedRecordChain,
     /// The requests wait until this member has read the log up to the chain's base.
-    pub requests: CoordinatorRequests,
+    pub requests: RequestsFromCoordinator,
     /// Cloned from the confirmed state when it is first needed.
     speculative: Option<SpeculativeState<S>>,
     objections: VecDeque<EndorsementObjection>,
@@ -58,7 +58,7 @@ impl<S: State> CoordinatorChainMirror<S> {
             epoch,
             height,
             chain,
-            requests: CoordinatorRequests::default(),
+            requests: RequestsFromCoordinator::default(),
             speculative: None,
             objections: VecDeque::new(),
             panicked_at: None,

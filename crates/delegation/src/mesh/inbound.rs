@@ -3,7 +3,7 @@
 use std::io;
 
 use embarcadero_io::net::{
-    FramedSocket, IncomingConnection, Listener, SocketReadiness, TransportWaitHandle, handshake,
+    FramedSocket, IncomingConnection, Listener, ProgressWaitHandle, SocketReadiness, handshake,
 };
 use embarcadero_protocol::wire::{self, DelegationFrame, TrailingBytes, WireFrame};
 use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result, crc32c};
@@ -51,7 +51,7 @@ struct InboundPeerConnection {
 impl InboundPeerConnection {
     fn new(
         incoming: IncomingConnection<'_>,
-        wait_handle: &TransportWaitHandle,
+        wait_handle: &ProgressWaitHandle,
         now: MonotonicTime,
     ) -> io::Result<Self> {
         wait_handle.watch(incoming.tcp_stream()?)?;
@@ -244,7 +244,7 @@ struct RefusedPeerConnection {
 /// A member's listener, and the connections that it has accepted.
 pub struct InboundPeerConnections {
     listener: Listener,
-    wait_handle: TransportWaitHandle,
+    wait_handle: ProgressWaitHandle,
     credentials: DelegationCredentials,
     /// Oldest first.
     connections: Vec<InboundPeerConnection>,
@@ -256,7 +256,7 @@ impl InboundPeerConnections {
     pub fn new(
         credentials: DelegationCredentials,
         listener: Listener,
-        wait_handle: TransportWaitHandle,
+        wait_handle: ProgressWaitHandle,
     ) -> io::Result<Self> {
         for socket in listener.sockets()? {
             wait_handle.watch(socket)?;

@@ -14,7 +14,7 @@ use std::time::Duration;
 use embarcadero_client::Log;
 use embarcadero_io::IdleStrategy;
 
-use embarcadero_io::net::{BrokerNetwork, Listener, TcpNetwork, TransportWaitHandle};
+use embarcadero_io::net::{BrokerNetwork, Listener, ProgressWaitHandle, TcpNetwork};
 use embarcadero_protocol::{Error, MonotonicTime, Result};
 
 use self::inbound::InboundPeerConnections;
@@ -43,7 +43,7 @@ pub struct DelegationCredentials {
 
 /// Blocks the member's thread until a socket is ready or another thread wakes it.
 pub struct MeshWaker {
-    wait_handle: TransportWaitHandle,
+    wait_handle: ProgressWaitHandle,
     /// Accessed with `SeqCst`, like the poller's count of waiting threads: either `wait` sees this
     /// flag, or `wake` sees the waiting thread.
     is_woken: AtomicBool,

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use embarcadero_protocol::{Error, Result};
 use embarcadero_shm::fork::CloseOnFork;
 
-use super::{MultiThreadEpoll, Socket, TransportWaitHandle};
+use super::{MultiThreadEpoll, ProgressWaitHandle, Socket};
 use crate::SharedMutex;
 
 /// A host's name or IP address, and a port.
@@ -80,7 +80,7 @@ pub trait Dialer: Send + Sync {
     /// socket's first read or write.
     fn dial(&mut self, broker: usize) -> io::Result<Box<dyn Socket>>;
     /// Returns a handle that blocks until one of this dialer's sockets is ready.
-    fn wait_handle(&self) -> TransportWaitHandle;
+    fn wait_handle(&self) -> ProgressWaitHandle;
     /// A random number, which keeps clients from all choosing one broker or retrying together.
     fn jitter(&mut self) -> u64;
 }
@@ -193,8 +193,8 @@ impl Dialer for TcpDialer {
         Ok(socket)
     }
 
-    fn wait_handle(&self) -> TransportWaitHandle {
-        TransportWaitHandle::Sockets(self.poller.clone())
+    fn wait_handle(&self) -> ProgressWaitHandle {
+        ProgressWaitHandle::Sockets(self.poller.clone())
     }
 
     fn jitter(&mut self) -> u64 {

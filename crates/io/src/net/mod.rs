@@ -23,7 +23,7 @@ pub use dial::{BrokerNetwork, Dialer, HostPort, LoopbackOnlyNetwork, NOT_LOOPBAC
 pub use framed_socket::{FramedSocket, SocketReadiness};
 #[cfg(feature = "tls")]
 pub use listener::{IncomingConnection, Listener, LoopbackOnlyReason};
-pub use wait_handle::{MultiThreadEpoll, TransportWaitHandle};
+pub use wait_handle::{MultiThreadEpoll, ProgressWaitHandle};
 
 /// One end of a connection: TCP, TLS around another socket, or a simulation. No call blocks, and a
 /// short read or write means that the next one would return `WouldBlock`.

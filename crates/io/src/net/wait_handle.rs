@@ -16,14 +16,14 @@ use crate::IdleStrategy;
 /// Blocks a client's thread until its transport may have progressed. A handle can keep a region
 /// mapped, so get a new one for each wait.
 #[derive(Clone)]
-pub enum TransportWaitHandle {
+pub enum ProgressWaitHandle {
     /// A doorbell that is rung when the log progresses.
     Doorbell(Doorbell),
     /// The poller of a client's connections.
     Sockets(Arc<MultiThreadEpoll>),
 }
 
-impl TransportWaitHandle {
+impl ProgressWaitHandle {
     /// Calls `poll` until it returns a value, for about `timeout` at most. The wait can end early
     /// with `None`.
     pub fn wait<T>(

@@ -3,7 +3,6 @@
 //! A frame consists of its length in four bytes, its kind in one byte, and its fields. A decoder
 //! ignores bytes after the last field, so that a later release can add fields.
 
-
 mod field;
 
 use field::WireField;

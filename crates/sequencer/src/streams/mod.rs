@@ -1,4 +1,5 @@
-//! The tables of streams, their members and their idempotency keys. Each is a fold of the log.
+//! The tables of streams, their members and their idempotency keys. A replay of the log rebuilds
+//! each table.
 //!
 //! The sequencer decides by these tables, and a reader without a server folds its own copy. Once a
 //! table has reserved its memory it never allocates, and no single change to it takes long.

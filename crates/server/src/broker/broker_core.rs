@@ -31,7 +31,6 @@ use super::auth::unauthenticated;
 use super::budget::ResourceBudget;
 use super::connection::{BrokerConnection, READ_BYTES};
 use super::context::{BrokerContext, ConnectionWaitReason};
-use super::poller::SocketIo;
 use super::publishing::{FrameForConnection, LaneMux};
 use super::rate_limited_log::RateLimitedLog;
 use super::{BrokerLimits, ConnectionId, LARGE_FRAME_BYTES, ROUND_CONNECTIONS, unavailable};
@@ -573,3 +572,28 @@ fn close_with_error(
         connection.close(Some(error), context.lane());
     }
 }
+
+/// Does the reads and writes of one round. The default methods make one call for each socket.
+pub trait SocketIo {
+    /// Reads into each socket's buffer, up to the number of bytes that comes with the socket.
+    fn receive(&mut self, sockets: &mut dyn Iterator<Item = (&mut FramedSocket, usize)>) {
+        for (socket, len) in sockets {
+            socket.receive(len);
+        }
+    }
+
+    /// Writes each socket's unsent bytes.
+    fn send(&mut self, sockets: &mut dyn Iterator<Item = &mut FramedSocket>) {
+        for socket in sockets {
+            socket.flush();
+        }
+    }
+
+    /// Called when a connection's socket has been closed.
+    fn forget(&mut self, _connection: ConnectionId) {}
+}
+
+/// Socket I/O with one call for each read and write, and no poller. It suits simulated sockets.
+pub struct UnbatchedSocketIo;
+
+impl SocketIo for UnbatchedSocketIo {}

@@ -36,9 +36,9 @@ use std::time::Duration;
 use embarcadero_protocol::{Error, ErrorCode};
 
 pub use broker_core::BrokerCore;
+pub use broker_core::UnbatchedSocketIo;
 pub use descriptors::FileDescriptorConsumer;
 pub use handle::{Broker, BrokerWithBoundPort};
-pub use poller::UnbatchedSocketIo;
 pub use thread::BrokerThread;
 
 /// The bounds on what a broker's clients may use.

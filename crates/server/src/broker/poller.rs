@@ -13,32 +13,8 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 use nix::libc;
 
+use super::broker_core::SocketIo;
 use super::{ConnectionId, ROUND_CONNECTIONS};
-
-/// Does the reads and writes of one round. The default methods make one call for each socket.
-pub trait SocketIo {
-    /// Reads into each socket's buffer, up to the number of bytes that comes with the socket.
-    fn receive(&mut self, sockets: &mut dyn Iterator<Item = (&mut FramedSocket, usize)>) {
-        for (socket, len) in sockets {
-            socket.receive(len);
-        }
-    }
-
-    /// Writes each socket's unsent bytes.
-    fn send(&mut self, sockets: &mut dyn Iterator<Item = &mut FramedSocket>) {
-        for socket in sockets {
-            socket.flush();
-        }
-    }
-
-    /// Called when a connection's socket has been closed.
-    fn forget(&mut self, _connection: ConnectionId) {}
-}
-
-/// Socket I/O with one call for each read and write, and no poller. It suits simulated sockets.
-pub struct UnbatchedSocketIo;
-
-impl SocketIo for UnbatchedSocketIo {}
 
 /// An edge-triggered poller: it reports each change of readiness once.
 pub trait SocketPoller: SocketIo {

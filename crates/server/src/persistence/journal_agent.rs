@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
-use embarcadero_io::net::TransportWaitHandle;
+use embarcadero_io::net::ProgressWaitHandle;
 use embarcadero_io::{SharedMutex, heap};
 use embarcadero_protocol::{
     ClockReading, Counter, CounterValues, Entry, EntryWords, Error, ErrorCode, LatencyHistogram,
@@ -168,11 +168,11 @@ impl JournalAgent {
     }
 
     /// Returns a handle that blocks until the agent may have more to do.
-    pub fn wait_handle(&self) -> TransportWaitHandle {
+    pub fn wait_handle(&self) -> ProgressWaitHandle {
         self.fetcher
             .as_ref()
             .and_then(ReplicaFetcher::wait_handle)
-            .unwrap_or_else(|| TransportWaitHandle::Doorbell(self.doorbell.clone()))
+            .unwrap_or_else(|| ProgressWaitHandle::Doorbell(self.doorbell.clone()))
     }
 
     /// The entries that the agent has appended lately, for the snapshot agent.
@@ -394,7 +394,9 @@ impl JournalAgent {
     fn write_side_files(&mut self) -> Result<()> {
         let needed = self.side_files_needed;
         let written = &mut self.side_files_written;
-        if needed.last_stream != written.last_stream {
+        // Only the first new stream changes the manifest. For later streams, this thread must not
+        // wait for the manifest's lock, which the snapshot agent holds while it syncs.
+        if written.last_stream == StreamId::DEFAULT && needed.last_stream != StreamId::DEFAULT {
             self.writer.catalog().admit_stream(needed.last_stream)?;
             written.last_stream = needed.last_stream;
         }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use embarcadero_client::remote::{BrokerConnectPolicy, BrokerPool, BrokerPoolEvent, RemoteLog};
-use embarcadero_io::net::TransportWaitHandle;
+use embarcadero_io::net::ProgressWaitHandle;
 use embarcadero_protocol::wire::{BrokerFrame, ClientFrame, TrailingBytes};
 use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, RegionIdentity, Result, crc32c};
 use embarcadero_storage::journal::{Disk, LogPosition};
@@ -76,7 +76,7 @@ impl ReplicaFetcher {
     }
 
     /// Returns a handle that blocks until a broker has sent something, unless the fetcher is idle.
-    pub fn wait_handle(&self) -> Option<TransportWaitHandle> {
+    pub fn wait_handle(&self) -> Option<ProgressWaitHandle> {
         self.brokers.as_ref().map(BrokerPool::wait_handle)
     }
 

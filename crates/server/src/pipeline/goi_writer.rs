@@ -109,7 +109,7 @@ impl ShardOutput for GoiWriter {
     fn entry(&mut self, entry: Entry) {
         let entry = self
             .rules
-            .decide_entry(entry, self.next_stamp(), &self.deps.payloads);
+            .decide_entry(entry, self.next_seq_and_age(), &self.deps.payloads);
         let words = entry.encode(self.clock.reading().time);
         if let Some((source, verdict)) = entry.verdict() {
             self.slot.append_with_verdicts(
@@ -269,7 +269,7 @@ impl GoiWriter {
             .take(StreamRuleEnforcer::MAX_BATCHES)
             .take_while(|batch| batch.source().lane == lane)
             .count();
-        let stamp = self.next_stamp();
+        let stamp = self.next_seq_and_age();
         let time = self.clock.reading().time;
         self.decided.clear();
         self.rules
@@ -314,7 +314,7 @@ impl GoiWriter {
         self.deps.counter_block.publish_counters(&self.counters);
     }
 
-    fn next_stamp(&self) -> EntrySeqAndAge {
+    fn next_seq_and_age(&self) -> EntrySeqAndAge {
         EntrySeqAndAge {
             seq: GlobalSeq(self.slot.head() + 1),
             age: self.clock.reading().age,

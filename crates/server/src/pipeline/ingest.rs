@@ -127,9 +127,9 @@ struct CollectorLane {
     reader: LaneReader,
     /// The position up to which the current sweep must drain the lane.
     sweep_until: u64,
-    /// The position in the last [`LaneProgress`] for this lane.
+    /// The position in the last [`LaneDrainProgress`] for this lane.
     reported_position: u64,
-    /// The quarantine flag in the last [`LaneProgress`] for this lane.
+    /// The quarantine flag in the last [`LaneDrainProgress`] for this lane.
     reported_quarantined: bool,
     /// The owner's count of congestion reports, as last seen.
     congestion_reports: u64,
@@ -619,8 +619,9 @@ impl<O: ShardDecisionSink> HeaderSink for ShardStage<O> {
             }
             self.send_batches_to_shadow(admitted);
             taken += consumed;
-            // Pass only the batch at which the shard stopped to the slow path. Its session holds no
-            // batches, whereas a later batch might be held ahead of the deferred batches.
+            // Pass only the batch at which the shard stopped to the slow path. Its order level
+            // never holds batches, whereas a later batch might be held ahead of the deferred
+            // batches.
             if taken < end {
                 taken += self.batches(&batches[taken..=taken]);
             }

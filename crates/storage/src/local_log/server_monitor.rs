@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use embarcadero_io::net::TransportWaitHandle;
+use embarcadero_io::net::ProgressWaitHandle;
 use embarcadero_io::{HEALTH_CHECK_INTERVAL, ServerSilenceDeadline};
 use embarcadero_protocol::{Error, ErrorCode, RegionIdentity};
 use embarcadero_shm::{Doorbell, MemberSlotState, Region};
@@ -105,8 +105,8 @@ impl ServerLivenessWatcher {
     }
 
     /// Returns a handle that blocks until the sequencer makes progress.
-    pub fn wait_handle(&self) -> TransportWaitHandle {
-        TransportWaitHandle::Doorbell(match &self.region {
+    pub fn wait_handle(&self) -> ProgressWaitHandle {
+        ProgressWaitHandle::Doorbell(match &self.region {
             Some(region) => region.progress_doorbell(),
             None => Doorbell::private(),
         })

@@ -55,32 +55,32 @@ pub fn read_status(region: &Region) -> Status {
         held: shard[Counter::Held],
     });
     let slowest_reader = readers.first();
-    Status {
-        committed_seq: GlobalSeq(committed),
-        durable_seq: GlobalSeq(durable),
-        term: slot.term(),
-        active: active.into(),
-        copies,
-        members,
-        durable_waits,
-        max_record: policy.max_record,
-        journal: policy.has_journal,
-        log: format!("{:032x}", region.identity().log),
-        incarnation: region.identity().incarnation,
-        region: describe_region(region, &lanes),
-        reliable_readers: readers.len(),
-        reliable_lag: slowest_reader.map_or(0, |&(position, _)| committed.saturating_sub(position)),
-        reliable_process: slowest_reader.map(|&(_, process)| process),
-        counters,
-        refusals: slot
-            .refusal_counts()
-            .map(|(code, count)| (code.to_string(), count))
-            .collect(),
-        commit_latency: slot.latencies(LatencyKind::Commit),
-        sync_latency: slot.latencies(LatencyKind::Sync),
-        lanes,
-        shards: shards.collect(),
-    }
+    let mut status = Status::new(describe_region(region, &lanes));
+    status.committed_seq = GlobalSeq(committed);
+    status.durable_seq = GlobalSeq(durable);
+    status.term = slot.term();
+    status.active = active.into();
+    status.copies = copies;
+    status.members = members;
+    status.durable_waits = durable_waits;
+    status.max_record = policy.max_record;
+    status.journal = policy.has_journal;
+    status.log = format!("{:032x}", region.identity().log);
+    status.incarnation = region.identity().incarnation;
+    status.reliable_readers = readers.len();
+    status.reliable_lag =
+        slowest_reader.map_or(0, |&(position, _)| committed.saturating_sub(position));
+    status.reliable_process = slowest_reader.map(|&(_, process)| process);
+    status.counters = counters;
+    status.refusals = slot
+        .refusal_counts()
+        .map(|(code, count)| (code.to_string(), count))
+        .collect();
+    status.commit_latency = slot.latencies(LatencyKind::Commit);
+    status.sync_latency = slot.latencies(LatencyKind::Sync);
+    status.lanes = lanes;
+    status.shards = shards.collect();
+    status
 }
 
 /// Describes the lanes that have an owner, are quarantined, or hold data.
