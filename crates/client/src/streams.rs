@@ -20,7 +20,7 @@ use embarcadero_storage::history::inherited_entries::InheritedEntriesByIncarnati
 /// # let server = embarcadero::Sequencer::start(&dir, &settings)?;
 /// # let log = server.log();
 /// let account = log.create_stream("account/alice", Visibility::Public)?;
-/// let mut publisher = log.publisher().stop_on_mismatch_error(false).open()?;
+/// let mut publisher = log.publisher().stop_on_refusal(false).open()?;
 ///
 /// let mut batch = Batch::new();
 /// batch.set_stream(&account);

@@ -14,7 +14,7 @@ use crate::{BatchHeader, StreamSeq};
 /// XXH3-128 hash.
 ///
 /// ```
-/// use embarcadero::Key;
+/// # use embarcadero_protocol::Key;
 /// assert_eq!(Key::from("00000000-0000-0000-0000-00000000002A"), Key::from(42u128));
 /// assert_ne!(Key::from("order 42"), Key::from("order 43"));
 /// ```
