@@ -38,7 +38,12 @@ pub fn serve(
     settings: &Settings,
     hooks: &mut dyn LifecycleHooks,
 ) -> Result<()> {
-    while !hooks.should_stop()? {
+    // A lone server starts even if it has been asked to stop, because its clean stop then journals
+    // and removes a region that a crash has left.
+    if !matches!(role, ServerRole::Lone) && hooks.should_stop()? {
+        return Ok(());
+    }
+    loop {
         let Some(started) = Server::start(role, dir, log, settings, || hooks.should_stop())? else {
             return Ok(());
         };
@@ -55,8 +60,10 @@ pub fn serve(
             Err(AgentStopCause::Restart(reason)) => tracing::info!("starting over: {reason}"),
             Err(AgentStopCause::Failed(error)) => return Err(error),
         }
+        if hooks.should_stop()? {
+            return Ok(());
+        }
     }
-    Ok(())
 }
 
 /// Steps the role's controller on the calling thread, and carries out its actions until it exits.

@@ -111,7 +111,7 @@ impl Server {
         let data_dir = DataDirLock::acquire(dir, config.settings.file_mode.0)?;
         let write_backend = new_write_backend(&config.settings)?;
         let mut startup = Startup::begin(role, config, data_dir.disk.clone(), write_backend)?;
-        let core = match finish_startup(&mut startup, &clock, is_cancelled) {
+        let core = match finish_startup(role, &mut startup, &clock, is_cancelled) {
             Ok(Some(core)) => core,
             unfinished => {
                 startup.abandon()?;
@@ -397,10 +397,15 @@ impl Drop for Server {
 
 /// Steps start-up until it returns the server. Returns `None` if it is cancelled first.
 fn finish_startup(
+    role: &ServerRole,
     startup: &mut Startup,
     clock: &ServerClock,
     mut is_cancelled: impl FnMut() -> Result<bool>,
 ) -> Result<Option<ServerWithoutThreads>> {
+    // Recovery may have taken long. A member that was stopped meanwhile must not join the others.
+    if matches!(role, ServerRole::Member { .. }) && is_cancelled()? {
+        return Ok(None);
+    }
     loop {
         if let Some(core) = startup.step(clock.now())? {
             return Ok(Some(core));
