@@ -418,7 +418,8 @@ impl LaneWriter {
         }
     }
 
-    /// The third word of a verdict that has such a word. Read it before the next `reserve`.
+    /// The third word of a verdict: the original entry of a deduplicated batch, or for an open the
+    /// last batch of the previous session. Read it before the next `reserve`.
     pub fn extra(&self, position: u64) -> u64 {
         self.replies
             .extras

@@ -404,7 +404,7 @@ impl PublisherCore {
                     session.outbox.on_missing(batch);
                 }
             }
-            TransportEvent::Deferred(batch) => session.outbox.defer(batch, now),
+            TransportEvent::Postponed(batch) => session.outbox.defer(batch, now),
             TransportEvent::Connected { identity, policy } => {
                 self.identity = identity;
                 session.adopt_policy(policy)?;

@@ -3,7 +3,7 @@
 //!
 //! `reserve` finds room in a lane, `seal` copies the records there, and `send` writes the header
 //! and publishes it to the sequencer. A lane keeps a payload until its verdict has been read, so
-//! the lane is the retention: a batch is copied out only if it is not committed.
+//! the lane holds the copy for a resend: a batch is copied out only if it is not committed.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -214,8 +214,8 @@ impl Transport for ShmTransport {
             self.polled_at = now;
             // A session's id must not be used before it is sure never to be given out again.
             let durable = session.config.durable || session_id.is_none();
-            if let Some(sequencer) = &mut self.slot_reader {
-                sequencer.refresh(durable);
+            if let Some(slot_reader) = &mut self.slot_reader {
+                slot_reader.refresh(durable);
             }
             self.read_verdicts();
         }
@@ -225,8 +225,8 @@ impl Transport for ShmTransport {
                 return Ok(Some(event));
             }
         }
-        if let Some(sequencer) = &mut self.slot_reader
-            && let Some(event) = sequencer.next_notice(session_id)
+        if let Some(slot_reader) = &mut self.slot_reader
+            && let Some(event) = slot_reader.next_notice(session_id)
         {
             return Ok(Some(event));
         }
@@ -258,9 +258,9 @@ impl Transport for ShmTransport {
                 survivor,
                 is_exact: true,
             }) => {
-                if let Some(sequencer) = &mut self.slot_reader {
-                    sequencer.follow_takeover();
-                    sequencer.watermark = survivor;
+                if let Some(slot_reader) = &mut self.slot_reader {
+                    slot_reader.follow_takeover();
+                    slot_reader.watermark = survivor;
                 }
                 self.read_verdicts();
                 RegionSwitchStep::Leave { survivor, next }
@@ -298,7 +298,7 @@ impl Transport for ShmTransport {
         if durable {
             self.slot_reader
                 .as_ref()
-                .is_some_and(|sequencer| sequencer.durable() != sequencer.watermark)
+                .is_some_and(|slot_reader| slot_reader.durable() != slot_reader.watermark)
         } else {
             self.lanes
                 .iter()
@@ -323,7 +323,7 @@ impl Transport for ShmTransport {
     fn stamp(&self) -> u64 {
         self.slot_reader
             .as_ref()
-            .map_or(0, |sequencer| sequencer.slot.stamp())
+            .map_or(0, |slot_reader| slot_reader.slot.stamp())
     }
 
     fn wait_handle(&self) -> ProgressWaitHandle {
@@ -445,13 +445,13 @@ impl ShmTransport {
         self.is_reporting = true;
         self.verdicts.clear();
         self.verdicts_reported = 0;
-        let Some(sequencer) = &self.slot_reader else {
+        let Some(slot_reader) = &self.slot_reader else {
             return;
         };
         for LaneWithRequestKinds { writer, kinds } in &mut self.lanes {
             let start = self.verdicts.len();
-            writer.follow(&sequencer.slot);
-            writer.poll(sequencer.watermark, |position, raw| {
+            writer.follow(&slot_reader.slot);
+            writer.poll(slot_reader.watermark, |position, raw| {
                 self.verdicts.push(VerdictWithRequestKind {
                     raw,
                     kind: kinds[position as usize & (kinds.len() - 1)],

@@ -112,7 +112,7 @@ impl Transport for TcpTransport {
         options: &BatchOptions,
     ) -> bool {
         let oldest = session.outbox.unsettled_ids().next();
-        let lagging = oldest.map_or(BrokerSet::EMPTY, |id| self.copies.carriers(id));
+        let lagging = oldest.map_or(BrokerIndexSet::EMPTY, |id| self.copies.carriers(id));
         if self.pending_end.is_some() || !self.route_new_batch(lagging) {
             return false;
         }
@@ -184,7 +184,7 @@ impl Transport for TcpTransport {
                 self.send_request(self.current, ClientFrame::CannotRetry { client_seq }, now);
             }
             SessionControlRequest::Close(_) => {
-                self.closing_broker = self.route_avoiding(BrokerSet::EMPTY, now);
+                self.closing_broker = self.route_avoiding(BrokerIndexSet::EMPTY, now);
                 if let Some(broker) = self.closing_broker {
                     self.send_request(broker, ClientFrame::Close {}, now);
                 }
@@ -402,8 +402,10 @@ impl TcpTransport {
     /// Makes the next broker in turn that keeps up and has room the current broker. Returns false
     /// if there is none. The `lagging` brokers carry the batch that all later batches wait for, so
     /// they come last.
-    fn route_new_batch(&mut self, lagging: BrokerSet) -> bool {
-        let candidates = self.candidates(BrokerSet::EMPTY, |route| route.keeps_up(self.polled_at));
+    fn route_new_batch(&mut self, lagging: BrokerIndexSet) -> bool {
+        let candidates = self.candidates(BrokerIndexSet::EMPTY, |route| {
+            route.keeps_up(self.polled_at)
+        });
         let count = self.routes.len();
         let found = (1..=count)
             .map(|step| (self.current + step) % count)
@@ -423,7 +425,7 @@ impl TcpTransport {
     ) -> Result<(), SendResult> {
         let carriers = match self.copies.get(batch) {
             Some(copies) if needs_other_route => copies.carriers,
-            Some(_) => BrokerSet::EMPTY,
+            Some(_) => BrokerIndexSet::EMPTY,
             // The batch has its outcome, so another copy would be of no use.
             None => return Err(SendResult::AlreadyInFlight),
         };
@@ -436,7 +438,7 @@ impl TcpTransport {
 
     /// Stays on the current broker if it is usable and not `avoided`, and otherwise moves on to the
     /// next that is. Returns that broker.
-    fn route_avoiding(&mut self, avoided: BrokerSet, now: MonotonicTime) -> Option<usize> {
+    fn route_avoiding(&mut self, avoided: BrokerIndexSet, now: MonotonicTime) -> Option<usize> {
         let candidates = self.candidates(avoided, |route| now >= route.penalized_until);
         let count = self.routes.len();
         self.current = (0..count)
@@ -449,14 +451,14 @@ impl TcpTransport {
     /// preferred, it returns the brokers with the shortest penalty.
     fn candidates(
         &self,
-        avoided: BrokerSet,
+        avoided: BrokerIndexSet,
         is_preferred: impl Fn(&BrokerRoutingState) -> bool,
-    ) -> BrokerSet {
+    ) -> BrokerIndexSet {
         let usable = || {
             let routes = self.routes.iter().enumerate();
             routes.filter(|&(broker, route)| route.is_usable() && !avoided.contains(broker))
         };
-        let mut candidates = BrokerSet::EMPTY;
+        let mut candidates = BrokerIndexSet::EMPTY;
         for (broker, route) in usable() {
             if is_preferred(route) {
                 candidates.insert(broker);
@@ -721,7 +723,7 @@ impl TcpTransport {
             }
             // The copy that the sequencer holds may be in the lane of a broker that has died.
             Verdict::Pending if copies.carriers.is_empty() => {
-                return Some(TransportEvent::Deferred(batch));
+                return Some(TransportEvent::Postponed(batch));
             }
             Verdict::Returned(expected) => {
                 self.penalize_carrier(session.outbox.id_of(expected), now);
@@ -912,9 +914,9 @@ impl BrokerRoutingState {
 
 /// A set of brokers, with one bit for each index.
 #[derive(Clone, Copy, Default)]
-struct BrokerSet(u64);
+struct BrokerIndexSet(u64);
 
-impl BrokerSet {
+impl BrokerIndexSet {
     const EMPTY: Self = Self(0);
 
     fn is_empty(self) -> bool {
@@ -945,7 +947,7 @@ impl BrokerSet {
 #[derive(Clone, Copy, Default)]
 struct InFlightBatchCopies {
     /// The brokers that are expected to answer a copy.
-    carriers: BrokerSet,
+    carriers: BrokerIndexSet,
     /// The number of copies that have had no answer, including copies whose connection has broken.
     /// Any of them may be in the log.
     unanswered: u32,
@@ -968,9 +970,9 @@ impl InFlightBatchTable {
             .get_mut(id.0.checked_sub(self.first_id)? as usize)
     }
 
-    fn carriers(&self, id: BatchId) -> BrokerSet {
+    fn carriers(&self, id: BatchId) -> BrokerIndexSet {
         self.get(id)
-            .map_or(BrokerSet::EMPTY, |copies| copies.carriers)
+            .map_or(BrokerIndexSet::EMPTY, |copies| copies.carriers)
     }
 
     fn on_sent(&mut self, id: BatchId, broker: usize) {

@@ -164,7 +164,7 @@ pub enum TransportEvent {
     /// The copies of these batches that are in flight may never arrive, or never be answered.
     Missing(Vec<BatchId>),
     /// No verdict will come for this batch, so it must be sent again when its turn comes.
-    Deferred(BatchId),
+    Postponed(BatchId),
     /// A broker has reported the session's end, and other brokers may still owe verdicts.
     SessionEnding,
     /// The session has ended, and every verdict that will ever come has been reported.

@@ -29,13 +29,13 @@ const LOOKUP_BUDGET: Duration = Duration::from_millis(10);
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct MatchedCursor {
     key: NamedCursorId,
-    ownership: CursorPositionSource,
+    ownership: CursorInheritance,
     position: u64,
 }
 
 /// Where a cursor's position comes from.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum CursorPositionSource {
+enum CursorInheritance {
     Owned,
     /// The key's owner has no cursor yet, and inherits the position of an unowned one.
     Inherited,
@@ -46,7 +46,7 @@ enum CursorPositionSource {
 impl MatchedCursor {
     /// Whether others may have made the cursor, so that only its stream's members may see it.
     fn needs_membership(&self) -> bool {
-        self.ownership != CursorPositionSource::Owned || self.key.owner == CursorOwner::Shared
+        self.ownership != CursorInheritance::Owned || self.key.owner == CursorOwner::Shared
     }
 }
 
@@ -125,9 +125,9 @@ impl<'a> SelectedCursors<'a> {
         let has_token = self.caller.has_token && key.owner == self.caller.owner_in(scope);
         let position = cursors.position(&key, has_token)?;
         let ownership = if cursors.owned.contains_key(&key) {
-            CursorPositionSource::Owned
+            CursorInheritance::Owned
         } else {
-            CursorPositionSource::Inherited
+            CursorInheritance::Inherited
         };
         Some(MatchedCursor {
             key,
@@ -260,7 +260,7 @@ fn describe(
         let own = caller.map_or(CursorOwner::Shared, |caller| caller.owner_in(key.scope));
         let is_public =
             key.owner == CursorOwner::Shared && key.scope != StreamScope::All && !row.private;
-        let actor = if ownership == CursorPositionSource::Unowned {
+        let actor = if ownership == CursorInheritance::Unowned {
             Some(CursorOwner::UNOWNED.into())
         } else {
             (key.owner != own).then(|| key.owner.as_str().into())
@@ -304,7 +304,7 @@ fn describe_all(
         if sees_all || caller.is_some_and(|caller| caller.owner_in(key.scope) == key.owner) {
             listed.push(MatchedCursor {
                 key: key.clone(),
-                ownership: CursorPositionSource::Owned,
+                ownership: CursorInheritance::Owned,
                 position,
             });
         }
@@ -319,7 +319,7 @@ fn describe_all(
         let Some(caller) = caller.filter(|_| !sees_all) else {
             listed.push(MatchedCursor {
                 key: key(CursorOwner::Shared),
-                ownership: CursorPositionSource::Unowned,
+                ownership: CursorInheritance::Unowned,
                 position,
             });
             continue;
@@ -328,7 +328,7 @@ fn describe_all(
         if metadata.cursors.inherited(&key, caller.has_token).is_some() {
             listed.push(MatchedCursor {
                 key,
-                ownership: CursorPositionSource::Inherited,
+                ownership: CursorInheritance::Inherited,
                 position,
             });
         }
@@ -516,7 +516,7 @@ pub(super) fn delete(
         }
         // An admin's listing shows the unowned cursor and not the inherited one, so the admin
         // means the unowned cursor.
-        if ownership == CursorPositionSource::Inherited && selection.is_admin_without_owner() {
+        if ownership == CursorInheritance::Inherited && selection.is_admin_without_owner() {
             admin.write_metadata(MetadataRecord::DeleteCursor {
                 name: key.name,
                 scope: key.scope,

@@ -10,7 +10,8 @@
 //! 4. write to their sockets;
 //! 5. queue each connection for whatever it now waits for.
 //!
-//! The core has no thread and makes no system call for a socket itself, so the simulator runs it
+//! In phase 2, a publisher's large payload is read from its socket straight into the lane. The core
+//! has no thread, and all of its socket I/O goes through traits, so the simulator runs it
 //! unchanged.
 
 use std::collections::{BTreeMap, VecDeque};

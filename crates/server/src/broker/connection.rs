@@ -45,9 +45,9 @@ const MAX_BYTES_PER_ROUND: usize = 256 << 10;
 const SERVER_START_GRACE: Duration = Duration::from_millis(150);
 /// How long a client has to read the error that ends its connection.
 const CLOSE_LINGER: Duration = Duration::from_secs(1);
-/// How often a reader, a copy or an admin caller is sent a pulse.
+/// How often a reader, a replica or an admin caller is sent a pulse.
 const PULSE_INTERVAL: Duration = Duration::from_millis(200);
-/// How long a reader or a copy waits for the journal of a member whose disk is stalled.
+/// How long a reader or a replica waits for the journal of a member whose disk is stalled.
 const STALLED_DISK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What a connection is being used for.
@@ -57,7 +57,7 @@ enum ConnectionRole {
     AdminCall(BlockingTask<Result<AdminReply>>),
     Publisher(Box<PublisherConnectionHandler>),
     Reader(ReaderConnectionHandler),
-    Copy(ReplicationHandler),
+    Replica(ReplicationHandler),
     /// The client has been sent the reason for the close, and has `time_left` to read it.
     Closing {
         time_left: Duration,
@@ -69,7 +69,7 @@ enum ConnectionRole {
 #[derive(Default)]
 struct ConnectionTimers {
     age: Duration,
-    /// The time since bytes last arrived of a frame that is not whole.
+    /// For how long a partly received frame has been stalled.
     partial_frame: Duration,
     /// The time for which the connection has held memory for one large frame.
     holding_memory: Duration,
@@ -177,7 +177,7 @@ impl BrokerConnection {
             ConnectionRole::Idle => has_room,
             ConnectionRole::Publisher(publisher) => has_room && !publisher.awaits_session,
             // Unsent bytes are normal here, and are not replies that the client has caused.
-            ConnectionRole::Reader(_) | ConnectionRole::Copy(_) => true,
+            ConnectionRole::Reader(_) | ConnectionRole::Replica(_) => true,
             ConnectionRole::AdminCall(_) | ConnectionRole::Closing { .. } => false,
         }
     }
@@ -190,8 +190,8 @@ impl BrokerConnection {
             && (head_bytes..=READ_BYTES + HEAD_READ_BYTES).contains(&self.socket.unread().len())
     }
 
-    /// Processes the frames that have arrived, and gives a reader or a copy its next frames. After
-    /// an error, the caller must [`close`](Self::close) the connection.
+    /// Processes the frames that have arrived, and gives a reader or a replica its next frames.
+    /// After an error, the caller must [`close`](Self::close) the connection.
     pub fn serve(&mut self, context: &mut BrokerContext) -> Result<ConnectionWaitReason> {
         match &mut self.role {
             ConnectionRole::Closing { .. } => {
@@ -216,7 +216,7 @@ impl BrokerConnection {
             ConnectionRole::Reader(reader) => {
                 reader.serve(&mut self.socket, context, &self.waker)?
             }
-            ConnectionRole::Copy(copy) => copy.serve(&mut self.socket, context, &self.waker)?,
+            ConnectionRole::Replica(copy) => copy.serve(&mut self.socket, context, &self.waker)?,
             // The next round polls the new call, and so registers the waker.
             ConnectionRole::AdminCall(_) => ConnectionWaitReason::NextRound,
             _ => input_wait,
@@ -437,7 +437,7 @@ impl BrokerConnection {
                     accepts_snapshot: may_seed,
                     is_public_only,
                 };
-                self.role = ConnectionRole::Copy(ReplicationHandler::new(request, context)?);
+                self.role = ConnectionRole::Replica(ReplicationHandler::new(request, context)?);
             }
             (ClientFrame::Call { json }, Idle) => {
                 let rights = context.authenticator.rights(principal);
@@ -630,7 +630,7 @@ impl BrokerConnection {
             ConnectionRole::Closing { time_left } => {
                 time_left.is_zero() || (has_input_ended && is_flushed)
             }
-            ConnectionRole::Reader(_) | ConnectionRole::Copy(_) => has_input_ended,
+            ConnectionRole::Reader(_) | ConnectionRole::Replica(_) => has_input_ended,
             // A client that has only shut down its writing still gets its reply or its verdicts.
             ConnectionRole::AdminCall(_) => false,
             ConnectionRole::Idle | ConnectionRole::Publisher(_) => {
@@ -685,10 +685,11 @@ impl BrokerConnection {
         let holds_memory = (self.memory.is_some()
             && self.waits_for != ConnectionWaitReason::LaneSpace)
             || matches!(&self.role, ConnectionRole::Reader(reader) if reader.holds_memory());
-        // The only event that a reader or a copy waits for is the end of its job in the read pool.
+        // The only event that a reader or a replica waits for is the end of its job in the read
+        // pool.
         let awaits_journal = match &self.role {
             ConnectionRole::Reader(reader) => waits_for_event && !reader.has_ended(),
-            ConnectionRole::Copy(_) => waits_for_event,
+            ConnectionRole::Replica(_) => waits_for_event,
             _ => false,
         };
 
@@ -757,9 +758,9 @@ impl BrokerConnection {
                     )
             }
             ConnectionRole::Reader(reader) if reader.has_ended() => false,
-            ConnectionRole::Reader(_) | ConnectionRole::Copy(_) | ConnectionRole::AdminCall(_) => {
-                self.timers.since_pulse >= PULSE_INTERVAL
-            }
+            ConnectionRole::Reader(_)
+            | ConnectionRole::Replica(_)
+            | ConnectionRole::AdminCall(_) => self.timers.since_pulse >= PULSE_INTERVAL,
             ConnectionRole::Idle => self.principal.is_some() && self.has_whole_frame(),
             ConnectionRole::Closing { .. } => false,
         };

@@ -38,7 +38,7 @@ const MIN_LEASE: Duration = Duration::from_secs(1);
 
 /// Why a fill of a reader's write buffer has stopped.
 #[derive(Clone, Copy)]
-enum ReadBufferFillStopReason {
+enum ReadEncodingStopReason {
     /// The fill has reached its limit, and the log has more.
     Behind,
     CaughtUp,
@@ -51,14 +51,14 @@ enum ReadBufferFillStopReason {
 /// What a fill in the read pool returns.
 struct OffloadedReadResult {
     frames: Vec<u8>,
-    stop: Result<ReadBufferFillStopReason>,
+    stop: Result<ReadEncodingStopReason>,
 }
 
 /// The state of a connection that reads the log.
 pub struct ReaderConnectionHandler {
     /// `None` once the reader has reached the end of its range.
     encoder: Option<PoolOffloadableValue<Box<ReadFrameEncoder>, OffloadedReadResult>>,
-    last_stop: ReadBufferFillStopReason,
+    last_stop: ReadEncodingStopReason,
     /// The last entry that was committed when the reader connected. The reader's start is looked up
     /// once this entry can be read, or at `start_deadline`. A reader thus sees the batches that
     /// were acknowledged as ordered just before it came.
@@ -92,7 +92,7 @@ impl ReaderConnectionHandler {
         };
         Ok(Self {
             encoder: Some(PoolOffloadableValue::new(Box::new(encoder))),
-            last_stop: ReadBufferFillStopReason::Behind,
+            last_stop: ReadEncodingStopReason::Behind,
             committed_at_connect: attachment.slot.committed(),
             start_deadline: context.now + INITIAL_SYNC_WAIT,
             is_relaxed: false,
@@ -116,7 +116,7 @@ impl ReaderConnectionHandler {
         };
         if socket.unsent_bytes() > 0 {
             // By the time that the socket has room, the next entry may be only in the journal.
-            self.last_stop = ReadBufferFillStopReason::Behind;
+            self.last_stop = ReadEncodingStopReason::Behind;
             return Ok(ConnectionWaitReason::SocketSpace);
         }
         encoder.memory = None;
@@ -127,12 +127,12 @@ impl ReaderConnectionHandler {
             return Ok(ConnectionWaitReason::NewEntries);
         }
         match self.last_stop {
-            ReadBufferFillStopReason::NeedsMemory(bytes)
+            ReadEncodingStopReason::NeedsMemory(bytes)
                 if !context.outbound_memory.has_room(bytes) =>
             {
                 Ok(ConnectionWaitReason::Memory)
             }
-            ReadBufferFillStopReason::CaughtUp if encoder.has_found_start => {
+            ReadEncodingStopReason::CaughtUp if encoder.has_found_start => {
                 encoder.scan.set_budget(INLINE_SCAN_ENTRIES, false);
                 let stop = encoder.fill(socket.write_buffer(), &context.outbound_memory)?;
                 Ok(self.after_fill(stop))
@@ -177,7 +177,7 @@ impl ReaderConnectionHandler {
         Ok(wait)
     }
 
-    fn after_fill(&mut self, stop: ReadBufferFillStopReason) -> ConnectionWaitReason {
+    fn after_fill(&mut self, stop: ReadEncodingStopReason) -> ConnectionWaitReason {
         if let Some(encoder) = self
             .encoder
             .as_mut()
@@ -190,10 +190,10 @@ impl ReaderConnectionHandler {
         }
         self.last_stop = stop;
         match stop {
-            ReadBufferFillStopReason::Behind => ConnectionWaitReason::SocketSpace,
-            ReadBufferFillStopReason::CaughtUp => ConnectionWaitReason::NewEntries,
-            ReadBufferFillStopReason::NeedsMemory(_) => ConnectionWaitReason::Memory,
-            ReadBufferFillStopReason::Ended => {
+            ReadEncodingStopReason::Behind => ConnectionWaitReason::SocketSpace,
+            ReadEncodingStopReason::CaughtUp => ConnectionWaitReason::NewEntries,
+            ReadEncodingStopReason::NeedsMemory(_) => ConnectionWaitReason::Memory,
+            ReadEncodingStopReason::Ended => {
                 self.encoder = None;
                 ConnectionWaitReason::Event
             }
@@ -254,10 +254,10 @@ impl ReadFrameEncoder {
         &mut self,
         out: &mut Vec<u8>,
         memory: &ResourceBudget,
-    ) -> Result<ReadBufferFillStopReason> {
+    ) -> Result<ReadEncodingStopReason> {
         if !self.has_found_start {
             if !self.scan.find_start()? {
-                return Ok(ReadBufferFillStopReason::CaughtUp);
+                return Ok(ReadEncodingStopReason::CaughtUp);
             }
             self.has_found_start = true;
             self.position().encode(out);
@@ -281,7 +281,7 @@ impl ReadFrameEncoder {
                 Err(error) => return Err(error),
             }
         }
-        Ok(ReadBufferFillStopReason::Behind)
+        Ok(ReadEncodingStopReason::Behind)
     }
 
     /// Finds why the scan has returned no item, and tells the reader if its range has ended.
@@ -289,17 +289,17 @@ impl ReadFrameEncoder {
         &self,
         needed_memory: Option<usize>,
         out: &mut Vec<u8>,
-    ) -> ReadBufferFillStopReason {
+    ) -> ReadEncodingStopReason {
         if let Some(bytes) = needed_memory {
-            ReadBufferFillStopReason::NeedsMemory(bytes)
+            ReadEncodingStopReason::NeedsMemory(bytes)
         } else if self.scan.is_out_of_budget() {
-            ReadBufferFillStopReason::Behind
+            ReadEncodingStopReason::Behind
         } else if self.scan.is_at_end() {
             self.position().encode(out);
             BrokerFrame::End {}.encode(out);
-            ReadBufferFillStopReason::Ended
+            ReadEncodingStopReason::Ended
         } else {
-            ReadBufferFillStopReason::CaughtUp
+            ReadEncodingStopReason::CaughtUp
         }
     }
 

@@ -85,7 +85,7 @@ pub fn render(sample: Option<MetricsSample>, certificate: Option<&TlsAcceptor>) 
             tls.expiry_unix_seconds(),
         )
     });
-    registry.register_collector(Box::new(CertificateExpiry(expiry)));
+    registry.register_collector(Box::new(CertificateExpiryGauge(expiry)));
     let mut body = String::new();
     text::encode(&mut body, &registry).expect("a string takes any text");
     body
@@ -93,9 +93,9 @@ pub fn render(sample: Option<MetricsSample>, certificate: Option<&TlsAcceptor>) 
 
 /// The time series of the certificate's expiry, which only a process with TLS has.
 #[derive(Debug)]
-struct CertificateExpiry(Option<(MetricLabels, u64)>);
+struct CertificateExpiryGauge(Option<(MetricLabels, u64)>);
 
-impl Collector for CertificateExpiry {
+impl Collector for CertificateExpiryGauge {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
         MetricsEncoder(encoder).gauges(
             "embarcadero_certificate_expiry_timestamp_seconds",

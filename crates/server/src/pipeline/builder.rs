@@ -11,14 +11,17 @@ use embarcadero_shm::{
 };
 
 use super::Agent;
-use super::goi_writer::{GoiWriter, GoiWriterDependencies, LanePayloadReader, ShardDecisionSink};
-use super::ingest::{Collector, HeaderSink, ShardStage, ShardStageDependencies};
+use super::lane_payloads::LanePayloadReader;
 use super::query::{
     MAX_WAITING_QUERIES, PipelineQueryClients, ShardQueryClient, ShardQueryQueue,
     StreamTableQueryClient,
 };
 use super::shadow::{ShadowChecker, ShadowShardInput};
 use super::sharded::{GoiWriterAgent, GoiWriterSender, ShardAgent, ShardRouter, stage_ring};
+use super::stages::{
+    Collector, GoiWriter, GoiWriterDependencies, HeaderSink, ShardDecisionSink, ShardStage,
+    ShardStageDependencies,
+};
 use crate::clock::BatchHoldClock;
 use crate::liveness_monitor::DeadLaneOwners;
 use crate::settings::{ResolvedSettings, TopologyShape};

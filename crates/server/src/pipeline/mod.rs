@@ -1,21 +1,21 @@
 //! The pipeline that takes headers from the lanes, orders them, and writes them to the GOI.
 //!
-//! A batch passes through three files:
+//! A batch passes through three stages, which are in `stages.rs`:
 //!
-//! 1. `ingest.rs`: a collector takes the batch's header from its lane, and gives it to a shard.
-//! 2. `shard.rs` in the sequencer crate: the shard decides whether the batch is next in its
-//!    session.
-//! 3. `goi_writer.rs`: the GOI writer numbers the batch, writes its entry and verdict, and commits.
+//! 1. A collector takes the batch's header from its lane, and gives it to a shard.
+//! 2. The shard decides whether the batch is next in its session. The decision itself is in the
+//!    sequencer crate's `shard.rs`.
+//! 3. The GOI writer numbers the batch, writes its entry and verdict, and commits.
 //!
 //! In the *fused* topology each stage calls the next directly, on one thread. In the *sharded*
 //! topology the stages run on their own threads, and `sharded.rs` joins them with rings.
 
 mod builder;
-mod goi_writer;
-mod ingest;
+mod lane_payloads;
 mod query;
 mod shadow;
 mod sharded;
+mod stages;
 
 use embarcadero_protocol::ClockReading;
 

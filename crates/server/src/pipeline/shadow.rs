@@ -21,7 +21,7 @@ use embarcadero_shm::{
 use embarcadero_storage::read::GoiCursor;
 
 use super::Agent;
-use super::goi_writer::LanePayloadReader;
+use super::lane_payloads::LanePayloadReader;
 
 /// The most entries that are checked in one step.
 const ENTRIES_PER_STEP: u64 = 1024;

@@ -9,9 +9,8 @@ use embarcadero_sequencer::{LaneDrainProgress, ShardOutput};
 use embarcadero_shm::Doorbell;
 
 use super::Agent;
-use super::goi_writer::{GoiWriter, ShardDecisionSink};
-use super::ingest::{HeaderSink, LanesDrainedReport, ShardStage};
 use super::query::ShardQuery;
+use super::stages::{GoiWriter, HeaderSink, LanesDrainedReport, ShardDecisionSink, ShardStage};
 
 /// The most messages that are taken from one ring before the next ring has its turn.
 const MESSAGES_PER_TURN: usize = 1024;
