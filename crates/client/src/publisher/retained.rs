@@ -124,5 +124,9 @@ pub struct OutgoingHeader {
     pub stream: StreamId,
     pub flags: u8,
     /// True if this copy is of no use on a connection that carries an unanswered copy already.
+    #[cfg_attr(
+        not(feature = "tcp"),
+        expect(dead_code, reason = "only brokers are routes")
+    )]
     pub needs_other_route: bool,
 }
