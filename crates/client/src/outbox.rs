@@ -409,7 +409,7 @@ impl<B> Outbox<B> {
             Verdict::Lost => self.settle(id, Outcome::Lost),
             Verdict::Forgotten => self.settle(id, Outcome::Unknown),
             Verdict::Returned(expected) => {
-                self.defer(batch, now);
+                self.postpone(batch, now);
                 // The hold may have been too short for the sequencer to send a retry request, so
                 // this verdict stands in for one.
                 let expected = self.id_of(expected);
@@ -624,7 +624,7 @@ impl<B> Outbox<B> {
 
     /// Handles a batch whose copies will get no further verdict. Another copy is sent when the
     /// batch's turn comes.
-    pub fn defer(&mut self, BatchId(id): BatchId, now: MonotonicTime) {
+    pub fn postpone(&mut self, BatchId(id): BatchId, now: MonotonicTime) {
         if let Some(BatchSendState::Sent(_)) = self.unsettled_state(id) {
             self.set_state(id, BatchSendState::Returned);
             self.start_timer(id, now);

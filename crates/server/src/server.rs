@@ -95,8 +95,8 @@ impl Server {
     /// Locks the directory, goes through start-up, and spawns the background threads. `log` is the
     /// directory's log, if the process has opened it already.
     ///
-    /// While start-up waits for other servers it polls `is_cancelled`, and returns `None` once that
-    /// is true.
+    /// Start-up polls `is_cancelled` before a member joins and while it waits for other servers,
+    /// and returns `None` once that is true.
     pub(crate) fn start(
         role: &ServerRole,
         dir: &Path,

@@ -404,7 +404,7 @@ impl PublisherCore {
                     session.outbox.on_missing(batch);
                 }
             }
-            TransportEvent::Postponed(batch) => session.outbox.defer(batch, now),
+            TransportEvent::Postponed(batch) => session.outbox.postpone(batch, now),
             TransportEvent::Connected { identity, policy } => {
                 self.identity = identity;
                 session.adopt_policy(policy)?;

@@ -84,7 +84,7 @@ impl BrokerContext {
         self.attachment.as_ref().expect(ATTACHED)
     }
 
-    /// Reserves the file descriptor with which a reader or a copy opens the journal.
+    /// Reserves the file descriptor with which a reader or a replica opens the journal.
     pub fn reserve_journal_descriptor(&self) -> Result<BudgetPermit> {
         let why = "the broker has no file descriptor to spare for another reader";
         self.descriptors
