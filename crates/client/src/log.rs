@@ -493,6 +493,12 @@ impl Log {
         }
     }
 
+    /// Returns the most bytes that the running server accepts in one record. Unlike
+    /// [`status`](Self::status), this needs no admin token.
+    pub fn max_record(&self) -> Result<usize> {
+        Ok(self.policy()?.max_record as usize)
+    }
+
     /// Returns the limits and options that the running server sets for its clients.
     #[doc(hidden)]
     pub fn policy(&self) -> Result<ServerPolicyForClients> {

@@ -65,8 +65,9 @@ impl Stream {
         handles.collect()
     }
 
-    /// Returns the id of the log that the stream is in.
-    #[doc(hidden)]
+    /// Returns the id of the log that the stream is in. A log keeps its id for life, and its
+    /// backups and followers share the id. Store it with any state that was built from the stream,
+    /// to notice later if that state is used with another log.
     pub fn log_id(&self) -> u128 {
         self.address.log
     }

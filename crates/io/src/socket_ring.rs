@@ -133,11 +133,11 @@ impl SocketUring {
         let has_work =
             has_ended_polls || !queue.is_empty() || queue.taskrun() || queue.cq_overflow();
         drop(queue);
-        match self.events.is_empty() && !timeout.is_zero() {
-            true => self.enter(1, Some(timeout)),
+        if self.events.is_empty() && !timeout.is_zero() {
+            self.enter(1, Some(timeout));
+        } else if has_work {
             // With nothing to submit or reap, a spinning thread makes no system call.
-            false if has_work => self.enter(0, None),
-            false => {}
+            self.enter(0, None);
         }
         self.events.drain(..)
     }

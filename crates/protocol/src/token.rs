@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::{Error, ErrorCode, Result};
+
 /// The SHA-256 of a token's secret. Secrets are random, so a slow hash would add no protection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TokenHash(pub [u8; 32]);
@@ -99,6 +101,18 @@ impl StoredToken {
         text.strip_prefix(Self::PREFIX).is_some_and(|digits| {
             digits.len() == 64 && digits.bytes().all(|byte| byte.is_ascii_hexdigit())
         })
+    }
+
+    /// Returns the secret in `text`, without the byte order mark and white space of a file.
+    pub fn parse_secret(text: &str) -> Result<&str> {
+        let secret = text.trim_start_matches('\u{FEFF}').trim();
+        if Self::is_secret(secret) {
+            return Ok(secret);
+        }
+        let message = "the secret is not a token, which is \"emb_\" and 64 hexadecimal digits";
+        Err(Error::new(ErrorCode::Unauthenticated, message).with_help(
+            "give the line that `embarcadero token create` has printed, alone and in UTF-8",
+        ))
     }
 
     /// The longest token name, in bytes. A UUID fits.

@@ -3,6 +3,7 @@
 mod children;
 mod clock;
 mod doctor;
+mod early_stop;
 mod host;
 mod manual;
 mod metrics;

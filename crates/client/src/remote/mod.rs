@@ -14,7 +14,7 @@ use std::time::Duration;
 use embarcadero_io::net::committee_key::CommitteeTlsKey;
 use embarcadero_io::net::{BrokerNetwork, HostPort, LoopbackOnlyNetwork, Socket, TcpNetwork};
 use embarcadero_io::{DEFAULT_TIMEOUT, MonotonicClock};
-use embarcadero_protocol::{Error, ErrorCode, Result, ServerPolicyForClients, StoredToken};
+use embarcadero_protocol::{Error, Result, ServerPolicyForClients, StoredToken};
 use embarcadero_shm::fork::ForkSafeMutex;
 use embarcadero_storage::history::inherited_entries::IncarnationHistoryCache;
 
@@ -152,17 +152,6 @@ impl fmt::Debug for Brokers {
     }
 }
 
-/// Returns the token's secret in `text`, without the byte order mark and white space of a file.
-pub fn parse_secret(text: &str) -> Result<&str> {
-    let secret = text.trim_start_matches('\u{FEFF}').trim();
-    if StoredToken::is_secret(secret) {
-        return Ok(secret);
-    }
-    let message = "the secret is not a token, which is \"emb_\" and 64 hexadecimal digits";
-    Err(Error::new(ErrorCode::Unauthenticated, message)
-        .with_help("give the line that `embarcadero token create` has printed, alone and in UTF-8"))
-}
-
 /// A log that is reached through brokers: the state that the publishers, readers and administrative
 /// calls of one [`Log`](crate::Log) share. Each of those has its own connections.
 #[derive(Clone)]
@@ -196,7 +185,11 @@ impl RemoteLog {
 
     /// Returns a log for `brokers`, without connecting to any of them.
     pub fn new(brokers: &Brokers) -> Result<Self> {
-        let token = brokers.token.as_deref().map(parse_secret).transpose()?;
+        let token = brokers
+            .token
+            .as_deref()
+            .map(StoredToken::parse_secret)
+            .transpose()?;
         let tcp = brokers.network()?;
         let network: Arc<dyn BrokerNetwork> =
             if token.is_some() && brokers.tls_ca.is_none() && !brokers.is_insecure {

@@ -8,7 +8,6 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use embarcadero_client::Log;
-use embarcadero_client::remote::parse_secret;
 use embarcadero_io::net::tls::{TlsAcceptor, TlsConnector};
 use embarcadero_io::net::{HostPort, Listener, LoopbackOnlyReason, TcpNetwork};
 use embarcadero_protocol::admin::check_name;
@@ -189,7 +188,7 @@ impl<S: State> MemberBuilder<S> {
             member: self.name.clone(),
         };
         let store = IntentStore::open(dir.as_ref(), owner, nonce)?;
-        let max_record = MAX_SIZE.min(self.log.policy()?.max_record as usize);
+        let max_record = MAX_SIZE.min(self.log.max_record()?);
         let mut machine =
             DelegationStateMachine::new(&config, me, state, self.after, max_record, nonce);
         catch_up(&mut machine, &store, &group_stream)?;
@@ -279,7 +278,11 @@ impl<S: State> MemberBuilder<S> {
             .as_ref()
             .map(|files| TlsAcceptor::new(&files.cert, &files.key))
             .transpose()?;
-        let token = self.token.as_deref().map(parse_secret).transpose()?;
+        let token = self
+            .token
+            .as_deref()
+            .map(StoredToken::parse_secret)
+            .transpose()?;
         if let Some(token) = token {
             // Check this member's own token now, so that a wrong one fails `open`. The proof is
             // useless for a handshake, whose challenge is always a SHA-256 digest.

@@ -85,12 +85,7 @@ impl ReadStartSearch<'_> {
             return Ok(None);
         };
         // Anyone may read the default stream, so its records need no check.
-        let is_public = self
-            .cursor
-            .journal()?
-            .manifest
-            .is_all_in(StreamScope::DEFAULT);
-        if count == 0 || count >= records || is_public {
+        if count == 0 || count >= records || scope == StreamScope::DEFAULT {
             return Ok(Some(records.saturating_sub(count) + 1));
         }
         let mut cursor = self.cursor.fork();
