@@ -275,8 +275,33 @@ impl LaneWriter {
     #[inline]
     pub fn push(&mut self, words: [u64; 6]) -> (u64, u64) {
         let len = self.reserved.expect("no room is reserved");
-        let position = self.push_many(&[words], len, |&words, _| words).start;
-        (position, self.payload_head - len as u64)
+        let start = self.start(len);
+        let position = self.head;
+        let payload_at = self.payload_head + self.padding(len) as u64;
+        let header = RawHeader {
+            position: position as u32,
+            payload_at,
+            len: len as u32,
+            words,
+        };
+        let headers = self.lane.headers.ring();
+        headers.preown(position + PREFETCH_DISTANCE);
+        headers.fill(position, header.encode());
+        // A header is visible only after its payload, so the next payloads must not miss the cache.
+        self.lane.payload.preown_byte(start + len + 256);
+        self.end_push(1, start, len, payload_at + len as u64);
+        (position, payload_at)
+    }
+
+    /// Moves past `count` new headers, whose payloads take `len` bytes from `start` in the ring,
+    /// and end at `payload_head`.
+    #[inline]
+    fn end_push(&mut self, count: usize, start: usize, len: usize, payload_head: u64) {
+        self.lane.payload.write_back_bytes(start, len);
+        self.head += count as u64;
+        self.payload_head = payload_head;
+        self.offset = start + len;
+        self.reserved = None;
     }
 
     /// Writes a header and a payload of `len` bytes for as many of `items` as fit contiguously, and
@@ -320,11 +345,7 @@ impl LaneWriter {
             headers.fill(position, slot.encode());
             payload_at += len as u64;
         }
-        self.lane.payload.write_back_bytes(start, count * len);
-        self.head = first + count as u64;
-        self.payload_head = payload_at;
-        self.offset = start + count * len;
-        self.reserved = None;
+        self.end_push(count, start, count * len, payload_at);
         first..self.head
     }
 
@@ -359,6 +380,31 @@ impl LaneWriter {
     #[inline]
     pub fn has_unread_verdict(&self) -> bool {
         self.replies.control.observe(reply::ANSWERED) > self.scanned
+    }
+
+    /// The position of the header that awaits a verdict, if there is exactly one, and it is the
+    /// newest header and this owner's.
+    #[inline]
+    pub fn only_unanswered(&self) -> Option<u64> {
+        let is_only = self.scanned + 1 == self.published
+            && self.published == self.head
+            && self.waiting.is_empty()
+            && self.scanned >= self.inherited;
+        is_only.then_some(self.scanned)
+    }
+
+    /// The verdict of the [only unanswered](Self::only_unanswered) header, if `committed` covers
+    /// it.
+    #[inline]
+    pub fn peek_verdict(&self, committed: u64) -> Option<RawVerdict> {
+        self.replies.verdicts().read(self.scanned, committed)
+    }
+
+    /// Counts the result of [`peek_verdict`](Self::peek_verdict) as read.
+    #[inline]
+    pub fn consume_verdict(&mut self, verdict: RawVerdict) {
+        self.scanned += 1;
+        self.answered_through = self.answered_through.max(verdict.global_seq);
     }
 
     /// Calls `each` with the position and verdict of every header that `committed` newly covers.
@@ -566,6 +612,9 @@ fn repair(lane: &LaneAreas, replies: &LaneReplyAreas, quarantine_id: u64) {
 /// The high half of a quarantine's id, so that no simple fill of memory looks like an echo of it.
 const QUARANTINE_TAG: u64 = 0x5EA1_ED0F << 32;
 
+/// How many headers ahead [`LaneReader::take_while`] lets its caller look.
+const LOOK_AHEAD_HEADERS: usize = 8;
+
 /// Takes headers from one lane, in order, each once.
 pub struct LaneReader {
     id: LaneId,
@@ -684,6 +733,12 @@ impl LaneReader {
         )
     }
 
+    /// The number of owners that the lane has had.
+    #[inline]
+    pub fn generation(&self) -> u32 {
+        self.lane.control.observe(lane::GENERATION) as u32
+    }
+
     /// A counter that changes whenever the lane's owner reports congestion.
     pub fn congestion_reports(&self) -> u64 {
         self.lane.control.observe(lane::CONGESTION_REPORTS)
@@ -729,39 +784,65 @@ impl LaneReader {
         self.head - self.next
     }
 
+    /// A copy of the next header, which has not been checked. There must be a backlog.
+    #[inline]
+    pub fn peek(&self) -> RawHeader {
+        RawHeader::decode(self.lane.headers.ring().load(self.next))
+    }
+
     /// Copies the next headers, stores what `parse` makes of them in `into`, and returns their
     /// number. Stops before a header that is malformed or that `parse` rejects.
     #[inline(always)]
     pub fn take<T>(&mut self, into: &mut [T], parse: impl Fn(RawHeader) -> Option<T>) -> usize {
-        let headers = self.lane.headers.ring();
-        let max_payload = self.max_payload;
+        let mut taken = 0;
+        // The second round goes on from the start of the ring.
+        for _ in 0..2 {
+            let accept = |header, parsed: &mut T| parse(header).map(|it| *parsed = it).is_some();
+            taken += self.take_while(&mut into[taken..], |_| {}, accept);
+            if self.next & (self.lane.slots() - 1) != 0 {
+                break;
+            }
+        }
+        taken
+    }
+
+    /// Calls `accept` with a copy of each of the next headers and the next of `companions`, and
+    /// returns the number of headers taken. Stops at the end of the ring or of `companions`, and
+    /// before a header that is malformed or for which `accept` returns false.
+    ///
+    /// Before each header, `look_ahead` gets the unchecked first word of the producer's words in a
+    /// header that is a few places further on, to prefetch what that header will need.
+    #[inline(always)]
+    pub fn take_while<C>(
+        &mut self,
+        companions: impl IntoIterator<Item = C, IntoIter: ExactSizeIterator>,
+        look_ahead: impl Fn(u64),
+        mut accept: impl FnMut(RawHeader, C) -> bool,
+    ) -> usize {
+        let companions = companions.into_iter();
+        let published = self.lane.headers.ring().contiguous(self.next, self.head);
+        let count = published.len().min(companions.len());
+        // A prefetch beyond the published headers would take lines away from the producer.
+        let prefetch_distance = (published.len() - count).min(PREFETCH_DISTANCE as usize);
+        let upcoming = &published[prefetch_distance.min(LOOK_AHEAD_HEADERS)..];
+        let max_payload = u64::from(self.max_payload);
+        // The distance to a payload may be negative, since a crash can come between the stores of
+        // the two `COLLECTED` words.
+        let lowest_payload = self.payload_end.wrapping_sub(MAX_PLAUSIBLE_DISTANCE / 2);
         let mut next = self.next;
         let mut payload_end = self.payload_end;
-        let end = next + self.backlog().min(into.len() as u64);
-        'stretches: while next < end {
-            let slots = headers.contiguous(next, self.head);
-            let last = slots.as_ptr_range().end.wrapping_sub(1);
-            for (slot, parsed) in slots.iter().zip(&mut into[(next - self.next) as usize..]) {
-                cache::prefetch(
-                    last.min(std::ptr::from_ref(slot).wrapping_add(PREFETCH_DISTANCE as usize)),
-                );
-                let slot = RawHeader::decode(slot.each_ref().map(|word| word.load(Relaxed)));
-                // The distance may be negative, since a crash can come between the stores of the
-                // two `COLLECTED` words.
-                let distance = slot
-                    .payload_at
-                    .wrapping_sub(payload_end)
-                    .wrapping_add(MAX_PLAUSIBLE_DISTANCE / 2);
-                let in_place = slot.position == next as u32
-                    && slot.len <= max_payload
-                    && distance < MAX_PLAUSIBLE_DISTANCE;
-                let Some(header) = parse(slot).filter(|_| in_place) else {
-                    break 'stretches;
-                };
-                *parsed = header;
-                next += 1;
-                payload_end = slot.payload_at.wrapping_add(slot.len.into());
+        for ((slot, upcoming), companion) in published.iter().zip(upcoming).zip(companions) {
+            cache::prefetch(std::ptr::from_ref(slot).wrapping_add(prefetch_distance));
+            look_ahead(upcoming[RawHeader::FIRST_PRODUCER_WORD].load(Relaxed));
+            let words = slot.each_ref().map(|word| word.load(Relaxed));
+            let header = RawHeader::decode(words);
+            let in_place = RawHeader::has_position_and_fits(&words, next, max_payload)
+                && header.payload_at.wrapping_sub(lowest_payload) < MAX_PLAUSIBLE_DISTANCE;
+            if !(in_place && accept(header, companion)) {
+                break;
             }
+            next += 1;
+            payload_end = header.payload_at.wrapping_add(header.len.into());
         }
         self.payload_end = payload_end;
         self.reply_control

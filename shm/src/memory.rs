@@ -257,6 +257,23 @@ impl SharedWords {
         unsafe { crc::fill(before, into, 0, self.base.cast::<u8>().add(at).as_ptr()) }
     }
 
+    /// Hints that the byte at `at` will be written soon. The byte may lie outside the window.
+    #[inline]
+    pub fn preown_byte(&self, at: usize) {
+        cache::preown(self.base.as_ptr().wrapping_byte_add(at));
+    }
+
+    /// Borrows bytes of the window.
+    ///
+    /// # Safety
+    /// The window's writer must not change the bytes while they are borrowed.
+    #[inline]
+    pub unsafe fn bytes(&self, at: usize, len: usize) -> &[u8] {
+        assert!(at + len <= self.words * 8);
+        // SAFETY: the range is inside the window, and the caller keeps it from being written.
+        unsafe { std::slice::from_raw_parts(self.base.cast::<u8>().add(at).as_ptr(), len) }
+    }
+
     /// Lends bytes of the window to its writer.
     ///
     /// # Safety
@@ -264,7 +281,8 @@ impl SharedWords {
     #[inline]
     pub unsafe fn bytes_mut(&mut self, at: usize, len: usize) -> &mut [u8] {
         assert!(at + len <= self.words * 8);
-        // SAFETY: the range is inside the window. Nobody else writes it, and readers only copy.
+        // SAFETY: the range is inside the window. Nobody else writes it. Readers copy it, or borrow
+        // only bytes that their pins keep the writer from reserving.
         unsafe { std::slice::from_raw_parts_mut(self.base.cast::<u8>().add(at).as_ptr(), len) }
     }
 }
@@ -295,18 +313,7 @@ impl<'a, const N: usize> SlotRing<'a, N> {
     /// are read after a `publish`, or are validated after they are read.
     #[inline]
     pub fn fill(self, position: u64, values: [u64; N]) {
-        if cfg!(test) {
-            return self.store(position, values);
-        }
-        let slot = &self.0[position as usize & (self.0.len() - 1)];
-        // SAFETY: atomics may be written through a shared reference, and have the layout of `u64`.
-        // A ring has one writer, and its readers do not use a slot that was being written.
-        unsafe {
-            std::ptr::from_ref(slot)
-                .cast::<[u64; N]>()
-                .cast_mut()
-                .write(values)
-        }
+        fill_slot(&self.0[position as usize & (self.0.len() - 1)], values);
     }
 
     /// Copies slots out. The writer may be overwriting them, so the caller must validate the copy.
@@ -352,6 +359,25 @@ impl<'a, const N: usize> SlotRing<'a, N> {
     #[inline]
     pub fn lap(self, position: u64) -> u64 {
         (position as usize & self.0.len() != 0).into()
+    }
+}
+
+/// See [`SlotRing::fill`].
+#[inline(always)]
+pub(crate) fn fill_slot<const N: usize>(slot: &[AtomicU64; N], values: [u64; N]) {
+    if cfg!(test) {
+        for (word, value) in slot.iter().zip(values) {
+            word.store(value, Relaxed);
+        }
+        return;
+    }
+    // SAFETY: atomics may be written through a shared reference, and have the layout of `u64`. A
+    // ring has one writer, and its readers do not use a slot that was being written.
+    unsafe {
+        std::ptr::from_ref(slot)
+            .cast::<[u64; N]>()
+            .cast_mut()
+            .write(values)
     }
 }
 

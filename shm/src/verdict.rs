@@ -5,11 +5,37 @@
 //! So the one store that commits an entry commits its verdict too, and no crash can separate them.
 
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 
 use embarcadero_protocol::RawVerdict;
 
 use crate::layout::reply;
-use crate::memory::{PREFETCH_DISTANCE, SharedWords, SlotRing};
+use crate::memory::{AtomicU64, PREFETCH_DISTANCE, SharedWords, SlotRing};
+
+/// The most headers that are answered before the lane's `COLLECTED` cursor has passed them.
+pub(crate) const MAX_ANSWERED_AHEAD: usize = 256;
+
+/// The first word of a verdict.
+#[inline(always)]
+pub(crate) fn first_word(global_seq: u64, code: u8, lap: u64) -> u64 {
+    debug_assert!((1..128).contains(&code) && global_seq < 1 << 56);
+    global_seq << 8 | u64::from(code) << 1 | lap
+}
+
+/// The verdict in a slot's words, if it is of this `lap` and `committed` covers it.
+#[inline(always)]
+fn decode([first, detail]: [u64; 2], lap: u64, committed: u64) -> Option<RawVerdict> {
+    let verdict = RawVerdict {
+        global_seq: first >> 8,
+        code: first as u8 >> 1,
+        detail,
+    };
+    let is_new = first & 1 == lap && verdict.code != 0;
+    (is_new && verdict.global_seq <= committed).then_some(verdict)
+}
+
+/// Added to a verdict's first word, this names the next entry.
+pub(crate) const NEXT_ENTRY: u64 = 1 << 8;
 
 /// One lane's verdicts. Each slot gets one verdict per lap of the ring, so one bit is enough to
 /// distinguish this lap's verdict from the previous lap's.
@@ -39,9 +65,8 @@ impl LaneReplyAreas {
 
     /// The number of slots, from the start of the ring, that may ever have had a verdict.
     pub fn slots_used(&self) -> usize {
-        self.control
-            .observe(reply::COLLECTED)
-            .min(self.extras.words() as u64) as usize
+        let collected = self.control.observe(reply::COLLECTED);
+        (collected + MAX_ANSWERED_AHEAD as u64).min(self.extras.words() as u64) as usize
     }
 
     /// Revokes each verdict that a dead sequencer wrote and never committed, by marking it as of
@@ -63,15 +88,20 @@ impl LaneReplyAreas {
     }
 }
 
-impl VerdictRing<'_> {
+impl<'a> VerdictRing<'a> {
+    /// The slots of these headers, up to the end of the ring, and the lap that they are in.
+    #[inline]
+    pub fn slots(self, positions: Range<u64>) -> (&'a [[AtomicU64; 2]], u64) {
+        let slots = self.ring.contiguous(positions.start, positions.end);
+        (slots, self.ring.lap(positions.start))
+    }
+
     /// Writes verdicts, each given with the low 32 bits of its header's position.
     #[inline(always)]
     pub fn write(self, verdicts: impl Iterator<Item = (u32, RawVerdict)>) {
         let write = |position: u64, verdict: RawVerdict| {
-            debug_assert!((1..128).contains(&verdict.code) && verdict.global_seq < 1 << 56);
-            let first = verdict.global_seq << 8 | u64::from(verdict.code) << 1;
-            self.ring
-                .store(position, [first | self.ring.lap(position), verdict.detail]);
+            let first = first_word(verdict.global_seq, verdict.code, self.ring.lap(position));
+            self.ring.store(position, [first, verdict.detail]);
         };
         // There are two loops so that the coherent one has no call, and keeps its state in
         // registers.
@@ -113,14 +143,7 @@ impl VerdictRing<'_> {
         if let Some(memory) = self.memory {
             memory.flush_slots(2, position, position + 1, SharedWords::invalidate);
         }
-        let [first, detail] = self.ring.load(position);
-        let verdict = RawVerdict {
-            global_seq: first >> 8,
-            code: first as u8 >> 1,
-            detail,
-        };
-        let is_new = first & 1 == self.ring.lap(position) && verdict.code != 0;
-        (is_new && verdict.global_seq <= committed).then_some(verdict)
+        decode(self.ring.load(position), self.ring.lap(position), committed)
     }
 
     /// Calls `each` with the verdicts of these headers, up to the first header that has none.
@@ -135,10 +158,6 @@ impl VerdictRing<'_> {
         if let Some(memory) = self.memory {
             memory.flush_slots(2, positions.start, positions.end, SharedWords::invalidate);
         }
-        let invalidated = Self {
-            memory: None,
-            ..self
-        };
         let mut through = 0;
         // Four verdicts share a line.
         let ahead = 4 * PREFETCH_DISTANCE;
@@ -146,13 +165,21 @@ impl VerdictRing<'_> {
         for position in (first..positions.end.min(first + ahead)).step_by(4) {
             self.prefetch(position);
         }
-        for position in positions.clone() {
-            self.prefetch((position + ahead).min(positions.end - 1));
-            let Some(verdict) = invalidated.read(position, committed) else {
-                return (position, through);
-            };
-            through = through.max(verdict.global_seq);
-            each(position, verdict);
+        let mut position = first;
+        while position < positions.end {
+            let (slots, lap) = self.slots(position..positions.end);
+            for line in slots.chunks(4) {
+                self.prefetch((position + ahead).min(positions.end - 1));
+                for slot in line {
+                    let words = slot.each_ref().map(|word| word.load(Relaxed));
+                    let Some(verdict) = decode(words, lap, committed) else {
+                        return (position, through);
+                    };
+                    through = through.max(verdict.global_seq);
+                    each(position, verdict);
+                    position += 1;
+                }
+            }
         }
         (positions.end, through)
     }

@@ -379,12 +379,7 @@ fn deleted_client_that_missed_the_notice_does_not_open_its_name_again() {
     };
     let mut outbox = Outbox::new(rules);
     outbox.on_opened(SessionId(1));
-    outbox.push((), 1);
-    outbox.on_sent(
-        BatchId(1),
-        TransportDeliveryGuarantee::InLane,
-        MonotonicTime(0),
-    );
+    outbox.push_sent((), 1, TransportDeliveryGuarantee::InLane, MonotonicTime(0));
     outbox.on_verdict(
         BatchId(1),
         Verdict::Refused(Refusal::UnknownSession, ClientSeq(0)),
@@ -412,8 +407,8 @@ fn cannot_retry_that_came_before_its_turn_is_repeated_at_its_turn() {
         (1, TransportDeliveryGuarantee::InLane),
         (2, TransportDeliveryGuarantee::Uncertain),
     ] {
-        outbox.push((), 1);
-        outbox.on_sent(BatchId(id), handover, now);
+        assert_eq!(outbox.next_id(), BatchId(id));
+        outbox.push_sent((), 1, handover, now);
     }
     outbox.on_notice(SessionNotice::Retry {
         session: SessionId(1),
@@ -456,8 +451,8 @@ fn dead_publishers_batch_in_another_lane_is_ordered_though_its_first_lane_is_reu
     assert_eq!(harness.committed(session), [1]);
 }
 
-/// During a burst of sends, the publisher's lock is biased to the sending handle. The flusher
-/// thread and a clone must each be able to take the lock back.
+/// During a burst of sends, the sending handle fills its batch without the lock. The flusher thread
+/// and a clone must each be able to take the batch back.
 #[test]
 fn burst_of_any_sizes_arrives_whole_and_in_order_through_pauses_and_clones() {
     let server = EmbeddedSequencer::start(&[NO_JOURNAL]);
@@ -501,6 +496,29 @@ fn burst_of_any_sizes_arrives_whole_and_in_order_through_pauses_and_clones() {
         assert_eq!(publisher.close().unwrap().records, 500_000);
         assert_eq!(reading.join().unwrap(), 500_000);
     });
+}
+
+#[test]
+fn send_in_a_burst_returns_the_batch_that_carries_its_record() {
+    let server = EmbeddedSequencer::start(&[NO_JOURNAL]);
+    let (reports, outcomes) = mpsc::channel();
+    let mut publisher = server.log.publisher().outcomes(reports).open().unwrap();
+    let mut random = fastrand::Rng::with_seed(seed());
+    let mut records_by_batch: Vec<(BatchId, u32)> = Vec::new();
+    for _ in 0..1_000_000 {
+        // A pause makes the flusher take the batch away from the handle.
+        if random.u32(..30_000) == 0 {
+            std::thread::sleep(Duration::from_micros(random.u64(..400)));
+        }
+        let id = publisher.send(&[0; 16]).unwrap();
+        match records_by_batch.last_mut() {
+            Some((last, records)) if *last == id => *records += 1,
+            _ => records_by_batch.push((id, 1)),
+        }
+    }
+    publisher.close().unwrap();
+    let reported = outcomes.iter().map(|it| (it.batch, it.records));
+    assert!(reported.eq(records_by_batch));
 }
 
 #[test]

@@ -151,7 +151,15 @@ impl Transport for FaultyTransport {
         Ok(event)
     }
 
-    // The remaining methods only delegate.
+    fn status(&self, session: &PublisherSessionState) -> TransportStatus {
+        TransportStatus {
+            needs_clock: true,
+            ..self.inner.status(session)
+        }
+    }
+
+    // The short cuts would bypass the faults, so they keep their defaults. The remaining methods
+    // only delegate.
 
     fn reserve(
         &mut self,
@@ -164,6 +172,10 @@ impl Transport for FaultyTransport {
 
     fn reserved_records(&mut self) -> &mut [u8] {
         self.inner.reserved_records()
+    }
+
+    fn exchange_reserved(&mut self, payload: &mut Vec<u8>) -> bool {
+        self.inner.exchange_reserved(payload)
     }
 
     fn seal(&mut self, batch: BatchRef) -> RetainedBatch {
@@ -212,9 +224,5 @@ impl Transport for FaultyTransport {
 
     fn wait_handle(&self) -> ProgressWaitHandle {
         self.inner.wait_handle()
-    }
-
-    fn status(&self, session: &PublisherSessionState) -> TransportStatus {
-        self.inner.status(session)
     }
 }

@@ -182,6 +182,7 @@ impl<B> Outbox<B> {
 
     /// True if a new batch may be sent. While older batches wait to be sent again, the sequencer
     /// would only return a new batch.
+    #[inline]
     pub fn has_room(&self, bytes: usize) -> bool {
         self.session.is_some()
             && self.stopped_at.is_none()
@@ -193,18 +194,29 @@ impl<B> Outbox<B> {
                 || self.retained_bytes + bytes as u64 <= self.config.window_bytes.into())
     }
 
-    /// Retains a batch with the id [`next_id`](Self::next_id). The caller then reports its first
-    /// copy with [`on_sent`](Self::on_sent).
-    pub fn push(&mut self, batch: B, bytes: u32) {
+    /// Retains a batch with the id [`next_id`](Self::next_id), whose first copy has been sent.
+    #[inline]
+    pub fn push_sent(
+        &mut self,
+        batch: B,
+        bytes: u32,
+        guarantee: TransportDeliveryGuarantee,
+        now: MonotonicTime,
+    ) {
+        let id = self.next_id();
         self.slots.push_back(OutboxSlot {
             batch,
             bytes,
-            state: BatchSendState::ResendQueued,
+            state: BatchSendState::Sent(guarantee),
             misses: 0,
             repeats: 0,
             due: MonotonicTime(0),
         });
         self.retained_bytes += u64::from(bytes);
+        // Only such a copy needs a timer, or may have its outcome at once.
+        if guarantee == TransportDeliveryGuarantee::Uncertain {
+            self.on_sent(id, guarantee, now);
+        }
     }
 
     /// Removes the oldest batch, if it has its outcome.
@@ -213,11 +225,24 @@ impl<B> Outbox<B> {
         let BatchSendState::Settled(outcome) = self.slots.front()?.state else {
             return None;
         };
-        let slot = self.slots.pop_front()?;
         let id = BatchId(self.first_id);
+        Some((id, outcome, self.pop_oldest_if(id)?))
+    }
+
+    /// Removes the oldest batch, if that is `id`. The caller reports its outcome.
+    #[inline]
+    pub fn pop_oldest_if(&mut self, id: BatchId) -> Option<B> {
+        let slot = self.slots.pop_front_if(|_| id.0 == self.first_id)?;
         self.retained_bytes -= u64::from(slot.bytes);
         self.first_id += 1;
-        Some((id, outcome, slot.batch))
+        Some(slot.batch)
+    }
+
+    /// True if one batch is retained, and waits in a lane for its verdict.
+    #[inline]
+    pub fn has_only_batch_in_lane(&self) -> bool {
+        self.slots.len() == 1
+            && self.slots[0].state == BatchSendState::Sent(TransportDeliveryGuarantee::InLane)
     }
 
     /// Takes the reason why a [popped](Self::pop_settled) batch was refused.

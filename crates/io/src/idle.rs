@@ -41,6 +41,26 @@ impl IdleStrategy {
         }
     }
 
+    /// Like `new(false)`, but the thread yields after every poll. This is for a thread that takes
+    /// turns on a core with the threads that give it work.
+    pub fn yielding() -> Self {
+        Self {
+            spins: 1,
+            ..Self::new(false)
+        }
+    }
+
+    /// True if the process can run two threads at the same time.
+    pub fn has_other_core() -> bool {
+        *SPINNING_HELPS
+    }
+
+    /// How many polls are worth making in a row, before anything that takes longer than a poll.
+    #[inline]
+    pub fn spins(&self) -> u32 {
+        self.spins
+    }
+
     /// Calls `poll` until it returns a value, for about `timeout` at most. The wait also ends with
     /// `None` if the doorbell rings and `poll` still finds nothing.
     pub fn wait<T>(

@@ -7,8 +7,6 @@
 
 #[cfg(feature = "server")]
 mod aligned_buffer;
-#[allow(unsafe_code)]
-mod biased_mutex;
 mod blocking_pool;
 mod clock;
 #[cfg(feature = "server")]
@@ -22,6 +20,8 @@ mod membarrier;
 pub mod net;
 #[cfg(feature = "process")]
 mod pipes;
+#[allow(unsafe_code)]
+mod revocable_appender;
 mod shared_mutex;
 #[cfg(feature = "process")]
 pub mod signals;
@@ -43,12 +43,12 @@ use nix::unistd::{User, geteuid};
 
 #[cfg(feature = "server")]
 pub use aligned_buffer::PageAlignedBuffer;
-pub use biased_mutex::{BiasedMutex, BiasedMutexGuard};
 pub use blocking_pool::{BlockingPool, BlockingTask, PoolOffloadableValue};
 pub use clock::{DEFAULT_TIMEOUT, HEALTH_CHECK_INTERVAL, MonotonicClock, ServerSilenceDeadline};
 pub use idle::IdleStrategy;
 #[cfg(feature = "process")]
 pub use pipes::{is_hung_up, wait_until_readable};
+pub use revocable_appender::{AppenderRevoker, RecordBuffer, RevocableAppender};
 pub use shared_mutex::SharedMutex;
 
 /// The kernel interface through which a server or a broker does its I/O: the setting `io.backend`.

@@ -21,7 +21,7 @@ fn membarrier(command: c_int) -> bool {
 
 /// Registers the process for `membarrier`, which takes milliseconds. Returns false if the kernel
 /// refuses.
-pub(super) fn register() -> bool {
+fn register() -> bool {
     let is_registered = membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED);
     IS_REGISTERED.store(is_registered, SeqCst);
     is_registered
@@ -80,4 +80,41 @@ fn preempt_all_threads() -> io::Result<()> {
     });
     sched_setaffinity(THIS_THREAD, &original)?;
     Ok(visited?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Makes these system calls fail on the calling thread.
+    fn refuse(calls: &[i64]) {
+        use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+        let filter = SeccompFilter::new(
+            calls.iter().map(|&call| (call, Vec::new())).collect(),
+            SeccompAction::Allow,
+            SeccompAction::Errno(libc::EPERM as u32),
+            std::env::consts::ARCH.try_into().unwrap(),
+        );
+        seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+    }
+
+    #[test]
+    fn refused_membarrier_is_replaced_by_preemption_and_otherwise_reported() {
+        if !register() {
+            embarcadero_test_skip::skip("membarrier", "the kernel or its sandbox refuses the call");
+            return;
+        }
+        let sandboxed = std::thread::spawn(|| {
+            let affinity = || sched_getaffinity(Pid::from_raw(0));
+            let before = affinity();
+            refuse(&[libc::SYS_membarrier]);
+            assert!(fence_all_threads());
+            assert_eq!(affinity(), before);
+            assert!(!IS_REGISTERED.load(SeqCst));
+
+            refuse(&[libc::SYS_sched_setaffinity]);
+            assert!(!fence_all_threads());
+        });
+        sandboxed.join().unwrap();
+    }
 }

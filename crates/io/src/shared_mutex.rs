@@ -11,6 +11,7 @@ impl<T> SharedMutex<T> {
         Self(Arc::new(Mutex::new(value)))
     }
 
+    #[inline]
     pub fn lock(&self) -> MutexGuard<'_, T> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

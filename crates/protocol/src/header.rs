@@ -520,6 +520,26 @@ impl BatchHeader {
         ]))
     }
 
+    /// Like [`decode`](Self::decode), for a header of this batch's lane. Also returns `None` unless
+    /// the header [has the same route](Self::has_same_route) as this batch.
+    #[inline(always)]
+    pub fn decode_same_route(&self, raw: RawHeader) -> Option<Self> {
+        const LANE: u64 = 0xFFFF << 48;
+        const OTHER_FLAGS: u64 =
+            ((BatchHeader::ALL_FLAGS & !BatchHeader::CONDITION_FLAGS) as u64) << 40;
+        let [session, client_seq, contents, tags, spare, more_spare] = raw.words;
+        let differences = (tags & !OTHER_FLAGS) ^ (self.0[5] & !(OTHER_FLAGS | LANE));
+        let is_valid = differences | spare | more_spare == 0 && unpack(contents).1 <= raw.len;
+        is_valid.then_some(Self([
+            raw.payload_at,
+            pack(raw.len, raw.position),
+            session,
+            client_seq,
+            contents,
+            tags | self.0[5] & LANE,
+        ]))
+    }
+
     /// The header's lane and position.
     #[inline]
     pub fn source(&self) -> LaneHeaderPosition {

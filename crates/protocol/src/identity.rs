@@ -102,6 +102,7 @@ impl ClientIdentity {
     }
 
     /// The encoded bytes.
+    #[inline]
     pub fn as_bytes(&self) -> &[u8] {
         &self.0[..2 + usize::from(self.0[0]) + usize::from(self.0[1])]
     }

@@ -14,6 +14,16 @@ pub struct RawHeader {
 }
 
 impl RawHeader {
+    /// The index in a slot of the first of [`words`](Self::words).
+    pub const FIRST_PRODUCER_WORD: usize = 2;
+
+    /// True if an encoded header has this position, and a payload of at most `max_len` bytes. One
+    /// comparison checks both.
+    #[inline(always)]
+    pub fn has_position_and_fits(slot: &[u64; 8], position: u64, max_len: u64) -> bool {
+        slot[1].wrapping_sub(position << 32) <= max_len
+    }
+
     /// The eight words of the header's slot in the lane.
     #[inline]
     pub fn encode(self) -> [u64; 8] {

@@ -13,24 +13,23 @@ pub struct RecordLengthPrefix {
 impl RecordLengthPrefix {
     /// Encodes `len`.
     #[inline]
-    pub fn new(mut len: u32) -> Self {
-        let mut prefix = Self {
-            bytes: [0; MAX_PREFIX],
-            len: 1,
-        };
-        while len >= 0x80 {
-            prefix.bytes[prefix.len - 1] = len as u8 | 0x80;
-            prefix.len += 1;
-            len >>= 7;
-        }
-        prefix.bytes[prefix.len - 1] = len as u8;
-        prefix
+    pub fn new(len: u32) -> Self {
+        let mut bytes = [0; MAX_PREFIX];
+        let len = Self::write(len, &mut bytes);
+        Self { bytes, len }
     }
 
-    /// The encoded bytes, padded with zeros.
+    /// Encodes `len` at the start of `into`, and returns the number of bytes written.
     #[inline]
-    pub fn padded(&self) -> [u8; MAX_PREFIX] {
-        self.bytes
+    pub fn write(mut len: u32, into: &mut [u8]) -> usize {
+        let mut at = 0;
+        while len >= 0x80 {
+            into[at] = len as u8 | 0x80;
+            at += 1;
+            len >>= 7;
+        }
+        into[at] = len as u8;
+        at + 1
     }
 
     /// The encoded bytes.
@@ -124,6 +123,11 @@ impl DelimitedRecords {
             len: 0,
             count: 0,
         }
+    }
+
+    /// The byte that follows each record.
+    pub fn end(&self) -> u8 {
+        self.end
     }
 
     /// The records with their delimiters.

@@ -1,9 +1,9 @@
 //! Copies that compute a CRC32C on the way, with SSE 4.2. A copy to or from another core mostly
 //! waits for memory, for about as long as the checksum takes, so the wait hides the checksum.
 
-use std::arch::x86_64::{__m128i, _mm_crc32_u64, _mm_sfence, _mm_stream_si128};
-
-use embarcadero_protocol::crc32c_append;
+use std::arch::x86_64::{
+    __m128i, _mm_crc32_u8, _mm_crc32_u32, _mm_crc32_u64, _mm_sfence, _mm_stream_si128,
+};
 
 use super::copy_with_crc;
 use crate::cache;
@@ -61,6 +61,45 @@ fn append(before: u32, block: &[u8; BLOCK], mut meanwhile: impl FnMut(usize)) ->
     })
 }
 
+/// Appends less than a few blocks to the checksum `before`, as one stripe.
+#[inline]
+#[target_feature(enable = "sse4.2")]
+pub fn sum_short(before: u32, bytes: &[u8]) -> u32 {
+    let (words, rest) = bytes.as_chunks();
+    let mut sum = u64::from(!before);
+    for &word in words {
+        sum = _mm_crc32_u64(sum, u64::from_le_bytes(word));
+    }
+    let mut sum = sum as u32;
+    let (halves, rest) = rest.as_chunks();
+    if let Some(&half) = halves.first() {
+        sum = _mm_crc32_u32(sum, u32::from_le_bytes(half));
+    }
+    for &byte in rest {
+        sum = _mm_crc32_u8(sum, byte);
+    }
+    !sum
+}
+
+/// Appends bytes to the checksum `sum`, and prefetches them on the way.
+#[target_feature(enable = "sse4.2")]
+pub fn sum_in_place(mut sum: u32, bytes: &[u8]) -> u32 {
+    let last = bytes.len() - 1;
+    let mut at = 0;
+    let (blocks, rest) = bytes.as_chunks::<BLOCK>();
+    for block in blocks {
+        at += BLOCK;
+        sum = append(sum, block, |line| {
+            cache::prefetch(
+                bytes
+                    .as_ptr()
+                    .wrapping_add(last.min(at + BLOCK + line * LINE)),
+            );
+        });
+    }
+    sum_short(sum, rest)
+}
+
 /// Fills `into` from `from`, and appends the copied bytes to the checksum `sum`.
 ///
 /// # Safety
@@ -90,7 +129,7 @@ pub unsafe fn fill(mut sum: u32, into: &mut [u8], from: *const u8) -> u32 {
         from.add(at)
             .copy_to_nonoverlapping(rest.as_mut_ptr(), rest.len())
     };
-    crc32c_append(sum, rest)
+    sum_short(sum, rest)
 }
 
 /// Copies with non-temporal stores, and appends the bytes to the checksum `sum`. `into` must start

@@ -3,23 +3,49 @@
 
 #[cfg(target_arch = "x86_64")]
 mod blocks;
+mod store_choice;
 
 use embarcadero_protocol::crc32c_append;
+
+pub use store_choice::AdaptivePayloadCopier;
+
+/// Up to this length, setting up a faster checksum takes longer than a simple loop does.
+#[cfg(target_arch = "x86_64")]
+const MAX_SHORT_BYTES: usize = 256;
+
+/// Returns what [`crc32c_append`] would. It is faster for a few bytes, and for many bytes that may
+/// not be in this core's cache.
+#[inline]
+pub fn payload_crc(before: u32, bytes: &[u8]) -> u32 {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("sse4.2") {
+        match bytes.len() {
+            // SAFETY: the processor has SSE 4.2.
+            ..=MAX_SHORT_BYTES => return unsafe { blocks::sum_short(before, bytes) },
+            // SAFETY: as above.
+            blocks::BLOCK.. => return unsafe { blocks::sum_in_place(before, bytes) },
+            _ => {}
+        }
+    }
+    crc32c_append(before, bytes)
+}
 
 /// Copies `tail` to the end of `into`, and returns what [`crc32c_append`] would for all of `into`.
 #[inline]
 pub fn copy_with_crc(before: u32, into: &mut [u8], tail: &[u8]) -> u32 {
     let start = into.len().checked_sub(tail.len()).expect("the tail fits");
+    if tail.is_empty() {
+        return payload_crc(before, into);
+    }
     // SAFETY: `tail` has `into.len() - start` bytes, and a shared slice cannot overlap `into`.
     unsafe { fill(before, into, start, tail.as_ptr()) }
 }
 
-/// Like [`copy_with_crc`], for bytes that another core reads next. A large copy bypasses the
-/// caches, since taking each line back from the core that last read it can cost twice as much.
+/// Like [`copy_with_crc`], but a large copy bypasses the caches.
 #[inline]
-pub fn copy_nontemporal_with_crc(before: u32, into: &mut [u8], tail: &[u8]) -> u32 {
+fn copy_nontemporal_with_crc(before: u32, into: &mut [u8], tail: &[u8]) -> u32 {
     #[cfg(target_arch = "x86_64")]
-    if tail.len() >= 8 << 10 && is_x86_feature_detected!("sse4.2") {
+    if tail.len() >= store_choice::MIN_NONTEMPORAL_BYTES && is_x86_feature_detected!("sse4.2") {
         let start = into.len() - tail.len();
         let (lead, tail) = tail.split_at(into[start..].as_ptr().align_offset(blocks::LINE));
         let (head, aligned) = into.split_at_mut(start + lead.len());
@@ -39,12 +65,12 @@ pub(crate) unsafe fn fill(before: u32, into: &mut [u8], start: usize, from: *con
     if into.len() - start >= 2 * blocks::BLOCK && is_x86_feature_detected!("sse4.2") {
         let (head, tail) = into.split_at_mut(start);
         // SAFETY: the processor has SSE 4.2, and the caller guarantees that `from` is valid.
-        return unsafe { blocks::fill(crc32c_append(before, head), tail, from) };
+        return unsafe { blocks::fill(payload_crc(before, head), tail, from) };
     }
     let tail = &mut into[start..];
     // SAFETY: the caller guarantees that `from` is valid.
     unsafe { from.copy_to_nonoverlapping(tail.as_mut_ptr(), tail.len()) };
-    crc32c_append(before, into)
+    payload_crc(before, into)
 }
 
 /// The definition of CRC32C: the remainder after one more zero bit.
@@ -84,6 +110,7 @@ mod tests {
                 expected,
                 "{len} bytes in two parts"
             );
+            assert_eq!(payload_crc(crc32c(head), tail), expected);
             for copy in [copy_with_crc, copy_nontemporal_with_crc] {
                 for (summed, kept) in [(0, 0), (0, len.min(random.usize(..64))), (len / 9, len / 5)]
                 {

@@ -222,3 +222,27 @@ fn order0_is_never_sent_twice() {
     found.sort();
     assert!(found.windows(2).all(|pair| pair[0] != pair[1]));
 }
+
+/// Over TCP the publisher keeps the buffer of each claim, and lends another buffer for the next.
+#[test]
+fn claimed_record_is_sent_again_intact_after_later_claims() {
+    let cluster = ServerWithBrokers::start(2, &["retry.resend_after=20ms"]);
+    let fate = |batch: BatchId, copy| {
+        if batch.0.is_multiple_of(7) && copy == 0 {
+            InjectedFault::Drop
+        } else {
+            InjectedFault::Deliver
+        }
+    };
+    let mut publisher = cluster.log().publisher().faults(fate).open().unwrap();
+    let record = |number: usize| vec![number as u8; number * 7919 % [100, 300, 70_000][number % 3]];
+    for number in 0..200 {
+        let record = record(number);
+        let mut claim = publisher.claim(record.len()).unwrap();
+        claim.bytes().copy_from_slice(&record);
+        claim.commit();
+    }
+    assert!(publisher.flush().unwrap().resends >= 200 / 7);
+    let read = cluster.log().reader().open().unwrap();
+    assert!(read.map(|it| it.unwrap().data).eq((0..200).map(record)));
+}

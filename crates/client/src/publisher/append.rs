@@ -75,9 +75,16 @@ impl PendingAppend {
         Ok(Some(pending))
     }
 
-    /// Returns the batch's outcome once there is one. Any outcome but a commit is an error.
-    pub fn try_finish(&self, core: &mut PublisherCore) -> Result<Option<BatchWithOutcome>> {
-        core.advance();
+    /// Returns the batch's outcome once there is one, and spins up to `spins` times for it. Any
+    /// outcome but a commit is an error.
+    pub fn try_finish(
+        &self,
+        core: &mut PublisherCore,
+        spins: u32,
+    ) -> Result<Option<BatchWithOutcome>> {
+        if self.outcome.get().is_none() {
+            core.advance_after_spin(spins);
+        }
         let Some(&settled) = self.outcome.get() else {
             return Ok(None);
         };

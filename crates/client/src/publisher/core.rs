@@ -7,6 +7,7 @@
 
 use std::time::Duration;
 
+use embarcadero_io::{AppenderRevoker, RecordBuffer, RevocableAppender};
 use embarcadero_protocol::admin::no_journal;
 use embarcadero_protocol::records::{MAX_PREFIX, RecordLengthPrefix};
 use embarcadero_protocol::{
@@ -36,6 +37,10 @@ pub struct PublisherCore {
     accumulator: RecordAccumulator,
     /// True if the last attempt to reserve room for a batch failed.
     lacks_room: bool,
+    /// See [`TransportStatus::needs_clock`].
+    needs_clock: bool,
+    /// The time of the last poll of the transport.
+    polled_at: MonotonicTime,
     failure: Option<Error>,
     has_sent_close: bool,
     /// The log and incarnation that the transport has reached. Both are zero until it has.
@@ -66,10 +71,12 @@ impl PublisherCore {
     ) -> Self {
         Self {
             accumulator: RecordAccumulator::new(batch_size.min(session.policy.max_batch())),
+            needs_clock: transport.status(&session).needs_clock,
             log,
             transport,
             session,
             lacks_room: false,
+            polled_at: MonotonicTime(0),
             failure: None,
             has_sent_close: false,
             identity,
@@ -79,23 +86,47 @@ impl PublisherCore {
         }
     }
 
-    /// The fast path: adds a record that is part of a burst to the accumulator, with no look at the
-    /// clock or the transport. Returns `None`, having done nothing, if the record needs more.
-    #[inline(always)]
-    pub(super) fn send_in_burst(&mut self, record: &[u8]) -> Option<BatchId> {
-        if self.accumulator.push_in_burst(record) {
-            Some(self.session.outbox.next_id())
-        } else {
-            None
-        }
-    }
-
     /// Adds a record to the batch being filled, or returns `None` if there is no room now. That
     /// batch is sent at once if no other is in flight, unless records arrive in a burst. So batches
     /// are small when the log is idle, and grow with the load.
+    #[inline]
     pub fn try_send(&mut self, record: &[u8]) -> Result<Option<BatchId>> {
-        if let Some(id) = self.send_in_burst(record) {
+        match self.try_send_lone_record(record) {
+            Some(id) => Ok(Some(id)),
+            None => self.try_send_in_batch(record),
+        }
+    }
+
+    /// The shortest way, for a small record of a publisher that has nothing else in flight.
+    #[inline]
+    fn try_send_lone_record(&mut self, record: &[u8]) -> Option<BatchId> {
+        let may_send = self.can_send_without_poll()
+            && self.session.outbox.has_room(record.len())
+            && record.len() <= self.session.policy.max_record as usize;
+        if !may_send {
+            return None;
+        }
+        let id = self.session.outbox.next_id();
+        let header = self.session.plain_header(id);
+        let batch = self.transport.send_lone_record(&header, record)?;
+        let payload_len = batch.payload_len;
+        let guarantee = TransportDeliveryGuarantee::InLane;
+        self.session
+            .outbox
+            .push_sent(batch, payload_len, guarantee, self.polled_at);
+        Some(id)
+    }
+
+    #[inline(never)]
+    fn try_send_in_batch(&mut self, record: &[u8]) -> Result<Option<BatchId>> {
+        if self.can_send_without_poll()
+            && let Some(id) = self.try_send_alone(record)?
+        {
             return Ok(Some(id));
+        }
+        self.accumulator.revoke_appender();
+        if self.accumulator.push_in_burst(record) {
+            return Ok(Some(self.session.outbox.next_id()));
         }
         self.require_alive()?;
         if !self.accumulator.has_room_for(record) {
@@ -113,6 +144,27 @@ impl PublisherCore {
         Ok(Some(id))
     }
 
+    /// True if nothing waits to be sent or answered, so that a poll would only delay a new batch.
+    /// If the session has ended meanwhile, the batch is refused and handed back.
+    #[inline]
+    fn can_send_without_poll(&self) -> bool {
+        !self.needs_clock
+            && !self.lacks_room
+            && self.accumulator.is_empty()
+            && self.session.outbox.is_empty()
+            && self.session.outbox.session().is_some()
+    }
+
+    /// During a sustained burst, lets the caller add the next records to the batch being filled
+    /// without calling the core. Any later call that needs the batch revokes the appender.
+    #[inline]
+    pub(super) fn burst_appender(&mut self) -> Option<BurstAppender> {
+        Some(BurstAppender {
+            appender: self.accumulator.appender_for_burst()?,
+            batch: self.session.outbox.next_id(),
+        })
+    }
+
     /// Sends a record that does not fit into the batch being filled.
     #[inline(never)]
     fn try_send_in_next_batch(&mut self, record: &[u8]) -> Result<Option<BatchId>> {
@@ -126,7 +178,16 @@ impl PublisherCore {
     }
 
     /// Sends the batch being filled, however small. Returns true if the accumulator is then empty.
+    #[inline]
     pub fn try_send_accumulated(&mut self) -> Result<bool> {
+        if self.can_send_without_poll() {
+            return Ok(true);
+        }
+        self.poll_and_send_accumulated()
+    }
+
+    fn poll_and_send_accumulated(&mut self) -> Result<bool> {
+        self.accumulator.revoke_appender();
         let now = self.now();
         self.advance_if_stale(now);
         self.require_alive()?;
@@ -134,12 +195,11 @@ impl PublisherCore {
         Ok(self.accumulator.is_empty())
     }
 
-    /// Sends the batch being filled, if there is one and there is room for it.
+    /// Sends the batch being filled, if there is room for it and no appender is adding to it.
     fn send_accumulated(&mut self, now: MonotonicTime) {
         self.accumulator.leave_fast_path();
-        if !self.accumulator.is_empty()
-            && self.try_reserve(self.accumulator.len, &BatchOptions::NONE)
-        {
+        let len = self.accumulator.buffer.len;
+        if len > 0 && self.try_reserve(len, &BatchOptions::NONE) {
             let batch = self.accumulator.as_batch();
             Self::send_reserved(&mut *self.transport, &mut self.session, batch, now);
             self.accumulator.clear();
@@ -147,6 +207,7 @@ impl PublisherCore {
     }
 
     /// Reserves room in the session's window and in the transport.
+    #[inline]
     fn try_reserve(&mut self, records_len: usize, options: &BatchOptions) -> bool {
         let is_reserved = self.session.outbox.has_room(records_len)
             && self.transport.reserve(&self.session, records_len, options);
@@ -156,6 +217,7 @@ impl PublisherCore {
 
     /// Sends the first copy of the batch that room is reserved for, and retains the batch. It does
     /// not take `self`, because `batch` may borrow the accumulator.
+    #[inline]
     fn send_reserved(
         transport: &mut dyn Transport,
         session: &mut PublisherSessionState,
@@ -170,8 +232,9 @@ impl PublisherCore {
         };
         retained.copies_sent = 1;
         let payload_len = retained.payload_len;
-        session.outbox.push(retained, payload_len);
-        session.outbox.on_sent(id, guarantee, now);
+        session
+            .outbox
+            .push_sent(retained, payload_len, guarantee, now);
         id
     }
 
@@ -199,7 +262,7 @@ impl PublisherCore {
             records: batch.records,
             bytes_to_copy: &batch.framed,
         };
-        let now = self.now();
+        let now = self.time_of_send();
         let id = Self::send_reserved(&mut *self.transport, &mut self.session, batch, now);
         Ok(Some(id))
     }
@@ -258,6 +321,7 @@ impl PublisherCore {
 
     /// Reserves a batch for one record of `len` bytes. Returns the record's offset in the
     /// transport's reserved records, or `None` if there is no room now.
+    #[inline]
     pub(super) fn try_claim(&mut self, len: usize) -> Result<Option<usize>> {
         let max_record = self.session.policy.max_record;
         if len > max_record as usize {
@@ -275,13 +339,14 @@ impl PublisherCore {
     }
 
     /// Sends the claimed record. `tail` is the end of the record, and the rest is in place already.
+    #[inline]
     pub(super) fn commit_claim(&mut self, tail: &[u8]) -> BatchId {
         let batch = BatchRef {
             stream: None,
             records: 1,
             bytes_to_copy: tail,
         };
-        let now = self.now();
+        let now = self.time_of_send();
         Self::send_reserved(&mut *self.transport, &mut self.session, batch, now)
     }
 
@@ -291,6 +356,22 @@ impl PublisherCore {
             return Ok(None);
         }
         Ok(Some(self.commit_claim(record)))
+    }
+
+    /// Like [`try_send_alone`](Self::try_send_alone), for a record that follows its length prefix
+    /// in `framed`. A transport that keeps batches in buffers takes `framed` without a copy, and
+    /// leaves another buffer in its place.
+    pub(super) fn try_send_framed(&mut self, framed: &mut Vec<u8>) -> Result<Option<BatchId>> {
+        check_batch_size(&self.session.policy, framed.len())?;
+        if !(self.try_send_accumulated()? && self.try_reserve(framed.len(), &BatchOptions::NONE)) {
+            return Ok(None);
+        }
+        let is_in_place = self.transport.exchange_reserved(framed);
+        Ok(Some(self.commit_claim(if is_in_place {
+            &[]
+        } else {
+            framed
+        })))
     }
 
     /// Writes out the bytes that the transport has buffered, without waiting for more.
@@ -324,6 +405,40 @@ impl PublisherCore {
         self.advance_at(self.now());
     }
 
+    /// Like [`advance`](Self::advance), for a caller that waits for an outcome. If only one batch
+    /// is in flight, this spins up to `spins` times for its commit, and then needs no clock and no
+    /// poll.
+    #[inline]
+    pub(super) fn advance_after_spin(&mut self, spins: u32) {
+        if !(self.accumulator.is_empty() && self.try_take_lone_commit(spins)) {
+            self.advance();
+        }
+    }
+
+    #[inline]
+    fn try_take_lone_commit(&mut self, spins: u32) -> bool {
+        let session = &mut self.session;
+        if !session.outbox.has_only_batch_in_lane() {
+            return false;
+        }
+        let durable = session.config.durable;
+        let Some(commit) = self.transport.spin_for_commit(durable, spins) else {
+            return false;
+        };
+        // A late verdict on another copy of an earlier batch says nothing new.
+        let Some(batch) = session.outbox.pop_oldest_if(commit.batch) else {
+            return false;
+        };
+        let outcome = Outcome::Committed {
+            at: Some((commit.entry, commit.first)),
+            deduplicated: false,
+        };
+        session.note_outcome_entry(commit.entry);
+        session.record_outcome(commit.batch, batch.records, batch.stream, outcome);
+        session.outcomes.confirm_through(commit.durable);
+        true
+    }
+
     /// Like [`advance`](Self::advance), but does not poll again right after a poll. That spares a
     /// series of sends most of its system calls.
     fn advance_if_stale(&mut self, now: MonotonicTime) {
@@ -339,6 +454,7 @@ impl PublisherCore {
         if self.failure.is_some() {
             return;
         }
+        self.polled_at = now;
         if let Err(failure) = self.receive(now) {
             return self.fail(failure);
         }
@@ -356,7 +472,6 @@ impl PublisherCore {
                 .map_err(|error| self.abandon_with(error))?;
         }
         self.record_outcomes();
-        self.accumulator.limit_to(self.session.policy.max_batch());
         if let Some(refusal) = self.session.outbox.end() {
             return Err(self.finish_ended_session(refusal, now));
         }
@@ -366,8 +481,12 @@ impl PublisherCore {
             self.check_streams_in_new_incarnation()?;
         }
         // A new server may have a lower limit than the previous server.
-        check_batch_size(&self.session.policy, self.accumulator.len)
-            .map_err(|error| self.abandon_with(error))
+        if self.accumulator.capacity > self.session.policy.max_batch() {
+            self.accumulator.limit_to(self.session.policy.max_batch());
+            check_batch_size(&self.session.policy, self.accumulator.buffer.len)
+                .map_err(|error| self.abandon_with(error))?;
+        }
+        Ok(())
     }
 
     #[inline]
@@ -609,6 +728,7 @@ impl PublisherCore {
     }
 
     /// What has become of the batches so far.
+    #[inline]
     pub fn totals(&self) -> Totals {
         self.session.outcomes.totals()
     }
@@ -629,6 +749,7 @@ impl PublisherCore {
     }
 
     /// True if the publisher is waiting for the sequencer.
+    #[inline]
     pub fn is_busy(&self) -> bool {
         self.failure.is_none()
             && (!self.accumulator.is_empty()
@@ -638,6 +759,7 @@ impl PublisherCore {
     }
 
     /// The last batch that has been given a record.
+    #[inline]
     pub fn newest_batch(&self) -> BatchId {
         let next = self.session.outbox.next_id();
         let newest = BatchId(next.0 - u64::from(self.accumulator.is_empty()));
@@ -649,10 +771,10 @@ impl PublisherCore {
         self.session.outcomes.settled_through >= batch
     }
 
-    /// True if many more records are likely to take [`send_in_burst`](Self::send_in_burst).
-    #[inline]
-    pub(super) fn is_in_sustained_burst(&self) -> bool {
-        self.accumulator.is_in_sustained_burst()
+    /// True if an appender has the batch being filled, and is likely to send the batch itself soon.
+    pub(super) fn is_in_burst(&self) -> bool {
+        self.accumulator.revoker.is_some()
+            && self.now().since(self.accumulator.first_record_at) < SUSTAINED_BATCH_GAP
     }
 
     pub(super) fn transport_status(&self) -> TransportStatus {
@@ -661,6 +783,44 @@ impl PublisherCore {
 
     fn now(&self) -> MonotonicTime {
         self.log.clock().now()
+    }
+
+    /// The time to give the transport with a new batch. It is exact only if the transport needs it.
+    #[inline]
+    fn time_of_send(&self) -> MonotonicTime {
+        if self.needs_clock {
+            self.now()
+        } else {
+            self.polled_at
+        }
+    }
+}
+
+/// Adds records to the batch being filled, without the publisher's lock.
+pub(super) struct BurstAppender {
+    appender: RevocableAppender,
+    batch: BatchId,
+}
+
+impl BurstAppender {
+    /// Returns the record's batch, or `None` if the record must go through the core.
+    #[inline(always)]
+    pub fn send(&mut self, record: &[u8]) -> Option<BatchId> {
+        let is_appended = self.appender.append(
+            #[inline(always)]
+            |room| write_framed_short(room, record),
+        );
+        (is_appended || self.append_any(record)).then_some(self.batch)
+    }
+
+    #[inline(never)]
+    fn append_any(&mut self, record: &[u8]) -> bool {
+        self.appender.append(|room| write_framed(room, record))
+    }
+
+    /// Makes all later sends go through the core.
+    pub fn close(&self) {
+        self.appender.close();
     }
 }
 
@@ -671,8 +831,8 @@ const BURST_GAP: Duration = Duration::from_nanos(200);
 const BURST_LINGER: Duration = Duration::from_micros(16);
 /// The most records of a burst between two readings of the clock.
 const MAX_RECORDS_PER_CLOCK_READ: u32 = 512;
-/// A burst is *sustained* from this many records. A shorter burst is not worth biasing the
-/// publisher's lock, because revoking the bias interrupts every thread of the process.
+/// A burst is *sustained* from this many records. A shorter burst is not worth an appender,
+/// because revoking an idle appender interrupts every thread of the process.
 const SUSTAINED_RECORDS: u32 = 4096;
 /// The batches of a sustained burst begin no further apart than this.
 const SUSTAINED_BATCH_GAP: Duration = Duration::from_micros(64);
@@ -682,13 +842,14 @@ const MIN_BURST_BATCH_RECORDS: u32 = 16;
 /// The batch that `send` is filling with records. It also detects bursts, and so decides how long
 /// the batch is left to fill.
 struct RecordAccumulator {
-    /// Holds the framed records in its first `len` bytes. A full buffer is sent even while earlier
-    /// batches are in flight.
-    buffer: Vec<u8>,
-    len: usize,
-    records: u32,
+    /// Holds the framed records. A full buffer is sent even while earlier batches are in flight.
+    /// While there is a `revoker`, an appender has the real buffer, and this is an empty one.
+    buffer: RecordBuffer,
+    revoker: Option<AppenderRevoker>,
+    /// The size of the real buffer.
+    capacity: usize,
     first_record_at: MonotonicTime,
-    /// Records take the fast path until the batch has this many.
+    /// Records need no reading of the clock until the batch has this many.
     fast_path_limit: u32,
     /// The number of records in the current burst's earlier batches.
     burst_records: u32,
@@ -697,9 +858,12 @@ struct RecordAccumulator {
 impl RecordAccumulator {
     fn new(capacity: usize) -> Self {
         Self {
-            buffer: vec![0; capacity],
-            len: 0,
-            records: 0,
+            buffer: RecordBuffer {
+                bytes: vec![0; capacity],
+                ..RecordBuffer::default()
+            },
+            revoker: None,
+            capacity,
             first_record_at: MonotonicTime(0),
             fast_path_limit: 0,
             burst_records: 0,
@@ -707,10 +871,9 @@ impl RecordAccumulator {
     }
 
     /// Adds a record if the fast path is open and the record fits.
-    #[inline(always)]
+    #[inline]
     fn push_in_burst(&mut self, record: &[u8]) -> bool {
-        self.records < self.fast_path_limit
-            && (self.try_write_short(record) || self.try_write(record))
+        self.buffer.records < self.fast_path_limit && self.try_write(record)
     }
 
     /// Adds a record, which must [fit](Self::has_room_for), and opens the fast path if the record
@@ -724,89 +887,87 @@ impl RecordAccumulator {
             self.first_record_at = now;
         }
         let age = now.since(self.first_record_at);
-        let is_burst = age < BURST_GAP * self.records;
-        let is_written = self.try_write_short(record) || self.try_write(record);
+        let is_burst = age < BURST_GAP * self.buffer.records;
+        let is_written = self.try_write(record);
         assert!(is_written, "the caller has checked that the record fits");
-        self.fast_path_limit = if is_burst {
-            self.records + self.records.min(MAX_RECORDS_PER_CLOCK_READ)
-        } else {
+        let records = self.buffer.records;
+        self.fast_path_limit = if !is_burst {
             0
+        } else if self.burst_records >= SUSTAINED_RECORDS {
+            records + MAX_RECORDS_PER_CLOCK_READ
+        } else {
+            records + records.min(MAX_RECORDS_PER_CLOCK_READ)
         };
         is_burst && age < BURST_LINGER
     }
 
-    /// Writes a record of 8 to 64 bytes. Two copies of a fixed size, which may overlap, take less
-    /// time than a call of `memcpy`.
-    #[inline(always)]
-    fn try_write_short(&mut self, record: &[u8]) -> bool {
-        let start = self.len;
-        let len = record.len();
-        let room = self
-            .buffer
-            .get_mut(start..)
-            .and_then(<[u8]>::first_chunk_mut::<{ MAX_PREFIX + 64 }>);
-        let Some([prefix, room @ ..]) = room else {
+    #[inline]
+    fn try_write(&mut self, record: &[u8]) -> bool {
+        let buffer = &mut self.buffer;
+        let room = &mut buffer.bytes[buffer.len..];
+        let Some(written) = write_framed_short(room, record).or_else(|| write_framed(room, record))
+        else {
             return false;
         };
-        match len {
-            16..=32 => copy_both_ends::<16>(room, record),
-            33..=64 => copy_both_ends::<32>(room, record),
-            8..16 => copy_both_ends::<8>(room, record),
-            _ => return false,
-        }
-        *prefix = len as u8;
-        self.len = start + 1 + len;
-        self.records += 1;
-        true
-    }
-
-    fn try_write(&mut self, record: &[u8]) -> bool {
-        if !self.has_room_for(record) {
-            return false;
-        }
-        let prefix = RecordLengthPrefix::new(record.len() as u32);
-        let prefix_len = prefix.as_bytes().len();
-        let room = &mut self.buffer[self.len..];
-        room[..MAX_PREFIX].copy_from_slice(&prefix.padded());
-        room[prefix_len..][..record.len()].copy_from_slice(record);
-        self.len += prefix_len + record.len();
-        self.records += 1;
+        buffer.len += written;
+        buffer.records += 1;
         true
     }
 
     #[inline]
     fn is_empty(&self) -> bool {
-        self.records == 0
+        self.buffer.records == 0 && self.revoker.is_none()
     }
 
     #[inline]
     fn has_room_for(&self, record: &[u8]) -> bool {
-        self.len + MAX_PREFIX + record.len() <= self.buffer.len()
+        self.buffer.len + MAX_PREFIX + record.len() <= self.capacity
     }
 
     /// True if the record would fit into the empty buffer.
     fn could_hold(&self, record: &[u8]) -> bool {
-        MAX_PREFIX + record.len() <= self.buffer.len()
+        MAX_PREFIX + record.len() <= self.capacity
     }
 
     #[inline]
     fn is_in_sustained_burst(&self) -> bool {
-        self.records < self.fast_path_limit && self.burst_records >= SUSTAINED_RECORDS
+        self.buffer.records < self.fast_path_limit && self.burst_records >= SUSTAINED_RECORDS
+    }
+
+    /// Gives the buffer to an appender, if many more records are likely to take the fast path.
+    #[inline]
+    fn appender_for_burst(&mut self) -> Option<RevocableAppender> {
+        if !(self.is_in_sustained_burst() && RecordBuffer::can_share()) {
+            return None;
+        }
+        let (appender, revoker) = std::mem::take(&mut self.buffer).share(self.fast_path_limit);
+        self.revoker = Some(revoker);
+        self.leave_fast_path();
+        Some(appender)
+    }
+
+    /// Takes the buffer back from its appender, if it has one.
+    #[inline]
+    fn revoke_appender(&mut self) {
+        if let Some(revoker) = self.revoker.take() {
+            self.buffer = revoker.revoke();
+        }
     }
 
     #[inline]
     fn as_batch(&self) -> BatchRef<'_> {
         BatchRef {
             stream: None,
-            records: self.records,
-            bytes_to_copy: &self.buffer[..self.len],
+            records: self.buffer.records,
+            bytes_to_copy: &self.buffer.bytes[..self.buffer.len],
         }
     }
 
     /// Shrinks the buffer to `capacity` bytes, but not below what it holds.
-    #[inline]
     fn limit_to(&mut self, capacity: usize) {
-        self.buffer.truncate(capacity.max(self.len));
+        self.revoke_appender();
+        self.buffer.bytes.truncate(capacity.max(self.buffer.len));
+        self.capacity = self.buffer.bytes.len();
     }
 
     /// Forces the next record onto the slow path.
@@ -817,31 +978,69 @@ impl RecordAccumulator {
 
     #[inline]
     fn clear(&mut self) {
-        if self.records >= MIN_BURST_BATCH_RECORDS {
-            self.burst_records = self.burst_records.saturating_add(self.records);
+        if self.buffer.records >= MIN_BURST_BATCH_RECORDS {
+            self.burst_records = self.burst_records.saturating_add(self.buffer.records);
         }
-        self.len = 0;
-        self.records = 0;
+        self.buffer.len = 0;
+        self.buffer.records = 0;
         self.fast_path_limit = 0;
     }
 
     fn take(&mut self) -> Batch {
-        let batch = Batch::from_framed(self.buffer[..self.len].to_vec(), self.records);
+        self.revoke_appender();
+        let BatchRef {
+            records,
+            bytes_to_copy,
+            ..
+        } = self.as_batch();
+        let batch = Batch::from_framed(bytes_to_copy.to_vec(), records);
         self.clear();
         batch
     }
 }
 
-/// Copies `from`, which has `N` to `2 * N` bytes, as its first `N` bytes and its last `N` bytes.
+/// Writes a record with its length prefix at the start of `room`. Returns the number of bytes
+/// written, or `None` if `room` is too short for the record and the longest prefix.
 #[inline(always)]
-fn copy_both_ends<const N: usize>(into: &mut [u8], from: &[u8]) {
-    for at in [0, from.len() - N] {
-        // With slices in place of arrays, the compiler merges all sizes into one `memcpy` again.
-        let bytes: [u8; N] = from[at..at + N].try_into().expect("the range has N bytes");
-        *into[at..at + N]
-            .as_mut_array()
-            .expect("the range has N bytes") = bytes;
+fn write_framed(room: &mut [u8], record: &[u8]) -> Option<usize> {
+    let room = room.get_mut(..MAX_PREFIX + record.len())?;
+    let prefix_len = RecordLengthPrefix::write(record.len() as u32, room);
+    room[prefix_len..][..record.len()].copy_from_slice(record);
+    Some(prefix_len + record.len())
+}
+
+/// Like [`write_framed`], for a record of 8 to 64 bytes, and with some room to spare. Copies of a
+/// fixed size, which may overlap, take less time than a call of `memcpy`.
+#[inline(always)]
+fn write_framed_short(room: &mut [u8], record: &[u8]) -> Option<usize> {
+    let [prefix, into @ ..] = room.first_chunk_mut::<{ MAX_PREFIX + 64 }>()?;
+    let len = record.len();
+    // With arrays in place of integers, the compiler merges all sizes into one `memcpy` again.
+    let mut copy_16 = |at: usize| {
+        let bytes = u128::from_ne_bytes(record[at..at + 16].try_into().expect("it has 16 bytes"));
+        into[at..at + 16].copy_from_slice(&bytes.to_ne_bytes());
+    };
+    match len {
+        16..=32 => {
+            copy_16(0);
+            copy_16(len - 16);
+        }
+        33..=64 => {
+            copy_16(0);
+            copy_16(16);
+            copy_16(len - 32);
+            copy_16(len - 16);
+        }
+        8..16 => {
+            for at in [0, len - 8] {
+                let bytes = u64::from_ne_bytes(record[at..at + 8].try_into().expect("it has 8"));
+                into[at..at + 8].copy_from_slice(&bytes.to_ne_bytes());
+            }
+        }
+        _ => return None,
     }
+    *prefix = len as u8;
+    Some(1 + len)
 }
 
 #[cfg(test)]

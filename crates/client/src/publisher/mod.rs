@@ -35,19 +35,19 @@ mod tcp;
 pub(crate) mod transport;
 
 use std::future::poll_fn;
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard};
 use std::task::{Poll, Waker};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
-use embarcadero_io::{
-    BiasedMutex, BiasedMutexGuard, BlockingPool, HEALTH_CHECK_INTERVAL, IdleStrategy,
-};
+use embarcadero_io::{BlockingPool, HEALTH_CHECK_INTERVAL, IdleStrategy, SharedMutex};
 use embarcadero_protocol::admin::{AdminCall, AdminReply, unexpected_reply};
+use embarcadero_protocol::records::RecordLengthPrefix;
 use embarcadero_protocol::{ClientSeq, Error, ErrorCode, Result, SessionId, StreamSeq};
 use embarcadero_shm::fork::{ForkGeneration, NoDropAfterFork};
 
 use self::append::{PendingAppend, StreamSeqRangeSearch};
+use self::core::BurstAppender;
 use self::outcomes::FailedBatchCounts;
 use crate::batch::Batch;
 use crate::log::Log;
@@ -102,7 +102,7 @@ pub struct Publisher {
     idle: IdleStrategy,
     /// Failure counts at this handle's last flush, so that each handle reports a failure once.
     failures_at_last_flush: FailedBatchCounts,
-    /// Holds a claimed record that is not written in place.
+    /// Holds a claimed record that is not written in a lane, after its length prefix.
     claim_buffer: Vec<u8>,
 }
 
@@ -129,9 +129,12 @@ impl Publisher {
     /// Sends a copy of a record, waiting for room if need be. Returns the id of the record's batch.
     #[inline(always)]
     pub fn send(&mut self, record: &[u8]) -> Result<BatchId> {
-        match self.send_without_lock(record) {
+        if let Some(id) = self.send_without_lock(record) {
+            return Ok(id);
+        }
+        match self.try_send_with_lock(record)? {
             Some(id) => Ok(id),
-            None => self.send_with_lock(record),
+            None => self.send_when_there_is_room(record),
         }
     }
 
@@ -140,28 +143,47 @@ impl Publisher {
     pub fn try_send(&mut self, record: &[u8]) -> Result<Option<BatchId>> {
         match self.send_without_lock(record) {
             Some(id) => Ok(Some(id)),
-            None => try_send_with_lock(&self.lock, record, self.is_only_handle()),
+            None => self.try_send_with_lock(record),
         }
     }
 
-    /// The fast path, which is open while the lock is biased to this handle.
+    /// The fast path, which the session's only handle takes during a sustained burst. The lock
+    /// would cost such a burst more than its records do.
     #[inline(always)]
     fn send_without_lock(&mut self, record: &[u8]) -> Option<BatchId> {
         if !self.lock.owner.is_current() {
             return None;
         }
-        self.lock.mutex.with_bias(
-            #[inline(always)]
-            |locked| locked.core.send_in_burst(record),
-        )
+        self.lock.burst.as_mut()?.send(record)
+    }
+
+    #[cold]
+    fn send_when_there_is_room(&mut self, record: &[u8]) -> Result<BatchId> {
+        self.block_on(|core| core.try_send(record))
     }
 
     #[inline(never)]
-    fn send_with_lock(&mut self, record: &[u8]) -> Result<BatchId> {
-        let is_only_handle = self.is_only_handle();
-        retry_until_done(&self.lock, &mut self.idle, || {
-            try_send_with_lock(&self.lock, record, is_only_handle)
-        })
+    fn try_send_with_lock(&mut self, record: &[u8]) -> Result<Option<BatchId>> {
+        self.lock.require_owner()?;
+        self.lock.burst = None;
+        let mut locked = self.lock.mutex.lock();
+        let sent = locked.core.try_send(record);
+        locked.wake_flusher_if_needed();
+        if self.is_only_handle() {
+            self.lock.burst = locked.core.burst_appender();
+        }
+        sent
+    }
+
+    /// How often a wait for an answer may spin before it releases the lock. Only the flusher can be
+    /// kept waiting by the session's only handle.
+    #[inline]
+    fn spins_under_lock(&self) -> u32 {
+        if self.is_only_handle() {
+            self.idle.spins()
+        } else {
+            0
+        }
     }
 
     #[inline]
@@ -183,7 +205,8 @@ impl Publisher {
     /// thread, use [`send_batch`](Self::send_batch) and [`outcomes`](PublisherBuilder::outcomes).
     pub fn append(&mut self, batch: &Batch) -> Result<Receipt> {
         let pending = self.block_on(|core| PendingAppend::try_begin(core, batch))?;
-        let settled = self.block_on(|core| pending.try_finish(core))?;
+        let mut spins = self.spins_under_lock();
+        let settled = self.block_on(|core| pending.try_finish(core, std::mem::take(&mut spins)))?;
         match Receipt::from_outcome(settled.report.outcome) {
             Some(receipt) => Ok(receipt),
             None => pending.find_in_log(&self.log(), settled),
@@ -193,9 +216,10 @@ impl Publisher {
     /// Lends `len` bytes to write a record in, waiting for room if need be.
     ///
     /// If this is the session's only handle and the log is attached through its directory, the
-    /// bytes are in shared memory, and are never copied. Otherwise they are a buffer that
-    /// [`Claim::commit`] copies, so that the other handles can send meanwhile, even from the same
-    /// thread or task. The record takes its place in the session's order when it is committed.
+    /// bytes are in shared memory, and are never copied. Otherwise they are a buffer, so that the
+    /// other handles can send meanwhile, even from the same thread or task. Over TCP, the publisher
+    /// sends from that buffer and retains it, with no copy. The record takes its place in the
+    /// session's order when it is committed.
     ///
     /// ```
     /// # let dir = tempfile::tempdir()?;
@@ -214,7 +238,7 @@ impl Publisher {
         if self.owner.uses_shared_memory && self.is_only_handle() {
             let lock = &self.lock;
             return retry_until_done(lock, &mut self.idle, || {
-                let mut locked = lock.mutex.lock();
+                let mut locked = lock.lock();
                 let Some(offset) = locked.core.try_claim(len)? else {
                     return Ok(None);
                 };
@@ -224,18 +248,27 @@ impl Publisher {
         }
         // The room is not kept. Waiting for it checks the size, and makes a wait in `commit` rare.
         self.block_on(|core| core.try_claim(len))?;
-        self.claim_buffer.resize(len, 0);
-        let storage = ClaimStorage::Buffer(self);
+        let prefix = RecordLengthPrefix::new(len as u32);
+        let offset = prefix.as_bytes().len();
+        self.claim_buffer.resize(offset + len, 0);
+        self.claim_buffer[..offset].copy_from_slice(prefix.as_bytes());
+        let storage = ClaimStorage::Buffer {
+            publisher: self,
+            offset,
+        };
         Ok(Claim { storage, owner })
     }
 
-    fn send_claim_buffer(&mut self) -> BatchId {
-        let record = std::mem::take(&mut self.claim_buffer);
-        let id = match self.block_on(|core| core.try_send_alone(&record)) {
+    /// Sends the record that starts at `offset` in the claim buffer.
+    fn send_claim_buffer(&mut self, offset: usize) -> BatchId {
+        let mut framed = std::mem::take(&mut self.claim_buffer);
+        let id = match self.block_on(|core| core.try_send_framed(&mut framed)) {
             Ok(id) => id,
-            Err(error) => self.lock.with_core(|core| core.hand_back(&record, error)),
+            Err(error) => self
+                .lock
+                .with_core(|core| core.hand_back(&framed[offset..], error)),
         };
-        self.claim_buffer = record;
+        self.claim_buffer = framed;
         id
     }
 
@@ -255,7 +288,7 @@ impl Publisher {
         let ack = self.owner.ack;
         let flushed = self
             .lock
-            .with_core(|core| try_flush_through(core, core.newest_batch(), ack))?;
+            .with_core(|core| try_flush_through(core, core.newest_batch(), ack, 0))?;
         flushed.map(|it| self.report_flush(it)).transpose()
     }
 
@@ -266,16 +299,24 @@ impl Publisher {
     }
 
     fn flush_with(&mut self, ack: Ack) -> Result<Totals> {
+        self.lock.require_owner()?;
+        self.lock.burst = None;
+        let spins = self.spins_under_lock();
+        let mut locked = self.lock.mutex.lock();
         // The flush does not wait for the batches that other handles send after it has begun.
-        let mut through = None;
-        let flushed = self.block_on(|core| {
-            let through = *through.get_or_insert(core.newest_batch());
-            try_flush_through(core, through, ack)
-        })?;
+        let through = locked.core.newest_batch();
+        let flushed = try_flush_through(&mut locked.core, through, ack, spins);
+        locked.wake_flusher_if_needed();
+        drop(locked);
+        let flushed = match flushed? {
+            Some(flushed) => flushed,
+            None => self.block_on(|core| try_flush_through(core, through, ack, 0))?,
+        };
         self.report_flush(flushed)
     }
 
     /// Fails if any batch has failed since this handle's last flush.
+    #[inline(always)]
     fn report_flush(&mut self, flushed: CountsAtFlush) -> Result<Totals> {
         let earlier = std::mem::replace(&mut self.failures_at_last_flush, flushed.failures);
         if self.owner.ack != Ack::None
@@ -301,7 +342,7 @@ impl Publisher {
     #[doc(hidden)]
     pub fn require_alive(&self) -> Result<()> {
         self.lock.require_owner()?;
-        self.lock.mutex.lock().core.require_alive()
+        self.lock.lock().core.require_alive()
     }
 
     /// What has become of the batches so far.
@@ -369,7 +410,7 @@ impl Publisher {
     /// resend has no numbers, so this may have to find them in the log.
     #[doc(hidden)]
     pub fn stream_seq_range(&self) -> (Option<StreamSeq>, Option<StreamSeq>) {
-        let search = StreamSeqRangeSearch::new(&self.lock.mutex.lock().core);
+        let search = StreamSeqRangeSearch::new(&self.lock.lock().core);
         (search.first(), search.last())
     }
 
@@ -382,7 +423,7 @@ impl Publisher {
     }
 
     fn log(&self) -> Log {
-        self.lock.mutex.lock().core.log.clone()
+        self.lock.lock().core.log.clone()
     }
 
     /// For the calls that cannot fail. A forked child gets the default value.
@@ -400,6 +441,7 @@ impl Publisher {
         &mut self,
         mut attempt: impl FnMut(&mut PublisherCore) -> Result<Option<T>>,
     ) -> Result<T> {
+        self.lock.burst = None;
         retry_until_done(&self.lock, &mut self.idle, || {
             self.lock.with_core(&mut attempt)
         })
@@ -425,7 +467,7 @@ impl Publisher {
         let pending = self
             .retry_async(|core| PendingAppend::try_begin(core, batch))
             .await?;
-        let settled = self.retry_async(|core| pending.try_finish(core)).await?;
+        let settled = self.retry_async(|core| pending.try_finish(core, 0)).await?;
         if let Some(receipt) = Receipt::from_outcome(settled.report.outcome) {
             return Ok(receipt);
         }
@@ -438,7 +480,7 @@ impl Publisher {
         let through = self.with_core_or_default(|core| core.newest_batch());
         let ack = self.owner.ack;
         let flushed = self
-            .retry_async(|core| try_flush_through(core, through, ack))
+            .retry_async(|core| try_flush_through(core, through, ack, 0))
             .await?;
         self.report_flush(flushed)
     }
@@ -476,23 +518,6 @@ impl std::fmt::Debug for Publisher {
     }
 }
 
-/// Sends a record under the lock. The lock would cost a sustained burst more than its records do,
-/// so during such a burst the lock is biased to the session's only handle.
-fn try_send_with_lock(
-    lock: &PublisherLock,
-    record: &[u8],
-    is_only_handle: bool,
-) -> Result<Option<BatchId>> {
-    lock.require_owner()?;
-    let mut locked = lock.mutex.lock();
-    let sent = locked.core.try_send(record);
-    locked.wake_flusher_if_needed();
-    if is_only_handle && locked.core.is_in_sustained_burst() {
-        locked.unlock_with_bias();
-    }
-    sent
-}
-
 /// Repeats `attempt` until it fails or gives a value. Between attempts it waits for the transport
 /// to make progress, and checks the server's health.
 #[inline]
@@ -506,7 +531,7 @@ fn retry_until_done<T>(
         return result;
     }
     loop {
-        let wait_handle = lock.mutex.lock().core.transport.wait_handle();
+        let wait_handle = lock.lock().core.transport.wait_handle();
         match wait_handle.wait(idle, HEALTH_CHECK_INTERVAL, || attempt().transpose()) {
             Some(result) => return result,
             None => lock.with_core(PublisherCore::check_health),
@@ -520,16 +545,19 @@ struct CountsAtFlush {
     failures: FailedBatchCounts,
 }
 
-/// Sends the batches up to `through`. Returns `None` until they have the acknowledgement `ack`.
+/// Sends the batches up to `through`. Returns `None` until they have the acknowledgement `ack`, for
+/// which it spins up to `spins` times.
+#[inline(always)]
 fn try_flush_through(
     core: &mut PublisherCore,
     through: BatchId,
     ack: Ack,
+    spins: u32,
 ) -> Result<Option<CountsAtFlush>> {
     let is_sent = |core: &PublisherCore| core.session.outbox.next_id() > through;
     if is_sent(core) {
         // Records that came after the flush began are left to fill their batch.
-        core.advance();
+        core.advance_after_spin(if ack == Ack::None { 0 } else { spins });
     } else {
         core.try_send_accumulated()?;
         core.write_unsent();
@@ -606,11 +634,14 @@ pub struct Claim<'a> {
 enum ClaimStorage<'a> {
     /// At `offset` in the records that are reserved in a lane. The publisher stays locked.
     Lane {
-        locked: BiasedMutexGuard<'a, PublisherLockedState>,
+        locked: MutexGuard<'a, PublisherLockedState>,
         offset: usize,
     },
-    /// In the handle's `claim_buffer`. The publisher is not locked.
-    Buffer(&'a mut Publisher),
+    /// At `offset` in the handle's `claim_buffer`. The publisher is not locked.
+    Buffer {
+        publisher: &'a mut Publisher,
+        offset: usize,
+    },
 }
 
 impl Claim<'_> {
@@ -622,7 +653,7 @@ impl Claim<'_> {
             ClaimStorage::Lane { locked, offset } => {
                 &mut locked.core.transport.reserved_records()[*offset..]
             }
-            ClaimStorage::Buffer(publisher) => &mut publisher.claim_buffer,
+            ClaimStorage::Buffer { publisher, offset } => &mut publisher.claim_buffer[*offset..],
         }
     }
 
@@ -638,7 +669,7 @@ impl Claim<'_> {
                 locked.wake_flusher_if_needed();
                 id
             }
-            ClaimStorage::Buffer(publisher) => publisher.send_claim_buffer(),
+            ClaimStorage::Buffer { publisher, offset } => publisher.send_claim_buffer(offset),
         }
     }
 
@@ -677,19 +708,24 @@ struct PublisherLockedState {
 
 impl PublisherLockedState {
     /// Wakes the flusher if a caller has left work that cannot wait out the flusher's sleep.
-    #[inline]
+    #[inline(always)]
     fn wake_flusher_if_needed(&mut self) {
         let is_lingering = self.core.is_lingering();
         self.has_lingered |= is_lingering;
         if self.sleep > LINGER
             && (is_lingering || (self.sleep > MAX_BUSY_SLEEP && self.core.is_busy()))
         {
-            self.sleep = LINGER;
-            if self.is_waiting_on_transport {
-                self.core.transport.wait_handle().wake();
-            } else {
-                self.unpark_flusher();
-            }
+            self.wake_flusher();
+        }
+    }
+
+    #[cold]
+    fn wake_flusher(&mut self) {
+        self.sleep = LINGER;
+        if self.is_waiting_on_transport {
+            self.core.transport.wait_handle().wake();
+        } else {
+            self.unpark_flusher();
         }
     }
 
@@ -703,7 +739,9 @@ impl PublisherLockedState {
 /// One thread's handle on the publisher's lock. A panic while the lock is held is ignored: a
 /// program may panic while it holds a claim, which leaves nothing half done.
 struct PublisherLock {
-    mutex: BiasedMutex<PublisherLockedState>,
+    mutex: SharedMutex<PublisherLockedState>,
+    /// Set while this handle adds records to the batch being filled without the lock.
+    burst: Option<BurstAppender>,
     /// The process that opened the publisher. A forked child must not take the lock, which may be
     /// held by a thread that the child lacks.
     owner: ForkGeneration,
@@ -711,12 +749,10 @@ struct PublisherLock {
 
 impl Clone for PublisherLock {
     fn clone(&self) -> Self {
-        if self.owner.is_current() {
-            // The clone must never have to wait for an idle handle that has the bias.
-            self.mutex.give_up_bias();
-        }
+        self.end_burst();
         Self {
             mutex: self.mutex.clone(),
+            burst: None,
             owner: self.owner,
         }
     }
@@ -729,10 +765,24 @@ impl PublisherLock {
         self.owner.require_current().map_err(Error::inherited)
     }
 
+    /// Closes this handle's appender, so that nobody has to wait for the handle to revoke it.
+    #[inline]
+    fn end_burst(&self) {
+        if let Some(burst) = &self.burst {
+            burst.close();
+        }
+    }
+
+    #[inline]
+    fn lock(&self) -> MutexGuard<'_, PublisherLockedState> {
+        self.end_burst();
+        self.mutex.lock()
+    }
+
     /// Runs `work` under the lock, and wakes the flusher if `work` leaves anything urgent.
     #[inline]
     fn with_core<T>(&self, work: impl FnOnce(&mut PublisherCore) -> T) -> T {
-        let mut locked = self.mutex.lock();
+        let mut locked = self.lock();
         let result = work(&mut locked.core);
         locked.wake_flusher_if_needed();
         result
@@ -745,7 +795,7 @@ impl PublisherLock {
         task: &Waker,
         attempt: impl FnOnce(&mut PublisherCore) -> Option<T>,
     ) -> Poll<T> {
-        let mut locked = self.mutex.lock();
+        let mut locked = self.lock();
         let stamp = locked.core.transport.stamp();
         let found = attempt(&mut locked.core);
         locked.wake_flusher_if_needed();
@@ -773,7 +823,7 @@ impl FlusherThread {
     fn start(mut core: PublisherCore) -> Result<Self> {
         core.advance();
         let lock = PublisherLock {
-            mutex: BiasedMutex::new(PublisherLockedState {
+            mutex: SharedMutex::new(PublisherLockedState {
                 core,
                 flusher: None,
                 sleep: LINGER,
@@ -783,6 +833,7 @@ impl FlusherThread {
                 stamp: 0,
                 is_waiting_on_transport: false,
             }),
+            burst: None,
             owner: ForkGeneration::current(),
         };
         let mutex = lock.mutex.clone();
@@ -810,14 +861,15 @@ impl Drop for FlusherThread {
     }
 }
 
-fn run_flusher(mutex: &BiasedMutex<PublisherLockedState>) {
+fn run_flusher(mutex: &SharedMutex<PublisherLockedState>) {
     let mut locked = mutex.lock();
     locked.flusher = Some(thread::current());
     let mut next_id = locked.core.session.outbox.next_id();
     let mut idle = IdleStrategy::new(locked.core.session.policy.spin_only);
     while !locked.should_stop {
         let core = &mut locked.core;
-        if core.is_busy() {
+        let is_in_burst = core.is_in_burst();
+        if core.is_busy() && !is_in_burst {
             // A failure stays in the core, for the program's next call.
             let _ = core.try_send_accumulated();
             core.write_unsent();
@@ -826,7 +878,7 @@ fn run_flusher(mutex: &BiasedMutex<PublisherLockedState>) {
         let has_sent = core.session.outbox.next_id() != next_id;
         next_id = core.session.outbox.next_id();
 
-        let sleep = if locked.has_lingered {
+        let sleep = if locked.has_lingered || is_in_burst {
             LINGER
         } else if has_sent {
             MIN_BUSY_SLEEP
@@ -849,8 +901,8 @@ fn run_flusher(mutex: &BiasedMutex<PublisherLockedState>) {
 
 /// Waits until the transport makes progress or the sleep is over, and then wakes the waiting tasks.
 fn wait_for_tasks(
-    mutex: &BiasedMutex<PublisherLockedState>,
-    mut locked: BiasedMutexGuard<'_, PublisherLockedState>,
+    mutex: &SharedMutex<PublisherLockedState>,
+    mut locked: MutexGuard<'_, PublisherLockedState>,
     idle: &mut IdleStrategy,
 ) {
     let wait_handle = locked.core.transport.wait_handle();

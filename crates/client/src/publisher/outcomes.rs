@@ -69,7 +69,21 @@ pub struct FailedBatchCounts {
 
 impl FailedBatchCounts {
     /// The error for the failures that have been added since `earlier`, if there are any.
+    #[inline]
     pub fn error_since(&self, earlier: &Self) -> Option<Error> {
+        if self.total() == earlier.total() {
+            return None;
+        }
+        self.describe_since(earlier)
+    }
+
+    #[inline]
+    fn total(&self) -> u64 {
+        self.lost + self.unknown + self.refused
+    }
+
+    #[cold]
+    fn describe_since(&self, earlier: &Self) -> Option<Error> {
         let unknown = self.unknown - earlier.unknown;
         if unknown > 0 {
             return Some(errors::unknown_outcomes(unknown));
@@ -181,6 +195,7 @@ impl OutcomeTracker {
         }
     }
 
+    #[inline]
     pub fn totals(&self) -> Totals {
         Totals {
             first_seq: self.seq_range.first(),
@@ -201,7 +216,7 @@ impl OutcomeTracker {
     }
 
     /// Counts and reports the next batch. Its outcome rests on the entries up to `latest_entry`.
-    #[inline]
+    #[inline(always)]
     pub fn record(
         &mut self,
         settled: BatchWithOutcome,
@@ -272,6 +287,7 @@ impl OutcomeTracker {
     }
 
     /// Forgets how to undo the commits up to the entry `durable`, which can no longer be lost.
+    #[inline]
     pub fn confirm_through(&mut self, durable: u64) {
         while let Some(commit) = self.provisional.front()
             && commit.entry <= durable

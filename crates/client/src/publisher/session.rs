@@ -1,4 +1,5 @@
-//! [`PublisherSessionState`]: what a publisher knows of its session, whichever transport carries it.
+//! [`PublisherSessionState`]: what a publisher knows of its session, whichever transport carries
+//! it.
 
 use embarcadero_protocol::{
     BatchHeader, Checkpoint, ClientSeq, Error, GlobalSeq, Order, Refusal, ServerPolicyForClients,
@@ -98,19 +99,30 @@ impl PublisherSessionState {
     /// The header for the next copy of a batch. The session must be open.
     #[inline]
     pub fn header_for(&self, id: BatchId, batch: &RetainedBatch) -> OutgoingHeader {
-        let mut flags = batch.layout.flags;
-        if self.config.stops_on_refusal {
-            flags |= BatchHeader::STOP_ON_REFUSAL;
-        }
+        let mut header = self.plain_header(id);
+        header.stream = batch.stream.unwrap_or(header.stream);
+        header.flags |= batch.layout.flags;
         if batch.copies_sent > 0 {
-            flags |= BatchHeader::RESENT;
+            header.flags |= BatchHeader::RESENT;
         }
+        header
+    }
+
+    /// The header for the first copy of a batch that has no options, and goes to the publisher's
+    /// own stream. The session must be open.
+    #[inline]
+    pub fn plain_header(&self, id: BatchId) -> OutgoingHeader {
+        let flags = if self.config.stops_on_refusal {
+            BatchHeader::STOP_ON_REFUSAL
+        } else {
+            0
+        };
         let session = self.outbox.session();
         OutgoingHeader {
             batch: id,
             session: session.expect("batches are sent only in an open session"),
             client_seq: self.outbox.client_seq(id),
-            stream: batch.stream.unwrap_or(self.own_stream()),
+            stream: self.own_stream(),
             flags,
             needs_other_route: true,
         }
@@ -131,7 +143,7 @@ impl PublisherSessionState {
     }
 
     /// Counts and reports the outcome of the next batch in order.
-    #[inline]
+    #[inline(always)]
     pub fn record_outcome(
         &mut self,
         batch: BatchId,

@@ -16,7 +16,7 @@ use embarcadero_protocol::{
     MonotonicTime, OutgoingLaneHeader, RawVerdict, Result, SessionId, SessionNotice,
     SessionOpenParameters, Verdict, crc32c, crc32c_append,
 };
-use embarcadero_shm::crc::copy_nontemporal_with_crc;
+use embarcadero_shm::crc::{AdaptivePayloadCopier, payload_crc};
 use embarcadero_shm::{BroadcastRingReader, LaneWriter, MemberSlotView, Region};
 use embarcadero_storage::local_log::LocalLog;
 use embarcadero_storage::local_log::server_monitor::{ServerChangeEvent, ServerLivenessWatcher};
@@ -27,7 +27,7 @@ use super::retained::{
 };
 use super::session::PublisherSessionState;
 use super::transport::{
-    SendResult, SessionControlRequest, Transport, TransportEvent, TransportStatus,
+    LoneCommit, SendResult, SessionControlRequest, Transport, TransportEvent, TransportStatus,
 };
 use crate::batch::BatchOptions;
 use crate::outbox::{BatchId, Outcome, TransportDeliveryGuarantee};
@@ -50,6 +50,7 @@ pub struct ShmTransport {
     /// lane, and so stay in order.
     current: usize,
     reserved: PayloadLayout,
+    copier: AdaptivePayloadCopier,
     polled_at: MonotonicTime,
     /// True from a poll until `next_event` has reported all that the poll found.
     is_reporting: bool,
@@ -101,12 +102,17 @@ impl Transport for ShmTransport {
         &mut self.lanes[self.current].writer.payload()[self.reserved.records()]
     }
 
+    fn exchange_reserved(&mut self, _: &mut Vec<u8>) -> bool {
+        false
+    }
+
     fn seal(&mut self, batch: BatchRef) -> RetainedBatch {
         let layout = self.reserved;
         let records = layout.records();
         let payload = self.lanes[self.current].writer.payload();
-        let mut crc =
-            copy_nontemporal_with_crc(0, &mut payload[..records.end], batch.bytes_to_copy);
+        let mut crc = self
+            .copier
+            .copy_with_crc(&mut payload[..records.end], batch.bytes_to_copy);
         if records.end < payload.len() {
             AppendConditions::write_fingerprint(layout.flags, &mut payload[records.start..]);
             crc = crc32c_append(crc, &payload[records.end..]);
@@ -149,6 +155,48 @@ impl Transport for ShmTransport {
             lane.push(request, kind);
         }
         SendResult::Sent(TransportDeliveryGuarantee::InLane)
+    }
+
+    fn send_lone_record(
+        &mut self,
+        header: &OutgoingHeader,
+        record: &[u8],
+    ) -> Option<RetainedBatch> {
+        // Several lanes take turns, and a long record may have to bypass the caches.
+        let ([lane], ..0x80) = (&mut self.lanes[..], record.len()) else {
+            return None;
+        };
+        let identity = self.identity.as_bytes();
+        let records_len = 1 + record.len();
+        if !lane.writer.reserve(identity.len() + records_len) {
+            return None;
+        }
+        let payload = lane.writer.payload();
+        let (start, framed) = payload.split_at_mut(identity.len());
+        start.copy_from_slice(identity);
+        framed[0] = record.len() as u8;
+        framed[1..].copy_from_slice(record);
+        let crc = payload_crc(0, payload);
+        let payload_len = payload.len() as u32;
+        let request = OutgoingLaneHeader::Batch {
+            session: header.session,
+            client_seq: header.client_seq,
+            crc,
+            records: 1,
+            stream: header.stream,
+            flags: header.flags,
+        };
+        let offset = lane.push(request, LaneRequestKind::Batch(header.batch));
+        lane.writer.publish();
+        Some(RetainedBatch {
+            stream: None,
+            records: 1,
+            layout: PayloadLayout::new(identity.len(), records_len, &BatchOptions::NONE),
+            payload_len,
+            payload: RetainedPayloadLocation::InLane { lane: 0, offset },
+            crc,
+            copies_sent: 1,
+        })
     }
 
     fn send_control(&mut self, request: SessionControlRequest, _: MonotonicTime) -> SendResult {
@@ -306,6 +354,34 @@ impl Transport for ShmTransport {
         }
     }
 
+    fn spin_for_commit(&mut self, durable: bool, spins: u32) -> Option<LoneCommit> {
+        let slot_reader = self.slot_reader.as_ref()?;
+        let LaneWithRequestKinds { writer, kinds } = self.lanes.get_mut(self.current)?;
+        let position = writer.only_unanswered()?;
+        let LaneRequestKind::Batch(batch) = kinds[position as usize & (kinds.len() - 1)] else {
+            return None;
+        };
+        // The watermark and the verdict must come from the same member's slot.
+        writer.follow(&slot_reader.slot);
+        for _ in 0..spins {
+            let watermark = slot_reader.read_watermark(durable);
+            if let Some(raw) = writer.peek_verdict(watermark) {
+                let Verdict::Committed(first) = Verdict::of(raw) else {
+                    return None;
+                };
+                writer.consume_verdict(raw);
+                return Some(LoneCommit {
+                    batch,
+                    entry: GlobalSeq(raw.global_seq),
+                    first,
+                    durable: slot_reader.durable(),
+                });
+            }
+            std::hint::spin_loop();
+        }
+        None
+    }
+
     fn polled_recently(&self, now: MonotonicTime) -> bool {
         now.since(self.polled_at) < MIN_POLL_INTERVAL && self.is_all_answered()
     }
@@ -333,6 +409,7 @@ impl Transport for ShmTransport {
     fn status(&self, session: &PublisherSessionState) -> TransportStatus {
         TransportStatus {
             uses_shared_memory: true,
+            needs_clock: false,
             is_resuming: session.outbox.is_suspended() && self.slot_reader.is_some(),
             is_closed: self.is_all_answered(),
             must_wait_for_close: false,
@@ -360,6 +437,7 @@ impl ShmTransport {
             slot_reader: None,
             current: 0,
             reserved: PayloadLayout::default(),
+            copier: AdaptivePayloadCopier::default(),
             polled_at: MonotonicTime(0),
             is_reporting: false,
             verdicts: Vec::new(),
@@ -383,9 +461,15 @@ impl ShmTransport {
 
     /// Reserves one header and `len` payload bytes in the first lane from `current` on that has
     /// room, and makes that lane the current lane.
+    #[inline]
     fn reserve_in_any_lane(&mut self, len: usize) -> bool {
+        let current = self.lanes.get_mut(self.current);
+        current.is_some_and(|lane| lane.writer.reserve(len)) || self.reserve_in_other_lane(len)
+    }
+
+    fn reserve_in_other_lane(&mut self, len: usize) -> bool {
         let count = self.lanes.len();
-        for index in (self.current..count).chain(0..self.current.min(count)) {
+        for index in (self.current + 1..count).chain(0..self.current.min(count)) {
             if self.lanes[index].writer.reserve(len) {
                 self.current = index;
                 return true;
@@ -467,8 +551,10 @@ impl ShmTransport {
                 }
             }
         }
-        self.verdicts
-            .sort_unstable_by_key(|verdict| verdict.raw.global_seq);
+        if self.verdicts.len() > 1 {
+            self.verdicts
+                .sort_unstable_by_key(|verdict| verdict.raw.global_seq);
+        }
     }
 
     /// Takes the step in `pending_change`.
@@ -560,6 +646,7 @@ struct LaneWithRequestKinds {
 
 impl LaneWithRequestKinds {
     /// Writes the header of the reserved payload, and returns the payload's offset in the lane.
+    #[inline(always)]
     fn push(&mut self, request: OutgoingLaneHeader, kind: LaneRequestKind) -> u64 {
         let (position, payload_offset) = self.writer.push(request.encode());
         self.kinds[position as usize & (self.kinds.len() - 1)] = kind;
@@ -653,11 +740,16 @@ impl WatermarkAndNoticeReader {
     fn refresh(&mut self, durable: bool) {
         self.follow_takeover();
         self.unread_notices.end = self.notices.head();
-        self.watermark = if durable {
+        self.watermark = self.read_watermark(durable);
+    }
+
+    #[inline]
+    fn read_watermark(&self, durable: bool) -> u64 {
+        if durable {
             self.durable()
         } else {
             self.slot.committed()
-        };
+        }
     }
 
     /// Returns the next notice for `session`. A retry request counts at once, and an event only

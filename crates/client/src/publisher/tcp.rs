@@ -131,6 +131,11 @@ impl Transport for TcpTransport {
         &mut self.reserved_buffer[self.reserved_layout.records()]
     }
 
+    fn exchange_reserved(&mut self, payload: &mut Vec<u8>) -> bool {
+        std::mem::swap(&mut self.reserved_buffer, payload);
+        true
+    }
+
     fn seal(&mut self, batch: BatchRef) -> RetainedBatch {
         let layout = self.reserved_layout;
         let (through_records, conditions) = self.reserved_buffer.split_at_mut(layout.records().end);
@@ -312,6 +317,7 @@ impl Transport for TcpTransport {
         let closing_route = self.closing_broker.map(|broker| &self.routes[broker]);
         TransportStatus {
             uses_shared_memory: false,
+            needs_clock: true,
             is_resuming: self.pending_end.is_some()
                 || self.find(SessionJoinState::Joining).is_some(),
             is_closed: closing_route

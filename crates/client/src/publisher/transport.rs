@@ -7,7 +7,7 @@
 use embarcadero_io::net::ProgressWaitHandle;
 use embarcadero_protocol::{
     ClientSeq, GlobalSeq, MonotonicTime, Refusal, RegionIdentity, ServerPolicyForClients,
-    SessionId, SessionNotice, Verdict,
+    SessionId, SessionNotice, StreamSeq, Verdict,
 };
 
 use super::errors::PublisherFailure;
@@ -35,6 +35,10 @@ pub trait Transport: Send {
     /// The reserved room for the framed records.
     fn reserved_records(&mut self) -> &mut [u8];
 
+    /// If the reserved room is a buffer, swaps it with `payload` and returns true. The room must
+    /// have been reserved for `payload.len()` bytes of records, with no options.
+    fn exchange_reserved(&mut self, payload: &mut Vec<u8>) -> bool;
+
     /// Copies the records into the reserved room and computes the checksum. The caller must pass
     /// the result to [`send`](Self::send) or [`copy_out`](Self::copy_out) next.
     fn seal(&mut self, batch: BatchRef) -> RetainedBatch;
@@ -46,6 +50,13 @@ pub trait Transport: Send {
         batch: &mut RetainedBatch,
         now: MonotonicTime,
     ) -> SendResult;
+
+    /// A short cut through `reserve`, `seal` and `send`, for a batch of one record with no options.
+    /// Returns `None`, having sent nothing, if the record must take those steps. Otherwise the
+    /// batch is [in a lane](TransportDeliveryGuarantee::InLane).
+    fn send_lone_record(&mut self, _: &OutgoingHeader, _record: &[u8]) -> Option<RetainedBatch> {
+        None
+    }
 
     /// Sends a request that has no payload.
     fn send_control(&mut self, request: SessionControlRequest, now: MonotonicTime) -> SendResult;
@@ -84,6 +95,14 @@ pub trait Transport: Send {
     /// is called for each record, so it must be cheap.
     fn has_unread_verdict(&self, durable: bool) -> bool;
 
+    /// A short cut for a caller that waits for the only batch in flight. Spins up to `spins` times
+    /// for that batch's verdict, and takes the verdict if it is a commit. With `durable`, only a
+    /// verdict on disk counts. Anything else is left for [`next_event`](Self::next_event), and a
+    /// transport that cannot tell without a system call returns at once.
+    fn spin_for_commit(&mut self, _durable: bool, _spins: u32) -> Option<LoneCommit> {
+        None
+    }
+
     /// True if the last poll was so recent that a send need not pay for another.
     fn polled_recently(&self, now: MonotonicTime) -> bool;
 
@@ -101,6 +120,16 @@ pub trait Transport: Send {
 
     /// The facts that the publisher needs only when it is starting, idle, closing or failing.
     fn status(&self, session: &PublisherSessionState) -> TransportStatus;
+}
+
+/// The result of [`Transport::spin_for_commit`].
+pub struct LoneCommit {
+    pub batch: BatchId,
+    pub entry: GlobalSeq,
+    /// The number of the batch's first record.
+    pub first: StreamSeq,
+    /// The value of [`Transport::durable`].
+    pub durable: u64,
 }
 
 /// What a transport did with a copy of a batch, or with a control request.
@@ -182,6 +211,9 @@ pub enum TransportEvent {
 pub struct TransportStatus {
     /// True if the reserved room is in shared memory, so that a record written there is not copied.
     pub uses_shared_memory: bool,
+    /// True if the transport has timers, so that it needs the exact time with each new batch, and a
+    /// recent poll before it. This never changes.
+    pub needs_clock: bool,
     /// True while the transport waits for the sequencer to take the session up again.
     pub is_resuming: bool,
     /// True once the request to close has been answered, or never will be.
