@@ -5,7 +5,9 @@
 //! slot. A reader copies slots and then checks `reclaimed`, and so gets either intact slots or
 //! [`RingOverwrittenError`].
 
-use crate::memory::{LINE, PREFETCH_DISTANCE, SharedWords, full_fence, validation_fence};
+use crate::memory::{
+    AtomicU64, LINE, PREFETCH_DISTANCE, SharedWords, full_fence, validation_fence,
+};
 
 /// The error of reading slots or payload bytes that their writer has already reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -118,6 +120,20 @@ impl BroadcastRingWriter {
             ring.fill(position, slot(item));
         }
         self.head = head;
+    }
+
+    /// Returns the next `count` slots, or as many as lie before the end of the ring, for the caller
+    /// to write. [`resume_at`](Self::resume_at) then counts those that it has written.
+    ///
+    /// # Panics
+    /// When there is no [`room`](Self::room).
+    #[inline]
+    pub fn next_slots(&mut self, count: usize) -> &[[AtomicU64; LINE]] {
+        let end = self.head + count as u64;
+        if end > self.writable {
+            self.reclaim(end);
+        }
+        self.ring.slots.ring().contiguous(self.head, end)
     }
 
     /// Advances `reclaimed` so that positions below `head` can be written. It takes a 16th of the

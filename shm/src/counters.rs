@@ -170,6 +170,12 @@ impl AgentCounterWriter {
         self.publish(0, counters.0);
     }
 
+    /// Publishes one of the counters, which takes far less time than publishing all.
+    #[inline]
+    pub fn publish_counter(&mut self, counters: &CounterValues, counter: Counter) {
+        self.publish(counter as usize, [counters[counter]]);
+    }
+
     /// Adds a time to the agent's histogram, and publishes the words that changed.
     #[inline(never)]
     pub fn record_latency(

@@ -55,7 +55,9 @@ pub use handles::{
 };
 pub use lane::{LanePayloadView, LaneReader, LaneWriter};
 pub use layout::{READER_SLOTS, RegionGeometry};
-pub use member_slot::{LaneFillLevel, MemberSlotState, MemberSlotView, MemberSlotWriter};
+pub use member_slot::{
+    HeaderAnswer, LaneFillLevel, MemberSlotState, MemberSlotView, MemberSlotWriter,
+};
 pub use memory::Coherence;
 pub use pin::{ReaderLease, ReaderPin};
 pub use region::{Region, WeakRegion};

@@ -384,7 +384,14 @@ impl Region {
                 areas
                     .reader(slot)
                     .publish(reader::PROCESS, std::process::id().into());
-                return Ok(Some(ReaderPin::new(areas, active, slot, Some(lock))));
+                let mut pin = ReaderPin::new(areas, active, slot, Some(lock));
+                if self.coherence() == Coherence::Coherent
+                    && self.backing() != RegionBackingKind::Device
+                    && !self.geometry().is_committee
+                {
+                    pin.allow_holding(self.lane_ids().map(|id| self.lane(id)).collect());
+                }
+                return Ok(Some(pin));
             }
         }
         Ok(None)

@@ -2,12 +2,14 @@
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
+use std::time::Duration;
 
-use embarcadero_protocol::{LaneId, RegionIdentity};
+use embarcadero_protocol::{LaneId, PayloadRef, RawHeader, RegionIdentity};
 use embarcadero_shm::{
-    Coherence, Region, RegionBackingKind, RegionError, RegionGeometry, RegionLocationCandidate,
-    RegionPlacementOptions,
+    Coherence, HeaderAnswer, Region, RegionBackingKind, RegionError, RegionGeometry,
+    RegionLocationCandidate, RegionPlacementOptions,
 };
 use embarcadero_test_skip::skip;
 
@@ -186,6 +188,70 @@ fn lane_has_one_owner_and_the_next_inherits_its_cursors() {
         (successor.push([0; 6]), successor.generation()),
         ((1, 10), 2)
     );
+}
+
+/// One pass writes verdicts before it publishes how far it has collected.
+#[test]
+fn verdict_of_a_pass_that_a_crash_cuts_short_is_revoked() {
+    let dir = tempfile::tempdir_in("/dev/shm").unwrap();
+    let region = create_in(dir.path(), Coherence::Coherent).unwrap();
+    let mut sequencer = region.claim_lone_slot(None).unwrap().sequencer;
+    let mut lane = region.claim_lane().unwrap().unwrap();
+    for number in 0..2 {
+        assert!(lane.reserve(0));
+        lane.push([number; 6]);
+    }
+    lane.publish();
+    let collector = &mut sequencer.lanes[lane.id().index()];
+    collector.refresh();
+    let crash_at_second = |header: RawHeader| {
+        assert_eq!(header.position, 0, "this panic stands for the crash");
+        HeaderAnswer::Decided([7; 8], 7)
+    };
+    let writer = &mut sequencer.writer;
+    let pass = || writer.answer_in_one_pass(collector, 2, 1, |_| {}, crash_at_second);
+    assert!(catch_unwind(AssertUnwindSafe(pass)).is_err());
+    drop(sequencer);
+    assert!(lane.peek_verdict(1).is_some());
+
+    let _next_server = region.claim_lone_slot(None).unwrap();
+    assert!(lane.peek_verdict(1).is_none());
+}
+
+#[test]
+fn pin_lends_a_payload_only_while_nothing_can_overwrite_it() {
+    let dir = tempfile::tempdir_in("/dev/shm").unwrap();
+    let region = create_in(dir.path(), Coherence::Coherent).unwrap();
+    let mut sequencer = region.claim_lone_slot(None).unwrap().sequencer;
+    let mut lane = region.claim_lane().unwrap().unwrap();
+    let id = lane.id();
+    assert!(lane.reserve(3));
+    lane.payload().copy_from_slice(b"abc");
+    let (_, offset) = lane.push([0; 6]);
+    let payload = PayloadRef {
+        offset,
+        len: 3,
+        crc: 0,
+    };
+
+    let mut pin = region.claim_pin().unwrap().unwrap();
+    assert_eq!(pin.hold_payload(1, id, payload), None, "it is not in force");
+    sequencer.writer.commit();
+    assert_eq!(pin.hold_payload(1, id, payload), Some(&b"abc"[..]));
+    let beyond_the_ring = PayloadRef {
+        len: u32::MAX,
+        ..payload
+    };
+    assert_eq!(pin.hold_payload(1, id, beyond_the_ring), None);
+
+    assert!(pin.hold_payload(1, id, payload).is_some());
+    pin.advance(1);
+    assert_eq!(pin.held_payload(), None);
+    assert_eq!(pin.hold_payload(1, id, payload), None, "it is released");
+
+    assert!(pin.hold_payload(2, id, payload).is_some());
+    let _lease = pin.lease(Duration::from_secs(1));
+    assert_eq!(pin.hold_payload(2, id, payload), None, "it can expire");
 }
 
 #[test]

@@ -29,7 +29,9 @@ mod timer_heap;
 pub use limits::SequencerLimits;
 pub use model::{ShardModel, StreamRulesModel};
 pub use session_table::SessionTable;
-pub use shard::{ClientSessionRow, LaneDrainProgress, Shard, ShardInput, ShardOutput};
+pub use shard::{
+    ClientSessionRow, InOrderFilter, LaneDrainProgress, Shard, ShardInput, ShardOutput,
+};
 pub use state::{
     SavedSequencerState, SavedSequencerStateV2, SavedSequencerStateV3, SequencerState,
 };

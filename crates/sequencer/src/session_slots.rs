@@ -3,6 +3,8 @@
 //!
 //! An `index` is a session's slot and bucket together, as [`SessionId::index`] gives them.
 
+use std::cell::Cell;
+
 use embarcadero_protocol::{BUCKETS, ClientIdentity, ClientSeq, Order, SessionEndCause, SessionId};
 use prefetch_index::prefetch_index;
 use serde::{Deserialize, Serialize};
@@ -180,11 +182,67 @@ impl ColdSessionState {
     }
 }
 
+/// Maps a session's index to its place in a shard's array of hot state. The array has a row for
+/// each slot, and a column for each of the shard's buckets.
+struct HotColumns {
+    /// Each bucket's column. Another shard's bucket has one that lies beyond any array.
+    of_bucket: [usize; BUCKETS],
+    count: usize,
+}
+
+impl HotColumns {
+    fn new(owns_bucket: impl Fn(usize) -> bool) -> Self {
+        let mut of_bucket = [usize::MAX / 2; BUCKETS];
+        let mut count = 0;
+        for bucket in (0..BUCKETS).filter(|&bucket| owns_bucket(bucket)) {
+            of_bucket[bucket] = count;
+            count += 1;
+        }
+        Self { of_bucket, count }
+    }
+
+    #[inline(always)]
+    fn place(&self, index: usize) -> usize {
+        index / BUCKETS * self.count + self.of_bucket[index % BUCKETS]
+    }
+}
+
+/// The hot state of a shard's sessions, for a loop that prefetches one session as it changes
+/// another.
+#[derive(Clone, Copy)]
+pub struct HotSessionCells<'a> {
+    cells: &'a [Cell<HotSessionState>],
+    /// `None` if a session's index is its place.
+    columns: Option<&'a HotColumns>,
+}
+
+impl<'a> HotSessionCells<'a> {
+    #[inline(always)]
+    fn place(self, id: SessionId) -> usize {
+        self.columns
+            .map_or(id.index(), |columns| columns.place(id.index()))
+    }
+
+    /// Starts loading a session's hot state into the cache.
+    #[inline(always)]
+    pub fn prefetch(self, id: SessionId) {
+        prefetch_index(self.cells, self.place(id));
+    }
+
+    /// See [`SessionSlots::get_mut`].
+    #[inline(always)]
+    pub fn get(self, id: SessionId) -> Option<&'a Cell<HotSessionState>> {
+        self.cells.get(self.place(id))
+    }
+}
+
 /// The arrays that hold a shard's sessions.
 pub struct SessionSlots {
-    /// Each bucket has its own arrays. Every snapshot would free one large array, and after freeing
+    /// One array for all buckets, because separate arrays would compete for the same cache sets.
+    hot: Vec<HotSessionState>,
+    columns: HotColumns,
+    /// Each bucket has its own array. Every snapshot would free one large array, and after freeing
     /// a block of that size glibc keeps twice as much free memory from the kernel.
-    hot: [Vec<HotSessionState>; BUCKETS],
     cold: [Vec<ColdSessionState>; BUCKETS],
     /// One word for each slot and one bit for each bucket, set if that session holds its early
     /// batches, as Orders 4 and 5 do.
@@ -197,8 +255,10 @@ impl SessionSlots {
     /// Reserves room for `slots` slots in each bucket for which `owns_bucket` is true.
     pub fn new(slots: usize, owns_bucket: impl Fn(usize) -> bool) -> Self {
         let capacity = |bucket| if owns_bucket(bucket) { slots } else { 0 };
+        let columns = HotColumns::new(&owns_bucket);
         Self {
-            hot: std::array::from_fn(|bucket| Vec::with_capacity(capacity(bucket))),
+            hot: Vec::with_capacity(slots * columns.count),
+            columns,
             cold: std::array::from_fn(|bucket| Vec::with_capacity(capacity(bucket))),
             holds_early_batches: Vec::with_capacity(slots),
             all_hold_early_batches: true,
@@ -227,27 +287,31 @@ impl SessionSlots {
         self.index_limit() as usize * size_of::<HotSessionState>() > 1 << 20
     }
 
-    /// Starts loading a session's hot state into the cache.
-    #[inline]
-    pub fn prefetch(&self, id: SessionId) {
-        prefetch_index(&self.hot[id.bucket()], id.slot());
+    #[inline(always)]
+    pub fn hot_cells(&mut self) -> HotSessionCells<'_> {
+        HotSessionCells {
+            cells: Cell::from_mut(&mut self.hot[..]).as_slice_of_cells(),
+            columns: (self.columns.count < BUCKETS).then_some(&self.columns),
+        }
     }
 
     /// The hot state in the slot that `id` names, if the slot exists. It may have another
     /// generation.
     #[inline]
     pub fn get(&self, id: SessionId) -> Option<&HotSessionState> {
-        self.hot[id.bucket()].get(id.slot())
+        (id.slot() < self.bucket_len(id.bucket())).then(|| self.hot(id.index() as u32))
     }
 
+    /// Like [`get`](Self::get), but a slot that does not exist may have a hot state, with which no
+    /// batch is in order.
     #[inline]
     pub fn get_mut(&mut self, id: SessionId) -> Option<&mut HotSessionState> {
-        self.hot[id.bucket()].get_mut(id.slot())
+        self.hot.get_mut(self.columns.place(id.index()))
     }
 
     #[inline]
     pub fn hot(&self, index: u32) -> &HotSessionState {
-        &self.hot[index as usize % BUCKETS][index as usize / BUCKETS]
+        &self.hot[self.columns.place(index as usize)]
     }
 
     #[inline]
@@ -264,7 +328,10 @@ impl SessionSlots {
     pub fn both_mut(&mut self, index: u32) -> (&mut HotSessionState, &mut ColdSessionState) {
         let bucket = index as usize % BUCKETS;
         let slot = index as usize / BUCKETS;
-        (&mut self.hot[bucket][slot], &mut self.cold[bucket][slot])
+        (
+            &mut self.hot[self.columns.place(index as usize)],
+            &mut self.cold[bucket][slot],
+        )
     }
 
     #[inline]
@@ -284,11 +351,12 @@ impl SessionSlots {
         let bucket = index as usize % BUCKETS;
         let slot = index as usize / BUCKETS;
         if self.bucket_len(bucket) <= slot {
-            self.hot[bucket].resize(slot + 1, HotSessionState::UNUSED);
             self.cold[bucket].resize(slot + 1, ColdSessionState::UNUSED);
         }
         if self.holds_early_batches.len() <= slot {
             self.holds_early_batches.resize(slot + 1, 0);
+            self.hot
+                .resize((slot + 1) * self.columns.count, HotSessionState::UNUSED);
         }
         if matches!(order, Order::Gapped | Order::Strict) {
             self.holds_early_batches[slot] |= 1 << bucket;

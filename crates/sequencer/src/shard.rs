@@ -23,7 +23,9 @@ use embarcadero_protocol::{
 
 use crate::hold_buffer::{GapStateId, HoldBuffer, SessionGapState};
 use crate::limits::{MAX_RETRY_RANGES, SequencerLimits};
-use crate::session_slots::{OptionalIndex, SessionSlotStatus, SessionSlots};
+use crate::session_slots::{
+    HotSessionCells, HotSessionState, OptionalIndex, SessionSlotStatus, SessionSlots,
+};
 use crate::session_table::SessionTable;
 
 /// The bound on an Order 0 session's numbers. Order 0 has no window to keep them from overflowing.
@@ -105,6 +107,43 @@ pub struct ClientSessionRow {
     pub held: u32,
     /// The first and last number of the earliest gap that the session is waiting to fill.
     pub gap: Option<(ClientSeq, ClientSeq)>,
+}
+
+/// A shard's fast path, for one batch at a time.
+#[derive(Clone, Copy)]
+pub struct InOrderFilter<'a> {
+    sessions: HotSessionCells<'a>,
+    seconds: u32,
+    /// True if every session's order level lets an early batch wait.
+    pub can_defer: bool,
+}
+
+impl InOrderFilter<'_> {
+    /// Starts to load the state of a session whose batch comes soon.
+    #[inline(always)]
+    pub fn prefetch(self, session: SessionId) {
+        self.sessions.prefetch(session);
+    }
+
+    /// Moves the batch's session past the batch, and returns true, if the batch is in order. Any
+    /// other batch must be deferred, or be given to [`Shard::admit_or_defer`].
+    #[inline(always)]
+    pub fn accept(self, batch: &BatchHeader) -> bool {
+        let Some(cell) = self.sessions.get(batch.session()) else {
+            return false;
+        };
+        let hot = cell.get();
+        let is_in_order = hot.tagged_generation == batch.session().generation()
+            && hot.next == batch.client_seq().0;
+        if is_in_order {
+            cell.set(HotSessionState {
+                next: hot.next + 1,
+                active_at: self.seconds,
+                ..hot
+            });
+        }
+        is_in_order
+    }
 }
 
 /// Orders the batches of the sessions in some of the buckets.
@@ -199,6 +238,26 @@ impl Shard {
         self.counters[Counter::Admitted] += admitted as u64;
         out.batches(&batches[..admitted]);
         (&batches[..admitted], consumed)
+    }
+
+    /// Returns the fast path for a caller that commits each in-order batch itself, as it reads the
+    /// batch from its lane. The caller must report those with
+    /// [`count_admitted`](Self::count_admitted).
+    #[inline(always)]
+    pub fn in_order_filter(&mut self, now: ShardTime) -> InOrderFilter<'_> {
+        let slots = self.sessions.slots_mut();
+        InOrderFilter {
+            can_defer: slots.all_hold_early_batches(),
+            sessions: slots.hot_cells(),
+            seconds: now.age.seconds(),
+        }
+    }
+
+    /// Counts batches that an [`InOrderFilter`] has accepted, and returns the counters.
+    #[inline]
+    pub fn count_admitted(&mut self, batches: usize) -> &CounterValues {
+        self.counters[Counter::Admitted] += batches as u64;
+        &self.counters
     }
 
     /// Counts batches that were deferred and have since been admitted.
@@ -362,19 +421,17 @@ fn accept_in_order_prefix(
     seconds: u32,
 ) -> usize {
     let should_prefetch = slots.exceeds_cache();
+    let filter = InOrderFilter {
+        sessions: slots.hot_cells(),
+        seconds,
+        can_defer: false,
+    };
     for (at, batch) in batches.iter().enumerate() {
         if should_prefetch && let Some(later) = batches.get(at + PREFETCH_DISTANCE) {
-            slots.prefetch(later.session());
+            filter.prefetch(later.session());
         }
-        let id = batch.session();
-        match slots.get_mut(id) {
-            Some(hot)
-                if hot.tagged_generation == id.generation() && hot.next == batch.client_seq().0 =>
-            {
-                hot.next += 1;
-                hot.active_at = seconds;
-            }
-            _ => return at,
+        if !filter.accept(batch) {
+            return at;
         }
     }
     batches.len()

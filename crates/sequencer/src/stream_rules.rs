@@ -103,6 +103,14 @@ impl StreamRuleEnforcer {
         }
     }
 
+    /// True if every batch that [has the same route](BatchHeader::has_same_route) as `batch` is
+    /// committed once it is in order, whatever its session and its payload.
+    #[inline]
+    pub fn is_unconditional_route(&self, batch: &BatchHeader) -> bool {
+        !self.refusals.has_any_stopped()
+            && self.unconditional_prefix(std::slice::from_ref(batch)) == 1
+    }
+
     /// Numbers or refuses each of at most [`MAX_BATCHES`](Self::MAX_BATCHES) batches, and passes
     /// their entries to `emit`. The first entry gets `stamp`.
     ///

@@ -4,15 +4,17 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use embarcadero_protocol::{ClockReading, LogAge, LogTimeAndAge, LogTimestamp, MonotonicTime};
+use nix::time::ClockId;
 
 /// The source of monotonic and wall-clock time. One reading of the monotonic clock gives both,
 /// since the wall clock is kept as an offset, which all clones share.
 #[derive(Clone)]
 pub struct ServerClock {
-    started: Instant,
+    /// The kernel's monotonic clock when this clock was made.
+    started: u64,
     /// The wall clock minus the monotonic clock. Relaxed: the value publishes no other data.
     wall_offset: Arc<AtomicU64>,
 }
@@ -20,7 +22,7 @@ pub struct ServerClock {
 impl ServerClock {
     pub fn new() -> Self {
         let clock = Self {
-            started: Instant::now(),
+            started: monotonic_nanoseconds(),
             wall_offset: Arc::default(),
         };
         clock.follow_wall_clock();
@@ -30,7 +32,7 @@ impl ServerClock {
     /// Reads the clock. Between two calls, the wall-clock time may step in either direction.
     #[inline]
     pub fn now(&self) -> ClockReading {
-        let tick = MonotonicTime(0) + self.started.elapsed();
+        let tick = MonotonicTime(monotonic_nanoseconds().saturating_sub(self.started));
         ClockReading {
             monotonic: tick,
             wall: LogTimestamp(tick.0.wrapping_add(self.wall_offset.load(Relaxed))),
@@ -53,6 +55,16 @@ impl ServerClock {
             }
         }
     }
+}
+
+/// What `Instant::now` reads. A spinning sequencer reads it between any two polls, and the
+/// arithmetic of `Instant` and `Duration` would take half as long again.
+#[inline]
+fn monotonic_nanoseconds() -> u64 {
+    let time = ClockId::CLOCK_MONOTONIC
+        .now()
+        .expect("Linux has a monotonic clock");
+    time.tv_sec() as u64 * 1_000_000_000 + time.tv_nsec() as u64
 }
 
 /// The log's age as one sequencer measures it: the age at the start of the sequencer's term, plus

@@ -13,6 +13,7 @@
 //! | `lone`, `committee`, `follower` | the roles |
 //! | `role`, `background_agents`, `recovery`, `thread_group` | what every role implements and uses |
 //! | `admin`, `broker`, `maintenance` | administrative calls; clients over TCP; verify, repair and backup |
+//! | `shared_sequencer` | lets a broker step the sequencer of its own process |
 //! | `pipeline`, `liveness_monitor`, `persistence` | the agents that order, watch clients, and write the journal |
 //! | `settings`, `topology`, `clock`, `data_dir`, `region_lifecycle`, `stop_cause` | the foundations |
 
@@ -40,6 +41,7 @@ mod role;
 mod server;
 mod server_core;
 pub mod settings;
+mod shared_sequencer;
 mod startup;
 mod stop_cause;
 mod thread_group;

@@ -82,6 +82,7 @@ impl StartedServer {
         let runs_sequencer = !self.agent_groups.is_empty();
         server.threads.spawn_pipeline(
             self.agent_groups,
+            server.region.identity(),
             &server.topology,
             &server.settings,
             &server.clock,
@@ -268,7 +269,7 @@ impl Server {
         };
         let journal = agents.journal.clone();
         let clock = self.clock.clone();
-        let mut idle_strategy = IdleStrategy::new(false);
+        let mut idle_strategy = IdleStrategy::yielding();
         self.threads.spawn("emb-journal", move || {
             let mut journal = journal.lock();
             let wait_handle = journal.wait_handle();
@@ -315,6 +316,7 @@ impl Server {
         let mut threads = ThreadGroup::new(self.spare_cores().to_vec());
         threads.spawn_pipeline(
             pipeline.agent_groups,
+            self.region.identity(),
             &self.topology,
             &self.settings,
             &self.clock,

@@ -6,12 +6,13 @@ use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 
 use embarcadero_io::{IdleStrategy, cores};
-use embarcadero_protocol::{Error, Result};
+use embarcadero_protocol::{Error, RegionIdentity, Result};
 use embarcadero_shm::Doorbell;
 
 use crate::clock::ServerClock;
 use crate::pipeline::ThreadAgents;
 use crate::settings::{ResolvedSettings, TuningProfile};
+use crate::shared_sequencer::SharedSequencerOwner;
 use crate::stop_cause::AgentStopCause;
 use crate::topology::SequencerTopology;
 
@@ -105,6 +106,7 @@ impl ThreadGroup {
     pub fn spawn_pipeline(
         &mut self,
         groups: Vec<ThreadAgents>,
+        region: RegionIdentity,
         topology: &SequencerTopology,
         settings: &ResolvedSettings,
         clock: &ServerClock,
@@ -114,19 +116,30 @@ impl ThreadGroup {
             let name = pinned.map_or("emb-shadow".into(), |thread| thread.name());
             let mut core_to_pin = pinned.map(|thread| thread.core);
             let spin_only = settings.profile == TuningProfile::Dedicated && pinned.is_some();
-            let mut idle_strategy = IdleStrategy::new(spin_only);
+            let mut idle_strategy = IdleStrategy::new(false);
             let park_timeout = settings.park_timeout();
             let doorbell = group.doorbell.clone();
             let clock = clock.clone();
             self.ring_on_stop(doorbell.clone());
+            let mut step_or_wait: Box<dyn FnMut() + Send> =
+                if topology.is_shared_with_brokers && pinned.is_some() {
+                    let owner = SharedSequencerOwner::register(region, group, clock);
+                    Box::new(move || owner.step_or_wait(&mut idle_strategy, park_timeout))
+                } else if spin_only {
+                    Box::new(move || group.spin_and_step(&clock))
+                } else {
+                    Box::new(move || {
+                        let step = || group.step(clock.now()).then_some(());
+                        idle_strategy.wait(&doorbell, park_timeout, step);
+                    })
+                };
             self.spawn(&name, move || {
                 if let Some(core) = core_to_pin.take()
                     && !cores::pin(core)
                 {
                     tracing::warn!("cannot pin a thread to core {core}, so it runs on any core");
                 }
-                let step = || group.step(clock.now()).then_some(());
-                idle_strategy.wait(&doorbell, park_timeout, step);
+                step_or_wait();
                 Ok(())
             })?;
         }

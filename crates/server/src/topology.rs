@@ -4,7 +4,7 @@ use std::fmt;
 
 use embarcadero_protocol::{Error, Result};
 
-use crate::settings::{ResolvedSettings, TopologyShape};
+use crate::settings::{ResolvedSettings, TopologyShape, TuningProfile};
 
 /// By the model in `docs/performance.md`, this many collectors and shards keep the GOI writer busy,
 /// and more add nothing.
@@ -13,6 +13,9 @@ const MAX_AUTO_SHARDS: usize = 3;
 /// Sharding makes every batch cross between cores twice more, and pays only from tens of millions
 /// of batches a second. So "auto" chooses it only with this many cores to spare.
 const CORES_FOR_SHARDING: usize = 8;
+/// With at most this many cores, the threads of a sequencer, a broker, the journal and a client
+/// would take cores from each other.
+const MAX_CORES_FOR_SHARING: usize = 4;
 
 /// A stage of the ordering pipeline, which one agent runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +41,8 @@ pub struct SequencerTopology {
     pub collectors: usize,
     pub shards: usize,
     pub threads: Vec<PinnedThreadPlan>,
+    /// True if a busy broker of the same process steps the sequencer in place of its thread.
+    pub is_shared_with_brokers: bool,
 }
 
 impl SequencerTopology {
@@ -83,6 +88,10 @@ impl SequencerTopology {
             collectors: 1,
             shards: 1,
             threads: Vec::new(),
+            is_shared_with_brokers: shape == TopologyShape::Fused
+                && settings.cores.is_none()
+                && settings.profile != TuningProfile::Dedicated
+                && usable <= MAX_CORES_FOR_SHARING,
         };
         if shape == TopologyShape::Sharded {
             topology.collectors = collectors.unwrap_or((spare / 3).clamp(1, MAX_AUTO_COLLECTORS));

@@ -10,7 +10,7 @@ mod writer;
 
 pub(crate) use takeover::{MemberCommitRight, RegionBallotMemory};
 pub use view::{LaneFillLevel, MemberSlotState, MemberSlotView};
-pub use writer::MemberSlotWriter;
 #[cfg(test)]
 pub(crate) use writer::distance_past;
 pub(crate) use writer::mark_serving;
+pub use writer::{HeaderAnswer, MemberSlotWriter};

@@ -1,18 +1,21 @@
 //! The sequencer's writes to its member slot: GOI entries, verdicts, notices and watermarks.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use embarcadero_protocol::{LaneId, POLICY_WORDS, RawVerdict};
+use embarcadero_protocol::{LaneId, POLICY_WORDS, RawHeader, RawVerdict};
 
 use super::takeover::MemberCommitRight;
 use super::view::{MemberSlotState, MemberSlotView};
 use crate::broadcast::BroadcastRingWriter;
+use crate::cache;
 use crate::doorbell::Doorbell;
+use crate::lane::LaneReader;
 use crate::layout::{READER_SLOTS, member_slot, reply};
 use crate::lock::RegionLock;
-use crate::memory::{LINE, SharedWords, full_fence};
+use crate::memory::{LINE, PREFETCH_DISTANCE, SharedWords, fill_slot, full_fence};
 use crate::pin::ReaderPinTable;
-use crate::verdict::LaneReplyAreas;
+use crate::verdict::{self, LaneReplyAreas, MAX_ANSWERED_AHEAD};
 
 /// The writer's progress in answering one lane.
 struct LaneVerdictState {
@@ -21,6 +24,16 @@ struct LaneVerdictState {
     answered: u64,
     /// True if `answered` has changed since the last commit.
     changed: bool,
+}
+
+/// What [`MemberSlotWriter::answer_in_one_pass`] is to write for one header.
+pub enum HeaderAnswer {
+    /// The header's entry, and the detail of its verdict.
+    Decided([u64; LINE], u64),
+    /// Nothing for now. The header is taken, and will be answered later.
+    Deferred,
+    /// Nothing. The header stays in its lane, and the pass ends.
+    NotTaken,
 }
 
 /// Writes a member slot's entries, verdicts and notices, and publishes them together.
@@ -32,6 +45,8 @@ pub struct MemberSlotWriter {
     changed_lanes: Vec<LaneId>,
     pins: ReaderPinTable,
     pinned: [u64; READER_SLOTS],
+    /// The lowest position of a pin at the last scan of the pins.
+    lowest_pin: u64,
     journaled: bool,
     released: u64,
     heartbeat: u64,
@@ -71,6 +86,7 @@ impl MemberSlotWriter {
             lanes: lanes.collect(),
             pins,
             pinned: [0; _],
+            lowest_pin: view.released(),
             journaled,
             released: view.released(),
             heartbeat: view.heartbeat(),
@@ -168,6 +184,68 @@ impl MemberSlotWriter {
         }
     }
 
+    /// Takes up to `limit` headers from a lane, and writes each header's entry and verdict as it
+    /// goes, so that the cache misses on all three rings overlap. Every verdict has this `code`.
+    /// Stops where [`LaneReader::take_while`] does, which also explains `look_ahead`, and at the
+    /// end of the GOI's ring. Returns the number of headers taken, which is always zero in flush
+    /// mode.
+    #[inline(always)]
+    pub fn answer_in_one_pass(
+        &mut self,
+        lane: &mut LaneReader,
+        limit: usize,
+        code: u8,
+        look_ahead: impl Fn(u64),
+        mut decide: impl FnMut(RawHeader) -> HeaderAnswer,
+    ) -> usize {
+        if self.control.flushes() {
+            return 0;
+        }
+        let answers = &mut self.lanes[lane.id().index()];
+        let start = lane.position();
+        let head = self.goi.head();
+        let limit = limit.min(lane.backlog() as usize).min(MAX_ANSWERED_AHEAD);
+        let entries = self.goi.next_slots(limit);
+        let positions = start..start + entries.len() as u64;
+        let (verdicts, lap) = answers.replies.verdicts().slots(positions);
+        let mut first_word = verdict::first_word(head, code, lap);
+        let mut unused_entries = entries.iter();
+        let mut last_written = None;
+        let taken = lane.take_while(
+            verdicts,
+            look_ahead,
+            #[inline(always)]
+            |header, verdict| {
+                let (words, detail) = match decide(header) {
+                    HeaderAnswer::Decided(words, detail) => (words, detail),
+                    HeaderAnswer::Deferred => return true,
+                    HeaderAnswer::NotTaken => return false,
+                };
+                let entry = unused_entries
+                    .next()
+                    .expect("there is a slot for each verdict");
+                let ahead = PREFETCH_DISTANCE as usize;
+                cache::preown(std::ptr::from_ref(entry).wrapping_add(ahead));
+                cache::preown(std::ptr::from_ref(verdict).wrapping_add(ahead));
+                fill_slot(entry, words);
+                first_word += verdict::NEXT_ENTRY;
+                verdict[0].store(first_word, Relaxed);
+                verdict[1].store(detail, Relaxed);
+                last_written = Some(verdict);
+                true
+            },
+        );
+        let written = entries.len() - unused_entries.len();
+        self.goi.resume_at(head + written as u64);
+        if let Some(last) = last_written.and_then(|last| verdicts.element_offset(last)) {
+            answers.answered = answers.answered.max(start + last as u64 + 1);
+            if !std::mem::replace(&mut answers.changed, true) {
+                self.changed_lanes.push(lane.id());
+            }
+        }
+        taken
+    }
+
     /// Gives a header's verdict a third word.
     pub fn answer_extra(&mut self, lane: LaneId, position: u32, extra: u64) {
         let replies = &self.lanes[lane.index()].replies;
@@ -181,19 +259,12 @@ impl MemberSlotWriter {
         self.notices.push(&[notice], |&notice| notice);
     }
 
-    /// True if entries have been appended since the last commit.
-    #[inline]
-    pub fn has_uncommitted(&self) -> bool {
-        self.goi.has_unpublished()
-    }
-
     /// Publishes the new entries, verdicts and notices, releases the entries that are durable and
     /// read, and wakes the clients. Returns true if anything was published.
     pub fn commit(&mut self) -> bool {
-        // Do these loads first, so that the stores to the watermarks' cache line come together, and
-        // no client takes the line between them.
+        // Load this first, so that the stores to the watermarks' cache line come together, and no
+        // client takes the line between them.
         let durable = self.durable();
-        let (released, new_pin) = self.releasable(durable);
         for lane in self.changed_lanes.drain(..) {
             let answers = &mut self.lanes[lane.index()];
             answers.changed = false;
@@ -210,8 +281,9 @@ impl MemberSlotWriter {
             has_published = commit_guard.publish_durable();
         }
         // Notices go after entries, so a client that reads a notice can read every earlier verdict.
-        has_published |=
-            self.goi.publish() | self.notices.publish() | self.release(released, new_pin);
+        has_published |= self.goi.publish() | self.notices.publish() | self.release(durable);
+        // The pins are scanned last, so that the commit does not wait for the scan.
+        has_published |= self.follow_pins(durable);
         if has_published {
             self.progress_doorbell.ring();
         }
@@ -228,34 +300,41 @@ impl MemberSlotWriter {
         }
     }
 
-    /// Returns the last entry that is durable and that every reliable reader has read. Also returns
-    /// the reader slot and generation of a pin that is not yet in force, if there is one.
+    /// Releases the entries that are durable and that every reliable reader had read at the last
+    /// scan. Returns true if that moves `released`.
     #[inline]
-    fn releasable(&self, durable: u64) -> (u64, Option<(usize, u64)>) {
-        let mut released = durable;
+    fn release(&mut self, durable: u64) -> bool {
+        let released = durable.min(self.lowest_pin);
+        let has_moved = released != self.released;
+        if has_moved {
+            self.released = released;
+            self.goi.keep_from(released);
+            self.control.publish(member_slot::RELEASED, released);
+        }
+        has_moved
+    }
+
+    /// Scans the reliable readers' pins, moves `released` to match, and puts one new pin in force.
+    /// Returns true if anything was published.
+    fn follow_pins(&mut self, durable: u64) -> bool {
+        self.lowest_pin = u64::MAX;
         let mut new_pin = None;
-        for index in 0..READER_SLOTS {
-            if let Some((generation, position)) = self.pins.get(index) {
-                // A reader that is still catching up from the journal holds no publisher back.
-                if !self.journaled || position >= self.goi.oldest() {
-                    released = released.min(position);
-                }
+        let mut used_slots = self.pins.used_slots();
+        while used_slots != 0 {
+            let index = used_slots.trailing_zeros() as usize;
+            used_slots &= used_slots - 1;
+            let Some((generation, position)) = self.pins.get(index) else {
+                continue;
+            };
+            // A reader that is still catching up from the journal holds no publisher back.
+            if !self.journaled || position >= self.goi.oldest() {
+                self.lowest_pin = self.lowest_pin.min(position);
                 if self.pinned[index] != generation {
                     new_pin = Some((index, generation));
                 }
             }
         }
-        (released, new_pin)
-    }
-
-    #[inline]
-    fn release(&mut self, released: u64, new_pin: Option<(usize, u64)>) -> bool {
-        let moved = released != self.released;
-        if moved {
-            self.released = released;
-            self.goi.keep_from(released);
-            self.control.publish(member_slot::RELEASED, released);
-        }
+        let has_moved = self.release(durable);
         if let Some((index, generation)) = new_pin {
             // Orders the store of `RELEASED` before the fence in `LanePayloadView::is_retained`.
             full_fence();
@@ -263,7 +342,7 @@ impl MemberSlotWriter {
             self.control
                 .publish(member_slot::PINNED + index, generation);
         }
-        moved || new_pin.is_some()
+        has_moved || new_pin.is_some()
     }
 }
 

@@ -6,5 +6,6 @@ mod certificates;
 mod commands;
 mod ordering;
 mod security;
+mod shared_sequencer;
 mod striping;
 mod vanished;

@@ -171,6 +171,7 @@ impl BrokerCore {
         }
         self.stamp = stamp;
 
+        let pulse = attachment.pulse();
         if let Some(lane) = &mut attachment.lane {
             lane.collect(&mut self.lane_output);
             for frames in self
@@ -183,6 +184,7 @@ impl BrokerCore {
                 for addressed in frames {
                     scheduled.connection.deliver(addressed.frame, lane);
                 }
+                scheduled.connection.send_pulse_early(pulse);
                 self.queues.push_ready(scheduled);
             }
             self.lane_output.clear();

@@ -76,6 +76,8 @@ struct ConnectionTimers {
     /// The time for which the read pool has been reading the journal for the connection.
     awaiting_journal: Duration,
     since_pulse: Duration,
+    /// True if a pulse has gone out together with a verdict since the last tick.
+    has_pulsed_early: bool,
     /// The socket's count of received bytes at the last tick.
     total_received: u64,
 }
@@ -746,16 +748,28 @@ impl BrokerConnection {
         Ok(())
     }
 
+    /// Adds this tick's pulse to the verdicts that have just been delivered. A pulse at the tick
+    /// would cost a packet of its own, for each of a broker's busy publishers.
+    pub fn send_pulse_early(&mut self, pulse: BrokerFrame<'static>) {
+        if matches!(self.role, ConnectionRole::Publisher(_))
+            && !std::mem::replace(&mut self.timers.has_pulsed_early, true)
+            && self.socket.unsent_bytes() < MAX_UNSENT_BYTES
+        {
+            self.socket.send(pulse);
+        }
+    }
+
     /// Sends a pulse to a client that may be waiting for the broker. Returns true if it did.
     fn send_pulse_if_due(&mut self, has_received: bool, context: &BrokerContext) -> bool {
         let is_due = match &self.role {
             ConnectionRole::Publisher(publisher) => {
-                publisher.unanswered > 0
+                let is_waiting = publisher.unanswered > 0
                     || has_received
                     || matches!(
                         self.waits_for,
                         ConnectionWaitReason::LaneSpace | ConnectionWaitReason::Memory
-                    )
+                    );
+                !std::mem::take(&mut self.timers.has_pulsed_early) && is_waiting
             }
             ConnectionRole::Reader(reader) if reader.has_ended() => false,
             ConnectionRole::Reader(_)

@@ -16,6 +16,7 @@ use embarcadero_protocol::{
     ServerPolicyForClients, SessionId, SessionNotice, SessionOpenParameters, StreamId, Verdict,
     crc32c, crc32c_append,
 };
+use embarcadero_shm::crc::payload_crc;
 use embarcadero_shm::{BroadcastRingReader, LaneWriter, MemberSlotView, Region};
 
 use super::{ConnectionId, protocol_error};
@@ -121,7 +122,7 @@ impl PublisherConnectionHandler {
         }
 
         let checksummed = &payload[..client_end];
-        if crc32c(checksummed) != crc {
+        if payload_crc(0, checksummed) != crc {
             let why = format!("batch {client_seq} fails its checksum");
             return Err(Error::new(ErrorCode::Corrupt, why));
         }
@@ -469,9 +470,14 @@ impl LaneMux {
         self.lane.is_quarantined()
     }
 
+    /// True if a header has no verdict yet.
+    pub fn has_unanswered(&self) -> bool {
+        self.lane.unanswered() > 0
+    }
+
     /// True if a header has no verdict yet, or a frame waits for its entry to become durable.
     pub fn has_pending_output(&self) -> bool {
-        self.lane.unanswered() > 0 || !self.undurable.frames.is_empty()
+        self.has_unanswered() || !self.undurable.frames.is_empty()
     }
 
     fn subscribe(&mut self, session: SessionId, route: ReplyRoute) {

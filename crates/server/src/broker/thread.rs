@@ -21,7 +21,9 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use super::broker_core::BrokerCore;
 use super::descriptors::FileDescriptorConsumer;
 use super::poller::{self, SocketPoller};
+use super::publishing::LaneMux;
 use super::{BrokerLimits, ROUND_CONNECTIONS, unavailable};
+use crate::shared_sequencer::SequencerSteppingGuard;
 
 /// The poller's tokens that are not connection ids.
 const WAKER_TOKEN: u64 = 1 << 60;
@@ -29,6 +31,9 @@ const LISTENER_TOKEN: u64 = WAKER_TOKEN + 1;
 /// How long the thread polls for the log's answer before it sleeps. This is longer than a fast
 /// disk's sync.
 const SPIN_TIME: Duration = Duration::from_micros(500);
+/// How long a broker that steps the sequencer polls for the next request, before it leaves the
+/// sequencer to its own thread and sleeps.
+const STEPPING_SPIN_TIME: Duration = Duration::from_micros(100);
 /// How long a stop waits for the verdicts that clients are owed.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 /// About the most bytes that wait in a connection's kernel buffer to be sent. The memory that is
@@ -133,6 +138,8 @@ struct BrokerEventLoop {
     doorbell_wait: Option<BlockingTask<()>>,
     /// When a step last found a connection ready.
     worked_at: Instant,
+    /// Set while this thread steps the sequencer.
+    sequencer: Option<SequencerSteppingGuard>,
 }
 
 impl BrokerEventLoop {
@@ -164,6 +171,7 @@ impl BrokerEventLoop {
             doorbell_pool: BlockingPool::start("emb-sentry", 1)?,
             doorbell_wait: None,
             worked_at: now,
+            sequencer: None,
         })
     }
 
@@ -215,7 +223,15 @@ impl BrokerEventLoop {
         if has_worked {
             self.worked_at = now;
         }
-        let timeout = self.prepare_wait(now);
+        let has_ordered = self.step_sequencer();
+        let timeout = if has_ordered && now - self.worked_at < SPIN_TIME {
+            Duration::ZERO
+        } else {
+            self.prepare_wait(now)
+        };
+        if !timeout.is_zero() {
+            self.sequencer = None;
+        }
         self.poller.wait(timeout, &mut |token, events| match token {
             WAKER_TOKEN => {}
             LISTENER_TOKEN => {
@@ -223,6 +239,25 @@ impl BrokerEventLoop {
             }
             connection => self.core.set_ready(connection, events),
         });
+    }
+
+    /// Steps the sequencer, if this process shares one with its brokers and this broker's lane has
+    /// had headers since the thread last slept. Returns true if the sequencer had work.
+    fn step_sequencer(&mut self) -> bool {
+        if self.sequencer.is_none()
+            && let Some(attachment) = self.core.attachment()
+            && attachment
+                .lane
+                .as_ref()
+                .is_some_and(LaneMux::has_unanswered)
+        {
+            self.sequencer = SequencerSteppingGuard::acquire(attachment.region.identity());
+        }
+        let has_worked = self.sequencer.as_ref().and_then(|it| it.step());
+        if has_worked.is_none() {
+            self.sequencer = None;
+        }
+        has_worked == Some(true)
     }
 
     /// Returns how long the poller may block. If the core waits for the log, this either returns
@@ -238,13 +273,19 @@ impl BrokerEventLoop {
         if attachment.policy.spin_only || timeout.is_zero() {
             return Duration::ZERO;
         }
-        let Some(stamp) = self.core.awaited_stamp() else {
-            return timeout;
+        let stamp = self.core.awaited_stamp();
+        let spin_time = match (stamp, &self.sequencer) {
+            (Some(_), _) => SPIN_TIME,
+            (None, Some(_)) => STEPPING_SPIN_TIME,
+            (None, None) => Duration::ZERO,
         };
-        if now - self.worked_at < SPIN_TIME {
+        if now - self.worked_at < spin_time {
             std::thread::yield_now();
             return Duration::ZERO;
         }
+        let Some(stamp) = stamp else {
+            return timeout;
+        };
 
         let waker = Waker::from(self.waker.clone());
         if let Some(wait) = &mut self.doorbell_wait

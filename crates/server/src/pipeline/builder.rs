@@ -22,7 +22,7 @@ use super::stages::{
     Collector, GoiWriter, GoiWriterDependencies, HeaderSink, ShardDecisionSink, ShardStage,
     ShardStageDependencies,
 };
-use crate::clock::BatchHoldClock;
+use crate::clock::{BatchHoldClock, ServerClock};
 use crate::liveness_monitor::DeadLaneOwners;
 use crate::settings::{ResolvedSettings, TopologyShape};
 use crate::topology::{PipelineStage, SequencerTopology};
@@ -30,6 +30,8 @@ use crate::topology::{PipelineStage, SequencerTopology};
 /// The capacity of a ring between two stages, beside the reserve for one burst of a shard's
 /// outputs.
 const RING_CAPACITY: usize = 4096;
+/// The most times that a spinning thread polls for input between two steps.
+const POLLS_PER_STEP: u32 = 64;
 
 /// The agents that one thread runs, and the doorbell on which that thread sleeps.
 pub struct ThreadAgents {
@@ -46,6 +48,21 @@ impl ThreadAgents {
             worked |= agent.step(now);
         }
         worked
+    }
+
+    /// Spins until an agent has input, for a few microseconds at most, and then steps each agent.
+    /// Reading the clock paces the spin, and gives a new batch an exact timestamp without delay.
+    pub fn spin_and_step(&mut self, clock: &ServerClock) {
+        let mut now = clock.now();
+        for _ in 0..POLLS_PER_STEP {
+            if self.agents.iter_mut().any(|agent| agent.has_input()) {
+                break;
+            }
+            now = clock.now();
+        }
+        if !self.step(now) {
+            std::hint::spin_loop();
+        }
     }
 }
 

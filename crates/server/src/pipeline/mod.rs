@@ -27,4 +27,10 @@ pub trait Agent: Send {
     /// Does a bounded amount of work without blocking. Returns true if there was any work beside
     /// timekeeping, in which case the thread should not sleep.
     fn step(&mut self, now: ClockReading) -> bool;
+
+    /// A far cheaper poll than a step, for a thread that spins. If it returns false, the next step
+    /// can wait for a few microseconds.
+    fn has_input(&mut self) -> bool {
+        true
+    }
 }

@@ -12,6 +12,10 @@
 //! [`GoiWriter::commit`], at the end of the step. All shards share one writer, so an idle shard
 //! cannot hold `committed_seq` back.
 //!
+//! In the fused topology, most batches take a shorter way. [`GoiWriter::order_in_one_pass`] does
+//! the work of all three stages for one header after another, with no copy in between, for as long
+//! as a lane's batches go to one public stream and have no conditions.
+//!
 //! A batch that arrives before its predecessor is usually ahead only because the predecessor is in
 //! another lane. The buffer therefore *defers* an early batch and offers it again after the other
 //! lanes, which is cheaper than the shard's hold buffer. To the shard, the batch just arrives
@@ -30,14 +34,15 @@ use embarcadero_protocol::{
     BatchHeader, BatchPayload, ClientIdentity, ClockReading, Counter, CounterValues, Entry,
     EntryWords, GlobalSeq, IncomingLaneHeader, LaneHeaderPosition, LaneId, LatencyHistogram,
     LogAge, LogTimeAndAge, LogTimestamp, MonotonicTime, Refusal, ServerPolicyForClients,
-    SessionEndCause, SessionId, SessionNotice, SessionOpenHeader, ShardTime, Verdict,
+    SessionEndCause, SessionId, SessionNotice, SessionOpenHeader, ShardTime, StreamSeq, Verdict,
 };
 use embarcadero_sequencer::{
-    EntrySeqAndAge, LaneDrainProgress, Shard, ShardInput, ShardOutput, StreamRuleEnforcer,
+    EntrySeqAndAge, InOrderFilter, LaneDrainProgress, Shard, ShardInput, ShardOutput,
+    StreamRuleEnforcer,
 };
 use embarcadero_shm::{
-    AgentCounterWriter, LanePayloadView, LaneReader, LatencyKind, MemberSlotView, MemberSlotWriter,
-    RefusalCounts,
+    AgentCounterWriter, HeaderAnswer, LanePayloadView, LaneReader, LatencyKind, MemberSlotView,
+    MemberSlotWriter, RefusalCounts,
 };
 
 use super::Agent;
@@ -83,6 +88,18 @@ pub trait HeaderSink: Send {
         self.batches(batches)
     }
 
+    /// Takes at most `limit` batches straight from a lane, if the sink can commit them without the
+    /// collector's buffer, and returns their number. It pushes early batches onto `deferred`, which
+    /// must have room for `limit` more.
+    fn take_from_lane(
+        &mut self,
+        _lane: &mut LaneReader,
+        _limit: usize,
+        _deferred: &mut Vec<BatchHeader>,
+    ) -> usize {
+        0
+    }
+
     /// Takes one header of any kind.
     fn header(&mut self, header: IncomingLaneHeader);
 
@@ -123,6 +140,10 @@ pub struct Collector<S> {
     /// When the log is quiet, no other lane is polled between this lane's next header and its
     /// commit.
     last_drained_lane: usize,
+    /// The lanes that had an owner when the last sweep began.
+    owned_lanes: Vec<usize>,
+    /// A lane in which [`has_input`](Agent::has_input) has found new headers, for the next step.
+    moved_lane: Option<usize>,
     /// True if deferred batches stay deferred for the next step, because the lanes have more
     /// headers and their predecessors may be among those.
     keeps_deferred: bool,
@@ -152,12 +173,37 @@ struct CollectorLane {
 }
 
 impl<S: HeaderSink> Agent for Collector<S> {
+    fn has_input(&mut self) -> bool {
+        if !(self.are_all_lanes_idle && self.buffer.is_empty()) {
+            return true;
+        }
+        // The lanes take turns to be first, so that a busy lane cannot starve the others.
+        let first = self
+            .owned_lanes
+            .partition_point(|&it| it <= self.last_drained_lane);
+        let (earlier, later) = self.owned_lanes.split_at(first);
+        self.moved_lane = later.iter().chain(earlier).copied().find(|&index| {
+            let reader = &self.lanes[index].reader;
+            reader.prefetch_next();
+            reader.has_moved()
+        });
+        self.moved_lane.is_some()
+    }
+
     fn step(&mut self, now: ClockReading) -> bool {
         self.sink.begin_step(now);
 
-        // Finish what the sink had no room for in the previous step.
         let mut worked = false;
-        if !self.keeps_deferred {
+        if let Some(index) = self.moved_lane.take() {
+            // In a quiet log, a batch is committed before anything else is looked at.
+            worked = self.drain_lane(index, now.monotonic) | self.sink.flush();
+            if self.try_return_to_idle(index, now.monotonic) {
+                return worked;
+            }
+        }
+
+        // Finish what the sink had no room for in the previous step.
+        if !(self.keeps_deferred || worked) {
             worked |= self.buffer.deliver_deferred(&mut self.sink);
         }
         worked |= self.buffer.deliver(&mut self.sink);
@@ -215,6 +261,8 @@ impl<S: HeaderSink> Collector<S> {
         });
         Self {
             index,
+            owned_lanes: Vec::with_capacity(lanes.len()),
+            moved_lane: None,
             lanes: lanes.collect(),
             sink,
             buffer: IngestBuffer::new(),
@@ -232,46 +280,79 @@ impl<S: HeaderSink> Collector<S> {
         }
     }
 
+    /// Marks the only busy lane as idle again, and returns true, if the lane's turn has left
+    /// nothing to do and no sweep is due. The next sweep reports the lane's progress.
+    #[inline]
+    fn try_return_to_idle(&mut self, index: usize, now: MonotonicTime) -> bool {
+        let lane = &mut self.lanes[index];
+        let is_idle = lane.reader.backlog() == 0
+            && !lane.reader.is_quarantined()
+            && lane.latency_probe.until.is_none()
+            && self.buffer.is_empty()
+            && !self.is_sweeping
+            && now.since(self.sweep_began) < MonotonicTime::EPOCH;
+        lane.is_idle = is_idle;
+        self.are_all_lanes_idle = is_idle;
+        is_idle
+    }
+
     /// Gives each lane one turn. Returns true if the sink took any header.
     fn drain_lanes(&mut self, now: MonotonicTime) -> bool {
         let mut worked = false;
         let last = self.last_drained_lane;
         for index in (last + 1..self.lanes.len()).chain(0..self.lanes.len().min(last + 1)) {
-            let lane = &mut self.lanes[index];
-            let reader = &mut lane.reader;
+            let lane = &self.lanes[index];
             if index == last {
-                reader.prefetch_next();
+                lane.reader.prefetch_next();
             }
-            if lane.is_idle && !reader.has_moved() {
-                continue;
+            if !lane.is_idle || lane.reader.has_moved() {
+                worked |= self.drain_lane(index, now);
             }
-            lane.is_idle = false;
-            self.are_all_lanes_idle = false;
-            reader.refresh();
-            if let Some(latency) = lane.latency_probe.poll(reader, now) {
-                self.counter_block.record_latency(
-                    &mut self.commit_latencies,
-                    latency,
-                    LatencyKind::Commit,
-                );
-            }
+        }
+        worked
+    }
 
-            // The headers that a previous sequencer left unanswered come before any new header.
-            for _ in 0..HEADERS_PER_TURN {
-                if !(self.buffer.can_fill() && self.buffer.fill_with_unanswered(reader)) {
-                    break;
-                }
-                self.last_drained_lane = index;
-                worked |= self.buffer.deliver(&mut self.sink);
+    /// Gives one lane its turn. Returns true if the sink took any header.
+    #[inline(never)]
+    fn drain_lane(&mut self, index: usize, now: MonotonicTime) -> bool {
+        let lane = &mut self.lanes[index];
+        let reader = &mut lane.reader;
+        lane.is_idle = false;
+        self.are_all_lanes_idle = false;
+        reader.refresh();
+        if let Some(latency) = lane.latency_probe.poll(reader, now) {
+            self.counter_block.record_latency(
+                &mut self.commit_latencies,
+                latency,
+                LatencyKind::Commit,
+            );
+        }
+
+        // The headers that a previous sequencer left unanswered come before any new header.
+        let mut worked = false;
+        for _ in 0..HEADERS_PER_TURN {
+            if !(self.buffer.can_fill() && self.buffer.fill_with_unanswered(reader)) {
+                break;
             }
-            if !reader.unanswered().is_empty() {
-                continue;
-            }
-            let until = reader.position() + HEADERS_PER_TURN as u64;
-            while reader.backlog() > 0 && reader.position() < until && self.buffer.can_fill() {
-                self.last_drained_lane = index;
-                self.buffer
-                    .fill_from(reader, (until - reader.position()) as usize);
+            self.last_drained_lane = index;
+            worked |= self.buffer.deliver(&mut self.sink);
+        }
+        if !reader.unanswered().is_empty() {
+            return worked;
+        }
+        let until = reader.position() + HEADERS_PER_TURN as u64;
+        while reader.backlog() > 0 && reader.position() < until && self.buffer.can_fill() {
+            self.last_drained_lane = index;
+            let limit = (until - reader.position()) as usize;
+            let deferred = &mut self.buffer.deferred;
+            let taken = if deferred.len() + limit <= MAX_DEFERRED {
+                self.sink.take_from_lane(reader, limit, deferred)
+            } else {
+                0
+            };
+            worked |= taken > 0;
+            if taken < limit && reader.backlog() > 0 {
+                self.buffer.fill_from(reader, limit - taken);
                 worked |= self.buffer.deliver(&mut self.sink);
             }
         }
@@ -282,9 +363,13 @@ impl<S: HeaderSink> Collector<S> {
         self.is_sweeping = true;
         self.sweep_began = now;
         self.are_all_lanes_idle = false;
-        for lane in &mut self.lanes {
+        self.owned_lanes.clear();
+        for (index, lane) in self.lanes.iter_mut().enumerate() {
             lane.sweep_until = lane.reader.refresh();
             lane.is_idle = false;
+            if lane.reader.generation() != self.dead_owners.last_dead(lane.reader.id()) {
+                self.owned_lanes.push(index);
+            }
         }
     }
 
@@ -640,6 +725,37 @@ impl<O: ShardDecisionSink> HeaderSink for ShardStage<O> {
         taken
     }
 
+    #[inline]
+    fn take_from_lane(
+        &mut self,
+        lane: &mut LaneReader,
+        limit: usize,
+        deferred: &mut Vec<BatchHeader>,
+    ) -> usize {
+        if self.unfinished.is_some() {
+            return 0;
+        }
+        let Some(writer) = self.out.as_goi_writer() else {
+            return 0;
+        };
+        let deferred_before = deferred.len();
+        let filter = self.shard.in_order_filter(self.now);
+        let taken = if self.deps.shadow.is_some() {
+            let mut admitted = Vec::new();
+            let taken =
+                writer.order_in_one_pass(lane, limit, filter, deferred, |it| admitted.push(it));
+            self.send_batches_to_shadow(&admitted);
+            taken
+        } else {
+            writer.order_in_one_pass(lane, limit, filter, deferred, |_| {})
+        };
+        let admitted = taken - (deferred.len() - deferred_before);
+        self.deps
+            .counter_block
+            .publish_counter(self.shard.count_admitted(admitted), Counter::Admitted);
+        taken
+    }
+
     fn header(&mut self, header: IncomingLaneHeader) {
         if let Some(lane) = self.shard.displaced_lane(&header) {
             let delayed = &mut self.dead_lane_owners[lane.index()].delayed_header;
@@ -856,6 +972,10 @@ pub trait ShardDecisionSink: ShardOutput + Send {
     fn reply(&mut self, query: Box<ShardQuery>);
     /// Commits or passes on all decisions so far. Returns true if there were any.
     fn flush(&mut self) -> bool;
+    /// The GOI writer, if this sink is the writer itself.
+    fn as_goi_writer(&mut self) -> Option<&mut GoiWriter> {
+        None
+    }
 }
 
 /// What the [`GoiWriter`] needs beside its member slot and the state of the log.
@@ -890,6 +1010,8 @@ pub struct GoiWriter {
     idle_timer: LogIdleTimer,
     last_heartbeat_at: MonotonicTime,
     counters: CounterValues,
+    /// True if the counters may have changed since they were last published.
+    has_new_counts: bool,
     refusal_counts: RefusalCounts,
     /// Scratch space for [`append_checked`](Self::append_checked).
     decided: Vec<EncodedEntryAndVerdict>,
@@ -903,6 +1025,7 @@ impl ShardOutput for GoiWriter {
     }
 
     fn batches(&mut self, mut batches: &[BatchHeader]) {
+        self.has_new_counts = true;
         while !batches.is_empty() {
             let unconditional = self.rules.unconditional_prefix(batches);
             let written = if unconditional >= MIN_UNCONDITIONAL_BATCHES.min(batches.len()) {
@@ -916,6 +1039,7 @@ impl ShardOutput for GoiWriter {
     }
 
     fn entry(&mut self, entry: Entry) {
+        self.has_new_counts = true;
         let entry = self
             .rules
             .decide_entry(entry, self.next_seq_and_age(), &self.deps.payloads);
@@ -1004,6 +1128,11 @@ impl ShardDecisionSink for GoiWriter {
     fn flush(&mut self) -> bool {
         self.commit()
     }
+
+    #[inline]
+    fn as_goi_writer(&mut self) -> Option<&mut GoiWriter> {
+        Some(self)
+    }
 }
 
 impl GoiWriter {
@@ -1023,6 +1152,7 @@ impl GoiWriter {
             idle_timer: LogIdleTimer::default(),
             last_heartbeat_at: MonotonicTime(0),
             counters: CounterValues::default(),
+            has_new_counts: false,
             refusal_counts: RefusalCounts::default(),
             decided: Vec::with_capacity(StreamRuleEnforcer::MAX_BATCHES),
             deps,
@@ -1036,7 +1166,70 @@ impl GoiWriter {
         self.slot.start(policy.encode());
     }
 
-    /// The fast path: writes the entries and verdicts of batches that come from one lane, go to one
+    /// Takes at most `limit` batches from a lane, for as long as they go to one public stream and
+    /// have no conditions. Writes the entries and verdicts of those that `filter` finds in order,
+    /// and passes them to `on_admitted`. Pushes the others onto `deferred`. Returns the number
+    /// taken.
+    #[inline(never)]
+    fn order_in_one_pass(
+        &mut self,
+        lane: &mut LaneReader,
+        limit: usize,
+        filter: InOrderFilter,
+        deferred: &mut Vec<BatchHeader>,
+        mut on_admitted: impl FnMut(BatchHeader),
+    ) -> usize {
+        let Some(route) = BatchHeader::decode(lane.id(), lane.peek())
+            .filter(|batch| self.rules.is_unconditional_route(batch))
+        else {
+            return 0;
+        };
+        let before = self
+            .rules
+            .streams
+            .count(route.stream())
+            .expect("an unconditional batch's stream exists");
+        let mut count = before;
+        let time = self.clock.reading().time;
+        let limit = limit.min(self.room());
+        let (code, _) = Verdict::Committed(StreamSeq(0)).encode();
+        let head = self.slot.head();
+        let taken = self.slot.answer_in_one_pass(
+            lane,
+            limit,
+            code,
+            #[inline(always)]
+            |session| filter.prefetch(SessionId(session)),
+            #[inline(always)]
+            |header| {
+                let Some(batch) = route.decode_same_route(header) else {
+                    return HeaderAnswer::NotTaken;
+                };
+                if filter.accept(&batch) {
+                    on_admitted(batch);
+                    let first = count.assign_numbers(&batch);
+                    HeaderAnswer::Decided(Entry::Committed { batch, first }.encode(time), first.0)
+                } else if filter.can_defer && deferred.len() < deferred.capacity() {
+                    deferred.push(batch);
+                    HeaderAnswer::Deferred
+                } else {
+                    HeaderAnswer::NotTaken
+                }
+            },
+        );
+        self.rules.streams.set_count(route.stream(), count);
+        self.counters[Counter::Batches] += self.slot.head() - head;
+        self.counters[Counter::Records] += count.last().0 - before.last().0;
+        self.counters[Counter::LogRecords] = self.rules.streams.records();
+        for counter in [Counter::Batches, Counter::Records, Counter::LogRecords] {
+            self.deps
+                .counter_block
+                .publish_counter(&self.counters, counter);
+        }
+        taken
+    }
+
+    /// Writes the entries and verdicts of batches that come from one lane, go to one
     /// public stream, and have no conditions. No payload is read.
     #[inline(never)]
     fn append_unconditional(&mut self, batches: &[BatchHeader]) {
@@ -1113,13 +1306,14 @@ impl GoiWriter {
     /// true if there were any. The counters are published first, so that a client that has an
     /// acknowledgement finds its batch counted.
     fn commit(&mut self) -> bool {
-        if self.slot.has_uncommitted() || self.counters[Counter::Keys] != self.rules.keys.live() {
+        if self.has_new_counts || self.counters[Counter::Keys] != self.rules.keys.live() {
             self.publish_counters();
         }
         self.slot.commit()
     }
 
     fn publish_counters(&mut self) {
+        self.has_new_counts = false;
         let streams = &self.rules.streams;
         self.counters[Counter::Streams] = u64::from(streams.next_id().0 - 1);
         self.counters[Counter::LogRecords] = streams.records();
