@@ -15,6 +15,7 @@ mod forks;
 mod format;
 mod full_disk;
 mod limits;
+mod long_reads;
 mod model;
 mod network;
 mod operations;

@@ -4,8 +4,10 @@ use std::time::{Duration, SystemTime};
 
 use embarcadero::{Batch, ClientSeq, ErrorCode, EventKind, Item, Log, Order, ReaderBuilder};
 use embarcadero_protocol::{OutgoingLaneHeader, StreamId};
+use nix::sys::signal::SIGKILL;
 
 use crate::support::lane::ScriptedLane;
+use crate::support::process::TestServer;
 use crate::support::{EmbeddedSequencer, NO_JOURNAL, numbers, wait_until};
 
 /// Publishes numbers, three to a batch.
@@ -154,4 +156,68 @@ fn seventeenth_reliable_reader_is_refused_until_one_leaves() {
     assert_eq!(open().unwrap_err().code(), ErrorCode::TableFull);
     readers.pop();
     wait_until("a slot is free", || open().is_ok());
+}
+
+/// True if `bytes` lie in a shared mapping of this process.
+fn is_in_shared_memory(bytes: &[u8]) -> bool {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    maps.lines().any(|line| {
+        let fields: Vec<&str> = line.split([' ', '-']).collect();
+        let address = |field| usize::from_str_radix(field, 16).unwrap();
+        (address(fields[0])..address(fields[1])).contains(&bytes.as_ptr().addr())
+            && line.split(' ').nth(1).unwrap().ends_with('s')
+    })
+}
+
+#[test]
+fn batch_that_a_reliable_reader_has_in_its_lane_stays_intact_through_a_crash_of_the_server() {
+    let mut site = TestServer::serving(&[]);
+    let log = site.log();
+    let mut reader = log.reader().follow().reliable().open().unwrap();
+    let builder = log.publisher().batch_size(0);
+    let mut publisher = builder.open().unwrap();
+    // A reader that has started in the journal returns to the region once it has caught up.
+    assert!(reader.next_item_within(Duration::ZERO).unwrap().is_none());
+    publisher.send(&[1; 5000]).unwrap();
+    let Some(Item::Batch(batch)) = reader.next_item().unwrap() else {
+        panic!("the first item is not a batch");
+    };
+    let held = batch.records().next().unwrap();
+    assert!(is_in_shared_memory(held));
+
+    let mut sent = 1u64;
+    for _ in 0..2 {
+        // Fill the lane, and give the server every chance to release it.
+        for _ in 0..20 {
+            while publisher
+                .try_send(&[(sent + 1) as u8; 5000])
+                .unwrap()
+                .is_some()
+            {
+                sent += 1;
+                assert!(sent < 10_000, "the reader does not hold the lane");
+            }
+            publisher.flush().unwrap();
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        assert!(held == [1; 5000]);
+        site.server().signal(SIGKILL);
+        site.server().wait();
+        site.serve(&[]);
+    }
+    for number in 2..=sent {
+        assert!(reader.next().unwrap().unwrap().data == [number as u8; 5000]);
+    }
+}
+
+#[test]
+fn reader_that_publishers_do_not_wait_for_gets_a_copy() {
+    let server = EmbeddedSequencer::start(&[]);
+    let mut reader = server.log.reader().follow().open().unwrap();
+    let mut publisher = server.log.publisher().open().unwrap();
+    publisher.send(&[1; 5000]).unwrap();
+    let Some(Item::Batch(batch)) = reader.next_item().unwrap() else {
+        panic!("the first item is not a batch");
+    };
+    assert!(!is_in_shared_memory(batch.records().next().unwrap()));
 }

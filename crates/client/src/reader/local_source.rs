@@ -4,9 +4,10 @@
 use std::time::{Duration, Instant};
 
 use embarcadero_io::{HEALTH_CHECK_INTERVAL, IdleStrategy, process_actor};
+use embarcadero_protocol::records::DelimitedRecords;
 use embarcadero_protocol::{BatchPayload, Error, ErrorCode, Result, StreamSeq};
 use embarcadero_shm::Region;
-use embarcadero_storage::journal::ReadOnlyJournal;
+use embarcadero_storage::journal::{BackgroundReadOptions, ReadOnlyJournal};
 use embarcadero_storage::local_log::offline::OfflineLog;
 use embarcadero_storage::local_log::outage::ServerOutage;
 use embarcadero_storage::local_log::server_monitor::{ServerChangeEvent, ServerLivenessWatcher};
@@ -126,6 +127,10 @@ impl LocalReaderSource {
             None => Self::without_region(&log, &options)?,
         };
         source.scan.journal_timeout = options.timeout;
+        if IdleStrategy::has_other_core() {
+            let line_end = options.lines.as_ref().map(DelimitedRecords::end);
+            source.scan.cursor.background_read = Some(BackgroundReadOptions { line_end });
+        }
         source.scan.lines = options.lines;
         source.check_stream()?;
         Ok(source)

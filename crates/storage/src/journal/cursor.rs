@@ -3,9 +3,11 @@
 
 use std::sync::Arc;
 
+use embarcadero_protocol::records::DelimitedRecords;
 use embarcadero_protocol::{Entry, EntryWords, Error, ErrorCode, LogTimestamp, Result};
 use nix::libc::{EINVAL, EROFS};
 
+use super::background_read::{BackgroundRead, BackgroundReadOptions};
 use super::segment_reader::{
     FrameReadExtent, SegmentFrameEntry, SegmentFrameStart, SegmentReader, UnreadFrameEntries,
 };
@@ -150,6 +152,7 @@ impl ReadOnlyJournal {
             frame: frame.offset,
             next_frame: frame.offset,
             extent: FrameReadExtent::FrameAndAhead,
+            background: None,
             unread: UnreadFrameEntries::default(),
             last: SegmentFrameEntry::default(),
             position: frame.position,
@@ -167,6 +170,8 @@ pub struct JournalCursor {
     /// The file offset of the frame after it.
     next_frame: u64,
     extent: FrameReadExtent,
+    /// Set if the cursor may use a second thread.
+    background: Option<BackgroundRead>,
     unread: UnreadFrameEntries,
     /// The entry that was returned last.
     last: SegmentFrameEntry,
@@ -197,6 +202,21 @@ impl JournalCursor {
         }
     }
 
+    /// Lets the cursor share its work with a second thread, once it has read megabytes in a row.
+    #[inline]
+    pub fn allow_second_thread(&mut self, options: BackgroundReadOptions) {
+        self.background
+            .get_or_insert_with(|| BackgroundRead::new(options));
+    }
+
+    /// If the second thread has joined the last entry's records, puts them in `lines` and returns
+    /// true.
+    #[inline]
+    pub fn take_joined(&mut self, lines: &mut DelimitedRecords) -> bool {
+        let background = self.background.as_mut();
+        background.is_some_and(|background| background.take_joined(&self.last, lines))
+    }
+
     /// Moves to the start of a frame, unless that is the loaded frame or the next one. After an
     /// error the cursor is unusable.
     pub fn jump(&mut self, location: SegmentFrameLocation) -> Result<()> {
@@ -204,6 +224,9 @@ impl JournalCursor {
         if segment == self.segment.header.number && (self.frame..=self.next_frame).contains(&offset)
         {
             return Ok(());
+        }
+        if let Some(background) = &mut self.background {
+            background.note_jump();
         }
         if segment != self.segment.header.number {
             let mut next = self.journal.open_segment(segment)?;
@@ -280,11 +303,19 @@ impl JournalCursor {
 
     #[inline(never)]
     fn load_next_frame(&mut self) -> Result<()> {
-        let mut loaded = self
-            .segment
-            .load_frame(self.next_frame, self.position, self.extent);
+        let mut loaded = match &mut self.background {
+            Some(background) if self.extent == FrameReadExtent::FrameAndAhead => {
+                background.load_frame(&mut self.segment, self.next_frame, self.position)
+            }
+            _ => self
+                .segment
+                .load_frame(self.next_frame, self.position, self.extent),
+        };
         if loaded.is_err() {
             // The buffer may hold bytes from before the server wrote this frame.
+            if let Some(background) = &mut self.background {
+                background.discard();
+            }
             self.segment.clear_buffer();
             loaded = self
                 .segment
@@ -309,7 +340,8 @@ impl JournalCursor {
         let number = self.segment.header.number;
         let is_at_end_of_file = self.next_frame >= self.segment.size()?;
         match self.journal.open_segment(number + 1) {
-            Ok(next) if next.header.start == self.position => {
+            Ok(mut next) if next.header.start == self.position => {
+                next.reuse_buffer_of(&mut self.segment);
                 self.segment = next;
                 self.frame = SegmentHeader::LEN;
                 self.next_frame = SegmentHeader::LEN;

@@ -3,6 +3,7 @@
 //! The journal stores entries and their payloads, and does not interpret them. All of its I/O goes
 //! through [`Disk`], so the same code runs on a directory and in the simulator.
 
+mod background_read;
 #[cfg(feature = "write")]
 mod catalog;
 mod cursor;
@@ -23,6 +24,7 @@ mod write_group;
 #[cfg(feature = "write")]
 mod writer;
 
+pub use background_read::BackgroundReadOptions;
 #[cfg(feature = "write")]
 pub use catalog::SegmentListWriter;
 pub use cursor::{JournalCursor, ReadOnlyJournal, SegmentFrameLocation};

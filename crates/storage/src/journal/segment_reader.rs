@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use embarcadero_protocol::{Entry, EntryWords, Error, Result, crc32c};
+use embarcadero_shm::crc::payload_crc;
 
 use super::file_format::require_version;
 use super::segment_format::{ENTRY_LEN, SegmentFrameHeader, VERSION, read_words};
@@ -38,6 +39,8 @@ pub struct SegmentReader {
     buffer: Vec<u8>,
     /// The part of the file that is in the buffer.
     buffered: Range<u64>,
+    /// The part of the buffer whose payloads have passed their checksums.
+    verified: Range<u64>,
     /// The first block of the buffer that the disk could not read. Such blocks are zeros in the
     /// buffer.
     unreadable: Option<u64>,
@@ -47,7 +50,7 @@ pub struct SegmentReader {
 #[derive(Clone, Copy, Default)]
 pub struct SegmentFrameEntry {
     pub words: EntryWords,
-    payload_at: u64,
+    pub payload_at: u64,
 }
 
 /// Where a frame starts, in its file and in the log.
@@ -117,9 +120,27 @@ impl SegmentReader {
             file,
             buffer: Vec::new(),
             buffered: 0..0,
+            verified: 0..0,
             unreadable: None,
         };
         Ok(disk.find(&name)?.map(segment))
+    }
+
+    /// Another reader of the same open file, which overwrites this buffer.
+    pub fn with_buffer(&self, buffer: Vec<u8>) -> Self {
+        Self {
+            header: self.header,
+            path: self.path.clone(),
+            file: self.file.clone(),
+            buffer,
+            buffered: 0..0,
+            verified: 0..0,
+            unreadable: None,
+        }
+    }
+
+    pub fn into_buffer(self) -> Vec<u8> {
+        self.buffer
     }
 
     pub fn size(&self) -> Result<u64> {
@@ -143,7 +164,7 @@ impl SegmentReader {
         if offset < self.buffered.start || offset + len > self.buffered.end {
             let wanted = len as usize + ahead;
             self.buffer.resize(self.buffer.len().max(wanted), 0);
-            self.buffered = 0..0;
+            self.clear_buffer();
             self.unreadable = None;
             let read = match self.file.read(offset, &mut self.buffer[..wanted]) {
                 Err(error) if error.raw_os_error() == Some(nix::libc::EIO) => {
@@ -183,12 +204,13 @@ impl SegmentReader {
     /// Discards the bytes that were read ahead. They may be a torn tail that has been cut since.
     pub fn clear_buffer(&mut self) {
         self.buffered = 0..0;
+        self.verified = 0..0;
     }
 
     /// Takes over the buffer of a segment that is no longer read, to save an allocation.
     pub fn reuse_buffer_of(&mut self, earlier: &mut Self) {
         self.buffer = std::mem::take(&mut earlier.buffer);
-        self.buffered = 0..0;
+        self.clear_buffer();
         earlier.clear_buffer();
     }
 
@@ -257,6 +279,38 @@ impl SegmentReader {
         Ok(frame)
     }
 
+    /// Checks the whole frames in the buffer from `offset` on, up to the first that is damaged, so
+    /// that [`check_payload`](Self::check_payload) need not check their payloads again. Calls
+    /// `each` with their entries and payloads, and returns the offset after them.
+    pub fn verify_buffered_frames(
+        &mut self,
+        mut offset: u64,
+        mut each: impl FnMut(&SegmentFrameEntry, &[u8]),
+    ) -> u64 {
+        let first = offset;
+        while let Some(frame) = self.buffered_frame_at(offset)
+            && self.load_checked_frame(offset, frame.start).is_ok()
+        {
+            let mut unread = UnreadFrameEntries::of(&frame);
+            while let Some(entry) = self.next_entry(&mut unread) {
+                each(&entry, self.payload(&entry));
+            }
+            offset = frame.end();
+        }
+        self.verified = first..offset;
+        offset
+    }
+
+    /// The header of the frame at `offset`, if all of that frame is in the buffer.
+    fn buffered_frame_at(&self, offset: u64) -> Option<SegmentFrameHeader> {
+        if !self.buffered.contains(&offset) {
+            return None;
+        }
+        let bytes = self.bytes(offset..self.buffered.end);
+        SegmentFrameHeader::decode(bytes, self.header.marker, offset)
+            .filter(|frame| frame.end() <= self.buffered.end)
+    }
+
     /// The next entry of the loaded frame.
     #[inline]
     pub fn next_entry(&self, unread: &mut UnreadFrameEntries) -> Option<SegmentFrameEntry> {
@@ -282,8 +336,11 @@ impl SegmentReader {
     /// Checks the payload of the entry whose number is `seq`.
     #[inline]
     pub fn check_payload(&self, entry: &SegmentFrameEntry, seq: u64) -> Result<()> {
+        if self.verified.contains(&entry.payload_at) {
+            return Ok(());
+        }
         match Entry::payload(&entry.words) {
-            Some((_, payload)) if !payload.crc_matches(self.payload(entry)) => {
+            Some((_, payload)) if payload_crc(0, self.payload(entry)) != payload.crc => {
                 let why = format!(
                     "the {} bytes of entry {seq} fail their checksum",
                     payload.len

@@ -44,11 +44,24 @@ pub trait JournalWriteBackend: Send {
 }
 
 impl JournalWriteRequest {
+    /// Padding is written one page at a time. One large write would get one large folio in the page
+    /// cache, all of which the file system would examine for each later record and each sync.
+    fn write(&self) -> io::Result<()> {
+        let (frames, mut padding) = self.group.bytes().split_at(self.group.size() as usize);
+        self.file.write(self.offset, frames)?;
+        let mut offset = self.offset + frames.len() as u64;
+        while !padding.is_empty() {
+            let to_page_end = GroupCommitBuffer::PAGE - offset as usize % GroupCommitBuffer::PAGE;
+            let (piece, rest) = padding.split_at(to_page_end.min(padding.len()));
+            self.file.write(offset, piece)?;
+            offset += piece.len() as u64;
+            padding = rest;
+        }
+        Ok(())
+    }
+
     fn write_and_sync(self) -> (Self, Result<(), JournalWriteFailure>) {
-        let written = self
-            .file
-            .write(self.offset, self.group.bytes())
-            .map_err(JournalWriteFailure::Write);
+        let written = self.write().map_err(JournalWriteFailure::Write);
         let synced = written.and_then(|()| self.file.sync().map_err(JournalWriteFailure::Sync));
         (self, synced)
     }

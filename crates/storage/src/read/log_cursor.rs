@@ -9,6 +9,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use embarcadero_protocol::records::DelimitedRecords;
 use embarcadero_protocol::{
     Entry, EntryWords, Error, ErrorCode, GlobalSeq, LaneId, LogTimestamp, PayloadRef, Result,
 };
@@ -18,7 +19,8 @@ use embarcadero_shm::{
 
 use crate::history::region_file::RegionLocatorFile;
 use crate::journal::{
-    self, Disk, JournalCursor, JournalManifest, LogPosition, ReadOnlyJournal, SegmentFrameLocation,
+    self, BackgroundReadOptions, Disk, JournalCursor, JournalManifest, LogPosition,
+    ReadOnlyJournal, SegmentFrameLocation,
 };
 
 /// The most entries that are copied out of the GOI, and validated, at once.
@@ -134,6 +136,8 @@ pub struct LogCursor {
     journal_only_through: u64,
     /// The last payload that was copied out of a lane.
     payload: Vec<u8>,
+    /// Set if a long read of the journal may use a second thread.
+    pub background_read: Option<BackgroundReadOptions>,
 }
 
 impl LogCursor {
@@ -152,6 +156,7 @@ impl LogCursor {
             stored: durable,
             journal_only_through: 0,
             payload: Vec::new(),
+            background_read: None,
         }
     }
 
@@ -310,6 +315,12 @@ impl LogCursor {
         Ok(())
     }
 
+    /// True if the entry that was last returned came from the GOI.
+    #[inline]
+    pub fn is_reading_goi(&self) -> bool {
+        matches!(self.source, LogCursorSource::Goi(_))
+    }
+
     /// True if the cursor will look for its next entry in the region.
     #[inline]
     pub fn is_in_region(&self) -> bool {
@@ -399,6 +410,7 @@ impl LogCursor {
     #[inline]
     pub fn advance(&mut self) -> Result<Option<(Entry, LogTimestamp)>, LogCursorError> {
         if self.position >= self.visible && self.position >= self.refresh() {
+            self.return_to_region();
             return Ok(None);
         }
         let LogCursorSource::Goi(goi) = &mut self.source else {
@@ -409,6 +421,18 @@ impl LogCursor {
         };
         self.position = goi.position().0;
         Ok(next)
+    }
+
+    /// Closes the journal for a cursor that has caught up, if the region holds the latest entries.
+    /// A follower's region holds none.
+    #[inline]
+    fn return_to_region(&mut self) {
+        if matches!(self.source, LogCursorSource::Journal(_))
+            && let Some(region) = &self.region
+            && region.slot.goi().oldest() < self.position
+        {
+            self.source = LogCursorSource::Undecided;
+        }
     }
 
     /// Retries in the active member's slot, if there has been a takeover. A deposed member
@@ -444,6 +468,9 @@ impl LogCursor {
         if let LogCursorSource::Journal(cursor) = &mut self.source
             && is_stored
         {
+            if let Some(options) = self.background_read {
+                cursor.allow_second_thread(options);
+            }
             let next = cursor.advance().map_err(LogCursorError::Journal)?;
             self.position = cursor.position().seq;
             return Ok(Some(next));
@@ -498,6 +525,16 @@ impl LogCursor {
         match &self.source {
             LogCursorSource::Journal(cursor) => cursor.payload(),
             _ => &self.payload,
+        }
+    }
+
+    /// If a second thread has joined the records of the entry that was last returned, puts them in
+    /// `lines` and returns true.
+    #[inline]
+    pub fn take_joined(&mut self, lines: &mut DelimitedRecords) -> bool {
+        match &mut self.source {
+            LogCursorSource::Journal(cursor) => cursor.take_joined(lines),
+            _ => false,
         }
     }
 

@@ -14,6 +14,7 @@ use embarcadero_protocol::{
     LogTimestamp, MonotonicTime, RegionIdentity, Result, SessionEndCause, SessionId, StreamScope,
     StreamSeq,
 };
+use embarcadero_shm::crc::payload_crc;
 use embarcadero_shm::{ReaderLease, ReaderPin, Region};
 
 use super::index_seek::IndexSeek;
@@ -31,6 +32,9 @@ const ENTRIES_PER_CHECK: u64 = 4096;
 /// A reliable reader that is behind advances its pin after reading about this many bytes of entries
 /// and payloads.
 const PIN_ADVANCE_BYTES: usize = 16 << 10;
+/// A reliable reader reads a payload of this size or more in its lane. A copy of a smaller payload
+/// costs less than the fence that this needs.
+const MIN_IN_PLACE_BYTES: u32 = 2 << 10;
 /// The size of an entry in the GOI.
 const ENTRY_BYTES: usize = 64;
 
@@ -406,13 +410,19 @@ impl LogScan {
             Err(error) => return Err(ReadFault::StreamLookup(error)),
         }
 
-        self.cursor
-            .load_payload(batch.source().lane, batch.payload())
-            .map_err(ReadFault::Cursor)?;
-        let Some(payload) = BatchPayload::parse(batch.flags(), self.cursor.payload()) else {
+        if !self.try_hold_in_place(&batch) {
+            self.cursor
+                .load_payload(batch.source().lane, batch.payload())
+                .map_err(ReadFault::Cursor)?;
+        }
+        let lines = self.lines.as_mut();
+        let is_joined = lines.is_some_and(|lines| self.cursor.take_joined(lines));
+        let bytes = loaded_payload(&self.pin, &self.cursor);
+        let Some(payload) = BatchPayload::parse(batch.flags(), bytes) else {
             return Err(ReadFault::BadPayload { batch, first });
         };
         let has_its_records = match &mut self.lines {
+            Some(lines) if is_joined => lines.count() == u64::from(batch.records()),
             Some(lines) => lines.fill(payload.records) == Some(batch.records().into()),
             None => payload.records.has_exactly(batch.records()),
         };
@@ -432,6 +442,25 @@ impl LogScan {
             position,
             skip: progress.first_wanted.saturating_sub(position.0),
         }))
+    }
+
+    /// Returns true if the reader's pin keeps the batch's payload in its lane, and the payload has
+    /// its checksum there. The payload then needs no copy.
+    #[inline]
+    fn try_hold_in_place(&mut self, batch: &BatchHeader) -> bool {
+        let Some(pin) = &mut self.pin else {
+            return false;
+        };
+        let payload = batch.payload();
+        let is_held = payload.len >= MIN_IN_PLACE_BYTES
+            && self.cursor.is_reading_goi()
+            && pin
+                .hold_payload(self.cursor.position(), batch.source().lane, payload)
+                .is_some_and(|bytes| payload_crc(0, bytes) == payload.crc);
+        if !is_held {
+            pin.forget_payload();
+        }
+        is_held
     }
 
     /// For a reader that asked for events: keeps the clients' names up to date, and returns the
@@ -471,7 +500,7 @@ impl LogScan {
     /// Returns the payload of the batch that was just found.
     #[inline]
     pub fn payload(&self) -> &[u8] {
-        self.cursor.payload()
+        loaded_payload(&self.pin, &self.cursor)
     }
 
     /// Returns the name of the stream of the batch that was just found.
@@ -914,6 +943,14 @@ impl LogScan {
         self.streams.skip_to(first_kept.seq);
         Ok(true)
     }
+}
+
+/// The payload that the pin holds in its lane, or else the payload that the cursor has loaded.
+#[inline]
+fn loaded_payload<'a>(pin: &'a Option<ReaderPin>, cursor: &'a LogCursor) -> &'a [u8] {
+    pin.as_ref()
+        .and_then(ReaderPin::held_payload)
+        .unwrap_or_else(|| cursor.payload())
 }
 
 /// The error for a reader that has been given entries after `survivor`, which the log may have
