@@ -23,10 +23,11 @@ mod stages;
 mod tables;
 mod targets;
 mod tcp;
+mod wire_client;
 mod workload;
 
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -86,6 +87,9 @@ enum BenchCommand {
     /// Fill the tables of streams and keys, let the keys expire, and report memory and the longest
     /// steps
     Tables(tables::TablesBench),
+    /// The reader's process of the row ipc-served
+    #[command(hide = true)]
+    ServedReader { dir: PathBuf },
 }
 
 /// Under this name, the program is the `embarcadero` command.
@@ -126,6 +130,7 @@ fn main() -> anyhow::Result<ExitCode> {
         BenchCommand::Failover(failover) => failover.measure(json)?,
         BenchCommand::Contention(contention) => contention.report(json)?,
         BenchCommand::Tables(tables) => tables.measure(json)?,
+        BenchCommand::ServedReader { dir } => targets::served::read(&dir)?,
         BenchCommand::Ratio {
             rounds,
             against,

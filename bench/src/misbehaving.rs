@@ -1,16 +1,16 @@
 //! Clients that misbehave, for another to be measured beside.
 
-use std::io::{Read, Write};
+use std::io::Write;
 use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::ValueEnum;
-use embarcadero::{BatchId, ClientSeq, Log, Order, SessionId};
+use embarcadero::{BatchId, Log, Order};
 use embarcadero_client::fault_injection::{InjectFaults, InjectedFault};
-use embarcadero_protocol::wire::{self, BrokerFrame, ClientFrame, TrailingBytes, WireFrame};
-use embarcadero_protocol::{StreamId, crc32c_append, records};
+
+use crate::wire_client::WireSession;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum MisbehavingClient {
@@ -58,57 +58,14 @@ impl MisbehavingClient {
 }
 
 fn flood(mut socket: TcpStream) -> Result<Box<dyn Send>> {
-    let mut frames = Vec::new();
-    let mut payload = Vec::new();
-    ClientFrame::Hello {
-        magic: wire::MAGIC,
-        version: wire::VERSION,
-        incarnation: 0,
-        token: "",
-    }
-    .encode(&mut frames);
-    let order = Order::AtMostOnce;
-    let replaces = SessionId(0);
-    ClientFrame::Open {
-        order,
-        durable: false,
-        window: 1,
-        window_bytes: 0,
-        replaces,
-        checkpoint: None,
-        stream: StreamId::DEFAULT,
-        client: "",
-    }
-    .encode(&mut frames);
-    socket.write_all(&frames)?;
-    let seed = loop {
-        let mut len = [0; wire::LENGTH_BYTES];
-        socket.read_exact(&mut len)?;
-        frames.resize(u32::from_le_bytes(len) as usize, 0);
-        socket.read_exact(&mut frames)?;
-        match BrokerFrame::decode(&frames) {
-            Ok(BrokerFrame::Session { seed, .. }) => break seed,
-            Ok(BrokerFrame::Welcome { .. } | BrokerFrame::Pulse { .. }) => {}
-            other => bail!("the broker has answered {other:?}"),
-        }
-    };
-    records::append(&mut payload, b"is anybody listening?");
-    let crc = crc32c_append(seed, &payload);
+    let mut session = WireSession::open(&mut socket, Order::AtMostOnce, false)?;
     let handle = socket.try_clone()?;
     let thread = thread::spawn(move || {
-        let mut numbers = (1..).map(ClientSeq);
+        let mut frames = Vec::new();
         let mut write = || {
             frames.clear();
-            for client_seq in numbers.by_ref().take(1000) {
-                ClientFrame::Batch {
-                    client_seq,
-                    flags: 0,
-                    stream: StreamId::DEFAULT,
-                    records: 1,
-                    crc,
-                    payload: TrailingBytes(&payload),
-                }
-                .encode(&mut frames);
+            for _ in 0..1000 {
+                session.encode_batch(b"is anybody listening?", &mut frames);
             }
             socket.write_all(&frames)
         };

@@ -3,14 +3,13 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use embarcadero::{Delivery, Item, Log, Publisher};
+use embarcadero::{Delivery, Item, Log, Publisher, Reader};
 use hdrhistogram::Histogram;
 
-/// Records between two readings of the clock.
+/// Records between two readings of the clock, or between two checks of timed records.
 const STRIDE: u64 = 1024;
 
 /// Makes and checks records that hold their number, from zero, and then fixed random bytes.
-#[derive(Clone)]
 pub struct NumberedRecords {
     record: Vec<u8>,
     pub count: u64,
@@ -28,6 +27,11 @@ impl NumberedRecords {
         self.record[..8].copy_from_slice(&self.count.to_le_bytes());
         self.count += 1;
         &self.record
+    }
+
+    /// The bytes that follow each record's number.
+    pub fn body(&self) -> &[u8] {
+        &self.record[8..]
     }
 
     /// Sends records, with one `send` for each, for this long.
@@ -52,11 +56,12 @@ impl NumberedRecords {
     }
 
     /// Times one record after another from `send` to its acknowledgement, for this long after a
-    /// warm-up.
+    /// warm-up. After every [`STRIDE`] records it calls `between`, which is not timed.
     pub fn time_each(
         &mut self,
         publisher: &mut Publisher,
         time: Duration,
+        mut between: impl FnMut() -> Result<()>,
     ) -> Result<Histogram<u64>> {
         let mut times = Histogram::new_with_max(60_000_000_000, 3)?;
         for time in [time / 10, time] {
@@ -67,6 +72,9 @@ impl NumberedRecords {
                 publisher.send(self.next())?;
                 publisher.flush()?;
                 times.saturating_record(sent.elapsed().as_nanos() as u64);
+                if self.count.is_multiple_of(STRIDE) {
+                    between()?;
+                }
             }
         }
         Ok(times)
@@ -88,24 +96,62 @@ impl NumberedRecords {
         Ok(())
     }
 
-    /// Fails unless a log ends with the records that this value has made.
+    /// Checks the records that the reader can give without waiting.
+    pub fn check_available(&mut self, reader: &mut Reader) -> Result<()> {
+        while let Some(Item::Batch(batch)) = reader.next_item_within(Duration::ZERO)? {
+            self.check(&batch)?;
+        }
+        Ok(())
+    }
+
+    /// Fails unless this has checked as many records as `sent` has made.
+    pub fn require_all_of(&self, sent: &Self) -> Result<()> {
+        ensure!(
+            self.count == sent.count,
+            "the log has {} of {} records",
+            self.count,
+            sent.count
+        );
+        Ok(())
+    }
+
+    /// Fails unless a log has exactly the records that this value has made, from the first on.
     pub fn check_log(&self, log: &Log) -> Result<()> {
         let mut reader = log.reader().open()?;
-        let mut expected = None;
+        let mut read = Self::new(self.record.len());
         while let Some(Item::Batch(batch)) = reader.next_item()? {
-            expected
-                .get_or_insert_with(|| Self {
-                    count: batch.stream_seq.0 - 1,
-                    ..self.clone()
-                })
-                .check(&batch)?;
+            read.check(&batch)?;
         }
-        let last = expected.map_or(0, |it| it.count);
-        ensure!(
-            last == self.count,
-            "the log has {last} of {} records",
-            self.count
-        );
+        read.require_all_of(self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use embarcadero::{Sequencer, Settings};
+
+    use super::*;
+
+    #[test]
+    fn log_that_has_lost_its_first_records_fails_the_check() -> Result<()> {
+        let dir = tempfile::tempdir()?;
+        let settings = Settings::default()
+            .with("region.size", "16MiB")?
+            .with("journal.enabled", "false")?;
+        let sequencer = Sequencer::start(&dir, &settings)?;
+        let mut publisher = sequencer.log().publisher().open()?;
+        let mut records = NumberedRecords::new(1000);
+        let mut send_and_check = |count| {
+            for _ in 0..count {
+                publisher.send(records.next())?;
+            }
+            publisher.flush()?;
+            records.check_log(&sequencer.log())
+        };
+        send_and_check(10)?;
+        // These are more than the lane holds.
+        let error = send_and_check(5000).unwrap_err();
+        assert_eq!(error.to_string(), "record 0 is not what was sent");
         Ok(())
     }
 }

@@ -128,13 +128,23 @@ fn targets_without_peers_report_their_ratios() {
 }
 
 #[test]
+fn row_without_a_target_is_reported_with_no_verdict() {
+    let found = reports("targets --rounds=1 --duration=50ms --set=region.size=64MiB ipc-served");
+    let row = &found[0];
+    assert!(row["ours"].as_f64() > Some(0.0), "{row}");
+    for field in ["met", "target", "ratio"] {
+        assert!(row.get(field).unwrap().is_null(), "{row}");
+    }
+}
+
+#[test]
 fn durable_run_reads_its_journal_back_and_reports_a_ratio() {
     assert!(reports("durable --size=8MiB --rounds=1 --warm")[0]["ratio"].as_f64() > Some(0.0));
 }
 
 #[test]
 fn tcp_runs_check_what_they_sent_and_report_a_ratio() {
-    for variant in ["--brokers=2", "--beside=stuck", "--beside=deaf"] {
+    for variant in ["--brokers=2", "--copy", "--beside=stuck", "--beside=deaf"] {
         let arguments = format!("tcp --duration=200ms --rounds=1 --set=region.lanes=3 {variant}");
         assert!(reports(&arguments)[0]["ratio"].as_f64() > Some(0.0));
     }

@@ -18,7 +18,7 @@ use crate::ipc::{Channel, Receiver, Sender, Transport, on_receivers_core, until}
 use crate::record::Records;
 use crate::stop;
 
-/// The largest record size. An Aeron claim and its 32-byte header must fit in one frame.
+/// The largest message size. An Aeron claim and its 32-byte header must fit in one frame.
 pub const MAX_SIZE: usize = MAX_FRAME - 32;
 const MAX_FRAME: usize = 65_504;
 const TERM: usize = 64 << 20;
@@ -118,7 +118,10 @@ struct Publication {
 impl Sender for Publication {
     #[inline]
     fn send(&mut self, records: &mut Records) -> Result<()> {
-        while let Err(refusal) = self.publication.try_claim(records.size(), &self.claim) {
+        while let Err(refusal) = self
+            .publication
+            .try_claim(records.message_size(), &self.claim)
+        {
             anyhow::ensure!(refusal.is_retryable(), "cannot publish: {refusal}");
             stop::check()?;
             spin_loop();

@@ -14,7 +14,7 @@ use crate::measure::{Figures, round_trips};
 use crate::record::Records;
 use crate::{Run, Work, stop};
 
-const SENDS_PER_CLOCK_READING: usize = 1024;
+const RECORDS_PER_CLOCK_READING: usize = 1024;
 const PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug)]
@@ -54,6 +54,7 @@ pub fn measure(transport: &impl Transport, run: &Run) -> Result<Figures> {
     match run.work {
         Work::Stream => stream(transport, run),
         Work::RoundTrip => ping_pong(transport, run),
+        Work::ManyWriters => bail!("only a server has many writers"),
     }
 }
 
@@ -61,12 +62,12 @@ fn stream(transport: &impl Transport, run: &Run) -> Result<Figures> {
     let total = OnceLock::new();
     let send = |side: Side| {
         let mut out = transport.sender(Channel::Out)?;
-        let mut sent = Records::new(run.size);
+        let mut sent = run.records();
         side.begin()?;
         let began = Instant::now();
         while began.elapsed() < run.duration {
             stop::check()?;
-            for _ in 0..SENDS_PER_CLOCK_READING {
+            for _ in 0..RECORDS_PER_CLOCK_READING.div_ceil(run.pack.into()) {
                 out.send(&mut sent)?;
             }
         }
@@ -76,7 +77,7 @@ fn stream(transport: &impl Transport, run: &Run) -> Result<Figures> {
     };
     let receive = |side: Side| {
         let mut out = transport.receiver(Channel::Out)?;
-        let mut came = Records::new(run.size);
+        let mut came = run.records();
         side.begin()?;
         while wait(&mut out, &mut came, &total, hang_back)? {}
         let ended = Instant::now();
@@ -84,19 +85,16 @@ fn stream(transport: &impl Transport, run: &Run) -> Result<Figures> {
         Ok(ended)
     };
     let ((began, records), ended) = on_two_cores(send, receive)?;
-    Ok(Figures::Rate {
-        records,
-        took: ended - began,
-    })
+    Ok(Figures::rate(records, ended - began))
 }
 
 fn ping_pong(transport: &impl Transport, run: &Run) -> Result<Figures> {
     let total = OnceLock::new();
     let ping = |side: Side| {
         let mut out = transport.sender(Channel::Out)?;
-        let mut sent = Records::new(run.size);
+        let mut sent = run.records();
         let mut back = transport.receiver(Channel::Back)?;
-        let mut came = Records::new(run.size);
+        let mut came = run.records();
         side.begin()?;
         let figures = round_trips(run.duration, || {
             out.send(&mut sent)?;
@@ -109,9 +107,9 @@ fn ping_pong(transport: &impl Transport, run: &Run) -> Result<Figures> {
     };
     let pong = |side: Side| {
         let mut out = transport.receiver(Channel::Out)?;
-        let mut came = Records::new(run.size);
+        let mut came = run.records();
         let mut back = transport.sender(Channel::Back)?;
-        let mut sent = Records::new(run.size);
+        let mut sent = run.records();
         side.begin()?;
         while wait(&mut out, &mut came, &total, spin_loop)? {
             back.send(&mut sent)?;

@@ -11,6 +11,8 @@ mod record;
 mod redis;
 mod server;
 mod stop;
+#[path = "../../src/targets/writer_loop.rs"]
+mod writer_loop;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -19,6 +21,7 @@ use std::time::Duration;
 use clap::builder::RangedU64ValueParser;
 use clap::{Parser, ValueEnum};
 use measure::Figures;
+use record::Records;
 
 /// Measures a peer once, checks every record, and prints the figures as JSON.
 #[derive(Parser)]
@@ -28,6 +31,12 @@ struct Run {
     /// Bytes in each record
     #[arg(long, value_name = "BYTES", value_parser = sizes())]
     size: usize,
+    /// Records in each message
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    pack: u16,
+    /// The most bytes of records that a stream to a server has in flight
+    #[arg(long, value_name = "BYTES", default_value_t = 4 << 20)]
+    in_flight: usize,
     /// How long to measure, such as 2s
     #[arg(long, value_name = "T", value_parser = duration)]
     duration: Duration,
@@ -56,6 +65,14 @@ enum Work {
     Stream,
     /// One record at a time, each waiting for its answer
     RoundTrip,
+    /// 1,000 connections to a server, each with one record at a time
+    ManyWriters,
+}
+
+impl Run {
+    fn records(&self) -> Records {
+        Records::new(self.size, self.pack.into())
+    }
 }
 
 fn sizes() -> RangedU64ValueParser<usize> {
@@ -71,9 +88,20 @@ fn duration(text: &str) -> anyhow::Result<Duration> {
 
 fn measure(run: &Run) -> anyhow::Result<Figures> {
     stop::on_signals()?;
+    writer_loop::raise_descriptor_limit()?;
+    let message_size = run.records().message_size();
+    // A server takes a message of this size with its default settings.
+    let most = match run.peer {
+        Peer::Aeron => aeron::MAX_SIZE,
+        _ => 1 << 20,
+    };
+    anyhow::ensure!(
+        message_size <= most,
+        "a message has at most {most} bytes, and not {message_size}"
+    );
     match run.peer {
         Peer::Aeron => ipc::measure(&aeron::Driver::start()?, run),
-        Peer::Iceoryx2 => ipc::measure(&iceoryx::Domain::create(run.size)?, run),
+        Peer::Iceoryx2 => ipc::measure(&iceoryx::Domain::create(message_size)?, run),
         Peer::Redis => server::measure(redis::Redis::start(&run.dir)?, run),
         Peer::Nats => server::measure(nats::Nats::start(&run.dir, nats::Fsync::Default)?, run),
         Peer::NatsFsync => server::measure(nats::Nats::start(&run.dir, nats::Fsync::Always)?, run),

@@ -10,20 +10,24 @@ use crate::stop;
 pub const WARM_UP: Duration = Duration::from_millis(200);
 
 pub enum Figures {
-    Rate { records: u64, took: Duration },
-    Latency { p50_ns: u64, p99_ns: u64 },
+    /// Records each second.
+    Rate(f64),
+    Latency {
+        p50_ns: u64,
+        p99_ns: u64,
+    },
+}
+
+impl Figures {
+    pub fn rate(records: u64, took: Duration) -> Self {
+        Self::Rate(records as f64 / took.as_secs_f64())
+    }
 }
 
 impl fmt::Display for Figures {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Rate { records, took } => {
-                write!(
-                    f,
-                    r#"{{"per_second": {:.1}}}"#,
-                    *records as f64 / took.as_secs_f64()
-                )
-            }
+            Self::Rate(rate) => write!(f, r#"{{"per_second": {rate:.1}}}"#),
             Self::Latency { p50_ns, p99_ns } => {
                 write!(f, r#"{{"p50_ns": {p50_ns}, "p99_ns": {p99_ns}}}"#)
             }

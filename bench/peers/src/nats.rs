@@ -1,12 +1,16 @@
 //! NATS JetStream: one stream on files, with one replica.
 
 use std::io::Write;
+use std::net::TcpStream;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::record::Records;
-use crate::server::{Client, Server};
+use crate::server::{CheckMessage, Client, Server, split_line};
+use crate::writer_loop::ServerMessage;
+
+const CONNECT: &str = "CONNECT {\"verbose\":false,\"pedantic\":false}\r\n";
 
 #[derive(Clone, Copy)]
 pub enum Fsync {
@@ -19,6 +23,7 @@ pub struct Nats {
     server: Server,
     fsync: Fsync,
     acknowledged: u64,
+    has_consumer: bool,
 }
 
 impl Nats {
@@ -36,13 +41,12 @@ impl Nats {
         let greeting = server.line()?;
         ensure!(greeting.starts_with("INFO "), "NATS said {greeting}");
         // Every answer comes to the subject `a`. Short names leave the server less to parse.
-        server
-            .out
-            .extend(b"CONNECT {\"verbose\":false,\"pedantic\":false}\r\nSUB a 1\r\n");
+        write!(server.out, "{CONNECT}SUB a 1\r\n")?;
         let mut nats = Self {
             server,
             fsync,
             acknowledged: 0,
+            has_consumer: false,
         };
         nats.call(
             "STREAM.CREATE.S",
@@ -111,7 +115,7 @@ impl Client for Nats {
     }
 
     fn publish(&mut self, records: &mut Records, count: usize) -> Result<()> {
-        let head = format!("PUB s a {}\r\n", records.size());
+        let head = format!("PUB s a {}\r\n", records.message_size());
         for _ in 0..count {
             self.server.out.extend(head.as_bytes());
             records.append_next(&mut self.server.out);
@@ -134,9 +138,9 @@ impl Client for Nats {
         integer(self.call("STREAM.INFO.S", "")?, r#""messages":"#)
     }
 
-    fn read_back(&mut self, records: &mut Records, count: usize) -> Result<()> {
+    fn read_back(&mut self, count: usize, check: CheckMessage) -> Result<()> {
         // The consumer is created only now, because it would add to the cost of each publish.
-        if records.count() == 0 {
+        if !std::mem::replace(&mut self.has_consumer, true) {
             let config = r#"{"durable_name":"C","ack_policy":"none","mem_storage":true}"#;
             self.call(
                 "CONSUMER.CREATE.S.C",
@@ -144,6 +148,45 @@ impl Client for Nats {
             )?;
         }
         self.request("CONSUMER.MSG.NEXT.S.C", &format!(r#"{{"batch":{count}}}"#))?;
-        (0..count).try_for_each(|_| records.check_next(self.message()?))
+        (0..count).try_for_each(|_| check(self.message()?))
+    }
+
+    fn connect_writer(&self, writer: usize) -> Result<TcpStream> {
+        let mut socket = TcpStream::connect(self.server.address)?;
+        socket.write_all(format!("{CONNECT}SUB a{writer} 1\r\n").as_bytes())?;
+        Ok(socket)
+    }
+
+    fn writer_request(&self, writer: usize, records: &mut Records, out: &mut Vec<u8>) {
+        out.extend(format!("PUB s a{writer} {}\r\n", records.message_size()).as_bytes());
+        records.append_next(out);
+        out.extend(b"\r\n");
+    }
+
+    fn parse_for_writer(input: &[u8], out: &mut Vec<u8>) -> Result<Option<ServerMessage>> {
+        let Some((line, mut rest)) = split_line(input) else {
+            return Ok(None);
+        };
+        let is_acknowledgement = line.starts_with(b"MSG ");
+        if is_acknowledgement {
+            let Some((json, after)) = split_line(rest) else {
+                return Ok(None);
+            };
+            let json = str::from_utf8(json)?;
+            ensure!(!json.contains(r#""error""#), "NATS answered {json}");
+            rest = after;
+        } else if line == b"PING" {
+            out.extend(b"PONG\r\n");
+        } else {
+            ensure!(
+                line.starts_with(b"INFO "),
+                "NATS said {}",
+                line.escape_ascii()
+            );
+        }
+        Ok(Some(ServerMessage {
+            len: input.len() - rest.len(),
+            is_acknowledgement,
+        }))
     }
 }

@@ -1,12 +1,14 @@
 //! Redis Streams, with the append-only file synced before each acknowledgement.
 
 use std::io::Write;
+use std::net::TcpStream;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::record::Records;
-use crate::server::{Client, Server};
+use crate::server::{CheckMessage, Client, Server, split_line};
+use crate::writer_loop::ServerMessage;
 
 const CONFIG: &str = r#"
 bind 127.0.0.1
@@ -74,6 +76,14 @@ impl Redis {
     }
 }
 
+/// The part of an `XADD` that comes before its message.
+fn xadd_head(records: &Records) -> String {
+    format!(
+        "*5\r\n$4\r\nXADD\r\n$1\r\ns\r\n$1\r\n*\r\n$1\r\nr\r\n${}\r\n",
+        records.message_size()
+    )
+}
+
 impl Client for Redis {
     fn burst(&self) -> usize {
         4096
@@ -83,10 +93,7 @@ impl Client for Redis {
         // Redis syncs after each read from a connection, and one read is only some tens of KiB. In
         // a transaction the whole burst shares one sync, and the rate is about three times as high.
         let transaction = count > 1;
-        let head = format!(
-            "*5\r\n$4\r\nXADD\r\n$1\r\ns\r\n$1\r\n*\r\n$1\r\nr\r\n${}\r\n",
-            records.size()
-        );
+        let head = xadd_head(records);
         if transaction {
             self.command(&["MULTI"])?;
         }
@@ -116,7 +123,7 @@ impl Client for Redis {
         Ok(self.number(':')? as u64)
     }
 
-    fn read_back(&mut self, records: &mut Records, count: usize) -> Result<()> {
+    fn read_back(&mut self, count: usize, check: CheckMessage) -> Result<()> {
         self.command(&[
             "XRANGE",
             "s",
@@ -133,8 +140,34 @@ impl Client for Redis {
             self.from = format!("({}", str::from_utf8(self.string()?)?);
             self.array(2)?;
             self.string()?;
-            records.check_next(self.string()?)?;
+            check(self.string()?)?;
         }
         Ok(())
+    }
+
+    fn connect_writer(&self, _: usize) -> Result<TcpStream> {
+        Ok(TcpStream::connect(self.server.address)?)
+    }
+
+    fn writer_request(&self, _: usize, records: &mut Records, out: &mut Vec<u8>) {
+        out.extend(xadd_head(records).as_bytes());
+        records.append_next(out);
+        out.extend(b"\r\n");
+    }
+
+    /// The answer is the entry's id, as a line with its length and a line with its text.
+    fn parse_for_writer(input: &[u8], _: &mut Vec<u8>) -> Result<Option<ServerMessage>> {
+        let Some((length, rest)) = split_line(input) else {
+            return Ok(None);
+        };
+        ensure!(
+            length.starts_with(b"$"),
+            "Redis answered {}",
+            length.escape_ascii()
+        );
+        Ok(split_line(rest).map(|(_, rest)| ServerMessage {
+            len: input.len() - rest.len(),
+            is_acknowledgement: true,
+        }))
     }
 }

@@ -1,9 +1,9 @@
-//! Runs a server on loopback and drives it over a single connection, which keeps the records in
-//! order.
+//! Runs a server on loopback and drives it. A stream and a round trip use a single connection,
+//! which keeps the records in order.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -13,59 +13,118 @@ use tempfile::TempDir;
 
 use crate::measure::{Figures, WARM_UP, round_trips};
 use crate::record::Records;
+use crate::writer_loop::{self, SeenNumbers, ServerMessage, WriterProtocol};
 use crate::{Run, Work, stop};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const BURSTS_IN_FLIGHT: usize = 4;
-/// The most record bytes in one burst. The limit keeps bursts of large records far below what the
-/// servers will buffer.
-const BURST_BYTES: usize = 1 << 20;
+/// The most bytes of records that are read back at a time.
+const READ_BACK_BYTES: usize = 1 << 20;
+
+/// Checks one message that has been read back.
+pub type CheckMessage<'a> = &'a mut dyn FnMut(&[u8]) -> Result<()>;
 
 pub trait Client {
-    /// Returns the number of records in each write of a streaming run.
+    /// Returns the most messages in each write of a streaming run.
     fn burst(&self) -> usize;
-    /// Sends the next `count` records in one write.
+    /// Sends the next `count` messages in one write.
     fn publish(&mut self, records: &mut Records, count: usize) -> Result<()>;
-    /// Waits for the acknowledgements of the oldest `publish`, which had `count` records.
+    /// Waits for the acknowledgements of the oldest `publish`, which had `count` messages.
     fn confirm(&mut self, count: usize) -> Result<()>;
-    /// Returns the number of records that the server reports as stored.
+    /// Returns the number of messages that the server reports as stored.
     fn stored(&mut self) -> Result<u64>;
-    /// Fetches and checks the next `count` records.
-    fn read_back(&mut self, records: &mut Records, count: usize) -> Result<()>;
+    /// Fetches and checks the next `count` messages.
+    fn read_back(&mut self, count: usize, check: CheckMessage) -> Result<()>;
+
+    /// See [`WriterProtocol::connect`].
+    fn connect_writer(&self, writer: usize) -> Result<TcpStream>;
+    /// See [`WriterProtocol::request`].
+    fn writer_request(&self, writer: usize, records: &mut Records, out: &mut Vec<u8>);
+    /// See [`WriterProtocol::parse`].
+    fn parse_for_writer(input: &[u8], out: &mut Vec<u8>) -> Result<Option<ServerMessage>>;
+}
+
+/// The writers of one server, which share one sequence of records.
+struct Writers<'a, C> {
+    client: &'a C,
+    records: &'a mut Records,
+}
+
+impl<C: Client> WriterProtocol for Writers<'_, C> {
+    fn connect(&mut self, writer: usize) -> Result<TcpStream> {
+        self.client.connect_writer(writer)
+    }
+
+    fn request(&mut self, writer: usize, out: &mut Vec<u8>) {
+        self.client.writer_request(writer, self.records, out);
+    }
+
+    fn parse(&mut self, input: &[u8], out: &mut Vec<u8>) -> Result<Option<ServerMessage>> {
+        stop::check()?;
+        C::parse_for_writer(input, out)
+    }
 }
 
 pub fn measure(mut client: impl Client, run: &Run) -> Result<Figures> {
-    let mut sent = Records::new(run.size);
+    let mut sent = run.records();
     let figures = match run.work {
         Work::Stream => {
-            stream(&mut client, &mut sent, WARM_UP)?;
-            stream(&mut client, &mut sent, run.duration)?
+            stream(&mut client, &mut sent, run.in_flight, WARM_UP)?;
+            stream(&mut client, &mut sent, run.in_flight, run.duration)?
         }
         Work::RoundTrip => round_trips(run.duration, || {
             client.publish(&mut sent, 1)?;
             client.confirm(1)
         })?,
+        Work::ManyWriters => {
+            ensure!(run.pack == 1, "each writer sends one record at a time");
+            let mut writers = Writers {
+                client: &client,
+                records: &mut sent,
+            };
+            Figures::Rate(writer_loop::measure(&mut writers, run.duration)?)
+        }
     };
-    let stored = client.stored()?;
-    ensure!(
-        stored == sent.count(),
-        "the server has {stored} records of {}",
-        sent.count()
-    );
-    let mut came = Records::new(run.size);
-    while came.count() < stored {
-        stop::check()?;
-        let count = (BURST_BYTES / run.size).min((stored - came.count()) as usize);
-        client
-            .read_back(&mut came, count)
-            .context("cannot read the records back")?;
+    if let Work::ManyWriters = run.work {
+        let mut seen = SeenNumbers::new(sent.count());
+        read_all(&mut client, &sent, &mut |it| seen.check(it, sent.body()))?;
+        seen.require_all()?;
+    } else {
+        let mut came = run.records();
+        read_all(&mut client, &sent, &mut |it| came.check_next(it))?;
     }
     Ok(figures)
 }
 
-/// Keeps several bursts in flight, so that the server never waits for the client.
-fn stream(client: &mut impl Client, sent: &mut Records, duration: Duration) -> Result<Figures> {
-    let burst = client.burst().min(BURST_BYTES / sent.size());
+/// Reads back as many messages as have been sent, and fails if the server has another number.
+fn read_all(client: &mut impl Client, sent: &Records, check: CheckMessage) -> Result<()> {
+    let mut left = client.stored()?;
+    ensure!(
+        left == sent.messages(),
+        "the server has {left} messages of {}",
+        sent.messages()
+    );
+    while left > 0 {
+        stop::check()?;
+        let count = (READ_BACK_BYTES / sent.message_size()).min(left as usize);
+        client
+            .read_back(count, check)
+            .context("cannot read the records back")?;
+        left -= count as u64;
+    }
+    Ok(())
+}
+
+/// Keeps several bursts in flight, of about `in_flight` bytes at most together, so that the server
+/// never waits for the client.
+fn stream(
+    client: &mut impl Client,
+    sent: &mut Records,
+    in_flight: usize,
+    duration: Duration,
+) -> Result<Figures> {
+    let fitting = in_flight / BURSTS_IN_FLIGHT / sent.message_size();
+    let burst = client.burst().min(fitting).max(1);
     let before = sent.count();
     let began = Instant::now();
     (0..BURSTS_IN_FLIGHT).try_for_each(|_| client.publish(sent, burst))?;
@@ -75,10 +134,13 @@ fn stream(client: &mut impl Client, sent: &mut Records, duration: Duration) -> R
         client.publish(sent, burst)?;
     }
     (0..BURSTS_IN_FLIGHT).try_for_each(|_| client.confirm(burst))?;
-    Ok(Figures::Rate {
-        records: sent.count() - before,
-        took: began.elapsed(),
-    })
+    Ok(Figures::rate(sent.count() - before, began.elapsed()))
+}
+
+/// Splits the first line, without its CRLF, from the bytes after it.
+pub fn split_line(input: &[u8]) -> Option<(&[u8], &[u8])> {
+    let end = input.iter().position(|&byte| byte == b'\n')?;
+    Some((&input[..end.saturating_sub(1)], &input[end + 1..]))
 }
 
 struct Process(Child);
@@ -93,6 +155,7 @@ impl Drop for Process {
 /// A server and the connection to it. The Redis and NATS protocols both consist of lines and of
 /// blobs with a stated length.
 pub struct Server {
+    pub address: SocketAddr,
     socket: BufReader<TcpStream>,
     /// The bytes that `flush` will send.
     pub out: Vec<u8>,
@@ -157,6 +220,7 @@ impl Server {
         socket.set_write_timeout(Some(PATIENCE))?;
         let socket = BufReader::with_capacity(256 << 10, socket);
         Ok(Self {
+            address,
             socket,
             out: Vec::new(),
             came: Vec::new(),

@@ -9,11 +9,13 @@ use super::compare::SpeedTargetResult;
 
 const MET: RGBColor = RGBColor(0x2a, 0x7a, 0xb0);
 const MISSED: RGBColor = RGBColor(0xe0, 0x82, 0x14);
+const NO_TARGET: RGBColor = RGBColor(0x99, 0x99, 0x99);
 
 pub fn draw(results: &[SpeedTargetResult], path: &Path) -> Result<()> {
     let bars: Vec<_> = results
         .iter()
         .flat_map(|it| it.labelled().map(move |(label, found)| (label, it, found)))
+        .filter_map(|(label, it, found)| Some((label, it, found, found.ratio()?)))
         .collect();
     let area = SVGBackend::new(path, (820, 110 + 26 * bars.len() as u32)).into_drawing_area();
     area.fill(&WHITE)?;
@@ -25,7 +27,7 @@ pub fn draw(results: &[SpeedTargetResult], path: &Path) -> Result<()> {
         .margin(12)
         .margin_right(28)
         .x_label_area_size(44)
-        .y_label_area_size(190)
+        .y_label_area_size(210)
         .build_cartesian_2d(
             (0.05..100.0).log_scale(),
             (0..bars.len().max(2) - 1).into_segmented(),
@@ -49,24 +51,29 @@ pub fn draw(results: &[SpeedTargetResult], path: &Path) -> Result<()> {
         .label_style(("sans-serif", 15))
         .x_desc("times as fast as the baseline (for a latency, the baseline's over ours)")
         .draw()?;
-    for (at, (_, result, found)) in bars.iter().rev().enumerate() {
-        let goal = result.goal();
+    for (at, (_, result, found, ratio)) in bars.iter().rev().enumerate() {
         let [bottom, top] = [at, at + 1].map(SegmentValue::Exact);
-        let color = if result.meets(found) { MET } else { MISSED };
-        let target = goal.merit(goal.ratio());
+        let color = match result.meets(found) {
+            Some(true) => MET,
+            Some(false) => MISSED,
+            None => NO_TARGET,
+        };
         let mut bar = Rectangle::new(
             [
                 (0.05, bottom.clone()),
-                (goal.merit(found.ratio()), top.clone()),
+                (result.row.merit(*ratio), top.clone()),
             ],
             color.filled(),
         );
         bar.set_margin(5, 5, 0, 0);
         chart.draw_series([bar])?;
-        chart.draw_series([PathElement::new(
-            [(target, bottom), (target, top)],
-            BLACK.stroke_width(3),
-        )])?;
+        if let Some(goal) = result.goal() {
+            let target = result.row.merit(goal.ratio());
+            chart.draw_series([PathElement::new(
+                [(target, bottom), (target, top)],
+                BLACK.stroke_width(3),
+            )])?;
+        }
     }
     Ok(area.present()?)
 }

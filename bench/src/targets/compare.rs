@@ -55,18 +55,16 @@ pub enum RatioTarget {
 }
 
 impl RatioTarget {
-    /// A ratio, turned so that more is better.
-    pub fn merit(self, ratio: f64) -> f64 {
-        if let Self::AtLeast(_) = self {
-            ratio
-        } else {
-            ratio.recip()
-        }
-    }
-
     pub fn ratio(self) -> f64 {
         let (Self::AtLeast(ratio) | Self::AtMost(ratio)) = self;
         ratio
+    }
+
+    fn is_met_by(self, ratio: f64) -> bool {
+        match self {
+            Self::AtLeast(least) => ratio >= least,
+            Self::AtMost(most) => ratio <= most,
+        }
     }
 }
 
@@ -77,19 +75,21 @@ pub type NamedMeasureFn = (&'static str, MeasureFn);
 pub struct SpeedTarget {
     pub name: &'static str,
     pub unit: &'static str,
-    pub goal: fn(CoreDistance) -> RatioTarget,
+    /// Gives `None` for a row that is only reported.
+    pub goal: fn(CoreDistance) -> Option<RatioTarget>,
     pub ours: MeasureFn,
     /// The best baseline counts.
     pub baselines: &'static [NamedMeasureFn],
 }
 
-/// One number of ours beside the best baseline's, each as its lowest, its median and its highest.
+/// The lowest, the median and the highest of one side's runs.
+type Spread = [f64; 3];
+
+/// One number of ours beside the baselines'.
 pub struct BaselineComparison {
-    ours: [f64; 3],
-    baseline: [f64; 3],
-    against: &'static str,
-    /// The medians of all the baselines.
-    all_baselines: Vec<(&'static str, f64)>,
+    ours: Spread,
+    /// Each baseline's name and figures, with the best first.
+    baselines: Vec<(&'static str, Spread)>,
 }
 
 /// A row under one placement.
@@ -105,6 +105,15 @@ pub struct SpeedTargetResult {
 }
 
 impl SpeedTarget {
+    /// One of this row's figures or ratios, turned so that more is better.
+    pub fn merit(&self, value: f64) -> f64 {
+        if self.unit == "ns" {
+            value.recip()
+        } else {
+            value
+        }
+    }
+
     pub fn measure(&self, options: &TargetsBench) -> Result<Vec<SpeedTargetResult>> {
         let sides: Vec<_> = [("ours", self.ours)]
             .into_iter()
@@ -152,26 +161,18 @@ impl SpeedTarget {
                 .map(|run| run.0.numbers())
                 .collect()
         };
-        let (sides, goal): (Vec<Vec<_>>, _) =
-            (runs.iter().map(placed).collect(), (self.goal)(placement));
+        let sides: Vec<Vec<_>> = runs.iter().map(placed).collect();
         let compare = |number: usize| {
             let spreads = sides
                 .iter()
                 .map(|side| Some(summarize(side.iter().map(|run| run[number]).collect())?.0));
             let spreads: Vec<_> = spreads.collect::<Option<_>>()?;
-            let field = self
-                .baselines
-                .iter()
-                .map(|side| side.0)
-                .zip(spreads[1..].iter().copied());
-            let (against, baseline) = field
-                .clone()
-                .max_by(|a, b| goal.merit(a.1[1]).total_cmp(&goal.merit(b.1[1])))?;
+            let names = self.baselines.iter().map(|&(name, _)| name);
+            let mut baselines: Vec<_> = names.zip(spreads[1..].iter().copied()).collect();
+            baselines.sort_by(|(_, a), (_, b)| self.merit(b[1]).total_cmp(&self.merit(a[1])));
             Some(BaselineComparison {
                 ours: spreads[0],
-                baseline,
-                against,
-                all_baselines: field.map(|(name, it)| (name, it[1])).collect(),
+                baselines,
             })
         };
         let comparisons = (0..sides[0].first()?.len())
@@ -191,33 +192,36 @@ impl SpeedTarget {
 }
 
 impl BaselineComparison {
-    pub fn ratio(&self) -> f64 {
-        self.ours[1] / self.baseline[1]
+    /// Our median over the best baseline's, if the row has a baseline.
+    pub fn ratio(&self) -> Option<f64> {
+        let (_, best) = self.baselines.first()?;
+        Some(self.ours[1] / best[1])
     }
 
     fn to_json(&self) -> Value {
-        let Self {
-            ours,
-            baseline,
-            against,
-            all_baselines: field,
-        } = self;
+        let best = self.baselines.first();
+        let medians = self.baselines.iter().map(|&(name, it)| (name, it[1]));
         json!({
-            "ours": ours[1], "baseline": baseline[1], "ratio": self.ratio(), "against": against,
-            "ours_spread": [ours[0], ours[2]], "baseline_spread": [baseline[0], baseline[2]],
-            "baselines": Value::from_iter(field.iter().copied()),
+            "ours": self.ours[1],
+            "ours_spread": [self.ours[0], self.ours[2]],
+            "against": best.map(|(name, _)| name),
+            "baseline": best.map(|(_, it)| it[1]),
+            "baseline_spread": best.map(|(_, it)| [it[0], it[2]]),
+            "baselines": Value::from_iter(medians),
+            "ratio": self.ratio(),
         })
     }
 }
 
 impl SpeedTargetResult {
-    pub fn goal(&self) -> RatioTarget {
+    pub fn goal(&self) -> Option<RatioTarget> {
         (self.row.goal)(self.placement)
     }
 
-    pub fn meets(&self, comparison: &BaselineComparison) -> bool {
-        self.goal().merit(comparison.ratio()) >= self.goal().merit(self.goal().ratio())
-            && self.refused.is_none_or(|share| share < MAX_REFUSED)
+    /// Whether a comparison meets the row's target, or `None` if the row has none.
+    pub fn meets(&self, comparison: &BaselineComparison) -> Option<bool> {
+        let is_fast_enough = self.goal()?.is_met_by(comparison.ratio()?);
+        Some(is_fast_enough && self.refused.is_none_or(|share| share < MAX_REFUSED))
     }
 
     /// Each comparison, with its label.
@@ -239,10 +243,11 @@ impl SpeedTargetResult {
 
     pub fn print(&self, as_json: bool) {
         let SpeedTarget { name, unit, .. } = self.row;
-        let target = self.goal().ratio();
+        let target = self.goal().map(RatioTarget::ratio);
         if as_json {
             let mut line = self.comparisons[0].to_json();
-            let met = self.comparisons.iter().all(|it| self.meets(it));
+            let is_met = |it| self.meets(it) == Some(true);
+            let met = target.map(|_| self.comparisons.iter().all(is_met));
             let placement = CoreDistance::name(Some(self.placement));
             let p99 = self.comparisons.get(1).map(BaselineComparison::to_json);
             let Value::Object(rest) = json!({ "name": name, "unit": unit, "met": met, "target": target, "placement": placement, "runs": self.runs, "p99": p99, "refused": self.refused })
@@ -254,7 +259,7 @@ impl SpeedTargetResult {
             }
             return println!("{line}");
         }
-        let show = |[lowest, median, highest]: [f64; 3]| {
+        let show = |[lowest, median, highest]: Spread| {
             format!(
                 "{} {unit} ({} to {})",
                 SiFormatted(median),
@@ -263,13 +268,19 @@ impl SpeedTargetResult {
             )
         };
         for (label, it) in self.labelled() {
-            let verdict = if self.meets(it) { "meets" } else { "MISSES" };
+            let ratio = it.ratio().map(|ratio| format!("{ratio:.2}x"));
+            let verdict = match self.meets(it).zip(target) {
+                Some((true, target)) => format!("meets {target}"),
+                Some((false, target)) => format!("MISSES {target}"),
+                None => "no target".into(),
+            };
+            let best = it.baselines.first();
+            let baseline = best.map(|&(name, spread)| format!(", {name} {}", show(spread)));
             println!(
-                "{label:27} {:6.2}x {verdict:6} {target:4}   ours {}, {} {}",
-                it.ratio(),
+                "{label:27} {:>7} {verdict:11}  ours {}{}",
+                ratio.unwrap_or_default(),
                 show(it.ours),
-                it.against,
-                show(it.baseline)
+                baseline.unwrap_or_default()
             );
         }
         if let Some(share) = self.refused {

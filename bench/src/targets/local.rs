@@ -1,10 +1,10 @@
 //! The rows that go through shared memory, with the journal off. The publisher has one core.
 
 use std::sync::OnceLock;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result};
-use embarcadero::{Item, Sequencer, SteppedSequencer};
+use embarcadero::{Sequencer, SteppedSequencer};
 use embarcadero_io::cores;
 
 use super::TargetsBench;
@@ -28,7 +28,7 @@ pub fn stream(options: &TargetsBench, size: usize) -> Result<Measurement> {
         let mut records = NumberedRecords::new(size);
         let since = Instant::now();
         records.send_for(&mut publisher, options.duration)?;
-        publisher.close()?;
+        options.note_packing(&publisher.close()?);
         Ok((records.count, since))
     };
     let read = || {
@@ -42,9 +42,7 @@ pub fn stream(options: &TargetsBench, size: usize) -> Result<Measurement> {
             .is_none_or(|it| it.as_ref().is_ok_and(|(count, _)| records.count < *count))
         {
             sequencer.step();
-            while let Some(Item::Batch(batch)) = reader.next_item_within(Duration::ZERO)? {
-                records.check(&batch)?;
-            }
+            records.check_available(&mut reader)?;
         }
         anyhow::Ok(Instant::now())
     };
@@ -55,6 +53,7 @@ pub fn stream(options: &TargetsBench, size: usize) -> Result<Measurement> {
     ))
 }
 
+/// Measures latency. The region keeps only the latest records, so they are checked between trips.
 pub fn round_trip(options: &TargetsBench) -> Result<Measurement> {
     let dir = tempfile::tempdir()?;
     let sequencer = Sequencer::start(
@@ -63,11 +62,16 @@ pub fn round_trip(options: &TargetsBench) -> Result<Measurement> {
     )?;
     let log = sequencer.log();
     let mut records = NumberedRecords::new(32);
+    let mut checked = NumberedRecords::new(32);
+    let mut reader = log.reader().follow().open()?;
     let mut time = || {
         cores::pin(cores::allowed()[0]);
-        records.time_each(&mut log.publisher().open()?, options.duration)
+        let check = || checked.check_available(&mut reader);
+        records.time_each(&mut log.publisher().open()?, options.duration, check)
     };
     let times =
         std::thread::scope(|scope| scope.spawn(&mut time).join().expect("it does not panic"))?;
-    records.check_log(&log).map(|()| Measurement::of(&times))
+    checked.check_available(&mut reader)?;
+    checked.require_all_of(&records)?;
+    Ok(Measurement::of(&times))
 }

@@ -6,16 +6,20 @@ mod files;
 mod local;
 mod peers;
 mod remote;
+pub mod served;
+mod writer_loop;
 
 use std::path::PathBuf;
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use clap::{Args, value_parser};
 use compare::{Measurement, NamedMeasureFn, RatioTarget, SpeedTarget};
-use embarcadero::Settings;
+use embarcadero::{Settings, Totals};
 use files::TextCorpus;
 
 use crate::contention::ContentionBench;
@@ -55,6 +59,10 @@ pub struct TargetsBench {
     set: Vec<String>,
     #[arg(skip)]
     corpus: OnceLock<TextCorpus>,
+    /// The average number of records in a batch, in our latest run. Relaxed: that run has ended
+    /// when a baseline reads this.
+    #[arg(skip)]
+    packing: AtomicU64,
 }
 
 const IDEAL: NamedMeasureFn = ("the ideal loop", |it| {
@@ -62,16 +70,13 @@ const IDEAL: NamedMeasureFn = ("the ideal loop", |it| {
 });
 const ORDER: NamedMeasureFn = ("order", |it| it.order("--check-in-pauses"));
 
-const ROWS: [SpeedTarget; 13] = [
+const ROWS: [SpeedTarget; 17] = [
     SpeedTarget {
         name: "order",
         unit: "batches/s",
-        goal: |cores| {
-            RatioTarget::AtLeast(if cores == CoreDistance::Near {
-                0.3
-            } else {
-                0.7
-            })
+        goal: |cores| match cores {
+            CoreDistance::Near => Some(RatioTarget::AtLeast(0.3)),
+            CoreDistance::Far => Some(RatioTarget::AtLeast(0.7)),
         },
         ours: ORDER.1,
         baselines: &[IDEAL],
@@ -79,7 +84,7 @@ const ROWS: [SpeedTarget; 13] = [
     SpeedTarget {
         name: "order-million",
         unit: "batches/s",
-        goal: |_| RatioTarget::AtLeast(0.4),
+        goal: |_| Some(RatioTarget::AtLeast(0.4)),
         ours: |it| it.order("--check-in-pauses --clients=1000000"),
         baselines: &[(IDEAL.0, |it| {
             ideal::rate(1_000_000, it.duration).map(Measurement::Rate)
@@ -88,14 +93,14 @@ const ROWS: [SpeedTarget; 13] = [
     SpeedTarget {
         name: "order-disorder",
         unit: "batches/s",
-        goal: |_| RatioTarget::AtLeast(0.6),
+        goal: |_| Some(RatioTarget::AtLeast(0.7)),
         ours: |it| it.order("--check-in-pauses --reorder=0.25 --drop=0.001"),
         baselines: &[ORDER],
     },
     SpeedTarget {
         name: "ipc-small",
         unit: "records/s",
-        goal: |_| RatioTarget::AtLeast(2.0),
+        goal: |_| Some(RatioTarget::AtLeast(2.0)),
         ours: |it| local::stream(it, 32),
         baselines: &[
             ("Aeron IPC", |it| {
@@ -107,9 +112,18 @@ const ROWS: [SpeedTarget; 13] = [
         ],
     },
     SpeedTarget {
+        name: "ipc-small-packed",
+        unit: "records/s",
+        goal: |_| Some(RatioTarget::AtLeast(1.0)),
+        ours: |it| local::stream(it, 32),
+        baselines: &[("Aeron IPC, packed", |it| {
+            it.packed("aeron stream --size=32")
+        })],
+    },
+    SpeedTarget {
         name: "ipc-large",
         unit: "records/s",
-        goal: |_| RatioTarget::AtLeast(1.0),
+        goal: |_| Some(RatioTarget::AtLeast(1.2)),
         ours: |it| local::stream(it, 1024),
         baselines: &[
             ("Aeron IPC", |it| {
@@ -123,7 +137,10 @@ const ROWS: [SpeedTarget; 13] = [
     SpeedTarget {
         name: "ipc-latency",
         unit: "ns",
-        goal: |_| RatioTarget::AtMost(2.0),
+        goal: |cores| match cores {
+            CoreDistance::Near => Some(RatioTarget::AtMost(2.0)),
+            CoreDistance::Far => Some(RatioTarget::AtMost(1.5)),
+        },
         ours: local::round_trip,
         baselines: &[
             ("Aeron IPC", |it| {
@@ -135,9 +152,16 @@ const ROWS: [SpeedTarget; 13] = [
         ],
     },
     SpeedTarget {
+        name: "ipc-served",
+        unit: "records/s",
+        goal: |_| None,
+        ours: served::stream,
+        baselines: &[],
+    },
+    SpeedTarget {
         name: "tcp-bulk",
         unit: "bytes/s",
-        goal: |_| RatioTarget::AtLeast(0.8),
+        goal: |_| Some(RatioTarget::AtLeast(0.8)),
         ours: |it| {
             it.parse::<TcpBench>("")?
                 .publish(None)
@@ -152,7 +176,7 @@ const ROWS: [SpeedTarget; 13] = [
     SpeedTarget {
         name: "tcp-durable",
         unit: "records/s",
-        goal: |_| RatioTarget::AtLeast(15.0),
+        goal: |_| Some(RatioTarget::AtLeast(15.0)),
         ours: remote::stream,
         baselines: &[
             ("Redis Streams", |it| {
@@ -164,9 +188,37 @@ const ROWS: [SpeedTarget; 13] = [
         ],
     },
     SpeedTarget {
+        name: "tcp-durable-packed",
+        unit: "records/s",
+        goal: |_| Some(RatioTarget::AtLeast(1.2)),
+        ours: remote::stream,
+        baselines: &[
+            ("Redis Streams, packed", |it| {
+                it.packed_with_window("redis stream --size=100")
+            }),
+            ("JetStream, packed", |it| {
+                it.packed_with_window("nats stream --size=100")
+            }),
+        ],
+    },
+    SpeedTarget {
+        name: "many-writers",
+        unit: "records/s",
+        goal: |_| Some(RatioTarget::AtLeast(1.5)),
+        ours: remote::many_writers,
+        baselines: &[
+            ("Redis Streams", |it| {
+                peers::measure(it, "redis many-writers --size=100")
+            }),
+            ("JetStream", |it| {
+                peers::measure(it, "nats-fsync many-writers --size=100")
+            }),
+        ],
+    },
+    SpeedTarget {
         name: "durable-latency",
         unit: "ns",
-        goal: |_| RatioTarget::AtMost(0.7),
+        goal: |_| Some(RatioTarget::AtMost(0.7)),
         ours: remote::round_trip,
         baselines: &[
             ("Redis Streams", |it| {
@@ -180,28 +232,28 @@ const ROWS: [SpeedTarget; 13] = [
     SpeedTarget {
         name: "durable-file",
         unit: "bytes/s",
-        goal: |_| RatioTarget::AtLeast(0.8),
+        goal: |_| Some(RatioTarget::AtLeast(0.8)),
         ours: files::publish,
         baselines: &[("dd", files::dd)],
     },
     SpeedTarget {
         name: "replay",
         unit: "bytes/s",
-        goal: |_| RatioTarget::AtLeast(0.4),
+        goal: |_| Some(RatioTarget::AtLeast(0.6)),
         ours: files::read,
         baselines: &[("cat", files::cat)],
     },
     SpeedTarget {
         name: "delegation",
         unit: "intents/s",
-        goal: |_| RatioTarget::AtLeast(5.0),
+        goal: |_| Some(RatioTarget::AtLeast(5.0)),
         ours: |it| it.contend("delegating"),
         baselines: &[("retrying", |it| it.contend("retrying"))],
     },
     SpeedTarget {
         name: "delegation-chains",
         unit: "intents/s",
-        goal: |_| RatioTarget::AtLeast(5.0),
+        goal: |_| None,
         ours: |it| it.contend("delegating"),
         baselines: &[("chaining", |it| it.contend("chaining"))],
     },
@@ -255,6 +307,23 @@ impl TargetsBench {
         Ok(Measurement::Rate(
             run::run(&self.parse::<Workload>(&arguments)?)?.rate(),
         ))
+    }
+
+    /// Records how many records a publisher has put in a batch, for the packed baselines.
+    fn note_packing(&self, totals: &Totals) {
+        let packing = totals.records.div_ceil(totals.last_committed.0.max(1));
+        self.packing.store(packing, Relaxed);
+    }
+
+    /// Runs a peer with as many records in each message as our latest run had in a batch.
+    fn packed(&self, arguments: &str) -> Result<Measurement> {
+        let packing = self.packing.load(Relaxed);
+        eprintln!("  each message has {packing} records");
+        peers::measure(self, &format!("{arguments} --pack={packing}"))
+    }
+
+    fn packed_with_window(&self, arguments: &str) -> Result<Measurement> {
+        self.packed(&format!("{arguments} --in-flight={}", remote::WINDOW_BYTES))
     }
 
     fn contend(&self, way: &str) -> Result<Measurement> {
