@@ -21,10 +21,28 @@ use crate::stop;
 /// The largest message size. An Aeron claim and its 32-byte header must fit in one frame.
 pub const MAX_SIZE: usize = MAX_FRAME - 32;
 const MAX_FRAME: usize = 65_504;
-const TERM: usize = 64 << 20;
 const FRAGMENTS_PER_POLL: usize = 256;
 const IPC: &CStr = c"aeron:ipc";
 const TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The size of a publication's terms, and how long the driver sleeps between its rounds. Smaller
+/// terms need more rounds, which take time from the receiver.
+pub struct TermTuning {
+    bytes: usize,
+    driver_sleep: &'static CStr,
+}
+
+impl TermTuning {
+    pub const LARGE: Self = Self {
+        bytes: 64 << 20,
+        driver_sleep: c"1ms",
+    };
+    /// These terms stay in the last-level cache.
+    pub const SMALL: Self = Self {
+        bytes: 4 << 20,
+        driver_sleep: c"100us",
+    };
+}
 
 pub struct Driver {
     // This field is declared first, so that the driver stops before its directory is removed.
@@ -34,19 +52,19 @@ pub struct Driver {
 }
 
 impl Driver {
-    pub fn start() -> Result<Self> {
+    pub fn start(terms: TermTuning) -> Result<Self> {
         let scratch = TempDir::with_prefix_in("embarcadero-peers-", "/dev/shm")?;
         let dir = CString::new(scratch.path().join("aeron").into_os_string().into_vec())?;
         let context = AeronDriverContext::new()?;
         context.set_dir(&dir)?;
-        context.set_ipc_term_buffer_length(TERM)?;
+        context.set_ipc_term_buffer_length(terms.bytes)?;
         context.set_ipc_mtu_length(MAX_FRAME)?;
         context.set_term_buffer_sparse_file(false)?;
         // IPC needs the driver only to zero old terms and to move the publisher's limit. One thread
         // that sleeps between rounds is enough, and takes the least CPU time from the two polling
         // threads.
         context.set_threading_mode(AERON_THREADING_MODE_SHARED)?;
-        context.set_shared_idle_strategy_init_args(c"1ms")?;
+        context.set_shared_idle_strategy_init_args(terms.driver_sleep)?;
         context.set_shared_idle_strategy(c"sleep-ns")?;
         // The driver runs on the receiver's core, because the receiver has time to spare and the
         // sender has none. The scheduler sometimes puts an unpinned driver on the sender's core,

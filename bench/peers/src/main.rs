@@ -47,8 +47,10 @@ struct Run {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Peer {
-    /// Aeron IPC
+    /// Aeron IPC, with terms of 64 MiB
     Aeron,
+    /// Aeron IPC, with terms of 4 MiB
+    AeronSmallTerms,
     /// iceoryx2 publish-subscribe, without loss
     Iceoryx2,
     /// Redis Streams, with fsync before each acknowledgement
@@ -92,7 +94,7 @@ fn measure(run: &Run) -> anyhow::Result<Figures> {
     let message_size = run.records().message_size();
     // A server takes a message of this size with its default settings.
     let most = match run.peer {
-        Peer::Aeron => aeron::MAX_SIZE,
+        Peer::Aeron | Peer::AeronSmallTerms => aeron::MAX_SIZE,
         _ => 1 << 20,
     };
     anyhow::ensure!(
@@ -100,7 +102,10 @@ fn measure(run: &Run) -> anyhow::Result<Figures> {
         "a message has at most {most} bytes, and not {message_size}"
     );
     match run.peer {
-        Peer::Aeron => ipc::measure(&aeron::Driver::start()?, run),
+        Peer::Aeron => ipc::measure(&aeron::Driver::start(aeron::TermTuning::LARGE)?, run),
+        Peer::AeronSmallTerms => {
+            ipc::measure(&aeron::Driver::start(aeron::TermTuning::SMALL)?, run)
+        }
         Peer::Iceoryx2 => ipc::measure(&iceoryx::Domain::create(message_size)?, run),
         Peer::Redis => server::measure(redis::Redis::start(&run.dir)?, run),
         Peer::Nats => server::measure(nats::Nats::start(&run.dir, nats::Fsync::Default)?, run),

@@ -46,15 +46,23 @@ impl Records {
 
     /// Writes the next message.
     #[inline]
-    pub fn write_next(&mut self, mut message: &mut [u8]) {
-        let body = &self.body[..];
-        let mut count = self.count;
+    pub fn write_next(&mut self, message: &mut [u8]) {
+        // For the small rows' records, a copy of a fixed size saves a call of `memcpy`.
+        self.count = match self.body.as_array::<24>() {
+            Some(body) => Self::write_from(self.count, body, message),
+            None => Self::write_from(self.count, &self.body, message),
+        };
+    }
+
+    /// Fills `message` with the records from number `count` on, and returns the next number.
+    #[inline(always)]
+    fn write_from(mut count: u64, body: &[u8], mut message: &mut [u8]) -> u64 {
         while let Some(record) = message.split_off_mut(..MIN_SIZE + body.len()) {
             record[..MIN_SIZE].copy_from_slice(&count.to_le_bytes());
             record[MIN_SIZE..].copy_from_slice(body);
             count += 1;
         }
-        self.count = count;
+        count
     }
 
     pub fn append_next(&mut self, out: &mut Vec<u8>) {

@@ -22,7 +22,7 @@ pub fn stream(options: &TargetsBench, size: usize) -> Result<Measurement> {
     )?;
     let log = sequencer.log();
     let sent = OnceLock::<Result<(u64, Instant)>>::new();
-    let reader = log.reader().follow().reliable().start()?;
+    let reader = log.reader().follow().in_place().start()?;
     let publish = || {
         let mut publisher = log.publisher().open()?;
         let mut records = NumberedRecords::new(size);

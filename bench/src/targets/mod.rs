@@ -106,6 +106,9 @@ const ROWS: [SpeedTarget; 17] = [
             ("Aeron IPC", |it| {
                 peers::measure(it, "aeron stream --size=32")
             }),
+            ("Aeron IPC, small terms", |it| {
+                peers::measure(it, "aeron-small-terms stream --size=32")
+            }),
             ("iceoryx2", |it| {
                 peers::measure(it, "iceoryx2 stream --size=32")
             }),
@@ -116,9 +119,14 @@ const ROWS: [SpeedTarget; 17] = [
         unit: "records/s",
         goal: |_| Some(RatioTarget::AtLeast(1.0)),
         ours: |it| local::stream(it, 32),
-        baselines: &[("Aeron IPC, packed", |it| {
-            it.packed("aeron stream --size=32")
-        })],
+        baselines: &[
+            ("Aeron IPC, packed", |it| {
+                it.packed("aeron stream --size=32")
+            }),
+            ("Aeron IPC, packed, small terms", |it| {
+                it.packed("aeron-small-terms stream --size=32")
+            }),
+        ],
     },
     SpeedTarget {
         name: "ipc-large",
@@ -128,6 +136,9 @@ const ROWS: [SpeedTarget; 17] = [
         baselines: &[
             ("Aeron IPC", |it| {
                 peers::measure(it, "aeron stream --size=1024")
+            }),
+            ("Aeron IPC, small terms", |it| {
+                peers::measure(it, "aeron-small-terms stream --size=1024")
             }),
             ("iceoryx2", |it| {
                 peers::measure(it, "iceoryx2 stream --size=1024")

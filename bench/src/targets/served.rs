@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use embarcadero::{Item, Log};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -34,11 +34,15 @@ pub fn stream(options: &TargetsBench) -> Result<Measurement> {
     let dir = options.scratch()?;
     let mut serve = embarcadero("serve", dir.path());
     serve.args(options.set.iter().map(|it| format!("--set={it}")));
-    let _server = StoppedOnDrop(serve.stderr(Stdio::null()).spawn()?);
+    let mut server = StoppedOnDrop(serve.stderr(Stdio::piped()).spawn()?);
     let started = Instant::now();
     let mut publisher = loop {
         match Log::attach(&dir).and_then(|log| log.publisher().open()) {
             Ok(publisher) => break publisher,
+            Err(_) if server.0.try_wait()?.is_some() => {
+                let log = std::io::read_to_string(server.0.stderr.take().expect("it is piped"))?;
+                bail!("the server has ended: {log}");
+            }
             Err(error) if started.elapsed() > START_TIMEOUT => return Err(error.into()),
             Err(_) => std::thread::sleep(Duration::from_millis(10)),
         }
