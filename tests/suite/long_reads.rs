@@ -88,3 +88,30 @@ fn flipped_bit_is_never_served_whichever_thread_reads_it() {
         segment.write_all_at(b".", at).unwrap();
     }
 }
+
+#[test]
+fn memory_stays_flat_when_large_batches_lie_among_small_ones() {
+    let site = TestServer::serving(&["region.size=256MiB"]);
+    let mut publisher = site.log().publisher().batch_size(0).open().unwrap();
+    let mut random = fastrand::Rng::with_seed(seed());
+    let bytes = vec![b'.'; 600_000];
+    let mut total = 0;
+    while total < 200_000_000 {
+        let len = if random.u32(..150) == 0 {
+            600_000
+        } else {
+            4200
+        };
+        publisher.send(&bytes[..len]).unwrap();
+        total += len + 1;
+        // A frame that is larger than a window would end the second thread.
+        if random.u32(..20) == 0 {
+            publisher.flush().unwrap();
+        }
+    }
+    publisher.close().unwrap();
+    let reader = site.start(&["read", "--follow"]);
+    wait_until("the reader has all", || reader.stdout_len() == total);
+    let peak_kib = reader.status_field("VmHWM");
+    assert!(peak_kib < 50_000, "the reader took {peak_kib} KiB");
+}

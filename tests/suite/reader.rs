@@ -170,10 +170,10 @@ fn is_in_shared_memory(bytes: &[u8]) -> bool {
 }
 
 #[test]
-fn batch_that_a_reliable_reader_has_in_its_lane_stays_intact_through_a_crash_of_the_server() {
+fn batch_that_is_read_in_place_stays_intact_through_a_crash_of_the_server() {
     let mut site = TestServer::serving(&[]);
     let log = site.log();
-    let mut reader = log.reader().follow().reliable().open().unwrap();
+    let mut reader = log.reader().follow().in_place().open().unwrap();
     let builder = log.publisher().batch_size(0);
     let mut publisher = builder.open().unwrap();
     // A reader that has started in the journal returns to the region once it has caught up.
@@ -211,9 +211,9 @@ fn batch_that_a_reliable_reader_has_in_its_lane_stays_intact_through_a_crash_of_
 }
 
 #[test]
-fn reader_that_publishers_do_not_wait_for_gets_a_copy() {
-    let server = EmbeddedSequencer::start(&[]);
-    let mut reader = server.log.reader().follow().open().unwrap();
+fn reliable_reader_gets_a_private_copy_by_default() {
+    let server = EmbeddedSequencer::start(&[NO_JOURNAL]);
+    let mut reader = server.log.reader().follow().reliable().open().unwrap();
     let mut publisher = server.log.publisher().open().unwrap();
     publisher.send(&[1; 5000]).unwrap();
     let Some(Item::Batch(batch)) = reader.next_item().unwrap() else {

@@ -135,6 +135,11 @@ impl DelimitedRecords {
         &self.buffer[..self.len]
     }
 
+    /// The bytes of memory that the buffer holds.
+    pub fn capacity(&self) -> usize {
+        self.buffer.capacity()
+    }
+
     /// The number of records in the buffer.
     pub fn count(&self) -> u64 {
         self.count

@@ -42,6 +42,7 @@ pub struct ReaderBuilder {
     level: Option<Level>,
     follow: bool,
     reliable: bool,
+    in_place: bool,
     events: bool,
     timeout: Duration,
     line_end: Option<u8>,
@@ -59,6 +60,7 @@ impl Log {
             level: None,
             follow: false,
             reliable: false,
+            in_place: false,
             events: false,
             timeout: DEFAULT_TIMEOUT,
             line_end: None,
@@ -166,6 +168,21 @@ impl ReaderBuilder {
         Self {
             reliable: true,
             ..self
+        }
+    }
+
+    /// Makes the reader [reliable](Self::reliable), and lets [`Reader::next_item`] lend a batch of
+    /// 2 KiB or more where it lies in shared memory, with no copy. The checksum is checked there.
+    ///
+    /// Such a batch is not private to the reader. The program must not use it in a forked child,
+    /// and trusts the local publishers not to damage their lanes while it uses the batch.
+    ///
+    /// The reader still copies over TCP, from the journal, in a committee, on a CXL device, and
+    /// once it has [saved a cursor](Reader::save_cursor).
+    pub fn in_place(self) -> Self {
+        Self {
+            in_place: true,
+            ..self.reliable()
         }
     }
 
@@ -278,6 +295,7 @@ impl ReaderBuilder {
             },
             stream: self.stream.as_ref().map(|stream| stream.address),
             needs_journal: self.level == Some(Level::Durable),
+            in_place: self.in_place,
             timeout: self.timeout,
             lines: self.line_end.map(DelimitedRecords::new),
         };

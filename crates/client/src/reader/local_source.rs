@@ -127,6 +127,7 @@ impl LocalReaderSource {
             None => Self::without_region(&log, &options)?,
         };
         source.scan.journal_timeout = options.timeout;
+        source.scan.reads_in_place = options.in_place;
         if IdleStrategy::has_other_core() {
             let line_end = options.lines.as_ref().map(DelimitedRecords::end);
             source.scan.cursor.background_read = Some(BackgroundReadOptions { line_end });

@@ -393,6 +393,9 @@ struct ReaderSourceOptions {
     stream: Option<VersionedStreamId>,
     /// True if the source must refuse a log that has no journal.
     needs_journal: bool,
+    /// See [`ReaderBuilder::in_place`].
+    #[cfg_attr(not(feature = "shm"), expect(dead_code))]
+    in_place: bool,
     /// How long to wait for a sign of life from the server.
     timeout: Duration,
     /// If set, the source joins each batch's records into this buffer as it checks them.

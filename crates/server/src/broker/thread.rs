@@ -185,6 +185,7 @@ impl BrokerEventLoop {
         while self.core.has_unanswered_requests() && stopped_at.elapsed() < DRAIN_TIMEOUT {
             self.step_and_wait();
         }
+        self.sequencer = None;
         self.core
             .close_welcomed(&unavailable("the broker is stopping"));
         while self.core.step(&mut *self.poller) && stopped_at.elapsed() < 2 * DRAIN_TIMEOUT {}

@@ -53,6 +53,28 @@ pub struct BackgroundRead {
 struct SpareBuffers {
     windows: Vec<Vec<u8>>,
     lines: Vec<DelimitedRecords>,
+    /// The memory that `lines` holds.
+    lines_capacity: usize,
+}
+
+impl SpareBuffers {
+    /// Keeps a buffer, unless there are enough or it is far larger than its last batch. Otherwise
+    /// each of hundreds of buffers would grow to the size of the largest batch.
+    fn put_lines(&mut self, lines: DelimitedRecords) {
+        let capacity = lines.capacity();
+        if capacity <= 4 * lines.bytes().len()
+            && self.lines_capacity + capacity <= 4 * WINDOW_LEN as usize
+        {
+            self.lines_capacity += capacity;
+            self.lines.push(lines);
+        }
+    }
+
+    fn take_lines(&mut self) -> Option<DelimitedRecords> {
+        let lines = self.lines.pop()?;
+        self.lines_capacity -= lines.capacity();
+        Some(lines)
+    }
 }
 
 /// The reader's link to the thread that reads one segment. Dropping this ends the thread.
@@ -122,7 +144,7 @@ impl BackgroundRead {
             if is_found {
                 std::mem::swap(lines, &mut batch.lines);
             }
-            self.spares.lock().lines.push(batch.lines);
+            self.spares.lock().put_lines(batch.lines);
         }
         is_found
     }
@@ -221,7 +243,7 @@ impl WindowReader {
         }
         let (batch, _) = Entry::decode_committed(&entry.words)?;
         let records = BatchPayload::parse(batch.flags(), payload)?.records;
-        let spare = self.spares.lock().lines.pop();
+        let spare = self.spares.lock().take_lines();
         let mut lines = spare.unwrap_or_else(|| DelimitedRecords::new(line_end));
         lines.fill(records)?;
         Some(JoinedBatch {

@@ -32,8 +32,8 @@ const ENTRIES_PER_CHECK: u64 = 4096;
 /// A reliable reader that is behind advances its pin after reading about this many bytes of entries
 /// and payloads.
 const PIN_ADVANCE_BYTES: usize = 16 << 10;
-/// A reliable reader reads a payload of this size or more in its lane. A copy of a smaller payload
-/// costs less than the fence that this needs.
+/// A payload of this size or more can be read in its lane. A copy of a smaller payload costs less
+/// than the fence that this needs.
 const MIN_IN_PLACE_BYTES: u32 = 2 << 10;
 /// The size of an entry in the GOI.
 const ENTRY_BYTES: usize = 64;
@@ -132,6 +132,8 @@ pub struct LogScan {
     /// How long the scan waits for a member's journal that does not grow.
     pub journal_timeout: Duration,
     pub name_access: ClientNameVisibility,
+    /// True if a reliable scan may leave a payload in its lane, in place of copying it.
+    pub reads_in_place: bool,
     streams: StreamMetaCache,
     /// Set for a reader of one stream, without events, in a log with a journal.
     index_seek: Option<IndexSeek>,
@@ -178,6 +180,7 @@ impl LogScan {
             lines: None,
             journal_timeout: Duration::MAX,
             name_access: ClientNameVisibility::All,
+            reads_in_place: false,
             streams: StreamMetaCache::new(log, identity, query.scope, actor),
             index_seek: None,
             next_check: 0,
@@ -448,7 +451,7 @@ impl LogScan {
     /// its checksum there. The payload then needs no copy.
     #[inline]
     fn try_hold_in_place(&mut self, batch: &BatchHeader) -> bool {
-        let Some(pin) = &mut self.pin else {
+        let Some(pin) = self.pin.as_mut().filter(|_| self.reads_in_place) else {
             return false;
         };
         let payload = batch.payload();

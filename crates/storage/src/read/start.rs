@@ -85,7 +85,12 @@ impl ReadStartSearch<'_> {
             return Ok(None);
         };
         // Anyone may read the default stream, so its records need no check.
-        if count == 0 || count >= records || scope == StreamScope::DEFAULT {
+        let is_public = self
+            .cursor
+            .journal()?
+            .manifest
+            .is_all_in(StreamScope::DEFAULT);
+        if count == 0 || count >= records || is_public {
             return Ok(Some(records.saturating_sub(count) + 1));
         }
         let mut cursor = self.cursor.fork();
