@@ -125,6 +125,20 @@ fn flipped_bit_is_named_and_never_served_and_nothing_after_it_is_cut() {
 }
 
 #[test]
+fn read_of_the_last_records_gives_those_before_the_damage() {
+    let (site, input) = stored(&[]);
+    let segment = site.segments().remove(0);
+    // The byte lies in the frame's entries, just before its first payload.
+    flip(&segment, offset_of(&segment, "p 3001 ") - 40);
+    let intact = split_lines(split_lines(&input, 3000).0, 2000).1;
+    for scope in ["--stream=default", "--all"] {
+        let read = site.run(&["read", scope, "--last=4000"]);
+        assert!(read.stdout == intact, "{scope} has left records out");
+        read.fails(1, &["DAMAGED"]);
+    }
+}
+
+#[test]
 fn flip_anywhere_in_any_file_is_found_and_can_be_repaired() {
     let mut random = fastrand::Rng::with_seed(seed());
     let (original, input) = stored(&[SMALL_SEGMENTS]);

@@ -91,6 +91,9 @@ fn flipped_bit_is_never_served_whichever_thread_reads_it() {
 
 #[test]
 fn memory_stays_flat_when_large_batches_lie_among_small_ones() {
+    if std::thread::available_parallelism().unwrap().get() < 2 {
+        return skip("two-cores", "a reader with one core starts no thread");
+    }
     let site = TestServer::serving(&["region.size=256MiB"]);
     let mut publisher = site.log().publisher().batch_size(0).open().unwrap();
     let mut random = fastrand::Rng::with_seed(seed());

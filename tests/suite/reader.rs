@@ -177,6 +177,8 @@ fn batch_that_is_read_in_place_stays_intact_through_a_crash_of_the_server() {
     let builder = log.publisher().batch_size(0);
     let mut publisher = builder.open().unwrap();
     // A reader that has started in the journal returns to the region once it has caught up.
+    publisher.send(b"first").unwrap();
+    assert_eq!(reader.next().unwrap().unwrap().data, b"first");
     assert!(reader.next_item_within(Duration::ZERO).unwrap().is_none());
     publisher.send(&[1; 5000]).unwrap();
     let Some(Item::Batch(batch)) = reader.next_item().unwrap() else {

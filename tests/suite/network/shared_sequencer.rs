@@ -35,7 +35,7 @@ fn each_record_is_ordered_once_while_the_broker_and_the_sequencer_stop_in_turn()
         for round in 0..4 {
             await_records(round * 400 + 200);
             drop(broker);
-            // The sequencer's own thread must have taken over.
+            // The sequencer must go on without a broker.
             log.publisher().open().unwrap().close().unwrap();
             broker = Broker::start(&log, &address, &settings).unwrap();
 

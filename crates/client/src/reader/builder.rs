@@ -177,8 +177,12 @@ impl ReaderBuilder {
     /// Such a batch is not private to the reader. The program must not use it in a forked child,
     /// and trusts the local publishers not to damage their lanes while it uses the batch.
     ///
-    /// The reader still copies over TCP, from the journal, in a committee, on a CXL device, and
-    /// once it has [saved a cursor](Reader::save_cursor).
+    /// The reader still copies over TCP, from the journal, in a committee, in flush mode, on a CXL
+    /// device, in async calls, until the sequencer has noticed the reader, and once the reader has
+    /// [saved a cursor](Reader::save_cursor).
+    ///
+    /// # Panics
+    /// Reading may panic if a publisher damages a batch just after its checksum has been checked.
     pub fn in_place(self) -> Self {
         Self {
             in_place: true,
