@@ -44,8 +44,9 @@ pub mod cli;
 
 #[doc(inline)]
 pub use embarcadero_client::{
-    Ack, Batch, BatchId, Brokers, Claim, Delivery, Event, Item, Level, Log, Outcome, Publisher,
-    PublisherBuilder, Reader, ReaderBuilder, Receipt, Record, Report, Stream, Totals, Visibility,
+    Ack, Batch, BatchId, Brokers, Claim, Delivery, Event, Item, Level, Log, Name, Outcome,
+    Publisher, PublisherBuilder, Reader, ReaderBuilder, Receipt, Record, Report, Stream, Totals,
+    Visibility,
 };
 #[cfg(feature = "delegation")]
 #[doc(inline)]

@@ -1,7 +1,7 @@
 //! `cursor`: lists, moves and deletes readers' saved positions.
 
 use clap::{Args, Subcommand};
-use embarcadero_protocol::admin::{AdminCall, CursorCallerIdentity, CursorSelector};
+use embarcadero_protocol::admin::{AdminCall, CursorCallerIdentity, CursorMove, CursorSelector};
 use embarcadero_protocol::{CursorOwner, StreamScope};
 
 use super::TargetLogFlags;
@@ -27,6 +27,13 @@ pub struct CursorCommandArgs {
     /// Select only the cursors of `read --all`, whose positions count the records of all streams
     #[arg(long, global = true, conflicts_with = "stream")]
     all: bool,
+    /// Select only the cursors of `read` with several --stream flags, which count like those of
+    /// --all
+    #[arg(long, global = true, conflicts_with_all = ["stream", "all"])]
+    several: bool,
+    /// For set and delete: select the cursor of `read` with these --prefix flags
+    #[arg(long, value_name = "P", global = true, conflicts_with_all = ["stream", "all"])]
+    prefix: Vec<String>,
     /// For an admin: select the cursors of this actor, or `shared`, or `unowned` for cursors from
     /// release 0.1 [default for set and delete: your own]
     #[arg(long, value_name = "ACTOR", global = true)]
@@ -50,8 +57,7 @@ enum CursorSubcommand {
         #[arg(value_name = "N")]
         position: u64,
     },
-    /// Delete the cursors of this name in every stream, or only the one that --stream or --all
-    /// selects
+    /// Delete the cursors of this name in every stream, or only the one that a flag selects
     #[command(after_help = "Example:\n  embarcadero cursor delete billing --dir /tmp/log")]
     Delete {
         /// The cursor's name
@@ -63,16 +69,17 @@ impl CursorCommandArgs {
     pub fn run(self) -> Result<()> {
         let log = self.target.open()?;
         let caller = CursorCallerIdentity::local(embarcadero_io::process_actor());
-        let of = CursorSelector::new(self.stream.clone(), self.all, self.actor.clone(), caller);
+        let mut of = CursorSelector::new(self.stream.clone(), self.all, self.actor.clone(), caller);
+        of.prefixes = self.selects_several().then(|| self.prefix.clone());
         match &self.action {
             CursorSubcommand::List => self.list(&log)?,
             CursorSubcommand::Set { name, position } => {
-                log.call(&AdminCall::SetCursor {
+                log.call(&AdminCall::SetCursor(CursorMove {
                     name: name.clone(),
                     of,
                     position: *position,
                     seen_in: None,
-                })?;
+                }))?;
                 if self.actor.is_none() {
                     note_other_actors_cursor(&log, name);
                 }
@@ -83,6 +90,10 @@ impl CursorCommandArgs {
             }
         }
         Ok(())
+    }
+
+    fn selects_several(&self) -> bool {
+        self.several || !self.prefix.is_empty()
     }
 
     fn list(&self, log: &Log) -> Result<()> {
@@ -99,18 +110,19 @@ impl CursorCommandArgs {
             })?;
         }
         // A cursor of all streams has no stream, and neither has `--all`.
-        if self.stream.is_some() || self.all {
-            cursors.retain(|cursor| cursor.stream == self.stream);
+        if self.stream.is_some() || self.all || self.selects_several() {
+            cursors.retain(|it| it.stream == self.stream && it.several == self.selects_several());
         }
         if self.json {
             return output::print_json_lines(&cursors);
         }
         let rows = cursors.iter().map(|cursor| {
+            let streams = if cursor.several { "(several)" } else { "(all)" };
             [
                 escaped(&cursor.name),
                 cursor.position.to_string(),
                 cursor.lag.to_string(),
-                escaped(cursor.stream.as_deref().unwrap_or("(all)")),
+                escaped(cursor.stream.as_deref().unwrap_or(streams)),
                 escaped(cursor.actor.as_deref().unwrap_or("(own)")),
             ]
         });

@@ -41,13 +41,11 @@ impl ListenFlags {
         if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
             let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
         }
-        let connections = settings
-            .resolve()
-            .sizes_with_brokers(self.listen.len())
-            .connections;
+        let sizes = settings.resolve().sizes_with_brokers(self.listen.len());
         let settings = settings
             .clone()
-            .with("broker.max_connections", &connections.to_string())?;
+            .with("broker.max_connections", &sizes.connections.to_string())?
+            .with("broker.max_subscriptions", &sizes.subscriptions.to_string())?;
         self.listen
             .iter()
             .map(|address| {

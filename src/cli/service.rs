@@ -139,6 +139,9 @@ impl ServerProcess {
 
     pub fn start_brokers(&mut self, log: &Log) -> Result<()> {
         self.brokers = listen::start_brokers(std::mem::take(&mut self.bound), log)?;
+        if let Some(exporter) = &self.exporter {
+            exporter.watch_listeners(&self.brokers);
+        }
         Ok(())
     }
 

@@ -11,6 +11,7 @@ use crate::network::{ReadinessProbe, SimulatedNetwork};
 const LIMITS: BrokerLimits = BrokerLimits {
     needs_tokens: false,
     max_connections: 1000,
+    max_subscriptions: 1000,
     timeout: Duration::from_secs(1),
     large_frame_bytes: 1 << 20,
     frames_per_epoch: 50,

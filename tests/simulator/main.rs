@@ -14,6 +14,7 @@ mod oracle;
 mod publisher;
 mod reader;
 mod regressions;
+mod selection;
 mod server;
 mod simulation;
 mod streams;
@@ -33,6 +34,8 @@ const LONE_EVENTS: &[&str] = &[
     "batches deduplicated",
     "batches read from all streams",
     "batches read from a private stream",
+    "private batches read by readers of several streams",
+    "streams added to or removed from readers",
     "readers turned away",
     "refusals for a key",
     "refusals for a member",

@@ -9,6 +9,7 @@ use fastrand::Rng;
 
 use crate::EventCounts;
 use crate::oracle::LogOracle;
+use crate::selection::ExpectedSelection;
 
 pub struct SimulatedSubscriber {
     log: Log,
@@ -22,7 +23,9 @@ struct RunningReader {
     /// The reader began in the journal of a member that was not running.
     is_at_stopped_member: bool,
     reader: Reader,
+    /// A reader of several streams counts the positions of all.
     scope: StreamScope,
+    selection: Option<ExpectedSelection>,
     /// The last durable entry when the reader began.
     began: u64,
     /// The record that must come next, if that is known.
@@ -43,16 +46,24 @@ struct RunningReader {
 fn records_in(scope: StreamScope, oracle: &LogOracle) -> &[u64] {
     match scope {
         StreamScope::Stream(stream) => &oracle.streams.streams[stream.index()].records,
-        StreamScope::All => &oracle.records,
+        StreamScope::All | StreamScope::Several(_) => &oracle.records,
     }
 }
 
-/// True if the record at this position of all streams may be hidden from a reader that `began` at
-/// this entry.
-fn may_be_hidden(position: u64, actor: &str, began: u64, oracle: &LogOracle) -> bool {
+/// True if a reader that `began` at this entry may leave out the record at this position of all
+/// streams.
+fn may_be_left_out(
+    position: u64,
+    selection: Option<&ExpectedSelection>,
+    actor: &str,
+    began: u64,
+    oracle: &LogOracle,
+) -> bool {
     let entry = oracle.records[position as usize - 1];
     let (batch, _) = Entry::decode_committed(&oracle.log[entry as usize - 1].words).unwrap();
-    oracle.streams.streams[batch.stream().index()].has_been(false, actor, began.max(entry))
+    let stream = &oracle.streams.streams[batch.stream().index()];
+    selection.is_some_and(|selection| !selection.requires(&stream.name, entry))
+        || stream.has_been(false, actor, began.max(entry))
 }
 
 impl SimulatedSubscriber {
@@ -101,8 +112,14 @@ impl SimulatedSubscriber {
         if self.is_reliable {
             builder = builder.reliable();
         }
+        let mut selection = None;
         let (builder, scope) = match random.choice(streams.iter().zip(0..u32::MAX)) {
             _ if random.u8(..4) == 0 => (builder.all(), StreamScope::All),
+            Some(_) if random.bool() => {
+                let (builder, chosen) = ExpectedSelection::choose(builder, streams, random);
+                selection = Some(chosen);
+                (builder, StreamScope::All)
+            }
             Some((stream, id)) => (builder.stream(stream), StreamScope::Stream(StreamId(id))),
             None => (builder, StreamScope::DEFAULT),
         };
@@ -134,6 +151,7 @@ impl SimulatedSubscriber {
             Err(error) if is_failed_sync(&error) => None,
             reader => Some(RunningReader {
                 scope,
+                selection,
                 is_at_stopped_member,
                 began: oracle.durable,
                 reader: reader.unwrap(),
@@ -147,6 +165,26 @@ impl SimulatedSubscriber {
         };
     }
 
+    /// Adds a stream to a reader of several, or removes one.
+    pub fn change_streams(
+        &mut self,
+        streams: &[Stream],
+        oracle: &LogOracle,
+        random: &mut Rng,
+        events: &mut EventCounts,
+    ) {
+        if let Some(running) = &mut self.running
+            && let Some(selection) = &mut running.selection
+            && let Some(stream) = random.choice(streams)
+        {
+            match selection.toggle(&mut running.reader, stream, self.is_remote, oracle) {
+                Ok(()) => events.count("streams added to or removed from readers"),
+                // The reader has failed, which its next step checks.
+                Err(error) => assert!(self.is_remote, "{error}"),
+            }
+        }
+    }
+
     pub fn step(
         &mut self,
         oracle: &mut LogOracle,
@@ -158,6 +196,7 @@ impl SimulatedSubscriber {
         let Some(RunningReader {
             reader,
             scope,
+            selection,
             is_at_stopped_member,
             began,
             next,
@@ -230,7 +269,7 @@ impl SimulatedSubscriber {
                                     || oracle.streams.streams[stream.index()]
                                         .has_been(false, actor, *began)
                             }
-                            StreamScope::All => false,
+                            StreamScope::All | StreamScope::Several(_) => false,
                         },
                         _ => false,
                     };
@@ -256,6 +295,10 @@ impl SimulatedSubscriber {
                 "batches read from a private stream",
                 (batch.stream == "private").into(),
             );
+            events.add(
+                "private batches read by readers of several streams",
+                (selection.is_some() && batch.stream == "private").into(),
+            );
             let entry = batch.global_seq.0;
             let first = batch.position.0;
             let records = batch.records().collect::<Vec<_>>();
@@ -264,12 +307,18 @@ impl SimulatedSubscriber {
             let is_next = skipped.start == first
                 || *scope == StreamScope::All
                     && !skipped.is_empty()
-                    && (!is_steady || skipped.all(|it| may_be_hidden(it, actor, *began, oracle)));
+                    && (!is_steady
+                        || skipped.all(|it| {
+                            may_be_left_out(it, selection.as_ref(), actor, *began, oracle)
+                        }));
             assert!(
                 is_next,
                 "G1: a reader of {scope:?} (remote: {}) has come to {first}, in entry {entry}, after {last:?} and {skipped:?}",
                 self.is_remote
             );
+            if let Some(selection) = selection {
+                selection.observe(batch.stream, entry);
+            }
             let is_in_log = oracle.log.get(entry as usize - 1).is_some_and(|logged| {
                 let Some((logged_batch, _)) = Entry::decode_committed(&logged.words) else {
                     return false;
@@ -328,6 +377,7 @@ impl SimulatedSubscriber {
         self.running.as_ref().is_some_and(
             |&RunningReader {
                  scope,
+                 ref selection,
                  next,
                  began,
                  cuts,
@@ -336,7 +386,13 @@ impl SimulatedSubscriber {
                 let is_excused = |it| {
                     scope == StreamScope::All
                         && (oracle.cuts.len() > cuts
-                            || may_be_hidden(it, self.actor(oracle), began, oracle))
+                            || may_be_left_out(
+                                it,
+                                selection.as_ref(),
+                                self.actor(oracle),
+                                began,
+                                oracle,
+                            ))
                 };
                 next.is_none_or(|next| {
                     (next..=records_in(scope, oracle).len() as u64).all(is_excused)

@@ -285,6 +285,9 @@ impl<'a> Simulation<'a> {
                 random,
             );
         }
+        if is_serving && random.u8(..50) == 0 {
+            subscriber.change_streams(&self.operator.handles, oracle, random, self.events);
+        }
         subscriber.step(oracle, *has_retention, random, self.events);
     }
 

@@ -8,12 +8,17 @@
 #[cfg(not(any(feature = "shm", feature = "tcp")))]
 compile_error!("turn on the feature `shm`, the feature `tcp`, or both");
 
+mod async_calls;
 mod batch;
 #[doc(hidden)]
 pub mod fault_injection;
+#[cfg(feature = "shm")]
+mod local_io;
 mod log;
+mod name;
 #[doc(hidden)]
 pub mod outbox;
+mod per_process;
 mod publisher;
 mod reader;
 #[cfg(feature = "shm")]
@@ -26,6 +31,7 @@ mod streams;
 
 pub use batch::Batch;
 pub use log::Log;
+pub use name::Name;
 pub use outbox::{BatchId, Outcome};
 pub use publisher::{Ack, Claim, Publisher, PublisherBuilder, Receipt, Report, Totals};
 #[doc(hidden)]

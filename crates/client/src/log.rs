@@ -1,7 +1,7 @@
 //! [`Log`], the handle on one log, and its administrative calls.
 //!
 //! `Log::publisher` and `Log::reader` are defined beside the builders that they return, so that
-//! this file depends on neither.
+//! this file depends on neither. The async forms of the calls are in `async_calls.rs`.
 
 use std::iter::Peekable;
 #[cfg(feature = "shm")]
@@ -9,13 +9,15 @@ use std::path::Path;
 use std::sync::Arc;
 
 #[cfg(feature = "tcp")]
+use embarcadero_io::BlockingPool;
+#[cfg(feature = "tcp")]
 use embarcadero_io::net::BrokerNetwork;
-use embarcadero_io::{BlockingPool, MonotonicClock, process_actor};
+use embarcadero_io::{BlockingTask, MonotonicClock, process_actor};
 #[cfg(feature = "tcp")]
 use embarcadero_protocol::Error;
 use embarcadero_protocol::admin::{
     AdminCall, AdminReply, ClientAdminAction, ClientInfo, CursorCallerIdentity, CursorInfo,
-    CursorSelector, StreamListing, SuspendedMember, TokenInfo, TokenKind, check_name,
+    CursorMove, CursorSelector, StreamListing, SuspendedMember, TokenInfo, TokenKind, check_name,
     unexpected_reply,
 };
 use embarcadero_protocol::status::Status;
@@ -25,13 +27,21 @@ use embarcadero_storage::history::inherited_entries::IncarnationHistoryCache;
 use embarcadero_storage::{journal::Disk, local_log::LocalLog};
 
 #[cfg(feature = "shm")]
+use crate::local_io::LocalIo;
+use crate::per_process::PerProcess;
+#[cfg(feature = "shm")]
 use crate::relay::call_active_member;
 #[cfg(feature = "tcp")]
-use crate::remote::{BrokerConnectPolicy, BrokerPool, Brokers, RemoteAdminClient, RemoteLog};
+use crate::remote::{
+    BrokerConnectPolicy, BrokerPool, Brokers, RemoteAdminClient, RemoteLog, SharedConnection,
+};
 use crate::streams::{Stream, Visibility};
 
 /// A log, reached through shared memory or through brokers. The handle stays valid across restarts
 /// of the server and of the brokers. Clones are cheap.
+///
+/// Over TCP, all the readers and async calls of a `Log` and its clones share one connection and one
+/// thread. On the log's own host, the async readers and calls share four threads.
 ///
 /// ```
 /// # let dir = tempfile::tempdir()?;
@@ -53,9 +63,45 @@ pub struct Log(pub(crate) LogBackend);
 #[derive(Clone)]
 pub(crate) enum LogBackend {
     #[cfg(feature = "shm")]
-    Local(LocalLog),
+    Local(LocalLog, PerProcess<LocalIo>),
     #[cfg(feature = "tcp")]
-    Remote(RemoteLog),
+    Remote(RemoteLog, PerProcess<SharedConnection>),
+}
+
+/// A value that one kind of reply carries.
+pub(crate) trait FromReply: Sized {
+    fn from_reply(reply: AdminReply) -> Result<Self>;
+}
+
+macro_rules! replies {
+    ($($type:ty: $pattern:pat => $value:expr,)*) => {$(
+        impl FromReply for $type {
+            fn from_reply(reply: AdminReply) -> Result<Self> {
+                match reply {
+                    $pattern => Ok($value),
+                    _ => Err(unexpected_reply()),
+                }
+            }
+        }
+    )*};
+}
+
+replies! {
+    (): AdminReply::Done => (),
+    String: AdminReply::Secret(text) | AdminReply::Settings(text) => text,
+    Status: AdminReply::Status(status) => *status,
+    Vec<Stream>: AdminReply::Streams(listing) => Stream::from_listing(listing),
+    Stream: AdminReply::Streams(listing) => only_row(Stream::from_listing(listing))?,
+    Vec<String>: AdminReply::Members(members) => members,
+    Vec<SuspendedMember>: AdminReply::SuspendedMembers(members) => members,
+    Vec<ClientInfo>: AdminReply::Clients(clients) => clients,
+    ClientInfo: AdminReply::Clients(clients) => only_row(clients)?,
+    Vec<CursorInfo>: AdminReply::Cursors(cursors) => cursors,
+    Vec<TokenInfo>: AdminReply::Tokens(tokens) => tokens,
+}
+
+fn only_row<T>(mut rows: Vec<T>) -> Result<T> {
+    rows.pop().ok_or_else(unexpected_reply)
 }
 
 /// Makes one administrative call and returns the reply.
@@ -66,7 +112,7 @@ impl Log {
     /// Attaches to the log in the data directory `dir`. The log can be read while no server runs.
     pub fn attach(dir: impl AsRef<Path>) -> Result<Self> {
         let local = LocalLog::attach(dir.as_ref(), call_active_member)?;
-        Ok(Self(LogBackend::Local(local)))
+        Ok(Self(LogBackend::Local(local, PerProcess::default())))
     }
 
     /// Like [`attach`](Self::attach). A query about streams waits `timeout` for the server, and
@@ -74,7 +120,10 @@ impl Log {
     #[doc(hidden)]
     pub fn attach_with_timeout(dir: &Path, timeout: std::time::Duration) -> Result<Self> {
         let local = LocalLog::attach(dir, call_active_member)?;
-        Ok(Self(LogBackend::Local(local.with_timeout(timeout))))
+        Ok(Self(LogBackend::Local(
+            local.with_timeout(timeout),
+            PerProcess::default(),
+        )))
     }
 
     /// Attaches to the log on `disk` without checking that one exists. The simulator passes its own
@@ -82,16 +131,16 @@ impl Log {
     #[doc(hidden)]
     pub fn on_disk(disk: Arc<dyn Disk>, clock: MonotonicClock) -> Self {
         let local = LocalLog::new(disk, clock, call_active_member);
-        Self(LogBackend::Local(local))
+        Self(LogBackend::Local(local, PerProcess::default()))
     }
 
     /// Returns the local backend, for operations that brokers cannot do.
     #[doc(hidden)]
     pub fn local(&self) -> Result<&LocalLog> {
         match &self.0 {
-            LogBackend::Local(local) => Ok(local),
+            LogBackend::Local(local, _) => Ok(local),
             #[cfg(feature = "tcp")]
-            LogBackend::Remote(_) => Err(Error::invalid(
+            LogBackend::Remote(..) => Err(Error::invalid(
                 "this needs the log's data directory, and not its brokers",
             )),
         }
@@ -140,10 +189,11 @@ impl Log {
         for error in errors {
             absent(error);
         }
-        Ok(Self(LogBackend::Remote(remote)))
+        Ok(Self(LogBackend::Remote(remote, PerProcess::default())))
     }
 
-    /// Like [`connect`](Self::connect), but does not block. Works on any executor.
+    /// Like [`connect`](Self::connect), but does not block. Works on any executor, and is safe to
+    /// cancel. It uses a thread of its own until it has connected.
     pub async fn connect_async(brokers: impl Into<Brokers>) -> Result<Self> {
         let brokers = brokers.into();
         BlockingPool::once(|| Self::connect(brokers)).await
@@ -158,7 +208,7 @@ impl Log {
         policy: ServerPolicyForClients,
     ) -> Self {
         let remote = RemoteLog::on_network(network, clock, policy);
-        Self(LogBackend::Remote(remote))
+        Self(LogBackend::Remote(remote, PerProcess::default()))
     }
 
     /// Returns the remote backend, if the log is reached through brokers.
@@ -166,8 +216,8 @@ impl Log {
     pub fn remote(&self) -> Option<RemoteLog> {
         match &self.0 {
             #[cfg(feature = "shm")]
-            LogBackend::Local(_) => None,
-            LogBackend::Remote(remote) => Some(remote.clone()),
+            LogBackend::Local(..) => None,
+            LogBackend::Remote(remote, _) => Some(remote.clone()),
         }
     }
 }
@@ -175,30 +225,12 @@ impl Log {
 impl Log {
     /// Returns the log's state. Fails unless a sequencer is serving and its heartbeat advances.
     pub fn status(&self) -> Result<Status> {
-        match self.call(&AdminCall::Status)? {
-            AdminReply::Status(status) => Ok(*status),
-            _ => Err(unexpected_reply()),
-        }
+        self.call_for(&AdminCall::Status)
     }
 
     /// Looks up a stream that the caller may use. Never creates the stream.
     pub fn stream(&self, name: &str) -> Result<Stream> {
-        check_name("stream", name, StreamId::MAX_NAME)?;
-        let call = AdminCall::Stream {
-            name: name.into(),
-            actor: Some(process_actor()),
-        };
-        stream_handles(self.call(&call)?)?
-            .into_iter()
-            .next()
-            .ok_or_else(unexpected_reply)
-    }
-
-    /// Like [`stream`](Self::stream), but does not block. Works on any executor.
-    pub async fn stream_async(&self, name: &str) -> Result<Stream> {
-        let log = self.clone();
-        let name = name.to_owned();
-        BlockingPool::once(move || log.stream(&name)).await
+        self.call_for(&stream_call(name)?)
     }
 
     /// Lists every stream, oldest first. A connection without a token gets only the public streams.
@@ -206,17 +238,8 @@ impl Log {
         let mut call = self.admin_connection()?;
         let mut streams = Vec::new();
         loop {
-            let from = StreamId(streams.len() as u32);
-            let page = stream_handles(call(&AdminCall::Streams {
-                from,
-                count: StreamListing::PAGE_ROWS,
-                actor: None,
-            })?)?;
-            let is_last = page.len() < StreamListing::PAGE_ROWS as usize;
-            streams.extend(page);
-            if is_last {
-                // A broker sends an empty row in the place of a stream that it hides.
-                streams.retain(|stream| !stream.name.is_empty());
+            let page = FromReply::from_reply(call(&next_page_call(&streams))?)?;
+            if add_page(&mut streams, page) {
                 return Ok(streams);
             }
         }
@@ -225,9 +248,7 @@ impl Log {
     /// Creates a stream, durably. A name is any 1 to 255 bytes of UTF-8. If a stream with this name
     /// and visibility exists already, returns that stream.
     pub fn create_stream(&self, name: &str, visibility: Visibility) -> Result<Stream> {
-        self.create_streams([name], visibility)?
-            .pop()
-            .ok_or_else(unexpected_reply)
+        only_row(self.create_streams([name], visibility)?)
     }
 
     /// Like [`create_stream`](Self::create_stream), but thousands of names share each disk sync.
@@ -237,18 +258,11 @@ impl Log {
         names: impl IntoIterator<Item = impl Into<String>>,
         visibility: Visibility,
     ) -> Result<Vec<Stream>> {
-        let names: Vec<String> = names.into_iter().map(Into::into).collect();
-        for name in &names {
-            check_name("stream", name, StreamId::MAX_NAME)?;
-        }
+        let calls = create_streams_calls(names, visibility)?;
         let mut call = self.admin_connection()?;
-        let mut streams = Vec::with_capacity(names.len());
-        let mut names = names.into_iter().peekable();
-        while names.peek().is_some() {
-            streams.extend(stream_handles(call(&AdminCall::CreateStreams {
-                names: take_names_for_one_call(&mut names),
-                private: visibility == Visibility::Private,
-            })?)?);
+        let mut streams = Vec::new();
+        for next in &calls {
+            streams.append(&mut FromReply::from_reply(call(next)?)?);
         }
         Ok(streams)
     }
@@ -275,73 +289,48 @@ impl Log {
 
     /// Lists the members of a private stream, sorted by name.
     pub fn members(&self, stream: &str) -> Result<Vec<String>> {
-        match self.call(&AdminCall::Members {
+        self.call_for(&AdminCall::Members {
             stream: stream.into(),
-        })? {
-            AdminReply::Members(members) => Ok(members),
-            _ => Err(unexpected_reply()),
-        }
+        })
     }
 
     /// Lists the members that a repair has suspended, sorted by stream. [`grant`](Self::grant)
     /// restores such a member, and [`revoke`](Self::revoke) removes it.
     pub fn suspended_members(&self) -> Result<Vec<SuspendedMember>> {
-        match self.call(&AdminCall::SuspendedMembers)? {
-            AdminReply::SuspendedMembers(members) => Ok(members),
-            _ => Err(unexpected_reply()),
-        }
+        self.call_for(&AdminCall::SuspendedMembers)
     }
 
     /// Lists every named client, sorted by name.
     pub fn clients(&self) -> Result<Vec<ClientInfo>> {
-        self.query_clients(&AdminCall::Clients)
+        self.call_for(&AdminCall::Clients)
     }
 
     /// Returns one named client. Names belong to actors, so `actor` is needed if several actors
     /// have used `name`.
     pub fn client(&self, name: &str, actor: Option<&str>) -> Result<ClientInfo> {
-        self.act_on_client(ClientAdminAction::Show, name, actor)
+        self.call_for(&client_call(ClientAdminAction::Show, name, actor))
     }
 
     /// Declares an Order 4 client's current gap lost now. Returns the client as it was before.
     pub fn skip_gap(&self, name: &str, actor: Option<&str>) -> Result<ClientInfo> {
-        self.act_on_client(ClientAdminAction::Skip, name, actor)
+        self.call_for(&client_call(ClientAdminAction::Skip, name, actor))
     }
 
     /// Forgets a client, ending its session and any ban. Returns the client as it was before.
     pub fn delete_client(&self, name: &str, actor: Option<&str>) -> Result<ClientInfo> {
-        self.act_on_client(ClientAdminAction::Delete, name, actor)
-    }
-
-    fn act_on_client(
-        &self,
-        action: ClientAdminAction,
-        name: &str,
-        actor: Option<&str>,
-    ) -> Result<ClientInfo> {
-        let call = AdminCall::Client {
-            action,
-            name: name.into(),
-            actor: actor.map(Into::into),
-        };
-        self.query_clients(&call)?
-            .pop()
-            .ok_or_else(unexpected_reply)
+        self.call_for(&client_call(ClientAdminAction::Delete, name, actor))
     }
 
     /// Makes a call whose reply is a list of clients.
     #[doc(hidden)]
     pub fn query_clients(&self, call: &AdminCall) -> Result<Vec<ClientInfo>> {
-        match self.call(call)? {
-            AdminReply::Clients(clients) => Ok(clients),
-            _ => Err(unexpected_reply()),
-        }
+        self.call_for(call)
     }
 
     /// Lists every named cursor, sorted by name. A token without admin rights gets only its own
     /// actor's cursors.
     pub fn cursors(&self) -> Result<Vec<CursorInfo>> {
-        self.query_cursors(&AdminCall::Cursors {
+        self.call_for(&AdminCall::Cursors {
             caller: Some(local_caller()),
         })
     }
@@ -350,44 +339,24 @@ impl Log {
     /// after the record `position`. A new cursor belongs to the default stream. Fails if the caller
     /// has cursors of this name in several streams.
     pub fn set_cursor(&self, name: &str, position: u64) -> Result<()> {
-        self.call(&AdminCall::SetCursor {
-            name: name.into(),
-            of: cursors_of(None),
-            position,
-            seen_in: None,
-        })
-        .map(drop)
+        self.call_for(&set_cursor_call(None, name, position))
     }
 
     /// Like [`set_cursor`](Self::set_cursor), for an admin that moves the cursor of another
     /// [actor](CursorInfo::actor).
     pub fn set_cursor_of(&self, actor: &str, name: &str, position: u64) -> Result<()> {
-        self.call(&AdminCall::SetCursor {
-            name: name.into(),
-            of: cursors_of(Some(actor)),
-            position,
-            seen_in: None,
-        })
-        .map(drop)
+        self.call_for(&set_cursor_call(Some(actor), name, position))
     }
 
     /// Deletes the caller's cursors of this name.
     pub fn delete_cursor(&self, name: &str) -> Result<()> {
-        self.call(&AdminCall::DeleteCursor {
-            name: name.into(),
-            of: cursors_of(None),
-        })
-        .map(drop)
+        self.call_for(&delete_cursor_call(None, name))
     }
 
     /// Like [`delete_cursor`](Self::delete_cursor), for an admin that deletes the cursor of another
     /// [actor](CursorInfo::actor).
     pub fn delete_cursor_of(&self, actor: &str, name: &str) -> Result<()> {
-        self.call(&AdminCall::DeleteCursor {
-            name: name.into(),
-            of: cursors_of(Some(actor)),
-        })
-        .map(drop)
+        self.call_for(&delete_cursor_call(Some(actor), name))
     }
 
     /// Returns the identity that decides which cursors belong to this handle.
@@ -395,9 +364,9 @@ impl Log {
     pub fn cursor_caller(&self) -> Result<CursorCallerIdentity> {
         match &self.0 {
             #[cfg(feature = "shm")]
-            LogBackend::Local(_) => Ok(local_caller()),
+            LogBackend::Local(..) => Ok(local_caller()),
             #[cfg(feature = "tcp")]
-            LogBackend::Remote(remote) => {
+            LogBackend::Remote(remote, _) => {
                 // A broker's welcome names the connection's actor.
                 let mut pool = BrokerPool::new(remote, BrokerConnectPolicy::One, remote.timeout)?;
                 pool.wait_for_connection()?;
@@ -410,42 +379,25 @@ impl Log {
         }
     }
 
-    /// Makes a call whose reply is a list of cursors.
-    pub(crate) fn query_cursors(&self, call: &AdminCall) -> Result<Vec<CursorInfo>> {
-        match self.call(call)? {
-            AdminReply::Cursors(cursors) => Ok(cursors),
-            _ => Err(unexpected_reply()),
-        }
-    }
-
     /// Returns the server's settings, as TOML.
     #[doc(hidden)]
     pub fn settings(&self) -> Result<String> {
-        match self.call(&AdminCall::Settings)? {
-            AdminReply::Settings(settings) => Ok(settings),
-            _ => Err(unexpected_reply()),
-        }
+        self.call_for(&AdminCall::Settings)
     }
 
     /// Lists every token, sorted by name.
     pub fn tokens(&self) -> Result<Vec<TokenInfo>> {
-        match self.call(&AdminCall::Tokens)? {
-            AdminReply::Tokens(tokens) => Ok(tokens),
-            _ => Err(unexpected_reply()),
-        }
+        self.call_for(&AdminCall::Tokens)
     }
 
     /// Creates a token and returns its secret. The log keeps only a hash of the secret. A name has
     /// 1 to 36 bytes.
     pub fn create_token(&self, name: &str, kind: TokenKind) -> Result<String> {
-        match self.call(&AdminCall::CreateToken {
+        self.call_for(&AdminCall::CreateToken {
             name: name.into(),
             user: kind.user,
             admin: kind.admin,
-        })? {
-            AdminReply::Secret(secret) => Ok(secret),
-            _ => Err(unexpected_reply()),
-        }
+        })
     }
 
     /// Revokes a token. Brokers close the connections that use the token.
@@ -480,13 +432,32 @@ impl Log {
         self.admin_connection()?(call)
     }
 
+    pub(crate) fn call_for<T: FromReply>(&self, call: &AdminCall) -> Result<T> {
+        T::from_reply(self.call(call)?)
+    }
+
+    /// Begins a call that the `Log`'s own threads carry out.
+    pub(crate) fn begin_call(&self, call: AdminCall) -> Result<BlockingTask<Result<AdminReply>>> {
+        match &self.0 {
+            #[cfg(feature = "shm")]
+            LogBackend::Local(local, io) => {
+                Ok(io.get_or_start(|| LocalIo::start(local))?.call(call))
+            }
+            #[cfg(feature = "tcp")]
+            LogBackend::Remote(remote, connection) => {
+                let connection = connection.get_or_start(|| SharedConnection::start(remote))?;
+                Ok(connection.with(|multiplexer| multiplexer.call(call)))
+            }
+        }
+    }
+
     /// Returns a function for a series of calls. Over TCP, the calls share one connection.
     fn admin_connection(&self) -> Result<AdminCallFn<'_>> {
         match &self.0 {
             #[cfg(feature = "shm")]
-            LogBackend::Local(local) => Ok(Box::new(|call| local.call(call))),
+            LogBackend::Local(local, _) => Ok(Box::new(|call| local.call(call))),
             #[cfg(feature = "tcp")]
-            LogBackend::Remote(remote) => {
+            LogBackend::Remote(remote, _) => {
                 let mut client = RemoteAdminClient::new(remote, remote.timeout)?;
                 Ok(Box::new(move |call| client.call(call)))
             }
@@ -504,27 +475,27 @@ impl Log {
     pub fn policy(&self) -> Result<ServerPolicyForClients> {
         match &self.0 {
             #[cfg(feature = "shm")]
-            LogBackend::Local(local) => Ok(local.served_region()?.policy()),
+            LogBackend::Local(local, _) => Ok(local.served_region()?.policy()),
             #[cfg(feature = "tcp")]
-            LogBackend::Remote(remote) => Ok(remote.policy()),
+            LogBackend::Remote(remote, _) => Ok(remote.policy()),
         }
     }
 
     pub(crate) fn known_history(&self) -> &IncarnationHistoryCache {
         match &self.0 {
             #[cfg(feature = "shm")]
-            LogBackend::Local(local) => &local.known_history,
+            LogBackend::Local(local, _) => &local.known_history,
             #[cfg(feature = "tcp")]
-            LogBackend::Remote(remote) => &remote.known_history,
+            LogBackend::Remote(remote, _) => &remote.known_history,
         }
     }
 
     pub(crate) fn clock(&self) -> &MonotonicClock {
         match &self.0 {
             #[cfg(feature = "shm")]
-            LogBackend::Local(local) => &local.clock,
+            LogBackend::Local(local, _) => &local.clock,
             #[cfg(feature = "tcp")]
-            LogBackend::Remote(remote) => &remote.clock,
+            LogBackend::Remote(remote, _) => &remote.clock,
         }
     }
 }
@@ -534,9 +505,9 @@ impl std::fmt::Debug for Log {
         let mut out = f.debug_struct("Log");
         match &self.0 {
             #[cfg(feature = "shm")]
-            LogBackend::Local(local) => out.field("dir", &local.disk.location()),
+            LogBackend::Local(local, _) => out.field("dir", &local.disk.location()),
             #[cfg(feature = "tcp")]
-            LogBackend::Remote(remote) => out.field("brokers", &remote.network.broker_names()),
+            LogBackend::Remote(remote, _) => out.field("brokers", &remote.network.broker_names()),
         };
         out.finish_non_exhaustive()
     }
@@ -553,11 +524,76 @@ fn cursors_of(owner: Option<&str>) -> CursorSelector {
     CursorSelector::new(None, false, owner.map(Into::into), local_caller())
 }
 
-fn stream_handles(reply: AdminReply) -> Result<Vec<Stream>> {
-    match reply {
-        AdminReply::Streams(listing) => Ok(Stream::from_listing(listing)),
-        _ => Err(unexpected_reply()),
+pub(crate) fn set_cursor_call(owner: Option<&str>, name: &str, position: u64) -> AdminCall {
+    AdminCall::SetCursor(CursorMove {
+        name: name.into(),
+        of: cursors_of(owner),
+        position,
+        seen_in: None,
+    })
+}
+
+pub(crate) fn delete_cursor_call(owner: Option<&str>, name: &str) -> AdminCall {
+    AdminCall::DeleteCursor {
+        name: name.into(),
+        of: cursors_of(owner),
     }
+}
+
+pub(crate) fn client_call(action: ClientAdminAction, name: &str, actor: Option<&str>) -> AdminCall {
+    AdminCall::Client {
+        action,
+        name: name.into(),
+        actor: actor.map(Into::into),
+    }
+}
+
+pub(crate) fn stream_call(name: &str) -> Result<AdminCall> {
+    check_name("stream", name, StreamId::MAX_NAME)?;
+    Ok(AdminCall::Stream {
+        name: name.into(),
+        actor: Some(process_actor()),
+    })
+}
+
+/// The call for the page of streams that follows `listed`.
+pub(crate) fn next_page_call(listed: &[Stream]) -> AdminCall {
+    AdminCall::Streams {
+        from: StreamId(listed.len() as u32),
+        count: StreamListing::PAGE_ROWS,
+        actor: None,
+    }
+}
+
+/// Adds a page to a list of streams. Returns true if the list is then complete.
+pub(crate) fn add_page(listed: &mut Vec<Stream>, page: Vec<Stream>) -> bool {
+    let is_last = page.len() < StreamListing::PAGE_ROWS as usize;
+    listed.extend(page);
+    if is_last {
+        // A broker sends an empty row in the place of a stream that it hides.
+        listed.retain(|stream| !stream.name.is_empty());
+    }
+    is_last
+}
+
+/// Checks the names, and divides them among calls that each fit in a frame.
+pub(crate) fn create_streams_calls(
+    names: impl IntoIterator<Item = impl Into<String>>,
+    visibility: Visibility,
+) -> Result<Vec<AdminCall>> {
+    let names: Vec<String> = names.into_iter().map(Into::into).collect();
+    for name in &names {
+        check_name("stream", name, StreamId::MAX_NAME)?;
+    }
+    let mut names = names.into_iter().peekable();
+    let mut calls = Vec::new();
+    while names.peek().is_some() {
+        calls.push(AdminCall::CreateStreams {
+            names: take_names_for_one_call(&mut names),
+            private: visibility == Visibility::Private,
+        });
+    }
+    Ok(calls)
 }
 
 /// Takes as many stream names as fit in the frame of one call.

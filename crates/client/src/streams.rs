@@ -1,5 +1,7 @@
 //! [`Stream`], a program's handle on a named stream.
 
+use std::collections::BTreeMap;
+
 use embarcadero_protocol::admin::StreamListing;
 use embarcadero_protocol::{Error, ErrorCode, GlobalSeq, Result, StreamId, StreamSeq};
 use embarcadero_storage::history::inherited_entries::InheritedEntriesByIncarnation;
@@ -130,6 +132,45 @@ impl VersionedStreamId {
                        the stream was looked up, so its number may be another stream's";
         Error::new(ErrorCode::UnknownStream, message)
             .with_help("look the stream up again by its name")
+    }
+}
+
+/// The streams that a reader has named, and its prefixes.
+#[derive(Clone, Debug, Default)]
+pub struct SelectedStreams {
+    pub handles: BTreeMap<StreamId, VersionedStreamId>,
+    pub prefixes: Vec<String>,
+}
+
+impl SelectedStreams {
+    /// Fails unless every id is known to mean the same stream in the given incarnation.
+    pub fn require_in(&self, inherited: &InheritedEntriesByIncarnation) -> Result<()> {
+        for stream in self.handles.values() {
+            stream.require_in(inherited)?;
+        }
+        Ok(())
+    }
+
+    /// Adds or removes a stream, for a reader that is in the given incarnation. A handle from a
+    /// later incarnation is checked once the reader has got there.
+    pub fn select(
+        &mut self,
+        stream: VersionedStreamId,
+        is_selected: bool,
+        inherited: &InheritedEntriesByIncarnation,
+    ) -> Result<()> {
+        let current = inherited.identity;
+        if current.incarnation != 0
+            && (stream.log != current.log || stream.incarnation <= current.incarnation)
+        {
+            stream.require_in(inherited)?;
+        }
+        if is_selected {
+            self.handles.insert(stream.id, stream);
+        } else {
+            self.handles.remove(&stream.id);
+        }
+        Ok(())
     }
 }
 

@@ -4,7 +4,6 @@
 //! needs a value which its owner otherwise uses directly, such as a cursor that sometimes has to
 //! read the disk.
 
-use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -13,6 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
 
 use embarcadero_protocol::Result;
 
@@ -63,22 +63,13 @@ impl BlockingPool {
         &self,
         job: impl FnOnce() -> T + Send + 'static,
     ) -> BlockingTask<T> {
-        let slot = SharedMutex::new(TaskResultSlot {
-            result: None,
-            waker: None,
-        });
-        let task = BlockingTask(slot.clone());
+        let (task, completer) = BlockingTask::pending();
         let pending_jobs = self.pending_jobs.clone();
         pending_jobs.fetch_add(1, Relaxed);
         let job = move || {
             let result = catch_unwind(AssertUnwindSafe(job));
             pending_jobs.fetch_sub(1, Relaxed);
-            let waker = {
-                let mut slot = slot.lock();
-                slot.result = Some(result);
-                slot.waker.take()
-            };
-            if let Some(waker) = waker {
+            if let Some(waker) = completer.store(result) {
                 waker.wake();
             }
         };
@@ -111,7 +102,39 @@ struct TaskResultSlot<T> {
     waker: Option<Waker>,
 }
 
+/// Gives a [`BlockingTask`] its result.
+pub struct TaskCompleter<T>(SharedMutex<TaskResultSlot<T>>);
+
+impl<T> TaskCompleter<T> {
+    /// Stores the result, and returns the waker of whoever waits for it. An executor may run a task
+    /// inside `wake`, so the caller must first release any lock that the task could take.
+    #[must_use]
+    pub fn complete(self, value: T) -> Option<Waker> {
+        self.store(Ok(value))
+    }
+
+    /// True if the task has been dropped, so that nobody will get the result.
+    pub fn is_abandoned(&self) -> bool {
+        !self.0.is_shared()
+    }
+
+    fn store(self, result: thread::Result<T>) -> Option<Waker> {
+        let mut slot = self.0.lock();
+        slot.result = Some(result);
+        slot.waker.take()
+    }
+}
+
 impl<T> BlockingTask<T> {
+    /// Returns a task whose result does not come from a job of its own.
+    pub fn pending() -> (Self, TaskCompleter<T>) {
+        let slot = SharedMutex::new(TaskResultSlot {
+            result: None,
+            waker: None,
+        });
+        (Self(slot.clone()), TaskCompleter(slot))
+    }
+
     /// Returns the result if the job has ended. Otherwise `waker` is woken when the job ends.
     pub fn try_take(&mut self, waker: &Waker) -> Option<T> {
         let mut slot = self.0.lock();
@@ -124,13 +147,7 @@ impl<T> BlockingTask<T> {
 
     /// Blocks until the job has ended.
     pub fn wait(mut self) -> T {
-        let waker = ThreadUnparker::current();
-        loop {
-            match self.try_take(&waker) {
-                Some(result) => return result,
-                None => thread::park(),
-            }
-        }
+        block_on_waker(Duration::MAX, |waker| self.try_take(waker)).expect("the wait has no limit")
     }
 }
 
@@ -143,13 +160,23 @@ impl<T> Future for BlockingTask<T> {
     }
 }
 
-struct ThreadUnparker(Thread);
-
-impl ThreadUnparker {
-    fn current() -> Waker {
-        Arc::new(Self(thread::current())).into()
+/// Calls `poll` at once, and again whenever its waker is woken, until it gives a value or `timeout`
+/// has passed.
+pub fn block_on_waker<T>(
+    timeout: Duration,
+    mut poll: impl FnMut(&Waker) -> Option<T>,
+) -> Option<T> {
+    let waker = Waker::from(Arc::new(ThreadUnparker(thread::current())));
+    let started = Instant::now();
+    loop {
+        if let Some(value) = poll(&waker) {
+            return Some(value);
+        }
+        thread::park_timeout(timeout.checked_sub(started.elapsed())?);
     }
 }
+
+struct ThreadUnparker(Thread);
 
 impl Wake for ThreadUnparker {
     fn wake(self: Arc<Self>) {
@@ -211,23 +238,6 @@ impl<S: Send + 'static, R: Send + 'static> PoolOffloadableValue<S, R> {
         self.value = Some(value);
         Some(result)
     }
-
-    /// Blocks until the job has ended, and collects its result. Returns `None` if there is no job.
-    pub fn wait(&mut self) -> Option<R> {
-        let (value, result) = self.task.take()?.wait();
-        self.value = Some(value);
-        Some(result)
-    }
-
-    /// The async form of [`wait`](Self::wait). If the future is dropped, the result can still be
-    /// collected later.
-    pub async fn finish(&mut self) -> Option<R> {
-        poll_fn(|context| match self.try_finish(context.waker()) {
-            None if self.task.is_some() => Poll::Pending,
-            result => Poll::Ready(result),
-        })
-        .await
-    }
 }
 
 #[cfg(test)]
@@ -247,8 +257,9 @@ mod tests {
         assert_eq!((counter.get(), pool.pending_jobs()), (None, 1));
 
         release.send(2).unwrap();
-        assert_eq!(counter.wait(), Some("done"));
+        let finished = block_on_waker(Duration::MAX, |waker| counter.try_finish(waker));
+        assert_eq!(finished, Some("done"));
         assert_eq!((counter.get(), pool.pending_jobs()), (Some(&3), 0));
-        assert_eq!(counter.wait(), None);
+        assert_eq!(counter.try_finish(Waker::noop()), None);
     }
 }

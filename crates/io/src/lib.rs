@@ -43,7 +43,9 @@ use nix::unistd::{User, geteuid};
 
 #[cfg(feature = "server")]
 pub use aligned_buffer::PageAlignedBuffer;
-pub use blocking_pool::{BlockingPool, BlockingTask, PoolOffloadableValue};
+pub use blocking_pool::{
+    BlockingPool, BlockingTask, PoolOffloadableValue, TaskCompleter, block_on_waker,
+};
 pub use clock::{DEFAULT_TIMEOUT, HEALTH_CHECK_INTERVAL, MonotonicClock, ServerSilenceDeadline};
 pub use idle::IdleStrategy;
 #[cfg(feature = "process")]

@@ -11,6 +11,11 @@ impl<T> SharedMutex<T> {
         Self(Arc::new(Mutex::new(value)))
     }
 
+    /// True if there is another clone.
+    pub fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+
     #[inline]
     pub fn lock(&self) -> MutexGuard<'_, T> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)

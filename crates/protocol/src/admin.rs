@@ -46,14 +46,10 @@ pub enum AdminCall {
         #[serde(flatten)]
         of: CursorSelector,
     },
-    /// Creates or moves a cursor. A reader sets `seen_in` to the incarnation in which it read the
-    /// record `position`.
-    SetCursor {
-        name: String,
-        #[serde(flatten)]
-        of: CursorSelector,
-        position: u64,
-        seen_in: Option<u64>,
+    SetCursor(CursorMove),
+    /// Makes several `SetCursor` calls with one wait for the disk. The reply has their outcomes.
+    SetCursors {
+        moves: Vec<CursorMove>,
     },
     DeleteCursor {
         name: String,
@@ -122,6 +118,17 @@ pub enum AdminCall {
     },
 }
 
+/// Creates or moves a cursor.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CursorMove {
+    pub name: String,
+    #[serde(flatten)]
+    pub of: CursorSelector,
+    pub position: u64,
+    /// A reader sets this to the incarnation in which it read the record `position`.
+    pub seen_in: Option<u64>,
+}
+
 /// Selects among the cursors that share a name: by the stream that they count, and by their owner.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -129,6 +136,8 @@ pub struct CursorSelector {
     pub stream: Option<String>,
     /// True for a cursor of readers of all streams.
     pub all: bool,
+    /// Set for a cursor of readers of a list of streams and of these prefixes, which may be none.
+    pub prefixes: Option<Vec<String>>,
     /// In a reader's call, the reader's actor. A broker replaces this with the connection's actor.
     pub actor: Option<String>,
     /// For an admin, the cursor's owner: an actor, `shared` or `unowned`. The default is the
@@ -149,6 +158,7 @@ impl CursorSelector {
         Self {
             stream,
             all,
+            prefixes: None,
             actor: None,
             owner,
             caller: Some(caller),
@@ -174,10 +184,11 @@ impl CursorCallerIdentity {
         }
     }
 
-    /// Returns the owner of the cursors that this caller's readers use in `scope`. Readers of all
-    /// streams never share a cursor, since each skips the records that its actor may not read.
+    /// Returns the owner of the cursors that this caller's readers use in `scope`. Readers of
+    /// several streams never share a cursor, since each skips the records that its actor may not
+    /// read.
     pub fn owner_in(&self, scope: StreamScope) -> CursorOwner {
-        if self.has_token || scope == StreamScope::All {
+        if self.has_token || scope.counts_all_streams() {
             CursorOwner::Actor(self.actor.clone())
         } else {
             CursorOwner::Shared
@@ -213,6 +224,10 @@ pub enum AdminReply {
     TokenHashes(BrokerTokenTable),
     Secret(String),
     Done,
+    /// The error of each move of a `SetCursors` call, or `None` if that move is durable.
+    Outcomes(Vec<Option<Error>>),
+    /// The server has no room for the call now, and has done nothing.
+    Busy,
     /// The committee member is not the active one. The member has done nothing, or only work that
     /// is safe to repeat.
     NotActive,
@@ -345,8 +360,12 @@ impl TokenKind {
 pub struct CursorInfo {
     /// The cursor's name.
     pub name: String,
-    /// The cursor's stream, or `None` for a cursor of readers of all streams.
+    /// The cursor's stream, or `None` for a cursor of readers of all streams or of several.
     pub stream: Option<String>,
+    /// True for a cursor of readers of a list of streams or of prefixes. The server does not know
+    /// which streams those readers read, so `lag` counts the records of all streams.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub several: bool,
     /// The last record that was delivered, or zero.
     pub position: StreamSeq,
     /// The number of records after `position` that the cursor's actor may read.
@@ -370,6 +389,7 @@ impl CursorInfo {
         Self {
             name,
             stream,
+            several: false,
             position,
             lag,
             actor,

@@ -1,7 +1,9 @@
 //! The library's one error type. An error says what failed, why, and what to do.
 
 use std::fmt;
+use std::panic::AssertUnwindSafe;
 use std::path::Path;
+use std::sync::Arc;
 
 /// A result with an [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -88,6 +90,9 @@ error_codes! {
 }
 
 /// An error of this library. Its `Display` form says what failed and why.
+///
+/// If the failure began in this process with another error, such as a [`std::io::Error`], that is
+/// the [`source`](std::error::Error::source).
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Error(Box<ErrorDetails>);
 
@@ -98,7 +103,23 @@ struct ErrorDetails {
     message: String,
     help: Option<String>,
     number: Option<u64>,
+    /// Nothing changes the source, so a panic cannot leave it broken.
+    #[serde(skip)]
+    source: Option<ErrorSource>,
 }
+
+/// The error that has caused an [`Error`].
+#[derive(Debug)]
+struct ErrorSource(AssertUnwindSafe<Arc<dyn std::error::Error + Send + Sync>>);
+
+impl Clone for ErrorSource {
+    fn clone(&self) -> Self {
+        Self(AssertUnwindSafe(Arc::clone(&self.0)))
+    }
+}
+
+/// Any error, or a text that stands for one.
+pub type BoxedError = Box<dyn std::error::Error + Send + Sync>;
 
 impl Error {
     /// The kind of error.
@@ -161,6 +182,7 @@ impl Error {
             message: message.into(),
             help: None,
             number: None,
+            source: None,
         }))
     }
 
@@ -177,19 +199,28 @@ impl Error {
 
     /// For `map_err`: the operating system failed to perform `action`.
     #[doc(hidden)]
-    pub fn system<E: fmt::Display>(action: &str) -> impl FnOnce(E) -> Self {
-        move |cause| Self::new(ErrorCode::System, format!("cannot {action}: {cause}"))
+    pub fn system<E: Into<BoxedError>>(action: &str) -> impl FnOnce(E) -> Self {
+        move |cause| {
+            let cause = cause.into();
+            Self::new(ErrorCode::System, format!("cannot {action}: {cause}")).with_source(cause)
+        }
     }
 
     /// For `map_err`: the operating system failed to perform `action` on the file at `path`.
     #[doc(hidden)]
-    pub fn file<E: fmt::Display>(action: &str, path: &Path) -> impl FnOnce(E) -> Self {
+    pub fn file<E: Into<BoxedError>>(action: &str, path: &Path) -> impl FnOnce(E) -> Self {
         move |cause| Self::system(&format!("{action} {path:?}"))(cause)
     }
 
     #[doc(hidden)]
     pub fn with_help(mut self, help: impl Into<String>) -> Self {
         self.0.help = Some(help.into());
+        self
+    }
+
+    #[doc(hidden)]
+    pub fn with_source(mut self, source: impl Into<BoxedError>) -> Self {
+        self.0.source = Some(ErrorSource(AssertUnwindSafe(source.into().into())));
         self
     }
 
@@ -230,4 +261,9 @@ impl fmt::Display for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        let ErrorSource(AssertUnwindSafe(source)) = self.0.source.as_ref()?;
+        Some(&**source)
+    }
+}

@@ -94,16 +94,32 @@ pub enum StreamScope {
     Stream(StreamId),
     /// The records of all streams, numbered from 1 in the order of the log.
     All,
+    /// The records of some streams, numbered as in `All`. In a cursor's id, the number is a hash of
+    /// the reader's prefixes, so that readers of different prefixes share no cursor.
+    Several(u64),
 }
 
 impl StreamScope {
+    /// The scope of a reader of a list of streams and of these prefixes.
+    pub fn several(prefixes: &[String]) -> Self {
+        let hash = |prefix: &String| xxhash_rust::xxh3::xxh3_64(prefix.as_bytes());
+        let distinct: std::collections::BTreeSet<u64> = prefixes.iter().map(hash).collect();
+        Self::Several(distinct.into_iter().fold(0, u64::wrapping_add))
+    }
+
+    /// True if the scope's positions count the records of all streams.
+    #[inline]
+    pub fn counts_all_streams(self) -> bool {
+        !matches!(self, Self::Stream(_))
+    }
+
     /// The default stream.
     pub const DEFAULT: Self = Self::Stream(StreamId::DEFAULT);
 
-    /// True if the scope includes the records of `stream`.
+    /// True if the scope's positions count the records of `stream`.
     #[inline]
     pub fn includes(self, stream: StreamId) -> bool {
-        self == Self::All || self == Self::Stream(stream)
+        self.counts_all_streams() || self == Self::Stream(stream)
     }
 }
 

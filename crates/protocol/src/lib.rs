@@ -35,7 +35,7 @@ pub use conditions::{AppendConditions, BatchContentHash, Key};
 pub use counters::{Counter, CounterValues};
 pub use crc::{crc32c, crc32c_append};
 pub use entry::{Entry, EntryWords, GapCause, SessionNotice};
-pub use error::{Error, ErrorCode, Result};
+pub use error::{BoxedError, Error, ErrorCode, Result};
 pub use event::EventKind;
 pub use header::{
     BatchHeader, IncomingLaneHeader, LaneHeaderPosition, Order, OutgoingLaneHeader, PayloadRef,

@@ -62,8 +62,8 @@ pub enum MetadataRecord {
     },
     /// Deletes a cursor without an owner.
     DeleteCursor { name: String, scope: StreamScope },
-    /// Creates or moves a cursor.
-    SetOwnedCursor { key: NamedCursorId, position: u64 },
+    /// Creates cursors or moves them, each to the position that comes with it.
+    SetOwnedCursors(Vec<(NamedCursorId, u64)>),
     /// Deletes cursors.
     DeleteOwnedCursors(Vec<NamedCursorId>),
     /// Ends the suspension of a token.

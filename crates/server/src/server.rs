@@ -172,6 +172,7 @@ impl Server {
             backlogs: CursorLagCache::new(core.disk),
             token_digest: SharedMutex::new(agents.token_digest),
             clock: clock.clone(),
+            max_cursors: settings.resolve().sizes().cursors as usize,
             settings: settings.to_string(),
         });
         let journal_backend = persistence.map(|agents| agents.journal.backend_name());
@@ -231,8 +232,7 @@ impl Server {
         })
     }
 
-    /// One thread accepts calls and answers the quick ones. Another answers the rest in turn. Both
-    /// ignore I/O errors, since a caller that has gone away needs no answer.
+    /// One thread accepts calls and answers the quick ones. Another answers the rest in turn.
     fn spawn_admin_threads(&mut self) -> Result<()> {
         let (sender, receiver) = mpsc::sync_channel(MAX_QUEUED_CALLS);
         let listener = self.data_dir.listener.clone();
@@ -256,9 +256,10 @@ impl Server {
         })?;
         let admin = self.admin.clone();
         self.threads.spawn("emb-admin-queue", move || {
-            if let Ok((call, _descriptor)) = receiver.recv() {
-                let _ = admin.serve(call);
-            }
+            let first = receiver.recv().ok();
+            let waiting = receiver.try_iter().take(MAX_QUEUED_CALLS);
+            let (calls, _descriptors): (_, Vec<_>) = first.into_iter().chain(waiting).unzip();
+            admin.serve(calls);
             Ok(())
         })
     }

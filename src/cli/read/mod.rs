@@ -30,17 +30,22 @@ enum ReadLevelFlag {
 #[command(
     after_help = "On a terminal, control characters in records are shown as escapes. A pipe or a \
     file gets every byte.\n\n\
-    Example:\n  embarcadero read --dir /tmp/log --last 10 --follow --json"
+    Example:\n  embarcadero read --dir /tmp/log --last 10 --follow --json\n  \
+    embarcadero read --dir /tmp/log --stream lobby --to 119 --reverse -n 50"
 )]
 pub struct ReadCommandArgs {
     #[command(flatten)]
     target: TargetLogFlags,
-    /// The stream to read
-    #[arg(long, value_name = "S", default_value = StreamId::DEFAULT_NAME)]
-    stream: String,
-    /// Read every stream that you are allowed to. --from then counts entries (global_seq), so page
-    /// with --cursor
-    #[arg(long, conflicts_with = "stream")]
+    /// The stream to read; repeat the flag to read several, in the order of the log [default:
+    /// default]
+    #[arg(long, value_name = "S")]
+    stream: Vec<String>,
+    /// Read the streams whose names begin with P, including those that are created later
+    #[arg(long, value_name = "P")]
+    prefix: Vec<String>,
+    /// Read every stream that you are allowed to. With more than one stream, --from and --to count
+    /// entries (global_seq), so page with --cursor
+    #[arg(long, conflicts_with_all = ["stream", "prefix"])]
     all: bool,
     /// Start at this stream_seq [default: the first record that is kept]
     #[arg(long, value_name = "N", group = "start")]
@@ -53,11 +58,21 @@ pub struct ReadCommandArgs {
     /// Start this many records before the end
     #[arg(long, value_name = "N", group = "start")]
     last: Option<u64>,
+    /// End with this stream_seq; --last then counts back from there
+    #[arg(long, value_name = "N", group = "bound")]
+    to: Option<u64>,
+    /// End with the last record of this time or earlier, written as for --since
+    #[arg(long, value_name = "TIME", group = "bound", allow_hyphen_values = true)]
+    #[arg(value_parser = parse_time)]
+    until: Option<SystemTime>,
+    /// Print the same records newest first
+    #[arg(long, conflicts_with_all = ["follow", "cursor", "reliable", "events"])]
+    reverse: bool,
     /// Stop after this many records
-    #[arg(long, value_name = "N")]
+    #[arg(short = 'n', long, value_name = "N")]
     count: Option<u64>,
     /// At the end of the log, wait for more records
-    #[arg(long)]
+    #[arg(short, long)]
     follow: bool,
     /// Start after this cursor's position if it exists, and move the cursor past the printed
     /// records
@@ -121,15 +136,29 @@ impl ReadCommandArgs {
         let (Some(first_kept), Some(name)) = (error.number(), &self.cursor) else {
             return error;
         };
-        let scope = if self.all {
-            "--all".into()
-        } else {
-            format!("--stream {:?}", self.stream)
+        let scope = match &self.stream[..] {
+            _ if self.all => "--all".into(),
+            _ if !self.prefix.is_empty() => {
+                let flags: Vec<_> = self
+                    .prefix
+                    .iter()
+                    .map(|it| format!("--prefix {it:?}"))
+                    .collect();
+                flags.join(" ")
+            }
+            _ if self.reads_several() => "--several".into(),
+            [stream, ..] => format!("--stream {stream:?}"),
+            [] => format!("--stream {:?}", StreamId::DEFAULT_NAME),
         };
         error.with_help(format!(
             "to continue from the first kept record: `embarcadero cursor set {name:?} {} {scope}`",
             first_kept - 1
         ))
+    }
+
+    /// True for a list of streams or a prefix.
+    fn reads_several(&self) -> bool {
+        !self.prefix.is_empty() || self.stream.iter().any(|name| *name != self.stream[0])
     }
 
     fn print(&self) -> Result<()> {
@@ -151,7 +180,8 @@ impl ReadCommandArgs {
             note_trimmed_start: self.from.is_none()
                 && self.since.is_none()
                 && self.last.is_none()
-                && self.cursor.is_none(),
+                && self.cursor.is_none()
+                && !self.reverse,
             last_printed: None,
             // A full batch is larger than this buffer, so it is written without another copy.
             out: BufWriter::with_capacity(32 << 10, File::from(stdout)),
@@ -192,11 +222,33 @@ impl ReadCommandArgs {
         let mut builder = log.reader();
         if self.all {
             builder = builder.all();
-        } else if let Some(stream) = find_stream(log, &self.stream)? {
+        } else if self.reads_several() {
+            for name in &self.stream {
+                builder = builder.streams([&log.stream(name)?]);
+            }
+            for prefix in &self.prefix {
+                builder = builder.prefix(prefix);
+            }
+        } else if let Some(name) = self.stream.first()
+            && let Some(stream) = find_stream(log, name)?
+        {
             builder = builder.stream(&stream);
         }
+        let counts_entries = self.all || self.reads_several();
+        if let Some(to) = self.to {
+            builder = if counts_entries {
+                builder.to_entry(to)
+            } else {
+                builder.to(to)
+            };
+        } else if let Some(time) = self.until {
+            builder = builder.until(time);
+        }
+        if self.reverse {
+            builder = builder.reverse();
+        }
         if let Some(from) = self.from {
-            builder = if self.all {
+            builder = if counts_entries {
                 builder.from_entry(from)
             } else {
                 builder.from(from)

@@ -128,6 +128,7 @@ impl FuzzedBroker {
         let limits = BrokerLimits {
             needs_tokens: false,
             max_connections: 1,
+            max_subscriptions: 100,
             timeout: Duration::MAX,
             large_frame_bytes: 1,
             frames_per_epoch: u32::MAX,

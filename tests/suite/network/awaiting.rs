@@ -1,54 +1,18 @@
 //! Publishing and reading from async code, on a minimal executor.
 
 use std::pin::{Pin, pin};
-use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker};
-use std::thread::{self, Thread};
-use std::time::Instant;
+use std::task::{Context, Waker};
 
-use embarcadero::{Batch, ErrorCode, Log, StreamSeq, Visibility};
+use embarcadero::{Batch, ErrorCode, StreamSeq, Visibility};
 use nix::sys::signal::SIGCONT;
 
-use crate::support::network::ServerWithBrokers;
-use crate::support::{TEST_TIMEOUT, numbers};
-
-struct TestThreadWaker(Thread);
-
-impl Wake for TestThreadWaker {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
-    }
-}
-
-/// Runs a future to completion. The `Send` bound checks that the futures suit executors that move
-/// them between threads.
-fn block_on<T>(future: impl Future<Output = T> + Send) -> T {
-    let mut future = pin!(future);
-    let waker = Waker::from(Arc::new(TestThreadWaker(thread::current())));
-    loop {
-        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
-            return output;
-        }
-        let since = Instant::now();
-        thread::park_timeout(TEST_TIMEOUT);
-        assert!(since.elapsed() < TEST_TIMEOUT, "the task was never woken");
-    }
-}
+use crate::support::awaiting::{block_on, on_both_transports};
+use crate::support::numbers;
 
 fn is_pending<T>(future: Pin<&mut impl Future<Output = T>>) -> bool {
     future
         .poll(&mut Context::from_waker(Waker::noop()))
         .is_pending()
-}
-
-fn on_both_transports(test: fn(&mut ServerWithBrokers, Log)) {
-    let connect =
-        |cluster: &ServerWithBrokers| block_on(Log::connect_async(cluster.broker_list())).unwrap();
-    for open in [connect, |cluster: &ServerWithBrokers| cluster.site.log()] {
-        let mut cluster = ServerWithBrokers::start(2, &[]);
-        let log = open(&cluster);
-        test(&mut cluster, log);
-    }
 }
 
 #[test]
@@ -93,7 +57,7 @@ fn append_that_is_awaited_gets_its_receipt_or_its_refusal() {
                 ErrorCode::UnknownStream
             );
             let room = log.stream_async("room").await?;
-            let mut publisher = log.publisher().stream(&room).open_async().await?;
+            let publisher = log.publisher().stream(&room).open_async().await?;
             let mut batch = Batch::new();
             batch.set_key("k");
             batch.push(b"hello");

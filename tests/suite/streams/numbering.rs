@@ -253,8 +253,8 @@ fn one_session_writes_to_many_streams_and_hears_both_numbers() {
                     };
                     assert_eq!(at, Some((record.global_seq, record.stream_seq)));
                     assert_eq!(
-                        (&record.stream, record.stream_seq.0),
-                        (&streams[index % 700].name, index as u64 / 700 * 2 + 1)
+                        (&*record.stream, record.stream_seq.0),
+                        (&*streams[index % 700].name, index as u64 / 700 * 2 + 1)
                     );
                     assert_eq!(
                         [record.position.0, records.next().unwrap().position.0],

@@ -1,5 +1,6 @@
 //! Helpers that the integration tests share.
 
+pub mod awaiting;
 pub mod committee;
 pub mod hang;
 pub mod harness;

@@ -14,7 +14,7 @@ use super::outcomes::{BatchWithOutcome, CommittedSeqRange, OutcomeCell};
 use crate::batch::Batch;
 use crate::log::Log;
 use crate::outbox::Outcome;
-use crate::reader::{Delivery, Item, Level};
+use crate::reader::{Delivery, Item, Level, ReaderBuilder};
 
 /// Where a batch is in the log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,26 +106,45 @@ impl PendingAppend {
     pub fn find_in_log(&self, log: &Log, settled: BatchWithOutcome) -> Result<Receipt> {
         let mut found = None;
         let scanned = scan_stream(log, self.stream, self.earliest_entry, |batch| {
-            if batch.session != settled.session || batch.client_seq != settled.client_seq {
-                return ControlFlow::Continue(());
-            }
-            found = Some(Receipt {
-                global_seq: batch.global_seq,
-                stream_seq: batch.stream_seq,
-                deduplicated: false,
-            });
-            ControlFlow::Break(())
+            found = receipt_if_same(batch, &settled);
+            found.map_or(ControlFlow::Continue(()), |_| ControlFlow::Break(()))
         });
-        found.ok_or_else(|| {
-            let mut why = "the batch is committed, but cannot be found in its stream".to_owned();
-            if let Err(error) = scanned {
-                why = format!("{why}: {error}");
-            }
-            Error::new(ErrorCode::OutcomeUnknown, why).with_help(
-                "if the batch has a key, appending it again is safe, and says where it is",
-            )
-        })
+        found.ok_or_else(|| not_found(scanned.err()))
     }
+
+    /// The async form of [`find_in_log`](Self::find_in_log).
+    pub async fn find_in_log_async(&self, log: &Log, settled: BatchWithOutcome) -> Result<Receipt> {
+        let failed = |error| not_found(Some(error));
+        let reader = stream_reader(log, self.stream, self.earliest_entry);
+        let mut reader = reader.open_async().await.map_err(failed)?;
+        while let Some(item) = reader.next_item_async().await.map_err(failed)? {
+            if let Item::Batch(batch) = item
+                && let Some(receipt) = receipt_if_same(&batch, &settled)
+            {
+                return Ok(receipt);
+            }
+        }
+        Err(not_found(None))
+    }
+}
+
+fn receipt_if_same(batch: &Delivery, settled: &BatchWithOutcome) -> Option<Receipt> {
+    let is_same = batch.session == settled.session && batch.client_seq == settled.client_seq;
+    is_same.then_some(Receipt {
+        global_seq: batch.global_seq,
+        stream_seq: batch.stream_seq,
+        deduplicated: false,
+    })
+}
+
+/// The error for a committed batch that a read has not found, perhaps because the read has failed.
+fn not_found(read_error: Option<Error>) -> Error {
+    let mut why = "the batch is committed, but cannot be found in its stream".to_owned();
+    if let Some(error) = read_error {
+        why = format!("{why}: {error}");
+    }
+    Error::new(ErrorCode::OutcomeUnknown, why)
+        .with_help("if the batch has a key, appending it again is safe, and says where it is")
 }
 
 /// If a refusal has ended the session, returns an error that the caller of a later `append` cannot
@@ -209,12 +228,7 @@ fn scan_stream(
     from: u64,
     mut visit: impl FnMut(&Delivery) -> ControlFlow<()>,
 ) -> Result<()> {
-    let mut reader = log
-        .reader()
-        .with_scope(StreamScope::Stream(stream))
-        .from_entry(from)
-        .level(Level::Ordered)
-        .open()?;
+    let mut reader = stream_reader(log, stream, from).open()?;
     while let Some(item) = reader.next_item()? {
         if let Item::Batch(batch) = item
             && visit(&batch).is_break()
@@ -223,4 +237,9 @@ fn scan_stream(
         }
     }
     Ok(())
+}
+
+fn stream_reader(log: &Log, stream: StreamId, from: u64) -> ReaderBuilder {
+    let reader = log.reader().with_scope(StreamScope::Stream(stream));
+    reader.from_entry(from).level(Level::Ordered)
 }

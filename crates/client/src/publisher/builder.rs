@@ -265,7 +265,7 @@ impl PublisherBuilder {
     fn open_transport(&self, client_identity: ClientIdentity) -> Result<OpenedTransport> {
         match &self.log.0 {
             #[cfg(feature = "shm")]
-            LogBackend::Local(local) => {
+            LogBackend::Local(local, _) => {
                 let (transport, region) =
                     ShmTransport::connect(local, client_identity, self.lanes, self.timeout)?;
                 Ok(OpenedTransport {
@@ -275,7 +275,7 @@ impl PublisherBuilder {
                 })
             }
             #[cfg(feature = "tcp")]
-            LogBackend::Remote(remote) => {
+            LogBackend::Remote(remote, _) => {
                 let pool = BrokerPool::new(remote, BrokerConnectPolicy::All, self.timeout)?;
                 Ok(OpenedTransport {
                     identity: pool.identity(),

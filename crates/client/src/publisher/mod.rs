@@ -19,9 +19,10 @@
 //! | `builder.rs` | the options, and the choice of transport |
 //! | `transport.rs` | the trait that `shm.rs` and `tcp.rs` implement, and their events |
 //! | `session.rs`, `retained.rs` | the session's state, and the batches in flight |
-//! | `outcomes.rs`, `append.rs`, `errors.rs` | what the program is told about its batches |
+//! | `outcomes.rs`, `append.rs`, `append_queue.rs`, `errors.rs` | what the program is told about its batches |
 
 mod append;
+mod append_queue;
 mod builder;
 mod core;
 pub(crate) mod errors;
@@ -47,6 +48,7 @@ use embarcadero_protocol::{ClientSeq, Error, ErrorCode, Result, SessionId, Strea
 use embarcadero_shm::fork::{ForkGeneration, NoDropAfterFork};
 
 use self::append::{PendingAppend, StreamSeqRangeSearch};
+use self::append_queue::AppendQueue;
 use self::core::BurstAppender;
 use self::outcomes::FailedBatchCounts;
 use crate::batch::Batch;
@@ -167,9 +169,9 @@ impl Publisher {
         self.lock.require_owner()?;
         self.lock.burst = None;
         let mut locked = self.lock.mutex.lock();
-        let sent = locked.core.try_send(record);
+        let sent = locked.attempt_in_turn(&mut None, |core| core.try_send(record));
         locked.wake_flusher_if_needed();
-        if self.is_only_handle() {
+        if self.is_only_handle() && !locked.appends.has_unsent() {
             self.lock.burst = locked.core.burst_appender();
         }
         sent
@@ -201,8 +203,13 @@ impl Publisher {
     /// unless it has [ended the session](PublisherBuilder::stop_on_refusal). Later appends then get
     /// [`ErrorCode::SessionInvalidated`].
     ///
+    /// A publisher that independent requests share wants
+    /// [`stop_on_refusal(false)`](PublisherBuilder::stop_on_refusal), or else one request's refusal
+    /// fails all the others.
+    ///
     /// Clones of a publisher can append at the same time. To keep many batches in flight from one
-    /// thread, use [`send_batch`](Self::send_batch) and [`outcomes`](PublisherBuilder::outcomes).
+    /// thread, use [`append_async`](Self::append_async), or [`send_batch`](Self::send_batch) and
+    /// [`outcomes`](PublisherBuilder::outcomes).
     pub fn append(&mut self, batch: &Batch) -> Result<Receipt> {
         let pending = self.block_on(|core| PendingAppend::try_begin(core, batch))?;
         let mut spins = self.spins_under_lock();
@@ -239,7 +246,8 @@ impl Publisher {
             let lock = &self.lock;
             return retry_until_done(lock, &mut self.idle, || {
                 let mut locked = lock.lock();
-                let Some(offset) = locked.core.try_claim(len)? else {
+                let Some(offset) = locked.attempt_in_turn(&mut None, |core| core.try_claim(len))?
+                else {
                     return Ok(None);
                 };
                 let storage = ClaimStorage::Lane { locked, offset };
@@ -286,9 +294,9 @@ impl Publisher {
     pub fn try_flush(&mut self) -> Result<Option<Totals>> {
         self.lock.require_owner()?;
         let ack = self.owner.ack;
-        let flushed = self
-            .lock
-            .with_core(|core| try_flush_through(core, core.newest_batch(), ack, 0))?;
+        let flushed = self.lock.attempt_in_turn(&mut None, |core| {
+            try_flush_through(core, core.newest_batch(), ack, 0)
+        })?;
         flushed.map(|it| self.report_flush(it)).transpose()
     }
 
@@ -304,13 +312,17 @@ impl Publisher {
         let spins = self.spins_under_lock();
         let mut locked = self.lock.mutex.lock();
         // The flush does not wait for the batches that other handles send after it has begun.
-        let through = locked.core.newest_batch();
-        let flushed = try_flush_through(&mut locked.core, through, ack, spins);
+        let mut through = None;
+        let mut attempt = |core: &mut PublisherCore, spins| {
+            let through = *through.get_or_insert(core.newest_batch());
+            try_flush_through(core, through, ack, spins)
+        };
+        let flushed = locked.attempt_in_turn(&mut None, |core| attempt(core, spins));
         locked.wake_flusher_if_needed();
         drop(locked);
         let flushed = match flushed? {
             Some(flushed) => flushed,
-            None => self.block_on(|core| try_flush_through(core, through, ack, 0))?,
+            None => self.block_on(|core| attempt(core, 0))?,
         };
         self.report_flush(flushed)
     }
@@ -442,56 +454,91 @@ impl Publisher {
         mut attempt: impl FnMut(&mut PublisherCore) -> Result<Option<T>>,
     ) -> Result<T> {
         self.lock.burst = None;
+        let mut turn = None;
         retry_until_done(&self.lock, &mut self.idle, || {
-            self.lock.with_core(&mut attempt)
+            self.lock.attempt_in_turn(&mut turn, &mut attempt)
         })
     }
 }
 
 /// The async calls never block, and work on any executor: the publisher's own thread wakes the
-/// task. A send that is dropped before it completes has sent nothing.
+/// task.
 impl Publisher {
-    /// Like [`send`](Self::send).
+    /// Like [`send`](Self::send). Safe to cancel: the record has then not been sent.
     pub async fn send_async(&mut self, record: &[u8]) -> Result<BatchId> {
         self.retry_async(|core| core.try_send(record)).await
     }
 
-    /// Like [`send_batch`](Self::send_batch).
+    /// Like [`send_batch`](Self::send_batch). Safe to cancel: the batch has then not been sent.
     pub async fn send_batch_async(&mut self, batch: &Batch) -> Result<BatchId> {
         self.retry_async(|core| core.try_send_batch(batch)).await
     }
 
-    /// Like [`append`](Self::append). If the future is dropped before it completes, the batch may
-    /// have been sent.
-    pub async fn append_async(&mut self, batch: &Batch) -> Result<Receipt> {
-        let pending = self
-            .retry_async(|core| PendingAppend::try_begin(core, batch))
-            .await?;
-        let settled = self.retry_async(|core| pending.try_finish(core, 0)).await?;
-        if let Some(receipt) = Receipt::from_outcome(settled.report.outcome) {
-            return Ok(receipt);
+    /// Like [`append`](Self::append). The future borrows neither the publisher nor the batch, so
+    /// one task can keep thousands in flight.
+    ///
+    /// The batch takes its place in the session's order at this call, and is sent without being
+    /// polled. If there is no room, a copy waits in the publisher for as long as the future lives.
+    /// Not safe to cancel: the batch may or may not be appended, which a
+    /// [key](Batch::set_key) makes safe to repeat.
+    ///
+    /// ```
+    /// # async fn import(log: embarcadero::Log, rows: Vec<String>) -> embarcadero::Result<()> {
+    /// let publisher = log.publisher().stop_on_refusal(false).open_async().await?;
+    /// let appends = rows.iter().map(|row| {
+    ///     let mut batch = embarcadero::Batch::new();
+    ///     batch.push(row.as_bytes());
+    ///     publisher.append_async(&batch)
+    /// });
+    /// let receipts = futures_util::future::try_join_all(appends).await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn append_async(
+        &self,
+        batch: &Batch,
+    ) -> impl Future<Output = Result<Receipt>> + Send + use<> {
+        let begun = self.lock.require_owner().map(|()| {
+            let locked = &mut *self.lock.lock();
+            if locked.appends.is_empty() {
+                locked.wake_flusher();
+            }
+            (
+                locked.appends.begin(&mut locked.core, batch),
+                locked.core.log.clone(),
+            )
+        });
+        let owner = self.lock.owner;
+        async move {
+            let (task, log) = begun?;
+            owner.require_current().map_err(Error::inherited)?;
+            let (pending, settled) = task.await?;
+            match Receipt::from_outcome(settled.report.outcome) {
+                Some(receipt) => Ok(receipt),
+                None => pending.find_in_log_async(&log, settled).await,
+            }
         }
-        let log = self.log();
-        BlockingPool::once(move || pending.find_in_log(&log, settled)).await
     }
 
-    /// Like [`flush`](Self::flush).
+    /// Like [`flush`](Self::flush). Safe to cancel.
     pub async fn flush_async(&mut self) -> Result<Totals> {
-        let through = self.with_core_or_default(|core| core.newest_batch());
+        let mut through = None;
         let ack = self.owner.ack;
-        let flushed = self
-            .retry_async(|core| try_flush_through(core, through, ack, 0))
-            .await?;
+        let attempt = |core: &mut PublisherCore| {
+            let through = *through.get_or_insert(core.newest_batch());
+            try_flush_through(core, through, ack, 0)
+        };
+        let flushed = self.retry_async(attempt).await?;
         self.report_flush(flushed)
     }
 
-    /// Like [`checkpoint`](Self::checkpoint).
+    /// Like [`checkpoint`](Self::checkpoint). Safe to cancel. It uses a thread until it has ended.
     pub async fn checkpoint_async(&mut self) -> Result<Option<[u8; 16]>> {
         let mut handle = self.clone();
         BlockingPool::once(move || handle.checkpoint()).await
     }
 
-    /// Like [`close`](Self::close). Use it for the last handle, whose drop would block.
+    /// Like [`close`](Self::close). Use it for the last handle, whose drop would block. It uses a
+    /// thread until it has ended, and goes on if it is cancelled after its first poll.
     pub async fn close_async(self) -> Result<Totals> {
         BlockingPool::once(|| self.close()).await
     }
@@ -501,10 +548,12 @@ impl Publisher {
         &self,
         mut attempt: impl FnMut(&mut PublisherCore) -> Result<Option<T>>,
     ) -> Result<T> {
+        let mut turn = None;
         poll_fn(|context| {
             self.lock.require_owner()?;
-            self.lock
-                .poll(context.waker(), |core| attempt(core).transpose())
+            self.lock.poll(context.waker(), |locked| {
+                locked.attempt_in_turn(&mut turn, &mut attempt).transpose()
+            })
         })
         .await
     }
@@ -594,11 +643,12 @@ impl SessionCloseGuard {
         let started = Instant::now();
         let lock = &self.flusher.lock;
         let _ = retry_until_done(lock, &mut self.idle, || {
-            lock.with_core(|core| {
+            let done = lock.attempt_in_turn(&mut None, |core| {
                 core.try_send_accumulated()?;
                 core.advance();
-                Ok((is_done(core) || started.elapsed() > self.timeout).then_some(()))
-            })
+                Ok(is_done(core).then_some(()))
+            })?;
+            Ok(done.or((started.elapsed() > self.timeout).then_some(())))
         });
     }
 
@@ -699,6 +749,7 @@ struct PublisherLockedState {
     /// True if a caller has left records lingering since the flusher last woke.
     has_lingered: bool,
     should_stop: bool,
+    appends: AppendQueue,
     waiting_tasks: Vec<Waker>,
     /// The transport's stamp before the first of `waiting_tasks` made its attempt.
     stamp: u64,
@@ -707,6 +758,20 @@ struct PublisherLockedState {
 }
 
 impl PublisherLockedState {
+    /// Makes an attempt, unless that would overtake an async append which waits for room. The
+    /// attempts of one call share a `turn`.
+    #[inline]
+    fn attempt_in_turn<T>(
+        &mut self,
+        turn: &mut Option<u64>,
+        attempt: impl FnOnce(&mut PublisherCore) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        if !self.appends.send_earlier(&mut self.core, turn) {
+            return Ok(None);
+        }
+        attempt(&mut self.core)
+    }
+
     /// Wakes the flusher if a caller has left work that cannot wait out the flusher's sleep.
     #[inline(always)]
     fn wake_flusher_if_needed(&mut self) {
@@ -788,16 +853,29 @@ impl PublisherLock {
         result
     }
 
+    /// Like [`with_core`](Self::with_core), with [`PublisherLockedState::attempt_in_turn`].
+    #[inline]
+    fn attempt_in_turn<T>(
+        &self,
+        turn: &mut Option<u64>,
+        attempt: impl FnOnce(&mut PublisherCore) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        let mut locked = self.lock();
+        let result = locked.attempt_in_turn(turn, attempt);
+        locked.wake_flusher_if_needed();
+        result
+    }
+
     /// Makes an attempt for an async task. If the attempt gives `None`, the task is woken when
     /// another attempt may succeed.
     fn poll<T>(
         &self,
         task: &Waker,
-        attempt: impl FnOnce(&mut PublisherCore) -> Option<T>,
+        attempt: impl FnOnce(&mut PublisherLockedState) -> Option<T>,
     ) -> Poll<T> {
         let mut locked = self.lock();
         let stamp = locked.core.transport.stamp();
-        let found = attempt(&mut locked.core);
+        let found = attempt(&mut locked);
         locked.wake_flusher_if_needed();
         if let Some(found) = found {
             return Poll::Ready(found);
@@ -829,6 +907,7 @@ impl FlusherThread {
                 sleep: LINGER,
                 has_lingered: false,
                 should_stop: false,
+                appends: AppendQueue::default(),
                 waiting_tasks: Vec::new(),
                 stamp: 0,
                 is_waiting_on_transport: false,
@@ -889,7 +968,7 @@ fn run_flusher(mutex: &SharedMutex<PublisherLockedState>) {
         };
         locked.has_lingered = false;
         locked.sleep = sleep;
-        if locked.waiting_tasks.is_empty() {
+        if locked.waiting_tasks.is_empty() && locked.appends.is_empty() {
             drop(locked);
             thread::park_timeout(sleep);
         } else {
@@ -897,6 +976,9 @@ fn run_flusher(mutex: &SharedMutex<PublisherLockedState>) {
         }
         locked = mutex.lock();
     }
+    let state = &mut *locked;
+    state.appends.close(&mut state.core);
+    wake_tasks(locked);
 }
 
 /// Waits until the transport makes progress or the sleep is over, and then wakes the waiting tasks.
@@ -907,17 +989,27 @@ fn wait_for_tasks(
 ) {
     let wait_handle = locked.core.transport.wait_handle();
     let sleep = locked.sleep.min(MAX_BUSY_SLEEP);
+    if locked.waiting_tasks.is_empty() {
+        locked.stamp = locked.core.transport.stamp();
+    }
     let stamp = locked.stamp;
     locked.is_waiting_on_transport = true;
     drop(locked);
     wait_handle.wait(idle, sleep, || {
-        let mut locked = mutex.lock();
+        let locked = &mut *mutex.lock();
         locked.core.advance();
-        (locked.core.transport.stamp() != stamp || locked.sleep < sleep).then_some(())
+        locked.appends.advance(&mut locked.core);
+        let has_news = locked.core.transport.stamp() != stamp || !locked.appends.wakers.is_empty();
+        (has_news || locked.sleep < sleep).then_some(())
     });
     let mut locked = mutex.lock();
     locked.is_waiting_on_transport = false;
-    let tasks = std::mem::take(&mut locked.waiting_tasks);
+    wake_tasks(locked);
+}
+
+fn wake_tasks(mut locked: MutexGuard<'_, PublisherLockedState>) {
+    let mut tasks = std::mem::take(&mut locked.waiting_tasks);
+    tasks.append(&mut locked.appends.wakers);
     // An executor may run a task inside `wake`, and the task will take the lock.
     drop(locked);
     for task in tasks {

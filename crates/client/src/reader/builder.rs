@@ -1,21 +1,32 @@
 //! [`ReaderBuilder`]: the options of a reader, and opening it.
 
+use std::collections::VecDeque;
+use std::future::poll_fn;
 use std::time::{Duration, SystemTime};
 
-use embarcadero_io::{BlockingPool, DEFAULT_TIMEOUT};
-use embarcadero_protocol::admin::{AdminCall, CursorSelector};
-use embarcadero_protocol::records::DelimitedRecords;
-use embarcadero_protocol::wire::{NO_END, ReadStart};
-use embarcadero_protocol::{ErrorCode, GlobalSeq, Result, StreamScope, StreamSeq};
+use embarcadero_io::DEFAULT_TIMEOUT;
+use embarcadero_protocol::admin::{AdminCall, CursorInfo, CursorSelector};
+use embarcadero_protocol::wire::{self, NO_END, ReadBound, ReadStart};
+use embarcadero_protocol::{Error, ErrorCode, GlobalSeq, Result, StreamId, StreamScope, StreamSeq};
+use embarcadero_shm::fork::ForkGeneration;
 use embarcadero_storage::read::ReadQuery;
 
+use super::item::RecordCopier;
 #[cfg(feature = "shm")]
-use super::local_source::LocalReaderSource;
+use super::local_source::LocalSource;
+#[cfg(feature = "shm")]
+use super::polled_local_source::PolledLocalSource;
 #[cfg(feature = "tcp")]
-use super::remote_source::RemoteReaderSource;
-use super::{NamedCursor, Reader, ReaderSource, ReaderSourceOptions};
+use super::remote_source::RemoteSource;
+use super::reverse_source::ReverseSource;
+use super::source::{NamedCursor, PolledSource, SourceOptions};
+use super::{Reader, SelectedNames, Source, block_on};
+#[cfg(feature = "shm")]
+use crate::local_io::LocalIo;
 use crate::log::{Log, LogBackend, local_caller};
-use crate::streams::Stream;
+#[cfg(feature = "tcp")]
+use crate::remote::SharedConnection;
+use crate::streams::{SelectedStreams, Stream};
 
 /// How far a reader reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,9 +46,12 @@ pub enum Level {
 pub struct ReaderBuilder {
     log: Log,
     scope: StreamScope,
-    /// The handle that was passed to [`stream`](Self::stream).
-    stream: Option<Stream>,
+    /// The handles that were passed to [`stream`](Self::stream) and [`streams`](Self::streams).
+    streams: Vec<Stream>,
+    prefixes: Vec<String>,
     start: ReadStart,
+    bound: ReadBound,
+    reverse: bool,
     cursor: Option<String>,
     level: Option<Level>,
     follow: bool,
@@ -54,8 +68,11 @@ impl Log {
         ReaderBuilder {
             log: self.clone(),
             scope: StreamScope::DEFAULT,
-            stream: None,
+            streams: Vec::new(),
+            prefixes: Vec::new(),
             start: ReadStart::FirstKept,
+            bound: ReadBound::None,
+            reverse: false,
             cursor: None,
             level: None,
             follow: false,
@@ -69,17 +86,54 @@ impl Log {
 }
 
 impl ReaderBuilder {
-    /// Reads only `stream`. The time that takes depends on the stream's own records, and not on the
-    /// rest of the log.
+    /// Reads `stream`. The time that takes depends on the stream's own records, and not on the rest
+    /// of the log. A second call with another stream makes a reader of [both](Self::streams).
     ///
-    /// If the stream is private and the reader's actor is not a member, the reader fails with
-    /// [`ErrorCode::NotAMember`]: when it opens, or when it reaches
-    /// the entry that revokes the actor's grant.
+    /// If the reader's only stream is private and its actor is not a member, the reader fails with
+    /// [`ErrorCode::NotAMember`]: when it opens, or when it reaches the entry that revokes the
+    /// actor's grant.
     pub fn stream(self, stream: &Stream) -> Self {
-        Self {
-            stream: Some(stream.clone()),
-            ..self.with_scope(StreamScope::Stream(stream.address.id))
+        let scope = StreamScope::Stream(stream.address.id);
+        let has_others = matches!(self.scope, StreamScope::Several(_))
+            || (!self.streams.is_empty() && self.scope != scope);
+        if has_others {
+            return self.streams([stream]);
         }
+        Self {
+            streams: vec![stream.clone()],
+            ..self.with_scope(scope)
+        }
+    }
+
+    /// Reads these streams too, all in the order of the log. There can be any number, and the
+    /// reader can [add](Reader::add_stream) and [remove](Reader::remove_stream) streams later.
+    ///
+    /// As with [`all`](Self::all), the reader counts the [positions](crate::Record::position) of
+    /// all of the log's records, and leaves out each record that its actor may not read.
+    ///
+    /// ```
+    /// # let dir = tempfile::tempdir()?;
+    /// # let settings = embarcadero::Settings::default().with("region.size", "16MiB")?;
+    /// # let server = embarcadero::Sequencer::start(&dir, &settings)?;
+    /// # let log = server.log();
+    /// let symbols = log.create_streams(["ACME", "INIT", "XYZ"], embarcadero::Visibility::Public)?;
+    /// for symbol in &symbols {
+    ///     log.publisher().stream(symbol).open()?.send(b"trade")?;
+    /// }
+    /// assert_eq!(log.reader().streams(&symbols[..2]).open()?.count(), 2);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn streams<'a>(mut self, streams: impl IntoIterator<Item = &'a Stream>) -> Self {
+        self.streams.extend(streams.into_iter().cloned());
+        self.scope = StreamScope::Several(0);
+        self
+    }
+
+    /// Also reads the streams whose names begin with `prefix`, including those that are created
+    /// later. This makes a reader of [several](Self::streams), which can have up to 64 prefixes.
+    pub fn prefix(mut self, prefix: impl Into<String>) -> Self {
+        self.prefixes.push(prefix.into());
+        self.streams([])
     }
 
     /// Reads every stream that the actor may read, in the order of the log. [`from`](Self::from)
@@ -92,7 +146,8 @@ impl ReaderBuilder {
     pub(crate) fn with_scope(self, scope: StreamScope) -> Self {
         Self {
             scope,
-            stream: None,
+            streams: Vec::new(),
+            prefixes: Vec::new(),
             ..self
         }
     }
@@ -114,6 +169,8 @@ impl ReaderBuilder {
     }
 
     /// Starts this many records before the end, or at the first kept record if there are fewer.
+    /// With [`to`](Self::to), [`to_entry`](Self::to_entry) or [`until`](Self::until), the records
+    /// are counted back from there.
     pub fn last(self, records: u64) -> Self {
         Self {
             start: ReadStart::Last(records),
@@ -129,12 +186,61 @@ impl ReaderBuilder {
         }
     }
 
+    /// Ends with the record that has this [position](crate::Record::position), which in a reader of
+    /// one stream is its `stream_seq`. Only a reader that [follows](Self::follow) waits for it.
+    ///
+    /// ```
+    /// # let dir = tempfile::tempdir()?;
+    /// # let settings = embarcadero::Settings::default().with("region.size", "16MiB")?;
+    /// # let server = embarcadero::Sequencer::start(&dir, &settings)?;
+    /// # let log = server.log();
+    /// # let mut publisher = log.publisher().open()?;
+    /// # for _ in 0..200 { publisher.send(b"hello")?; }
+    /// # publisher.flush()?;
+    /// // The 50 messages before number 120, newest first.
+    /// let page: Vec<_> = log.reader().to(119).last(50).reverse().open()?.collect::<Result<_,
+    /// _>>()?; assert_eq!((page[0].stream_seq.0, page[49].stream_seq.0), (119, 70));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn to(self, position: u64) -> Self {
+        Self {
+            bound: ReadBound::Record(StreamSeq(position)),
+            ..self
+        }
+    }
+
+    /// Ends with the entry that has this `global_seq`.
+    pub fn to_entry(self, global_seq: u64) -> Self {
+        Self {
+            bound: ReadBound::Entry(GlobalSeq(global_seq)),
+            ..self
+        }
+    }
+
+    /// Ends with the last record that was ordered at this time or earlier.
+    pub fn until(self, time: SystemTime) -> Self {
+        Self {
+            bound: ReadBound::Until(time.into()),
+            ..self
+        }
+    }
+
+    /// Returns the same records newest first, each as a batch of its own. Such a reader cannot
+    /// follow the log, be reliable, return events or have a cursor.
+    pub fn reverse(self) -> Self {
+        Self {
+            reverse: true,
+            ..self
+        }
+    }
+
     /// Starts after the record that the cursor `name` was last [moved](Reader::save_cursor) to. Any
-    /// other start applies only if the cursor does not exist yet. Each stream has its own cursors.
-    /// Cursors need a server with a journal.
+    /// other start applies only if the cursor does not exist yet. Each stream has its own cursors,
+    /// and so does each set of prefixes. All lists of streams share theirs, so that a list can
+    /// change. Cursors need a server with a journal.
     ///
     /// A cursor belongs to the actor of the reader's token. Readers without a token share their
-    /// cursors, except those of [all](Self::all) streams.
+    /// cursors, except those of [all](Self::all) streams or [several](Self::streams).
     pub fn cursor(self, name: impl Into<String>) -> Self {
         Self {
             cursor: Some(name.into()),
@@ -216,35 +322,71 @@ impl ReaderBuilder {
     /// Opens the reader, and blocks until its start is found. A reliable reader misses no record
     /// from then on.
     pub fn open(self) -> Result<Reader> {
-        match self.clone().open_as_given() {
+        match self.open_as_given() {
             Err(error) if error.code() == ErrorCode::UnknownStream => {
-                self.with_fresh_stream().ok_or(error)?.open_as_given()
+                let found = self
+                    .streams
+                    .iter()
+                    .map_while(|it| self.log.stream(&it.name).ok())
+                    .collect();
+                self.with_fresh_streams(found).ok_or(error)?.open_as_given()
             }
             opened => opened,
         }
     }
 
-    /// Looks the stream up again by name, since a follower or a backup can have a stream without
-    /// knowing the incarnation in which the handle was looked up. Returns `None` unless the name
-    /// still has the same stream id and creation entry.
-    fn with_fresh_stream(self) -> Option<Self> {
-        let given = self.stream.as_ref()?;
-        let found = self.log.stream(&given.name).ok()?;
-        let is_same =
-            found.address == given.address && found.address.created == given.address.created;
-        is_same.then(|| self.stream(&found))
+    /// Like [`open`](Self::open), but does not block. Works on any executor, and is safe to cancel.
+    pub async fn open_async(self) -> Result<Reader> {
+        match self.open_as_given_async().await {
+            Err(error) if error.code() == ErrorCode::UnknownStream => {
+                let mut found = Vec::new();
+                for stream in &self.streams {
+                    found.extend(self.log.stream_async(&stream.name).await.ok());
+                }
+                self.with_fresh_streams(found)
+                    .ok_or(error)?
+                    .open_as_given_async()
+                    .await
+            }
+            opened => opened,
+        }
     }
 
-    fn open_as_given(self) -> Result<Reader> {
+    /// Takes the streams as they have been looked up again by name, since a follower or a backup
+    /// can have a stream without knowing the incarnation in which its handle was looked up. Returns
+    /// `None` unless each name still has the same stream id and creation entry.
+    fn with_fresh_streams(self, found: Vec<Stream>) -> Option<Self> {
+        let identity = |it: &Stream| (it.address, it.address.created);
+        let is_same = !found.is_empty()
+            && found
+                .iter()
+                .map(identity)
+                .eq(self.streams.iter().map(identity));
+        is_same.then_some(Self {
+            streams: found,
+            ..self
+        })
+    }
+
+    fn open_as_given(&self) -> Result<Reader> {
         let cursor = self.load_cursor()?;
         let mut source = self.new_source(cursor.as_ref())?;
-        source.wait_for_start()?;
-        Ok(Reader::new(source, cursor))
+        match &mut source {
+            #[cfg(feature = "shm")]
+            Source::Blocking { source, .. } => source.wait_for_start()?,
+            Source::Polled(source) => block_on(|waker| source.poll_start(waker))?,
+        }
+        Ok(self.reader(source, cursor))
     }
 
-    /// Like [`open`](Self::open), but does not block. Works on any executor.
-    pub async fn open_async(self) -> Result<Reader> {
-        BlockingPool::once(|| self.open()).await
+    async fn open_as_given_async(&self) -> Result<Reader> {
+        let mut cursor = self.named_cursor()?;
+        if let Some(cursor) = &mut cursor {
+            cursor.saved = saved_position(self.log.call_async(lookup_call(cursor)).await?);
+        }
+        let mut source = self.new_polled_source(self.options(cursor.as_ref()))?;
+        poll_fn(|context| source.poll_start(context.waker())).await?;
+        Ok(self.reader(Source::Polled(source), cursor))
     }
 
     /// Like [`open`](Self::open), but does not wait for the sequencer to register a reliable
@@ -254,60 +396,175 @@ impl ReaderBuilder {
     /// of any other stream asks the sequencer about that stream.
     pub fn start(self) -> Result<Reader> {
         let cursor = self.load_cursor()?;
+        #[cfg_attr(not(feature = "shm"), expect(unused_mut))]
         let mut source = self.new_source(cursor.as_ref())?;
-        source.look_for_start()?;
-        Ok(Reader::new(source, cursor))
+        #[cfg(feature = "shm")]
+        if let Source::Blocking { source, .. } = &mut source {
+            source.scan.find_start()?;
+        }
+        Ok(self.reader(source, cursor))
     }
 
-    /// Asks the server where the reader's named cursor is, if the reader has one.
-    fn load_cursor(&self) -> Result<Option<NamedCursor>> {
+    fn reader(&self, source: Source, cursor: Option<NamedCursor>) -> Reader {
+        let selected = || SelectedNames {
+            names: self.streams.iter().map(|it| it.name.clone()).collect(),
+            prefixes: self.prefixes.clone(),
+            has_removed: false,
+        };
+        Reader {
+            source: Some(source),
+            cursor,
+            pending_save: None,
+            selected: matches!(self.scope, StreamScope::Several(_)).then(selected),
+            last_position: self.bound.last_position(),
+            records: VecDeque::new(),
+            copier: RecordCopier::default(),
+            has_failed: false,
+            owner: ForkGeneration::current(),
+        }
+    }
+
+    /// Refuses options that do not go together.
+    fn check(&self) -> Result<()> {
+        if self.reverse && (self.follow || self.reliable || self.events || self.cursor.is_some()) {
+            return Err(Error::invalid(
+                "a reverse reader cannot follow the log, be reliable, return events or have a cursor",
+            ));
+        }
+        if self.prefixes.len() > wire::MAX_PREFIXES {
+            let why = format!("a reader can have {} prefixes at most", wire::MAX_PREFIXES);
+            return Err(Error::invalid(why));
+        }
+        if let Some(prefix) = self
+            .prefixes
+            .iter()
+            .find(|it| it.len() > StreamId::MAX_NAME)
+        {
+            return Err(Error::invalid(format!(
+                "a prefix has {} bytes at most, as a stream's name does, and this one has {}",
+                StreamId::MAX_NAME,
+                prefix.len()
+            )));
+        }
+        Ok(())
+    }
+
+    /// Checks the options, and returns the reader's cursor without its position.
+    fn named_cursor(&self) -> Result<Option<NamedCursor>> {
+        self.check()?;
         let Some(name) = &self.cursor else {
             return Ok(None);
         };
         let caller = local_caller();
+        let is_of_several = matches!(self.scope, StreamScope::Several(_));
+        let only_stream = self.streams.first().filter(|_| !is_of_several);
         let selector = CursorSelector {
-            stream: self.stream.as_ref().map(|stream| stream.name.clone()),
+            stream: only_stream.map(|stream| stream.name.clone()),
             all: self.scope == StreamScope::All,
+            prefixes: is_of_several.then(|| self.prefixes.clone()),
             actor: Some(caller.actor.clone()),
             owner: None,
             caller: Some(caller),
         };
-        let found = self.log.query_cursors(&AdminCall::Cursor {
-            name: name.clone(),
-            of: selector.clone(),
-        })?;
         Ok(Some(NamedCursor {
             name: name.clone(),
             selector,
-            saved: found.last().map(|cursor| cursor.position),
+            saved: None,
         }))
     }
 
-    fn new_source(&self, cursor: Option<&NamedCursor>) -> Result<Box<dyn ReaderSource>> {
+    /// Asks the server where the reader's named cursor is, if the reader has one.
+    fn load_cursor(&self) -> Result<Option<NamedCursor>> {
+        let mut cursor = self.named_cursor()?;
+        if let Some(cursor) = &mut cursor {
+            cursor.saved = saved_position(self.log.call_for(&lookup_call(cursor))?);
+        }
+        Ok(cursor)
+    }
+
+    fn options(&self, cursor: Option<&NamedCursor>) -> SourceOptions {
         let start = match cursor.and_then(|cursor| cursor.saved) {
             Some(position) => ReadStart::Record(StreamSeq(position.0 + 1)),
             None => self.start,
         };
-        let options = ReaderSourceOptions {
+        let handles = self.streams.iter().map(|it| (it.address.id, it.address));
+        SourceOptions {
             query: ReadQuery {
                 scope: self.scope,
                 start,
                 end: if self.follow { NO_END } else { 0 },
+                bound: self.bound,
                 durable: self.level != Some(Level::Ordered),
                 reliable: self.reliable,
                 events: self.events,
             },
-            stream: self.stream.as_ref().map(|stream| stream.address),
+            streams: SelectedStreams {
+                handles: handles.collect(),
+                prefixes: self.prefixes.clone(),
+            },
             needs_journal: self.level == Some(Level::Durable),
             in_place: self.in_place,
             timeout: self.timeout,
-            lines: self.line_end.map(DelimitedRecords::new),
-        };
-        match &self.log.0 {
-            #[cfg(feature = "shm")]
-            LogBackend::Local(local) => Ok(Box::new(LocalReaderSource::new(local, options)?)),
-            #[cfg(feature = "tcp")]
-            LogBackend::Remote(remote) => Ok(Box::new(RemoteReaderSource::new(remote, options)?)),
+            line_end: self.line_end.filter(|_| !self.reverse),
         }
     }
+
+    /// Returns the source that suits blocking calls best.
+    fn new_source(&self, cursor: Option<&NamedCursor>) -> Result<Source> {
+        let options = self.options(cursor);
+        match &self.log.0 {
+            #[cfg(feature = "shm")]
+            LogBackend::Local(local, io) if !self.reverse => Ok(Source::Blocking {
+                source: Box::new(LocalSource::new(local, options)?),
+                found: None,
+                io: io.clone(),
+            }),
+            _ => self.new_polled_source(options).map(Source::Polled),
+        }
+    }
+
+    fn new_polled_source(&self, options: SourceOptions) -> Result<Box<dyn PolledSource>> {
+        if !self.reverse {
+            return forward_source(&self.log, options);
+        }
+        let log = self.log.clone();
+        let query = options.query;
+        let open = move |query| {
+            forward_source(
+                &log,
+                SourceOptions {
+                    query,
+                    ..options.clone()
+                },
+            )
+        };
+        Ok(Box::new(ReverseSource::new(Box::new(open), query)?))
+    }
+}
+
+fn forward_source(log: &Log, options: SourceOptions) -> Result<Box<dyn PolledSource>> {
+    match &log.0 {
+        #[cfg(feature = "shm")]
+        LogBackend::Local(local, io) => {
+            let io = io.get_or_start(|| LocalIo::start(local))?;
+            Ok(Box::new(PolledLocalSource::open(io, local, options)))
+        }
+        #[cfg(feature = "tcp")]
+        LogBackend::Remote(remote, connection) => {
+            options.check_journal(remote.policy().has_journal)?;
+            let connection = connection.get_or_start(|| SharedConnection::start(remote))?;
+            Ok(Box::new(RemoteSource::new(connection, options)))
+        }
+    }
+}
+
+fn lookup_call(cursor: &NamedCursor) -> AdminCall {
+    AdminCall::Cursor {
+        name: cursor.name.clone(),
+        of: cursor.selector.clone(),
+    }
+}
+
+fn saved_position(found: Vec<CursorInfo>) -> Option<StreamSeq> {
+    found.last().map(|cursor| cursor.position)
 }

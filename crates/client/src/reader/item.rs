@@ -1,9 +1,12 @@
 //! The batches, events and records that a reader returns.
 
+use std::collections::HashSet;
 use std::time::SystemTime;
 
 use embarcadero_protocol::records::{DelimitedRecords, RecordIter};
 use embarcadero_protocol::{ClientSeq, EventKind, GlobalSeq, Key, SessionId, StreamSeq};
+
+use crate::name::Name;
 
 /// A batch or an event, borrowed from the reader.
 #[derive(Clone, Debug)]
@@ -52,6 +55,23 @@ impl<'a> Delivery<'a> {
     pub fn records(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
         self.records.clone()
     }
+
+    /// Drops the records after the position `last`.
+    #[inline]
+    pub(super) fn truncate_after(&mut self, last: u64) {
+        if last == u64::MAX {
+            return;
+        }
+        let mut rest = self.records.clone();
+        let kept = (last + 1).saturating_sub(self.position.0);
+        rest.by_ref()
+            .take(kept.try_into().unwrap_or(usize::MAX))
+            .for_each(drop);
+        if !rest.0.is_empty() {
+            self.records.0 = &self.records.0[..self.records.0.len() - rest.0.len()];
+            self.lines = None;
+        }
+    }
 }
 
 /// A gap in a session, or the session's end by invalidation or ban.
@@ -72,24 +92,25 @@ pub struct Event<'a> {
     pub kind: EventKind,
 }
 
-/// An owned copy of one record, with the fields of its batch's [`Delivery`].
+/// An owned copy of one record, with the fields of its batch's [`Delivery`]. Only `data` is
+/// allocated for each record.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Record {
     /// The batch's entry in the log.
     pub global_seq: GlobalSeq,
     /// The name of the record's stream.
-    pub stream: String,
+    pub stream: Name,
     /// The record's number in its stream.
     pub stream_seq: StreamSeq,
     /// The number to [save a cursor](crate::Reader::save_cursor) at. It equals `stream_seq`, except
-    /// for a reader of [all](crate::ReaderBuilder::all) streams, where it counts all of the log's
-    /// records.
+    /// for a reader of [all](crate::ReaderBuilder::all) streams or of
+    /// [several](crate::ReaderBuilder::streams), where it counts all of the log's records.
     pub position: StreamSeq,
     /// The name of the client that sent the record, or `None` for an anonymous client.
-    pub client: Option<String>,
+    pub client: Option<Name>,
     /// The actor that the client acted for.
-    pub actor: String,
+    pub actor: Name,
     /// The session that sent the record.
     pub session: SessionId,
     /// The batch's number in its session.
@@ -99,4 +120,46 @@ pub struct Record {
     pub time: SystemTime,
     /// The bytes that were sent.
     pub data: Vec<u8>,
+}
+
+/// Makes owned records, which share their names.
+#[derive(Default)]
+pub(super) struct RecordCopier {
+    names: HashSet<Name>,
+}
+
+impl RecordCopier {
+    /// The most names that are remembered. Beyond this, all are forgotten.
+    const MAX_NAMES: usize = 1 << 16;
+
+    /// Returns an owned copy of each of a batch's records.
+    pub fn copy<'a>(&mut self, batch: &'a Delivery<'a>) -> impl Iterator<Item = Record> + use<'a> {
+        let stream = self.name(batch.stream);
+        let client = batch.client.map(|client| self.name(client));
+        let actor = self.name(batch.actor);
+        batch.records().zip(0..).map(move |(data, offset)| Record {
+            global_seq: batch.global_seq,
+            stream: stream.clone(),
+            stream_seq: StreamSeq(batch.stream_seq.0 + offset),
+            position: StreamSeq(batch.position.0 + offset),
+            client: client.clone(),
+            actor: actor.clone(),
+            session: batch.session,
+            client_seq: batch.client_seq,
+            time: batch.time,
+            data: data.into(),
+        })
+    }
+
+    fn name(&mut self, text: &str) -> Name {
+        if let Some(name) = self.names.get(text) {
+            return name.clone();
+        }
+        if self.names.len() >= Self::MAX_NAMES {
+            self.names.clear();
+        }
+        let name = Name::from(text);
+        self.names.insert(name.clone());
+        name
+    }
 }

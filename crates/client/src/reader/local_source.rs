@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use embarcadero_io::{HEALTH_CHECK_INTERVAL, IdleStrategy, process_actor};
-use embarcadero_protocol::records::DelimitedRecords;
+use embarcadero_protocol::admin::AdminCall;
 use embarcadero_protocol::{BatchPayload, Error, ErrorCode, Result, StreamSeq};
 use embarcadero_shm::Region;
 use embarcadero_storage::journal::{BackgroundReadOptions, ReadOnlyJournal};
@@ -12,49 +12,93 @@ use embarcadero_storage::local_log::offline::OfflineLog;
 use embarcadero_storage::local_log::outage::ServerOutage;
 use embarcadero_storage::local_log::server_monitor::{ServerChangeEvent, ServerLivenessWatcher};
 use embarcadero_storage::local_log::{LocalLog, no_server};
+use embarcadero_storage::read::frames::{self, FillEnd};
 use embarcadero_storage::read::log_cursor::LogCursor;
-use embarcadero_storage::read::{INITIAL_SYNC_WAIT, LogScan, ScanItem, ScanItemBody};
+use embarcadero_storage::read::{
+    INITIAL_SYNC_WAIT, LogScan, ScanItem, ScanItemBody, SelectionChange,
+};
 
 use super::item::{Delivery, Event, Item};
-use super::{NamedCursor, ReaderSource, ReaderSourceOptions, SaveCursorError, is_fatal};
-use crate::streams::VersionedStreamId;
+use super::source::{NamedCursor, SaveCursorError, SourceOptions, is_fatal};
+use crate::streams::{SelectedStreams, VersionedStreamId};
 
 /// How often saving a cursor is retried while the region has a server that does not answer.
 const SAVE_RETRIES: u32 = 2;
 
-/// Gives a reader its items from the region and the journal on this host.
-pub struct LocalReaderSource {
-    scan: LogScan,
+/// About the most bytes of frames, and the most entries, in one fill for an async reader.
+pub const FILL_BYTES: usize = 128 << 10;
+const ENTRIES_PER_BLOCKING_FILL: u64 = 1 << 17;
+
+/// Gives a reader its items from the region and the journal on this host, and blocks for them.
+pub struct LocalSource {
+    pub scan: LogScan,
     idle: IdleStrategy,
-    monitor: ServerLivenessWatcher,
-    stream: Option<VersionedStreamId>,
+    pub monitor: ServerLivenessWatcher,
+    streams: SelectedStreams,
+    pub is_reliable: bool,
 }
 
-impl ReaderSource for LocalReaderSource {
+impl LocalSource {
+    /// Returns the next item, for [`to_item`](Self::to_item). `None` means the end, or that
+    /// `timeout` has passed.
     #[inline]
-    fn next_within(&mut self, timeout: Duration) -> Result<Option<Item<'_>>> {
+    pub fn next_within(&mut self, timeout: Duration) -> Result<Option<ScanItem>> {
         let found = match self.scan.next_item() {
             Ok(None) if !self.scan.is_at_end() => self.wait_for_item(timeout),
             found => found,
         };
-        match found {
-            Ok(Some(item)) => Ok(Some(self.to_item(item))),
-            Ok(None) => Ok(None),
-            Err(error) => {
-                if is_fatal(&error) {
-                    self.scan.unpin();
-                }
-                Err(error)
+        if found.as_ref().is_err_and(is_fatal) {
+            self.scan.unpin();
+        }
+        found
+    }
+
+    /// Encodes the items that can be read now as frames. This may wait for the disk or the server,
+    /// but never for records. If there are none, it checks the server.
+    pub fn fill(&mut self, out: &mut Vec<u8>) -> Result<FillEnd> {
+        self.scan.set_budget(ENTRIES_PER_BLOCKING_FILL, true);
+        let end = frames::fill(&mut self.scan, out, FILL_BYTES, |_| true)?;
+        if end != FillEnd::CaughtUp || !out.is_empty() {
+            return Ok(end);
+        }
+        let Err(error) = self.check_server() else {
+            return Ok(end);
+        };
+        if error.code() == ErrorCode::NoServer {
+            // The entries that the server committed before it went away can still be read.
+            self.scan.unpin();
+            let end = frames::fill(&mut self.scan, out, FILL_BYTES, |_| true)?;
+            if !out.is_empty() {
+                return Ok(end);
             }
         }
+        Err(error)
     }
 
-    fn look_for_start(&mut self) -> Result<()> {
-        self.scan.find_start()?;
-        Ok(())
+    /// Adds a stream to a reader of several, or removes it. Returns the change that the scan has
+    /// had.
+    pub fn select(
+        &mut self,
+        stream: VersionedStreamId,
+        is_selected: bool,
+    ) -> Result<SelectionChange> {
+        let inherited = self
+            .monitor
+            .log()
+            .known_history
+            .inherited_by(self.monitor.identity());
+        self.streams.select(stream, is_selected, &inherited)?;
+        let change = if is_selected {
+            SelectionChange::Add(vec![stream.id])
+        } else {
+            SelectionChange::Remove(vec![stream.id])
+        };
+        self.scan.change_selection(&change);
+        Ok(change)
     }
 
-    fn wait_for_start(&mut self) -> Result<()> {
+    /// Blocks until the reader's start is known.
+    pub fn wait_for_start(&mut self) -> Result<()> {
         // Give the entries that are ordered now a moment to become durable, so that the reader gets
         // the records that were acknowledged as ordered just before it was opened.
         let region = self.scan.cursor.region();
@@ -80,22 +124,16 @@ impl ReaderSource for LocalReaderSource {
         }
     }
 
-    fn is_at_end(&self) -> bool {
-        self.scan.is_at_end()
-    }
-
-    fn last_passed(&self) -> Option<StreamSeq> {
-        self.scan.last_passed()
-    }
-
-    fn save_cursor(
+    /// Moves `cursor` to the record `position`, and blocks until that is durable.
+    pub fn save_cursor(
         &mut self,
         cursor: &NamedCursor,
         position: StreamSeq,
     ) -> Result<(), SaveCursorError> {
         let mut retries_left = SAVE_RETRIES;
         loop {
-            let call = cursor.move_call(position, self.monitor.identity().incarnation);
+            let call =
+                AdminCall::SetCursor(cursor.move_to(position, self.monitor.identity().incarnation));
             // The cursor is saved in the log, so the reader must not hold the log back meanwhile.
             self.scan.set_relaxed(true);
             let reply = self.monitor.log().call(&call);
@@ -117,10 +155,8 @@ impl ReaderSource for LocalReaderSource {
             self.check_server().map_err(SaveCursorError::Fatal)?;
         }
     }
-}
 
-impl LocalReaderSource {
-    pub fn new(log: &LocalLog, options: ReaderSourceOptions) -> Result<Self> {
+    pub fn new(log: &LocalLog, options: SourceOptions) -> Result<Self> {
         let log = log.with_timeout(options.timeout);
         let mut source = match log.find_region()? {
             Some(region) => Self::in_region(&log, &region, &options)?,
@@ -129,15 +165,22 @@ impl LocalReaderSource {
         source.scan.journal_timeout = options.timeout;
         source.scan.reads_in_place = options.in_place;
         if IdleStrategy::has_other_core() {
-            let line_end = options.lines.as_ref().map(DelimitedRecords::end);
+            let line_end = options.line_end;
             source.scan.cursor.background_read = Some(BackgroundReadOptions { line_end });
         }
-        source.scan.lines = options.lines;
-        source.check_stream()?;
+        source.scan.lines = options.lines();
+        let streams = options.streams.handles.keys().copied().collect();
+        source.scan.change_selection(&SelectionChange::Add(streams));
+        for prefix in &options.streams.prefixes {
+            source
+                .scan
+                .change_selection(&SelectionChange::AddPrefix(prefix.clone()));
+        }
+        source.check_streams()?;
         Ok(source)
     }
 
-    fn in_region(log: &LocalLog, region: &Region, options: &ReaderSourceOptions) -> Result<Self> {
+    fn in_region(log: &LocalLog, region: &Region, options: &SourceOptions) -> Result<Self> {
         let policy = region.policy();
         options.check_journal(policy.has_journal)?;
         let mut query = options.query;
@@ -148,14 +191,15 @@ impl LocalReaderSource {
         }
         Ok(Self {
             monitor: ServerLivenessWatcher::new(log, region, options.timeout),
-            scan: LogScan::in_region(log, region, query, process_actor())?,
+            scan: LogScan::in_region(log, region, query, Some(process_actor()))?,
             idle: IdleStrategy::new(policy.spin_only),
-            stream: options.stream,
+            streams: options.streams.clone(),
+            is_reliable: query.reliable,
         })
     }
 
     /// Returns a source that reads the journal of a log whose server is not running.
-    fn without_region(log: &LocalLog, options: &ReaderSourceOptions) -> Result<Self> {
+    fn without_region(log: &LocalLog, options: &SourceOptions) -> Result<Self> {
         let query = options.query;
         let journal =
             ReadOnlyJournal::open(&log.disk)?.ok_or_else(|| no_server(log.disk.location()))?;
@@ -172,16 +216,17 @@ impl LocalReaderSource {
             cursor.extend_to(offline.end);
         }
         Ok(Self {
-            scan: LogScan::new(cursor, log, offline.identity, query, process_actor()),
+            scan: LogScan::new(cursor, log, offline.identity, query, Some(process_actor())),
             idle: IdleStrategy::new(false),
             monitor: ServerLivenessWatcher::without_region(log, offline.identity, options.timeout),
-            stream: options.stream,
+            streams: options.streams.clone(),
+            is_reliable: query.reliable,
         })
     }
 
     /// Builds the item that the program gets. The item borrows its bytes from the scan.
     #[inline]
-    fn to_item(&self, item: ScanItem) -> Item<'_> {
+    pub fn to_item(&self, item: ScanItem) -> Item<'_> {
         let global_seq = item.global_seq;
         let time = item.time.into();
         match item.body {
@@ -271,19 +316,20 @@ impl LocalReaderSource {
                 }
                 self.scan.switch_region(next.as_ref(), survivor)?;
                 if next.is_some() {
-                    self.check_stream()?;
+                    self.check_streams()?;
                 }
                 Ok(())
             }
         }
     }
 
-    /// Fails unless the stream's id means the same stream in the incarnation that is being read.
-    fn check_stream(&self) -> Result<()> {
-        let Some(stream) = &self.stream else {
+    /// Fails unless the streams' ids mean the same streams in the incarnation that is being read.
+    fn check_streams(&self) -> Result<()> {
+        if self.streams.handles.is_empty() {
             return Ok(());
-        };
+        }
         let history = &self.monitor.log().known_history;
-        stream.require_in(&history.inherited_by(self.monitor.identity()))
+        self.streams
+            .require_in(&history.inherited_by(self.monitor.identity()))
     }
 }

@@ -1,35 +1,52 @@
 //! [`Reader`], which returns a log's records in order.
 //!
-//! A reader takes its items from a [`ReaderSource`]: `local_source.rs` for a log on this host, and
-//! `remote_source.rs` for a log behind brokers. This file adds what the two have in common: the
-//! iterator, the named cursor, the async calls and the check for a fork.
+//! A reader takes its items from a source. This file adds what the sources have in common: the
+//! iterator and the stream, the named cursor, the waiting and the check for a fork.
+//!
+//! | source | for |
+//! | --- | --- |
+//! | `local_source.rs` | blocking calls on the log's own host |
+//! | `polled_local_source.rs` | async calls there |
+//! | `remote_source.rs` | all calls through brokers |
+//! | `reverse_source.rs` | reading backwards, with pages from one of the last two |
 
 mod builder;
+mod frame_buffer;
 mod item;
 #[cfg(feature = "shm")]
 mod local_source;
+#[cfg(feature = "shm")]
+mod polled_local_source;
 #[cfg(feature = "tcp")]
 mod remote_source;
+mod reverse_source;
+mod source;
 
-use std::collections::VecDeque;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::collections::{HashSet, VecDeque};
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
-use embarcadero_io::{BlockingPool, HEALTH_CHECK_INTERVAL, PoolOffloadableValue};
-use embarcadero_protocol::admin::{AdminCall, CursorSelector, no_journal};
-use embarcadero_protocol::records::DelimitedRecords;
-use embarcadero_protocol::{Error, ErrorCode, Result, StreamSeq};
+use embarcadero_io::block_on_waker;
+use embarcadero_protocol::{Error, Result, StreamSeq};
 use embarcadero_shm::fork::ForkGeneration;
-use embarcadero_storage::read::ReadQuery;
+#[cfg(feature = "shm")]
+use embarcadero_storage::read::ScanItem;
 
 pub use self::builder::{Level, ReaderBuilder};
+use self::item::RecordCopier;
 pub use self::item::{Delivery, Event, Item, Record};
-use crate::streams::VersionedStreamId;
-
-/// An async reader stops fetching ahead once it has about this many bytes of records.
-const MAX_FETCH_BYTES: usize = 256 << 10;
+#[cfg(feature = "shm")]
+use self::local_source::LocalSource;
+#[cfg(feature = "shm")]
+use self::polled_local_source::PolledLocalSource;
+use self::source::{NamedCursor, PolledSource, SaveCursorError, is_fatal};
+#[cfg(feature = "shm")]
+use crate::local_io::LocalIo;
+#[cfg(feature = "shm")]
+use crate::per_process::PerProcess;
+use crate::streams::Stream;
 
 /// Reads the log in order. A reader returns intact bytes, or an error that says why it cannot.
 ///
@@ -41,6 +58,11 @@ const MAX_FETCH_BYTES: usize = 256 << 10;
 /// whole batches, and events, without allocating. Use one or the other. After
 /// [`ErrorCode::Corrupt`] the reader continues with the next batch. Any other error ends the
 /// reader.
+///
+/// A reader is also a [`futures_core::Stream`] of records, on any executor, and has no thread or
+/// connection of its own. Since it is an iterator too, `next` and `map` are ambiguous where
+/// `StreamExt` is in scope. Use `try_next` or [`next_async`](Self::next_async) there, or make it a
+/// stream alone with `TryStreamExt::into_stream`.
 ///
 /// A reader belongs to the process that opened it. In a forked child the reader ends with an error,
 /// and dropping it does nothing, so the child must open its own.
@@ -59,34 +81,111 @@ const MAX_FETCH_BYTES: usize = 256 << 10;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Reader {
-    /// Reading may wait for a disk, so each async call moves the source to `pool` for one job. The
-    /// job stays here, so that nothing is lost when a future is dropped. `None` in a forked child.
-    source: Option<PoolOffloadableValue<Box<dyn ReaderSource>, ReaderJobResult>>,
-    /// Dropping this ends the current job's wait for records.
-    cancel_job: Option<CancelOnDrop>,
-    /// One thread, which the first async call starts.
-    pool: Option<BlockingPool>,
+    /// `None` in a forked child.
+    source: Option<Source>,
     cursor: Option<NamedCursor>,
+    /// The position of a save that has begun, and whose result has not been collected.
+    pending_save: Option<StreamSeq>,
+    /// Set for a reader of several streams.
+    selected: Option<SelectedNames>,
+    /// The position of the last record that the reader wants. A batch may reach beyond it.
+    last_position: u64,
     /// The records that have been taken from the source and not returned yet.
-    records: VecDeque<Result<Record>>,
+    records: VecDeque<Record>,
+    copier: RecordCopier,
     has_failed: bool,
     /// Identifies the process that opened the reader.
     owner: ForkGeneration,
 }
 
-impl Reader {
-    fn new(source: Box<dyn ReaderSource>, cursor: Option<NamedCursor>) -> Self {
-        Self {
-            source: Some(PoolOffloadableValue::new(source)),
-            cancel_job: None,
-            pool: None,
-            cursor,
-            records: VecDeque::new(),
-            has_failed: false,
-            owner: ForkGeneration::current(),
+/// Where a reader gets its items.
+enum Source {
+    /// Becomes `Polled` at the first async call.
+    #[cfg(feature = "shm")]
+    Blocking {
+        source: Box<LocalSource>,
+        /// The item that the source has found last.
+        found: Option<ScanItem>,
+        io: PerProcess<LocalIo>,
+    },
+    Polled(Box<dyn PolledSource>),
+}
+
+/// The streams of a reader of several. The source may have fetched records of one that has been
+/// removed since.
+struct SelectedNames {
+    names: HashSet<String>,
+    prefixes: Vec<String>,
+    has_removed: bool,
+}
+
+impl SelectedNames {
+    fn includes(&self, name: &str) -> bool {
+        self.names.contains(name) || self.prefixes.iter().any(|prefix| name.starts_with(prefix))
+    }
+}
+
+impl Source {
+    #[inline]
+    fn item(&self) -> Item<'_> {
+        match self {
+            #[cfg(feature = "shm")]
+            Self::Blocking { source, found, .. } => {
+                source.to_item(found.expect("the source has advanced"))
+            }
+            Self::Polled(source) => source.item(),
         }
     }
 
+    /// Moves to the next item. Returns false at the end, or once `timeout` has passed.
+    #[inline]
+    fn advance_within(&mut self, timeout: Duration) -> Result<bool> {
+        match self {
+            #[cfg(feature = "shm")]
+            Self::Blocking { source, found, .. } => {
+                *found = source.next_within(timeout)?;
+                Ok(found.is_some())
+            }
+            Self::Polled(source) => {
+                block_on_source(&mut **source, timeout, PolledSource::poll_advance)
+                    .unwrap_or(Ok(false))
+            }
+        }
+    }
+}
+
+/// Blocks until `poll` is ready. Returns `None` if `timeout` passes first.
+fn block_on_source<S: PolledSource + ?Sized, T>(
+    source: &mut S,
+    timeout: Duration,
+    poll: impl Fn(&mut S, &Waker) -> Poll<T>,
+) -> Option<T> {
+    let mut attempt = |waker: &Waker| match poll(source, waker) {
+        Poll::Ready(value) => Some(value),
+        Poll::Pending => None,
+    };
+    // The first attempt allocates no waker.
+    let mut value = attempt(Waker::noop());
+    if value.is_none() && !timeout.is_zero() {
+        value = block_on_waker(timeout, attempt);
+    }
+    if value.is_none() {
+        source.stop_waiting();
+    }
+    value
+}
+
+/// Blocks until `poll` is ready.
+fn block_on<T>(mut poll: impl FnMut(&Waker) -> Poll<T>) -> T {
+    let attempt = |waker: &Waker| match poll(waker) {
+        Poll::Ready(value) => Some(value),
+        Poll::Pending => None,
+    };
+    block_on_waker(Duration::MAX, attempt).expect("the wait has no limit")
+}
+
+/// Reading.
+impl Reader {
     /// Returns the next batch or event, or `None` at the end. A reader that
     /// [follows](ReaderBuilder::follow) the log blocks until there is one.
     #[inline]
@@ -101,23 +200,18 @@ impl Reader {
     /// describe a stream that the reader meets for the first time.
     #[inline]
     pub fn next_item_within(&mut self, timeout: Duration) -> Result<Option<Item<'_>>> {
-        if !self.owner.is_current() {
-            return self.abandon_in_child().map_or(Ok(None), Err);
-        }
-        self.reclaim_source();
-        let source = self.source.as_mut().and_then(PoolOffloadableValue::get_mut);
-        let Some(source) = source.filter(|_| !self.has_failed) else {
-            return Ok(None);
-        };
-        let item = source.next_within(timeout);
-        if let Err(error) = &item {
-            self.has_failed = is_fatal(error);
-        }
-        item
+        Ok(self.advance_within(timeout)?.then(|| self.item()))
     }
 
-    /// Like [`next`](Iterator::next), but never blocks. Works on any executor. If the future is
-    /// dropped before it completes, the next call misses nothing.
+    /// Like [`next_item`](Self::next_item), but never blocks. Safe to cancel: the next call misses
+    /// nothing.
+    pub async fn next_item_async(&mut self) -> Result<Option<Item<'_>>> {
+        let has_item = poll_fn(|context| self.poll_advance(context.waker())).await?;
+        Ok(has_item.then(|| self.item()))
+    }
+
+    /// Like [`next`](Iterator::next), but never blocks. Works on any executor. Safe to cancel: the
+    /// next call misses nothing.
     ///
     /// ```
     /// # async fn mirror(log: embarcadero::Log) -> embarcadero::Result<()> {
@@ -128,29 +222,17 @@ impl Reader {
     /// # Ok(()) }
     /// ```
     pub async fn next_async(&mut self) -> Option<Result<Record>> {
-        if !self.owner.is_current() {
-            return self.abandon_in_child().map(Err);
-        }
-        while self.records.is_empty() && !self.is_finished() {
-            if !self.has_job()
-                && let Err(error) = self.start_job(fetch_records)
-            {
-                return Some(Err(error));
-            }
-            // The job may be a save whose future was dropped. Its error matters only if it has
-            // ended the reader.
-            if let Err(error) = self.finish_job().await
-                && self.has_failed
-            {
-                return Some(Err(error));
-            }
-        }
-        self.records.pop_front()
+        poll_fn(|context| self.poll_record(context.waker())).await
     }
 
     /// True if the reader has returned all that it ever will.
     pub fn is_finished(&self) -> bool {
-        let is_at_end = self.idle_source().is_some_and(ReaderSource::is_at_end);
+        let is_at_end = match &self.source {
+            #[cfg(feature = "shm")]
+            Some(Source::Blocking { source, .. }) => source.scan.is_at_end(),
+            Some(Source::Polled(source)) => source.is_at_end(),
+            None => true,
+        };
         self.records.is_empty() && (self.has_failed || is_at_end)
     }
 
@@ -158,9 +240,196 @@ impl Reader {
     /// start.
     #[doc(hidden)]
     pub fn last_passed(&self) -> Option<StreamSeq> {
-        self.idle_source()?.last_passed()
+        let passed = match self.source.as_ref()? {
+            #[cfg(feature = "shm")]
+            Source::Blocking { source, .. } => source.scan.last_passed(),
+            Source::Polled(source) => source.last_passed(),
+        };
+        passed.map(|passed| passed.min(StreamSeq(self.last_position)))
     }
 
+    #[inline]
+    fn advance_within(&mut self, timeout: Duration) -> Result<bool> {
+        if !self.owner.is_current() {
+            return self.abandon_in_child().map_or(Ok(false), Err);
+        }
+        while let Some(source) = self.source.as_mut().filter(|_| !self.has_failed) {
+            let advanced = source.advance_within(timeout);
+            if !self.check_advance(advanced)? {
+                break;
+            }
+            if self.is_item_selected() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn poll_advance(&mut self, waker: &Waker) -> Poll<Result<bool>> {
+        if !self.owner.is_current() {
+            return Poll::Ready(self.abandon_in_child().map_or(Ok(false), Err));
+        }
+        while !self.has_failed {
+            let advanced = ready!(self.polled_source()?.poll_advance(waker));
+            if !self.check_advance(advanced)? {
+                break;
+            }
+            if self.is_item_selected() {
+                return Poll::Ready(Ok(true));
+            }
+        }
+        Poll::Ready(Ok(false))
+    }
+
+    #[inline]
+    fn check_advance(&mut self, advanced: Result<bool>) -> Result<bool> {
+        advanced.inspect_err(|error| self.has_failed = is_fatal(error))
+    }
+
+    #[inline]
+    fn is_item_selected(&self) -> bool {
+        match self
+            .selected
+            .as_ref()
+            .filter(|selected| selected.has_removed)
+        {
+            Some(selected) => {
+                !matches!(self.item(), Item::Batch(batch) if !selected.includes(batch.stream))
+            }
+            None => true,
+        }
+    }
+
+    #[inline]
+    fn item(&self) -> Item<'_> {
+        current_item(&self.source, self.last_position)
+    }
+
+    fn poll_record(&mut self, waker: &Waker) -> Poll<Option<Result<Record>>> {
+        while self.records.is_empty() || !self.owner.is_current() {
+            if !ready!(self.poll_advance(waker))? {
+                return Poll::Ready(None);
+            }
+            self.copy_records();
+        }
+        Poll::Ready(self.records.pop_front().map(Ok))
+    }
+
+    fn copy_records(&mut self) {
+        if let Item::Batch(batch) = current_item(&self.source, self.last_position) {
+            self.records.extend(self.copier.copy(&batch));
+        }
+    }
+
+    /// Returns the source in the form that never blocks.
+    fn polled_source(&mut self) -> Result<&mut dyn PolledSource> {
+        self.owner.require_current().map_err(Error::inherited)?;
+        #[cfg(feature = "shm")]
+        if let Some(Source::Blocking { source, io, .. }) = &self.source {
+            let io = io.get_or_start(|| LocalIo::start(source.monitor.log()))?;
+            if let Some(Source::Blocking { source, .. }) = self.source.take() {
+                self.source = Some(Source::Polled(Box::new(PolledLocalSource::wrap(
+                    io, *source,
+                ))));
+            }
+        }
+        match &mut self.source {
+            Some(Source::Polled(source)) => Ok(&mut **source),
+            _ => unreachable!("only a forked child has no source"),
+        }
+    }
+
+    /// In a forked child, ends the reader without touching anything that it shares with the parent.
+    /// Returns the error to report, on the first call only.
+    #[cold]
+    fn abandon_in_child(&mut self) -> Option<Error> {
+        let cause = self.owner.require_current().err()?;
+        let is_first_call = self.source.is_some();
+        std::mem::forget(self.source.take());
+        self.records.clear();
+        self.has_failed = true;
+        is_first_call.then(|| Error::inherited(cause))
+    }
+}
+
+#[inline]
+fn current_item(source: &Option<Source>, last_position: u64) -> Item<'_> {
+    let mut item = source.as_ref().expect("the source has advanced").item();
+    if let Item::Batch(batch) = &mut item {
+        batch.truncate_after(last_position);
+    }
+    item
+}
+
+/// Changing the streams of a reader of [several](ReaderBuilder::streams).
+impl Reader {
+    /// Adds a stream. The reader misses none of the records that are appended to it after this call
+    /// has returned. It may also return some earlier ones, but none that lies before a record that
+    /// it has returned already.
+    ///
+    /// ```
+    /// # use embarcadero::Visibility;
+    /// # let dir = tempfile::tempdir()?;
+    /// # let settings = embarcadero::Settings::default().with("region.size", "16MiB")?;
+    /// # let server = embarcadero::Sequencer::start(&dir, &settings)?;
+    /// # let log = server.log();
+    /// let rooms = log.create_streams(["lobby", "launch"], Visibility::Public)?;
+    /// let mut reader = log.reader().streams(&rooms[..1]).follow().open()?;
+    /// reader.add_stream(&rooms[1])?;
+    /// log.publisher().stream(&rooms[1]).open()?.send(b"go")?;
+    /// assert_eq!(reader.next().unwrap()?.stream, "launch");
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn add_stream(&mut self, stream: &Stream) -> Result<()> {
+        self.select(stream, true)?;
+        if let Some(Source::Polled(source)) = &mut self.source {
+            block_on(|waker| source.poll_selected(waker))?;
+        }
+        Ok(())
+    }
+
+    /// Like [`add_stream`](Self::add_stream), but never blocks. If it is cancelled, the stream may
+    /// still be added, and the call can be repeated.
+    pub async fn add_stream_async(&mut self, stream: &Stream) -> Result<()> {
+        self.polled_source()?;
+        self.select(stream, true)?;
+        let source = self.polled_source()?;
+        poll_fn(|context| source.poll_selected(context.waker())).await
+    }
+
+    /// Removes a stream, and never blocks. The reader returns no more of its records, unless the
+    /// stream has one of the reader's prefixes.
+    pub fn remove_stream(&mut self, stream: &Stream) -> Result<()> {
+        self.select(stream, false)
+    }
+
+    fn select(&mut self, stream: &Stream, is_selected: bool) -> Result<()> {
+        self.owner.require_current().map_err(Error::inherited)?;
+        let (Some(selected), Some(source)) = (&mut self.selected, &mut self.source) else {
+            return Err(
+                Error::invalid("only a reader of several streams can change its streams")
+                    .with_help("open it with `ReaderBuilder::streams`, which takes any number"),
+            );
+        };
+        match source {
+            #[cfg(feature = "shm")]
+            Source::Blocking { source, .. } => drop(source.select(stream.address, is_selected)?),
+            Source::Polled(source) => source.select(stream.address, is_selected)?,
+        }
+        if is_selected {
+            selected.names.insert(stream.name.clone());
+        } else {
+            selected.names.remove(&stream.name);
+            selected.has_removed = true;
+            self.records
+                .retain(|record| selected.includes(&record.stream));
+        }
+        Ok(())
+    }
+}
+
+/// Cursors.
+impl Reader {
     /// Moves the reader's [cursor](ReaderBuilder::cursor), durably, to the record whose
     /// [position](Record::position) is `delivered`. Call this once the program is done with the
     /// records up to `delivered`. If the program dies before then, it gets those records again.
@@ -180,38 +449,51 @@ impl Reader {
     /// ```
     pub fn save_cursor(&mut self, delivered: StreamSeq) -> Result<()> {
         self.owner.require_current().map_err(Error::inherited)?;
-        let Some(cursor) = self.cursor_to_move(delivered)? else {
-            return Ok(());
-        };
-        self.reclaim_source();
-        let source = self.source.as_mut().and_then(PoolOffloadableValue::get_mut);
-        let source = source.expect("the source has been reclaimed");
-        let result = source.save_cursor(&cursor, delivered);
-        self.record_save(delivered, result)
+        #[cfg(feature = "shm")]
+        if let Some(Source::Blocking { source, .. }) = &mut self.source {
+            let cursor = self.cursor.as_ref().ok_or_else(no_cursor)?;
+            if cursor.saved == Some(delivered) {
+                return Ok(());
+            }
+            let result = source.save_cursor(cursor, delivered);
+            return self.record_save(delivered, result);
+        }
+        let mut has_begun = false;
+        block_on(|waker| self.poll_save(delivered, &mut has_begun, waker))
     }
 
-    /// Like [`save_cursor`](Self::save_cursor), but never blocks. Works on any executor.
+    /// Like [`save_cursor`](Self::save_cursor), but never blocks. Works on any executor. If it is
+    /// cancelled, the cursor may still move, but never after a later save has moved it.
     pub async fn save_cursor_async(&mut self, delivered: StreamSeq) -> Result<()> {
-        self.owner.require_current().map_err(Error::inherited)?;
-        self.cancel_job = None;
-        self.finish_job().await?;
-        let Some(cursor) = self.cursor_to_move(delivered)? else {
-            return Ok(());
-        };
-        self.start_job(move |source, _| ReaderJobResult::CursorSaved {
-            position: delivered,
-            result: source.save_cursor(&cursor, delivered),
-        })?;
-        self.finish_job().await
+        let mut has_begun = false;
+        poll_fn(|context| self.poll_save(delivered, &mut has_begun, context.waker())).await
     }
 
-    /// Returns the reader's cursor, or `None` if the cursor is at `position` already.
-    fn cursor_to_move(&self, position: StreamSeq) -> Result<Option<NamedCursor>> {
-        match &self.cursor {
-            Some(cursor) if cursor.saved == Some(position) => Ok(None),
-            Some(cursor) => Ok(Some(cursor.clone())),
-            None => Err(Error::invalid("this reader has no cursor")
-                .with_help("name one with `ReaderBuilder::cursor`")),
+    fn poll_save(
+        &mut self,
+        position: StreamSeq,
+        has_begun: &mut bool,
+        waker: &Waker,
+    ) -> Poll<Result<()>> {
+        loop {
+            if let Some(pending) = self.pending_save {
+                let result = ready!(self.polled_source()?.poll_save(waker));
+                self.pending_save = None;
+                let is_fatal = matches!(result, Err(SaveCursorError::Fatal(_)));
+                let result = self.record_save(pending, result);
+                // The failure of a cancelled save matters only if it has ended the reader.
+                if *has_begun || is_fatal {
+                    return Poll::Ready(result);
+                }
+            }
+            let cursor = self.cursor.clone().ok_or_else(no_cursor)?;
+            let source = self.polled_source()?;
+            if cursor.saved == Some(position) {
+                return Poll::Ready(Ok(()));
+            }
+            source.begin_save(&cursor, position);
+            self.pending_save = Some(position);
+            *has_begun = true;
         }
     }
 
@@ -220,13 +502,12 @@ impl Reader {
         position: StreamSeq,
         result: Result<(), SaveCursorError>,
     ) -> Result<()> {
+        if let Some(cursor) = &mut self.cursor {
+            // A save that has failed may have taken effect all the same.
+            cursor.saved = result.is_ok().then_some(position);
+        }
         match result {
-            Ok(()) => {
-                if let Some(cursor) = &mut self.cursor {
-                    cursor.saved = Some(position);
-                }
-                Ok(())
-            }
+            Ok(()) => Ok(()),
             Err(SaveCursorError::Refused(error)) => Err(error),
             Err(SaveCursorError::Fatal(error)) => {
                 self.has_failed = true;
@@ -234,116 +515,43 @@ impl Reader {
             }
         }
     }
+}
 
-    /// Returns the source, unless a job has it.
-    fn idle_source(&self) -> Option<&dyn ReaderSource> {
-        let source = self.source.as_ref()?.get()?;
-        Some(&**source)
-    }
-
-    /// True if the source is on the pool's thread, or the result of its job is uncollected.
-    #[inline]
-    fn has_job(&self) -> bool {
-        self.source
-            .as_ref()
-            .is_some_and(PoolOffloadableValue::is_offloaded)
-    }
-
-    /// Moves the source to the pool's thread, and runs `job` there. The job must stop waiting for
-    /// records once its flag is set.
-    fn start_job(
-        &mut self,
-        job: impl FnOnce(&mut dyn ReaderSource, &AtomicBool) -> ReaderJobResult + Send + 'static,
-    ) -> Result<()> {
-        let pool = match &mut self.pool {
-            Some(pool) => pool,
-            empty => empty.insert(BlockingPool::start("emb-reader", 1)?),
-        };
-        let is_cancelled = Arc::new(AtomicBool::new(false));
-        self.cancel_job = Some(CancelOnDrop(is_cancelled.clone()));
-        let source = self.source.as_mut().expect("this is not a forked child");
-        source.offload(pool, move |source| job(&mut **source, &is_cancelled));
-        Ok(())
-    }
-
-    /// Waits for the current job, if there is one, and applies its result.
-    async fn finish_job(&mut self) -> Result<()> {
-        let Some(source) = &mut self.source else {
-            return Ok(());
-        };
-        match source.finish().await {
-            Some(result) => self.apply_job_result(result),
-            None => Ok(()),
-        }
-    }
-
-    /// Takes the source back from the job of an async call whose future was dropped.
-    #[inline]
-    fn reclaim_source(&mut self) {
-        if self.has_job() {
-            self.cancel_and_join_job();
-        }
-    }
-
-    #[cold]
-    fn cancel_and_join_job(&mut self) {
-        self.cancel_job = None;
-        if let Some(result) = self.source.as_mut().and_then(PoolOffloadableValue::wait)
-            && let Err(error) = self.apply_job_result(result)
-            && self.has_failed
-        {
-            self.records.push_back(Err(error));
-        }
-    }
-
-    fn apply_job_result(&mut self, result: ReaderJobResult) -> Result<()> {
-        match result {
-            ReaderJobResult::Fetched(mut records) => {
-                if let Some(Err(error)) = records.back()
-                    && is_fatal(error)
-                {
-                    self.has_failed = true;
-                }
-                self.records.append(&mut records);
-                Ok(())
-            }
-            ReaderJobResult::CursorSaved { position, result } => self.record_save(position, result),
-        }
-    }
-
-    /// In a forked child, ends the reader without touching anything that it shares with the parent.
-    /// Returns the error to report, on the first call only.
-    #[cold]
-    fn abandon_in_child(&mut self) -> Option<Error> {
-        let cause = self.owner.require_current().err()?;
-        let is_first_call = self.source.is_some();
-        std::mem::forget(self.source.take());
-        std::mem::forget(self.cancel_job.take());
-        std::mem::forget(self.pool.take());
-        self.records.clear();
-        self.has_failed = true;
-        is_first_call.then(|| Error::inherited(cause))
-    }
+fn no_cursor() -> Error {
+    Error::invalid("this reader has no cursor").with_help("name one with `ReaderBuilder::cursor`")
 }
 
 impl Iterator for Reader {
     type Item = Result<Record>;
 
     fn next(&mut self) -> Option<Result<Record>> {
-        if !self.owner.is_current() {
-            return self.abandon_in_child().map(Err);
-        }
-        self.reclaim_source();
-        loop {
-            if let Some(record) = self.records.pop_front() {
-                return Some(record);
-            }
-            match self.next_item().transpose()? {
-                Ok(Item::Batch(batch)) => self.records = copy_records(&batch).map(Ok).collect(),
-                Ok(Item::Event(_)) => {}
+        while self.records.is_empty() || !self.owner.is_current() {
+            match self.advance_within(Duration::MAX) {
+                Ok(true) => self.copy_records(),
+                Ok(false) => return None,
                 Err(error) => return Some(Err(error)),
             }
         }
+        self.records.pop_front().map(Ok)
+    }
+}
+
+/// Polling never blocks, and a poll that is not repeated loses nothing.
+///
+/// ```
+/// use futures_util::TryStreamExt;
+/// # async fn mirror(log: embarcadero::Log) -> embarcadero::Result<()> {
+/// let mut reader = log.reader().prefix("room/").follow().open_async().await?;
+/// while let Some(record) = reader.try_next().await? {
+///     println!("{} #{}", record.stream, record.stream_seq);
+/// }
+/// # Ok(()) }
+/// ```
+impl futures_core::Stream for Reader {
+    type Item = Result<Record>;
+
+    fn poll_next(self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Result<Record>>> {
+        self.get_mut().poll_record(context.waker())
     }
 }
 
@@ -359,154 +567,4 @@ impl std::fmt::Debug for Reader {
             .field("finished", &self.is_finished())
             .finish_non_exhaustive()
     }
-}
-
-/// Where a reader gets its items. Any error that [`is_fatal`] ends the source.
-trait ReaderSource: Send + Sync {
-    /// Looks for the reader's start, without waiting.
-    fn look_for_start(&mut self) -> Result<()>;
-
-    /// Blocks until the reader's start is known.
-    fn wait_for_start(&mut self) -> Result<()>;
-
-    /// Returns the next item. `None` means the end, or that `timeout` has passed.
-    fn next_within(&mut self, timeout: Duration) -> Result<Option<Item<'_>>>;
-
-    fn is_at_end(&self) -> bool;
-
-    /// Returns the last record that the source has returned or skipped, once it has reached the
-    /// start.
-    fn last_passed(&self) -> Option<StreamSeq>;
-
-    /// Moves `cursor` to the record `position`, and blocks until that is durable.
-    fn save_cursor(
-        &mut self,
-        cursor: &NamedCursor,
-        position: StreamSeq,
-    ) -> Result<(), SaveCursorError>;
-}
-
-/// The options that either kind of [`ReaderSource`] is created with.
-struct ReaderSourceOptions {
-    query: ReadQuery,
-    /// The stream handle behind the query's scope, to check in each incarnation of the log.
-    stream: Option<VersionedStreamId>,
-    /// True if the source must refuse a log that has no journal.
-    needs_journal: bool,
-    /// See [`ReaderBuilder::in_place`].
-    #[cfg_attr(not(feature = "shm"), expect(dead_code))]
-    in_place: bool,
-    /// How long to wait for a sign of life from the server.
-    timeout: Duration,
-    /// If set, the source joins each batch's records into this buffer as it checks them.
-    lines: Option<DelimitedRecords>,
-}
-
-impl ReaderSourceOptions {
-    /// Fails if the reader needs a journal, and the log has none.
-    fn check_journal(&self, has_journal: bool) -> Result<()> {
-        if self.needs_journal && !has_journal {
-            return Err(no_journal("nothing becomes durable"));
-        }
-        Ok(())
-    }
-}
-
-/// A reader's position that the server stores under a name.
-#[derive(Clone)]
-struct NamedCursor {
-    name: String,
-    selector: CursorSelector,
-    /// The position that the server is known to have. `None` if the cursor does not exist yet.
-    saved: Option<StreamSeq>,
-}
-
-impl NamedCursor {
-    /// Returns the call that moves the cursor to a record which was read in `incarnation`.
-    fn move_call(&self, position: StreamSeq, incarnation: u64) -> AdminCall {
-        AdminCall::SetCursor {
-            name: self.name.clone(),
-            of: self.selector.clone(),
-            position: position.0,
-            seen_in: Some(incarnation),
-        }
-    }
-}
-
-/// Why a cursor was not saved.
-enum SaveCursorError {
-    /// The call failed, and the reader can continue.
-    Refused(Error),
-    /// The source failed while it waited for a server, which ends the reader.
-    Fatal(Error),
-}
-
-/// The result of the blocking work behind one of a reader's async calls.
-enum ReaderJobResult {
-    Fetched(VecDeque<Result<Record>>),
-    CursorSaved {
-        position: StreamSeq,
-        result: Result<(), SaveCursorError>,
-    },
-}
-
-/// Sets a job's cancellation flag when it is dropped.
-struct CancelOnDrop(Arc<AtomicBool>);
-
-impl Drop for CancelOnDrop {
-    fn drop(&mut self) {
-        // Pairs with the load in `fetch_records`. Relaxed is enough, since the flag guards no data.
-        self.0.store(true, Relaxed);
-    }
-}
-
-/// True if a reader cannot continue after `error`.
-fn is_fatal(error: &Error) -> bool {
-    error.code() != ErrorCode::Corrupt
-}
-
-/// Returns an owned copy of each of a batch's records.
-fn copy_records(batch: &Delivery<'_>) -> impl Iterator<Item = Record> {
-    batch.records().zip(0..).map(|(data, offset)| Record {
-        global_seq: batch.global_seq,
-        stream: batch.stream.into(),
-        stream_seq: StreamSeq(batch.stream_seq.0 + offset),
-        position: StreamSeq(batch.position.0 + offset),
-        client: batch.client.map(Into::into),
-        actor: batch.actor.into(),
-        session: batch.session,
-        client_seq: batch.client_seq,
-        time: batch.time,
-        data: data.into(),
-    })
-}
-
-/// The job behind [`Reader::next_async`]. Waits for one record, and then takes the records that are
-/// available without waiting.
-fn fetch_records(source: &mut dyn ReaderSource, is_cancelled: &AtomicBool) -> ReaderJobResult {
-    let mut records = VecDeque::new();
-    let mut bytes = 0;
-    // The load pairs with the store in `CancelOnDrop::drop`.
-    while bytes < MAX_FETCH_BYTES && !source.is_at_end() && !is_cancelled.load(Relaxed) {
-        let timeout = if records.is_empty() {
-            HEALTH_CHECK_INTERVAL
-        } else {
-            Duration::ZERO
-        };
-        match source.next_within(timeout) {
-            Ok(Some(Item::Batch(batch))) => {
-                for record in copy_records(&batch) {
-                    bytes += size_of::<Record>() + record.data.len();
-                    records.push_back(Ok(record));
-                }
-            }
-            Ok(None) if !records.is_empty() => break,
-            Ok(_) => {}
-            Err(error) => {
-                records.push_back(Err(error));
-                break;
-            }
-        }
-    }
-    ReaderJobResult::Fetched(records)
 }

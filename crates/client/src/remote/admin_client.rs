@@ -34,12 +34,7 @@ impl RemoteAdminClient {
     /// Makes a call and blocks for the reply. `Err` is a network error; the server's own errors are
     /// in the reply. If the connection breaks before the reply, only an idempotent call is retried.
     pub fn exchange(&mut self, call: &AdminCall) -> Result<AdminReply> {
-        let json = serde_json::to_vec(call).map_err(Error::system("write JSON"))?;
-        if json.len() >= wire::MAX_CALL_FRAME {
-            return Err(Error::invalid(
-                "the call is too large to send, because a name in it is far over the limit",
-            ));
-        }
+        let json = encode_call(call)?;
         loop {
             let broker = self.pool.wait_for_connection()?;
             let frame = ClientFrame::Call {
@@ -86,7 +81,19 @@ impl RemoteAdminClient {
     }
 }
 
-fn outcome_unknown() -> Error {
+/// The JSON of a call. Fails if that does not fit in a frame.
+pub(super) fn encode_call(call: &AdminCall) -> Result<Vec<u8>> {
+    let json = serde_json::to_vec(call).map_err(Error::system("write JSON"))?;
+    // The frame also has its kind, and a request's id.
+    if 1 + size_of::<u64>() + json.len() > wire::MAX_CALL_FRAME {
+        return Err(Error::invalid(
+            "the call is too large to send, because a name in it is far over the limit",
+        ));
+    }
+    Ok(json)
+}
+
+pub(super) fn outcome_unknown() -> Error {
     let message = "the broker has not answered, so the call may or may not have been carried out";
     Error::new(ErrorCode::OutcomeUnknown, message)
 }

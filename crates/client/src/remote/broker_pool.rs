@@ -104,6 +104,8 @@ pub struct BrokerPool {
     pub actor: String,
     durable: u64,
     deadline: ServerSilenceDeadline,
+    /// Grows whenever `deadline` is renewed.
+    signs_of_life: u64,
     /// The number of batches in a row that have been damaged in transit.
     damaged_batches: u32,
     /// Grows whenever anything happens on a connection.
@@ -148,6 +150,7 @@ impl BrokerPool {
             actor: String::new(),
             durable: 0,
             deadline: ServerSilenceDeadline::new(timeout, remote.clock.now()),
+            signs_of_life: 0,
             damaged_batches: 0,
             stamp: 0,
             woken_at_stamp: 0,
@@ -240,6 +243,7 @@ impl BrokerPool {
                     if connection.heartbeat != heartbeat {
                         connection.heartbeat = heartbeat;
                         self.deadline.renew();
+                        self.signs_of_life += 1;
                     }
                     self.durable = durable;
                 }
@@ -247,12 +251,18 @@ impl BrokerPool {
                     json: TrailingBytes(json),
                 }) => break Error::from_json(json),
                 // A broker sends these by itself, so they do not show that the server is alive.
-                Ok(BrokerFrame::Welcome { .. } | BrokerFrame::Position { .. }) => {
+                Ok(
+                    BrokerFrame::Welcome { .. }
+                    | BrokerFrame::Position { .. }
+                    | BrokerFrame::Subscription { .. }
+                    | BrokerFrame::Selected { .. },
+                ) => {
                     return Some(frame);
                 }
                 Ok(_) => {
                     connection.failures = 0;
                     self.deadline.renew();
+                    self.signs_of_life += 1;
                     return Some(frame);
                 }
                 Err(FrameDecodeError::UnknownKind(_)) if !awaits_welcome => {}
@@ -266,11 +276,17 @@ impl BrokerPool {
     /// Decodes the frame that [`next_frame`](Self::next_frame) last returned for this broker.
     #[inline]
     pub fn decode_frame(&self, broker: usize, frame: Range<usize>) -> BrokerFrame<'_> {
-        let socket = self.connections[broker]
-            .socket
-            .as_ref()
-            .expect("the frame came from this socket");
-        BrokerFrame::decode(socket.frame_bytes(frame)).expect("`next_frame` has decoded the frame")
+        BrokerFrame::decode(self.frame_bytes(broker, frame))
+            .expect("`next_frame` has decoded the frame")
+    }
+
+    /// The bytes of that frame, without its length field.
+    #[inline]
+    pub fn frame_bytes(&self, broker: usize, frame: Range<usize>) -> &[u8] {
+        let socket = self.connections[broker].socket.as_ref();
+        socket
+            .expect("the frame came from this socket")
+            .frame_bytes(frame)
     }
 
     /// Records that a batch has arrived undamaged.
@@ -302,10 +318,7 @@ impl BrokerPool {
             }
         }
         // A client that has never been served fails at once. A later outage is waited out.
-        if self.identity.is_none()
-            && self.failure.is_none()
-            && self.connections.iter().all(|it| it.error.is_some())
-        {
+        if self.identity.is_none() && self.failure.is_none() && self.have_all_failed() {
             self.failure = Some(self.unreachable_error());
         }
     }
@@ -464,6 +477,14 @@ impl BrokerPool {
         self.connections[broker].active_at = now;
     }
 
+    /// Forgets the brokers' failures, so that the next [`maintain`](Self::maintain) dials at once.
+    pub fn redial_now(&mut self) {
+        for connection in &mut self.connections {
+            connection.error = None;
+            connection.redial_at = MonotonicTime(0);
+        }
+    }
+
     /// Closes every connection for good.
     pub fn shut_down(&mut self) {
         for connection in &mut self.connections {
@@ -527,6 +548,16 @@ impl BrokerPool {
         self.connections[broker].is_connected()
     }
 
+    /// True if the last attempt to use each broker has failed.
+    pub fn have_all_failed(&self) -> bool {
+        self.connections.iter().all(|it| it.error.is_some())
+    }
+
+    /// A count that grows whenever a frame shows that the server is alive.
+    pub fn signs_of_life(&self) -> u64 {
+        self.signs_of_life
+    }
+
     /// True if each broker is connected or has failed.
     pub fn has_tried_all(&self) -> bool {
         self.connections
@@ -571,26 +602,34 @@ impl BrokerPool {
         if !self.deadline.has_expired(is_waiting, now) {
             return Ok(());
         }
-        let timeout = self.deadline.timeout;
+        Err(self.timeout_error(self.deadline.timeout))
+    }
+
+    /// The error for a client that has had no sign of life for `timeout`.
+    pub fn timeout_error(&self, timeout: Duration) -> Error {
         if self.any_connected().is_some() {
             let why = format!("the server has shown no sign of life for {timeout:?}");
-            return Err(Error::new(ErrorCode::NoServer, why));
+            return Error::new(ErrorCode::NoServer, why);
         }
-        let error = self.unreachable_error();
+        let error = self.unreachable_after(timeout);
         if self.connections.iter().all(|it| it.error.is_none()) {
-            return Err(error);
+            return error;
         }
-        Err(error.with_consequence(format_args!("that has not changed in {timeout:?}")))
+        error.with_consequence(format_args!("that has not changed in {timeout:?}"))
     }
 
     /// An error that says why each broker failed when it was last tried.
     pub fn unreachable_error(&self) -> Error {
+        self.unreachable_after(self.deadline.timeout)
+    }
+
+    fn unreachable_after(&self, waited: Duration) -> Error {
         let mut errors = Vec::new();
         let mut reasons = Vec::new();
         for connection in &self.connections {
             let error = match &connection.error {
                 Some(error) => error.clone(),
-                None => no_answer(self.deadline.timeout),
+                None => no_answer(waited),
             };
             reasons.push(format!("{}: {}", connection.name, error.message()));
             errors.push(error);
@@ -601,9 +640,10 @@ impl BrokerPool {
             ErrorCode::NoServer
         };
         let why = format!("no broker serves this client ({})", reasons.join("; "));
+        let error = Error::new(code, why).with_source(errors[0].clone());
         match errors.iter().find_map(Error::help) {
-            Some(help) => Error::new(code, why).with_help(help),
-            None => Error::new(code, why),
+            Some(help) => error.with_help(help),
+            None => error,
         }
     }
 
@@ -677,7 +717,8 @@ fn read_size(socket: &FramedSocket) -> usize {
 // The reasons why a broker cannot be used for now. Each is shown after the broker's address.
 
 fn socket_error(error: &io::Error) -> Error {
-    let outage = |why: &str| Error::new(ErrorCode::NoServer, why);
+    let source = || io::Error::new(error.kind(), error.to_string());
+    let outage = |why: &str| Error::new(ErrorCode::NoServer, why).with_source(source());
     match error.kind() {
         ErrorKind::UnexpectedEof => outage("the broker has closed the connection"),
         ErrorKind::ConnectionRefused => outage("nothing listens there")
@@ -696,7 +737,7 @@ fn no_answer(waited: Duration) -> Error {
         .with_help("the broker may be frozen, or another program may listen at its address")
 }
 
-fn restarting() -> Error {
+pub(super) fn restarting() -> Error {
     Error::new(ErrorCode::NoServer, "the broker's server is restarting")
 }
 

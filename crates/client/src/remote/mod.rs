@@ -4,6 +4,11 @@
 mod admin_client;
 mod broker_pool;
 mod expected_log;
+mod multiplexer;
+mod requests;
+mod shared_connection;
+mod silence;
+mod subscription;
 
 use std::fmt;
 use std::path::PathBuf;
@@ -21,6 +26,8 @@ use embarcadero_storage::history::inherited_entries::IncarnationHistoryCache;
 pub use self::admin_client::RemoteAdminClient;
 pub use self::broker_pool::{BrokerConnectPolicy, BrokerPool, BrokerPoolEvent};
 use self::expected_log::ExpectedLogId;
+pub(crate) use self::shared_connection::SharedConnection;
+pub(crate) use self::subscription::RemoteSubscription;
 
 /// The most brokers that a client can use. A publisher keeps one bit of a `u64` for each broker.
 pub const MAX_BROKERS: usize = 64;
@@ -153,7 +160,8 @@ impl fmt::Debug for Brokers {
 }
 
 /// A log that is reached through brokers: the state that the publishers, readers and administrative
-/// calls of one [`Log`](crate::Log) share. Each of those has its own connections.
+/// calls of one [`Log`](crate::Log) share. Each publisher, and each blocking call, has its own
+/// connections.
 #[derive(Clone)]
 pub struct RemoteLog {
     pub network: Arc<dyn BrokerNetwork>,

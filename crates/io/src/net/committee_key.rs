@@ -13,7 +13,7 @@ use std::sync::Arc;
 use aws_lc_rs::digest::{SHA256, digest};
 use aws_lc_rs::signature::Ed25519KeyPair;
 use embarcadero_protocol::wire::{self, BrokerFrame, ClientFrame, TrailingBytes, WireFrame};
-use embarcadero_protocol::{Error, Result};
+use embarcadero_protocol::{BoxedError, Error, Result};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{AlwaysResolvesClientRawPublicKeys, Resumption};
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls13_signature_with_raw_key};
@@ -52,7 +52,7 @@ impl CommitteeTlsKey {
         Self::derive(secret).map_err(Error::system("derive the committee's key"))
     }
 
-    fn derive(secret: &str) -> Result<Self, Box<dyn std::error::Error>> {
+    fn derive(secret: &str) -> Result<Self, BoxedError> {
         let seed = digest(
             &SHA256,
             format!("embarcadero committee key {secret}").as_bytes(),

@@ -95,6 +95,11 @@ impl FramedSocket {
         self.has_write_failed
     }
 
+    /// True if a poller has reported that the peer will send nothing more.
+    pub fn has_peer_closed(&self) -> bool {
+        self.ready.closed
+    }
+
     /// True if a read may return bytes.
     #[inline]
     pub fn is_readable(&self) -> bool {

@@ -1,7 +1,7 @@
 //! The encoding of a frame's fields. Numbers are little-endian, and a string follows its length in
 //! two bytes.
 
-use super::ReadStart;
+use super::{ReadBound, ReadStart};
 use crate::{
     Checkpoint, ClientSeq, GlobalSeq, LogTimestamp, Order, SessionId, StreamId, StreamScope,
     StreamSeq, Verdict,
@@ -81,26 +81,29 @@ converted! {
     LogTimestamp as u64: |value| value.0, |number| Some(LogTimestamp(number));
     Verdict as (u8, u64): Verdict::encode, |(code, number)| Verdict::decode(code, number);
     ReadStart as (u8, u64): ReadStart::encode, ReadStart::decode;
+    ReadBound as (u8, u64): ReadBound::encode, ReadBound::decode;
     Option<Checkpoint> as (bool, u128):
         |checkpoint| (checkpoint.is_some(), checkpoint.map_or(0, u128::from_le_bytes)),
         |(is_some, bytes)| Some(is_some.then(|| bytes.to_le_bytes()));
 }
 
-/// The stream id that stands for [`StreamScope::All`].
+/// The stream ids that stand for [`StreamScope::All`] and [`StreamScope::Several`].
 const ALL_STREAMS: u32 = u32::MAX;
+const SEVERAL_STREAMS: u32 = u32::MAX - 1;
 
 fn encode_scope(scope: StreamScope) -> u32 {
     match scope {
         StreamScope::Stream(stream) => stream.0,
         StreamScope::All => ALL_STREAMS,
+        StreamScope::Several(_) => SEVERAL_STREAMS,
     }
 }
 
 fn decode_scope(number: u32) -> StreamScope {
-    if number == ALL_STREAMS {
-        StreamScope::All
-    } else {
-        StreamScope::Stream(StreamId(number))
+    match number {
+        ALL_STREAMS => StreamScope::All,
+        SEVERAL_STREAMS => StreamScope::Several(0),
+        id => StreamScope::Stream(StreamId(id)),
     }
 }
 

@@ -17,7 +17,7 @@ pub use field::TrailingBytes;
 /// The first field of a client's first frame.
 pub const MAGIC: u32 = u32::from_le_bytes(*b"EMBR");
 /// The latest protocol version. A broker uses the lower of its own version and the client's.
-pub const VERSION: u16 = 1;
+pub const VERSION: u16 = 2;
 /// The size of a frame's length field. The length does not include these bytes.
 pub const LENGTH_BYTES: usize = 4;
 /// The longest frame that a broker accepts, apart from batches and calls. It is also the longest
@@ -25,7 +25,19 @@ pub const LENGTH_BYTES: usize = 4;
 pub const MAX_CONTROL_FRAME: usize = 4096;
 /// The kind byte of a call frame.
 pub const CALL_KIND: u8 = 9;
-/// The longest call frame.
+/// The kind byte of a request frame, which is a call with an id.
+pub const REQUEST_KIND: u8 = 18;
+/// The most requests that a client may have unanswered on one connection, and their most bytes. A
+/// broker reads nothing more from a client that has sent more.
+pub const MAX_REQUESTS: usize = 1024;
+pub const MAX_REQUEST_BYTES: usize = 256 << 10;
+/// The most prefixes that one subscription can have.
+pub const MAX_PREFIXES: usize = 64;
+/// The most streams that one `Select` frame can name.
+pub const MAX_STREAMS_PER_SELECT: usize = 1000;
+/// The offset of the field `position` in a `Records` frame with its length field.
+pub const RECORDS_POSITION_OFFSET: usize = LENGTH_BYTES + 1 + 5 * 8 + 4 + 1 + 4;
+/// The longest call frame or request frame.
 pub const MAX_CALL_FRAME: usize = 64 << 10;
 /// The kind byte of a batch frame.
 pub const BATCH_KIND: u8 = 4;
@@ -64,6 +76,44 @@ impl ReadStart {
             4 => Self::Since(LogTimestamp(number)),
             _ => return None,
         })
+    }
+}
+
+/// The last record that a reader asks for, even if the log goes on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ReadBound {
+    None,
+    Record(StreamSeq),
+    Entry(GlobalSeq),
+    Until(LogTimestamp),
+}
+
+impl ReadBound {
+    fn encode(self) -> (u8, u64) {
+        match self {
+            Self::None => (0, 0),
+            Self::Record(record) => (1, record.0),
+            Self::Entry(entry) => (2, entry.0),
+            Self::Until(time) => (4, time.0),
+        }
+    }
+
+    fn decode((kind, number): (u8, u64)) -> Option<Self> {
+        Some(match kind {
+            0 => Self::None,
+            1 => Self::Record(StreamSeq(number)),
+            2 => Self::Entry(GlobalSeq(number)),
+            4 => Self::Until(LogTimestamp(number)),
+            _ => return None,
+        })
+    }
+
+    /// The position of the last record that the bound allows.
+    pub fn last_position(self) -> u64 {
+        match self {
+            Self::Record(record) => record.0,
+            _ => u64::MAX,
+        }
     }
 }
 
@@ -145,6 +195,16 @@ frames! {
         9 Call { json: TrailingBytes<'a> }
         10 Copy { after: u64, time: LogTimestamp, durable: bool, may_seed: bool, incarnation: u64 }
         11 Member { magic: u32 }
+        12 Subscribe {
+            id: u64, scope: StreamScope, start: ReadStart, end: u64, durable: bool, reliable: bool, events: bool,
+            bound: ReadBound,
+        }
+        13 Select { id: u64, selected: bool, streams: TrailingBytes<'a> }
+        14 SelectPrefix { id: u64, prefix: &'a str }
+        15 Credit { id: u64, bytes: u32 }
+        16 Unsubscribe { id: u64 }
+        17 RelaxSubscription { id: u64, relaxed: bool }
+        18 Request { id: u64, json: TrailingBytes<'a> }
     }
 }
 
@@ -197,6 +257,10 @@ frames! {
         142 Entries { after: u64, count: u32, crc: u32, bytes: TrailingBytes<'a> }
         143 File { name: &'a str, offset: u64, crc: u32, bytes: TrailingBytes<'a> }
         144 Seeded { first: u64, has_streams: bool }
+        145 Subscription { id: u64 }
+        146 Selected { id: u64 }
+        147 Failed { id: u64, json: TrailingBytes<'a> }
+        148 Response { id: u64, json: TrailingBytes<'a> }
     }
 }
 

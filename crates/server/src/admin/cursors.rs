@@ -1,13 +1,17 @@
-//! The calls about cursors. An owner can have one cursor of a name in each stream, and one more for
-//! reading all streams together.
+//! The calls about cursors. An owner can have one cursor of a name in each stream, one for
+//! reading all streams together, one for reading lists of streams, and one for each set of
+//! prefixes.
 //!
 //! A cursor's owner is an actor, or `Shared` for callers without a token. Release 0.1 stored
 //! cursors without an owner. A caller who has no cursor of that name inherits such an unowned one.
 
+use std::collections::BTreeSet;
+use std::ops::Bound;
 use std::time::{Duration, Instant};
 
 use embarcadero_protocol::admin::{
-    AdminReply, CursorCallerIdentity, CursorInfo, CursorSelector, StreamListing, check_name,
+    AdminReply, CursorCallerIdentity, CursorInfo, CursorMove, CursorSelector, StreamListing,
+    check_name,
 };
 use embarcadero_protocol::{
     ClientIdentity, CursorOwner, Error, ErrorCode, MetadataRecord, NamedCursorId, Result,
@@ -17,9 +21,10 @@ use embarcadero_storage::metadata::SavedCursors;
 
 use super::{AdminService, lag, streams};
 
-const MAX_CURSORS: usize = 65_536;
-/// The most cursors that one entry deletes.
+/// The most cursors that one entry moves or deletes.
 const KEYS_PER_RECORD: usize = 32;
+/// The most cursors that a listing copies under the metadata's lock, which the journal agent needs.
+const CURSORS_PER_LOCK: usize = 4096;
 /// How long a listing may read the journal to count lags.
 const LISTING_BUDGET: Duration = Duration::from_secs(1);
 /// The same budget for looking up one cursor. It is short because starting readers queue behind it.
@@ -174,6 +179,9 @@ fn named_scope(
     if of.all {
         return Ok(Some(StreamScope::All));
     }
+    if let Some(prefixes) = &of.prefixes {
+        return Ok(Some(StreamScope::several(prefixes)));
+    }
     match of.stream.as_deref() {
         None => Ok(None),
         Some(StreamId::DEFAULT_NAME) => Ok(Some(StreamScope::DEFAULT)),
@@ -259,14 +267,15 @@ fn describe(
         };
         let own = caller.map_or(CursorOwner::Shared, |caller| caller.owner_in(key.scope));
         let is_public =
-            key.owner == CursorOwner::Shared && key.scope != StreamScope::All && !row.private;
+            key.owner == CursorOwner::Shared && !key.scope.counts_all_streams() && !row.private;
         let actor = if ownership == CursorInheritance::Unowned {
             Some(CursorOwner::UNOWNED.into())
         } else {
             (key.owner != own).then(|| key.owner.as_str().into())
         };
-        let stream = (key.scope != StreamScope::All).then_some(row.name);
-        let info = CursorInfo::new(key.name, stream, StreamSeq(position), lag, actor);
+        let stream = (!key.scope.counts_all_streams()).then_some(row.name);
+        let mut info = CursorInfo::new(key.name, stream, StreamSeq(position), lag, actor);
+        info.several = matches!(key.scope, StreamScope::Several(_));
         described.push(DescribedCursor { info, is_public });
     }
     Ok(described)
@@ -299,16 +308,27 @@ fn describe_all(
     admin.require_journal()?;
     let sees_all = caller.is_none_or(|caller| caller.is_admin);
     let mut listed = Vec::new();
-    let metadata = admin.metadata.lock();
-    for (key, &position) in &metadata.cursors.owned {
-        if sees_all || caller.is_some_and(|caller| caller.owner_in(key.scope) == key.owner) {
-            listed.push(MatchedCursor {
-                key: key.clone(),
-                ownership: CursorInheritance::Owned,
-                position,
-            });
+    let mut after = Bound::Unbounded;
+    loop {
+        let metadata = admin.metadata.lock();
+        let rest = metadata.cursors.owned.range((after, Bound::Unbounded));
+        let mut last = None;
+        for (key, &position) in rest.take(CURSORS_PER_LOCK) {
+            if sees_all || caller.is_some_and(|caller| caller.owner_in(key.scope) == key.owner) {
+                listed.push(MatchedCursor {
+                    key: key.clone(),
+                    ownership: CursorInheritance::Owned,
+                    position,
+                });
+            }
+            last = Some(key);
         }
+        let Some(last) = last else { break };
+        after = Bound::Excluded(last.clone());
+        drop(metadata);
+        std::thread::yield_now();
     }
+    let metadata = admin.metadata.lock();
     for ((name, scope), cursor) in &metadata.cursors.unowned {
         let key = |owner| NamedCursorId {
             name: name.clone(),
@@ -381,7 +401,7 @@ fn implied_scope(admin: &AdminService, selection: &SelectedCursors) -> Result<St
         [only] => Ok(only.key.scope),
         _ => Err(
             Error::invalid(format!("there are several cursors {:?}", selection.name))
-                .with_help("say which with --stream or --all"),
+                .with_help("say which with --stream, --all, --prefix or --several"),
         ),
     }
 }
@@ -417,15 +437,62 @@ fn require_own_or_new(
     )))
 }
 
-/// Creates or moves a cursor. `seen_in` is the incarnation in which a reader read the record.
-pub(super) fn set(
+/// Creates or moves cursors, with one wait for the disk. A move that is refused stops no other.
+pub(super) fn set(admin: &AdminService, moves: Vec<CursorMove>) -> Result<AdminReply> {
+    let mut accepted = Vec::new();
+    let mut outcomes = Vec::new();
+    let mut created = BTreeSet::new();
+    for cursor_move in &moves {
+        match check_move(admin, cursor_move, &mut created) {
+            Ok(key) => {
+                accepted.push((key, cursor_move.position));
+                outcomes.push(None);
+            }
+            // Each further move would wait as long for a server that is stuck.
+            Err(error) if !(admin.writer.is_running)() || is_stuck(&error, cursor_move, admin) => {
+                return Err(error);
+            }
+            Err(error) => outcomes.push(Some(error)),
+        }
+    }
+    if !accepted.is_empty() {
+        let records = accepted.chunks(KEYS_PER_RECORD);
+        let records = records.map(|moves| MetadataRecord::SetOwnedCursors(moves.to_vec()));
+        admin.write_metadata_records(records.collect())?;
+    }
+    Ok(AdminReply::Outcomes(outcomes))
+}
+
+/// True if a move has failed because the sequencer or the disk has not answered in time.
+fn is_stuck(error: &Error, cursor_move: &CursorMove, admin: &AdminService) -> bool {
+    match error.code() {
+        ErrorCode::OutcomeUnknown => true,
+        ErrorCode::NoServer => !is_from_other_incarnation(cursor_move, admin),
+        _ => false,
+    }
+}
+
+fn is_from_other_incarnation(cursor_move: &CursorMove, admin: &AdminService) -> bool {
+    let current = admin.writer.region.identity().incarnation;
+    cursor_move
+        .seen_in
+        .is_some_and(|seen_in| seen_in != current)
+}
+
+/// Returns the id of the cursor to move, or why the move is refused. `created` has the cursors that
+/// earlier moves of the same call will create.
+fn check_move(
     admin: &AdminService,
-    name: String,
-    of: &CursorSelector,
-    position: u64,
-    seen_in: Option<u64>,
-) -> Result<AdminReply> {
-    let selection = SelectedCursors::new(&name, of)?;
+    cursor_move: &CursorMove,
+    created: &mut BTreeSet<NamedCursorId>,
+) -> Result<NamedCursorId> {
+    let &CursorMove {
+        ref name,
+        ref of,
+        position,
+        seen_in,
+    } = cursor_move;
+    let selection = SelectedCursors::new(name, of)?;
     let member = selection.required_member(of);
     let named_scope = named_scope(admin, of, member.clone())?;
     if seen_in.is_none() && selection.is_admin_without_owner() {
@@ -438,12 +505,18 @@ pub(super) fn set(
         None => implied_scope(admin, &selection)?,
     };
     let key = selection.key(scope);
-    if scope == StreamScope::All && key.owner == CursorOwner::Shared {
-        return Err(Error::invalid("a cursor of all streams is never shared")
-            .with_help("name its actor with --actor"));
+    if scope.counts_all_streams() && key.owner == CursorOwner::Shared {
+        let streams = if scope == StreamScope::All {
+            "all"
+        } else {
+            "several"
+        };
+        return Err(
+            Error::invalid(format!("a cursor of {streams} streams is never shared"))
+                .with_help("name its actor with --actor"),
+        );
     }
-    let region = &admin.writer.region;
-    if seen_in.is_some_and(|incarnation| incarnation != region.identity().incarnation) {
+    if is_from_other_incarnation(cursor_move, admin) {
         return Err(Error::new(
             ErrorCode::NoServer,
             "the server has restarted since the record at that position was read",
@@ -467,17 +540,16 @@ pub(super) fn set(
         }
     }
     let metadata = admin.metadata.lock();
-    if metadata.cursors.owned.len() >= MAX_CURSORS
-        && selection.find(&metadata.cursors, scope).is_none()
-    {
-        return Err(Error::new(
-            ErrorCode::TableFull,
-            format!("the log has {MAX_CURSORS} cursors already"),
-        )
-        .with_help("delete one with `embarcadero cursor delete`"));
+    if selection.find(&metadata.cursors, scope).is_none() && !created.contains(&key) {
+        let max_cursors = admin.max_cursors;
+        if metadata.cursors.owned.len() + created.len() >= max_cursors {
+            let why = format!("the log has {max_cursors} cursors already");
+            return Err(Error::new(ErrorCode::TableFull, why)
+                .with_help("delete one with `embarcadero cursor delete`, or raise cursors.max"));
+        }
+        created.insert(key.clone());
     }
-    drop(metadata);
-    admin.write_metadata(MetadataRecord::SetOwnedCursor { key, position })
+    Ok(key)
 }
 
 pub(super) fn delete(

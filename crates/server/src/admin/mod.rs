@@ -20,7 +20,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use embarcadero_io::SharedMutex;
-use embarcadero_protocol::admin::{AdminCall, AdminReply, no_journal, read_only_follower};
+use embarcadero_protocol::admin::{
+    AdminCall, AdminReply, CursorMove, no_journal, read_only_follower,
+};
 use embarcadero_protocol::{
     Error, ErrorCode, MetadataRecord, OutgoingLaneHeader, Result, StreamAdminChangeKind, wire,
 };
@@ -28,6 +30,8 @@ use embarcadero_shm::TokenDigestWriter;
 use embarcadero_shm::committee::CommitteeSharedState;
 use embarcadero_shm::fork::CloseOnFork;
 use embarcadero_storage::journal::SegmentListWriter;
+use embarcadero_storage::local_log::admin_socket::too_many_calls;
+use embarcadero_storage::local_log::cursor_saves::reply_to_each;
 use embarcadero_storage::metadata::MetadataState;
 
 use crate::clock::ServerClock;
@@ -55,6 +59,7 @@ pub struct AdminService {
     pub backlogs: CursorLagCache,
     pub token_digest: SharedMutex<TokenDigestWriter>,
     pub clock: ServerClock,
+    pub max_cursors: usize,
     /// The server's settings, as TOML.
     pub settings: String,
 }
@@ -66,14 +71,13 @@ pub struct QueuedAdminCall {
 }
 
 impl QueuedAdminCall {
-    /// Tells the caller that the queue is full.
+    /// Tells the caller that the queue is full. A reader that saves a cursor then tries again.
     pub fn reject(self) -> io::Result<()> {
-        let error = Error::new(
-            ErrorCode::TableFull,
-            "too many calls wait at the server already",
-        )
-        .with_help("check whether the disk is full or slow, and try again");
-        send_reply(&self.socket, Err(error))
+        let reply = match self.call {
+            AdminCall::SetCursor(_) | AdminCall::SetCursors { .. } => Ok(AdminReply::Busy),
+            _ => Err(too_many_calls()),
+        };
+        send_reply(&self.socket, reply)
     }
 }
 
@@ -111,9 +115,31 @@ impl AdminService {
         Ok(None)
     }
 
-    /// Answers a call whose turn has come.
-    pub fn serve(&self, queued: QueuedAdminCall) -> io::Result<()> {
-        send_reply(&queued.socket, self.answer(queued.call))
+    /// Answers calls in turn. The cursor saves that follow each other share their entries and their
+    /// wait for the disk. I/O errors are ignored, since a caller that has gone needs no answer.
+    pub fn serve(&self, queued: Vec<QueuedAdminCall>) {
+        let mut moves = Vec::new();
+        let mut movers = Vec::new();
+        for QueuedAdminCall { socket, call } in queued {
+            if let AdminCall::SetCursor(cursor_move) = call {
+                moves.push(cursor_move);
+                movers.push(socket);
+            } else {
+                self.serve_moves(std::mem::take(&mut moves), std::mem::take(&mut movers));
+                let _ = send_reply(&socket, self.answer(call));
+            }
+        }
+        self.serve_moves(moves, movers);
+    }
+
+    fn serve_moves(&self, moves: Vec<CursorMove>, movers: Vec<CloseOnFork<UnixStream>>) {
+        if moves.is_empty() {
+            return;
+        }
+        let replies = reply_to_each(self.answer(AdminCall::SetCursors { moves }), movers.len());
+        for (socket, reply) in movers.into_iter().zip(replies) {
+            let _ = send_reply(&socket, reply);
+        }
     }
 
     /// Waits until everything published so far is committed or held. Returns false on a timeout.
@@ -254,12 +280,8 @@ impl AdminService {
             }
             AdminCall::Cursors { caller } => cursors::list(self, caller.as_ref()),
             AdminCall::Cursor { name, of } => cursors::get(self, name, &of),
-            AdminCall::SetCursor {
-                name,
-                of,
-                position,
-                seen_in,
-            } => cursors::set(self, name, &of, position, seen_in),
+            AdminCall::SetCursor(_) => unreachable!("`serve` turns it into `SetCursors`"),
+            AdminCall::SetCursors { moves } => cursors::set(self, moves),
             AdminCall::DeleteCursor { name, of } => cursors::delete(self, name, &of),
             AdminCall::Tokens => Ok(tokens::list(self)),
             AdminCall::TokenHashes => Ok(tokens::hashes(self)),
@@ -294,13 +316,20 @@ impl AdminService {
 
     /// Changes the metadata, and returns once the change is durable.
     fn write_metadata(&self, record: MetadataRecord) -> Result<AdminReply> {
+        self.write_metadata_records(vec![record])
+    }
+
+    fn write_metadata_records(&self, records: Vec<MetadataRecord>) -> Result<AdminReply> {
         if self.writer.has_journal() {
-            let bytes = postcard::to_allocvec(&record).expect("writing to a vector cannot fail");
+            let encode = |it| postcard::to_allocvec(it).expect("writing to a vector cannot fail");
+            let payloads: Vec<_> = records.iter().map(encode).collect();
             self.writer
-                .submit(&[bytes], |crc| OutgoingLaneHeader::Metadata { crc })?;
+                .submit(&payloads, |crc| OutgoingLaneHeader::Metadata { crc })?;
         } else {
             // Without a journal nothing applies the log to the metadata, so apply the change here.
-            self.metadata.lock().apply_record(record);
+            for record in records {
+                self.metadata.lock().apply_record(record);
+            }
         }
         self.publish_token_digest();
         Ok(AdminReply::Done)

@@ -2,10 +2,12 @@
 
 use embarcadero_io::{BlockingPool, BlockingTask};
 use embarcadero_protocol::admin::{
-    AdminCall, AdminReply, ClientAdminAction, CursorCallerIdentity, StreamListing, unexpected_reply,
+    AdminCall, AdminReply, ClientAdminAction, CursorCallerIdentity, CursorMove, StreamListing,
+    unexpected_reply,
 };
 use embarcadero_protocol::{Error, ErrorCode, Result, StreamDescription};
 use embarcadero_storage::history::region_file::RegionLocatorFile;
+use embarcadero_storage::local_log::cursor_saves::CursorSaveQueue;
 use embarcadero_storage::local_log::{LocalLog, admin_socket};
 
 use super::auth::{AccessRights, Principal, needs_admin, require_public, unauthenticated};
@@ -13,6 +15,37 @@ use super::auth::{AccessRights, Principal, needs_admin, require_public, unauthen
 /// The most calls that are queued or running in one pool. The limit on connections does not bound
 /// them, since a caller may hang up long before its call runs.
 const MAX_PENDING_CALLS: usize = 1024;
+
+/// A call that its connection may make.
+pub struct AuthorizedCall {
+    call: AdminCall,
+    actor: String,
+    rights: AccessRights,
+    is_from_member: bool,
+}
+
+impl AuthorizedCall {
+    /// Decodes and authorizes a call.
+    pub fn new(json: &[u8], principal: &Principal, rights: AccessRights) -> Result<Self> {
+        let mut call = serde_json::from_slice(json).map_err(|why| {
+            Error::invalid(format!("the broker does not understand the call: {why}"))
+        })?;
+        if !principal.is_member {
+            call = authorize(call, principal, rights)?;
+        }
+        Ok(Self {
+            call,
+            actor: principal.actor.clone(),
+            rights,
+            is_from_member: principal.is_member,
+        })
+    }
+
+    /// True if the call joins the queue of cursor saves, which has room for any number.
+    pub fn is_cursor_save(&self) -> bool {
+        matches!(self.call, AdminCall::SetCursor(_)) && !self.is_from_member
+    }
+}
 
 /// Forwards administrative calls to the server. Each class of call has its own threads, so that
 /// readers can start and a status can be read while other calls are stuck.
@@ -23,57 +56,76 @@ pub struct AdminProxy {
     /// For calls that another member has relayed. The other pools' threads may all be waiting for
     /// that same member.
     member_pool: BlockingPool,
+    save_pool: BlockingPool,
+    saves: CursorSaveQueue,
 }
 
 impl AdminProxy {
-    pub fn new(start_pool: impl Fn(&'static str) -> Result<BlockingPool>) -> Result<Self> {
+    /// `start_pool` takes a name and a number of threads.
+    pub fn new(start_pool: impl Fn(&'static str, usize) -> Result<BlockingPool>) -> Result<Self> {
         Ok(Self {
-            general_pool: start_pool("emb-calls")?,
-            lookup_pool: start_pool("emb-lookups")?,
-            status_pool: start_pool("emb-status")?,
-            member_pool: start_pool("emb-relay")?,
+            general_pool: start_pool("emb-calls", 2)?,
+            lookup_pool: start_pool("emb-lookups", 2)?,
+            status_pool: start_pool("emb-status", 2)?,
+            member_pool: start_pool("emb-relay", 2)?,
+            save_pool: start_pool("emb-saves", 1)?,
+            saves: CursorSaveQueue::default(),
         })
     }
 
-    /// Decodes and authorizes a call, and begins to forward it.
-    pub fn forward(
-        &self,
-        json: &[u8],
-        principal: &Principal,
-        rights: AccessRights,
-        log: &LocalLog,
-    ) -> Result<BlockingTask<Result<AdminReply>>> {
-        let mut call = serde_json::from_slice(json).map_err(|why| {
-            Error::invalid(format!("the broker does not understand the call: {why}"))
-        })?;
-        let is_member = principal.is_member;
-        if !is_member {
-            call = authorize(call, principal, rights)?;
-        }
-        let pool = match call {
-            _ if is_member => &self.member_pool,
+    fn pool_for(&self, call: &AuthorizedCall) -> &BlockingPool {
+        match call.call {
+            _ if call.is_from_member => &self.member_pool,
+            AdminCall::SetCursor(_) => &self.save_pool,
             AdminCall::Status | AdminCall::IncarnationHistory => &self.status_pool,
             AdminCall::Stream { .. } | AdminCall::Cursor { .. } | AdminCall::CheckProof { .. } => {
                 &self.lookup_pool
             }
             _ => &self.general_pool,
-        };
-        if pool.pending_jobs() >= MAX_PENDING_CALLS {
-            let why = format!("{MAX_PENDING_CALLS} calls wait at the broker already");
-            return Err(Error::new(ErrorCode::TableFull, why));
         }
-        let actor = principal.actor.clone();
-        let log = log.clone();
-        Ok(pool.run(move || {
-            if is_member {
-                log.call_own_server(&call, admin_socket::ADMIN_TIMEOUT)
-            } else if rights == AccessRights::AdministerPublic {
-                answer_publicly(call, &actor, &log)
-            } else {
-                answer(call, &actor, &log)
-            }
-        }))
     }
+
+    /// False if the call must wait in its connection.
+    pub fn has_room_for(&self, call: &AuthorizedCall) -> bool {
+        self.pool_for(call).pending_jobs() < MAX_PENDING_CALLS
+    }
+
+    /// Begins to forward a call.
+    pub fn forward(
+        &self,
+        call: AuthorizedCall,
+        log: &LocalLog,
+    ) -> BlockingTask<Result<AdminReply>> {
+        let pool = self.pool_for(&call);
+        let AuthorizedCall {
+            call,
+            actor,
+            rights,
+            is_from_member,
+        } = call;
+        let log = log.clone();
+        match call {
+            call if is_from_member => {
+                pool.run(move || log.call_own_server(&call, admin_socket::ADMIN_TIMEOUT))
+            }
+            AdminCall::SetCursor(cursor_move) => self.saves.save(cursor_move, &log, pool),
+            call if rights == AccessRights::AdministerPublic => {
+                pool.run(move || answer_publicly(call, &actor, &log))
+            }
+            call => pool.run(move || answer(call, &actor, &log)),
+        }
+    }
+}
+
+/// The error for a call that cannot wait for room, because its caller has hung up.
+pub fn too_many_calls() -> Error {
+    let why = format!("{MAX_PENDING_CALLS} calls wait at the broker already");
+    Error::new(ErrorCode::TableFull, why)
+}
+
+/// The JSON of a `Reply` or a `Response` frame.
+pub fn encode_reply(reply: Result<AdminReply>) -> Vec<u8> {
+    serde_json::to_vec(&reply.unwrap_or_else(AdminReply::Error)).expect("a reply is plain data")
 }
 
 fn show_client_call(name: String, actor: &str) -> AdminCall {
@@ -96,7 +148,7 @@ fn set_caller(call: &mut AdminCall, principal: &Principal, rights: AccessRights)
         AdminCall::Stream { actor, .. } => actor,
         AdminCall::Streams { actor, .. } if !is_admin => actor,
         AdminCall::Cursor { of, .. }
-        | AdminCall::SetCursor { of, .. }
+        | AdminCall::SetCursor(CursorMove { of, .. })
         | AdminCall::DeleteCursor { of, .. } => {
             of.caller = Some(caller);
             &mut of.actor
@@ -129,7 +181,7 @@ fn authorize(
         }
         _ if rights == AccessRights::Administer => true,
         AdminCall::Cursor { of, .. }
-        | AdminCall::SetCursor { of, .. }
+        | AdminCall::SetCursor(CursorMove { of, .. })
         | AdminCall::DeleteCursor { of, .. }
             if of
                 .owner
@@ -147,12 +199,12 @@ fn authorize(
         }
         | AdminCall::Stream { .. }
         | AdminCall::Cursor { .. }
-        | AdminCall::SetCursor {
+        | AdminCall::SetCursor(CursorMove {
             seen_in: Some(_), ..
-        } => true,
-        AdminCall::Cursors { .. }
-        | AdminCall::SetCursor { .. }
-        | AdminCall::DeleteCursor { .. } => principal.has_token() || administers_public,
+        }) => true,
+        AdminCall::Cursors { .. } | AdminCall::SetCursor(_) | AdminCall::DeleteCursor { .. } => {
+            principal.has_token() || administers_public
+        }
         AdminCall::Client {
             action: ClientAdminAction::Show,
             name,

@@ -129,12 +129,17 @@ impl BrokerRegionAttachment {
     pub fn pulse(&self) -> BrokerFrame<'static> {
         BrokerFrame::Pulse {
             heartbeat: self.slot.heartbeat(),
-            // With no journal, an entry is as durable as it will ever be once it is ordered.
-            durable: if self.policy.has_journal {
-                self.slot.durable()
-            } else {
-                self.slot.committed()
-            },
+            durable: self.durable(),
+        }
+    }
+
+    /// The last durable entry. With no journal, an entry is as durable as it will ever be once it
+    /// is ordered.
+    pub fn durable(&self) -> u64 {
+        if self.policy.has_journal {
+            self.slot.durable()
+        } else {
+            self.slot.committed()
         }
     }
 

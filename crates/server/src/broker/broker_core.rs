@@ -10,11 +10,14 @@
 //! 4. write to their sockets;
 //! 5. queue each connection for whatever it now waits for.
 //!
+//! Readers have a round of their own, which comes second and is short. So an acknowledgement never
+//! waits for many deliveries, and a reader that waits longer for its turn gets more in one write.
+//!
 //! In phase 2, a publisher's large payload is read from its socket straight into the lane. The core
 //! has no thread, and all of its socket I/O goes through traits, so the simulator runs it
 //! unchanged.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fmt::Display;
 use std::io::ErrorKind;
 use std::sync::Arc;
@@ -26,19 +29,32 @@ use embarcadero_io::net::{FramedSocket, Socket, SocketReadiness};
 use embarcadero_io::{HEALTH_CHECK_INTERVAL, SharedMutex};
 use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result};
 use embarcadero_shm::MemberSlotState;
+use embarcadero_storage::read::DispatcherEnvironment;
 
 use super::attachment::BrokerRegionAttachment;
 use super::auth::unauthenticated;
 use super::budget::ResourceBudget;
-use super::connection::{BrokerConnection, READ_BYTES};
+use super::connection::{BrokerConnection, PULSE_INTERVAL, READ_BYTES};
 use super::context::{BrokerContext, ConnectionWaitReason};
 use super::publishing::{FrameForConnection, LaneMux};
 use super::rate_limited_log::RateLimitedLog;
+use super::stats::{BrokerStats, BrokerStatsProbe};
 use super::{BrokerLimits, ConnectionId, LARGE_FRAME_BYTES, ROUND_CONNECTIONS, unavailable};
 
 /// The largest empty write buffer that an idle connection keeps, and that a busy one keeps.
 const IDLE_WRITE_BUFFER_BYTES: usize = 4 << 10;
 const BUSY_WRITE_BUFFER_BYTES: usize = 4 * LARGE_FRAME_BYTES;
+
+/// The most readers' connections that are served, or sent a pulse, in one step.
+const ROUND_READERS: usize = 8;
+/// With many readers' connections, the pulses get rarer so that each adds this much to the
+/// interval. A client hangs up after 2 s of silence, which bounds the interval.
+const PULSE_INTERVAL_PER_READER: Duration = Duration::from_micros(400);
+const MAX_PULSE_INTERVAL: Duration = Duration::from_millis(1400);
+const TAIL_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Why an id in [`WaitQueues::ticked`] has its connection.
+const OPEN: &str = "`drop_connection` takes a connection out of the ticks";
 
 /// A connection, with the core's record of what it waits for.
 struct ScheduledConnection {
@@ -47,20 +63,32 @@ struct ScheduledConnection {
     in_ready: bool,
     in_lane_space: bool,
     in_new_entries: bool,
+    in_pulses: bool,
+    in_ticked: bool,
 }
 
-/// The connections that wait, oldest first. A queue can hold the id of a connection that has since
-/// been closed.
+/// The connections that wait, oldest first. A queue, but not `ticked`, can hold the id of a
+/// connection that has since been closed.
 #[derive(Default)]
 struct WaitQueues {
     ready: VecDeque<ConnectionId>,
+    ready_readers: VecDeque<ConnectionId>,
     lane_space: VecDeque<ConnectionId>,
     new_entries: VecDeque<ConnectionId>,
+    /// Every reader's connection, with the value of `ticked_for` at its last pulse.
+    pulses: VecDeque<(ConnectionId, Duration)>,
+    /// The connections that [need ticks](BrokerConnection::needs_ticks).
+    ticked: BTreeSet<ConnectionId>,
 }
 
 impl WaitQueues {
     fn push_ready(&mut self, scheduled: &mut ScheduledConnection) {
-        if !std::mem::replace(&mut scheduled.in_ready, true) {
+        if std::mem::replace(&mut scheduled.in_ready, true) {
+            return;
+        }
+        if scheduled.connection.is_reader() {
+            self.ready_readers.push_back(scheduled.connection.id);
+        } else {
             self.ready.push_back(scheduled.connection.id);
         }
     }
@@ -111,6 +139,14 @@ pub struct BrokerCore {
     /// The active member slot's stamp when it was last read. The stamp changes as the log moves.
     stamp: u64,
     ticked_at: MonotonicTime,
+    /// The time that the ticks have counted, which leaves out the broker's own pauses.
+    ticked_for: Duration,
+    tails_checked_at: Duration,
+    /// True if the dispatcher may have more to do without any event.
+    is_dispatching: bool,
+    /// Has the bytes of the connections that have been closed.
+    closed_stats: BrokerStats,
+    pub(super) stats_probe: BrokerStatsProbe,
     warnings: RateLimitedLog,
 }
 
@@ -131,6 +167,11 @@ impl BrokerCore {
             spare_read_buffers: Vec::new(),
             lane_output: Vec::new(),
             stamp: 0,
+            ticked_for: Duration::ZERO,
+            tails_checked_at: Duration::ZERO,
+            is_dispatching: false,
+            closed_stats: BrokerStats::default(),
+            stats_probe: BrokerStatsProbe::default(),
             warnings: RateLimitedLog::default(),
         })
     }
@@ -152,9 +193,64 @@ impl BrokerCore {
             self.tick(has_new_tokens);
         }
         self.serve_lane_waiters();
-        let has_work = !self.queues.ready.is_empty();
-        self.run_round(io);
-        has_work
+        let has_work = self.run_round(|queues| &mut queues.ready, ROUND_CONNECTIONS, io);
+        self.dispatch();
+        self.pulse_readers();
+        self.run_round(|queues| &mut queues.ready_readers, ROUND_READERS, io) || has_work
+    }
+
+    /// Lets the dispatcher queue the log's new entries, and schedules the readers that get them.
+    fn dispatch(&mut self) {
+        let context = &mut self.context;
+        self.is_dispatching = context.attachment.as_ref().is_some_and(|attachment| {
+            context.dispatcher.step(&DispatcherEnvironment {
+                log: &context.log,
+                region: &attachment.region,
+                pool: &context.read_pool,
+                waker: &self.thread_waker,
+            })
+        });
+        for key in context.dispatcher.take_notified() {
+            if let Some(scheduled) = self.connections.get_mut(&key.connection)
+                && let Some(subscriptions) = scheduled.connection.subscriptions()
+            {
+                subscriptions.schedule(key.id);
+                self.queues.push_ready(scheduled);
+            }
+        }
+    }
+
+    fn is_pulse_due(&self) -> bool {
+        let interval = (PULSE_INTERVAL_PER_READER * self.queues.pulses.len() as u32)
+            .clamp(PULSE_INTERVAL, MAX_PULSE_INTERVAL);
+        let next = self.queues.pulses.front();
+        next.is_some_and(|&(_, pulsed_at)| self.ticked_for - pulsed_at >= interval)
+    }
+
+    /// Sends some of the readers' pulses that are due.
+    fn pulse_readers(&mut self) {
+        for _ in 0..ROUND_READERS {
+            if !self.is_pulse_due() {
+                return;
+            }
+            let (id, pulsed_at) = self.queues.pulses.pop_front().expect("a pulse is due");
+            let Some(scheduled) = self.connections.get_mut(&id) else {
+                continue;
+            };
+            let connection = &mut scheduled.connection;
+            if !connection.is_reader() {
+                continue;
+            }
+            self.queues.pulses.push_back((id, self.ticked_for));
+            let result = connection.pulse_reader(self.ticked_for - pulsed_at, &self.context);
+            let needs_round = result.unwrap_or_else(|error| {
+                close_with_error(connection, &error, &mut self.context, &mut self.warnings);
+                true
+            });
+            if needs_round {
+                self.queues.push_ready(scheduled);
+            }
+        }
     }
 
     /// If the log has moved, delivers the lane's verdicts and notices, and schedules the readers
@@ -192,6 +288,9 @@ impl BrokerCore {
         while let Some(id) = self.queues.new_entries.pop_front() {
             if let Some(scheduled) = self.connections.get_mut(&id) {
                 scheduled.in_new_entries = false;
+                if let Some(subscriptions) = scheduled.connection.subscriptions() {
+                    subscriptions.on_new_entries();
+                }
                 self.queues.push_ready(scheduled);
             }
         }
@@ -223,11 +322,20 @@ impl BrokerCore {
         }
     }
 
-    /// Reads for the connections that are ready, serves them, and writes for them.
-    fn run_round(&mut self, io: &mut dyn SocketIo) {
+    /// Reads for the first connections in a queue, serves them, and writes for them. Returns false
+    /// if the queue was empty.
+    fn run_round(
+        &mut self,
+        queue: impl FnOnce(&mut WaitQueues) -> &mut VecDeque<ConnectionId>,
+        max_connections: usize,
+        io: &mut dyn SocketIo,
+    ) -> bool {
+        let queue = queue(&mut self.queues);
+        if queue.is_empty() {
+            return false;
+        }
         let mut round = std::mem::take(&mut self.round);
-        let count = self.queues.ready.len().min(ROUND_CONNECTIONS);
-        for id in self.queues.ready.drain(..count) {
+        for id in queue.drain(..queue.len().min(max_connections)) {
             round.extend(self.connections.remove(&id));
         }
 
@@ -269,10 +377,24 @@ impl BrokerCore {
             }
         }
         self.round = round;
+        true
     }
 
     /// Queues a connection, at the end of its round, for whatever it waits for.
     fn requeue(&mut self, scheduled: &mut ScheduledConnection) {
+        let id = scheduled.connection.id;
+        if scheduled.connection.needs_ticks() && !std::mem::replace(&mut scheduled.in_ticked, true)
+        {
+            self.queues.ticked.insert(id);
+        }
+        if let Some(subscriptions) = scheduled.connection.subscriptions() {
+            if subscriptions.awaits_entries() {
+                self.queues.push_new_entries(scheduled);
+            }
+            if !std::mem::replace(&mut scheduled.in_pulses, true) {
+                self.queues.pulses.push_back((id, self.ticked_for));
+            }
+        }
         let connection = &scheduled.connection;
         match connection.waits_for {
             ConnectionWaitReason::NextRound => self.queues.push_ready(scheduled),
@@ -282,14 +404,12 @@ impl BrokerCore {
             ConnectionWaitReason::LaneSpace => self.queues.push_lane_space(scheduled),
             ConnectionWaitReason::NewEntries => self.queues.push_new_entries(scheduled),
             // Memory has no queue: each tick schedules the connections that wait for it.
-            ConnectionWaitReason::Memory if !connection.is_reader() => {
+            ConnectionWaitReason::Memory => {
                 if let Some(lane) = self.context.lane() {
                     lane.report_congestion();
                 }
             }
-            ConnectionWaitReason::SocketSpace
-            | ConnectionWaitReason::Event
-            | ConnectionWaitReason::Memory => {}
+            ConnectionWaitReason::SocketSpace | ConnectionWaitReason::Event => {}
         }
     }
 
@@ -324,6 +444,8 @@ impl BrokerCore {
             }
         }
         connection.close(None, self.context.lane());
+        connection.add_to_stats(&mut self.closed_stats, 0, &self.context);
+        self.queues.ticked.remove(&connection.id);
     }
 
     /// The time between ticks. A tick sends pulses, which must reach a publisher well before it
@@ -341,7 +463,13 @@ impl BrokerCore {
         // The cap keeps a pause of the broker's own from counting against its clients.
         let elapsed = now.since(self.ticked_at).min(2 * HEALTH_CHECK_INTERVAL);
         self.ticked_at = now;
+        self.ticked_for += elapsed;
         self.follow_region();
+        if self.ticked_for - self.tails_checked_at >= TAIL_CHECK_INTERVAL {
+            self.tails_checked_at = self.ticked_for;
+            self.context.dispatcher.check_tails();
+        }
+        self.stats_probe.answer(|| self.gather_stats());
 
         let context = &mut self.context;
         // Tokens that have just been fetched may be ahead of the region's digest for a moment, so
@@ -353,42 +481,75 @@ impl BrokerCore {
             context.authenticator.fetch_if_stale(digest, &context.log);
         }
 
-        let mut reader_waits_for_memory = false;
-        let mut publisher_waits_for_memory = false;
-        for scheduled in self.connections.values() {
-            if scheduled.connection.waits_for == ConnectionWaitReason::Memory {
-                if scheduled.connection.is_reader() {
-                    reader_waits_for_memory = true;
-                } else {
-                    publisher_waits_for_memory = true;
-                }
+        if has_new_tokens {
+            self.close_revoked();
+        }
+        self.tick_connections(elapsed);
+        self.warnings.flush(now);
+    }
+
+    fn close_revoked(&mut self) {
+        for scheduled in self.connections.values_mut() {
+            let connection = &mut scheduled.connection;
+            let authenticator = &self.context.authenticator;
+            if connection
+                .principal
+                .as_ref()
+                .is_some_and(|it| authenticator.is_revoked(it))
+            {
+                let error = unauthenticated("the token has been revoked");
+                close_with_error(connection, &error, &mut self.context, &mut self.warnings);
+                self.queues.push_ready(scheduled);
             }
         }
+    }
 
-        for scheduled in self.connections.values_mut() {
+    fn tick_connections(&mut self, elapsed: Duration) {
+        let mut ticked = std::mem::take(&mut self.queues.ticked);
+        let mut reader_waits_for_memory = false;
+        let mut publisher_waits_for_memory = false;
+        for id in &ticked {
+            let connection = &mut self.connections.get_mut(id).expect(OPEN).connection;
+            publisher_waits_for_memory |= connection.waits_for == ConnectionWaitReason::Memory;
+            reader_waits_for_memory |= connection
+                .subscriptions()
+                .is_some_and(|it| it.awaits_memory);
+        }
+        ticked.retain(|id| {
+            let scheduled = self.connections.get_mut(id).expect(OPEN);
             let connection = &mut scheduled.connection;
             let is_memory_contended = if connection.is_reader() {
                 reader_waits_for_memory
             } else {
                 publisher_waits_for_memory
             };
-            let result = match &connection.principal {
-                Some(principal)
-                    if has_new_tokens && context.authenticator.is_revoked(principal) =>
-                {
-                    Err(unauthenticated("the token has been revoked"))
-                }
-                _ => connection.tick(elapsed, is_memory_contended, context),
-            };
+            let result = connection.tick(elapsed, is_memory_contended, &self.context);
             let needs_round = result.unwrap_or_else(|error| {
-                close_with_error(connection, &error, context, &mut self.warnings);
+                close_with_error(connection, &error, &mut self.context, &mut self.warnings);
                 true
             });
+            scheduled.in_ticked = connection.needs_ticks();
+            if !scheduled.in_ticked {
+                connection.pause_timers();
+            }
             if needs_round {
                 self.queues.push_ready(scheduled);
             }
+            scheduled.in_ticked
+        });
+        self.queues.ticked = ticked;
+    }
+
+    fn gather_stats(&self) -> BrokerStats {
+        let mut stats = self.closed_stats;
+        stats.connections = self.connections.len() as u64;
+        let end = self.attachment().map_or(0, BrokerRegionAttachment::durable);
+        for scheduled in self.connections.values() {
+            scheduled
+                .connection
+                .add_to_stats(&mut stats, end, &self.context);
         }
-        self.warnings.flush(now);
+        stats
     }
 
     /// Leaves a region that can no longer be used, and attaches to the next once it is served.
@@ -400,6 +561,7 @@ impl BrokerCore {
             self.close_welcomed(&unavailable(
                 "the broker's server has stopped, or is restarting",
             ));
+            self.context.dispatcher.close_tails();
             self.context.attachment = None;
             self.stamp = 0;
         }
@@ -462,6 +624,8 @@ impl BrokerCore {
             in_ready: false,
             in_lane_space: false,
             in_new_entries: false,
+            in_pulses: false,
+            in_ticked: false,
         };
         self.connections.insert(id, Box::new(scheduled));
         self.schedule(id);
@@ -524,13 +688,18 @@ impl BrokerCore {
         let lane = self.attachment()?.lane.as_ref();
         let is_waiting = lane.is_some_and(LaneMux::has_pending_output)
             || !self.queues.lane_space.is_empty()
-            || !self.queues.new_entries.is_empty();
+            || !self.queues.new_entries.is_empty()
+            || self.context.dispatcher.has_joined_readers();
         is_waiting.then_some(self.stamp)
     }
 
     /// How long the core can do without a step, unless a socket, a job or the log has an event.
     pub(super) fn max_idle_time(&self) -> Duration {
-        if self.queues.ready.is_empty() {
+        let is_idle = self.queues.ready.is_empty()
+            && self.queues.ready_readers.is_empty()
+            && !self.is_dispatching
+            && !self.is_pulse_due();
+        if is_idle {
             (self.ticked_at + self.tick_interval()).since(self.context.now)
         } else {
             Duration::ZERO

@@ -3,7 +3,7 @@
 //! [`BrokerConnection::serve`] decodes the frames that have arrived. The first frame authenticates
 //! the client, and the next gives the connection its [`ConnectionRole`]. A publisher's batches then
 //! go to [`PublisherConnectionHandler::enqueue_batch`], and a reader's frames come from
-//! [`ReaderConnectionHandler::serve`]. [`BrokerConnection::tick`] sends pulses and enforces the
+//! [`SubscriptionSet::serve`]. [`BrokerConnection::tick`] sends pulses and enforces the
 //! timeouts.
 
 use std::task::Waker;
@@ -14,11 +14,12 @@ use embarcadero_io::net::committee_key::CommitteeTlsKey;
 use embarcadero_io::net::{FramedSocket, handshake};
 use embarcadero_protocol::admin::AdminReply;
 use embarcadero_protocol::wire::{
-    self, BrokerFrame, ClientFrame, FrameDecodeError, TrailingBytes, WireFrame,
+    self, BrokerFrame, ClientFrame, FrameDecodeError, ReadBound, TrailingBytes, WireFrame,
 };
 use embarcadero_protocol::{AppendConditions, Checkpoint, Error, MonotonicTime, Result};
 use embarcadero_storage::read::ReadQuery;
 
+use super::admin_proxy::{AuthorizedCall, encode_reply, too_many_calls};
 use super::attachment::BrokerRegionAttachment;
 use super::auth::{AccessRights, Principal, needs_admin};
 use super::budget::BudgetPermit;
@@ -28,7 +29,9 @@ use super::publishing::{
     BatchFrameFields, HEAD_READ_BYTES, LaneEnqueueResult, LaneMux, PublisherConnectionHandler,
     batch_too_large,
 };
-use super::reading::ReaderConnectionHandler;
+use super::reading::{SubscriptionSet, misplaced_frame};
+use super::requests::PendingRequests;
+use super::stats::BrokerStats;
 use super::vanished_peer::VanishedPeerDetector;
 use super::{ConnectionId, LARGE_FRAME_BYTES, protocol_error, unavailable};
 
@@ -38,6 +41,8 @@ pub const READ_BYTES: usize = 32 << 10;
 const MIN_DIRECT_READ_BYTES: usize = 4 << 10;
 /// Nothing is read from a client while this many bytes wait for the client to read them.
 const MAX_UNSENT_BYTES: usize = 64 << 10;
+/// The same for a connection with subscriptions, where unsent records are normal.
+const MAX_UNSENT_READER_BYTES: usize = 1 << 20;
 /// The bytes of frames after which a connection yields to the others until the next round.
 const MAX_BYTES_PER_ROUND: usize = 256 << 10;
 
@@ -45,8 +50,8 @@ const MAX_BYTES_PER_ROUND: usize = 256 << 10;
 const SERVER_START_GRACE: Duration = Duration::from_millis(150);
 /// How long a client has to read the error that ends its connection.
 const CLOSE_LINGER: Duration = Duration::from_secs(1);
-/// How often a reader, a replica or an admin caller is sent a pulse.
-const PULSE_INTERVAL: Duration = Duration::from_millis(200);
+/// How often a replica or an admin caller is sent a pulse, and a reader at the most.
+pub const PULSE_INTERVAL: Duration = Duration::from_millis(200);
 /// How long a reader or a replica waits for the journal of a member whose disk is stalled.
 const STALLED_DISK_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -56,12 +61,27 @@ enum ConnectionRole {
     Idle,
     AdminCall(BlockingTask<Result<AdminReply>>),
     Publisher(Box<PublisherConnectionHandler>),
-    Reader(ReaderConnectionHandler),
+    Reader(Box<ReaderConnection>),
     Replica(ReplicationHandler),
     /// The client has been sent the reason for the close, and has `time_left` to read it.
     Closing {
         time_left: Duration,
     },
+}
+
+/// The state of a connection that has subscriptions, or calls with ids.
+struct ReaderConnection {
+    subscriptions: SubscriptionSet,
+    requests: PendingRequests,
+}
+
+impl ReaderConnection {
+    fn role(subscriptions: SubscriptionSet) -> ConnectionRole {
+        ConnectionRole::Reader(Box::new(Self {
+            subscriptions,
+            requests: PendingRequests::default(),
+        }))
+    }
 }
 
 /// A connection's timers. They add up the time between the broker's ticks, which is capped, so that
@@ -178,6 +198,11 @@ impl BrokerConnection {
         match &self.role {
             ConnectionRole::Idle => has_room,
             ConnectionRole::Publisher(publisher) => has_room && !publisher.awaits_session,
+            ConnectionRole::Reader(reader) if reader.subscriptions.is_multiplexed => {
+                self.socket.unsent_bytes() < MAX_UNSENT_READER_BYTES
+                    && reader.subscriptions.takes_frames()
+                    && reader.requests.takes_frames()
+            }
             // Unsent bytes are normal here, and are not replies that the client has caused.
             ConnectionRole::Reader(_) | ConnectionRole::Replica(_) => true,
             ConnectionRole::AdminCall(_) | ConnectionRole::Closing { .. } => false,
@@ -208,15 +233,33 @@ impl BrokerConnection {
                 let Some(reply) = task.try_take(&self.waker) else {
                     return Ok(ConnectionWaitReason::Event);
                 };
-                self.send_admin_reply(reply)?;
+                self.send_admin_reply(reply);
                 self.role = ConnectionRole::Idle;
             }
             _ => {}
         }
         let input_wait = self.process_frames(context)?;
+        let took_frames = self.takes_frames();
         let output_wait = match &mut self.role {
             ConnectionRole::Reader(reader) => {
-                reader.serve(&mut self.socket, context, &self.waker)?
+                let has_records =
+                    reader
+                        .subscriptions
+                        .serve(&mut self.socket, context, &self.waker)?;
+                let has_replies =
+                    reader
+                        .requests
+                        .serve(self.socket.write_buffer(), context, &self.waker);
+                if !took_frames && self.takes_frames() {
+                    ConnectionWaitReason::NextRound
+                } else if has_records
+                    || has_replies
+                    || input_wait == ConnectionWaitReason::SocketSpace
+                {
+                    ConnectionWaitReason::SocketSpace
+                } else {
+                    ConnectionWaitReason::Event
+                }
             }
             ConnectionRole::Replica(copy) => copy.serve(&mut self.socket, context, &self.waker)?,
             // The next round polls the new call, and so registers the waker.
@@ -293,6 +336,11 @@ impl BrokerConnection {
             (ConnectionRole::Idle, _) if len <= wire::MAX_CALL_FRAME && may_be(wire::CALL_KIND) => {
                 Ok(())
             }
+            (ConnectionRole::Idle | ConnectionRole::Reader(_), _)
+                if len <= wire::MAX_CALL_FRAME && may_be(wire::REQUEST_KIND) =>
+            {
+                Ok(())
+            }
             (ConnectionRole::Publisher(_), Some(attachment)) if may_be(wire::BATCH_KIND) => {
                 let size = len - wire::BATCH_HEAD_BYTES;
                 let overhead = size_of::<Checkpoint>() + AppendConditions::MAX_LEN;
@@ -320,6 +368,11 @@ impl BrokerConnection {
             return self.process_handshake_frame(context);
         };
         let frame = decode_next_frame(&self.socket).map_err(undecodable_frame)?;
+        if let (ClientFrame::Subscribe { .. } | ClientFrame::Request { .. }, Idle) =
+            (frame, &self.role)
+        {
+            self.role = ReaderConnection::role(SubscriptionSet::multiplexed(self.id));
+        }
         let attachment = context.attachment.as_mut().expect(ATTACHED);
         match (frame, &mut self.role) {
             (
@@ -395,19 +448,18 @@ impl BrokerConnection {
                     scope,
                     start,
                     end,
+                    bound: ReadBound::None,
                     durable,
                     reliable,
                     events,
                 };
-                self.role = Reader(ReaderConnectionHandler::new(
-                    query,
-                    &principal.actor,
-                    context,
-                )?);
+                let subscriptions =
+                    SubscriptionSet::single(self.id, query, &principal.actor, context)?;
+                self.role = ReaderConnection::role(subscriptions);
             }
-            (ClientFrame::Relax { relaxed }, Reader(reader)) => reader.set_relaxed(relaxed),
-            // These two depend on the client's rights, so they wait for the latest tokens.
+            // These depend on the client's rights, so they wait for the latest tokens.
             (ClientFrame::Call { .. } | ClientFrame::Copy { .. }, Idle)
+            | (ClientFrame::Request { .. }, Reader(_))
                 if !principal.is_member
                     && !context
                         .authenticator
@@ -443,19 +495,32 @@ impl BrokerConnection {
             }
             (ClientFrame::Call { json }, Idle) => {
                 let rights = context.authenticator.rights(principal);
-                match context
-                    .admin_proxy
-                    .forward(json.0, principal, rights, &context.log)
-                {
-                    Ok(task) => self.role = ConnectionRole::AdminCall(task),
-                    Err(error) => self.send_admin_reply(Err(error))?,
+                match AuthorizedCall::new(json.0, principal, rights) {
+                    Ok(call) if context.admin_proxy.has_room_for(&call) => {
+                        let task = context.admin_proxy.forward(call, &context.log);
+                        self.role = ConnectionRole::AdminCall(task);
+                    }
+                    // Callers that have hung up must not fill the broker while its server is stuck.
+                    Ok(_) if self.socket.has_peer_closed() => {
+                        self.send_admin_reply(Err(too_many_calls()))
+                    }
+                    Ok(_) => return Ok(Some(ConnectionWaitReason::Event)),
+                    Err(error) => self.send_admin_reply(Err(error)),
                 }
             }
-            _ => {
-                return Err(protocol_error(
-                    "a frame does not fit what the connection is doing",
-                ));
+            (ClientFrame::Request { id, json }, Reader(reader))
+                if reader.subscriptions.is_multiplexed =>
+            {
+                let rights = context.authenticator.rights(principal);
+                let call = AuthorizedCall::new(json.0, principal, rights);
+                reader.requests.add(id, json.0.len(), call, context);
             }
+            (_, Reader(reader)) => {
+                reader
+                    .subscriptions
+                    .process(frame, &principal.actor, context)?
+            }
+            _ => return Err(misplaced_frame()),
         }
         self.socket.take_frame();
         Ok(None)
@@ -551,13 +616,9 @@ impl BrokerConnection {
         }
     }
 
-    fn send_admin_reply(&mut self, reply: Result<AdminReply>) -> Result<()> {
-        let json = serde_json::to_vec(&reply.unwrap_or_else(AdminReply::Error))
-            .map_err(Error::system("write JSON"))?;
-        self.socket.send(BrokerFrame::Reply {
-            json: TrailingBytes(&json),
-        });
-        Ok(())
+    fn send_admin_reply(&mut self, reply: Result<AdminReply>) {
+        let json = TrailingBytes(&encode_reply(reply));
+        self.socket.send(BrokerFrame::Reply { json });
     }
 
     /// Sends a publisher a verdict or a notice that has come out of the lane.
@@ -604,12 +665,58 @@ impl BrokerConnection {
         self.memory = None;
     }
 
+    /// Stops the timers that only ticks advance, for a connection that will get no ticks for now.
+    pub fn pause_timers(&mut self) {
+        self.timers.partial_frame = Duration::ZERO;
+        self.timers.holding_memory = Duration::ZERO;
+        self.timers.awaiting_journal = Duration::ZERO;
+    }
+
     pub fn is_closing(&self) -> bool {
         matches!(self.role, ConnectionRole::Closing { .. })
     }
 
     pub fn is_reader(&self) -> bool {
         matches!(self.role, ConnectionRole::Reader(_))
+    }
+
+    /// The subscriptions of a connection that reads.
+    pub fn subscriptions(&mut self) -> Option<&mut SubscriptionSet> {
+        match &mut self.role {
+            ConnectionRole::Reader(reader) => Some(&mut reader.subscriptions),
+            _ => None,
+        }
+    }
+
+    /// False if the connection is a reader's that waits for nothing but records. Thousands of those
+    /// must not cost time in each tick.
+    pub fn needs_ticks(&self) -> bool {
+        let ConnectionRole::Reader(reader) = &self.role else {
+            return true;
+        };
+        reader.subscriptions.needs_ticks()
+            || reader.requests.needs_ticks()
+            || !self.socket.unread().is_empty()
+    }
+
+    /// Adds this connection to a broker's figures. The lags count back from the entry `end`.
+    pub fn add_to_stats(&self, stats: &mut BrokerStats, end: u64, context: &BrokerContext) {
+        stats.received_bytes += self.socket.total_received();
+        stats.sent_bytes += self.socket.total_sent();
+        match &self.role {
+            ConnectionRole::Reader(reader) => {
+                stats.subscriptions += reader.subscriptions.len() as u64;
+                let position = reader
+                    .subscriptions
+                    .followed_through(context)
+                    .unwrap_or(end);
+                stats.reader_lag = stats.reader_lag.max(end.saturating_sub(position));
+            }
+            ConnectionRole::Replica(copy) => {
+                stats.follower_lag = stats.follower_lag.max(end.saturating_sub(copy.position));
+            }
+            _ => {}
+        }
     }
 
     /// True if the sequencer has yet to answer something that this client has sent.
@@ -654,9 +761,12 @@ impl BrokerConnection {
         is_memory_contended: bool,
         context: &BrokerContext,
     ) -> Result<bool> {
-        if let ConnectionRole::Reader(reader) = &mut self.role {
-            reader.renew_lease()?;
-        }
+        let has_reader_work = match &mut self.role {
+            ConnectionRole::Reader(reader) => {
+                reader.subscriptions.tick()? || reader.requests.needs_ticks()
+            }
+            _ => false,
+        };
         if let ConnectionRole::Closing { time_left } = &mut self.role {
             *time_left = time_left.saturating_sub(elapsed);
             return Ok(time_left.is_zero());
@@ -671,11 +781,41 @@ impl BrokerConnection {
             ConnectionWaitReason::Memory => true,
             _ => false,
         };
-        let awaits_start = matches!(
-            &self.role,
-            ConnectionRole::Reader(reader) if !reader.has_ended() && reader.position().is_none()
-        );
-        Ok(has_sent_pulse || is_retry_due || awaits_start)
+        Ok(has_sent_pulse || is_retry_due || has_reader_work)
+    }
+
+    /// Sends a reader's connection a pulse, if it waits for anything, and checks its peer.
+    /// `elapsed` is the time since the last call. Returns true if the connection should be served.
+    pub fn pulse_reader(&mut self, elapsed: Duration, context: &BrokerContext) -> Result<bool> {
+        self.check_peer(elapsed, context)?;
+        let (ConnectionRole::Reader(reader), Some(attachment)) =
+            (&mut self.role, &context.attachment)
+        else {
+            return Ok(false);
+        };
+        if reader.subscriptions.len() + reader.requests.len() == 0 || self.socket.unsent_bytes() > 0
+        {
+            return Ok(false);
+        }
+        reader
+            .subscriptions
+            .report_positions(self.socket.write_buffer(), context);
+        self.socket.send(attachment.pulse());
+        self.socket.flush();
+        Ok(self.socket.has_write_failed())
+    }
+
+    fn check_peer(&mut self, elapsed: Duration, context: &BrokerContext) -> Result<()> {
+        let limit = context.limits.timeout.saturating_mul(2);
+        if self
+            .vanished_peer
+            .has_vanished(&self.socket, elapsed, limit)
+        {
+            return Err(unavailable(format!(
+                "the client's host has acknowledged nothing in {limit:?}"
+            )));
+        }
+        Ok(())
     }
 
     fn advance_timers(&mut self, elapsed: Duration, has_received: bool) {
@@ -686,11 +826,10 @@ impl BrokerConnection {
         // A full lane is not the publisher's fault.
         let holds_memory = (self.memory.is_some()
             && self.waits_for != ConnectionWaitReason::LaneSpace)
-            || matches!(&self.role, ConnectionRole::Reader(reader) if reader.holds_memory());
-        // The only event that a reader or a replica waits for is the end of its job in the read
-        // pool.
+            || matches!(&self.role, ConnectionRole::Reader(reader) if reader.subscriptions.holds_memory());
+        // The only event that a replica waits for is the end of its job in the read pool.
         let awaits_journal = match &self.role {
-            ConnectionRole::Reader(reader) => waits_for_event && !reader.has_ended(),
+            ConnectionRole::Reader(reader) => reader.subscriptions.has_jobs(),
             ConnectionRole::Replica(_) => waits_for_event,
             _ => false,
         };
@@ -719,7 +858,6 @@ impl BrokerConnection {
         let timed_out =
             |why: &str, limit: Duration| Err(unavailable(format!("{why} in {limit:?}")));
         let timeout = context.limits.timeout;
-        let host_timeout = timeout.saturating_mul(2);
 
         // Pulses would keep the client waiting here, though another member's broker can serve it.
         if self.timers.awaiting_journal > STALLED_DISK_TIMEOUT
@@ -728,11 +866,8 @@ impl BrokerConnection {
         {
             return timed_out("this member's disk has not responded", STALLED_DISK_TIMEOUT);
         }
-        if self
-            .vanished_peer
-            .has_vanished(&self.socket, elapsed, host_timeout)
-        {
-            return timed_out("the client's host has acknowledged nothing", host_timeout);
+        if !self.is_reader() {
+            self.check_peer(elapsed, context)?;
         }
         if self.principal.is_none() && self.timers.age > timeout {
             return timed_out("the client has not authenticated", timeout);
@@ -771,12 +906,12 @@ impl BrokerConnection {
                     );
                 !std::mem::take(&mut self.timers.has_pulsed_early) && is_waiting
             }
-            ConnectionRole::Reader(reader) if reader.has_ended() => false,
-            ConnectionRole::Reader(_)
-            | ConnectionRole::Replica(_)
-            | ConnectionRole::AdminCall(_) => self.timers.since_pulse >= PULSE_INTERVAL,
+            ConnectionRole::Replica(_) | ConnectionRole::AdminCall(_) => {
+                self.timers.since_pulse >= PULSE_INTERVAL
+            }
             ConnectionRole::Idle => self.principal.is_some() && self.has_whole_frame(),
-            ConnectionRole::Closing { .. } => false,
+            // The core sends the readers' pulses, with `pulse_reader`.
+            ConnectionRole::Reader(_) | ConnectionRole::Closing { .. } => false,
         };
         if !is_due || self.socket.unsent_bytes() > 0 {
             return false;
@@ -784,13 +919,7 @@ impl BrokerConnection {
         let Some(attachment) = &context.attachment else {
             return false;
         };
-        let pulse = attachment.pulse();
-        if let ConnectionRole::Reader(reader) = &self.role
-            && let Some(position) = reader.position()
-        {
-            self.socket.send(position);
-        }
-        self.socket.send(pulse);
+        self.socket.send(attachment.pulse());
         self.timers.since_pulse = Duration::ZERO;
         true
     }

@@ -4,13 +4,15 @@
 use embarcadero_io::BlockingPool;
 use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result};
 use embarcadero_storage::local_log::LocalLog;
+use embarcadero_storage::read::Dispatcher;
 
-use super::BrokerLimits;
 use super::admin_proxy::AdminProxy;
 use super::attachment::BrokerRegionAttachment;
 use super::auth::BrokerAuthenticator;
 use super::budget::{BudgetPermit, ResourceBudget};
 use super::publishing::LaneMux;
+use super::replay_pool::{ReplayPacer, ReplayPool};
+use super::{BrokerLimits, ConnectionId, STREAMS_PER_SUBSCRIPTION};
 
 /// What a connection waits for before the core should serve it again.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,6 +31,13 @@ pub enum ConnectionWaitReason {
     Memory,
 }
 
+/// Names one of a broker's subscriptions.
+#[derive(Clone, Copy)]
+pub struct SubscriptionKey {
+    pub connection: ConnectionId,
+    pub id: u64,
+}
+
 /// The state that all of a broker's connections share.
 pub struct BrokerContext {
     pub log: LocalLog,
@@ -37,8 +46,16 @@ pub struct BrokerContext {
     pub attachment: Option<BrokerRegionAttachment>,
     pub authenticator: BrokerAuthenticator,
     pub admin_proxy: AdminProxy,
-    /// Reads the log for readers that are behind, and for copies.
+    /// Reads the end of the log for the readers that have caught up.
+    pub dispatcher: Dispatcher<SubscriptionKey>,
+    /// Runs the reads that may block: for readers that start or are a little behind, and for
+    /// copies.
     pub read_pool: BlockingPool,
+    pub replays: ReplayPool,
+    /// Counts the subscriptions and their listed streams, in units of one such stream.
+    pub subscriptions: ResourceBudget,
+    /// Counts the subscriptions that keep a file of the journal open, each with a large buffer.
+    open_journals: ResourceBudget,
     /// Memory for large frames from publishers. Readers have a budget of their own, because a
     /// publisher that holds a share may itself be waiting for a reliable reader.
     pub inbound_memory: ResourceBudget,
@@ -61,8 +78,15 @@ impl BrokerContext {
         Ok(Self {
             attachment: BrokerRegionAttachment::attach(&log)?,
             authenticator: BrokerAuthenticator::new(start_pool("emb-tokens", 1)?),
-            admin_proxy: AdminProxy::new(|name| start_pool(name, 2))?,
+            admin_proxy: AdminProxy::new(start_pool)?,
+            dispatcher: Dispatcher::new(limits.large_frame_bytes),
             read_pool: start_pool("emb-reads", 2)?,
+            replays: ReplayPool {
+                pool: start_pool("emb-replays", 1)?,
+                pacer: has_threads.then(ReplayPacer::new),
+            },
+            subscriptions: ResourceBudget::new(limits.max_subscriptions * STREAMS_PER_SUBSCRIPTION),
+            open_journals: ResourceBudget::new((limits.max_connections / 8).clamp(4, 256)),
             inbound_memory: ResourceBudget::new(limits.large_frame_bytes),
             outbound_memory: ResourceBudget::new(limits.large_frame_bytes),
             // The broker's thread sets the real limit before it accepts connections.
@@ -84,7 +108,15 @@ impl BrokerContext {
         self.attachment.as_ref().expect(ATTACHED)
     }
 
-    /// Reserves the file descriptor with which a reader or a replica opens the journal.
+    /// Reserves the buffer and the descriptor with which a subscription keeps the journal open.
+    pub fn reserve_open_journal(&self) -> Option<[BudgetPermit; 2]> {
+        Some([
+            self.open_journals.try_acquire(1)?,
+            self.descriptors.try_acquire(1)?,
+        ])
+    }
+
+    /// Reserves the file descriptor with which a replica opens the journal.
     pub fn reserve_journal_descriptor(&self) -> Result<BudgetPermit> {
         let why = "the broker has no file descriptor to spare for another reader";
         self.descriptors

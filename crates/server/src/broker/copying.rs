@@ -48,6 +48,8 @@ pub struct ReplicationRequest {
 /// The state of a connection that copies the log.
 pub struct ReplicationHandler {
     encoder: PoolOffloadableValue<Box<ReplicationFrameEncoder>, Result<Vec<u8>>>,
+    /// The last entry that had been read for the copy when its encoder was last seen.
+    pub position: u64,
     _journal_descriptor: BudgetPermit,
 }
 
@@ -74,6 +76,7 @@ impl ReplicationHandler {
         }
         let mut cursor = LogCursor::new(Some(context.log.disk.clone()), 0, request.durable);
         cursor.switch_region(Some(&attachment.region), u64::MAX);
+        let position = request.after;
         let encoder = ReplicationFrameEncoder {
             request,
             log: context.log.clone(),
@@ -82,6 +85,7 @@ impl ReplicationHandler {
         };
         Ok(Self {
             encoder: PoolOffloadableValue::new(Box::new(encoder)),
+            position,
             _journal_descriptor: context.reserve_journal_descriptor()?,
         })
     }
@@ -100,6 +104,7 @@ impl ReplicationHandler {
         let Some(encoder) = self.encoder.get_mut() else {
             return Ok(ConnectionWaitReason::Event);
         };
+        self.position = self.position.max(encoder.cursor.position());
         if socket.unsent_bytes() > 0 {
             return Ok(ConnectionWaitReason::SocketSpace);
         }

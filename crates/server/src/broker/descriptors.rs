@@ -18,7 +18,7 @@ static IN_USE: LazyLock<ResourceBudget> = LazyLock::new(|| ResourceBudget::new(0
 /// A kind of client that can hold file descriptors for as long as it likes.
 #[derive(Clone, Copy)]
 pub enum FileDescriptorConsumer {
-    /// A broker's connection, or the journal file of its reader.
+    /// A broker's connection, or the journal file that a reader or a copy keeps open.
     Connection,
     /// A call that waits for its turn at the server.
     Call,

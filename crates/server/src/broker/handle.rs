@@ -78,6 +78,7 @@ impl BrokerWithBoundPort {
         let limits = BrokerLimits {
             needs_tokens: resolved.auth_required,
             max_connections: resolved.sizes().connections as usize,
+            max_subscriptions: resolved.sizes().subscriptions as usize,
             timeout: resolved.broker_timeout,
             large_frame_bytes: resolved.sizes().large_frames as usize,
             frames_per_epoch: resolved.frames_per_epoch.0,

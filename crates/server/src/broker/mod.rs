@@ -8,7 +8,8 @@
 //! | `broker_core.rs` | picks the connections of a round, and reads and writes their sockets |
 //! | `connection.rs` | decodes each frame, and dispatches it by the connection's role |
 //! | `publishing.rs` | puts a batch into the lane, and routes its verdict back to the connection |
-//! | `reading.rs` | turns ordered batches from the log's cursor into frames for a reader |
+//! | `reading.rs` | gives each of a connection's subscriptions its turn |
+//! | `subscription.rs` | gets one reader's frames from the dispatcher, or from its own scan |
 //!
 //! [`BrokerCore`] makes every decision, on sockets and a clock that may be simulated.
 //! [`BrokerThread`] gives the core a thread, a listener and a poller, and [`Broker`] is the public
@@ -28,6 +29,10 @@ mod poller;
 mod publishing;
 mod rate_limited_log;
 mod reading;
+mod replay_pool;
+mod requests;
+mod stats;
+mod subscription;
 mod thread;
 mod vanished_peer;
 
@@ -39,6 +44,7 @@ pub use broker_core::BrokerCore;
 pub use broker_core::UnbatchedSocketIo;
 pub use descriptors::FileDescriptorConsumer;
 pub use handle::{Broker, BrokerWithBoundPort};
+pub use stats::{BrokerStats, BrokerStatsProbe};
 pub use thread::BrokerThread;
 
 /// The bounds on what a broker's clients may use.
@@ -47,6 +53,7 @@ pub struct BrokerLimits {
     /// Whether the broker requires a token even if its server does not.
     pub needs_tokens: bool,
     pub max_connections: usize,
+    pub max_subscriptions: usize,
     /// The time that a client has to authenticate, and to continue a frame that it has begun.
     pub timeout: Duration,
     /// The memory for large frames, in each direction.
@@ -61,6 +68,9 @@ const LARGE_FRAME_BYTES: usize = 128 << 10;
 
 /// The most connections that are served in one round.
 const ROUND_CONNECTIONS: usize = 64;
+
+/// This many streams in a subscription's list take about as much memory as a subscription.
+const STREAMS_PER_SUBSCRIPTION: usize = 32;
 
 /// Identifies one of a broker's connections. No id is used twice.
 pub type ConnectionId = u64;

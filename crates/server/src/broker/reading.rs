@@ -1,352 +1,546 @@
-//! From the log to a reader's socket.
+//! The subscriptions of one connection, and whose turn it is.
 //!
-//! [`ReadFrameEncoder::fill`] takes batches from a [`LogScan`], and encodes each as a `Records`
-//! frame in the socket's write buffer, which the broker's core writes at the end of the round. A
-//! reader gets more only once its socket has taken all that it had, so TCP is the flow control.
-//!
-//! A reader that has caught up is served on the broker's own thread, from the region. While a
-//! reader is behind, its encoder runs in the read pool, since the scan may wait for the disk.
+//! A connection gets more frames only once its socket has taken all that it had. A `Read` frame
+//! makes a connection with one subscription, for which TCP is the only flow control. With
+//! `Subscribe` frames a connection is *multiplexed*: it has any number of subscriptions, each with
+//! its own credit, and each group of frames follows a `Subscription` frame that says whose it is.
 
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Bound;
 use std::task::Waker;
-use std::time::Duration;
 
-use embarcadero_io::PoolOffloadableValue;
 use embarcadero_io::net::FramedSocket;
-use embarcadero_protocol::wire::{BrokerFrame, TrailingBytes, WireFrame};
-use embarcadero_protocol::{BatchHeader, Counter, ErrorCode, MonotonicTime, Result};
-use embarcadero_shm::ReaderLease;
-use embarcadero_storage::read::{
-    ClientNameVisibility, INITIAL_SYNC_WAIT, LogScan, ReadQuery, ScanItem, ScanItemBody,
-};
+use embarcadero_protocol::wire::{BrokerFrame, ClientFrame, TrailingBytes, WireFrame};
+use embarcadero_protocol::{Error, ErrorCode, Result, StreamId};
+use embarcadero_storage::read::{ReadQuery, SelectionChange};
 
-use super::budget::{BudgetPermit, ResourceBudget};
-use super::context::{BrokerContext, ConnectionWaitReason};
-use super::{LARGE_FRAME_BYTES, unavailable};
+use super::budget::BudgetPermit;
+use super::context::{BrokerContext, SubscriptionKey};
+use super::subscription::{FILL_BYTES, INLINE_SCAN_ENTRIES, Subscription, SubscriptionWait};
+use super::{ConnectionId, protocol_error};
 
-/// About the most bytes of frames in one fill of a reader's write buffer.
-const FILL_BYTES: usize = 128 << 10;
-/// About the most entries that one fill scans on the broker's thread, and in the read pool.
-const INLINE_SCAN_ENTRIES: u64 = 1 << 13;
-const OFFLOADED_SCAN_ENTRIES: u64 = 1 << 20;
+/// The most fills that one connection has in the read pool, and in the replay pool.
+const MAX_READ_JOBS: usize = 4;
+const MAX_REPLAY_JOBS: usize = 1;
+/// The most subscriptions that are served in one of a connection's rounds.
+const SUBSCRIPTIONS_PER_ROUND: usize = 256;
+/// The most subscriptions whose positions are looked at for one pulse.
+const POSITIONS_PER_PULSE: usize = 64;
+/// The most changes of selections that wait for jobs, before the connection's frames wait too.
+const MAX_DEFERRED_CHANGES: usize = 64;
 
-/// How long a reader waits for the journal of a member that is behind, before the reader is sent to
-/// another broker.
-const JOURNAL_TIMEOUT: Duration = Duration::from_secs(2);
-/// The shortest lease on a reliable reader's pin. It is many ticks long, however low
-/// `broker.timeout` is.
-const MIN_LEASE: Duration = Duration::from_secs(1);
-
-/// Why a fill of a reader's write buffer has stopped.
-#[derive(Clone, Copy)]
-enum ReadEncodingStopReason {
-    /// The fill has reached its limit, and the log has more.
-    Behind,
-    CaughtUp,
-    /// The next batch needs this many bytes, and the budget for large frames has no room for them.
-    NeedsMemory(usize),
-    /// The reader has reached the end of its range.
-    Ended,
+/// A subscription, with the connection's record of its turn.
+struct ScheduledSubscription {
+    subscription: Subscription,
+    /// True while the id is in `ready`, or waits in one of the [`JobQueue`]s.
+    is_queued: bool,
 }
 
-/// What a fill in the read pool returns.
-struct OffloadedReadResult {
-    frames: Vec<u8>,
-    stop: Result<ReadEncodingStopReason>,
+/// The subscriptions that use one pool.
+#[derive(Default)]
+struct JobQueue {
+    waiting: VecDeque<u64>,
+    running: Vec<u64>,
 }
 
-/// The state of a connection that reads the log.
-pub struct ReaderConnectionHandler {
-    /// `None` once the reader has reached the end of its range.
-    encoder: Option<PoolOffloadableValue<Box<ReadFrameEncoder>, OffloadedReadResult>>,
-    last_stop: ReadEncodingStopReason,
-    /// The last entry that was committed when the reader connected. The reader's start is looked up
-    /// once this entry can be read, or at `start_deadline`. A reader thus sees the batches that
-    /// were acknowledged as ordered just before it came.
-    committed_at_connect: u64,
-    start_deadline: MonotonicTime,
-    is_relaxed: bool,
-    /// Ends a reliable reader's pin if the broker freezes.
-    lease: Option<ReaderLease>,
-    _journal_descriptor: BudgetPermit,
+/// The state of a connection that reads the log. The queues can hold the id of a subscription that
+/// has ended.
+#[derive(Default)]
+pub struct SubscriptionSet {
+    connection: ConnectionId,
+    pub is_multiplexed: bool,
+    subscriptions: BTreeMap<u64, ScheduledSubscription>,
+    ready: VecDeque<u64>,
+    reads: JobQueue,
+    replays: JobQueue,
+    awaiting_entries: BTreeSet<u64>,
+    awaiting_tick: BTreeSet<u64>,
+    reliable: BTreeSet<u64>,
+    /// The subscriptions that have ended while a pool had their scans. They count against the read
+    /// jobs, so that a client cannot queue jobs without limit.
+    abandoned: Vec<Subscription>,
+    /// The changes of selections that wait for their subscriptions' jobs to end.
+    deferred_changes: Vec<(u64, SelectionChange)>,
+    /// The `Selected` and `Failed` frames that have yet to go into the write buffer.
+    answers: Vec<u8>,
+    /// The memory for the large batches in the write buffer.
+    memory: Vec<BudgetPermit>,
+    /// True if a subscription has found no memory for a large batch since the last tick.
+    pub awaits_memory: bool,
+    /// The last subscription whose position has been looked at.
+    last_reported: u64,
 }
 
-impl ReaderConnectionHandler {
-    pub fn new(query: ReadQuery, actor: &str, context: &BrokerContext) -> Result<Self> {
-        let attachment = context.expect_attachment();
-        let journal_descriptor = context.reserve_journal_descriptor()?;
-        let mut scan = LogScan::in_region(&context.log, &attachment.region, query, actor.into())?;
-        scan.journal_timeout = JOURNAL_TIMEOUT;
-        // A follower has no sequencer to count its streams.
-        let may_have_streams =
-            attachment.policy.is_follower || attachment.slot.total_counters()[Counter::Streams] > 0;
-        scan.name_access = if may_have_streams {
-            ClientNameVisibility::Own
-        } else {
-            ClientNameVisibility::UntilStreams
-        };
-        let lease = scan.lease(MIN_LEASE.max(context.limits.timeout.saturating_mul(2)));
-        let encoder = ReadFrameEncoder {
-            scan,
-            has_found_start: false,
-            memory: None,
-        };
-        Ok(Self {
-            encoder: Some(PoolOffloadableValue::new(Box::new(encoder))),
-            last_stop: ReadEncodingStopReason::Behind,
-            committed_at_connect: attachment.slot.committed(),
-            start_deadline: context.now + INITIAL_SYNC_WAIT,
-            is_relaxed: false,
-            lease,
-            _journal_descriptor: journal_descriptor,
-        })
+/// The client's frames.
+impl SubscriptionSet {
+    pub fn multiplexed(connection: ConnectionId) -> Self {
+        Self {
+            connection,
+            is_multiplexed: true,
+            ..Self::default()
+        }
     }
 
-    /// Fills the socket's write buffer with the next frames, if the socket has taken the last ones.
+    /// The one subscription of a `Read` frame, which has the id 0.
+    pub fn single(
+        connection: ConnectionId,
+        query: ReadQuery,
+        actor: &str,
+        context: &mut BrokerContext,
+    ) -> Result<Self> {
+        let mut set = Self {
+            connection,
+            ..Self::default()
+        };
+        set.subscribe(0, query, actor, context)?;
+        set.change(0, |subscription| subscription.credit = i64::MAX);
+        Ok(set)
+    }
+
+    /// False while the next frame might find no room.
+    pub fn takes_frames(&self) -> bool {
+        self.deferred_changes.len() < MAX_DEFERRED_CHANGES
+    }
+
+    /// Processes a frame about a subscription. A frame for one that has ended is ignored.
+    pub fn process(
+        &mut self,
+        frame: ClientFrame,
+        actor: &str,
+        context: &mut BrokerContext,
+    ) -> Result<()> {
+        match frame {
+            ClientFrame::Relax { relaxed } if !self.is_multiplexed => {
+                self.change(0, |subscription| subscription.set_relaxed(relaxed));
+            }
+            _ if !self.is_multiplexed => return Err(misplaced_frame()),
+            ClientFrame::Subscribe {
+                id,
+                scope,
+                start,
+                end,
+                durable,
+                reliable,
+                events,
+                bound,
+            } => {
+                let query = ReadQuery {
+                    scope,
+                    start,
+                    end,
+                    bound,
+                    durable,
+                    reliable,
+                    events,
+                };
+                self.subscribe(id, query, actor, context)?;
+            }
+            ClientFrame::Select {
+                id,
+                selected,
+                streams: TrailingBytes(bytes),
+            } => {
+                let (ids, []) = bytes.as_chunks() else {
+                    return Err(protocol_error(
+                        "a list of streams ends in the middle of an id",
+                    ));
+                };
+                let streams = ids
+                    .iter()
+                    .map(|&id| StreamId(u32::from_le_bytes(id)))
+                    .collect();
+                let change = if selected {
+                    SelectionChange::Add(streams)
+                } else {
+                    SelectionChange::Remove(streams)
+                };
+                self.change_selection(id, change, context)?;
+            }
+            ClientFrame::SelectPrefix { id, prefix } => {
+                if prefix.len() > StreamId::MAX_NAME {
+                    return Err(protocol_error("a prefix is longer than any stream's name"));
+                }
+                self.change_selection(id, SelectionChange::AddPrefix(prefix.into()), context)?;
+            }
+            ClientFrame::Credit { id, bytes } => self.change(id, |subscription| {
+                subscription.credit = subscription.credit.saturating_add(bytes.into());
+            }),
+            ClientFrame::RelaxSubscription { id, relaxed } => {
+                self.change(id, |subscription| subscription.set_relaxed(relaxed));
+            }
+            ClientFrame::Unsubscribe { id } => self.remove(id),
+            _ => return Err(misplaced_frame()),
+        }
+        Ok(())
+    }
+
+    fn subscribe(
+        &mut self,
+        id: u64,
+        query: ReadQuery,
+        actor: &str,
+        context: &mut BrokerContext,
+    ) -> Result<()> {
+        if self.subscriptions.contains_key(&id) {
+            return Err(protocol_error(format_args!(
+                "the subscription {id} exists already"
+            )));
+        }
+        let key = SubscriptionKey {
+            connection: self.connection,
+            id,
+        };
+        let subscription = match Subscription::new(key, query, actor, context) {
+            Ok(subscription) => subscription,
+            Err(error) => return self.fail(id, error),
+        };
+        if subscription.is_reliable() {
+            self.reliable.insert(id);
+        }
+        let scheduled = ScheduledSubscription {
+            subscription,
+            is_queued: false,
+        };
+        self.subscriptions.insert(id, scheduled);
+        Ok(())
+    }
+
+    /// Changes a subscription, if it exists, and gives it a turn.
+    fn change(&mut self, id: u64, change: impl FnOnce(&mut Subscription)) {
+        if let Some(scheduled) = self.subscriptions.get_mut(&id) {
+            change(&mut scheduled.subscription);
+            self.schedule(id);
+        }
+    }
+
+    fn change_selection(
+        &mut self,
+        id: u64,
+        change: SelectionChange,
+        context: &mut BrokerContext,
+    ) -> Result<()> {
+        let Some(scheduled) = self.subscriptions.get_mut(&id) else {
+            return Ok(());
+        };
+        if scheduled.subscription.has_job() {
+            self.deferred_changes.push((id, change));
+            return Ok(());
+        }
+        if let Err(error) = scheduled.subscription.change_selection(&change, context) {
+            return self.fail(id, error);
+        }
+        BrokerFrame::Selected { id }.encode(&mut self.answers);
+        self.schedule(id);
+        Ok(())
+    }
+
+    /// Ends a subscription with an error. Returns the error if it must end the connection, because
+    /// the client would fare better at another broker, or has no other subscription.
+    fn fail(&mut self, id: u64, error: Error) -> Result<()> {
+        if !self.is_multiplexed || error.code() == ErrorCode::NoServer {
+            return Err(error);
+        }
+        let json = TrailingBytes(&error.to_json());
+        BrokerFrame::Failed { id, json }.encode(&mut self.answers);
+        self.remove(id);
+        Ok(())
+    }
+
+    fn remove(&mut self, id: u64) {
+        let Some(scheduled) = self.subscriptions.remove(&id) else {
+            return;
+        };
+        self.awaiting_entries.remove(&id);
+        self.awaiting_tick.remove(&id);
+        self.reliable.remove(&id);
+        if scheduled.subscription.has_job() {
+            self.reads.running.retain(|&other| other != id);
+            self.replays.running.retain(|&other| other != id);
+            self.deferred_changes.retain(|(other, _)| *other != id);
+            self.abandoned.push(scheduled.subscription);
+        }
+        // A client that does not read must not make the queues grow.
+        let queued = self.ready.len() + self.reads.waiting.len() + self.replays.waiting.len();
+        if queued > 2 * self.subscriptions.len() + SUBSCRIPTIONS_PER_ROUND {
+            let mut seen = BTreeSet::new();
+            for queue in [
+                &mut self.ready,
+                &mut self.reads.waiting,
+                &mut self.replays.waiting,
+            ] {
+                queue.retain(|id| self.subscriptions.contains_key(id) && seen.insert(*id));
+            }
+        }
+    }
+}
+
+/// Serving.
+impl SubscriptionSet {
+    /// Gives a subscription a turn.
+    pub fn schedule(&mut self, id: u64) {
+        if let Some(scheduled) = self.subscriptions.get_mut(&id)
+            && !std::mem::replace(&mut scheduled.is_queued, true)
+        {
+            self.ready.push_back(id);
+        }
+    }
+
+    /// Puts the next frames into the socket's write buffer. Returns true if there is more to do
+    /// once the socket has taken them.
     pub fn serve(
         &mut self,
         socket: &mut FramedSocket,
-        context: &BrokerContext,
+        context: &mut BrokerContext,
         waker: &Waker,
-    ) -> Result<ConnectionWaitReason> {
-        let Some(offloadable) = &mut self.encoder else {
-            return Ok(ConnectionWaitReason::Event);
-        };
-        let Some(encoder) = offloadable.get_mut() else {
-            return self.finish_offloaded_fill(socket, waker);
-        };
-        if socket.unsent_bytes() > 0 {
-            // By the time that the socket has room, the next entry may be only in the journal.
-            self.last_stop = ReadEncodingStopReason::Behind;
-            return Ok(ConnectionWaitReason::SocketSpace);
+    ) -> Result<bool> {
+        let has_room = socket.unsent_bytes() == 0;
+        let out = socket.write_buffer();
+        if has_room {
+            self.memory.clear();
         }
-        encoder.memory = None;
-        if !encoder.has_found_start
-            && encoder.scan.cursor.refresh() < self.committed_at_connect
-            && context.now < self.start_deadline
-        {
-            return Ok(ConnectionWaitReason::NewEntries);
+        self.finish_jobs(out, context, waker)?;
+        if has_room {
+            self.serve_ready(out, context)?;
+            self.start_jobs(context);
+            // This registers the waker with the new jobs.
+            self.finish_jobs(out, context, waker)?;
         }
-        match self.last_stop {
-            ReadEncodingStopReason::NeedsMemory(bytes)
-                if !context.outbound_memory.has_room(bytes) =>
+        out.append(&mut self.answers);
+        let can_start_job =
+            |jobs: &JobQueue, max| !jobs.waiting.is_empty() && jobs.running.len() < max;
+        Ok(!self.ready.is_empty()
+            || !self.memory.is_empty()
+            || can_start_job(&self.reads, self.max_read_jobs())
+            || can_start_job(&self.replays, MAX_REPLAY_JOBS))
+    }
+
+    fn serve_ready(&mut self, out: &mut Vec<u8>, context: &mut BrokerContext) -> Result<()> {
+        let mut scanned_entries = 0;
+        for _ in 0..SUBSCRIPTIONS_PER_ROUND.min(self.ready.len()) {
+            if out.len() >= FILL_BYTES || scanned_entries >= INLINE_SCAN_ENTRIES {
+                break;
+            }
+            let Some(id) = self.ready.pop_front() else {
+                break;
+            };
+            let Some(scheduled) = self.subscriptions.get_mut(&id) else {
+                continue;
+            };
+            scheduled.is_queued = false;
+            let subscription = &mut scheduled.subscription;
+            let position = subscription.position();
+            let header = self.is_multiplexed.then_some(id);
+            let wait = write_group(header, subscription, out, |subscription, out| {
+                subscription.serve(out, &mut self.memory, context)
+            });
+            scanned_entries += subscription.position().saturating_sub(position);
+            self.wait(id, wait)?;
+        }
+        Ok(())
+    }
+
+    fn max_read_jobs(&self) -> usize {
+        MAX_READ_JOBS.saturating_sub(self.abandoned.len())
+    }
+
+    fn start_jobs(&mut self, context: &BrokerContext) {
+        let max_read_jobs = self.max_read_jobs();
+        for (jobs, max) in [
+            (&mut self.reads, max_read_jobs),
+            (&mut self.replays, MAX_REPLAY_JOBS),
+        ] {
+            while jobs.running.len() < max
+                && let Some(id) = jobs.waiting.pop_front()
             {
-                Ok(ConnectionWaitReason::Memory)
-            }
-            ReadEncodingStopReason::CaughtUp if encoder.has_found_start => {
-                encoder.scan.set_budget(INLINE_SCAN_ENTRIES, false);
-                let stop = encoder.fill(socket.write_buffer(), &context.outbound_memory)?;
-                Ok(self.after_fill(stop))
-            }
-            _ => {
-                let memory = context.outbound_memory.clone();
-                let mut frames = std::mem::take(socket.write_buffer());
-                offloadable.offload(&context.read_pool, move |encoder| {
-                    encoder.scan.set_budget(OFFLOADED_SCAN_ENTRIES, true);
-                    let stop = encoder.fill(&mut frames, &memory);
-                    OffloadedReadResult { frames, stop }
-                });
-                self.finish_offloaded_fill(socket, waker)
+                if let Some(scheduled) = self.subscriptions.get_mut(&id) {
+                    scheduled.is_queued = false;
+                    if scheduled.subscription.start_job(context) {
+                        jobs.running.push(id);
+                    }
+                }
             }
         }
     }
 
-    /// Moves the frames of a fill in the read pool to the socket, if that fill has ended.
-    fn finish_offloaded_fill(
+    fn finish_jobs(
         &mut self,
-        socket: &mut FramedSocket,
+        out: &mut Vec<u8>,
+        context: &mut BrokerContext,
         waker: &Waker,
-    ) -> Result<ConnectionWaitReason> {
-        let Some(mut fill) = self
-            .encoder
-            .as_mut()
-            .and_then(|encoder| encoder.try_finish(waker))
-        else {
-            return Ok(ConnectionWaitReason::Event);
-        };
-        if socket.unsent_bytes() == 0 {
-            *socket.write_buffer() = fill.frames;
+    ) -> Result<()> {
+        self.abandoned
+            .retain_mut(|it| it.try_finish_job(waker).is_none());
+        for id in [&self.reads.running[..], &self.replays.running].concat() {
+            let scheduled = self
+                .subscriptions
+                .get_mut(&id)
+                .expect("`remove` forgets the job");
+            let subscription = &mut scheduled.subscription;
+            let Some(fill) = subscription.try_finish_job(waker) else {
+                continue;
+            };
+            self.reads.running.retain(|&other| other != id);
+            self.replays.running.retain(|&other| other != id);
+            let header = self.is_multiplexed.then_some(id);
+            write_group(header, subscription, out, |_, out| {
+                out.extend_from_slice(&fill.frames)
+            });
+            self.memory.extend(fill.memory);
+            let wait = fill.end.map(|end| subscription.after_fill(end, context));
+            let changes: Vec<_> = self
+                .deferred_changes
+                .extract_if(.., |it| it.0 == id)
+                .collect();
+            self.wait(id, wait)?;
+            for (id, change) in changes {
+                self.change_selection(id, change, context)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Queues a subscription for whatever it now waits for.
+    fn wait(&mut self, id: u64, wait: Result<SubscriptionWait>) -> Result<()> {
+        match wait {
+            Err(error) => return self.fail(id, error),
+            Ok(SubscriptionWait::Turn) => self.schedule(id),
+            Ok(SubscriptionWait::Event) => {}
+            Ok(SubscriptionWait::Job) => {
+                let scheduled = self
+                    .subscriptions
+                    .get_mut(&id)
+                    .expect("it has just been served");
+                scheduled.is_queued = true;
+                let jobs = if scheduled.subscription.is_replay() {
+                    &mut self.replays
+                } else {
+                    &mut self.reads
+                };
+                jobs.waiting.push_back(id);
+            }
+            Ok(SubscriptionWait::NewEntries) => {
+                self.awaiting_entries.insert(id);
+            }
+            Ok(SubscriptionWait::NewEntriesOrTick) => {
+                self.awaiting_entries.insert(id);
+                self.awaiting_tick.insert(id);
+            }
+            Ok(SubscriptionWait::Memory) => {
+                self.awaiting_tick.insert(id);
+                self.awaits_memory = true;
+            }
+            Ok(SubscriptionWait::Ended) => self.remove(id),
+        }
+        Ok(())
+    }
+
+    /// Gives a turn to the subscriptions that watch the log by themselves.
+    pub fn on_new_entries(&mut self) {
+        for id in std::mem::take(&mut self.awaiting_entries) {
+            self.schedule(id);
+        }
+    }
+
+    /// Renews the reliable readers' leases. Returns true if a subscription has been given a turn.
+    pub fn tick(&mut self) -> Result<bool> {
+        for id in &self.reliable {
+            let scheduled = self
+                .subscriptions
+                .get_mut(id)
+                .expect("`remove` forgets the id");
+            scheduled.subscription.renew_lease()?;
+        }
+        self.awaits_memory = false;
+        let due = std::mem::take(&mut self.awaiting_tick);
+        for &id in &due {
+            self.schedule(id);
+        }
+        Ok(!due.is_empty())
+    }
+
+    /// Tells some of the readers how far their subscriptions have come, in turn.
+    pub fn report_positions(&mut self, out: &mut Vec<u8>, context: &BrokerContext) {
+        let is_at_end = |(&last, _): (&u64, _)| last <= self.last_reported;
+        let from = if self.subscriptions.last_key_value().is_none_or(is_at_end) {
+            Bound::Unbounded
         } else {
-            socket.write_buffer().append(&mut fill.frames);
-        }
-        let wait = self.after_fill(fill.stop?);
-        // The log may have moved while the pool had the scan, and the core will not report that
-        // move again.
-        if wait == ConnectionWaitReason::NewEntries && self.position().is_some() {
-            return Ok(ConnectionWaitReason::NextRound);
-        }
-        Ok(wait)
-    }
-
-    fn after_fill(&mut self, stop: ReadEncodingStopReason) -> ConnectionWaitReason {
-        if let Some(encoder) = self
-            .encoder
-            .as_mut()
-            .and_then(PoolOffloadableValue::get_mut)
-        {
-            encoder.scan.cursor.release_buffers(LARGE_FRAME_BYTES);
-            if self.is_relaxed {
-                encoder.scan.set_relaxed(true);
-            }
-        }
-        self.last_stop = stop;
-        match stop {
-            ReadEncodingStopReason::Behind => ConnectionWaitReason::SocketSpace,
-            ReadEncodingStopReason::CaughtUp => ConnectionWaitReason::NewEntries,
-            ReadEncodingStopReason::NeedsMemory(_) => ConnectionWaitReason::Memory,
-            ReadEncodingStopReason::Ended => {
-                self.encoder = None;
-                ConnectionWaitReason::Event
-            }
+            Bound::Excluded(self.last_reported)
+        };
+        let next = self.subscriptions.range_mut((from, Bound::Unbounded));
+        for (&id, scheduled) in next.take(POSITIONS_PER_PULSE) {
+            let header = self.is_multiplexed.then_some(id);
+            write_group(
+                header,
+                &mut scheduled.subscription,
+                out,
+                |subscription, out| {
+                    if let Some(frame) = subscription.new_position(context) {
+                        frame.encode(out);
+                    }
+                },
+            );
+            self.last_reported = id;
         }
     }
+}
 
-    pub fn has_ended(&self) -> bool {
-        self.encoder.is_none()
+/// Queries.
+impl SubscriptionSet {
+    pub fn len(&self) -> usize {
+        self.subscriptions.len()
     }
 
-    /// Keeps a reliable reader's pin in force. Fails if the pin has expired, so that the reader
-    /// connects again and gets a new one.
-    pub fn renew_lease(&mut self) -> Result<()> {
-        if self.has_ended() || self.lease.as_mut().is_none_or(ReaderLease::renew) {
-            return Ok(());
-        }
-        Err(unavailable(
-            "the reader's hold has ended while the broker was frozen",
-        ))
+    pub fn awaits_entries(&self) -> bool {
+        !self.awaiting_entries.is_empty()
+    }
+
+    /// True if a pool is reading for a subscription.
+    pub fn has_jobs(&self) -> bool {
+        !(self.reads.running.is_empty() && self.replays.running.is_empty())
     }
 
     /// True if the write buffer has a large batch, and so holds a share of the memory budget.
     pub fn holds_memory(&self) -> bool {
-        let encoder = self.encoder.as_ref().and_then(PoolOffloadableValue::get);
-        encoder.is_some_and(|encoder| encoder.memory.is_some())
+        !self.memory.is_empty()
     }
 
-    /// Handles a `Relax` frame: see [`LogScan::set_relaxed`].
-    pub fn set_relaxed(&mut self, is_relaxed: bool) {
-        self.is_relaxed = is_relaxed;
-        if let Some(encoder) = self
-            .encoder
-            .as_mut()
-            .and_then(PoolOffloadableValue::get_mut)
-        {
-            encoder.scan.set_relaxed(is_relaxed);
-        }
+    /// True if [`tick`](Self::tick) has work, or a timeout of the connection may run.
+    pub fn needs_ticks(&self) -> bool {
+        !(self.reliable.is_empty() && self.awaiting_tick.is_empty())
+            || self.has_jobs()
+            || self.holds_memory()
     }
 
-    /// The reader's `Position` frame, unless its start is unknown or its scan is in the read pool.
-    pub fn position(&self) -> Option<BrokerFrame<'static>> {
-        let encoder = self.encoder.as_ref()?.get()?;
-        encoder.has_found_start.then(|| encoder.position())
+    /// The last entry that has been passed for the slowest reader that follows the log.
+    pub fn followed_through(&self, context: &BrokerContext) -> Option<u64> {
+        let subscriptions = self.subscriptions.values();
+        subscriptions
+            .filter_map(|it| it.subscription.followed_through(context))
+            .min()
     }
 }
 
-/// Scans the log for one reader, and encodes what it finds as frames.
-struct ReadFrameEncoder {
-    scan: LogScan,
-    has_found_start: bool,
-    /// The memory for a large batch among the frames of the last fill.
-    memory: Option<BudgetPermit>,
+/// Lets `write` append a subscription's frames, and charges them to its credit. With an `id`, a
+/// `Subscription` frame goes before them, if there are any.
+fn write_group<T>(
+    id: Option<u64>,
+    subscription: &mut Subscription,
+    out: &mut Vec<u8>,
+    write: impl FnOnce(&mut Subscription, &mut Vec<u8>) -> T,
+) -> T {
+    let before_header = out.len();
+    if let Some(id) = id {
+        BrokerFrame::Subscription { id }.encode(out);
+    }
+    let before_frames = out.len();
+    let result = write(subscription, out);
+    subscription.credit -= (out.len() - before_frames) as i64;
+    if out.len() == before_frames {
+        out.truncate(before_header);
+    }
+    result
 }
 
-impl ReadFrameEncoder {
-    /// Appends frames to `out`. The caller sets the scan's budget first.
-    fn fill(
-        &mut self,
-        out: &mut Vec<u8>,
-        memory: &ResourceBudget,
-    ) -> Result<ReadEncodingStopReason> {
-        if !self.has_found_start {
-            if !self.scan.find_start()? {
-                return Ok(ReadEncodingStopReason::CaughtUp);
-            }
-            self.has_found_start = true;
-            self.position().encode(out);
-        }
-        while out.len() < FILL_BYTES {
-            let mut needed_memory = None;
-            let reserve_memory = |payload_len| {
-                // A large payload is in memory twice: in its frame, and in the scan's own copy.
-                needed_memory = (payload_len > LARGE_FRAME_BYTES).then_some(2 * payload_len);
-                self.memory = needed_memory.and_then(|bytes| memory.try_acquire(bytes));
-                needed_memory.is_none() || self.memory.is_some()
-            };
-            match self.scan.next_item_if(reserve_memory) {
-                Ok(Some(item)) => self.frame_for(item).encode(out),
-                Ok(None) => return Ok(self.stop_scanning(needed_memory, out)),
-                Err(error) if error.code() == ErrorCode::Corrupt => {
-                    let json = TrailingBytes(&error.to_json());
-                    BrokerFrame::Skipped { json }.encode(out);
-                    self.position().encode(out);
-                }
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(ReadEncodingStopReason::Behind)
-    }
-
-    /// Finds why the scan has returned no item, and tells the reader if its range has ended.
-    fn stop_scanning(
-        &self,
-        needed_memory: Option<usize>,
-        out: &mut Vec<u8>,
-    ) -> ReadEncodingStopReason {
-        if let Some(bytes) = needed_memory {
-            ReadEncodingStopReason::NeedsMemory(bytes)
-        } else if self.scan.is_out_of_budget() {
-            ReadEncodingStopReason::Behind
-        } else if self.scan.is_at_end() {
-            self.position().encode(out);
-            BrokerFrame::End {}.encode(out);
-            ReadEncodingStopReason::Ended
-        } else {
-            ReadEncodingStopReason::CaughtUp
-        }
-    }
-
-    #[inline]
-    fn frame_for(&self, item: ScanItem) -> BrokerFrame<'_> {
-        match item.body {
-            ScanItemBody::Batch {
-                batch,
-                first,
-                position,
-                skip,
-            } => BrokerFrame::Records {
-                entry: item.global_seq,
-                time: item.time,
-                first,
-                session: batch.session(),
-                client_seq: batch.client_seq(),
-                skip: skip as u32,
-                flags: batch.flags() & (BatchHeader::CHECKPOINT | BatchHeader::CONDITION_FLAGS),
-                position,
-                crc: batch.payload().crc,
-                stream: self.scan.stream_name(&batch),
-                payload: TrailingBytes(self.scan.cursor.payload()),
-            },
-            ScanItemBody::Event(session, kind) => {
-                let (kind, first, last) = kind.encode();
-                BrokerFrame::Event {
-                    entry: item.global_seq,
-                    time: item.time,
-                    session,
-                    kind,
-                    first,
-                    last,
-                    client: self.scan.client_name(session).unwrap_or_default(),
-                }
-            }
-        }
-    }
-
-    /// The frame that tells the reader where to resume, at this broker or at another.
-    fn position(&self) -> BrokerFrame<'static> {
-        let (restart, end) = self.scan.resume_point();
-        BrokerFrame::Position {
-            restart,
-            end,
-            rests_on: self.scan.depends_on(),
-            next_record: self.scan.last_passed().map_or(0, |record| record.0 + 1),
-        }
-    }
+pub fn misplaced_frame() -> Error {
+    protocol_error("a frame does not fit what the connection is doing")
 }

@@ -22,6 +22,7 @@ use super::broker_core::BrokerCore;
 use super::descriptors::FileDescriptorConsumer;
 use super::poller::{self, SocketPoller};
 use super::publishing::LaneMux;
+use super::stats::BrokerStatsProbe;
 use super::{BrokerLimits, ROUND_CONNECTIONS, unavailable};
 use crate::shared_sequencer::SequencerSteppingGuard;
 
@@ -60,6 +61,7 @@ pub struct BrokerThread {
     thread: Option<JoinHandle<()>>,
     /// "io_uring" or "epoll".
     pub backend_name: &'static str,
+    pub stats_probe: BrokerStatsProbe,
 }
 
 impl BrokerThread {
@@ -78,6 +80,7 @@ impl BrokerThread {
         });
         let mut core = BrokerCore::new(log, limits, Some(waker.clone().into()))?;
         core.require_lane()?;
+        let stats_probe = core.stats_probe.clone();
 
         // The new thread creates the poller, since only its creator may use an io_uring.
         let (started_sender, started) = mpsc::channel();
@@ -95,6 +98,7 @@ impl BrokerThread {
         })?;
         Ok(Self {
             backend_name: started.recv().map_err(Error::system("start a broker"))??,
+            stats_probe,
             waker,
             thread: Some(thread),
         })

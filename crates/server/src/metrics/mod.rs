@@ -6,6 +6,7 @@ mod sample;
 
 use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use embarcadero_client::Log;
 use embarcadero_io::SharedMutex;
@@ -17,7 +18,11 @@ use embarcadero_storage::local_log::read_status;
 use self::http::{HttpResponse, HttpServer};
 use self::sample::{CursorLags, DiskSpace, MetricsSample};
 use crate::admin::AdminService;
-use crate::{LivenessProbe, Sequencer, Server};
+use crate::broker::BrokerStatsProbe;
+use crate::{Broker, LivenessProbe, Sequencer, Server};
+
+/// How long a scrape waits for the brokers. A broker that is stuck is left out.
+const BROKER_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Answers `/metrics`, `/live` and `/ready` until it is dropped.
 pub struct MetricsExporter {
@@ -31,6 +36,8 @@ struct MetricsSources {
     process: MonitoredProcessKind,
     liveness: LivenessProbe,
     certificate: Option<TlsAcceptor>,
+    /// The process's brokers, each with its address.
+    brokers: Vec<(SocketAddr, BrokerStatsProbe)>,
     /// Whether only this host can reach the exporter.
     is_on_loopback: bool,
 }
@@ -98,6 +105,12 @@ impl MetricsExporter {
         self.sources.lock().process = MonitoredProcessKind::Broker { log };
     }
 
+    /// Adds the figures of these brokers to the metrics.
+    pub fn watch_listeners(&self, brokers: &[Broker]) {
+        let probe = |broker: &Broker| (broker.address(), broker.thread.stats_probe.clone());
+        self.sources.lock().brokers = brokers.iter().map(probe).collect();
+    }
+
     /// Adds the certificate's expiry to the metrics.
     pub fn watch_certificate(&self, certificate: TlsAcceptor) {
         self.sources.lock().certificate = Some(certificate);
@@ -129,6 +142,12 @@ impl MetricsSources {
     }
 
     fn metrics(&self) -> Result<HttpResponse> {
+        let asked: Vec<_> = self
+            .brokers
+            .iter()
+            .map(|(address, probe)| (*address, probe.ask()))
+            .collect();
+        let deadline = Instant::now() + BROKER_TIMEOUT;
         let server_sample = match &self.process {
             MonitoredProcessKind::Starting => return Err(unavailable("the server is starting")),
             MonitoredProcessKind::Server { log, admin } => {
@@ -136,7 +155,15 @@ impl MetricsSources {
             }
             MonitoredProcessKind::Broker { .. } => None,
         };
-        let body = sample::render(server_sample, self.certificate.as_ref());
+        let mut brokers = Vec::new();
+        for (address, answer) in asked {
+            if let Ok(stats) =
+                answer.recv_timeout(deadline.saturating_duration_since(Instant::now()))
+            {
+                brokers.push((address, stats));
+            }
+        }
+        let body = sample::render(server_sample, brokers, self.certificate.as_ref());
         Ok(HttpResponse {
             status: 200,
             content_type: MetricsSample::CONTENT_TYPE,
@@ -221,7 +248,9 @@ fn sample(log: &Log, admin: &AdminService, is_on_loopback: bool) -> Result<Metri
         if !shows_public_names {
             cursors.private.append(&mut cursors.public);
         }
-        let largest_other_lag = cursors.private.iter().map(|cursor| cursor.lag).max();
+        // The lag of a cursor of several streams counts records that its readers do not want.
+        let others = cursors.private.iter().filter(|cursor| !cursor.several);
+        let largest_other_lag = others.map(|cursor| cursor.lag).max();
         let count = cursors.public.len() + cursors.private.len();
         CursorLags {
             count,

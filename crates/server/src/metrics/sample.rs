@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::fmt;
+use std::net::SocketAddr;
 
 use embarcadero_io::net::tls::TlsAcceptor;
 use embarcadero_protocol::admin::CursorInfo;
@@ -12,6 +13,8 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeGaugeValue, NoLabelSet, text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
+
+use crate::broker::BrokerStats;
 
 /// How many cursors get labels of their own. They are the public cursors that are furthest behind.
 const MAX_NAMED_CURSORS: usize = 32;
@@ -74,11 +77,16 @@ impl CursorLags {
 }
 
 /// Renders the body of a scrape. A process that runs only brokers has no `sample`.
-pub fn render(sample: Option<MetricsSample>, certificate: Option<&TlsAcceptor>) -> String {
+pub fn render(
+    sample: Option<MetricsSample>,
+    brokers: Vec<(SocketAddr, BrokerStats)>,
+    certificate: Option<&TlsAcceptor>,
+) -> String {
     let mut registry = Registry::default();
     if let Some(sample) = sample {
         registry.register_collector(Box::new(sample));
     }
+    registry.register_collector(Box::new(BrokerSeries(brokers)));
     let expiry = certificate.map(|tls| {
         (
             label("file", tls.certificate_path().display()),
@@ -89,6 +97,50 @@ pub fn render(sample: Option<MetricsSample>, certificate: Option<&TlsAcceptor>) 
     let mut body = String::new();
     text::encode(&mut body, &registry).expect("a string takes any text");
     body
+}
+
+/// The time series of the process's brokers, each labelled with its address.
+#[derive(Debug)]
+struct BrokerSeries(Vec<(SocketAddr, BrokerStats)>);
+
+impl Collector for BrokerSeries {
+    fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
+        let per_broker = |value: fn(&BrokerStats) -> u64| {
+            let brokers = self.0.iter();
+            brokers.map(move |(address, stats)| (label("listen", address), value(stats)))
+        };
+        let mut encoder = MetricsEncoder(encoder);
+        encoder.gauges(
+            "embarcadero_broker_connections",
+            "Open connections.",
+            per_broker(|stats| stats.connections),
+        )?;
+        encoder.gauges(
+            "embarcadero_broker_subscriptions",
+            "Readers that the broker serves, on all connections.",
+            per_broker(|stats| stats.subscriptions),
+        )?;
+        encoder.counters(
+            "embarcadero_broker_received_bytes",
+            "Bytes of frames from clients.",
+            per_broker(|stats| stats.received_bytes),
+        )?;
+        encoder.counters(
+            "embarcadero_broker_sent_bytes",
+            "Bytes of frames to clients.",
+            per_broker(|stats| stats.sent_bytes),
+        )?;
+        encoder.gauges(
+            "embarcadero_broker_reader_lag_entries",
+            "Durable entries that the slowest reader which follows the log has yet to pass.",
+            per_broker(|stats| stats.reader_lag),
+        )?;
+        encoder.gauges(
+            "embarcadero_broker_follower_lag_entries",
+            "Durable entries that have yet to be sent to the slowest follower or member.",
+            per_broker(|stats| stats.follower_lag),
+        )
+    }
 }
 
 /// The time series of the certificate's expiry, which only a process with TLS has.

@@ -126,6 +126,8 @@ settings! {
     "auth.required" auth_required: bool = "false";
     /// Connections to one broker. "auto" is 10000 or what fits.
     "broker.max_connections" max_connections: Option<BoundedCountSetting<1, { 1 << 20 }>> = "auto";
+    /// Subscriptions on all of one broker's connections. "auto" is 100 for each connection that "auto" allows.
+    "broker.max_subscriptions" max_subscriptions: Option<BoundedCountSetting<1, { 1 << 26 }>> = "auto";
     /// How long a connection may take to authenticate, or stand still in the middle of a frame.
     "broker.timeout" broker_timeout: Duration = "5s";
     /// One broker's memory for incoming frames over 128 KiB, and as much again for outgoing ones. "auto" is 256 MiB or what fits.
@@ -164,6 +166,8 @@ settings! {
     "streams.max" max_streams: Option<BoundedCountSetting<1, { StreamId::MAX.0 }>> = "auto";
     /// Members of all private streams together. "auto" is 4,194,304 or what fits.
     "streams.max_members" max_members: Option<BoundedCountSetting<1, { 1 << 26 }>> = "auto";
+    /// Named cursors. "auto" is 2,097,152, or less with little memory.
+    "cursors.max" max_cursors: Option<BoundedCountSetting<1, { 1 << 28 }>> = "auto";
     /// Live idempotency keys. Beyond this, a batch with a new key is refused. "auto" is 16,777,216 or what fits.
     "keys.max" max_keys: Option<BoundedCountSetting<1, { 1 << 28 }>> = "auto";
     /// How long an idempotency key lives, counting only the time in which a server runs.

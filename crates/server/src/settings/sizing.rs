@@ -6,6 +6,7 @@
 //! and members), which shrink by one factor. The brokers' connections get whatever is left.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 
 use bytesize::ByteSize;
 use embarcadero_protocol::{Error, Result};
@@ -26,9 +27,12 @@ const MIN_ADDRESS_SPACE: u64 = 224 * MIB;
 const REGION_MAPPINGS: u64 = 2;
 
 const LARGE_FRAMES: u64 = 256 * MIB;
-/// The memory that a stalled reader's connection can hold: its frames, its journal buffer and its
-/// socket's unsent bytes.
+/// The memory for one connection: a stalled reader's frames, its socket's unsent bytes, and the
+/// state of `SUBSCRIPTIONS_PER_CONNECTION` subscriptions.
 const CONNECTION_BYTES: u64 = 768 << 10;
+const SUBSCRIPTIONS_PER_CONNECTION: u32 = 100;
+/// The cursors shrink by the same factor as the tables, within this range.
+const CURSORS: RangeInclusive<u64> = 1 << 16..=1 << 21;
 const MAX_CONNECTIONS: u64 = 10_000;
 /// A process serves this many connections however small its share of memory is. The overhead has
 /// room for them.
@@ -77,6 +81,8 @@ pub struct ResolvedCapacities {
     pub members: u32,
     pub large_frames: u64,
     pub connections: u32,
+    pub subscriptions: u32,
+    pub cursors: u32,
 }
 
 impl fmt::Display for ResolvedCapacities {
@@ -88,12 +94,15 @@ impl fmt::Display for ResolvedCapacities {
             members,
             large_frames,
             connections,
+            subscriptions,
+            cursors,
         } = *self;
         write!(
             f,
             "keys.max={keys}, sessions.max={sessions}, streams.max={streams}, \
              streams.max_members={members}, broker.large_frames={}, \
-             broker.max_connections={connections}",
+             broker.max_connections={connections}, broker.max_subscriptions={subscriptions}, \
+             cursors.max={cursors}",
             ByteSize(large_frames)
         )
     }
@@ -176,7 +185,13 @@ impl ResolvedSettings {
         let spare = rest.saturating_sub(wanted / STEPS * steps + 2 * large_frames);
         let connections = (spare / CONNECTION_BYTES).max(MIN_CONNECTIONS) / brokers.max(1) as u64;
         let connections = connections.clamp(1, MAX_CONNECTIONS) as u32;
+        let subscriptions = connections * SUBSCRIPTIONS_PER_CONNECTION;
+        let cursors = (CURSORS.end() * steps / STEPS).max(*CURSORS.start()) as u32;
         ResolvedCapacities {
+            subscriptions: self
+                .max_subscriptions
+                .map_or(subscriptions, |count| count.0),
+            cursors: self.max_cursors.map_or(cursors, |count| count.0),
             keys: self.max_keys.map_or(auto(KEYS), |count| count.0),
             sessions: self.max_sessions.map_or(auto(SESSIONS), |count| count.0),
             streams: self.max_streams.map_or(auto(STREAMS), |count| count.0),
@@ -281,7 +296,9 @@ mod tests {
                 streams,
                 members,
                 large_frames: 256 * MIB,
-                connections: 10_000
+                connections: 10_000,
+                subscriptions: 1_000_000,
+                cursors: 1 << 21,
             }
         );
         assert!(!resolved.has_reduced_sizes());

@@ -40,8 +40,36 @@ impl AdminCallFailure {
 }
 
 /// Makes a call on the admin socket of `dir`. Blocks until the reply comes, `timeout` passes, or
-/// `is_futile` returns true.
+/// `is_futile` returns true. A call for which the server has no room is made again.
 pub fn exchange(
+    dir: &Path,
+    call: &AdminCall,
+    timeout: Duration,
+    is_futile: impl Fn() -> bool,
+) -> Result<AdminReply, AdminCallFailure> {
+    let since = Instant::now();
+    let mut pause = Duration::from_millis(1);
+    loop {
+        let left = timeout.saturating_sub(since.elapsed());
+        match exchange_once(dir, call, left, &is_futile)? {
+            AdminReply::Busy if since.elapsed() < timeout => std::thread::sleep(pause),
+            AdminReply::Busy => return Ok(AdminReply::Error(too_many_calls())),
+            reply => return Ok(reply),
+        }
+        pause = (2 * pause).min(2 * HEALTH_CHECK_INTERVAL);
+    }
+}
+
+/// The error for a call that has found no room in the server's queue.
+pub fn too_many_calls() -> Error {
+    Error::new(
+        ErrorCode::TableFull,
+        "too many calls wait at the server already",
+    )
+    .with_help("check whether the disk is full or slow, and try again")
+}
+
+fn exchange_once(
     dir: &Path,
     call: &AdminCall,
     timeout: Duration,
@@ -52,6 +80,7 @@ pub fn exchange(
             ErrorCode::NoServer,
             format!("no answer on {:?}: {cause}", dir.join(ADMIN_SOCKET)),
         )
+        .with_source(cause)
     };
     let mut socket = connect(dir)
         .map_err(no_answer)

@@ -2,6 +2,7 @@
 //! administrative calls to the server.
 
 pub mod admin_socket;
+pub mod cursor_saves;
 mod member_directory;
 pub mod offline;
 pub mod outage;

@@ -167,8 +167,13 @@ impl MetadataState {
     /// Applies the payload of a metadata entry.
     pub fn apply_record(&mut self, record: MetadataRecord) {
         match record {
-            MetadataRecord::SetOwnedCursor { key, .. } if self.is_lost(key.scope) => {}
-            MetadataRecord::SetOwnedCursor { key, position } => self.cursors.set(key, position),
+            MetadataRecord::SetOwnedCursors(moves) => {
+                for (key, position) in moves {
+                    if !self.is_lost(key.scope) {
+                        self.cursors.set(key, position);
+                    }
+                }
+            }
             MetadataRecord::DeleteOwnedCursors(keys) => {
                 for key in &keys {
                     self.cursors.delete(key);

@@ -103,6 +103,15 @@ pub struct ReaderRegionView {
     pub lanes: Box<[LanePayloadView]>,
 }
 
+/// How far the log went at a cursor's last refresh. A read that has found nothing can find more
+/// only once these have changed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct LogWatermarks {
+    visible: u64,
+    durable: u64,
+    stored: u64,
+}
+
 /// Where a [`LogCursor`] reads its next entry.
 enum LogCursorSource {
     /// The source is chosen when the next entry is asked for.
@@ -212,6 +221,41 @@ impl LogCursor {
     #[inline]
     pub fn position(&self) -> u64 {
         self.position
+    }
+
+    /// The number of records in all streams up to the cursor's position, if the cursor is reading
+    /// the journal, which counts them.
+    pub fn records_in_journal(&self) -> Option<u64> {
+        match &self.source {
+            LogCursorSource::Journal(cursor) => Some(cursor.position().records),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub fn watermarks(&self) -> LogWatermarks {
+        LogWatermarks {
+            visible: self.visible,
+            durable: self.durable,
+            stored: self.stored,
+        }
+    }
+
+    /// Refreshes the watermarks, and returns true if any has changed.
+    pub fn has_log_moved(&mut self) -> bool {
+        let before = self.watermarks();
+        self.refresh();
+        self.watermarks() != before
+    }
+
+    /// True if the cursor stops at `durable_seq`, and not at `committed_seq`.
+    pub fn is_durable_only(&self) -> bool {
+        self.durable_only
+    }
+
+    /// True if the cursor holds a file of the journal, and a buffer for it.
+    pub fn has_open_journal(&self) -> bool {
+        matches!(self.source, LogCursorSource::Journal(_))
     }
 
     /// Returns the last entry that is known to be durable.

@@ -32,7 +32,7 @@ impl RecordCount {
 /// journal's records, so that the journal's own running count applies.
 pub fn stream_to_count(cursor: &LogCursor, scope: StreamScope) -> Result<Option<StreamId>> {
     match scope {
-        StreamScope::All => Ok(None),
+        StreamScope::All | StreamScope::Several(_) => Ok(None),
         StreamScope::DEFAULT if cursor.journal()?.manifest.is_all_in(scope) => Ok(None),
         StreamScope::Stream(stream) => Ok(Some(stream)),
     }
@@ -63,9 +63,17 @@ pub fn count_by_journal(
     Ok(Some(records))
 }
 
-/// Counts one stream's records up to the entry `through`. The stream's next batch gives the count.
-/// If there is no next batch, the count is the stream's total. Returns `None` if the count cannot
-/// be found yet.
+/// Counts the records of all streams up to the cursor's position, after a jump to there.
+pub fn count_after_jump(cursor: &LogCursor) -> Result<Option<u64>> {
+    match cursor.records_in_journal() {
+        Some(records) => Ok(Some(records)),
+        None => count_by_journal(cursor, StreamScope::All, cursor.position()),
+    }
+}
+
+/// Counts the reader's one stream's records up to the entry `through`. The stream's next batch
+/// gives the count. If there is no next batch, the count is the stream's total. Returns `None` if
+/// the count cannot be found yet.
 pub fn count_in_stream(
     cursor: &LogCursor,
     streams: &mut StreamMetaCache,
@@ -77,11 +85,11 @@ pub fn count_in_stream(
         return Ok(None);
     };
     let mut count = RecordCount::exactly(listing.streams[0].last_seq.0);
-    let mut index_seek = IndexSeek::new(stream);
+    let mut index_seek = IndexSeek::default();
     let mut cursor = cursor.fork();
     cursor.go_to(through);
     while count.records > 0 && cursor.position() < listing.as_of.0 {
-        if index_seek.skip_ahead(&mut cursor) {
+        if index_seek.skip_ahead(&mut cursor, streams) {
             continue;
         }
         match cursor.advance_with_fallback() {

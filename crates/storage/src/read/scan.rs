@@ -4,15 +4,15 @@
 //! handles an entry that cannot be read: the scan finds another way to the entry, waits, or fails.
 
 use std::collections::HashMap;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use embarcadero_io::MonotonicClock;
 use embarcadero_protocol::records::DelimitedRecords;
-use embarcadero_protocol::wire::{NO_END, ReadStart};
+use embarcadero_protocol::wire::{NO_END, ReadBound, ReadStart};
 use embarcadero_protocol::{
     BatchHeader, BatchPayload, ClientIdentity, Entry, Error, ErrorCode, EventKind, GlobalSeq,
-    LogTimestamp, MonotonicTime, RegionIdentity, Result, SessionEndCause, SessionId, StreamScope,
-    StreamSeq,
+    LogTimestamp, MonotonicTime, RegionIdentity, Result, SessionEndCause, SessionId, StreamId,
+    StreamScope, StreamSeq,
 };
 use embarcadero_shm::crc::payload_crc;
 use embarcadero_shm::{ReaderLease, ReaderPin, Region};
@@ -20,6 +20,7 @@ use embarcadero_shm::{ReaderLease, ReaderPin, Region};
 use super::index_seek::IndexSeek;
 use super::log_cursor::{LogCursor, LogCursorError};
 use super::record_count::{self, RecordCount};
+use super::selection::{SelectionChange, StreamSelection};
 use super::start::{self, ReadStartSearch, ScanRecordProgress};
 use super::stream_cache::StreamMetaCache;
 use super::time_bound::SinceTimeBoundary;
@@ -35,6 +36,8 @@ const PIN_ADVANCE_BYTES: usize = 16 << 10;
 /// A payload of this size or more can be read in its lane. A copy of a smaller payload costs less
 /// than the fence that this needs.
 const MIN_IN_PLACE_BYTES: u32 = 2 << 10;
+/// In an idle log, a read that is bounded by a time ends this long after that time.
+const TIME_BOUND_GRACE: Duration = Duration::from_secs(1);
 /// The size of an entry in the GOI.
 const ENTRY_BYTES: usize = 64;
 
@@ -46,6 +49,7 @@ pub struct ReadQuery {
     /// The last entry to read, or [`NO_END`]. Zero stands for the end of the log at the time when
     /// the start is found.
     pub end: u64,
+    pub bound: ReadBound,
     /// True to read only durable entries. A log without a journal ignores this.
     pub durable: bool,
     /// True to make publishers wait rather than overwrite what the reader has yet to read.
@@ -75,6 +79,34 @@ pub enum ScanItemBody {
         skip: u64,
     },
     Event(SessionId, EventKind),
+}
+
+/// A place between two entries, to which a scan can move.
+#[derive(Clone, Copy)]
+pub struct ScanPlace {
+    /// The entry before the place.
+    pub entry: u64,
+    /// The number of the next record among those of all streams, or zero if that is unknown.
+    pub next_record: u64,
+}
+
+/// An entry that concerns the readers of a stream, as a scan of all streams passes it.
+pub enum StreamEntry<'a> {
+    Batch {
+        batch: &'a BatchHeader,
+        stream_name: &'a str,
+    },
+    /// A grant or a revocation. The actor is empty if it is not known.
+    MemberChange { stream: StreamId, actor: &'a [u8] },
+}
+
+/// What a scan makes of a batch that another scan has read.
+pub enum SharedBatchDecision {
+    /// The reader gets the whole batch, whose first record has this position.
+    Deliver(StreamSeq),
+    Skip,
+    /// The scan has stopped before the batch, and must read the batch itself.
+    ReadItself,
 }
 
 /// Which clients' names a reader learns from the entries that open sessions. The reader learns any
@@ -135,7 +167,7 @@ pub struct LogScan {
     /// True if a reliable scan may leave a payload in its lane, in place of copying it.
     pub reads_in_place: bool,
     streams: StreamMetaCache,
-    /// Set for a reader of one stream, without events, in a log with a journal.
+    /// Set for a reader of one stream or several, without events, in a log with a journal.
     index_seek: Option<IndexSeek>,
     /// The cursor position at which the next periodic check is due.
     next_check: u64,
@@ -152,6 +184,11 @@ pub struct LogScan {
     position_basis: u64,
     /// The last entry to read. Until the start has been found, this is [`ReadQuery::end`].
     end: u64,
+    bound: ReadBound,
+    /// The position of the last record that `bound` allows.
+    last_position: u64,
+    /// Set while `bound` is a time that the log has yet to reach.
+    unreached_time: Option<SinceTimeBoundary>,
     /// True if `end` is to be the end of the log at the time when the start is found.
     stops_at_current_end: bool,
     is_reliable: bool,
@@ -167,13 +204,14 @@ pub struct LogScan {
 }
 
 impl LogScan {
-    /// Returns a scan of `cursor`, for a reader that acts for `actor`.
+    /// Returns a scan of `cursor`, for a reader that acts for `actor`. With no actor, the scan may
+    /// read every stream.
     pub fn new(
         cursor: LogCursor,
         log: &LocalLog,
         identity: RegionIdentity,
         query: ReadQuery,
-        actor: String,
+        actor: Option<String>,
     ) -> Self {
         let mut scan = Self {
             cursor,
@@ -191,6 +229,9 @@ impl LogScan {
             last_delivered: 0,
             position_basis: 0,
             end: query.end,
+            bound: query.bound,
+            last_position: query.bound.last_position(),
+            unreached_time: None,
             stops_at_current_end: query.end == 0,
             is_reliable: query.reliable,
             pin: None,
@@ -209,7 +250,7 @@ impl LogScan {
         log: &LocalLog,
         region: &Region,
         query: ReadQuery,
-        actor: String,
+        actor: Option<String>,
     ) -> Result<Self> {
         let disk = region.policy().has_journal.then(|| log.disk.clone());
         let durable_only = query.durable && disk.is_some();
@@ -250,6 +291,17 @@ impl LogScan {
     /// Returns the next item that the reader asked for, or `None` if none can be read yet.
     #[inline]
     pub fn next_item(&mut self) -> Result<Option<ScanItem>> {
+        self.next_item_where(|_, _| true)
+    }
+
+    /// Like [`next_item`](Self::next_item), but skips a batch, without loading its payload, unless
+    /// `wants` returns true for it. A scan with no actor also shows `wants` each change of members.
+    /// `wants` gets the place before the entry, and may be asked again about a batch that it wants.
+    #[inline]
+    pub fn next_item_where(
+        &mut self,
+        mut wants: impl FnMut(StreamEntry, ScanPlace) -> bool,
+    ) -> Result<Option<ScanItem>> {
         while !self.is_at_end() {
             let Some(mut progress) = self.progress else {
                 if self.find_start()? {
@@ -275,25 +327,30 @@ impl LogScan {
                 self.advance_pin(previous_seq);
             }
             let fault = match next {
-                Ok(Some((entry, time))) => match self.examine(entry, time, &mut progress) {
-                    Ok(Some(body)) => {
-                        self.progress = Some(progress);
-                        self.last_delivered = seq;
-                        return Ok(Some(ScanItem {
-                            global_seq: GlobalSeq(seq),
-                            time,
-                            body,
-                        }));
+                Ok(Some((entry, time))) => {
+                    match self.examine(entry, time, &mut progress, &mut wants) {
+                        Ok(Some(body)) => {
+                            self.progress = Some(progress);
+                            self.last_delivered = seq;
+                            return Ok(Some(ScanItem {
+                                global_seq: GlobalSeq(seq),
+                                time,
+                                body,
+                            }));
+                        }
+                        Ok(None) => {
+                            self.progress = Some(progress);
+                            continue;
+                        }
+                        Err(fault) => fault,
                     }
-                    Ok(None) => {
-                        self.progress = Some(progress);
-                        continue;
-                    }
-                    Err(fault) => fault,
-                },
+                }
                 Ok(None) => {
                     if self.cursor.is_waiting_for_journal() {
                         self.check_journal_timeout()?;
+                    } else if self.unreached_time.is_some() && self.has_bound_passed() {
+                        self.end = self.cursor.position();
+                        break;
                     }
                     return Ok(None);
                 }
@@ -312,6 +369,7 @@ impl LogScan {
     #[inline]
     pub fn next_item_if(&mut self, fits: impl FnOnce(usize) -> bool) -> Result<Option<ScanItem>> {
         let last_delivered = self.last_delivered;
+        let end = self.progress.map(|_| self.end);
         let Some(item) = self.next_item()? else {
             return Ok(None);
         };
@@ -325,6 +383,7 @@ impl LogScan {
                 progress.next = position.0;
             }
             self.last_delivered = last_delivered;
+            self.end = end.unwrap_or(self.end);
             return Ok(None);
         }
         Ok(Some(item))
@@ -338,13 +397,17 @@ impl LogScan {
         entry: Entry,
         time: LogTimestamp,
         progress: &mut ScanRecordProgress,
+        wants: &mut impl FnMut(StreamEntry, ScanPlace) -> bool,
     ) -> Result<Option<ScanItemBody>, ReadFault> {
         self.bytes_since_pin_advance += ENTRY_BYTES;
-        let is_before_start = match self.start {
-            ReadStart::Since(_) => self.time_bound.pass(self.cursor.position(), time),
-            ReadStart::Entry(first) => self.cursor.position() < first.0,
-            _ => false,
-        };
+        let seq = self.cursor.position();
+        if let Some(until) = &self.unreached_time
+            && !until.is_before(seq, time)
+        {
+            self.end = seq - 1;
+            return Ok(None);
+        }
+        let is_before_start = self.is_before_start(time);
         let (batch, first) = match entry {
             Entry::Committed { batch, first } => (batch, first),
             Entry::Hole { records, .. } => {
@@ -361,6 +424,16 @@ impl LogScan {
                     // The actor's rights have changed, so check them before the next entry.
                     self.next_check = 0;
                 }
+                if self.streams.actor().is_none() && !change.kind.creates() {
+                    let loaded = self.cursor.load_payload(change.source.lane, change.payload);
+                    let actor = loaded.map_or(&[][..], |()| self.cursor.payload());
+                    let stream = change.stream;
+                    let before = ScanPlace {
+                        entry: seq - 1,
+                        next_record: progress.next,
+                    };
+                    wants(StreamEntry::MemberChange { stream, actor }, before);
+                }
                 return Ok(None);
             }
             _ => {
@@ -373,44 +446,22 @@ impl LogScan {
             }
         };
         self.bytes_since_pin_advance += batch.payload().len as usize;
-        let scope = self.streams.scope;
-        if !scope.includes(batch.stream()) {
+        let Some(position) = self.count_batch(&batch, first, is_before_start, progress)? else {
             return Ok(None);
-        }
-
-        // `progress.next` is zero until the scan knows the position of its next record.
-        let is_first_batch = progress.next == 0;
-        let position = if scope != StreamScope::All {
-            first
-        } else if !is_first_batch {
-            StreamSeq(progress.next)
-        } else if self.cursor.has_journal() {
-            return Err(ReadFault::NotKnownYet);
-        } else {
-            first
         };
-        progress.next = position.0 + u64::from(batch.records());
-        if is_before_start || batch.records() == 0 || progress.next <= progress.first_wanted {
+        if !self.is_wanted(batch.stream())? {
             return Ok(None);
         }
-        // The search for the start could not tell that the first wanted record was overwritten,
-        // because the entries before this batch were gone.
-        if is_first_batch
-            && matches!(self.start, ReadStart::Record(record) if first > record)
-            && !self.cursor.has_journal()
-        {
-            return Err(ReadFault::StartOverwritten { first_kept: first });
-        }
-
-        match self.streams.may_read(batch.stream(), &self.cursor) {
-            Ok(Some(true)) => {}
-            Ok(Some(false)) => {
-                // The positions of later records count this batch, although the reader skips it.
-                self.position_basis = self.position_basis.max(self.cursor.position());
-                return Ok(None);
-            }
-            Ok(None) => return Err(ReadFault::NotKnownYet),
-            Err(error) => return Err(ReadFault::StreamLookup(error)),
+        let entry = StreamEntry::Batch {
+            batch: &batch,
+            stream_name: self.streams.name(batch.stream()),
+        };
+        let before = ScanPlace {
+            entry: seq - 1,
+            next_record: position.0,
+        };
+        if !wants(entry, before) {
+            return Ok(None);
         }
 
         if !self.try_hold_in_place(&batch) {
@@ -445,6 +496,86 @@ impl LogScan {
             position,
             skip: progress.first_wanted.saturating_sub(position.0),
         }))
+    }
+
+    /// True if the entry that the cursor has just returned lies before a start by entry or by time.
+    #[inline]
+    fn is_before_start(&mut self, time: LogTimestamp) -> bool {
+        match self.start {
+            ReadStart::Since(_) => self.time_bound.pass(self.cursor.position(), time),
+            ReadStart::Entry(first) => self.cursor.position() < first.0,
+            _ => false,
+        }
+    }
+
+    /// Moves `progress` past the batch that the cursor has just returned. Returns the position of
+    /// the batch's first record, if any of its records lies between the reader's start and bound.
+    #[inline]
+    fn count_batch(
+        &mut self,
+        batch: &BatchHeader,
+        first: StreamSeq,
+        is_before_start: bool,
+        progress: &mut ScanRecordProgress,
+    ) -> Result<Option<StreamSeq>, ReadFault> {
+        let scope = self.streams.scope;
+        if !scope.includes(batch.stream()) {
+            return Ok(None);
+        }
+
+        // `progress.next` is zero until the scan knows the position of its next record.
+        let is_first_batch = progress.next == 0;
+        let position = if scope != StreamScope::All {
+            first
+        } else if !is_first_batch {
+            StreamSeq(progress.next)
+        } else if self.cursor.has_journal() {
+            return Err(ReadFault::NotKnownYet);
+        } else {
+            first
+        };
+        progress.next = position.0 + u64::from(batch.records());
+        if progress.next > self.last_position {
+            self.end = self.cursor.position();
+            if position.0 > self.last_position {
+                return Ok(None);
+            }
+        }
+        if is_before_start || batch.records() == 0 || progress.next <= progress.first_wanted {
+            return Ok(None);
+        }
+        // The search for the start could not tell that the first wanted record was overwritten,
+        // because the entries before this batch were gone.
+        if is_first_batch
+            && matches!(self.start, ReadStart::Record(record) if first > record)
+            && !self.cursor.has_journal()
+        {
+            return Err(ReadFault::StartOverwritten { first_kept: first });
+        }
+        Ok(Some(position))
+    }
+
+    /// True if the reader has selected the stream of the batch just counted, and may read it.
+    #[inline]
+    fn is_wanted(&mut self, stream: StreamId) -> Result<bool, ReadFault> {
+        let is_wanted = self.streams.is_wanted(stream, &self.cursor);
+        let is_wanted = is_wanted.map_err(ReadFault::StreamLookup)?;
+        if is_wanted == Some(false) {
+            // The positions of later records count this batch, although the reader skips it.
+            self.position_basis = self.position_basis.max(self.cursor.position());
+        }
+        is_wanted.ok_or(ReadFault::NotKnownYet)
+    }
+
+    /// True if the wall clock is well past the reader's time bound, and nothing is left to read.
+    #[cold]
+    fn has_bound_passed(&self) -> bool {
+        let ReadBound::Until(until) = self.bound else {
+            return false;
+        };
+        let committed = self.cursor.region().map_or(0, |it| it.slot.committed());
+        LogTimestamp::from(SystemTime::now()).since(until) > TIME_BOUND_GRACE
+            && self.cursor.position() >= committed
     }
 
     /// Returns true if the reader's pin keeps the batch's payload in its lane, and the payload has
@@ -490,7 +621,9 @@ impl LogScan {
                     .load_payload(open.source.lane, open.payload)
                     .ok()?;
                 let (client, actor, _) = ClientIdentity::split(self.cursor.payload())?;
-                if self.name_access != ClientNameVisibility::Own || actor == self.streams.actor() {
+                if self.name_access != ClientNameVisibility::Own
+                    || Some(actor) == self.streams.actor()
+                {
                     names.insert(session, client?.into());
                 }
                 return None;
@@ -534,7 +667,8 @@ impl LogScan {
         if !has_reached_start {
             return None;
         }
-        progress.next.checked_sub(1).map(StreamSeq)
+        let last = progress.next.checked_sub(1)?;
+        Some(StreamSeq(last.min(self.last_position)))
     }
 
     /// Returns the last entry that must stay in the log for all that the reader has been told to
@@ -564,6 +698,11 @@ impl LogScan {
             ReadStart::Last(_) if progress.first_wanted == 0 => ReadStart::Entry(next_entry),
             ReadStart::Last(_) => {
                 ReadStart::Record(StreamSeq(progress.first_wanted.max(progress.next)))
+            }
+            // A reader of several streams passes records that it does not want, and need not ask
+            // for them again.
+            ReadStart::Record(first) if !self.wants_events() => {
+                ReadStart::Record(first.max(StreamSeq(progress.next)))
             }
             start => start,
         };
@@ -618,6 +757,131 @@ impl LogScan {
         self.client_names.is_some()
     }
 
+    /// What the reader's positions count.
+    pub fn scope(&self) -> StreamScope {
+        self.streams.scope
+    }
+
+    pub fn actor(&self) -> Option<&str> {
+        self.streams.actor()
+    }
+
+    /// The streams of a reader of several.
+    pub fn selection(&self) -> Option<&StreamSelection> {
+        self.streams.selection.as_ref()
+    }
+
+    /// Changes the streams of a reader of several, from the scan's position on.
+    pub fn change_selection(&mut self, change: &SelectionChange) {
+        if let Some(selection) = &mut self.streams.selection {
+            selection.apply(change);
+            self.restart_checks();
+        }
+    }
+
+    pub fn has_start(&self) -> bool {
+        self.progress.is_some()
+    }
+
+    /// True if a scan that has found nothing may get further although the log does not move: it
+    /// has a timeout or a time bound, or waits to share its reading.
+    pub fn needs_polling(&self) -> bool {
+        self.progress.is_none()
+            || self.cursor.position() < self.cursor.visible()
+            || self.unreached_time.is_some()
+            || self.can_share_reading()
+    }
+
+    /// True if the stream of the batch that was just found has members.
+    pub fn is_private(&self, batch: &BatchHeader) -> bool {
+        self.streams.is_private(batch.stream())
+    }
+
+    /// The place after the last entry that the scan has passed. The scope must be all streams.
+    pub fn place(&self) -> ScanPlace {
+        ScanPlace {
+            entry: self.cursor.position(),
+            next_record: self.progress.map_or(0, |progress| progress.next),
+        }
+    }
+
+    /// True if the scan has read all that there is, and from now on needs only its streams' batches
+    /// and changes of members. It can then leave the other entries to another scan.
+    pub fn can_share_reading(&self) -> bool {
+        let position = self.cursor.position();
+        self.progress.is_some()
+            && position >= self.cursor.visible()
+            && position < self.next_check
+            && self.end == NO_END
+            && self.bound == ReadBound::None
+            && !self.is_reliable
+            && !self.wants_events()
+            && self.time_bound.has_been_reached()
+    }
+
+    /// Moves forward to `place`. Another scan has found that nothing on the way concerns this one.
+    pub fn pass_to(&mut self, place: ScanPlace) {
+        if place.entry <= self.cursor.position() {
+            return;
+        }
+        self.cursor.go_to(place.entry);
+        if let Some(progress) = &mut self.progress
+            && self.streams.scope == StreamScope::All
+            && place.next_record > progress.next
+        {
+            progress.next = place.next_record;
+            self.position_basis = place.entry;
+        }
+    }
+
+    /// Passes the next entry, a batch of one of the reader's streams that another scan has read.
+    /// This never blocks.
+    #[inline]
+    pub fn pass_shared_batch(
+        &mut self,
+        batch: &BatchHeader,
+        first: StreamSeq,
+        time: LogTimestamp,
+        is_private: bool,
+    ) -> SharedBatchDecision {
+        let Some(mut progress) = self.progress else {
+            return SharedBatchDecision::ReadItself;
+        };
+        let seq = self.cursor.position() + 1;
+        self.cursor.go_to(seq);
+        self.streams.may_block = false;
+        let is_before_start = self.is_before_start(time);
+        let decision = match self.count_batch(batch, first, is_before_start, &mut progress) {
+            Ok(None) => Ok(SharedBatchDecision::Skip),
+            Ok(Some(position)) if position.0 < progress.first_wanted => Err(()),
+            Ok(Some(position)) if !is_private => Ok(SharedBatchDecision::Deliver(position)),
+            Ok(Some(position)) => match self.is_wanted(batch.stream()) {
+                Ok(true) => Ok(SharedBatchDecision::Deliver(position)),
+                Ok(false) => Ok(SharedBatchDecision::Skip),
+                Err(_) => Err(()),
+            },
+            Err(_) => Err(()),
+        };
+        let Ok(decision) = decision else {
+            self.cursor.go_to(seq - 1);
+            return SharedBatchDecision::ReadItself;
+        };
+        self.progress = Some(progress);
+        if let SharedBatchDecision::Deliver(_) = decision {
+            self.last_delivered = seq;
+        }
+        decision
+    }
+
+    /// Frees all the memory and files that the scan needs only while it reads.
+    pub fn release_resources(&mut self) {
+        self.cursor.go_to(self.cursor.position());
+        self.cursor.release_buffers(0);
+        if let Some(index_seek) = &mut self.index_seek {
+            *index_seek = IndexSeek::default();
+        }
+    }
+
     /// Moves the cursor to the reader's start. Returns false if the start cannot be found yet, as
     /// when the pin is not in force yet.
     pub fn find_start(&mut self) -> Result<bool> {
@@ -636,7 +900,10 @@ impl LogScan {
             return Ok(false);
         }
         let end = self.cursor.refresh();
-        self.time_bound = SinceTimeBoundary::for_start(self.start, &self.cursor)?;
+        if let ReadStart::Since(since) = self.start {
+            self.time_bound = SinceTimeBoundary::find(since, &self.cursor)?;
+        }
+        let last_entry = self.find_last_entry()?;
         if !self.streams.check_membership(&self.cursor)? {
             return Ok(false);
         }
@@ -647,6 +914,8 @@ impl LogScan {
             start: self.start,
             time_bound: self.time_bound,
             end,
+            last_entry,
+            last_position: self.last_position,
         };
         let Some(progress) = search.run()? else {
             return Ok(false);
@@ -665,18 +934,36 @@ impl LogScan {
         if self.stops_at_current_end {
             self.end = end;
         }
+        self.end = self.end.min(last_entry);
+        if progress.next.max(progress.first_wanted) > self.last_position {
+            self.end = self.cursor.position();
+        }
         self.restart_checks();
         self.advance_pin(self.cursor.position());
         Ok(true)
     }
 
+    /// Returns the last entry that the reader's bound allows, as far as that is known yet.
+    fn find_last_entry(&mut self) -> Result<u64> {
+        match self.bound {
+            ReadBound::None | ReadBound::Record(_) => Ok(NO_END),
+            ReadBound::Entry(entry) => Ok(entry.0),
+            ReadBound::Until(until) => {
+                let after = LogTimestamp(until.0.saturating_add(1));
+                let boundary = SinceTimeBoundary::find(after, &self.cursor)?;
+                let last_entry = boundary.last_entry_before(&self.cursor)?;
+                self.unreached_time = last_entry.is_none().then_some(boundary);
+                Ok(last_entry.unwrap_or(NO_END))
+            }
+        }
+    }
+
     /// Makes a periodic check due before the next entry, and forgets what the index has said.
     fn restart_checks(&mut self) {
         self.next_check = 0;
-        if let StreamScope::Stream(stream) = self.streams.scope {
-            let can_use_index = !self.wants_events() && self.cursor.has_journal();
-            self.index_seek = can_use_index.then(|| IndexSeek::new(stream));
-        }
+        let skips_streams = self.streams.scope != StreamScope::All || self.selection().is_some();
+        let can_use_index = skips_streams && !self.wants_events() && self.cursor.has_journal();
+        self.index_seek = can_use_index.then(IndexSeek::default);
     }
 
     /// Does the work that is not needed for each entry: checks the budget and the actor's
@@ -698,8 +985,14 @@ impl LogScan {
         // The stream cache repeats a question only once the cursor shows that the log has moved.
         self.cursor.refresh();
         if let Some(index_seek) = &mut self.index_seek
-            && index_seek.skip_ahead(&mut self.cursor)
+            && index_seek.skip_ahead(&mut self.cursor, &mut self.streams)
         {
+            if let Some(progress) = &mut self.progress
+                && self.streams.scope == StreamScope::All
+            {
+                progress.next = 0;
+                self.position_basis = self.position_basis.max(self.cursor.position());
+            }
             self.streams.skip_to(self.cursor.position());
             self.advance_pin(self.cursor.position());
         }
@@ -711,7 +1004,7 @@ impl LogScan {
             && self.streams.scope == StreamScope::All
             && self.cursor.has_journal()
         {
-            match record_count::count_by_journal(&self.cursor, StreamScope::All, position)? {
+            match record_count::count_after_jump(&self.cursor)? {
                 Some(records) => progress.next = records + 1,
                 // Reading the journal shows whether it is behind, or has been trimmed.
                 None => self.cursor.fall_back_to_journal(position),

@@ -8,7 +8,7 @@ use embarcadero_protocol::{
     Counter, Entry, Error, ErrorCode, Result, StreamId, StreamScope, StreamSeq,
 };
 
-use super::index_seek;
+use super::index_seek::{self, IndexSeek};
 use super::log_cursor::{LogCursor, ReaderRegionView};
 use super::record_count::{self, RecordCount};
 use super::stream_cache::StreamMetaCache;
@@ -39,6 +39,10 @@ pub struct ReadStartSearch<'a> {
     pub time_bound: SinceTimeBoundary,
     /// The log's last entry. A search without a journal may replace this with a later entry.
     pub end: u64,
+    /// The last entry and the last record that the reader wants. [`ReadStart::Last`] counts back
+    /// from there.
+    pub last_entry: u64,
+    pub last_position: u64,
     /// True if the reader wants events, which may lie before the batch of its first record.
     pub wants_events: bool,
 }
@@ -49,6 +53,14 @@ impl ReadStartSearch<'_> {
     pub fn run(&mut self) -> Result<Option<ScanRecordProgress>> {
         if !self.cursor.has_journal() {
             return self.search_region();
+        }
+        if matches!(self.start, ReadStart::Last(_)) && self.last_entry < self.end {
+            let journal = self.cursor.journal()?;
+            // Nothing can be counted back from an entry that retention has removed.
+            if self.last_entry < journal.start_of(journal.manifest.first_segment)?.seq {
+                self.start = ReadStart::FirstKept;
+            }
+            self.end = self.last_entry;
         }
         match record_count::stream_to_count(self.cursor, self.streams.scope)? {
             Some(stream) => self.search_index(stream),
@@ -84,12 +96,14 @@ impl ReadStartSearch<'_> {
         let Some(records) = record_count::count_by_journal(self.cursor, scope, self.end)? else {
             return Ok(None);
         };
+        let records = records.min(self.last_position);
         // Anyone may read the default stream, so its records need no check.
         let is_public = self
             .cursor
             .journal()?
             .manifest
-            .is_all_in(StreamScope::DEFAULT);
+            .is_all_in(StreamScope::DEFAULT)
+            && self.streams.selection.is_none();
         if count == 0 || count >= records || is_public {
             return Ok(Some(records.saturating_sub(count) + 1));
         }
@@ -110,10 +124,20 @@ impl ReadStartSearch<'_> {
             }
             let mut readable = Vec::new();
             let mut next = window_start.records + 1;
-            while cursor.position() < window_end.seq {
+            let mut index_seek = self.streams.selection.is_some().then(IndexSeek::default);
+            while cursor.position() < window_end.seq && next <= window_end.records {
+                if let Some(index_seek) = &mut index_seek
+                    && index_seek.skip_ahead(&mut cursor, self.streams)
+                {
+                    let Some(passed) = record_count::count_after_jump(&cursor)? else {
+                        return Ok(None);
+                    };
+                    next = passed + 1;
+                    continue;
+                }
                 let (len, is_readable) = match cursor.advance_with_fallback()? {
                     Some(Entry::Committed { batch, .. }) => {
-                        match self.streams.may_read(batch.stream(), &cursor)? {
+                        match self.streams.is_wanted(batch.stream(), &cursor)? {
                             Some(is_readable) => (batch.records().into(), is_readable),
                             None => return Ok(None),
                         }
@@ -123,7 +147,7 @@ impl ReadStartSearch<'_> {
                     None => return Ok(None),
                 };
                 if is_readable {
-                    readable.push(next..next + len);
+                    readable.push(next..(next + len).min(window_end.records + 1));
                 }
                 next += len;
             }
@@ -144,7 +168,7 @@ impl ReadStartSearch<'_> {
         let first_wanted = match self.start {
             ReadStart::Record(record) => record.0,
             ReadStart::Last(count) => match self.count_in_stream(stream, self.end)? {
-                Some(total) => total.records.saturating_sub(count) + 1,
+                Some(total) => total.records.min(self.last_position).saturating_sub(count) + 1,
                 None => return Ok(None),
             },
             _ => 0,
@@ -224,13 +248,13 @@ impl ReadStartSearch<'_> {
         if has_streams || scope == StreamScope::All {
             let stream = match scope {
                 StreamScope::Stream(stream) => stream,
-                StreamScope::All => StreamId::DEFAULT,
+                _ => StreamId::DEFAULT,
             };
             match self.streams.query(self.cursor, stream, 1, |_| true) {
                 Ok(Some(listing)) => {
                     let records = match scope {
                         StreamScope::Stream(_) => listing.streams[0].last_seq.0,
-                        StreamScope::All => listing.records,
+                        _ => listing.records,
                     };
                     self.end = listing.as_of.0;
                     next_record = Some(records + 1);
@@ -300,11 +324,15 @@ impl ReadStartSearch<'_> {
                 }
                 next_record = Some(first);
                 progress.next = first;
-                if let ReadStart::Last(_) = self.start {
+                if matches!(self.start, ReadStart::Last(_))
+                    && position <= self.last_entry
+                    && first <= self.last_position
+                {
+                    let records = records.min((self.last_position - first).saturating_add(1));
                     // A reader of one stream is told later if its actor is not a member.
                     let may_read = match scope {
-                        StreamScope::All => self.streams.may_read(batch.stream(), self.cursor)?,
                         StreamScope::Stream(_) => Some(true),
+                        _ => self.streams.is_wanted(batch.stream(), self.cursor)?,
                     };
                     match may_read {
                         Some(true) => {

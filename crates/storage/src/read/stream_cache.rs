@@ -13,6 +13,7 @@ use embarcadero_protocol::{
 };
 
 use super::log_cursor::LogCursor;
+use super::selection::StreamSelection;
 use crate::local_log::LocalLog;
 use crate::local_log::stream_meta::StreamMeta;
 
@@ -57,14 +58,18 @@ struct DiskWatermarks {
 
 /// One reader's cache of stream names and of its actor's right to read each stream.
 pub struct StreamMetaCache {
+    /// What the reader's positions count. A reader of several streams has the scope `All` here.
     pub scope: StreamScope,
+    /// Set for a reader of several streams.
+    pub selection: Option<StreamSelection>,
     /// False while the cache must not wait for the server, as on a broker's event loop.
     pub may_block: bool,
     /// Set when a query, or the scan, has stopped because of the scan's budget.
     pub is_out_of_budget: bool,
     log: LocalLog,
     identity: RegionIdentity,
-    actor: String,
+    /// `None` for a reader that may read every stream.
+    actor: Option<String>,
     /// A reader of one stream has one page, with one row.
     pages: Vec<Option<StreamMetaPage>>,
     /// The watermarks at the last answer that was too old to use. No query is made until they move.
@@ -79,10 +84,16 @@ impl StreamMetaCache {
         log: &LocalLog,
         identity: RegionIdentity,
         scope: StreamScope,
-        actor: String,
+        actor: Option<String>,
     ) -> Self {
+        let is_of_several = matches!(scope, StreamScope::Several(_));
         Self {
-            scope,
+            scope: if is_of_several {
+                StreamScope::All
+            } else {
+                scope
+            },
+            selection: is_of_several.then(StreamSelection::default),
             may_block: true,
             is_out_of_budget: false,
             log: log.clone(),
@@ -95,8 +106,8 @@ impl StreamMetaCache {
     }
 
     /// Returns the actor that the reader acts for.
-    pub fn actor(&self) -> &str {
-        &self.actor
+    pub fn actor(&self) -> Option<&str> {
+        self.actor.as_deref()
     }
 
     /// Empties the cache, because the reader has moved to the region `identity`. With `None`, the
@@ -140,7 +151,7 @@ impl StreamMetaCache {
         let call = AdminCall::Streams {
             from,
             count,
-            actor: Some(self.actor.clone()),
+            actor: self.actor.clone(),
         };
         let AdminReply::Streams(listing) = self.log.call(&call)? else {
             return Err(unexpected_reply());
@@ -193,6 +204,64 @@ impl StreamMetaCache {
         Ok(self.get(stream).map(|(page, row)| page.is_allowed(row)))
     }
 
+    /// Like [`may_read`](Self::may_read), but also false for a stream that is not selected.
+    #[inline]
+    pub fn is_wanted(&mut self, stream: StreamId, cursor: &LogCursor) -> Result<Option<bool>> {
+        if self
+            .selection
+            .as_ref()
+            .is_some_and(|it| !it.may_include(stream))
+        {
+            return Ok(Some(false));
+        }
+        let may_read = self.may_read(stream, cursor)?;
+        let is_selected = |it: &StreamSelection| it.includes(stream, self.name(stream));
+        Ok(may_read.map(|may_read| may_read && self.selection.as_ref().is_none_or(is_selected)))
+    }
+
+    /// Lists the selected streams, and returns the last entry for which the list is complete, since
+    /// a later stream may have a selected prefix. Returns `None` if there are over `max_selected`,
+    /// if the server has over `max_examined` streams to match, or if it gives no usable answer.
+    pub fn list_selected(
+        &mut self,
+        cursor: &LogCursor,
+        max_selected: usize,
+        max_examined: u64,
+    ) -> Result<Option<(Vec<StreamId>, u64)>> {
+        let Some(selection) = self
+            .selection
+            .as_ref()
+            .filter(|it| it.ids.len() <= max_selected)
+        else {
+            return Ok(None);
+        };
+        let mut selection = selection.clone();
+        if selection.prefixes.is_empty() {
+            return Ok(Some((selection.ids.into_iter().collect(), u64::MAX)));
+        }
+        let mut complete_through = cursor.durable();
+        for first in (0..max_examined.min(u32::MAX.into()) as u32).step_by(PAGE_ROWS) {
+            let page = self.query(cursor, StreamId(first), StreamListing::PAGE_ROWS, |_| true)?;
+            let Some(listing) = page else { break };
+            complete_through = complete_through.min(listing.as_of.0);
+            for stream in &listing.streams {
+                if selection.matches_prefix(&stream.name) {
+                    selection.ids.insert(stream.id);
+                }
+            }
+            if selection.ids.len() > max_selected {
+                break;
+            }
+            if listing.streams.len() < PAGE_ROWS {
+                return Ok(Some((
+                    selection.ids.into_iter().collect(),
+                    complete_through,
+                )));
+            }
+        }
+        Ok(None)
+    }
+
     /// Asks the server for the page of `stream`. Leaves the cache as it is if no usable answer
     /// comes.
     #[cold]
@@ -200,8 +269,8 @@ impl StreamMetaCache {
         let (index, row) = self.page_and_row(stream);
         let first = StreamId(stream.0 - row as u32);
         let count = match self.scope {
-            StreamScope::All => StreamListing::PAGE_ROWS,
             StreamScope::Stream(_) => 1,
+            _ => StreamListing::PAGE_ROWS,
         };
         let is_usable = |listing: &StreamListing| {
             row < listing.streams.len()
@@ -252,7 +321,7 @@ impl StreamMetaCache {
                 // Anyone can ask for a stream by its id, so the error must not reveal the name.
                 let message = format!(
                     "{:?} is not a member of the private stream that it reads",
-                    self.actor
+                    self.actor().unwrap_or_default()
                 );
                 Err(Error::new(ErrorCode::NotAMember, message)
                     .with_help(StreamListing::MEMBERS_HELP))
@@ -263,8 +332,11 @@ impl StreamMetaCache {
     /// Applies the change in the entry that the cursor has just returned. Returns true if the
     /// change may affect the actor's rights.
     pub fn apply_change(&mut self, change: StreamAdminChange, cursor: &mut LogCursor) -> bool {
+        let Some(actor) = self.actor.as_deref() else {
+            return false;
+        };
         if change.kind.creates()
-            || self.actor == ActorName::ANONYMOUS
+            || actor == ActorName::ANONYMOUS
             || !self.scope.includes(change.stream)
             || self
                 .get(change.stream)
@@ -281,7 +353,7 @@ impl StreamMetaCache {
             self.pages[index] = None;
             return true;
         }
-        if cursor.payload() != self.actor.as_bytes() {
+        if cursor.payload() != actor.as_bytes() {
             return false;
         }
         if let Some(page) = &mut self.pages[index] {
@@ -295,6 +367,11 @@ impl StreamMetaCache {
     pub fn name(&self, stream: StreamId) -> &str {
         self.meta(stream)
             .map_or(StreamId::DEFAULT_NAME, |meta| &meta.name)
+    }
+
+    /// True if a stream that [`may_read`](Self::may_read) has just allowed has members.
+    pub fn is_private(&self, stream: StreamId) -> bool {
+        self.meta(stream).is_some_and(|meta| meta.is_private)
     }
 
     /// Returns the entry that created a stream that [`may_read`](Self::may_read) has just allowed.

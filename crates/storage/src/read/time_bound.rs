@@ -4,7 +4,6 @@
 use std::ops::Range;
 use std::time::SystemTime;
 
-use embarcadero_protocol::wire::ReadStart;
 use embarcadero_protocol::{LogTimestamp, Result};
 
 use super::log_cursor::{LogCursor, LogCursorError};
@@ -30,11 +29,8 @@ impl SinceTimeBoundary {
         compared_through: 0,
     };
 
-    /// Returns the bound for a reader's `start`, in the part of the log that the cursor can see.
-    pub fn for_start(start: ReadStart, cursor: &LogCursor) -> Result<Self> {
-        let ReadStart::Since(since) = start else {
-            return Ok(Self::NONE);
-        };
+    /// Returns the bound at the time `since`, in the part of the log that the cursor can see.
+    pub fn find(since: LogTimestamp, cursor: &LogCursor) -> Result<Self> {
         let mut corrections: Vec<_> = if cursor.has_journal() {
             IncarnationAndClockIndex::read(cursor.journal()?.disk())?
                 .unwrap_or_default()
@@ -97,6 +93,34 @@ impl SinceTimeBoundary {
     #[inline]
     pub fn is_before(&self, seq: u64, time: LogTimestamp) -> bool {
         seq <= self.before_through || (seq <= self.compared_through && time < self.since)
+    }
+
+    /// True once [`pass`](Self::pass) has seen an entry that is not before the bound.
+    pub fn has_been_reached(&self) -> bool {
+        self.compared_through < u64::MAX - 1
+    }
+
+    /// Returns the last entry that is before the bound, or `None` if no entry that the cursor can
+    /// see is after it.
+    pub fn last_entry_before(&self, cursor: &LogCursor) -> Result<Option<u64>> {
+        let mut fork = cursor.fork();
+        if cursor.has_journal() {
+            fork.seek(|position| self.is_before(position.seq, position.time))?;
+        }
+        while fork.position() < cursor.visible() {
+            match fork.advance() {
+                Ok(Some((_, time))) if self.is_before(fork.position(), time) => {}
+                Ok(Some(_)) => return Ok(Some(fork.position() - 1)),
+                Ok(None) => break,
+                Err(LogCursorError::Journal(error)) => return Err(error),
+                Err(_) if cursor.has_journal() => fork.fall_back_to_journal(fork.position()),
+                Err(_) => {
+                    let oldest = cursor.region().map_or(0, |it| it.slot.goi().oldest());
+                    fork.go_to(oldest.max(fork.position() + 1));
+                }
+            }
+        }
+        Ok(None)
     }
 
     /// Like [`is_before`](Self::is_before), for a reader that passes each entry in turn. Once the

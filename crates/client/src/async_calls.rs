@@ -1,0 +1,200 @@
+//! The async forms of a [`Log`]'s administrative calls.
+
+use embarcadero_protocol::Result;
+use embarcadero_protocol::admin::{
+    AdminCall, ClientAdminAction, ClientInfo, CursorInfo, SuspendedMember, TokenInfo, TokenKind,
+};
+use embarcadero_protocol::status::Status;
+
+use crate::log::{
+    FromReply, Log, add_page, client_call, create_streams_calls, delete_cursor_call, local_caller,
+    next_page_call, set_cursor_call, stream_call,
+};
+use crate::streams::{Stream, Visibility};
+
+/// The async calls never block, start no thread of their own, and work on any executor. Any number
+/// can be under way at once, and those may take effect in any order.
+///
+/// ```
+/// # async fn look_up(log: embarcadero::Log) -> embarcadero::Result<()> {
+/// let lookups = ["lobby", "launch"].map(|name| log.stream_async(name));
+/// let rooms = futures_util::future::try_join_all(lookups).await?;
+/// # Ok(()) }
+/// ```
+impl Log {
+    /// Like [`status`](Self::status). Safe to cancel.
+    pub async fn status_async(&self) -> Result<Status> {
+        self.call_async(AdminCall::Status).await
+    }
+
+    /// Like [`stream`](Self::stream). Safe to cancel.
+    pub async fn stream_async(&self, name: &str) -> Result<Stream> {
+        self.call_async(stream_call(name)?).await
+    }
+
+    /// Like [`create_stream`](Self::create_stream). If it is cancelled it may still take effect,
+    /// and can be repeated.
+    pub async fn create_stream_async(&self, name: &str, visibility: Visibility) -> Result<Stream> {
+        self.call_async(create_streams_calls([name], visibility)?.remove(0))
+            .await
+    }
+
+    /// Like [`grant`](Self::grant). If it is cancelled it may still take effect, and can be
+    /// repeated.
+    pub async fn grant_async(&self, stream: &str, actor: &str) -> Result<()> {
+        self.call_async(AdminCall::Grant {
+            stream: stream.into(),
+            member: actor.into(),
+        })
+        .await
+    }
+
+    /// Like [`revoke`](Self::revoke). If it is cancelled it may still take effect, and a second
+    /// call then fails.
+    pub async fn revoke_async(&self, stream: &str, actor: &str) -> Result<()> {
+        self.call_async(AdminCall::Revoke {
+            stream: stream.into(),
+            member: actor.into(),
+        })
+        .await
+    }
+
+    /// Like [`members`](Self::members). Safe to cancel.
+    pub async fn members_async(&self, stream: &str) -> Result<Vec<String>> {
+        self.call_async(AdminCall::Members {
+            stream: stream.into(),
+        })
+        .await
+    }
+
+    /// Like [`suspended_members`](Self::suspended_members). Safe to cancel.
+    pub async fn suspended_members_async(&self) -> Result<Vec<SuspendedMember>> {
+        self.call_async(AdminCall::SuspendedMembers).await
+    }
+
+    /// Like [`clients`](Self::clients). Safe to cancel.
+    pub async fn clients_async(&self) -> Result<Vec<ClientInfo>> {
+        self.call_async(AdminCall::Clients).await
+    }
+
+    /// Like [`client`](Self::client). Safe to cancel.
+    pub async fn client_async(&self, name: &str, actor: Option<&str>) -> Result<ClientInfo> {
+        self.call_async(client_call(ClientAdminAction::Show, name, actor))
+            .await
+    }
+
+    /// Like [`skip_gap`](Self::skip_gap). If it is cancelled it may still take effect, and a second
+    /// call then skips the next gap.
+    pub async fn skip_gap_async(&self, name: &str, actor: Option<&str>) -> Result<ClientInfo> {
+        self.call_async(client_call(ClientAdminAction::Skip, name, actor))
+            .await
+    }
+
+    /// Like [`delete_client`](Self::delete_client). If it is cancelled it may still take effect,
+    /// and a second call then fails.
+    pub async fn delete_client_async(&self, name: &str, actor: Option<&str>) -> Result<ClientInfo> {
+        self.call_async(client_call(ClientAdminAction::Delete, name, actor))
+            .await
+    }
+
+    /// Like [`cursors`](Self::cursors). Safe to cancel.
+    pub async fn cursors_async(&self) -> Result<Vec<CursorInfo>> {
+        self.call_async(AdminCall::Cursors {
+            caller: Some(local_caller()),
+        })
+        .await
+    }
+
+    /// Like [`set_cursor`](Self::set_cursor). If it is cancelled it may still take effect, and can
+    /// be repeated.
+    pub async fn set_cursor_async(&self, name: &str, position: u64) -> Result<()> {
+        self.call_async(set_cursor_call(None, name, position)).await
+    }
+
+    /// Like [`set_cursor_of`](Self::set_cursor_of). If it is cancelled it may still take effect,
+    /// and can be repeated.
+    pub async fn set_cursor_of_async(&self, actor: &str, name: &str, position: u64) -> Result<()> {
+        self.call_async(set_cursor_call(Some(actor), name, position))
+            .await
+    }
+
+    /// Like [`delete_cursor`](Self::delete_cursor). If it is cancelled it may still take effect,
+    /// and a second call then fails.
+    pub async fn delete_cursor_async(&self, name: &str) -> Result<()> {
+        self.call_async(delete_cursor_call(None, name)).await
+    }
+
+    /// Like [`delete_cursor_of`](Self::delete_cursor_of). If it is cancelled it may still take
+    /// effect, and a second call then fails.
+    pub async fn delete_cursor_of_async(&self, actor: &str, name: &str) -> Result<()> {
+        self.call_async(delete_cursor_call(Some(actor), name)).await
+    }
+
+    /// Like [`tokens`](Self::tokens). Safe to cancel.
+    pub async fn tokens_async(&self) -> Result<Vec<TokenInfo>> {
+        self.call_async(AdminCall::Tokens).await
+    }
+
+    /// Like [`create_token`](Self::create_token). Not safe to cancel: the token may then exist with
+    /// a secret that nobody knows, and must be revoked.
+    pub async fn create_token_async(&self, name: &str, kind: TokenKind) -> Result<String> {
+        self.call_async(AdminCall::CreateToken {
+            name: name.into(),
+            user: kind.user,
+            admin: kind.admin,
+        })
+        .await
+    }
+
+    /// Like [`revoke_token`](Self::revoke_token). If it is cancelled it may still take effect, and
+    /// a second call then fails.
+    pub async fn revoke_token_async(&self, name: &str) -> Result<()> {
+        self.call_async(AdminCall::RevokeToken { name: name.into() })
+            .await
+    }
+
+    /// Like [`resume_token`](Self::resume_token). If it is cancelled it may still take effect, and
+    /// can be repeated.
+    pub async fn resume_token_async(&self, name: &str) -> Result<()> {
+        self.call_async(AdminCall::ResumeToken { name: name.into() })
+            .await
+    }
+
+    /// Like [`hand_over`](Self::hand_over). If it is cancelled it may still take effect, and can be
+    /// repeated.
+    pub async fn hand_over_async(&self, member: &str) -> Result<()> {
+        self.call_async(AdminCall::Handover {
+            member: member.into(),
+        })
+        .await
+    }
+
+    /// Like [`streams`](Self::streams). Safe to cancel.
+    pub async fn streams_async(&self) -> Result<Vec<Stream>> {
+        let mut streams = Vec::new();
+        loop {
+            let page = self.call_async(next_page_call(&streams)).await?;
+            if add_page(&mut streams, page) {
+                return Ok(streams);
+            }
+        }
+    }
+
+    /// Like [`create_streams`](Self::create_streams). If it is cancelled it may still take effect,
+    /// and can be repeated.
+    pub async fn create_streams_async(
+        &self,
+        names: impl IntoIterator<Item = impl Into<String>>,
+        visibility: Visibility,
+    ) -> Result<Vec<Stream>> {
+        let mut streams = Vec::new();
+        for call in create_streams_calls(names, visibility)? {
+            streams.append(&mut self.call_async(call).await?);
+        }
+        Ok(streams)
+    }
+
+    pub(crate) async fn call_async<T: FromReply>(&self, call: AdminCall) -> Result<T> {
+        T::from_reply(self.begin_call(call)?.await?)
+    }
+}
