@@ -26,4 +26,5 @@ mod recovery;
 mod resources;
 mod storage;
 mod streams;
+mod subscriptions;
 mod support;

@@ -223,3 +223,14 @@ fn reliable_reader_gets_a_private_copy_by_default() {
     };
     assert!(!is_in_shared_memory(batch.records().next().unwrap()));
 }
+
+#[test]
+fn error_of_the_operating_system_is_the_source() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let dir = file.path().join("log");
+    let started = embarcadero::Sequencer::start(dir, &crate::support::settings(&[]));
+    let error = started.err().unwrap();
+    let source = std::error::Error::source(&error).unwrap();
+    let kind = source.downcast_ref::<std::io::Error>().unwrap().kind();
+    assert_eq!(kind, std::io::ErrorKind::NotADirectory);
+}

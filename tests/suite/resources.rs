@@ -14,7 +14,7 @@ use embarcadero_test_skip::skip;
 use crate::support::harness::SequencerHarness;
 use crate::support::lane::ScriptedLane;
 use crate::support::process::{ChildProcess, PROGRAM, TestServer, lines};
-use crate::support::{counter, seed, wait_until};
+use crate::support::{EmbeddedSequencer, counter, seed, wait_until};
 
 #[test]
 fn sequencer_allocates_nothing_whatever_arrives() {
@@ -105,6 +105,22 @@ fn sequencer_allocates_nothing_whatever_arrives() {
             1
         );
     }
+}
+
+#[test]
+fn record_takes_one_allocation() {
+    let server = EmbeddedSequencer::start(&[]);
+    let builder = server.log.publisher().client("named").batch_size(100);
+    let mut publisher = builder.open().unwrap();
+    for _ in 0..2000 {
+        publisher.send(&[7; 40]).unwrap();
+    }
+    publisher.close().unwrap();
+    let mut reader = server.log.reader().open().unwrap();
+    assert_eq!(reader.by_ref().take(1000).count(), 1000);
+    let measured = allocation_counter::measure(|| assert_eq!(reader.take(900).count(), 900));
+    // The reader copies a whole batch, of up to three records, at a time.
+    assert!(measured.count_total <= 903, "{measured:?}");
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use std::os::unix::net::UnixDatagram;
 use std::process::Command;
 
-use embarcadero::Order;
+use embarcadero::{Log, Order};
 use embarcadero_test_skip::skip;
 use nix::libc;
 use nix::sys::signal::SIGCONT;
@@ -559,5 +559,57 @@ fn standby_exports_how_every_member_is() {
     committee.kill(0);
     wait_until("it is unwell", || {
         standby.get("/health").1.contains("a is down, c is down")
+    });
+}
+
+#[test]
+fn broker_process_exports_its_connections_subscriptions_bytes_and_lags() {
+    let site = TestServer::serving(&[]);
+    let [listen, address] = [private_address(), private_address()];
+    let _broker = site.start(&["broker", "--listen", &listen, "--metrics", &address]);
+    wait_until("it serves", || Log::connect(listen.clone()).is_ok());
+    let value = |name: &str| {
+        let series = format!("embarcadero_broker_{name}{{listen=\"{listen}\"}} ");
+        let page = http::get(&address, "/metrics").1;
+        let mut values = page.lines().filter_map(|line| line.strip_prefix(&series));
+        values.next().map(|value| value.parse::<f64>().unwrap())
+    };
+    let log = Log::connect(listen.clone()).unwrap();
+    let mut readers = [(); 3].map(|()| log.reader().follow().open().unwrap());
+    wait_until("the readers share a connection", || {
+        value("subscriptions") == Some(3.0) && value("connections") == Some(1.0)
+    });
+
+    let mut publisher = log.publisher().open().unwrap();
+    for _ in 0..1000 {
+        publisher.send(&[7; 10_000]).unwrap();
+    }
+    publisher.close().unwrap();
+    wait_until("the readers lag", || {
+        value("reader_lag_entries") > Some(0.0)
+    });
+    for reader in &mut readers {
+        assert_eq!(reader.take(1000).map(Result::unwrap).count(), 1000);
+    }
+    wait_until("they have caught up", || {
+        value("reader_lag_entries") == Some(0.0)
+    });
+    wait_until("the bytes are counted", || {
+        value("received_bytes_total") > Some(10e6) && value("sent_bytes_total") > Some(30e6)
+    });
+
+    let follower = TestServer::new();
+    let process = follower.start(&["follow", "--brokers", &listen]);
+    wait_until("the follower copies", || {
+        value("sent_bytes_total") > Some(40e6)
+    });
+    wait_until("it has caught up", || {
+        value("follower_lag_entries") == Some(0.0)
+    });
+    process.freeze();
+    drop(readers);
+    site.publish(&lines("a", 4000, 10_000));
+    wait_until("the follower lags", || {
+        value("follower_lag_entries") > Some(0.0)
     });
 }
