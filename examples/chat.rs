@@ -1,151 +1,253 @@
-//! A chat back end with nothing beside the log: a room is a private stream, a message's id is its key,
-//! and a device catches up from the last number that it has seen.
+//! A chat gateway on tokio, with nothing beside the log. A room is a stream, and a message's id is
+//! its idempotency key. One reader follows every room, and one publisher writes to them all.
+//!
+//! A user connects over TCP and sends lines:
+//!
+//! | line | effect |
+//! | --- | --- |
+//! | `join ROOM` | creates the room if need be, and shows its last messages and then the new ones |
+//! | `say ROOM ID TEXT` | posts a message, once, however often the line is sent |
+//! | `before ROOM N` | shows the messages before number N, newest first |
+//!
+//! `main` starts a log and the gateway, and then plays two users. A real gateway would also
+//! authenticate its users.
+
+use std::collections::HashMap;
+use std::error::Error;
+use std::sync::{Arc, Mutex};
 
 use embarcadero::{
-    Batch, Broker, Brokers, ErrorCode, Log, Publisher, Receipt, Result, Sequencer, Settings,
-    Stream, TokenKind, Visibility,
+    Batch, Broker, Log, Publisher, Reader, Record, Sequencer, Settings, Stream, Visibility,
 };
+use futures_util::TryStreamExt;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{broadcast, mpsc};
+use tokio::task::JoinSet;
 
-const PAGE: usize = 2;
+type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
-/// One user's device, which reaches the log through a broker.
-struct Device {
+const PREFIX: &str = "room/";
+const PAGE: u64 = 2;
+/// The messages that the gateway keeps for a slow user, in each room and for each connection.
+const BACKLOG: usize = 256;
+
+struct Gateway {
     log: Log,
-    room: Stream,
     publisher: Publisher,
-    /// The last message that it has shown.
-    seen: u64,
+    /// The new messages of each room that a user has joined, by the stream's name.
+    live: Mutex<HashMap<String, broadcast::Sender<Record>>>,
 }
 
-impl Device {
-    fn join(brokers: &Brokers, room: &str) -> Result<Self> {
-        let log = Log::connect(brokers.clone())?;
-        let room = log.stream(room)?;
-        let publisher = log
-            .publisher()
-            .stream(&room)
-            .stop_on_refusal(false)
-            .open()?;
-        Ok(Self {
+impl Gateway {
+    async fn run(log: Log, listener: TcpListener) -> Result<()> {
+        // One user's refused message must not stop the other users' messages.
+        let publisher = log.publisher().stop_on_refusal(false).open_async().await?;
+        let rooms = log.reader().prefix(PREFIX).last(0).follow();
+        let rooms = rooms.open_async().await?;
+        let gateway = Arc::new(Self {
             log,
-            room,
             publisher,
-            seen: 0,
-        })
+            live: Mutex::default(),
+        });
+        tokio::try_join!(gateway.dispatch(rooms), gateway.accept(listener))?;
+        Ok(())
     }
 
-    /// It is safe to call again with the same `id`, from any device, whatever became of the first call.
-    fn send(&mut self, id: &str, text: &str) -> Result<Receipt> {
-        let mut batch = Batch::new();
-        batch.set_key(id);
-        batch.push(text.as_bytes());
-        self.publisher.append(&batch)
-    }
-
-    /// Shows what is new, a page at a time.
-    fn catch_up(&mut self) -> Result<()> {
-        loop {
-            let before = self.seen;
-            for message in self
-                .log
-                .reader()
-                .stream(&self.room)
-                .from(before + 1)
-                .open()?
-                .take(PAGE)
+    async fn dispatch(&self, mut rooms: Reader) -> Result<()> {
+        while let Some(message) = rooms.try_next().await? {
+            let mut live = self.live.lock().unwrap();
+            let name = message.stream.clone();
+            if let Some(room) = live.get(&*name)
+                && room.send(message).is_err()
             {
-                let message = message?;
-                assert_eq!(
-                    message.stream_seq.0,
-                    self.seen + 1,
-                    "a room's numbers have no holes"
-                );
-                self.seen += 1;
-                println!(
-                    "  #{} {}: {}",
-                    self.seen,
-                    message.actor,
-                    String::from_utf8_lossy(&message.data)
-                );
-            }
-            if self.seen == before {
-                return Ok(());
+                // The room's last user has left.
+                live.remove(&*name);
             }
         }
+        Ok(())
+    }
+
+    async fn accept(self: &Arc<Self>, listener: TcpListener) -> Result<()> {
+        loop {
+            let (socket, _) = listener.accept().await?;
+            tokio::spawn(Arc::clone(self).serve_user(socket));
+        }
+    }
+
+    async fn serve_user(self: Arc<Self>, socket: TcpStream) -> Result<()> {
+        let (input, mut output) = socket.into_split();
+        let (to_user, mut outgoing) = mpsc::channel::<String>(BACKLOG);
+        tokio::spawn(async move {
+            while let Some(line) = outgoing.recv().await {
+                output.write_all(format!("{line}\n").as_bytes()).await?;
+            }
+            std::io::Result::Ok(())
+        });
+        // Dropping the set ends the user's subscriptions.
+        let mut joined = JoinSet::new();
+        let mut lines = BufReader::new(input).lines();
+        while let Some(line) = lines.next_line().await? {
+            if let Err(error) = self.run_command(&line, &to_user, &mut joined).await {
+                to_user.send(format!("error: {error}")).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn run_command(
+        &self,
+        line: &str,
+        to_user: &mpsc::Sender<String>,
+        joined: &mut JoinSet<Result<()>>,
+    ) -> Result<()> {
+        match line.splitn(4, ' ').collect::<Vec<_>>()[..] {
+            ["join", room] => {
+                let name = format!("{PREFIX}{room}");
+                let room = self
+                    .log
+                    .create_stream_async(&name, Visibility::Public)
+                    .await?;
+                let live = self.subscribe(name);
+                to_user.send(format!("joined {}", room.name)).await?;
+                joined.spawn(show_room(self.log.clone(), room, live, to_user.clone()));
+            }
+            ["say", room, id, text] => {
+                let mut batch = Batch::new();
+                batch.set_stream(&self.room(room).await?);
+                batch.set_key(id);
+                batch.push(text.as_bytes());
+                let receipt = self.publisher.append_async(&batch).await?;
+                to_user
+                    .send(format!("{id} is #{}", receipt.stream_seq))
+                    .await?;
+            }
+            ["before", room, number] => {
+                let last = number.parse::<u64>()?.saturating_sub(1);
+                let page = self.log.reader().stream(&self.room(room).await?);
+                let mut page = page.to(last).last(PAGE).reverse().open_async().await?;
+                while let Some(message) = page.try_next().await? {
+                    to_user.send(format_message(&message)).await?;
+                }
+            }
+            _ => return Err("the commands are join, say and before".into()),
+        }
+        Ok(())
+    }
+
+    async fn room(&self, room: &str) -> embarcadero::Result<Stream> {
+        self.log.stream_async(&format!("{PREFIX}{room}")).await
+    }
+
+    fn subscribe(&self, name: String) -> broadcast::Receiver<Record> {
+        let mut live = self.live.lock().unwrap();
+        let room = live.entry(name);
+        room.or_insert_with(|| broadcast::Sender::new(BACKLOG))
+            .subscribe()
     }
 }
 
-fn main() -> Result<(), Box<dyn std::error::Error>> {
-    // In production this is `embarcadero serve --listen …`, with TLS.
-    let dir = tempfile::tempdir()?;
-    let settings = Settings::default()
-        .with("region.size", "16MiB")?
-        .with("auth.required", "true")?;
-    let server = Sequencer::start(&dir, &settings)?;
-    let (admin, broker) = (
-        server.log(),
-        Broker::start(&server.log(), "127.0.0.1:0", &settings)?,
-    );
-    let sign_up = |name| {
-        admin
-            .create_token(name, TokenKind::default().user())
-            .map(|token| Brokers::new(broker.address().to_string()).token(token))
-    };
-    let [alice, bob, carol] = [sign_up("alice")?, sign_up("bob")?, sign_up("carol")?];
-
-    admin.create_streams(["launch", "lunch"], Visibility::Private)?;
-    for (room, member) in [
-        ("launch", "user:alice"),
-        ("launch", "user:bob"),
-        ("lunch", "user:carol"),
-    ] {
-        admin.grant(room, member)?;
+/// Shows a page of history, and then the live messages. A room's numbers have no holes, so they
+/// reveal both a message that has been shown already and one that a slow user has missed.
+async fn show_room(
+    log: Log,
+    room: Stream,
+    mut live: broadcast::Receiver<Record>,
+    to_user: mpsc::Sender<String>,
+) -> Result<()> {
+    let mut shown = 0;
+    let mut missed = log.reader().stream(&room).last(PAGE);
+    loop {
+        let mut history = missed.open_async().await?;
+        while let Some(message) = history.try_next().await? {
+            shown = message.stream_seq.0;
+            to_user.send(format_message(&message)).await?;
+        }
+        while let Ok(message) = live.recv().await
+            && message.stream_seq.0 <= shown + 1
+        {
+            if message.stream_seq.0 > shown {
+                shown += 1;
+                to_user.send(format_message(&message)).await?;
+            }
+        }
+        missed = log.reader().stream(&room).from(shown + 1);
     }
-    let (mut laptop, mut phone) = (
-        Device::join(&alice, "launch")?,
-        Device::join(&bob, "launch")?,
-    );
-    laptop.send("alice/1", "are we ready?")?;
-    phone.send("bob/1", "nearly")?;
-    println!("Bob's phone:");
-    phone.catch_up()?;
+}
 
-    let first = laptop.send("alice/2", "go at noon")?;
-    let again = Device::join(&alice, "launch")?.send("alice/2", "go at noon")?;
-    assert!(again.deduplicated && again.stream_seq == first.stream_seq);
-    println!(
-        "Alice's laptop restarts and sends again: it is still #{}",
-        again.stream_seq
-    );
+fn format_message(message: &Record) -> String {
+    let text = String::from_utf8_lossy(&message.data);
+    format!("{} #{}: {text:?}", message.stream, message.stream_seq)
+}
 
-    let mut tablet = Device::join(&carol, "lunch")?;
-    println!(
-        "Carol's room has numbers of its own: #{}",
-        tablet.send("carol/1", "soup?")?.stream_seq
-    );
-    let refusal = Device::join(&carol, "launch")
-        .err()
-        .expect("she is no member");
-    println!("Carol tries the other room: {refusal}");
+/// A user's connection to the gateway.
+struct User {
+    name: &'static str,
+    lines: Lines<BufReader<TcpStream>>,
+}
 
-    laptop.send("alice/3", "Bob?")?;
-    laptop.send("alice/4", "it has launched")?;
-    println!(
-        "Bob's phone was offline, and catches up from #{}:",
-        phone.seen
-    );
-    phone.catch_up()?;
-    assert_eq!(phone.seen, 5);
+impl User {
+    async fn connect(name: &'static str, gateway: std::net::SocketAddr) -> Result<Self> {
+        let lines = BufReader::new(TcpStream::connect(gateway).await?).lines();
+        Ok(Self { name, lines })
+    }
 
-    admin.revoke("launch", "user:bob")?;
-    assert_eq!(
-        phone.send("bob/2", "wait").map_err(|error| error.code()),
-        Err(ErrorCode::NotAMember)
-    );
-    assert_eq!(
-        phone.catch_up().map_err(|error| error.code()),
-        Err(ErrorCode::NotAMember)
-    );
-    println!("Bob has left the room, and can neither write nor read");
-    Ok(())
+    async fn send(&mut self, line: &str) -> Result<()> {
+        println!("{} > {line}", self.name);
+        let socket = self.lines.get_mut();
+        Ok(socket.write_all(format!("{line}\n").as_bytes()).await?)
+    }
+
+    async fn expect(&mut self, expected: &str) -> Result<()> {
+        let line = self
+            .lines
+            .next_line()
+            .await?
+            .ok_or("the gateway has gone")?;
+        println!("{} < {line}", self.name);
+        assert_eq!(line, expected);
+        Ok(())
+    }
+}
+
+async fn play_users(gateway: std::net::SocketAddr) -> Result<()> {
+    let mut alice = User::connect("alice", gateway).await?;
+    let mut bob = User::connect("bob", gateway).await?;
+    alice.send("join launch").await?;
+    alice.expect("joined room/launch").await?;
+    for (number, text) in [(1, "ready?"), (2, "nearly"), (3, "go at noon")] {
+        bob.send(&format!("say launch bob/{number} {text}")).await?;
+        bob.expect(&format!("bob/{number} is #{number}")).await?;
+        alice
+            .expect(&format!("room/launch #{number}: {text:?}"))
+            .await?;
+    }
+
+    println!("Bob's phone restarts, sends its last message again, and catches up:");
+    let mut bob = User::connect("bob", gateway).await?;
+    bob.send("say launch bob/3 go at noon").await?;
+    bob.expect("bob/3 is #3").await?;
+    bob.send("join launch").await?;
+    bob.expect("joined room/launch").await?;
+    bob.expect(r#"room/launch #2: "nearly""#).await?;
+    bob.expect(r#"room/launch #3: "go at noon""#).await?;
+    bob.send("before launch 2").await?;
+    bob.expect(r#"room/launch #1: "ready?""#).await
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    // In production this is `embarcadero serve --listen …`, with tokens and TLS.
+    let dir = tempfile::tempdir()?;
+    let settings = Settings::default().with("region.size", "16MiB")?;
+    let server = Sequencer::start(&dir, &settings)?;
+    let broker = Broker::start(&server.log(), "127.0.0.1:0", &settings)?;
+
+    let log = Log::connect_async(broker.address().to_string()).await?;
+    let listener = TcpListener::bind("127.0.0.1:0").await?;
+    let address = listener.local_addr()?;
+    tokio::select! {
+        failure = Gateway::run(log, listener) => failure,
+        result = play_users(address) => result,
+    }
 }
