@@ -117,7 +117,11 @@ impl NumberedRecords {
 
     /// Fails unless a log has exactly the records that this value has made, from the first on.
     pub fn check_log(&self, log: &Log) -> Result<()> {
-        let mut reader = log.reader().open()?;
+        self.check_reader(log.reader().open()?)
+    }
+
+    /// Like [`check_log`](Self::check_log), for any stream.
+    pub fn check_reader(&self, mut reader: Reader) -> Result<()> {
         let mut read = Self::new(self.record.len());
         while let Some(Item::Batch(batch)) = reader.next_item()? {
             read.check(&batch)?;

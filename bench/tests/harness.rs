@@ -138,6 +138,14 @@ fn row_without_a_target_is_reported_with_no_verdict() {
 }
 
 #[test]
+fn replays_beside_a_publisher_are_checked_and_give_a_ratio() {
+    let found = reports(
+        "targets --rounds=1 --duration=50ms --text-size=20MB --set=region.lanes=4 beside-replay",
+    );
+    assert!(found[0]["ratio"].as_f64() > Some(0.0), "{found:?}");
+}
+
+#[test]
 fn durable_run_reads_its_journal_back_and_reports_a_ratio() {
     assert!(reports("durable --size=8MiB --rounds=1 --warm")[0]["ratio"].as_f64() > Some(0.0));
 }

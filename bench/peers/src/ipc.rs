@@ -54,7 +54,7 @@ pub fn measure(transport: &impl Transport, run: &Run) -> Result<Figures> {
     match run.work {
         Work::Stream => stream(transport, run),
         Work::RoundTrip => ping_pong(transport, run),
-        Work::ManyWriters => bail!("only a server has many writers"),
+        Work::ManyWriters | Work::FanOut => bail!("only a server has many connections"),
     }
 }
 

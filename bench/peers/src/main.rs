@@ -7,6 +7,8 @@ mod iceoryx;
 mod ipc;
 mod measure;
 mod nats;
+#[path = "../../src/targets/reader_loop.rs"]
+mod reader_loop;
 mod record;
 mod redis;
 mod server;
@@ -69,6 +71,8 @@ enum Work {
     RoundTrip,
     /// 1,000 connections to a server, each with one record at a time
     ManyWriters,
+    /// One publisher to 1,000 subscribers of core NATS, which stores nothing
+    FanOut,
 }
 
 impl Run {
@@ -101,6 +105,10 @@ fn measure(run: &Run) -> anyhow::Result<Figures> {
         message_size <= most,
         "a message has at most {most} bytes, and not {message_size}"
     );
+    if let Work::FanOut = run.work {
+        anyhow::ensure!(matches!(run.peer, Peer::Nats), "only nats runs fan-out");
+        return nats::Nats::start(&run.dir, nats::Fsync::Default)?.fan_out(run);
+    }
     match run.peer {
         Peer::Aeron => ipc::measure(&aeron::Driver::start(aeron::TermTuning::LARGE)?, run),
         Peer::AeronSmallTerms => {

@@ -1,14 +1,17 @@
-//! NATS JetStream: one stream on files, with one replica.
+//! NATS: a JetStream stream on files with one replica, or a core subject with many subscribers.
 
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::measure::Figures;
+use crate::reader_loop::{FAN_OUT_READERS, ReaderConnections, ReaderProtocol};
 use crate::record::Records;
 use crate::server::{CheckMessage, Client, Server, split_line};
 use crate::writer_loop::ServerMessage;
+use crate::{Run, stop};
 
 const CONNECT: &str = "CONNECT {\"verbose\":false,\"pedantic\":false}\r\n";
 
@@ -53,6 +56,32 @@ impl Nats {
             r#"{"name":"S","subjects":["s"],"storage":"file"}"#,
         )?;
         Ok(nats)
+    }
+
+    /// Publishes to the subject `f`, which no stream stores.
+    pub fn fan_out(mut self, run: &Run) -> Result<Figures> {
+        ensure!(run.pack == 1, "each message has one record");
+        let mut records = run.records();
+        let mut readers = ReaderConnections::new(records.body())?;
+        for _ in 0..FAN_OUT_READERS {
+            let mut socket = TcpStream::connect(self.server.address)?;
+            socket.write_all(format!("{CONNECT}SUB f 1\r\nPING\r\n").as_bytes())?;
+            // The server has the subscription once it has answered the PING.
+            let mut lines = BufReader::new(&socket).lines();
+            while lines.next().context("NATS closed a connection")?? != "PONG" {}
+            readers.add(socket, 0)?;
+        }
+        let head = format!("PUB f {}\r\n", records.message_size());
+        let rate = readers.measure_fan_out::<Self>(run.duration, |count| {
+            stop::check()?;
+            for _ in 0..count {
+                self.server.out.extend(head.as_bytes());
+                records.append_next(&mut self.server.out);
+                self.server.out.extend(b"\r\n");
+            }
+            self.server.flush()
+        })?;
+        Ok(Figures::Rate(rate))
     }
 
     fn request(&mut self, api: &str, body: &str) -> Result<()> {
@@ -188,5 +217,30 @@ impl Client for Nats {
             len: input.len() - rest.len(),
             is_acknowledgement,
         }))
+    }
+}
+
+impl ReaderProtocol for Nats {
+    #[inline]
+    fn parse(
+        input: &[u8],
+        out: &mut Vec<u8>,
+        mut check: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<Option<usize>> {
+        let Some((line, rest)) = split_line(input) else {
+            return Ok(None);
+        };
+        let line_len = input.len() - rest.len();
+        if let Some(digits) = line.strip_prefix(b"MSG f 1 ") {
+            let len: usize = str::from_utf8(digits)?.parse()?;
+            let Some(message) = rest.get(..len + 2) else {
+                return Ok(None);
+            };
+            check(&message[..len])?;
+            return Ok(Some(line_len + message.len()));
+        }
+        ensure!(line == b"PING", "NATS said {}", line.escape_ascii());
+        out.extend(b"PONG\r\n");
+        Ok(Some(line_len))
     }
 }

@@ -5,6 +5,8 @@ mod compare;
 mod files;
 mod local;
 mod peers;
+mod reader_loop;
+mod readers;
 mod remote;
 pub mod served;
 mod writer_loop;
@@ -48,7 +50,8 @@ pub struct TargetsBench {
     /// fetched]
     #[arg(long, value_name = "DIR")]
     text: Option<PathBuf>,
-    /// How much of that text is published; it is repeated if there is less
+    /// How much of that text is published; it is repeated if there is less. The log of
+    /// beside-replay has this size too
     #[arg(long, value_name = "SIZE", default_value = "600MB")]
     text_size: ByteSize,
     /// Draw the ratios in this SVG file
@@ -59,6 +62,8 @@ pub struct TargetsBench {
     set: Vec<String>,
     #[arg(skip)]
     corpus: OnceLock<TextCorpus>,
+    #[arg(skip)]
+    replayed: OnceLock<readers::ReplayedLog>,
     /// The average number of records in a batch, in our latest run. Relaxed: that run has ended
     /// when a baseline reads this.
     #[arg(skip)]
@@ -70,7 +75,7 @@ const IDEAL: NamedMeasureFn = ("the ideal loop", |it| {
 });
 const ORDER: NamedMeasureFn = ("order", |it| it.order("--check-in-pauses"));
 
-const ROWS: [SpeedTarget; 17] = [
+const ROWS: [SpeedTarget; 19] = [
     SpeedTarget {
         name: "order",
         unit: "batches/s",
@@ -253,6 +258,22 @@ const ROWS: [SpeedTarget; 17] = [
         goal: |_| Some(RatioTarget::AtLeast(0.6)),
         ours: files::read,
         baselines: &[("cat", files::cat)],
+    },
+    SpeedTarget {
+        name: "fan-out",
+        unit: "deliveries/s",
+        goal: |_| Some(RatioTarget::AtLeast(1.0)),
+        ours: readers::fan_out,
+        baselines: &[("core NATS", |it| {
+            peers::measure(it, "nats fan-out --size=100")
+        })],
+    },
+    SpeedTarget {
+        name: "beside-replay",
+        unit: "ns",
+        goal: |_| Some(RatioTarget::AtMost(3.0)),
+        ours: readers::beside_replay,
+        baselines: &[("alone", readers::alone)],
     },
     SpeedTarget {
         name: "delegation",
