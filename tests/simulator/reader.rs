@@ -137,6 +137,8 @@ impl SimulatedSubscriber {
             _ => (builder.last(random.u64(..50)), None),
         };
         let reached = match next {
+            // The reader's positions also count the entries that it leaves out.
+            _ if selection.is_some() => u64::MAX,
             // A remote reader's broker counts back from a later end.
             None if self.is_remote => u64::MAX,
             None => oracle.end(),

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use embarcadero_io::{BlockingPool, BlockingTask, HEALTH_CHECK_INTERVAL, SharedMutex};
 use embarcadero_protocol::admin::{AdminCall, AdminReply};
-use embarcadero_protocol::{RegionIdentity, Result};
+use embarcadero_protocol::{Error, RegionIdentity, Result};
 use embarcadero_shm::{Doorbell, Region};
 use embarcadero_storage::local_log::LocalLog;
 use embarcadero_storage::local_log::cursor_saves::CursorSaveQueue;
@@ -50,6 +50,8 @@ pub struct LocalIo {
     pub reads: Arc<BlockingPool>,
     pub calls: BlockingPool,
     saves: CursorSaveQueue,
+    /// When a reader last failed to open for lack of a server, and its error.
+    pub last_outage: SharedMutex<Option<(Instant, Error)>>,
     pub tail: SharedMutex<LocalTail>,
     thread: Thread,
 }
@@ -76,6 +78,7 @@ impl LocalIo {
             reads,
             calls,
             saves: CursorSaveQueue::default(),
+            last_outage: SharedMutex::default(),
             tail,
             thread: handle.thread().clone(),
         })

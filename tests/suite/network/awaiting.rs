@@ -2,12 +2,13 @@
 
 use std::pin::{Pin, pin};
 use std::task::{Context, Waker};
+use std::time::Duration;
 
 use embarcadero::{Batch, ErrorCode, StreamSeq, Visibility};
 use nix::sys::signal::SIGCONT;
 
 use crate::support::awaiting::{block_on, on_both_transports};
-use crate::support::numbers;
+use crate::support::{numbers, wait_until};
 
 fn is_pending<T>(future: Pin<&mut impl Future<Output = T>>) -> bool {
     future
@@ -94,5 +95,26 @@ fn futures_give_way_while_the_server_is_frozen_and_lose_nothing_when_dropped() {
         assert!(is_pending(pin!(reader.next_async())));
         publisher.send(b"3").unwrap();
         assert_eq!(reader.next().unwrap().unwrap().data, b"3");
+    });
+}
+
+#[test]
+fn reader_whose_future_was_dropped_outlasts_an_outage_longer_than_its_timeout() {
+    on_both_transports(|cluster, log| {
+        let timeout = Duration::from_secs(1);
+        let open = || log.reader().follow().timeout(timeout).open().unwrap();
+        let [mut idle, mut waiting] = [open(), open()];
+        assert!(is_pending(pin!(idle.next_async())));
+        cluster.site.stop();
+        let error = block_on(waiting.next_async()).unwrap().unwrap_err();
+        assert_eq!(error.code(), ErrorCode::NoServer);
+        cluster.serve();
+        cluster.site.publish(b"1");
+        wait_until("the connection has heard of the server", || {
+            log.reader()
+                .open()
+                .is_ok_and(|mut it| it.next().is_some_and(|it| it.is_ok()))
+        });
+        assert_eq!(block_on(idle.next_async()).unwrap().unwrap().data, b"1");
     });
 }

@@ -1,12 +1,13 @@
 //! Reads with an end, and reads backwards.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use embarcadero::{ErrorCode, Record, Visibility};
+use embarcadero::{ErrorCode, Item, Record, Visibility};
 
 use super::{append, next_texts, read_texts};
 use crate::support::awaiting::on_both_transports;
-use crate::support::{numbers, seed};
+use crate::support::process::{TestServer, lines};
+use crate::support::{NO_JOURNAL, numbers, seed};
 
 #[test]
 fn random_ranges_match_a_slice_of_the_whole_log() {
@@ -102,4 +103,37 @@ fn follower_waits_for_its_last_record_and_then_ends() {
         let error = of_room().reverse().follow().open().unwrap_err();
         assert_eq!(error.code(), ErrorCode::Invalid);
     });
+}
+
+#[test]
+fn reverse_reader_waits_for_a_server_that_restarts_between_its_pages() {
+    on_both_transports(|cluster, log| {
+        cluster.site.publish(numbers(1..=500).join("\n").as_bytes());
+        let mut reader = log.reader().reverse().open().unwrap();
+        assert_eq!(next_texts(&mut reader, 64), numbers((437..=500).rev()));
+        cluster.site.stop();
+        // The next page begins while there is no server.
+        let mut rest = Vec::new();
+        if let Some(Item::Batch(batch)) =
+            reader.next_item_within(Duration::from_millis(300)).unwrap()
+        {
+            rest.push(batch.stream_seq.to_string());
+        }
+        cluster.serve();
+        rest.extend(next_texts(&mut reader, usize::MAX));
+        assert_eq!(rest, numbers((1..=436).rev()));
+    });
+}
+
+#[test]
+fn reverse_reader_does_not_continue_in_another_log() {
+    let mut site = TestServer::serving(&[NO_JOURNAL]);
+    site.publish(&lines("old", 500, 10));
+    let mut reader = site.log().reader().reverse().open().unwrap();
+    assert_eq!(next_texts(&mut reader, 64).len(), 64);
+    site.stop();
+    site.serve(&[NO_JOURNAL]);
+    site.publish(&lines("new", 500, 10));
+    let error = reader.next().unwrap().unwrap_err();
+    assert_eq!(error.code(), ErrorCode::NoServer);
 }

@@ -505,6 +505,7 @@ impl ReaderBuilder {
             needs_journal: self.level == Some(Level::Durable),
             in_place: self.in_place,
             timeout: self.timeout,
+            is_continuation: false,
             line_end: self.line_end.filter(|_| !self.reverse),
         }
     }
@@ -529,11 +530,12 @@ impl ReaderBuilder {
         }
         let log = self.log.clone();
         let query = options.query;
-        let open = move |query| {
+        let open = move |query, is_continuation| {
             forward_source(
                 &log,
                 SourceOptions {
                     query,
+                    is_continuation,
                     ..options.clone()
                 },
             )

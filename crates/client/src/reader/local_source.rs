@@ -7,6 +7,7 @@ use embarcadero_io::{HEALTH_CHECK_INTERVAL, IdleStrategy, process_actor};
 use embarcadero_protocol::admin::AdminCall;
 use embarcadero_protocol::{BatchPayload, Error, ErrorCode, Result, StreamSeq};
 use embarcadero_shm::Region;
+use embarcadero_storage::history::inherited_entries::InheritedEntriesByIncarnation;
 use embarcadero_storage::journal::{BackgroundReadOptions, ReadOnlyJournal};
 use embarcadero_storage::local_log::offline::OfflineLog;
 use embarcadero_storage::local_log::outage::ServerOutage;
@@ -82,11 +83,7 @@ impl LocalSource {
         stream: VersionedStreamId,
         is_selected: bool,
     ) -> Result<SelectionChange> {
-        let inherited = self
-            .monitor
-            .log()
-            .known_history
-            .inherited_by(self.monitor.identity());
+        let inherited = self.history();
         self.streams.select(stream, is_selected, &inherited)?;
         let change = if is_selected {
             SelectionChange::Add(vec![stream.id])
@@ -328,8 +325,12 @@ impl LocalSource {
         if self.streams.handles.is_empty() {
             return Ok(());
         }
-        let history = &self.monitor.log().known_history;
-        self.streams
-            .require_in(&history.inherited_by(self.monitor.identity()))
+        self.streams.require_in(&self.history())
+    }
+
+    /// The incarnation that is being read, and what it has inherited.
+    pub fn history(&self) -> InheritedEntriesByIncarnation {
+        let known = &self.monitor.log().known_history;
+        known.inherited_by(self.monitor.identity())
     }
 }

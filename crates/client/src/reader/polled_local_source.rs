@@ -6,10 +6,12 @@
 //! pools.
 
 use std::task::{Poll, Waker, ready};
+use std::time::Instant;
 
 use embarcadero_io::{BlockingTask, PoolOffloadableValue};
 use embarcadero_protocol::admin::{AdminCall, AdminReply};
 use embarcadero_protocol::{Error, ErrorCode, Result, StreamSeq};
+use embarcadero_storage::history::inherited_entries::InheritedEntriesByIncarnation;
 use embarcadero_storage::local_log::LocalLog;
 use embarcadero_storage::read::frames::{self, FillEnd};
 use embarcadero_storage::read::{DrainEnd, JoinOutcome, SubscriberHandle};
@@ -95,11 +97,26 @@ impl PolledLocalSource {
     pub fn open(io: ProcessOwned<LocalIo>, log: &LocalLog, options: SourceOptions) -> Self {
         let mut this = Self::new(io, None, FrameBuffer::new(options.lines(), None));
         let log = log.clone();
-        this.source.offload(&this.io.reads, move |slot| {
-            JobResult::Started(LocalSource::new(&log, options).and_then(|source| {
+        let outage = this.io.last_outage.clone();
+        let queued_at = Instant::now();
+        // Opening may wait for the server, so it must not hold up the other readers' reads.
+        this.source.offload(&this.io.calls, move |slot| {
+            // An open that has queued through an outage does not wait out its timeout again.
+            if let Some((failed_at, error)) = &*outage.lock()
+                && failed_at.saturating_duration_since(queued_at) > options.timeout
+            {
+                return JobResult::Started(Err(error.clone()));
+            }
+            let result = LocalSource::new(&log, options).and_then(|source| {
                 slot.insert(Box::new(without_blocking_features(source)))
                     .wait_for_start()
-            }))
+            });
+            if let Err(error) = &result
+                && error.code() == ErrorCode::NoServer
+            {
+                *outage.lock() = Some((Instant::now(), error.clone()));
+            }
+            JobResult::Started(result)
         });
         this
     }
@@ -160,7 +177,7 @@ impl PolledLocalSource {
 
     fn after_fill(&mut self, end: Result<FillEnd>, if_caught_up: NextFetch) {
         let source = opened(&mut self.source);
-        source.scan.cursor.release_buffers(FILL_BYTES);
+        source.scan.cursor.release_buffers(0);
         match end {
             Ok(FillEnd::CaughtUp) => self.next_fetch = if_caught_up,
             Ok(FillEnd::OutOfBudget) => self.next_fetch = NextFetch::InPool,
@@ -331,6 +348,11 @@ impl PolledSource for PolledLocalSource {
 
     fn last_passed(&self) -> Option<StreamSeq> {
         self.frames.last_passed()
+    }
+
+    fn history(&self) -> InheritedEntriesByIncarnation {
+        let source = self.source.get().expect("the job has ended");
+        source.as_ref().expect(OPENED).history()
     }
 
     fn select(&mut self, stream: VersionedStreamId, is_selected: bool) -> Result<()> {

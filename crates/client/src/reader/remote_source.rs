@@ -8,6 +8,7 @@ use std::task::{Poll, Waker, ready};
 use embarcadero_io::BlockingTask;
 use embarcadero_protocol::admin::AdminReply;
 use embarcadero_protocol::{ErrorCode, Result, StreamSeq};
+use embarcadero_storage::history::inherited_entries::InheritedEntriesByIncarnation;
 
 use super::frame_buffer::FrameBuffer;
 use super::item::Item;
@@ -29,7 +30,7 @@ impl RemoteSource {
         let frames = FrameBuffer::new(options.lines(), None);
         let subscription = RemoteSubscription::new(options.query, options.streams, options.timeout);
         Self {
-            id: connection.with(|it| it.subscribe(subscription)),
+            id: connection.with(|it| it.subscribe(subscription, options.is_continuation)),
             connection,
             frames,
             save: None,
@@ -73,15 +74,17 @@ impl PolledSource for RemoteSource {
         self.frames.last_passed()
     }
 
+    fn history(&self) -> InheritedEntriesByIncarnation {
+        self.connection.with(|it| it.history(self.id))
+    }
+
     fn select(&mut self, stream: VersionedStreamId, is_selected: bool) -> Result<()> {
         self.connection
             .with(|it| it.select(self.id, stream, is_selected))
     }
 
     fn poll_selected(&mut self, waker: &Waker) -> Poll<Result<()>> {
-        self.connection
-            .with(|it| it.poll_selected(self.id, waker))
-            .map(Ok)
+        self.connection.with(|it| it.poll_selected(self.id, waker))
     }
 
     fn begin_save(&mut self, cursor: &NamedCursor, position: StreamSeq) {

@@ -8,7 +8,10 @@ use std::task::{Poll, Waker, ready};
 
 use embarcadero_protocol::records::{self, RecordIter};
 use embarcadero_protocol::wire::{ReadBound, ReadStart};
-use embarcadero_protocol::{Error, ErrorCode, GlobalSeq, Result, StreamScope, StreamSeq};
+use embarcadero_protocol::{
+    Error, ErrorCode, GlobalSeq, RegionIdentity, Result, StreamScope, StreamSeq,
+};
+use embarcadero_storage::history::inherited_entries::InheritedEntriesByIncarnation;
 use embarcadero_storage::read::ReadQuery;
 
 use super::item::{Delivery, Item, Record, RecordCopier};
@@ -21,8 +24,9 @@ const MAX_PAGE_RECORDS: u64 = 1 << 16;
 /// About the most bytes that are kept of a page. Its older records are read again for the next.
 const MAX_PAGE_BYTES: usize = 16 << 20;
 
-/// Opens a source that reads forwards.
-pub type OpenForwardSource = Box<dyn Fn(ReadQuery) -> Result<Box<dyn PolledSource>> + Send + Sync>;
+/// Opens a source that reads forwards. The flag is true if an earlier page has been read.
+pub type OpenForwardSource =
+    Box<dyn Fn(ReadQuery, bool) -> Result<Box<dyn PolledSource>> + Send + Sync>;
 
 /// Gives a reader its records newest first, each as a batch of its own.
 pub struct ReverseSource {
@@ -43,6 +47,8 @@ pub struct ReverseSource {
     /// True if the page has lost its oldest records for lack of room, or has damaged ones.
     is_page_partial: bool,
     is_last_page: bool,
+    /// The newest entry of the first page, and the incarnation that it was read in.
+    newest: Option<(GlobalSeq, RegionIdentity)>,
     copier: RecordCopier,
     current: Option<Record>,
     /// The current record's bytes after their length.
@@ -66,12 +72,13 @@ impl ReverseSource {
             page_bytes: 0,
             is_page_partial: false,
             is_last_page: false,
+            newest: None,
             copier: RecordCopier::default(),
             current: None,
             framed: Vec::new(),
         };
         if source.is_finding_oldest {
-            source.forward = Some((source.open)(query)?);
+            source.forward = Some((source.open)(query, false)?);
         } else {
             source.open_page()?;
         }
@@ -82,10 +89,11 @@ impl ReverseSource {
         self.page_records = self.page_records.min(self.remaining);
         self.page_bytes = 0;
         self.is_page_partial = false;
-        self.forward = Some((self.open)(ReadQuery {
+        let query = ReadQuery {
             start: ReadStart::Last(self.page_records),
             ..self.query
-        })?);
+        };
+        self.forward = Some((self.open)(query, self.newest.is_some())?);
         Ok(())
     }
 
@@ -105,7 +113,9 @@ impl ReverseSource {
                     self.page.push_back(Err(error));
                 }
                 Ok(false) => {
+                    let history = forward.history();
                     self.forward = None;
+                    self.require_same_history(&history)?;
                     self.end_page();
                 }
                 Ok(true) => {
@@ -132,6 +142,36 @@ impl ReverseSource {
             }
         }
         Poll::Ready(Ok(()))
+    }
+
+    /// Fails unless the page that has just been read continues the pages before it.
+    fn require_same_history(&mut self, history: &InheritedEntriesByIncarnation) -> Result<()> {
+        let Some((newest, seen_in)) = self.newest else {
+            let entries = self.page.iter().filter_map(|it| match it {
+                Ok(record) => Some(record.global_seq),
+                Err(error) => error.number().map(GlobalSeq),
+            });
+            self.newest = entries.max().map(|entry| (entry, history.identity));
+            return Ok(());
+        };
+        if history.identity.log != seen_in.log {
+            let why = "the server has begun another log during the read";
+            return Err(Error::new(ErrorCode::NoServer, why));
+        }
+        // While no server runs, the journal may lack entries that the lost region had.
+        let has_gap = match (self.query.scope, self.query.bound, self.page.back()) {
+            (StreamScope::Stream(_), ReadBound::Record(due), Some(Ok(record))) => {
+                record.position < due
+            }
+            _ => false,
+        };
+        if has_gap || !history.has_entry(newest, seen_in.incarnation) {
+            let why = format!("entry {newest} may not be in the log as it was read");
+            return Err(Error::new(ErrorCode::Rewound, why)
+                .with_help("read again")
+                .with_number(0));
+        }
+        Ok(())
     }
 
     /// Decides where the next page ends, if there is one, and drops the records before `oldest`.
@@ -237,6 +277,10 @@ impl PolledSource for ReverseSource {
 
     fn last_passed(&self) -> Option<StreamSeq> {
         None
+    }
+
+    fn history(&self) -> InheritedEntriesByIncarnation {
+        unreachable!("a reverse source is not the page of another")
     }
 
     fn select(&mut self, _: VersionedStreamId, _: bool) -> Result<()> {

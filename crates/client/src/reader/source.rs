@@ -6,6 +6,7 @@ use std::time::Duration;
 use embarcadero_protocol::admin::{CursorMove, CursorSelector, no_journal};
 use embarcadero_protocol::records::DelimitedRecords;
 use embarcadero_protocol::{Error, ErrorCode, Result, StreamSeq};
+use embarcadero_storage::history::inherited_entries::InheritedEntriesByIncarnation;
 use embarcadero_storage::read::ReadQuery;
 
 use super::item::Item;
@@ -30,6 +31,10 @@ pub trait PolledSource: Send + Sync {
     /// Returns the last record that the source has returned or skipped, once it has reached the
     /// start.
     fn last_passed(&self) -> Option<StreamSeq>;
+
+    /// Returns the incarnation that the items so far are from, and what it has inherited. Call this
+    /// only when the last poll was ready and has not failed.
+    fn history(&self) -> InheritedEntriesByIncarnation;
 
     /// Begins to add a stream to a reader of several, or to remove it.
     fn select(&mut self, stream: VersionedStreamId, is_selected: bool) -> Result<()>;
@@ -57,6 +62,10 @@ pub struct SourceOptions {
     pub in_place: bool,
     /// How long to wait for a sign of life from the server.
     pub timeout: Duration,
+    /// True if the source continues a reader that has reached the server before. It then waits for
+    /// brokers that are gone, where a new reader would fail at once.
+    #[cfg_attr(not(feature = "tcp"), expect(dead_code))]
+    pub is_continuation: bool,
     /// If set, the source also joins each batch's records, with this byte after each.
     pub line_end: Option<u8>,
 }

@@ -30,6 +30,10 @@ const MAX_EXTRA_WINDOW: usize = 64 << 20;
 /// A connection that has had no subscription or call for this long is closed.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// The most time that one tick counts, so that a pause of this process does not count against the
+/// server.
+const MAX_TICK: Duration = HEALTH_CHECK_INTERVAL.saturating_mul(4);
+
 /// The state of a `Log`'s shared connection.
 pub struct Multiplexer {
     remote: RemoteLog,
@@ -65,9 +69,16 @@ const SUBSCRIBED: &str = "a reader removes its subscription only when it is done
 
 /// The calls of readers and callers.
 impl Multiplexer {
-    pub fn subscribe(&mut self, mut subscription: RemoteSubscription) -> u64 {
+    pub fn subscribe(
+        &mut self,
+        mut subscription: RemoteSubscription,
+        is_continuation: bool,
+    ) -> u64 {
         let id = self.begin();
-        subscription.timer = SilenceTimer::new(subscription.timer.timeout, self.contact);
+        // A continuation keeps the timer that counts all contact since the multiplexer began.
+        if !is_continuation {
+            subscription.timer = SilenceTimer::new(subscription.timer.timeout, self.contact);
+        }
         self.subscriptions.insert(id, subscription);
         self.unsent.insert(id);
         id
@@ -81,6 +92,7 @@ impl Multiplexer {
 
     /// Ready once a broker has found the subscription's start.
     pub fn poll_start(&mut self, id: u64, waker: &Waker) -> Poll<Result<()>> {
+        self.apply_timeout(id);
         let subscription = self.subscription(id);
         if subscription.has_start {
             return Poll::Ready(Ok(()));
@@ -99,6 +111,7 @@ impl Multiplexer {
         frames: &mut Vec<u8>,
         waker: &Waker,
     ) -> Poll<Result<bool>> {
+        self.apply_timeout(id);
         let subscription = self.subscriptions.get_mut(&id).expect(SUBSCRIBED);
         if subscription.has_frames() {
             if let Some(bytes) = subscription.take_frames(frames, &mut self.spare_window) {
@@ -111,6 +124,23 @@ impl Multiplexer {
         }
         subscription.wait(waker);
         Poll::Pending
+    }
+
+    /// Ends a subscription whose timer has run out, unless the server has come back since.
+    fn apply_timeout(&mut self, id: u64) {
+        let contact = self.contact;
+        let subscription = self.subscription(id);
+        if let Some(error) = subscription.timed_out.take()
+            && subscription.timer.is_still_silent(contact)
+        {
+            self.cancel(id, Some(error));
+        }
+    }
+
+    /// The incarnation that a subscription's frames are from, and what it has inherited.
+    pub fn history(&mut self, id: u64) -> InheritedEntriesByIncarnation {
+        let identity = self.subscription(id).identity;
+        self.remote.known_history.inherited_by(identity)
     }
 
     /// Stops the subscription's timeout, until its reader waits again.
@@ -147,11 +177,15 @@ impl Multiplexer {
     }
 
     /// Ready once no broker reads for the subscription with an earlier selection.
-    pub fn poll_selected(&mut self, id: u64, waker: &Waker) -> Poll<()> {
+    pub fn poll_selected(&mut self, id: u64, waker: &Waker) -> Poll<Result<()>> {
+        self.apply_timeout(id);
         let subscription = self.subscription(id);
+        if let Some(error) = &subscription.failure {
+            return Poll::Ready(Err(error.clone()));
+        }
         if subscription.state != SubscriptionState::Active || subscription.unconfirmed_selects == 0
         {
-            return Poll::Ready(());
+            return Poll::Ready(Ok(()));
         }
         subscription.waker = Some(waker.clone());
         Poll::Pending
@@ -353,7 +387,7 @@ impl Multiplexer {
         let subscription = self.subscriptions.get_mut(&id).expect(SUBSCRIBED);
         subscription.subscribe(id, |frame| pool.send(broker, frame));
         subscription.state = SubscriptionState::Active;
-        subscription.incarnation = pool.incarnation();
+        subscription.identity = pool.identity();
         self.active += 1;
     }
 
@@ -385,7 +419,7 @@ impl Multiplexer {
         if let AdminCall::SetCursor(cursor_move) = &mut pending.call
             && let Some(subscription) = pending.saves_for.and_then(|id| self.subscriptions.get(&id))
         {
-            cursor_move.seen_in = Some(subscription.incarnation);
+            cursor_move.seen_in = Some(subscription.identity.incarnation);
         }
         match encode_call(&pending.call) {
             Ok(json) => {
@@ -467,7 +501,7 @@ impl Multiplexer {
             }
             match subscription.rewind(survivor, is_exact, durable) {
                 Ok(is_done) => {
-                    subscription.incarnation = incarnation;
+                    subscription.identity.incarnation = incarnation;
                     ended.extend(is_done.then_some((id, None)));
                 }
                 Err(error) => {
@@ -590,8 +624,7 @@ impl Multiplexer {
 /// Timeouts and endings.
 impl Multiplexer {
     fn tick(&mut self, now: MonotonicTime) {
-        // The cap keeps a pause of this process from counting against the server.
-        let elapsed = now.since(self.ticked_at).min(4 * HEALTH_CHECK_INTERVAL);
+        let elapsed = now.since(self.ticked_at).min(MAX_TICK);
         self.ticked_at = now;
         self.calls.resume_postponed();
         for (id, error) in std::mem::take(&mut self.refused) {
@@ -620,15 +653,19 @@ impl Multiplexer {
     fn count_silence(&mut self, elapsed: Duration) {
         let Some(pool) = &self.pool else { return };
         let contact = self.contact;
-        let mut expired = Vec::new();
-        for (&id, subscription) in &mut self.subscriptions {
+        for subscription in self.subscriptions.values_mut() {
+            // A reader that polls now and then has waited in between, too.
+            subscription.unpolled_for = (subscription.unpolled_for + elapsed).min(MAX_TICK);
             let is_waiting =
                 std::mem::take(&mut subscription.has_polled) || subscription.waker.is_some();
-            if is_waiting
-                && subscription.state != SubscriptionState::Finished
-                && subscription.timer.add_silence(elapsed, contact)
-            {
-                expired.push((id, pool.timeout_error(subscription.timer.timeout)));
+            if !is_waiting || subscription.state == SubscriptionState::Finished {
+                continue;
+            }
+            let waited = std::mem::take(&mut subscription.unpolled_for);
+            subscription.timed_out = None;
+            if subscription.timer.add_silence(waited, contact) {
+                subscription.timed_out = Some(pool.timeout_error(subscription.timer.timeout));
+                self.wakers.extend(subscription.waker.take());
             }
         }
         let mut expired_calls = Vec::new();
@@ -644,9 +681,6 @@ impl Multiplexer {
             };
             expired_calls.push((id, error));
         }
-        for (id, error) in expired {
-            self.cancel(id, Some(error));
-        }
         for (id, error) in expired_calls {
             self.complete_call(id, Err(error));
         }
@@ -656,10 +690,9 @@ impl Multiplexer {
     /// wait for a broker to come back.
     fn fail_uncontacted(&mut self, error: &Error) {
         let contact = self.contact;
-        // The newest subscriptions have the highest ids.
-        while let Some(&id) = self.unsent.last()
-            && !self.subscription(id).timer.has_had_contact(contact)
-        {
+        let is_uncontacted = |id: &u64| !self.subscriptions[id].timer.has_had_contact(contact);
+        let uncontacted: Vec<_> = self.unsent.iter().copied().filter(is_uncontacted).collect();
+        for id in uncontacted {
             self.finish(id, Some(error.clone()));
         }
         for id in self

@@ -36,6 +36,11 @@ impl SilenceTimer {
             || contact.broker_frames > self.at_start.broker_frames
     }
 
+    /// True if the server has shown no sign of life since silence was last counted.
+    pub fn is_still_silent(&self, contact: ContactCounts) -> bool {
+        self.signs_of_life == contact.signs_of_life
+    }
+
     /// Counts a time in which the server was silent. Returns true once the timeout has run out.
     pub fn add_silence(&mut self, elapsed: Duration, contact: ContactCounts) -> bool {
         if self.signs_of_life != contact.signs_of_life {

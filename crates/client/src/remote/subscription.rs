@@ -10,7 +10,8 @@ use embarcadero_protocol::wire::{
     self, BrokerFrame, ClientFrame, NO_END, ReadStart, TrailingBytes,
 };
 use embarcadero_protocol::{
-    BatchPayload, Error, ErrorCode, EventKind, GlobalSeq, Result, StreamId, StreamScope, StreamSeq,
+    BatchPayload, Error, ErrorCode, EventKind, GlobalSeq, RegionIdentity, Result, StreamId,
+    StreamScope, StreamSeq,
 };
 use embarcadero_shm::crc::payload_crc;
 use embarcadero_storage::read::{ReadQuery, rewound};
@@ -47,7 +48,7 @@ pub struct RemoteSubscription {
     /// The last entry that must stay in the log for all the frames so far to remain true.
     depends_on: u64,
     /// The incarnation that is known to have those entries.
-    pub incarnation: u64,
+    pub identity: RegionIdentity,
     /// Why the log can no longer be known to have those entries.
     pub lost_history: Option<Error>,
     /// True once a broker has found the start.
@@ -69,7 +70,12 @@ pub struct RemoteSubscription {
     pub waker: Option<Waker>,
     /// True if the reader has waited since the last check of the timeouts.
     pub has_polled: bool,
+    /// The silence that has passed since the reader last waited.
+    pub unpolled_for: Duration,
     pub timer: SilenceTimer,
+    /// Set once the timer has run out. The reader fails only if it polls before the server is back,
+    /// since a future that has been dropped leaves its waker here too.
+    pub timed_out: Option<Error>,
     /// The time for which brokers have had no room for the subscription.
     pub refused_for: Duration,
 }
@@ -82,7 +88,7 @@ impl RemoteSubscription {
             streams,
             first_start: query.start,
             depends_on: 0,
-            incarnation: 0,
+            identity: RegionIdentity::default(),
             lost_history: None,
             has_start: false,
             failure: None,
@@ -94,6 +100,8 @@ impl RemoteSubscription {
             is_relaxed: false,
             waker: None,
             has_polled: false,
+            unpolled_for: Duration::ZERO,
+            timed_out: None,
             timer: SilenceTimer::new(timeout, ContactCounts::default()),
             refused_for: Duration::ZERO,
         }
