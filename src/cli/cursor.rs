@@ -31,7 +31,7 @@ pub struct CursorCommandArgs {
     /// --all
     #[arg(long, global = true, conflicts_with_all = ["stream", "all"])]
     several: bool,
-    /// For set and delete: select the cursor of `read` with these --prefix flags
+    /// Select only the cursors of `read` with these --prefix flags
     #[arg(long, value_name = "P", global = true, conflicts_with_all = ["stream", "all"])]
     prefix: Vec<String>,
     /// For an admin: select the cursors of this actor, or `shared`, or `unowned` for cursors from
@@ -111,18 +111,27 @@ impl CursorCommandArgs {
         }
         // A cursor of all streams has no stream, and neither has `--all`.
         if self.stream.is_some() || self.all || self.selects_several() {
-            cursors.retain(|it| it.stream == self.stream && it.several == self.selects_several());
+            let hash = StreamScope::several(&self.prefix).prefixes_hash();
+            cursors.retain(|it| {
+                it.stream == self.stream
+                    && it.several == self.selects_several()
+                    && it.prefixes_hash == hash
+            });
         }
         if self.json {
             return output::print_json_lines(&cursors);
         }
         let rows = cursors.iter().map(|cursor| {
-            let streams = if cursor.several { "(several)" } else { "(all)" };
+            let streams = match &cursor.prefixes_hash {
+                Some(hash) => format!("(prefixes {hash})"),
+                None if cursor.several => "(several)".into(),
+                None => "(all)".into(),
+            };
             [
                 escaped(&cursor.name),
                 cursor.position.to_string(),
                 cursor.lag.to_string(),
-                escaped(cursor.stream.as_deref().unwrap_or(streams)),
+                escaped(cursor.stream.as_deref().unwrap_or(&streams)),
                 escaped(cursor.actor.as_deref().unwrap_or("(own)")),
             ]
         });

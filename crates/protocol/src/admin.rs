@@ -366,6 +366,9 @@ pub struct CursorInfo {
     /// which streams those readers read, so `lag` counts the records of all streams.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub several: bool,
+    /// For a cursor of prefixes, a hash of the prefixes. The server does not store their texts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub prefixes_hash: Option<String>,
     /// The last record that was delivered, or zero.
     pub position: StreamSeq,
     /// The number of records after `position` that the cursor's actor may read.
@@ -390,6 +393,7 @@ impl CursorInfo {
             name,
             stream,
             several: false,
+            prefixes_hash: None,
             position,
             lag,
             actor,

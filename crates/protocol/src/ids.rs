@@ -107,6 +107,14 @@ impl StreamScope {
         Self::Several(distinct.into_iter().fold(0, u64::wrapping_add))
     }
 
+    /// The hash of the scope's prefixes in hexadecimal, if it has any.
+    pub fn prefixes_hash(self) -> Option<String> {
+        match self {
+            Self::Several(hash @ 1..) => Some(format!("{hash:016x}")),
+            _ => None,
+        }
+    }
+
     /// True if the scope's positions count the records of all streams.
     #[inline]
     pub fn counts_all_streams(self) -> bool {

@@ -43,11 +43,11 @@ pub struct ReadCommandArgs {
     /// Read the streams whose names begin with P, including those that are created later
     #[arg(long, value_name = "P")]
     prefix: Vec<String>,
-    /// Read every stream that you are allowed to. With more than one stream, --from and --to count
-    /// entries (global_seq), so page with --cursor
+    /// Read every stream that you are allowed to
     #[arg(long, conflicts_with_all = ["stream", "prefix"])]
     all: bool,
-    /// Start at this stream_seq [default: the first record that is kept]
+    /// Start at this stream_seq, or for several streams at this global_seq [default: the first
+    /// record that is kept]
     #[arg(long, value_name = "N", group = "start")]
     from: Option<u64>,
     /// Start this long ago (5m), or at a time that `date -d` takes ('2026-01-31 09:30', yesterday,
@@ -58,7 +58,8 @@ pub struct ReadCommandArgs {
     /// Start this many records before the end
     #[arg(long, value_name = "N", group = "start")]
     last: Option<u64>,
-    /// End with this stream_seq; --last then counts back from there
+    /// End with this stream_seq, or for several streams with this global_seq; --last then counts
+    /// back from there
     #[arg(long, value_name = "N", group = "bound")]
     to: Option<u64>,
     /// End with the last record of this time or earlier, written as for --since
@@ -124,6 +125,14 @@ fn parse_time(text: &str) -> Result<SystemTime, &'static str> {
 
 impl ReadCommandArgs {
     pub fn run(self) -> Result<()> {
+        if let (Some(from), Some(to)) = (self.from, self.to)
+            && from > to.saturating_add(1)
+        {
+            return Err(
+                Error::invalid(format!("--from {from} lies after --to {to}"))
+                    .with_help("--from is the older end of the range, also with --reverse"),
+            );
+        }
         self.print()
             .map_err(|error| self.explain_trimmed_cursor(error))
     }
@@ -193,6 +202,7 @@ impl ReadCommandArgs {
             reader: self.open(&log, line_end)?,
             printer,
             saved_at: self.cursor.is_some().then(Instant::now),
+            has_bound: self.to.is_some() || self.until.is_some(),
             failure: None,
         };
         output::ignore_broken_pipe(print_loop.run())?;
@@ -288,6 +298,8 @@ struct ReadCommandLoop {
     printer: RecordPrinter,
     /// When the cursor was last saved. `None` without `--cursor`.
     saved_at: Option<Instant>,
+    /// True with `--to` or `--until`.
+    has_bound: bool,
     /// The reader's last error.
     failure: Option<Error>,
 }
@@ -341,6 +353,10 @@ impl ReadCommandLoop {
             .as_ref()
             .is_some_and(|error| matches!(error.code(), ErrorCode::NoServer | ErrorCode::Rewound));
         if self.saved_at.is_none() || is_cut_off {
+            return Ok(true);
+        }
+        // The range may end before the cursor, which must not move back.
+        if self.has_bound && self.printer.last_printed.is_none() {
             return Ok(true);
         }
         // Everything that the reader has passed is printed, unless --count cut a batch short.

@@ -36,6 +36,20 @@ fn read_takes_several_streams_a_prefix_an_end_and_a_direction() {
         .run(&["cursor", "set", "c", "5", "--prefix", "r/"])
         .ok();
     assert_eq!(cluster.run(&page).text(), "6\n");
+    let listed = |prefix| {
+        cluster
+            .run(&["cursor", "list", "--json", "--prefix", prefix])
+            .json()
+    };
+    assert_eq!((listed("r/").len(), listed("x").len()), (1, 0));
+
+    // A range that ends before the cursor leaves the cursor where it is.
+    let resume = ["read", "--stream", "r/a", "--cursor", "c"];
+    assert_eq!(site.run(&resume).text(), "1\n2\n3\n");
+    assert_eq!(site.run(&[&resume[..], &["--to", "1"]].concat()).text(), "");
+    assert_eq!(site.run(&resume).text(), "");
+    site.run(&["read", "--from", "6", "--to", "2"])
+        .fails(1, &["lies after"]);
     site.run(&["read", "--stream", "x", "--stream", "typo"])
         .fails(1, &["typo"]);
 }

@@ -144,3 +144,21 @@ fn thousands_of_cursor_saves_at_once_all_succeed_and_share_syncs() {
         assert!(cursors.iter().all(|cursor| cursor.position.0 == 1));
     });
 }
+
+#[test]
+fn subscriptions_keep_no_copy_of_their_last_batch_in_the_broker() {
+    let cluster = ServerWithBrokers::start(1, &[]);
+    let log = cluster.log();
+    // A reader of events runs its own scan, and so loads each payload itself.
+    let open = |_| log.reader().events().follow().open_async();
+    let mut readers = block_on(try_join_all((0..500).map(open))).unwrap();
+    let before = cluster.brokers[0].status_field("RssAnon:");
+    cluster.site.publish(&[b'x'; 120_000]);
+    for reader in &mut readers {
+        assert_eq!(reader.next().unwrap().unwrap().data.len(), 120_000);
+    }
+    let growth_kib = cluster.brokers[0]
+        .status_field("RssAnon:")
+        .saturating_sub(before);
+    assert!(growth_kib < 16 << 10, "{growth_kib} KiB");
+}

@@ -5,6 +5,7 @@
 //! A cursor's owner is an actor, or `Shared` for callers without a token. Release 0.1 stored
 //! cursors without an owner. A caller who has no cursor of that name inherits such an unowned one.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::ops::Bound;
 use std::time::{Duration, Instant};
@@ -25,13 +26,14 @@ use super::{AdminService, lag, streams};
 const KEYS_PER_RECORD: usize = 32;
 /// The most cursors that a listing copies under the metadata's lock, which the journal agent needs.
 const CURSORS_PER_LOCK: usize = 4096;
+/// How many cursors get labels of their own in the metrics.
+const MAX_NAMED_CURSORS: usize = 32;
 /// How long a listing may read the journal to count lags.
 const LISTING_BUDGET: Duration = Duration::from_secs(1);
 /// The same budget for looking up one cursor. It is short because starting readers queue behind it.
 const LOOKUP_BUDGET: Duration = Duration::from_millis(10);
 
 /// A cursor that matches a call, before its lag and its stream's name are looked up.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct MatchedCursor {
     key: NamedCursorId,
     ownership: CursorInheritance,
@@ -39,7 +41,7 @@ struct MatchedCursor {
 }
 
 /// Where a cursor's position comes from.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum CursorInheritance {
     Owned,
     /// The key's owner has no cursor yet, and inherits the position of an unowned one.
@@ -56,6 +58,7 @@ impl MatchedCursor {
 }
 
 struct DescribedCursor {
+    key: NamedCursorId,
     info: CursorInfo,
     /// Whether the cursor is shared or unowned, and in a public stream.
     is_public: bool,
@@ -65,12 +68,15 @@ fn reply(described: Vec<DescribedCursor>) -> AdminReply {
     AdminReply::Cursors(described.into_iter().map(|cursor| cursor.info).collect())
 }
 
-/// Every cursor, divided by whether its name may be shown to anyone.
+/// The part of the cursors' state that the metrics show.
 #[derive(Debug, Default)]
-pub struct CursorsByVisibility {
-    /// The shared and the unowned cursors of public streams.
-    pub public: Vec<CursorInfo>,
-    pub private: Vec<CursorInfo>,
+pub struct CursorLags {
+    pub count: usize,
+    /// The cursors that are furthest behind, of those whose names may be shown, with the largest
+    /// lag first.
+    pub named: Vec<CursorInfo>,
+    /// The largest lag among the cursors that may not be named.
+    pub largest_other_lag: Option<u64>,
 }
 
 /// The cursors that a call is about.
@@ -235,9 +241,8 @@ fn describe(
     admin: &AdminService,
     cursors: Vec<MatchedCursor>,
     caller: Option<&CursorCallerIdentity>,
-    budget: Duration,
+    deadline: Instant,
 ) -> Result<Vec<DescribedCursor>> {
-    let deadline = Instant::now() + budget;
     let restricted = caller.filter(|caller| !caller.is_admin);
     let reader_of = |key: &NamedCursorId| match &key.owner {
         CursorOwner::Actor(actor) => Some(actor.clone()),
@@ -274,38 +279,60 @@ fn describe(
             (key.owner != own).then(|| key.owner.as_str().into())
         };
         let stream = (!key.scope.counts_all_streams()).then_some(row.name);
-        let mut info = CursorInfo::new(key.name, stream, StreamSeq(position), lag, actor);
+        let mut info = CursorInfo::new(key.name.clone(), stream, StreamSeq(position), lag, actor);
         info.several = matches!(key.scope, StreamScope::Several(_));
-        described.push(DescribedCursor { info, is_public });
+        info.prefixes_hash = key.scope.prefixes_hash();
+        described.push(DescribedCursor {
+            key,
+            info,
+            is_public,
+        });
     }
     Ok(described)
 }
 
-pub(super) fn by_visibility(admin: &AdminService) -> Result<CursorsByVisibility> {
-    let mut cursors = CursorsByVisibility::default();
-    for DescribedCursor { info, is_public } in describe_all(admin, None)? {
-        if is_public {
-            cursors.public.push(info);
-        } else {
-            cursors.private.push(info);
+/// Only the shared and the unowned cursors of public streams can be named.
+pub(super) fn lags(admin: &AdminService, shows_public_names: bool) -> Result<CursorLags> {
+    let mut lags = CursorLags::default();
+    describe_all(admin, None, |page| {
+        lags.count += page.len();
+        for DescribedCursor {
+            info, is_public, ..
+        } in page
+        {
+            if is_public && shows_public_names {
+                lags.named.push(info);
+            } else if !info.several {
+                // The lag of a cursor of several streams counts records that its readers do not
+                // want.
+                lags.largest_other_lag = lags.largest_other_lag.max(Some(info.lag));
+            }
         }
-    }
-    Ok(cursors)
+        lags.named.sort_by_key(|cursor| Reverse(cursor.lag));
+        lags.named.truncate(MAX_NAMED_CURSORS);
+    })?;
+    Ok(lags)
 }
 
 pub(super) fn list(
     admin: &AdminService,
     caller: Option<&CursorCallerIdentity>,
 ) -> Result<AdminReply> {
-    describe_all(admin, caller).map(reply)
+    let mut listed = Vec::new();
+    describe_all(admin, caller, |page| listed.extend(page))?;
+    listed.sort_by(|a, b| a.key.cmp(&b.key));
+    Ok(reply(listed))
 }
 
-/// Describes the caller's own cursors, or every cursor for an admin and for `None`.
+/// Describes the caller's own cursors, or every cursor for an admin and for `None`, a page at a
+/// time.
 fn describe_all(
     admin: &AdminService,
     caller: Option<&CursorCallerIdentity>,
-) -> Result<Vec<DescribedCursor>> {
+    mut take_page: impl FnMut(Vec<DescribedCursor>),
+) -> Result<()> {
     admin.require_journal()?;
+    let deadline = Instant::now() + LISTING_BUDGET;
     let sees_all = caller.is_none_or(|caller| caller.is_admin);
     let mut listed = Vec::new();
     let mut after = Bound::Unbounded;
@@ -326,6 +353,14 @@ fn describe_all(
         let Some(last) = last else { break };
         after = Bound::Excluded(last.clone());
         drop(metadata);
+        if listed.len() >= CURSORS_PER_LOCK {
+            take_page(describe(
+                admin,
+                std::mem::take(&mut listed),
+                caller,
+                deadline,
+            )?);
+        }
         std::thread::yield_now();
     }
     let metadata = admin.metadata.lock();
@@ -354,8 +389,8 @@ fn describe_all(
         }
     }
     drop(metadata);
-    listed.sort_unstable();
-    describe(admin, listed, caller, LISTING_BUDGET)
+    take_page(describe(admin, listed, caller, deadline)?);
+    Ok(())
 }
 
 pub(super) fn get(admin: &AdminService, name: String, of: &CursorSelector) -> Result<AdminReply> {
@@ -366,7 +401,13 @@ pub(super) fn get(admin: &AdminService, name: String, of: &CursorSelector) -> Re
         .find(&admin.metadata.lock().cursors, scope)
         .into_iter()
         .collect();
-    describe(admin, found, Some(&selection.caller), LOOKUP_BUDGET).map(reply)
+    describe(
+        admin,
+        found,
+        Some(&selection.caller),
+        Instant::now() + LOOKUP_BUDGET,
+    )
+    .map(reply)
 }
 
 /// The existing cursors of a selection, except those that the caller may not see.

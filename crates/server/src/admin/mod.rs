@@ -37,7 +37,7 @@ use embarcadero_storage::metadata::MetadataState;
 use crate::clock::ServerClock;
 use crate::pipeline::{PipelineQueryClients, ShardQueryKind};
 
-use cursors::CursorsByVisibility;
+pub use cursors::CursorLags;
 pub use lag::CursorLagCache;
 pub use writer::AdminEntryAppender;
 
@@ -159,9 +159,9 @@ impl AdminService {
         true
     }
 
-    /// Every cursor with its lag, for the metrics exporter.
-    pub fn cursors(&self) -> Result<CursorsByVisibility> {
-        cursors::by_visibility(self)
+    /// The number of cursors and their largest lags, for the metrics exporter.
+    pub fn cursor_lags(&self, shows_public_names: bool) -> Result<CursorLags> {
+        cursors::lags(self, shows_public_names)
     }
 
     /// Publishes the digest of the tokens in the region, so that brokers notice a change.

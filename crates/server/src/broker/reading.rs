@@ -26,8 +26,9 @@ const MAX_REPLAY_JOBS: usize = 1;
 const SUBSCRIPTIONS_PER_ROUND: usize = 256;
 /// The most subscriptions whose positions are looked at for one pulse.
 const POSITIONS_PER_PULSE: usize = 64;
-/// The most changes of selections that wait for jobs, before the connection's frames wait too.
-const MAX_DEFERRED_CHANGES: usize = 64;
+/// The most memory for changes of selections that wait for jobs. Beyond this, the connection's
+/// frames wait too.
+const MAX_DEFERRED_BYTES: usize = 256 << 10;
 
 /// A subscription, with the connection's record of its turn.
 struct ScheduledSubscription {
@@ -99,7 +100,8 @@ impl SubscriptionSet {
 
     /// False while the next frame might find no room.
     pub fn takes_frames(&self) -> bool {
-        self.deferred_changes.len() < MAX_DEFERRED_CHANGES
+        let bytes = |(_, change): &(u64, SelectionChange)| change.memory_size();
+        self.deferred_changes.iter().map(bytes).sum::<usize>() < MAX_DEFERRED_BYTES
     }
 
     /// Processes a frame about a subscription. A frame for one that has ended is ignored.

@@ -11,7 +11,7 @@ use embarcadero_shm::MemberSlotView;
 use nix::time::ClockId;
 
 /// Beside a busy publisher, replays get about one part in this many of the time.
-const PAUSE_FACTOR: u32 = 10;
+const PAUSE_FACTOR: u32 = 16;
 /// The longest pause. A job that has waited longer for the disk is no sign of a busy disk.
 const MAX_PAUSE: Duration = Duration::from_millis(100);
 /// With more cores than this, only a job's waiting counts, and not its processor time.

@@ -255,7 +255,8 @@ impl Subscription {
     /// Decides what the subscription waits for after a fill, and frees what it need not keep.
     pub fn after_fill(&mut self, end: FillEnd, context: &mut BrokerContext) -> SubscriptionWait {
         let scan = self.scan.get_mut().expect("the fill has ended");
-        scan.cursor.release_buffers(LARGE_FRAME_BYTES);
+        // Thousands of subscriptions must not each keep a copy of their last payload.
+        scan.cursor.release_buffers(0);
         if self.is_relaxed {
             scan.set_relaxed(true);
         }

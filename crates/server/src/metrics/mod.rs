@@ -16,7 +16,7 @@ use embarcadero_shm::{LatencyKind, Region};
 use embarcadero_storage::local_log::read_status;
 
 use self::http::{HttpResponse, HttpServer};
-use self::sample::{CursorLags, DiskSpace, MetricsSample};
+use self::sample::{DiskSpace, MetricsSample};
 use crate::admin::AdminService;
 use crate::broker::BrokerStatsProbe;
 use crate::{Broker, LivenessProbe, Sequencer, Server};
@@ -239,25 +239,11 @@ fn sample(log: &Log, admin: &AdminService, is_on_loopback: bool) -> Result<Metri
     let mut cursors = None;
     // Counting a cursor's lag can read the journal.
     if !is_disk_stalled && has_sequencer_heartbeat(admin) {
-        cursors = admin.cursors().ok();
+        // A scraper shows no token, so it learns only the names that a broker on loopback would
+        // tell an anonymous client.
+        let shows_public_names = is_on_loopback && !region.policy().needs_tokens;
+        cursors = admin.cursor_lags(shows_public_names).ok();
     }
-    // A scraper shows no token, so it learns only the names that a broker on loopback would tell an
-    // anonymous client.
-    let shows_public_names = is_on_loopback && !region.policy().needs_tokens;
-    let cursors = cursors.map(|mut cursors| {
-        if !shows_public_names {
-            cursors.private.append(&mut cursors.public);
-        }
-        // The lag of a cursor of several streams counts records that its readers do not want.
-        let others = cursors.private.iter().filter(|cursor| !cursor.several);
-        let largest_other_lag = others.map(|cursor| cursor.lag).max();
-        let count = cursors.public.len() + cursors.private.len();
-        CursorLags {
-            count,
-            named: cursors.public,
-            largest_other_lag,
-        }
-    });
     let mut disk = None;
     // A network file system that hangs would block the scrape.
     if status.journal && !is_disk_stalled {

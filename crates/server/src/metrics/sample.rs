@@ -1,11 +1,9 @@
 //! One sample of a server's state, and its encoding under the metric names that Prometheus sees.
 
-use std::cmp::Reverse;
 use std::fmt;
 use std::net::SocketAddr;
 
 use embarcadero_io::net::tls::TlsAcceptor;
-use embarcadero_protocol::admin::CursorInfo;
 use embarcadero_protocol::member_status::{MemberHealth, MemberState};
 use embarcadero_protocol::status::Status;
 use embarcadero_protocol::{Counter, LatencyHistogram};
@@ -14,10 +12,8 @@ use prometheus_client::encoding::{DescriptorEncoder, EncodeGaugeValue, NoLabelSe
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 
+use crate::admin::CursorLags;
 use crate::broker::BrokerStats;
-
-/// How many cursors get labels of their own. They are the public cursors that are furthest behind.
-const MAX_NAMED_CURSORS: usize = 32;
 
 /// A server's state at one scrape.
 #[derive(Debug)]
@@ -42,25 +38,13 @@ pub struct DiskSpace {
     pub total_bytes: u64,
 }
 
-/// The part of the cursors' state that a scraper may see.
-#[derive(Debug)]
-pub struct CursorLags {
-    pub count: usize,
-    /// The cursors whose names and stream names may be shown.
-    pub named: Vec<CursorInfo>,
-    /// The largest lag among the cursors that may not be named.
-    pub largest_other_lag: Option<u64>,
-}
-
 impl CursorLags {
     fn rows(&self) -> Vec<(MetricLabels, u64)> {
         let labels = |cursor: &str, stream: &str| {
             [label("cursor", cursor), label("stream", stream)].concat()
         };
-        let mut named: Vec<_> = self.named.iter().collect();
-        named.sort_by_key(|cursor| Reverse(cursor.lag));
         let mut rows = Vec::new();
-        for cursor in named.into_iter().take(MAX_NAMED_CURSORS) {
+        for cursor in &self.named {
             let stream = cursor.stream.as_deref().unwrap_or_default();
             let mut labels = labels(&cursor.name, stream);
             // An unowned cursor can have the same name and stream as a shared one.

@@ -126,7 +126,7 @@ settings! {
     "auth.required" auth_required: bool = "false";
     /// Connections to one broker. "auto" is 10000 or what fits.
     "broker.max_connections" max_connections: Option<BoundedCountSetting<1, { 1 << 20 }>> = "auto";
-    /// Subscriptions on all of one broker's connections. "auto" is 100 for each connection that "auto" allows.
+    /// Subscriptions on all of one broker's connections. "auto" is 50 for each connection that "auto" allows.
     "broker.max_subscriptions" max_subscriptions: Option<BoundedCountSetting<1, { 1 << 26 }>> = "auto";
     /// How long a connection may take to authenticate, or stand still in the middle of a frame.
     "broker.timeout" broker_timeout: Duration = "5s";

@@ -28,9 +28,9 @@ const REGION_MAPPINGS: u64 = 2;
 
 const LARGE_FRAMES: u64 = 256 * MIB;
 /// The memory for one connection: a stalled reader's frames, its socket's unsent bytes, and the
-/// state of `SUBSCRIPTIONS_PER_CONNECTION` subscriptions.
+/// state of `SUBSCRIPTIONS_PER_CONNECTION` subscriptions, which take about 7 KiB each.
 const CONNECTION_BYTES: u64 = 768 << 10;
-const SUBSCRIPTIONS_PER_CONNECTION: u32 = 100;
+const SUBSCRIPTIONS_PER_CONNECTION: u32 = 50;
 /// The cursors shrink by the same factor as the tables, within this range.
 const CURSORS: RangeInclusive<u64> = 1 << 16..=1 << 21;
 const MAX_CONNECTIONS: u64 = 10_000;
@@ -297,7 +297,7 @@ mod tests {
                 members,
                 large_frames: 256 * MIB,
                 connections: 10_000,
-                subscriptions: 1_000_000,
+                subscriptions: 500_000,
                 cursors: 1 << 21,
             }
         );

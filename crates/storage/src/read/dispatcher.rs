@@ -331,9 +331,9 @@ impl<K: Clone> Dispatcher<K> {
                 tail.must_block = chunk.outcome == TailReadOutcome::MustBlock;
                 for (audience, entry) in chunk.entries {
                     self.dispatch(is_durable, &audience, entry);
-                }
-                if self.queued_bytes > self.max_queued_bytes() {
-                    self.evict_slowest();
+                    if self.queued_bytes > self.max_queued_bytes() {
+                        self.evict_slowest();
+                    }
                 }
                 // Even after `CaughtUp`, the log may have moved since a thread of the pool looked.
                 true

@@ -657,13 +657,19 @@ impl LogScan {
         self.progress.is_some() && self.cursor.position() >= self.end
     }
 
+    /// True once the scan skips no more records for lying before a start by record.
+    pub fn has_reached_first_record(&self) -> bool {
+        self.progress
+            .is_some_and(|progress| progress.next >= progress.first_wanted)
+    }
+
     /// Returns the last record that the scan has returned or skipped, once the scan has reached the
     /// reader's start.
     pub fn last_passed(&self) -> Option<StreamSeq> {
         let progress = self.progress?;
         let starts_by_record = !matches!(self.start, ReadStart::Since(_) | ReadStart::Entry(_));
         let has_reached_start =
-            progress.next >= progress.first_wanted && (starts_by_record || self.last_delivered > 0);
+            self.has_reached_first_record() && (starts_by_record || self.last_delivered > 0);
         if !has_reached_start {
             return None;
         }

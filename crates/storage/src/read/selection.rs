@@ -51,3 +51,15 @@ pub enum SelectionChange {
     Remove(Vec<StreamId>),
     AddPrefix(String),
 }
+
+impl SelectionChange {
+    /// About the bytes of memory that the change takes in a queue.
+    pub fn memory_size(&self) -> usize {
+        const OVERHEAD: usize = 128;
+        OVERHEAD
+            + match self {
+                Self::Add(streams) | Self::Remove(streams) => size_of_val(&streams[..]),
+                Self::AddPrefix(prefix) => prefix.len(),
+            }
+    }
+}

@@ -173,7 +173,10 @@ impl TailReader {
             .release_buffers(MAX_SHARED_PAYLOAD as usize);
         Ok(TailChunk {
             entries,
-            end: self.scan.has_start().then(|| self.scan.place()),
+            end: self
+                .scan
+                .has_reached_first_record()
+                .then(|| self.scan.place()),
             outcome,
             seen: self.scan.cursor.watermarks(),
         })
