@@ -75,7 +75,7 @@ const IDEAL: NamedMeasureFn = ("the ideal loop", |it| {
 });
 const ORDER: NamedMeasureFn = ("order", |it| it.order("--check-in-pauses"));
 
-const ROWS: [SpeedTarget; 19] = [
+const ROWS: [SpeedTarget; 20] = [
     SpeedTarget {
         name: "order",
         unit: "batches/s",
@@ -266,6 +266,16 @@ const ROWS: [SpeedTarget; 19] = [
         ours: readers::fan_out,
         baselines: &[("core NATS", |it| {
             peers::measure(it, "nats fan-out --size=100")
+        })],
+    },
+    SpeedTarget {
+        name: "quiet-readers",
+        unit: "records/CPU-s",
+        // A record may take a tenth more processor time.
+        goal: |_| Some(RatioTarget::AtLeast(0.91)),
+        ours: |it| readers::beside_quiet_readers(it, 5000),
+        baselines: &[("a tenth of the readers", |it| {
+            readers::beside_quiet_readers(it, 500)
         })],
     },
     SpeedTarget {

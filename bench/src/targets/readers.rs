@@ -1,17 +1,18 @@
 //! The rows with many readers over TCP. Each reader has a connection of its own.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use embarcadero::{Ack, Broker, Log, Sequencer, StreamSeq, Visibility};
 use embarcadero_protocol::wire::{self, BrokerFrame, ClientFrame, ReadStart, WireFrame};
-use embarcadero_protocol::{BatchPayload, StreamScope};
+use embarcadero_protocol::{BatchPayload, StreamId, StreamScope};
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
+use nix::time::ClockId;
 use tempfile::TempDir;
 
 use super::TargetsBench;
@@ -59,8 +60,8 @@ impl ReaderProtocol for BrokerProtocol {
     }
 }
 
-/// Follows the durable records of the stream `default`, from the one with the number `first`.
-fn follow(readers: &mut ReaderConnections, broker: SocketAddr, first: u64) -> Result<()> {
+/// Follows a stream's durable records, from the one with the number `first`.
+fn follow(broker: SocketAddr, stream: StreamId, first: u64) -> Result<TcpStream> {
     let mut frames = Vec::new();
     ClientFrame::Hello {
         magic: wire::MAGIC,
@@ -70,7 +71,7 @@ fn follow(readers: &mut ReaderConnections, broker: SocketAddr, first: u64) -> Re
     }
     .encode(&mut frames);
     ClientFrame::Read {
-        scope: StreamScope::DEFAULT,
+        scope: StreamScope::Stream(stream),
         start: ReadStart::Record(StreamSeq(first + 1)),
         end: wire::NO_END,
         durable: true,
@@ -80,7 +81,7 @@ fn follow(readers: &mut ReaderConnections, broker: SocketAddr, first: u64) -> Re
     .encode(&mut frames);
     let mut socket = TcpStream::connect(broker)?;
     socket.write_all(&frames)?;
-    readers.add(socket, first)
+    Ok(socket)
 }
 
 fn serve(options: &TargetsBench, dir: &TempDir) -> Result<(Sequencer, Broker)> {
@@ -88,7 +89,7 @@ fn serve(options: &TargetsBench, dir: &TempDir) -> Result<(Sequencer, Broker)> {
     // The default limit depends on the machine's memory.
     let settings = options
         .settings(true)?
-        .with("broker.max_connections", "1024")?;
+        .with("broker.max_connections", "8192")?;
     let sequencer = Sequencer::start(dir, &settings)?;
     let broker = Broker::start(&sequencer.log(), "127.0.0.1:0", &settings)?;
     Ok((sequencer, broker))
@@ -101,7 +102,7 @@ pub fn fan_out(options: &TargetsBench) -> Result<Measurement> {
     let mut records = NumberedRecords::new(RECORD_SIZE);
     let mut readers = ReaderConnections::new(records.body())?;
     for _ in 0..FAN_OUT_READERS {
-        follow(&mut readers, broker.address(), 0)?;
+        readers.add(follow(broker.address(), StreamId::DEFAULT, 0)?, 0)?;
     }
     let log = Log::connect(broker.address().to_string())?;
     let mut publisher = log.publisher().batch_size(0).open()?;
@@ -117,6 +118,54 @@ pub fn fan_out(options: &TargetsBench) -> Result<Measurement> {
         "some records have shared a batch"
     );
     Ok(Measurement::Rate(rate))
+}
+
+/// Returns the durable records, sent one at a time, for each second of processor time outside the
+/// publisher's thread. Each reader follows a silent stream of its own.
+pub fn beside_quiet_readers(options: &TargetsBench, count: u32) -> Result<Measurement> {
+    let dir = options.scratch()?;
+    let (sequencer, broker) = serve(options, &dir)?;
+    let log = Log::connect(broker.address().to_string())?;
+    let names = (1..=count).map(|number| format!("quiet-{number}"));
+    log.create_streams(names, Visibility::Public)?;
+    let mut sockets = Vec::new();
+    for id in 1..=count {
+        sockets.push(follow(broker.address(), StreamId(id), 0)?);
+    }
+    for socket in &mut sockets {
+        wait_for_position(socket)?;
+    }
+    let server_time = || {
+        let process = Duration::from(ClockId::CLOCK_PROCESS_CPUTIME_ID.now()?);
+        anyhow::Ok(process.saturating_sub(ClockId::CLOCK_THREAD_CPUTIME_ID.now()?.into()))
+    };
+    let mut publisher = log.publisher().ack(Ack::Durable).open()?;
+    let mut records = NumberedRecords::new(RECORD_SIZE);
+    // The pulses of all readers are due once in this time, so each run has its share of them.
+    let duration = options.duration.max(Duration::from_millis(1400));
+    records.time_each(&mut publisher, duration / 4, || Ok(()))?;
+    let (records_before, time_before) = (records.count, server_time()?);
+    records.time_each(&mut publisher, duration, || Ok(()))?;
+    let time = server_time()? - time_before;
+    records.check_log(&sequencer.log())?;
+    Ok(Measurement::Rate(
+        (records.count - records_before) as f64 / time.as_secs_f64(),
+    ))
+}
+
+/// Reads frames until the broker has found the reader's start.
+fn wait_for_position(socket: &mut TcpStream) -> Result<()> {
+    loop {
+        let mut len = [0; wire::LENGTH_BYTES];
+        socket.read_exact(&mut len)?;
+        let mut body = vec![0; u32::from_le_bytes(len) as usize];
+        socket.read_exact(&mut body)?;
+        match BrokerFrame::decode(&body) {
+            Ok(BrokerFrame::Position { .. }) => return Ok(()),
+            Ok(BrokerFrame::Welcome { .. } | BrokerFrame::Pulse { .. }) => {}
+            other => bail!("the broker has sent {other:?}"),
+        }
+    }
 }
 
 /// A stopped log whose stream `default` has numbered records.
@@ -179,7 +228,7 @@ fn time_appends(options: &TargetsBench, replays: u64) -> Result<Measurement> {
     let mut readers = ReaderConnections::new(records.body())?;
     let starts = || (0..replays).map(|index| replayed.records / replays * index);
     for first in starts() {
-        follow(&mut readers, broker.address(), first)?;
+        readers.add(follow(broker.address(), StreamId::DEFAULT, first)?, first)?;
     }
     let have_all_begun = |readers: &ReaderConnections| {
         let mut progress = readers.due().zip(starts());
