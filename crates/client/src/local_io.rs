@@ -1,7 +1,7 @@
 //! The threads that serve the async readers and calls of one `Log` on this host.
 //!
 //! One thread watches the region, and steps a [`Dispatcher`], so that a reader which has caught up
-//! is woken only for its own streams. Two small pools do the work that may block.
+//! is woken only for its own streams. Three more threads do the work that may block.
 
 use std::sync::Arc;
 use std::task::{Wake, Waker};
@@ -48,6 +48,9 @@ pub struct LocalTail {
 pub struct LocalIo {
     log: LocalLog,
     pub reads: Arc<BlockingPool>,
+    /// Opening a reader may wait for the server, and a call for the disk. Neither holds up the
+    /// other, nor any read.
+    pub opens: BlockingPool,
     pub calls: BlockingPool,
     saves: CursorSaveQueue,
     /// When a reader last failed to open for lack of a server, and its error.
@@ -59,7 +62,8 @@ pub struct LocalIo {
 impl LocalIo {
     pub fn start(log: &LocalLog) -> Result<Self> {
         let reads = Arc::new(BlockingPool::start("emb-reads", 1)?);
-        let calls = BlockingPool::start("emb-calls", 2)?;
+        let opens = BlockingPool::start("emb-opens", 1)?;
+        let calls = BlockingPool::start("emb-calls", 1)?;
         let tail = SharedMutex::new(LocalTail {
             dispatcher: Dispatcher::new(usize::MAX),
             period: None,
@@ -76,6 +80,7 @@ impl LocalIo {
         Ok(Self {
             log: log.clone(),
             reads,
+            opens,
             calls,
             saves: CursorSaveQueue::default(),
             last_outage: SharedMutex::default(),

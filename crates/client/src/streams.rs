@@ -144,6 +144,7 @@ pub struct SelectedStreams {
 
 impl SelectedStreams {
     /// Fails unless every id is known to mean the same stream in the given incarnation.
+    #[cfg(feature = "shm")]
     pub fn require_in(&self, inherited: &InheritedEntriesByIncarnation) -> Result<()> {
         for stream in self.handles.values() {
             stream.require_in(inherited)?;

@@ -202,7 +202,6 @@ impl ReadCommandArgs {
             reader: self.open(&log, line_end)?,
             printer,
             saved_at: self.cursor.is_some().then(Instant::now),
-            has_bound: self.to.is_some() || self.until.is_some(),
             failure: None,
         };
         output::ignore_broken_pipe(print_loop.run())?;
@@ -298,8 +297,6 @@ struct ReadCommandLoop {
     printer: RecordPrinter,
     /// When the cursor was last saved. `None` without `--cursor`.
     saved_at: Option<Instant>,
-    /// True with `--to` or `--until`.
-    has_bound: bool,
     /// The reader's last error.
     failure: Option<Error>,
 }
@@ -353,10 +350,6 @@ impl ReadCommandLoop {
             .as_ref()
             .is_some_and(|error| matches!(error.code(), ErrorCode::NoServer | ErrorCode::Rewound));
         if self.saved_at.is_none() || is_cut_off {
-            return Ok(true);
-        }
-        // The range may end before the cursor, which must not move back.
-        if self.has_bound && self.printer.last_printed.is_none() {
             return Ok(true);
         }
         // Everything that the reader has passed is printed, unless --count cut a batch short.

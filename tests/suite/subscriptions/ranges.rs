@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use embarcadero::{ErrorCode, Item, Record, Visibility};
 
 use super::{append, next_texts, read_texts};
-use crate::support::awaiting::on_both_transports;
+use crate::support::awaiting::{block_on, on_both_transports};
 use crate::support::process::{TestServer, lines};
 use crate::support::{NO_JOURNAL, numbers, seed};
 
@@ -112,7 +112,11 @@ fn reverse_reader_waits_for_a_server_that_restarts_between_its_pages() {
         let mut reader = log.reader().reverse().open().unwrap();
         assert_eq!(next_texts(&mut reader, 64), numbers((437..=500).rev()));
         cluster.site.stop();
-        // The next page begins while there is no server.
+        // The next page begins once the client has lost its connection.
+        for broker in 0..2 {
+            cluster.kill(broker);
+        }
+        assert!(block_on(log.status_async()).is_err());
         let mut rest = Vec::new();
         if let Some(Item::Batch(batch)) =
             reader.next_item_within(Duration::from_millis(300)).unwrap()
@@ -120,6 +124,7 @@ fn reverse_reader_waits_for_a_server_that_restarts_between_its_pages() {
             rest.push(batch.stream_seq.to_string());
         }
         cluster.serve();
+        cluster.restart_broker(0);
         rest.extend(next_texts(&mut reader, usize::MAX));
         assert_eq!(rest, numbers((1..=436).rev()));
     });
@@ -136,4 +141,20 @@ fn reverse_reader_does_not_continue_in_another_log() {
     site.publish(&lines("new", 500, 10));
     let error = reader.next().unwrap().unwrap_err();
     assert_eq!(error.code(), ErrorCode::NoServer);
+}
+
+#[test]
+fn reverse_reader_does_not_skip_records_that_a_shorter_copy_lacks() {
+    let mut site = TestServer::serving(&[]);
+    site.publish(&lines("a", 300, 10));
+    let earlier = site.copy();
+    site.publish(&lines("b", 200, 10));
+    let mut reader = site.log().reader().all().reverse().open().unwrap();
+    assert_eq!(next_texts(&mut reader, 64).len(), 64);
+    site.lose_region();
+    for (segment, shorter) in site.segments().iter().zip(earlier.segments()) {
+        std::fs::copy(shorter, segment).unwrap();
+    }
+    let error = reader.next().unwrap().unwrap_err();
+    assert_eq!(error.code(), ErrorCode::Rewound, "{error}");
 }

@@ -305,7 +305,7 @@ impl ReaderBuilder {
     }
 
     /// Sets how long to wait for a server or brokers that are gone or show no sign of life. The
-    /// default is 30 seconds.
+    /// default is 30 seconds. The time between two polls counts as at most 200 ms.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }

@@ -245,7 +245,10 @@ impl Reader {
             Source::Blocking { source, .. } => source.scan.last_passed(),
             Source::Polled(source) => source.last_passed(),
         };
-        passed.map(|passed| passed.min(StreamSeq(self.last_position)))
+        let passed = passed?.min(StreamSeq(self.last_position));
+        // A range may end before the cursor, which must not move back.
+        let saved = self.cursor.as_ref().and_then(|cursor| cursor.saved);
+        (Some(passed) >= saved).then_some(passed)
     }
 
     #[inline]

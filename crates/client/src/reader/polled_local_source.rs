@@ -11,7 +11,6 @@ use std::time::Instant;
 use embarcadero_io::{BlockingTask, PoolOffloadableValue};
 use embarcadero_protocol::admin::{AdminCall, AdminReply};
 use embarcadero_protocol::{Error, ErrorCode, Result, StreamSeq};
-use embarcadero_storage::history::inherited_entries::InheritedEntriesByIncarnation;
 use embarcadero_storage::local_log::LocalLog;
 use embarcadero_storage::read::frames::{self, FillEnd};
 use embarcadero_storage::read::{DrainEnd, JoinOutcome, SubscriberHandle};
@@ -19,7 +18,7 @@ use embarcadero_storage::read::{DrainEnd, JoinOutcome, SubscriberHandle};
 use super::frame_buffer::FrameBuffer;
 use super::item::Item;
 use super::local_source::{FILL_BYTES, LocalSource};
-use super::source::{NamedCursor, PolledSource, SaveCursorError, SourceOptions};
+use super::source::{NamedCursor, PolledSource, SaveCursorError, SourceHistory, SourceOptions};
 use crate::local_io::{LocalIo, ReaderWaker, WatchPeriod};
 use crate::per_process::ProcessOwned;
 use crate::streams::VersionedStreamId;
@@ -99,8 +98,7 @@ impl PolledLocalSource {
         let log = log.clone();
         let outage = this.io.last_outage.clone();
         let queued_at = Instant::now();
-        // Opening may wait for the server, so it must not hold up the other readers' reads.
-        this.source.offload(&this.io.calls, move |slot| {
+        this.source.offload(&this.io.opens, move |slot| {
             // An open that has queued through an outage does not wait out its timeout again.
             if let Some((failed_at, error)) = &*outage.lock()
                 && failed_at.saturating_duration_since(queued_at) > options.timeout
@@ -350,9 +348,13 @@ impl PolledSource for PolledLocalSource {
         self.frames.last_passed()
     }
 
-    fn history(&self) -> InheritedEntriesByIncarnation {
+    fn history(&self) -> SourceHistory {
         let source = self.source.get().expect("the job has ended");
-        source.as_ref().expect(OPENED).history()
+        let source = source.as_ref().expect(OPENED);
+        SourceHistory {
+            inherited: source.history(),
+            depends_on: source.scan.depends_on(),
+        }
     }
 
     fn select(&mut self, stream: VersionedStreamId, is_selected: bool) -> Result<()> {

@@ -8,11 +8,10 @@ use std::task::{Poll, Waker, ready};
 use embarcadero_io::BlockingTask;
 use embarcadero_protocol::admin::AdminReply;
 use embarcadero_protocol::{ErrorCode, Result, StreamSeq};
-use embarcadero_storage::history::inherited_entries::InheritedEntriesByIncarnation;
 
 use super::frame_buffer::FrameBuffer;
 use super::item::Item;
-use super::source::{NamedCursor, PolledSource, SaveCursorError, SourceOptions};
+use super::source::{NamedCursor, PolledSource, SaveCursorError, SourceHistory, SourceOptions};
 use crate::per_process::ProcessOwned;
 use crate::remote::{RemoteSubscription, SharedConnection};
 use crate::streams::VersionedStreamId;
@@ -74,8 +73,12 @@ impl PolledSource for RemoteSource {
         self.frames.last_passed()
     }
 
-    fn history(&self) -> InheritedEntriesByIncarnation {
-        self.connection.with(|it| it.history(self.id))
+    fn history(&self) -> SourceHistory {
+        let (inherited, depends_on) = self.connection.with(|it| it.history(self.id));
+        SourceHistory {
+            inherited,
+            depends_on,
+        }
     }
 
     fn select(&mut self, stream: VersionedStreamId, is_selected: bool) -> Result<()> {

@@ -11,11 +11,10 @@ use embarcadero_protocol::wire::{ReadBound, ReadStart};
 use embarcadero_protocol::{
     Error, ErrorCode, GlobalSeq, RegionIdentity, Result, StreamScope, StreamSeq,
 };
-use embarcadero_storage::history::inherited_entries::InheritedEntriesByIncarnation;
 use embarcadero_storage::read::ReadQuery;
 
 use super::item::{Delivery, Item, Record, RecordCopier};
-use super::source::{NamedCursor, PolledSource, SaveCursorError, is_fatal};
+use super::source::{NamedCursor, PolledSource, SaveCursorError, SourceHistory, is_fatal};
 use crate::streams::VersionedStreamId;
 
 /// The records of the first page and of the largest. Each page is four times the previous one.
@@ -49,6 +48,8 @@ pub struct ReverseSource {
     is_last_page: bool,
     /// The newest entry of the first page, and the incarnation that it was read in.
     newest: Option<(GlobalSeq, RegionIdentity)>,
+    /// The last entry that can hold records of the next page.
+    needed_entry: u64,
     copier: RecordCopier,
     current: Option<Record>,
     /// The current record's bytes after their length.
@@ -73,6 +74,7 @@ impl ReverseSource {
             is_page_partial: false,
             is_last_page: false,
             newest: None,
+            needed_entry: 0,
             copier: RecordCopier::default(),
             current: None,
             framed: Vec::new(),
@@ -145,27 +147,24 @@ impl ReverseSource {
     }
 
     /// Fails unless the page that has just been read continues the pages before it.
-    fn require_same_history(&mut self, history: &InheritedEntriesByIncarnation) -> Result<()> {
+    fn require_same_history(&mut self, history: &SourceHistory) -> Result<()> {
         let Some((newest, seen_in)) = self.newest else {
             let entries = self.page.iter().filter_map(|it| match it {
                 Ok(record) => Some(record.global_seq),
                 Err(error) => error.number().map(GlobalSeq),
             });
-            self.newest = entries.max().map(|entry| (entry, history.identity));
+            self.newest = entries
+                .max()
+                .map(|entry| (entry, history.inherited.identity));
             return Ok(());
         };
-        if history.identity.log != seen_in.log {
+        if history.inherited.identity.log != seen_in.log {
             let why = "the server has begun another log during the read";
             return Err(Error::new(ErrorCode::NoServer, why));
         }
-        // While no server runs, the journal may lack entries that the lost region had.
-        let has_gap = match (self.query.scope, self.query.bound, self.page.back()) {
-            (StreamScope::Stream(_), ReadBound::Record(due), Some(Ok(record))) => {
-                record.position < due
-            }
-            _ => false,
-        };
-        if has_gap || !history.has_entry(newest, seen_in.incarnation) {
+        // A follower, or the journal of a server that has lost its region, may end too early.
+        let has_gap = history.depends_on < self.needed_entry;
+        if has_gap || !history.inherited.has_entry(newest, seen_in.incarnation) {
             let why = format!("entry {newest} may not be in the log as it was read");
             return Err(Error::new(ErrorCode::Rewound, why)
                 .with_help("read again")
@@ -183,13 +182,17 @@ impl ReverseSource {
         } else {
             (4 * self.page_records).min(MAX_PAGE_RECORDS)
         };
-        self.query.bound = match self.page.front() {
-            Some(Ok(record)) => ReadBound::Record(StreamSeq(record.position.0 - 1)),
-            Some(Err(error)) => {
-                ReadBound::Entry(GlobalSeq(error.number().unwrap_or(0).saturating_sub(1)))
+        match self.page.front() {
+            Some(Ok(record)) => {
+                self.needed_entry = record.global_seq.0;
+                self.query.bound = ReadBound::Record(StreamSeq(record.position.0 - 1));
             }
-            None => self.query.bound,
-        };
+            Some(Err(error)) => {
+                self.needed_entry = error.number().unwrap_or(0).saturating_sub(1);
+                self.query.bound = ReadBound::Entry(GlobalSeq(self.needed_entry));
+            }
+            None => {}
+        }
         let is_too_old =
             |it: &Result<Record>| it.as_ref().is_ok_and(|it| it.position.0 < self.oldest);
         if let Some(last_too_old) = self.page.iter().rposition(is_too_old) {
@@ -279,7 +282,7 @@ impl PolledSource for ReverseSource {
         None
     }
 
-    fn history(&self) -> InheritedEntriesByIncarnation {
+    fn history(&self) -> SourceHistory {
         unreachable!("a reverse source is not the page of another")
     }
 

@@ -32,9 +32,8 @@ pub trait PolledSource: Send + Sync {
     /// start.
     fn last_passed(&self) -> Option<StreamSeq>;
 
-    /// Returns the incarnation that the items so far are from, and what it has inherited. Call this
-    /// only when the last poll was ready and has not failed.
-    fn history(&self) -> InheritedEntriesByIncarnation;
+    /// Call this only when the last poll was ready and has not failed.
+    fn history(&self) -> SourceHistory;
 
     /// Begins to add a stream to a reader of several, or to remove it.
     fn select(&mut self, stream: VersionedStreamId, is_selected: bool) -> Result<()>;
@@ -47,6 +46,13 @@ pub trait PolledSource: Send + Sync {
 
     /// Ready once the save is durable, or has failed.
     fn poll_save(&mut self, waker: &Waker) -> Poll<Result<(), SaveCursorError>>;
+}
+
+/// Which log a source's items so far are from.
+pub struct SourceHistory {
+    pub inherited: InheritedEntriesByIncarnation,
+    /// The last entry that the items, or the search for the start, have relied on.
+    pub depends_on: u64,
 }
 
 /// The options that a source is created with.

@@ -62,6 +62,8 @@ pub struct Multiplexer {
     used_at: MonotonicTime,
     /// The incarnation of the last stream handle that has made the multiplexer connect again.
     reconnected_for: RegionIdentity,
+    /// The region that the last closed pool has reached.
+    last_identity: RegionIdentity,
     pub wakers: Vec<Waker>,
 }
 
@@ -137,10 +139,15 @@ impl Multiplexer {
         }
     }
 
-    /// The incarnation that a subscription's frames are from, and what it has inherited.
-    pub fn history(&mut self, id: u64) -> InheritedEntriesByIncarnation {
-        let identity = self.subscription(id).identity;
-        self.remote.known_history.inherited_by(identity)
+    /// What the incarnation of a subscription's frames has inherited, and the last entry that the
+    /// frames rely on.
+    pub fn history(&mut self, id: u64) -> (InheritedEntriesByIncarnation, u64) {
+        let subscription = self.subscriptions.get(&id).expect(SUBSCRIBED);
+        let inherited = self
+            .remote
+            .known_history
+            .inherited_by(subscription.identity);
+        (inherited, subscription.depends_on)
     }
 
     /// Stops the subscription's timeout, until its reader waits again.
@@ -267,6 +274,7 @@ impl Multiplexer {
             pool_signs_of_life: 0,
             ticked_signs_of_life: 0,
             reconnected_for: RegionIdentity::default(),
+            last_identity: RegionIdentity::default(),
             wakers: Vec::new(),
         }
     }
@@ -289,6 +297,9 @@ impl Multiplexer {
             self.ticked_at = now;
             self.pool_signs_of_life = 0;
             match BrokerPool::new(&self.remote, BrokerConnectPolicy::One, self.remote.timeout) {
+                Ok(pool) if self.has_continuation() => {
+                    self.pool = Some(pool.with_known_log(self.last_identity));
+                }
                 Ok(pool) => self.pool = Some(pool),
                 Err(error) => self.fail_all(&error, true),
             }
@@ -320,6 +331,12 @@ impl Multiplexer {
         has_more
     }
 
+    /// True if a subscription continues a reader of the last connection's log.
+    fn has_continuation(&self) -> bool {
+        let has_had_contact = |id| self.subscriptions[id].timer.has_had_contact(self.contact);
+        self.last_identity != RegionIdentity::default() && self.unsent.iter().any(has_had_contact)
+    }
+
     /// Sends what the broker has yet to be told, as far as the socket takes it.
     pub fn send_pending(&mut self) {
         while self.broker.is_some()
@@ -341,6 +358,9 @@ impl Multiplexer {
     pub fn close(&mut self) {
         self.on_disconnect();
         if let Some(mut pool) = self.pool.take() {
+            if pool.identity() != RegionIdentity::default() {
+                self.last_identity = pool.identity();
+            }
             pool.shut_down();
         }
     }
@@ -654,6 +674,9 @@ impl Multiplexer {
         let Some(pool) = &self.pool else { return };
         let contact = self.contact;
         for subscription in self.subscriptions.values_mut() {
+            if !subscription.timer.is_still_silent(contact) {
+                subscription.unpolled_for = Duration::ZERO;
+            }
             // A reader that polls now and then has waited in between, too.
             subscription.unpolled_for = (subscription.unpolled_for + elapsed).min(MAX_TICK);
             let is_waiting =

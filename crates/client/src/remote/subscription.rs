@@ -46,7 +46,7 @@ pub struct RemoteSubscription {
     /// The start that the program asked for.
     first_start: ReadStart,
     /// The last entry that must stay in the log for all the frames so far to remain true.
-    depends_on: u64,
+    pub depends_on: u64,
     /// The incarnation that is known to have those entries.
     pub identity: RegionIdentity,
     /// Why the log can no longer be known to have those entries.

@@ -284,6 +284,9 @@ impl Subscription {
                 self.offloaded_bytes = 0;
                 let outcome = context.dispatcher.try_join(&self.subscriber, scan);
                 self.has_joined = outcome == JoinOutcome::Joined;
+                if scan.cursor.is_in_region() && !scan.needs_polling() {
+                    scan.release_resources();
+                }
                 if self.has_joined {
                     SubscriptionWait::Event
                 } else if outcome == JoinOutcome::Behind || scan.cursor.has_log_moved() {
