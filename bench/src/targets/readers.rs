@@ -8,10 +8,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use embarcadero::{Ack, Broker, Log, Sequencer, StreamSeq, Visibility};
+use embarcadero::{Ack, Batch, Broker, Log, Sequencer, StreamSeq, Visibility};
 use embarcadero_protocol::wire::{self, BrokerFrame, ClientFrame, ReadStart, WireFrame};
 use embarcadero_protocol::{BatchPayload, StreamId, StreamScope};
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
+use nix::sys::resource::{UsageWho, getrusage};
 use nix::time::ClockId;
 use tempfile::TempDir;
 
@@ -23,6 +24,8 @@ use crate::numbered::NumberedRecords;
 
 const RECORD_SIZE: usize = 100;
 const REPLAYS: u64 = 100;
+/// The least that the replays must get each second, for a run to count.
+const MIN_REPLAY_MEGABYTES: f64 = 10.0;
 
 struct BrokerProtocol;
 
@@ -89,7 +92,8 @@ fn serve(options: &TargetsBench, dir: &TempDir) -> Result<(Sequencer, Broker)> {
     // The default limit depends on the machine's memory.
     let settings = options
         .settings(true)?
-        .with("broker.max_connections", "8192")?;
+        .with("broker.max_connections", "8192")?
+        .with("broker.max_subscriptions", "8192")?;
     let sequencer = Sequencer::start(dir, &settings)?;
     let broker = Broker::start(&sequencer.log(), "127.0.0.1:0", &settings)?;
     Ok((sequencer, broker))
@@ -127,13 +131,15 @@ pub fn beside_quiet_readers(options: &TargetsBench, count: u32) -> Result<Measur
     let (sequencer, broker) = serve(options, &dir)?;
     let log = Log::connect(broker.address().to_string())?;
     let names = (1..=count).map(|number| format!("quiet-{number}"));
-    log.create_streams(names, Visibility::Public)?;
+    let streams = log.create_streams(names, Visibility::Public)?;
     let mut sockets = Vec::new();
     for id in 1..=count {
         sockets.push(follow(broker.address(), StreamId(id), 0)?);
     }
     for socket in &mut sockets {
-        wait_for_position(socket)?;
+        read_until(socket, |frame| {
+            matches!(frame, BrokerFrame::Position { .. })
+        })?;
     }
     let server_time = || {
         let process = Duration::from(ClockId::CLOCK_PROCESS_CPUTIME_ID.now()?);
@@ -148,21 +154,36 @@ pub fn beside_quiet_readers(options: &TargetsBench, count: u32) -> Result<Measur
     records.time_each(&mut publisher, duration, || Ok(()))?;
     let time = server_time()? - time_before;
     records.check_log(&sequencer.log())?;
+    // Every reader must still be served.
+    for stream in &streams {
+        let mut batch = Batch::new();
+        batch.set_stream(stream);
+        batch.push(b"last");
+        publisher.send_batch(&batch)?;
+    }
+    publisher.flush()?;
+    for socket in &mut sockets {
+        read_until(socket, |frame| matches!(frame, BrokerFrame::Records { .. }))?;
+    }
     Ok(Measurement::Rate(
         (records.count - records_before) as f64 / time.as_secs_f64(),
     ))
 }
 
-/// Reads frames until the broker has found the reader's start.
-fn wait_for_position(socket: &mut TcpStream) -> Result<()> {
+/// Reads up to the frame that is awaited.
+fn read_until(socket: &mut TcpStream, is_awaited: fn(BrokerFrame) -> bool) -> Result<()> {
     loop {
         let mut len = [0; wire::LENGTH_BYTES];
         socket.read_exact(&mut len)?;
         let mut body = vec![0; u32::from_le_bytes(len) as usize];
         socket.read_exact(&mut body)?;
         match BrokerFrame::decode(&body) {
-            Ok(BrokerFrame::Position { .. }) => return Ok(()),
-            Ok(BrokerFrame::Welcome { .. } | BrokerFrame::Pulse { .. }) => {}
+            Ok(frame) if is_awaited(frame) => return Ok(()),
+            Ok(
+                BrokerFrame::Welcome { .. }
+                | BrokerFrame::Pulse { .. }
+                | BrokerFrame::Position { .. },
+            ) => {}
             other => bail!("the broker has sent {other:?}"),
         }
     }
@@ -239,6 +260,7 @@ fn time_appends(options: &TargetsBench, replays: u64) -> Result<Measurement> {
     }
     let began = Instant::now();
     let before = readers.deliveries;
+    let disk_reads_before = disk_reads()?;
     // Relaxed: the flag guards no data.
     let is_over = AtomicBool::new(replays == 0);
     let times = std::thread::scope(|scope| {
@@ -256,7 +278,23 @@ fn time_appends(options: &TargetsBench, replays: u64) -> Result<Measurement> {
         let megabytes = (readers.deliveries - before) as f64 * RECORD_SIZE as f64 / 1e6;
         let rate = megabytes / began.elapsed().as_secs_f64();
         eprintln!("  the replays have had {rate:.0} MB/s together");
+        // In a shorter run, one pause of the replays can take all the time.
+        if options.duration >= Duration::from_secs(1) {
+            ensure!(
+                rate >= MIN_REPLAY_MEGABYTES,
+                "the replays have been starved"
+            );
+            ensure!(
+                disk_reads()? > disk_reads_before,
+                "the replays have read no disk; name one with --dir"
+            );
+        }
     }
     records.check_reader(log.reader().stream(&live).open()?)?;
     Ok(Measurement::of(&times))
+}
+
+/// The blocks that this process has read from disks.
+fn disk_reads() -> Result<i64> {
+    Ok(getrusage(UsageWho::RUSAGE_SELF)?.block_reads())
 }
