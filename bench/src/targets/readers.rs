@@ -148,7 +148,7 @@ pub fn beside_quiet_readers(options: &TargetsBench, count: u32) -> Result<Measur
     let mut publisher = log.publisher().ack(Ack::Durable).open()?;
     let mut records = NumberedRecords::new(RECORD_SIZE);
     // The pulses of all readers are due once in this time, so each run has its share of them.
-    let duration = options.duration.max(Duration::from_millis(1400));
+    let duration = options.duration.max(Duration::from_millis(1800));
     records.time_each(&mut publisher, duration / 4, || Ok(()))?;
     let (records_before, time_before) = (records.count, server_time()?);
     records.time_each(&mut publisher, duration, || Ok(()))?;

@@ -50,7 +50,8 @@ const ROUND_READERS: usize = 8;
 /// With many readers' connections, the pulses get rarer so that each adds this much to the
 /// interval. A client hangs up after 2 s of silence, which bounds the interval.
 const PULSE_INTERVAL_PER_READER: Duration = Duration::from_micros(400);
-const MAX_PULSE_INTERVAL: Duration = Duration::from_millis(1400);
+/// With a tick added, this stays below the 2 s of silence after which a client hangs up.
+const MAX_PULSE_INTERVAL: Duration = Duration::from_millis(1800);
 const TAIL_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Why an id in [`WaitQueues::ticked`] has its connection.

@@ -37,7 +37,13 @@ impl VanishedPeerDetector {
             return false;
         }
         self.since_check += elapsed;
-        if self.since_check < PEER_CHECK_INTERVAL {
+        // No peer is given up before `limit`, so one that answered last time can be asked later.
+        let interval = if self.unanswered_for.is_zero() {
+            PEER_CHECK_INTERVAL.max(limit / 2)
+        } else {
+            PEER_CHECK_INTERVAL
+        };
+        if self.since_check < interval {
             return false;
         }
         let elapsed = std::mem::take(&mut self.since_check);
