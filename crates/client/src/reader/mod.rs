@@ -56,8 +56,8 @@ use crate::streams::Stream;
 ///
 /// As an iterator, a reader returns a copy of each record. [`next_item`](Self::next_item) returns
 /// whole batches, and events, without allocating. Use one or the other. After
-/// [`ErrorCode::Corrupt`] the reader continues with the next batch. Any other error ends the
-/// reader.
+/// [`ErrorCode::Corrupt`](embarcadero_protocol::ErrorCode::Corrupt) the reader continues with the
+/// next batch. Any other error ends the reader.
 ///
 /// A reader is also a [`futures_core::Stream`] of records, on any executor, and has no thread or
 /// connection of its own. Since it is an iterator too, `next` and `map` are ambiguous where
