@@ -806,6 +806,18 @@ impl LaneReader {
         taken
     }
 
+    /// How many of at most `limit` headers to take in one pass. A pass can look ahead only into
+    /// headers that it does not take, so a long pass leaves the last few for the next one.
+    #[inline]
+    pub fn pass_len(&self, limit: usize) -> usize {
+        let backlog = self.backlog() as usize;
+        if backlog > 4 * LOOK_AHEAD_HEADERS {
+            limit.min(backlog - LOOK_AHEAD_HEADERS)
+        } else {
+            limit
+        }
+    }
+
     /// Calls `accept` with a copy of each of the next headers and the next of `companions`, and
     /// returns the number of headers taken. Stops at the end of the ring or of `companions`, and
     /// before a header that is malformed or for which `accept` returns false.
@@ -824,17 +836,16 @@ impl LaneReader {
         let count = published.len().min(companions.len());
         // A prefetch beyond the published headers would take lines away from the producer.
         let prefetch_distance = (published.len() - count).min(PREFETCH_DISTANCE as usize);
+        let upcoming = &published[prefetch_distance.min(LOOK_AHEAD_HEADERS)..];
         let max_payload = u64::from(self.max_payload);
         // The distance to a payload may be negative, since a crash can come between the stores of
         // the two `COLLECTED` words.
         let lowest_payload = self.payload_end.wrapping_sub(MAX_PLAUSIBLE_DISTANCE / 2);
         let mut next = self.next;
         let mut payload_end = self.payload_end;
-        for (index, (slot, companion)) in published.iter().zip(companions).enumerate() {
+        for ((slot, upcoming), companion) in published.iter().zip(upcoming).zip(companions) {
             cache::prefetch(std::ptr::from_ref(slot).wrapping_add(prefetch_distance));
-            if let Some(upcoming) = published.get(index + LOOK_AHEAD_HEADERS) {
-                look_ahead(upcoming[RawHeader::FIRST_PRODUCER_WORD].load(Relaxed));
-            }
+            look_ahead(upcoming[RawHeader::FIRST_PRODUCER_WORD].load(Relaxed));
             let words = slot.each_ref().map(|word| word.load(Relaxed));
             let header = RawHeader::decode(words);
             let in_place = RawHeader::has_position_and_fits(&words, next, max_payload)

@@ -343,7 +343,7 @@ impl<S: HeaderSink> Collector<S> {
         let until = reader.position() + HEADERS_PER_TURN as u64;
         while reader.backlog() > 0 && reader.position() < until && self.buffer.can_fill() {
             self.last_drained_lane = index;
-            let limit = (until - reader.position()) as usize;
+            let limit = reader.pass_len((until - reader.position()) as usize);
             let deferred = &mut self.buffer.deferred;
             let taken = if deferred.len() + limit <= MAX_DEFERRED {
                 self.sink.take_from_lane(reader, limit, deferred)
