@@ -4,8 +4,8 @@
 //! not yet on disk. Without such a region, it begins a new incarnation at the journal's end.
 
 use std::sync::Arc;
-use std::time::Duration;
 
+use embarcadero_io::HEALTH_CHECK_INTERVAL;
 use embarcadero_protocol::{ClockReading, Entry, GlobalSeq, LogTimestamp, RegionIdentity, Result};
 use embarcadero_sequencer::SequencerState;
 use embarcadero_shm::{
@@ -24,9 +24,6 @@ use crate::role::{
     ActivatedServerRole, AgreedLogHistory, ClaimedMemberSlot, RoleAction, RoleController,
     RoleStartup, StartupContext,
 };
-
-/// How often the main loop checks for a request to stop, or a failure.
-const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// A lone server's steps of the start-up sequence.
 #[derive(Default)]
@@ -253,7 +250,7 @@ impl RoleController for LoneOrFollowerController {
         if self.is_stopping {
             Ok(RoleAction::Exit)
         } else {
-            Ok(RoleAction::Wait(POLL_INTERVAL))
+            Ok(RoleAction::Wait(HEALTH_CHECK_INTERVAL))
         }
     }
 

@@ -9,7 +9,6 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock, Mutex, OnceLock, PoisonError, Weak};
 use std::thread::{self, Thread};
-use std::time::Duration;
 
 use embarcadero_io::IdleStrategy;
 use embarcadero_protocol::RegionIdentity;
@@ -18,6 +17,7 @@ use embarcadero_shm::fork::{ForkGeneration, ForkSafeMutex};
 
 use crate::clock::ServerClock;
 use crate::pipeline::ThreadAgents;
+use crate::settings::ParkTimeouts;
 
 /// The most steps that a broker makes in a row, before it returns to its sockets.
 const MAX_STEPS_IN_A_ROW: usize = 16;
@@ -71,28 +71,28 @@ impl SharedSequencerOwner {
         Self { shared, doorbell }
     }
 
-    /// Steps the sequencer until it has had work, or for about `timeout`. While a broker steps the
-    /// sequencer, this makes one step and sleeps. It must always be called on the same thread.
-    pub fn step_or_wait(&self, idle: &mut IdleStrategy, timeout: Duration) {
+    /// Steps the sequencer until it has had work, or until its timers are due. While a broker steps
+    /// the sequencer, this makes one step and sleeps. It must always be called on the same thread.
+    pub fn step_or_wait(&self, idle: &mut IdleStrategy, timeouts: ParkTimeouts) {
         let shared = &*self.shared;
         shared.thread.get_or_init(thread::current);
         let has_broker = || shared.brokers.load(Relaxed) > 0;
-        let step = || {
-            let mut agents = shared
-                .agents
-                .lock()
-                .expect("no broker has panicked in the middle of a step");
-            let agents = agents.as_mut().expect("only `drop` takes the agents");
-            agents.step(shared.clock.now())
-        };
+        let step = || self.with_agents(|agents| agents.step(shared.clock.now()));
         if has_broker() {
             step();
-            thread::park_timeout(timeout);
+            thread::park_timeout(timeouts.with_deadlines);
         } else {
+            let timeout = self.with_agents(|agents| agents.park_timeout(timeouts));
             idle.wait(&self.doorbell, timeout, || {
                 (has_broker() || step()).then_some(())
             });
         }
+    }
+
+    fn with_agents<T>(&self, action: impl FnOnce(&mut ThreadAgents) -> T) -> T {
+        let agents = self.shared.agents.lock();
+        let mut agents = agents.expect("no broker has panicked in the middle of a step");
+        action(agents.as_mut().expect("only `drop` takes the agents"))
     }
 }
 

@@ -117,18 +117,19 @@ impl ThreadGroup {
             let mut core_to_pin = pinned.map(|thread| thread.core);
             let spin_only = settings.profile == TuningProfile::Dedicated && pinned.is_some();
             let mut idle_strategy = IdleStrategy::new(false);
-            let park_timeout = settings.park_timeout();
+            let timeouts = settings.park_timeouts();
             let doorbell = group.doorbell.clone();
             let clock = clock.clone();
             self.ring_on_stop(doorbell.clone());
             let mut step_or_wait: Box<dyn FnMut() + Send> =
                 if topology.is_shared_with_brokers && pinned.is_some() {
                     let owner = SharedSequencerOwner::register(region, group, clock);
-                    Box::new(move || owner.step_or_wait(&mut idle_strategy, park_timeout))
+                    Box::new(move || owner.step_or_wait(&mut idle_strategy, timeouts))
                 } else if spin_only {
                     Box::new(move || group.spin_and_step(&clock))
                 } else {
                     Box::new(move || {
+                        let park_timeout = group.park_timeout(timeouts);
                         let step = || group.step(clock.now()).then_some(());
                         idle_strategy.wait(&doorbell, park_timeout, step);
                     })

@@ -1,6 +1,7 @@
 //! Builds the pipeline's agents for a topology, connects them, and groups them by thread.
 
 use std::sync::mpsc;
+use std::time::Duration;
 
 use embarcadero_io::SharedMutex;
 use embarcadero_protocol::{ClockReading, Error, LogAge, Result};
@@ -24,7 +25,7 @@ use super::stages::{
 };
 use crate::clock::{BatchHoldClock, ServerClock};
 use crate::liveness_monitor::DeadLaneOwners;
-use crate::settings::{ResolvedSettings, TopologyShape};
+use crate::settings::{ParkTimeouts, ResolvedSettings, TopologyShape};
 use crate::topology::{PipelineStage, SequencerTopology};
 
 /// The capacity of a ring between two stages, beside the reserve for one burst of a shard's
@@ -48,6 +49,15 @@ impl ThreadAgents {
             worked |= agent.step(now);
         }
         worked
+    }
+
+    /// How long the thread may sleep if a step finds no work.
+    pub fn park_timeout(&self, timeouts: ParkTimeouts) -> Duration {
+        if self.agents.iter().all(|agent| agent.is_quiescent()) {
+            timeouts.quiescent
+        } else {
+            timeouts.with_deadlines
+        }
     }
 
     /// Spins until an agent has input, for a few microseconds at most, and then steps each agent.
@@ -304,7 +314,7 @@ impl PipelineBuilder<'_> {
         let deps = ShardStageDependencies {
             index,
             collectors: self.topology.collectors,
-            hold_clock: BatchHoldClock::new(2 * self.settings.park_timeout()),
+            hold_clock: BatchHoldClock::new(2 * self.settings.park_timeouts().with_deadlines),
             lanes: self.lane_views(),
             dead_owners: self.dead_owners.clone(),
             queries,

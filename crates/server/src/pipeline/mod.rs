@@ -33,4 +33,10 @@ pub trait Agent: Send {
     fn has_input(&mut self) -> bool {
         true
     }
+
+    /// True if the agent has no deadline and waits for nothing but new input, so that its thread
+    /// can sleep for longer.
+    fn is_quiescent(&self) -> bool {
+        false
+    }
 }

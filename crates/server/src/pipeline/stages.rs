@@ -111,6 +111,11 @@ pub trait HeaderSink: Send {
 
     /// Passes on or commits all that has been taken. Returns true if a later stage did any work.
     fn flush(&mut self) -> bool;
+
+    /// See [`Agent::is_quiescent`].
+    fn is_quiescent(&self) -> bool {
+        false
+    }
 }
 
 /// A collector's report that it has drained everything that its lanes held at one point in time.
@@ -188,6 +193,13 @@ impl<S: HeaderSink> Agent for Collector<S> {
             reader.has_moved()
         });
         self.moved_lane.is_some()
+    }
+
+    fn is_quiescent(&self) -> bool {
+        self.are_all_lanes_idle
+            && self.buffer.is_empty()
+            && self.slot.released() == self.slot.committed()
+            && self.sink.is_quiescent()
     }
 
     fn step(&mut self, now: ClockReading) -> bool {
@@ -800,6 +812,15 @@ impl<O: ShardDecisionSink> HeaderSink for ShardStage<O> {
                 .publish_counters(self.shard.counters());
         }
         self.out.flush()
+    }
+
+    fn is_quiescent(&self) -> bool {
+        let awaits_sweep = |owner: &DeadLaneOwnerState| {
+            owner.noticed_at.is_some() || owner.delayed_header.is_some()
+        };
+        self.unfinished.is_none()
+            && self.shard.holding_sessions().next().is_none()
+            && !self.dead_lane_owners.iter().any(awaits_sweep)
     }
 }
 

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use committee::{MemberAddressesSetting, MemberNameSetting, MemberNamesSetting};
-use embarcadero_io::IoBackend;
+use embarcadero_io::{HEALTH_CHECK_INTERVAL, IoBackend};
 use embarcadero_protocol::{
     BUCKETS, Error, MonotonicTime, Result, ServerPolicyForClients, StreamId,
 };
@@ -400,16 +400,28 @@ impl ResolvedSettings {
             .min(self.retain_size.0.map_or(u64::MAX, |size| size.0 / 4))
     }
 
-    /// How long an idle sequencer sleeps before it looks at its timers.
-    pub fn park_timeout(&self) -> Duration {
-        let mut shortest = self
+    pub fn park_timeouts(&self) -> ParkTimeouts {
+        let mut quiescent = HEALTH_CHECK_INTERVAL;
+        if self.member.0.is_some() {
+            // A member's sequencer must also wake to advance its heartbeat.
+            quiescent = (self.dead_after / 4).clamp(MonotonicTime::EPOCH, quiescent);
+        }
+        let shortest = self
             .first_retry
             .min(self.order4_hold)
             .min(self.order5_deadline);
-        if self.member.0.is_some() {
-            // A member's sequencer must also wake to advance its heartbeat.
-            shortest = shortest.min(self.dead_after / 2);
+        let with_deadlines = (shortest / 2).clamp(MonotonicTime::EPOCH, Duration::from_millis(10));
+        ParkTimeouts {
+            with_deadlines: with_deadlines.min(quiescent),
+            quiescent,
         }
-        (shortest / 2).clamp(MonotonicTime::EPOCH, Duration::from_millis(10))
     }
+}
+
+/// How long an idle sequencer sleeps before it looks at its timers.
+#[derive(Clone, Copy)]
+pub struct ParkTimeouts {
+    /// While it holds a batch, or waits for the journal or a reader.
+    pub with_deadlines: Duration,
+    pub quiescent: Duration,
 }
