@@ -172,7 +172,13 @@ pub fn beside_quiet_readers(options: &TargetsBench, count: u32) -> Result<Measur
 
 /// Reads up to the frame that is awaited.
 fn read_until(socket: &mut TcpStream, is_awaited: fn(BrokerFrame) -> bool) -> Result<()> {
+    let started = Instant::now();
     loop {
+        // The broker's pulses end each read in time.
+        ensure!(
+            started.elapsed() < Duration::from_secs(30),
+            "a reader is not served"
+        );
         let mut len = [0; wire::LENGTH_BYTES];
         socket.read_exact(&mut len)?;
         let mut body = vec![0; u32::from_le_bytes(len) as usize];

@@ -81,6 +81,27 @@ impl BlockingPool {
         }
         task
     }
+
+    /// Runs `job` until it returns false. After each run, the jobs that have been queued meanwhile
+    /// go first.
+    pub fn run_in_turns(&self, mut job: impl FnMut() -> bool + Send + 'static) {
+        match &self.queue {
+            Some(queue) => queue_turn(queue.clone(), job),
+            None => while job() {},
+        }
+    }
+}
+
+fn queue_turn(queue: Sender<BlockingJob>, mut job: impl FnMut() -> bool + Send + 'static) {
+    let sender = queue.clone();
+    let turn = move || {
+        if job() {
+            queue_turn(queue, job);
+        }
+    };
+    sender
+        .send(Box::new(turn))
+        .expect("the threads outlive the pool");
 }
 
 fn run_jobs(queue: &SharedMutex<Receiver<BlockingJob>>) {
@@ -243,6 +264,16 @@ impl<S: Send + 'static, R: Send + 'static> PoolOffloadableValue<S, R> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn job_that_runs_in_turns_lets_other_jobs_run() {
+        let pool = BlockingPool::start("test", 1).unwrap();
+        let (stop, stopped) = mpsc::channel();
+        let (report, reported) = mpsc::channel();
+        pool.run_in_turns(move || stopped.try_recv().is_err() || report.send(()).is_err());
+        pool.run(move || stop.send(()).unwrap());
+        assert_eq!(reported.recv_timeout(Duration::from_secs(60)), Ok(()));
+    }
 
     #[test]
     fn offloaded_value_comes_back_with_the_result_of_its_job() {

@@ -390,6 +390,8 @@ impl PolledSource for PolledLocalSource {
                     in_pool,
                 } if in_pool || opened(&mut self.source).is_reliable => {
                     self.leave_dispatcher();
+                    // A call that is ahead in the pool may be waiting for this reader's pin.
+                    opened(&mut self.source).scan.set_relaxed(true);
                     self.save = SaveState::InPool;
                     self.source.offload(&self.io.calls, move |source| {
                         JobResult::Saved(

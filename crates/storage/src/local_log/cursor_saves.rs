@@ -53,7 +53,7 @@ impl CursorSaveQueue {
         if needs_job {
             let queue = self.clone();
             let log = log.clone();
-            pool.run(move || while queue.make_next_call(&log) {});
+            pool.run_in_turns(move || queue.make_next_call(&log));
         }
         task
     }
