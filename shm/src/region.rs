@@ -126,6 +126,17 @@ impl Region {
         .write(&self.0.memory);
     }
 
+    /// Gives a new region of a lone server another identity.
+    ///
+    /// # Panics
+    /// If this is not the only handle on the region's mapping.
+    pub fn with_identity(mut self, identity: RegionIdentity) -> Self {
+        self.set_identity(identity);
+        let mapping = Arc::get_mut(&mut self.0).expect("nothing uses the region yet");
+        mapping.superblock.identity = identity;
+        self
+    }
+
     /// True if the region's path still leads to the region.
     pub fn is_in_place(&self) -> bool {
         match self.backing() {

@@ -1,4 +1,4 @@
-//! `handover`: makes another member of a committee the active one.
+//! `handover`: makes another member of a cluster or a committee the active one.
 
 use clap::Args;
 

@@ -4,6 +4,7 @@ use clap::Args;
 use embarcadero_io::net::HostPort;
 use embarcadero_io::net::tls::TlsAcceptor;
 use embarcadero_server::BrokerWithBoundPort;
+use embarcadero_server::broker::PeerGateway;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::{Broker, Log, Result, Settings};
@@ -56,10 +57,14 @@ impl ListenFlags {
 }
 
 /// Starts a broker on each bound socket, and logs its addresses.
-pub fn start_brokers(bound: Vec<BrokerWithBoundPort>, log: &Log) -> Result<Vec<Broker>> {
+pub fn start_brokers(
+    bound: Vec<BrokerWithBoundPort>,
+    log: &Log,
+    gateway: Option<&PeerGateway>,
+) -> Result<Vec<Broker>> {
     let mut brokers = Vec::new();
     for bound in bound {
-        let broker = bound.serve(log)?;
+        let broker = bound.serve(log, gateway.cloned())?;
         for address in &broker.addresses {
             tracing::info!("listening on {address} with {}", broker.thread.backend_name);
         }

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use clap::{Args, ValueEnum};
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
-use tracing_subscriber::filter::LevelFilter;
+use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
 use super::progress_bar;
@@ -86,8 +86,12 @@ impl LoggingFlags {
             LogLevelFlag::Warn => LevelFilter::WARN,
             LogLevelFlag::Error => LevelFilter::ERROR,
         };
+        // A member logs Raft's changes in its own words.
+        let filter = Targets::new()
+            .with_default(level)
+            .with_target("openraft", LevelFilter::OFF);
         tracing_subscriber::registry()
-            .with(lines.with_filter(level))
+            .with(lines.with_filter(filter))
             .with(progress_bar::layer())
             .init();
         guard

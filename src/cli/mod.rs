@@ -4,6 +4,7 @@
 mod backup;
 mod broker;
 mod client;
+mod cluster;
 mod completions;
 mod config;
 mod cursor;
@@ -60,7 +61,9 @@ enum CliCommand {
     Broker(broker::BrokerCommandArgs),
     /// Keep a copy of a remote log, and serve reads from the copy
     Follow(follow::FollowCommandArgs),
-    /// Make another member of a committee the active one
+    /// Add or remove the members of a cluster
+    Cluster(cluster::ClusterCommandArgs),
+    /// Make another member of a cluster or a committee the active one
     Handover(handover::HandoverCommandArgs),
     /// Publish one record for each line of a file or of standard input
     Publish(publish::PublishCommandArgs),
@@ -110,6 +113,7 @@ pub fn main() -> ExitCode {
         CliCommand::Serve(command) => command.run(),
         CliCommand::Broker(command) => command.run(),
         CliCommand::Follow(command) => command.run(),
+        CliCommand::Cluster(command) => command.run(),
         CliCommand::Handover(command) => command.run(),
         CliCommand::Token(command) => command.run(),
         CliCommand::Publish(command) => command.run(),

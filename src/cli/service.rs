@@ -9,8 +9,9 @@ use clap::Args;
 use embarcadero_io::net::tls::TlsAcceptor;
 use embarcadero_io::signals::{ReloadSignal, StopSignal};
 use embarcadero_io::{MonotonicClock, SharedMutex, cores};
+use embarcadero_server::broker::PeerGateway;
 use embarcadero_server::{
-    BrokerWithBoundPort, LifecycleHooks, LivenessProbe, MetricsExporter, Server,
+    BrokerWithBoundPort, LifecycleHooks, LivenessProbe, MetricsExporter, RunningServer,
 };
 use embarcadero_shm::Region;
 use embarcadero_storage::journal::Directory;
@@ -42,6 +43,8 @@ pub struct ServerProcess {
     /// The sockets whose brokers have not started yet.
     bound: Vec<BrokerWithBoundPort>,
     brokers: Vec<Broker>,
+    /// Set before the brokers start, in the process of a cluster's member.
+    pub gateway: Option<PeerGateway>,
     exporter: Option<MetricsExporter>,
     systemd: SystemdNotifier,
     /// The liveness check of the server's latest start.
@@ -49,7 +52,7 @@ pub struct ServerProcess {
     /// The threads that existed before the server started its own.
     other_threads: Vec<nix::unistd::Pid>,
     /// Logs what has started.
-    announce: Box<dyn Fn(&Server)>,
+    announce: Box<dyn Fn(&RunningServer)>,
 }
 
 impl ServerProcess {
@@ -58,7 +61,7 @@ impl ServerProcess {
     pub fn bind(
         flags: &ServerProcessFlags,
         settings: &Settings,
-        announce: impl Fn(&Server) + 'static,
+        announce: impl Fn(&RunningServer) + 'static,
     ) -> Result<Self> {
         let mut service = Self::start(flags)?;
         service.announce = Box::new(announce);
@@ -92,6 +95,7 @@ impl ServerProcess {
             tls: None,
             bound: Vec::new(),
             brokers: Vec::new(),
+            gateway: None,
             exporter,
             systemd,
             liveness,
@@ -138,7 +142,8 @@ impl ServerProcess {
     }
 
     pub fn start_brokers(&mut self, log: &Log) -> Result<()> {
-        self.brokers = listen::start_brokers(std::mem::take(&mut self.bound), log)?;
+        self.brokers =
+            listen::start_brokers(std::mem::take(&mut self.bound), log, self.gateway.as_ref())?;
         if let Some(exporter) = &self.exporter {
             exporter.watch_listeners(&self.brokers);
         }
@@ -146,9 +151,9 @@ impl ServerProcess {
     }
 
     /// Keeps the other threads off the server's pinned cores. Threads that they start inherit this.
-    fn avoid_pinned_cores(&self, server: &Server) {
+    fn avoid_pinned_cores(&self, server: &RunningServer) {
         for &thread in &self.other_threads {
-            let _ = cores::set_affinity(thread, server.spare_cores());
+            let _ = cores::set_affinity(thread, server.spare_cores);
         }
     }
 
@@ -172,11 +177,11 @@ impl ServerProcess {
 }
 
 impl LifecycleHooks for ServerProcess {
-    fn started(&mut self, server: &Server) -> Result<()> {
+    fn started(&mut self, server: &RunningServer) -> Result<()> {
         self.avoid_pinned_cores(server);
         // A lone server's brokers start only now. Other roles have started theirs in `open`.
         if !self.bound.is_empty() {
-            self.start_brokers(&server.log)?;
+            self.start_brokers(server.log)?;
         }
         if let Some(exporter) = &self.exporter {
             exporter.watch_server(server);

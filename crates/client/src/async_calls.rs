@@ -169,6 +169,27 @@ impl Log {
         .await
     }
 
+    /// Like [`add_member`](Self::add_member). If it is cancelled it may still take effect, and can
+    /// be repeated.
+    pub async fn add_member_async(&self, name: &str, address: &str) -> Result<()> {
+        self.call_async(AdminCall::AddMember {
+            member: name.into(),
+            address: address.into(),
+        })
+        .await
+    }
+
+    /// Like [`remove_member`](Self::remove_member). If it is cancelled it may still take effect.
+    pub async fn remove_member_async(&self, name: &str) -> Result<()> {
+        if let Some(successor) = crate::log::successor_of(&self.status_async().await?, name) {
+            self.hand_over_async(successor).await?;
+        }
+        self.call_async(AdminCall::RemoveMember {
+            member: name.into(),
+        })
+        .await
+    }
+
     /// Like [`streams`](Self::streams). Safe to cancel.
     pub async fn streams_async(&self) -> Result<Vec<Stream>> {
         let mut streams = Vec::new();

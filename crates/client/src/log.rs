@@ -20,6 +20,7 @@ use embarcadero_protocol::admin::{
     CursorMove, CursorSelector, StreamListing, SuspendedMember, TokenInfo, TokenKind, check_name,
     unexpected_reply,
 };
+use embarcadero_protocol::member_status::MemberState;
 use embarcadero_protocol::status::Status;
 use embarcadero_protocol::{Result, ServerPolicyForClients, StreamId, TokenProof, wire};
 use embarcadero_storage::history::inherited_entries::IncarnationHistoryCache;
@@ -418,12 +419,33 @@ impl Log {
         self.call(&AdminCall::CheckProof { name, proof }).map(drop)
     }
 
-    /// Makes `member` the active member of the log's committee, and blocks until it is active.
+    /// Makes `member` the active member of the log's committee or cluster, and blocks until it is
+    /// active.
     pub fn hand_over(&self, member: &str) -> Result<()> {
         self.call(&AdminCall::Handover {
             member: member.into(),
         })
         .map(drop)
+    }
+
+    /// Adds a member to the log's cluster, or gives a member a new address. The member copies the
+    /// log once it has been started, and votes once it has caught up.
+    pub fn add_member(&self, name: &str, address: &str) -> Result<()> {
+        self.call_for(&AdminCall::AddMember {
+            member: name.into(),
+            address: address.into(),
+        })
+    }
+
+    /// Removes a member from the log's cluster, whether or not the member is running. A leader
+    /// hands over first.
+    pub fn remove_member(&self, name: &str) -> Result<()> {
+        if let Some(successor) = successor_of(&self.status()?, name) {
+            self.hand_over(successor)?;
+        }
+        self.call_for(&AdminCall::RemoveMember {
+            member: name.into(),
+        })
     }
 
     /// Makes one administrative call. An error in the reply is returned as `Err`.
@@ -517,6 +539,13 @@ impl std::fmt::Debug for Log {
 /// the identity of the connection.
 pub(crate) fn local_caller() -> CursorCallerIdentity {
     CursorCallerIdentity::local(process_actor())
+}
+
+/// A member that can take over from `name`, if `name` leads a cluster.
+pub(crate) fn successor_of<'a>(status: &'a Status, name: &str) -> Option<&'a str> {
+    let mut members = status.members.iter();
+    let standby = members.find(|member| member.state == MemberState::Standby)?;
+    (status.cluster_member.is_some() && status.active == name).then_some(&standby.name)
 }
 
 /// Selects the cursors of `owner`, or the caller's own, in whichever stream they are.

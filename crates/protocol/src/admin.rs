@@ -112,9 +112,26 @@ pub enum AdminCall {
     ResumeToken {
         name: String,
     },
-    /// Makes a committee member the active one.
+    /// Makes a member of a committee or a cluster the active one.
     Handover {
         member: String,
+    },
+    /// Adds a member to a cluster, or gives a member a new address.
+    AddMember {
+        member: String,
+        address: String,
+    },
+    RemoveMember {
+        member: String,
+    },
+    /// Returns once a cluster's member serves every entry that was durable when the call began.
+    ReadBarrier,
+    /// Turns the connection to the admin socket of a cluster's member into a publisher's connection
+    /// to the leader's broker. There is no reply, and a broker never forwards this call.
+    Relay {
+        actor: String,
+        /// The token with which the actor has authenticated to a broker.
+        token: Option<TokenHash>,
     },
 }
 
@@ -247,6 +264,7 @@ impl AdminCall {
                 | Self::Revoke { .. }
                 | Self::CreateToken { .. }
                 | Self::RevokeToken { .. }
+                | Self::RemoveMember { .. }
         )
     }
 }
@@ -530,6 +548,13 @@ pub fn read_only_follower() -> Error {
 pub fn no_journal(consequence: &str) -> Error {
     Error::invalid(format!("this server has no journal, so {consequence}"))
         .with_help("do without, or serve with journal.enabled=true")
+}
+
+/// The error for a call that only a cluster's member can answer.
+pub fn not_a_cluster() -> Error {
+    Error::invalid("this log is not served by a cluster").with_help(
+        "set cluster.members, and start each member with `serve --member NAME --listen ADDR`",
+    )
 }
 
 /// The error for a token that the log does not hold.

@@ -1,4 +1,4 @@
-//! The health of a committee's members, as the active member sees it.
+//! The health of the members of a committee or a cluster, as the active member sees it.
 
 use std::fmt;
 
@@ -19,7 +19,7 @@ pub struct MemberHealth {
     pub disk_stalled: bool,
 }
 
-/// A member's role in the committee, as shown to operators.
+/// A member's role, as shown to operators.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum MemberState {

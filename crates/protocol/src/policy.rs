@@ -19,8 +19,10 @@ pub struct ServerPolicyForClients {
     pub has_journal: bool,
     /// True if every broker must require a token.
     pub needs_tokens: bool,
-    /// True if this is a follower's copy of the log, which is read-only.
+    /// True if nothing is ordered in the region, because its server copies the log from another.
     pub is_follower: bool,
+    /// True if the server is a cluster's member.
+    pub is_cluster: bool,
 }
 
 impl ServerPolicyForClients {
@@ -45,6 +47,7 @@ impl ServerPolicyForClients {
             has_journal,
             needs_tokens,
             is_follower,
+            is_cluster,
         } = self;
         let resend_after = resend_after.as_nanos() as u64;
         [
@@ -55,7 +58,7 @@ impl ServerPolicyForClients {
             has_journal.into(),
             needs_tokens.into(),
             is_follower.into(),
-            0,
+            is_cluster.into(),
         ]
     }
 
@@ -69,7 +72,7 @@ impl ServerPolicyForClients {
             has_journal,
             needs_tokens,
             is_follower,
-            ..,
+            is_cluster,
         ] = words;
         Self {
             max_record: max_record as u32,
@@ -79,6 +82,7 @@ impl ServerPolicyForClients {
             has_journal: has_journal != 0,
             needs_tokens: needs_tokens != 0,
             is_follower: is_follower != 0,
+            is_cluster: is_cluster != 0,
         }
     }
 }

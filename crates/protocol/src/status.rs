@@ -21,9 +21,13 @@ pub struct Status {
     /// The number of journals that must hold an entry before the entry is durable.
     #[doc(hidden)]
     pub copies: usize,
-    /// The committee's members. Empty for a lone server.
+    /// The members of the committee or the cluster. Empty for a lone server.
     #[doc(hidden)]
     pub members: Vec<MemberHealth>,
+    /// In a cluster, the member that was asked for the status.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[doc(hidden)]
+    pub cluster_member: Option<String>,
     /// Why `durable_seq` cannot advance, or `None` if it can.
     #[doc(hidden)]
     pub durable_waits: Option<String>,
@@ -104,13 +108,6 @@ pub struct RegionStatus {
     pub goi_slots: u32,
 }
 
-impl RegionStatus {
-    /// True if the region's file has been deleted. Meaningful only on the server's host.
-    pub fn is_deleted(&self) -> bool {
-        matches!(self.path.try_exists(), Ok(false))
-    }
-}
-
 fn serialize_counters<S: serde::Serializer>(
     counters: &CounterValues,
     serializer: S,
@@ -144,6 +141,7 @@ impl Status {
             active: String::new(),
             copies: 0,
             members: Vec::new(),
+            cluster_member: None,
             durable_waits: None,
             max_record: 0,
             journal: false,
@@ -160,6 +158,23 @@ impl Status {
             lanes: Vec::new(),
             shards: Vec::new(),
         }
+    }
+
+    /// True if the region's file has been deleted. Meaningful only on the server's host.
+    #[doc(hidden)]
+    pub fn is_region_deleted(&self) -> bool {
+        let is_on_other_host = self
+            .cluster_member
+            .as_ref()
+            .is_some_and(|name| *name != self.active);
+        !is_on_other_host && matches!(self.region.path.try_exists(), Ok(false))
+    }
+
+    /// The place of `cluster_member` in `members`.
+    #[doc(hidden)]
+    pub fn cluster_member_index(&self) -> Option<usize> {
+        let name = self.cluster_member.as_ref()?;
+        self.members.iter().position(|member| member.name == *name)
     }
 
     /// Returns one of the sequencer's counters, by its name in `embarcadero status --json`.

@@ -47,13 +47,12 @@ impl BackgroundAgents {
                 token_digest.publish(journal.metadata.tokens.digest());
             }
             *metadata.lock() = journal.metadata;
-            let max_segment_age = settings.retain_age.0.map(|age| age / 4);
             let journal_agent = JournalAgent::new(
                 region,
                 journal.writer,
                 handles.durable,
                 metadata.clone(),
-                max_segment_age,
+                settings.max_segment_age(),
                 handles.counters,
             );
             let index = IndexAgent::new(journal.catalog.clone())?;
@@ -61,7 +60,7 @@ impl BackgroundAgents {
                 journal.catalog,
                 journal_agent.recent_entries(),
                 metadata.clone(),
-                region.clone(),
+                Box::new(region.clone()),
                 settings,
                 journal.snapshot_segment,
             );

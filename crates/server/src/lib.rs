@@ -7,6 +7,7 @@
 //!
 //! | modules | job |
 //! | --- | --- |
+//! | `cluster` | a cluster's member, which has a start-up and a main loop of its own because Raft decides its part |
 //! | `main_loop`, `embedded_sequencer`, `metrics`, `liveness_probe` | run a server in a process or a program, and watch it |
 //! | `server` | one start of a server, with its threads |
 //! | `startup`, `server_core` | the start-up sequence, and the server without threads that it builds |
@@ -23,6 +24,7 @@ mod admin;
 mod background_agents;
 pub mod broker;
 mod clock;
+pub mod cluster;
 mod committee;
 mod data_dir;
 mod embedded_sequencer;
@@ -53,7 +55,7 @@ pub use liveness_probe::LivenessProbe;
 pub use main_loop::{LifecycleHooks, serve};
 pub use metrics::MetricsExporter;
 pub use role::{RoleAction, RoleController};
-pub use server::Server;
+pub use server::{RunningServer, Server};
 pub use server_core::ServerWithoutThreads;
 pub use settings::Settings;
 pub use startup::{ServerRole, Startup, ValidatedServerConfig};

@@ -35,12 +35,18 @@ pub struct DiskStallMonitor {
 }
 
 impl DiskStallMonitor {
-    pub fn new(journal: Arc<JournalHealth>, counter_block: AgentCounterWriter) -> Self {
+    /// A stall that the monitor of an earlier region has found goes on in this one.
+    pub fn new(journal: Arc<JournalHealth>, mut counter_block: AgentCounterWriter) -> Self {
+        let mut waited = Duration::ZERO;
+        if journal.is_stalled.load(Relaxed) {
+            waited = DISK_STALL_TIMEOUT;
+            counter_block.publish_disk_stalled(true);
+        }
         Self {
+            last_progress: journal.progress.load(Relaxed),
             journal,
             counter_block,
-            last_progress: 0,
-            waited: Duration::ZERO,
+            waited,
         }
     }
 

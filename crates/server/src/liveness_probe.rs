@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use crate::admin::AdminService;
-use crate::server::Server;
+use crate::server::RunningServer;
 
 /// How long a check waits for the server's heartbeat to advance.
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -20,8 +20,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(1);
 pub struct LivenessProbe(Weak<AdminService>);
 
 impl LivenessProbe {
-    pub fn of(server: &Server) -> Self {
-        Self(Arc::downgrade(&server.admin))
+    pub fn of(server: &RunningServer) -> Self {
+        Self(Arc::downgrade(server.admin))
     }
 
     /// Blocks until the server's heartbeat advances, for two seconds at most. A server that is
@@ -33,18 +33,21 @@ impl LivenessProbe {
         let region = &admin.writer.region;
         // For a member, its own heartbeat counts. The active slot's may be another member's.
         let membership = region.committee().zip(region.member());
-        let heartbeat = || match &membership {
-            Some((committee, slot)) => committee.members[*slot].heartbeat(),
-            None => region.active_slot().heartbeat(),
+        let heartbeat = || match (&membership, &admin.cluster) {
+            (Some((committee, slot)), _) => committee.members[*slot].heartbeat(),
+            (_, Some(cluster)) => cluster.main_loop_steps(),
+            (None, None) => region.active_slot().heartbeat(),
         };
         let first_heartbeat = heartbeat();
         let started = Instant::now();
         while heartbeat() == first_heartbeat && (admin.writer.is_running)() {
             if started.elapsed() > TIMEOUT {
-                // A standby's main loop reads the journal, so it can be waiting for a hung disk.
-                return region
-                    .member()
-                    .is_some_and(|slot| region.member_slot(slot).is_disk_stalled());
+                // A member's main loop uses the disk, so it can be waiting for one that hangs.
+                let is_member = region.member().is_some() || admin.cluster.is_some();
+                return is_member
+                    && region
+                        .member_slot(region.member().unwrap_or(0))
+                        .is_disk_stalled();
             }
             std::thread::sleep(POLL_INTERVAL);
         }

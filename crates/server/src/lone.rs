@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use embarcadero_io::HEALTH_CHECK_INTERVAL;
-use embarcadero_protocol::{ClockReading, Entry, GlobalSeq, LogTimestamp, RegionIdentity, Result};
+use embarcadero_protocol::{ClockReading, LogTimestamp, RegionIdentity, Result};
 use embarcadero_sequencer::SequencerState;
 use embarcadero_shm::{
     LoneServerRegionHandles, MemberSlotLockGuard, Region, SequencerRegionHandles,
@@ -191,11 +191,7 @@ impl LoneStartup {
 
         // This entry is committed before the term starts, so every region that can be adopted has
         // it.
-        let began = Entry::IncarnationBegan { incarnation };
-        let time = state.clock.time.next(now);
-        handles.sequencer.writer.append(began.encode(time));
-        handles.sequencer.writer.commit();
-        state.apply(&began, &[], GlobalSeq(end + 1), time);
+        region_lifecycle::begin_incarnation(&mut handles.sequencer.writer, state, incarnation, now);
         Ok((region, handles))
     }
 }

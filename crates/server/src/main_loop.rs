@@ -10,7 +10,7 @@ use embarcadero_shm::Doorbell;
 
 use crate::pipeline::ShardQueryClient;
 use crate::role::RoleAction;
-use crate::server::Server;
+use crate::server::{RunningServer, Server};
 use crate::settings::Settings;
 use crate::startup::ServerRole;
 use crate::stop_cause::AgentStopCause;
@@ -21,8 +21,9 @@ const DURABILITY_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The callbacks of the process around a server. One process may start its server many times.
 pub trait LifecycleHooks {
-    /// Called after each start of the server. An error stops the server.
-    fn started(&mut self, server: &Server) -> Result<()>;
+    /// Called after each start of the server, and whenever a cluster's member has a new region.
+    /// An error stops the server.
+    fn started(&mut self, server: &RunningServer) -> Result<()>;
 
     /// Polled often. Returns true from the time that the server is asked to stop. An error
     /// stops the server without a handover.
@@ -71,7 +72,7 @@ fn run_controller(
     server: &mut Server,
     hooks: &mut dyn LifecycleHooks,
 ) -> Result<(), AgentStopCause> {
-    hooks.started(server)?;
+    hooks.started(&server.view())?;
     let doorbell = server.controller().doorbell();
     let mut term_threads: Option<ThreadGroup> = None;
     loop {

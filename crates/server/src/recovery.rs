@@ -16,6 +16,7 @@ use embarcadero_storage::metadata::MetadataState;
 use embarcadero_storage::replication;
 use embarcadero_storage::snapshot::ReplayedState;
 
+use crate::region_lifecycle;
 use crate::settings::ResolvedSettings;
 
 /// What the previous server has left in a data directory.
@@ -38,6 +39,7 @@ impl DataDirStartupSurvey {
             ))
             .with_help("leave the journal on, or choose another directory"));
         }
+        region_lifecycle::refuse_cluster_member(&**disk)?;
         let region_file = RegionLocatorFile::read(&**disk)?;
         let log_id = ReadOnlyJournal::open(disk)?.map(|journal| journal.manifest.log_id);
         let had_journal = region_file.as_ref().is_some_and(|file| file.has_journal);

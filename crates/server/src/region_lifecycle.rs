@@ -3,12 +3,13 @@
 
 use std::path::Path;
 
-use embarcadero_protocol::{Error, RegionIdentity, Result};
+use embarcadero_protocol::{Entry, Error, GlobalSeq, LogTimestamp, RegionIdentity, Result};
+use embarcadero_sequencer::SequencerState;
 use embarcadero_shm::{
-    MemberSlotState, Region, RegionError, RegionGeometry, RegionLocationCandidate,
+    MemberSlotState, MemberSlotWriter, Region, RegionError, RegionGeometry, RegionLocationCandidate,
 };
 use embarcadero_storage::history::region_file::RegionLocatorFile;
-use embarcadero_storage::journal::Disk;
+use embarcadero_storage::journal::{CLUSTER_FILE, Disk};
 
 use crate::settings::ResolvedSettings;
 
@@ -31,10 +32,50 @@ pub(crate) fn last_incarnation(region_file: Option<&RegionLocatorFile>, in_journ
     in_file.max(in_journal)
 }
 
+/// Commits the entry that begins an incarnation in a new region, and applies it to `state`.
+pub(crate) fn begin_incarnation(
+    writer: &mut MemberSlotWriter,
+    state: &mut SequencerState,
+    incarnation: u64,
+    now: LogTimestamp,
+) {
+    let began = Entry::IncarnationBegan { incarnation };
+    let time = state.clock.time.next(now);
+    writer.append(began.encode(time));
+    writer.commit();
+    state.apply(&began, &[], GlobalSeq(writer.head()), time);
+}
+
+/// Keeps a region out of swap, or warns that it cannot.
+pub(crate) fn lock_in_memory(region: &Region) {
+    if let Err(error) = region.lock_memory() {
+        tracing::warn!(
+            %error,
+            "cannot lock the region, so it may be swapped out; raise `ulimit -l`, or use huge pages"
+        );
+    }
+}
+
+/// Refuses the directory of a cluster's member, whose last entries the cluster may not have kept.
+pub(crate) fn refuse_cluster_member(disk: &dyn Disk) -> Result<()> {
+    if disk.find(CLUSTER_FILE)?.is_none() {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "{:?} belongs to a cluster's member",
+        disk.location()
+    ))
+    .with_help(
+        "start it with --member and cluster.members, and it repairs itself from the others; if a \
+         majority is gone for good, see `embarcadero cluster recover`",
+    ))
+}
+
 /// True if a region has no entry that the journals lack, so that removing it loses nothing.
 pub(crate) fn is_disposable(region: &Region) -> bool {
     region.active_slot().state() == MemberSlotState::Stopped
         || region.policy().is_follower
+        || region.policy().is_cluster
         || region
             .committee()
             .is_some_and(|committee| committee.is_closing())

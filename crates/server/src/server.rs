@@ -8,12 +8,12 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use embarcadero_client::Log;
-use embarcadero_io::{IdleStrategy, IoBackend, MonotonicClock, SharedMutex, cores, heap};
+use embarcadero_io::{IdleStrategy, IoBackend, MonotonicClock, SharedMutex, heap};
 use embarcadero_protocol::{Error, Result};
 use embarcadero_shm::Region;
 use embarcadero_storage::journal::{JournalWriteBackend, PwriteBackend, UringWriteBackend};
 
-use crate::admin::{AdminEntryAppender, AdminService, CursorLagCache};
+use crate::admin::{AdminEntryAppender, AdminService, CursorLagCache, MAX_QUEUED_CALLS};
 use crate::background_agents::PersistenceAgents;
 use crate::broker::FileDescriptorConsumer;
 use crate::clock::ServerClock;
@@ -21,6 +21,7 @@ use crate::data_dir::DataDirLock;
 use crate::liveness_monitor::{self, ClientAndDiskMonitor};
 use crate::persistence::{IndexAgent, JournalAgent, SnapshotAgent};
 use crate::pipeline::{Pipeline, ShardQueryClient, ThreadAgents};
+use crate::region_lifecycle;
 use crate::role::RoleController;
 use crate::server_core::{self, ServerWithoutThreads};
 use crate::settings::{ResolvedSettings, Settings, TuningProfile};
@@ -37,9 +38,6 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 const UNMAP_TIMEOUT: Duration = Duration::from_millis(500);
 /// How often the journal agent adds to the next group while one is being written.
 const GATHER_INTERVAL: Duration = Duration::from_millis(1);
-/// The most administrative calls that wait for their turn, each of which holds a file descriptor.
-/// Further calls are refused.
-const MAX_QUEUED_CALLS: usize = 256;
 
 /// One start of a server, with its background threads running. Dropping it stops it.
 pub struct Server {
@@ -60,6 +58,18 @@ pub struct Server {
     controller: Option<Box<dyn RoleController>>,
     /// The last field, so that the directory stays locked until everything else has been dropped.
     data_dir: DataDirLock,
+}
+
+/// What the process around a server of any kind needs to know about the server's latest region.
+pub struct RunningServer<'a> {
+    pub log: &'a Log,
+    pub region: &'a Region,
+    pub topology: &'a SequencerTopology,
+    /// The name of the backend that writes the journal, if there is a journal.
+    pub journal_backend: Option<&'static str>,
+    /// See [`Server::spare_cores`].
+    pub spare_cores: &'a [usize],
+    pub(crate) admin: &'a Arc<AdminService>,
 }
 
 /// The agents that a stop needs back from their threads, to close the journal.
@@ -139,19 +149,10 @@ impl Server {
             let sizes = resolved.sizes();
             tracing::info!("the process's memory or address space allows only {sizes}");
         }
-        let mut spare_cores = Vec::new();
         if resolved.profile == TuningProfile::Dedicated {
-            spare_cores = cores::allowed();
-            spare_cores.retain(|&candidate| !core.topology.uses_core(candidate));
-            if let Err(error) = core.region.lock_memory() {
-                tracing::warn!(
-                    %error,
-                    "cannot lock the region, so it may be swapped out; raise `ulimit -l`, or use \
-                     huge pages"
-                );
-            }
+            region_lifecycle::lock_in_memory(&core.region);
         }
-        let mut threads = ThreadGroup::new(spare_cores);
+        let mut threads = ThreadGroup::new(core.topology.spare_cores(&resolved));
         threads.ring_on_stop(core.region.progress_doorbell());
 
         let (agent_groups, queries) = match core.pipeline {
@@ -174,6 +175,7 @@ impl Server {
             clock: clock.clone(),
             max_cursors: settings.resolve().sizes().cursors as usize,
             settings: settings.to_string(),
+            cluster: None,
         });
         let journal_backend = persistence.map(|agents| agents.journal.backend_name());
         let mut journal_agents = None;
@@ -246,11 +248,11 @@ impl Server {
                 return Ok(());
             };
             let Some(descriptor) = FileDescriptorConsumer::Call.budget().try_acquire(1) else {
-                let _ = call.reject();
+                call.reject();
                 return Ok(());
             };
             if let Err(TrySendError::Full((call, _))) = sender.try_send((call, descriptor)) {
-                let _ = call.reject();
+                call.reject();
             }
             Ok(())
         })?;
@@ -329,6 +331,17 @@ impl Server {
     pub(crate) fn end_term(&self, threads: ThreadGroup) {
         *self.admin.pipeline.lock() = None;
         drop(threads);
+    }
+
+    pub(crate) fn view(&self) -> RunningServer<'_> {
+        RunningServer {
+            log: &self.log,
+            region: &self.region,
+            topology: &self.topology,
+            journal_backend: self.journal_backend,
+            spare_cores: self.spare_cores(),
+            admin: &self.admin,
+        }
     }
 
     pub(crate) fn controller(&mut self) -> &mut dyn RoleController {
@@ -421,7 +434,9 @@ fn finish_startup(
 }
 
 /// Chooses how the journal is written, by the setting `io.backend`.
-fn new_write_backend(settings: &ResolvedSettings) -> Result<Box<dyn JournalWriteBackend>> {
+pub(crate) fn new_write_backend(
+    settings: &ResolvedSettings,
+) -> Result<Box<dyn JournalWriteBackend>> {
     if settings.journal_enabled && settings.io_backend != Some(IoBackend::Poll) {
         match UringWriteBackend::new() {
             Ok(backend) => return Ok(Box::new(backend)),

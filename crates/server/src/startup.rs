@@ -70,12 +70,11 @@ impl ServerRole {
     pub fn configure(&self, settings: &Settings) -> Result<ValidatedServerConfig> {
         let mut settings = settings.resolve();
         match self {
-            Self::Lone if settings.committee()?.is_some() => {
-                return Err(
-                    Error::invalid("a committee's member cannot run inside a program").with_help(
-                        "run `embarcadero serve --member NAME`, and attach to its directory",
-                    ),
-                );
+            Self::Lone if settings.committee()?.is_some() || settings.cluster()?.is_some() => {
+                return Err(Error::invalid(
+                    "a member of a committee or a cluster cannot run inside a program",
+                )
+                .with_help("run `embarcadero serve --member NAME`, and attach to its directory"));
             }
             Self::Lone | Self::Member { .. } => {}
             Self::Follower { .. } => settings = settings.for_follower(),

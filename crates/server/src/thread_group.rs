@@ -161,13 +161,18 @@ impl ThreadGroup {
         }
     }
 
-    /// Stops and joins the threads. `wake` must wake any thread that is neither parked nor asleep
-    /// on one of the group's doorbells.
-    pub fn stop(&mut self, wake: impl FnOnce()) {
+    /// Tells the threads to stop, without waiting for them.
+    pub fn raise_halt(&mut self) {
         self.halt.is_raised.store(true, Relaxed);
         for doorbell in &self.doorbells {
             doorbell.ring();
         }
+    }
+
+    /// Stops and joins the threads. `wake` must wake any thread that is neither parked nor asleep
+    /// on one of the group's doorbells.
+    pub fn stop(&mut self, wake: impl FnOnce()) {
+        self.raise_halt();
         wake();
         for handle in self.handles.drain(..) {
             handle.thread().unpark();

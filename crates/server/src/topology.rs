@@ -46,6 +46,17 @@ pub struct SequencerTopology {
 }
 
 impl SequencerTopology {
+    /// The cores for the threads that must keep off the sequencer's. If there are none, such threads
+    /// may run on any core.
+    pub(crate) fn spare_cores(&self, settings: &ResolvedSettings) -> Vec<usize> {
+        let mut cores = Vec::new();
+        if settings.profile == crate::settings::TuningProfile::Dedicated {
+            cores = embarcadero_io::cores::allowed();
+            cores.retain(|&candidate| !self.uses_core(candidate));
+        }
+        cores
+    }
+
     /// Chooses a topology for a process that may use the cores `allowed`. Explicit settings come
     /// first, and the number of cores decides whatever is "auto".
     pub fn plan(settings: &ResolvedSettings, allowed: &[usize]) -> Result<Self> {

@@ -220,7 +220,7 @@ impl ReadCommandArgs {
         if let Ok(records @ 1..) = log.local().and_then(|log| log.records_beyond_durable()) {
             output::note(format_args!(
                 "note: this member's journal ends with {} that it does not know to be durable; \
-                 start the committee to settle that, or read them with --level ordered",
+                 start the members to settle that, or read them with --level ordered",
                 output::counted(records, "more record")
             ));
         }

@@ -1,7 +1,7 @@
 //! Servers that are asked to stop before their start-up has finished.
 
 use embarcadero::{Log, Result, Settings};
-use embarcadero_server::{LifecycleHooks, Server, ServerRole, serve};
+use embarcadero_server::{LifecycleHooks, RunningServer, ServerRole, serve};
 
 use crate::support::committee::CommitteeProcesses;
 use crate::support::process::{TestServer, is_empty};
@@ -14,7 +14,7 @@ struct StopAfterPolls {
 }
 
 impl LifecycleHooks for StopAfterPolls {
-    fn started(&mut self, _: &Server) -> Result<()> {
+    fn started(&mut self, _: &RunningServer) -> Result<()> {
         self.starts += 1;
         Ok(())
     }

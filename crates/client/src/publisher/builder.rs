@@ -23,7 +23,7 @@ use super::transport::Transport;
 use crate::log::{Log, LogBackend};
 use crate::outbox::{Outbox, OutboxConfig};
 #[cfg(feature = "tcp")]
-use crate::remote::{BrokerConnectPolicy, BrokerPool};
+use crate::remote::{BrokerConnectPolicy, BrokerPool, RemoteLog};
 use crate::streams::{Stream, VersionedStreamId};
 
 /// What [`Publisher::flush`] waits for.
@@ -266,6 +266,11 @@ impl PublisherBuilder {
         match &self.log.0 {
             #[cfg(feature = "shm")]
             LogBackend::Local(local, _) => {
+                // The leader's region may be on another host, now or after a failover.
+                #[cfg(feature = "tcp")]
+                if local.served_region()?.policy().is_cluster {
+                    return self.open_tcp_transport(&RemoteLog::through_member(local)?);
+                }
                 let (transport, region) =
                     ShmTransport::connect(local, client_identity, self.lanes, self.timeout)?;
                 Ok(OpenedTransport {
@@ -275,15 +280,18 @@ impl PublisherBuilder {
                 })
             }
             #[cfg(feature = "tcp")]
-            LogBackend::Remote(remote, _) => {
-                let pool = BrokerPool::new(remote, BrokerConnectPolicy::All, self.timeout)?;
-                Ok(OpenedTransport {
-                    identity: pool.identity(),
-                    policy: pool.policy(),
-                    transport: Box::new(TcpTransport::new(pool)),
-                })
-            }
+            LogBackend::Remote(remote, _) => self.open_tcp_transport(remote),
         }
+    }
+
+    #[cfg(feature = "tcp")]
+    fn open_tcp_transport(&self, remote: &RemoteLog) -> Result<OpenedTransport> {
+        let pool = BrokerPool::new(remote, BrokerConnectPolicy::All, self.timeout)?;
+        Ok(OpenedTransport {
+            identity: pool.identity(),
+            policy: pool.policy(),
+            transport: Box::new(TcpTransport::new(pool)),
+        })
     }
 
     fn checked_ack(&self, policy: &ServerPolicyForClients) -> Result<Ack> {

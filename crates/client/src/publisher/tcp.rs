@@ -454,16 +454,19 @@ impl TcpTransport {
     }
 
     /// Of the usable brokers that are not `avoided`, returns the preferred brokers. If none is
-    /// preferred, it returns the brokers with the shortest penalty.
+    /// preferred, it returns the brokers with the shortest penalty. A broker that forwards counts only
+    /// if all of them do.
     fn candidates(
         &self,
         avoided: BrokerIndexSet,
         is_preferred: impl Fn(&BrokerRoutingState) -> bool,
     ) -> BrokerIndexSet {
-        let usable = || {
+        let any_usable = || {
             let routes = self.routes.iter().enumerate();
             routes.filter(|&(broker, route)| route.is_usable() && !avoided.contains(broker))
         };
+        let has_direct_route = any_usable().any(|(_, route)| !route.is_forwarding);
+        let usable = || any_usable().filter(|(_, route)| route.is_forwarding != has_direct_route);
         let mut candidates = BrokerIndexSet::EMPTY;
         for (broker, route) in usable() {
             if is_preferred(route) {
@@ -506,6 +509,7 @@ impl TcpTransport {
                 route.state = SessionJoinState::Disconnected;
                 route.unanswered = 0;
                 route.is_stalled = false;
+                route.is_forwarding = false;
                 let missing = self.batches_stuck_at(broker, session);
                 for copies in &mut self.copies.batches {
                     copies.carriers.remove(broker);
@@ -596,6 +600,10 @@ impl TcpTransport {
                 } else {
                     self.on_open_answer(broker, verdict, entry, previous)
                 };
+            }
+            BrokerFrame::Forwarding {} => {
+                route.is_forwarding = true;
+                return None;
             }
             // An expired session is replaced only when there is something to send.
             BrokerFrame::Ended {
@@ -881,6 +889,8 @@ struct BrokerRoutingState {
     /// True if the broker owes answers, and has been silent for so long that its batches go through
     /// other brokers.
     is_stalled: bool,
+    /// True if the broker passes the batches on to the broker of its cluster's leader.
+    is_forwarding: bool,
     penalized_until: MonotonicTime,
     /// The length of the latest penalty.
     penalty: Duration,

@@ -155,7 +155,7 @@ impl LocalSource {
 
     pub fn new(log: &LocalLog, options: SourceOptions) -> Result<Self> {
         let log = log.with_timeout(options.timeout);
-        let mut source = match log.find_region()? {
+        let mut source = match log.find_current_region(options.timeout)? {
             Some(region) => Self::in_region(&log, &region, &options)?,
             None => Self::without_region(&log, &options)?,
         };

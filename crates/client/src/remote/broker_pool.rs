@@ -29,7 +29,7 @@ const WELCOME_TIMEOUT: Duration = Duration::from_secs(5);
 /// A client that needs one broker gives each this long before it dials the next as well.
 const HEAD_START: Duration = Duration::from_millis(200);
 /// The shortest and longest wait before a broker is dialled again.
-const BACKOFF: Range<Duration> = Duration::from_millis(10)..Duration::from_secs(1);
+const BACKOFF: Range<Duration> = Duration::from_millis(2)..Duration::from_secs(1);
 /// The client gives up when more batches than this in a row are damaged in transit.
 const MAX_DAMAGED_BATCHES: u32 = 16;
 /// The fewest bytes that one read asks for.
@@ -253,6 +253,7 @@ impl BrokerPool {
                 // A broker sends these by itself, so they do not show that the server is alive.
                 Ok(
                     BrokerFrame::Welcome { .. }
+                    | BrokerFrame::Forwarding {}
                     | BrokerFrame::Position { .. }
                     | BrokerFrame::Subscription { .. }
                     | BrokerFrame::Selected { .. },

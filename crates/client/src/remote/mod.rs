@@ -22,6 +22,11 @@ use embarcadero_io::{DEFAULT_TIMEOUT, MonotonicClock};
 use embarcadero_protocol::{Error, Result, ServerPolicyForClients, StoredToken};
 use embarcadero_shm::fork::ForkSafeMutex;
 use embarcadero_storage::history::inherited_entries::IncarnationHistoryCache;
+#[cfg(feature = "shm")]
+use {
+    embarcadero_io::net::UnixNetwork,
+    embarcadero_storage::local_log::{LocalLog, admin_socket},
+};
 
 pub use self::admin_client::RemoteAdminClient;
 pub use self::broker_pool::{BrokerConnectPolicy, BrokerPool, BrokerPoolEvent};
@@ -261,6 +266,23 @@ impl RemoteLog {
             known_history: IncarnationHistoryCache::default(),
             expected_log: None,
         }
+    }
+
+    /// Returns a log for publishers, whose one broker is the leader's. The cluster member that
+    /// serves `local` relays the connections.
+    #[cfg(feature = "shm")]
+    pub(crate) fn through_member(local: &LocalLog) -> Result<Self> {
+        let dir = local.disk.location().to_owned();
+        let actor = embarcadero_io::process_actor();
+        let network = UnixNetwork {
+            name: format!("the member in {dir:?}"),
+            connect: Arc::new(move || admin_socket::connect_relay(&dir, &actor, None)),
+        };
+        let policy = local.served_region()?.policy();
+        Ok(Self {
+            known_history: local.known_history.clone(),
+            ..Self::on_network(Arc::new(network), local.clock.clone(), policy)
+        })
     }
 
     /// Returns the policy in the latest welcome from any broker.

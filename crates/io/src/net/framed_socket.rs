@@ -123,6 +123,11 @@ impl FramedSocket {
         self.socket.tcp_info()
     }
 
+    /// See [`Socket::poll_fd`].
+    pub fn poll_fd(&self) -> Option<BorrowedFd<'_>> {
+        self.socket.poll_fd()
+    }
+
     /// The bytes that have been received and not taken.
     #[inline]
     pub fn unread(&self) -> &[u8] {
@@ -156,6 +161,12 @@ impl FramedSocket {
     #[inline]
     pub fn frame_bytes(&self, frame: Range<usize>) -> &[u8] {
         &self.read_buffer[frame]
+    }
+
+    /// Consumes the first `len` of the unread bytes, which are no frame.
+    pub fn consume(&mut self, len: usize) {
+        assert!(len <= self.unread.len());
+        self.unread.start += len;
     }
 
     pub fn discard_unread(&mut self) {

@@ -8,7 +8,7 @@ use embarcadero_protocol::{Error, Result};
 use embarcadero_shm::fork::CloseOnFork;
 use nix::sys::socket::{self, Backlog};
 
-use super::tls::TlsAcceptor;
+use super::tls::{TlsAcceptor, TlsConnector};
 use super::{HostPort, Socket, configure_socket, handshake};
 use crate::tcp::TcpInfo;
 
@@ -120,7 +120,7 @@ impl Listener {
     fn configure(&self, socket: CloseOnFork<TcpStream>) -> io::Result<IncomingConnection<'_>> {
         configure_socket(socket.get()?)?;
         Ok(IncomingConnection {
-            socket: AcceptedSocket(socket),
+            socket: ConnectedSocket(socket),
             tls: self.tls.as_ref(),
         })
     }
@@ -145,7 +145,7 @@ fn accept(listener: &CloseOnFork<TcpListener>) -> io::Result<(CloseOnFork<TcpStr
 
 /// A connection that has been accepted, and that the server has yet to establish or refuse.
 pub struct IncomingConnection<'a> {
-    socket: AcceptedSocket,
+    socket: ConnectedSocket,
     tls: Option<&'a TlsAcceptor>,
 }
 
@@ -174,10 +174,24 @@ impl IncomingConnection<'_> {
     }
 }
 
-/// The server's end of a TCP connection.
-struct AcceptedSocket(CloseOnFork<TcpStream>);
+/// Makes a socket of a connection to `host` that the caller has opened, inside TLS if `tls` is set.
+pub fn connected_socket(
+    stream: TcpStream,
+    host: &str,
+    tls: Option<&TlsConnector>,
+) -> io::Result<Box<dyn Socket>> {
+    configure_socket(&stream)?;
+    let socket = Box::new(ConnectedSocket(CloseOnFork::open(|| Ok(stream))?));
+    match tls {
+        Some(tls) => tls.connect(host, socket),
+        None => Ok(socket),
+    }
+}
 
-impl Read for AcceptedSocket {
+/// One end of an established TCP connection.
+struct ConnectedSocket(CloseOnFork<TcpStream>);
+
+impl Read for ConnectedSocket {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         self.0.get()?.read(into)
     }
@@ -189,7 +203,7 @@ impl Read for AcceptedSocket {
     }
 }
 
-impl Write for AcceptedSocket {
+impl Write for ConnectedSocket {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0.get()?.write(bytes)
     }
@@ -203,7 +217,7 @@ impl Write for AcceptedSocket {
     }
 }
 
-impl Socket for AcceptedSocket {
+impl Socket for ConnectedSocket {
     fn raw_fd(&self) -> Option<BorrowedFd<'_>> {
         self.0.get().ok().map(AsFd::as_fd)
     }

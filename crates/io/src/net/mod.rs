@@ -1,5 +1,8 @@
 //! Non-blocking connections for both ends: dialling, listening, TLS, handshakes and framing.
 
+#[cfg(feature = "server")]
+#[allow(unsafe_code)]
+mod async_socket;
 #[cfg(feature = "tls")]
 pub mod committee_key;
 mod dial;
@@ -9,6 +12,7 @@ pub mod handshake;
 mod listener;
 #[cfg(feature = "tls")]
 pub mod tls;
+mod unix;
 mod wait_handle;
 
 use std::io::{self, Read, Write};
@@ -19,10 +23,13 @@ use nix::sys::socket::{setsockopt, sockopt};
 
 use crate::tcp::TcpInfo;
 
+#[cfg(feature = "server")]
+pub use async_socket::AsyncSocket;
 pub use dial::{BrokerNetwork, Dialer, HostPort, LoopbackOnlyNetwork, NOT_LOOPBACK, TcpNetwork};
 pub use framed_socket::{FramedSocket, SocketReadiness};
 #[cfg(feature = "tls")]
-pub use listener::{IncomingConnection, Listener, LoopbackOnlyReason};
+pub use listener::{IncomingConnection, Listener, LoopbackOnlyReason, connected_socket};
+pub use unix::{UnixNetwork, UnixSocket};
 pub use wait_handle::{MultiThreadEpoll, ProgressWaitHandle};
 
 /// One end of a connection: TCP, TLS around another socket, or a simulation. No call blocks, and a
@@ -31,6 +38,11 @@ pub trait Socket: Read + Write + Send + Sync {
     /// The file descriptor, if a caller may read and write it directly. That is not so under TLS.
     fn raw_fd(&self) -> Option<BorrowedFd<'_>> {
         None
+    }
+
+    /// The file descriptor that reports this socket's readiness, also under TLS.
+    fn poll_fd(&self) -> Option<BorrowedFd<'_>> {
+        self.raw_fd()
     }
 
     /// What the kernel knows about the peer, if this is an accepted TCP connection.

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
+use std::os::fd::BorrowedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -520,6 +521,10 @@ impl Write for TlsSocket {
 }
 
 impl Socket for TlsSocket {
+    fn poll_fd(&self) -> Option<BorrowedFd<'_>> {
+        self.inner.poll_fd()
+    }
+
     fn tcp_info(&self) -> Option<TcpInfo> {
         self.inner.tcp_info()
     }

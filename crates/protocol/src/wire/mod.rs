@@ -205,6 +205,8 @@ frames! {
         16 Unsubscribe { id: u64 }
         17 RelaxSubscription { id: u64, relaxed: bool }
         18 Request { id: u64, json: TrailingBytes<'a> }
+        19 Peer { magic: u32 }
+        20 Relay { magic: u32, key: u128, actor: &'a str, token_hash: &'a [u8] }
     }
 }
 
@@ -261,6 +263,7 @@ frames! {
         146 Selected { id: u64 }
         147 Failed { id: u64, json: TrailingBytes<'a> }
         148 Response { id: u64, json: TrailingBytes<'a> }
+        149 Forwarding {}
     }
 }
 

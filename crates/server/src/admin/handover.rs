@@ -17,8 +17,8 @@ const START_GRACE: Duration = Duration::from_millis(200);
 /// Asks this member's controller to hand over to the member `name`, and waits for the outcome.
 pub(super) fn hand_over(admin: &AdminService, name: &str) -> Result<AdminReply> {
     let committee = admin.writer.region.committee().ok_or_else(|| {
-        Error::invalid("this log has one server, and no committee")
-            .with_help("set committee.members, and start each member with `serve --member NAME`")
+        Error::invalid("this log has one server, and no committee or cluster")
+            .with_help("set cluster.members or committee.members, and start each member with `serve --member NAME`")
     })?;
     let config = CommitteeConfig::of(&committee).expect("a running member has read the config");
     let names: Vec<_> = config.members.iter().map(|member| &member.name).collect();

@@ -21,8 +21,9 @@ use std::time::{Duration, Instant};
 
 use embarcadero_io::SharedMutex;
 use embarcadero_protocol::admin::{
-    AdminCall, AdminReply, CursorMove, no_journal, read_only_follower,
+    AdminCall, AdminReply, CursorMove, no_journal, not_a_cluster, read_only_follower,
 };
+use embarcadero_protocol::status::Status;
 use embarcadero_protocol::{
     Error, ErrorCode, MetadataRecord, OutgoingLaneHeader, Result, StreamAdminChangeKind, wire,
 };
@@ -46,6 +47,18 @@ const CALLER_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a call waits for the answer of a shard or of the GOI writer.
 const SEQUENCER_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// The most calls that wait for their turn. Further calls are refused.
+pub const MAX_QUEUED_CALLS: usize = 256;
+
+/// What only a cluster's member knows about itself.
+pub trait ClusterView: Send + Sync {
+    /// Adds the leader and the members to a status that has been read from the member's region.
+    fn complete_status(&self, status: &mut Status);
+
+    /// A count that grows while the member's main loop runs.
+    fn main_loop_steps(&self) -> u64;
+}
+
 /// Answers administrative calls, and holds the parts of a server that the calls need.
 pub struct AdminService {
     /// The channels to the sequencer. `None` while this server is not the one that orders.
@@ -62,23 +75,39 @@ pub struct AdminService {
     pub max_cursors: usize,
     /// The server's settings, as TOML.
     pub settings: String,
+    pub cluster: Option<Box<dyn ClusterView>>,
 }
 
-/// A call that waits for its turn, with the socket on which to reply.
+type ReplySender = Box<dyn FnOnce(Result<AdminReply>) + Send>;
+
+/// A call that waits for its turn, with the function that sends its reply.
 pub struct QueuedAdminCall {
-    socket: CloseOnFork<UnixStream>,
     call: AdminCall,
+    reply_to: ReplySender,
 }
 
 impl QueuedAdminCall {
+    pub fn new(
+        call: AdminCall,
+        reply_to: impl FnOnce(Result<AdminReply>) + Send + 'static,
+    ) -> Self {
+        let reply_to = Box::new(reply_to);
+        Self { call, reply_to }
+    }
+
     /// Tells the caller that the queue is full. A reader that saves a cursor then tries again.
-    pub fn reject(self) -> io::Result<()> {
-        let reply = match self.call {
+    pub fn reject(self) {
+        (self.reply_to)(match self.call {
             AdminCall::SetCursor(_) | AdminCall::SetCursors { .. } => Ok(AdminReply::Busy),
             _ => Err(too_many_calls()),
-        };
-        send_reply(&self.socket, reply)
+        });
     }
+}
+
+/// Decodes the line that a caller has sent on the admin socket.
+pub fn decode_call(line: &[u8]) -> Result<AdminCall> {
+    serde_json::from_slice(line)
+        .map_err(|why| Error::invalid(format!("the server does not understand the call: {why}")))
 }
 
 fn send_reply(socket: &CloseOnFork<UnixStream>, reply: Result<AdminReply>) -> io::Result<()> {
@@ -96,49 +125,57 @@ impl AdminService {
         // Allow twice the wire's limit, because a broker adds fields to a call that it forwards.
         BufReader::new(socket.get()?.take(2 * wire::MAX_CALL_FRAME as u64))
             .read_until(b'\n', &mut line)?;
-        let reply = match serde_json::from_slice(&line) {
-            Ok(
-                call @ (AdminCall::Stream { .. }
-                | AdminCall::Streams { .. }
-                | AdminCall::Cursor { .. }
-                | AdminCall::Checkpoint { .. }
-                | AdminCall::CheckProof { .. }
-                | AdminCall::IsPublic
-                | AdminCall::TokenHashes),
-            ) => self.answer(call),
-            Ok(call) => return Ok(Some(QueuedAdminCall { socket, call })),
-            Err(why) => Err(Error::invalid(format!(
-                "the server does not understand the call: {why}"
-            ))),
+        let reply = match decode_call(&line) {
+            Ok(call) if Self::is_quick(&call) => self.answer(call),
+            Ok(call) => {
+                // A caller that has gone needs no answer.
+                let reply_to = move |reply| drop(send_reply(&socket, reply));
+                return Ok(Some(QueuedAdminCall::new(call, reply_to)));
+            }
+            Err(error) => Err(error),
         };
         send_reply(&socket, reply)?;
         Ok(None)
     }
 
+    /// True for the lookups, which bypass the queue.
+    pub fn is_quick(call: &AdminCall) -> bool {
+        matches!(
+            call,
+            AdminCall::Stream { .. }
+                | AdminCall::Streams { .. }
+                | AdminCall::Cursor { .. }
+                | AdminCall::Checkpoint { .. }
+                | AdminCall::CheckProof { .. }
+                | AdminCall::IsPublic
+                | AdminCall::TokenHashes
+        )
+    }
+
     /// Answers calls in turn. The cursor saves that follow each other share their entries and their
-    /// wait for the disk. I/O errors are ignored, since a caller that has gone needs no answer.
+    /// wait for the disk.
     pub fn serve(&self, queued: Vec<QueuedAdminCall>) {
         let mut moves = Vec::new();
         let mut movers = Vec::new();
-        for QueuedAdminCall { socket, call } in queued {
+        for QueuedAdminCall { call, reply_to } in queued {
             if let AdminCall::SetCursor(cursor_move) = call {
                 moves.push(cursor_move);
-                movers.push(socket);
+                movers.push(reply_to);
             } else {
                 self.serve_moves(std::mem::take(&mut moves), std::mem::take(&mut movers));
-                let _ = send_reply(&socket, self.answer(call));
+                reply_to(self.answer(call));
             }
         }
         self.serve_moves(moves, movers);
     }
 
-    fn serve_moves(&self, moves: Vec<CursorMove>, movers: Vec<CloseOnFork<UnixStream>>) {
+    fn serve_moves(&self, moves: Vec<CursorMove>, movers: Vec<ReplySender>) {
         if moves.is_empty() {
             return;
         }
         let replies = reply_to_each(self.answer(AdminCall::SetCursors { moves }), movers.len());
-        for (socket, reply) in movers.into_iter().zip(replies) {
-            let _ = send_reply(&socket, reply);
+        for (reply_to, reply) in movers.into_iter().zip(replies) {
+            reply_to(reply);
         }
     }
 
@@ -166,6 +203,10 @@ impl AdminService {
 
     /// Publishes the digest of the tokens in the region, so that brokers notice a change.
     pub fn publish_token_digest(&self) {
+        // In a cluster, the thread that applies the entries publishes the digest.
+        if self.cluster.is_some() {
+            return;
+        }
         let mut writer = self.token_digest.lock();
         // After a takeover the metadata may be older than the digest that the previous active
         // member published. Publish nothing until the metadata has caught up.
@@ -181,7 +222,7 @@ impl AdminService {
     }
 
     /// Executes a call if this server's role allows that.
-    fn answer(&self, call: AdminCall) -> Result<AdminReply> {
+    pub fn answer(&self, call: AdminCall) -> Result<AdminReply> {
         if matches!(call, AdminCall::Settings) {
             return self.execute(call);
         }
@@ -306,6 +347,10 @@ impl AdminService {
             AdminCall::Members { stream } => streams::members(self, stream),
             AdminCall::SuspendedMembers => streams::suspended_members(self),
             AdminCall::Handover { member } => handover::hand_over(self, &member),
+            AdminCall::AddMember { .. }
+            | AdminCall::RemoveMember { .. }
+            | AdminCall::ReadBarrier
+            | AdminCall::Relay { .. } => Err(not_a_cluster()),
         }
     }
 

@@ -41,6 +41,11 @@ impl AuthorizedCall {
         })
     }
 
+    /// True for the one call that a cluster's member answers even without a leader.
+    pub fn is_status(json: &[u8]) -> bool {
+        matches!(serde_json::from_slice(json), Ok(AdminCall::Status))
+    }
+
     /// True if the call joins the queue of cursor saves, which has room for any number.
     pub fn is_cursor_save(&self) -> bool {
         matches!(self.call, AdminCall::SetCursor(_)) && !self.is_from_member
@@ -54,8 +59,8 @@ pub struct AdminProxy {
     lookup_pool: BlockingPool,
     status_pool: BlockingPool,
     /// For calls that another member has relayed. The other pools' threads may all be waiting for
-    /// that same member.
-    member_pool: BlockingPool,
+    /// that same member. In a cluster, this pool runs the read barriers.
+    pub member_pool: BlockingPool,
     save_pool: BlockingPool,
     saves: CursorSaveQueue,
 }
@@ -179,6 +184,9 @@ fn authorize(
                 "the tokens' hashes can be read only on the server's host",
             ));
         }
+        AdminCall::Relay { .. } => {
+            return Err(Error::invalid("a broker does not forward this call"));
+        }
         _ if rights == AccessRights::Administer => true,
         AdminCall::Cursor { of, .. }
         | AdminCall::SetCursor(CursorMove { of, .. })
@@ -221,6 +229,8 @@ fn authorize(
         | AdminCall::Clients
         | AdminCall::HoldingSessions
         | AdminCall::Settings
+        | AdminCall::AddMember { .. }
+        | AdminCall::RemoveMember { .. }
         | AdminCall::Handover { .. } => administers_public,
         _ => false,
     };
@@ -245,6 +255,10 @@ fn answer_publicly(mut call: AdminCall, actor: &str, log: &LocalLog) -> Result<A
             return Err(refusal);
         }
         *client_actor = Some(actor.into());
+    }
+    // A new member gets a copy of the whole log.
+    if let AdminCall::AddMember { .. } | AdminCall::RemoveMember { .. } = call {
+        require_public(log, "changing the cluster's members")?;
     }
     let page_size = match call {
         AdminCall::Streams { count, .. } => Some(count.min(StreamListing::PAGE_ROWS) as usize),

@@ -17,7 +17,7 @@ const MEMBER_ACTOR: &str = "system:member";
 /// The identity that a client has proved in its handshake.
 pub struct Principal {
     pub actor: String,
-    token: Option<TokenHash>,
+    pub token: Option<TokenHash>,
     /// True if the client holds the committee's secret. Such a client can read the region, and so
     /// is trusted as a local client is.
     pub is_member: bool,
@@ -29,6 +29,15 @@ impl Principal {
             actor: MEMBER_ACTOR.into(),
             token: None,
             is_member: true,
+        }
+    }
+
+    /// The principal of a publisher that a cluster's member has authenticated, and relays.
+    pub fn relayed(actor: &str, token_hash: &[u8]) -> Self {
+        Self {
+            actor: actor.into(),
+            token: token_hash.try_into().ok().map(TokenHash),
+            is_member: false,
         }
     }
 

@@ -19,7 +19,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fmt::Display;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::task::{Wake, Waker};
 use std::time::Duration;
@@ -36,6 +37,7 @@ use super::auth::unauthenticated;
 use super::budget::ResourceBudget;
 use super::connection::{BrokerConnection, PULSE_INTERVAL, READ_BYTES};
 use super::context::{BrokerContext, ConnectionWaitReason};
+use super::gateway::PeerGateway;
 use super::publishing::{FrameForConnection, LaneMux};
 use super::rate_limited_log::RateLimitedLog;
 use super::stats::{BrokerStats, BrokerStatsProbe};
@@ -54,6 +56,13 @@ const PULSE_INTERVAL_PER_READER: Duration = Duration::from_micros(400);
 const MAX_PULSE_INTERVAL: Duration = Duration::from_millis(1800);
 const TAIL_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
+/// The interval while a hello waits for the next region of a cluster's member.
+const FAILOVER_TICK_INTERVAL: Duration = Duration::from_millis(1);
+/// A full broker takes this many more connections, so that clients cannot keep the members apart.
+const CONNECTIONS_FOR_MEMBERS: usize = 64;
+/// Added to a connection's id, this is the poller's token for the connection's upstream socket.
+pub(super) const UPSTREAM_TOKEN: u64 = 1 << 59;
+
 /// Why an id in [`WaitQueues::ticked`] has its connection.
 const OPEN: &str = "`drop_connection` takes a connection out of the ticks";
 
@@ -66,6 +75,7 @@ struct ScheduledConnection {
     in_new_entries: bool,
     in_pulses: bool,
     in_ticked: bool,
+    is_upstream_watched: bool,
 }
 
 /// The connections that wait, oldest first. A queue, but not `ticked`, can hold the id of a
@@ -180,6 +190,12 @@ impl BrokerCore {
     /// Does a bounded amount of work. Returns true if any connection was ready.
     pub fn step(&mut self, io: &mut dyn SocketIo) -> bool {
         self.context.now = self.context.log.clock.now();
+        // This comes before the check for a stopped region, which a barrier may have waited out.
+        let context = &mut self.context;
+        let pool = &context.admin_proxy.member_pool;
+        context
+            .read_barriers
+            .step(&context.log, pool, &self.thread_waker);
         let woken = std::mem::take(&mut *self.woken.lock());
         for id in woken {
             self.schedule(id);
@@ -368,10 +384,16 @@ impl BrokerCore {
         for mut scheduled in round.drain(..) {
             let id = scheduled.connection.id;
             scheduled.in_ready = false;
-            if scheduled.connection.is_finished() {
+            if scheduled.connection.is_peer() {
+                self.pass_to_member(scheduled.connection, io);
+            } else if scheduled.connection.is_finished() {
                 self.drop_connection(scheduled.connection);
                 io.forget(id);
+                if scheduled.is_upstream_watched {
+                    io.forget(id + UPSTREAM_TOKEN);
+                }
             } else {
+                self.watch_upstream(&mut scheduled, io);
                 self.requeue(&mut scheduled);
                 self.shrink_buffers(&mut scheduled.connection);
                 self.connections.insert(id, scheduled);
@@ -379,6 +401,31 @@ impl BrokerCore {
         }
         self.round = round;
         true
+    }
+
+    /// Gives another member's connection to the member in this process.
+    fn pass_to_member(&mut self, connection: BrokerConnection, io: &mut dyn SocketIo) {
+        self.queues.ticked.remove(&connection.id);
+        if let Some(descriptor) = connection.socket.poll_fd() {
+            io.release(descriptor, connection.id);
+        }
+        if let Some(gateway) = &self.context.gateway {
+            (gateway.accept)(connection.into_peer_socket());
+        }
+    }
+
+    /// Has the poller watch the second socket of a connection that has begun to be forwarded.
+    fn watch_upstream(&mut self, scheduled: &mut ScheduledConnection, io: &mut dyn SocketIo) {
+        let connection = &mut scheduled.connection;
+        let token = connection.id + UPSTREAM_TOKEN;
+        if let Some(forwarding) = connection.forwarding()
+            && !std::mem::replace(&mut scheduled.is_upstream_watched, true)
+            && let Some(Err(cause)) = forwarding.upstream.poll_fd().map(|it| io.watch(it, token))
+        {
+            let error = unavailable(format!("the broker cannot watch another socket: {cause}"));
+            close_with_error(connection, &error, &mut self.context, &mut self.warnings);
+            connection.waits_for = ConnectionWaitReason::NextRound;
+        }
     }
 
     /// Queues a connection, at the end of its round, for whatever it waits for.
@@ -452,6 +499,9 @@ impl BrokerCore {
     /// The time between ticks. A tick sends pulses, which must reach a publisher well before it
     /// takes silence for a stall.
     fn tick_interval(&self) -> Duration {
+        if self.context.is_cluster && self.context.has_waiting_hello {
+            return FAILOVER_TICK_INTERVAL;
+        }
         let resend_after = self
             .attachment()
             .map_or(Duration::MAX, |attachment| attachment.policy.resend_after);
@@ -465,6 +515,7 @@ impl BrokerCore {
         let elapsed = now.since(self.ticked_at).min(2 * HEALTH_CHECK_INTERVAL);
         self.ticked_at = now;
         self.ticked_for += elapsed;
+        self.context.has_waiting_hello = false;
         self.follow_region();
         if self.ticked_for - self.tails_checked_at >= TAIL_CHECK_INTERVAL {
             self.tails_checked_at = self.ticked_for;
@@ -572,6 +623,7 @@ impl BrokerCore {
             None => {
                 self.context.attachment =
                     BrokerRegionAttachment::attach(&self.context.log).unwrap_or(None);
+                self.context.is_cluster |= self.attachment().is_some_and(|it| it.policy.is_cluster);
             }
         }
     }
@@ -603,6 +655,28 @@ impl BrokerCore {
         Ok(())
     }
 
+    /// True if a full broker should still take a connection, in case it is another member's.
+    pub(super) fn has_room_for_member(&self) -> bool {
+        let unidentified = self.queues.ticked.iter().filter(|id| {
+            self.connections
+                .get(id)
+                .is_some_and(|it| it.connection.principal.is_none())
+        });
+        self.context.gateway.is_some() && unidentified.count() < CONNECTIONS_FOR_MEMBERS
+    }
+
+    /// Makes a connection fail with `error`, unless it turns out to be another member's.
+    pub(super) fn refuse_unless_member(&mut self, id: ConnectionId, error: Error) {
+        if let Some(scheduled) = self.connections.get_mut(&id) {
+            scheduled.connection.refusal = Some(error);
+        }
+    }
+
+    pub(super) fn set_gateway(&mut self, gateway: PeerGateway) {
+        self.context.gateway = Some(gateway);
+        self.context.is_cluster = true;
+    }
+
     /// The id that the next connection will get.
     pub(super) fn next_id(&self) -> ConnectionId {
         self.last_id + 1
@@ -627,6 +701,7 @@ impl BrokerCore {
             in_new_entries: false,
             in_pulses: false,
             in_ticked: false,
+            is_upstream_watched: false,
         };
         self.connections.insert(id, Box::new(scheduled));
         self.schedule(id);
@@ -637,6 +712,16 @@ impl BrokerCore {
     pub fn set_ready(&mut self, id: ConnectionId, events: SocketReadiness) {
         if let Some(scheduled) = self.connections.get_mut(&id) {
             scheduled.connection.socket.set_ready(events);
+            self.queues.push_ready(scheduled);
+        }
+    }
+
+    /// Like [`set_ready`](Self::set_ready), for the upstream socket of a forwarded publisher.
+    pub(super) fn set_upstream_ready(&mut self, id: ConnectionId, events: SocketReadiness) {
+        if let Some(scheduled) = self.connections.get_mut(&id)
+            && let Some(forwarding) = scheduled.connection.forwarding()
+        {
+            forwarding.upstream.set_ready(events);
             self.queues.push_ready(scheduled);
         }
     }
@@ -699,6 +784,7 @@ impl BrokerCore {
         let is_idle = self.queues.ready.is_empty()
             && self.queues.ready_readers.is_empty()
             && !self.is_dispatching
+            && !self.context.read_barriers.is_due()
             && !self.is_pulse_due();
         if is_idle {
             (self.ticked_at + self.tick_interval()).since(self.context.now)
@@ -762,8 +848,18 @@ pub trait SocketIo {
         }
     }
 
-    /// Called when a connection's socket has been closed.
-    fn forget(&mut self, _connection: ConnectionId) {}
+    /// Reports a descriptor's events with this token, until the token is forgotten.
+    fn watch(&mut self, _descriptor: BorrowedFd, _token: u64) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Called when a watched socket has been closed.
+    fn forget(&mut self, _token: u64) {}
+
+    /// Stops watching a socket that stays open.
+    fn release(&mut self, _descriptor: BorrowedFd, token: u64) {
+        self.forget(token);
+    }
 }
 
 /// Socket I/O with one call for each read and write, and no poller. It suits simulated sockets.

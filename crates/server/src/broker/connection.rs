@@ -12,7 +12,7 @@ use std::time::Duration;
 use embarcadero_io::BlockingTask;
 use embarcadero_io::net::committee_key::CommitteeTlsKey;
 use embarcadero_io::net::{FramedSocket, handshake};
-use embarcadero_protocol::admin::AdminReply;
+use embarcadero_protocol::admin::{AdminReply, unknown_token};
 use embarcadero_protocol::wire::{
     self, BrokerFrame, ClientFrame, FrameDecodeError, ReadBound, TrailingBytes, WireFrame,
 };
@@ -25,10 +25,13 @@ use super::auth::{AccessRights, Principal, needs_admin};
 use super::budget::BudgetPermit;
 use super::context::{ATTACHED, BrokerContext, ConnectionWaitReason};
 use super::copying::{ReplicationHandler, ReplicationRequest};
+use super::forwarding::ForwardingHandler;
+use super::gateway::PeerSocket;
 use super::publishing::{
     BatchFrameFields, HEAD_READ_BYTES, LaneEnqueueResult, LaneMux, PublisherConnectionHandler,
     batch_too_large,
 };
+use super::read_barrier::ConnectionBarrier;
 use super::reading::{SubscriptionSet, misplaced_frame};
 use super::requests::PendingRequests;
 use super::stats::BrokerStats;
@@ -48,6 +51,8 @@ const MAX_BYTES_PER_ROUND: usize = 256 << 10;
 
 /// How long a hello waits for the broker to find a server that has just started.
 const SERVER_START_GRACE: Duration = Duration::from_millis(150);
+/// The same in a cluster, where the hello may be waiting for an election.
+const ELECTION_GRACE: Duration = Duration::from_secs(3);
 /// How long a client has to read the error that ends its connection.
 const CLOSE_LINGER: Duration = Duration::from_secs(1);
 /// How often a replica or an admin caller is sent a pulse, and a reader at the most.
@@ -61,7 +66,10 @@ enum ConnectionRole {
     Idle,
     AdminCall(BlockingTask<Result<AdminReply>>),
     Publisher(Box<PublisherConnectionHandler>),
+    ForwardedPublisher(Box<ForwardingHandler>),
     Reader(Box<ReaderConnection>),
+    /// The connection is another member's, and is about to be given to this process's member.
+    Peer,
     Replica(ReplicationHandler),
     /// The client has been sent the reason for the close, and has `time_left` to read it.
     Closing {
@@ -117,6 +125,11 @@ pub struct BrokerConnection {
     /// The key with which the socket has been secured, if the client is a committee's member. Only
     /// a client that holds this key can then send a frame.
     committee_key: Option<CommitteeTlsKey>,
+    /// The publisher that a cluster's member relays on this connection, until it is welcomed.
+    relayed: Option<Principal>,
+    /// Set if the broker is full, and has taken the connection only in case it is another member's.
+    pub refusal: Option<Error>,
+    read_barrier: ConnectionBarrier,
     role: ConnectionRole,
     /// True if the last frame was worth reading straight into the lane. The next read then takes
     /// only a frame's head, so that the next payload can go there too.
@@ -129,7 +142,7 @@ pub struct BrokerConnection {
     timers: ConnectionTimers,
     vanished_peer: VanishedPeerDetector,
     /// The socket's share of the broker's file descriptors.
-    _descriptor: Option<BudgetPermit>,
+    descriptor: Option<BudgetPermit>,
 }
 
 impl BrokerConnection {
@@ -148,6 +161,9 @@ impl BrokerConnection {
             waker,
             principal: None,
             committee_key: None,
+            relayed: None,
+            refusal: None,
+            read_barrier: ConnectionBarrier::default(),
             role: ConnectionRole::Idle,
             expects_direct_read: false,
             memory: None,
@@ -156,7 +172,7 @@ impl BrokerConnection {
             frames_processed: 0,
             timers: ConnectionTimers::default(),
             vanished_peer: VanishedPeerDetector::default(),
-            _descriptor: descriptor,
+            descriptor,
         }
     }
 
@@ -167,6 +183,9 @@ impl BrokerConnection {
         }
         if self.is_closing() {
             return READ_BYTES;
+        }
+        if let ConnectionRole::ForwardedPublisher(forwarding) = &self.role {
+            return forwarding.room();
         }
         if !self.takes_frames() || self.can_read_into_lane() {
             return 0;
@@ -205,7 +224,10 @@ impl BrokerConnection {
             }
             // Unsent bytes are normal here, and are not replies that the client has caused.
             ConnectionRole::Reader(_) | ConnectionRole::Replica(_) => true,
-            ConnectionRole::AdminCall(_) | ConnectionRole::Closing { .. } => false,
+            ConnectionRole::AdminCall(_)
+            | ConnectionRole::ForwardedPublisher(_)
+            | ConnectionRole::Peer
+            | ConnectionRole::Closing { .. } => false,
         }
     }
 
@@ -262,6 +284,9 @@ impl BrokerConnection {
                 }
             }
             ConnectionRole::Replica(copy) => copy.serve(&mut self.socket, context, &self.waker)?,
+            ConnectionRole::ForwardedPublisher(forwarding) => {
+                return forwarding.serve(&mut self.socket);
+            }
             // The next round polls the new call, and so registers the waker.
             ConnectionRole::AdminCall(_) => ConnectionWaitReason::NextRound,
             _ => input_wait,
@@ -368,6 +393,24 @@ impl BrokerConnection {
             return self.process_handshake_frame(context);
         };
         let frame = decode_next_frame(&self.socket).map_err(undecodable_frame)?;
+        let policy = &context.expect_attachment().policy;
+        if policy.is_cluster {
+            if policy.is_follower
+                && let (ClientFrame::Open { .. } | ClientFrame::Join { .. }, Idle) =
+                    (frame, &self.role)
+            {
+                let forwarding = ForwardingHandler::new(principal, context)?;
+                self.role = ConnectionRole::ForwardedPublisher(Box::new(forwarding));
+                return Ok(Some(ConnectionWaitReason::Event));
+            }
+            if needs_read_barrier(frame)
+                && !self
+                    .read_barrier
+                    .pass(&self.socket, &mut context.read_barriers, &self.waker)?
+            {
+                return Ok(Some(ConnectionWaitReason::Event));
+            }
+        }
         if let (ClientFrame::Subscribe { .. } | ClientFrame::Request { .. }, Idle) =
             (frame, &self.role)
         {
@@ -526,14 +569,47 @@ impl BrokerConnection {
         Ok(None)
     }
 
-    /// Processes a hello, or the `Member` frame with which a committee's member precedes its hello.
+    /// Processes a hello, or a frame with which a member precedes or replaces its hello.
     fn process_handshake_frame(
         &mut self,
-        context: &BrokerContext,
+        context: &mut BrokerContext,
     ) -> Result<Option<ConnectionWaitReason>> {
         let frame = decode_next_frame(&self.socket);
         if frame == Ok(ClientFrame::Member { magic: wire::MAGIC }) && self.committee_key.is_none() {
             return self.begin_member_handshake(context);
+        }
+        if let Ok(ClientFrame::Peer { magic: wire::MAGIC }) = frame {
+            if context.gateway.is_none() {
+                return Err(Error::invalid(
+                    "the broker at this address belongs to no cluster's member",
+                ));
+            }
+            self.socket.take_frame();
+            self.role = ConnectionRole::Peer;
+            return Ok(Some(ConnectionWaitReason::Event));
+        }
+        if let Some(refusal) = self.refusal.take() {
+            return Err(refusal);
+        }
+        if let Ok(ClientFrame::Relay {
+            magic: wire::MAGIC,
+            key,
+            actor,
+            token_hash,
+        }) = frame
+        {
+            if context
+                .gateway
+                .as_ref()
+                .is_none_or(|gateway| gateway.relay_key != key)
+            {
+                return Err(unavailable(
+                    "the relaying member does not have this member's key",
+                ));
+            }
+            self.relayed = Some(Principal::relayed(actor, token_hash));
+            self.socket.take_frame();
+            return Ok(None);
         }
         let Ok(ClientFrame::Hello {
             magic: wire::MAGIC,
@@ -549,7 +625,7 @@ impl BrokerConnection {
             .as_ref()
             .filter(|attachment| self.may_enter(attachment))
         else {
-            return self.wait_for_server();
+            return self.wait_for_server(context);
         };
         let needs_token = context.limits.needs_tokens || attachment.policy.needs_tokens;
         let principal = if self.committee_key.is_some() {
@@ -558,7 +634,27 @@ impl BrokerConnection {
             .authenticator
             .is_current(attachment.slot.token_digest())
         {
-            context.authenticator.authenticate(token, needs_token)?
+            let outcome = match self.relayed.take() {
+                Some(relayed) if context.authenticator.is_revoked(&relayed) => Err(unknown_token()),
+                Some(relayed) => Ok(relayed),
+                None => {
+                    let outcome = context.authenticator.authenticate(token, needs_token);
+                    // The token may be newer than what this member has applied.
+                    if outcome.is_err()
+                        && attachment.policy.is_cluster
+                        && !token.is_empty()
+                        && !self.read_barrier.pass(
+                            &self.socket,
+                            &mut context.read_barriers,
+                            &self.waker,
+                        )?
+                    {
+                        return Ok(Some(ConnectionWaitReason::Event));
+                    }
+                    outcome
+                }
+            };
+            outcome?
         } else {
             return Ok(Some(ConnectionWaitReason::Event));
         };
@@ -573,6 +669,9 @@ impl BrokerConnection {
         let is_admitted = if self.committee_key.is_some() {
             // If the region has been replaced since the handshake, the new one has another secret.
             attachment.committee_key == self.committee_key
+        } else if self.relayed.is_some() {
+            // The relaying member may have learned of an election before this member has its region.
+            !attachment.policy.is_follower
         } else {
             attachment.admits_clients()
         };
@@ -582,14 +681,14 @@ impl BrokerConnection {
     /// Begins the TLS handshake in which the client proves that it holds the committee's secret.
     fn begin_member_handshake(
         &mut self,
-        context: &BrokerContext,
+        context: &mut BrokerContext,
     ) -> Result<Option<ConnectionWaitReason>> {
         let Some(attachment) = context
             .attachment
             .as_ref()
             .filter(|attachment| attachment.is_served())
         else {
-            return self.wait_for_server();
+            return self.wait_for_server(context);
         };
         let Some(key) = attachment.committee_key.clone() else {
             return Err(unavailable("the broker's log has no committee"));
@@ -608,8 +707,14 @@ impl BrokerConnection {
     }
 
     /// Makes a connection's first frame wait a moment, in case a server has just started.
-    fn wait_for_server(&self) -> Result<Option<ConnectionWaitReason>> {
-        if self.timers.age < SERVER_START_GRACE {
+    fn wait_for_server(&self, context: &mut BrokerContext) -> Result<Option<ConnectionWaitReason>> {
+        let grace = if context.is_cluster {
+            ELECTION_GRACE
+        } else {
+            SERVER_START_GRACE
+        };
+        if self.timers.age < grace {
+            context.has_waiting_hello = true;
             Ok(Some(ConnectionWaitReason::Event))
         } else {
             Err(unavailable("no server is serving the broker's log"))
@@ -674,6 +779,25 @@ impl BrokerConnection {
 
     pub fn is_closing(&self) -> bool {
         matches!(self.role, ConnectionRole::Closing { .. })
+    }
+
+    pub fn is_peer(&self) -> bool {
+        matches!(self.role, ConnectionRole::Peer)
+    }
+
+    pub fn into_peer_socket(self) -> PeerSocket {
+        PeerSocket {
+            socket: self.socket,
+            descriptor: self.descriptor,
+        }
+    }
+
+    /// The state of a connection whose publisher is forwarded to a cluster's leader.
+    pub fn forwarding(&mut self) -> Option<&mut ForwardingHandler> {
+        match &mut self.role {
+            ConnectionRole::ForwardedPublisher(forwarding) => Some(forwarding),
+            _ => None,
+        }
     }
 
     pub fn is_reader(&self) -> bool {
@@ -741,7 +865,8 @@ impl BrokerConnection {
             }
             ConnectionRole::Reader(_) | ConnectionRole::Replica(_) => has_input_ended,
             // A client that has only shut down its writing still gets its reply or its verdicts.
-            ConnectionRole::AdminCall(_) => false,
+            ConnectionRole::AdminCall(_) | ConnectionRole::ForwardedPublisher(_) => false,
+            ConnectionRole::Peer => true,
             ConnectionRole::Idle | ConnectionRole::Publisher(_) => {
                 has_input_ended
                     && is_flushed
@@ -912,6 +1037,7 @@ impl BrokerConnection {
             ConnectionRole::Idle => self.principal.is_some() && self.has_whole_frame(),
             // The core sends the readers' pulses, with `pulse_reader`.
             ConnectionRole::Reader(_) | ConnectionRole::Closing { .. } => false,
+            ConnectionRole::ForwardedPublisher(_) | ConnectionRole::Peer => false,
         };
         if !is_due || self.socket.unsent_bytes() > 0 {
             return false;
@@ -922,6 +1048,21 @@ impl BrokerConnection {
         self.socket.send(attachment.pulse());
         self.timers.since_pulse = Duration::ZERO;
         true
+    }
+}
+
+/// True if a cluster's member must first catch up with its leader. Calls wait too, because the member
+/// may have yet to learn that the caller's token has been revoked.
+fn needs_read_barrier(frame: ClientFrame) -> bool {
+    match frame {
+        ClientFrame::Read { .. }
+        | ClientFrame::Subscribe { .. }
+        | ClientFrame::Select { .. }
+        | ClientFrame::Copy { .. } => true,
+        ClientFrame::Call { json } | ClientFrame::Request { json, .. } => {
+            !AuthorizedCall::is_status(json.0)
+        }
+        _ => false,
     }
 }
 

@@ -10,7 +10,9 @@ use super::admin_proxy::AdminProxy;
 use super::attachment::BrokerRegionAttachment;
 use super::auth::BrokerAuthenticator;
 use super::budget::{BudgetPermit, ResourceBudget};
+use super::gateway::PeerGateway;
 use super::publishing::LaneMux;
+use super::read_barrier::ReadBarriers;
 use super::replay_pool::{ReplayPacer, ReplayPool};
 use super::{BrokerLimits, ConnectionId, STREAMS_PER_SUBSCRIPTION};
 
@@ -62,6 +64,13 @@ pub struct BrokerContext {
     /// Memory for large frames to readers.
     pub outbound_memory: ResourceBudget,
     pub descriptors: ResourceBudget,
+    /// Set if a cluster's member runs in this process.
+    pub gateway: Option<PeerGateway>,
+    /// True once the broker knows that its server is a cluster's member.
+    pub is_cluster: bool,
+    pub read_barriers: ReadBarriers,
+    /// True if a hello has waited for a region since the last tick.
+    pub has_waiting_hello: bool,
     /// The time at which the current step began.
     pub now: MonotonicTime,
     /// A broker that is stopping takes no more frames.
@@ -91,6 +100,10 @@ impl BrokerContext {
             outbound_memory: ResourceBudget::new(limits.large_frame_bytes),
             // The broker's thread sets the real limit before it accepts connections.
             descriptors: ResourceBudget::new(usize::MAX / 2),
+            gateway: None,
+            is_cluster: log.is_cluster_member(),
+            read_barriers: ReadBarriers::default(),
+            has_waiting_hello: false,
             now: log.clock.now(),
             is_stopping: false,
             log,

@@ -9,6 +9,7 @@ use embarcadero_protocol::{Error, Result};
 use embarcadero_shm::fork::NoDropAfterFork;
 
 use super::BrokerLimits;
+use super::gateway::PeerGateway;
 use super::thread::BrokerThread;
 use crate::Settings;
 
@@ -71,8 +72,9 @@ impl BrokerWithBoundPort {
         })
     }
 
-    /// Claims a lane in `log`, and starts the broker's thread.
-    pub fn serve(self, log: &Log) -> Result<Broker> {
+    /// Claims a lane in `log`, and starts the broker's thread. `gateway` leads to the cluster's
+    /// member in this process, if there is one.
+    pub fn serve(self, log: &Log, gateway: Option<PeerGateway>) -> Result<Broker> {
         let resolved = self.settings.resolve();
         let addresses = self.listener.addresses().to_vec();
         let limits = BrokerLimits {
@@ -83,7 +85,7 @@ impl BrokerWithBoundPort {
             large_frame_bytes: resolved.sizes().large_frames as usize,
             frames_per_epoch: resolved.frames_per_epoch.0,
         };
-        let thread = BrokerThread::start(log, self.listener, limits, resolved.io_backend)?;
+        let thread = BrokerThread::start(log, self.listener, limits, resolved.io_backend, gateway)?;
         Ok(Broker {
             thread: NoDropAfterFork::new(thread),
             addresses,
@@ -98,7 +100,7 @@ impl Broker {
     /// certificate when its files change.
     pub fn start(log: &Log, address: &str, settings: &Settings) -> Result<Self> {
         let tls = BrokerWithBoundPort::load_certificate(settings)?;
-        BrokerWithBoundPort::bind(address, settings, tls, false)?.serve(log)
+        BrokerWithBoundPort::bind(address, settings, tls, false)?.serve(log, None)
     }
 
     /// The address on which the broker listens.

@@ -8,6 +8,7 @@
 //! | `broker_core.rs` | picks the connections of a round, and reads and writes their sockets |
 //! | `connection.rs` | decodes each frame, and dispatches it by the connection's role |
 //! | `publishing.rs` | puts a batch into the lane, and routes its verdict back to the connection |
+//! | `forwarding.rs` | passes a publisher's bytes on instead, at a cluster's member that does not lead |
 //! | `reading.rs` | gives each of a connection's subscriptions its turn |
 //! | `subscription.rs` | gets one reader's frames from the dispatcher, or from its own scan |
 //!
@@ -24,10 +25,13 @@ mod connection;
 mod context;
 mod copying;
 mod descriptors;
+mod forwarding;
+mod gateway;
 mod handle;
 mod poller;
 mod publishing;
 mod rate_limited_log;
+mod read_barrier;
 mod reading;
 mod replay_pool;
 mod requests;
@@ -40,9 +44,12 @@ use std::time::Duration;
 
 use embarcadero_protocol::{Error, ErrorCode};
 
+pub(crate) use admin_proxy::encode_reply;
 pub use broker_core::BrokerCore;
 pub use broker_core::UnbatchedSocketIo;
 pub use descriptors::FileDescriptorConsumer;
+pub use gateway::PeerGateway;
+pub(crate) use gateway::PeerSocket;
 pub use handle::{Broker, BrokerWithBoundPort};
 pub use stats::{BrokerStats, BrokerStatsProbe};
 pub use thread::BrokerThread;

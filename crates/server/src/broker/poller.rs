@@ -13,14 +13,12 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 use nix::libc;
 
+use super::ROUND_CONNECTIONS;
 use super::broker_core::SocketIo;
-use super::{ConnectionId, ROUND_CONNECTIONS};
 
 /// An edge-triggered poller: it reports each change of readiness once.
 pub trait SocketPoller: SocketIo {
     fn name(&self) -> &'static str;
-    /// Watches a descriptor until its token is [forgotten](SocketIo::forget).
-    fn watch(&mut self, descriptor: BorrowedFd, token: u64) -> io::Result<()>;
     /// Waits up to `timeout` for events, and passes each with its token to `on_event`.
     fn wait(&mut self, timeout: Duration, on_event: &mut dyn FnMut(u64, SocketReadiness));
 }
@@ -48,13 +46,7 @@ struct EpollPoller {
     events: Events,
 }
 
-impl SocketIo for EpollPoller {}
-
-impl SocketPoller for EpollPoller {
-    fn name(&self) -> &'static str {
-        "epoll"
-    }
-
+impl SocketIo for EpollPoller {
     fn watch(&mut self, descriptor: BorrowedFd, token: u64) -> io::Result<()> {
         let interest = Interest::READABLE | Interest::WRITABLE;
         self.poll.registry().register(
@@ -62,6 +54,20 @@ impl SocketPoller for EpollPoller {
             Token(token as usize),
             interest,
         )
+    }
+
+    fn release(&mut self, descriptor: BorrowedFd, _token: u64) {
+        // A socket that stays registered only causes needless wake-ups.
+        let _ = self
+            .poll
+            .registry()
+            .deregister(&mut SourceFd(&descriptor.as_raw_fd()));
+    }
+}
+
+impl SocketPoller for EpollPoller {
+    fn name(&self) -> &'static str {
+        "epoll"
     }
 
     fn wait(&mut self, timeout: Duration, on_event: &mut dyn FnMut(u64, SocketReadiness)) {
@@ -107,19 +113,19 @@ impl SocketIo for SocketUring {
         }
     }
 
-    fn forget(&mut self, connection: ConnectionId) {
-        self.unwatch(connection);
+    fn watch(&mut self, descriptor: BorrowedFd, token: u64) -> io::Result<()> {
+        self.watch(descriptor, token);
+        Ok(())
+    }
+
+    fn forget(&mut self, token: u64) {
+        self.unwatch(token);
     }
 }
 
 impl SocketPoller for SocketUring {
     fn name(&self) -> &'static str {
         "io_uring"
-    }
-
-    fn watch(&mut self, descriptor: BorrowedFd, token: u64) -> io::Result<()> {
-        self.watch(descriptor, token);
-        Ok(())
     }
 
     fn wait(&mut self, timeout: Duration, on_event: &mut dyn FnMut(u64, SocketReadiness)) {

@@ -18,8 +18,9 @@ use embarcadero_protocol::{Error, Result};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use super::broker_core::BrokerCore;
+use super::broker_core::{BrokerCore, UPSTREAM_TOKEN};
 use super::descriptors::FileDescriptorConsumer;
+use super::gateway::PeerGateway;
 use super::poller::{self, SocketPoller};
 use super::publishing::LaneMux;
 use super::stats::BrokerStatsProbe;
@@ -71,6 +72,7 @@ impl BrokerThread {
         listener: Listener,
         limits: BrokerLimits,
         backend: Option<IoBackend>,
+        gateway: Option<PeerGateway>,
     ) -> Result<Self> {
         let eventfd = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
             .map_err(Error::system("make an eventfd"))?;
@@ -80,6 +82,9 @@ impl BrokerThread {
         });
         let mut core = BrokerCore::new(log, limits, Some(waker.clone().into()))?;
         core.require_lane()?;
+        if let Some(gateway) = gateway {
+            core.set_gateway(gateway);
+        }
         let stats_probe = core.stats_probe.clone();
 
         // The new thread creates the poller, since only its creator may use an io_uring.
@@ -242,6 +247,7 @@ impl BrokerEventLoop {
             LISTENER_TOKEN => {
                 self.accept_at.get_or_insert(now);
             }
+            UPSTREAM_TOKEN.. => self.core.set_upstream_ready(token - UPSTREAM_TOKEN, events),
             connection => self.core.set_ready(connection, events),
         });
     }
@@ -330,7 +336,8 @@ fn admit(
     // An older kernel refuses this option, and then takes longer to notice a peer that vanishes
     // behind a closed window.
     let _ = tcp::limit_probe_interval(tcp_stream, core.limits().timeout);
-    if let Err(error) = core.check_capacity() {
+    let refusal = core.check_capacity().err();
+    if let Some(error) = refusal.clone().filter(|_| !core.has_room_for_member()) {
         incoming.refuse(&error);
         return Err(error);
     }
@@ -339,6 +346,9 @@ fn admit(
     match incoming.establish() {
         Ok(socket) => {
             core.add_connection(socket, peer.to_string());
+            if let Some(error) = refusal {
+                core.refuse_unless_member(id, error);
+            }
             Ok(())
         }
         Err(cause) => {

@@ -169,6 +169,7 @@ impl RepairPlan {
         let directory = open_directory(dir)?;
         let lock = directory.lock()?;
         let disk: Arc<dyn Disk> = Arc::new(directory);
+        crate::region_lifecycle::refuse_cluster_member(&*disk)?;
         let region_file = RegionLocatorFile::read(&*disk).ok().flatten();
         if let Some(region) = any_region(&*disk)
             && region.member().is_some()

@@ -19,7 +19,7 @@ use self::http::{HttpResponse, HttpServer};
 use self::sample::{DiskSpace, MetricsSample};
 use crate::admin::AdminService;
 use crate::broker::BrokerStatsProbe;
-use crate::{Broker, LivenessProbe, Sequencer, Server};
+use crate::{Broker, LivenessProbe, RunningServer, Sequencer};
 
 /// How long a scrape waits for the brokers. A broker that is stuck is left out.
 const BROKER_TIMEOUT: Duration = Duration::from_millis(500);
@@ -88,14 +88,14 @@ impl MetricsExporter {
 
     /// Reports on this sequencer from now on.
     pub fn watch(&self, Sequencer { server }: &Sequencer) {
-        self.watch_server(server);
+        self.watch_server(&server.view());
     }
 
-    pub fn watch_server(&self, server: &Server) {
+    pub fn watch_server(&self, server: &RunningServer) {
         let mut sources = self.sources.lock();
         sources.process = MonitoredProcessKind::Server {
             log: server.log.clone(),
-            admin: Arc::downgrade(&server.admin),
+            admin: Arc::downgrade(server.admin),
         };
         sources.liveness = LivenessProbe::of(server);
     }
@@ -187,8 +187,12 @@ impl MetricsSources {
             MonitoredProcessKind::Broker { log } => (log, None),
         };
         let status = log.status()?;
-        if status.region.is_deleted() {
+        if status.is_region_deleted() {
             return Err(unavailable("the region has been deleted"));
+        }
+        let member = member.or(status.cluster_member_index());
+        if status.cluster_member.is_some() && member.is_none() {
+            return Err(unavailable("this server is not a member of the cluster"));
         }
         if let Some(why) = status.durable_waits {
             return Err(unavailable(why));
@@ -214,6 +218,7 @@ fn has_sequencer_heartbeat(admin: &AdminService) -> bool {
     let slot = admin.writer.region.active_slot();
     let before = slot.heartbeat();
     (0..200).any(|_| {
+        admin.writer.region.work_doorbell().ring();
         std::thread::sleep(MonotonicTime::EPOCH);
         slot.heartbeat() != before
     })
@@ -235,6 +240,10 @@ fn sample(log: &Log, admin: &AdminService, is_on_loopback: bool) -> Result<Metri
         }
         status.sync_latency = own_slot.latencies(LatencyKind::Sync);
     }
+    if let Some(cluster) = &admin.cluster {
+        cluster.complete_status(&mut status);
+    }
+    let member_slot = region.member().or(status.cluster_member_index());
     let is_disk_stalled = is_disk_stalled(region);
     let mut cursors = None;
     // Counting a cursor's lag can read the journal.
@@ -259,6 +268,6 @@ fn sample(log: &Log, admin: &AdminService, is_on_loopback: bool) -> Result<Metri
         cursors,
         disk,
         is_disk_stalled,
-        member_slot: region.member(),
+        member_slot,
     })
 }

@@ -415,7 +415,7 @@ impl Collector for MetricsSample {
             (
                 "region_deleted",
                 "One if no new client can find the region.",
-                Some(region.is_deleted().into()),
+                Some(status.is_region_deleted().into()),
             ),
         ] {
             if let Some(value) = value {

@@ -13,7 +13,7 @@ use std::time::Duration;
 use embarcadero_io::net::ProgressWaitHandle;
 use embarcadero_io::{SharedMutex, heap};
 use embarcadero_protocol::{
-    ClockReading, Counter, CounterValues, Entry, EntryWords, Error, ErrorCode, LatencyHistogram,
+    ClockReading, Counter, CounterValues, Entry, EntryWords, ErrorCode, LatencyHistogram,
     MonotonicTime, Result, StreamId,
 };
 use embarcadero_shm::{
@@ -22,19 +22,17 @@ use embarcadero_shm::{
 };
 use embarcadero_storage::journal::{IncarnationAndClockIndex, JournalWriter, PayloadCopyResult};
 use embarcadero_storage::metadata::MetadataState;
-use embarcadero_storage::replication::ReplicatedEntryChunk;
 use embarcadero_storage::snapshot::RecentEntryBuffer;
 
+use super::disk_full::DiskFullBackoff;
 use super::replica_fetcher::ReplicaFetcher;
 use crate::clock::LogIdleTimer;
 use crate::stop_cause::AgentStopCause;
 
 /// The entries that are copied from the GOI at once.
 const GOI_COPY_ENTRIES: usize = 1024;
-const DISK_FULL_RETRY_INTERVAL: Duration = Duration::from_millis(100);
-const DISK_FULL_WARNING_INTERVAL: Duration = Duration::from_secs(60);
 /// How long an idle journal keeps its buffers.
-const FREE_BUFFERS_AFTER: Duration = Duration::from_secs(1);
+pub const FREE_BUFFERS_AFTER: Duration = Duration::from_secs(1);
 
 /// Tells other threads why the journal is not keeping up with the region. Each field stands alone
 /// and publishes no other memory, so all accesses are `Relaxed`.
@@ -68,15 +66,6 @@ impl ManifestAndTimelineVersions {
             timeline_change: Some(metadata.timeline.index.last_change()),
         }
     }
-}
-
-/// Paces the retries and the warnings while the disk is full.
-#[derive(Default)]
-struct DiskFullBackoff {
-    retry_at: MonotonicTime,
-    next_warning_at: MonotonicTime,
-    /// A warning has been logged, and the recovery from it has not.
-    has_warned: bool,
 }
 
 /// Copies the log from the region into the journal, and publishes `durable_seq`.
@@ -208,13 +197,14 @@ impl JournalAgent {
             self.free_buffers_if_idle(now.monotonic);
         }
 
-        if now.monotonic < self.disk_full.retry_at {
+        if !self.disk_full.may_write(now.monotonic) {
             return Ok(has_appended);
         }
         match self.write(now, wait) {
             Ok(has_synced) => Ok(has_synced || has_appended || self.writer.is_writing()),
             Err(error) if error.code() == ErrorCode::DiskFull => {
-                self.back_off(&error, now.monotonic);
+                self.publish_counters(true);
+                self.disk_full.on_failure(&error, now.monotonic);
                 Ok(has_appended)
             }
             Err(error) => Err(error.into()),
@@ -327,7 +317,11 @@ impl JournalAgent {
             let has_received = fetcher.receive(end, incarnation, |chunk| {
                 let mut metadata = self.metadata.lock();
                 let mut recent_entries = self.recent_entries.lock();
-                append_chunk(&chunk, &mut self.writer, &mut metadata, &mut recent_entries);
+                chunk.append_to(&mut self.writer);
+                for (entry, payload) in chunk.iter() {
+                    metadata.apply(entry, payload);
+                    recent_entries.push(entry, payload);
+                }
                 self.side_files_needed = ManifestAndTimelineVersions::needed_for(&metadata);
             })?;
             if !has_received {
@@ -379,9 +373,7 @@ impl JournalAgent {
         }
         if !self.writer.is_writing() {
             self.publish_counters(false);
-            if std::mem::take(&mut self.disk_full.has_warned) {
-                tracing::info!("the disk has space again");
-            }
+            self.disk_full.on_success();
         }
         // This comes after the counters, so that a client which sees its entry durable also sees
         // the sync counted.
@@ -426,42 +418,9 @@ impl JournalAgent {
         Ok(())
     }
 
-    fn back_off(&mut self, error: &Error, now: MonotonicTime) {
-        self.publish_counters(true);
-        if now >= self.disk_full.next_warning_at {
-            self.disk_full.next_warning_at = now + DISK_FULL_WARNING_INTERVAL;
-            self.disk_full.has_warned = true;
-            tracing::warn!("publishers wait for space: {error}");
-        }
-        self.disk_full.retry_at = now + DISK_FULL_RETRY_INTERVAL;
-    }
-
     fn publish_counters(&mut self, is_disk_full: bool) {
         self.health.is_full.store(is_disk_full, Relaxed);
         self.counters[Counter::DiskFull] = is_disk_full.into();
         self.counter_block.publish_counters(&self.counters);
-    }
-}
-
-/// Appends all of a fetched chunk, even if that overfills the group.
-fn append_chunk(
-    chunk: &ReplicatedEntryChunk<'_>,
-    writer: &mut JournalWriter,
-    metadata: &mut MetadataState,
-    recent_entries: &mut RecentEntryBuffer,
-) {
-    let mut entries = &chunk.entries[..];
-    let mut payloads = chunk.payloads;
-    while !entries.is_empty() {
-        let appended = writer.append(entries, usize::MAX, |entry, bytes| {
-            let payload = payloads
-                .split_off(..bytes.len())
-                .expect("a decoded chunk has every payload");
-            bytes.copy_from_slice(payload);
-            metadata.apply(entry, payload);
-            recent_entries.push(entry, payload);
-            PayloadCopyResult::Intact
-        });
-        entries = &entries[appended..];
     }
 }

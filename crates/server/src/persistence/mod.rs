@@ -9,14 +9,16 @@
 //! On a committee's member or a follower, the journal agent also has a [`ReplicaFetcher`], which
 //! copies entries from another server. The files' formats are in the storage crate.
 
+mod disk_full;
 mod index_agent;
 mod journal_agent;
 mod replica_fetcher;
 mod snapshot_agent;
 mod source_auth_monitor;
 
+pub use disk_full::DiskFullBackoff;
 pub use index_agent::IndexAgent;
-pub use journal_agent::{JournalAgent, JournalHealth};
+pub use journal_agent::{FREE_BUFFERS_AFTER, JournalAgent, JournalHealth};
 pub use replica_fetcher::ReplicaFetcher;
-pub use snapshot_agent::{SnapshotAgent, StandbyStateRequest};
+pub use snapshot_agent::{JournalUsers, SnapshotAgent, StandbyStateRequest};
 pub use source_auth_monitor::FollowedLogAuthMonitor;

@@ -194,7 +194,7 @@ impl ReplicaFetcher {
                 }
                 BrokerFrame::Seeded { first, has_streams } if self.accepts_snapshot => {
                     self.receiver
-                        .install(self.identity.log, first, has_streams)?;
+                        .install(self.identity.log, first, has_streams, None)?;
                     return Err(AgentStopCause::Restart(RestartReason::SnapshotInstalled));
                 }
                 _ => brokers.disconnect(broker, bad_frame(), now),

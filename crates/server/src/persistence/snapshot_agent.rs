@@ -43,6 +43,31 @@ pub enum StandbyStateRequest {
     },
 }
 
+/// Whoever relies on a journal's entries, as far as the manifest and retention must know.
+pub trait JournalUsers: Send {
+    /// The last entry that is durable.
+    fn durable(&self) -> u64;
+
+    /// The position of the slowest reliable reader, whose entries retention keeps.
+    fn slowest_reader(&self) -> Option<u64>;
+
+    /// Announces that retention wants to remove the segments before `wanted`, and returns the
+    /// segment before which it may do so now.
+    fn release_segments_before(&self, wanted: u64) -> Result<u64> {
+        Ok(wanted)
+    }
+}
+
+impl JournalUsers for Region {
+    fn durable(&self) -> u64 {
+        self.active_slot().durable()
+    }
+
+    fn slowest_reader(&self) -> Option<u64> {
+        self.reliable_readers().first().map(|slowest| slowest.0)
+    }
+}
+
 /// A snapshot that is being built, a bounded number of entries in each step.
 struct PartialSnapshot {
     replayed: ReplayedState,
@@ -65,7 +90,7 @@ pub struct SnapshotAgent {
     recent_entries: SharedMutex<RecentEntryBuffer>,
     metadata: SharedMutex<MetadataState>,
     idle: LogIdleTimer,
-    region: Region,
+    users: Box<dyn JournalUsers>,
     limits: SequencerLimits,
     segment_size: u64,
     retain_size: Option<u64>,
@@ -89,7 +114,7 @@ impl SnapshotAgent {
         catalog: Arc<SegmentListWriter>,
         recent_entries: SharedMutex<RecentEntryBuffer>,
         metadata: SharedMutex<MetadataState>,
-        region: Region,
+        users: Box<dyn JournalUsers>,
         settings: &ResolvedSettings,
         snapshot_segment: u64,
     ) -> Self {
@@ -99,7 +124,7 @@ impl SnapshotAgent {
             recent_entries,
             metadata,
             idle: LogIdleTimer::default(),
-            region,
+            users,
             limits: settings.replay_limits(),
             segment_size: settings.segment_bytes(),
             retain_size: settings.retain_size.0.map(|size| size.0),
@@ -147,8 +172,7 @@ impl SnapshotAgent {
     /// Records in the manifest how far the journal is durable, if the disk has room for that.
     /// `is_closed` says that nothing more will be written.
     pub fn record_durable(&self, is_closed: bool) -> Result<()> {
-        let region_durable = self.region.active_slot().durable();
-        ignore_disk_full(self.catalog.record_durable(is_closed, region_durable))
+        ignore_disk_full(self.catalog.record_durable(is_closed, self.users.durable()))
     }
 
     fn serve_replay_request(&mut self) -> Result<()> {
@@ -201,8 +225,16 @@ impl SnapshotAgent {
     fn trim_or_begin_snapshot(&mut self, now: ClockReading) -> Result<bool> {
         let journal = self.catalog.journal();
         let manifest = journal.manifest;
-        let first_wanted = self.first_wanted_segment(&journal, now)?;
-        let first_kept = first_wanted.min(self.snapshot_segment);
+        // In a cluster, the last segments can still be truncated.
+        let settled_segment = match self.catalog.committed() {
+            Some(committed) => committed.location.segment.min(manifest.last_segment),
+            None => manifest.last_segment,
+        };
+        let first_wanted = self.first_wanted_segment(&journal, settled_segment, now)?;
+        let mut first_kept = first_wanted.min(self.snapshot_segment);
+        if first_kept > manifest.first_segment {
+            first_kept = self.users.release_segments_before(first_kept)?;
+        }
         if first_kept > manifest.first_segment {
             self.catalog.trim(first_kept)?;
             self.sealed
@@ -210,17 +242,17 @@ impl SnapshotAgent {
             return Ok(true);
         }
 
-        let new_segments = manifest.last_segment - self.snapshot_segment;
+        let new_segments = settled_segment.saturating_sub(self.snapshot_segment);
         let growth = new_segments.saturating_mul(self.segment_size);
         let is_due = growth > SNAPSHOT_SPACING * self.snapshot_size;
         if !is_due && first_wanted <= self.snapshot_segment {
             return Ok(false);
         }
         let replayed = ReplayedState::from_newest_snapshot(&journal, self.limits, 1)?;
-        let start = journal.start_of(manifest.last_segment)?;
+        let start = journal.start_of(settled_segment)?;
         self.partial_snapshot = Some(Box::new(PartialSnapshot {
             replayed,
-            segment: manifest.last_segment,
+            segment: settled_segment,
             last_entries: self.recent_entries.lock().take_through(start.seq),
         }));
         Ok(true)
@@ -230,20 +262,17 @@ impl SnapshotAgent {
     fn first_wanted_segment(
         &mut self,
         journal: &ReadOnlyJournal,
+        settled_segment: u64,
         now: ClockReading,
     ) -> Result<u64> {
         let mut first_wanted = journal.manifest.first_segment;
         if self.retain_size.is_none() && self.retain_age.is_none() {
             return Ok(first_wanted);
         }
-        self.add_sealed_segments(journal)?;
+        self.add_sealed_segments(journal, settled_segment)?;
         let sealed_size: u64 = self.sealed.iter().map(|segment| segment.size).sum();
-        let mut later_size = sealed_size + journal.size_of(journal.manifest.last_segment)?;
-        let read_by_all = self
-            .region
-            .reliable_readers()
-            .first()
-            .map_or(u64::MAX, |slowest| slowest.0);
+        let mut later_size = sealed_size + journal.size_of(settled_segment)?;
+        let read_by_all = self.users.slowest_reader().unwrap_or(u64::MAX);
         let metadata = self.metadata.lock();
         let timeline = &metadata.timeline;
         let idle_time = self.idle.idle_for(timeline.last_entry(), now.monotonic);
@@ -264,9 +293,8 @@ impl SnapshotAgent {
         Ok(first_wanted)
     }
 
-    /// Brings `sealed` up to date with the manifest.
-    fn add_sealed_segments(&mut self, journal: &ReadOnlyJournal) -> Result<()> {
-        let last = journal.manifest.last_segment;
+    /// Adds the segments before `last` to `sealed`.
+    fn add_sealed_segments(&mut self, journal: &ReadOnlyJournal, last: u64) -> Result<()> {
         let first_unknown = journal.manifest.first_segment + self.sealed.len() as u64;
         for number in first_unknown..last {
             // A damaged header must not stop retention, so a later header stands in for it.

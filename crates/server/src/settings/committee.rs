@@ -57,9 +57,9 @@ impl SettingType for MemberNamesSetting {
     }
 }
 
-/// The value of `committee.members`: the address of each member's broker, by the member's name.
+/// The value of `committee.members` or `cluster.members`: the address of each member's broker, by the member's name.
 #[derive(Clone, Debug, Default)]
-pub struct MemberAddressesSetting(BTreeMap<String, String>);
+pub struct MemberAddressesSetting(pub(super) BTreeMap<String, String>);
 
 impl MemberAddressesSetting {
     /// Adds or replaces a member. The error describes the values that are accepted.
@@ -228,6 +228,6 @@ impl ResolvedSettings {
     }
 }
 
-fn refuse<T>(why: impl Into<String>, help: &str) -> Result<T> {
+pub(super) fn refuse<T>(why: impl Into<String>, help: &str) -> Result<T> {
     Err(Error::invalid(why.into()).with_help(help))
 }

@@ -1,5 +1,6 @@
 //! The server's settings: one table gives their names, types, defaults and documentation.
 
+mod cluster;
 mod committee;
 mod process_limits;
 mod sizing;
@@ -21,6 +22,7 @@ use value::{
     SizeInBytes,
 };
 
+pub use cluster::ClusterSettings;
 pub use committee::CommitteeSettings;
 pub use process_limits::ProcessLimits;
 pub use value::{TopologyShape, TuningProfile};
@@ -65,7 +67,11 @@ macro_rules! settings {
             fn set(&mut self, key: &str, text: &str) -> Option<Result<(), String>> {
                 match key {
                     $($key => Some(SettingType::parse(text).map(|value| self.$field = value)),)*
-                    _ => Some(self.members.add(key.strip_prefix("committee.members.")?, text)),
+                    _ => match key.split_once(".members.")? {
+                        ("committee", name) => Some(self.members.add(name, text)),
+                        ("cluster", name) => Some(self.cluster_members.add(name, text)),
+                        _ => None,
+                    },
                 }
             }
 
@@ -172,6 +178,12 @@ settings! {
     "keys.max" max_keys: Option<BoundedCountSetting<1, { 1 << 28 }>> = "auto";
     /// How long an idempotency key lives, counting only the time in which a server runs.
     "keys.ttl" key_ttl: Duration = "7d";
+    /// Each member's name, and the address of its broker. A member that has joined follows the list in its log instead.
+    "cluster.members" cluster_members: MemberAddressesSetting = "{}";
+    /// Which member of the cluster this server is. `serve --member` sets it.
+    "cluster.member" cluster_member: OptionalSetting<MemberNameSetting> = "off";
+    /// The members elect another leader after about twice this time without a word from theirs.
+    "cluster.election_timeout" election_timeout: Duration = "500ms";
     /// Each member's name, and the address of its broker. Every member has the same list.
     "committee.members" members: MemberAddressesSetting = "{}";
     /// Which member this server is. `serve --member` sets it.
@@ -323,6 +335,7 @@ impl ResolvedSettings {
             has_journal: self.journal_enabled,
             needs_tokens: self.auth_required,
             is_follower: false,
+            is_cluster: self.cluster_member.0.is_some(),
         }
     }
 
@@ -387,6 +400,7 @@ impl ResolvedSettings {
             region_size: Some(SizeInBytes(2 << 20)),
             lanes: BoundedCountSetting(1),
             member: OptionalSetting(None),
+            cluster_member: OptionalSetting(None),
             journal_enabled: true,
             ..self
         }
@@ -398,6 +412,16 @@ impl ResolvedSettings {
         self.segment_size
             .0
             .min(self.retain_size.0.map_or(u64::MAX, |size| size.0 / 4))
+    }
+
+    /// With retention by age, a new segment is started once the last one is this old.
+    pub fn max_segment_age(&self) -> Option<Duration> {
+        self.retain_age.0.map(|age| age / 4)
+    }
+
+    /// True if `cluster.members` lists any member.
+    pub fn has_cluster(&self) -> bool {
+        !self.cluster_members.0.is_empty()
     }
 
     pub fn park_timeouts(&self) -> ParkTimeouts {

@@ -41,7 +41,8 @@ pub struct RegionLocatorFile {
     boot_id: String,
     /// `None` unless the directory belongs to a committee's member.
     pub member: Option<DirectoryMembership>,
-    /// Whether the directory is a follower's, whose incarnations another server has chosen.
+    /// Whether the directory is a follower's or a cluster member's, whose incarnations other servers
+    /// may have chosen.
     pub is_follower: bool,
 }
 
@@ -98,11 +99,30 @@ impl DirectoryInode {
 impl RegionLocatorFile {
     pub const FILE: &str = "region";
     pub const SPARE: &str = "region.spare";
+    /// A file of the same format, for the region that a cluster's member holds ready for leading.
+    pub const STANDBY_FILE: &str = "region.standby";
 
     /// Reads the directory's file, if it has one.
     pub fn read(disk: &dyn Disk) -> Result<Option<Self>> {
+        Self::read_named(disk, Self::FILE)
+    }
+
+    /// Reads the directory's [`STANDBY_FILE`](Self::STANDBY_FILE). That region gets its incarnation
+    /// when it is put to use, so the result has whichever incarnation the region has now.
+    pub fn read_standby(disk: &dyn Disk) -> Result<Option<Self>> {
+        let mut file = Self::read_named(disk, Self::STANDBY_FILE)?;
+        if let Some(file) = &mut file
+            && let Ok(region) = Region::open(&file.path)
+            && let Some(latest) = file.history.last_mut()
+        {
+            latest.incarnation = region.identity().incarnation;
+        }
+        Ok(file)
+    }
+
+    fn read_named(disk: &dyn Disk, name: &str) -> Result<Option<Self>> {
         let read_from = DirectoryInode::of(disk)?;
-        let stored = FORMAT.read::<Self>(disk, Self::FILE)?;
+        let stored = FORMAT.read::<Self>(disk, name)?;
         Ok(stored.map(|stored| Self {
             read_from,
             ..stored
@@ -209,13 +229,19 @@ impl RegionLocatorFile {
 
     /// Replaces the file, durably.
     pub fn write(&self, disk: &dyn Disk) -> Result<()> {
+        self.write_named(disk, Self::FILE)
+    }
+
+    /// Replaces the file `name`, durably.
+    pub fn write_named(&self, disk: &dyn Disk, name: &str) -> Result<()> {
         if self.path.to_str().is_none() {
             return Err(Error::invalid(format!(
                 "the region's path {:?} is not UTF-8",
                 self.path
             )));
         }
-        disk.replace(Self::FILE, Self::SPARE, &FORMAT.encode(self))
+        // Each file has a spare of its own, since different threads write them.
+        disk.replace(name, &format!("{name}.spare"), &FORMAT.encode(self))
     }
 
     /// Whether the directory is a lone server's, which chooses its own incarnations.

@@ -7,7 +7,8 @@ use embarcadero_io::SharedMutex;
 use embarcadero_protocol::{Result, StreamId};
 
 use super::{
-    Disk, DiskFile, JournalManifest, LogPosition, ReadOnlyJournal, SegmentHeader, segment_name,
+    Disk, DiskFile, JournalManifest, LogPosition, ReadOnlyJournal, SegmentFrameLocation,
+    SegmentHeader, segment_name,
 };
 
 /// The right to add segments to a journal, to remove them, and to update its manifest.
@@ -16,6 +17,17 @@ pub struct SegmentListWriter {
     manifest: SharedMutex<JournalManifest>,
     /// Has its own lock, so that the writer does not wait while the manifest is synced.
     durable: SharedMutex<LogPosition>,
+    /// Set for a cluster's member, whose synced entries can still be removed until they are
+    /// committed.
+    committed: SharedMutex<Option<CommittedPrefix>>,
+}
+
+/// The part of a cluster member's journal that will never be truncated.
+#[derive(Clone, Copy, PartialEq)]
+pub struct CommittedPrefix {
+    /// Where the first frame after the prefix is, or will be.
+    pub location: SegmentFrameLocation,
+    pub position: LogPosition,
 }
 
 impl SegmentListWriter {
@@ -45,6 +57,7 @@ impl SegmentListWriter {
             disk: disk.clone(),
             manifest: SharedMutex::new(manifest),
             durable,
+            committed: SharedMutex::default(),
         };
         if is_new {
             catalog.add_segment(LogPosition::default())?;
@@ -60,9 +73,21 @@ impl SegmentListWriter {
         }
     }
 
-    /// The position up to which the writer has synced the journal.
+    /// The position up to which the journal is synced, and will never be truncated.
     pub fn durable(&self) -> LogPosition {
-        *self.durable.lock()
+        match self.committed() {
+            Some(committed) => committed.position,
+            None => *self.durable.lock(),
+        }
+    }
+
+    pub fn committed(&self) -> Option<CommittedPrefix> {
+        *self.committed.lock()
+    }
+
+    /// Limits [`durable`](Self::durable) to a prefix, which must be synced.
+    pub fn set_committed(&self, prefix: CommittedPrefix) {
+        *self.committed.lock() = Some(prefix);
     }
 
     pub(super) fn set_durable(&self, durable: LogPosition) {
@@ -84,6 +109,13 @@ impl SegmentListWriter {
         Ok((header, file))
     }
 
+    /// Removes the last segment, which must be empty.
+    pub(super) fn remove_last_segment(&self) -> Result<()> {
+        let last = self.manifest.lock().last_segment;
+        self.update(|manifest| manifest.last_segment = last - 1)?;
+        self.disk.discard(&segment_name(last))
+    }
+
     /// Records in the manifest how far the journal is durable, so that damage up to there is never
     /// taken for a torn write. `is_closed` says that nothing more will be written, and
     /// `region_durable` is the region's `durable_seq`.
@@ -96,7 +128,8 @@ impl SegmentListWriter {
         })
     }
 
-    /// Records that entries will be appended, and whether a committee's member appends them.
+    /// Records that entries will be appended, and whether a member of a committee or of a cluster
+    /// appends them.
     pub fn reopen(&self, is_member: bool) -> Result<()> {
         let current = *self.manifest.lock();
         if !current.is_closed && current.committee_durable.is_some() == is_member {
@@ -132,7 +165,7 @@ impl SegmentListWriter {
     fn update(&self, change: impl FnOnce(&mut JournalManifest)) -> Result<()> {
         let mut manifest = self.manifest.lock();
         let mut changed = JournalManifest {
-            durable: *self.durable.lock(),
+            durable: self.durable(),
             ..*manifest
         };
         change(&mut changed);

@@ -29,8 +29,8 @@ pub struct JournalManifest {
     /// Whether there may be streams beside the default one. While there are none, the record count
     /// of a [`LogPosition`] is the default stream's.
     pub has_streams: bool,
-    /// In a member's journal, the last entry that is known to be durable in the committee. The log
-    /// may continue without the later entries. In any other journal this is `None`, and all that
+    /// In a member's journal, the last entry that is known to be durable in the committee or the
+    /// cluster. The log may continue without the later entries. In any other journal this is `None`, and all that
     /// is on disk is durable.
     pub committee_durable: Option<u64>,
 }

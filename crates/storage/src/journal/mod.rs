@@ -13,6 +13,8 @@ pub mod file_format;
 #[cfg(feature = "write")]
 pub mod integrity_scan;
 mod manifest;
+#[cfg(feature = "write")]
+mod marks;
 mod segment_format;
 mod segment_reader;
 mod tail;
@@ -26,11 +28,13 @@ mod writer;
 
 pub use background_read::BackgroundReadOptions;
 #[cfg(feature = "write")]
-pub use catalog::SegmentListWriter;
+pub use catalog::{CommittedPrefix, SegmentListWriter};
 pub use cursor::{JournalCursor, ReadOnlyJournal, SegmentFrameLocation};
 pub use directory::{Directory, DirectoryLock};
 pub use disk::{Disk, DiskFile, ignore_disk_full, is_out_of_space, write_failed};
 pub use manifest::JournalManifest;
+#[cfg(feature = "write")]
+pub use marks::MarkedGroupCursor;
 #[cfg(feature = "write")]
 pub(crate) use segment_format::{ENTRY_LEN, read_words};
 pub use segment_format::{
@@ -63,6 +67,9 @@ pub fn damaged_at(path: &std::path::Path, offset: u64, why: impl std::fmt::Displ
 /// The file that commits a truncation or a snapshot install. While a directory has this file, some
 /// of the journal's files are being replaced, and they may not fit together.
 pub const REWRITE_PLAN_FILE: &str = "graft";
+
+/// The file that makes a directory a cluster member's.
+pub const CLUSTER_FILE: &str = "cluster";
 
 /// The error for a directory whose `region` file says that it has a journal, and that has none.
 pub fn journal_missing(disk: &dyn Disk) -> Error {

@@ -3,10 +3,11 @@
 //! ```text
 //! segment  = segment header, frame…
 //! frame    = frame header, entry…, payload…
+//!          | frame header, mark
 //! ```
 //!
-//! Every byte is under exactly one CRC32C: a header's own, the frame's for its entries, or the
-//! publisher's for a payload.
+//! Every byte is under exactly one CRC32C: a header's own, the frame's for its entries or its
+//! mark, or the publisher's for a payload.
 
 use embarcadero_protocol::{Entry, EntryWords, LogTimestamp, crc32c};
 use serde::{Deserialize, Serialize};
@@ -205,16 +206,18 @@ pub struct SegmentFrameHeader {
     pub start: LogPosition,
     /// Every entry up to this one was on disk before the frame was written.
     pub synced: u64,
-    /// The number of entries.
+    /// The number of entries, which is zero in a mark.
     pub entries: u32,
     pub payload_bytes: u32,
-    /// The CRC32C of the entries, without their payloads.
+    /// The CRC32C of the entries without their payloads, or of the mark.
     pub entries_crc: u32,
 }
 
 impl SegmentFrameHeader {
     /// The header's length in bytes.
     pub const LEN: usize = 64;
+    /// The most bytes that a mark can have.
+    pub const MAX_MARK_LEN: u64 = 8 << 10;
 
     /// The header's bytes, for a segment with this marker.
     pub fn encode(&self, marker: u64) -> [u8; Self::LEN] {
@@ -254,7 +257,8 @@ impl SegmentFrameHeader {
             records,
             time: LogTimestamp(time),
         };
-        let is_in_range = sizes as u32 > 0 && start.is_in_range() && synced < LogPosition::LIMIT;
+        let has_contents = sizes as u32 > 0 || (1..=Self::MAX_MARK_LEN).contains(&(sizes >> 32));
+        let is_in_range = has_contents && start.is_in_range() && synced < LogPosition::LIMIT;
         (stored_marker == marker && stored_offset == offset && is_in_range).then_some(Self {
             offset,
             start,
@@ -269,6 +273,15 @@ impl SegmentFrameHeader {
     pub fn entries_range(&self) -> std::ops::Range<u64> {
         let start = self.offset + Self::LEN as u64;
         start..start + u64::from(self.entries) * ENTRY_LEN as u64
+    }
+
+    /// The file offsets of the frame's payloads, or of its mark.
+    pub fn payload_range(&self) -> std::ops::Range<u64> {
+        self.entries_range().end..self.end()
+    }
+
+    pub fn is_mark(&self) -> bool {
+        self.entries == 0
     }
 
     /// The file offset at which the frame ends and the next one begins.

@@ -258,6 +258,13 @@ impl SegmentReader {
         if (self.read(offset, readable, ahead)?.len() as u64) < len {
             return Err(self.damage_at(self.buffered.end, "the file ends in the middle of a frame"));
         }
+        if frame.is_mark() {
+            if crc32c(self.bytes(frame.payload_range())) != frame.entries_crc {
+                let why = format!("the mark after entry {} fails its checksum", start.seq);
+                return Err(self.damage_at(offset, why));
+            }
+            return Ok(frame);
+        }
         let entries = self.bytes(frame.entries_range());
         let mut payloads = 0;
         let mut end = start;

@@ -6,7 +6,10 @@
 
 use embarcadero_protocol::{Error, ErrorCode, Result};
 
-use super::{Disk, LogPosition, ReadOnlyJournal, SegmentHeader, segment_name, write_failed};
+use super::{
+    Disk, LogPosition, ReadOnlyJournal, SegmentFrameLocation, SegmentHeader, segment_name,
+    write_failed,
+};
 
 /// The end of a journal's last segment.
 pub struct JournalTail {
@@ -37,10 +40,14 @@ impl JournalTail {
         let manifest_durable = journal.manifest.durable.seq;
         let mut segment = journal.open_segment(journal.manifest.last_segment)?;
         let mut known_synced = region_durable.max(manifest_durable);
-        let first_unchecked = segment.bisect(|start| start.seq <= manifest_durable)?;
+        // The marks after the last durable entry may be torn, so a member checks one more frame.
+        let may_have_marks = journal.manifest.committee_durable.is_some();
+        let first_unchecked =
+            segment.bisect(|start| start.seq + u64::from(may_have_marks) <= manifest_durable)?;
         let mut offset = first_unchecked.offset;
         let mut end = first_unchecked.position;
         let mut unsynced = Vec::new();
+        let mut trailing_mark_bytes = 0;
         let end_reason = loop {
             let (frame, bytes) = match segment.load_frame_bytes(offset, end) {
                 Ok(loaded) => loaded,
@@ -48,11 +55,21 @@ impl JournalTail {
                 Err(error) => return Err(error),
             };
             known_synced = known_synced.max(frame.header.synced);
-            if frame.header.start.seq <= known_synced {
+            // That an entry was on disk says nothing about the marks which follow the entry.
+            let start = frame.header.start.seq;
+            if start < known_synced {
                 unsynced.clear();
+            } else if start == known_synced {
+                unsynced.drain(..unsynced.len() - trailing_mark_bytes);
             }
-            if frame.end.seq > known_synced {
+            if frame.header.is_mark() && start >= known_synced {
                 unsynced.extend_from_slice(bytes);
+                trailing_mark_bytes += bytes.len();
+            } else {
+                if frame.end.seq > known_synced {
+                    unsynced.extend_from_slice(bytes);
+                }
+                trailing_mark_bytes = 0;
             }
             offset = frame.header.end();
             end = frame.end;
@@ -89,6 +106,14 @@ impl JournalTail {
             Ok(stored)
         } else {
             Ok(cached)
+        }
+    }
+
+    /// Where the last whole frame ends.
+    pub fn location(&self) -> SegmentFrameLocation {
+        SegmentFrameLocation {
+            segment: self.header.number,
+            offset: self.offset,
         }
     }
 

@@ -8,7 +8,10 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use embarcadero_protocol::{Entry, EntryWords, LogAge, LogTimeAndAge, LogTimestamp, Result};
+use embarcadero_protocol::{
+    Entry, EntryWords, IncarnationHistory, IncarnationStart, LogAge, LogTimeAndAge, LogTimestamp,
+    Result,
+};
 use serde::{Deserialize, Serialize};
 
 use super::file_format::VersionedFileCodec;
@@ -102,6 +105,19 @@ impl IncarnationAndClockIndex {
                 .back()
                 .map_or(0, |correction| correction.seq),
         )
+    }
+
+    /// The incarnations that began up to the entry `through`, as a `region` file lists them. What
+    /// the first of them has inherited is unknown.
+    pub fn history_through(&self, through: u64) -> IncarnationHistory {
+        let mut history = IncarnationHistory::new();
+        for start in self.starts.iter().filter(|start| start.seq <= through) {
+            history.push(IncarnationStart {
+                incarnation: start.incarnation,
+                base: if history.is_empty() { 0 } else { start.seq - 1 },
+            });
+        }
+        history
     }
 
     /// The incarnation that wrote the entry `seq`, if that is still known.

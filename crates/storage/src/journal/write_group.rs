@@ -155,6 +155,23 @@ impl GroupCommitBuffer {
         taken
     }
 
+    /// Adds a frame that has a mark in place of entries.
+    pub fn push_mark(&mut self, mark: &[u8]) {
+        assert!((1..=SegmentFrameHeader::MAX_MARK_LEN).contains(&(mark.len() as u64)));
+        let body = self.len + SegmentFrameHeader::LEN;
+        self.reserve(body + mark.len());
+        self.buffer[self.base + body..][..mark.len()].copy_from_slice(mark);
+        self.frames.push(SegmentFrameHeader {
+            offset: self.len as u64,
+            start: self.end,
+            synced: 0,
+            entries: 0,
+            payload_bytes: mark.len() as u32,
+            entries_crc: crc32c(mark),
+        });
+        self.len = body + mark.len();
+    }
+
     /// Writes the frames' headers, for `offset` in the segment that has this `marker`. The headers
     /// record that every entry before the group is on disk, so that must be true.
     pub fn seal(&mut self, marker: u64, offset: u64) {

@@ -13,8 +13,8 @@ use embarcadero_protocol::{EntryWords, Error, ErrorCode, Result, crc32c};
 use super::disk::{ignore_disk_full, is_out_of_space, write_failed};
 use super::{
     DiskFile, GroupCommitBuffer, JournalTail, JournalWriteBackend, JournalWriteFailure,
-    JournalWriteRequest, LogPosition, PayloadCopyResult, SegmentHeader, SegmentListWriter,
-    segment_name,
+    JournalWriteRequest, LogPosition, PayloadCopyResult, SegmentFrameLocation, SegmentHeader,
+    SegmentListWriter, segment_name,
 };
 
 /// A larger group gains little, and keeps its publishers waiting longer.
@@ -200,6 +200,53 @@ impl JournalWriter {
         self.filling.push_frame(entries, room, fill)
     }
 
+    /// Appends a mark. The frames since the last mark get into the same write as this mark, unless
+    /// [`flush`](Self::flush) is called between them.
+    pub fn append_mark(&mut self, mark: &[u8]) {
+        self.filling.push_mark(mark);
+    }
+
+    /// True if everything that has been appended is on disk.
+    pub fn is_synced(&self) -> bool {
+        matches!(self.write_state, GroupCommitState::Idle(_)) && self.filling.size() == 0
+    }
+
+    /// True if the next [`flush`](Self::flush) takes the frames that have been appended.
+    pub fn is_between_writes(&self) -> bool {
+        matches!(self.write_state, GroupCommitState::Idle(_))
+    }
+
+    /// Durably removes the frames from `location` on. `position` is the position at that location.
+    /// The journal must be [synced](Self::is_synced). A crash leaves some prefix of the frames.
+    pub fn truncate(
+        &mut self,
+        location: SegmentFrameLocation,
+        position: LogPosition,
+    ) -> Result<()> {
+        assert!(self.is_synced());
+        self.cut_tail()?;
+        while self.header.number > location.segment {
+            // A segment that has frames counts even if the manifest does not list it.
+            self.offset = SegmentHeader::LEN;
+            self.truncate_after_last_frame()?;
+            self.catalog.remove_last_segment()?;
+            let previous = self
+                .catalog
+                .journal()
+                .open_segment(self.header.number - 1)?;
+            let name = segment_name(previous.header.number);
+            let file = self.catalog.disk.open(&name, true);
+            self.file = file.map_err(write_failed(&previous.path))?;
+            self.header = previous.header;
+        }
+        self.offset = location.offset;
+        self.padding_end = None;
+        self.durable = position;
+        self.catalog.set_durable(position);
+        self.filling.reset(position, self.offset);
+        self.truncate_after_last_frame()
+    }
+
     /// Starts to write the entries that have been appended, unless a write is in progress.
     ///
     /// After `DISK_FULL`, from this or any other method, the call can be repeated. Any other error
@@ -323,8 +370,7 @@ impl JournalWriter {
 
     /// Frees the buffers that a burst has grown. Returns false if they are in use.
     pub fn free_buffers(&mut self) -> bool {
-        let is_idle =
-            matches!(self.write_state, GroupCommitState::Idle(_)) && self.filling.size() == 0;
+        let is_idle = self.is_synced();
         if is_idle {
             self.filling = GroupCommitBuffer::default();
             self.write_state = GroupCommitState::Idle(GroupCommitBuffer::default());

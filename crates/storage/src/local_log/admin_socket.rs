@@ -7,8 +7,10 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use embarcadero_io::HEALTH_CHECK_INTERVAL;
+use embarcadero_io::net::UnixSocket;
 use embarcadero_protocol::admin::{AdminCall, AdminReply};
-use embarcadero_protocol::{Error, ErrorCode, Result};
+use embarcadero_protocol::{Error, ErrorCode, Result, TokenHash};
+use embarcadero_shm::fork::CloseOnFork;
 
 use crate::journal::Directory;
 
@@ -22,6 +24,19 @@ pub const ADMIN_TIMEOUT: Duration = Duration::from_secs(30);
 pub fn connect(dir: &Path) -> std::io::Result<UnixStream> {
     let dir = Directory::open(dir)?;
     UnixStream::connect(dir.short_path(ADMIN_SOCKET))
+}
+
+/// Opens a connection on which the cluster member of `dir` relays a publisher to its leader.
+pub fn connect_relay(
+    dir: &Path,
+    actor: &str,
+    token: Option<TokenHash>,
+) -> std::io::Result<UnixSocket> {
+    let actor = actor.into();
+    let line = serde_json::to_string(&AdminCall::Relay { actor, token })? + "\n";
+    let stream = CloseOnFork::open(|| connect(dir))?;
+    stream.get()?.write_all(line.as_bytes())?;
+    UnixSocket::new(stream)
 }
 
 /// Why an administrative call got no reply.

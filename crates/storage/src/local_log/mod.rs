@@ -29,7 +29,9 @@ pub use self::status::read_status;
 use self::stream_meta::SharedStreamMetaCache;
 use crate::history::inherited_entries::IncarnationHistoryCache;
 use crate::history::region_file::RegionLocatorFile;
-use crate::journal::{Directory, Disk, JournalManifest, JournalTail, ReadOnlyJournal};
+use crate::journal::{
+    CLUSTER_FILE, Directory, Disk, JournalManifest, JournalTail, ReadOnlyJournal,
+};
 
 /// How long a new client waits for a server that is starting.
 const START_TIMEOUT: Duration = Duration::from_secs(10);
@@ -178,6 +180,20 @@ impl LocalLog {
     /// Makes an administrative call. The status is read from the region. Queries about streams,
     /// which readers need, are answered from the journal if no server answers.
     pub fn call(&self, call: &AdminCall) -> Result<AdminReply> {
+        if self.is_cluster_member() {
+            match admin_socket::exchange(self.disk.location(), call, ADMIN_TIMEOUT, || false) {
+                Ok(reply) => return reply.into_result(),
+                Err(AdminCallFailure::Unanswered(error)) if call.is_idempotent() => {
+                    return Err(error);
+                }
+                Err(AdminCallFailure::Unanswered(error)) => {
+                    let consequence = "the call may or may not have been carried out";
+                    return Err(error.escalate(ErrorCode::OutcomeUnknown, consequence));
+                }
+                // The member is not running.
+                Err(AdminCallFailure::NotSent(_)) => {}
+            }
+        }
         match call {
             AdminCall::Status => Ok(AdminReply::Status(Box::new(self.status()?))),
             AdminCall::Stream { name, actor } => self.look_up_streams(call, |journal| {
@@ -192,6 +208,41 @@ impl LocalLog {
             }),
             _ => self.call_active_server(call, ADMIN_TIMEOUT),
         }
+    }
+
+    /// True if the directory belongs to a cluster's member.
+    pub fn is_cluster_member(&self) -> bool {
+        matches!(self.disk.find(CLUSTER_FILE), Ok(Some(_)))
+    }
+
+    /// Like [`find_region`](Self::find_region). But if a cluster's member is running in the
+    /// directory, this blocks until that member has a region with every entry that the cluster has
+    /// made durable so far.
+    pub fn find_current_region(&self, timeout: Duration) -> Result<Option<Region>> {
+        let since = Instant::now();
+        let dir = self.disk.location();
+        while self.is_cluster_member() {
+            let error = match admin_socket::exchange(dir, &AdminCall::ReadBarrier, timeout, || {
+                false
+            }) {
+                Ok(AdminReply::Error(error)) | Err(AdminCallFailure::Unanswered(error)) => error,
+                Err(AdminCallFailure::NotSent(_)) => break,
+                Ok(_) => match self.find_region()? {
+                    Some(region) => return Ok(Some(region)),
+                    // The member has closed its region since it answered.
+                    None => Error::new(
+                        ErrorCode::NoServer,
+                        format!("the member in {dir:?} has no region"),
+                    )
+                    .with_help("check the member's log"),
+                },
+            };
+            if since.elapsed() > timeout {
+                return Err(error);
+            }
+            std::thread::sleep(HEALTH_CHECK_INTERVAL);
+        }
+        self.find_region()
     }
 
     /// Reads the status, once the sequencer's heartbeat has shown that it is alive.
@@ -294,7 +345,9 @@ impl LocalLog {
         let Some(durable) = journal.manifest.committee_durable else {
             return Ok(0);
         };
-        if self.find_region()?.is_some() {
+        let is_member_running =
+            || self.is_cluster_member() && admin_socket::connect(self.disk.location()).is_ok();
+        if self.find_region()?.is_some() || is_member_running() {
             return Ok(0);
         }
         let cursor = journal.cursor_after(durable)?;

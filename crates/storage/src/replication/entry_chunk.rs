@@ -4,8 +4,9 @@
 //! covers the entries, and each entry has the CRC32C of its own payload.
 
 use embarcadero_protocol::{Entry, EntryWords, crc32c};
+use serde::{Deserialize, Serialize};
 
-use crate::journal::{ENTRY_LEN, LogPosition, read_words};
+use crate::journal::{ENTRY_LEN, JournalWriter, LogPosition, PayloadCopyResult, read_words};
 
 /// Collects entries and payloads for sending.
 #[derive(Default)]
@@ -15,12 +16,23 @@ pub struct ReplicatedChunkBuilder {
 }
 
 /// A chunk of entries that is ready to send.
+#[derive(Serialize, Deserialize)]
 pub struct EncodedReplicatedChunk {
     /// The number of entries.
     pub count: u32,
     /// The CRC32C of the entries, without the payloads.
     pub crc: u32,
+    #[serde(with = "serde_bytes")]
     pub bytes: Vec<u8>,
+}
+
+impl EncodedReplicatedChunk {
+    /// The entries and payloads of a chunk that has been built or checked in this process.
+    pub fn split(&self) -> ReplicatedEntryChunk<'_> {
+        let (entry_bytes, payloads) = self.bytes.split_at(self.count as usize * ENTRY_LEN);
+        let entries = entry_bytes.chunks(ENTRY_LEN).map(read_words).collect();
+        ReplicatedEntryChunk { entries, payloads }
+    }
 }
 
 impl ReplicatedChunkBuilder {
@@ -32,6 +44,21 @@ impl ReplicatedChunkBuilder {
         if Entry::payload(words).is_some() {
             self.payloads.extend_from_slice(payload);
         }
+    }
+
+    /// Adds the next entry, and lets `copy` fill in its payload. If `copy` returns false, the entry
+    /// is added as void.
+    #[inline]
+    pub fn push_copied(&mut self, mut words: EntryWords, copy: impl FnOnce(&mut [u8]) -> bool) {
+        let start = self.payloads.len();
+        let len = Entry::payload(&words).map_or(0, |(_, payload)| payload.len as usize);
+        self.payloads.resize(start + len, 0);
+        if !copy(&mut self.payloads[start..]) {
+            self.payloads.truncate(start);
+            Entry::clear_payload(&mut words);
+        }
+        self.entries
+            .extend_from_slice(words.map(u64::to_le_bytes).as_flattened());
     }
 
     /// The number of entries so far.
@@ -61,6 +88,30 @@ pub struct ReplicatedEntryChunk<'a> {
 }
 
 impl<'a> ReplicatedEntryChunk<'a> {
+    /// Each entry with its payload.
+    pub fn iter(&self) -> impl Iterator<Item = (&EntryWords, &'a [u8])> {
+        let mut payloads = self.payloads;
+        self.entries.iter().map(move |words| {
+            let len = Entry::payload(words).map_or(0, |(_, payload)| payload.len as usize);
+            let payload = payloads.split_off(..len);
+            (words, payload.expect("a checked chunk has every payload"))
+        })
+    }
+
+    /// Appends the whole chunk to a journal, even if that overfills the journal's next group.
+    pub fn append_to(&self, writer: &mut JournalWriter) {
+        let mut entries = &self.entries[..];
+        let mut payloads = self.payloads;
+        while !entries.is_empty() {
+            let appended = writer.append(entries, usize::MAX, |_, bytes| {
+                let payload = payloads.split_off(..bytes.len());
+                bytes.copy_from_slice(payload.expect("a checked chunk has every payload"));
+                PayloadCopyResult::Intact
+            });
+            entries = &entries[appended..];
+        }
+    }
+
     /// Decodes `count` entries that are to follow `start`, and checks everything that the journal
     /// and its readers will rely on. Returns `None` if any check fails.
     pub fn decode(start: LogPosition, count: u32, crc: u32, bytes: &'a [u8]) -> Option<Self> {

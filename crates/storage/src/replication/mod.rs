@@ -1,4 +1,5 @@
-//! Makes one journal a copy of another. Committee members and followers both use this module.
+//! Makes one journal a copy of another. Followers, and the members of committees and
+//! clusters, all use this module.
 //!
 //! There are three operations, which correspond to Raft's:
 //!
@@ -19,5 +20,7 @@ mod truncate;
 
 pub use entry_chunk::{EncodedReplicatedChunk, ReplicatedChunkBuilder, ReplicatedEntryChunk};
 pub use rewrite_plan::finish_pending;
-pub use snapshot_transfer::{CHUNK_LEN, SnapshotChunk, SnapshotReceiver, SnapshotSender};
+pub use snapshot_transfer::{
+    CHUNK_LEN, SnapshotChunk, SnapshotReceiver, SnapshotSender, TransferExtension,
+};
 pub use truncate::truncate;

@@ -1,7 +1,8 @@
 //! Starts a copy of a log whose first entries retention has removed.
 //!
 //! The source sends its snapshot, the key files, and the segments before the snapshot. The copy
-//! installs those in place of its own journal, and then fetches the entries after the snapshot.
+//! installs those in place of its own journal, and then fetches the entries after the snapshot. A
+//! cluster's leader also sends the committed segments after the snapshot.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -12,7 +13,8 @@ use super::rewrite_plan::{
     JournalRewritePlan, PlannedManifest, discard_uncommitted, incoming_files, incoming_name,
 };
 use crate::journal::{
-    Disk, DiskFile, ReadOnlyJournal, damaged, segment_name, segment_number, write_failed,
+    Disk, DiskFile, LogPosition, ReadOnlyJournal, SegmentFrameLocation, SegmentHeader, damaged,
+    segment_name, segment_number, write_failed,
 };
 use crate::snapshot::{self, IdempotencyKeyFileMeta, Snapshot, SnapshotHeader};
 
@@ -42,6 +44,8 @@ pub struct SnapshotSender {
     /// The oldest segment that has been opened. Segments are sent newest first, so retention can
     /// only shorten the transfer.
     first_segment: u64,
+    /// Set if the transfer goes on past the snapshot, up to this location.
+    end: Option<SegmentFrameLocation>,
     /// The name and contents of the file that is being sent, and the offset of its next chunk.
     name: String,
     contents: SnapshotTransferFile,
@@ -53,7 +57,10 @@ pub struct SnapshotSender {
 enum SnapshotTransferFile {
     /// The snapshot is read whole at the start, because a later snapshot overwrites its file.
     InMemory(Vec<u8>),
-    OnDisk(Arc<dyn DiskFile>),
+    OnDisk {
+        file: Arc<dyn DiskFile>,
+        max_len: u64,
+    },
 }
 
 impl SnapshotSender {
@@ -75,11 +82,24 @@ impl SnapshotSender {
             journal,
             key_files,
             first_segment: header.segment,
+            end: None,
             name: snapshot::FILES[0].into(),
             contents: SnapshotTransferFile::InMemory(bytes),
             offset: 0,
             buffer: vec![0; CHUNK_LEN],
         }))
+    }
+
+    /// Makes the transfer include the frames from the snapshot up to `end`, and check each segment
+    /// before it is sent. Returns the number of the segment that is to follow them in the copy, or
+    /// `None` if the snapshot is beyond `end`.
+    pub fn extend_to(&mut self, end: SegmentFrameLocation) -> Option<u64> {
+        if self.first_segment > end.segment {
+            return None;
+        }
+        self.first_segment = end.segment + u64::from(end.offset > SegmentHeader::LEN);
+        self.end = Some(end);
+        Some(self.first_segment)
     }
 
     /// The next message to send. This blocks while it reads the disk.
@@ -112,38 +132,56 @@ impl SnapshotSender {
                 self.buffer[..len].copy_from_slice(&unsent[..len]);
                 Ok(len)
             }
-            SnapshotTransferFile::OnDisk(file) => file
-                .read(self.offset, &mut self.buffer)
-                .map_err(Error::file("read", &self.journal.disk().path(&self.name))),
+            SnapshotTransferFile::OnDisk { file, max_len } => {
+                let len = (max_len - self.offset).min(CHUNK_LEN as u64) as usize;
+                file.read(self.offset, &mut self.buffer[..len])
+                    .map_err(Error::file("read", &self.journal.disk().path(&self.name)))
+            }
         }
     }
 
     /// Returns false if there are no more files.
     fn open_next_file(&mut self) -> Result<bool> {
         while let Some(name) = self.key_files.pop() {
-            if self.open_file(name)? {
+            if self.open_file(name, u64::MAX)? {
                 return Ok(true);
             }
         }
-        if self.first_segment > self.journal.manifest.first_segment
-            && self.open_file(segment_name(self.first_segment - 1))?
-        {
-            self.first_segment -= 1;
-            return Ok(true);
+        if self.first_segment <= self.journal.manifest.first_segment {
+            return Ok(false);
         }
-        Ok(false)
+        let number = self.first_segment - 1;
+        let end = self.end.filter(|end| end.segment == number);
+        let end_offset = end.map(|end| end.offset);
+        if !self.open_file(segment_name(number), end_offset.unwrap_or(u64::MAX))? {
+            return Ok(false);
+        }
+        if self.end.is_some() {
+            self.journal.check_segment(number, end_offset)?;
+        }
+        self.first_segment = number;
+        Ok(true)
     }
 
     /// Returns false if the server has removed the file meanwhile.
-    fn open_file(&mut self, name: String) -> Result<bool> {
+    fn open_file(&mut self, name: String, max_len: u64) -> Result<bool> {
         let Some(file) = self.journal.disk().find(&name)? else {
             return Ok(false);
         };
         self.name = name;
-        self.contents = SnapshotTransferFile::OnDisk(file);
+        self.contents = SnapshotTransferFile::OnDisk { file, max_len };
         self.offset = 0;
         Ok(true)
     }
+}
+
+/// What a transfer that goes on past its snapshot adds to the copy.
+pub struct TransferExtension<'a> {
+    /// The new, empty segment that follows the transferred ones, and its start.
+    pub last_segment: u64,
+    pub end: LogPosition,
+    /// The names and contents of further files, which change in the same step as the journal.
+    pub files: &'a [(&'a str, &'a [u8])],
 }
 
 /// Stores the files of a snapshot transfer beside a journal, and then replaces the journal by them.
@@ -185,19 +223,31 @@ impl SnapshotReceiver {
     /// Checks that the transfer is complete, and commits to replacing the journal by it. The old
     /// files stay in place until the journal is closed and
     /// [`finish_pending`](super::finish_pending) is called.
-    pub fn install(&self, log_id: u128, first_segment: u64, has_streams: bool) -> Result<()> {
+    pub fn install(
+        &self,
+        log_id: u128,
+        first_segment: u64,
+        has_streams: bool,
+        extension: Option<TransferExtension>,
+    ) -> Result<()> {
         let disk = &*self.disk;
         let incomplete = || damaged("the other journal has changed while it was copied".into());
         let [first_copy, second_copy] = snapshot::FILES.map(incoming_name);
         let Snapshot {
             header, key_files, ..
         } = Snapshot::read(disk, &first_copy)?.ok_or_else(incomplete)?;
+        let extension = extension.unwrap_or(TransferExtension {
+            last_segment: header.segment,
+            end: header.position,
+            files: &[],
+        });
         let received = incoming_files(disk)?;
-        let mut needed = (first_segment..header.segment)
+        let mut needed = (first_segment..extension.last_segment)
             .map(segment_name)
             .chain(key_files.iter().flat_map(IdempotencyKeyFileMeta::names));
         if header.log_id != log_id
             || !(1..=header.segment).contains(&first_segment)
+            || extension.last_segment < header.segment
             || !needed.all(|name| received.contains(&name))
         {
             return Err(incomplete());
@@ -209,13 +259,16 @@ impl SnapshotReceiver {
                 .map_err(Error::file("sync", &disk.path(&name)))?;
         }
         disk.write(&second_copy, &disk.read(&first_copy)?.unwrap_or_default())?;
+        for (name, bytes) in extension.files {
+            disk.write(&incoming_name(name), bytes)?;
+        }
         let no_segments = RangeInclusive::new(1, 0);
         let plan = JournalRewritePlan {
             manifest: PlannedManifest {
                 log_id,
                 first_segment,
-                last_segment: header.segment,
-                durable: header.position,
+                last_segment: extension.last_segment,
+                durable: extension.end,
                 is_closed: false,
                 has_streams,
             },

@@ -1,0 +1,245 @@
+//! Gets a member a journal that it can take part in Raft with: it founds the cluster, or copies the
+//! leader's files.
+//!
+//! A cluster is founded only while every configured member answers, and none of them has ever been
+//! in a cluster. So a member that has lost its disk can never begin a second log.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use embarcadero_protocol::{Error, ErrorCode, Result};
+use embarcadero_storage::journal::{Disk, PwriteBackend};
+use tokio::runtime::Handle;
+
+use super::copy::CopyReceiver;
+use super::member::{JoiningMember, MemberProcess};
+use super::messages::{Affiliation, DirectoryContents};
+use super::storage::{AppliedPoint, MemberState};
+use super::types::{LeaderId, LogId, MemberNode, Membership, NodeId, StoredMembership, Vote};
+use crate::recovery::RecoveredJournal;
+use crate::region_lifecycle::random_id;
+use crate::settings::ResolvedSettings;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+const COPY_RETRY_INTERVAL: Duration = Duration::from_millis(100);
+/// The reason for a wait is logged once it has lasted for the delay, and then at the interval.
+const FIRST_REPORT_DELAY: Duration = Duration::from_secs(1);
+const REPORT_INTERVAL: Duration = Duration::from_secs(30);
+/// How long a member whose journal can still be opened waits for a leader to copy from.
+const RECOPY_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Why a member cannot take part in Raft with its directory as it is.
+#[derive(Clone, Copy)]
+pub enum JoinReason {
+    /// The directory has no journal.
+    Empty,
+    /// The directory has the journal of a lone server, whose log has this id.
+    LoneJournal(u128),
+    /// The journal cannot be opened.
+    Unusable,
+    /// The member has found damage while it ran.
+    Damaged,
+    /// The leader has purged entries that the journal lacks. The member keeps its id and its vote.
+    BehindRetention(NodeId, Option<Vote>),
+}
+
+/// One attempt of a member to get a usable journal.
+pub struct Joiner<'a> {
+    pub process: &'a MemberProcess,
+    pub runtime: &'a Handle,
+    pub disk: &'a Arc<dyn Disk>,
+    pub settings: &'a ResolvedSettings,
+}
+
+impl Joiner<'_> {
+    /// Blocks until the directory has a new journal, or `is_cancelled` returns true. If the old
+    /// journal can still be opened, this also returns when there is no leader to copy from, since
+    /// the others may need this member's vote.
+    pub fn join(
+        &self,
+        reason: JoinReason,
+        is_cancelled: &mut dyn FnMut() -> Result<bool>,
+    ) -> Result<()> {
+        let peers = &self.process.peers;
+        let (node, vote) = match reason {
+            JoinReason::BehindRetention(node, vote) => (node, vote),
+            _ => (random_id()? as NodeId, None),
+        };
+        let directory = match reason {
+            JoinReason::Empty => DirectoryContents::Nothing,
+            JoinReason::LoneJournal(_) => DirectoryContents::LoneJournal,
+            _ => DirectoryContents::MemberFiles,
+        };
+        let log = match reason {
+            JoinReason::LoneJournal(log) => Some(log),
+            _ => None,
+        };
+        if directory != DirectoryContents::MemberFiles {
+            peers.set_affiliation(Affiliation { log, cluster: None }, None);
+        }
+        *self.process.joining.lock() = JoiningMember { node, directory };
+
+        let receiver = CopyReceiver {
+            peers,
+            runtime: self.runtime,
+            disk: self.disk,
+            node,
+            vote,
+        };
+        let can_resume = matches!(
+            reason,
+            JoinReason::Damaged | JoinReason::BehindRetention(..)
+        );
+        let started = Instant::now();
+        let mut report_at = started + FIRST_REPORT_DELAY;
+        while !is_cancelled()? && !(can_resume && started.elapsed() > RECOPY_TIMEOUT) {
+            let leader = peers.leader().filter(|(name, _)| name != peers.own_name());
+            if log.is_some() {
+                self.require_no_other_log(leader.is_some())?;
+            }
+            let waits_for = if let Some((leader, _)) = leader {
+                match receiver.copy_from(&leader, is_cancelled) {
+                    Ok(_) => break,
+                    Err(error) => {
+                        std::thread::sleep(COPY_RETRY_INTERVAL);
+                        format!(
+                            "a copy of the log from member {leader}: {}",
+                            error.message()
+                        )
+                    }
+                }
+            } else if directory == DirectoryContents::MemberFiles {
+                "the other members to elect a leader, whose log this member will copy".into()
+            } else {
+                match self.founding_members(node, directory) {
+                    Ok(nodes) => return self.found(node, log, nodes),
+                    Err(waits_for) => waits_for,
+                }
+            };
+            if Instant::now() >= report_at {
+                report_at = Instant::now() + REPORT_INTERVAL;
+                tracing::warn!("waiting for {waits_for}");
+            }
+            std::thread::sleep(POLL_INTERVAL);
+        }
+        Ok(())
+    }
+
+    /// Refuses a lone server's journal unless the cluster is yet to be founded on it.
+    fn require_no_other_log(&self, has_leader: bool) -> Result<()> {
+        let peers = &self.process.peers;
+        let help = "only one member can bring a log into a new cluster; start the others on empty \
+                    directories";
+        for name in peers.settings.others() {
+            match peers.description(name) {
+                Err(error) if error.code() == ErrorCode::Invalid => {
+                    return Err(error.with_help(help));
+                }
+                Ok(other) if has_leader || other.directory == DirectoryContents::LoneJournal => {
+                    let why = format!(
+                        "member {:?} has a lone server's journal in {:?}, and member {name:?} has a \
+                         journal too",
+                        peers.own_name(),
+                        self.disk.location()
+                    );
+                    return Err(Error::invalid(why).with_help(help));
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns every member, if this member is to found the cluster now. Otherwise the error
+    /// says what this member waits for.
+    fn founding_members(
+        &self,
+        node: NodeId,
+        directory: DirectoryContents,
+    ) -> Result<BTreeMap<NodeId, MemberNode>, String> {
+        let peers = &self.process.peers;
+        let configured = &peers.settings.members;
+        let mut nodes = BTreeMap::new();
+        let mut absent = Vec::new();
+        let mut journal_holder = None;
+        for (name, address) in configured {
+            let (node, directory) = match peers.description(name) {
+                _ if name == peers.own_name() => (node, directory),
+                Ok(other) if other.directory == DirectoryContents::MemberFiles => {
+                    return Err("the other members to elect a leader".into());
+                }
+                Ok(other) if other.members.addresses != *configured => {
+                    return Err(format!("member {name} to have the same cluster.members"));
+                }
+                Ok(other) => (other.node, other.directory),
+                Err(error) => {
+                    absent.push(format!("member {name} at {address} ({})", error.message()));
+                    continue;
+                }
+            };
+            if directory == DirectoryContents::LoneJournal {
+                journal_holder = Some(name);
+            }
+            nodes.insert(
+                node,
+                MemberNode {
+                    name: name.clone(),
+                    address: address.clone(),
+                },
+            );
+        }
+        if !absent.is_empty() {
+            return Err(absent.join(", and "));
+        }
+        let founder = journal_holder.or(configured.keys().next());
+        match founder {
+            Some(founder) if founder != peers.own_name() => {
+                Err(format!("member {founder} to found the cluster"))
+            }
+            _ => Ok(nodes),
+        }
+    }
+
+    /// Makes the directory the first of a new cluster. The other members are learners, until they
+    /// have copied the journal.
+    fn found(
+        &self,
+        node: NodeId,
+        log: Option<u128>,
+        nodes: BTreeMap<NodeId, MemberNode>,
+    ) -> Result<()> {
+        let log = match log {
+            Some(log) => log,
+            None => random_id()?,
+        };
+        let recovered = RecoveredJournal::load(self.disk, log, 0, self.settings, 1)?;
+        let backend = Box::new(PwriteBackend::default());
+        let (mut journal, _) = recovered.open_for_writing(backend, self.settings, false)?;
+        journal.writer.roll_if_idle()?;
+
+        let log_id = Some(LogId::new(
+            LeaderId {
+                term: 0,
+                node_id: 0,
+            },
+            0,
+        ));
+        let membership = Membership::new(vec![BTreeSet::from([node])], nodes);
+        let applied = AppliedPoint {
+            log_id,
+            position: journal.writer.end(),
+            membership: StoredMembership::new(log_id, membership.expect("the founder is a member")),
+        };
+        let first_segment = journal.catalog.journal().manifest.last_segment;
+        let name = self.process.peers.own_name();
+        let mut state = MemberState::new(random_id()?, node, name, first_segment, applied);
+        state.founded_at = Some(journal.writer.end().seq);
+        state.write(&**self.disk)?;
+        tracing::info!(
+            "founded a cluster, after entry {}",
+            journal.writer.end().seq
+        );
+        Ok(())
+    }
+}

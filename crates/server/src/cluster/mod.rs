@@ -1,0 +1,51 @@
+//! The role of a cluster's member. A cluster is several servers on ordinary hosts, which replicate
+//! one journal with Raft. Elections, replication and changes of membership come from `openraft`.
+//!
+//! A batch that the leader's sequencer has ordered passes through these files:
+//!
+//! | file | does |
+//! | --- | --- |
+//! | `proposer.rs` | copies a group of entries out of the region, and proposes it as one Raft entry |
+//! | `raft_network.rs`, `peer_server.rs` | carry the Raft entry to the other members |
+//! | `storage/` | appends the Raft entry to each member's journal |
+//! | `applier.rs` | applies the committed entry, and publishes it as durable in the member's region |
+//!
+//! The other files run a member:
+//!
+//! | file | does |
+//! | --- | --- |
+//! | `serve.rs`, `joining.rs`, `copy.rs` | start a member, found a cluster, and copy the leader's journal |
+//! | `controller.rs`, `regions.rs` | give the member the region that fits its part in Raft |
+//! | `journal_agent.rs`, `maintenance.rs` | are the duty cycles of the threads that use the disk |
+//! | `calls.rs`, `relay.rs`, `status.rs`, `membership.rs` | answer the admin socket |
+//! | `peers.rs`, `peer_monitor.rs` | find, authenticate and watch the other members |
+//! | `recover.rs` | takes a directory out of a cluster that has lost its majority |
+//!
+//! Raft and all connections between members run on one tokio thread, off the ordering path.
+
+mod applier;
+mod calls;
+mod controller;
+mod copy;
+mod joining;
+mod journal_agent;
+mod maintenance;
+mod member;
+mod membership;
+mod messages;
+mod peer_monitor;
+mod peer_server;
+mod peers;
+mod proposer;
+mod raft_network;
+mod recover;
+mod regions;
+mod relay;
+mod serve;
+mod status;
+pub mod storage;
+pub mod types;
+
+pub use recover::ClusterRecovery;
+pub use regions::remove_leftover_regions;
+pub use serve::ClusterServer;

@@ -1,0 +1,96 @@
+//! Adds the cluster's members to the status that a member reads from its region.
+
+use std::sync::Weak;
+use std::sync::atomic::Ordering::Relaxed;
+
+use embarcadero_protocol::member_status::{MemberHealth, MemberState};
+use embarcadero_protocol::status::Status;
+
+use super::member::RunningMember;
+use super::messages::MemberList;
+use crate::admin::ClusterView;
+
+/// Shows a member to the code that every kind of server shares.
+pub struct MemberView(pub Weak<RunningMember>);
+
+impl ClusterView for MemberView {
+    fn complete_status(&self, status: &mut Status) {
+        if let Some(member) = self.0.upgrade() {
+            complete_status(&member, status);
+        }
+    }
+
+    fn main_loop_steps(&self) -> u64 {
+        self.0
+            .upgrade()
+            .map_or(0, |member| member.controller_steps.load(Relaxed))
+    }
+}
+
+fn complete_status(member: &RunningMember, status: &mut Status) {
+    let (membership, term) =
+        member.with_metrics(|metrics| (metrics.membership_config.clone(), metrics.current_term));
+    let own_name = member.peers.own_name();
+    let leader = member
+        .leader
+        .borrow()
+        .clone()
+        .filter(|_| member.is_in_touch());
+    status.term = term;
+    status.active = member.last_leader.lock().clone();
+    status.cluster_member = Some(own_name.into());
+    status.copies = membership.voter_ids().count() / 2 + 1;
+
+    for (name, address) in MemberList::of(&membership).addresses {
+        let description = if name == own_name {
+            Ok(member.describe())
+        } else {
+            member.peers.description(&name)
+        };
+        let state = match &description {
+            Err(_) => MemberState::Down,
+            Ok(_) if leader.as_ref().is_some_and(|leader| leader.name == name) => {
+                MemberState::Active
+            }
+            Ok(it) if it.is_caught_up && membership.voter_ids().any(|id| id == it.node) => {
+                MemberState::Standby
+            }
+            Ok(_) => MemberState::CatchingUp,
+        };
+        let description = description.unwrap_or_default();
+        status.members.push(MemberHealth {
+            name,
+            address,
+            state,
+            synced_seq: description.durable_seq,
+            disk_full: description.is_disk_full,
+            disk_stalled: description.is_disk_stalled,
+        });
+    }
+
+    let problem_of = |it: &MemberHealth| Some(format!("{} {}", it.name, it.journal_problem()?));
+    let problems: Vec<_> = status.members.iter().filter_map(problem_of).collect();
+    let working = status.members.len() - problems.len();
+    let is_leader_stuck = status
+        .members
+        .iter()
+        .any(|it| it.state == MemberState::Active && it.journal_problem().is_some());
+    status.durable_waits = if working < status.copies || is_leader_stuck {
+        Some(format!(
+            "{working} of the {} members take entries, and a majority with the leader must: {}",
+            status.members.len(),
+            problems.join(", ")
+        ))
+    } else if leader.is_none() {
+        Some(format!(
+            "member {own_name} reaches no leader that has a majority"
+        ))
+    } else if member.is_forming() {
+        Some(format!(
+            "the founding members are copying the log: {}",
+            problems.join(", ")
+        ))
+    } else {
+        None
+    };
+}
