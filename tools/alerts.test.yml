@@ -187,7 +187,7 @@ tests:
         eval_time: 20m
         exp_alerts:
           - exp_labels: {instance: bad, member: c, severity: warning}
-            exp_annotations: {summary: "A member of the committee is down"}
+            exp_annotations: {summary: "A member of the cluster or committee is down"}
 
   - interval: 30s
     input_series:

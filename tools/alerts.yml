@@ -91,7 +91,7 @@ groups:
         expr: embarcadero_member_up == 0
         for: 1m
         labels: {severity: warning}
-        annotations: {summary: "A member of the committee is down"}
+        annotations: {summary: "A member of the cluster or committee is down"}
 
       - alert: TooFewJournals
         expr: embarcadero_journals < embarcadero_journals_needed and embarcadero_journals_needed > 1

@@ -43,7 +43,7 @@ pub struct DoctorCommandArgs {
 
 type DoctorCheck = fn(&DoctorTargetServer) -> DoctorFinding;
 
-const CHECKS: [(&str, DoctorCheck); 17] = [
+const CHECKS: [(&str, DoctorCheck); 18] = [
     ("backing", memory::backing),
     ("huge_pages", memory::huge_pages),
     ("numa", memory::numa),
@@ -61,7 +61,34 @@ const CHECKS: [(&str, DoctorCheck); 17] = [
     ("disk_space", disk::space),
     ("disk_sync", disk::sync),
     ("readers", readers),
+    ("members", members),
 ];
+
+/// Checks that the members of a cluster or a committee are enough for durable writes.
+fn members(server: &DoctorTargetServer) -> DoctorFinding {
+    let Some(status) = server.status.as_ref().filter(|it| !it.members.is_empty()) else {
+        return ok("no cluster or committee is running in the directory");
+    };
+    let fix = "check the logs of those members, and see the runbook";
+    if let Some(why) = &status.durable_waits {
+        return DoctorFindingSeverity::Fail.found(format!("durable writes wait: {why}"), fix);
+    }
+    let mut problems = Vec::new();
+    for member in &status.members {
+        if let Some(problem) = member.journal_problem() {
+            problems.push(format!("{} {problem}", member.name));
+        }
+    }
+    let count = status.members.len();
+    if !problems.is_empty() {
+        DoctorFindingSeverity::Warn.found(problems.join(", "), fix)
+    } else if status.cluster_member.is_some() && count < 3 {
+        let text = format!("a cluster of {count} survives the loss of no member");
+        DoctorFindingSeverity::Warn.found(text, "add members with `embarcadero cluster add`")
+    } else {
+        ok(format!("all {count} members take entries"))
+    }
+}
 
 /// Looks for a reliable reader that is behind, and does not move within a second.
 fn readers(server: &DoctorTargetServer) -> DoctorFinding {
