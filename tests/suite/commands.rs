@@ -340,7 +340,7 @@ fn demo_shows_its_faults_passes_its_checks_and_cleans_up() {
         let report = ChildProcess::start(demo(&site).arg(site.file(&input)))
             .wait()
             .text();
-        assert_eq!(report.matches(" ok: ").count(), 4, "{report}");
+        assert_eq!(report.matches(" ok: ").count(), 5, "{report}");
         assert!(
             report.contains("Invalidated") && report.contains("Latency"),
             "{report}"

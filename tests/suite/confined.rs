@@ -291,7 +291,7 @@ fn demo_fits_a_memory_cgroup_or_refuses_to_start() {
     let file = site.file(&b"a line of a large file\n".repeat(1 << 20));
     for arguments in [&[][..], &[file.to_str().unwrap()]] {
         let report = demo(&small, arguments).text();
-        assert_eq!(report.matches(" ok: ").count(), 4, "{report}");
+        assert_eq!(report.matches(" ok: ").count(), 5, "{report}");
     }
 }
 

@@ -1,7 +1,9 @@
 //! `demo`: runs clients, brokers, a reader and a sequencer, each in a child process. Under load it
-//! kills a broker and then the sequencer. The replacement sequencer runs in this process.
+//! kills a broker and then the sequencer. The replacement sequencer runs in this process. Last, it
+//! kills the leader of a cluster.
 
 mod clients;
+mod cluster;
 mod input;
 mod process;
 mod publisher;
@@ -24,6 +26,7 @@ use hdrhistogram::Histogram;
 
 use super::config::SettingsFlags;
 use super::output;
+use super::serve::ServeCommandArgs;
 use crate::{Ack, Broker, Error, Log, Result, Sequencer, Settings};
 use clients::{BROKERS, CLIENTS, END_CLIENT};
 use input::DemoInput;
@@ -62,6 +65,7 @@ pub enum DemoChildCommand {
     Broker {
         dir: PathBuf,
     },
+    Member(Box<ServeCommandArgs>),
     Publisher {
         dir: PathBuf,
         brokers: String,
@@ -87,6 +91,7 @@ impl DemoChildCommand {
                 let broker = Broker::start(&Log::attach(&dir)?, "127.0.0.1:0", &settings(&dir)?)?;
                 report_ready_and_wait(&broker.address().to_string())
             }
+            Self::Member(serve) => serve.run(),
             Self::Publisher {
                 dir,
                 brokers,
@@ -134,10 +139,20 @@ impl DemoCommandArgs {
         };
         // From here on there is something to clean up. Everything is dropped in reverse order.
         let stop = StopSignal::for_command()?;
-        let dir = tempfile::Builder::new()
-            .prefix("embarcadero-demo-")
-            .tempdir()
-            .map_err(Error::system("create a temporary directory"))?;
+        self.run_lone_server(&settings, &input, &stop)?;
+        if !settings.resolve().journal_enabled {
+            return Ok(());
+        }
+        report::print_cluster(&cluster::run(&input, &stop)?)
+    }
+
+    fn run_lone_server(
+        &self,
+        settings: &Settings,
+        input: &DemoInput,
+        stop: &StopSignal,
+    ) -> Result<()> {
+        let dir = temporary_directory()?;
         let topology = SequencerTopology::plan(&settings.resolve(), &cores::allowed())?;
         let _region_cleanup = RegionCleanupGuard(dir.path());
         std::fs::write(dir.path().join(SETTINGS_FILE), settings.to_string())
@@ -148,7 +163,7 @@ impl DemoCommandArgs {
         let region = log.local()?.region()?;
         let policy = log.policy()?;
         input.save(dir.path(), policy.max_record as usize)?;
-        report::print_setup(&region, &topology, &input, self.file.as_deref())?;
+        report::print_setup(&region, &topology, input, self.file.as_deref())?;
 
         let mut brokers = (0..BROKERS)
             .map(|_| DemoChildProcess::start("broker", dir.path(), &[]))
@@ -193,7 +208,7 @@ impl DemoCommandArgs {
         let (crash, _second_sequencer) = if policy.has_journal {
             wait_for_batches(third);
             let (crash, sequencer) =
-                kill_and_restart_sequencer(first_sequencer, &region, dir.path(), &settings)?;
+                kill_and_restart_sequencer(first_sequencer, &region, dir.path(), settings)?;
             (Some(crash), Some(sequencer))
         } else {
             (None, None)
@@ -201,7 +216,7 @@ impl DemoCommandArgs {
 
         let mut sent = Vec::new();
         for publisher in &mut publishers {
-            sent.push(publisher.wait_for_report(&stop)?);
+            sent.push(publisher.wait_for_report(stop)?);
         }
         // The second sequencer has counted from zero, so add the first one's counts.
         let mut counters = log.status()?.counters;
@@ -211,7 +226,7 @@ impl DemoCommandArgs {
             }
         }
         log.publisher().client(END_CLIENT).open()?.send(b"")?;
-        let received = reader.wait_for_report(&stop)?;
+        let received = reader.wait_for_report(stop)?;
 
         let remote = Log::connect(&addresses[0])?;
         let mut acks = vec![(Ack::Ordered, "ordered")];
@@ -229,7 +244,7 @@ impl DemoCommandArgs {
             }
         }
         report::print_results(
-            &input,
+            input,
             &sent,
             &received,
             &counters,
@@ -237,6 +252,11 @@ impl DemoCommandArgs {
             &latencies,
         )
     }
+}
+
+fn temporary_directory() -> Result<tempfile::TempDir> {
+    tempfile::TempDir::with_prefix("embarcadero-demo-")
+        .map_err(Error::system("create a temporary directory"))
 }
 
 /// Kills the sequencer's process, and starts a replacement in this process.

@@ -1,5 +1,6 @@
 //! Starts and controls the demo's child processes.
 
+use std::ffi::OsString;
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -20,10 +21,16 @@ pub struct DemoChildProcess {
 
 impl DemoChildProcess {
     pub fn start(name: &'static str, dir: &Path, arguments: &[&str]) -> Result<Self> {
+        let mut all = vec![OsString::from(dir)];
+        all.extend(arguments.iter().map(OsString::from));
+        Self::start_with(name, &all)
+    }
+
+    /// Starts a child whose first argument is not the demo's directory.
+    pub fn start_with(name: &'static str, arguments: &[OsString]) -> Result<Self> {
         let mut child =
             Command::new(std::env::current_exe().map_err(Error::system("find this program"))?)
                 .args(["demo-part", name])
-                .arg(dir)
                 .args(arguments)
                 // A separate process group shields the child from Ctrl-C. The demo kills its
                 // children itself.

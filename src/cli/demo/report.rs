@@ -11,6 +11,7 @@ use embarcadero_shm::Region;
 use hdrhistogram::Histogram;
 
 use super::clients::{BROKERS, CLIENTS};
+use super::cluster::DemoClusterReport;
 use super::input::DemoInput;
 use super::publisher::DemoPublisherReport;
 use super::reader::DemoReaderReport;
@@ -219,4 +220,34 @@ fn print_checks(
         ));
     }
     Ok(())
+}
+
+/// Fails unless the cluster has returned the lines that were sent.
+pub fn print_cluster(report: &DemoClusterReport) -> Result<()> {
+    let DemoClusterReport {
+        killed,
+        successor,
+        pause,
+        ..
+    } = report;
+    print("")?;
+    print_line(
+        "Cluster",
+        format!("SIGKILL hit {killed}, the leader of three members, while a client was publishing"),
+    )?;
+    print_line(
+        "",
+        format!("{successor} took over, and the next record was durable after {pause:.0?}"),
+    )?;
+    if !report.is_exact {
+        print_line("Check", "cluster FAILED: the lines differ from the input")?;
+        return Err(Error::system("verify the demo's results")(
+            "a check has failed",
+        ));
+    }
+    let lines = counted(report.lines, "line");
+    print_line(
+        "Check",
+        format!("cluster ok: {lines} came back exactly once, in order"),
+    )
 }

@@ -52,7 +52,7 @@ fn demo_runs_as_an_ordinary_user_with_no_locked_memory_no_io_uring_and_64_mib_of
             "{findings}"
         );
         let report = run(PROGRAM, &["demo"]).text();
-        assert_eq!(report.matches(" ok: ").count(), 4, "{report}");
+        assert_eq!(report.matches(" ok: ").count(), 5, "{report}");
     });
     confined.join().unwrap();
 }
