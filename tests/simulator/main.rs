@@ -12,6 +12,7 @@ mod disk;
 mod network;
 mod oracle;
 mod publisher;
+mod raft_journal;
 mod reader;
 mod regressions;
 mod selection;
