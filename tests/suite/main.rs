@@ -2,6 +2,7 @@
 //! linked only once.
 
 mod access;
+mod cluster;
 mod commands;
 mod committee;
 mod confined;

@@ -1,6 +1,7 @@
 //! Helpers that the integration tests share.
 
 pub mod awaiting;
+pub mod cluster;
 pub mod committee;
 pub mod hang;
 pub mod harness;

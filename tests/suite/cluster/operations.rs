@@ -1,0 +1,76 @@
+//! The operator's commands and probes, on a cluster.
+
+use super::SMALL_SEGMENTS;
+use crate::support::cluster::{ClusterProcesses, NAMES, state_of};
+use crate::support::http::get;
+use crate::support::network::private_address;
+use crate::support::process::{TestServer, lines};
+use crate::support::wait_until;
+
+#[test]
+fn status_metrics_and_doctor_show_a_member_that_is_down() {
+    let mut cluster = ClusterProcesses::new(3, &[]);
+    let metrics = [(); 3].map(|()| private_address());
+    for (member, address) in metrics.iter().enumerate() {
+        cluster.start_with(member, &["--metrics", address]);
+    }
+    let leader = cluster.settle();
+    let (follower, down) = ((leader + 1) % 3, (leader + 2) % 3);
+    cluster.kill(down);
+    for member in [leader, follower] {
+        wait_until("the member is down", || {
+            state_of(&cluster.members[member].status(""), down) == "down"
+        });
+        let series = format!("\nembarcadero_member_up{{member=\"{}\"}} 0\n", NAMES[down]);
+        wait_until(&series, || {
+            get(&metrics[member], "/metrics").1.contains(&series)
+        });
+        assert_eq!(get(&metrics[member], "/ready").0, 200);
+        let report = String::from_utf8(cluster.members[member].run(&["doctor"]).stdout).unwrap();
+        assert!(
+            report.contains(&format!("{} is down", NAMES[down])),
+            "{report}"
+        );
+    }
+    cluster.kill(leader);
+    wait_until("the last member is not ready", || {
+        get(&metrics[follower], "/ready").0 == 503
+    });
+    assert_eq!(get(&metrics[follower], "/live").0, 200);
+}
+
+#[test]
+fn backup_of_any_member_is_a_lone_servers_directory() {
+    let mut cluster = ClusterProcesses::serving(&[SMALL_SEGMENTS]);
+    let input = lines("p", 1000, 2000);
+    cluster.publish(&input);
+    for member in &mut cluster.members {
+        member.run(&["verify"]).ok();
+        let mut restored = TestServer::new();
+        member.run(&["backup", restored.dir.to_str().unwrap()]).ok();
+        restored.run(&["verify"]).ok();
+        restored.serve(&[]);
+        restored.publish(b"more\n");
+        assert!(restored.run(&["read"]).ok() == [&input[..], b"more\n"].concat());
+    }
+}
+
+#[test]
+fn follower_copies_a_cluster_through_a_failover() {
+    let mut cluster = ClusterProcesses::serving(&[SMALL_SEGMENTS]);
+    let mut copy = TestServer::new();
+    copy.server = Some(copy.start(&["follow", "--brokers", &cluster.brokers()]));
+    let mut expected = Vec::new();
+    for _ in 0..3 {
+        let input = lines("p", 500, 2000);
+        cluster.publish(&input);
+        expected.extend(input);
+        wait_until("the follower has it all", || {
+            copy.run(&["read"]).stdout == expected
+        });
+        let leader = cluster.settle();
+        cluster.start(leader);
+    }
+    copy.stop();
+    copy.run(&["verify"]).ok();
+}
