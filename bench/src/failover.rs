@@ -1,37 +1,37 @@
-//! How long a publisher pauses while a committee of three real processes replaces its active
-//! member.
+//! How long a publisher pauses while three real processes replace their active member.
 
-use std::net::TcpListener;
-use std::path::PathBuf;
-use std::process::{Child, Stdio};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
-use embarcadero::{Ack, Log};
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use embarcadero::{Ack, Brokers, Log};
+use nix::sys::signal::Signal;
 use serde_json::json;
-use tempfile::TempDir;
 
+use crate::members::{MemberProcesses, NAMES, SETTLE_TIMEOUT};
+use crate::namespaces::{MemberNamespaces, ip_of};
 use crate::ratio::summarize;
 
-const NAMES: [&str; 3] = ["a", "b", "c"];
 /// The time that a takeover may take, beyond the time to notice a death.
 const ALLOWANCE: Duration = Duration::from_millis(10);
 /// The time in which a deposed member replays its journal, on the same cores.
 const AFTERMATH: Duration = Duration::from_millis(200);
-const SETTLE_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Args)]
 pub struct FailoverBench {
     /// Takeovers of each kind
     #[arg(long, default_value_t = 21, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
+    /// Run a cluster in network namespaces, with a publisher over TCP, in place of a committee
+    #[arg(long)]
+    cluster: bool,
+    /// First keep every core busy for this long, and count the elections
+    #[arg(long, value_name = "T", value_parser = humantime::parse_duration)]
+    busy: Option<Duration>,
     /// committee.dead_after
     #[arg(long, default_value = "100ms", value_parser = humantime::parse_duration)]
     dead_after: Duration,
@@ -50,132 +50,19 @@ pub struct FailoverBench {
 enum FailoverTrigger {
     Kill,
     Freeze,
+    /// The member reaches nobody.
+    CutOff,
+    /// The member reaches its clients, but no other member.
+    CutFromMembers,
     Handover,
     /// Nothing is done, to show what the host adds by itself.
     Nothing,
 }
 
-const TRIGGERS: [(FailoverTrigger, &str); 4] = [
-    (FailoverTrigger::Kill, "kill"),
-    (FailoverTrigger::Freeze, "freeze"),
-    (FailoverTrigger::Handover, "handover"),
-    (FailoverTrigger::Nothing, "nothing"),
-];
-
-struct MemberProcess(Child);
-
-impl MemberProcess {
-    fn signal(&self, signal: Signal) -> Result<()> {
-        Ok(kill(Pid::from_raw(self.0.id() as i32), signal)?)
-    }
-}
-
-impl Drop for MemberProcess {
-    fn drop(&mut self) {
-        let _ = self.0.kill().and_then(|()| self.0.wait());
-    }
-}
-
-struct BenchCommittee {
-    members: Vec<MemberProcess>,
-    addresses: Vec<String>,
-    settings: Vec<String>,
-    dirs: TempDir,
-    _memory: TempDir,
-}
-
-impl BenchCommittee {
-    fn start(options: &FailoverBench) -> Result<Self> {
-        let dirs = tempfile::tempdir()?;
-        let memory = tempfile::tempdir_in("/dev/shm")?;
-        let free = NAMES
-            .iter()
-            .map(|_| TcpListener::bind("127.0.0.1:0"))
-            .collect::<Result<Vec<_>, _>>()?;
-        let addresses = free
-            .into_iter()
-            .map(|it| Ok(it.local_addr()?.to_string()))
-            .collect::<Result<Vec<_>>>()?;
-        let mut settings = vec![
-            format!("region.path={}", memory.path().display()),
-            format!(
-                "committee.dead_after={}",
-                humantime::format_duration(options.dead_after)
-            ),
-        ];
-        settings.extend(
-            NAMES
-                .iter()
-                .zip(&addresses)
-                .map(|(name, address)| format!("committee.members.{name}={address}")),
-        );
-        settings.extend(options.set.iter().cloned());
-        let mut committee = Self {
-            members: Vec::new(),
-            addresses,
-            settings,
-            dirs,
-            _memory: memory,
-        };
-        committee.members = (0..NAMES.len())
-            .map(|member| committee.spawn(member))
-            .collect::<Result<_>>()?;
-        Ok(committee)
-    }
-
-    fn dir(&self, member: usize) -> PathBuf {
-        self.dirs.path().join(NAMES[member])
-    }
-
-    fn spawn(&self, member: usize) -> Result<MemberProcess> {
-        let mut command = crate::embarcadero("serve", &self.dir(member));
-        command.args([
-            "--member",
-            NAMES[member],
-            "--listen",
-            &self.addresses[member],
-            "--log-level=error",
-        ]);
-        command.args(self.settings.iter().map(|it| format!("--set={it}")));
-        Ok(MemberProcess(command.stdin(Stdio::null()).spawn()?))
-    }
-
-    /// Waits for a term later than `after`, and with `all` for every member to be ready. Returns
-    /// the term and its member.
-    fn await_term(&mut self, after: u64, all: bool) -> Result<(u64, usize)> {
-        let since = Instant::now();
-        loop {
-            let look = |member| Some(json!(Log::attach(self.dir(member)).ok()?.status().ok()?));
-            let status = (0..NAMES.len()).find_map(look).unwrap_or_default();
-            let is_in = |it: usize| {
-                ["active", "standby"]
-                    .iter()
-                    .any(|&state| status["members"][it]["state"] == state)
-            };
-            if let Some(term) = status["term"]
-                .as_u64()
-                .filter(|&term| term > after && (!all || (0..NAMES.len()).all(is_in)))
-            {
-                return Ok((
-                    term,
-                    NAMES
-                        .iter()
-                        .position(|&name| status["active"] == name)
-                        .context("no member is active")?,
-                ));
-            }
-            let has_failed = all
-                && self
-                    .members
-                    .iter_mut()
-                    .any(|it| !matches!(it.0.try_wait(), Ok(None)));
-            ensure!(
-                !has_failed && since.elapsed() < SETTLE_TIMEOUT,
-                "the committee has not settled"
-            );
-            sleep(Duration::from_millis(5));
-        }
-    }
+/// The members, and their namespaces if they are a cluster.
+struct FailoverSetup {
+    group: MemberProcesses,
+    namespaces: Option<MemberNamespaces>,
 }
 
 /// Tracks the times between a publisher's acknowledgements: their number, and the longest.
@@ -206,10 +93,85 @@ impl AckGapTracker {
 }
 
 impl FailoverBench {
+    /// Each trigger, with its name and the target for its pause.
+    fn triggers(&self) -> Vec<(FailoverTrigger, &'static str, Duration)> {
+        let millis = Duration::from_millis;
+        if self.cluster {
+            return vec![
+                (FailoverTrigger::Kill, "kill", millis(500)),
+                (FailoverTrigger::Freeze, "freeze", millis(2000)),
+                (FailoverTrigger::CutOff, "cut-off", millis(2000)),
+                (FailoverTrigger::CutFromMembers, "partition", millis(2000)),
+                (FailoverTrigger::Handover, "handover", millis(50)),
+                (FailoverTrigger::Nothing, "nothing", millis(50)),
+            ];
+        }
+        vec![
+            (FailoverTrigger::Kill, "kill", self.dead_after + ALLOWANCE),
+            (
+                FailoverTrigger::Freeze,
+                "freeze",
+                self.dead_after + ALLOWANCE,
+            ),
+            (FailoverTrigger::Handover, "handover", ALLOWANCE),
+            (FailoverTrigger::Nothing, "nothing", ALLOWANCE),
+        ]
+    }
+
+    fn start(&self) -> Result<(FailoverSetup, Log)> {
+        if !self.cluster {
+            let dead_after = humantime::format_duration(self.dead_after);
+            let settings = [
+                &[format!("committee.dead_after={dead_after}")],
+                &self.set[..],
+            ]
+            .concat();
+            let group = MemberProcesses::on_loopback("committee", tempfile::tempdir()?, &settings)?;
+            let log = Log::attach(group.dir(0))?;
+            return Ok((
+                FailoverSetup {
+                    group,
+                    namespaces: None,
+                },
+                log,
+            ));
+        }
+        let namespaces = MemberNamespaces::create()?;
+        let addresses: Vec<_> = (0..NAMES.len())
+            .map(|it| format!("{}:7400", ip_of(it)))
+            .collect();
+        let brokers = Brokers::new(addresses.join(",")).insecure();
+        let group = MemberProcesses::start(
+            "cluster",
+            addresses,
+            namespaces.processes(),
+            tempfile::tempdir()?,
+            &self.set,
+        )?;
+        Ok((
+            FailoverSetup {
+                group,
+                namespaces: Some(namespaces),
+            },
+            Log::connect(brokers)?,
+        ))
+    }
+
+    /// Spins two threads for each core, and returns how many terms have begun meanwhile.
+    fn count_elections(group: &mut MemberProcesses, duration: Duration) -> Result<u64> {
+        let before = group.await_term(0, true)?.0;
+        let threads = 2 * std::thread::available_parallelism()?.get();
+        let started = Instant::now();
+        std::thread::scope(|scope| {
+            for _ in 0..threads {
+                scope.spawn(|| while started.elapsed() < duration {});
+            }
+        });
+        Ok(group.await_term(0, true)?.0 - before)
+    }
+
     pub fn measure(&self, json: bool) -> Result<()> {
-        let mut committee = BenchCommittee::start(self)?;
-        committee.await_term(0, true)?;
-        let log = Log::attach(committee.dir(0))?;
+        let (mut setup, log) = self.start()?;
         let ack = if self.ordered {
             Ack::Ordered
         } else {
@@ -239,14 +201,26 @@ impl FailoverBench {
                 }
                 anyhow::Ok(sent)
             });
-            let triggers = (0..self.rounds).flat_map(|_| TRIGGERS.map(|(trigger, _)| trigger));
-            let pauses = triggers.map(|trigger| {
-                Ok((
-                    trigger,
-                    self.measure_one(&mut committee, &log, trigger, &watch)?,
-                ))
-            });
-            let pauses = pauses.collect::<Result<Vec<_>>>();
+            let mut inject_faults = || {
+                if let Some(busy) = self.busy {
+                    let elections = Self::count_elections(&mut setup.group, busy)?;
+                    let longest = watch.take()?;
+                    eprintln!(
+                        "{elections} elections in {busy:?} on busy cores; the longest pause is {longest:.0?}"
+                    );
+                }
+                let mut pauses = Vec::new();
+                for _ in 0..self.rounds {
+                    for (trigger, ..) in self.triggers() {
+                        pauses.push((
+                            trigger,
+                            Self::measure_one(&mut setup, &log, trigger, &watch)?,
+                        ));
+                    }
+                }
+                anyhow::Ok(pauses)
+            };
+            let pauses = inject_faults();
             is_done.store(true, Relaxed);
             anyhow::Ok((publishing.join().expect("it does not panic")?, pauses?))
         })?;
@@ -264,15 +238,14 @@ impl FailoverBench {
             "{sent} records were sent, and {read} came back"
         );
 
-        for (trigger, name) in TRIGGERS {
+        for (trigger, name, target) in self.triggers() {
             let of_it = || pauses.iter().filter(|it| it.0 == trigger);
             let [pause, aftermath] = [0, 1].map(|part| {
                 summarize(of_it().map(|it| it.1[part].as_secs_f64() * 1e3).collect())
                     .expect("there was a round")
                     .0
             });
-            let is_a_death = matches!(trigger, FailoverTrigger::Kill | FailoverTrigger::Freeze);
-            let target = (ALLOWANCE + self.dead_after * is_a_death.into()).as_secs_f64() * 1e3;
+            let target = target.as_secs_f64() * 1e3;
             let [least, median, most] = pause;
             let after = aftermath[1];
             let met = median <= target;
@@ -294,31 +267,39 @@ impl FailoverBench {
     /// Returns the longest time between two acknowledgements, from before the trigger until the
     /// next member has been acknowledging for a while, and then the longest in the aftermath.
     fn measure_one(
-        &self,
-        committee: &mut BenchCommittee,
+        setup: &mut FailoverSetup,
         log: &Log,
         trigger: FailoverTrigger,
         watch: &AckGapTracker,
     ) -> Result<[Duration; 2]> {
-        committee.await_term(0, true)?;
+        let group = &mut setup.group;
+        let namespaces = || setup.namespaces.as_ref().expect("only a cluster is cut");
+        group.await_term(0, true)?;
         // The member that has just come back has yet to replay the log.
         sleep(Duration::from_millis(400));
-        let (term, active) = committee.await_term(0, true)?;
+        let (term, active) = group.await_term(0, true)?;
+        let next = NAMES[(active + 1) % NAMES.len()];
         watch.take()?;
         match trigger {
-            FailoverTrigger::Kill => committee.members[active].signal(Signal::SIGKILL)?,
-            FailoverTrigger::Freeze => committee.members[active].signal(Signal::SIGSTOP)?,
-            FailoverTrigger::Handover => log.hand_over(NAMES[(active + 1) % NAMES.len()])?,
+            FailoverTrigger::Kill => group.members[active].signal(Signal::SIGKILL)?,
+            FailoverTrigger::Freeze => group.members[active].signal(Signal::SIGSTOP)?,
+            FailoverTrigger::CutOff => namespaces().cut_off(active, true)?,
+            FailoverTrigger::CutFromMembers => namespaces().cut_off(active, false)?,
+            FailoverTrigger::Handover => log.hand_over(next)?,
             FailoverTrigger::Nothing => {}
         }
-        committee.await_term(term - u64::from(trigger == FailoverTrigger::Nothing), false)?;
+        let after = term - u64::from(trigger == FailoverTrigger::Nothing);
+        group.await_term_without(Some(active), after, false)?;
         sleep(ALLOWANCE);
         let pause = watch.take()?;
         sleep(AFTERMATH);
         let aftermath = watch.take()?;
         match trigger {
-            FailoverTrigger::Kill => committee.members[active] = committee.spawn(active)?,
-            FailoverTrigger::Freeze => committee.members[active].signal(Signal::SIGCONT)?,
+            FailoverTrigger::Kill => group.members[active] = group.spawn(active)?,
+            FailoverTrigger::Freeze => group.members[active].signal(Signal::SIGCONT)?,
+            FailoverTrigger::CutOff | FailoverTrigger::CutFromMembers => {
+                namespaces().reconnect(active)?
+            }
             FailoverTrigger::Handover | FailoverTrigger::Nothing => {}
         }
         Ok([pause, aftermath])

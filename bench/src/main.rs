@@ -12,7 +12,9 @@ mod curve;
 mod durable;
 mod failover;
 mod ideal;
+mod members;
 mod misbehaving;
+mod namespaces;
 mod numbered;
 mod producer;
 mod ratio;
@@ -80,7 +82,7 @@ enum BenchCommand {
     /// Alternate reading a page of one stream from a log, and from a larger one, and compare the
     /// times
     CatchUp(catch_up::CatchUpBench),
-    /// Kill, freeze and relieve a committee's active member, and report how long a publisher pauses
+    /// Kill, freeze and relieve the active member of a committee or a cluster, and report how long a publisher pauses
     Failover(failover::FailoverBench),
     /// Have senders update one state at once, and report the rate and the refusals
     Contention(contention::ContentionBench),

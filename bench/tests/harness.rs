@@ -196,6 +196,17 @@ fn failover_times_each_kind_of_takeover_and_gets_every_record_back() {
 }
 
 #[test]
+fn cluster_row_gets_every_record_back_from_each_member() {
+    let rows = reports(
+        "targets --rounds=1 --duration=50ms --set=region.size=64MiB cluster-frozen-follower",
+    );
+    assert!(
+        rows.len() == 1 && rows[0]["ratio"].as_f64() > Some(0.0),
+        "{rows:?}"
+    );
+}
+
+#[test]
 fn contending_senders_get_their_records_in_each_way() {
     for way in ["delegating", "retrying", "chaining"] {
         let report = reports(&format!(

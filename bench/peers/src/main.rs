@@ -39,6 +39,9 @@ struct Run {
     /// The most bytes of records that a stream to a server has in flight
     #[arg(long, value_name = "BYTES", default_value_t = 4 << 20)]
     in_flight: usize,
+    /// The JetStream servers, each with a replica of the stream
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=5))]
+    replicas: u16,
     /// How long to measure, such as 2s
     #[arg(long, value_name = "T", value_parser = duration)]
     duration: Duration,
@@ -107,7 +110,7 @@ fn measure(run: &Run) -> anyhow::Result<Figures> {
     );
     if let Work::FanOut = run.work {
         anyhow::ensure!(matches!(run.peer, Peer::Nats), "only nats runs fan-out");
-        return nats::Nats::start(&run.dir, nats::Fsync::Default)?.fan_out(run);
+        return nats::Nats::start(run, nats::Fsync::Default)?.fan_out(run);
     }
     match run.peer {
         Peer::Aeron => ipc::measure(&aeron::Driver::start(aeron::TermTuning::LARGE)?, run),
@@ -116,8 +119,8 @@ fn measure(run: &Run) -> anyhow::Result<Figures> {
         }
         Peer::Iceoryx2 => ipc::measure(&iceoryx::Domain::create(message_size)?, run),
         Peer::Redis => server::measure(redis::Redis::start(&run.dir)?, run),
-        Peer::Nats => server::measure(nats::Nats::start(&run.dir, nats::Fsync::Default)?, run),
-        Peer::NatsFsync => server::measure(nats::Nats::start(&run.dir, nats::Fsync::Always)?, run),
+        Peer::Nats => server::measure(nats::Nats::start(run, nats::Fsync::Default)?, run),
+        Peer::NatsFsync => server::measure(nats::Nats::start(run, nats::Fsync::Always)?, run),
     }
 }
 

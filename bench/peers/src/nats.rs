@@ -1,15 +1,15 @@
-//! NATS: a JetStream stream on files with one replica, or a core subject with many subscribers.
+//! NATS: a JetStream stream on files, or a core subject with many subscribers.
 
 use std::io::{BufRead, BufReader, Write};
-use std::net::TcpStream;
-use std::path::Path;
+use std::net::{TcpListener, TcpStream};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
 use crate::measure::Figures;
 use crate::reader_loop::{FAN_OUT_READERS, ReaderConnections, ReaderProtocol};
 use crate::record::Records;
-use crate::server::{CheckMessage, Client, Server, split_line};
+use crate::server::{CheckMessage, Client, PATIENCE, Server, split_line};
 use crate::writer_loop::ServerMessage;
 use crate::{Run, stop};
 
@@ -23,38 +23,54 @@ pub enum Fsync {
 }
 
 pub struct Nats {
+    /// The stream's leader, so that no message is forwarded.
     server: Server,
+    others: Vec<Server>,
     fsync: Fsync,
     acknowledged: u64,
     has_consumer: bool,
 }
 
 impl Nats {
-    pub fn start(dir: &Path, fsync: Fsync) -> Result<Self> {
-        let sync = match fsync {
-            Fsync::Default => "",
-            Fsync::Always => "sync_interval: always",
-        };
-        let config = |port| {
-            format!(
-                "listen: \"127.0.0.1:{port}\"\njetstream {{\nstore_dir: \"store\"\n{sync}\n}}\n"
-            )
-        };
-        let mut server = Server::start("nats-server", &["--config"], dir, config)?;
-        let greeting = server.line()?;
-        ensure!(greeting.starts_with("INFO "), "NATS said {greeting}");
-        // Every answer comes to the subject `a`. Short names leave the server less to parse.
-        write!(server.out, "{CONNECT}SUB a 1\r\n")?;
+    pub fn start(run: &Run, fsync: Fsync) -> Result<Self> {
+        let mut servers = start_servers(run, fsync)?;
         let mut nats = Self {
-            server,
+            server: servers.remove(0),
+            others: servers,
             fsync,
             acknowledged: 0,
             has_consumer: false,
         };
-        nats.call(
-            "STREAM.CREATE.S",
-            r#"{"name":"S","subjects":["s"],"storage":"file"}"#,
-        )?;
+        // Every answer comes to the subject `a`. Short names leave the server less to parse.
+        nats.server.out.extend(b"SUB a 1\r\n");
+        let replicas = run.replicas;
+        let stream = format!(
+            r#"{{"name":"S","subjects":["s"],"storage":"file","num_replicas":{replicas}}}"#
+        );
+        // A new cluster refuses the stream until its leader knows of all servers.
+        let began = Instant::now();
+        let created = loop {
+            match nats.call("STREAM.CREATE.S", &stream) {
+                Ok(answer) => break answer.to_owned(),
+                Err(error) if began.elapsed() > PATIENCE => return Err(error),
+                Err(_) => std::thread::sleep(Duration::from_millis(100)),
+            }
+            stop::check()?;
+        };
+        if replicas > 1 {
+            let leader = created
+                .split_once(r#""leader":"n"#)
+                .and_then(|(_, rest)| rest.split('"').next());
+            let leader: usize = leader
+                .with_context(|| format!("NATS answered {created}"))?
+                .parse()?;
+            if leader > 0 {
+                nats.server.out.extend(b"UNSUB 1\r\n");
+                nats.server.flush()?;
+                std::mem::swap(&mut nats.server, &mut nats.others[leader - 1]);
+                nats.server.out.extend(b"SUB a 1\r\n");
+            }
+        }
         Ok(nats)
     }
 
@@ -118,6 +134,50 @@ impl Nats {
             }
         }
     }
+}
+
+/// Starts a server for each replica. Several servers form a cluster, and are named `n0`, `n1` and
+/// so on.
+fn start_servers(run: &Run, fsync: Fsync) -> Result<Vec<Server>> {
+    let sync = match fsync {
+        Fsync::Default => "",
+        Fsync::Always => "sync_interval: always",
+    };
+    let mut listeners = Vec::new();
+    for _ in 0..run.replicas {
+        listeners.push(TcpListener::bind("127.0.0.2:0")?);
+    }
+    let routes = listeners
+        .into_iter()
+        .map(|it| it.local_addr())
+        .collect::<Result<Vec<_>, _>>()?;
+    let urls: Vec<_> = routes.iter().map(|it| format!("nats://{it}")).collect();
+    let mut servers = Vec::new();
+    for (number, route) in routes.iter().enumerate() {
+        let mut config = format!("jetstream {{\nstore_dir: \"store\"\n{sync}\n}}\n");
+        if run.replicas > 1 {
+            config += &format!(
+                "server_name: n{number}\ncluster {{\nname: C\nlisten: \"{route}\"\nroutes: {urls:?}\n}}\n"
+            );
+        }
+        let config = |port| format!("listen: \"127.0.0.1:{port}\"\n{config}");
+        let mut server = Server::start("nats-server", &["--config"], &run.dir, config)?;
+        let greeting = server.line()?;
+        ensure!(greeting.starts_with("INFO "), "NATS said {greeting}");
+        server.out.extend(CONNECT.as_bytes());
+        server.flush()?;
+        servers.push(server);
+    }
+    let began = Instant::now();
+    while run.replicas > 1 && !servers[0].log()?.contains("metadata leader") {
+        stop::check()?;
+        ensure!(
+            began.elapsed() < PATIENCE,
+            "the NATS servers have elected no leader"
+        );
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    Ok(servers)
 }
 
 /// Returns the integer after `key`. The rest of the JSON is not parsed, because the client shares

@@ -16,7 +16,7 @@ use crate::record::Records;
 use crate::writer_loop::{self, SeenNumbers, ServerMessage, WriterProtocol};
 use crate::{Run, Work, stop};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+pub const PATIENCE: Duration = Duration::from_secs(30);
 const BURSTS_IN_FLIGHT: usize = 4;
 /// The most bytes of records that are read back at a time.
 const READ_BACK_BYTES: usize = 1 << 20;
@@ -161,10 +161,10 @@ pub struct Server {
     /// The bytes that `flush` will send.
     pub out: Vec<u8>,
     came: Vec<u8>,
-    // This field is declared before `_dir`, so that the server stops writing before its directory
+    // This field is declared before `dir`, so that the server stops writing before its directory
     // is removed.
     _process: Process,
-    _dir: TempDir,
+    dir: TempDir,
 }
 
 impl Server {
@@ -226,8 +226,13 @@ impl Server {
             out: Vec::new(),
             came: Vec::new(),
             _process: process,
-            _dir: dir,
+            dir,
         })
+    }
+
+    /// What the server has logged so far.
+    pub fn log(&self) -> Result<String> {
+        Ok(fs::read_to_string(self.dir.path().join("log"))?)
     }
 
     pub fn flush(&mut self) -> Result<()> {

@@ -1,6 +1,7 @@
 //! The speed targets: each row of work beside its baseline, in alternating runs.
 
 mod chart;
+mod cluster;
 mod compare;
 mod files;
 mod local;
@@ -20,6 +21,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use clap::{Args, value_parser};
+use cluster::FollowerCondition;
 use compare::{Measurement, NamedMeasureFn, RatioTarget, SpeedTarget};
 use embarcadero::{Settings, Totals};
 use files::TextCorpus;
@@ -75,7 +77,11 @@ const IDEAL: NamedMeasureFn = ("the ideal loop", |it| {
 });
 const ORDER: NamedMeasureFn = ("order", |it| it.order("--check-in-pauses"));
 
-const ROWS: [SpeedTarget; 20] = [
+const CLUSTER: NamedMeasureFn = ("a healthy cluster", |it| {
+    cluster::stream(it, FollowerCondition::Healthy)
+});
+
+const ROWS: [SpeedTarget; 26] = [
     SpeedTarget {
         name: "order",
         unit: "batches/s",
@@ -284,6 +290,54 @@ const ROWS: [SpeedTarget; 20] = [
         goal: |_| Some(RatioTarget::AtMost(3.0)),
         ours: readers::beside_replay,
         baselines: &[("alone", readers::alone)],
+    },
+    SpeedTarget {
+        name: "cluster-durable",
+        unit: "records/s",
+        goal: |_| Some(RatioTarget::AtLeast(5.0)),
+        ours: CLUSTER.1,
+        baselines: &[("JetStream, three replicas", |it| {
+            peers::measure(it, "nats stream --size=100 --replicas=3")
+        })],
+    },
+    SpeedTarget {
+        name: "cluster-durable-packed",
+        unit: "records/s",
+        goal: |_| None,
+        ours: CLUSTER.1,
+        baselines: &[("JetStream, three replicas, packed", |it| {
+            it.packed_with_window("nats stream --size=100 --replicas=3")
+        })],
+    },
+    SpeedTarget {
+        name: "cluster-against-lone",
+        unit: "records/s",
+        goal: |_| None,
+        ours: CLUSTER.1,
+        baselines: &[("a lone server", remote::stream)],
+    },
+    SpeedTarget {
+        name: "cluster-slow-follower",
+        unit: "records/s",
+        goal: |_| Some(RatioTarget::AtLeast(0.8)),
+        ours: |it| cluster::stream(it, FollowerCondition::Slow),
+        baselines: &[CLUSTER],
+    },
+    SpeedTarget {
+        name: "cluster-frozen-follower",
+        unit: "records/s",
+        goal: |_| Some(RatioTarget::AtLeast(0.8)),
+        ours: |it| cluster::stream(it, FollowerCondition::Frozen),
+        baselines: &[CLUSTER],
+    },
+    SpeedTarget {
+        name: "cluster-latency",
+        unit: "ns",
+        goal: |_| Some(RatioTarget::AtMost(0.8)),
+        ours: cluster::round_trip,
+        baselines: &[("JetStream, three replicas", |it| {
+            peers::measure(it, "nats-fsync round-trip --size=100 --replicas=3")
+        })],
     },
     SpeedTarget {
         name: "delegation",

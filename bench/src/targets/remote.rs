@@ -14,7 +14,7 @@ use super::writer_loop::{self, SeenNumbers, ServerMessage, WriterProtocol};
 use crate::numbered::NumberedRecords;
 use crate::wire_client::WireSession;
 
-const RECORD_SIZE: usize = 100;
+pub const RECORD_SIZE: usize = 100;
 /// A publisher's default window, which the packed baselines get too.
 pub const WINDOW_BYTES: u32 = 16 << 20;
 
