@@ -147,7 +147,9 @@ fn nothing_is_acknowledged_or_read_without_a_majority() {
     let timeout = std::time::Duration::from_secs(2);
     let mut publisher = log.publisher().timeout(timeout).open().unwrap();
     let others = [(leader + 1) % 3, (leader + 2) % 3];
-    others.iter().for_each(|&member| cluster.kill(member));
+    for &member in &others {
+        cluster.kill(member);
+    }
     publisher.send(b"alone").unwrap();
     assert!(publisher.flush().is_err());
     drop(publisher);
@@ -161,7 +163,9 @@ fn nothing_is_acknowledged_or_read_without_a_majority() {
 
     // The majority goes on without the entry, which the former leader then removes.
     cluster.kill(leader);
-    others.iter().for_each(|&member| cluster.start(member));
+    for &member in &others {
+        cluster.start(member);
+    }
     cluster.settle();
     cluster.publish(b"later\n");
     cluster.start(leader);

@@ -93,7 +93,8 @@ impl Joiner<'_> {
         );
         let started = Instant::now();
         let mut report_at = started + FIRST_REPORT_DELAY;
-        while !is_cancelled()? && !(can_resume && started.elapsed() > RECOPY_TIMEOUT) {
+        let should_resume = || can_resume && started.elapsed() > RECOPY_TIMEOUT;
+        while !is_cancelled()? && !should_resume() {
             let leader = peers.leader().filter(|(name, _)| name != peers.own_name());
             if log.is_some() {
                 self.require_no_other_log(leader.is_some())?;

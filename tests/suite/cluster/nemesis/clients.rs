@@ -84,14 +84,15 @@ fn parse(record: embarcadero::Record) -> LastRecord {
 }
 
 /// One client, which makes one operation at a time.
-pub struct HistoryClient<'a> {
+pub struct HistoryClient {
     pub id: u32,
     pub random: Rng,
-    pub streams: &'a [Stream],
+    /// The streams are named by their numbers, from 0.
+    pub stream_count: usize,
     pub started: Instant,
 }
 
-impl HistoryClient<'_> {
+impl HistoryClient {
     /// Every other client names one member at a time, and so stays with a member that is cut off
     /// until it times out. The rest name all members.
     fn connect(&mut self) -> Result<(Log, Option<Publisher>)> {
@@ -112,12 +113,12 @@ impl HistoryClient<'_> {
     pub fn run(mut self, should_stop: &AtomicBool) -> History {
         let mut history = History::new();
         let mut connection = None;
-        let mut seen = vec![0; self.streams.len()];
+        let mut seen = vec![0; self.stream_count];
         while !should_stop.load(Relaxed) {
             let current = self.started.elapsed().div_duration_f64(TIME_PER_STREAM) as usize;
             let stream = current
                 .saturating_sub(self.random.usize(..2))
-                .min(self.streams.len() - 1);
+                .min(self.stream_count - 1);
             let value = (history.len() as u64 + 1) << 8 | u64::from(self.id);
             let is_read = self.random.usize(..3) == 0;
             let expect = self.random.bool().then_some(seen[stream]);
@@ -127,12 +128,13 @@ impl HistoryClient<'_> {
                     .take()
                     .map_or_else(|| self.connect(), Ok)
                     .and_then(|(log, mut publisher)| {
+                        // A handle from 64 failovers ago would be refused by a new `Log`.
+                        let handle = log.stream(&stream.to_string())?;
                         let action = if is_read {
-                            let mut reader =
-                                log.reader().stream(&self.streams[stream]).last(1).open()?;
+                            let mut reader = log.reader().stream(&handle).last(1).open()?;
                             StreamAction::Read(reader.next().transpose()?.map_or((0, 0), parse))
                         } else {
-                            self.append(&log, &mut publisher, stream, value, expect)?
+                            Self::append(&log, &mut publisher, &handle, value, expect)?
                         };
                         connection = Some((log, publisher));
                         Ok(action)
@@ -163,10 +165,9 @@ impl HistoryClient<'_> {
     }
 
     fn append(
-        &self,
         log: &Log,
         publisher: &mut Option<Publisher>,
-        stream: usize,
+        stream: &Stream,
         value: u64,
         expect: Option<u64>,
     ) -> Result<StreamAction> {
@@ -175,7 +176,7 @@ impl HistoryClient<'_> {
             None => publisher.insert(log.publisher().stop_on_refusal(false).open()?),
         };
         let mut batch = Batch::new();
-        batch.set_stream(&self.streams[stream]);
+        batch.set_stream(stream);
         batch.set_key(&*value.to_string());
         if let Some(expect) = expect {
             batch.set_expect(expect);
@@ -199,12 +200,13 @@ impl HistoryClient<'_> {
 
 /// Checks that each stream's history is linearizable, and that the log has exactly the appends that
 /// were acknowledged.
-pub fn check_history(history: History, log: &Log, streams: &[Stream]) {
-    let mut histories = vec![History::new(); streams.len()];
+pub fn check_history(history: History, log: &Log, stream_count: usize) {
+    let mut histories = vec![History::new(); stream_count];
     for operation in history {
         histories[operation.op.stream].push(operation);
     }
-    for (history, stream) in histories.iter().zip(streams) {
+    for (number, history) in histories.iter().enumerate() {
+        let stream = &log.stream(&number.to_string()).unwrap();
         let verdict = porcupine_rs::check_operations_timeout(history, TEST_TIMEOUT);
         assert!(
             verdict == CheckResult::Ok,

@@ -164,7 +164,9 @@ impl Nemesis {
                 }
             }
             Fault::KillDuringPartition => {
-                others.iter().for_each(|&other| self.cut(victim, other));
+                for &other in &others {
+                    self.cut(victim, other);
+                }
                 self.pause(1500);
                 self.restart(others[0]);
                 self.pause(1000);
@@ -307,7 +309,7 @@ fn run_nemesis() {
     nemesis.settle();
     let stream_count = (duration + TEST_TIMEOUT).div_duration_f64(TIME_PER_STREAM) as usize;
     let names = (0..stream_count).map(|number| number.to_string());
-    let streams = nemesis
+    nemesis
         .log()
         .unwrap()
         .create_streams(names, Visibility::Public)
@@ -323,7 +325,7 @@ fn run_nemesis() {
             let client = HistoryClient {
                 id,
                 random: random.fork(),
-                streams: &streams,
+                stream_count,
                 started,
             };
             clients.push(scope.spawn(|| client.run(&should_stop)));
@@ -346,7 +348,7 @@ fn run_nemesis() {
 
     let operations = history.len();
     let elapsed = started.elapsed();
-    check_history(history, &nemesis.log().unwrap(), &streams);
+    check_history(history, &nemesis.log().unwrap(), stream_count);
     for &member in &nemesis.members {
         // A read waits until its member has every durable entry.
         connect(member..=member, TEST_TIMEOUT)
