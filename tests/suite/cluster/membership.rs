@@ -51,6 +51,33 @@ fn members_are_added_and_removed_while_the_log_serves() {
 }
 
 #[test]
+fn wiped_member_with_stale_settings_founds_no_second_log() {
+    // The founder waits this long for the other members' calls.
+    let mut cluster = ClusterProcesses::new(1, &["cluster.election_timeout=2s"]);
+    let mut stale_command = cluster.command(0);
+    cluster.start_all();
+    cluster.publish(b"old\n");
+    for member in [1, 2] {
+        cluster.configure_another();
+        let address = &cluster.addresses[member];
+        cluster.members[0]
+            .run(&["cluster", "add", NAMES[member], address])
+            .ok();
+        cluster.start(member);
+        cluster.settle();
+    }
+    cluster.wipe(0);
+    cluster.members[0].server = Some(ChildProcess::start(&mut stale_command));
+    cluster.await_line(0, "is in a running cluster with this member");
+    // The member must stay empty beyond the time at which it would have founded.
+    std::thread::sleep(std::time::Duration::from_secs(3));
+    assert!(cluster.members[0].segments().is_empty());
+    cluster.start(0);
+    cluster.settle();
+    assert_eq!(cluster.members[0].run(&["read"]).text(), "old\n");
+}
+
+#[test]
 fn lone_servers_directory_becomes_the_first_member_after_a_stop_or_a_crash() {
     for has_crashed in [false, true] {
         let mut cluster = ClusterProcesses::new(3, &[]);

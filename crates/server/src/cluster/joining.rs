@@ -2,7 +2,8 @@
 //! leader's files.
 //!
 //! A cluster is founded only while every configured member answers, and none of them has ever been
-//! in a cluster. So a member that has lost its disk can never begin a second log.
+//! in a cluster. The settings may be stale, so the founder also waits for calls from members
+//! that they do not list.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -23,6 +24,8 @@ use crate::settings::ResolvedSettings;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const COPY_RETRY_INTERVAL: Duration = Duration::from_millis(100);
+/// Each attempt at a copy pauses the leader's retention, so a member without room tries seldom.
+const FULL_DISK_RETRY_INTERVAL: Duration = Duration::from_secs(60);
 /// The reason for a wait is logged once it has lasted for the delay, and then at the interval.
 const FIRST_REPORT_DELAY: Duration = Duration::from_secs(1);
 const REPORT_INTERVAL: Duration = Duration::from_secs(30);
@@ -102,6 +105,10 @@ impl Joiner<'_> {
             let waits_for = if let Some((leader, _)) = leader {
                 match receiver.copy_from(&leader, is_cancelled) {
                     Ok(_) => break,
+                    Err(error) if error.code() == ErrorCode::DiskFull => {
+                        self.wait_for_room(&error, is_cancelled)?;
+                        continue;
+                    }
                     Err(error) => {
                         std::thread::sleep(COPY_RETRY_INTERVAL);
                         format!(
@@ -114,6 +121,10 @@ impl Joiner<'_> {
                 "the other members to elect a leader, whose log this member will copy".into()
             } else {
                 match self.founding_members(node, directory) {
+                    // The members of a running cluster call each other several times a second.
+                    Ok(_) if started.elapsed() < peers.settings.election_timeout => {
+                        "calls from a running cluster".into()
+                    }
                     Ok(nodes) => return self.found(node, log, nodes),
                     Err(waits_for) => waits_for,
                 }
@@ -123,6 +134,27 @@ impl Joiner<'_> {
                 tracing::warn!("waiting for {waits_for}");
             }
             std::thread::sleep(POLL_INTERVAL);
+        }
+        Ok(())
+    }
+
+    /// Ends early if there is no leader, since the others may then need this member's vote.
+    fn wait_for_room(
+        &self,
+        error: &Error,
+        is_cancelled: &mut dyn FnMut() -> Result<bool>,
+    ) -> Result<()> {
+        tracing::error!(
+            help = "free some space, or stop this member and empty its directory",
+            "there is no room for a copy of the log: {}",
+            error.message()
+        );
+        let started = Instant::now();
+        while started.elapsed() < FULL_DISK_RETRY_INTERVAL
+            && self.process.peers.leader().is_some()
+            && !is_cancelled()?
+        {
+            std::thread::sleep(COPY_RETRY_INTERVAL);
         }
         Ok(())
     }
@@ -192,6 +224,11 @@ impl Joiner<'_> {
         }
         if !absent.is_empty() {
             return Err(absent.join(", and "));
+        }
+        if let Some(caller) = peers.recent_cluster_caller() {
+            return Err(format!(
+                "cluster.members to list {caller:?}, which is in a running cluster with this member"
+            ));
         }
         let founder = journal_holder.or(configured.keys().next());
         match founder {

@@ -46,6 +46,8 @@ struct PeerState {
     own_secrets: BTreeMap<String, u128>,
     verified_secrets: BTreeMap<String, u128>,
     reports: BTreeMap<String, PeerReport>,
+    /// The last caller that has claimed to be in a cluster with this member, and when it called.
+    last_cluster_caller: Option<(String, Instant)>,
     idle: BTreeMap<String, Vec<PeerConnection>>,
 }
 
@@ -298,6 +300,13 @@ impl Peers {
 
 /// Accepting.
 impl Peers {
+    /// The name of a caller that has lately claimed to be in a cluster with this member. The claim
+    /// is not verified.
+    pub fn recent_cluster_caller(&self) -> Option<String> {
+        let (name, called_at) = self.state.lock().last_cluster_caller.clone()?;
+        (called_at.elapsed() < self.silence_timeout()).then_some(name)
+    }
+
     /// Answers another member's question about a secret.
     pub fn confirm_secret(&self, asker: &str, secret: u128) -> Result<PeerReply> {
         if self.state.lock().own_secrets.get(asker) != Some(&secret) {
@@ -325,6 +334,10 @@ impl Peers {
             let name = self.own_name();
             let why = format!("the member at this address is {name:?}, and not {to:?}");
             return Err(Error::invalid(why));
+        }
+        // The caller may be a member that the settings do not list, and that is refused below.
+        if hello.affiliation.cluster.is_some() {
+            self.state.lock().last_cluster_caller = Some((from.clone(), Instant::now()));
         }
         self.admit(hello)?;
         if self.state.lock().verified_secrets.get(from) == Some(secret) {
