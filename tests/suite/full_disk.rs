@@ -3,61 +3,35 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
 
-use embarcadero_test_skip::skip;
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::statvfs::statvfs;
-use tempfile::{NamedTempFile, TempDir};
+use tempfile::NamedTempFile;
 
 use crate::support::committee::CommitteeProcesses;
-use crate::support::process::{ChildProcess, TestServer, lines};
+use crate::support::process::{TestServer, lines};
+use crate::support::volume::Volume;
 use crate::support::wait_until;
 
 const SMALL_SEGMENTS: &str = "journal.segment_size=1MiB";
 const RETENTION: &str = "journal.retain_size=2MiB";
 
-/// A file system on a loop device. It is mounted in the namespace of one process, and so goes away
-/// with that process however the test ends.
+/// A file system on a loop device.
 struct LoopMount {
     root: PathBuf,
     /// The most empty files that one [`fill`](Self::fill) creates.
     files_per_fill: usize,
-    _holder: ChildProcess,
-    _scratch: TempDir,
+    _volume: Volume,
 }
 
 impl LoopMount {
-    /// Reports the test as skipped and returns `None` if the file system cannot be created or
-    /// mounted.
+    /// Returns `None` if the test has been skipped.
     fn new(kind: &str) -> Option<Self> {
-        const MOUNT: &str = r#"PATH=$PATH:/usr/sbin:/sbin && cd "$1" && mkdir mount &&
-            truncate -s 300M image && "mkfs.$0" -q image >&2 && mount -o loop image mount &&
-            echo mounted && cat"#;
-        let scratch = TempDir::new().unwrap();
-        let mut command = Command::new("unshare");
-        command
-            .args(["-m", "sh", "-c", MOUNT, kind])
-            .arg(scratch.path())
-            .stdin(Stdio::piped());
-        let mut holder = ChildProcess::start(&mut command);
-        wait_until("it has tried", || {
-            holder.has_ended() || !holder.stdout().is_empty()
-        });
-        if holder.has_ended() {
-            skip(kind, format!("cannot mount an image: {}", holder.stderr()));
-            return None;
-        }
-        let root = format!(
-            "/proc/{}/root{}/mount",
-            holder.id(),
-            scratch.path().display()
-        );
+        let volume = Volume::image(kind)?;
         Some(Self {
-            root: root.into(),
+            root: volume.root.clone(),
             files_per_fill: 200,
-            _holder: holder,
-            _scratch: scratch,
+            _volume: volume,
         })
     }
 

@@ -2,15 +2,14 @@
 
 use std::fs;
 use std::io::Write;
-use std::process::{Command, Stdio};
 
 use embarcadero::{ClientSeq, ErrorCode, Order};
 use embarcadero_protocol::{OutgoingLaneHeader, StreamId};
-use embarcadero_test_skip::skip;
 use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
 
 use crate::support::lane::ScriptedLane;
-use crate::support::process::{ChildProcess, TestServer, lines, split_lines};
+use crate::support::process::{TestServer, lines, split_lines};
+use crate::support::volume::Volume;
 use crate::support::{seed, wait_until};
 
 const SMALL_SEGMENTS: &str = "journal.segment_size=256KiB";
@@ -238,30 +237,11 @@ fn runway_of_zeros_is_neither_damage_nor_a_torn_tail_and_goes_at_a_clean_stop() 
 
 #[test]
 fn on_a_full_disk_publishers_wait_and_reads_and_restarts_work() {
+    let Some(volume) = Volume::tmpfs(6) else {
+        return;
+    };
+    let disk = &volume.root;
     let mut site = TestServer::new();
-    let mount = tempfile::tempdir().unwrap();
-    let mut holder = Command::new("unshare");
-    holder.args([
-        "-rm",
-        "sh",
-        "-c",
-        r#"mount -t tmpfs -o size=6m none "$0" && echo mounted && cat"#,
-    ]);
-    let mut holder = ChildProcess::start(holder.arg(mount.path()).stdin(Stdio::piped()));
-    wait_until("it has tried", || {
-        holder.has_ended() || !holder.stdout().is_empty()
-    });
-    if holder.has_ended() {
-        return skip(
-            "user-namespaces",
-            format!("cannot mount a small tmpfs: {}", holder.stderr()),
-        );
-    }
-    let disk = std::path::PathBuf::from(format!(
-        "/proc/{}/root{}",
-        holder.id(),
-        mount.path().display()
-    ));
     site.dir = disk.join("log");
     fs::write(disk.join("ballast"), vec![1; 4 << 20]).unwrap();
     site.serve(&[SMALL_SEGMENTS]);

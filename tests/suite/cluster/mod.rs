@@ -3,6 +3,7 @@
 mod access;
 mod catching_up;
 mod failover;
+mod full_disk;
 mod membership;
 mod nemesis;
 mod operations;

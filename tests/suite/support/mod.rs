@@ -10,6 +10,7 @@ pub mod lane;
 pub mod network;
 pub mod process;
 pub mod proxy;
+pub mod volume;
 
 use std::time::{Duration, Instant};
 

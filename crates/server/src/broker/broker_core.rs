@@ -823,11 +823,15 @@ fn close_with_error(
     warnings: &mut RateLimitedLog,
 ) {
     if !connection.is_closing() {
-        let peer = &connection.peer;
-        warnings.warn(
-            format_args!("dropped {peer}: {}", error.message()),
-            context.now,
-        );
+        // A forwarded publisher's hang-up comes back as the end of the connection to the leader.
+        let has_hung_up = connection.socket.failure().is_some();
+        if !(has_hung_up && error.code() == ErrorCode::NoServer) {
+            let peer = &connection.peer;
+            warnings.warn(
+                format_args!("dropped {peer}: {}", error.message()),
+                context.now,
+            );
+        }
         connection.close(Some(error), context.lane());
     }
 }

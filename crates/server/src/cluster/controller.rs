@@ -10,11 +10,10 @@ use std::time::{Duration, Instant};
 use embarcadero_protocol::{Error, ErrorCode, Result};
 use tokio::time::timeout;
 
-use super::joining::JoinReason;
 use super::member::{KnownLeader, RunningMember};
 use super::membership;
 use super::regions::{RegionBuilder, RegionRole, ServedRegion};
-use super::types::{LeaderId, NodeId};
+use super::types::{LeaderId, LogId, NodeId};
 use crate::main_loop::LifecycleHooks;
 use crate::stop_cause::AgentStopCause;
 use crate::thread_group::ThreadGroup;
@@ -28,6 +27,13 @@ const DRAIN_TIMEOUT: Duration = Duration::from_millis(500);
 /// not keep stopping while there is no good copy to be had.
 const MIN_RUN_BEFORE_RECOPY: Duration = Duration::from_secs(1);
 
+/// Why a member stops taking part in Raft, although its process goes on.
+pub enum StopReason {
+    Damaged,
+    /// The leader has purged this entry, which the member lacked when the leader asked.
+    LacksPurgedEntry(LogId),
+}
+
 /// Decides which region a member serves.
 pub struct MemberController {
     member: Arc<RunningMember>,
@@ -35,6 +41,7 @@ pub struct MemberController {
     served: Option<ServedRegion>,
     /// Whether the region's readers have been able to count on new entries.
     was_current: bool,
+    has_reported_no_room: bool,
     /// The leader and the term that were last logged.
     announced: Option<LeaderId>,
     started: Instant,
@@ -49,6 +56,7 @@ impl MemberController {
             regions,
             served: None,
             was_current: false,
+            has_reported_no_room: false,
             announced: None,
             started: Instant::now(),
             next_handover_at: Instant::now(),
@@ -61,7 +69,7 @@ impl MemberController {
         mut self,
         background: &ThreadGroup,
         hooks: &mut dyn LifecycleHooks,
-    ) -> Result<Option<JoinReason>> {
+    ) -> Result<Option<StopReason>> {
         let outcome = self.step_until_exit(background, hooks);
         self.member.is_leaving.store(true, Relaxed);
         let closed = self.close_region();
@@ -72,7 +80,7 @@ impl MemberController {
         &mut self,
         background: &ThreadGroup,
         hooks: &mut dyn LifecycleHooks,
-    ) -> Result<Option<JoinReason>> {
+    ) -> Result<Option<StopReason>> {
         loop {
             self.member.controller_steps.fetch_add(1, Relaxed);
             self.check(background)?;
@@ -85,7 +93,12 @@ impl MemberController {
             self.announce_leader();
             let interval = match self.step(hooks) {
                 // The next step tries to write the file `region` again.
-                Err(error) if error.code() == ErrorCode::DiskFull => STEP_INTERVAL,
+                Err(error) if error.code() == ErrorCode::DiskFull => {
+                    if !std::mem::replace(&mut self.has_reported_no_room, true) {
+                        tracing::warn!("this member has no room to open a region: {error}");
+                    }
+                    STEP_INTERVAL
+                }
                 outcome => outcome?,
             };
             thread::park_timeout(interval);
@@ -105,16 +118,10 @@ impl MemberController {
             })
     }
 
-    fn reason_to_copy(&self) -> Option<JoinReason> {
+    fn reason_to_copy(&self) -> Option<StopReason> {
         let member = &self.member;
-        if member.requests.lock().is_behind_retention {
-            tracing::warn!(
-                "the leader no longer has the entries that this member lacks, so this member copies the log"
-            );
-            return Some(JoinReason::BehindRetention(
-                member.node(),
-                member.log.vote(),
-            ));
+        if let Some(entry) = member.requests.lock().purged_entry {
+            return Some(StopReason::LacksPurgedEntry(entry));
         }
         let is_damaged = member.requests.lock().damage.is_some();
         let can_recopy = || {
@@ -126,7 +133,7 @@ impl MemberController {
                 && membership::are_other_voters_up(member)
         };
         (is_damaged && self.started.elapsed() > MIN_RUN_BEFORE_RECOPY && can_recopy())
-            .then_some(JoinReason::Damaged)
+            .then_some(StopReason::Damaged)
     }
 
     fn announce_leader(&mut self) {
@@ -207,6 +214,7 @@ impl MemberController {
         if self.served.is_none() {
             self.served = self.regions.follow()?;
             if let Some(served) = &self.served {
+                self.has_reported_no_room = false;
                 hooks.started(&self.regions.view(served))?;
             }
         }

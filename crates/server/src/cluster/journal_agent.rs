@@ -19,6 +19,9 @@ use crate::persistence::{DiskFullBackoff, FREE_BUFFERS_AFTER, JournalHealth};
 /// How often the agent looks for other work while a large group is being written.
 const WRITE_POLL_INTERVAL: Duration = Duration::from_micros(500);
 
+/// How often the disk's free space is measured.
+const SPACE_CHECK_INTERVAL: Duration = Duration::from_millis(100);
+
 pub struct MemberJournalAgent {
     pub health: Arc<JournalHealth>,
     writer: RaftLogWriter,
@@ -30,6 +33,9 @@ pub struct MemberJournalAgent {
     /// When the agent last had work. `None` once the buffers have been freed.
     worked_at: Option<MonotonicTime>,
     disk_full: DiskFullBackoff,
+    /// Whether the disk's free space was within the margin, when it was last measured.
+    is_low_on_space: bool,
+    next_space_check_at: MonotonicTime,
     write_began_at: MonotonicTime,
     latencies: LatencyHistogram,
     counters: CounterValues,
@@ -51,6 +57,8 @@ impl MemberJournalAgent {
             idle: LogIdleTimer::default(),
             worked_at: None,
             disk_full: DiskFullBackoff::default(),
+            is_low_on_space: false,
+            next_space_check_at: MonotonicTime::default(),
             write_began_at: MonotonicTime::default(),
             latencies: LatencyHistogram::default(),
             counters: CounterValues::default(),
@@ -64,12 +72,15 @@ impl MemberJournalAgent {
         if !self.writer.journal.writer.is_writing() {
             self.health.progress.fetch_add(1, Relaxed);
         }
+        if now >= self.next_space_check_at {
+            self.check_space(now);
+        }
         if !self.disk_full.may_write(now) {
             return Ok(false);
         }
         match self.work(now) {
             Ok(has_worked) => {
-                if self.writer.journal.writer.is_between_writes() {
+                if !self.is_low_on_space && self.writer.journal.writer.is_between_writes() {
                     self.disk_full.on_success();
                     self.set_disk_full(false);
                 }
@@ -107,6 +118,22 @@ impl MemberJournalAgent {
             });
         }
         Ok(has_applied || has_taken || has_synced || self.writer.journal.writer.is_writing())
+    }
+
+    fn check_space(&mut self, now: MonotonicTime) {
+        self.next_space_check_at = now + SPACE_CHECK_INTERVAL;
+        let log = self.writer.log.clone();
+        let journal = log.files.catalog.journal();
+        let Some(space) = journal.disk().space() else {
+            return;
+        };
+        self.is_low_on_space = log.space.renew(space);
+        if self.is_low_on_space {
+            let (path, free) = (journal.disk().location(), space.free_bytes);
+            let why = format_args!("the disk of {path:?} has only {free} bytes free");
+            self.disk_full.warn(why, now);
+            self.set_disk_full(true);
+        }
     }
 
     fn set_disk_full(&mut self, is_full: bool) {

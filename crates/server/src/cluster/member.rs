@@ -19,7 +19,7 @@ use super::messages::{
 };
 use super::peers::Peers;
 use super::storage::{JournalStateMachine, RaftLog};
-use super::types::{NodeId, RaftTypes, Vote, unavailable};
+use super::types::{LogId, NodeId, RaftTypes, Vote, unavailable};
 use crate::admin::{AdminService, QueuedAdminCall};
 use crate::persistence::JournalHealth;
 
@@ -67,6 +67,7 @@ impl MemberProcess {
         MemberDescription {
             node,
             directory,
+            affiliation: self.peers.affiliation(),
             members: self.peers.own_list(),
             ..MemberDescription::default()
         }
@@ -94,8 +95,8 @@ pub struct ServedRegionHandle {
 #[derive(Default)]
 pub struct ControllerRequests {
     pub hand_over_to: Option<NodeId>,
-    /// The leader has purged entries that this member lacks.
-    pub is_behind_retention: bool,
+    /// A committed entry that the leader has purged, and that this member lacked when it was asked.
+    pub purged_entry: Option<LogId>,
     /// Damage that has been found in the journal, and that does not stop the member at once.
     pub damage: Option<Error>,
 }
@@ -200,6 +201,7 @@ impl RunningMember {
         MemberDescription {
             node: self.node(),
             directory: DirectoryContents::MemberFiles,
+            affiliation: self.peers.affiliation(),
             members: self.peers.own_list(),
             relay_key: self.peers.relay_key,
             is_running: true,

@@ -1,8 +1,8 @@
 //! The messages between members, and a connection that carries them.
 //!
 //! A member connects to another's broker, and sends the wire protocol's `Peer` frame. Each later
-//! frame is an `Error` frame, or has the kind 0 and a message in `postcard`'s encoding. Replies come
-//! in the order of their requests.
+//! frame is an `Error` frame, or has the kind 0 and a message in `postcard`'s encoding. Replies
+//! come in the order of their requests.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -51,6 +51,26 @@ pub struct PeerHello {
 pub struct Affiliation {
     pub log: Option<u128>,
     pub cluster: Option<u128>,
+}
+
+impl Affiliation {
+    /// Fails if the member `name`, which has this affiliation, belongs to another log or cluster
+    /// than the member `other_name`.
+    pub fn require_same(self, name: &str, other: Self, other_name: &str) -> Result<()> {
+        let differ = |a: Option<u128>, b: Option<u128>| a.zip(b).is_some_and(|(a, b)| a != b);
+        let what = if differ(self.log, other.log) {
+            "log"
+        } else if differ(self.cluster, other.cluster) {
+            "cluster"
+        } else {
+            return Ok(());
+        };
+        let why = format!("member {name:?} belongs to another {what} than member {other_name:?}");
+        Err(Error::invalid(why).with_help(
+            "check each member's --dir; to make a member copy this cluster's log, start it on an \
+             empty directory",
+        ))
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -183,6 +203,7 @@ pub enum DirectoryContents {
 pub struct MemberDescription {
     pub node: NodeId,
     pub directory: DirectoryContents,
+    pub affiliation: Affiliation,
     pub members: MemberList,
     /// With this key, the member's broker accepts the publishers that other members relay.
     pub relay_key: u128,

@@ -9,13 +9,13 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use embarcadero_protocol::{Error, ErrorCode, Result};
+use embarcadero_protocol::Result;
 use openraft::raft::TransferLeaderRequest;
 use tokio::task::AbortHandle;
 use tokio::time::{sleep, timeout};
 
 use super::member::{MemberProcess, RunningMember};
-use super::messages::{MemberDescription, PeerReply, PeerRequest, unexpected_message};
+use super::messages::{PeerReply, PeerRequest, unexpected_message};
 
 const DESCRIBE_INTERVAL: Duration = Duration::from_millis(100);
 /// A dying process may close its connections before its listener, so after a connection has ended
@@ -60,7 +60,7 @@ async fn watch_member(process: Arc<MemberProcess>, name: String, address: String
         let Err(error) = describe_repeatedly(&process, &name, &address, &mut has_answered).await;
         let cause = error.source().and_then(|it| it.downcast_ref::<io::Error>());
         let is_refused = cause.is_some_and(|it| it.kind() == io::ErrorKind::ConnectionRefused);
-        record(&process, &name, Err(error));
+        process.peers.record(&name, Err(error));
         if is_refused {
             quick_redials = 0;
             if let Ok(member) = process.member() {
@@ -91,7 +91,7 @@ async fn describe_repeatedly(
             .call(&PeerRequest::Describe, peers.silence_timeout())
             .await?
         {
-            PeerReply::Description(description) => record(process, name, Ok(description)),
+            PeerReply::Description(description) => peers.record(name, Ok(description)),
             _ => return Err(unexpected_message()),
         }
         *has_answered = true;
@@ -99,27 +99,6 @@ async fn describe_repeatedly(
         if let Ok(ended) = timeout(DESCRIBE_INTERVAL, connection.receive::<PeerReply>()).await {
             return Err(ended.err().unwrap_or_else(unexpected_message));
         }
-    }
-}
-
-/// Stores a member's answer, and logs a change.
-fn record(process: &MemberProcess, name: &str, result: Result<MemberDescription>) {
-    let error = result.as_ref().err().cloned();
-    let previous = process.peers.record(name, result);
-    let is_refusal = |error: &Error| error.code() != ErrorCode::NoServer;
-    match (previous, error) {
-        (None | Some(Err(_)), None) => tracing::info!("member {name} is up"),
-        (Some(Ok(_)), None) => {}
-        (Some(Err(before)), Some(error)) if before.message() == error.message() => {}
-        (_, Some(error)) if is_refusal(&error) => {
-            tracing::warn!(
-                help = error.help(),
-                "member {name} refuses this member: {}",
-                error.message()
-            );
-        }
-        (Some(Ok(_)), Some(error)) => tracing::warn!("member {name} is down: {}", error.message()),
-        (None | Some(Err(_)), Some(_)) => {}
     }
 }
 

@@ -113,6 +113,13 @@ async fn answer_raft(
     let raft = &member.raft;
     Ok(match request {
         RaftRequest::Append(request) => {
+            if !member
+                .log
+                .space
+                .admit_entries(&request.entries, request.vote)
+            {
+                return Err(unavailable("the member's disk is full"));
+            }
             PeerReply::Append(raft.append_entries(request).await.map_err(stopped)?.into())
         }
         RaftRequest::Vote(request) => PeerReply::Vote(raft.vote(request).await.map_err(stopped)?),
@@ -128,7 +135,7 @@ async fn answer_raft(
             let vote = member.log.vote();
             let has_entry = member.log.has_committed_entry(log_id);
             if !has_entry && vote <= Some(leader_vote) {
-                member.request(|requests| requests.is_behind_retention = true);
+                member.request(|requests| requests.purged_entry = Some(log_id));
             }
             PeerReply::RequiredEntry { vote, has_entry }
         }

@@ -106,7 +106,16 @@ impl Peers {
 
     /// Records what the directory belongs to, and its list of members if it has one.
     pub fn set_affiliation(&self, affiliation: Affiliation, list: Option<MemberList>) {
-        self.state.lock().affiliation = affiliation;
+        let mut state = self.state.lock();
+        state.affiliation = affiliation;
+        state.reports.retain(|name, report| {
+            let Ok(other) = &report.result else {
+                return true;
+            };
+            let outcome = affiliation.require_same(self.own_name(), other.affiliation, name);
+            outcome.is_ok()
+        });
+        drop(state);
         self.set_own_list(list.unwrap_or_else(|| MemberList {
             version: None,
             addresses: self.settings.members.clone(),
@@ -118,6 +127,10 @@ impl Peers {
         state.own_list = list;
         // The connections may lead to old addresses, or have named another affiliation.
         state.idle.clear();
+    }
+
+    pub fn affiliation(&self) -> Affiliation {
+        self.state.lock().affiliation
     }
 
     pub fn own_list(&self) -> MemberList {
@@ -143,20 +156,23 @@ impl Peers {
         addresses
     }
 
-    /// Stores what a member has said of itself, this member included, or why it has not. Returns
-    /// the previous result.
-    pub fn record(
-        &self,
-        name: &str,
-        result: Result<MemberDescription>,
-    ) -> Option<Result<MemberDescription>> {
+    /// Stores what a member has said of itself, this member included, or why it has not, and logs a
+    /// change.
+    pub fn record(&self, name: &str, result: Result<MemberDescription>) {
+        let mut state = self.state.lock();
+        // The connection may be from before either member knew its affiliation.
+        let result = result.and_then(|other| {
+            let own = state.affiliation;
+            own.require_same(self.own_name(), other.affiliation, name)?;
+            Ok(other)
+        });
+        let error = result.as_ref().err().cloned();
         let at = Instant::now();
-        let previous = self
-            .state
-            .lock()
-            .reports
-            .insert(name.into(), PeerReport { result, at });
-        previous.map(|report| report.result)
+        let previous = state.reports.insert(name.into(), PeerReport { result, at });
+        drop(state);
+        if name != self.own_name() {
+            log_change(name, previous.map(|report| report.result), error);
+        }
     }
 
     pub fn forget(&self, name: &str) {
@@ -364,26 +380,32 @@ impl Peers {
     /// Fails unless the sender of a hello belongs to this log and this cluster, as of now.
     pub fn admit(&self, hello: &PeerHello) -> Result<()> {
         let state = self.state.lock();
-        let differ =
-            |own: Option<u128>, other: Option<u128>| own.zip(other).is_some_and(|(a, b)| a != b);
-        let what = if differ(state.affiliation.log, hello.affiliation.log) {
-            "log"
-        } else if differ(state.affiliation.cluster, hello.affiliation.cluster) {
-            "cluster"
-        } else {
-            return state
-                .address_of(&hello.from)
-                .map(drop)
-                .ok_or_else(|| not_a_member(&hello.from));
-        };
         let PeerHello { from, to, .. } = hello;
-        Err(Error::invalid(format!(
-            "member {from:?} belongs to another {what} than member {to:?}"
-        ))
-        .with_help(
-            "check each member's --dir; to make a member copy this cluster's log, start it on \
-                 an empty directory",
-        ))
+        hello
+            .affiliation
+            .require_same(from, state.affiliation, to)?;
+        match state.address_of(from) {
+            Some(_) => Ok(()),
+            None => Err(not_a_member(from)),
+        }
+    }
+}
+
+fn log_change(name: &str, previous: Option<Result<MemberDescription>>, error: Option<Error>) {
+    let is_refusal = |error: &Error| error.code() != ErrorCode::NoServer;
+    match (previous, error) {
+        (None | Some(Err(_)), None) => tracing::info!("member {name} is up"),
+        (Some(Ok(_)), None) => {}
+        (Some(Err(before)), Some(error)) if before.message() == error.message() => {}
+        (_, Some(error)) if is_refusal(&error) => {
+            tracing::warn!(
+                help = error.help(),
+                "member {name} refuses this member: {}",
+                error.message()
+            );
+        }
+        (Some(Ok(_)), Some(error)) => tracing::warn!("member {name} is down: {}", error.message()),
+        (None | Some(Err(_)), Some(_)) => {}
     }
 }
 

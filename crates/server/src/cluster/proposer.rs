@@ -26,6 +26,7 @@ const MAX_GROUPS_IN_FLIGHT: usize = 4;
 const GOI_COPY_ENTRIES: usize = 256;
 /// How long the proposer waits after Raft has refused a group.
 const RETRY_INTERVAL: Duration = Duration::from_millis(2);
+const FULL_DISK_RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Makes groups of a region's ordered entries.
 struct GroupBuilder {
@@ -145,6 +146,9 @@ impl Proposer {
     /// Returns once Raft has put the group in its log. Raft refuses groups while it doubts its
     /// majority, and if it then took a later group, the log would have a gap.
     async fn propose(&self, group: EntryGroup) {
+        while !self.member.log.space.admit_group(&group) {
+            tokio::time::sleep(FULL_DISK_RETRY_INTERVAL).await;
+        }
         let start = Some(group.start().seq);
         let appends = &self.member.log.last_group_start;
         appends.send_replace(None);

@@ -99,7 +99,11 @@ impl RaftNetworkV2<RaftTypes> for RaftPeer {
     {
         Box::pin(async move {
             let connection = self.peers.connect(&self.name).await.map_err(unreachable)?;
+            // A member with a full disk will refuse most requests.
+            let description = self.peers.description(&self.name);
+            let is_full = description.is_ok_and(|it| it.is_disk_full);
             let pipeline = AppendPipeline {
+                max_in_flight: if is_full { 1 } else { MAX_IN_FLIGHT },
                 peer: self,
                 connection: Some(connection),
                 requests: requests.fuse().boxed(),
@@ -182,6 +186,7 @@ struct AppendPipeline<'a> {
     connection: Option<PeerConnection>,
     requests: BoxStream<'static, AppendEntriesRequest<RaftTypes>>,
     has_ended: bool,
+    max_in_flight: usize,
     /// The bytes of entries in each unanswered request, oldest first.
     in_flight: VecDeque<usize>,
     /// When the oldest unanswered request times out.
@@ -196,7 +201,7 @@ impl AppendPipeline<'_> {
             if self.has_ended && !is_waiting {
                 return None;
             }
-            let has_room = self.in_flight.len() < MAX_IN_FLIGHT
+            let has_room = self.in_flight.len() < self.max_in_flight
                 && self.in_flight.iter().sum::<usize>() < MAX_IN_FLIGHT_BYTES;
             let connection = self.connection.as_mut()?;
             tokio::select! {
@@ -225,6 +230,7 @@ impl AppendPipeline<'_> {
         if result.is_ok() {
             self.in_flight.pop_front();
             self.renew_deadline();
+            self.max_in_flight = MAX_IN_FLIGHT;
         } else {
             self.connection = None;
         }

@@ -23,7 +23,7 @@ use tokio::runtime::{Handle, Runtime};
 use tokio::sync::watch;
 
 use super::applier::EntryApplier;
-use super::controller::MemberController;
+use super::controller::{MemberController, StopReason};
 use super::joining::{JoinReason, Joiner};
 use super::journal_agent::MemberJournalAgent;
 use super::maintenance::{MemberMaintenance, RaftJournalUsers, Scrubber};
@@ -205,8 +205,9 @@ impl ClusterServer {
             } else {
                 match self.recover(disk) {
                     Ok(recovered) => match self.run(recovered, disk, log, hooks) {
-                        Ok(Some(reason)) => reason,
-                        Ok(None) => return Ok(()),
+                        Ok(RunOutcome::Join(reason)) => reason,
+                        Ok(RunOutcome::Restart) => continue,
+                        Ok(RunOutcome::Stop) => return Ok(()),
                         Err(error) => self.reason_after(error, JoinReason::Damaged)?,
                     },
                     Err(error) => self.reason_after(error, JoinReason::Unusable)?,
@@ -282,14 +283,14 @@ impl ClusterServer {
         })
     }
 
-    /// Takes part in Raft until the member stops, or else returns why it needs another journal.
+    /// Takes part in Raft until the member stops, or needs another journal.
     fn run(
         &self,
         recovered: RecoveredMember,
         disk: &Arc<dyn Disk>,
         client_log: &Log,
         hooks: &mut dyn LifecycleHooks,
-    ) -> Result<Option<JoinReason>> {
+    ) -> Result<RunOutcome> {
         let RecoveredMember {
             journal,
             log,
@@ -408,10 +409,23 @@ impl ClusterServer {
         };
         ignore_disk_full(close_journal())?;
         Ok(match reason {
-            Some(JoinReason::BehindRetention(node, _)) => {
-                Some(JoinReason::BehindRetention(node, member.log.vote()))
+            Some(StopReason::Damaged) => RunOutcome::Join(JoinReason::Damaged),
+            // The entry has arrived meanwhile, so the member may have acknowledged later ones too.
+            // Those need not be committed yet, and then no copy would have them.
+            Some(StopReason::LacksPurgedEntry(entry)) if member.log.may_have_entry(entry) => {
+                RunOutcome::Restart
             }
-            reason => reason,
+            Some(StopReason::LacksPurgedEntry(_)) => {
+                tracing::warn!(
+                    "the leader no longer has the entries that this member lacks, so this member \
+                     copies the log"
+                );
+                RunOutcome::Join(JoinReason::BehindRetention(
+                    member.node(),
+                    member.log.vote(),
+                ))
+            }
+            None => RunOutcome::Stop,
         })
     }
 
@@ -463,6 +477,13 @@ impl Drop for ClusterServer {
             runtime.shutdown_background();
         }
     }
+}
+
+/// What a member does after it has taken part in Raft.
+enum RunOutcome {
+    Stop,
+    Restart,
+    Join(JoinReason),
 }
 
 /// A member's journal that has been found sound.

@@ -30,6 +30,12 @@ impl ClusterView for MemberView {
 fn complete_status(member: &RunningMember, status: &mut Status) {
     let (membership, term) =
         member.with_metrics(|metrics| (metrics.membership_config.clone(), metrics.current_term));
+    // Until its promotion is complete, a new voter cannot stand in for another member.
+    let committed = member.with_metrics(|metrics| metrics.committed_membership_config.clone());
+    let is_voter = |node| {
+        let mut voter_sets = committed.get_joint_config().iter();
+        voter_sets.all(|voters| voters.contains(&node))
+    };
     let own_name = member.peers.own_name();
     let leader = member
         .leader
@@ -52,9 +58,7 @@ fn complete_status(member: &RunningMember, status: &mut Status) {
             Ok(_) if leader.as_ref().is_some_and(|leader| leader.name == name) => {
                 MemberState::Active
             }
-            Ok(it) if it.is_caught_up && membership.voter_ids().any(|id| id == it.node) => {
-                MemberState::Standby
-            }
+            Ok(it) if it.is_caught_up && is_voter(it.node) => MemberState::Standby,
             Ok(_) => MemberState::CatchingUp,
         };
         let description = description.unwrap_or_default();

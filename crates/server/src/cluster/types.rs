@@ -60,12 +60,16 @@ impl EntryGroup {
     pub fn entries(&self) -> ReplicatedEntryChunk<'_> {
         self.chunk.split()
     }
+
+    pub fn byte_len(&self) -> usize {
+        self.chunk.bytes.len()
+    }
 }
 
 /// About the memory that a Raft entry takes.
 pub fn size_of_entry(entry: &RaftEntry) -> usize {
     match &entry.payload {
-        EntryPayload::Normal(group) => size_of::<RaftEntry>() + group.chunk.bytes.len(),
+        EntryPayload::Normal(group) => size_of::<RaftEntry>() + group.byte_len(),
         _ => size_of::<RaftEntry>(),
     }
 }

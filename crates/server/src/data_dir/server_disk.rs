@@ -17,12 +17,13 @@ use std::time::{Duration, Instant};
 
 use embarcadero_io::SharedMutex;
 use embarcadero_protocol::{ErrorCode, Result};
-use embarcadero_storage::journal::{Directory, Disk, DiskFile, is_out_of_space, write_failed};
+use embarcadero_storage::journal::{
+    Directory, Disk, DiskFile, DiskSpace, is_out_of_space, write_failed,
+};
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::statfs::{BTRFS_SUPER_MAGIC, statfs};
-use nix::sys::statvfs::statvfs;
 use nix::unistd::syncfs;
 use rustix::fs::{XattrFlags, fgetxattr, fsetxattr};
 
@@ -66,10 +67,7 @@ impl DiskWithSpaceReserve {
         let full_file = metadata.filter(|file| file.blocks() * 512 >= file.len());
         let allocated = full_file.map_or(0, |file| file.len() / RESERVE_UNIT * RESERVE_UNIT);
 
-        let file_system = statvfs(&directory.short_path(""));
-        let disk_size = file_system.map_or(0, |stats| {
-            stats.blocks().saturating_mul(stats.fragment_size())
-        });
+        let disk_size = directory.space().map_or(0, |space| space.total_bytes);
         let max_file_size = getrlimit(Resource::RLIMIT_FSIZE).map_or(u64::MAX, |(soft, _)| soft);
         let ceiling = (disk_size / 16).min(max_file_size) / RESERVE_UNIT * RESERVE_UNIT;
         let is_btrfs = statfs(&directory.short_path(""))
@@ -185,6 +183,10 @@ fn is_disk_full(outcome: &Result<()>) -> bool {
 impl Disk for DiskWithSpaceReserve {
     fn location(&self) -> &Path {
         self.directory.location()
+    }
+
+    fn space(&self) -> Option<DiskSpace> {
+        self.directory.space()
     }
 
     fn device_and_inode(&self) -> io::Result<(u64, u64)> {

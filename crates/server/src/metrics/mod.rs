@@ -16,7 +16,7 @@ use embarcadero_shm::{LatencyKind, Region};
 use embarcadero_storage::local_log::read_status;
 
 use self::http::{HttpResponse, HttpServer};
-use self::sample::{DiskSpace, MetricsSample};
+use self::sample::MetricsSample;
 use crate::admin::AdminService;
 use crate::broker::BrokerStatsProbe;
 use crate::{Broker, LivenessProbe, RunningServer, Sequencer};
@@ -256,12 +256,7 @@ fn sample(log: &Log, admin: &AdminService, is_on_loopback: bool) -> Result<Metri
     let mut disk = None;
     // A network file system that hangs would block the scrape.
     if status.journal && !is_disk_stalled {
-        disk = nix::sys::statvfs::statvfs(log.local()?.disk.location())
-            .ok()
-            .map(|stats| DiskSpace {
-                free_bytes: stats.blocks_available() * stats.fragment_size(),
-                total_bytes: stats.blocks() * stats.fragment_size(),
-            });
+        disk = log.local()?.disk.space();
     }
     Ok(MetricsSample {
         status,

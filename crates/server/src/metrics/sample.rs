@@ -7,6 +7,7 @@ use embarcadero_io::net::tls::TlsAcceptor;
 use embarcadero_protocol::member_status::{MemberHealth, MemberState};
 use embarcadero_protocol::status::Status;
 use embarcadero_protocol::{Counter, LatencyHistogram};
+use embarcadero_storage::journal::DiskSpace;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeGaugeValue, NoLabelSet, text};
 use prometheus_client::metrics::MetricType;
@@ -30,12 +31,6 @@ pub struct MetricsSample {
 
 impl MetricsSample {
     pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct DiskSpace {
-    pub free_bytes: u64,
-    pub total_bytes: u64,
 }
 
 impl CursorLags {

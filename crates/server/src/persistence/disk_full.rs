@@ -1,5 +1,6 @@
 //! Paces a journal's retries and warnings while its disk is full.
 
+use std::fmt::Display;
 use std::time::Duration;
 
 use embarcadero_protocol::{Error, MonotonicTime};
@@ -21,12 +22,16 @@ impl DiskFullBackoff {
     }
 
     pub fn on_failure(&mut self, error: &Error, now: MonotonicTime) {
+        self.warn(error, now);
+        self.retry_at = now + RETRY_INTERVAL;
+    }
+
+    pub fn warn(&mut self, why: impl Display, now: MonotonicTime) {
         if now >= self.next_warning_at {
             self.next_warning_at = now + WARNING_INTERVAL;
             self.has_warned = true;
-            tracing::warn!("publishers wait for space: {error}");
+            tracing::warn!("publishers wait for space: {why}");
         }
-        self.retry_at = now + RETRY_INTERVAL;
     }
 
     pub fn on_success(&mut self) {

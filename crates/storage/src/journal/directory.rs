@@ -11,9 +11,10 @@ use std::time::{Duration, Instant};
 use embarcadero_protocol::{Error, Result};
 use embarcadero_shm::fork::CloseOnFork;
 use nix::fcntl::{RenameFlags, renameat2};
+use nix::sys::statvfs::fstatvfs;
 use nix::unistd::geteuid;
 
-use super::{Disk, DiskFile, JournalManifest, write_failed};
+use super::{Disk, DiskFile, DiskSpace, JournalManifest, write_failed};
 
 /// A server that was killed in the middle of a sync takes a moment to release its lock.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
@@ -178,6 +179,15 @@ impl Drop for LockedFile {
 impl Disk for Directory {
     fn location(&self) -> &Path {
         &self.location
+    }
+
+    fn space(&self) -> Option<DiskSpace> {
+        let stats = fstatvfs(&self.handle).ok().filter(|it| it.blocks() > 0)?;
+        let bytes = |blocks: u64| blocks.saturating_mul(stats.fragment_size());
+        Some(DiskSpace {
+            free_bytes: bytes(stats.blocks_available()),
+            total_bytes: bytes(stats.blocks()),
+        })
     }
 
     fn device_and_inode(&self) -> io::Result<(u64, u64)> {

@@ -27,6 +27,10 @@ pub trait Disk: Send + Sync {
     fn remove(&self, name: &str) -> io::Result<()>;
     /// Makes all earlier changes to the directory's names durable.
     fn sync(&self) -> io::Result<()>;
+    /// The space of the file system, or `None` if that does not report any.
+    fn space(&self) -> Option<DiskSpace> {
+        None
+    }
     /// Sets `size` bytes aside for [`with_reserve`](Self::with_reserve), or fails with `DISK_FULL`.
     fn keep_reserve(&self, _size: u64) -> Result<()> {
         Ok(())
@@ -36,6 +40,13 @@ pub trait Disk: Send + Sync {
     fn with_reserve(&self, _growth: u64, write: &mut dyn FnMut() -> Result<()>) -> Result<()> {
         write()
     }
+}
+
+/// The size of a file system, and how much of it an ordinary user can still write.
+#[derive(Clone, Copy, Debug)]
+pub struct DiskSpace {
+    pub free_bytes: u64,
+    pub total_bytes: u64,
 }
 
 /// An open file. A change survives a power cut only after [`sync`](Self::sync).

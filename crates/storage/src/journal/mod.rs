@@ -31,7 +31,7 @@ pub use background_read::BackgroundReadOptions;
 pub use catalog::{CommittedPrefix, SegmentListWriter};
 pub use cursor::{JournalCursor, ReadOnlyJournal, SegmentFrameLocation};
 pub use directory::{Directory, DirectoryLock};
-pub use disk::{Disk, DiskFile, ignore_disk_full, is_out_of_space, write_failed};
+pub use disk::{Disk, DiskFile, DiskSpace, ignore_disk_full, is_out_of_space, write_failed};
 pub use manifest::JournalManifest;
 #[cfg(feature = "write")]
 pub use marks::MarkedGroupCursor;

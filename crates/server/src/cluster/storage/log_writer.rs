@@ -16,7 +16,7 @@ pub struct RaftLogWriter {
     pub journal: RaftJournal,
     /// The number of times that entries have been removed from the journal's end.
     pub truncations: u64,
-    log: Arc<RaftLog>,
+    pub log: Arc<RaftLog>,
     /// The change that has been taken from the queue, and could not be finished yet.
     current: Option<LogWrite>,
     /// The appends that wait for a sync, each with the index of the last entry up to it.

@@ -6,6 +6,7 @@
 //! | `raft_journal.rs` | the blocking writes of Raft entries, and recovery after a crash |
 //! | `raft_log.rs` | the newest Raft entries in memory, and the queue of writes |
 //! | `log_writer.rs` | the consumer of that queue |
+//! | `space_budget.rs` | the rule by which a member refuses entries before its disk is full |
 //! | `adapter.rs` | the traits that `openraft` calls |
 
 mod adapter;
@@ -13,6 +14,7 @@ mod log_writer;
 mod member_files;
 mod raft_journal;
 mod raft_log;
+mod space_budget;
 
 pub(super) use adapter::{JournalLogStore, JournalStateMachine};
 pub(super) use log_writer::RaftLogWriter;

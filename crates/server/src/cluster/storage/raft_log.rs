@@ -11,6 +11,7 @@ use openraft::storage::IOFlushed;
 use tokio::sync::{oneshot, watch};
 
 use super::member_files::{AppliedPoint, MemberFiles};
+use super::space_budget::SpaceBudget;
 use crate::cluster::types::{EntryPayload, LogId, RaftEntry, RaftTypes, Vote, size_of_entry};
 
 /// The most bytes of applied entries that stay in memory, for members that are a little behind.
@@ -26,6 +27,8 @@ pub(super) enum LogWrite {
 /// One member's Raft log. No lock in it is held while a thread waits for the disk.
 pub struct RaftLog {
     pub files: Arc<MemberFiles>,
+    /// Entries must be admitted here before they are given to Raft.
+    pub space: SpaceBudget,
     /// Rung when there is something to write or to apply.
     pub doorbell: Doorbell,
     /// The entry of the log after which the newest Raft entry's group begins.
@@ -60,6 +63,15 @@ impl LogMemory {
         self.term_ends.last().copied().or(self.purged)
     }
 
+    fn contains(&self, committed: LogId) -> bool {
+        let term_end = self
+            .term_ends
+            .iter()
+            .find(|end| end.index >= committed.index);
+        self.purged >= Some(committed)
+            || term_end.is_some_and(|end| end.leader_id == committed.leader_id)
+    }
+
     fn is_synced(&self, index: u64) -> bool {
         self.pending_truncations == 0 && Some(index) <= self.synced
     }
@@ -86,6 +98,7 @@ impl RaftLog {
         };
         Self {
             files,
+            space: SpaceBudget::unlimited(),
             doorbell: Doorbell::private(),
             last_group_start: watch::Sender::new(None),
             failure: OnceLock::new(),
@@ -109,15 +122,15 @@ impl RaftLog {
         self.memory.lock().term_ends.clone()
     }
 
+    /// True if an entry that is known to be committed is in the log, on disk or not.
+    pub fn may_have_entry(&self, log_id: LogId) -> bool {
+        self.memory.lock().contains(log_id)
+    }
+
     /// True if an entry that is known to be committed is on this member's disk.
     pub fn has_committed_entry(&self, log_id: LogId) -> bool {
         let memory = self.memory.lock();
-        let term_end = memory
-            .term_ends
-            .iter()
-            .find(|end| end.index >= log_id.index);
-        let is_in_log = term_end.is_some_and(|end| end.leader_id == log_id.leader_id);
-        memory.purged >= Some(log_id) || (is_in_log && memory.is_synced(log_id.index))
+        memory.purged >= Some(log_id) || (memory.contains(log_id) && memory.is_synced(log_id.index))
     }
 
     /// See [`MemberFiles::save_applied`]. This blocks on the disk.
