@@ -33,6 +33,14 @@ pub struct Nats {
 
 impl Nats {
     pub fn start(run: &Run, fsync: Fsync) -> Result<Self> {
+        match Self::start_once(run, fsync) {
+            // Now and then a new cluster never finds "suitable peers" for the stream.
+            Err(_) if run.replicas > 1 && stop::check().is_ok() => Self::start_once(run, fsync),
+            outcome => outcome,
+        }
+    }
+
+    fn start_once(run: &Run, fsync: Fsync) -> Result<Self> {
         let mut servers = start_servers(run, fsync)?;
         let mut nats = Self {
             server: servers.remove(0),
