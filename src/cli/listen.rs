@@ -14,7 +14,7 @@ pub struct ListenFlags {
     /// Run a TCP broker on this HOST:PORT; repeat the flag for more brokers. Port 0 picks a free
     /// port
     #[arg(long, value_name = "ADDR", value_parser = parse_address)]
-    listen: Vec<String>,
+    pub listen: Vec<String>,
     /// Allow listening on an address other than loopback without TLS and tokens
     #[arg(long)]
     pub insecure: bool,

@@ -89,6 +89,7 @@ impl ServeCommandArgs {
         // The member logs its own changes, of which a new region is only one.
         let mut service = ServerProcess::bind(&self.service, settings, |_| {})?;
         let member = ClusterServer::new(settings, self.service.listen.insecure)?;
+        member.check_listen_addresses(&self.service.listen.listen);
         service.gateway = Some(member.gateway());
         let log = service.open(dir, settings)?;
         let result = member.serve(dir, &log, &mut service);

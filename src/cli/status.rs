@@ -3,10 +3,11 @@
 use bytesize::ByteSize;
 use clap::Args;
 use embarcadero_protocol::Counter;
+use embarcadero_protocol::member_status::{MemberHealth, MemberState};
 
 use super::TargetLogFlags;
 use super::output::{self, grouped};
-use crate::{Result, Status};
+use crate::{Error, ErrorCode, Result, Status};
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  embarcadero status --dir /tmp/log --json")]
@@ -22,10 +23,21 @@ impl StatusCommandArgs {
     pub fn run(self) -> Result<()> {
         let status = self.target.open()?.status()?;
         if self.json {
-            return output::print_json(&status);
+            output::print_json(&status)?;
+        } else {
+            output::print(output::align_columns(&rows(&status)))?;
         }
-        output::print(output::align_columns(&rows(&status)))
+        if lacks_leader(&status) {
+            let why = "this member reaches no leader that has a majority";
+            return Err(Error::new(ErrorCode::NoServer, why));
+        }
+        Ok(())
     }
+}
+
+fn lacks_leader(status: &Status) -> bool {
+    let is_active = |member: &MemberHealth| member.state == MemberState::Active;
+    status.cluster_member.is_some() && !status.members.iter().any(is_active)
 }
 
 /// The status as pairs of a name and a value. Counters that are zero are left out.
@@ -33,10 +45,12 @@ fn rows(status: &Status) -> Vec<[String; 2]> {
     let mut rows = Vec::new();
     let mut add = |name: &str, value: String| rows.push([name.into(), value]);
 
-    add(
-        "active",
-        format!("{}, in term {}", status.active, status.term),
-    );
+    let active = if lacks_leader(status) {
+        "none"
+    } else {
+        &status.active
+    };
+    add("active", format!("{active}, in term {}", status.term));
     for member in &status.members {
         let state = member.describe(status.committed_seq);
         add(&format!("member {}", member.name), state);

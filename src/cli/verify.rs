@@ -2,7 +2,7 @@
 
 use clap::Args;
 use embarcadero_server::maintenance::{self, VerifyReport};
-use embarcadero_storage::journal::damaged;
+use embarcadero_storage::journal::{CLUSTER_FILE, damaged};
 
 use super::DataDirFlag;
 use super::output::{self, counted};
@@ -49,7 +49,11 @@ impl VerifyCommandArgs {
         }
         if summary.problems > 0 {
             let problems = counted(summary.problems, "problem");
-            return Err(damaged(format!("found {problems}")));
+            let mut error = damaged(format!("found {problems}"));
+            if self.directory.disk()?.find(CLUSTER_FILE)?.is_some() {
+                error = error.with_help("restart this member, and it copies the leader's log");
+            }
+            return Err(error);
         }
         Ok(())
     }

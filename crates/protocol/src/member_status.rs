@@ -49,6 +49,10 @@ impl MemberHealth {
             synced_seq,
             ..
         } = self;
+        // A cluster does not know how far the journal of a member that is down goes.
+        if *state == MemberState::Down && *synced_seq == 0 {
+            return format!("{state} at {address}");
+        }
         let lag = committed.0.saturating_sub(*synced_seq);
         let disk = if self.disk_stalled {
             ", and its disk does not respond"

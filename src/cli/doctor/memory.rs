@@ -46,7 +46,9 @@ pub fn backing(server: &DoctorTargetServer) -> DoctorFinding {
             "set region.path to huge pages or /dev/shm",
         );
     }
-    let max_record = ByteSize(region.max_record.into());
+    // A member that does not lead has a small region, and its status has the leader's limit.
+    let served_limit = server.status.as_ref().map(|status| status.max_record);
+    let max_record = ByteSize(served_limit.unwrap_or(region.max_record).into());
     if max_record.0 < server.settings.max_batch.0 {
         return Note.found(
             format!("{description} has room for records of only {max_record}"),
@@ -215,7 +217,8 @@ pub fn left_regions(server: &DoctorTargetServer) -> DoctorFinding {
             continue;
         }
         if has_data_directory(&region) {
-            waiting += 1;
+            // A cluster's member holds a spare region ready, which has no incarnation yet.
+            waiting += usize::from(region.identity().incarnation != 0);
         } else {
             orphan_bytes += path.metadata().map_or(0, |metadata| metadata.size());
             orphans.push(format!("{path:?} of {:?}", region.data_dir()));
@@ -285,9 +288,13 @@ fn may_name_region(dir: &Path, region: &Region) -> bool {
         Ok(dir) => dir,
         Err(error) => return error.kind() != std::io::ErrorKind::NotFound,
     };
-    match RegionLocatorFile::read(&dir) {
+    let files = [
+        RegionLocatorFile::read(&dir),
+        RegionLocatorFile::read_standby(&dir),
+    ];
+    files.into_iter().any(|file| match file {
         Ok(Some(file)) => file.identity() == region.identity(),
         Ok(None) => false,
         Err(_) => true,
-    }
+    })
 }

@@ -158,7 +158,7 @@ fn nothing_is_acknowledged_or_read_without_a_majority() {
     cluster.await_status("it says why", |status| {
         status["durable_waits"]
             .as_str()
-            .is_some_and(|why| why.starts_with("1 of the 3 members"))
+            .is_some_and(|why| why.matches("is down").count() == 2)
     });
 
     // The majority goes on without the entry, which the former leader then removes.

@@ -2,6 +2,7 @@
 
 use crate::support::cluster::{ClusterProcesses, NAMES, state_of};
 use crate::support::process::{ChildProcess, TestServer};
+use crate::support::wait_until;
 
 #[test]
 fn members_are_added_and_removed_while_the_log_serves() {
@@ -38,6 +39,10 @@ fn members_are_added_and_removed_while_the_log_serves() {
         cluster.run(&["cluster", "remove", NAMES[member]]).ok();
         assert_eq!(state_of(&cluster.members[4].status(""), member), "");
     }
+    wait_until("the removed member says why it has no leader", || {
+        let status = cluster.members[0].run(&["status"]).stdout;
+        String::from_utf8_lossy(&status).contains("is not a member of the cluster")
+    });
     cluster.kill(0);
     cluster.run(&["handover", "e"]).ok();
     // Two of the three that remain are a majority.

@@ -31,12 +31,19 @@ fn status_metrics_and_doctor_show_a_member_that_is_down() {
             report.contains(&format!("{} is down", NAMES[down])),
             "{report}"
         );
+        // The follower's spare region is not left over.
+        let left_regions = report.lines().find(|line| line.contains("left_regions"));
+        let dir = cluster.members[follower].dir.to_str().unwrap();
+        assert!(!left_regions.unwrap().contains(dir), "{report}");
     }
     cluster.kill(leader);
     wait_until("the last member is not ready", || {
         get(&metrics[follower], "/ready").0 == 503
     });
     assert_eq!(get(&metrics[follower], "/live").0, 200);
+    cluster.members[follower]
+        .run(&["status"])
+        .fails(1, &["reaches no leader"]);
 }
 
 #[test]

@@ -610,7 +610,8 @@ impl BrokerPool {
     pub fn timeout_error(&self, timeout: Duration) -> Error {
         if self.any_connected().is_some() {
             let why = format!("the server has shown no sign of life for {timeout:?}");
-            return Error::new(ErrorCode::NoServer, why);
+            return Error::new(ErrorCode::NoServer, why)
+                .with_help("`embarcadero status` shows whether too few members are up");
         }
         let error = self.unreachable_after(timeout);
         if self.connections.iter().all(|it| it.error.is_none()) {
@@ -723,7 +724,7 @@ fn socket_error(error: &io::Error) -> Error {
     match error.kind() {
         ErrorKind::UnexpectedEof => outage("the broker has closed the connection"),
         ErrorKind::ConnectionRefused => outage("nothing listens there")
-            .with_help("start a broker with `embarcadero serve --listen`"),
+            .with_help("start a broker with `embarcadero serve --listen`, or see in the server's log what it waits for"),
         NOT_LOOPBACK => Error::invalid(format!("not sending the token in clear: {error}"))
             .with_help("turn TLS on with --tls-ca, or on a network that you trust pass --insecure"),
         ErrorKind::InvalidData => outage(&error.to_string())

@@ -457,7 +457,7 @@ impl TlsSocket {
                 }
                 rustls::Error::InvalidCertificate(
                     CertificateError::UnknownIssuer | CertificateError::BadSignature,
-                ) => "its TLS certificate is not signed by any that this client trusts (--tls-ca)"
+                ) => "its TLS certificate is not signed by any that this client trusts (--tls-ca, or on a member tls.ca)"
                     .into(),
                 error => format!("TLS has failed: {error}"),
             };

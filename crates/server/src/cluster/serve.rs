@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Instant;
 
 use embarcadero_client::Log;
-use embarcadero_io::net::UnixSocket;
+use embarcadero_io::net::{HostPort, UnixSocket};
 use embarcadero_io::{HEALTH_CHECK_INTERVAL, SharedMutex, cores};
 use embarcadero_protocol::admin::not_a_cluster;
 use embarcadero_protocol::{Error, ErrorCode, Result};
@@ -52,8 +52,8 @@ use crate::topology::SequencerTopology;
 /// The most threads on which Raft's reads and administrative lookups block.
 const BLOCKING_THREADS: usize = 32;
 
-/// A member of the cluster that the settings describe. It exists before the process's brokers, which
-/// pass it the other members' connections.
+/// A member of the cluster that the settings describe. It exists before the process's brokers,
+/// which pass it the other members' connections.
 pub struct ClusterServer {
     process: Arc<MemberProcess>,
     settings: Settings,
@@ -65,7 +65,8 @@ pub struct ClusterServer {
 }
 
 impl ClusterServer {
-    /// Checks the settings, and touches no file of the log. With `is_insecure`, members beyond loopback need no TLS.
+    /// Checks the settings, and touches no file of the log. With `is_insecure`, members beyond
+    /// loopback need no TLS.
     pub fn new(settings: &Settings, is_insecure: bool) -> Result<Self> {
         let resolved = settings.resolve();
         let cluster = resolved.cluster()?.ok_or_else(not_a_cluster)?;
@@ -92,6 +93,19 @@ impl ClusterServer {
             runtime: runtime.handle().clone(),
             owned_runtime: Some(runtime),
         })
+    }
+
+    /// Warns if none of the process's brokers has the port at which the other members call. That is
+    /// no error, since the port may be forwarded.
+    pub fn check_listen_addresses(&self, listen: &[String]) {
+        let cluster = &self.process.peers.settings;
+        let own = &cluster.members[&cluster.name];
+        let port = |address: &String| HostPort::parse(address).ok().map(|it| it.port);
+        if !listen.iter().any(|address| port(address) == port(own)) {
+            tracing::warn!(
+                "cluster.members has {own} for this member, but --listen has {listen:?}"
+            );
+        }
     }
 
     /// The gateway for this process's brokers.

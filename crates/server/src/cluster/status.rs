@@ -3,6 +3,7 @@
 use std::sync::Weak;
 use std::sync::atomic::Ordering::Relaxed;
 
+use embarcadero_protocol::ErrorCode;
 use embarcadero_protocol::member_status::{MemberHealth, MemberState};
 use embarcadero_protocol::status::Status;
 
@@ -73,16 +74,31 @@ fn complete_status(member: &RunningMember, status: &mut Status) {
     }
 
     let problem_of = |it: &MemberHealth| Some(format!("{} {}", it.name, it.journal_problem()?));
-    let problems: Vec<_> = status.members.iter().filter_map(problem_of).collect();
+    // Without a leader, no member counts as caught up.
+    let is_relevant = |it: &&MemberHealth| {
+        leader.is_some() || it.state == MemberState::Down || it.disk_full || it.disk_stalled
+    };
+    let relevant = status.members.iter().filter(is_relevant);
+    let problems: Vec<_> = relevant.filter_map(problem_of).collect();
     let working = status.members.len() - problems.len();
     let is_leader_stuck = status
         .members
         .iter()
         .any(|it| it.state == MemberState::Active && it.journal_problem().is_some());
-    status.durable_waits = if working < status.copies || is_leader_stuck {
+    let refusal = status.members.iter().find_map(|it| {
+        let error = member.peers.description(&it.name).err()?;
+        let why = format!(
+            "member {} refuses member {own_name}: {}",
+            it.name,
+            error.message()
+        );
+        (error.code() != ErrorCode::NoServer).then_some(why)
+    });
+    status.durable_waits = if leader.is_none() && refusal.is_some() {
+        refusal
+    } else if working < status.copies || is_leader_stuck {
         Some(format!(
-            "{working} of the {} members take entries, and a majority with the leader must: {}",
-            status.members.len(),
+            "a majority that includes the leader must take entries, but {}",
             problems.join(", ")
         ))
     } else if leader.is_none() {

@@ -154,6 +154,14 @@ impl ResolvedSettings {
                 "say which member it is with --member NAME",
             );
         };
+        if names.is_empty() {
+            return refuse(
+                format!(
+                    "{name:?} is not among cluster.members or committee.members, which are empty"
+                ),
+                "pass the members' settings with --config",
+            );
+        }
         let Some(own_slot) = names.iter().position(|&member| member == name) else {
             return refuse(
                 format!("{name:?} is not among committee.members, which are {names:?}"),

@@ -131,8 +131,8 @@ impl LocalLog {
             }
             if since.elapsed() > START_TIMEOUT {
                 let message = format!(
-                    "the server of {dir:?} is still starting, waits for its committee, or has had \
-                     its region deleted"
+                    "the server of {dir:?} is still starting, waits for the other members, or has \
+                     had its region deleted"
                 );
                 return Err(
                     Error::new(ErrorCode::NoServer, message).with_help("check the server's log")
