@@ -77,9 +77,11 @@ async fn answer(process: &MemberProcess, call: AdminCall, json: &[u8]) -> Result
                 Ok(()) => Ok(AdminReply::Done),
                 Err(_) if member.is_in_touch() => {
                     let name = member.peers.own_name();
-                    Err(unavailable(format_args!(
-                        "member {name:?} has not caught up with the leader"
-                    )))
+                    let mut why = format!("member {name:?} has not caught up with the leader");
+                    if member.describe().is_disk_full {
+                        why += ", since its disk is full";
+                    }
+                    Err(unavailable(why).with_help("read at another member"))
                 }
                 Err(_) => Err(member.no_leader_error()),
             }

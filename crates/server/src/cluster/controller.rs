@@ -120,6 +120,9 @@ impl MemberController {
 
     fn reason_to_copy(&self) -> Option<StopReason> {
         let member = &self.member;
+        if member.peers.lacks_room_for_copy() {
+            return None;
+        }
         if let Some(entry) = member.requests.lock().purged_entry {
             return Some(StopReason::LacksPurgedEntry(entry));
         }

@@ -25,12 +25,15 @@ use crate::settings::ResolvedSettings;
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const COPY_RETRY_INTERVAL: Duration = Duration::from_millis(100);
 /// Each attempt at a copy pauses the leader's retention, so a member without room tries seldom.
-const FULL_DISK_RETRY_INTERVAL: Duration = Duration::from_secs(60);
+const FULL_DISK_RETRY_INTERVAL: Duration = Duration::from_secs(30);
 /// The reason for a wait is logged once it has lasted for the delay, and then at the interval.
 const FIRST_REPORT_DELAY: Duration = Duration::from_secs(1);
 const REPORT_INTERVAL: Duration = Duration::from_secs(30);
 /// How long a member whose journal can still be opened waits for a leader to copy from.
 const RECOPY_TIMEOUT: Duration = Duration::from_secs(2);
+
+const ELECTION: &str = "the other members to elect a leader, whose log this member will copy; if \
+    a majority has lost its directories, see `embarcadero cluster recover`";
 
 /// Why a member cannot take part in Raft with its directory as it is.
 #[derive(Clone, Copy)]
@@ -58,7 +61,7 @@ pub struct Joiner<'a> {
 impl Joiner<'_> {
     /// Blocks until the directory has a new journal, or `is_cancelled` returns true. If the old
     /// journal can still be opened, this also returns when there is no leader to copy from, since
-    /// the others may need this member's vote.
+    /// the others may need this member's vote, or no room for a copy, which its retention may make.
     pub fn join(
         &self,
         reason: JoinReason,
@@ -102,11 +105,18 @@ impl Joiner<'_> {
             if log.is_some() {
                 self.require_no_other_log(leader.is_some())?;
             }
-            let waits_for = if let Some((leader, _)) = leader {
+            let waits_for = if leader.is_some() && peers.lacks_room_for_copy() {
+                "room for a copy of the log".into()
+            } else if let Some((leader, _)) = leader {
                 match receiver.copy_from(&leader, is_cancelled) {
                     Ok(_) => break,
                     Err(error) if error.code() == ErrorCode::DiskFull => {
-                        self.wait_for_room(&error, is_cancelled)?;
+                        tracing::error!(
+                            help = "free some space, or stop this member and empty its directory",
+                            "there is no room for a copy of the log: {}",
+                            error.message()
+                        );
+                        peers.postpone_copy(FULL_DISK_RETRY_INTERVAL);
                         continue;
                     }
                     Err(error) => {
@@ -118,7 +128,7 @@ impl Joiner<'_> {
                     }
                 }
             } else if directory == DirectoryContents::MemberFiles {
-                "the other members to elect a leader, whose log this member will copy".into()
+                ELECTION.into()
             } else {
                 match self.founding_members(node, directory) {
                     // The members of a running cluster call each other several times a second.
@@ -134,27 +144,6 @@ impl Joiner<'_> {
                 tracing::warn!("waiting for {waits_for}");
             }
             std::thread::sleep(POLL_INTERVAL);
-        }
-        Ok(())
-    }
-
-    /// Ends early if there is no leader, since the others may then need this member's vote.
-    fn wait_for_room(
-        &self,
-        error: &Error,
-        is_cancelled: &mut dyn FnMut() -> Result<bool>,
-    ) -> Result<()> {
-        tracing::error!(
-            help = "free some space, or stop this member and empty its directory",
-            "there is no room for a copy of the log: {}",
-            error.message()
-        );
-        let started = Instant::now();
-        while started.elapsed() < FULL_DISK_RETRY_INTERVAL
-            && self.process.peers.leader().is_some()
-            && !is_cancelled()?
-        {
-            std::thread::sleep(COPY_RETRY_INTERVAL);
         }
         Ok(())
     }
@@ -200,7 +189,7 @@ impl Joiner<'_> {
             let (node, directory) = match peers.description(name) {
                 _ if name == peers.own_name() => (node, directory),
                 Ok(other) if other.directory == DirectoryContents::MemberFiles => {
-                    return Err("the other members to elect a leader".into());
+                    return Err(ELECTION.into());
                 }
                 Ok(other) if other.members.addresses != *configured => {
                     return Err(format!("member {name} to have the same cluster.members"));

@@ -69,6 +69,7 @@ impl MemberProcess {
             directory,
             affiliation: self.peers.affiliation(),
             members: self.peers.own_list(),
+            is_disk_full: self.peers.lacks_room_for_copy(),
             ..MemberDescription::default()
         }
     }
@@ -206,11 +207,12 @@ impl RunningMember {
             relay_key: self.peers.relay_key,
             is_running: true,
             is_leader: is_in_touch && self.own_leadership().is_some(),
-            is_caught_up: applied.log_id.next_index() + CAUGHT_UP_ENTRIES >= committed,
+            is_caught_up: is_in_touch
+                && applied.log_id.next_index() + CAUGHT_UP_ENTRIES >= committed,
             is_prepared: self.standby.is_ready() && self.has_spare_region.load(Relaxed),
             is_leaving: self.is_leaving.load(Relaxed),
             is_damaged: self.requests.lock().damage.is_some(),
-            is_disk_full: self.health.is_full.load(Relaxed),
+            is_disk_full: self.health.is_full.load(Relaxed) || self.peers.lacks_room_for_copy(),
             is_disk_stalled: self.health.is_stalled.load(Relaxed),
             durable_seq: applied.position.seq,
         }

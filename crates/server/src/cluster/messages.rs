@@ -207,10 +207,12 @@ pub struct MemberDescription {
     pub members: MemberList,
     /// With this key, the member's broker accepts the publishers that other members relay.
     pub relay_key: u128,
-    /// Whether the member takes part in Raft. If not, all later fields are zero or false.
+    /// Whether the member takes part in Raft. If not, only `is_disk_full` of the later fields is
+    /// ever set.
     pub is_running: bool,
     /// Whether it is the leader, and in touch with a majority.
     pub is_leader: bool,
+    /// Whether it hears from the leader, and has nearly all committed entries.
     pub is_caught_up: bool,
     /// Whether it has the region and the state that it needs to order at once.
     pub is_prepared: bool,

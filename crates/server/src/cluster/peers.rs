@@ -49,6 +49,8 @@ struct PeerState {
     /// The last caller that has claimed to be in a cluster with this member, and when it called.
     last_cluster_caller: Option<(String, Instant)>,
     idle: BTreeMap<String, Vec<PeerConnection>>,
+    /// Set when a copy of the log has found the disk full.
+    next_copy_at: Option<Instant>,
 }
 
 /// The outcome of the last attempt to have a member describe itself.
@@ -127,6 +129,15 @@ impl Peers {
         state.own_list = list;
         // The connections may lead to old addresses, or have named another affiliation.
         state.idle.clear();
+    }
+
+    /// Records that this member has no room for a copy of the log, for this long.
+    pub fn postpone_copy(&self, delay: Duration) {
+        self.state.lock().next_copy_at = Some(Instant::now() + delay);
+    }
+
+    pub fn lacks_room_for_copy(&self) -> bool {
+        self.state.lock().next_copy_at > Some(Instant::now())
     }
 
     pub fn affiliation(&self) -> Affiliation {

@@ -13,8 +13,9 @@ use embarcadero_storage::journal::DiskSpace;
 use crate::cluster::types::{EntryGroup, EntryPayload, RaftEntry, Vote, size_of_entry};
 
 /// The margin is this part of the disk, up to `MAX_MARGIN`. It takes the entries that have been
-/// admitted and not yet written, and the snapshots and indexes of those.
-const MARGIN_DIVISOR: u64 = 8;
+/// admitted and not yet written, with their snapshots and indexes. After an election it also takes
+/// the groups that the last leader had in flight, which are up to about 20 MiB by default.
+const MARGIN_DIVISOR: u64 = 4;
 const MAX_MARGIN: u64 = 64 << 20;
 
 /// The bytes of entries that a member may still take. The atomics publish no other data.
@@ -60,15 +61,18 @@ impl SpaceBudget {
         let Some(last) = entries.iter().rfind(needs_room) else {
             return true;
         };
-        let mut overdraft = 0;
+        let bytes = entries.iter().map(size_of_entry).sum();
+        let mut threshold = 0;
         if last.log_id.leader_id != *leader.leader_id() {
-            overdraft = self.margin.load(Relaxed) * 3 / 4;
+            let overdraft = self.margin.load(Relaxed) * 3 / 4;
+            threshold = (bytes as i64 - overdraft as i64).min(0);
         }
-        self.admit(entries.iter().map(size_of_entry).sum(), overdraft)
+        self.admit(bytes, threshold)
     }
 
-    fn admit(&self, bytes: usize, overdraft: u64) -> bool {
-        let has_room = self.remaining.load(Relaxed) > -(overdraft as i64);
+    /// Takes `bytes` from the budget, if more than `threshold` remain.
+    fn admit(&self, bytes: usize, threshold: i64) -> bool {
+        let has_room = self.remaining.load(Relaxed) > threshold;
         if has_room {
             self.remaining.fetch_sub(bytes as i64, Relaxed);
         }
