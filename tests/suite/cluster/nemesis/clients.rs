@@ -1,5 +1,7 @@
 //! Clients that append and read through any member, and the check of their history.
 
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -83,6 +85,23 @@ fn parse(record: embarcadero::Record) -> LastRecord {
     )
 }
 
+struct ClientConnection {
+    log: Log,
+    publisher: Option<Publisher>,
+    /// A lookup waits for a majority. If each append had one first, hardly any append would reach a
+    /// leader that has just been cut off.
+    streams: BTreeMap<usize, Stream>,
+}
+
+impl ClientConnection {
+    fn stream(&mut self, number: usize) -> Result<Stream> {
+        if let Entry::Vacant(entry) = self.streams.entry(number) {
+            entry.insert(self.log.stream(&number.to_string())?);
+        }
+        Ok(self.streams[&number].clone())
+    }
+}
+
 /// One client, which makes one operation at a time.
 pub struct HistoryClient {
     pub id: u32,
@@ -95,7 +114,7 @@ pub struct HistoryClient {
 impl HistoryClient {
     /// Every other client names one member at a time, and so stays with a member that is cut off
     /// until it times out. The rest name all members.
-    fn connect(&mut self) -> Result<(Log, Option<Publisher>)> {
+    fn connect(&mut self) -> Result<ClientConnection> {
         let host = self.random.usize(..NAMES.len());
         let log = if self.id.is_multiple_of(2) {
             connect(
@@ -105,7 +124,11 @@ impl HistoryClient {
         } else {
             connect(0..NAMES.len(), Duration::from_secs(10))?
         };
-        Ok((log, None))
+        Ok(ClientConnection {
+            log,
+            publisher: None,
+            streams: BTreeMap::new(),
+        })
     }
 
     /// Repeats each operation until it has an answer, so that no outcome stays unknown. An append
@@ -127,16 +150,16 @@ impl HistoryClient {
                 let outcome = connection
                     .take()
                     .map_or_else(|| self.connect(), Ok)
-                    .and_then(|(log, mut publisher)| {
-                        // A handle from 64 failovers ago would be refused by a new `Log`.
-                        let handle = log.stream(&stream.to_string())?;
+                    .and_then(|mut open| {
+                        let handle = open.stream(stream)?;
+                        let ClientConnection { log, publisher, .. } = &mut open;
                         let action = if is_read {
                             let mut reader = log.reader().stream(&handle).last(1).open()?;
                             StreamAction::Read(reader.next().transpose()?.map_or((0, 0), parse))
                         } else {
-                            Self::append(&log, &mut publisher, &handle, value, expect)?
+                            Self::append(log, publisher, &handle, value, expect)?
                         };
-                        connection = Some((log, publisher));
+                        connection = Some(open);
                         Ok(action)
                     });
                 match outcome {
