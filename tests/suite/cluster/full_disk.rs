@@ -147,12 +147,16 @@ fn member_without_room_for_a_copy_says_so_applies_retention_and_tries_again() {
 
     let filler = volumes[2].root.join("filler");
     fs::write(&filler, vec![1; 55 << 20]).unwrap();
-    cluster.start_with(2, &["--set", "journal.retain_age=3s"]);
+    // The age is longer than the time between two attempts at a copy.
+    cluster.start_with(2, &["--set", "journal.retain_age=33s"]);
     cluster.await_line(2, "no room for a copy");
     cluster.await_status("the disk is known to be full", |it| full_disks(it) == 1);
     wait_until("the member's retention has run", || {
         cluster.members[2].segments().len() <= 2
     });
     fs::remove_file(filler).unwrap();
+    cluster.settle();
+    cluster.start(2);
+    cluster.publish(b"last\n");
     cluster.stop_and_compare();
 }

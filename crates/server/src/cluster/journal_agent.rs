@@ -29,7 +29,7 @@ pub struct MemberJournalAgent {
     clock: ServerClock,
     /// With retention by age, a new segment is started once the last one is this old.
     max_segment_age: Option<Duration>,
-    idle: LogIdleTimer,
+    pub idle: LogIdleTimer,
     /// When the agent last had work. `None` once the buffers have been freed.
     worked_at: Option<MonotonicTime>,
     disk_full: DiskFullBackoff,

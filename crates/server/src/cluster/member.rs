@@ -199,6 +199,8 @@ impl RunningMember {
         let is_in_touch = self.is_in_touch();
         let committed = self.with_metrics(|metrics| metrics.cluster_committed.next_index());
         let applied = self.progress.applied();
+        let needs_copy = self.requests.lock().purged_entry.is_some();
+        let waits_for_room = needs_copy && self.peers.lacks_room_for_copy();
         MemberDescription {
             node: self.node(),
             directory: DirectoryContents::MemberFiles,
@@ -212,7 +214,7 @@ impl RunningMember {
             is_prepared: self.standby.is_ready() && self.has_spare_region.load(Relaxed),
             is_leaving: self.is_leaving.load(Relaxed),
             is_damaged: self.requests.lock().damage.is_some(),
-            is_disk_full: self.health.is_full.load(Relaxed) || self.peers.lacks_room_for_copy(),
+            is_disk_full: self.health.is_full.load(Relaxed) || waits_for_room,
             is_disk_stalled: self.health.is_stalled.load(Relaxed),
             durable_seq: applied.position.seq,
         }

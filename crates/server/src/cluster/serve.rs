@@ -37,7 +37,7 @@ use super::storage::{
 };
 use super::{calls, membership, peer_monitor, peer_server};
 use crate::broker::{FileDescriptorConsumer, PeerGateway};
-use crate::clock::ServerClock;
+use crate::clock::{LogIdleTimer, ServerClock};
 use crate::data_dir::DataDirLock;
 use crate::main_loop::{LifecycleHooks, serve};
 use crate::persistence::{IndexAgent, SnapshotAgent};
@@ -59,9 +59,19 @@ pub struct ClusterServer {
     settings: Settings,
     resolved: ResolvedSettings,
     topology: SequencerTopology,
+    clock: ServerClock,
+    /// These outlive a restart of Raft. Otherwise a member that keeps failing to copy the log would
+    /// never see its own records expire.
+    idle_timers: SharedMutex<IdleTimers>,
     runtime: Handle,
     /// `None` only while the server is dropped.
     owned_runtime: Option<Runtime>,
+}
+
+#[derive(Default)]
+struct IdleTimers {
+    journal: LogIdleTimer,
+    snapshot: LogIdleTimer,
 }
 
 impl ClusterServer {
@@ -90,6 +100,8 @@ impl ClusterServer {
             settings: settings.clone(),
             resolved,
             topology,
+            clock: ServerClock::new(),
+            idle_timers: SharedMutex::default(),
             runtime: runtime.handle().clone(),
             owned_runtime: Some(runtime),
         })
@@ -321,7 +333,8 @@ impl ClusterServer {
         PipelineBuilder::prepare(&mut replayed.state, limits)?;
         let index = IndexAgent::new(catalog.clone())?;
 
-        let clock = ServerClock::new();
+        let clock = &self.clock;
+        let idle_timers = std::mem::take(&mut *self.idle_timers.lock());
         let journal_backend = journal.writer.backend_name();
         let applier = EntryApplier::new(
             log.clone(),
@@ -332,8 +345,9 @@ impl ClusterServer {
         let (progress, standby) = (applier.progress.clone(), applier.standby.clone());
         let (metadata, recent_entries) = (applier.metadata.clone(), applier.recent_entries.clone());
         let writer = RaftLogWriter::new(journal, log.clone());
-        let journal_agent =
+        let mut journal_agent =
             MemberJournalAgent::new(writer, applier, clock.clone(), settings.max_segment_age());
+        journal_agent.idle = idle_timers.journal;
         let health = journal_agent.health.clone();
         let journal_agent = SharedMutex::new(journal_agent);
         let spare_cores = self.topology.spare_cores(settings);
@@ -364,7 +378,7 @@ impl ClusterServer {
             member: member.clone(),
             runtime: self.runtime.clone(),
         };
-        let snapshot = SnapshotAgent::new(
+        let mut snapshot = SnapshotAgent::new(
             catalog,
             recent_entries,
             metadata.clone(),
@@ -372,6 +386,7 @@ impl ClusterServer {
             settings,
             replayed.snapshot_segment,
         );
+        snapshot.idle = idle_timers.snapshot;
         let maintenance = SharedMutex::new(MemberMaintenance::new(
             snapshot,
             member.clone(),
@@ -404,13 +419,17 @@ impl ClusterServer {
             member.peers.own_name(),
             member.progress.applied().position.seq,
         );
-        let outcome = spawn_maintenance_threads(&mut threads, &maintenance, index, &member, &clock)
+        let outcome = spawn_maintenance_threads(&mut threads, &maintenance, index, &member, clock)
             .and_then(|()| controller.run(&threads, hooks));
 
         self.process.running.send_replace(None);
         tasks.abort();
         member.leader.send_replace(None);
         threads.stop(|| {});
+        *self.idle_timers.lock() = IdleTimers {
+            journal: std::mem::take(&mut journal_agent.lock().idle),
+            snapshot: std::mem::take(&mut maintenance.lock().snapshot.idle),
+        };
         journal_agent.lock().abandon_writes();
         // Raft has stopped either way, and an error only repeats why.
         let _ = self.runtime.block_on(member.raft.shutdown());

@@ -89,7 +89,7 @@ pub struct SnapshotAgent {
     catalog: Arc<SegmentListWriter>,
     recent_entries: SharedMutex<RecentEntryBuffer>,
     metadata: SharedMutex<MetadataState>,
-    idle: LogIdleTimer,
+    pub(crate) idle: LogIdleTimer,
     users: Box<dyn JournalUsers>,
     limits: SequencerLimits,
     segment_size: u64,
