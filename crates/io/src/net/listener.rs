@@ -1,6 +1,6 @@
 //! Accepts TCP connections for a broker or a delegation member, with or without TLS.
 
-use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
+use std::io::{self, ErrorKind, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -8,6 +8,7 @@ use embarcadero_protocol::{Error, Result};
 use embarcadero_shm::fork::CloseOnFork;
 use nix::sys::socket::{self, Backlog};
 
+use super::stream_socket::StreamSocket;
 use super::tls::{TlsAcceptor, TlsConnector};
 use super::{HostPort, Socket, configure_socket, handshake};
 use crate::tcp::TcpInfo;
@@ -120,7 +121,7 @@ impl Listener {
     fn configure(&self, socket: CloseOnFork<TcpStream>) -> io::Result<IncomingConnection<'_>> {
         configure_socket(socket.get()?)?;
         Ok(IncomingConnection {
-            socket: ConnectedSocket(socket),
+            socket: StreamSocket(socket),
             tls: self.tls.as_ref(),
         })
     }
@@ -145,7 +146,7 @@ fn accept(listener: &CloseOnFork<TcpListener>) -> io::Result<(CloseOnFork<TcpStr
 
 /// A connection that has been accepted, and that the server has yet to establish or refuse.
 pub struct IncomingConnection<'a> {
-    socket: ConnectedSocket,
+    socket: StreamSocket<TcpStream>,
     tls: Option<&'a TlsAcceptor>,
 }
 
@@ -181,43 +182,14 @@ pub fn connected_socket(
     tls: Option<&TlsConnector>,
 ) -> io::Result<Box<dyn Socket>> {
     configure_socket(&stream)?;
-    let socket = Box::new(ConnectedSocket(CloseOnFork::open(|| Ok(stream))?));
+    let socket = Box::new(StreamSocket(CloseOnFork::open(|| Ok(stream))?));
     match tls {
         Some(tls) => tls.connect(host, socket),
         None => Ok(socket),
     }
 }
 
-/// One end of an established TCP connection.
-struct ConnectedSocket(CloseOnFork<TcpStream>);
-
-impl Read for ConnectedSocket {
-    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        self.0.get()?.read(into)
-    }
-
-    /// The default method fills only the first buffer, and callers would take that short read to
-    /// mean that the socket is empty.
-    fn read_vectored(&mut self, parts: &mut [IoSliceMut]) -> io::Result<usize> {
-        self.0.get()?.read_vectored(parts)
-    }
-}
-
-impl Write for ConnectedSocket {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.get()?.write(bytes)
-    }
-
-    fn write_vectored(&mut self, parts: &[IoSlice]) -> io::Result<usize> {
-        self.0.get()?.write_vectored(parts)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-impl Socket for ConnectedSocket {
+impl Socket for StreamSocket<TcpStream> {
     fn raw_fd(&self) -> Option<BorrowedFd<'_>> {
         self.0.get().ok().map(AsFd::as_fd)
     }

@@ -10,6 +10,7 @@ mod framed_socket;
 pub mod handshake;
 #[cfg(feature = "tls")]
 mod listener;
+mod stream_socket;
 #[cfg(feature = "tls")]
 pub mod tls;
 mod unix;

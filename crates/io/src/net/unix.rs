@@ -1,7 +1,7 @@
 //! Connections over a Unix socket, on which a cluster's member relays publishers to its leader.
 
 use std::hash::{BuildHasher, RandomState};
-use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::io;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
@@ -9,39 +9,16 @@ use std::sync::Arc;
 
 use embarcadero_shm::fork::CloseOnFork;
 
+use super::stream_socket::StreamSocket;
 use super::{BrokerNetwork, Dialer, MultiThreadEpoll, ProgressWaitHandle, Socket};
 
-/// One end of a connection over a Unix socket. A forked child does not keep it.
-pub struct UnixSocket(CloseOnFork<UnixStream>);
+/// One end of a connection over a Unix socket.
+pub type UnixSocket = StreamSocket<UnixStream>;
 
 impl UnixSocket {
     pub fn new(stream: CloseOnFork<UnixStream>) -> io::Result<Self> {
         stream.get()?.set_nonblocking(true)?;
         Ok(Self(stream))
-    }
-}
-
-impl Read for UnixSocket {
-    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        self.0.get()?.read(into)
-    }
-
-    fn read_vectored(&mut self, parts: &mut [IoSliceMut]) -> io::Result<usize> {
-        self.0.get()?.read_vectored(parts)
-    }
-}
-
-impl Write for UnixSocket {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.get()?.write(bytes)
-    }
-
-    fn write_vectored(&mut self, parts: &[IoSlice]) -> io::Result<usize> {
-        self.0.get()?.write_vectored(parts)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }
 
