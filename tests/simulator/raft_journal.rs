@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use embarcadero_protocol::{Entry, LaneHeaderPosition, LaneId, LogTimestamp, PayloadRef, crc32c};
-use embarcadero_server::cluster::storage::{AppliedPoint, MemberState, RaftJournal};
+use embarcadero_server::cluster::storage::{AppliedPoint, RaftJournal, StoredMemberState};
 use embarcadero_server::cluster::types::{
     EntryGroup, EntryPayload, LeaderId, LogId, RaftEntry, Vote,
 };
@@ -41,7 +41,7 @@ impl ModelledMember {
         let disk = SimulatedDisk::new(random.fork());
         let shared: Arc<dyn Disk> = Arc::new(disk.clone());
         SegmentListWriter::open(&shared, 1).unwrap();
-        MemberState::new(1, 0, "a", 1, AppliedPoint::default())
+        StoredMemberState::new(1, 0, "a", 1, AppliedPoint::default())
             .write(&disk)
             .unwrap();
         Self {
@@ -63,7 +63,7 @@ impl ModelledMember {
     /// Recovers the journal, and compares it with the promises.
     fn open(&mut self) {
         let disk: Arc<dyn Disk> = Arc::new(self.disk.clone());
-        let state = MemberState::read(&*disk).unwrap().unwrap();
+        let state = StoredMemberState::read(&*disk).unwrap().unwrap();
         let voted_term = state.vote.map_or(0, |vote| vote.leader_id().term);
         assert!(
             (self.voted_term..=self.term).contains(&voted_term),

@@ -20,7 +20,7 @@ use super::messages::{
     CopyEnd, PeerConnection, PeerReply, PeerRequest, unexpected_message, within,
 };
 use super::peers::Peers;
-use super::storage::{MemberState, SYNCED_FILE};
+use super::storage::{SYNCED_FILE, StoredMemberState};
 use super::types::{NodeId, Vote, unavailable};
 
 /// The chunks that are read from disk at once.
@@ -194,7 +194,7 @@ impl CopyReceiver<'_> {
         let least_vote = last_leader.map(|leader| Vote::new(leader.term, leader.node_id));
         let name = self.peers.own_name();
         let mut state =
-            MemberState::new(end.cluster, self.node, name, end.next_segment, end.applied);
+            StoredMemberState::new(end.cluster, self.node, name, end.next_segment, end.applied);
         state.vote = if self.vote >= least_vote {
             self.vote
         } else {

@@ -16,7 +16,7 @@ use tokio::runtime::Handle;
 use super::copy::CopyReceiver;
 use super::member::{JoiningMember, MemberProcess};
 use super::messages::{Affiliation, DirectoryContents};
-use super::storage::{AppliedPoint, MemberState};
+use super::storage::{AppliedPoint, StoredMemberState};
 use super::types::{LeaderId, LogId, MemberNode, Membership, NodeId, StoredMembership, Vote};
 use crate::recovery::RecoveredJournal;
 use crate::region_lifecycle::random_id;
@@ -260,7 +260,7 @@ impl Joiner<'_> {
         };
         let first_segment = journal.catalog.journal().manifest.last_segment;
         let name = self.process.peers.own_name();
-        let mut state = MemberState::new(random_id()?, node, name, first_segment, applied);
+        let mut state = StoredMemberState::new(random_id()?, node, name, first_segment, applied);
         state.founded_at = Some(journal.writer.end().seq);
         state.write(&**self.disk)?;
         tracing::info!(

@@ -111,7 +111,7 @@ pub struct RunningMember {
     pub progress: Arc<AppliedProgress>,
     pub standby: Arc<StandbyState>,
     pub health: Arc<JournalHealth>,
-    /// See [`MemberState::founded_at`](super::storage::MemberState::founded_at).
+    /// See [`StoredMemberState::founded_at`](super::storage::StoredMemberState::founded_at).
     pub founded_at: Option<u64>,
 
     /// `None` during an election. A leader that has been cut off stays here until another is known.

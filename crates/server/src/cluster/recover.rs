@@ -13,7 +13,7 @@ use embarcadero_storage::replication::finish_pending;
 
 use super::messages::MemberList;
 use super::regions::remove_leftover_regions;
-use super::storage::{MemberState, SYNCED_FILE, last_raft_entry};
+use super::storage::{SYNCED_FILE, StoredMemberState, last_raft_entry};
 
 /// A locked member's directory, and what it holds. Whatever is damaged is `None`.
 pub struct ClusterRecovery {
@@ -42,7 +42,7 @@ impl ClusterRecovery {
                 "{dir:?} does not belong to a cluster's member"
             )));
         }
-        let state = MemberState::read(&*disk).ok().flatten();
+        let state = StoredMemberState::read(&*disk).ok().flatten();
         let journal = ReadOnlyJournal::open(&disk).ok().flatten();
         let tail = journal
             .as_ref()

@@ -33,7 +33,7 @@ use super::peers::Peers;
 use super::raft_network::RaftNetwork;
 use super::regions::{RegionBuilder, SpareRegion, remove_leftover_regions};
 use super::storage::{
-    JournalLogStore, JournalStateMachine, MemberState, RaftJournal, RaftLog, RaftLogWriter,
+    JournalLogStore, JournalStateMachine, RaftJournal, RaftLog, RaftLogWriter, StoredMemberState,
 };
 use super::{calls, membership, peer_monitor, peer_server};
 use crate::broker::{FileDescriptorConsumer, PeerGateway};
@@ -263,7 +263,7 @@ impl ClusterServer {
     fn recover(&self, disk: &Arc<dyn Disk>) -> Result<RecoveredMember> {
         let peers = &self.process.peers;
         *self.process.joining.lock() = JoiningMember::default();
-        let state = MemberState::read(&**disk)?.expect("the directory is locked");
+        let state = StoredMemberState::read(&**disk)?.expect("the directory is locked");
         if state.name != peers.own_name() {
             let why = format!(
                 "{:?} belongs to member {:?}, and not to {:?}",

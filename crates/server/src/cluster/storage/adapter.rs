@@ -260,7 +260,7 @@ mod tests {
     use tempfile::TempDir;
 
     use super::*;
-    use crate::cluster::storage::{AppliedPoint, MemberState, RaftJournal, RaftLogWriter};
+    use crate::cluster::storage::{AppliedPoint, RaftJournal, RaftLogWriter, StoredMemberState};
     use crate::thread_group::ThreadGroup;
 
     /// Builds stores on a real directory, with segments of a few entries each.
@@ -279,7 +279,7 @@ mod tests {
             let dir = tempfile::tempdir().unwrap();
             let disk: Arc<dyn Disk> = Arc::new(Directory::open(dir.path()).unwrap());
             SegmentListWriter::open(&disk, 1).unwrap();
-            let state = MemberState::new(1, 0, "a", 1, AppliedPoint::default());
+            let state = StoredMemberState::new(1, 0, "a", 1, AppliedPoint::default());
             let backend = Box::new(PwriteBackend::default());
             let (journal, term_ends) = RaftJournal::open(&disk, state, backend, 512).unwrap();
             let log = Arc::new(RaftLog::new(journal.files.clone(), term_ends, None));

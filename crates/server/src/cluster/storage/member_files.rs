@@ -22,7 +22,7 @@ const FORMAT: VersionedFileCodec = VersionedFileCodec::new(*b"EMBRCCLU");
 
 /// The contents of the file `cluster`.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct MemberState {
+pub struct StoredMemberState {
     /// Chosen at random when the cluster is founded.
     pub cluster: u128,
     pub node: NodeId,
@@ -50,7 +50,7 @@ pub struct AppliedPoint {
     pub membership: StoredMembership,
 }
 
-impl MemberState {
+impl StoredMemberState {
     /// The state of a member whose Raft log is empty, and begins after `applied`.
     pub fn new(
         cluster: u128,
@@ -119,7 +119,10 @@ impl RaftEntryMark {
 }
 
 /// The last Raft entry that a member has on disk.
-pub fn last_raft_entry(journal: &ReadOnlyJournal, state: &MemberState) -> Result<Option<LogId>> {
+pub fn last_raft_entry(
+    journal: &ReadOnlyJournal,
+    state: &StoredMemberState,
+) -> Result<Option<LogId>> {
     let applied = state.applied.log_id;
     let end = JournalTail::read(journal, 0)?.location();
     let mut cursor = seek_entry(journal, state.first_segment, applied.map(|id| id.index))?;
@@ -147,11 +150,11 @@ pub struct MemberFiles {
     pub cluster: u128,
     pub node: NodeId,
     first_segment: u64,
-    state: SharedMutex<MemberState>,
+    state: SharedMutex<StoredMemberState>,
 }
 
 impl MemberFiles {
-    pub(super) fn new(catalog: Arc<SegmentListWriter>, state: MemberState) -> Self {
+    pub(super) fn new(catalog: Arc<SegmentListWriter>, state: StoredMemberState) -> Self {
         Self {
             catalog,
             cluster: state.cluster,
@@ -162,7 +165,7 @@ impl MemberFiles {
     }
 
     /// The file `cluster` as it is on disk.
-    pub fn state(&self) -> MemberState {
+    pub fn state(&self) -> StoredMemberState {
         self.state.lock().clone()
     }
 
@@ -198,7 +201,11 @@ impl MemberFiles {
         Ok((state.applied.clone(), location))
     }
 
-    fn update(&self, state: &mut MemberState, change: impl FnOnce(&mut MemberState)) -> Result<()> {
+    fn update(
+        &self,
+        state: &mut StoredMemberState,
+        change: impl FnOnce(&mut StoredMemberState),
+    ) -> Result<()> {
         let mut changed = state.clone();
         change(&mut changed);
         changed.write(self.catalog.journal().disk())?;
@@ -308,7 +315,7 @@ mod tests {
             position: LogPosition::default(),
             membership: StoredMembership::new(Some(log_id), membership),
         };
-        let mut state = MemberState::new(5, 7, "a", 2, applied);
+        let mut state = StoredMemberState::new(5, 7, "a", 2, applied);
         state.vote = Some(Vote::new_committed(3, 7));
         let expected = b"\x05\x07\x01a\x01\x03\x07\x01\x02\x01\x03\x07\x09\x01\x03\x07\x09\0\0\0\
             \x01\x03\x07\x09\x01\x01\x07\x01\x07\x01a\x03h:1\0\0";

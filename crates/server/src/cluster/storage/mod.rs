@@ -18,6 +18,6 @@ mod space_budget;
 
 pub(super) use adapter::{JournalLogStore, JournalStateMachine};
 pub(super) use log_writer::RaftLogWriter;
-pub use member_files::{AppliedPoint, MemberFiles, MemberState, last_raft_entry};
+pub use member_files::{AppliedPoint, MemberFiles, StoredMemberState, last_raft_entry};
 pub use raft_journal::{RaftJournal, SYNCED_FILE};
 pub(super) use raft_log::RaftLog;

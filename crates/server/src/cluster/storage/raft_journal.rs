@@ -12,7 +12,7 @@ use embarcadero_storage::journal::{
     SegmentListWriter, damaged, journal_missing, write_failed,
 };
 
-use super::member_files::{MemberFiles, MemberState, RaftEntryMark};
+use super::member_files::{MemberFiles, RaftEntryMark, StoredMemberState};
 use crate::cluster::types::{EntryPayload, LogId, RaftEntry};
 
 /// Has the index of the last Raft entry that has been synced. Without it, damage to the last write
@@ -38,7 +38,7 @@ impl RaftJournal {
     /// `DAMAGED` if an entry that was on disk is missing.
     pub fn open(
         disk: &Arc<dyn Disk>,
-        state: MemberState,
+        state: StoredMemberState,
         backend: Box<dyn JournalWriteBackend>,
         segment_size: u64,
     ) -> Result<(Self, Vec<LogId>)> {
