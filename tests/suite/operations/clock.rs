@@ -25,14 +25,15 @@ struct FakeWallClock {
 
 impl FakeWallClock {
     fn new(site: &TestServer) -> Option<Self> {
-        let mut faketime = Command::new("faketime");
-        let Ok(output) = faketime
-            .args(["-m", "-f", "+0", "printenv", "LD_PRELOAD"])
-            .output()
-        else {
-            skip("faketime", "faketime is not installed");
+        // A killed server leaves files that are named by its process id, and `faketime` fails if it
+        // gets the same id.
+        let script = "rm -f /dev/shm/sem.faketime_sem_$$ /dev/shm/faketime_shm_$$
+                      exec faketime -m -f +0 printenv LD_PRELOAD";
+        let output = Command::new("sh").args(["-c", script]).output().unwrap();
+        if !output.status.success() {
+            skip("faketime", String::from_utf8_lossy(&output.stderr));
             return None;
-        };
+        }
         let library = String::from_utf8(output.stdout).unwrap().trim().to_owned();
         Some(Self {
             library,

@@ -99,13 +99,7 @@ impl CommitteeProcesses {
 
     #[track_caller]
     pub fn await_line(&mut self, member: usize, phrase: &str) {
-        let server = self.members[member].server();
-        wait_until(phrase, || {
-            let has_ended = server.has_ended();
-            let has_said_so = server.stderr().contains(phrase);
-            assert!(has_said_so || !has_ended, "the member has ended");
-            has_said_so
-        });
+        self.members[member].await_line(phrase);
     }
 
     /// Waits for a status that `holds`, through any member that runs.

@@ -235,6 +235,18 @@ impl TestServer {
         server.stderr()
     }
 
+    /// Waits until the running server has logged `phrase`.
+    #[track_caller]
+    pub fn await_line(&mut self, phrase: &str) {
+        let server = self.server();
+        wait_until(phrase, || {
+            let has_ended = server.has_ended();
+            let has_said_so = server.stderr().contains(phrase);
+            assert!(has_said_so || !has_ended, "the server has ended");
+            has_said_so
+        });
+    }
+
     /// Kills the server, and deletes its region as a reboot would.
     pub fn lose_region(&mut self) {
         self.server = None;
