@@ -12,6 +12,7 @@ use embarcadero_storage::journal::{Directory, Disk, ReadOnlyJournal};
 use nix::sys::signal::{SIGCONT, SIGSTOP};
 use serde_json::json;
 
+use crate::support::hang::HungFile;
 use crate::support::network::{ServerWithBrokers, client, on_both_backends};
 use crate::support::process::TestServer;
 use crate::support::proxy::{FaultyProxy, ProxyFaultRates};
@@ -399,7 +400,7 @@ fn broker_that_does_not_keep_up_is_given_little() {
 
 #[test]
 fn ordered_publisher_and_reader_are_told_what_was_lost_with_the_region() {
-    let mut cluster = ServerWithBrokers::start(2, &[]);
+    let mut cluster = ServerWithBrokers::start(2, &["journal.segment_size=64KiB"]);
     let mut publisher = cluster.log().publisher().ack(Ack::Ordered).open().unwrap();
     let mut reader = cluster
         .log()
@@ -413,20 +414,17 @@ fn ordered_publisher_and_reader_are_told_what_was_lost_with_the_region() {
         .and_then(|_| publisher.flush())
         .unwrap();
     cluster.site.stop();
-    let backup = cluster.site.dir.with_file_name("before");
-    cluster.site.run(&["backup", backup.to_str().unwrap()]).ok();
     cluster.serve();
+
+    // The second record needs a new segment, and so never reaches the disk.
+    let hang = HungFile::writes_of(&cluster.site);
     publisher
-        .send(b"2")
+        .send(&[b'2'; 100_000])
         .and_then(|_| publisher.flush())
         .unwrap();
     assert_eq!(reader.by_ref().take(2).count(), 2);
-
-    // Restoring the backup simulates a crash in which the second record never reached the disk.
     cluster.site.lose_region();
-    for file in std::fs::read_dir(&backup).unwrap().map(Result::unwrap) {
-        std::fs::copy(file.path(), cluster.site.dir.join(file.file_name())).unwrap();
-    }
+    drop(hang);
     cluster.serve();
     let error = publisher
         .send(b"3")
