@@ -56,6 +56,8 @@ pub use embarcadero_protocol::admin::{
     ClientInfo, ClientState, ClientStream, CursorInfo, SuspendedMember, TokenInfo, TokenKind,
 };
 #[doc(inline)]
+pub use embarcadero_protocol::attributes::{NewRecord, RecordHeader, RecordHeaders, RecordView};
+#[doc(inline)]
 pub use embarcadero_protocol::status::Status;
 #[doc(inline)]
 pub use embarcadero_protocol::{

@@ -51,6 +51,7 @@ impl<'a> InputLine<'a> {
         &self.padded[..self.len]
     }
 
+    /// The batch must have no record with attributes.
     #[inline(always)]
     pub fn add_to(self, batch: &mut Batch) {
         records::append_first(&mut batch.framed, self.padded, self.len);
@@ -87,6 +88,8 @@ pub struct LineSplitter {
     /// With `None`, the whole input is one record.
     delimiter: Option<u8>,
     max_record: usize,
+    /// Larger than `max_record` if the lines are JSON.
+    pub max_line: usize,
     buffer: Vec<u8>,
     /// The length of the unfinished record at the start of the buffer.
     partial_len: usize,
@@ -106,6 +109,7 @@ impl LineSplitter {
             input,
             delimiter,
             max_record,
+            max_line: max_record,
             buffer: Vec::new(),
             partial_len: 0,
             records: 0,
@@ -176,7 +180,7 @@ impl LineSplitter {
 
     #[inline]
     fn check_length(&self, len: usize) -> Result<()> {
-        if len <= self.max_record {
+        if len <= self.max_line {
             Ok(())
         } else {
             Err(self.too_long())

@@ -19,6 +19,8 @@ mod output;
 mod progress_bar;
 mod publish;
 mod read;
+mod record_input;
+mod record_json;
 mod repair;
 mod resume;
 mod serve;

@@ -1,5 +1,6 @@
 //! `publish`: publishes one record for each line of the input.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -9,11 +10,13 @@ use embarcadero_client::TOO_LARGE_HELP;
 use embarcadero_protocol::{ServerPolicyForClients, StreamId, records};
 
 use super::lines::{self, InputLine, LineSplitter};
+use super::record_input::{RecordInputFlags, RecordParser};
 use super::resume::{self, ResumeInputChecker};
 use super::target::find_stream;
 use super::{TargetLogFlags, exit_with_usage_error, output};
 use crate::{
-    Ack, Batch, Error, ErrorCode, Log, Order, Publisher, PublisherBuilder, Result, StreamSeq,
+    Ack, Batch, Error, ErrorCode, Log, NewRecord, Order, Publisher, PublisherBuilder, Result,
+    Stream, StreamSeq,
 };
 
 const BATCH_SIZE: usize = 64 << 10;
@@ -63,6 +66,8 @@ pub struct PublishCommandArgs {
     /// How long to wait for a free lane, or for a server that is down or does not respond
     #[arg(long, value_name = "T", default_value = "30s", value_parser = humantime::parse_duration)]
     timeout: Duration,
+    #[command(flatten)]
+    records: RecordInputFlags,
     /// Publish the whole input as one record
     #[arg(long, conflicts_with = "null")]
     whole: bool,
@@ -109,6 +114,14 @@ impl PublishCommandArgs {
                 "--resume needs Order 5, in which the log holds a prefix of the input",
             );
         }
+        if self.records.is_json() && self.records.sets_attributes() {
+            exit_with_usage_error(
+                "with --input json, each line has its own record key and headers",
+            );
+        }
+        if self.records.is_json() && self.resume {
+            exit_with_usage_error("--resume is for one stream, and JSON lines may name several");
+        }
         let log = self.target.open_within(self.timeout)?;
         let policy = log.policy()?;
         if self.resume && !policy.has_journal {
@@ -126,11 +139,9 @@ impl PublishCommandArgs {
         } else {
             Some(b'\n')
         };
-        let lines = LineSplitter::new(
-            lines::open(&self.file)?,
-            delimiter,
-            policy.max_record as usize,
-        );
+        let max_record = policy.max_record as usize;
+        let mut lines = LineSplitter::new(lines::open(&self.file)?, delimiter, max_record);
+        lines.max_line = self.records.max_line(max_record);
         let mut builder = log.publisher().order(self.order).timeout(self.timeout);
         if let Some(stream) = &stream {
             builder = builder.stream(stream);
@@ -159,6 +170,17 @@ impl PublishCommandArgs {
         self.key.is_some() || self.expect.is_some()
     }
 
+    fn require_own_stream(&self, named: Option<&str>) -> Result<()> {
+        match named {
+            Some(name) if name != self.stream => Err(Error::invalid(format!(
+                "it is for the stream {name:?}, but with --key or --expect the input is one batch \
+                 for --stream {:?}",
+                self.stream
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     /// Publishes the input as one batch.
     fn publish_one_batch(
         &self,
@@ -167,8 +189,18 @@ impl PublishCommandArgs {
         policy: ServerPolicyForClients,
     ) -> Result<PublishSummary> {
         let mut batch = Batch::new();
+        let mut parser = self.records.parser();
         let mut add = |line: InputLine| {
-            line.add_to(&mut batch);
+            match &mut parser {
+                None => line.add_to(&mut batch),
+                Some(parser) => {
+                    parser.parse(line.bytes(), |record, stream| {
+                        self.require_own_stream(stream)?;
+                        checked_len(record, policy)?;
+                        batch.push_record(record)
+                    })?;
+                }
+            }
             if batch.size() > policy.max_batch() {
                 let why = format!(
                     "with --key or --expect the input is one batch, and it is over the limit of {} \
@@ -215,7 +247,7 @@ impl PublishCommandArgs {
         policy: ServerPolicyForClients,
     ) -> Result<PublishSummary> {
         let has_checkpoint = self.client.is_some() && policy.has_journal;
-        let is_resumable = self.order == Order::Strict;
+        let is_resumable = self.order == Order::Strict && !self.records.is_json();
         if has_checkpoint && !self.resume {
             builder = builder.checkpoint(ResumeInputChecker::initial_checkpoint(is_resumable));
         }
@@ -247,12 +279,20 @@ impl PublishCommandArgs {
             progress,
             batch: Batch::new(),
             batch_size: BATCH_SIZE.min(policy.max_batch()),
+            policy,
             sent: 0,
+            streams: InputStreams {
+                log: log.clone(),
+                own: self.stream.clone(),
+                others: HashMap::new(),
+            },
+            batch_stream: None,
         };
-        let published = line_publisher.publish_all(lines);
+        let published = line_publisher.publish_all(lines, self.records.parser());
         let LinePublisher {
             mut publisher,
             sent,
+            streams,
             ..
         } = line_publisher;
         // Wait even after bad input, so that the error can say how many records were committed.
@@ -267,7 +307,7 @@ impl PublishCommandArgs {
                 "{records} of the {sent} records read were committed{earlier}"
             )));
         }
-        let (first_seq, last_seq) = if self.json {
+        let (first_seq, last_seq) = if self.json && streams.others.is_empty() {
             publisher.stream_seq_range()
         } else {
             (None, None)
@@ -283,35 +323,74 @@ impl PublishCommandArgs {
     }
 }
 
+/// Returns a record's length. Fails unless the record fits into a batch of its own, as every record
+/// of a log with the same limit does.
+fn checked_len(record: &NewRecord, policy: ServerPolicyForClients) -> Result<usize> {
+    let len = match record.plain_data() {
+        Some(data) => data.len(),
+        None => record.checked_len()?,
+    };
+    if records::prefixed_len(len) > policy.max_batch() {
+        let limit = policy.max_record;
+        let why = format!("its record has {len} bytes, and the limit is {limit}");
+        return Err(Error::new(ErrorCode::TooLarge, why).with_help(TOO_LARGE_HELP));
+    }
+    Ok(len)
+}
+
+/// The streams that the input has named.
+struct InputStreams {
+    log: Log,
+    own: String,
+    others: HashMap<String, Stream>,
+}
+
+impl InputStreams {
+    /// Looks a stream up, and returns its name unless it is the publisher's own.
+    fn find<'a>(&mut self, name: Option<&'a str>) -> Result<Option<&'a str>> {
+        let name = name.filter(|&name| name != self.own);
+        if let Some(name) = name.filter(|&name| !self.others.contains_key(name)) {
+            self.others.insert(name.into(), self.log.stream(name)?);
+        }
+        Ok(name)
+    }
+}
+
 /// Packs input lines into batches and sends them.
 struct LinePublisher {
     publisher: Publisher,
     progress: Option<ResumeInputChecker>,
     batch: Batch,
+    /// The name of the batch's stream, unless that is the publisher's own.
+    batch_stream: Option<String>,
+    streams: InputStreams,
     batch_size: usize,
+    policy: ServerPolicyForClients,
     /// The number of records handed to the publisher, whether or not they were committed.
     sent: u64,
 }
 
 impl LinePublisher {
     /// Sends the lines of each read at once, so that a line from a slow pipe waits for no other.
-    fn publish_all(&mut self, mut lines: LineSplitter) -> Result<()> {
+    fn publish_all(
+        &mut self,
+        mut lines: LineSplitter,
+        mut parser: Option<RecordParser>,
+    ) -> Result<()> {
         loop {
             while !lines.is_ready_within(IDLE_POLL) {
                 self.publisher.require_alive()?;
             }
-            let more = lines.read(|line| {
-                if self.batch.size() + records::MAX_PREFIX + line.bytes().len() > self.batch_size
-                    || self
-                        .progress
-                        .as_ref()
-                        .is_some_and(|progress| progress.is_at_resume_point(&self.batch))
-                {
-                    self.send_batch()?;
-                }
-                line.add_to(&mut self.batch);
-                Ok(())
-            });
+            let more = match &mut parser {
+                Some(parser) => lines.read(|line| self.add_parsed(line, parser)),
+                None => lines.read(|line| {
+                    if self.must_end_batch_before(line.bytes().len()) {
+                        self.send_batch()?;
+                    }
+                    line.add_to(&mut self.batch);
+                    Ok(())
+                }),
+            };
             // Send the lines that came before an error, too.
             self.send_batch()?;
             if !more? {
@@ -322,6 +401,37 @@ impl LinePublisher {
             Some(progress) => progress.finish(),
             None => Ok(()),
         }
+    }
+
+    #[inline]
+    fn must_end_batch_before(&self, record_len: usize) -> bool {
+        let is_at_resume_point =
+            |progress: &ResumeInputChecker| progress.is_at_resume_point(&self.batch);
+        self.batch.size() + records::MAX_PREFIX + record_len > self.batch_size
+            || self.progress.as_ref().is_some_and(is_at_resume_point)
+    }
+
+    fn add_parsed(&mut self, line: InputLine, parser: &mut RecordParser) -> Result<()> {
+        // A failure to send is no fault of this line, so it is kept apart from the line's errors.
+        let sent = parser.parse(line.bytes(), |record, stream| {
+            let len = checked_len(record, self.policy)?;
+            let stream = self.streams.find(stream)?;
+            Ok(self.add_record(record, len, stream))
+        })?;
+        sent.unwrap_or(Ok(()))
+    }
+
+    fn add_record(&mut self, record: &NewRecord, len: usize, stream: Option<&str>) -> Result<()> {
+        // A batch's first attributes add up to two bytes to each of its other records.
+        let growth = len + 2 * (self.batch.len() + 1);
+        if stream != self.batch_stream.as_deref() || self.must_end_batch_before(growth) {
+            self.send_batch()?;
+            self.batch_stream = stream.map(Into::into);
+        }
+        if let Some(name) = stream.filter(|_| self.batch.is_empty()) {
+            self.batch.set_stream(&self.streams.others[name]);
+        }
+        self.batch.push_record(record)
     }
 
     /// Sends the batch unless `--resume` skips it, and empties it even after an error.

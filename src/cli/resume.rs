@@ -2,6 +2,8 @@
 //! the client's checkpoint: a count of records, and a hash of them.
 
 use embarcadero_protocol::Checkpoint;
+use embarcadero_protocol::attributes::NO_ATTRIBUTES;
+use embarcadero_protocol::records::{RecordIter, RecordLengthPrefix};
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::{Batch, Error, ErrorCode, Log, Result};
@@ -73,7 +75,7 @@ impl ResumeInputChecker {
         let committed_records = both as u64;
         if committed_records == NOT_RESUMABLE {
             return Err(cannot_resume(
-                "this client's last run did not use Order 5".into(),
+                "this client's last run did not use Order 5, or had --input json".into(),
             ));
         }
         Ok(Self {
@@ -95,7 +97,7 @@ impl ResumeInputChecker {
     /// Counts the next batch and sets its checkpoint. Returns false if the batch is to be skipped.
     pub fn advance(&mut self, batch: &mut Batch) -> Result<bool> {
         self.records += batch.len() as u64;
-        self.hash.update(&batch.framed);
+        self.add_to_hash(batch);
         let count = self.committed_records;
         if self.records == count && self.hash.digest() != self.committed_hash {
             return Err(cannot_resume(format!(
@@ -105,6 +107,20 @@ impl ResumeInputChecker {
         }
         batch.set_checkpoint(encode(self.records, self.hash.digest()));
         Ok(self.records > count)
+    }
+
+    /// The hash must not depend on where batches end. So a record without attributes counts the same
+    /// in a batch in which other records have some.
+    fn add_to_hash(&mut self, batch: &Batch) {
+        if !batch.has_attributes() {
+            return self.hash.update(&batch.framed);
+        }
+        for record in RecordIter(&batch.framed) {
+            let bytes = record.strip_prefix(NO_ATTRIBUTES).unwrap_or(record);
+            self.hash
+                .update(RecordLengthPrefix::new(bytes.len() as u32).as_bytes());
+            self.hash.update(bytes);
+        }
     }
 
     /// Checks, at the end of the input, that the input had all the records committed earlier.

@@ -2,6 +2,7 @@
 //! linked only once.
 
 mod access;
+mod attributes;
 mod cluster;
 mod commands;
 mod committee;

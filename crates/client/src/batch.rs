@@ -1,6 +1,7 @@
 //! [`Batch`]: records that a program groups itself, with the options that apply to all of them.
 
-use embarcadero_protocol::records::{self, RecordIter};
+use embarcadero_protocol::attributes::{self, NO_ATTRIBUTES, NewRecord, RecordView};
+use embarcadero_protocol::records::{self, RecordIter, RecordLengthPrefix};
 use embarcadero_protocol::{BatchHeader, Checkpoint, Error, Key, Result, StreamSeq};
 
 use crate::streams::{Stream, VersionedStreamId};
@@ -61,8 +62,48 @@ impl Batch {
     /// When the record has 4 GiB or more.
     #[inline]
     pub fn push(&mut self, record: &[u8]) {
-        records::append(&mut self.framed, record);
+        if self.options.has_attributes {
+            attributes::append_parts(&mut self.framed, NO_ATTRIBUTES, record);
+        } else {
+            records::append(&mut self.framed, record);
+        }
         self.records += 1;
+    }
+
+    /// Adds a copy of a record with its attributes. Fails, and adds nothing, if an attribute is
+    /// over its limit.
+    ///
+    /// ```
+    /// use embarcadero::{Batch, RecordHeader, NewRecord};
+    ///
+    /// let mut batch = Batch::new();
+    /// let headers = [RecordHeader::new("trace", b"7f3a")];
+    /// batch.push_record(&NewRecord::new(b"online").record_key(b"alice").headers(&headers))?;
+    /// batch.push_record(&NewRecord::null().record_key(b"bob"))?;
+    /// # embarcadero::Result::Ok(())
+    /// ```
+    pub fn push_record(&mut self, record: &NewRecord) -> Result<()> {
+        if let Some(data) = record.plain_data() {
+            self.push(data);
+            return Ok(());
+        }
+        let prefix = RecordLengthPrefix::new(record.checked_len()? as u32);
+        if !std::mem::replace(&mut self.options.has_attributes, true) && !self.is_empty() {
+            let plain = std::mem::take(&mut self.framed);
+            for earlier in RecordIter(&plain) {
+                attributes::append_parts(&mut self.framed, NO_ATTRIBUTES, earlier);
+            }
+        }
+        self.framed.extend_from_slice(prefix.as_bytes());
+        record.encode(&mut self.framed);
+        self.records += 1;
+        Ok(())
+    }
+
+    /// True if the records in `framed` begin with their attributes.
+    #[doc(hidden)]
+    pub fn has_attributes(&self) -> bool {
+        self.options.has_attributes
     }
 
     /// Sends the whole batch to this stream, in place of the
@@ -140,14 +181,21 @@ impl Batch {
         self.records == 0
     }
 
-    /// The bytes that count against the server's limit: the records, and one to five more for each.
+    /// The bytes that count against the server's limit: the records with their attributes, and a
+    /// few more for each.
     pub fn size(&self) -> usize {
         self.framed.len()
     }
 
-    /// The records, in order.
+    /// The records' values, in order. A null value is empty here.
     pub fn records(&self) -> impl Iterator<Item = &[u8]> {
-        RecordIter(&self.framed)
+        let records = self.records_with_attributes();
+        records.map(|record| record.data.unwrap_or_default())
+    }
+
+    /// The records with their attributes, in order.
+    pub fn records_with_attributes(&self) -> impl Iterator<Item = RecordView<'_>> {
+        RecordIter(&self.framed).map(|record| RecordView::of(record, self.has_attributes()))
     }
 }
 
@@ -189,6 +237,8 @@ pub(crate) struct BatchOptions {
     pub checkpoint: Option<Checkpoint>,
     pub expect: Option<StreamSeq>,
     pub key: Option<Key>,
+    /// This takes no bytes of its own, and changes the layout of each record.
+    pub has_attributes: bool,
 }
 
 impl BatchOptions {
@@ -196,6 +246,7 @@ impl BatchOptions {
         checkpoint: None,
         expect: None,
         key: None,
+        has_attributes: false,
     };
 
     /// The header flags that say which options are present.
@@ -204,6 +255,7 @@ impl BatchOptions {
         u8::from(self.checkpoint.is_some()) * BatchHeader::CHECKPOINT
             + u8::from(self.expect.is_some()) * BatchHeader::EXPECT
             + u8::from(self.key.is_some()) * BatchHeader::KEY
+            + u8::from(self.has_attributes) * BatchHeader::ATTRIBUTES
     }
 
     /// The bytes that options with these flags take before the records.
@@ -255,6 +307,7 @@ impl BatchOptions {
                 .map(u64::from_le_bytes)
                 .map(StreamSeq),
             key: key.try_into().ok().map(Key),
+            has_attributes: flags & BatchHeader::ATTRIBUTES != 0,
         };
         (options, framed)
     }

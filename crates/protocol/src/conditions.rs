@@ -60,10 +60,15 @@ fn parse_uuid(text: &str) -> Option<u128> {
 pub struct BatchContentHash(pub [u8; 8]);
 
 impl BatchContentHash {
-    /// Hashes a batch's length-prefixed records and its expected record number.
+    /// Hashes a batch's length-prefixed records and its expected record number. The same bytes
+    /// are other records if the batch's `flags` say that they have attributes.
     #[inline]
-    pub fn of(framed: &[u8], expect: Option<StreamSeq>) -> Self {
-        Self(xxh3_64_with_seed(framed, expect.map_or(0, |last| !last.0)).to_le_bytes())
+    pub fn of(flags: u8, framed: &[u8], expect: Option<StreamSeq>) -> Self {
+        let mut hash = xxh3_64_with_seed(framed, expect.map_or(0, |last| !last.0));
+        if flags & BatchHeader::ATTRIBUTES != 0 {
+            hash = !hash;
+        }
+        Self(hash.to_le_bytes())
     }
 }
 
@@ -119,7 +124,7 @@ impl AppendConditions {
         };
         let framed =
             &framed_and_conditions[..framed_and_conditions.len() - Self::encoded_len(flags)];
-        let fingerprint = BatchContentHash::of(framed, expect);
+        let fingerprint = BatchContentHash::of(flags, framed, expect);
         *framed_and_conditions.last_chunk_mut()? = fingerprint.0;
         Some(fingerprint)
     }

@@ -492,11 +492,16 @@ impl BatchHeader {
     pub const KEY: u8 = 8;
     /// Flag: the payload contains the record number at which the stream must end.
     pub const EXPECT: u8 = 16;
+    /// Flag: each record begins with its [attributes](crate::attributes).
+    pub const ATTRIBUTES: u8 = 32;
     /// The flags that give a batch [`AppendConditions`](crate::AppendConditions).
     pub const CONDITION_FLAGS: u8 = Self::KEY | Self::EXPECT;
     /// Every valid flag.
-    pub const ALL_FLAGS: u8 =
-        Self::STOP_ON_REFUSAL | Self::RESENT | Self::CHECKPOINT | Self::CONDITION_FLAGS;
+    pub const ALL_FLAGS: u8 = Self::STOP_ON_REFUSAL
+        | Self::RESENT
+        | Self::CHECKPOINT
+        | Self::CONDITION_FLAGS
+        | Self::ATTRIBUTES;
 
     /// Decodes a copy of a header slot. Returns `None` if the slot holds another kind of header, or
     /// if no correct producer could have written it.

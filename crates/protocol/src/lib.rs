@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 pub mod admin;
+pub mod attributes;
 mod conditions;
 mod counters;
 mod crc;

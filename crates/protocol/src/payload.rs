@@ -2,7 +2,7 @@
 //! conditions. The batch's flags say whether the checkpoint and the conditions are present.
 
 use crate::records::RecordIter;
-use crate::{AppendConditions, BatchHeader, Checkpoint, ClientIdentity, Key};
+use crate::{AppendConditions, BatchHeader, Checkpoint, ClientIdentity, Key, attributes};
 
 /// The parsed payload of a batch.
 pub struct BatchPayload<'a> {
@@ -14,6 +14,8 @@ pub struct BatchPayload<'a> {
     pub checkpoint: Option<Checkpoint>,
     /// The records. Parsing does not check their length prefixes.
     pub records: RecordIter<'a>,
+    /// True if each record begins with its attributes. Parsing does not check those either.
+    pub has_attributes: bool,
     /// The idempotency key, if the batch has one.
     pub key: Option<Key>,
 }
@@ -44,8 +46,15 @@ impl<'a> BatchPayload<'a> {
             actor,
             checkpoint,
             records: RecordIter(framed),
+            has_attributes: flags & BatchHeader::ATTRIBUTES != 0,
             key,
         })
+    }
+
+    /// True unless the records have attributes that no correct publisher could have written.
+    #[inline]
+    pub fn has_valid_attributes(&self) -> bool {
+        !self.has_attributes || attributes::are_valid(self.records.clone())
     }
 
     /// The bytes before a payload's records, and the bytes after them. Joined, the two parts form a

@@ -39,6 +39,13 @@ impl RecordLengthPrefix {
     }
 }
 
+/// The bytes that a record of `len` bytes takes with its length prefix.
+#[inline]
+pub fn prefixed_len(len: usize) -> usize {
+    let prefix = RecordLengthPrefix::new(u32::try_from(len).unwrap_or(u32::MAX));
+    prefix.as_bytes().len() + len
+}
+
 /// Appends a record with its length prefix. The record must be shorter than 4 GiB.
 #[inline]
 pub fn append(framed: &mut Vec<u8>, record: &[u8]) {

@@ -2,14 +2,12 @@
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
-use std::time::SystemTime;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD as BASE64;
-use embarcadero_protocol::{LogTimestamp, StreamId};
+use embarcadero_protocol::StreamId;
 use serde::Serialize;
 
 use crate::cli::output::{self, EscapedBytes};
+use crate::cli::record_json::{PrintedRecord, rfc3339};
 use crate::{ClientSeq, Delivery, Event, EventKind, GlobalSeq, SessionId, StreamSeq};
 
 #[derive(Clone, Copy)]
@@ -42,15 +40,7 @@ struct RecordJson<'a> {
     actor: &'a str,
     time: &'a str,
     #[serde(flatten)]
-    data: RecordDataJson<'a>,
-}
-
-#[derive(Serialize)]
-enum RecordDataJson<'a> {
-    #[serde(rename = "data")]
-    Text(&'a str),
-    #[serde(rename = "data_base64")]
-    Bytes(String),
+    record: PrintedRecord<'a>,
 }
 
 #[derive(Serialize)]
@@ -74,11 +64,6 @@ enum EventKindJson {
         last_valid_client_seq: ClientSeq,
     },
     Banned,
-}
-
-fn rfc3339(time: SystemTime) -> String {
-    let time = jiff::Timestamp::from_nanosecond(LogTimestamp::from(time).0.into());
-    format!("{:.9}", time.expect("64 bits of nanoseconds are in range"))
 }
 
 impl RecordPrinter {
@@ -108,17 +93,14 @@ impl RecordPrinter {
             RecordOutputFormat::Raw | RecordOutputFormat::Escaped => String::new(),
         };
         let wanted = batch
-            .records()
+            .records_with_attributes()
             .take(self.remaining.try_into().unwrap_or(usize::MAX));
         for (record, index) in wanted.zip(0..) {
+            let data = record.data.unwrap_or_default();
             match self.format {
-                RecordOutputFormat::Raw => self.out.write_all(record)?,
-                RecordOutputFormat::Escaped => write!(self.out, "{}", EscapedBytes(record))?,
+                RecordOutputFormat::Raw => self.out.write_all(data)?,
+                RecordOutputFormat::Escaped => write!(self.out, "{}", EscapedBytes(data))?,
                 RecordOutputFormat::Json => {
-                    let data = match str::from_utf8(record) {
-                        Ok(text) => RecordDataJson::Text(text),
-                        Err(_) => RecordDataJson::Bytes(BASE64.encode(record)),
-                    };
                     let line = RecordJson {
                         global_seq: batch.global_seq,
                         stream: batch.stream,
@@ -128,7 +110,7 @@ impl RecordPrinter {
                         client_seq: batch.client_seq,
                         actor: batch.actor,
                         time: &time,
-                        data,
+                        record: PrintedRecord(record),
                     };
                     serde_json::to_writer(&mut self.out, &line)?;
                 }

@@ -132,7 +132,7 @@ pub fn client(brokers: &str, arguments: &[&str]) -> ChildProcess {
 pub struct RawWireClient {
     pub socket: TcpStream,
     frame: Vec<u8>,
-    seed: u32,
+    pub seed: u32,
 }
 
 pub fn encoded(frame: ClientFrame) -> Vec<u8> {

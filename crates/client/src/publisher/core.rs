@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use embarcadero_io::{AppenderRevoker, RecordBuffer, RevocableAppender};
 use embarcadero_protocol::admin::no_journal;
-use embarcadero_protocol::records::{MAX_PREFIX, RecordLengthPrefix};
+use embarcadero_protocol::attributes::{NO_ATTRIBUTES, NewRecord};
+use embarcadero_protocol::records::{MAX_PREFIX, RecordLengthPrefix, prefixed_len};
 use embarcadero_protocol::{
     ClientSeq, Error, ErrorCode, MonotonicTime, Order, Refusal, RegionIdentity, Result, SessionId,
     Verdict,
@@ -35,6 +36,8 @@ pub struct PublisherCore {
     pub(super) transport: Box<dyn Transport>,
     pub(super) session: PublisherSessionState,
     accumulator: RecordAccumulator,
+    /// A reused buffer for one record with its attributes.
+    encoded_record: Vec<u8>,
     /// True if the last attempt to reserve room for a batch failed.
     lacks_room: bool,
     /// See [`TransportStatus::needs_clock`].
@@ -50,6 +53,11 @@ pub struct PublisherCore {
     incarnation_wait: Option<StreamIncarnationWait>,
     timeout: Duration,
 }
+
+const WITH_ATTRIBUTES: BatchOptions = BatchOptions {
+    has_attributes: true,
+    ..BatchOptions::NONE
+};
 
 /// A batch is waiting for the transport to reach the incarnation in which the batch's stream was
 /// looked up.
@@ -75,6 +83,7 @@ impl PublisherCore {
             log,
             transport,
             session,
+            encoded_record: Vec::new(),
             lacks_room: false,
             polled_at: MonotonicTime(0),
             failure: None,
@@ -129,9 +138,61 @@ impl PublisherCore {
             return Ok(Some(self.session.outbox.next_id()));
         }
         self.require_alive()?;
-        if !self.accumulator.has_room_for(record) {
+        if !self
+            .accumulator
+            .has_room_for(record.len() + NO_ATTRIBUTES.len())
+        {
             return self.try_send_in_next_batch(record);
         }
+        if self.accumulator.has_attributes {
+            return Ok(Some(
+                self.accumulate_with_attributes(&NewRecord::new(record)),
+            ));
+        }
+        Ok(Some(self.accumulate(record)))
+    }
+
+    /// Like [`try_send`](Self::try_send), for a record that may have attributes.
+    pub fn try_send_record(&mut self, record: &NewRecord) -> Result<Option<BatchId>> {
+        if let Some(data) = record.plain_data() {
+            return self.try_send(data);
+        }
+        let len = record.checked_len()?;
+        let max_record = self.session.policy.max_record;
+        if len > max_record as usize {
+            return Err(errors::too_large("record", len, max_record));
+        }
+        self.accumulator.revoke_appender();
+        self.require_alive()?;
+        let can_join = self.accumulator.has_attributes && self.accumulator.has_room_for(len);
+        if !(can_join || self.accumulator.is_empty() || self.try_send_accumulated()?) {
+            return Ok(None);
+        }
+        if self.accumulator.has_room_for(len) {
+            return Ok(Some(self.accumulate_with_attributes(record)));
+        }
+        if !self.try_reserve(prefixed_len(len), &WITH_ATTRIBUTES) {
+            return Ok(None);
+        }
+        let mut batch = Batch::new();
+        batch.push_record(record)?;
+        Ok(Some(self.commit_claim(&batch.framed)))
+    }
+
+    /// The accumulator must have room for the record, and be empty or have attributes.
+    fn accumulate_with_attributes(&mut self, record: &NewRecord) -> BatchId {
+        let mut encoded = std::mem::take(&mut self.encoded_record);
+        encoded.clear();
+        record.encode(&mut encoded);
+        self.accumulator.has_attributes = true;
+        let id = self.accumulate(&encoded);
+        self.encoded_record = encoded;
+        id
+    }
+
+    /// Adds a record to the accumulator, which must have room, and sends the batch if that is due.
+    #[inline]
+    fn accumulate(&mut self, record: &[u8]) -> BatchId {
         let id = self.session.outbox.next_id();
         let now = self.now();
         let should_linger = self.accumulator.push(record, now);
@@ -141,7 +202,7 @@ impl PublisherCore {
         {
             self.advance_if_stale(now);
         }
-        Ok(Some(id))
+        id
     }
 
     /// True if nothing waits to be sent or answered, so that a poll would only delay a new batch.
@@ -199,7 +260,7 @@ impl PublisherCore {
     fn send_accumulated(&mut self, now: MonotonicTime) {
         self.accumulator.leave_fast_path();
         let len = self.accumulator.buffer.len;
-        if len > 0 && self.try_reserve(len, &BatchOptions::NONE) {
+        if len > 0 && self.try_reserve(len, &self.accumulator.options()) {
             let batch = self.accumulator.as_batch();
             Self::send_reserved(&mut *self.transport, &mut self.session, batch, now);
             self.accumulator.clear();
@@ -853,6 +914,9 @@ struct RecordAccumulator {
     fast_path_limit: u32,
     /// The number of records in the current burst's earlier batches.
     burst_records: u32,
+    /// True if the records begin with their attributes. The fast path is then closed, since it
+    /// takes plain records.
+    has_attributes: bool,
 }
 
 impl RecordAccumulator {
@@ -867,6 +931,7 @@ impl RecordAccumulator {
             first_record_at: MonotonicTime(0),
             fast_path_limit: 0,
             burst_records: 0,
+            has_attributes: false,
         }
     }
 
@@ -891,7 +956,7 @@ impl RecordAccumulator {
         let is_written = self.try_write(record);
         assert!(is_written, "the caller has checked that the record fits");
         let records = self.buffer.records;
-        self.fast_path_limit = if !is_burst {
+        self.fast_path_limit = if !is_burst || self.has_attributes {
             0
         } else if self.burst_records >= SUSTAINED_RECORDS {
             records + MAX_RECORDS_PER_CLOCK_READ
@@ -920,13 +985,21 @@ impl RecordAccumulator {
     }
 
     #[inline]
-    fn has_room_for(&self, record: &[u8]) -> bool {
-        self.buffer.len + MAX_PREFIX + record.len() <= self.capacity
+    fn has_room_for(&self, record_len: usize) -> bool {
+        self.buffer.len + MAX_PREFIX + record_len <= self.capacity
+    }
+
+    #[inline]
+    fn options(&self) -> BatchOptions {
+        BatchOptions {
+            has_attributes: self.has_attributes,
+            ..BatchOptions::NONE
+        }
     }
 
     /// True if the record would fit into the empty buffer.
     fn could_hold(&self, record: &[u8]) -> bool {
-        MAX_PREFIX + record.len() <= self.capacity
+        MAX_PREFIX + NO_ATTRIBUTES.len() + record.len() <= self.capacity
     }
 
     #[inline]
@@ -983,6 +1056,7 @@ impl RecordAccumulator {
         }
         self.buffer.len = 0;
         self.buffer.records = 0;
+        self.has_attributes = false;
         self.fast_path_limit = 0;
     }
 
@@ -993,7 +1067,8 @@ impl RecordAccumulator {
             bytes_to_copy,
             ..
         } = self.as_batch();
-        let batch = Batch::from_framed(bytes_to_copy.to_vec(), records);
+        let mut batch = Batch::from_framed(bytes_to_copy.to_vec(), records);
+        batch.options = self.options();
         self.clear();
         batch
     }

@@ -43,6 +43,7 @@ use std::time::{Duration, Instant};
 
 use embarcadero_io::{BlockingPool, HEALTH_CHECK_INTERVAL, IdleStrategy, SharedMutex};
 use embarcadero_protocol::admin::{AdminCall, AdminReply, unexpected_reply};
+use embarcadero_protocol::attributes::NewRecord;
 use embarcadero_protocol::records::RecordLengthPrefix;
 use embarcadero_protocol::{ClientSeq, Error, ErrorCode, Result, SessionId, StreamSeq};
 use embarcadero_shm::fork::{ForkGeneration, NoDropAfterFork};
@@ -191,6 +192,12 @@ impl Publisher {
     #[inline]
     fn is_only_handle(&self) -> bool {
         Arc::strong_count(&self.owner) == 1
+    }
+
+    /// Like [`send`](Self::send), for a record with a record key, headers, a timestamp or a null
+    /// value. Fails with `TOO_LARGE` if an attribute is over its limit.
+    pub fn send_record(&mut self, record: &NewRecord) -> Result<BatchId> {
+        self.block_on(|core| core.try_send_record(record))
     }
 
     /// Sends these records as one batch, which is committed whole or not at all.
@@ -467,6 +474,11 @@ impl Publisher {
     /// Like [`send`](Self::send). Safe to cancel: the record has then not been sent.
     pub async fn send_async(&mut self, record: &[u8]) -> Result<BatchId> {
         self.retry_async(|core| core.try_send(record)).await
+    }
+
+    /// Like [`send_record`](Self::send_record). Safe to cancel: the record has then not been sent.
+    pub async fn send_record_async(&mut self, record: &NewRecord<'_>) -> Result<BatchId> {
+        self.retry_async(|core| core.try_send_record(record)).await
     }
 
     /// Like [`send_batch`](Self::send_batch). Safe to cancel: the batch has then not been sent.

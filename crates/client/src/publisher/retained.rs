@@ -26,7 +26,7 @@ pub struct BatchRef<'a> {
 pub struct PayloadLayout {
     /// Zero over TCP, where the broker adds the identity.
     identity_len: u8,
-    /// Flags for the checkpoint, key and expected sequence number.
+    /// Flags for the checkpoint, key, expected sequence number and attributes.
     pub flags: u8,
     pub records_len: u32,
 }

@@ -140,8 +140,12 @@ impl FrameBuffer {
                     client_seq,
                     time: time.into(),
                     records: payload.records,
+                    has_attributes: payload.has_attributes,
                     key: payload.key,
-                    lines: self.lines.as_ref().filter(|_| skip == 0),
+                    lines: self
+                        .lines
+                        .as_ref()
+                        .filter(|_| skip == 0 && !payload.has_attributes),
                 })
             }
             Some(BrokerFrame::Event {

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::time::SystemTime;
 
+use embarcadero_protocol::attributes::{self, RecordHeaders, RecordView};
 use embarcadero_protocol::records::{DelimitedRecords, RecordIter};
 use embarcadero_protocol::{ClientSeq, EventKind, GlobalSeq, Key, SessionId, StreamSeq};
 
@@ -41,6 +42,7 @@ pub struct Delivery<'a> {
     /// was corrected.
     pub time: SystemTime,
     pub(crate) records: RecordIter<'a>,
+    pub(crate) has_attributes: bool,
     /// The batch's idempotency key.
     #[doc(hidden)]
     pub key: Option<Key>,
@@ -50,10 +52,20 @@ pub struct Delivery<'a> {
 }
 
 impl<'a> Delivery<'a> {
-    /// Returns the records, in order.
+    /// Returns the records' values, in order. A null value is empty here.
     #[inline]
     pub fn records(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
-        self.records.clone()
+        let has_attributes = self.has_attributes;
+        let records = self.records.clone();
+        records.map(move |record| attributes::split_off_value(record, has_attributes).1)
+    }
+
+    /// Returns the records with their record keys, headers and timestamps, in order.
+    #[inline]
+    pub fn records_with_attributes(&self) -> impl Iterator<Item = RecordView<'a>> + use<'a> {
+        let has_attributes = self.has_attributes;
+        let records = self.records.clone();
+        records.map(move |record| RecordView::of(record, has_attributes))
     }
 
     /// Drops the records after the position `last`.
@@ -93,7 +105,7 @@ pub struct Event<'a> {
 }
 
 /// An owned copy of one record, with the fields of its batch's [`Delivery`]. Only `data` is
-/// allocated for each record.
+/// allocated for each record, and its attributes if it has any.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Record {
@@ -118,8 +130,36 @@ pub struct Record {
     /// When the batch was ordered, by the server's wall clock. Times go backwards where that clock
     /// was corrected.
     pub time: SystemTime,
-    /// The bytes that were sent.
+    /// The bytes that were sent. They are empty if the value [is null](Self::is_null).
     pub data: Vec<u8>,
+    /// The encoding of the attributes, which is empty if there are none.
+    pub(crate) attributes: Box<[u8]>,
+}
+
+impl Record {
+    /// The record key, if the record has one.
+    pub fn record_key(&self) -> Option<&[u8]> {
+        self.attributes().record_key
+    }
+
+    /// The headers, in the order sent.
+    pub fn headers(&self) -> RecordHeaders<'_> {
+        self.attributes().headers
+    }
+
+    /// The producer's timestamp, if the record has one. [`time`](Self::time) is the server's.
+    pub fn timestamp(&self) -> Option<SystemTime> {
+        self.attributes().timestamp
+    }
+
+    /// True if the record was sent with a null value.
+    pub fn is_null(&self) -> bool {
+        self.attributes().data.is_none()
+    }
+
+    fn attributes(&self) -> RecordView<'_> {
+        RecordView::of(&self.attributes, !self.attributes.is_empty())
+    }
 }
 
 /// Makes owned records, which share their names.
@@ -137,18 +177,26 @@ impl RecordCopier {
         let stream = self.name(batch.stream);
         let client = batch.client.map(|client| self.name(client));
         let actor = self.name(batch.actor);
-        batch.records().zip(0..).map(move |(data, offset)| Record {
-            global_seq: batch.global_seq,
-            stream: stream.clone(),
-            stream_seq: StreamSeq(batch.stream_seq.0 + offset),
-            position: StreamSeq(batch.position.0 + offset),
-            client: client.clone(),
-            actor: actor.clone(),
-            session: batch.session,
-            client_seq: batch.client_seq,
-            time: batch.time,
-            data: data.into(),
-        })
+        let records = batch.records.clone();
+        let parts = records.map(|record| attributes::split_off_value(record, batch.has_attributes));
+        parts
+            .zip(0..)
+            .map(move |((attributes, data), offset)| Record {
+                global_seq: batch.global_seq,
+                stream: stream.clone(),
+                stream_seq: StreamSeq(batch.stream_seq.0 + offset),
+                position: StreamSeq(batch.position.0 + offset),
+                client: client.clone(),
+                actor: actor.clone(),
+                session: batch.session,
+                client_seq: batch.client_seq,
+                time: batch.time,
+                data: data.into(),
+                attributes: match attributes {
+                    attributes::NO_ATTRIBUTES => Box::default(),
+                    encoded => encoded.into(),
+                },
+            })
     }
 
     fn name(&mut self, text: &str) -> Name {

@@ -249,8 +249,13 @@ impl LocalSource {
                     client_seq: batch.client_seq(),
                     time,
                     records: payload.records,
+                    has_attributes: payload.has_attributes,
                     key: payload.key,
-                    lines: self.scan.lines.as_ref().filter(|_| skip == 0),
+                    lines: self
+                        .scan
+                        .lines
+                        .as_ref()
+                        .filter(|_| skip == 0 && !payload.has_attributes),
                 })
             }
             ScanItemBody::Event(session, kind) => Item::Event(Event {

@@ -6,7 +6,8 @@
 use std::collections::VecDeque;
 use std::task::{Poll, Waker, ready};
 
-use embarcadero_protocol::records::{self, RecordIter};
+use embarcadero_protocol::attributes;
+use embarcadero_protocol::records::RecordIter;
 use embarcadero_protocol::wire::{ReadBound, ReadStart};
 use embarcadero_protocol::{
     Error, ErrorCode, GlobalSeq, RegionIdentity, Result, StreamScope, StreamSeq,
@@ -220,7 +221,7 @@ impl ReverseSource {
 }
 
 fn record_bytes(record: &Record) -> usize {
-    size_of::<Record>() + record.data.len()
+    size_of::<Record>() + record.attributes.len() + record.data.len()
 }
 
 const NOT_FOR_REVERSE: &str = "a reverse reader has no cursor, and its streams do not change";
@@ -236,7 +237,7 @@ impl PolledSource for ReverseSource {
             if let Some(record) = self.page.pop_back().transpose()? {
                 self.remaining -= 1;
                 self.framed.clear();
-                records::append(&mut self.framed, &record.data);
+                attributes::append_parts(&mut self.framed, &record.attributes, &record.data);
                 self.current = Some(record);
                 return Poll::Ready(Ok(true));
             }
@@ -263,6 +264,7 @@ impl PolledSource for ReverseSource {
             client_seq: record.client_seq,
             time: record.time,
             records: RecordIter(&self.framed),
+            has_attributes: !record.attributes.is_empty(),
             key: None,
             lines: None,
         })

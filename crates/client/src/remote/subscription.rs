@@ -185,7 +185,8 @@ impl RemoteSubscription {
                 ..
             } => {
                 let parsed = BatchPayload::parse(flags, payload);
-                let parsed = parsed.filter(|_| payload_crc(0, payload) == crc);
+                let parsed =
+                    parsed.filter(|it| payload_crc(0, payload) == crc && it.has_valid_attributes());
                 let count = parsed.ok_or(DamagedInTransit)?.records.count() as u64;
                 self.pass_entry(entry);
                 // Continue by record where possible, since retention may remove entries with none.

@@ -35,8 +35,11 @@ pub const MAX_REQUEST_BYTES: usize = 256 << 10;
 pub const MAX_PREFIXES: usize = 64;
 /// The most streams that one `Select` frame can name.
 pub const MAX_STREAMS_PER_SELECT: usize = 1000;
+/// The kind byte of a `Records` frame, and the offset of its field `flags` without the length field.
+pub const RECORDS_KIND: u8 = 136;
+pub const RECORDS_FLAGS_OFFSET: usize = 1 + 5 * 8 + 4;
 /// The offset of the field `position` in a `Records` frame with its length field.
-pub const RECORDS_POSITION_OFFSET: usize = LENGTH_BYTES + 1 + 5 * 8 + 4 + 1 + 4;
+pub const RECORDS_POSITION_OFFSET: usize = LENGTH_BYTES + RECORDS_FLAGS_OFFSET + 1 + 4;
 /// The longest call frame or request frame.
 pub const MAX_CALL_FRAME: usize = 64 << 10;
 /// The kind byte of a batch frame.

@@ -38,6 +38,7 @@ mod requests;
 mod stats;
 mod subscription;
 mod thread;
+mod values_only;
 mod vanished_peer;
 
 use std::time::Duration;

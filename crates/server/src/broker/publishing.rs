@@ -8,6 +8,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use embarcadero_io::net::FramedSocket;
+use embarcadero_protocol::attributes;
 use embarcadero_protocol::records::RecordIter;
 use embarcadero_protocol::wire::{self, BrokerFrame, ClientFrame};
 use embarcadero_protocol::{
@@ -127,12 +128,19 @@ impl PublisherConnectionHandler {
             return Err(Error::new(ErrorCode::Corrupt, why));
         }
         let has_claimed_records = checksummed
-            .get(records_range)
+            .get(records_range.clone())
             .is_some_and(|bytes| RecordIter(bytes).has_exactly(records));
         if records == 0 || !has_claimed_records || flags & !BatchHeader::ALL_FLAGS != 0 {
             return Err(protocol_error(format_args!(
                 "batch {client_seq} does not have the {records} records that it claims, or has \
                  unknown flags"
+            )));
+        }
+        if flags & BatchHeader::ATTRIBUTES != 0
+            && !attributes::are_valid(RecordIter(&checksummed[records_range]))
+        {
+            return Err(protocol_error(format_args!(
+                "a record of batch {client_seq} has attributes that are malformed or over a limit"
             )));
         }
         let crc = match AppendConditions::write_fingerprint(flags, &mut payload[records_start..]) {

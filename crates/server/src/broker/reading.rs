@@ -17,7 +17,7 @@ use embarcadero_storage::read::{ReadQuery, SelectionChange};
 use super::budget::BudgetPermit;
 use super::context::{BrokerContext, SubscriptionKey};
 use super::subscription::{FILL_BYTES, INLINE_SCAN_ENTRIES, Subscription, SubscriptionWait};
-use super::{ConnectionId, protocol_error};
+use super::{ConnectionId, protocol_error, values_only};
 
 /// The most fills that one connection has in the read pool, and in the replay pool.
 const MAX_READ_JOBS: usize = 4;
@@ -300,13 +300,12 @@ impl SubscriptionSet {
         if has_room {
             self.memory.clear();
         }
-        self.finish_jobs(out, context, waker)?;
-        if has_room {
-            self.serve_ready(out, context)?;
-            self.start_jobs(context);
-            // This registers the waker with the new jobs.
-            self.finish_jobs(out, context, waker)?;
+        let start = out.len();
+        let outcome = self.add_frames(out, has_room, context, waker);
+        if !self.is_multiplexed {
+            values_only::remove_attributes(out, start);
         }
+        outcome?;
         out.append(&mut self.answers);
         let can_start_job =
             |jobs: &JobQueue, max| !jobs.waiting.is_empty() && jobs.running.len() < max;
@@ -314,6 +313,23 @@ impl SubscriptionSet {
             || !self.memory.is_empty()
             || can_start_job(&self.reads, self.max_read_jobs())
             || can_start_job(&self.replays, MAX_REPLAY_JOBS))
+    }
+
+    fn add_frames(
+        &mut self,
+        out: &mut Vec<u8>,
+        has_room: bool,
+        context: &mut BrokerContext,
+        waker: &Waker,
+    ) -> Result<()> {
+        self.finish_jobs(out, context, waker)?;
+        if has_room {
+            self.serve_ready(out, context)?;
+            self.start_jobs(context);
+            // This registers the waker with the new jobs.
+            self.finish_jobs(out, context, waker)?;
+        }
+        Ok(())
     }
 
     fn serve_ready(&mut self, out: &mut Vec<u8>, context: &mut BrokerContext) -> Result<()> {

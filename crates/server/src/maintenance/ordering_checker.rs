@@ -42,7 +42,8 @@ pub fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<(), St
 fn check_record_count(batch: &BatchHeader, payload: &[u8]) -> Result<(), String> {
     let count = batch.records();
     let parsed = BatchPayload::parse(batch.flags(), payload);
-    let is_whole = parsed.is_some_and(|parsed| parsed.records.has_exactly(count));
+    let is_whole = parsed
+        .is_some_and(|parsed| parsed.has_valid_attributes() && parsed.records.has_exactly(count));
     require(payload.is_empty() || is_whole, || {
         format!("its publisher did not write the {count} records that it counted")
     })

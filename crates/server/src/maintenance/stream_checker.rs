@@ -195,7 +195,7 @@ impl StreamChecker {
         )?;
         require(
             key.is_none_or(|(_, fingerprint)| {
-                fingerprint == BatchContentHash::of(contents.records.0, expect)
+                fingerprint == BatchContentHash::of(batch.flags(), contents.records.0, expect)
             }),
             || "its fingerprint is not that of its records".into(),
         )

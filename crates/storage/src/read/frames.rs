@@ -86,7 +86,10 @@ pub fn item_frame(scan: &LogScan, item: ScanItem) -> BrokerFrame<'_> {
             session: batch.session(),
             client_seq: batch.client_seq(),
             skip: skip as u32,
-            flags: batch.flags() & (BatchHeader::CHECKPOINT | BatchHeader::CONDITION_FLAGS),
+            flags: batch.flags()
+                & (BatchHeader::CHECKPOINT
+                    | BatchHeader::CONDITION_FLAGS
+                    | BatchHeader::ATTRIBUTES),
             position,
             crc: batch.payload().crc,
             stream: scan.stream_name(&batch),

@@ -475,12 +475,13 @@ impl LogScan {
         let Some(payload) = BatchPayload::parse(batch.flags(), bytes) else {
             return Err(ReadFault::BadPayload { batch, first });
         };
+        let has_valid_attributes = payload.has_valid_attributes();
         let has_its_records = match &mut self.lines {
             Some(lines) if is_joined => lines.count() == u64::from(batch.records()),
             Some(lines) => lines.fill(payload.records) == Some(batch.records().into()),
             None => payload.records.has_exactly(batch.records()),
         };
-        if !has_its_records {
+        if !(has_its_records && has_valid_attributes) {
             return Err(ReadFault::BadPayload { batch, first });
         }
         if let Some(names) = &mut self.client_names

@@ -1,0 +1,62 @@
+//! Removes the records' attributes from the answers to a `Read` frame. Clients of version 1 read
+//! with that frame, and would take the attributes for a part of the value.
+
+use embarcadero_protocol::wire::{self, BrokerFrame, TrailingBytes, WireFrame};
+use embarcadero_protocol::{BatchHeader, BatchPayload, attributes, crc32c, records};
+
+const OWN_FRAMES: &str = "the broker has encoded and checked the frames";
+
+/// Rewrites the frames that begin at `start` in `out`.
+pub fn remove_attributes(out: &mut Vec<u8>, start: usize) {
+    // Most frames have no attributes, and decoding them all would slow their readers down.
+    let has_attributes = |body: &[u8]| {
+        body[0] == wire::RECORDS_KIND
+            && body[wire::RECORDS_FLAGS_OFFSET] & BatchHeader::ATTRIBUTES != 0
+    };
+    if !frames_in(&out[start..]).any(has_attributes) {
+        return;
+    }
+    let original = out.split_off(start);
+    let mut plain_payload;
+    for body in frames_in(&original) {
+        let mut frame = BrokerFrame::decode(body).expect(OWN_FRAMES);
+        if let BrokerFrame::Records {
+            flags,
+            crc,
+            payload,
+            ..
+        } = &mut frame
+            && *flags & BatchHeader::ATTRIBUTES != 0
+        {
+            plain_payload = with_only_values(*flags, payload.0);
+            *flags &= !BatchHeader::ATTRIBUTES;
+            *crc = crc32c(&plain_payload);
+            *payload = TrailingBytes(&plain_payload);
+        }
+        frame.encode(out);
+    }
+}
+
+/// The frames without their length fields.
+fn frames_in(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let (len, rest) = bytes.split_first_chunk::<{ wire::LENGTH_BYTES }>()?;
+        let (body, rest) = rest.split_at(u32::from_le_bytes(*len) as usize);
+        bytes = rest;
+        Some(body)
+    })
+}
+
+fn with_only_values(flags: u8, payload: &[u8]) -> Vec<u8> {
+    let [before, after] = BatchPayload::without_records(flags, payload).expect(OWN_FRAMES);
+    let mut plain = Vec::with_capacity(payload.len());
+    plain.extend_from_slice(before);
+    for record in BatchPayload::parse(flags, payload)
+        .expect(OWN_FRAMES)
+        .records
+    {
+        records::append(&mut plain, attributes::split_off_value(record, true).1);
+    }
+    plain.extend_from_slice(after);
+    plain
+}
