@@ -1,5 +1,6 @@
 //! The speed targets: each row of work beside its baseline, in alternating runs.
 
+mod attributes;
 mod chart;
 mod cluster;
 mod compare;
@@ -81,7 +82,7 @@ const CLUSTER: NamedMeasureFn = ("a healthy cluster", |it| {
     cluster::stream(it, FollowerCondition::Healthy)
 });
 
-const ROWS: [SpeedTarget; 26] = [
+const ROWS: [SpeedTarget; 27] = [
     SpeedTarget {
         name: "order",
         unit: "batches/s",
@@ -222,6 +223,13 @@ const ROWS: [SpeedTarget; 26] = [
                 it.packed_with_window("nats stream --size=100")
             }),
         ],
+    },
+    SpeedTarget {
+        name: "attributes",
+        unit: "records/s",
+        goal: |_| Some(RatioTarget::AtLeast(0.6)),
+        ours: attributes::stream,
+        baselines: &[("plain records", remote::stream)],
     },
     SpeedTarget {
         name: "many-writers",

@@ -7,6 +7,7 @@ use anyhow::{Result, bail};
 use embarcadero::{Ack, Broker, Log, Order, Publisher, Sequencer};
 use embarcadero_protocol::Verdict;
 use embarcadero_protocol::wire::{self, BrokerFrame, WireFrame};
+use tempfile::TempDir;
 
 use super::TargetsBench;
 use super::compare::Measurement;
@@ -23,20 +24,29 @@ fn durably(
     options: &TargetsBench,
     work: impl FnOnce(&mut NumberedRecords, &mut Publisher) -> Result<Measurement>,
 ) -> Result<Measurement> {
+    let mut records = NumberedRecords::new(RECORD_SIZE);
+    let (figure, dir) = publish_to_new_log(options, |publisher| work(&mut records, publisher))?;
+    records.check_log(&Log::attach(&dir)?).map(|()| figure)
+}
+
+/// Runs some work through a broker, and returns its figure and the stopped log's directory.
+pub fn publish_to_new_log(
+    options: &TargetsBench,
+    work: impl FnOnce(&mut Publisher) -> Result<Measurement>,
+) -> Result<(Measurement, TempDir)> {
     let dir = options.scratch()?;
     let settings = options.settings(true)?;
-    let mut records = NumberedRecords::new(RECORD_SIZE);
     let sequencer = Sequencer::start(&dir, &settings)?;
     let broker = Broker::start(&sequencer.log(), "127.0.0.1:0", &settings)?;
     let mut publisher = Log::connect(broker.address().to_string())?
         .publisher()
         .ack(Ack::Durable)
         .open()?;
-    let figure = work(&mut records, &mut publisher)?;
+    let figure = work(&mut publisher)?;
     publisher.close()?;
     drop(broker);
     sequencer.stop()?;
-    records.check_log(&Log::attach(&dir)?).map(|()| figure)
+    Ok((figure, dir))
 }
 
 pub fn stream(options: &TargetsBench) -> Result<Measurement> {
