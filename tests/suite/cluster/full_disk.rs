@@ -121,6 +121,9 @@ fn retention_by_age_frees_the_disks_of_a_cluster_that_has_filled_them() {
 
     // Retention would go on while the members stop, and leave no entries to compare.
     cluster.settings.pop();
+    for volume in &volumes {
+        fs::remove_file(volume.root.join("filler")).unwrap();
+    }
     cluster.start_all();
     cluster.publish(b"last\n");
     let kept = read_all(&cluster);
