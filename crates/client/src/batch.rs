@@ -74,13 +74,13 @@ impl Batch {
     /// over its limit.
     ///
     /// ```
-    /// use embarcadero::{Batch, RecordHeader, NewRecord};
+    /// use embarcadero::{Batch, NewRecord, RecordHeader};
     ///
     /// let mut batch = Batch::new();
     /// let headers = [RecordHeader::new("trace", b"7f3a")];
     /// batch.push_record(&NewRecord::new(b"online").record_key(b"alice").headers(&headers))?;
     /// batch.push_record(&NewRecord::null().record_key(b"bob"))?;
-    /// # embarcadero::Result::Ok(())
+    /// # Ok::<(), embarcadero::Error>(())
     /// ```
     pub fn push_record(&mut self, record: &NewRecord) -> Result<()> {
         if let Some(data) = record.plain_data() {
