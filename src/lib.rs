@@ -45,15 +45,16 @@ pub mod cli;
 #[doc(inline)]
 pub use embarcadero_client::{
     Ack, Batch, BatchId, Brokers, Claim, Delivery, Event, Item, Level, Log, Name, Outcome,
-    Publisher, PublisherBuilder, Reader, ReaderBuilder, Receipt, Record, Report, Stream, Totals,
-    Visibility,
+    Publisher, PublisherBuilder, Reader, ReaderBuilder, Receipt, Record, Report, Stream,
+    StreamUsage, Totals, Visibility,
 };
 #[cfg(feature = "delegation")]
 #[doc(inline)]
 pub use embarcadero_delegation as delegation;
 #[doc(inline)]
 pub use embarcadero_protocol::admin::{
-    ClientInfo, ClientState, ClientStream, CursorInfo, SuspendedMember, TokenInfo, TokenKind,
+    CleanReport, ClientInfo, ClientState, ClientStream, CursorInfo, SuspendedMember, TokenInfo,
+    TokenKind,
 };
 #[doc(inline)]
 pub use embarcadero_protocol::attributes::{NewRecord, RecordHeader, RecordHeaders, RecordView};
@@ -62,6 +63,7 @@ pub use embarcadero_protocol::status::Status;
 #[doc(inline)]
 pub use embarcadero_protocol::{
     ClientSeq, Error, ErrorCode, EventKind, GlobalSeq, Key, Order, Result, SessionId, StreamSeq,
+    StreamSettings,
 };
 #[cfg(feature = "server")]
 #[doc(inline)]

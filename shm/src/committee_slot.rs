@@ -125,6 +125,19 @@ impl CommitteeSlotLock {
         SharedBlob(self.words.window(member::JOURNAL_SUMMARY, BLOB_WORDS)).write(bytes);
     }
 
+    /// Sets [`CommitteeMemberView::cleaning`](crate::committee::CommitteeMemberView::cleaning).
+    pub fn publish_cleaning(&mut self, answered: u64, leftovers: u64) {
+        // The request goes last, so a member that sees it never reads an earlier request's leftovers.
+        for (word, value) in [
+            (member::CLEANING_LEFTOVERS, leftovers),
+            (member::CLEANED_THROUGH, answered),
+        ] {
+            if self.words.observe(word) != value {
+                self.words.publish(word, value);
+            }
+        }
+    }
+
     /// Publishes the member's status and a heartbeat. Wakes the other members if the status is new.
     pub fn publish_status(&mut self, status: MemberStatusWord) {
         let is_new = self.words.observe(member::STATUS) != status.encode();

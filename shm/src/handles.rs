@@ -92,6 +92,7 @@ impl BackgroundRegionHandles {
             durable: DurableSeqWriter {
                 words,
                 cursors,
+                last_removal: None,
                 doorbells,
                 _lock: lock.clone(),
             },
@@ -109,6 +110,8 @@ impl BackgroundRegionHandles {
 pub struct DurableSeqWriter {
     words: SharedWords,
     cursors: &'static [usize],
+    /// What has been published as every stream's last removal. `None` unless for a follower.
+    last_removal: Option<u64>,
     doorbells: [Doorbell; 2],
     _lock: Arc<RegionLock>,
 }
@@ -123,7 +126,22 @@ impl DurableSeqWriter {
                 member_slot::COMMITTED,
                 member_slot::DURABLE,
             ],
+            last_removal: Some(0),
             ..self
+        }
+    }
+
+    /// Sets [`MemberSlotView::last_removal`] for all streams, in a follower's region. In any other
+    /// region the GOI writer does that. This must come before that entry is published.
+    pub fn publish_last_removal(&mut self, entry: u64) {
+        if self
+            .last_removal
+            .is_some_and(|published| published != entry)
+        {
+            self.last_removal = Some(entry);
+            for at in member_slot::LAST_REMOVAL_WORDS {
+                self.words.publish(at, entry);
+            }
         }
     }
 

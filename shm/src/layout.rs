@@ -87,7 +87,18 @@ pub(crate) mod member_slot {
     pub const TOKEN_DIGEST: usize = DURABLE + 8;
     /// For each reader slot, the generation whose pin is in force.
     pub const PINNED: usize = 5 * STRIDE;
-    pub const WORDS: usize = PINNED + READER_SLOTS.next_multiple_of(STRIDE);
+    /// For each bucket of streams, an entry after which none of their records has been removed. In
+    /// a follower's region, the journal agent writes these.
+    pub const LAST_REMOVALS: usize = PINNED + READER_SLOTS.next_multiple_of(STRIDE);
+    /// Under loom every word is a modelled atomic, and no model reads these.
+    pub const REMOVAL_BUCKETS: usize = if cfg!(test) { 1 } else { 128 };
+    pub const WORDS: usize = LAST_REMOVALS + REMOVAL_BUCKETS;
+    pub const LAST_REMOVAL_WORDS: std::ops::Range<usize> = LAST_REMOVALS..WORDS;
+
+    #[inline]
+    pub fn last_removal_word(stream: embarcadero_protocol::StreamId) -> usize {
+        LAST_REMOVALS + (stream.index() & (REMOVAL_BUCKETS - 1))
+    }
 }
 
 /// The control words that a member slot has for each lane.
@@ -109,7 +120,7 @@ pub(crate) mod reply {
 
 /// A committee member's status words. Each of the member's threads has cache lines of its own.
 pub(crate) mod member {
-    use super::{BLOB_WORDS, READER_SLOTS, STRIDE};
+    use super::{BLOB_WORDS, LINE, READER_SLOTS, STRIDE};
 
     // The active member reads this line at every commit, so it holds nothing that changes often.
     /// The highest term that the member has tried to start.
@@ -124,6 +135,9 @@ pub(crate) mod member {
     pub const STATUS: usize = 3 * STRIDE + 1;
     /// The boot id of the host that the member last ran on.
     pub const BOOT_ID: usize = 3 * STRIDE + 2;
+    /// The last request to clean that the member has answered, and what it has had to leave.
+    pub const CLEANED_THROUGH: usize = 3 * STRIDE + LINE;
+    pub const CLEANING_LEFTOVERS: usize = CLEANED_THROUGH + 1;
     pub const JOURNAL_SUMMARY: usize = 4 * STRIDE;
     /// For each reader slot, and then for each lane, the last generation of owner that the member
     /// has found dead. Only the slots and lanes of the member's own host are filled in.

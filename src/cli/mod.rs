@@ -3,6 +3,7 @@
 
 mod backup;
 mod broker;
+mod clean;
 mod client;
 mod cluster;
 mod completions;
@@ -15,6 +16,7 @@ mod handover;
 mod lines;
 mod listen;
 mod logging;
+mod one_batch;
 mod output;
 mod progress_bar;
 mod publish;
@@ -27,6 +29,7 @@ mod serve;
 mod service;
 mod status;
 mod stream;
+mod stream_settings;
 mod systemd;
 mod target;
 mod token;
@@ -75,8 +78,10 @@ enum CliCommand {
     Status(status::StatusCommandArgs),
     /// Watch a log live: rates, latency, lanes, shards, held batches and readers
     Top(top::TopCommandArgs),
-    /// Create or list streams, and manage their members
+    /// Create, list, trim or delete streams, erase records, and manage settings and members
     Stream(stream::StreamCommandArgs),
+    /// Remove from the log's files all that has been deleted, has expired or is superseded
+    Clean(clean::CleanCommandArgs),
     /// Show or change the state of named clients
     Client(client::ClientCommandArgs),
     /// Show or change readers' saved positions
@@ -122,6 +127,7 @@ pub fn main() -> ExitCode {
         CliCommand::Read(command) => command.run(),
         CliCommand::Status(command) => command.run(),
         CliCommand::Stream(command) => command.run(),
+        CliCommand::Clean(command) => command.run(),
         CliCommand::Client(command) => command.run(),
         CliCommand::Cursor(command) => command.run(),
         CliCommand::Verify(command) => command.run(),

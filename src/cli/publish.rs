@@ -6,17 +6,17 @@ use std::time::Duration;
 
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, ValueEnum};
-use embarcadero_client::TOO_LARGE_HELP;
 use embarcadero_protocol::{ServerPolicyForClients, StreamId, records};
 
 use super::lines::{self, InputLine, LineSplitter};
-use super::record_input::{RecordInputFlags, RecordParser};
+use super::one_batch::OneBatchInput;
+use super::record_input::{RecordInputFlags, RecordParser, checked_len};
 use super::resume::{self, ResumeInputChecker};
 use super::target::find_stream;
 use super::{TargetLogFlags, exit_with_usage_error, output};
 use crate::{
-    Ack, Batch, Error, ErrorCode, Log, NewRecord, Order, Publisher, PublisherBuilder, Result,
-    Stream, StreamSeq,
+    Ack, Batch, ErrorCode, Log, NewRecord, Order, Publisher, PublisherBuilder, Result, Stream,
+    StreamSeq,
 };
 
 const BATCH_SIZE: usize = 64 << 10;
@@ -63,6 +63,9 @@ pub struct PublishCommandArgs {
     /// The input is sent as one batch
     #[arg(long, value_name = "N", conflicts_with = "resume")]
     expect: Option<u64>,
+    /// Append all of the input or none of it, to up to 256 streams. --expect applies to --stream
+    #[arg(long, conflicts_with = "resume")]
+    atomic: bool,
     /// How long to wait for a free lane, or for a server that is down or does not respond
     #[arg(long, value_name = "T", default_value = "30s", value_parser = humantime::parse_duration)]
     timeout: Duration,
@@ -103,10 +106,10 @@ impl PublishCommandArgs {
         if self.order == Order::AtMostOnce && self.ack.is_some_and(|ack| ack != AckFlag::None) {
             exit_with_usage_error("--order 0 has no acknowledgements, so --ack can only be none");
         }
-        if self.order == Order::AtMostOnce && self.is_atomic() {
+        if self.order == Order::AtMostOnce && self.is_one_batch() {
             exit_with_usage_error(
-                "--order 0 has no acknowledgements, so it cannot report the outcome of --key or \
-                 --expect",
+                "--order 0 has no acknowledgements, so it cannot report the outcome of --key, \
+                 --expect or --atomic",
             );
         }
         if self.resume && self.order != Order::Strict {
@@ -155,8 +158,8 @@ impl PublishCommandArgs {
             Some(AckFlag::Durable) => builder.ack(Ack::Durable),
             None => builder,
         };
-        let summary = if self.is_atomic() {
-            self.publish_one_batch(builder, lines, policy)?
+        let summary = if self.is_one_batch() {
+            self.publish_one_batch(&log, builder, lines, policy)?
         } else {
             self.publish_streaming(&log, builder, lines, policy)?
         };
@@ -166,73 +169,40 @@ impl PublishCommandArgs {
         Ok(())
     }
 
-    fn is_atomic(&self) -> bool {
-        self.key.is_some() || self.expect.is_some()
-    }
-
-    fn require_own_stream(&self, named: Option<&str>) -> Result<()> {
-        match named {
-            Some(name) if name != self.stream => Err(Error::invalid(format!(
-                "it is for the stream {name:?}, but with --key or --expect the input is one batch \
-                 for --stream {:?}",
-                self.stream
-            ))),
-            _ => Ok(()),
-        }
+    fn is_one_batch(&self) -> bool {
+        self.atomic || self.key.is_some() || self.expect.is_some()
     }
 
     /// Publishes the input as one batch.
     fn publish_one_batch(
         &self,
+        log: &Log,
         builder: PublisherBuilder,
-        mut lines: LineSplitter,
+        lines: LineSplitter,
         policy: ServerPolicyForClients,
     ) -> Result<PublishSummary> {
-        let mut batch = Batch::new();
-        let mut parser = self.records.parser();
-        let mut add = |line: InputLine| {
-            match &mut parser {
-                None => line.add_to(&mut batch),
-                Some(parser) => {
-                    parser.parse(line.bytes(), |record, stream| {
-                        self.require_own_stream(stream)?;
-                        checked_len(record, policy)?;
-                        batch.push_record(record)
-                    })?;
-                }
-            }
-            if batch.size() > policy.max_batch() {
-                let why = format!(
-                    "with --key or --expect the input is one batch, and it is over the limit of {} \
-                     bytes",
-                    policy.max_record
-                );
-                return Err(Error::new(ErrorCode::TooLarge, why).with_help(TOO_LARGE_HELP));
-            }
-            Ok(())
-        };
-        while lines.read(&mut add)? {}
-        if batch.is_empty() {
-            return Err(Error::invalid(
-                "with --key or --expect the input is one batch, and it has no record",
-            ));
-        }
+        let mut input = OneBatchInput::new(&self.stream, self.atomic, policy);
+        input.read(lines, self.records.parser())?;
+        let has_other_streams = input.has_other_streams();
+        let mut batch = input.into_batch(log, self.expect)?;
         if let Some(key) = &self.key {
             batch.set_key(key.as_str());
         }
-        if let Some(last) = self.expect {
-            batch.set_expect(last);
-        }
         let mut publisher = builder.stop_on_refusal(false).open()?;
-        let receipt = publisher
-            .append(&batch)
-            .map_err(|error| error.with_context(format_args!("stream {:?}", self.stream)))?;
+        let receipt = match publisher.append(&batch) {
+            Err(error) if has_other_streams && error.code() != ErrorCode::SequenceMismatch => {
+                return Err(error);
+            }
+            appended => appended
+                .map_err(|error| error.with_context(format_args!("stream {:?}", self.stream)))?,
+        };
         publisher.close()?;
         let records = batch.len() as u64;
+        let first_seq = Some(receipt.stream_seq).filter(|_| !has_other_streams);
         Ok(PublishSummary {
             records,
-            first_seq: Some(receipt.stream_seq),
-            last_seq: Some(StreamSeq(receipt.stream_seq.0 + records - 1)),
+            first_seq,
+            last_seq: first_seq.map(|first| StreamSeq(first.0 + records - 1)),
             deduplicated: receipt.deduplicated,
             skipped: None,
         })
@@ -321,21 +291,6 @@ impl PublishCommandArgs {
             skipped,
         })
     }
-}
-
-/// Returns a record's length. Fails unless the record fits into a batch of its own, as every record
-/// of a log with the same limit does.
-fn checked_len(record: &NewRecord, policy: ServerPolicyForClients) -> Result<usize> {
-    let len = match record.plain_data() {
-        Some(data) => data.len(),
-        None => record.checked_len()?,
-    };
-    if records::prefixed_len(len) > policy.max_batch() {
-        let limit = policy.max_record;
-        let why = format!("its record has {len} bytes, and the limit is {limit}");
-        return Err(Error::new(ErrorCode::TooLarge, why).with_help(TOO_LARGE_HELP));
-    }
-    Ok(len)
 }
 
 /// The streams that the input has named.

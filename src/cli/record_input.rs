@@ -5,9 +5,11 @@ use std::os::unix::ffi::OsStrExt;
 
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, ValueEnum};
+use embarcadero_client::TOO_LARGE_HELP;
+use embarcadero_protocol::{ServerPolicyForClients, records};
 
 use super::record_json::InputObject;
-use crate::{NewRecord, RecordHeader, Result};
+use crate::{Error, ErrorCode, NewRecord, RecordHeader, Result};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum InputFormat {
@@ -117,4 +119,19 @@ impl RecordParser<'_> {
         }
         record.headers(&self.headers)
     }
+}
+
+/// Returns a record's length. Fails unless the record fits into a batch of its own, as every record
+/// of a log with the same limit does.
+pub fn checked_len(record: &NewRecord, policy: ServerPolicyForClients) -> Result<usize> {
+    let len = match record.plain_data() {
+        Some(data) => data.len(),
+        None => record.checked_len()?,
+    };
+    if records::prefixed_len(len) > policy.max_batch() {
+        let limit = policy.max_record;
+        let why = format!("its record has {len} bytes, and the limit is {limit}");
+        return Err(Error::new(ErrorCode::TooLarge, why).with_help(TOO_LARGE_HELP));
+    }
+    Ok(len)
 }

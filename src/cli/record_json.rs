@@ -84,8 +84,10 @@ pub struct InputObject {
     // The log that takes the record gives these fields values of its own.
     #[serde(rename = "global_seq")]
     _global_seq: Option<IgnoredAny>,
-    #[serde(rename = "stream_seq")]
+    #[serde(rename = "stream_seq", alias = "first_seq", alias = "before")]
     _stream_seq: Option<IgnoredAny>,
+    #[serde(rename = "last_seq")]
+    _last_seq: Option<IgnoredAny>,
     #[serde(rename = "client")]
     _client: Option<IgnoredAny>,
     #[serde(rename = "session")]
@@ -107,6 +109,9 @@ enum InputEvent {
     Gap,
     Invalidated,
     Banned,
+    Deleted,
+    Trimmed,
+    Erased,
 }
 
 #[derive(Deserialize)]

@@ -1,10 +1,11 @@
-//! `stream`: creates and lists streams, and manages the members of private ones.
+//! `stream`: creates, lists and deletes streams, removes records, and manages settings and members.
 
 use clap::{Args, Subcommand};
 
 use super::TargetLogFlags;
 use super::output::{self, escaped, yes_or_no};
-use crate::{Log, Result, Visibility};
+use super::stream_settings::{StreamSettingsFlags, StreamSettingsJson};
+use crate::{Error, ErrorCode, Log, Result, Stream, StreamSeq, StreamSettings, Visibility};
 
 #[derive(Args)]
 #[command(
@@ -33,10 +34,60 @@ enum StreamSubcommand {
         /// Let only members write and read the streams. A new private stream has no members
         #[arg(long)]
         private: bool,
+        #[command(flatten)]
+        settings: StreamSettingsFlags,
+    },
+    /// Change some of a stream's settings
+    #[command(
+        after_help = "Example:\n  embarcadero stream set ticks --retain-age 1h --dir /tmp/log"
+    )]
+    #[command(mut_group("settings", |group| group.required(true)))]
+    Set {
+        /// The stream's name
+        #[arg(value_name = "S")]
+        stream: String,
+        #[command(flatten)]
+        settings: StreamSettingsFlags,
+    },
+    /// Delete streams, with their records, members and cursors
+    #[command(after_help = "Example:\n  embarcadero stream delete lobby --yes --dir /tmp/log")]
+    Delete {
+        /// The streams' names
+        #[arg(value_name = "S", required = true)]
+        names: Vec<String>,
+        /// Confirm the deletion, which cannot be undone
+        #[arg(long)]
+        yes: bool,
+    },
+    /// Remove a stream's oldest records
+    #[command(
+        after_help = "Example:\n  embarcadero stream trim orders --before 1000 --dir /tmp/log"
+    )]
+    Trim {
+        /// The stream's name
+        #[arg(value_name = "S")]
+        stream: String,
+        /// The first record to keep
+        #[arg(long, value_name = "N")]
+        before: u64,
+    },
+    /// Remove single records; the others keep their numbers
+    #[command(after_help = "Example:\n  embarcadero stream erase lobby 7 12 --dir /tmp/log")]
+    Erase {
+        /// The stream's name
+        #[arg(value_name = "S")]
+        stream: String,
+        /// The records' stream_seq
+        #[arg(value_name = "N", required = true)]
+        records: Vec<u64>,
     },
     /// Show every stream
     #[command(after_help = "Example:\n  embarcadero stream list --dir /tmp/log")]
-    List,
+    List {
+        /// Show only the streams whose names begin with P
+        #[arg(long, value_name = "P", default_value = "", hide_default_value = true)]
+        prefix: String,
+    },
     /// Make an actor a member of a private stream
     #[command(after_help = "Example:\n  embarcadero stream grant staff user:alice --dir /tmp/log")]
     Grant(StreamMemberArgs),
@@ -69,8 +120,24 @@ impl StreamCommandArgs {
     pub fn run(self) -> Result<()> {
         let log = self.target.open()?;
         match self.action {
-            StreamSubcommand::Create { names, private } => create(&log, names, private, self.json),
-            StreamSubcommand::List => list(&log, self.json),
+            StreamSubcommand::Create {
+                names,
+                private,
+                settings,
+            } => create(&log, names, private, &settings, self.json),
+            StreamSubcommand::Set { stream, settings } => set(&log, &stream, &settings),
+            StreamSubcommand::Delete { names, yes: true } => log.delete_streams(names),
+            StreamSubcommand::Delete { names, yes: false } => {
+                let why = format!(
+                    "nothing is deleted: deleting {:?} cannot be undone",
+                    names[0]
+                );
+                Err(Error::invalid(why).with_help("add --yes"))
+            }
+            StreamSubcommand::Trim { stream, before } => log.trim_stream(&stream, before),
+            StreamSubcommand::Erase { stream, records } => log.erase_records(&stream, records),
+            StreamSubcommand::List { prefix } if self.json => list_as_json(&log, &prefix),
+            StreamSubcommand::List { prefix } => list(&log, &prefix),
             StreamSubcommand::Grant(member) => log.grant(&member.stream, &member.actor),
             StreamSubcommand::Revoke(member) => log.revoke(&member.stream, &member.actor),
             StreamSubcommand::Members { stream } => list_members(&log, &stream, self.json),
@@ -79,24 +146,74 @@ impl StreamCommandArgs {
     }
 }
 
-fn create(log: &Log, names: Vec<String>, private: bool, json: bool) -> Result<()> {
+fn create(
+    log: &Log,
+    names: Vec<String>,
+    private: bool,
+    flags: &StreamSettingsFlags,
+    json: bool,
+) -> Result<()> {
     let visibility = if private {
         Visibility::Private
     } else {
         Visibility::Public
     };
-    let streams = log.create_streams(names, visibility)?;
+    let streams = match flags.apply_to(StreamSettings::default()) {
+        Some(settings) => log.create_streams_with(names, visibility, settings)?,
+        None => log.create_streams(names, visibility)?,
+    };
     if json {
         output::print_json_lines(&streams)?;
     }
     Ok(())
 }
 
-fn list(log: &Log, json: bool) -> Result<()> {
-    let streams = log.streams()?;
-    if json {
-        return output::print_json_lines(&streams);
+fn set(log: &Log, name: &str, flags: &StreamSettingsFlags) -> Result<()> {
+    // An administrator need not be a member, and so cannot look every stream up by its name.
+    let stream = match log.stream(name) {
+        Err(error) if error.code() == ErrorCode::NotAMember => {
+            let mut streams = log.streams()?.into_iter();
+            streams.find(|stream| stream.name == name).ok_or(error)?
+        }
+        found => found?,
+    };
+    if let Some(settings) = flags.apply_to(stream.settings) {
+        log.configure_stream(name, settings)?;
     }
+    Ok(())
+}
+
+#[derive(serde::Serialize)]
+struct StreamJson<'a> {
+    #[serde(flatten)]
+    stream: &'a Stream,
+    id: u32,
+    first_seq: StreamSeq,
+    bytes: u64,
+    #[serde(flatten)]
+    settings: StreamSettingsJson,
+}
+
+fn list_as_json(log: &Log, prefix: &str) -> Result<()> {
+    for row in log
+        .stream_usage()?
+        .iter()
+        .filter(|row| row.stream.name.starts_with(prefix))
+    {
+        output::print_json(&StreamJson {
+            stream: &row.stream,
+            id: row.stream.id(),
+            first_seq: row.first_seq,
+            bytes: row.bytes,
+            settings: row.stream.settings.into(),
+        })?;
+    }
+    Ok(())
+}
+
+fn list(log: &Log, prefix: &str) -> Result<()> {
+    let mut streams = log.streams()?;
+    streams.retain(|stream| stream.name.starts_with(prefix));
     let rows = streams.iter().map(|stream| {
         [
             escaped(&stream.name),

@@ -65,8 +65,10 @@ pub fn describe(summary: &VerifyReport) -> String {
         records,
         last_global_seq,
         void_records,
+        removed_records,
         ..
     } = *summary;
+    let records = records - removed_records;
     let void = if void_records > 0 {
         format!(" ({void_records} of them void)")
     } else {

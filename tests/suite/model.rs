@@ -20,6 +20,7 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 const LIMITS: SequencerLimits = SequencerLimits {
+    max_erased_ranges: 3,
     first_retry: MonotonicTime::EPOCH,
     order4_hold: Duration::from_micros(1500),
     order5_deadline: Duration::from_millis(15),

@@ -1,16 +1,16 @@
 //! The async forms of a [`Log`]'s administrative calls.
 
-use embarcadero_protocol::Result;
 use embarcadero_protocol::admin::{
     AdminCall, ClientAdminAction, ClientInfo, CursorInfo, SuspendedMember, TokenInfo, TokenKind,
 };
 use embarcadero_protocol::status::Status;
+use embarcadero_protocol::{Result, StreamSettings};
 
 use crate::log::{
-    FromReply, Log, add_page, client_call, create_streams_calls, delete_cursor_call, local_caller,
-    next_page_call, set_cursor_call, stream_call,
+    FromReply, Log, client_call, create_streams_calls, delete_cursor_call, local_caller,
+    set_cursor_call, stream_call,
 };
-use crate::streams::{Stream, Visibility};
+use crate::streams::{Stream, StreamPages, Visibility};
 
 /// The async calls never block, start no thread of their own, and work on any executor. Any number
 /// can be under way at once, and those may take effect in any order.
@@ -35,7 +35,7 @@ impl Log {
     /// Like [`create_stream`](Self::create_stream). If it is cancelled it may still take effect,
     /// and can be repeated.
     pub async fn create_stream_async(&self, name: &str, visibility: Visibility) -> Result<Stream> {
-        self.call_async(create_streams_calls([name], visibility)?.remove(0))
+        self.call_async(create_streams_calls([name], visibility, None)?.remove(0))
             .await
     }
 
@@ -192,11 +192,10 @@ impl Log {
 
     /// Like [`streams`](Self::streams). Safe to cancel.
     pub async fn streams_async(&self) -> Result<Vec<Stream>> {
-        let mut streams = Vec::new();
+        let mut pages = StreamPages::new(false);
         loop {
-            let page = self.call_async(next_page_call(&streams)).await?;
-            if add_page(&mut streams, page) {
-                return Ok(streams);
+            if let Some(rows) = pages.add(self.call_async(pages.next_call()).await?) {
+                return Ok(rows.into_iter().map(|row| row.stream).collect());
             }
         }
     }
@@ -208,8 +207,25 @@ impl Log {
         names: impl IntoIterator<Item = impl Into<String>>,
         visibility: Visibility,
     ) -> Result<Vec<Stream>> {
+        self.create_all_async(create_streams_calls(names, visibility, None)?)
+            .await
+    }
+
+    /// Like [`create_streams_with`](Self::create_streams_with). If it is cancelled it may still take
+    /// effect, and can be repeated.
+    pub async fn create_streams_with_async(
+        &self,
+        names: impl IntoIterator<Item = impl Into<String>>,
+        visibility: Visibility,
+        settings: StreamSettings,
+    ) -> Result<Vec<Stream>> {
+        self.create_all_async(create_streams_calls(names, visibility, Some(settings))?)
+            .await
+    }
+
+    async fn create_all_async(&self, calls: Vec<AdminCall>) -> Result<Vec<Stream>> {
         let mut streams = Vec::new();
-        for call in create_streams_calls(names, visibility)? {
+        for call in calls {
             streams.append(&mut self.call_async(call).await?);
         }
         Ok(streams)

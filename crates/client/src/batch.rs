@@ -1,8 +1,11 @@
 //! [`Batch`]: records that a program groups itself, with the options that apply to all of them.
 
+use embarcadero_protocol::atomic::{self, AtomicPartHeader, AtomicParts};
 use embarcadero_protocol::attributes::{self, NO_ATTRIBUTES, NewRecord, RecordView};
 use embarcadero_protocol::records::{self, RecordIter, RecordLengthPrefix};
-use embarcadero_protocol::{BatchHeader, Checkpoint, Error, Key, Result, StreamSeq};
+use embarcadero_protocol::{
+    BatchHeader, BatchPayload, Checkpoint, ClientIdentity, Error, ErrorCode, Key, Result, StreamSeq,
+};
 
 use crate::streams::{Stream, VersionedStreamId};
 
@@ -30,6 +33,8 @@ pub struct Batch {
     pub records: u32,
     pub(crate) stream: Option<VersionedStreamId>,
     pub(crate) options: BatchOptions,
+    /// The streams of an atomic batch's parts. Their payloads are in `framed`, with no identity.
+    pub(crate) part_streams: Vec<VersionedStreamId>,
     history: BatchSetterHistory,
 }
 
@@ -54,6 +59,113 @@ impl Batch {
             records,
             ..Self::default()
         }
+    }
+
+    /// Joins 1 to 256 batches, each for another stream, into one that is committed whole or not at
+    /// all. No reader, crash or failover ever shows only some of the parts.
+    ///
+    /// Each part needs its [stream](Self::set_stream), and can have an
+    /// [expectation](Self::set_expect) and a checkpoint. Only the whole can have a
+    /// [key](Self::set_key), and nothing else can be added to it. The parts get consecutive entries.
+    /// The key and the [receipt](crate::Receipt) belong to the last part.
+    ///
+    /// ```
+    /// use embarcadero::{Batch, Visibility};
+    /// # let dir = tempfile::tempdir()?;
+    /// # let settings = embarcadero::Settings::default().with("region.size", "16MiB")?;
+    /// # let server = embarcadero::Sequencer::start(&dir, &settings)?;
+    /// # let log = server.log();
+    /// let mut parts = Vec::new();
+    /// for (account, change) in [("alice", "-10"), ("bob", "+10")] {
+    ///     let mut part = Batch::new();
+    ///     part.set_stream(&log.create_stream(account, Visibility::Public)?);
+    ///     part.set_expect(0);
+    ///     part.push(change.as_bytes());
+    ///     parts.push(part);
+    /// }
+    /// let mut transfer = Batch::atomic(&parts)?;
+    /// transfer.set_key("transfer 1");
+    /// log.publisher().open()?.append(&transfer)?;
+    /// assert_eq!(log.reader().all().open()?.count(), 2);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn atomic(parts: &[Self]) -> Result<Self> {
+        let size: usize = parts.iter().map(Self::size).sum();
+        if parts.len() > atomic::MAX_PARTS || size > i32::MAX as usize {
+            let why = format!(
+                "an atomic batch has {size} bytes in {} parts, and the limit is {} parts",
+                parts.len(),
+                atomic::MAX_PARTS
+            );
+            return Err(Error::new(ErrorCode::TooLarge, why));
+        }
+        let mut whole = Self::new();
+        for (part, number) in parts.iter().zip(1..) {
+            whole
+                .add_part(part)
+                .map_err(|error| error.with_context(format_args!("part {number}")))?;
+        }
+        match parts {
+            [] => Err(Error::invalid("an atomic batch needs a part")),
+            [only] => Ok(only.clone()),
+            _ => Ok(whole),
+        }
+    }
+
+    fn add_part(&mut self, part: &Self) -> Result<()> {
+        part.check_setters()?;
+        let Some(stream) = part.stream else {
+            return Err(Error::invalid("it has no stream").with_help("call set_stream"));
+        };
+        if part.is_empty() || part.options.is_atomic {
+            return Err(Error::invalid("it has no record, or is atomic itself"));
+        }
+        if part.options.key.is_some() {
+            return Err(Error::invalid("it has a key").with_help("set the key on the whole"));
+        }
+        if self.part_streams.contains(&stream) {
+            return Err(Error::invalid("an earlier part has the same stream")
+                .with_help("put all of a stream's records into one part"));
+        }
+        let flags = part.options.flags();
+        let start = BatchOptions::len_before_records(flags);
+        let mut body = vec![0; start + part.size() + BatchOptions::len_after_records(flags)];
+        part.options.write(part.size(), &mut body);
+        body[start..][..part.size()].copy_from_slice(&part.framed);
+        let header = AtomicPartHeader {
+            stream: stream.id,
+            records: part.records,
+            flags,
+            ..AtomicPartHeader::default()
+        };
+        let no_identity = ClientIdentity::UNKNOWN;
+        atomic::append_part(&mut self.framed, header, no_identity.as_bytes(), &body);
+        self.part_streams.push(stream);
+        self.stream = Some(stream);
+        self.records += part.records;
+        self.options.is_atomic = true;
+        Ok(())
+    }
+
+    /// Restores what an atomic batch has lost by being sent. Its streams are no newer than `newest`.
+    pub(crate) fn restore_parts(&mut self, newest: VersionedStreamId) {
+        self.framed = AtomicParts(&self.framed).with_identity(ClientIdentity::UNKNOWN.as_bytes());
+        let ids = AtomicParts(&self.framed).map(|part| part.header.stream);
+        self.part_streams = ids.map(|id| VersionedStreamId { id, ..newest }).collect();
+    }
+
+    /// Fails if an atomic batch has been given anything but a key.
+    pub(crate) fn check_parts(&self) -> Result<()> {
+        let parts = AtomicParts(&self.framed);
+        let records: u64 = parts.map(|part| u64::from(part.header.records)).sum();
+        let is_unchanged = records == u64::from(self.records)
+            && self.options.flags() & atomic::PART_FLAGS == 0
+            && self.stream.as_ref() == self.part_streams.last();
+        if is_unchanged {
+            return Ok(());
+        }
+        Err(Error::invalid("only a key can be added to an atomic batch")
+            .with_help("give records, streams, expectations and checkpoints to its parts"))
     }
 
     /// Adds a copy of a record.
@@ -146,6 +258,7 @@ impl Batch {
         self.framed.clear();
         self.records = 0;
         self.stream = None;
+        self.part_streams.clear();
         self.options = BatchOptions::NONE;
         self.history = BatchSetterHistory::default();
     }
@@ -195,7 +308,18 @@ impl Batch {
 
     /// The records with their attributes, in order.
     pub fn records_with_attributes(&self) -> impl Iterator<Item = RecordView<'_>> {
-        RecordIter(&self.framed).map(|record| RecordView::of(record, self.has_attributes()))
+        let (own, parts) = if self.options.is_atomic {
+            (&[][..], &self.framed[..])
+        } else {
+            (&self.framed[..], &[][..])
+        };
+        let parts = AtomicParts(parts)
+            .filter_map(|part| BatchPayload::parse(part.header.flags, part.payload))
+            .map(|part| (part.records, part.has_attributes));
+        let groups = std::iter::once((RecordIter(own), self.has_attributes())).chain(parts);
+        groups.flat_map(|(records, has_attributes)| {
+            records.map(move |record| RecordView::of(record, has_attributes))
+        })
     }
 }
 
@@ -239,6 +363,8 @@ pub(crate) struct BatchOptions {
     pub key: Option<Key>,
     /// This takes no bytes of its own, and changes the layout of each record.
     pub has_attributes: bool,
+    /// True if the batch has parts in the place of records.
+    pub is_atomic: bool,
 }
 
 impl BatchOptions {
@@ -247,6 +373,7 @@ impl BatchOptions {
         expect: None,
         key: None,
         has_attributes: false,
+        is_atomic: false,
     };
 
     /// The header flags that say which options are present.
@@ -256,6 +383,7 @@ impl BatchOptions {
             + u8::from(self.expect.is_some()) * BatchHeader::EXPECT
             + u8::from(self.key.is_some()) * BatchHeader::KEY
             + u8::from(self.has_attributes) * BatchHeader::ATTRIBUTES
+            + u8::from(self.is_atomic) * BatchHeader::ATOMIC
     }
 
     /// The bytes that options with these flags take before the records.
@@ -266,7 +394,6 @@ impl BatchOptions {
 
     /// The bytes that options with these flags take after the records, not counting the
     /// fingerprint that follows a key in a lane.
-    #[cfg(feature = "tcp")]
     #[inline]
     pub fn len_after_records(flags: u8) -> usize {
         size_if_set::<StreamSeq>(flags, BatchHeader::EXPECT)
@@ -308,6 +435,7 @@ impl BatchOptions {
                 .map(StreamSeq),
             key: key.try_into().ok().map(Key),
             has_attributes: flags & BatchHeader::ATTRIBUTES != 0,
+            is_atomic: flags & BatchHeader::ATOMIC != 0,
         };
         (options, framed)
     }

@@ -86,6 +86,13 @@ impl FaultyTransport {
 }
 
 impl Transport for FaultyTransport {
+    fn client_identity(
+        &self,
+        session: &PublisherSessionState,
+    ) -> embarcadero_protocol::ClientIdentity {
+        self.inner.client_identity(session)
+    }
+
     fn send(
         &mut self,
         header: &OutgoingHeader,

@@ -27,6 +27,7 @@ pub mod relay;
 #[cfg(feature = "tcp")]
 #[doc(hidden)]
 pub mod remote;
+mod removal;
 mod streams;
 
 pub use batch::Batch;
@@ -39,4 +40,4 @@ pub use publisher::{PublisherCore, TOO_LARGE_HELP};
 pub use reader::{Delivery, Event, Item, Level, Reader, ReaderBuilder, Record};
 #[cfg(feature = "tcp")]
 pub use remote::Brokers;
-pub use streams::{Stream, Visibility};
+pub use streams::{Stream, StreamUsage, Visibility};

@@ -16,13 +16,15 @@ use embarcadero_io::{BlockingTask, MonotonicClock, process_actor};
 #[cfg(feature = "tcp")]
 use embarcadero_protocol::Error;
 use embarcadero_protocol::admin::{
-    AdminCall, AdminReply, ClientAdminAction, ClientInfo, CursorCallerIdentity, CursorInfo,
-    CursorMove, CursorSelector, StreamListing, SuspendedMember, TokenInfo, TokenKind, check_name,
-    unexpected_reply,
+    AdminCall, AdminReply, CleaningProgress, ClientAdminAction, ClientInfo, CursorCallerIdentity,
+    CursorInfo, CursorMove, CursorSelector, StreamListing, SuspendedMember, TokenInfo, TokenKind,
+    check_name, unexpected_reply,
 };
 use embarcadero_protocol::member_status::MemberState;
 use embarcadero_protocol::status::Status;
-use embarcadero_protocol::{Result, ServerPolicyForClients, StreamId, TokenProof, wire};
+use embarcadero_protocol::{
+    Result, ServerPolicyForClients, StreamId, StreamSettings, TokenProof, wire,
+};
 use embarcadero_storage::history::inherited_entries::IncarnationHistoryCache;
 #[cfg(feature = "shm")]
 use embarcadero_storage::{journal::Disk, local_log::LocalLog};
@@ -36,7 +38,7 @@ use crate::relay::call_active_member;
 use crate::remote::{
     BrokerConnectPolicy, BrokerPool, Brokers, RemoteAdminClient, RemoteLog, SharedConnection,
 };
-use crate::streams::{Stream, Visibility};
+use crate::streams::{Stream, StreamPages, StreamUsage, Visibility};
 
 /// A log, reached through shared memory or through brokers. The handle stays valid across restarts
 /// of the server and of the brokers. Clones are cheap.
@@ -91,6 +93,8 @@ replies! {
     (): AdminReply::Done => (),
     String: AdminReply::Secret(text) | AdminReply::Settings(text) => text,
     Status: AdminReply::Status(status) => *status,
+    StreamListing: AdminReply::Streams(listing) => listing,
+    CleaningProgress: AdminReply::Cleaning(progress) => progress,
     Vec<Stream>: AdminReply::Streams(listing) => Stream::from_listing(listing),
     Stream: AdminReply::Streams(listing) => only_row(Stream::from_listing(listing))?,
     Vec<String>: AdminReply::Members(members) => members,
@@ -236,12 +240,22 @@ impl Log {
 
     /// Lists every stream, oldest first. A connection without a token gets only the public streams.
     pub fn streams(&self) -> Result<Vec<Stream>> {
+        let rows = self.list_streams(false)?;
+        Ok(rows.into_iter().map(|row| row.stream).collect())
+    }
+
+    /// Like [`streams`](Self::streams), with what the journal has of each stream. This reads a small
+    /// file for each segment, and the entries of the last segment.
+    pub fn stream_usage(&self) -> Result<Vec<StreamUsage>> {
+        self.list_streams(true)
+    }
+
+    fn list_streams(&self, with_usage: bool) -> Result<Vec<StreamUsage>> {
         let mut call = self.admin_connection()?;
-        let mut streams = Vec::new();
+        let mut pages = StreamPages::new(with_usage);
         loop {
-            let page = FromReply::from_reply(call(&next_page_call(&streams))?)?;
-            if add_page(&mut streams, page) {
-                return Ok(streams);
+            if let Some(rows) = pages.add(FromReply::from_reply(call(&pages.next_call())?)?) {
+                return Ok(rows);
             }
         }
     }
@@ -259,7 +273,21 @@ impl Log {
         names: impl IntoIterator<Item = impl Into<String>>,
         visibility: Visibility,
     ) -> Result<Vec<Stream>> {
-        let calls = create_streams_calls(names, visibility)?;
+        self.create_all(create_streams_calls(names, visibility, None)?)
+    }
+
+    /// Like [`create_streams`](Self::create_streams), for streams with settings of their own. Fails
+    /// if one of the streams exists with other settings, unless it has neither settings nor records.
+    pub fn create_streams_with(
+        &self,
+        names: impl IntoIterator<Item = impl Into<String>>,
+        visibility: Visibility,
+        settings: StreamSettings,
+    ) -> Result<Vec<Stream>> {
+        self.create_all(create_streams_calls(names, visibility, Some(settings))?)
+    }
+
+    fn create_all(&self, calls: Vec<AdminCall>) -> Result<Vec<Stream>> {
         let mut call = self.admin_connection()?;
         let mut streams = Vec::new();
         for next in &calls {
@@ -585,30 +613,24 @@ pub(crate) fn stream_call(name: &str) -> Result<AdminCall> {
     })
 }
 
-/// The call for the page of streams that follows `listed`.
-pub(crate) fn next_page_call(listed: &[Stream]) -> AdminCall {
-    AdminCall::Streams {
-        from: StreamId(listed.len() as u32),
-        count: StreamListing::PAGE_ROWS,
-        actor: None,
-    }
-}
-
-/// Adds a page to a list of streams. Returns true if the list is then complete.
-pub(crate) fn add_page(listed: &mut Vec<Stream>, page: Vec<Stream>) -> bool {
-    let is_last = page.len() < StreamListing::PAGE_ROWS as usize;
-    listed.extend(page);
-    if is_last {
-        // A broker sends an empty row in the place of a stream that it hides.
-        listed.retain(|stream| !stream.name.is_empty());
-    }
-    is_last
-}
-
-/// Checks the names, and divides them among calls that each fit in a frame.
+/// Divides the names among calls that each fit in a frame.
 pub(crate) fn create_streams_calls(
     names: impl IntoIterator<Item = impl Into<String>>,
     visibility: Visibility,
+    settings: Option<StreamSettings>,
+) -> Result<Vec<AdminCall>> {
+    let private = visibility == Visibility::Private;
+    calls_for_names(names, |names| AdminCall::CreateStreams {
+        names,
+        private,
+        settings,
+    })
+}
+
+/// Checks the names, and divides them among calls that each fit in a frame.
+pub(crate) fn calls_for_names(
+    names: impl IntoIterator<Item = impl Into<String>>,
+    call: impl Fn(Vec<String>) -> AdminCall,
 ) -> Result<Vec<AdminCall>> {
     let names: Vec<String> = names.into_iter().map(Into::into).collect();
     for name in &names {
@@ -617,10 +639,7 @@ pub(crate) fn create_streams_calls(
     let mut names = names.into_iter().peekable();
     let mut calls = Vec::new();
     while names.peek().is_some() {
-        calls.push(AdminCall::CreateStreams {
-            names: take_names_for_one_call(&mut names),
-            private: visibility == Visibility::Private,
-        });
+        calls.push(call(take_names_for_one_call(&mut names)));
     }
     Ok(calls)
 }

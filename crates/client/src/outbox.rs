@@ -465,6 +465,7 @@ impl<B> Outbox<B> {
             | Refusal::NotAMember
             | Refusal::KeyReused
             | Refusal::Mismatch(_)
+            | Refusal::PartMismatch { .. }
             | Refusal::KeysFull => self.on_refused_by_stream(id, refusal),
             // A client's name outlives its session's expiry, so this client has been deleted.
             Refusal::UnknownSession if self.config.is_named => {

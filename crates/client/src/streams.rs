@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use embarcadero_protocol::admin::StreamListing;
-use embarcadero_protocol::{Error, ErrorCode, GlobalSeq, Result, StreamId, StreamSeq};
+use embarcadero_protocol::admin::{AdminCall, StreamListing};
+use embarcadero_protocol::{
+    Error, ErrorCode, GlobalSeq, Result, StreamId, StreamSeq, StreamSettings,
+};
 use embarcadero_storage::history::inherited_entries::InheritedEntriesByIncarnation;
 
 /// A named part of the log, which numbers its records 1, 2, 3.
@@ -11,7 +13,7 @@ use embarcadero_storage::history::inherited_entries::InheritedEntriesByIncarnati
 /// A `Stream` is a handle to pass to a [`Batch`](crate::Batch::set_stream), a
 /// [publisher](crate::PublisherBuilder::stream) or a [reader](crate::ReaderBuilder::stream). The
 /// handle stays valid through restarts and takeovers, and never refers to another stream. If the
-/// log may have lost the stream in a repair, a restore or a follower's promotion, using the handle
+/// stream has been deleted, or the log may have lost it in a repair, a restore or a follower's promotion, using the handle
 /// fails with [`ErrorCode::UnknownStream`], and [`Log::stream`](crate::Log::stream) returns a new
 /// handle.
 ///
@@ -46,6 +48,9 @@ pub struct Stream {
     /// The stream's last record at the time of the lookup, or zero. That record may not be durable
     /// yet.
     pub last_seq: StreamSeq,
+    /// The stream's own settings at the time of the lookup.
+    #[serde(skip)]
+    pub settings: StreamSettings,
     #[serde(skip)]
     pub(crate) address: VersionedStreamId,
 }
@@ -57,6 +62,7 @@ impl Stream {
             name: row.name,
             private: row.private,
             last_seq: row.last_seq,
+            settings: row.settings,
             address: VersionedStreamId {
                 log: listing.log,
                 id: row.id,
@@ -67,11 +73,80 @@ impl Stream {
         handles.collect()
     }
 
+    /// The number by which `repair` and `verify` name the stream.
+    #[doc(hidden)]
+    pub fn id(&self) -> u32 {
+        self.address.id.0
+    }
+
     /// Returns the id of the log that the stream is in. A log keeps its id for life, and its
     /// backups and followers share the id. Store it with any state that was built from the stream,
     /// to notice later if that state is used with another log.
     pub fn log_id(&self) -> u128 {
         self.address.log
+    }
+}
+
+/// A stream, and what the journal has of it. [`Log::stream_usage`](crate::Log::stream_usage) returns
+/// these.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct StreamUsage {
+    /// The stream.
+    pub stream: Stream,
+    /// The lowest record at which a reader can start. Trims and retention have removed those before.
+    pub first_seq: StreamSeq,
+    /// The bytes of the stream's batches, with removed records that the cleaner has yet to reach.
+    pub bytes: u64,
+}
+
+/// Gathers the pages of a listing of all streams.
+pub(crate) struct StreamPages {
+    with_usage: bool,
+    /// Has an element for each slot so far, which is the next page's first.
+    rows: Vec<StreamUsage>,
+}
+
+impl StreamPages {
+    pub fn new(with_usage: bool) -> Self {
+        Self {
+            with_usage,
+            rows: Vec::new(),
+        }
+    }
+
+    pub fn next_call(&self) -> AdminCall {
+        AdminCall::Streams {
+            from: StreamId(self.rows.len() as u32),
+            count: StreamListing::PAGE_ROWS,
+            actor: None,
+            erased_from: None,
+            with_usage: self.with_usage,
+        }
+    }
+
+    /// Adds a page. After the last, this returns all the streams, oldest first.
+    pub fn add(&mut self, page: StreamListing) -> Option<Vec<StreamUsage>> {
+        let usage: Vec<_> = page
+            .streams
+            .iter()
+            .map(|row| (row.first_seq, row.bytes))
+            .collect();
+        let is_last = usage.len() < StreamListing::PAGE_ROWS as usize;
+        for (stream, (first_seq, bytes)) in Stream::from_listing(page).into_iter().zip(usage) {
+            self.rows.push(StreamUsage {
+                stream,
+                first_seq,
+                bytes,
+            });
+        }
+        if !is_last {
+            return None;
+        }
+        // A vacant slot has an empty row, and so has a stream that a broker hides.
+        self.rows.retain(|row| !row.stream.name.is_empty());
+        self.rows.sort_by_key(|row| row.stream.address.created);
+        Some(std::mem::take(&mut self.rows))
     }
 }
 

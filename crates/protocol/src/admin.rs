@@ -5,8 +5,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::status::Status;
 use crate::{
-    Checkpoint, ClientSeq, CursorOwner, Error, ErrorCode, IncarnationHistory, Order, Result,
-    SessionId, StoredToken, StreamId, StreamScope, StreamSeq, TokenHash, TokenProof,
+    Checkpoint, ClientSeq, CursorOwner, Error, ErrorCode, GlobalSeq, IncarnationHistory, Order,
+    Result, SessionId, StoredToken, StreamId, StreamScope, StreamSeq, StreamSettings, TokenHash,
+    TokenProof,
 };
 
 pub use crate::listing::StreamListing;
@@ -67,10 +68,39 @@ pub enum AdminCall {
         from: StreamId,
         count: u32,
         actor: Option<String>,
+        /// Makes the first row list its erased records, from this record on.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        erased_from: Option<StreamSeq>,
+        /// Makes the broker, or the caller's own process, add what each stream has in its journal.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        with_usage: bool,
     },
     CreateStreams {
         names: Vec<String>,
         private: bool,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        settings: Option<StreamSettings>,
+    },
+    /// Replaces a stream's settings.
+    ConfigureStream {
+        stream: String,
+        settings: StreamSettings,
+    },
+    DeleteStreams {
+        names: Vec<String>,
+    },
+    TrimStream {
+        stream: String,
+        before: StreamSeq,
+    },
+    EraseRecords {
+        stream: String,
+        records: Vec<StreamSeq>,
+    },
+    /// Asks every server to clean its journal. With `entry`, it only reports on the request that
+    /// has that entry.
+    Clean {
+        entry: Option<GlobalSeq>,
     },
     Grant {
         stream: String,
@@ -233,6 +263,7 @@ pub enum AdminReply {
     Checkpoint(Option<Checkpoint>),
     Cursors(Vec<CursorInfo>),
     Streams(StreamListing),
+    Cleaning(CleaningProgress),
     Members(Vec<String>),
     SuspendedMembers(Vec<SuspendedMember>),
     Status(Box<Status>),
@@ -261,6 +292,7 @@ impl AdminCall {
                 action: Skip | Delete,
                 ..
             } | Self::DeleteCursor { .. }
+                | Self::DeleteStreams { .. }
                 | Self::Revoke { .. }
                 | Self::CreateToken { .. }
                 | Self::RevokeToken { .. }
@@ -288,6 +320,28 @@ impl AdminReply {
             reply => Ok(reply),
         }
     }
+}
+
+/// How far the servers have come with one request to clean.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct CleaningProgress {
+    /// The request's entry.
+    pub entry: GlobalSeq,
+    /// True while a server that can be reached is still cleaning.
+    pub is_working: bool,
+    pub report: CleanReport,
+}
+
+/// The places that may still have removed records after `Log::clean`. Each is a sentence for an
+/// operator.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct CleanReport {
+    /// The journals of the log's own servers that have not been cleaned, such as that of a member
+    /// which is down. Each server catches up by itself once it can.
+    pub not_cleaned: Vec<String>,
+    /// The copies that the log does not control, such as a follower or a `damaged.N` directory.
+    pub copies: Vec<String>,
 }
 
 /// The token hashes that a broker needs to authenticate connections.

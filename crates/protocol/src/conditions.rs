@@ -6,6 +6,7 @@
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
 
+use crate::atomic::AtomicParts;
 use crate::{BatchHeader, StreamSeq};
 
 /// An idempotency key: 16 bytes that identify one append to a stream, however often it is sent.
@@ -64,6 +65,9 @@ impl BatchContentHash {
     /// are other records if the batch's `flags` say that they have attributes.
     #[inline]
     pub fn of(flags: u8, framed: &[u8], expect: Option<StreamSeq>) -> Self {
+        if flags & BatchHeader::ATOMIC != 0 {
+            return Self(AtomicParts(framed).content_hash().to_le_bytes());
+        }
         let mut hash = xxh3_64_with_seed(framed, expect.map_or(0, |last| !last.0));
         if flags & BatchHeader::ATTRIBUTES != 0 {
             hash = !hash;

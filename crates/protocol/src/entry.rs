@@ -4,7 +4,7 @@
 //! | --- | --- |
 //! | 0 | the payload's offset; in the answer to a repeated key, the original's entry |
 //! | 1 | the payload's length, and above it the header's position |
-//! | 2, 3 | the session; a `client_seq` |
+//! | 2, 3 | the session; a `client_seq`; in a stream change, `was_private` and the first record |
 //! | 4 | the payload's CRC32C, and above it the number of records |
 //! | 5 | the stream (in an open, the window's bytes), and above it the kind, a code and the lane |
 //! | 6 | a number that depends on the kind; in a refusal, its code and above that its number |
@@ -48,8 +48,8 @@ impl GapCause {
 
 /// One entry of the log. All lasting state is the result of applying the entries.
 ///
-/// Every header gets exactly one entry, which names the header. `Gap` and the variants after it are
-/// events, which name no header.
+/// Every header gets exactly one entry that names it. `Gap` and the variants after it are events,
+/// which name no header. Nor do the parts of an [atomic batch](crate::atomic) before its last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Entry {
     /// A batch is committed, and its records are numbered from `first`.
@@ -80,7 +80,7 @@ pub enum Entry {
         source: LaneHeaderPosition,
         payload: PayloadRef,
     },
-    /// A stream is created, or gains or loses a member.
+    /// A stream is created, changed or deleted.
     StreamChanged(StreamAdminChange),
     /// The verdict on a header that none of the variants above covers.
     Answered {
@@ -106,6 +106,15 @@ pub enum Entry {
     IncarnationBegan { incarnation: u64 },
     /// Replaces entries that a repair discarded from the journal, and keeps their numbers in use.
     Hole { entries: u64, records: u64 },
+    /// Replaces entries that the cleaner has removed from a segment, and keeps their numbers in use.
+    Removed { entries: u64, records: u64 },
+    /// Replaces a batch that the cleaner has removed by a trim or by retention. No earlier record
+    /// of the stream is kept either, and a reader that wanted one learns that from this entry.
+    Expired {
+        stream: StreamId,
+        first: StreamSeq,
+        records: u32,
+    },
     /// A reading of the clock. The timestamp would have been `before` if the wall clock had not
     /// been set since the previous entry. The idempotency keys of the entries up to `expired_keys`
     /// have expired permanently.
@@ -145,6 +154,8 @@ const INCARNATION_BEGAN: u8 = 10;
 const HOLE: u8 = 11;
 const STREAM_CHANGED: u8 = 12;
 const CLOCK: u8 = 13;
+const REMOVED: u8 = 14;
+const EXPIRED: u8 = 15;
 /// XOR with this mask switches the kind in word 5 between `COMMITTED` and `REFUSED`.
 const TO_REFUSED: u64 = ((COMMITTED ^ REFUSED) as u64) << 32;
 
@@ -312,19 +323,17 @@ impl Entry {
                 ..EntryFields::default()
             }
             .with_source(source),
-            Self::StreamChanged(StreamAdminChange {
-                source,
-                kind,
-                stream: StreamId(stream),
-                payload,
-            }) => EntryFields {
+            Self::StreamChanged(change) => EntryFields {
                 kind: STREAM_CHANGED,
-                code: kind as u8,
-                stream,
-                payload,
+                code: change.kind as u8,
+                stream: change.stream.0,
+                payload: change.payload,
+                session: change.was_private.into(),
+                client_seq: change.first.0,
+                number: change.last.0,
                 ..EntryFields::default()
             }
-            .with_source(source),
+            .with_source(change.source),
             Self::IncarnationBegan { incarnation } => EntryFields {
                 kind: INCARNATION_BEGAN,
                 number: incarnation,
@@ -333,6 +342,23 @@ impl Entry {
             Self::Hole { entries, records } => {
                 EntryFields::new(HOLE, 0, SessionId::NONE, ClientSeq(entries), records)
             }
+            Self::Removed { entries, records } => {
+                EntryFields::new(REMOVED, 0, SessionId::NONE, ClientSeq(entries), records)
+            }
+            Self::Expired {
+                stream,
+                first,
+                records,
+            } => EntryFields {
+                stream: stream.0,
+                ..EntryFields::new(
+                    EXPIRED,
+                    0,
+                    SessionId::NONE,
+                    ClientSeq(records.into()),
+                    first.0,
+                )
+            },
             Self::Clock {
                 before,
                 expired_keys,
@@ -366,6 +392,13 @@ impl Entry {
             .then_some((BatchHeader([a, b, c, d, e, tags]), StreamSeq(first)))
     }
 
+    /// True if the next entry is another part of the same [atomic batch](crate::atomic).
+    #[inline]
+    pub fn is_continued(words: &EntryWords) -> bool {
+        Self::decode_committed(words)
+            .is_some_and(|(batch, _)| batch.has_any_flag(BatchHeader::ATOMIC))
+    }
+
     /// The location of the payload that the log keeps with an encoded entry, if it keeps one.
     #[inline]
     pub fn payload(words: &EntryWords) -> Option<(LaneId, PayloadRef)> {
@@ -393,13 +426,17 @@ impl Entry {
     #[inline]
     pub fn has_valid_numbers(words: &EntryWords) -> bool {
         let fields = EntryFields::decode(*words);
-        if matches!(fields.kind, COMMITTED | STREAM_CHANGED) && fields.stream > StreamId::MAX.0 {
+        if matches!(fields.kind, COMMITTED | STREAM_CHANGED | EXPIRED)
+            && !StreamId(fields.stream).is_valid()
+        {
             return false;
         }
         let both_numbers = fields.client_seq | fields.number;
         match fields.kind {
             COMMITTED | REFUSED | GAP => both_numbers < 1 << 62,
-            HOLE => both_numbers < 1 << 56,
+            HOLE | STREAM_CHANGED => both_numbers < 1 << 56,
+            REMOVED => both_numbers < 1 << 56 && fields.client_seq > 0,
+            EXPIRED => both_numbers < 1 << 56 && fields.client_seq <= u32::MAX.into(),
             _ => true,
         }
     }
@@ -413,7 +450,8 @@ impl Entry {
                 let (_crc, records) = unpack(words[4]);
                 (1, records.into())
             }
-            HOLE => (fields.client_seq, fields.number),
+            HOLE | REMOVED => (fields.client_seq, fields.number),
+            EXPIRED => (1, fields.client_seq),
             _ => (1, 0),
         }
     }
@@ -494,6 +532,9 @@ impl Entry {
                     kind,
                     stream,
                     payload,
+                    first: StreamSeq(client_seq.0),
+                    last: StreamSeq(number),
+                    was_private: session.0 != 0,
                 })
             }
             INCARNATION_BEGAN => Self::IncarnationBegan {
@@ -502,6 +543,15 @@ impl Entry {
             HOLE => Self::Hole {
                 entries: client_seq.0,
                 records: number,
+            },
+            REMOVED => Self::Removed {
+                entries: client_seq.0,
+                records: number,
+            },
+            EXPIRED => Self::Expired {
+                stream: StreamId(fields.stream),
+                first: StreamSeq(number),
+                records: client_seq.0 as u32,
             },
             CLOCK => Self::Clock {
                 before: LogTimestamp(number),
@@ -524,6 +574,8 @@ impl Entry {
             | Self::StreamChanged(_)
             | Self::IncarnationBegan { .. }
             | Self::Hole { .. }
+            | Self::Removed { .. }
+            | Self::Expired { .. }
             | Self::Clock { .. } => SessionId::NONE,
         }
     }
@@ -532,6 +584,7 @@ impl Entry {
     #[inline]
     pub fn verdict(&self) -> Option<(LaneHeaderPosition, Verdict)> {
         match *self {
+            Self::Committed { batch, .. } if batch.has_any_flag(BatchHeader::ATOMIC) => None,
             Self::Committed { batch, first } => Some((batch.source(), Verdict::Committed(first))),
             Self::Refused { batch, refusal } => {
                 Some((batch.source(), Verdict::Refused(refusal, ClientSeq(0))))
@@ -549,6 +602,8 @@ impl Entry {
             | Self::Ended { .. }
             | Self::IncarnationBegan { .. }
             | Self::Hole { .. }
+            | Self::Removed { .. }
+            | Self::Expired { .. }
             | Self::Clock { .. } => None,
         }
     }

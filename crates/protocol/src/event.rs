@@ -1,8 +1,8 @@
-//! The events of a session that a reader can ask for.
+//! The events of a session or a stream that a reader can ask for.
 
-use crate::ClientSeq;
+use crate::{ClientSeq, StreamSeq};
 
-/// The kind of an event in a session, with the batches that it concerns.
+/// The kind of an event, with the batches or the records that it concerns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum EventKind {
@@ -20,26 +20,64 @@ pub enum EventKind {
     },
     /// The client lost too many Order 4 batches, which ended the session.
     Banned,
+    /// The stream was deleted.
+    Deleted,
+    /// The stream's oldest records were removed.
+    Trimmed {
+        /// The first record that the trim has kept.
+        before: StreamSeq,
+    },
+    /// A range of the stream's records was erased.
+    Erased {
+        /// The first erased record.
+        first: StreamSeq,
+        /// The last erased record.
+        last: StreamSeq,
+    },
 }
 
 impl EventKind {
-    /// Returns the event's wire form: a code, a first batch and a last batch.
+    /// True if the event concerns a stream, and not a session.
+    pub fn is_removal(self) -> bool {
+        matches!(
+            self,
+            Self::Deleted | Self::Trimmed { .. } | Self::Erased { .. }
+        )
+    }
+
+    /// Returns the event's wire form: a code, and a first and a last number.
     #[doc(hidden)]
-    pub fn encode(self) -> (u8, ClientSeq, ClientSeq) {
+    pub fn encode(self) -> (u8, u64, u64) {
         match self {
-            Self::Gap { first, last } => (1, first, last),
-            Self::Invalidated { last_valid } => (2, ClientSeq(0), last_valid),
-            Self::Banned => (3, ClientSeq(0), ClientSeq(0)),
+            Self::Gap { first, last } => (1, first.0, last.0),
+            Self::Invalidated { last_valid } => (2, 0, last_valid.0),
+            Self::Banned => (3, 0, 0),
+            Self::Deleted => (4, 0, 0),
+            Self::Trimmed { before } => (5, before.0, 0),
+            Self::Erased { first, last } => (6, first.0, last.0),
         }
     }
 
     /// The inverse of [`encode`](Self::encode). Returns `None` for an unknown code.
     #[doc(hidden)]
-    pub fn decode(code: u8, first: ClientSeq, last: ClientSeq) -> Option<Self> {
+    pub fn decode(code: u8, first: u64, last: u64) -> Option<Self> {
         match code {
-            1 => Some(Self::Gap { first, last }),
-            2 => Some(Self::Invalidated { last_valid: last }),
+            1 => Some(Self::Gap {
+                first: ClientSeq(first),
+                last: ClientSeq(last),
+            }),
+            2 => Some(Self::Invalidated {
+                last_valid: ClientSeq(last),
+            }),
             3 => Some(Self::Banned),
+            4 => Some(Self::Deleted),
+            5 => Some(Self::Trimmed {
+                before: StreamSeq(first),
+            }),
+            6 => Some(Self::Erased {
+                first: StreamSeq(first),
+                last: StreamSeq(last),
+            }),
             _ => None,
         }
     }

@@ -11,7 +11,10 @@
 
 use std::fmt;
 
-use crate::{BUCKETS, ClientSeq, LaneId, RawHeader, SessionId, StreamId, crc32c};
+use crate::{
+    BUCKETS, ClientSeq, LaneId, RawHeader, SessionId, StreamAdminChange, StreamAdminChangeKind,
+    StreamId, crc32c,
+};
 
 /// The guarantee that a session has about the order of its batches.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -73,6 +76,15 @@ pub struct PayloadRef {
 }
 
 impl PayloadRef {
+    /// Describes a payload that is not in a lane.
+    pub fn of(bytes: &[u8]) -> Self {
+        Self {
+            offset: 0,
+            len: bytes.len() as u32,
+            crc: crc32c(bytes),
+        }
+    }
+
     /// True if `bytes` have the checksum that the publisher computed.
     #[inline]
     pub fn crc_matches(&self, bytes: &[u8]) -> bool {
@@ -131,50 +143,6 @@ pub struct SessionOpenHeader {
     pub replaces: Option<SessionId>,
     /// A [`ClientIdentity`](crate::ClientIdentity), optionally followed by an initial checkpoint
     /// and the checkpoint's stream.
-    pub payload: PayloadRef,
-}
-
-/// The operation that a [`StreamAdminChange`] performs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum StreamAdminChangeKind {
-    /// Creates a stream that anyone may use. The payload is its name.
-    CreatePublic,
-    /// Creates a stream that only its members may use. The payload is its name.
-    CreatePrivate,
-    /// Adds a member. The payload is the member's actor.
-    Grant,
-    /// Removes a member. The payload is the member's actor.
-    Revoke,
-}
-
-impl StreamAdminChangeKind {
-    pub(crate) fn from_code(code: u64) -> Option<Self> {
-        [
-            Self::CreatePublic,
-            Self::CreatePrivate,
-            Self::Grant,
-            Self::Revoke,
-        ]
-        .into_iter()
-        .find(|&kind| kind as u64 == code)
-    }
-
-    /// True if the change creates a stream.
-    pub fn creates(self) -> bool {
-        matches!(self, Self::CreatePublic | Self::CreatePrivate)
-    }
-}
-
-/// The creation of a stream, or a change to a stream's members.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct StreamAdminChange {
-    /// The location of the header that requested the change.
-    pub source: LaneHeaderPosition,
-    /// The operation.
-    pub kind: StreamAdminChangeKind,
-    /// The stream to change. The GOI writer fills in the id of a new stream when it commits.
-    pub stream: StreamId,
-    /// The name of the new stream, or the actor of the member.
     pub payload: PayloadRef,
 }
 
@@ -255,7 +223,7 @@ pub enum OutgoingLaneHeader {
     },
     /// Append a metadata record to the log. The sequencer does not interpret the payload.
     Metadata { crc: u32 },
-    /// Create a stream, or change a stream's members.
+    /// Create, change or delete a stream.
     ChangeStream {
         kind: StreamAdminChangeKind,
         stream: StreamId,
@@ -430,12 +398,9 @@ impl IncomingLaneHeader {
             Ok(CHANGE_STREAM) => {
                 let kind = StreamAdminChangeKind::from_code(number)?;
                 let stream = StreamId(stream);
-                Some(Self::ChangeStream(StreamAdminChange {
-                    source,
-                    kind,
-                    stream,
-                    payload,
-                }))
+                Some(Self::ChangeStream(StreamAdminChange::requested(
+                    source, kind, stream, payload,
+                )))
             }
             _ => BatchHeader::decode(lane, raw).map(Self::Batch),
         }
@@ -494,13 +459,21 @@ impl BatchHeader {
     pub const EXPECT: u8 = 16;
     /// Flag: each record begins with its [attributes](crate::attributes).
     pub const ATTRIBUTES: u8 = 32;
+    /// Flag, only in the journal: the cleaner has removed some of the records. See
+    /// [`sparse`](crate::sparse).
+    pub const SPARSE: u8 = 64;
+    /// Flag: the batch has [parts](crate::atomic) for several streams. In a committed entry, the
+    /// flag says that the next entry is another part of the same batch.
+    pub const ATOMIC: u8 = 128;
     /// The flags that give a batch [`AppendConditions`](crate::AppendConditions).
     pub const CONDITION_FLAGS: u8 = Self::KEY | Self::EXPECT;
-    /// Every valid flag.
+    /// The flags for which the GOI writer reads a batch's payload.
+    pub const CHECKED_FLAGS: u8 = Self::CONDITION_FLAGS | Self::ATOMIC;
+    /// Every flag that a publisher may set.
     pub const ALL_FLAGS: u8 = Self::STOP_ON_REFUSAL
         | Self::RESENT
         | Self::CHECKPOINT
-        | Self::CONDITION_FLAGS
+        | Self::CHECKED_FLAGS
         | Self::ATTRIBUTES;
 
     /// Decodes a copy of a header slot. Returns `None` if the slot holds another kind of header, or
@@ -531,7 +504,7 @@ impl BatchHeader {
     pub fn decode_same_route(&self, raw: RawHeader) -> Option<Self> {
         const LANE: u64 = 0xFFFF << 48;
         const OTHER_FLAGS: u64 =
-            ((BatchHeader::ALL_FLAGS & !BatchHeader::CONDITION_FLAGS) as u64) << 40;
+            ((BatchHeader::ALL_FLAGS & !BatchHeader::CHECKED_FLAGS) as u64) << 40;
         let [session, client_seq, contents, tags, spare, more_spare] = raw.words;
         let differences = (tags & !OTHER_FLAGS) ^ (self.0[5] & !(OTHER_FLAGS | LANE));
         let is_valid = differences | spare | more_spare == 0 && unpack(contents).1 <= raw.len;
@@ -543,6 +516,23 @@ impl BatchHeader {
             contents,
             tags | self.0[5] & LANE,
         ]))
+    }
+
+    /// The header of a batch from the same source, with other flags and another payload.
+    #[must_use]
+    pub fn with_contents(mut self, flags: u8, records: u32, payload: PayloadRef) -> Self {
+        const FLAGS: u64 = 0xFF << 40;
+        self.0[0] = payload.offset;
+        self.0[1] = pack(payload.len, self.source().position);
+        self.0[4] = pack(payload.crc, records);
+        self.0[5] = (self.0[5] & !FLAGS) | u64::from(flags) << 40;
+        self
+    }
+
+    #[must_use]
+    pub fn with_stream(mut self, stream: StreamId) -> Self {
+        self.0[5] = pack(stream.0, unpack(self.0[5]).1);
+        self
     }
 
     /// The header's lane and position.
@@ -593,7 +583,7 @@ impl BatchHeader {
     #[inline]
     pub fn has_same_route(&self, other: &Self) -> bool {
         const LANE_AND_STREAM: u64 = 0xFFFF_0000_FFFF_FFFF;
-        const CONDITIONS: u64 = (BatchHeader::CONDITION_FLAGS as u64) << 40;
+        const CONDITIONS: u64 = (BatchHeader::CHECKED_FLAGS as u64) << 40;
         (self.0[5] ^ other.0[5]) & (LANE_AND_STREAM | CONDITIONS) == 0
     }
 

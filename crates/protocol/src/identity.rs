@@ -101,10 +101,16 @@ impl ClientIdentity {
         self.0[..2] == [0, 0]
     }
 
+    /// The length of the encoding that begins with these two bytes.
+    #[inline]
+    pub fn encoded_len([name, actor]: [u8; 2]) -> usize {
+        2 + usize::from(name) + usize::from(actor)
+    }
+
     /// The encoded bytes.
     #[inline]
     pub fn as_bytes(&self) -> &[u8] {
-        &self.0[..2 + usize::from(self.0[0]) + usize::from(self.0[1])]
+        &self.0[..Self::encoded_len([self.0[0], self.0[1]])]
     }
 
     /// Builds the payload of an open. A `checkpoint` replaces the client's checkpoint in `stream`.

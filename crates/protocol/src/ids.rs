@@ -22,7 +22,7 @@ sequence_number! {
     GlobalSeq
 }
 sequence_number! {
-    /// A record's position in its stream, from 1, with no holes.
+    /// A record's position in its stream, from 1. Only removed records leave holes.
     StreamSeq
 }
 
@@ -52,7 +52,8 @@ sequence_number! {
 /// Sixteen bytes that a publisher stores with a batch, such as its position in its input.
 pub type Checkpoint = [u8; 16];
 
-/// A stream's id. Ids are assigned in ascending order and are never reused.
+/// A stream's id, which is never reused. The low 25 bits are the stream's *slot* in the table of
+/// streams, and the others are a *generation* that counts the slot's earlier streams.
 #[derive(
     Clone,
     Copy,
@@ -75,13 +76,37 @@ impl StreamId {
     pub const DEFAULT_NAME: &str = "default";
     /// The longest stream name, in bytes.
     pub const MAX_NAME: usize = 255;
-    /// The highest possible stream id.
-    pub const MAX: Self = Self(1 << 24);
+    /// The highest slot.
+    pub const MAX_SLOT: u32 = 1 << 24;
+    const SLOT_BITS: u32 = 25;
+    /// The generation after this one is kept for marking a slot as vacant.
+    const LAST_GENERATION: u32 = 126;
 
-    /// The id as an array index.
+    /// The stream's slot, as an array index.
     #[inline]
     pub fn index(self) -> usize {
-        self.0 as usize
+        (self.0 & ((1 << Self::SLOT_BITS) - 1)) as usize
+    }
+
+    #[inline]
+    pub fn generation(self) -> u32 {
+        self.0 >> Self::SLOT_BITS
+    }
+
+    /// True if a stream can have this id.
+    #[inline]
+    pub fn is_valid(self) -> bool {
+        self.index() <= Self::MAX_SLOT as usize && self.generation() <= Self::LAST_GENERATION
+    }
+
+    /// The id of the slot's next stream, unless the slot has used all of its generations.
+    pub fn next_generation(self) -> Option<Self> {
+        (self.generation() < Self::LAST_GENERATION).then(|| Self(self.0 + (1 << Self::SLOT_BITS)))
+    }
+
+    /// The id of the slot's previous stream, if it had one.
+    pub fn previous_generation(self) -> Option<Self> {
+        self.0.checked_sub(1 << Self::SLOT_BITS).map(Self)
     }
 }
 

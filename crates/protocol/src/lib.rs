@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 pub mod admin;
+pub mod atomic;
 pub mod attributes;
 mod conditions;
 mod counters;
@@ -26,7 +27,10 @@ mod policy;
 pub mod ranking;
 mod raw;
 pub mod records;
+pub mod sparse;
 pub mod status;
+mod stream_change;
+mod stream_settings;
 mod time;
 mod token;
 mod verdict;
@@ -40,7 +44,7 @@ pub use error::{BoxedError, Error, ErrorCode, Result};
 pub use event::EventKind;
 pub use header::{
     BatchHeader, IncomingLaneHeader, LaneHeaderPosition, Order, OutgoingLaneHeader, PayloadRef,
-    SessionOpenHeader, SessionOpenParameters, StreamAdminChange, StreamAdminChangeKind,
+    SessionOpenHeader, SessionOpenParameters,
 };
 pub use identity::{ActorName, ClientIdentity};
 pub use ids::{
@@ -54,6 +58,8 @@ pub use metadata::{CursorOwner, MetadataRecord, NamedCursorId};
 pub use payload::BatchPayload;
 pub use policy::{POLICY_WORDS, ServerPolicyForClients};
 pub use raw::{RawHeader, RawVerdict};
+pub use stream_change::{StreamAdminChange, StreamAdminChangeKind};
+pub use stream_settings::StreamSettings;
 pub use time::{ClockReading, LogAge, LogTimestamp, MonotonicTime, ShardTime};
 pub use token::{StoredToken, TokenHash, TokenProof};
 pub use verdict::{FirstAppendOfKey, Refusal, SessionEndCause, Verdict};

@@ -68,6 +68,9 @@ pub enum MetadataRecord {
     DeleteOwnedCursors(Vec<NamedCursorId>),
     /// Ends the suspension of a token.
     ResumeToken { name: String },
+    /// Makes every server that has this entry clean its journal of all that has been removed or
+    /// superseded before the entry.
+    Clean,
 }
 
 impl MetadataRecord {

@@ -69,6 +69,19 @@ pub fn append_first(framed: &mut Vec<u8>, bytes: &[u8], len: usize) {
     framed.truncate(end);
 }
 
+/// Takes a number in LEB128 off the front of `bytes`.
+pub(crate) fn take_number(bytes: &mut &[u8]) -> Option<u32> {
+    let mut number = 0u64;
+    for shift in (0..7 * MAX_PREFIX).step_by(7) {
+        let byte = *bytes.split_off_first()?;
+        number |= u64::from(byte & 0x7F) << shift;
+        if byte < 0x80 {
+            return number.try_into().ok();
+        }
+    }
+    None
+}
+
 /// Iterates over the length-prefixed records of a batch.
 #[derive(Clone, Debug)]
 pub struct RecordIter<'a>(pub &'a [u8]);

@@ -81,6 +81,8 @@ pub enum Refusal {
     /// The stream already has the key, from a batch with the same contents. The publisher treats
     /// this as a commit, and it does not stop the session.
     Repeat(FirstAppendOfKey),
+    /// Like `Mismatch`, for the part of an atomic batch that has this index.
+    PartMismatch { part: u8, last: StreamSeq },
 }
 
 impl Refusal {
@@ -95,6 +97,7 @@ impl Refusal {
                 | Self::NotAMember
                 | Self::KeyReused
                 | Self::Mismatch(_)
+                | Self::PartMismatch { .. }
                 | Self::KeysFull
         )
     }
@@ -105,7 +108,7 @@ impl Refusal {
             Self::UnknownStream => ErrorCode::UnknownStream,
             Self::NotAMember => ErrorCode::NotAMember,
             Self::KeyReused => ErrorCode::IdempotencyKeyReused,
-            Self::Mismatch(_) => ErrorCode::SequenceMismatch,
+            Self::Mismatch(_) | Self::PartMismatch { .. } => ErrorCode::SequenceMismatch,
             Self::SequenceGap => ErrorCode::SequenceGap,
             Self::TableFull | Self::KeysFull => ErrorCode::TableFull,
             Self::Malformed => ErrorCode::Invalid,
@@ -131,6 +134,7 @@ impl Refusal {
             Self::KeyReused => (39, None),
             Self::Mismatch(last) => (40, Some(last.0)),
             Self::KeysFull => (41, None),
+            Self::PartMismatch { part, last } => (42, Some(last.0 << 8 | u64::from(part))),
             Self::Ended(cause) => (64 + cause as u8, None),
         }
     }
@@ -152,6 +156,10 @@ impl Refusal {
             39 => Self::KeyReused,
             40 => Self::Mismatch(StreamSeq(number)),
             41 => Self::KeysFull,
+            42 => Self::PartMismatch {
+                part: number as u8,
+                last: StreamSeq(number >> 8),
+            },
             _ => Self::Ended(SessionEndCause::from_code(code.checked_sub(64)?)?),
         })
     }

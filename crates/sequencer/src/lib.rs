@@ -11,6 +11,8 @@
 
 #![forbid(unsafe_code)]
 
+mod atomic_rules;
+mod change_rules;
 mod hold_buffer;
 mod limits;
 mod model;

@@ -39,6 +39,8 @@ pub struct SequencerLimits {
     pub max_streams: u32,
     /// The most members, summed over all streams.
     pub max_members: u32,
+    /// The most ranges of erased records, summed over all streams.
+    pub max_erased_ranges: u32,
     /// The most live idempotency keys.
     pub max_keys: u32,
     /// The lifetime of an idempotency key.

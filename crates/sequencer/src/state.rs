@@ -1,7 +1,9 @@
 //! The sequencer's lasting state, separate from the agents that use it. Recovery and snapshots
 //! build this state by replaying the log.
 
-use embarcadero_protocol::{ClientIdentity, Entry, GlobalSeq, LogTimeAndAge, LogTimestamp};
+use embarcadero_protocol::{
+    BatchHeader, ClientIdentity, Entry, GlobalSeq, LogTimeAndAge, LogTimestamp,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::limits::SequencerLimits;
@@ -76,6 +78,8 @@ impl SequencerState {
                     table.apply(entry, None, age);
                 }
             }
+            // Of an atomic batch's entries, only the last counts for the session.
+            Entry::Committed { batch, .. } if batch.has_any_flag(BatchHeader::ATOMIC) => {}
             Entry::Committed { batch, .. } => {
                 sessions.recover_from_batch(
                     batch.session(),

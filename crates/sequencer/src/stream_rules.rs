@@ -8,10 +8,10 @@ use std::collections::TryReserveError;
 
 use embarcadero_protocol::{
     AppendConditions, BatchHeader, ClientIdentity, ClientSeq, Entry, FirstAppendOfKey, GlobalSeq,
-    LaneId, LogAge, Refusal, SessionId, StreamAdminChange, StreamAdminChangeKind, StreamId,
-    StreamSeq, Verdict,
+    LaneId, LogAge, Refusal, SessionId, StreamAdminChange, StreamId, StreamSeq, Verdict, atomic,
 };
 
+use crate::change_rules::check_change;
 use crate::limits::SequencerLimits;
 use crate::refusals::{RefusalHistory, SavedRefusalHistory};
 use crate::streams::{HashIndexKey, IdempotencyKeyRow, IdempotencyKeyTable, StreamTable};
@@ -48,6 +48,8 @@ pub struct StreamRuleEnforcer {
     limits: SequencerLimits,
     /// Scratch space for [`decide_batches`](Self::decide_batches).
     fetched: Box<[PrefetchedAppendConditions; Self::MAX_BATCHES]>,
+    /// Scratch space for [`decide_atomic`](Self::decide_atomic).
+    pub(crate) parts: Vec<BatchHeader>,
 }
 
 impl StreamRuleEnforcer {
@@ -66,6 +68,7 @@ impl StreamRuleEnforcer {
             refusals: RefusalHistory::restore(limits, saved),
             limits: *limits,
             fetched: Box::new([PrefetchedAppendConditions::default(); Self::MAX_BATCHES]),
+            parts: Vec::with_capacity(atomic::MAX_PARTS),
         }
     }
 
@@ -84,7 +87,7 @@ impl StreamRuleEnforcer {
         let Some(first) = batches.first() else {
             return 0;
         };
-        if first.has_any_flag(BatchHeader::CONDITION_FLAGS) {
+        if first.has_any_flag(BatchHeader::CHECKED_FLAGS) {
             return 0;
         }
         let count = self.streams.count(first.stream());
@@ -112,7 +115,7 @@ impl StreamRuleEnforcer {
     }
 
     /// Numbers or refuses each of at most [`MAX_BATCHES`](Self::MAX_BATCHES) batches, and passes
-    /// their entries to `emit`. The first entry gets `stamp`.
+    /// their entries to `emit`. The first entry gets `stamp`. None of the batches may be atomic.
     ///
     /// The work is split into three passes, each short enough for its cache misses to overlap.
     #[inline]
@@ -178,7 +181,7 @@ impl StreamRuleEnforcer {
         }
         let first = count.assign_numbers(batch);
         if let Some((key, fingerprint)) = key {
-            if self.keys.live() >= self.limits.max_keys.into() {
+            if !self.has_room_for_key() {
                 return Err(Refusal::KeysFull);
             }
             let row = IdempotencyKeyRow {
@@ -197,14 +200,23 @@ impl StreamRuleEnforcer {
         Ok(first)
     }
 
+    #[inline]
+    pub(crate) fn has_room_for_key(&self) -> bool {
+        self.keys.live() < self.limits.max_keys.into()
+    }
+
     #[inline(never)]
-    fn refuse(&mut self, batch: BatchHeader, refusal: Refusal) -> Entry {
+    pub(crate) fn refuse(&mut self, batch: BatchHeader, refusal: Refusal) -> Entry {
         let entry = Entry::refused(batch, refusal);
         self.refusals.apply(&entry);
         entry
     }
 
-    fn is_from_member(&self, batch: &BatchHeader, payloads: &impl PayloadReader) -> bool {
+    pub(crate) fn is_from_member(
+        &self,
+        batch: &BatchHeader,
+        payloads: &impl PayloadReader,
+    ) -> bool {
         let mut buffer = [0; ClientIdentity::MAX_LEN];
         let start = &mut buffer[..ClientIdentity::MAX_LEN.min(batch.payload().len as usize)];
         payloads.read(batch.source().lane, batch.payload().offset, start);
@@ -236,9 +248,9 @@ impl StreamRuleEnforcer {
         let mut buffer = [0; StreamId::MAX_NAME];
         let bytes = &mut buffer[..StreamId::MAX_NAME.min(change.payload.len as usize)];
         payloads.read(change.source.lane, change.payload.offset, bytes);
-        let verdict = match self.check_change(&change, bytes) {
-            Ok(Some(stream)) => {
-                let entry = Entry::StreamChanged(StreamAdminChange { stream, ..change });
+        let verdict = match check_change(&self.streams, &self.limits, change, bytes) {
+            Ok(Some(change)) => {
+                let entry = Entry::StreamChanged(change);
                 self.streams.apply(&entry, stamp.seq, bytes);
                 return entry;
             }
@@ -251,51 +263,6 @@ impl StreamRuleEnforcer {
             client_seq: ClientSeq(0),
             verdict,
         }
-    }
-
-    /// The stream that a change applies to, or `None` if the change is already in effect.
-    fn check_change(
-        &self,
-        change: &StreamAdminChange,
-        payload: &[u8],
-    ) -> Result<Option<StreamId>, Refusal> {
-        let text = str::from_utf8(payload).map_err(|_| Refusal::Malformed)?;
-        if text.is_empty() || !change.payload.crc_matches(payload) {
-            return Err(Refusal::Malformed);
-        }
-        let streams = &self.streams;
-        if change.kind.creates() {
-            if streams.find(text).is_some() {
-                return Ok(None);
-            }
-            if streams.next_id().0 > self.limits.max_streams {
-                return Err(Refusal::TableFull);
-            }
-            return Ok(Some(streams.next_id()));
-        }
-
-        let stream = change.stream;
-        if !streams
-            .count(stream)
-            .is_some_and(|count| count.is_private())
-        {
-            return Err(Refusal::UnknownStream);
-        }
-        if text.len() > ClientIdentity::MAX_ACTOR {
-            return Err(Refusal::Malformed);
-        }
-        let is_member = streams.has_member(stream, text);
-        if change.kind == StreamAdminChangeKind::Grant {
-            if is_member {
-                return Ok(None);
-            }
-            if streams.grants().len() >= self.limits.max_members as usize {
-                return Err(Refusal::TableFull);
-            }
-        } else if !is_member && !streams.is_suspended(stream, text) {
-            return Err(Refusal::NotAMember);
-        }
-        Ok(Some(stream))
     }
 
     /// Lowers `last`, the session's last batch according to its shard, to the batch before the
@@ -330,7 +297,10 @@ impl StreamRuleEnforcer {
 /// Reads the conditions at the end of a batch's payload. A payload that is too short for its
 /// conditions is treated as having none, and readers later report the batch as damaged.
 #[inline]
-fn read_conditions(batch: &BatchHeader, payloads: &impl PayloadReader) -> AppendConditions {
+pub(crate) fn read_conditions(
+    batch: &BatchHeader,
+    payloads: &impl PayloadReader,
+) -> AppendConditions {
     let len = AppendConditions::encoded_len(batch.flags());
     let payload = batch.payload();
     if len == 0 || len > payload.len as usize {

@@ -17,3 +17,4 @@ pub mod replay;
 #[cfg(feature = "write")]
 pub mod replication;
 pub mod snapshot;
+pub mod summary;

@@ -135,6 +135,12 @@ impl CommitteeMemberView {
         MemberStatusWord::decode(self.0.observe(member::STATUS))
     }
 
+    /// The last request to clean that the member has answered, and what it has had to leave.
+    pub fn cleaning(&self) -> (u64, u64) {
+        let answered = self.0.observe(member::CLEANED_THROUGH);
+        (answered, self.0.observe(member::CLEANING_LEFTOVERS))
+    }
+
     /// The boot id of the host that the member last ran on. Zero if it has never claimed its slot.
     pub fn boot_id(&self) -> u64 {
         self.0.observe(member::BOOT_ID)

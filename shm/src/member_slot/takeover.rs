@@ -166,6 +166,9 @@ impl BallotMemory for RegionBallotMemory {
         self.raise(member_slot::NOTICES_HEAD, notices);
         self.raise(member_slot::HEARTBEAT, from.heartbeat());
         own.publish(member_slot::TOKEN_DIGEST, from.token_digest());
+        for at in member_slot::LAST_REMOVAL_WORDS {
+            self.raise(at, from.control.observe(at));
+        }
         // Reading in this order keeps released <= durable <= committed.
         self.copied = SlotWatermarks {
             released: from.released(),

@@ -1,10 +1,13 @@
 //! Read-only access to a member slot: the GOI, notices, watermarks and counters of one sequencer.
 
-use embarcadero_protocol::{CounterValues, ErrorCode, LaneId, LatencyHistogram, POLICY_WORDS};
+use embarcadero_protocol::{
+    CounterValues, ErrorCode, LaneId, LatencyHistogram, POLICY_WORDS, StreamId,
+};
 
 use crate::areas::RegionAreas;
 use crate::broadcast::BroadcastRingReader;
 use crate::counters::{CounterReader, LatencyKind};
+use crate::layout::member_slot::{LAST_REMOVAL_WORDS, last_removal_word};
 use crate::layout::{lane, member, member_slot, reply};
 use crate::memory::{LINE, SharedWords};
 
@@ -164,6 +167,19 @@ impl MemberSlotView {
     /// A digest of the log's tokens, which tells brokers when to ask for them again.
     pub fn token_digest(&self) -> u64 {
         self.control.observe(member_slot::TOKEN_DIGEST)
+    }
+
+    /// An entry after which no record of the stream has been removed, and its settings have not
+    /// changed. A reader needs to ask about removals only for the batches before this entry.
+    #[inline]
+    pub fn last_removal(&self, stream: StreamId) -> u64 {
+        self.control.observe(last_removal_word(stream))
+    }
+
+    /// The highest [`last_removal`](Self::last_removal) of any stream.
+    pub fn last_removal_in_any(&self) -> u64 {
+        let words = LAST_REMOVAL_WORDS.map(|at| self.control.observe(at));
+        words.max().unwrap_or(0)
     }
 
     /// The settings that the sequencer started its term with.

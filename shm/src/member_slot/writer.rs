@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use embarcadero_protocol::{LaneId, POLICY_WORDS, RawHeader, RawVerdict};
+use embarcadero_protocol::{LaneId, POLICY_WORDS, RawHeader, RawVerdict, StreamId};
 
 use super::takeover::MemberCommitRight;
 use super::view::{MemberSlotState, MemberSlotView};
@@ -244,6 +244,18 @@ impl MemberSlotWriter {
             }
         }
         taken
+    }
+
+    /// Sets [`MemberSlotView::last_removal`] for one stream, or with `None` for all of them. This
+    /// must come before the commit of that entry.
+    pub fn publish_last_removal(&mut self, stream: Option<StreamId>, entry: u64) {
+        let words = match stream.map(member_slot::last_removal_word) {
+            Some(word) => word..word + 1,
+            None => member_slot::LAST_REMOVAL_WORDS,
+        };
+        for at in words {
+            self.control.publish(at, entry);
+        }
     }
 
     /// Gives a header's verdict a third word.

@@ -48,9 +48,21 @@ struct EventJson<'a> {
     global_seq: GlobalSeq,
     #[serde(flatten)]
     kind: EventKindJson,
-    client: Option<&'a str>,
-    session: SessionId,
+    #[serde(flatten)]
+    subject: EventSubjectJson<'a>,
     time: String,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum EventSubjectJson<'a> {
+    Session {
+        client: Option<&'a str>,
+        session: SessionId,
+    },
+    Stream {
+        stream: &'a str,
+    },
 }
 
 #[derive(Serialize)]
@@ -64,6 +76,14 @@ enum EventKindJson {
         last_valid_client_seq: ClientSeq,
     },
     Banned,
+    Deleted,
+    Trimmed {
+        before: StreamSeq,
+    },
+    Erased {
+        first_seq: StreamSeq,
+        last_seq: StreamSeq,
+    },
 }
 
 impl RecordPrinter {
@@ -145,6 +165,22 @@ impl RecordPrinter {
                 format!("invalidated after batch {last_valid}"),
             ),
             EventKind::Banned => (EventKindJson::Banned, "banned".into()),
+            EventKind::Deleted => (EventKindJson::Deleted, "deleted".into()),
+            EventKind::Trimmed { before } => (
+                EventKindJson::Trimmed { before },
+                format!("trimmed before record {before}"),
+            ),
+            EventKind::Erased { first, last } => (
+                EventKindJson::Erased {
+                    first_seq: first,
+                    last_seq: last,
+                },
+                if first == last {
+                    format!("erased record {first}")
+                } else {
+                    format!("erased records {first} to {last}")
+                },
+            ),
             _ => unreachable!("every kind of event is listed"),
         };
         if let RecordOutputFormat::Json = self.format {
@@ -153,17 +189,20 @@ impl RecordPrinter {
                 &EventJson {
                     global_seq,
                     kind,
-                    client,
-                    session,
+                    subject: match event.stream {
+                        Some(stream) => EventSubjectJson::Stream { stream },
+                        None => EventSubjectJson::Session { client, session },
+                    },
                     time: rfc3339(time),
                 },
             )?;
             return self.out.write_all(b"\n");
         }
         self.out.flush()?;
-        let who = match client {
-            Some(name) => format!("client {name:?}"),
-            None => format!("session {session}"),
+        let who = match (event.stream, client) {
+            (Some(name), _) => format!("stream {name:?}"),
+            (None, Some(name)) => format!("client {name:?}"),
+            (None, None) => format!("session {session}"),
         };
         output::note(format_args!("entry {global_seq}: {who}: {text}"));
         Ok(())

@@ -153,6 +153,8 @@ fn directory(mut dice: FuzzInput) -> InMemoryDisk {
     for number in 1..=last {
         point = dice.point(point);
         let mut file = SegmentHeader {
+            last_number: number,
+            generation: 0,
             log_id: 1,
             number,
             marker: MARKER,
@@ -179,6 +181,7 @@ fn directory(mut dice: FuzzInput) -> InMemoryDisk {
         is_closed: dice.byte() % 2 == 1,
         has_streams: dice.byte() % 2 == 1,
         committee_durable: None,
+        ..JournalManifest::default()
     };
     files.insert(
         JournalManifest::FILE.into(),

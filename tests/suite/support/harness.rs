@@ -271,6 +271,9 @@ fn range(first: ClientSeq, last: ClientSeq) -> String {
 
 fn describe(entry: Entry) -> Option<String> {
     let text = match entry {
+        Entry::Removed { .. } | Entry::Expired { .. } => {
+            unreachable!("only the cleaner writes these")
+        }
         Entry::Opened { .. }
         | Entry::Resumed { .. }
         | Entry::Metadata { .. }

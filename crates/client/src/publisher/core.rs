@@ -9,17 +9,18 @@ use std::time::Duration;
 
 use embarcadero_io::{AppenderRevoker, RecordBuffer, RevocableAppender};
 use embarcadero_protocol::admin::no_journal;
+use embarcadero_protocol::atomic::AtomicParts;
 use embarcadero_protocol::attributes::{NO_ATTRIBUTES, NewRecord};
 use embarcadero_protocol::records::{MAX_PREFIX, RecordLengthPrefix, prefixed_len};
 use embarcadero_protocol::{
-    ClientSeq, Error, ErrorCode, MonotonicTime, Order, Refusal, RegionIdentity, Result, SessionId,
-    Verdict,
+    BatchHeader, ClientIdentity, ClientSeq, Error, ErrorCode, MonotonicTime, Order, Refusal,
+    RegionIdentity, Result, SessionId, Verdict,
 };
 use embarcadero_storage::history::inherited_entries::InheritedEntriesByIncarnation;
 
 use super::errors::{self, PublisherFailure};
 use super::outcomes::Totals;
-use super::retained::{BatchRef, RetainedPayloadLocation};
+use super::retained::{BatchRef, BatchRoute, RetainedPayloadLocation};
 use super::session::{PublisherSessionState, check_batch_size};
 use super::transport::{
     SendResult, SessionControlRequest, Transport, TransportEvent, TransportStatus,
@@ -305,6 +306,9 @@ impl PublisherCore {
             return Err(Error::invalid("a batch needs a record"));
         }
         batch.check_setters()?;
+        if batch.options.is_atomic {
+            return self.try_send_atomic(batch);
+        }
         check_batch_size(&self.session.policy, batch.size())?;
         if batch.options.checkpoint.is_some() {
             self.require_checkpoints()?;
@@ -322,6 +326,39 @@ impl PublisherCore {
             stream: batch.stream.map(|stream| stream.id),
             records: batch.records,
             bytes_to_copy: &batch.framed,
+        };
+        let now = self.time_of_send();
+        let id = Self::send_reserved(&mut *self.transport, &mut self.session, batch, now);
+        Ok(Some(id))
+    }
+
+    /// Each part's payload gets the client's identity, since it becomes the payload of an entry.
+    fn try_send_atomic(&mut self, batch: &Batch) -> Result<Option<BatchId>> {
+        batch.check_parts()?;
+        let mut parts = AtomicParts(&batch.framed);
+        if parts.any(|part| part.header.flags & BatchHeader::CHECKPOINT != 0) {
+            self.require_checkpoints()?;
+        }
+        if !self.try_send_accumulated()? {
+            return Ok(None);
+        }
+        let identity = self.transport.client_identity(&self.session);
+        let identity = identity.as_bytes();
+        let unknown_len = ClientIdentity::UNKNOWN.as_bytes().len();
+        let size = batch.size() + batch.part_streams.len() * (identity.len() - unknown_len);
+        check_batch_size(&self.session.policy, size)?;
+        if !self.try_reserve(size, &batch.options) {
+            return Ok(None);
+        }
+        for stream in &batch.part_streams {
+            if !self.is_known_stream(stream) && !self.try_accept_stream(stream)? {
+                return Ok(None);
+            }
+        }
+        let batch = BatchRef {
+            stream: batch.stream.map(|stream| stream.id),
+            records: batch.records,
+            bytes_to_copy: &AtomicParts(&batch.framed).with_identity(identity),
         };
         let now = self.time_of_send();
         let id = Self::send_reserved(&mut *self.transport, &mut self.session, batch, now);
@@ -495,7 +532,7 @@ impl PublisherCore {
             deduplicated: false,
         };
         session.note_outcome_entry(commit.entry);
-        session.record_outcome(commit.batch, batch.records, batch.stream, outcome);
+        session.record_outcome(commit.batch, batch.records, batch.route(), outcome);
         session.outcomes.confirm_through(commit.durable);
         true
     }
@@ -622,7 +659,7 @@ impl PublisherCore {
         let session = &mut self.session;
         let settled_before = session.outcomes.settled_through;
         while let Some((id, outcome, mut batch)) = session.outbox.pop_settled() {
-            session.record_outcome(id, batch.records, batch.stream, outcome);
+            session.record_outcome(id, batch.records, batch.route(), outcome);
             let is_handed_back = outcome == Outcome::Invalidated
                 || (outcome == Outcome::Refused && session.config.stops_on_refusal);
             if is_handed_back {
@@ -743,8 +780,12 @@ impl PublisherCore {
     }
 
     fn hand_back_unsent(&mut self, id: BatchId, batch: Batch) {
-        self.session
-            .record_outcome(id, batch.records, None, Outcome::Invalidated);
+        self.session.record_outcome(
+            id,
+            batch.records,
+            BatchRoute::OwnStream,
+            Outcome::Invalidated,
+        );
         self.session.outcomes.uncommitted.push(batch);
     }
 

@@ -104,7 +104,11 @@ pub fn refused(refusal: Refusal) -> Error {
                 .with_help("read the new records, and expect the number of the last")
                 .with_number(last.0)
         }
-        Refusal::UnknownStream => error("a batch was for a stream that does not exist"),
+        Refusal::PartMismatch { part, last } => refused(Refusal::Mismatch(last))
+            .with_context(format_args!("part {}", u32::from(part) + 1)),
+        Refusal::UnknownStream => {
+            error("a batch was for a stream that does not exist, or has been deleted")
+        }
         Refusal::NotAMember => error("the stream is private, and this actor is not a member")
             .with_help(StreamListing::MEMBERS_HELP),
         Refusal::KeyReused => {

@@ -39,7 +39,7 @@ pub struct Totals {
     pub records: u64,
     /// The lowest number of a committed record in the publisher's own stream. It is `None` if there
     /// is no such record, or if the record may be in a batch that was committed without its
-    /// [place](Outcome::Committed) becoming known.
+    /// [place](Outcome::Committed) becoming known. Atomic batches do not count here.
     pub first_seq: Option<StreamSeq>,
     /// The highest such number, or `None` for the same reasons.
     pub last_seq: Option<StreamSeq>,

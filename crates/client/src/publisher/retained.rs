@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use embarcadero_protocol::{ClientSeq, SessionId, StreamId};
+use embarcadero_protocol::{BatchHeader, ClientSeq, SessionId, StreamId};
 
 use crate::batch::{Batch, BatchOptions};
 use crate::outbox::BatchId;
@@ -76,7 +76,24 @@ pub struct RetainedBatch {
     pub copies_sent: u32,
 }
 
+/// The streams that a batch goes to.
+#[derive(Clone, Copy)]
+pub enum BatchRoute {
+    OwnStream,
+    Stream(StreamId),
+    SeveralStreams,
+}
+
 impl RetainedBatch {
+    #[inline]
+    pub fn route(&self) -> BatchRoute {
+        if self.layout.flags & BatchHeader::ATOMIC != 0 {
+            return BatchRoute::SeveralStreams;
+        }
+        self.stream
+            .map_or(BatchRoute::OwnStream, BatchRoute::Stream)
+    }
+
     /// Describes a batch whose payload has just been completed in the reserved room.
     #[inline]
     pub fn sealed(batch: BatchRef, layout: PayloadLayout, payload_len: usize, crc: u32) -> Self {
@@ -110,6 +127,9 @@ impl RetainedBatch {
         batch.options = options;
         if let (Some(id), Some(newest)) = (self.stream, newest_stream) {
             batch.stream = Some(VersionedStreamId { id, ..newest });
+            if options.is_atomic {
+                batch.restore_parts(newest);
+            }
         }
         batch
     }

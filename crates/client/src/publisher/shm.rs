@@ -98,6 +98,11 @@ impl Transport for ShmTransport {
         true
     }
 
+    fn client_identity(&self, _: &PublisherSessionState) -> ClientIdentity {
+        self.identity
+    }
+
+    #[inline]
     fn reserved_records(&mut self) -> &mut [u8] {
         &mut self.lanes[self.current].writer.payload()[self.reserved.records()]
     }

@@ -19,8 +19,8 @@ use std::time::Duration;
 use embarcadero_io::net::ProgressWaitHandle;
 use embarcadero_protocol::wire::{BrokerFrame, ClientFrame, TrailingBytes};
 use embarcadero_protocol::{
-    ClientSeq, Entry, Error, ErrorCode, GapCause, GlobalSeq, MonotonicTime, Order, Refusal,
-    SessionEndCause, SessionId, SessionNotice, Verdict, crc32c_append,
+    ClientIdentity, ClientSeq, Entry, Error, ErrorCode, GapCause, GlobalSeq, MonotonicTime, Order,
+    Refusal, SessionEndCause, SessionId, SessionNotice, Verdict, crc32c_append,
 };
 use embarcadero_shm::crc::copy_with_crc;
 
@@ -125,6 +125,11 @@ impl Transport for TcpTransport {
         self.reserved_buffer.resize(payload_len, 0);
         options.write(records_len, &mut self.reserved_buffer);
         true
+    }
+
+    fn client_identity(&self, session: &PublisherSessionState) -> ClientIdentity {
+        let identity = ClientIdentity::new(session.config.client.as_deref(), &self.pool.actor);
+        identity.unwrap_or(ClientIdentity::UNKNOWN)
     }
 
     fn reserved_records(&mut self) -> &mut [u8] {

@@ -6,8 +6,8 @@
 
 use embarcadero_io::net::ProgressWaitHandle;
 use embarcadero_protocol::{
-    ClientSeq, GlobalSeq, MonotonicTime, Refusal, RegionIdentity, ServerPolicyForClients,
-    SessionId, SessionNotice, StreamSeq, Verdict,
+    ClientIdentity, ClientSeq, GlobalSeq, MonotonicTime, Refusal, RegionIdentity,
+    ServerPolicyForClients, SessionId, SessionNotice, StreamSeq, Verdict,
 };
 
 use super::errors::PublisherFailure;
@@ -31,6 +31,9 @@ pub trait Transport: Send {
         records_len: usize,
         options: &BatchOptions,
     ) -> bool;
+
+    /// The client's name and actor, as they begin each payload in the log.
+    fn client_identity(&self, session: &PublisherSessionState) -> ClientIdentity;
 
     /// The reserved room for the framed records.
     fn reserved_records(&mut self) -> &mut [u8];

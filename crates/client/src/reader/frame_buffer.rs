@@ -155,14 +155,12 @@ impl FrameBuffer {
                 kind,
                 first,
                 last,
-                client,
-            }) => Item::Event(Event {
-                global_seq: entry,
-                session,
-                client: Some(client).filter(|name| !name.is_empty()),
-                time: time.into(),
-                kind: EventKind::decode(kind, first, last).expect(CHECKED),
-            }),
+                name,
+            }) => {
+                let kind = EventKind::decode(kind, first, last).expect(CHECKED);
+                let name = Some(name).filter(|name| !name.is_empty());
+                Item::Event(Event::new(entry, time.into(), session, kind, name))
+            }
             _ => unreachable!("`advance` has stopped at an item"),
         }
     }

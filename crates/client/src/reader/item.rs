@@ -15,11 +15,12 @@ use crate::name::Name;
 pub enum Item<'a> {
     /// The committed records of one batch.
     Batch(Delivery<'a>),
-    /// A gap, an invalidation or a ban. Only a reader that asked for events gets these.
+    /// A gap, an invalidation, a ban or a removal. Only a reader that asked for events gets these.
     Event(Event<'a>),
 }
 
-/// The records of one batch that the reader asked for.
+/// The records of one batch that the reader asked for. If some of a batch's records have been
+/// removed, each run of the others is a delivery of its own.
 #[derive(Clone, Debug)]
 pub struct Delivery<'a> {
     /// The batch's entry in the log.
@@ -86,22 +87,44 @@ impl<'a> Delivery<'a> {
     }
 }
 
-/// A gap in a session, or the session's end by invalidation or ban.
+/// A gap in a session, a session's end by invalidation or ban, or a removal from a stream.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Event<'a> {
     /// The event's entry in the log.
     pub global_seq: GlobalSeq,
-    /// The session that the event concerns.
+    /// The session that the event concerns. It is zero in a removal.
     pub session: SessionId,
     /// The client's name, if the client has one and the reader has seen the session before. Through
     /// a broker of a log with streams, another actor's client is named only once the reader has
     /// read a batch of that session.
     pub client: Option<&'a str>,
+    /// The stream of a deletion, a trim or an erasure.
+    pub stream: Option<&'a str>,
     /// When the event happened.
     pub time: SystemTime,
     /// Which kind of event this is.
     pub kind: EventKind,
+}
+
+impl<'a> Event<'a> {
+    /// `name` is that of a removal's stream, or else that of the session's client.
+    pub(super) fn new(
+        global_seq: GlobalSeq,
+        time: SystemTime,
+        session: SessionId,
+        kind: EventKind,
+        name: Option<&'a str>,
+    ) -> Self {
+        Self {
+            global_seq,
+            session,
+            client: name.filter(|_| !kind.is_removal()),
+            stream: name.filter(|_| kind.is_removal()),
+            time,
+            kind,
+        }
+    }
 }
 
 /// An owned copy of one record, with the fields of its batch's [`Delivery`]. Only `data` is

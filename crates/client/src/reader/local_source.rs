@@ -258,13 +258,10 @@ impl LocalSource {
                         .filter(|_| skip == 0 && !payload.has_attributes),
                 })
             }
-            ScanItemBody::Event(session, kind) => Item::Event(Event {
-                global_seq,
-                session,
-                client: self.scan.client_name(session),
-                time,
-                kind,
-            }),
+            ScanItemBody::Event(session, kind) => {
+                let name = self.scan.event_name(session, kind);
+                Item::Event(Event::new(global_seq, time, session, kind, name))
+            }
         }
     }
 

@@ -296,9 +296,10 @@ impl Reader {
             .as_ref()
             .filter(|selected| selected.has_removed)
         {
-            Some(selected) => {
-                !matches!(self.item(), Item::Batch(batch) if !selected.includes(batch.stream))
-            }
+            Some(selected) => match self.item() {
+                Item::Batch(batch) => selected.includes(batch.stream),
+                Item::Event(event) => event.stream.is_none_or(|name| selected.includes(name)),
+            },
             None => true,
         }
     }

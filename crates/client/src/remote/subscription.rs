@@ -190,7 +190,7 @@ impl RemoteSubscription {
                 let count = parsed.ok_or(DamagedInTransit)?.records.count() as u64;
                 self.pass_entry(entry);
                 // Continue by record where possible, since retention may remove entries with none.
-                if !self.query.events {
+                if !self.query.events || flags & wire::MORE_OF_ENTRY != 0 {
                     self.query.start =
                         ReadStart::Record(StreamSeq(position.0.saturating_add(count)));
                 }

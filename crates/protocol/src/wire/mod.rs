@@ -38,6 +38,10 @@ pub const MAX_STREAMS_PER_SELECT: usize = 1000;
 /// The kind byte of a `Records` frame, and the offset of its field `flags` without the length field.
 pub const RECORDS_KIND: u8 = 136;
 pub const RECORDS_FLAGS_OFFSET: usize = 1 + 5 * 8 + 4;
+/// A flag in a `Records` frame: the next frame has more records of the same entry.
+pub const MORE_OF_ENTRY: u8 = 64;
+/// The kind byte of an `Event` frame.
+pub const EVENT_KIND: u8 = 137;
 /// The offset of the field `position` in a `Records` frame with its length field.
 pub const RECORDS_POSITION_OFFSET: usize = LENGTH_BYTES + RECORDS_FLAGS_OFFSET + 1 + 4;
 /// The longest call frame or request frame.
@@ -252,8 +256,8 @@ frames! {
             skip: u32, flags: u8, crc: u32, position: StreamSeq, stream: &'a str, payload: TrailingBytes<'a>,
         }
         137 Event {
-            entry: GlobalSeq, time: LogTimestamp, session: SessionId, kind: u8, first: ClientSeq, last: ClientSeq,
-            client: &'a str,
+            entry: GlobalSeq, time: LogTimestamp, session: SessionId, kind: u8, first: u64, last: u64,
+            name: &'a str,
         }
         138 Position { restart: ReadStart, end: u64, rests_on: u64, next_record: u64 }
         139 Skipped { json: TrailingBytes<'a> }

@@ -6,27 +6,39 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use embarcadero_protocol::{
     AppendConditions, BatchHeader, ClientIdentity, ClientSeq, Entry, FirstAppendOfKey, Key, LaneId,
     LogAge, PayloadRef, Refusal, SessionId, StreamAdminChange, StreamAdminChangeKind, StreamId,
-    StreamSeq, Verdict,
+    StreamSeq, StreamSettings, Verdict,
 };
 
+use crate::atomic_rules::read_parts;
 use crate::limits::SequencerLimits;
 use crate::refusals::MAX_REMEMBERED_REFUSALS;
 use crate::stream_rules::{EntrySeqAndAge, PayloadReader, StreamRuleEnforcer};
 use crate::streams::IdempotencyKeyRow;
 
 /// One stream in the model.
+#[derive(Default)]
 struct ModelStream {
     /// The number of the stream's last record.
     last: u64,
     /// `None` if the stream is public.
     members: Option<HashSet<String>>,
+    trimmed_through: u64,
+    /// Ranges that neither overlap nor touch, as their first and last records.
+    erased: Vec<(u64, u64)>,
+    settings: StreamSettings,
 }
 
 /// A slow and simple implementation of the stream rules, against which the real one is checked.
 pub struct StreamRulesModel {
     limits: SequencerLimits,
-    names: HashSet<String>,
-    streams: Vec<ModelStream>,
+    names: HashMap<String, StreamId>,
+    streams: HashMap<StreamId, ModelStream>,
+    /// The ids of the next streams, as a stack. After them come the slots that have not been used.
+    free_ids: Vec<StreamId>,
+    slot_count: u32,
+    /// The entries before the last one of the atomic batch that has just been decided.
+    earlier_parts: Vec<Entry>,
+    erased_range_count: usize,
     /// The number of members in all streams.
     member_count: usize,
     suspended: HashSet<(StreamId, String)>,
@@ -42,8 +54,12 @@ impl StreamRulesModel {
     pub fn new(limits: SequencerLimits, real: &StreamRuleEnforcer) -> Self {
         let mut model = Self {
             limits,
-            names: HashSet::new(),
-            streams: Vec::new(),
+            names: HashMap::new(),
+            streams: HashMap::new(),
+            free_ids: real.streams.free_ids().to_vec(),
+            slot_count: real.streams.slot_count() as u32,
+            earlier_parts: Vec::new(),
+            erased_range_count: real.streams.erasures().range_count(),
             member_count: real.streams.grants().len(),
             suspended: HashSet::new(),
             keys: real
@@ -55,15 +71,28 @@ impl StreamRulesModel {
             refused: HashMap::new(),
             stopped_at: HashMap::new(),
         };
-        for row in (0..).map_while(|id| real.streams.row(StreamId(id), None)) {
-            model.streams.push(ModelStream {
+        for row in real
+            .streams
+            .ids()
+            .filter_map(|id| real.streams.row(id, None))
+        {
+            let erased = real.streams.erasures().overlapping(row.id, 0..=u64::MAX);
+            let stream = ModelStream {
                 last: row.last_seq.0,
                 members: row.private.then(HashSet::new),
-            });
-            model.names.insert(row.name);
+                trimmed_through: row.trimmed_through.0,
+                erased: erased.map(|range| (range.first, range.last)).collect(),
+                settings: row.settings,
+            };
+            model.streams.insert(row.id, stream);
+            model.names.insert(row.name, row.id);
         }
         for (stream, actor) in real.streams.grants() {
-            if let Some(members) = &mut model.streams[stream.index()].members {
+            if let Some(members) = model
+                .streams
+                .get_mut(stream)
+                .and_then(|it| it.members.as_mut())
+            {
                 members.insert(actor.as_str().into());
             }
         }
@@ -87,7 +116,14 @@ impl StreamRulesModel {
         self.refused.len() < MAX_REMEMBERED_REFUSALS
     }
 
-    /// Returns the entry that the log must contain for an entry that a shard has produced.
+    /// Takes the entries that must come before the one that [`decide_entry`](Self::decide_entry)
+    /// has just returned.
+    pub fn take_earlier_parts(&mut self) -> Vec<Entry> {
+        std::mem::take(&mut self.earlier_parts)
+    }
+
+    /// Returns the entry that the log must contain for an entry that a shard has produced. Of an
+    /// atomic batch's entries this is the last, which has `stamp`.
     pub fn decide_entry(
         &mut self,
         mut entry: Entry,
@@ -95,10 +131,10 @@ impl StreamRulesModel {
         payloads: &impl PayloadReader,
     ) -> Entry {
         match &mut entry {
-            Entry::Committed { batch, first } => match self.try_append(batch, stamp, payloads) {
-                Ok(number) => *first = number,
-                Err(refusal) => return self.refuse(*batch, refusal),
-            },
+            Entry::Committed { batch, .. } => {
+                let appended = self.try_append(batch, stamp, payloads);
+                return appended.unwrap_or_else(|refusal| self.refuse(*batch, refusal));
+            }
             Entry::StreamChanged(change) => {
                 if let Err(verdict) = self.try_change(change, payloads) {
                     return Entry::Answered {
@@ -148,7 +184,7 @@ impl StreamRulesModel {
         self.refused
             .insert((batch.session(), batch.client_seq()), refusal);
         if batch.has_any_flag(BatchHeader::STOP_ON_REFUSAL)
-            && !matches!(refusal, Refusal::Repeat(_))
+            && !matches!(refusal, Refusal::Repeat(_) | Refusal::Malformed)
         {
             self.stopped_at
                 .entry(batch.session())
@@ -169,65 +205,93 @@ impl StreamRulesModel {
         }
     }
 
-    /// Appends a batch if the rules allow it, and returns the number of its first record.
+    /// Appends a batch if the rules allow it, and returns its last entry. An ordinary batch is its
+    /// own only part.
     fn try_append(
         &mut self,
         batch: &BatchHeader,
         stamp: EntrySeqAndAge,
         payloads: &impl PayloadReader,
-    ) -> Result<StreamSeq, Refusal> {
+    ) -> Result<Entry, Refusal> {
         self.expire_keys(stamp.age);
         if self.stopped_at.contains_key(&batch.session()) {
             return Err(Refusal::AfterRefusal);
         }
-        let stream = self
-            .streams
-            .get_mut(batch.stream().index())
-            .ok_or(Refusal::UnknownStream)?;
-        let payload =
-            if stream.members.is_some() || batch.has_any_flag(BatchHeader::CONDITION_FLAGS) {
-                read_payload(batch.source().lane, batch.payload(), payloads)
-            } else {
-                Vec::new()
-            };
-        if let Some(members) = &stream.members
-            && !ClientIdentity::split(&payload).is_some_and(|(_, actor, _)| members.contains(actor))
-        {
-            return Err(Refusal::NotAMember);
+        let mut parts = Vec::new();
+        if batch.has_any_flag(BatchHeader::ATOMIC) {
+            read_parts(batch, &mut parts, payloads).ok_or(Refusal::Malformed)?;
+        } else {
+            parts.push(*batch);
         }
-        let AppendConditions { expect, key } =
-            AppendConditions::parse(batch.flags(), &payload).unwrap_or_default();
+        if parts
+            .iter()
+            .any(|it| !self.streams.contains_key(&it.stream()))
+        {
+            return Err(Refusal::UnknownStream);
+        }
+        let mut conditions = Vec::new();
+        for part in &parts {
+            let members = &self.streams[&part.stream()].members;
+            let mut payload = Vec::new();
+            if members.is_some() || part.has_any_flag(BatchHeader::CONDITION_FLAGS) {
+                payload = read_payload(part.source().lane, part.payload(), payloads);
+            }
+            if let Some(members) = members
+                && !ClientIdentity::split(&payload)
+                    .is_some_and(|(_, actor, _)| members.contains(actor))
+            {
+                return Err(Refusal::NotAMember);
+            }
+            conditions.push(AppendConditions::parse(part.flags(), &payload).unwrap_or_default());
+        }
+
+        let key_stream = parts[parts.len() - 1].stream();
+        let key = conditions[parts.len() - 1].key;
         if let Some((key, fingerprint)) = key
-            && let Some(row) = self.keys.get(&(batch.stream(), key))
+            && let Some(row) = self.keys.get(&(key_stream, key))
         {
             if row.fingerprint == fingerprint {
                 return Err(Refusal::Repeat(row.original));
             }
             return Err(Refusal::KeyReused);
         }
-        if expect.is_some_and(|last| last.0 != stream.last) {
-            return Err(Refusal::Mismatch(StreamSeq(stream.last)));
+        for (index, part) in parts.iter().enumerate() {
+            let last = StreamSeq(self.streams[&part.stream()].last);
+            if conditions[index].expect.is_some_and(|it| it != last) {
+                return Err(match parts.len() {
+                    1 => Refusal::Mismatch(last),
+                    _ => Refusal::PartMismatch {
+                        part: index as u8,
+                        last,
+                    },
+                });
+            }
         }
         if key.is_some() && self.keys_by_age.len() >= self.limits.max_keys as usize {
             return Err(Refusal::KeysFull);
         }
-        let first = StreamSeq(stream.last + 1);
-        stream.last += u64::from(batch.records());
+
         if let Some((key, fingerprint)) = key {
             let row = IdempotencyKeyRow {
-                stream: batch.stream(),
+                stream: key_stream,
                 key,
                 fingerprint,
                 original: FirstAppendOfKey {
                     entry: stamp.seq,
-                    first,
+                    first: StreamSeq(self.streams[&key_stream].last + 1),
                 },
                 age: stamp.age,
             };
             self.keys.insert((row.stream, key), row);
             self.keys_by_age.push_back(row);
         }
-        Ok(first)
+        for batch in parts {
+            let stream = self.streams.entry(batch.stream()).or_default();
+            let first = StreamSeq(stream.last + 1);
+            stream.last += u64::from(batch.records());
+            self.earlier_parts.push(Entry::Committed { batch, first });
+        }
+        Ok(self.earlier_parts.pop().expect("a batch has a part"))
     }
 
     /// Applies a stream change, and fills in the id of a new stream. If the change has no effect,
@@ -237,29 +301,107 @@ impl StreamRulesModel {
         change: &mut StreamAdminChange,
         payloads: &impl PayloadReader,
     ) -> Result<(), Verdict> {
-        let refused = |refusal| Verdict::Refused(refusal, ClientSeq(0));
         let bytes = read_payload(change.source.lane, change.payload, payloads);
         if !(1..=StreamId::MAX_NAME).contains(&bytes.len()) || !change.payload.crc_matches(&bytes) {
             return Err(refused(Refusal::Malformed));
         }
-        let text = String::from_utf8(bytes).map_err(|_| refused(Refusal::Malformed))?;
-        if change.kind.creates() {
-            if self.names.contains(&text) {
-                return Err(Verdict::Noted);
+        let text = || String::from_utf8(bytes.clone()).map_err(|_| refused(Refusal::Malformed));
+        match change.kind {
+            StreamAdminChangeKind::CreatePublic | StreamAdminChangeKind::CreatePrivate => {
+                self.try_create(change, text()?)
             }
-            if self.streams.len() > self.limits.max_streams as usize {
-                return Err(refused(Refusal::TableFull));
+            StreamAdminChangeKind::Grant | StreamAdminChangeKind::Revoke => {
+                self.try_change_members(change, text()?)
             }
-            change.stream = StreamId(self.streams.len() as u32);
-            self.names.insert(text);
-            self.streams.push(ModelStream {
-                last: 0,
-                members: (change.kind == StreamAdminChangeKind::CreatePrivate).then(HashSet::new),
-            });
-            return Ok(());
+            StreamAdminChangeKind::Delete => self.try_delete(change, &text()?),
+            StreamAdminChangeKind::Trim | StreamAdminChangeKind::Erase => {
+                self.try_remove(change, &bytes)
+            }
+            StreamAdminChangeKind::Configure => {
+                let settings = StreamSettings::decode(&bytes).ok_or(refused(Refusal::Malformed))?;
+                let stream = self.streams.get_mut(&change.stream);
+                let stream = stream.ok_or(refused(Refusal::UnknownStream))?;
+                if std::mem::replace(&mut stream.settings, settings) == settings {
+                    return Err(Verdict::Noted);
+                }
+                Ok(())
+            }
         }
+    }
 
-        let stream = self.streams.get_mut(change.stream.index());
+    fn try_create(&mut self, change: &mut StreamAdminChange, name: String) -> Result<(), Verdict> {
+        if self.names.contains_key(&name) {
+            return Err(Verdict::Noted);
+        }
+        if self.streams.len() > self.limits.max_streams as usize {
+            return Err(refused(Refusal::TableFull));
+        }
+        change.stream = self.free_ids.pop().unwrap_or_else(|| {
+            self.slot_count += 1;
+            StreamId(self.slot_count - 1)
+        });
+        let stream = ModelStream {
+            members: (change.kind == StreamAdminChangeKind::CreatePrivate).then(HashSet::new),
+            ..ModelStream::default()
+        };
+        self.names.insert(name, change.stream);
+        self.streams.insert(change.stream, stream);
+        Ok(())
+    }
+
+    fn try_delete(&mut self, change: &mut StreamAdminChange, name: &str) -> Result<(), Verdict> {
+        if name == StreamId::DEFAULT_NAME {
+            return Err(refused(Refusal::Malformed));
+        }
+        let id = self.names.remove(name);
+        let id = id.ok_or(refused(Refusal::UnknownStream))?;
+        let stream = self.streams.remove(&id).expect("a name has its stream");
+        change.stream = id;
+        change.was_private = stream.members.is_some();
+        self.member_count -= stream.members.map_or(0, |members| members.len());
+        self.erased_range_count -= stream.erased.len();
+        self.free_ids.extend(id.next_generation());
+        Ok(())
+    }
+
+    fn try_remove(&mut self, change: &mut StreamAdminChange, bytes: &[u8]) -> Result<(), Verdict> {
+        let range = StreamAdminChange::decode_range(bytes).ok_or(refused(Refusal::Malformed))?;
+        let stream = self.streams.get_mut(&change.stream);
+        let stream = stream.ok_or(refused(Refusal::UnknownStream))?;
+        let first = (*range.start()).max(stream.trimmed_through + 1);
+        let last = *range.end();
+        if last > stream.last {
+            return Err(refused(Refusal::Mismatch(StreamSeq(stream.last))));
+        }
+        if first > last {
+            return Err(Verdict::Noted);
+        }
+        let ranges_before = stream.erased.len();
+        if change.kind == StreamAdminChangeKind::Trim {
+            stream.trimmed_through = last;
+            stream.erased.retain(|&(_, end)| end > last);
+        } else if stream.erased.iter().any(|it| it.0 <= first && last <= it.1) {
+            return Err(Verdict::Noted);
+        } else if self.erased_range_count >= self.limits.max_erased_ranges as usize {
+            return Err(refused(Refusal::TableFull));
+        } else {
+            let touches = |it: &mut (u64, u64)| it.0 <= last + 1 && first <= it.1 + 1;
+            let touched = stream.erased.extract_if(.., touches);
+            let joined = touched.fold((first, last), |a, b| (a.0.min(b.0), a.1.max(b.1)));
+            stream.erased.push(joined);
+        }
+        self.erased_range_count = self.erased_range_count + stream.erased.len() - ranges_before;
+        change.first = StreamSeq(first);
+        change.last = StreamSeq(last);
+        Ok(())
+    }
+
+    fn try_change_members(
+        &mut self,
+        change: &StreamAdminChange,
+        text: String,
+    ) -> Result<(), Verdict> {
+        let stream = self.streams.get_mut(&change.stream);
         let Some(members) = stream.and_then(|stream| stream.members.as_mut()) else {
             return Err(refused(Refusal::UnknownStream));
         };
@@ -286,6 +428,10 @@ impl StreamRulesModel {
         self.suspended.remove(&grant);
         Ok(())
     }
+}
+
+fn refused(refusal: Refusal) -> Verdict {
+    Verdict::Refused(refusal, ClientSeq(0))
 }
 
 fn read_payload(lane: LaneId, payload: PayloadRef, payloads: &impl PayloadReader) -> Vec<u8> {

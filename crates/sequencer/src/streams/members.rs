@@ -10,19 +10,35 @@ use super::hash_index::{HashIndex, HashIndexKey};
 /// A stream and an actor that may use it.
 type MembershipGrant = (StreamId, ActorName);
 
+/// The end of a list of grants.
+const NO_GRANT: u32 = u32::MAX;
+
+/// A grant's neighbours in the list of its stream's grants.
+#[derive(Clone, Copy)]
+struct GrantLinks {
+    previous: u32,
+    next: u32,
+}
+
 /// A set of membership grants.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct StreamMembers {
     grants: Vec<MembershipGrant>,
     #[serde(skip)]
     index: HashIndex,
+    /// One for each grant. With these, deleting a stream takes time only for its own members.
+    #[serde(skip)]
+    links: Vec<GrantLinks>,
+    /// For each stream's slot, the head of its list.
+    #[serde(skip)]
+    first_of_stream: Vec<u32>,
 }
 
 impl StreamMembers {
-    /// Builds the hash index after deserialization.
+    /// Builds the hash index and the lists after deserialization.
     pub fn rebuild_index(&mut self) {
-        for at in 0..self.grants.len() {
-            self.add_to_index(at);
+        for grant in std::mem::take(&mut self.grants) {
+            self.push(grant);
         }
     }
 
@@ -33,9 +49,12 @@ impl StreamMembers {
             .retain(|(_, actor)| actor.as_str() != ActorName::ANONYMOUS);
     }
 
-    pub fn reserve(&mut self, grants: usize) -> Result<(), TryReserveError> {
-        self.grants
-            .try_reserve(grants.saturating_sub(self.grants.len()))?;
+    pub fn reserve(&mut self, grants: usize, slots: usize) -> Result<(), TryReserveError> {
+        let more = grants.saturating_sub(self.grants.len());
+        self.grants.try_reserve(more)?;
+        self.links.try_reserve(more)?;
+        self.first_of_stream
+            .try_reserve(slots.saturating_sub(self.first_of_stream.len()))?;
         self.index.reserve(grants)
     }
 
@@ -45,11 +64,6 @@ impl StreamMembers {
 
     fn hash(&self, (stream, actor): &MembershipGrant) -> HashIndexKey {
         self.index.hash(stream.0, actor.as_str().as_bytes())
-    }
-
-    fn add_to_index(&mut self, at: usize) {
-        self.index
-            .insert(self.hash(&self.grants[at]), at as u32, |_| true);
     }
 
     fn position(&self, grant: &MembershipGrant) -> Option<usize> {
@@ -64,23 +78,77 @@ impl StreamMembers {
 
     pub fn insert(&mut self, grant: MembershipGrant) {
         if !self.contains(&grant) {
-            self.grants.push(grant);
-            self.add_to_index(self.grants.len() - 1);
+            self.push(grant);
         }
     }
 
     pub fn remove(&mut self, grant: &MembershipGrant) {
-        let Some(at) = self.position(grant) else {
-            return;
-        };
-        // The last grant moves into the freed position, so it is indexed again.
+        if let Some(at) = self.position(grant) {
+            self.remove_at(at);
+        }
+    }
+
+    /// Removes every grant of the stream in a slot.
+    pub fn remove_all_of(&mut self, stream: StreamId) {
+        while let Some(&first) = self.first_of_stream.get(stream.index())
+            && first != NO_GRANT
+        {
+            self.remove_at(first as usize);
+        }
+    }
+
+    fn push(&mut self, grant: MembershipGrant) {
+        self.grants.push(grant);
+        self.links.push(GrantLinks {
+            previous: NO_GRANT,
+            next: NO_GRANT,
+        });
+        self.attach(self.grants.len() - 1);
+    }
+
+    /// The last grant moves into the freed position.
+    fn remove_at(&mut self, at: usize) {
         let last = self.grants.len() - 1;
-        for at in [at, last] {
-            self.index.remove(self.hash(&self.grants[at]), at as u32);
+        self.detach(at);
+        if at < last {
+            self.detach(last);
         }
         self.grants.swap_remove(at);
+        self.links.pop();
         if at < last {
-            self.add_to_index(at);
+            self.attach(at);
+        }
+    }
+
+    /// Puts the grant at a position into the hash index, and at the head of its stream's list.
+    fn attach(&mut self, at: usize) {
+        self.index
+            .insert(self.hash(&self.grants[at]), at as u32, |_| true);
+        let slot = self.grants[at].0.index();
+        if self.first_of_stream.len() <= slot {
+            self.first_of_stream.resize(slot + 1, NO_GRANT);
+        }
+        let next = std::mem::replace(&mut self.first_of_stream[slot], at as u32);
+        self.links[at] = GrantLinks {
+            previous: NO_GRANT,
+            next,
+        };
+        if next != NO_GRANT {
+            self.links[next as usize].previous = at as u32;
+        }
+    }
+
+    /// The inverse of [`attach`](Self::attach).
+    fn detach(&mut self, at: usize) {
+        self.index.remove(self.hash(&self.grants[at]), at as u32);
+        let GrantLinks { previous, next } = self.links[at];
+        if previous == NO_GRANT {
+            self.first_of_stream[self.grants[at].0.index()] = next;
+        } else {
+            self.links[previous as usize].next = next;
+        }
+        if next != NO_GRANT {
+            self.links[next as usize].previous = previous;
         }
     }
 }

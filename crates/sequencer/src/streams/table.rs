@@ -1,25 +1,49 @@
-//! The table of streams, with their names, record counts and members. [`StreamTable::apply`]
-//! creates streams and changes their members.
+//! The table of streams, with their names, record counts, members, settings and removals.
+//! [`StreamTable::apply`] makes every change but the numbering of new batches.
+//!
+//! A stream lives in a *slot*. A deleted stream's slot goes to a later stream, whose id has the
+//! next generation. So the table grows only with the streams that exist at one time.
 
-use std::collections::TryReserveError;
+use std::collections::{BTreeMap, TryReserveError};
 
 use embarcadero_protocol::admin::StreamListing;
 use embarcadero_protocol::{
     ActorName, BatchHeader, Entry, GlobalSeq, RegionIdentity, StreamAdminChange,
-    StreamAdminChangeKind, StreamDescription, StreamId, StreamSeq,
+    StreamAdminChangeKind, StreamDescription, StreamId, StreamSeq, StreamSettings,
 };
 use serde::{Deserialize, Serialize};
 
+use super::erasures::{ErasedRange, ErasureTable};
 use super::hash_index::HashIndex;
 use super::members::StreamMembers;
+use super::names::{NameArena, NameRef};
 
-/// A stream's record count, with a top bit that marks the stream as private. This word is all that
-/// the GOI writer needs to append a batch to a public stream.
+/// A stream's record count. Above the count are the generation of the stream's id, and a top bit
+/// that marks the stream as private. This word is all that the GOI writer needs to append a batch
+/// to a public stream.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct StreamRecordCount(u64);
 
 impl StreamRecordCount {
     const PRIVATE: u64 = 1 << 63;
+    const GENERATION_SHIFT: u32 = 56;
+    const RECORDS: u64 = (1 << Self::GENERATION_SHIFT) - 1;
+    /// The word of a slot whose stream has been deleted. No stream has its generation.
+    const VACANT: Self = Self(!Self::RECORDS);
+
+    fn new(stream: StreamId, is_private: bool, records: u64) -> Self {
+        let generation = u64::from(stream.generation()) << Self::GENERATION_SHIFT;
+        Self((u64::from(is_private) * Self::PRIVATE) | generation | (records & Self::RECORDS))
+    }
+
+    #[inline]
+    fn generation(self) -> u32 {
+        ((self.0 & !Self::PRIVATE) >> Self::GENERATION_SHIFT) as u32
+    }
+
+    fn set_last(&mut self, last: u64) {
+        self.0 = (self.0 & !Self::RECORDS) | (last & Self::RECORDS);
+    }
 
     /// True if only members may use the stream.
     #[inline]
@@ -30,7 +54,7 @@ impl StreamRecordCount {
     /// The stream's last record, or zero.
     #[inline]
     pub fn last(self) -> StreamSeq {
-        StreamSeq(self.0 & !Self::PRIVATE)
+        StreamSeq(self.0 & Self::RECORDS)
     }
 
     /// Adds a batch's records to the count, and returns the number of the first record.
@@ -42,21 +66,43 @@ impl StreamRecordCount {
     }
 }
 
-/// Every stream of a log, indexed by stream id.
-#[derive(Clone, Serialize, Deserialize)]
+/// What a slot has beside its record count.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+struct StreamSlot {
+    /// The slot's stream, or the last stream that it had.
+    id: StreamId,
+    name: NameRef,
+    /// An entry up to which the stream has no records.
+    created: GlobalSeq,
+    /// The last record that a trim has removed, or zero.
+    trimmed_through: u64,
+    /// See [`StreamDescription::last_removal`].
+    last_removal: GlobalSeq,
+}
+
+/// Every stream of a log.
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct StreamTable {
-    /// The total number of records in all streams.
+    /// The total number of records that all streams have ever had.
     records: u64,
+    /// One for each slot.
     counts: Vec<StreamRecordCount>,
-    /// For each stream, an entry up to which the stream has no records.
-    created: Vec<GlobalSeq>,
-    /// All names, concatenated. `name_ends` has the offset at which each name ends.
-    names: String,
-    name_ends: Vec<u32>,
+    slots: Vec<StreamSlot>,
+    /// The id of the next stream in each vacant slot that has a generation left.
+    free_ids: Vec<StreamId>,
+    /// The number of streams that exist, including the default one.
+    live: u32,
+    names: NameArena,
     members: StreamMembers,
     /// Members whose revocation a repair may have discarded. They have no rights until they are
     /// granted again.
     suspended: StreamMembers,
+    /// Only for the streams that have any.
+    settings: BTreeMap<StreamId, StreamSettings>,
+    erasures: ErasureTable,
+    last_removal: GlobalSeq,
+    /// The last entry that turned compaction on for a stream with records.
+    last_compaction_start: GlobalSeq,
     #[serde(skip)]
     by_name: HashIndex,
 }
@@ -67,6 +113,7 @@ pub struct StreamTableV3 {
     records: u64,
     counts: Vec<StreamRecordCount>,
     created: Vec<GlobalSeq>,
+    /// All names, concatenated. `name_ends` has the offset at which each name ends.
     names: String,
     name_ends: Vec<u32>,
     members: StreamMembers,
@@ -75,45 +122,50 @@ pub struct StreamTableV3 {
 impl From<StreamTableV3> for StreamTable {
     fn from(mut stored: StreamTableV3) -> Self {
         stored.members.drop_anonymous();
-        Self {
+        let mut table = Self {
             records: stored.records,
+            live: stored.counts.len() as u32,
             counts: stored.counts,
-            created: stored.created,
-            names: stored.names,
-            name_ends: stored.name_ends,
             members: stored.members,
-            suspended: StreamMembers::default(),
-            by_name: HashIndex::default(),
+            ..Self::default()
+        };
+        let mut start = 0;
+        for (created, end) in stored.created.into_iter().zip(stored.name_ends) {
+            let name = stored.names.get(start..end as usize).unwrap_or_default();
+            start = end as usize;
+            table.slots.push(StreamSlot {
+                id: StreamId(table.slots.len() as u32),
+                name: table.names.insert(name),
+                created,
+                ..StreamSlot::default()
+            });
         }
+        table
     }
 }
 
+/// Building and lookups.
 impl StreamTable {
     /// The table of a log that has only the default stream, with `records` records in it.
     pub fn with_default_stream(records: u64) -> Self {
         let mut streams = Self {
             records,
-            counts: Vec::new(),
-            created: Vec::new(),
-            names: String::new(),
-            name_ends: Vec::new(),
-            members: StreamMembers::default(),
-            suspended: StreamMembers::default(),
-            by_name: HashIndex::default(),
+            ..Self::default()
         };
-        streams.push(
-            StreamId::DEFAULT_NAME,
-            StreamRecordCount(records),
-            GlobalSeq(0),
-        );
+        let id = StreamId::DEFAULT;
+        let count = StreamRecordCount::new(id, false, records);
+        streams.occupy(id, StreamId::DEFAULT_NAME, count, GlobalSeq(0));
         streams
     }
 
     /// Builds the hash indexes after deserialization.
     pub fn indexed(mut self) -> Self {
         self.by_name = HashIndex::default();
-        for id in 0..self.counts.len() as u32 {
-            self.add_to_index(StreamId(id));
+        for index in 0..self.slots.len() {
+            let id = self.slots[index].id;
+            if self.exists(id) {
+                self.add_to_index(id);
+            }
         }
         self.members.rebuild_index();
         self.suspended.rebuild_index();
@@ -122,22 +174,44 @@ impl StreamTable {
 
     /// Reserves address space for `streams` streams beside the default one, and `members` members.
     pub fn reserve(&mut self, streams: usize, members: usize) -> Result<(), TryReserveError> {
-        let more = (streams + 1).saturating_sub(self.counts.len());
+        let more = (streams + 1).saturating_sub(self.live as usize);
         self.counts.try_reserve(more)?;
-        self.created.try_reserve(more)?;
-        self.names.try_reserve(more * StreamId::MAX_NAME)?;
-        self.name_ends.try_reserve(more)?;
+        self.slots.try_reserve(more)?;
+        self.free_ids.try_reserve(streams)?;
+        self.names.reserve(more)?;
         self.by_name.reserve(streams)?;
-        self.members.reserve(members)
+        self.members.reserve(members, self.slots.len() + more)
     }
 
-    /// The id that the next new stream will get.
+    /// The id that the next new stream will get, unless the log has used all ids.
+    pub fn next_id(&self) -> Option<StreamId> {
+        let unused = StreamId(self.slots.len() as u32);
+        let free = self.free_ids.last().copied();
+        free.or((unused.0 <= StreamId::MAX_SLOT).then_some(unused))
+    }
+
+    pub(crate) fn free_ids(&self) -> &[StreamId] {
+        &self.free_ids
+    }
+
+    /// The streams that exist, in the order of their slots.
+    pub fn ids(&self) -> impl Iterator<Item = StreamId> {
+        let ids = self.slots.iter().map(|slot| slot.id);
+        ids.filter(|&id| self.exists(id))
+    }
+
+    /// The number of streams beside the default one.
     #[inline]
-    pub fn next_id(&self) -> StreamId {
-        StreamId(self.counts.len() as u32)
+    pub fn stream_count(&self) -> u32 {
+        self.live - 1
     }
 
-    /// The total number of records in all streams.
+    /// The number of slots that have ever had a stream.
+    pub fn slot_count(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// The total number of records that all streams have ever had.
     #[inline]
     pub fn records(&self) -> u64 {
         self.records
@@ -146,24 +220,27 @@ impl StreamTable {
     /// A copy of a stream's record count, or `None` if there is no such stream.
     #[inline]
     pub fn count(&self, stream: StreamId) -> Option<StreamRecordCount> {
-        self.counts.get(stream.index()).copied()
+        let count = self.counts.get(stream.index()).copied()?;
+        (count.generation() == stream.generation() && stream.is_valid()).then_some(count)
+    }
+
+    /// False if the stream has been deleted, or has not been created.
+    #[inline]
+    pub fn exists(&self, stream: StreamId) -> bool {
+        self.count(stream).is_some()
     }
 
     /// Stores a stream's count, after batches have been numbered from a copy of it.
     #[inline]
     pub fn set_count(&mut self, stream: StreamId, count: StreamRecordCount) {
         let stored = &mut self.counts[stream.index()];
-        self.records += count.0 - stored.0;
+        self.records = self.records.wrapping_add(count.0.wrapping_sub(stored.0));
         *stored = count;
     }
 
     /// The name of a stream that exists.
     pub fn name(&self, stream: StreamId) -> &str {
-        let start = stream
-            .index()
-            .checked_sub(1)
-            .map_or(0, |before| self.name_ends[before]);
-        &self.names[start as usize..self.name_ends[stream.index()] as usize]
+        self.names.get(self.slots[stream.index()].name)
     }
 
     /// Finds a stream by its name.
@@ -194,21 +271,61 @@ impl StreamTable {
         self.suspended.grants()
     }
 
-    /// True if any stream is private.
+    /// True if any stream is private, or has been deleted.
     pub fn has_private(&self) -> bool {
         self.counts.iter().any(|count| count.is_private())
     }
 
-    /// Describes a stream to `actor`. Without an actor, the stream counts as allowed.
+    /// The last record that a trim has removed from a stream that exists, or zero.
+    #[inline]
+    pub fn trimmed_through(&self, stream: StreamId) -> u64 {
+        self.slots[stream.index()].trimmed_through
+    }
+
+    pub fn erasures(&self) -> &ErasureTable {
+        &self.erasures
+    }
+
+    #[inline]
+    pub fn settings(&self, stream: StreamId) -> StreamSettings {
+        self.settings.get(&stream).copied().unwrap_or_default()
+    }
+
+    /// The last entry that [may remove](StreamAdminChangeKind::may_remove) records, or zero.
+    pub fn last_removal(&self) -> GlobalSeq {
+        self.last_removal
+    }
+
+    /// [`StreamDescription::last_removal`] of a stream that exists.
+    pub fn last_removal_from(&self, stream: StreamId) -> GlobalSeq {
+        self.slots[stream.index()].last_removal
+    }
+
+    /// The last entry that turned compaction on for a stream with records, or zero.
+    pub fn last_compaction_start(&self) -> GlobalSeq {
+        self.last_compaction_start
+    }
+}
+
+/// The answers to queries.
+impl StreamTable {
+    /// Describes a stream to `actor`. Without an actor, the stream counts as allowed. Returns
+    /// `None` if there is no such stream.
     pub fn row(&self, id: StreamId, actor: Option<&str>) -> Option<StreamDescription> {
         let count = self.count(id)?;
+        let slot = &self.slots[id.index()];
         Some(StreamDescription {
             id,
             name: self.name(id).into(),
             private: count.is_private(),
             allowed: !count.is_private() || actor.is_none_or(|actor| self.has_member(id, actor)),
-            created: self.created[id.index()],
+            created: slot.created,
             last_seq: count.last(),
+            last_removal: slot.last_removal,
+            trimmed_through: StreamSeq(slot.trimmed_through),
+            has_erasures: self.erasures.overlapping(id, 0..=u64::MAX).next().is_some(),
+            settings: self.settings(id),
+            ..StreamDescription::default()
         })
     }
 
@@ -219,10 +336,32 @@ impl StreamTable {
         row.into_iter().collect()
     }
 
-    /// Up to one page of rows as `actor` sees them, starting at the stream `from`.
-    pub fn page(&self, from: StreamId, count: u32, actor: Option<&str>) -> Vec<StreamDescription> {
-        let ids = from.0..from.0.saturating_add(count.min(StreamListing::PAGE_ROWS));
-        ids.map_while(|id| self.row(StreamId(id), actor)).collect()
+    /// Up to one page of rows as `actor` sees them, one for each slot from that of the stream
+    /// `from`. With `erased_from`, the first row lists its erased ranges from that record on.
+    pub fn page(
+        &self,
+        from: StreamId,
+        count: u32,
+        actor: Option<&str>,
+        erased_from: Option<StreamSeq>,
+    ) -> Vec<StreamDescription> {
+        let slots = self.slots.get(from.index()..).unwrap_or_default();
+        let mut rows = Vec::new();
+        for slot in slots
+            .iter()
+            .take(count.min(StreamListing::PAGE_ROWS) as usize)
+        {
+            let deleted = || StreamDescription::of_deleted(slot.id, slot.last_removal);
+            rows.push(self.row(slot.id, actor).unwrap_or_else(deleted));
+        }
+        if let Some(row) = rows.first_mut().filter(|row| row.allowed)
+            && let Some(from) = erased_from
+        {
+            let ranges = self.erasures.overlapping(row.id, from.0..=u64::MAX);
+            let page = ranges.take(StreamDescription::MAX_ERASED_RANGES);
+            row.erased = page.map(|range| range.first..range.last + 1).collect();
+        }
+        rows
     }
 
     /// Builds the answer to a query from `rows` of this table, which is current as of entry
@@ -241,66 +380,86 @@ impl StreamTable {
             streams: rows,
         }
     }
+}
 
+/// Applying entries.
+impl StreamTable {
     /// Applies entry number `seq`. The payload of a void entry is empty.
     pub fn apply(&mut self, entry: &Entry, seq: GlobalSeq, payload: &[u8]) {
         match *entry {
             Entry::Committed { batch, first } => {
-                self.ensure_stream_count(batch.stream().index() + 1);
-                let count = &mut self.counts[batch.stream().index()];
-                // The entry's numbers override the count, which a hole may have raised too far.
-                count.0 = (count.0 & StreamRecordCount::PRIVATE) | first.last_of(batch.records()).0;
-                self.records += u64::from(batch.records());
+                self.apply_records(batch.stream(), first, batch.records());
             }
+            Entry::Expired {
+                stream,
+                first,
+                records,
+            } => self.apply_records(stream, first, records),
+            Entry::Removed { records, .. } => self.records += records,
             // The lost records may have been in any stream, so every stream skips that many
             // numbers.
             Entry::Hole { records, .. } => {
                 for count in &mut self.counts {
-                    count.0 += records;
+                    count.set_last(count.last().0 + records);
                 }
                 self.records += records;
                 self.suspend_members(|_| true);
             }
-            Entry::StreamChanged(change) => {
-                self.apply_change(change, seq, str::from_utf8(payload).unwrap_or_default())
-            }
+            Entry::StreamChanged(change) => self.apply_change(change, seq, payload),
             _ => {}
         }
     }
 
-    /// Applies a stream change. `text` is its payload, which is empty if a repair has discarded it.
-    fn apply_change(&mut self, change: StreamAdminChange, seq: GlobalSeq, text: &str) {
+    #[inline]
+    fn apply_records(&mut self, stream: StreamId, first: StreamSeq, records: u32) {
+        if self.ensure_stream(stream) {
+            // The entry's numbers override the count, which a hole may have raised too far.
+            self.counts[stream.index()].set_last(first.last_of(records).0);
+        }
+        self.records += u64::from(records);
+    }
+
+    /// Applies a stream change. Its payload is empty if a repair has discarded it.
+    fn apply_change(&mut self, change: StreamAdminChange, seq: GlobalSeq, payload: &[u8]) {
         let stream = change.stream;
+        let text = str::from_utf8(payload).unwrap_or_default();
+        if !change.kind.creates() && !self.ensure_stream(stream) {
+            return;
+        }
         match change.kind {
-            StreamAdminChangeKind::CreatePublic => {
-                self.create(stream, text, StreamRecordCount(0), seq)
-            }
-            StreamAdminChangeKind::CreatePrivate => {
-                let count = StreamRecordCount(StreamRecordCount::PRIVATE);
-                self.create(stream, text, count, seq);
-            }
+            StreamAdminChangeKind::CreatePublic => self.create(stream, text, false, seq),
+            StreamAdminChangeKind::CreatePrivate => self.create(stream, text, true, seq),
             StreamAdminChangeKind::Grant => self.grant(stream, text),
             StreamAdminChangeKind::Revoke => self.revoke(stream, text),
+            StreamAdminChangeKind::Delete if stream == StreamId::DEFAULT => {}
+            StreamAdminChangeKind::Delete => self.delete(stream),
+            StreamAdminChangeKind::Trim => self.trim(stream, change.last.0),
+            StreamAdminChangeKind::Erase => self.erase(&change, seq),
+            StreamAdminChangeKind::Configure => self.configure(stream, payload, seq),
+        }
+        if change.kind.may_remove() {
+            self.slots[stream.index()].last_removal = seq;
+            self.last_removal = seq;
         }
     }
 
-    fn create(&mut self, stream: StreamId, name: &str, count: StreamRecordCount, seq: GlobalSeq) {
-        self.ensure_stream_count(stream.index());
-        if stream != self.next_id() {
+    fn create(&mut self, stream: StreamId, name: &str, is_private: bool, seq: GlobalSeq) {
+        if !self.is_new(stream) {
             return;
         }
-        if name.is_empty() {
-            self.push_placeholder(count, seq);
+        self.vacate_slot_for(stream);
+        let count = StreamRecordCount::new(stream, is_private, 0);
+        if !(1..=StreamId::MAX_NAME).contains(&name.len()) {
+            self.occupy_with_placeholder(stream, count, seq);
             return;
         }
-        if let Some(placeholder) = self.find(name) {
-            self.release_placeholder_name(placeholder);
+        if let Some(earlier) = self.find(name) {
+            self.rename_to_placeholder(earlier);
         }
-        self.push(name, count, seq);
+        self.occupy(stream, name, count, seq);
     }
 
     fn grant(&mut self, stream: StreamId, actor: &str) {
-        self.ensure_stream_count(stream.index() + 1);
         // Release 0.1 wrote grants to anonymous connections. They have no effect.
         if actor.is_empty() || actor == ActorName::ANONYMOUS {
             return;
@@ -312,7 +471,6 @@ impl StreamTable {
     }
 
     fn revoke(&mut self, stream: StreamId, actor: &str) {
-        self.ensure_stream_count(stream.index() + 1);
         if actor.is_empty() {
             // A repair has discarded the name, so any member may be the one that was revoked.
             self.suspend_members(|id| id == stream);
@@ -320,6 +478,164 @@ impl StreamTable {
             self.suspended.remove(&(stream, actor));
             self.members.remove(&(stream, actor));
         }
+    }
+
+    fn delete(&mut self, stream: StreamId) {
+        self.remove_name(stream);
+        self.members.remove_all_of(stream);
+        self.suspended.remove_all_of(stream);
+        self.settings.remove(&stream);
+        self.erasures.remove_through(stream, u64::MAX);
+        self.counts[stream.index()] = StreamRecordCount::VACANT;
+        self.free_ids.extend(stream.next_generation());
+        self.live -= 1;
+    }
+
+    fn trim(&mut self, stream: StreamId, last: u64) {
+        let trimmed_through = &mut self.slots[stream.index()].trimmed_through;
+        *trimmed_through = last.max(*trimmed_through);
+        self.erasures.remove_through(stream, last);
+        self.count_removed(stream, last);
+    }
+
+    fn erase(&mut self, change: &StreamAdminChange, seq: GlobalSeq) {
+        let range = ErasedRange {
+            first: change.first.0,
+            last: change.last.0,
+            entry: seq,
+        };
+        self.erasures.insert(change.stream, range);
+        self.count_removed(change.stream, range.last);
+    }
+
+    /// In a replay of cleaned segments, a removal may be all that is left of a stream's last
+    /// record. That record's number must not be given out again.
+    fn count_removed(&mut self, stream: StreamId, last: u64) {
+        let count = &mut self.counts[stream.index()];
+        count.set_last(count.last().0.max(last));
+    }
+
+    fn configure(&mut self, stream: StreamId, payload: &[u8], seq: GlobalSeq) {
+        // If a repair has discarded the settings, the safe guess is to keep everything.
+        let lost = StreamSettings::default().retain_forever();
+        let settings = StreamSettings::decode(payload).unwrap_or(lost);
+        let has_records = self.counts[stream.index()].last().0 > 0;
+        if settings.compact && !self.settings(stream).compact && has_records {
+            self.last_compaction_start = seq;
+        }
+        if settings == StreamSettings::default() {
+            self.settings.remove(&stream);
+        } else {
+            self.settings.insert(stream, settings);
+        }
+    }
+
+    /// Puts a new stream into a vacant slot, or into the first slot that has never been used.
+    fn occupy(&mut self, id: StreamId, name: &str, count: StreamRecordCount, created: GlobalSeq) {
+        if id.index() == self.slots.len() {
+            self.slots.push(StreamSlot::default());
+            self.counts.push(count);
+        } else if let Some(at) = self
+            .free_ids
+            .iter()
+            .rposition(|it| it.index() == id.index())
+        {
+            self.free_ids.remove(at);
+        }
+        let slot = &mut self.slots[id.index()];
+        *slot = StreamSlot {
+            id,
+            name: self.names.insert(name),
+            created,
+            trimmed_through: 0,
+            last_removal: slot.last_removal,
+        };
+        self.counts[id.index()] = count;
+        self.live += 1;
+        self.add_to_index(id);
+    }
+
+    fn add_to_index(&mut self, id: StreamId) {
+        let hash = self.by_name.hash(0, self.name(id).as_bytes());
+        self.by_name.insert(hash, id.0, |_| true);
+    }
+
+    fn remove_name(&mut self, id: StreamId) {
+        let hash = self.by_name.hash(0, self.name(id).as_bytes());
+        self.by_name.remove(hash, id.0);
+        self.names
+            .remove(std::mem::take(&mut self.slots[id.index()].name));
+    }
+}
+
+/// Making up for the entries that a repair has discarded.
+impl StreamTable {
+    /// True if no stream has had this id, or a later id of its slot.
+    fn is_new(&self, stream: StreamId) -> bool {
+        let slot = self.slots.get(stream.index());
+        slot.is_none_or(|slot| slot.id.generation() < stream.generation())
+            && stream.is_valid()
+            && stream.index() != StreamId::DEFAULT.index()
+    }
+
+    /// Makes sure that the table has a stream that an entry names. Returns false if the stream has
+    /// been deleted.
+    #[inline]
+    fn ensure_stream(&mut self, stream: StreamId) -> bool {
+        if self.exists(stream) {
+            return true;
+        }
+        let is_new = self.is_new(stream);
+        if is_new {
+            self.vacate_slot_for(stream);
+            self.add_lost_stream(stream);
+        }
+        is_new
+    }
+
+    /// A new id proves that the earlier slots have had streams, and that its own slot's last stream
+    /// has been deleted.
+    fn vacate_slot_for(&mut self, stream: StreamId) {
+        while self.slots.len() < stream.index() {
+            self.add_lost_stream(StreamId(self.slots.len() as u32));
+        }
+        if let Some(earlier) = self.slots.get(stream.index()).map(|slot| slot.id)
+            && self.exists(earlier)
+        {
+            self.delete(earlier);
+        }
+    }
+
+    /// Adds a stream whose creation is not in the log. Such a stream may have been private, so the
+    /// placeholder is private. Its record count is lost too, so the placeholder starts from the
+    /// total of all streams, which is an upper bound.
+    #[cold]
+    fn add_lost_stream(&mut self, stream: StreamId) {
+        let count = StreamRecordCount::new(stream, true, self.records);
+        self.occupy_with_placeholder(stream, count, GlobalSeq(0));
+    }
+
+    #[cold]
+    fn occupy_with_placeholder(&mut self, id: StreamId, count: StreamRecordCount, seq: GlobalSeq) {
+        let name = self.unused_name(format!("lost-{}", id.0));
+        self.occupy(id, &name, count, seq);
+    }
+
+    /// Renames a stream, because a later stream was created with its name. The earlier stream is a
+    /// placeholder, or a repair has discarded its deletion.
+    #[cold]
+    fn rename_to_placeholder(&mut self, id: StreamId) {
+        let name = self.unused_name(format!("lost_{}", id.0));
+        self.remove_name(id);
+        self.slots[id.index()].name = self.names.insert(&name);
+        self.add_to_index(id);
+    }
+
+    fn unused_name(&self, mut name: String) -> String {
+        while self.find(&name).is_some() {
+            name.push('+');
+        }
+        name
     }
 
     /// Suspends every member of the streams in which a revocation may have been lost.
@@ -334,61 +650,5 @@ impl StreamTable {
             self.members.remove(&grant);
             self.suspended.insert(grant);
         }
-    }
-
-    /// Adds placeholder streams until there are `streams` of them.
-    ///
-    /// Only after a repair can an entry name a stream whose creation is not in the log. Such a
-    /// stream may have been private, so the placeholder is private. Its record count is lost too,
-    /// so the placeholder starts from the total of all streams, which is an upper bound.
-    #[inline]
-    fn ensure_stream_count(&mut self, streams: usize) {
-        while self.counts.len() < streams {
-            self.push_placeholder(
-                StreamRecordCount(StreamRecordCount::PRIVATE | self.records),
-                GlobalSeq(0),
-            );
-        }
-    }
-
-    /// Adds a stream whose name a repair has discarded, under a made-up name.
-    #[cold]
-    fn push_placeholder(&mut self, count: StreamRecordCount, created: GlobalSeq) {
-        let mut name = format!("lost-{}", self.next_id().0);
-        while self.find(&name).is_some() {
-            name.push('+');
-        }
-        self.push(&name, count, created);
-    }
-
-    /// Renames a placeholder stream, because a later stream was really created with its name.
-    #[cold]
-    fn release_placeholder_name(&mut self, id: StreamId) {
-        let taken = self.name(id).to_owned();
-        // The new name must have the same length, because the names are stored end to end.
-        let mut names = "_+=~.:"
-            .chars()
-            .map(|dash| format!("lost{dash}{}", taken.get(5..).unwrap_or_default()));
-        if let Some(name) =
-            names.find(|name| name.len() == taken.len() && self.find(name).is_none())
-        {
-            let end = self.name_ends[id.index()] as usize;
-            self.names.replace_range(end - name.len()..end, &name);
-            self.add_to_index(id);
-        }
-    }
-
-    fn push(&mut self, name: &str, count: StreamRecordCount, created: GlobalSeq) {
-        let id = self.next_id();
-        self.counts.push(count);
-        self.created.push(created);
-        self.names.push_str(name);
-        self.name_ends.push(self.names.len() as u32);
-        self.add_to_index(id);
-    }
-
-    fn add_to_index(&mut self, id: StreamId) {
-        let hash = self.by_name.hash(0, self.name(id).as_bytes());
-        self.by_name.insert(hash, id.0, |_| true);
     }
 }

@@ -580,8 +580,9 @@ fn check_move(
             )));
         }
     }
-    let metadata = admin.metadata.lock();
+    let mut metadata = admin.metadata.lock();
     if selection.find(&metadata.cursors, scope).is_none() && !created.contains(&key) {
+        metadata.drop_deleted_streams();
         let max_cursors = admin.max_cursors;
         if metadata.cursors.owned.len() + created.len() >= max_cursors {
             let why = format!("the log has {max_cursors} cursors already");

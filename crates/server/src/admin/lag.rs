@@ -52,6 +52,11 @@ impl CursorLagCache {
     pub(super) fn invalidate(&self, actor: &str) {
         self.counts.lock().remove(actor);
     }
+
+    /// Drops every count, because streams have been deleted.
+    pub(super) fn invalidate_all(&self) {
+        self.counts.lock().clear();
+    }
 }
 
 /// Counts the records after `position` that an actor may read. Records that are trimmed,

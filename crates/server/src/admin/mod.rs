@@ -6,10 +6,12 @@
 //! This file decides which calls the server answers in its current role, and dispatches each to
 //! the child module for its subject.
 
+mod cleaning;
 mod clients;
 mod cursors;
 mod handover;
 mod lag;
+mod removal;
 mod streams;
 mod tokens;
 mod writer;
@@ -30,7 +32,7 @@ use embarcadero_protocol::{
 use embarcadero_shm::TokenDigestWriter;
 use embarcadero_shm::committee::CommitteeSharedState;
 use embarcadero_shm::fork::CloseOnFork;
-use embarcadero_storage::journal::SegmentListWriter;
+use embarcadero_storage::journal::{CleaningStatus, SegmentListWriter};
 use embarcadero_storage::local_log::admin_socket::too_many_calls;
 use embarcadero_storage::local_log::cursor_saves::reply_to_each;
 use embarcadero_storage::metadata::MetadataState;
@@ -54,6 +56,9 @@ pub const MAX_QUEUED_CALLS: usize = 256;
 pub trait ClusterView: Send + Sync {
     /// Adds the leader and the members to a status that has been read from the member's region.
     fn complete_status(&self, status: &mut Status);
+
+    /// What a member has last said of its cleaner, unless the member is down.
+    fn cleaning_status(&self, member: &str) -> Option<CleaningStatus>;
 
     /// A count that grows while the member's main loop runs.
     fn main_loop_steps(&self) -> u64;
@@ -295,6 +300,12 @@ impl AdminService {
     }
 
     fn execute(&self, call: AdminCall) -> Result<AdminReply> {
+        if matches!(
+            call,
+            AdminCall::Clients | AdminCall::Client { .. } | AdminCall::Cursors { .. }
+        ) {
+            self.metadata.lock().drop_deleted_streams();
+        }
         match call {
             AdminCall::Settings => Ok(AdminReply::Settings(self.settings.clone())),
             AdminCall::Status => Err(Error::invalid(
@@ -334,10 +345,25 @@ impl AdminService {
             AdminCall::Stream { name, actor } => {
                 streams::find(self, name, actor).map(AdminReply::Streams)
             }
-            AdminCall::Streams { from, count, actor } => {
-                streams::page(self, from, count, actor).map(AdminReply::Streams)
+            AdminCall::Streams {
+                from,
+                count,
+                actor,
+                erased_from,
+                ..
+            } => streams::page(self, from, count, actor, erased_from).map(AdminReply::Streams),
+            AdminCall::CreateStreams {
+                names,
+                private,
+                settings,
+            } => streams::create(self, &names, private, settings),
+            AdminCall::ConfigureStream { stream, settings } => {
+                removal::configure(self, stream, settings)
             }
-            AdminCall::CreateStreams { names, private } => streams::create(self, &names, private),
+            AdminCall::DeleteStreams { names } => removal::delete(self, names),
+            AdminCall::TrimStream { stream, before } => removal::trim(self, stream, before),
+            AdminCall::EraseRecords { stream, records } => removal::erase(self, stream, records),
+            AdminCall::Clean { entry } => cleaning::clean(self, entry),
             AdminCall::Grant { stream, member } => {
                 streams::change_members(self, StreamAdminChangeKind::Grant, stream, &member)
             }

@@ -8,11 +8,11 @@ use embarcadero_io::HEALTH_CHECK_INTERVAL;
 use embarcadero_protocol::admin::{AdminReply, StreamListing, SuspendedMember, check_name};
 use embarcadero_protocol::{
     ActorName, ClientIdentity, Error, ErrorCode, GlobalSeq, OutgoingLaneHeader, Refusal, Result,
-    StreamAdminChangeKind, StreamDescription, StreamId, Verdict,
+    StreamAdminChangeKind, StreamDescription, StreamId, StreamSeq, StreamSettings, Verdict,
 };
 use embarcadero_sequencer::streams::StreamTable;
 
-use super::{AdminService, SEQUENCER_TIMEOUT, stopping_error};
+use super::{AdminService, SEQUENCER_TIMEOUT, removal, stopping_error};
 
 /// The most grants that one query of the GOI writer examines.
 const GRANTS_PER_QUERY: usize = 8192;
@@ -71,7 +71,7 @@ fn list_durable(
         table.listing(identity, seq, pick(table))
     })?;
     let durable = GlobalSeq(admin.writer.durable_in(&region.active_slot()));
-    listing.streams.retain(|row| row.created <= durable);
+    listing.hide_created_after(durable);
     Ok(listing)
 }
 
@@ -89,14 +89,20 @@ pub(super) fn find(
     listing.require_access(&name, actor.as_deref())
 }
 
+/// The row of the stream of this name, whoever may use it.
+pub(super) fn find_row(admin: &AdminService, name: String) -> Result<StreamDescription> {
+    Ok(find(admin, name, None)?.streams.remove(0))
+}
+
 pub(super) fn page(
     admin: &AdminService,
     from: StreamId,
     count: u32,
     actor: Option<String>,
+    erased_from: Option<StreamSeq>,
 ) -> Result<StreamListing> {
     list_durable(admin, move |table| {
-        table.page(from, count, actor.as_deref())
+        table.page(from, count, actor.as_deref(), erased_from)
     })
 }
 
@@ -120,7 +126,7 @@ pub(super) fn rows_for_actors(
         rows.extend(query_table(admin, move |table, _| {
             let mut rows = Vec::with_capacity(page.len());
             for (id, actor) in page {
-                // A repair can drop the newest streams but keep entries that mention them.
+                // The stream may have been deleted, or a repair may have dropped it.
                 rows.push(
                     table
                         .row(id, actor.as_deref())
@@ -136,8 +142,18 @@ pub(super) fn rows_for_actors(
     Ok(rows)
 }
 
-/// Creates the streams that do not exist yet, and lists all that are named.
-pub(super) fn create(admin: &AdminService, names: &[String], private: bool) -> Result<AdminReply> {
+/// Creates the streams that do not exist yet, and lists all that are named. The settings are an entry
+/// of their own, so a stream with neither settings nor records gets them too: the call that created
+/// it may have been interrupted.
+pub(super) fn create(
+    admin: &AdminService,
+    names: &[String],
+    private: bool,
+    settings: Option<StreamSettings>,
+) -> Result<AdminReply> {
+    if let Some(settings) = &settings {
+        removal::check_settings(admin, settings)?;
+    }
     for name in names {
         check_name("stream", name, StreamId::MAX_NAME)?;
     }
@@ -155,6 +171,14 @@ pub(super) fn create(admin: &AdminService, names: &[String], private: bool) -> R
                 row.name
             )));
         }
+        let is_untouched = row.settings == StreamSettings::default() && row.last_seq.0 == 0;
+        if settings.is_some_and(|settings| settings != row.settings) && !is_untouched {
+            let why = format!(
+                "there is a stream {:?} already, with other settings",
+                row.name
+            );
+            return Err(Error::invalid(why).with_help("`embarcadero stream set` changes them"));
+        }
     }
     let kind = if private {
         StreamAdminChangeKind::CreatePrivate
@@ -168,17 +192,29 @@ pub(super) fn create(admin: &AdminService, names: &[String], private: bool) -> R
             stream: StreamId::DEFAULT,
             crc,
         })?;
+    let mut listing = list_named(admin, names)?;
+    if let Some(settings) = settings {
+        let others = listing
+            .streams
+            .iter()
+            .filter(|row| row.settings != settings);
+        let ids: Vec<_> = others.map(|row| row.id).collect();
+        removal::configure_all(admin, &ids, settings)?;
+        for row in &mut listing.streams {
+            row.settings = settings;
+        }
+    }
     for (name, verdict) in names.iter().zip(verdicts) {
         if verdict != Verdict::Noted {
             let why = format!("the log has no room for the stream {name:?}, or any after it");
             return Err(Error::new(ErrorCode::TableFull, why).with_help("raise streams.max"));
         }
     }
-    list_named(admin, names).map(AdminReply::Streams)
+    Ok(AdminReply::Streams(listing))
 }
 
 /// Lists the named streams that exist.
-fn list_named(admin: &AdminService, names: &[String]) -> Result<StreamListing> {
+pub(super) fn list_named(admin: &AdminService, names: &[String]) -> Result<StreamListing> {
     let mut listing = list_durable(admin, |_| Vec::new())?;
     for page in names.chunks(ROWS_PER_QUERY) {
         let page = page.to_vec();
@@ -187,14 +223,16 @@ fn list_named(admin: &AdminService, names: &[String]) -> Result<StreamListing> {
                 .flat_map(|name| table.rows_named(name, None))
                 .collect()
         })?;
-        listing.streams.extend(found.streams);
+        listing
+            .streams
+            .extend(found.streams.into_iter().filter(|row| !row.deleted));
     }
     Ok(listing)
 }
 
 /// Looks a stream up, and fails unless it is private.
 fn find_private(admin: &AdminService, name: String) -> Result<StreamDescription> {
-    let row = find(admin, name, None)?.streams.remove(0);
+    let row = find_row(admin, name)?;
     if !row.private {
         let why = format!("stream {:?} is not private, so it has no members", row.name);
         return Err(Error::invalid(why).with_help(

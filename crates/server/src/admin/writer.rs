@@ -48,6 +48,15 @@ impl AdminEntryAppender {
         payloads: &[impl AsRef<[u8]>],
         request: impl Fn(u32) -> OutgoingLaneHeader,
     ) -> Result<Vec<Verdict>> {
+        self.submit_each(payloads, |_, crc| request(crc))
+    }
+
+    /// Like [`submit`](Self::submit), but `request` also gets the payload's index.
+    pub(super) fn submit_each(
+        &self,
+        payloads: &[impl AsRef<[u8]>],
+        request: impl Fn(usize, u32) -> OutgoingLaneHeader,
+    ) -> Result<Vec<Verdict>> {
         let Some(mut lane) = self.region.claim_server_lane()? else {
             return Err(Error::system("use the server's lane")(
                 "the lane holds invalid data; try again",
@@ -71,7 +80,8 @@ impl AdminEntryAppender {
                     break;
                 }
                 lane.payload().copy_from_slice(payload);
-                let position = lane.push(request(crc32c(payload)).encode()).0;
+                let header = request(payloads.len() - unsent.len(), crc32c(payload));
+                let position = lane.push(header.encode()).0;
                 first_position.get_or_insert(position);
                 unsent = rest;
             }

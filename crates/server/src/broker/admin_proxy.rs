@@ -225,6 +225,11 @@ fn authorize(
         // `answer_publicly` hides private streams and their clients from these calls.
         AdminCall::Streams { .. }
         | AdminCall::CreateStreams { private: false, .. }
+        | AdminCall::ConfigureStream { .. }
+        | AdminCall::DeleteStreams { .. }
+        | AdminCall::TrimStream { .. }
+        | AdminCall::EraseRecords { .. }
+        | AdminCall::Clean { .. }
         | AdminCall::Client { .. }
         | AdminCall::Clients
         | AdminCall::HoldingSessions
@@ -255,6 +260,22 @@ fn answer_publicly(mut call: AdminCall, actor: &str, log: &LocalLog) -> Result<A
             return Err(refusal);
         }
         *client_actor = Some(actor.into());
+    }
+    let changed_streams = match &call {
+        AdminCall::DeleteStreams { names } => &names[..],
+        AdminCall::ConfigureStream { stream, .. }
+        | AdminCall::TrimStream { stream, .. }
+        | AdminCall::EraseRecords { stream, .. } => std::slice::from_ref(stream),
+        _ => &[],
+    };
+    for name in changed_streams {
+        let lookup = AdminCall::Stream {
+            name: name.clone(),
+            actor: None,
+        };
+        if !matches!(log.call(&lookup)?, AdminReply::Streams(found) if !found.streams[0].private) {
+            return Err(needs_admin("changing a private stream"));
+        }
     }
     // A new member gets a copy of the whole log.
     if let AdminCall::AddMember { .. } | AdminCall::RemoveMember { .. } = call {

@@ -534,7 +534,9 @@ impl BrokerConnection {
                     accepts_snapshot: may_seed,
                     is_public_only,
                 };
-                self.role = ConnectionRole::Replica(ReplicationHandler::new(request, context)?);
+                let follower = durable.then(|| self.peer.clone());
+                self.role =
+                    ConnectionRole::Replica(ReplicationHandler::new(request, follower, context)?);
             }
             (ClientFrame::Call { json }, Idle) => {
                 let rights = context.authenticator.rights(principal);

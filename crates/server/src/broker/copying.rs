@@ -2,7 +2,8 @@
 //! behind. The read pool reads the log for the copy, and TCP is the flow control.
 //!
 //! The broker first checks that the copy so far is a prefix of this log, and then sends the entries
-//! that follow. If retention has removed some of those, it sends a snapshot's files instead.
+//! that follow. If retention or the cleaner has removed some of those, it sends a snapshot's files
+//! instead.
 
 use std::task::Waker;
 
@@ -12,7 +13,7 @@ use embarcadero_protocol::wire::{BrokerFrame, TrailingBytes, WireFrame};
 use embarcadero_protocol::{
     Entry, Error, ErrorCode, LogTimestamp, MetadataRecord, Result, StreamAdminChangeKind, crc32c,
 };
-use embarcadero_storage::journal::IncarnationAndClockIndex;
+use embarcadero_storage::journal::{IncarnationAndClockIndex, trimmed};
 use embarcadero_storage::local_log::LocalLog;
 use embarcadero_storage::read::log_cursor::{LogCursor, LogCursorError};
 use embarcadero_storage::replication::{
@@ -23,6 +24,7 @@ use super::auth::{not_public, require_public};
 use super::budget::BudgetPermit;
 use super::context::{BrokerContext, ConnectionWaitReason};
 use super::unavailable;
+use crate::persistence::OtherCopies;
 
 /// About the most bytes of frames in one fill of the write buffer.
 const FILL_BYTES: usize = 1 << 20;
@@ -54,7 +56,12 @@ pub struct ReplicationHandler {
 }
 
 impl ReplicationHandler {
-    pub fn new(request: ReplicationRequest, context: &BrokerContext) -> Result<Self> {
+    /// `follower` is the client's address, if the client is a follower.
+    pub fn new(
+        request: ReplicationRequest,
+        follower: Option<String>,
+        context: &BrokerContext,
+    ) -> Result<Self> {
         let attachment = context.expect_attachment();
         if !attachment.policy.has_journal {
             return Err(embarcadero_protocol::admin::no_journal(
@@ -79,6 +86,7 @@ impl ReplicationHandler {
         let position = request.after;
         let encoder = ReplicationFrameEncoder {
             request,
+            follower,
             log: context.log.clone(),
             cursor,
             stage: ReplicationStage::CheckingPrefix,
@@ -129,6 +137,8 @@ enum ReplicationStage {
 /// Reads the log for one copy, and encodes it as frames.
 struct ReplicationFrameEncoder {
     request: ReplicationRequest,
+    /// A follower's address, until the directory has a record of it.
+    follower: Option<String>,
     log: LocalLog,
     cursor: LogCursor,
     stage: ReplicationStage,
@@ -146,7 +156,9 @@ fn diverged(after: u64, why: &str) -> Error {
 /// the entry's payload.
 fn is_public(entry: &Entry, cursor: &LogCursor) -> bool {
     match entry {
-        Entry::StreamChanged(change) => change.kind == StreamAdminChangeKind::CreatePublic,
+        Entry::StreamChanged(change) => {
+            change.kind == StreamAdminChangeKind::CreatePublic || change.kind.may_remove()
+        }
         Entry::Metadata { .. } => {
             MetadataRecord::decode(cursor.payload()).is_some_and(|record| !record.concerns_token())
         }
@@ -185,9 +197,7 @@ impl ReplicationFrameEncoder {
                 }
             };
             match result {
-                Err(error)
-                    if error.code() == ErrorCode::Trimmed && self.request.accepts_snapshot =>
-                {
+                Err(error) if error.code() == ErrorCode::Trimmed && self.may_send_snapshot()? => {
                     self.begin_snapshot()?;
                 }
                 // Send the frames so far. The next fill meets the same error.
@@ -196,6 +206,12 @@ impl ReplicationFrameEncoder {
             }
         }
         Ok(out)
+    }
+
+    /// A journal that still has its first segment lacks only what has been removed on purpose. So
+    /// any copy may be replaced by it.
+    fn may_send_snapshot(&self) -> Result<bool> {
+        Ok(self.request.accepts_snapshot || self.cursor.journal()?.manifest.first_segment == 1)
     }
 
     fn begin_snapshot(&mut self) -> Result<()> {
@@ -217,6 +233,9 @@ impl ReplicationFrameEncoder {
     /// retention has removed it.
     fn check_prefix(&mut self) -> Result<()> {
         self.require_rights()?;
+        if let Some(address) = self.follower.take() {
+            OtherCopies::note_follower(&*self.log.disk, &address);
+        }
         let ReplicationRequest {
             after,
             time,
@@ -302,6 +321,10 @@ impl ReplicationFrameEncoder {
         let Some((entry, time)) = self.cursor.advance()? else {
             return Ok(None);
         };
+        // The copy applies each entry to its own state, and so needs every one.
+        if self.cursor.is_in_cleaned_segment() {
+            return Err(LogCursorError::Journal(trimmed()));
+        }
         if let Some((lane, payload)) = Entry::payload(&entry.encode(time)) {
             self.cursor.load_payload(lane, payload)?;
         }
@@ -312,11 +335,23 @@ impl ReplicationFrameEncoder {
     fn add_entries(&mut self, out: &mut Vec<u8>) -> Result<()> {
         let after = self.cursor.position();
         let mut chunk = ReplicatedChunkBuilder::default();
-        while chunk.byte_len() < CHUNK_LEN && self.cursor.position() < self.cursor.visible() {
+        let mut whole_through = after;
+        while chunk.is_within_batch()
+            || (chunk.byte_len() < CHUNK_LEN && self.cursor.position() < self.cursor.visible())
+        {
             match self.next_entry() {
                 Ok((entry, time)) => chunk.push(&entry.encode(time), self.cursor.payload()),
-                Err(_) if chunk.count() > 0 => break,
-                Err(error) => return Err(error),
+                Err(error) => {
+                    chunk.drop_partial_batch();
+                    self.cursor.go_to(whole_through);
+                    if chunk.count() == 0 {
+                        return Err(error);
+                    }
+                    break;
+                }
+            }
+            if !chunk.is_within_batch() {
+                whole_through = self.cursor.position();
             }
         }
         let chunk = chunk.finish();

@@ -8,6 +8,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use embarcadero_io::net::FramedSocket;
+use embarcadero_protocol::atomic::{self, AtomicParts};
 use embarcadero_protocol::attributes;
 use embarcadero_protocol::records::RecordIter;
 use embarcadero_protocol::wire::{self, BrokerFrame, ClientFrame};
@@ -127,9 +128,13 @@ impl PublisherConnectionHandler {
             let why = format!("batch {client_seq} fails its checksum");
             return Err(Error::new(ErrorCode::Corrupt, why));
         }
-        let has_claimed_records = checksummed
-            .get(records_range.clone())
-            .is_some_and(|bytes| RecordIter(bytes).has_exactly(records));
+        let has_claimed_records = match checksummed.get(records_range.clone()) {
+            Some(parts) if flags & BatchHeader::ATOMIC != 0 => {
+                flags & atomic::PART_FLAGS == 0 && AtomicParts(parts).are_valid(identity, records)
+            }
+            Some(framed) => RecordIter(framed).has_exactly(records),
+            None => false,
+        };
         if records == 0 || !has_claimed_records || flags & !BatchHeader::ALL_FLAGS != 0 {
             return Err(protocol_error(format_args!(
                 "batch {client_seq} does not have the {records} records that it claims, or has \

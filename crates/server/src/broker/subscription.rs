@@ -113,7 +113,8 @@ impl Subscription {
         // A follower has no sequencer to count its streams.
         let may_have_streams = attachment.policy.is_follower
             || !query.events
-            || attachment.slot.total_counters()[Counter::Streams] > 0;
+            || attachment.slot.total_counters()[Counter::Streams] > 0
+            || attachment.slot.last_removal_in_any() > 0;
         scan.name_access = if may_have_streams {
             ClientNameVisibility::Own
         } else {

@@ -1,8 +1,8 @@
-//! Removes the records' attributes from the answers to a `Read` frame. Clients of version 1 read
-//! with that frame, and would take the attributes for a part of the value.
+//! Removes the records' attributes, and the events of removals, from the answers to a `Read` frame.
+//! Clients of version 1 read with that frame, and would take the attributes for a part of the value.
 
 use embarcadero_protocol::wire::{self, BrokerFrame, TrailingBytes, WireFrame};
-use embarcadero_protocol::{BatchHeader, BatchPayload, attributes, crc32c, records};
+use embarcadero_protocol::{BatchHeader, BatchPayload, EventKind, attributes, crc32c, records};
 
 const OWN_FRAMES: &str = "the broker has encoded and checked the frames";
 
@@ -13,12 +13,12 @@ pub fn remove_attributes(out: &mut Vec<u8>, start: usize) {
         body[0] == wire::RECORDS_KIND
             && body[wire::RECORDS_FLAGS_OFFSET] & BatchHeader::ATTRIBUTES != 0
     };
-    if !frames_in(&out[start..]).any(has_attributes) {
+    if !frames_in(&out[start..]).any(|body| has_attributes(body) || is_removal(body)) {
         return;
     }
     let original = out.split_off(start);
     let mut plain_payload;
-    for body in frames_in(&original) {
+    for body in frames_in(&original).filter(|body| !is_removal(body)) {
         let mut frame = BrokerFrame::decode(body).expect(OWN_FRAMES);
         if let BrokerFrame::Records {
             flags,
@@ -35,6 +35,12 @@ pub fn remove_attributes(out: &mut Vec<u8>, start: usize) {
         }
         frame.encode(out);
     }
+}
+
+fn is_removal(body: &[u8]) -> bool {
+    body[0] == wire::EVENT_KIND
+        && matches!(BrokerFrame::decode(body), Ok(BrokerFrame::Event { kind, first, last, .. })
+            if EventKind::decode(kind, first, last).is_some_and(EventKind::is_removal))
 }
 
 /// The frames without their length fields.

@@ -62,6 +62,7 @@ struct ProgressState {
     applied: AppliedPoint,
     scope: RegionScope,
     token_digest: u64,
+    last_removal: u64,
     region: Option<RegionWriters>,
 }
 
@@ -88,10 +89,12 @@ impl AppliedProgress {
     pub fn set_region(&self, region: Option<RegionWriters>) {
         let mut state = self.inner.lock();
         state.region = region;
-        if let Some(region) = &state.region {
+        let state = &mut *state;
+        if let Some(region) = &mut state.region {
             region.tokens.lock().publish(state.token_digest);
+            region.durable.publish_last_removal(state.last_removal);
         }
-        self.publish(&mut state);
+        self.publish(state);
     }
 
     /// Records that clients can find the region.
@@ -117,6 +120,7 @@ impl AppliedProgress {
             // The digest comes first, so that a client which has seen a token's creation become
             // durable finds the token at a broker.
             region.tokens.lock().publish(state.token_digest);
+            region.durable.publish_last_removal(state.last_removal);
             region.durable.publish(state.applied.position.seq);
             served = applied.filter(|_| region.is_open);
         }
@@ -212,6 +216,7 @@ impl EntryApplier {
                 applied: applied.clone(),
                 scope,
                 token_digest: metadata.tokens.digest(),
+                last_removal: metadata.last_removal,
                 region: None,
             }),
         };
@@ -290,6 +295,7 @@ impl EntryApplier {
     fn publish(&mut self) -> Result<()> {
         let metadata = self.metadata.lock();
         let token_digest = metadata.tokens.digest();
+        let last_removal = metadata.last_removal;
         let timeline_change = Some(metadata.timeline.index.last_change());
         let changed_timeline =
             (timeline_change != self.timeline_written).then(|| metadata.timeline.index.clone());
@@ -312,6 +318,7 @@ impl EntryApplier {
         }
         state.scope = self.scope;
         state.token_digest = token_digest;
+        state.last_removal = last_removal;
         state.applied.log_id = self.applied.log_id;
         state.applied.position = self.applied.position;
         if state.applied.membership.log_id() != self.applied.membership.log_id() {

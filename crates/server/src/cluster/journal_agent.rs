@@ -104,7 +104,7 @@ impl MemberJournalAgent {
     fn work(&mut self, now: MonotonicTime) -> Result<bool> {
         let has_applied = self.applier.step(self.writer.truncations)?;
         let has_taken = self.writer.take_changes()?;
-        self.end_segment_if_old(now)?;
+        self.end_segment_if_due(now)?;
         if !self.writer.journal.writer.is_writing() {
             self.write_began_at = now;
         }
@@ -145,11 +145,14 @@ impl MemberJournalAgent {
         }
     }
 
-    fn end_segment_if_old(&mut self, now: MonotonicTime) -> Result<()> {
+    fn end_segment_if_due(&mut self, now: MonotonicTime) -> Result<()> {
+        let writer = &mut self.writer.journal.writer;
+        if writer.is_seal_requested() {
+            return writer.roll_if_idle();
+        }
         let Some(max_age) = self.max_segment_age else {
             return Ok(());
         };
-        let writer = &mut self.writer.journal.writer;
         let start = writer.segment_start();
         let age_at_last_entry = self
             .applier

@@ -38,6 +38,10 @@ impl JournalUsers for RaftJournalUsers {
         region?.admin.writer.region.slowest_reader()
     }
 
+    fn slowest_member(&self) -> Option<u64> {
+        super::status::slowest_member(&self.member)
+    }
+
     /// Raft purges its entries some time after it is asked to, and a later call then succeeds.
     fn release_segments_before(&self, wanted: u64) -> Result<u64> {
         let member = &self.member;
@@ -162,7 +166,7 @@ impl Scrubber {
         let worked = started.elapsed();
         self.worked_in_pass += worked;
         if !is_last {
-            self.next_segment = number + 1;
+            self.next_segment = journal.number_after(number)?;
             return Ok(worked * REST_AFTER_SEGMENT);
         }
         self.next_segment = 0;

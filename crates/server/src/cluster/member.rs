@@ -217,6 +217,7 @@ impl RunningMember {
             is_disk_full: self.health.is_full.load(Relaxed) || waits_for_room,
             is_disk_stalled: self.health.is_stalled.load(Relaxed),
             durable_seq: applied.position.seq,
+            cleaning: *self.log.files.catalog.cleaning.lock(),
         }
     }
 

@@ -222,6 +222,7 @@ pub struct MemberDescription {
     pub is_disk_stalled: bool,
     /// The last entry that is durable and on the member's disk.
     pub durable_seq: u64,
+    pub cleaning: embarcadero_storage::journal::CleaningStatus,
 }
 
 impl MemberDescription {

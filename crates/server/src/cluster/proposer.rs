@@ -50,7 +50,9 @@ impl GroupBuilder {
         let start = self.end;
         let mut chunk = ReplicatedChunkBuilder::default();
         let mut buffer = [EntryWords::default(); GOI_COPY_ENTRIES];
-        while self.end.seq < ordered && chunk.byte_len() < GROUP_BYTES {
+        let is_full =
+            |it: &ReplicatedChunkBuilder| it.byte_len() >= GROUP_BYTES && !it.is_within_batch();
+        while self.end.seq < ordered && !is_full(&chunk) {
             let count = (ordered - self.end.seq).min(GOI_COPY_ENTRIES as u64) as usize;
             let copied = self.goi.copy(self.end.seq, &mut buffer[..count]);
             assert!(
@@ -58,7 +60,7 @@ impl GroupBuilder {
                 "the region keeps each entry until it is durable"
             );
             for words in &buffer[..count] {
-                if chunk.byte_len() >= GROUP_BYTES {
+                if is_full(&chunk) {
                     break;
                 }
                 self.end.advance(words);

@@ -3,12 +3,13 @@
 use std::sync::Weak;
 use std::sync::atomic::Ordering::Relaxed;
 
-use embarcadero_protocol::ErrorCode;
 use embarcadero_protocol::member_status::{MemberHealth, MemberState};
 use embarcadero_protocol::status::Status;
+use embarcadero_protocol::{ErrorCode, Result};
+use embarcadero_storage::journal::CleaningStatus;
 
 use super::member::RunningMember;
-use super::messages::MemberList;
+use super::messages::{MemberDescription, MemberList};
 use crate::admin::ClusterView;
 
 /// Shows a member to the code that every kind of server shares.
@@ -21,11 +22,33 @@ impl ClusterView for MemberView {
         }
     }
 
+    fn cleaning_status(&self, name: &str) -> Option<CleaningStatus> {
+        let description = description_of(&*self.0.upgrade()?, name).ok()?;
+        Some(description.cleaning)
+    }
+
     fn main_loop_steps(&self) -> u64 {
         self.0
             .upgrade()
             .map_or(0, |member| member.controller_steps.load(Relaxed))
     }
+}
+
+fn description_of(member: &RunningMember, name: &str) -> Result<MemberDescription> {
+    if name == member.peers.own_name() {
+        Ok(member.describe())
+    } else {
+        member.peers.description(name)
+    }
+}
+
+/// The last entry that every member is known to have.
+pub fn slowest_member(member: &RunningMember) -> Option<u64> {
+    let membership = member.with_metrics(|metrics| metrics.membership_config.clone());
+    let names = MemberList::of(&membership).addresses.into_keys();
+    names
+        .map(|name| description_of(member, &name).map_or(0, |it| it.durable_seq))
+        .min()
 }
 
 fn complete_status(member: &RunningMember, status: &mut Status) {
@@ -49,11 +72,7 @@ fn complete_status(member: &RunningMember, status: &mut Status) {
     status.copies = membership.voter_ids().count() / 2 + 1;
 
     for (name, address) in MemberList::of(&membership).addresses {
-        let description = if name == own_name {
-            Ok(member.describe())
-        } else {
-            member.peers.description(&name)
-        };
+        let description = description_of(member, &name);
         let state = match &description {
             Err(_) => MemberState::Down,
             Ok(_) if leader.as_ref().is_some_and(|leader| leader.name == name) => {

@@ -11,6 +11,7 @@ use embarcadero_protocol::ranking::MemberRankingRing;
 use embarcadero_protocol::{ClockReading, MonotonicTime, Result};
 use embarcadero_shm::committee::{MemberReadinessPhase, MemberStatusWord};
 use embarcadero_shm::{Doorbell, RegionBackingKind, SequencerRegionHandles};
+use embarcadero_storage::journal::CleaningStatus;
 
 use super::context::CommitteeMemberContext;
 use super::standby_replay::StandbyReplay;
@@ -49,6 +50,7 @@ pub(super) struct MemberController {
     standby: StandbyReplay,
     /// Read with Relaxed: its flags publish no other data.
     journal_health: Arc<JournalHealth>,
+    cleaning: SharedMutex<CleaningStatus>,
     ring: MemberRankingRing,
     /// The last entry that the region inherited from the previous incarnation.
     base: u64,
@@ -139,6 +141,7 @@ impl MemberController {
         dependencies: PipelineDependencies,
         standby: StandbyReplay,
         journal_health: Arc<JournalHealth>,
+        cleaning: SharedMutex<CleaningStatus>,
         base: u64,
     ) -> Self {
         let range_length = NonZeroU64::new(dependencies.settings.ranking_range.0.into())
@@ -150,6 +153,7 @@ impl MemberController {
             dependencies,
             standby,
             journal_health,
+            cleaning,
             base,
             state: LeadershipState::Standby,
             handover_target: SharedMutex::default(),
@@ -225,9 +229,10 @@ impl MemberController {
             live_members,
             successor: self.choose_successor().map(|slot| slot as u8),
         };
-        self.context
-            .slot_owner
-            .publish_status(self.published_status);
+        let cleaning = *self.cleaning.lock();
+        let slot = &mut self.context.slot_owner;
+        slot.publish_cleaning(cleaning.answered, cleaning.leftovers);
+        slot.publish_status(self.published_status);
     }
 
     /// Updates the view of the committee, and logs each member that has come or gone.

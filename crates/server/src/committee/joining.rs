@@ -231,7 +231,9 @@ impl RoleStartup for MemberStartup {
         };
         let member = self.member.take().expect("the member has a slot");
         let health = persistence.journal.health.clone();
-        let controller = MemberController::new(member, dependencies, standby, health, base);
+        let cleaning = persistence.snapshot.catalog().cleaning.clone();
+        let controller =
+            MemberController::new(member, dependencies, standby, health, cleaning, base);
         Ok(ActivatedServerRole {
             controller: Box::new(controller),
             pipeline: None,

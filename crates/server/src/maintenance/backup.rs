@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use embarcadero_protocol::{Error, ErrorCode, Result};
 use embarcadero_storage::journal::{
-    Directory, Disk, IncarnationAndClockIndex, JournalManifest, JournalTail, ReadOnlyJournal,
-    segment_name, trimmed, write_failed,
+    Directory, Disk, DiskFile, IncarnationAndClockIndex, JournalManifest, JournalTail,
+    ReadOnlyJournal, segment_name, trimmed, write_failed,
 };
 use embarcadero_storage::progress;
 use embarcadero_storage::snapshot::{self, Snapshot};
@@ -81,21 +81,23 @@ fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
     let journal = open_journal(source)?;
     let manifest = journal.manifest;
 
-    let mut unopened = manifest.segments();
-    let mut opened = VecDeque::new();
-    for number in unopened.by_ref().take(OPEN_AHEAD) {
-        opened.push_back(open_segment(&journal, number)?);
-    }
-    let tail = JournalTail::read(&journal, synced_here)?;
-    tail.require_undamaged()?;
-    journal.sync_last_segment()?;
-    // The tail may have entries that are newer than the manifest that was read before it.
-    let has_streams = open_journal(source)?.manifest.has_streams;
-
     let newest_snapshot = snapshots
         .into_iter()
         .filter(|snapshot| snapshot.header.log_id == manifest.log_id)
         .max_by_key(|snapshot| snapshot.header.segment);
+    let mut segments = SegmentsToCopy {
+        journal: &journal,
+        snapshot_segment: newest_snapshot.as_ref().map_or(1, |it| it.header.segment),
+        opened: VecDeque::new(),
+        oldest: Some(manifest.last_segment + 1),
+    };
+    segments.open_ahead()?;
+    let tail = JournalTail::read(&journal, synced_here)?;
+    tail.require_undamaged()?;
+    journal.sync_last_segment()?;
+    // The tail may have entries that are newer than the manifest that was read before it.
+    let later_manifest = open_journal(source)?.manifest;
+
     if let Some(snapshot) = newest_snapshot {
         if snapshot.header.segment < manifest.first_segment {
             return Err(trimmed());
@@ -104,19 +106,23 @@ fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
     }
 
     let total = manifest.last_segment + 1 - manifest.first_segment;
-    for (number, done) in manifest.segments().zip(1..) {
-        if let Some(later) = unopened.next() {
-            opened.push_back(open_segment(&journal, later)?);
-        }
-        let file = opened.pop_front().expect("each segment has been opened");
+    let mut first_segment = manifest.last_segment;
+    while let Some((number, file)) = segments.opened.pop_front() {
+        segments.open_ahead()?;
+        first_segment = number;
         let max_len = if number == manifest.last_segment {
             tail.offset
         } else {
             u64::MAX
         };
         let name = segment_name(number);
-        copy_file(file, max_len, target, &name).map_err(write_failed(&target.path(&name)))?;
-        progress::report("copying", "segments", done, total);
+        copy_file(&*file, max_len, target, &name).map_err(write_failed(&target.path(&name)))?;
+        progress::report(
+            "copying",
+            "segments",
+            manifest.last_segment + 1 - number,
+            total,
+        );
     }
 
     // A server of the copy would write the timeline itself, but a reader without a server needs it.
@@ -131,25 +137,46 @@ fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
     let committee_durable = manifest
         .committee_durable
         .map(|known| known.max(durable_in_committee).min(tail.end.seq));
-    let copied = JournalManifest {
+    let mut copied = JournalManifest {
+        first_segment,
         durable: tail.end,
         is_closed: true,
-        has_streams,
+        has_streams: later_manifest.has_streams,
+        has_removals: later_manifest.has_removals,
         committee_durable,
         ..manifest
     };
+    // The cleaner may have merged a segment that was copied into one that was copied later.
+    copied.note_cleaned_segments(target)?;
+    copied.remove_leftovers(target)?;
     copied.write(target)
 }
 
-fn open_segment(journal: &ReadOnlyJournal, number: u64) -> Result<File> {
-    let path = journal.disk().path(&segment_name(number));
-    File::open(&path).map_err(|error| match error.kind() {
-        io::ErrorKind::NotFound => journal.missing_segment_error(number),
-        _ => Error::file("read", &path)(error),
-    })
+/// Opens a journal's segments from the newest to the oldest. The cleaner goes the other way, so the
+/// copy never has an old value without the null value that has deleted it.
+struct SegmentsToCopy<'a> {
+    journal: &'a ReadOnlyJournal,
+    snapshot_segment: u64,
+    opened: VecDeque<(u64, Arc<dyn DiskFile>)>,
+    /// The last segment that has been opened, or `None` once there are no more.
+    oldest: Option<u64>,
 }
 
-fn copy_file(from: File, max_len: u64, target: &dyn Disk, name: &str) -> io::Result<()> {
+impl SegmentsToCopy<'_> {
+    fn open_ahead(&mut self) -> Result<()> {
+        while let Some(oldest) = self.oldest.filter(|_| self.opened.len() < OPEN_AHEAD) {
+            let next = self
+                .journal
+                .open_for_copy_before(oldest, self.snapshot_segment)?;
+            self.oldest = next.as_ref().map(|(number, _)| *number);
+            self.opened.extend(next);
+        }
+        Ok(())
+    }
+}
+
+fn copy_file(from: &dyn DiskFile, max_len: u64, target: &dyn Disk, name: &str) -> io::Result<()> {
+    let from = from.as_file().ok_or(io::ErrorKind::Unsupported)?;
     // Creating the file through the directory gives it the right owner and permissions.
     target.open(name, true)?;
     let mut to = File::options().write(true).open(target.path(name))?;

@@ -4,7 +4,6 @@ mod backup;
 mod inspect;
 mod ordering_checker;
 mod repair;
-mod segment_rewriter;
 mod stream_checker;
 mod verify;
 

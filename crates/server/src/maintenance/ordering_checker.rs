@@ -12,6 +12,8 @@ use embarcadero_storage::journal::LogPosition;
 /// that header's slot is reused, so remembering this many headers is enough to find it.
 const WINDOW: usize = 1 << 14;
 
+const NOT_CLEANED: &str = "it stands for removed records, and its segment has not been cleaned";
+
 /// What the checker has seen of one session.
 struct OrderingCheckerSession {
     id: SessionId,
@@ -30,6 +32,8 @@ pub struct OrderingChecker {
     answered: HashMap<LaneId, Vec<Option<u32>>>,
     time: LogTimestamp,
     incarnation: u64,
+    /// The last entry, if that is a part of an atomic batch and not its last.
+    unfinished_batch: Option<BatchHeader>,
     /// Some entries have not been seen, so a session may have been opened unnoticed.
     is_partial: bool,
 }
@@ -73,7 +77,22 @@ impl OrderingChecker {
         if let Some((header, _)) = entry.verdict() {
             self.check_header_is_new(header)?;
         }
+        if let Some(part) = self.unfinished_batch.take() {
+            let is_next_part = matches!(entry, Entry::Committed { batch, .. }
+                if (batch.session(), batch.client_seq()) == (part.session(), part.client_seq()));
+            require(is_next_part, || {
+                "the atomic batch before it lacks its last part".into()
+            })?;
+        }
         match *entry {
+            Entry::Committed { batch, .. } if batch.has_any_flag(BatchHeader::SPARSE) => {
+                Err(NOT_CLEANED.into())
+            }
+            Entry::Removed { .. } | Entry::Expired { .. } => Err(NOT_CLEANED.into()),
+            Entry::Committed { batch, .. } if batch.has_any_flag(BatchHeader::ATOMIC) => {
+                self.unfinished_batch = Some(batch);
+                check_record_count(&batch, payload)
+            }
             Entry::Committed { batch, .. } => {
                 self.settle_batch(&batch)?;
                 check_record_count(&batch, payload)

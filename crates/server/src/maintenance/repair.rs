@@ -1,8 +1,9 @@
 //! Repairs a damaged journal, on an operator's request.
 //!
 //! Entries that cannot be read are given up, and keep their numbers: an entry that has lost its
-//! payload becomes void, and a hole stands for entries that are gone. Everything else is kept, and
-//! each file that is replaced is set aside in a directory `damaged.N`.
+//! payload becomes void, and a hole stands for entries that are gone. A deletion, a trim or an erasure
+//! among them is put back from the file of removals. Everything else is kept, and each
+//! file that is replaced is set aside in a directory `damaged.N`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -20,9 +21,10 @@ use embarcadero_storage::index::IndexManifest;
 use embarcadero_storage::journal::integrity_scan::{
     self, IntegrityScanFinding, IntegrityScanHints,
 };
+use embarcadero_storage::journal::removal_file::{self, RemovalEntries};
 use embarcadero_storage::journal::{
-    Directory, DirectoryLock, Disk, JournalManifest, JournalTail, LogPosition, ReadOnlyJournal,
-    SegmentHeader, segment_name, write_failed,
+    CLEANER_FILE, Directory, DirectoryLock, Disk, JournalManifest, JournalTail, LogPosition,
+    ReadOnlyJournal, SegmentHeader, SegmentRewriter, segment_name, write_failed,
 };
 use embarcadero_storage::snapshot::{self, IdempotencyKeyFileMeta, Snapshot};
 
@@ -30,7 +32,6 @@ use super::inspect::{
     any_region, catch_damage, durable_seq_of, no_journal, open_journal, scan_hints,
     snapshot_positions, unshared_region,
 };
-use super::segment_rewriter::SegmentRewriter;
 use crate::region_lifecycle;
 
 // Parts of the list of losses that an operator is shown.
@@ -49,6 +50,8 @@ pub struct RepairPlan {
     disk: Arc<dyn Disk>,
     journal: ReadOnlyJournal,
     hints: IntegrityScanHints,
+    /// The removals that no snapshot may have.
+    removals: RemovalEntries,
     segments_to_rewrite: BTreeSet<u64>,
     /// The damaged files other than segments and key files.
     files_to_replace: Vec<&'static str>,
@@ -106,6 +109,18 @@ fn describe_void(words: &EntryWords, from: LogPosition, to: LogPosition) -> Stri
                 to.seq
             )
         }
+        Some(Entry::StreamChanged(change)) if change.kind.removes() => {
+            format!(
+                "nothing of the removal in entry {}, which stays in effect",
+                to.seq
+            )
+        }
+        Some(Entry::StreamChanged(change)) if change.kind == StreamAdminChangeKind::Configure => {
+            format!(
+                "the settings of a stream (entry {}), which may keep its records for ever until they are set again",
+                to.seq
+            )
+        }
         Some(Entry::StreamChanged(_)) => {
             format!("one grant (entry {}), which may be undone", to.seq)
         }
@@ -118,7 +133,7 @@ fn describe_void(words: &EntryWords, from: LogPosition, to: LogPosition) -> Stri
         Some(Entry::Committed { batch, first }) => {
             let stream = match batch.stream().0 {
                 0 => String::new(),
-                id => format!(" of the stream in row {} of `stream list`", id + 1),
+                id => format!(" of the stream with the id {id} in `stream list --json`"),
             };
             let key = if batch.has_any_flag(BatchHeader::KEY) {
                 ", and perhaps its idempotency key"
@@ -193,11 +208,14 @@ impl RepairPlan {
             }
         };
         let region = unshared_region(&journal);
+        let removals = catch_damage(removal_file::read(&*disk))?.unwrap_or_default();
+        let last_removal = removals.keys().next_back().copied().unwrap_or(0);
         let mut plan = Self {
             damage,
             losses: Vec::new(),
             disk,
-            hints: scan_hints(&journal, durable_seq_of(region.as_ref()))?,
+            hints: scan_hints(&journal, durable_seq_of(region.as_ref()).max(last_removal))?,
+            removals,
             journal,
             segments_to_rewrite: BTreeSet::new(),
             files_to_replace,
@@ -240,7 +258,7 @@ impl RepairPlan {
                 self.ends_in_damage = matches!(event, IntegrityScanFinding::Damage(_));
             }
             match event {
-                IntegrityScanFinding::SegmentStart { number, start } => {
+                IntegrityScanFinding::SegmentStart { number, start, .. } => {
                     segment = number;
                     first_known = first_known.or(start);
                     starts.insert(number, start);
@@ -376,7 +394,7 @@ impl RepairPlan {
                 }
             }
         }
-        if manifest.is_trimmed() && !has_good_copy {
+        if manifest.lacks_history() && !has_good_copy {
             self.damage.push(snapshot::no_usable_snapshot(&*self.disk));
             self.files_to_replace.extend(snapshot::FILES);
             self.losses.push(format!(
@@ -394,7 +412,7 @@ impl RepairPlan {
 
     /// While the journal has all of its entries, the next start rebuilds a lost key file.
     fn plan_key_file(&mut self, key_file: IdempotencyKeyFileMeta) -> Result<()> {
-        if self.journal.manifest.is_trimmed()
+        if self.journal.manifest.lacks_history()
             && !self.lost_key_files.contains(&key_file)
             && let Err(error) = catch_damage(key_file.read(&*self.disk))?
         {
@@ -431,6 +449,7 @@ impl RepairPlan {
             disk.discard(&name)?;
         }
         disk.discard(IndexManifest::FILE)?;
+        disk.discard(CLEANER_FILE)?;
         for key_file in &self.lost_key_files {
             key_file.write(disk, &[])?;
         }
@@ -440,6 +459,7 @@ impl RepairPlan {
         let mut manifest = JournalManifest {
             durable: self.end,
             committee_durable: None,
+            has_removals: self.journal.manifest.has_removals || !self.removals.is_empty(),
             ..self.journal.manifest
         };
         if !self.segments_to_rewrite.contains(&manifest.last_segment) {
@@ -468,7 +488,7 @@ impl RepairPlan {
 
         let journal = open_journal(&self.disk)?;
         let has_snapshot = snapshot::FILES.iter().any(|name| disk.path(name).exists());
-        if manifest.is_trimmed() && !has_snapshot {
+        if manifest.lacks_history() && !has_snapshot {
             let start = journal.start_of(manifest.first_segment)?;
             Snapshot::empty(manifest.log_id, manifest.first_segment, start).write(disk)?;
         }
@@ -477,17 +497,35 @@ impl RepairPlan {
 
     /// Scans the journal again, and writes each damaged segment's replacement beside it.
     fn write_replacement_segments(&self) -> Result<()> {
+        let disk = &*self.disk;
+        let manifest = self.journal.manifest;
         let mut rewriter: Option<SegmentRewriter> = None;
         integrity_scan::scan(&self.journal, &self.hints, |event| {
-            if let IntegrityScanFinding::SegmentStart { number, start } = event {
+            if let IntegrityScanFinding::SegmentStart {
+                number,
+                last_number,
+                is_cleaned,
+                start,
+            } = event
+            {
                 if let Some(previous) = rewriter.take() {
-                    previous.finish()?;
+                    previous.finish(disk)?;
                 }
                 if self.segments_to_rewrite.contains(&number) {
-                    let log_id = self.journal.manifest.log_id;
-                    let header = SegmentHeader::new(log_id, number, start.unwrap_or(self.start))?;
-                    let name = replacement_name(number);
-                    rewriter = Some(SegmentRewriter::begin(&*self.disk, &name, header)?);
+                    let header = SegmentHeader {
+                        last_number,
+                        generation: if is_cleaned {
+                            manifest.last_generation.max(1)
+                        } else {
+                            0
+                        },
+                        ..SegmentHeader::new(manifest.log_id, number, start.unwrap_or(self.start))?
+                    };
+                    rewriter = Some(SegmentRewriter::begin(
+                        disk,
+                        &replacement_name(number),
+                        header,
+                    )?);
                 }
             }
             let Some(rewriter) = &mut rewriter else {
@@ -495,19 +533,54 @@ impl RepairPlan {
             };
             match event {
                 IntegrityScanFinding::Entry { words, payload, .. } => {
-                    rewriter.push(*words, payload)
+                    rewriter.push(*words, payload);
+                    if !Entry::is_continued(words) {
+                        rewriter.allow_frame_end(disk)?;
+                    }
                 }
-                IntegrityScanFinding::LostEntries { from, to } => rewriter.push_hole(from, to),
-                _ => Ok(()),
+                IntegrityScanFinding::LostEntries { from, to } => {
+                    self.replace_lost_entries(rewriter, from, to)
+                }
+                _ => {}
             }
+            Ok(())
         })?;
         if let Some(mut last) = rewriter {
             if self.end != self.readable_end {
-                last.push_hole(self.readable_end, self.end)?;
+                self.replace_lost_entries(&mut last, self.readable_end, self.end);
             }
-            last.finish()?;
+            last.finish(disk)?;
         }
         Ok(())
+    }
+
+    /// Writes the removals that were between these positions, and holes for the other entries. The
+    /// first hole takes all the records.
+    fn replace_lost_entries(
+        &self,
+        rewriter: &mut SegmentRewriter,
+        mut from: LogPosition,
+        to: LogPosition,
+    ) {
+        for (&seq, words) in self
+            .removals
+            .range(from.seq + 1..)
+            .take_while(|it| *it.0 <= to.seq)
+        {
+            let mut words = *words;
+            // The entry after these needs the time that the last of them had.
+            words[7] = to.time.0;
+            if seq > from.seq + 1 {
+                let before = LogPosition { seq: seq - 1, ..to };
+                rewriter.push_hole(from, before);
+                from = before;
+            }
+            rewriter.push(words, None);
+            from.advance(&words);
+        }
+        if from.seq < to.seq {
+            rewriter.push_hole(from, to);
+        }
     }
 
     /// Links or copies every file that will be replaced into a new directory, and returns its path.

@@ -3,6 +3,7 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
+use embarcadero_protocol::sparse::StoredRecords;
 use embarcadero_protocol::{
     AppendConditions, BatchContentHash, BatchHeader, BatchPayload, Entry, FirstAppendOfKey,
     GlobalSeq, Refusal, StreamAdminChange, StreamAdminChangeKind, StreamId, StreamSeq,
@@ -17,6 +18,8 @@ const MAX_KEYED_BATCHES: usize = 1 << 22;
 /// What the checker has seen of one stream. After retention or a repair, unknown facts are `None`.
 #[derive(Default)]
 struct StreamCheckerState {
+    /// Empty if it is not known.
+    name: Vec<u8>,
     last: Option<u64>,
     /// The stream has certainly reached this record.
     at_least: u64,
@@ -31,8 +34,14 @@ struct StreamCheckerState {
 pub struct StreamChecker {
     streams: HashMap<StreamId, StreamCheckerState>,
     names: HashSet<Vec<u8>>,
-    /// The number of the next stream, unless one may have been created unseen.
+    /// The first slot that has had no stream, unless one may have been created unseen.
     next: Option<StreamId>,
+    /// For each slot, the last of its streams that has been deleted.
+    deleted: HashMap<usize, StreamId>,
+    /// False if a stream may have been deleted unseen.
+    has_every_deletion: bool,
+    /// True if the last entry was a part of an atomic batch, and not its last.
+    is_within_batch: bool,
     keyed: VecDeque<(FirstAppendOfKey, StreamId)>,
     /// Every keyed batch after this entry is in `keyed`.
     keyed_after: GlobalSeq,
@@ -51,6 +60,9 @@ impl Default for StreamChecker {
             streams,
             names,
             next: Some(StreamId(1)),
+            deleted: HashMap::new(),
+            has_every_deletion: true,
+            is_within_batch: false,
             keyed: VecDeque::new(),
             keyed_after: GlobalSeq(0),
         }
@@ -61,6 +73,8 @@ impl StreamChecker {
     /// Notes that the entries up to `through` will not be checked.
     pub fn skip(&mut self, through: u64) {
         self.next = None;
+        self.has_every_deletion = false;
+        self.names.clear();
         self.keyed_after = GlobalSeq(through);
         for stream in self.streams.values_mut() {
             *stream = StreamCheckerState {
@@ -104,15 +118,44 @@ impl StreamChecker {
         }
     }
 
+    /// Checks an entry of a cleaned segment. [`skip`](Self::skip) must come before and after these.
+    pub fn check_cleaned(&mut self, entry: &Entry, payload: &[u8]) -> Result<(), String> {
+        let (stream, first, records) = match *entry {
+            Entry::Committed { batch, first } => {
+                require(
+                    payload.is_empty() || StoredRecords::parse(&batch, payload).is_some(),
+                    || "it does not have the records that it counts".into(),
+                )?;
+                (batch.stream(), first, batch.records())
+            }
+            Entry::Expired {
+                stream,
+                first,
+                records,
+            } => (stream, first, records),
+            _ => return Ok(()),
+        };
+        let last = first.last_of(records).0;
+        let reached = std::mem::replace(&mut self.stream(stream)?.at_least, last);
+        require(first.0 > reached, || {
+            format!("its records begin with {first}, and its stream has reached {reached}")
+        })
+    }
+
     /// Checks a snapshot's counts against the entries before it.
     pub fn compare(&self, saved: &StreamTable) -> Result<(), String> {
-        require(self.next.is_none_or(|next| next == saved.next_id()), || {
-            "it has other streams than the log".into()
-        })?;
+        require(
+            self.next
+                .is_none_or(|next| next.index() == saved.slot_count()),
+            || "it has other streams than the log".into(),
+        )?;
         for (&id, stream) in &self.streams {
             let counted = saved.count(id).map(|count| count.last().0);
-            let agrees = counted >= Some(stream.at_least)
-                && stream.last.is_none_or(|last| counted == Some(last));
+            let may_be_deleted =
+                counted.is_none() && stream.last.is_none() && id.index() < saved.slot_count();
+            let agrees = may_be_deleted
+                || (counted >= Some(stream.at_least)
+                    && stream.last.is_none_or(|last| counted == Some(last)));
             require(agrees, || {
                 format!(
                     "its count of stream {} is {counted:?}, and the log has reached {}",
@@ -141,9 +184,14 @@ impl StreamChecker {
     }
 
     fn stream(&mut self, id: StreamId) -> Result<&mut StreamCheckerState, String> {
-        require(self.next.is_none_or(|next| id < next), || {
-            format!("there is no stream {}", id.0)
-        })?;
+        let may_exist = self.streams.contains_key(&id)
+            || (!self.has_every_deletion
+                && self.next.is_none_or(|next| id.index() < next.index())
+                && self
+                    .deleted
+                    .get(&id.index())
+                    .is_none_or(|&deleted| deleted < id));
+        require(may_exist, || format!("there is no stream {}", id.0))?;
         Ok(self.streams.entry(id).or_default())
     }
 
@@ -153,6 +201,9 @@ impl StreamChecker {
         append: FirstAppendOfKey,
         payload: &[u8],
     ) -> Result<(), String> {
+        let is_continued = batch.has_any_flag(BatchHeader::ATOMIC);
+        // The fingerprint in the last part of an atomic batch is that of all the parts.
+        let is_later_part = std::mem::replace(&mut self.is_within_batch, is_continued);
         if batch.has_any_flag(BatchHeader::KEY) {
             self.keyed.push_back((append, batch.stream()));
         }
@@ -194,40 +245,67 @@ impl StreamChecker {
             || format!("it expected another record than {}", first - 1),
         )?;
         require(
-            key.is_none_or(|(_, fingerprint)| {
-                fingerprint == BatchContentHash::of(batch.flags(), contents.records.0, expect)
-            }),
+            is_later_part
+                || key.is_none_or(|(_, fingerprint)| {
+                    fingerprint == BatchContentHash::of(batch.flags(), contents.records.0, expect)
+                }),
             || "its fingerprint is not that of its records".into(),
         )
     }
 
-    fn check_change(
+    fn check_creation(
         &mut self,
-        StreamAdminChange {
-            kind, stream: id, ..
-        }: StreamAdminChange,
-        text: &[u8],
+        id: StreamId,
+        is_private: bool,
+        name: &[u8],
     ) -> Result<(), String> {
-        if kind.creates() {
-            let is_new = self
+        let is_next = match id.previous_generation() {
+            None => self
                 .next
                 .replace(StreamId(id.0 + 1))
-                .is_none_or(|next| next == id);
-            let is_private = Some(kind == StreamAdminChangeKind::CreatePrivate);
-            let stream = StreamCheckerState {
-                last: Some(0),
-                is_private,
-                has_every_member: true,
-                ..StreamCheckerState::default()
-            };
-            require(self.streams.insert(id, stream).is_none() && is_new, || {
-                format!("stream {} is not the next", id.0)
-            })?;
-            return require(text.is_empty() || self.names.insert(text.into()), || {
-                "it gives a name out again".into()
-            });
+                .is_none_or(|next| next == id),
+            Some(previous) => {
+                !self.has_every_deletion || self.deleted.get(&id.index()) == Some(&previous)
+            }
+        };
+        let stream = StreamCheckerState {
+            name: name.into(),
+            last: Some(0),
+            is_private: Some(is_private),
+            has_every_member: true,
+            ..StreamCheckerState::default()
+        };
+        require(self.streams.insert(id, stream).is_none() && is_next, || {
+            format!("stream {} is not the next", id.0)
+        })?;
+        require(name.is_empty() || self.names.insert(name.into()), || {
+            "it gives a name out again".into()
+        })
+    }
+
+    fn check_change(&mut self, change: StreamAdminChange, text: &[u8]) -> Result<(), String> {
+        let StreamAdminChange {
+            kind, stream: id, ..
+        } = change;
+        if kind.creates() {
+            return self.check_creation(id, kind == StreamAdminChangeKind::CreatePrivate, text);
         }
         let stream = self.stream(id)?;
+        if kind == StreamAdminChangeKind::Delete {
+            let name = std::mem::take(&mut stream.name);
+            self.names.remove(&name);
+            self.streams.remove(&id);
+            self.deleted.insert(id.index(), id);
+            return Ok(());
+        }
+        if !kind.changes_members() {
+            return require(stream.last.is_none_or(|last| change.last.0 <= last), || {
+                format!(
+                    "it removes record {}, which its stream has not reached",
+                    change.last
+                )
+            });
+        }
         match str::from_utf8(text).unwrap_or_default() {
             // The entry is void, so any actor's membership may have changed.
             "" => {
@@ -317,10 +395,13 @@ mod tests {
             let change = |kind| {
                 (
                     Entry::StreamChanged(StreamAdminChange {
-                        source,
-                        kind,
-                        stream: StreamId(id),
-                        payload: PayloadRef::default(),
+                        last: first,
+                        ..StreamAdminChange::requested(
+                            source,
+                            kind,
+                            StreamId(id),
+                            PayloadRef::default(),
+                        )
                     }),
                     number.into(),
                 )
@@ -332,6 +413,8 @@ mod tests {
                 "private" => change(StreamAdminChangeKind::CreatePrivate),
                 "grant" => change(StreamAdminChangeKind::Grant),
                 "revoke" => change(StreamAdminChangeKind::Revoke),
+                "delete" => change(StreamAdminChangeKind::Delete),
+                "erase" => change(StreamAdminChangeKind::Erase),
                 "append" => commit(batch(id, 0, 0)),
                 "keyed" => commit(batch(id, BatchHeader::KEY, 0)),
                 "expecting-0" => commit(batch(id, BatchHeader::EXPECT, 0)),
@@ -365,6 +448,14 @@ mod tests {
             ("append 0 1, append 0 3", Some("2 is next")),
             ("append 0 1, hole 0 5, append 0 4", None),
             ("append 0 1, hole 0 5, append 0 1", Some("2 is next")),
+            (
+                "public 1 a, delete 1 a, public 33554433 a, append 33554433 1",
+                None,
+            ),
+            ("public 1 a, delete 1 a, append 1 1", Some("no stream 1")),
+            ("public 1 a, public 33554433 b", Some("not the next")),
+            ("append 0 1, erase 0 1", None),
+            ("append 0 1, erase 0 2", Some("has not reached")),
             ("public 2 a", Some("not the next")),
             ("public 1 a, public 2 a", Some("a name out again")),
             ("private 1 a, grant 1 user:a, append 1 1", None),

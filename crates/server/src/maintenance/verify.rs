@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use embarcadero_protocol::{Entry, EntryWords, Error, Result};
+use embarcadero_protocol::sparse::StoredRecords;
+use embarcadero_protocol::{BatchHeader, Entry, EntryWords, Error, Result};
 use embarcadero_storage::history::region_file::RegionLocatorFile;
 use embarcadero_storage::index::{IndexFileReader, IndexManifest};
 use embarcadero_storage::journal::integrity_scan::{self, IntegrityScanFinding};
@@ -30,6 +31,8 @@ pub struct VerifyReport {
     /// Records that have a number and no bytes, because their publisher damaged them or a repair
     /// gave them up.
     pub void_records: u64,
+    /// Records that have a number and no bytes, because the cleaner has removed them.
+    pub removed_records: u64,
     /// Bytes at the end that were being written, and that the next start would cut off.
     pub torn_bytes: u64,
     /// The number of problems that were reported.
@@ -91,6 +94,8 @@ struct JournalVerifier<'a> {
     segment_path: PathBuf,
     /// The position after the last entry that was checked.
     position: LogPosition,
+    /// The entries of a cleaned segment cannot be checked against each other.
+    is_in_cleaned_segment: bool,
     has_found_damage: bool,
     /// Damage has been reported since the last entry, and explains any entries that are missing.
     is_after_damage: bool,
@@ -120,6 +125,7 @@ impl<'a> JournalVerifier<'a> {
             known_synced,
             segment_path: journal.disk().location().to_owned(),
             position: LogPosition::default(),
+            is_in_cleaned_segment: false,
             has_found_damage: false,
             is_after_damage: false,
         }
@@ -141,7 +147,13 @@ impl<'a> JournalVerifier<'a> {
 
     fn visit(&mut self, event: IntegrityScanFinding) {
         match event {
-            IntegrityScanFinding::SegmentStart { number, .. } => {
+            IntegrityScanFinding::SegmentStart {
+                number, is_cleaned, ..
+            } => {
+                if std::mem::replace(&mut self.is_in_cleaned_segment, is_cleaned) || is_cleaned {
+                    self.ordering.skip();
+                    self.streams.skip(self.position.seq);
+                }
                 self.segment_path = self.disk.path(&segment_name(number));
                 self.totals.segments += 1;
                 if !self.has_found_damage {
@@ -192,8 +204,10 @@ impl<'a> JournalVerifier<'a> {
         self.is_after_damage = false;
         self.totals.entries += entries;
         self.totals.records += records;
+        let kept = kept_records(words, payload.unwrap_or_default()).unwrap_or(records);
+        self.totals.removed_records += records - kept;
         if payload.is_some_and(<[u8]>::is_empty) {
-            self.totals.void_records += records;
+            self.totals.void_records += kept;
         }
 
         let payload = payload.unwrap_or_default();
@@ -218,10 +232,24 @@ impl<'a> JournalVerifier<'a> {
         payload: &[u8],
     ) -> Result<(), String> {
         let (entry, _) = Entry::decode(*words).ok_or("it is of no known kind")?;
+        if self.is_in_cleaned_segment {
+            return self.streams.check_cleaned(&entry, payload);
+        }
         // Both checkers must see every entry, even one that the first of them refuses.
         let ordering = self.ordering.check(&entry, end, payload);
         let streams = self.streams.check(&entry, end.seq, payload);
         ordering.and(streams)
+    }
+}
+
+/// The records that the cleaner has left of an entry, or `None` if it has removed none.
+fn kept_records(words: &EntryWords, payload: &[u8]) -> Option<u64> {
+    match Entry::decode(*words)?.0 {
+        Entry::Removed { .. } | Entry::Expired { .. } => Some(0),
+        Entry::Committed { batch, .. } if batch.has_any_flag(BatchHeader::SPARSE) => {
+            Some(StoredRecords::parse(&batch, payload)?.iter().count() as u64)
+        }
+        _ => None,
     }
 }
 
@@ -236,7 +264,7 @@ fn snapshot_problems(disk: &Arc<dyn Disk>) -> Result<Vec<Error>> {
             Err(damage) => problems.push(damage),
         }
     }
-    if !has_good_copy && open_journal(disk)?.manifest.is_trimmed() {
+    if !has_good_copy && open_journal(disk)?.manifest.lacks_history() {
         problems.push(snapshot::no_usable_snapshot(&**disk));
         return Ok(problems);
     }

@@ -4,16 +4,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use embarcadero_protocol::{
-    ClockReading, Entry, ErrorCode, MonotonicTime, Result, StreamScope, StreamSeq,
-};
+use embarcadero_protocol::{ClockReading, ErrorCode, MonotonicTime, Result, StreamScope};
 use embarcadero_storage::index::{
-    HOLES, IndexEndSegment, IndexFileMeta, IndexFileReader, IndexFileWriter, IndexManifest,
-    IndexMerge, IndexRow,
+    ENTRIES_PER_FILE, IndexEndSegment, IndexFileMeta, IndexFileReader, IndexFileRebuild,
+    IndexManifest, IndexMerge, write_index_file,
 };
-use embarcadero_storage::journal::{Disk, JournalCursor, ReadOnlyJournal, SegmentListWriter};
+use embarcadero_storage::journal::{Disk, ReadOnlyJournal, SegmentListWriter};
 
-const INDEXED_ENTRIES_PER_STEP: u64 = 1 << 17;
 const CHECKED_ROWS_PER_STEP: u64 = 1 << 17;
 const MERGED_ROWS_PER_STEP: usize = 1 << 19;
 /// A backlog of this many entries is indexed after the short delay, and a smaller one after the
@@ -21,11 +18,14 @@ const MERGED_ROWS_PER_STEP: usize = 1 << 19;
 const SHORT_DELAY_BACKLOG: u64 = 1024;
 const SHORT_DELAY: Duration = Duration::from_millis(100);
 const LONG_DELAY: Duration = Duration::from_secs(1);
+/// An outdated file still leads readers to their entries, only more slowly. So after rebuilding one,
+/// the agent waits this many times as long before it looks for another.
+const REBUILD_SPACING: u32 = 10;
 /// How long the agent pauses after each of these errors.
 const PAUSE_AFTER_DISK_FULL: Duration = Duration::from_secs(1);
 const PAUSE_AFTER_DAMAGE: Duration = Duration::from_secs(60);
 
-/// Writes index files for new entries, merges them, and rebuilds an index that is damaged.
+/// Writes index files for new entries, merges them, and rebuilds those that are damaged or outdated.
 pub struct IndexAgent {
     catalog: Arc<SegmentListWriter>,
     index: IndexManifest,
@@ -36,6 +36,11 @@ pub struct IndexAgent {
     unchecked_files: Vec<IndexFileMeta>,
     /// The next row to check in the last of those files.
     next_unchecked_row: u64,
+    /// Set while a file that the cleaner has outdated is being replaced, with when that began.
+    rebuild: Option<(IndexFileRebuild, MonotonicTime)>,
+    next_rebuild_at: MonotonicTime,
+    /// The journal's last generation when no file was found to be outdated.
+    checked_generation: u32,
     indexed_at: MonotonicTime,
     paused_until: MonotonicTime,
 }
@@ -55,6 +60,9 @@ impl IndexAgent {
             merges: Vec::new(),
             unchecked_files: Vec::new(),
             next_unchecked_row: 0,
+            rebuild: None,
+            next_rebuild_at: MonotonicTime(0),
+            checked_generation: 0,
             indexed_at: MonotonicTime(0),
             paused_until: MonotonicTime(0),
         };
@@ -76,7 +84,7 @@ impl IndexAgent {
         if journal.manifest.is_all_in(StreamScope::DEFAULT) || now.monotonic < self.paused_until {
             return Ok(false);
         }
-        let pause = match self.work(journal.disk(), now.monotonic) {
+        let pause = match self.work(&journal, now.monotonic) {
             Err(error) if error.code() == ErrorCode::Trimmed => Duration::ZERO,
             Err(error) if error.code() == ErrorCode::DiskFull => PAUSE_AFTER_DISK_FULL,
             Err(error) if error.code() == ErrorCode::Damaged => {
@@ -87,11 +95,13 @@ impl IndexAgent {
         };
         self.paused_until = now.monotonic + pause;
         self.merges.clear();
+        self.rebuild = None;
         self.remove_unused_files(journal.disk())?;
         Ok(false)
     }
 
-    fn work(&mut self, disk: &dyn Disk, now: MonotonicTime) -> Result<bool> {
+    fn work(&mut self, journal: &ReadOnlyJournal, now: MonotonicTime) -> Result<bool> {
+        let disk = journal.disk();
         let has_merged_or_checked = match self.merge_or_check(disk) {
             Err(error) if error.code() == ErrorCode::Damaged => {
                 tracing::warn!("rebuilding the index: {error}");
@@ -101,12 +111,52 @@ impl IndexAgent {
             outcome => outcome?,
         };
         let has_indexed = self.is_indexing_due(now) && self.index_new_entries(now)?;
-        Ok(has_merged_or_checked || has_indexed)
+        let has_rebuilt = self.rebuild_outdated_file(journal, now)?;
+        Ok(has_merged_or_checked || has_indexed || has_rebuilt)
+    }
+
+    /// Continues or begins to replace a file. Returns false if there was nothing to do.
+    fn rebuild_outdated_file(
+        &mut self,
+        journal: &ReadOnlyJournal,
+        now: MonotonicTime,
+    ) -> Result<bool> {
+        let Some((rebuild, began_at)) = &mut self.rebuild else {
+            let generation = journal.manifest.last_generation;
+            if generation != self.checked_generation
+                && now >= self.next_rebuild_at
+                && self.merges.is_empty()
+            {
+                self.next_rebuild_at = now + PAUSE_AFTER_DAMAGE;
+                let rebuild = match IndexFileRebuild::begin(journal, &self.index.files) {
+                    // Indexing goes on beside a damaged segment.
+                    Err(error) if error.code() == ErrorCode::Damaged => return Ok(false),
+                    rebuild => rebuild?,
+                };
+                if rebuild.is_none() {
+                    self.checked_generation = generation;
+                    self.next_rebuild_at = now + LONG_DELAY;
+                }
+                self.rebuild = rebuild.map(|rebuild| (rebuild, now));
+            }
+            return Ok(self.rebuild.is_some());
+        };
+        if let Some(replacement) = rebuild.step(journal, MERGED_ROWS_PER_STEP)? {
+            let mut index = self.index.clone();
+            for file in index.files.iter_mut().filter(|it| **it == rebuild.outdated) {
+                *file = replacement;
+            }
+            self.next_rebuild_at = now + SHORT_DELAY.max(REBUILD_SPACING * now.since(*began_at));
+            self.rebuild = None;
+            self.publish(journal.disk(), index)?;
+        }
+        Ok(true)
     }
 
     fn discard_index(&mut self, disk: &dyn Disk) -> Result<()> {
         self.index = IndexManifest::default();
         self.merges.clear();
+        self.rebuild = None;
         self.unchecked_files.clear();
         self.next_unchecked_row = 0;
         if disk.find(IndexManifest::FILE)?.is_some() {
@@ -141,7 +191,9 @@ impl IndexAgent {
 
     /// Continues or begins a merge. If none is due, checks the files that existed at the start.
     fn merge_or_check(&mut self, disk: &dyn Disk) -> Result<bool> {
-        let merging_through = self.merges.last().map_or(0, |merge| merge.output().through);
+        let rebuilding_through = self.rebuild.as_ref().map_or(0, |it| it.0.outdated.through);
+        let last_merge = self.merges.last();
+        let merging_through = last_merge.map_or(rebuilding_through, |it| it.output().through);
         let newer_files = &self.index.files[self.index.count_files_through(merging_through)..];
         if let Some(due) = IndexMerge::files_due(newer_files) {
             self.merges
@@ -184,7 +236,7 @@ impl IndexAgent {
         let waited = now.since(self.indexed_at);
         match self.catalog.durable().seq - self.index.end() {
             0 => false,
-            INDEXED_ENTRIES_PER_STEP.. => true,
+            ENTRIES_PER_FILE.. => true,
             SHORT_DELAY_BACKLOG.. => waited >= SHORT_DELAY,
             _ => waited >= LONG_DELAY,
         }
@@ -203,7 +255,7 @@ impl IndexAgent {
             .seek(|start| start.seq <= index.end())?
             .without_payloads();
         cursor.skip_to(index.end())?;
-        let after = cursor.position().seq;
+        let after = cursor.position().seq.max(index.end());
         if after >= durable {
             return Ok(false);
         }
@@ -218,57 +270,19 @@ impl IndexAgent {
                 after,
                 ..IndexManifest::default()
             };
-        } else if self.merges.is_empty() {
+        } else if self.merges.is_empty() && self.rebuild.is_none() {
             index.files.retain(|file| file.through > index.after);
         }
 
-        let through = durable.min(after + INDEXED_ENTRIES_PER_STEP);
         index
             .files
-            .push(write_index_file(&journal, &mut cursor, through)?);
-        let segment = cursor.frame_location().segment;
+            .push(write_index_file(&journal, &mut cursor, after, durable)?);
+        let header = cursor.segment_header();
         index.anchor = IndexEndSegment {
-            segment,
-            marker: journal.marker_of(segment)?,
+            segment: header.number,
+            marker: header.marker,
         };
         self.publish(journal.disk(), index)?;
         Ok(true)
     }
-}
-
-/// Writes the index file for the entries from the cursor up to `through`.
-fn write_index_file(
-    journal: &ReadOnlyJournal,
-    cursor: &mut JournalCursor,
-    through: u64,
-) -> Result<IndexFileMeta> {
-    let after = cursor.position().seq;
-    let mut rows = Vec::new();
-    while cursor.position().seq < through {
-        let (entry, _) = cursor.advance()?;
-        let (stream, last_record) = match entry {
-            Entry::Committed { batch, first } => (batch.stream(), first.last_of(batch.records())),
-            Entry::Hole { .. } => (HOLES, StreamSeq(0)),
-            _ => continue,
-        };
-        let row = IndexRow {
-            stream,
-            entry: cursor.position().seq,
-            last_record,
-            frame: cursor.frame_location(),
-        };
-        rows.pop_if(|earlier| have_same_stream_and_frame(earlier, &row));
-        rows.push(row);
-    }
-    rows.sort_unstable_by_key(|row| (row.stream, row.entry));
-    let mut writer = IndexFileWriter::create(journal.disk(), after, cursor.position().seq)?;
-    for rows_of_frame in rows.chunk_by(have_same_stream_and_frame) {
-        writer.push(&rows_of_frame[rows_of_frame.len() - 1])?;
-    }
-    writer.finish()
-}
-
-/// Of such rows, the index keeps only the last.
-fn have_same_stream_and_frame(a: &IndexRow, b: &IndexRow) -> bool {
-    a.stream == b.stream && a.frame == b.frame
 }

@@ -55,6 +55,8 @@ pub struct JournalHealth {
 struct ManifestAndTimelineVersions {
     /// The highest stream, which the manifest must admit.
     last_stream: StreamId,
+    /// The last entry that may remove records. The manifest must admit that there is one.
+    last_removal: u64,
     /// The last entry that changed the timeline, or `None` if that is unknown.
     timeline_change: Option<u64>,
 }
@@ -63,8 +65,48 @@ impl ManifestAndTimelineVersions {
     fn needed_for(metadata: &MetadataState) -> Self {
         Self {
             last_stream: metadata.last_stream(),
+            last_removal: metadata.last_removal,
             timeline_change: Some(metadata.timeline.index.last_change()),
         }
+    }
+}
+
+/// The payloads of an atomic batch's parts. They are all copied before the first is appended, so that
+/// either all or none of them are intact in the journal.
+#[derive(Default)]
+struct AtomicPartsCopy {
+    bytes: Vec<u8>,
+    taken_bytes: usize,
+    remaining: usize,
+    is_intact: bool,
+}
+
+impl AtomicPartsCopy {
+    /// `entries` begin with the batch's first part. `copy` returns true if a payload is intact.
+    #[cold]
+    fn fill(&mut self, entries: &[EntryWords], copy: impl Fn(&EntryWords, &mut [u8]) -> bool) {
+        self.bytes.clear();
+        self.taken_bytes = 0;
+        self.is_intact = true;
+        self.remaining = entries
+            .iter()
+            .take_while(|it| Entry::is_continued(it))
+            .count()
+            + 1;
+        for entry in &entries[..self.remaining] {
+            let start = self.bytes.len();
+            let len = Entry::payload(entry).map_or(0, |(_, payload)| payload.len as usize);
+            self.bytes.resize(start + len, 0);
+            self.is_intact &= copy(entry, &mut self.bytes[start..]);
+        }
+    }
+
+    /// Copies the next part's payload, and returns true if the batch is intact.
+    fn take(&mut self, payload: &mut [u8]) -> bool {
+        payload.copy_from_slice(&self.bytes[self.taken_bytes..][..payload.len()]);
+        self.taken_bytes += payload.len();
+        self.remaining -= 1;
+        self.is_intact
     }
 }
 
@@ -111,15 +153,17 @@ impl JournalAgent {
     pub fn new(
         region: &Region,
         writer: JournalWriter,
-        durable_seq: DurableSeqWriter,
+        mut durable_seq: DurableSeqWriter,
         metadata: SharedMutex<MetadataState>,
         max_segment_age: Option<Duration>,
         counter_block: AgentCounterWriter,
     ) -> Self {
         let active_slot = region.active_slot();
         let side_files_needed = ManifestAndTimelineVersions::needed_for(&metadata.lock());
+        durable_seq.publish_last_removal(side_files_needed.last_removal);
         let side_files_written = ManifestAndTimelineVersions {
             last_stream: StreamId::DEFAULT,
+            last_removal: 0,
             timeline_change: None,
         };
         Self {
@@ -260,7 +304,11 @@ impl JournalAgent {
                 };
                 break;
             }
-            self.append_from_goi_buffer(count);
+            let copied = &self.goi_buffer[..count];
+            let last_whole = copied.iter().rposition(|it| !Entry::is_continued(it));
+            self.append_from_goi_buffer(
+                last_whole.expect("a batch has fewer parts than the buffer") + 1,
+            );
         }
         self.writer.end().seq > start
     }
@@ -271,15 +319,30 @@ impl JournalAgent {
         let mut metadata = self.metadata.lock();
         let mut recent_entries = self.recent_entries.lock();
         let mut entries = &self.goi_buffer[..count];
-        let mut last_seq = self.writer.end().seq;
+        let first_seq = self.writer.end().seq;
+        let mut last_seq = first_seq;
+        let mut parts = AtomicPartsCopy::default();
         while !entries.is_empty() && self.writer.room() > 0 && self.fetch_through <= last_seq {
             let copy_payload = |entry: &EntryWords, bytes: &mut [u8]| {
                 let is_durable_elsewhere = || self.active_slot.durable_in_any() > last_seq;
-                let is_intact = Entry::payload(entry).is_none_or(|(lane, payload)| {
-                    let (crc, still_in_lane) =
-                        self.lanes[lane.index()].copy_with_checksum(payload.offset, bytes);
-                    crc == payload.crc && (still_in_lane.is_ok() || !is_durable_elsewhere())
-                });
+                let copy_from_lane = |entry: &EntryWords, bytes: &mut [u8]| {
+                    Entry::payload(entry).is_none_or(|(lane, payload)| {
+                        let (crc, still_in_lane) =
+                            self.lanes[lane.index()].copy_with_checksum(payload.offset, bytes);
+                        crc == payload.crc && (still_in_lane.is_ok() || !is_durable_elsewhere())
+                    })
+                };
+                if parts.remaining == 0 && Entry::is_continued(entry) {
+                    parts.fill(
+                        &self.goi_buffer[(last_seq - first_seq) as usize..],
+                        copy_from_lane,
+                    );
+                }
+                let is_intact = if parts.remaining > 0 {
+                    parts.take(bytes)
+                } else {
+                    copy_from_lane(entry, bytes)
+                };
                 // A lane may reuse the space of a durable entry, which another member then has.
                 // Only a broken publisher overwrites any other entry, and that entry becomes void.
                 if !is_intact && self.fetcher.is_some() && is_durable_elsewhere() {
@@ -361,7 +424,7 @@ impl JournalAgent {
     /// Returns true if a group has become durable.
     fn write(&mut self, now: ClockReading, wait: Duration) -> Result<bool> {
         self.write_side_files()?;
-        self.end_segment_if_old(now.monotonic)?;
+        self.end_segment_if_due(now.monotonic)?;
         if !self.writer.is_writing() {
             self.write_began_at = now.monotonic;
         }
@@ -378,6 +441,8 @@ impl JournalAgent {
         // This comes after the counters, so that a client which sees its entry durable also sees
         // the sync counted.
         if has_synced {
+            self.durable_seq
+                .publish_last_removal(self.side_files_needed.last_removal);
             self.durable_seq.publish(self.writer.durable().seq);
         }
         Ok(has_synced)
@@ -391,6 +456,10 @@ impl JournalAgent {
         if written.last_stream == StreamId::DEFAULT && needed.last_stream != StreamId::DEFAULT {
             self.writer.catalog().admit_stream(needed.last_stream)?;
             written.last_stream = needed.last_stream;
+        }
+        if written.last_removal == 0 && needed.last_removal > 0 {
+            self.writer.catalog().admit_removals()?;
+            written.last_removal = needed.last_removal;
         }
         if needed.timeline_change != written.timeline_change {
             let index = self.metadata.lock().timeline.index.clone();
@@ -406,7 +475,10 @@ impl JournalAgent {
         Ok(())
     }
 
-    fn end_segment_if_old(&mut self, now: MonotonicTime) -> Result<()> {
+    fn end_segment_if_due(&mut self, now: MonotonicTime) -> Result<()> {
+        if self.writer.is_seal_requested() {
+            return self.writer.roll_if_idle();
+        }
         let Some(max_age) = self.max_segment_age else {
             return Ok(());
         };

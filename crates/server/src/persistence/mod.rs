@@ -3,22 +3,26 @@
 //! | agent | job |
 //! | --- | --- |
 //! | [`JournalAgent`] | appends committed entries to the journal, and publishes how far it is durable |
-//! | [`SnapshotAgent`] | updates the manifest, takes snapshots, and applies retention |
+//! | [`SnapshotAgent`] | updates the manifest, takes snapshots, applies retention, and steps the cleaner |
 //! | [`IndexAgent`] | writes and merges the index of the streams |
 //!
 //! On a committee's member or a follower, the journal agent also has a [`ReplicaFetcher`], which
 //! copies entries from another server. The files' formats are in the storage crate.
 
+mod cleaner;
 mod disk_full;
 mod index_agent;
 mod journal_agent;
+mod other_copies;
 mod replica_fetcher;
+mod retention;
 mod snapshot_agent;
 mod source_auth_monitor;
 
 pub use disk_full::DiskFullBackoff;
 pub use index_agent::IndexAgent;
 pub use journal_agent::{FREE_BUFFERS_AFTER, JournalAgent, JournalHealth};
+pub use other_copies::OtherCopies;
 pub use replica_fetcher::ReplicaFetcher;
-pub use snapshot_agent::{JournalUsers, SnapshotAgent, StandbyStateRequest};
+pub use snapshot_agent::{JournalUsers, SnapshotAgent, StandbyStateRequest, save_removals};
 pub use source_auth_monitor::FollowedLogAuthMonitor;

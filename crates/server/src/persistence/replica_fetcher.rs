@@ -28,7 +28,7 @@ pub struct ReplicaFetcher {
     receiver: SnapshotReceiver,
     /// A member copies all that is ordered, replaces a journal that retention has overtaken, and
     /// retries after every error but `REWOUND`. A follower copies only durable entries, and takes
-    /// a snapshot only into an empty journal.
+    /// a snapshot only into an empty journal, or from one that retention has not shortened.
     is_member: bool,
     /// Whether the current request told the broker that it may answer with a snapshot.
     accepts_snapshot: bool,
@@ -192,7 +192,9 @@ impl ReplicaFetcher {
                 } if crc32c(bytes) == crc && SnapshotReceiver::accepts_file(name) => {
                     self.receiver.write_chunk(name, offset, bytes)?;
                 }
-                BrokerFrame::Seeded { first, has_streams } if self.accepts_snapshot => {
+                BrokerFrame::Seeded { first, has_streams }
+                    if self.accepts_snapshot || first == 1 =>
+                {
                     self.receiver
                         .install(self.identity.log, first, has_streams, None)?;
                     return Err(AgentStopCause::Restart(RestartReason::SnapshotInstalled));

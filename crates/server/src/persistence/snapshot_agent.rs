@@ -1,5 +1,6 @@
 //! The snapshot agent does the journal's slow work, off the path of any acknowledgement. It records
-//! in the manifest how far the journal is durable, takes snapshots, and applies retention.
+//! in the manifest how far the journal is durable, takes snapshots, applies retention, and steps
+//! the cleaner.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -10,12 +11,14 @@ use embarcadero_protocol::{ClockReading, ErrorCode, MonotonicTime, Result};
 use embarcadero_sequencer::{SequencerLimits, SequencerState};
 use embarcadero_shm::Region;
 use embarcadero_storage::journal::{
-    LogPosition, ReadOnlyJournal, SegmentListWriter, ignore_disk_full,
+    CleaningStatus, LogPosition, ReadOnlyJournal, SegmentListWriter, ignore_disk_full, removal_file,
 };
 use embarcadero_storage::metadata::MetadataState;
 use embarcadero_storage::replay::ReplayStopReason;
 use embarcadero_storage::snapshot::{IdempotencyKeyFileMeta, RecentEntryBuffer, ReplayedState};
 
+use super::cleaner::{Cleaner, CleanerContext};
+use super::retention::{EntryAges, RetentionLimits};
 use crate::clock::LogIdleTimer;
 use crate::settings::ResolvedSettings;
 
@@ -51,8 +54,11 @@ pub trait JournalUsers: Send {
     /// The position of the slowest reliable reader, whose entries retention keeps.
     fn slowest_reader(&self) -> Option<u64>;
 
-    /// Announces that retention wants to remove the segments before `wanted`, and returns the
-    /// segment before which it may do so now.
+    /// The last entry that every member is known to have, in a committee or a cluster.
+    fn slowest_member(&self) -> Option<u64>;
+
+    /// Announces that retention or the cleaner wants to remove entries from the segments before
+    /// `wanted`, and returns the segment before which it may do so now.
     fn release_segments_before(&self, wanted: u64) -> Result<u64> {
         Ok(wanted)
     }
@@ -66,6 +72,33 @@ impl JournalUsers for Region {
     fn slowest_reader(&self) -> Option<u64> {
         self.reliable_readers().first().map(|slowest| slowest.0)
     }
+
+    fn slowest_member(&self) -> Option<u64> {
+        self.committee()?
+            .members
+            .iter()
+            .map(|member| member.synced())
+            .min()
+    }
+}
+
+/// Adds the removals up to the entry `durable` to their file, where a repair finds them.
+pub fn save_removals(
+    catalog: &SegmentListWriter,
+    metadata: &SharedMutex<MetadataState>,
+    durable: u64,
+) -> Result<()> {
+    let _file = catalog.removal_file.lock();
+    let mut removals = {
+        let unsaved = &mut metadata.lock().unsaved_removals;
+        let later = unsaved.split_off(&(durable + 1));
+        std::mem::replace(unsaved, later)
+    };
+    if removals.is_empty() {
+        return Ok(());
+    }
+    removal_file::append(catalog.journal().disk(), &removals)
+        .inspect_err(|_| metadata.lock().unsaved_removals.append(&mut removals))
 }
 
 /// A snapshot that is being built, a bounded number of entries in each step.
@@ -93,16 +126,19 @@ pub struct SnapshotAgent {
     users: Box<dyn JournalUsers>,
     limits: SequencerLimits,
     segment_size: u64,
-    retain_size: Option<u64>,
-    retain_age: Option<Duration>,
+    retention: RetentionLimits,
+    cleaner: Cleaner,
     /// The segment at whose start both copies of the snapshot are good, or zero.
     snapshot_segment: u64,
     snapshot_size: u64,
     partial_snapshot: Option<Box<PartialSnapshot>>,
-    /// Every segment but the last, oldest first. Empty while retention is off.
+    /// Every segment but the last, oldest first. Empty while retention is off, and unused once the
+    /// cleaner is needed.
     sealed: VecDeque<SealedSegment>,
     manifest_updated_at: MonotonicTime,
     paused_until: MonotonicTime,
+    /// The cause of the last pause, as a constant of [`CleaningStatus`].
+    obstacle: u64,
 }
 
 impl SnapshotAgent {
@@ -127,14 +163,15 @@ impl SnapshotAgent {
             users,
             limits: settings.replay_limits(),
             segment_size: settings.segment_bytes(),
-            retain_size: settings.retain_size.0.map(|size| size.0),
-            retain_age: settings.retain_age.0,
+            retention: RetentionLimits::of(settings),
+            cleaner: Cleaner::new(settings),
             snapshot_segment,
             snapshot_size: 0,
             partial_snapshot: None,
             sealed: VecDeque::new(),
             manifest_updated_at: MonotonicTime(0),
             paused_until: MonotonicTime(0),
+            obstacle: 0,
         }
     }
 
@@ -148,20 +185,49 @@ impl SnapshotAgent {
         if now.monotonic.since(self.manifest_updated_at) >= MANIFEST_INTERVAL {
             self.manifest_updated_at = now.monotonic;
             self.record_durable(false)?;
+            ignore_disk_full(save_removals(
+                &self.catalog,
+                &self.metadata,
+                self.users.durable(),
+            ))?;
         }
         self.serve_replay_request()?;
+        let has_worked = now.monotonic >= self.paused_until && self.trim_or_take_snapshot(now)?;
         if now.monotonic < self.paused_until {
-            return Ok(false);
+            self.cleaner.report_obstacle(&self.catalog, self.obstacle);
         }
+        let idle_time = self.idle_time(now);
+        let context = CleanerContext {
+            catalog: &self.catalog,
+            users: &*self.users,
+            metadata: &self.metadata,
+            snapshot_segment: self.snapshot_segment,
+            snapshot_size: self.snapshot_size,
+            now,
+            idle_time,
+        };
+        Ok(self.cleaner.step(&context)? || has_worked)
+    }
+
+    fn idle_time(&mut self, now: ClockReading) -> Duration {
+        let last_entry = self.metadata.lock().timeline.last_entry();
+        self.idle.idle_for(last_entry, now.monotonic)
+    }
+
+    /// Returns true if there was anything to do.
+    fn trim_or_take_snapshot(&mut self, now: ClockReading) -> Result<bool> {
         let outcome = match self.partial_snapshot.take() {
             Some(partial) => self.continue_snapshot(partial).map(|()| true),
             None => self.trim_or_begin_snapshot(now),
         };
-        let pause = match outcome {
-            Err(error) if error.code() == ErrorCode::DiskFull => PAUSE_AFTER_DISK_FULL,
+        let pause;
+        (pause, self.obstacle) = match outcome {
+            Err(error) if error.code() == ErrorCode::DiskFull => {
+                (PAUSE_AFTER_DISK_FULL, CleaningStatus::DISK_FULL)
+            }
             Err(error) if error.code() == ErrorCode::Damaged => {
                 tracing::error!("no snapshot can be taken: {error}");
-                PAUSE_AFTER_DAMAGE
+                (PAUSE_AFTER_DAMAGE, CleaningStatus::DAMAGED_SEGMENT)
             }
             outcome => return outcome,
         };
@@ -215,6 +281,9 @@ impl SnapshotAgent {
                 self.snapshot_size = snapshot.write(journal.disk())?;
                 self.snapshot_segment = segment;
                 IdempotencyKeyFileMeta::remove_other_files(journal.disk(), &snapshot.key_files)?;
+                let _file = self.catalog.removal_file.lock();
+                let covered = snapshot.header.position.seq;
+                ignore_disk_full(removal_file::drop_through(journal.disk(), covered))?;
             }
         }
         Ok(())
@@ -230,22 +299,32 @@ impl SnapshotAgent {
             Some(committed) => committed.location.segment.min(manifest.last_segment),
             None => manifest.last_segment,
         };
-        let first_wanted = self.first_wanted_segment(&journal, settled_segment, now)?;
+        let first_wanted = if Cleaner::is_needed(&journal, &self.metadata) {
+            self.sealed.clear();
+            self.cleaner.first_wanted_segment.min(settled_segment)
+        } else {
+            self.first_wanted_segment(&journal, settled_segment, now)?
+        };
         let mut first_kept = first_wanted.min(self.snapshot_segment);
         if first_kept > manifest.first_segment {
             first_kept = self.users.release_segments_before(first_kept)?;
         }
         if first_kept > manifest.first_segment {
             self.catalog.trim(first_kept)?;
-            self.sealed
-                .drain(..(first_kept - manifest.first_segment) as usize);
+            let removed = (first_kept - manifest.first_segment) as usize;
+            self.sealed.drain(..removed.min(self.sealed.len()));
+            if manifest.has_streams {
+                Cleaner::remove_summaries_before(&journal, first_kept)?;
+            }
             return Ok(true);
         }
 
         let new_segments = settled_segment.saturating_sub(self.snapshot_segment);
         let growth = new_segments.saturating_mul(self.segment_size);
         let is_due = growth > SNAPSHOT_SPACING * self.snapshot_size;
-        if !is_due && first_wanted <= self.snapshot_segment {
+        let is_awaited =
+            (self.snapshot_segment + 1..=settled_segment).contains(&self.cleaner.wanted_snapshot);
+        if !is_due && !is_awaited && first_wanted <= self.snapshot_segment {
             return Ok(false);
         }
         let replayed = ReplayedState::from_newest_snapshot(&journal, self.limits, 1)?;
@@ -266,25 +345,18 @@ impl SnapshotAgent {
         now: ClockReading,
     ) -> Result<u64> {
         let mut first_wanted = journal.manifest.first_segment;
-        if self.retain_size.is_none() && self.retain_age.is_none() {
+        if self.retention.size.is_none() && self.retention.age.is_none() {
             return Ok(first_wanted);
         }
         self.add_sealed_segments(journal, settled_segment)?;
         let sealed_size: u64 = self.sealed.iter().map(|segment| segment.size).sum();
         let mut later_size = sealed_size + journal.size_of(settled_segment)?;
         let read_by_all = self.users.slowest_reader().unwrap_or(u64::MAX);
-        let metadata = self.metadata.lock();
-        let timeline = &metadata.timeline;
-        let idle_time = self.idle.idle_for(timeline.last_entry(), now.monotonic);
+        let idle_time = self.idle_time(now);
+        let ages = EntryAges::new(self.metadata.lock().timeline.clone(), idle_time, now.wall);
         for segment in &self.sealed {
             later_size -= segment.size;
-            let mut age = timeline.running_time_since(segment.end) + idle_time;
-            // A log that is older than its timeline may have counted a jump of the clock as age.
-            if segment.end.time <= now.wall {
-                age = age.min(now.wall.since(segment.end.time));
-            }
-            let is_expired = self.retain_size.is_some_and(|limit| later_size >= limit)
-                || self.retain_age.is_some_and(|limit| age > limit);
+            let is_expired = self.retention.has_expired(later_size, ages.of(segment.end));
             if !is_expired || segment.end.seq > read_by_all {
                 break;
             }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use embarcadero_protocol::{
     ClockReading, Counter, CounterValues, Entry, Error, GlobalSeq, LaneHeaderPosition,
-    LogTimeAndAge, MonotonicTime, Result, SessionId, ShardTime,
+    LogTimeAndAge, LogTimestamp, MonotonicTime, Result, SessionId, ShardTime,
 };
 use embarcadero_sequencer::{
     EntrySeqAndAge, SequencerLimits, SequencerState, ShardInput, ShardModel, StreamRulesModel,
@@ -77,6 +77,8 @@ pub struct ShadowChecker {
     inputs: Receiver<ShadowShardInput>,
     shard_models: Vec<ShardModel>,
     rules_model: StreamRulesModel,
+    /// The entries so far of an atomic batch whose last entry is still to come.
+    earlier_parts: Vec<Entry>,
     clock: LogTimeAndAge,
     payloads: LanePayloadReader,
     /// False once the models can no longer predict the sequencer, which ends the checking.
@@ -123,6 +125,7 @@ impl ShadowChecker {
         Ok(Self {
             inputs,
             shard_models,
+            earlier_parts: Vec::new(),
             rules_model: StreamRulesModel::new(limits, &state.rules),
             clock: state.clock,
             payloads: LanePayloadReader(region.lane_ids().map(|lane| region.lane(lane)).collect()),
@@ -175,6 +178,10 @@ impl ShadowChecker {
     /// Compares an entry of the log with its session's next expected entry. The error describes the
     /// difference.
     fn check_entry(&mut self, entry: Entry, stamp: EntrySeqAndAge) -> Result<(), String> {
+        if Entry::is_continued(&entry.encode(LogTimestamp(0))) {
+            self.earlier_parts.push(entry);
+            return Ok(());
+        }
         let header_check = match entry.verdict() {
             Some((source, _)) => self.check_answered_once(source),
             None => Ok(()),
@@ -189,6 +196,13 @@ impl ShadowChecker {
         }
         if !self.rules_model.is_exact() {
             self.stop_checking();
+        }
+        let parts = std::mem::take(&mut self.earlier_parts);
+        let expected_parts = self.rules_model.take_earlier_parts();
+        if parts != expected_parts {
+            return Err(format!(
+                "the log has the parts {parts:?}, but the model expects {expected_parts:?}"
+            ));
         }
         if expected != Some(entry) {
             return Err(format!(

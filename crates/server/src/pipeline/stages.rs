@@ -25,6 +25,7 @@
 //! reports when it has drained them all that far. A shard's deadlines advance only with completed
 //! sweeps, so a batch that is waiting in a lane is never declared missing.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::mpsc::Sender;
 use std::time::Duration;
@@ -35,6 +36,7 @@ use embarcadero_protocol::{
     EntryWords, GlobalSeq, IncomingLaneHeader, LaneHeaderPosition, LaneId, LatencyHistogram,
     LogAge, LogTimeAndAge, LogTimestamp, MonotonicTime, Refusal, ServerPolicyForClients,
     SessionEndCause, SessionId, SessionNotice, SessionOpenHeader, ShardTime, StreamSeq, Verdict,
+    atomic,
 };
 use embarcadero_sequencer::{
     EntrySeqAndAge, InOrderFilter, LaneDrainProgress, Shard, ShardInput, ShardOutput,
@@ -979,6 +981,8 @@ impl<O: ShardDecisionSink> ShardStage<O> {
 /// The fewest consecutive batches for which the unconditional path is worth taking. Fewer are
 /// checked against the stream rules together with the batches that follow them.
 const MIN_UNCONDITIONAL_BATCHES: usize = 4;
+/// The most room that a shard is told of, which bounds the GOI writer's queue.
+const MAX_ROOM: usize = 4096;
 /// The shortest interval between two entries that record the expiry of idempotency keys.
 const KEY_EXPIRY_RECORD_INTERVAL: Duration = Duration::from_secs(1);
 /// The interval at which an idle log records its clock. The time after the last entry is lost from
@@ -1036,18 +1040,67 @@ pub struct GoiWriter {
     refusal_counts: RefusalCounts,
     /// Scratch space for [`append_checked`](Self::append_checked).
     decided: Vec<EncodedEntryAndVerdict>,
+    /// An atomic batch, and the decisions that have come after it. A shard counts on one entry for
+    /// each batch, so these wait until the GOI has room for all of a batch's parts.
+    queued: VecDeque<QueuedDecision>,
     deps: GoiWriterDependencies,
+}
+
+/// A shard's decision that the [`GoiWriter`] has taken, and not yet written.
+#[derive(Clone, Copy)]
+enum QueuedDecision {
+    Batch(BatchHeader),
+    Entry(Entry),
 }
 
 impl ShardOutput for GoiWriter {
     #[inline]
     fn room(&self) -> usize {
+        if self.queued.is_empty() {
+            self.free_entries().min(MAX_ROOM)
+        } else {
+            0
+        }
+    }
+
+    fn batches(&mut self, batches: &[BatchHeader]) {
+        let mut unwritten = batches;
+        if self.queued.is_empty() {
+            unwritten = &batches[self.append_ordinary(batches)..];
+        }
+        self.queued
+            .extend(unwritten.iter().copied().map(QueuedDecision::Batch));
+    }
+
+    fn entry(&mut self, entry: Entry) {
+        if self.queued.is_empty() {
+            self.append_entry(entry);
+        } else {
+            self.queued.push_back(QueuedDecision::Entry(entry));
+        }
+    }
+
+    fn notice(&mut self, notice: SessionNotice) {
+        self.slot.notify(notice.encode(GlobalSeq(self.slot.head())));
+    }
+}
+
+/// Writing the decisions.
+impl GoiWriter {
+    /// The entries that can be written, beside the reserve for one burst of a shard's.
+    #[inline]
+    fn free_entries(&self) -> usize {
         self.slot.room().saturating_sub(self.deps.max_burst as u64) as usize
     }
 
-    fn batches(&mut self, mut batches: &[BatchHeader]) {
+    /// Writes the batches before the first atomic one, and returns their number.
+    #[inline]
+    fn append_ordinary(&mut self, all: &[BatchHeader]) -> usize {
         self.has_new_counts = true;
-        while !batches.is_empty() {
+        let mut batches = all;
+        while let Some(first) = batches.first()
+            && !first.has_any_flag(BatchHeader::ATOMIC)
+        {
             let unconditional = self.rules.unconditional_prefix(batches);
             let written = if unconditional >= MIN_UNCONDITIONAL_BATCHES.min(batches.len()) {
                 self.append_unconditional(&batches[..unconditional]);
@@ -1057,13 +1110,50 @@ impl ShardOutput for GoiWriter {
             };
             batches = &batches[written..];
         }
+        all.len() - batches.len()
     }
 
-    fn entry(&mut self, entry: Entry) {
+    /// Writes the queued decisions, as far as there is room.
+    #[inline(never)]
+    fn append_queued(&mut self) {
+        while self.free_entries() >= atomic::MAX_PARTS
+            && let Some(decision) = self.queued.pop_front()
+        {
+            match decision {
+                QueuedDecision::Entry(entry) => self.append_entry(entry),
+                QueuedDecision::Batch(batch) => {
+                    if self.append_ordinary(&[batch]) == 0 {
+                        self.append_atomic(batch);
+                    }
+                }
+            }
+        }
+    }
+
+    fn append_atomic(&mut self, batch: BatchHeader) {
+        let time = self.clock.reading().time;
+        let mut last = None;
+        let stamp = self.next_seq_and_age();
+        self.rules
+            .decide_atomic(batch, stamp, &self.deps.payloads, |entry| {
+                if let Some(earlier) = last.replace(entry) {
+                    self.slot.append(earlier.encode(time));
+                    count_entry(&mut self.counters, &earlier, drop);
+                }
+            });
+        self.append_decided(last.expect("every batch has an entry"));
+    }
+
+    fn append_entry(&mut self, entry: Entry) {
         self.has_new_counts = true;
         let entry = self
             .rules
             .decide_entry(entry, self.next_seq_and_age(), &self.deps.payloads);
+        self.append_decided(entry);
+    }
+
+    /// Writes an entry that the stream rules have decided on, with its verdict and its notice.
+    fn append_decided(&mut self, entry: Entry) {
         let words = entry.encode(self.clock.reading().time);
         if let Some((source, verdict)) = entry.verdict() {
             self.slot.append_with_verdicts(
@@ -1104,12 +1194,12 @@ impl ShardOutput for GoiWriter {
                 ..
             } => {}
             Entry::Gap { .. } | Entry::Ended { .. } => self.notice(SessionNotice::Event(entry)),
+            Entry::StreamChanged(change) if change.kind.may_remove() => {
+                self.slot
+                    .publish_last_removal(Some(change.stream), self.slot.head());
+            }
             _ => {}
         }
-    }
-
-    fn notice(&mut self, notice: SessionNotice) {
-        self.slot.notify(notice.encode(GlobalSeq(self.slot.head())));
     }
 }
 
@@ -1118,7 +1208,7 @@ impl ShardDecisionSink for GoiWriter {
         // If there is no room to record a step of the wall clock, there is also no room for an
         // entry that would get the outdated timestamp.
         let has_clock_stepped = !self.clock.follow(now);
-        if has_clock_stepped && self.room() > 0 {
+        if has_clock_stepped && self.free_entries() > 0 {
             let before = self.clock.accept_step(now);
             self.append_clock_entry(before, now.monotonic);
         }
@@ -1176,6 +1266,7 @@ impl GoiWriter {
             has_new_counts: false,
             refusal_counts: RefusalCounts::default(),
             decided: Vec::with_capacity(StreamRuleEnforcer::MAX_BATCHES),
+            queued: VecDeque::with_capacity(MAX_ROOM + deps.max_burst),
             deps,
         }
     }
@@ -1184,6 +1275,8 @@ impl GoiWriter {
     /// the log has streams.
     pub fn start(&mut self, policy: ServerPolicyForClients) {
         self.publish_counters();
+        let last_removal = self.rules.streams.last_removal();
+        self.slot.publish_last_removal(None, last_removal.0);
         self.slot.start(policy.encode());
     }
 
@@ -1290,7 +1383,7 @@ impl GoiWriter {
         let count = batches
             .iter()
             .take(StreamRuleEnforcer::MAX_BATCHES)
-            .take_while(|batch| batch.source().lane == lane)
+            .take_while(|it| it.source().lane == lane && !it.has_any_flag(BatchHeader::ATOMIC))
             .count();
         let seq_and_age = self.next_seq_and_age();
         let time = self.clock.reading().time;
@@ -1327,6 +1420,9 @@ impl GoiWriter {
     /// true if there were any. The counters are published first, so that a client that has an
     /// acknowledgement finds its batch counted.
     fn commit(&mut self) -> bool {
+        if !self.queued.is_empty() {
+            self.append_queued();
+        }
         if self.has_new_counts || self.counters[Counter::Keys] != self.rules.keys.live() {
             self.publish_counters();
         }
@@ -1336,7 +1432,7 @@ impl GoiWriter {
     fn publish_counters(&mut self) {
         self.has_new_counts = false;
         let streams = &self.rules.streams;
-        self.counters[Counter::Streams] = u64::from(streams.next_id().0 - 1);
+        self.counters[Counter::Streams] = streams.stream_count().into();
         self.counters[Counter::LogRecords] = streams.records();
         self.counters[Counter::Keys] = self.rules.keys.live();
         self.deps.counter_block.publish_counters(&self.counters);

@@ -17,15 +17,12 @@ use embarcadero_protocol::{
 };
 use embarcadero_sequencer::SequencerLimits;
 use embarcadero_shm::{Coherence, RegionGeometry};
-use value::{
-    AbsolutePath, BoundedCountSetting, CpuCoreList, FilePermissions, OptionalSetting, SettingType,
-    SizeInBytes,
-};
+use value::{AbsolutePath, BoundedCountSetting, CpuCoreList, FilePermissions, OptionalSetting};
 
 pub use cluster::ClusterSettings;
 pub use committee::CommitteeSettings;
 pub use process_limits::ProcessLimits;
-pub use value::{TopologyShape, TuningProfile};
+pub use value::{SettingType, SizeInBytes, TopologyShape, TuningProfile};
 
 /// A larger file is not a settings file.
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -120,6 +117,10 @@ settings! {
     "journal.retain_size" retain_size: OptionalSetting<SizeInBytes> = "off";
     /// A file is removed once all of its entries are this old.
     "journal.retain_age" retain_age: OptionalSetting<Duration> = "off";
+    /// The longest that removed records stay in the journal's files, counting only the time in which the server runs.
+    "cleaner.max_delay" max_cleaning_delay: Duration = "1d";
+    /// The cleaner's memory for the record keys of compacted streams. With less, compaction takes more passes.
+    "cleaner.memory" cleaner_memory: SizeInBytes = "128MiB";
     /// "poll" is plain system calls. "auto" is "uring" unless io_uring is blocked.
     "io.backend" io_backend: Option<IoBackend> = "auto";
     /// A PEM file of a broker's certificate and its chain. With one, brokers speak only TLS.
@@ -169,9 +170,11 @@ settings! {
     /// How long an idle anonymous session over TCP is kept. Its publisher may have died unnoticed.
     "sessions.anonymous_ttl" anonymous_ttl: Duration = "10m";
     /// Streams beside "default". "auto" is 1,048,576 or what fits.
-    "streams.max" max_streams: Option<BoundedCountSetting<1, { StreamId::MAX.0 }>> = "auto";
+    "streams.max" max_streams: Option<BoundedCountSetting<1, { StreamId::MAX_SLOT }>> = "auto";
     /// Members of all private streams together. "auto" is 4,194,304 or what fits.
     "streams.max_members" max_members: Option<BoundedCountSetting<1, { 1 << 26 }>> = "auto";
+    /// Ranges of erased records, in all streams together. A trim or a deletion frees those that it covers.
+    "streams.max_erased" max_erased_ranges: BoundedCountSetting<1, { 1 << 30 }> = "4194304";
     /// Named cursors. "auto" is 2,097,152, or less with little memory.
     "cursors.max" max_cursors: Option<BoundedCountSetting<1, { 1 << 28 }>> = "auto";
     /// Live idempotency keys. Beyond this, a batch with a new key is refused. "auto" is 16,777,216 or what fits.
@@ -358,6 +361,7 @@ impl ResolvedSettings {
             max_sessions: sizes.sessions,
             max_streams: sizes.streams,
             max_members: sizes.members,
+            max_erased_ranges: self.max_erased_ranges.0,
             max_keys: sizes.keys,
             key_ttl: self.key_ttl,
             lanes: 0,

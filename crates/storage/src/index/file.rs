@@ -13,6 +13,8 @@ const BLOCK_LEN: usize = 4096;
 const ROW_LEN: usize = 32;
 /// The space of a block's last row holds the checksum.
 const ROWS_PER_BLOCK: usize = BLOCK_LEN / ROW_LEN - 1;
+/// A row has its generation above this many bits of its offset.
+const OFFSET_BITS: u32 = 40;
 /// Bytes that are gathered before they are written.
 const WRITE_BUFFER_LEN: usize = 64 * BLOCK_LEN;
 
@@ -30,6 +32,9 @@ pub struct IndexRow {
     pub last_record: StreamSeq,
     /// The frame that has the batches.
     pub frame: SegmentFrameLocation,
+    /// The [generation](crate::journal::SegmentHeader::indexed_generation) that the frame's segment
+    /// had. If the segment has another now, only `entry` leads to the frame.
+    pub generation: u32,
 }
 
 impl IndexRow {
@@ -41,7 +46,7 @@ impl IndexRow {
             segment_and_stream,
             self.entry,
             self.last_record.0,
-            self.frame.offset,
+            u64::from(self.generation) << OFFSET_BITS | self.frame.offset,
         ]
         .map(u64::to_le_bytes)
     }
@@ -55,8 +60,9 @@ impl IndexRow {
             last_record: StreamSeq(last),
             frame: SegmentFrameLocation {
                 segment: segment_and_stream >> 32,
-                offset,
+                offset: offset & ((1 << OFFSET_BITS) - 1),
             },
+            generation: (offset >> OFFSET_BITS) as u32,
         }
     }
 }
@@ -70,6 +76,10 @@ pub struct IndexFileMeta {
     pub through: u64,
     /// The number of rows.
     pub rows: u64,
+    /// The rows describe the cleaned segments of this generation and earlier ones. The index's
+    /// manifest stores this in a list of its own.
+    #[serde(skip)]
+    pub generation: u32,
 }
 
 impl IndexFileMeta {
@@ -77,7 +87,11 @@ impl IndexFileMeta {
 
     /// The file's name.
     pub fn name(&self) -> String {
-        format!("{}{}-{}", Self::PREFIX, self.after + 1, self.through)
+        let name = format!("{}{}-{}", Self::PREFIX, self.after + 1, self.through);
+        match self.generation {
+            0 => name,
+            generation => format!("{name}-{generation}"),
+        }
     }
 
     /// The checksum also covers the file's range and the block's number, so that a misplaced block
@@ -204,11 +218,12 @@ pub struct IndexFileWriter {
 
 impl IndexFileWriter {
     /// Creates the file for the entries after `after`, up to and including `through`.
-    pub fn create(disk: &dyn Disk, after: u64, through: u64) -> Result<Self> {
+    pub fn create(disk: &dyn Disk, after: u64, through: u64, generation: u32) -> Result<Self> {
         let info = IndexFileMeta {
             after,
             through,
             rows: 0,
+            generation,
         };
         let path = disk.path(&info.name());
         let file = disk.open(&info.name(), true).map_err(write_failed(&path))?;

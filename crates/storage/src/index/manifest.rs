@@ -7,8 +7,9 @@ use super::file::{IndexFileMeta, IndexFileReader, IndexRow};
 use crate::journal::file_format::VersionedFileCodec;
 use crate::journal::{Disk, ReadOnlyJournal};
 
-/// The manifest's format version covers the index files too.
-const FORMAT: VersionedFileCodec = VersionedFileCodec::new(*b"EMBRCIDX");
+/// The manifest's format version covers the index files too. Version 2 added the files' generations,
+/// after the manifest's other fields.
+const FORMAT: VersionedFileCodec = VersionedFileCodec::new(*b"EMBRCIDX").with_versions(1, &[&[0]]);
 const SPARE: &str = "index.spare";
 
 /// Identifies the segment in which an index ends, and so ties the index to one journal.
@@ -36,18 +37,24 @@ impl IndexManifest {
     /// Returns `None` if there is no index, or if it is not the index of this journal, whose last
     /// durable entry is `durable`.
     pub fn read(journal: &ReadOnlyJournal, durable: u64) -> Result<Option<Self>> {
-        let fits = |index: &Self| {
-            index.end() <= durable
-                && journal
-                    .marker_of(index.anchor.segment)
-                    .is_ok_and(|marker| marker == index.anchor.marker)
+        let stored: Option<(Self, Vec<u32>)> = FORMAT.read(journal.disk(), Self::FILE)?;
+        let Some((mut index, generations)) = stored else {
+            return Ok(None);
         };
-        Ok(FORMAT.read(journal.disk(), Self::FILE)?.filter(fits))
+        for (file, generation) in index.files.iter_mut().zip(generations) {
+            file.generation = generation;
+        }
+        let IndexEndSegment { segment, marker } = index.anchor;
+        // The cleaner gives a segment a new marker.
+        let is_of_journal = segment < journal.manifest.cleaned_before
+            || journal.marker_of(segment).is_ok_and(|it| it == marker);
+        Ok((index.end() <= durable && is_of_journal).then_some(index))
     }
 
     /// Replaces the manifest's file, durably.
     pub fn write(&self, disk: &dyn Disk) -> Result<()> {
-        disk.replace(Self::FILE, SPARE, &FORMAT.encode(self))
+        let generations: Vec<_> = self.files.iter().map(|file| file.generation).collect();
+        disk.replace(Self::FILE, SPARE, &FORMAT.encode(&(self, generations)))
     }
 
     /// Removes every index file that is not among `kept`.

@@ -57,7 +57,9 @@ impl IndexMerge {
                 next_row: 1,
             });
         }
-        let output = IndexFileWriter::create(disk, files[0].after, files[files.len() - 1].through)?;
+        let generation = files.iter().map(|file| file.generation).min().unwrap_or(0);
+        let through = files[files.len() - 1].through;
+        let output = IndexFileWriter::create(disk, files[0].after, through, generation)?;
         Ok(Self {
             output,
             inputs,

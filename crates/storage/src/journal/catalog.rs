@@ -2,9 +2,12 @@
 //! change the manifest, from different threads.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use embarcadero_io::SharedMutex;
 use embarcadero_protocol::{Result, StreamId};
+use serde::{Deserialize, Serialize};
 
 use super::{
     Disk, DiskFile, JournalManifest, LogPosition, ReadOnlyJournal, SegmentFrameLocation,
@@ -20,6 +23,30 @@ pub struct SegmentListWriter {
     /// Set for a cluster's member, whose synced entries can still be removed until they are
     /// committed.
     committed: SharedMutex<Option<CommittedPrefix>>,
+    /// The cleaner wants the writer to end this segment. Relaxed, as it publishes no other data.
+    segment_to_seal: AtomicU64,
+    pub cleaning: SharedMutex<CleaningStatus>,
+    /// Held while the [file of removals](super::removal_file) is being written.
+    pub removal_file: SharedMutex<()>,
+}
+
+/// How a server's cleaner has answered the last request to clean.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct CleaningStatus {
+    /// The entry of the request.
+    pub answered: u64,
+    /// What the cleaner has had to leave, as a sum of the constants.
+    pub leftovers: u64,
+}
+
+impl CleaningStatus {
+    pub const DISK_FULL: u64 = 1;
+    pub const DAMAGED_SEGMENT: u64 = 2;
+    /// The causes for which the journal itself has not been cleaned.
+    pub const OBSTACLES: u64 = Self::DISK_FULL | Self::DAMAGED_SEGMENT;
+    /// The directory has files that a repair, a truncation or a start has set aside.
+    pub const FILES_SET_ASIDE: u64 = 4;
+    pub const FOLLOWER: u64 = 8;
 }
 
 /// The part of a cluster member's journal that will never be truncated.
@@ -41,11 +68,7 @@ impl SegmentListWriter {
                 let manifest = JournalManifest {
                     log_id,
                     first_segment: 1,
-                    last_segment: 0,
-                    durable: LogPosition::default(),
-                    is_closed: false,
-                    has_streams: false,
-                    committee_durable: None,
+                    ..JournalManifest::default()
                 };
                 manifest.write(&**disk)?;
                 manifest
@@ -58,6 +81,9 @@ impl SegmentListWriter {
             manifest: SharedMutex::new(manifest),
             durable,
             committed: SharedMutex::default(),
+            segment_to_seal: AtomicU64::new(0),
+            cleaning: SharedMutex::default(),
+            removal_file: SharedMutex::default(),
         };
         if is_new {
             catalog.add_segment(LogPosition::default())?;
@@ -148,6 +174,34 @@ impl SegmentListWriter {
             return Ok(());
         }
         self.update(|manifest| manifest.has_streams = true)
+    }
+
+    /// Must be called before the first entry is written that may remove records.
+    pub fn admit_removals(&self) -> Result<()> {
+        if self.manifest.lock().has_removals {
+            return Ok(());
+        }
+        self.update(|manifest| {
+            manifest.has_streams = true;
+            manifest.has_removals = true;
+        })
+    }
+
+    /// Asks the writer to start a new segment, unless it is beyond the segment `number` already.
+    pub fn request_seal(&self, number: u64) {
+        self.segment_to_seal.store(number, Relaxed);
+    }
+
+    pub(super) fn is_seal_requested(&self, number: u64) -> bool {
+        self.segment_to_seal.load(Relaxed) == number
+    }
+
+    /// Must be called before a cleaned segment takes the place of the segments that it has merged.
+    pub fn admit_cleaned(&self, header: &SegmentHeader) -> Result<()> {
+        self.update(|manifest| {
+            manifest.cleaned_before = manifest.cleaned_before.max(header.last_number + 1);
+            manifest.last_generation = header.generation;
+        })
     }
 
     /// Removes the segments before `first`, including any that a crash has left behind.

@@ -8,10 +8,11 @@ use embarcadero_protocol::{Entry, EntryWords, Error, ErrorCode, LogTimestamp, Re
 use nix::libc::{EINVAL, EROFS};
 
 use super::background_read::{BackgroundRead, BackgroundReadOptions};
+use super::segment_list::SegmentAbsence;
 use super::segment_reader::{
     FrameReadExtent, SegmentFrameEntry, SegmentFrameStart, SegmentReader, UnreadFrameEntries,
 };
-use super::{Disk, JournalManifest, LogPosition, SegmentHeader, damaged, segment_name, trimmed};
+use super::{Disk, JournalManifest, LogPosition, SegmentHeader, segment_name, trimmed};
 
 /// The segment and the file offset of a frame.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,32 +60,13 @@ impl ReadOnlyJournal {
         }
     }
 
-    /// Fails unless every segment's file exists.
-    pub fn require_segments(&self) -> Result<()> {
-        let found = JournalManifest::segments_in(&*self.disk)?;
-        for number in self.manifest.segments() {
-            if found.binary_search(&number).is_err() {
-                return Err(self.missing_segment_error(number));
-            }
-        }
-        Ok(())
+    pub(super) fn try_open_segment(&self, number: u64) -> Result<Option<SegmentReader>> {
+        SegmentReader::open(&*self.disk, self.manifest.log_id, number)
     }
 
     pub(super) fn open_segment(&self, number: u64) -> Result<SegmentReader> {
-        SegmentReader::open(&*self.disk, self.manifest.log_id, number)?
+        self.try_open_segment(number)?
             .ok_or_else(|| self.missing_segment_error(number))
-    }
-
-    /// The error for a segment that does not exist: `TRIMMED` if retention has removed it, and
-    /// otherwise `DAMAGED`.
-    pub fn missing_segment_error(&self, number: u64) -> Error {
-        match JournalManifest::read(&*self.disk) {
-            Ok(Some(manifest)) if manifest.first_segment > number => trimmed(),
-            _ => damaged(format!(
-                "{:?} is missing",
-                self.disk.path(&segment_name(number))
-            )),
-        }
     }
 
     /// The position at which a segment begins.
@@ -123,21 +105,54 @@ impl ReadOnlyJournal {
     /// that retention has kept. The search reads a few blocks for each doubling of the journal's
     /// size.
     pub fn seek(&self, is_early: impl Fn(&LogPosition) -> bool) -> Result<JournalCursor> {
-        let mut low = self.manifest.first_segment;
-        let mut high = self.manifest.last_segment + 1;
-        while high > low + 1 {
-            let middle = low.midpoint(high);
-            // The search passes over damaged segments, so they stop only readers that need them.
-            match (middle..high).find_map(|number| Some((number, self.start_of(number).ok()?))) {
-                Some((number, start)) if is_early(&start) => low = number,
-                _ => high = middle,
+        let mut number = self.find_segment(&is_early)?;
+        let mut segment = loop {
+            if let Some(segment) = self.try_open_segment(number)? {
+                break segment;
             }
-        }
-        let mut segment = self.open_segment(low)?;
+            match self.explain_absence(number) {
+                SegmentAbsence::MergedInto(earlier) => number = earlier,
+                _ => return Err(self.missing_segment_error(number)),
+            }
+        };
         Ok(self.cursor_at(segment.bisect(is_early)?, segment))
     }
 
-    /// A cursor whose next entry is the one after `seq`, or a hole that includes that entry. If
+    /// The last segment whose start `is_early`, or else the first segment.
+    fn find_segment(&self, is_early: impl Fn(&LogPosition) -> bool) -> Result<u64> {
+        let JournalManifest {
+            first_segment,
+            last_segment,
+            ..
+        } = self.manifest;
+        let first_whole = self.manifest.first_whole_segment();
+        // Only among the cleaned segments are many numbers unused, so only those are listed.
+        let mut cleaned = Vec::new();
+        if first_segment < first_whole && !self.start_of(first_whole).is_ok_and(|it| is_early(&it))
+        {
+            cleaned = JournalManifest::segments_in(&*self.disk)?;
+            cleaned.retain(|number| (first_segment + 1..first_whole).contains(number));
+            cleaned.insert(0, first_segment);
+        }
+        let number_at = |index: u64| match cleaned.get(index as usize) {
+            Some(&number) => number,
+            None => first_whole + index - cleaned.len() as u64,
+        };
+        let start_at = |index| Some(self.try_open_segment(number_at(index)).ok()??.header.start);
+        let mut low = 0;
+        let mut high = cleaned.len() as u64 + last_segment + 1 - first_whole;
+        while high > low + 1 {
+            let middle = low.midpoint(high);
+            // The search passes over damaged segments, so they stop only readers that need them.
+            match (middle..high).find_map(|index| Some((index, start_at(index)?))) {
+                Some((index, start)) if is_early(&start) => low = index,
+                _ => high = middle,
+            }
+        }
+        Ok(number_at(low))
+    }
+
+    /// A cursor whose next entry is the one after `seq`, or one that stands for it among others. If
     /// retention has removed the entry, the cursor is at the first entry that is kept.
     pub fn cursor_after(&self, seq: u64) -> Result<JournalCursor> {
         let mut cursor = self.seek(|start| start.seq <= seq)?;
@@ -150,6 +165,8 @@ impl ReadOnlyJournal {
             journal: self.clone(),
             segment,
             frame: frame.offset,
+            frame_start: frame.position,
+            has_payloads: false,
             next_frame: frame.offset,
             extent: FrameReadExtent::FrameAndAhead,
             background: None,
@@ -167,6 +184,9 @@ pub struct JournalCursor {
     segment: SegmentReader,
     /// The file offset of the frame that is loaded.
     frame: u64,
+    frame_start: LogPosition,
+    /// False if only the entries of that frame have been read.
+    has_payloads: bool,
     /// The file offset of the frame after it.
     next_frame: u64,
     extent: FrameReadExtent,
@@ -194,7 +214,14 @@ impl JournalCursor {
         }
     }
 
-    /// Makes the cursor read only entries. Its payloads must not be asked for afterwards.
+    /// The header of the segment of the entry that was returned last.
+    #[inline]
+    pub fn segment_header(&self) -> &SegmentHeader {
+        &self.segment.header
+    }
+
+    /// Makes the cursor read only entries. After this, only [`load_payload`](Self::load_payload)
+    /// gives a payload.
     pub fn without_payloads(self) -> Self {
         Self {
             extent: FrameReadExtent::EntriesOnly,
@@ -217,21 +244,26 @@ impl JournalCursor {
         background.is_some_and(|background| background.take_joined(&self.last, lines))
     }
 
-    /// Moves to the start of a frame, unless that is the loaded frame or the next one. After an
-    /// error the cursor is unusable.
-    pub fn jump(&mut self, location: SegmentFrameLocation) -> Result<()> {
+    /// Moves to the start of a frame, unless that is the loaded frame or the next one. Returns false,
+    /// and stays, if the cleaner has rewritten the segment since it had this
+    /// [`generation`](SegmentHeader::indexed_generation). After an error the cursor is unusable.
+    pub fn jump(&mut self, location: SegmentFrameLocation, generation: u32) -> Result<bool> {
         let SegmentFrameLocation { segment, offset } = location;
-        if segment == self.segment.header.number && (self.frame..=self.next_frame).contains(&offset)
-        {
-            return Ok(());
+        let is_wanted = |header: &SegmentHeader| {
+            header.number == segment && header.indexed_generation() == generation
+        };
+        if !is_wanted(&self.segment.header) {
+            let next = self.journal.try_open_segment(segment)?;
+            let Some(mut next) = next.filter(|next| is_wanted(&next.header)) else {
+                return Ok(false);
+            };
+            next.reuse_buffer_of(&mut self.segment);
+            self.segment = next;
+        } else if (self.frame..=self.next_frame).contains(&offset) {
+            return Ok(true);
         }
         if let Some(background) = &mut self.background {
             background.note_jump();
-        }
-        if segment != self.segment.header.number {
-            let mut next = self.journal.open_segment(segment)?;
-            next.reuse_buffer_of(&mut self.segment);
-            self.segment = next;
         }
         let frame = self
             .segment
@@ -242,7 +274,7 @@ impl JournalCursor {
         self.position = frame.start;
         self.unread = UnreadFrameEntries::default();
         self.extent = FrameReadExtent::FrameOnly;
-        Ok(())
+        Ok(true)
     }
 
     /// The next entry, which must exist.
@@ -258,8 +290,8 @@ impl JournalCursor {
         }
     }
 
-    /// Skips the entries up to `seq`, which must exist. Stops before a hole that extends past
-    /// `seq`.
+    /// Skips the entries up to `seq`, which must exist. Stops before an entry that stands for
+    /// numbers on both sides of `seq`.
     pub fn skip_to(&mut self, seq: u64) -> Result<()> {
         while self.position.seq < seq {
             match self.segment.next_entry(&mut self.unread.clone()) {
@@ -284,6 +316,16 @@ impl JournalCursor {
         self.segment
             .check_payload(&self.last, self.position.seq)
             .map(|()| self.payload())
+    }
+
+    /// Like [`checked_payload`](Self::checked_payload), for a cursor that reads only entries.
+    pub fn load_payload(&mut self) -> Result<&[u8]> {
+        if !self.has_payloads {
+            self.segment
+                .load_frame(self.frame, self.frame_start, FrameReadExtent::FrameOnly)?;
+            self.has_payloads = true;
+        }
+        self.checked_payload()
     }
 
     /// The last entry's payload, without checking it.
@@ -327,6 +369,8 @@ impl JournalCursor {
         };
         self.unread = UnreadFrameEntries::of(&frame);
         self.frame = frame.offset;
+        self.frame_start = frame.start;
+        self.has_payloads = self.extent != FrameReadExtent::EntriesOnly;
         self.next_frame = frame.end();
         if self.extent == FrameReadExtent::FrameOnly {
             self.extent = FrameReadExtent::FrameAndAhead;
@@ -337,7 +381,7 @@ impl JournalCursor {
     /// Continues in the next segment if that begins at the cursor's position. Otherwise returns
     /// whichever error explains the failure better: the next segment's or the frame's.
     fn open_next_segment(&mut self, frame_error: Error) -> Result<()> {
-        let number = self.segment.header.number;
+        let number = self.segment.header.last_number;
         let is_at_end_of_file = self.next_frame >= self.segment.size()?;
         match self.journal.open_segment(number + 1) {
             Ok(mut next) if next.header.start == self.position => {
@@ -349,6 +393,12 @@ impl JournalCursor {
             }
             Ok(_) => Err(frame_error),
             Err(segment_error) => {
+                if is_at_end_of_file
+                    && segment_error.code() == ErrorCode::Trimmed
+                    && let SegmentAbsence::MergedInto(_) = self.journal.explain_absence(number + 1)
+                {
+                    return self.continue_in_merged_segment();
+                }
                 let is_listed = number < self.journal.manifest.last_segment;
                 if is_at_end_of_file && (is_listed || segment_error.code() != ErrorCode::Damaged) {
                     Err(segment_error)
@@ -357,5 +407,25 @@ impl JournalCursor {
                 }
             }
         }
+    }
+
+    /// Finds the cursor's position again, because the cleaner has merged the next segment into the
+    /// one that the cursor has open. The position goes back if an [`Entry::Removed`] now spans it.
+    #[cold]
+    fn continue_in_merged_segment(&mut self) -> Result<()> {
+        let seq = self.position.seq;
+        let manifest = JournalManifest::read(self.journal.disk())?.ok_or_else(trimmed)?;
+        self.journal.manifest = JournalManifest {
+            log_id: self.journal.manifest.log_id,
+            ..manifest
+        };
+        let mut cursor = self.journal.seek(|start| start.seq <= seq)?;
+        if cursor.position.seq > seq {
+            return Err(trimmed());
+        }
+        cursor.extent = self.extent;
+        cursor.skip_to(seq)?;
+        *self = cursor;
+        Ok(())
     }
 }

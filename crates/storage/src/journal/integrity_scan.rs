@@ -14,6 +14,9 @@ pub enum IntegrityScanFinding<'a> {
     /// A segment begins, at the position `start` if that is known.
     SegmentStart {
         number: u64,
+        /// The number before the next segment's.
+        last_number: u64,
+        is_cleaned: bool,
         start: Option<LogPosition>,
     },
     Entry {
@@ -52,11 +55,12 @@ pub fn scan(
         position: None,
         visit,
     };
-    if !journal.manifest.is_trimmed() {
+    let mut number = journal.manifest.first_segment;
+    if number == 1 {
         scan.position = Some(LogPosition::default());
     }
-    for number in journal.manifest.segments() {
-        scan.scan_segment(number)?;
+    while number <= journal.manifest.last_segment {
+        number = scan.scan_segment(number)? + 1;
     }
     Ok(scan.position.unwrap_or_default())
 }
@@ -70,41 +74,55 @@ struct IntegrityScan<'a, Visit> {
 }
 
 impl<Visit: FnMut(IntegrityScanFinding) -> Result<()>> IntegrityScan<'_, Visit> {
-    fn scan_segment(&mut self, number: u64) -> Result<()> {
+    /// Returns the number before the next segment's.
+    fn scan_segment(&mut self, number: u64) -> Result<u64> {
         match self.journal.open_segment(number) {
             Ok(segment) => {
+                let last_number = segment.header.last_number;
                 let follows = self.skip_to(segment.header.start)?;
-                self.report_segment_start(number)?;
+                self.report_segment_start(number, last_number, segment.header.is_cleaned())?;
                 if !follows {
                     let damage = segment.damage_at(0, "it does not follow the segment before it");
                     (self.visit)(IntegrityScanFinding::Damage(damage))?;
                 }
-                self.scan_frames(segment)
+                self.scan_frames(segment)?;
+                Ok(last_number)
             }
             Err(damage) if damage.code() == ErrorCode::Damaged => {
+                let last_number = self.journal.number_after(number)? - 1;
                 let segment = open_without_header(self.journal, number)?;
                 if let Some(&start) = self.hints.segment_starts.get(&number) {
                     self.skip_to(start)?;
                 }
-                self.report_segment_start(number)?;
+                let is_cleaned = number < self.journal.manifest.cleaned_before;
+                self.report_segment_start(number, last_number, is_cleaned)?;
                 (self.visit)(IntegrityScanFinding::Damage(damage))?;
-                match segment {
-                    Some(segment) => self.scan_frames(segment),
-                    None => Ok(()),
+                if let Some(segment) = segment {
+                    self.scan_frames(segment)?;
                 }
+                Ok(last_number)
             }
             // A running server has removed the segment since the manifest was read.
             Err(error) if error.code() == ErrorCode::Trimmed => {
                 self.position = None;
-                Ok(())
+                Ok(self.journal.number_after(number)? - 1)
             }
             Err(error) => Err(error),
         }
     }
 
-    fn report_segment_start(&mut self, number: u64) -> Result<()> {
-        let start = self.position;
-        (self.visit)(IntegrityScanFinding::SegmentStart { number, start })
+    fn report_segment_start(
+        &mut self,
+        number: u64,
+        last_number: u64,
+        is_cleaned: bool,
+    ) -> Result<()> {
+        (self.visit)(IntegrityScanFinding::SegmentStart {
+            number,
+            last_number,
+            is_cleaned,
+            start: self.position,
+        })
     }
 
     /// Moves to `next`, and reports any entries in between as lost. Returns false, and stays, if

@@ -10,11 +10,12 @@ use super::file_format::VersionedFileCodec;
 use super::segment_format::segment_number;
 use super::{Disk, LogPosition, SegmentHeader, damaged, segment_name};
 
-/// Release 0.1 writes version 2. Version 3 added `committee_durable`.
-const FORMAT: VersionedFileCodec = VersionedFileCodec::new(*b"EMBRCMAN").with_versions(2, &[&[0]]);
+/// Release 0.1 writes version 2. Version 3 added `committee_durable` and the fields after it.
+const FORMAT: VersionedFileCodec =
+    VersionedFileCodec::new(*b"EMBRCMAN").with_versions(2, &[&[0; 4]]);
 
 /// The journal's segments, and how far they are known to reach.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct JournalManifest {
     /// The log's id.
     pub log_id: u128,
@@ -33,6 +34,13 @@ pub struct JournalManifest {
     /// cluster. The log may continue without the later entries. In any other journal this is `None`, and all that
     /// is on disk is durable.
     pub committee_durable: Option<u64>,
+    /// Whether any entry may have removed records, or given a stream settings. It implies
+    /// `has_streams`.
+    pub has_removals: bool,
+    /// The cleaner may have rewritten and merged the segments before this one. Zero if it has not.
+    pub cleaned_before: u64,
+    /// No segment has a higher [generation](SegmentHeader::generation).
+    pub last_generation: u32,
 }
 
 impl JournalManifest {
@@ -45,14 +53,34 @@ impl JournalManifest {
         scope == StreamScope::All || (scope == StreamScope::DEFAULT && !self.has_streams)
     }
 
-    /// The numbers of the journal's segments.
+    /// The range of the numbers of the journal's segments.
     pub fn segments(&self) -> RangeInclusive<u64> {
         self.first_segment..=self.last_segment
     }
 
-    /// Whether retention has removed the log's first entries.
-    pub fn is_trimmed(&self) -> bool {
-        self.first_segment > 1
+    /// Whether retention or the cleaner has removed entries, so that only a snapshot has their
+    /// effects.
+    pub fn lacks_history(&self) -> bool {
+        self.first_whole_segment() > 1
+    }
+
+    /// The segment from which on the journal has every entry.
+    pub fn first_whole_segment(&self) -> u64 {
+        self.first_segment.max(self.cleaned_before)
+    }
+
+    /// Sets the fields that describe the cleaner's work, from the headers of a directory's segments.
+    pub fn note_cleaned_segments(&mut self, disk: &dyn Disk) -> Result<()> {
+        for number in Self::segments_in(disk)? {
+            let file = disk.find(&segment_name(number))?;
+            if let Some(header) = file.and_then(|file| SegmentHeader::read(&*file))
+                && header.is_cleaned()
+            {
+                self.cleaned_before = self.cleaned_before.max(header.last_number + 1);
+                self.last_generation = self.last_generation.max(header.generation);
+            }
+        }
+        Ok(())
     }
 
     /// The directory's manifest, or `None` if the directory holds no journal.
@@ -78,6 +106,7 @@ impl JournalManifest {
     fn is_in_range(&self) -> bool {
         self.last_segment < LogPosition::LIMIT
             && (1..=self.last_segment.max(1)).contains(&self.first_segment)
+            && self.cleaned_before <= self.last_segment
             && self.durable.is_in_range()
     }
 
@@ -85,22 +114,23 @@ impl JournalManifest {
     pub fn reconstruct(disk: &dyn Disk) -> Result<Option<Self>> {
         let numbers = Self::segments_in(disk)?;
         let log_id = numbers.iter().rev().find_map(|&number| {
-            let mut bytes = [0; SegmentHeader::LEN as usize];
-            disk.open(&segment_name(number), false)
-                .and_then(|file| file.read(0, &mut bytes))
-                .ok()?;
-            let (header, _version) = SegmentHeader::decode(&bytes)?;
-            Some(header.log_id)
+            let file = disk.open(&segment_name(number), false).ok()?;
+            Some(SegmentHeader::read(&*file)?.log_id)
         });
-        Ok(log_id.map(|log_id| Self {
+        let Some(log_id) = log_id else {
+            return Ok(None);
+        };
+        let mut manifest = Self {
             log_id,
             first_segment: numbers[0],
             last_segment: numbers[numbers.len() - 1],
-            durable: LogPosition::default(),
-            is_closed: false,
             has_streams: true,
-            committee_durable: None,
-        }))
+            has_removals: true,
+            ..Self::default()
+        };
+        manifest.note_cleaned_segments(disk)?;
+        manifest.last_segment = manifest.last_segment.max(manifest.cleaned_before);
+        Ok(Some(manifest))
     }
 
     /// Replaces the file, durably.

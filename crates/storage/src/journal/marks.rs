@@ -2,7 +2,7 @@
 //!
 //! A mark is a frame without entries, whose payload the journal does not interpret. A cluster's
 //! member stores each Raft entry as the entry's frames and then a mark. Every other reader passes
-//! over marks. No marked group spans two segments.
+//! over marks. No marked group spans two segments, and a cleaned segment has no marks.
 
 use embarcadero_protocol::{EntryWords, Result};
 
@@ -25,7 +25,7 @@ impl ReadOnlyJournal {
         first_segment: u64,
         is_early: impl Fn(&[u8]) -> bool,
     ) -> Result<MarkedGroupCursor> {
-        let mut low = first_segment.max(self.manifest.first_segment);
+        let mut low = first_segment.max(self.manifest.first_whole_segment());
         let mut high = self.manifest.last_segment + 1;
         while high > low + 1 {
             let middle = low.midpoint(high);
@@ -78,7 +78,7 @@ impl ReadOnlyJournal {
             frame.offset = checked.header.end();
             frame.position = checked.end;
         }
-        if end.is_none() && self.start_of(number + 1)? != frame.position {
+        if end.is_none() && self.start_of(segment.header.last_number + 1)? != frame.position {
             return Err(segment.damage_at(frame.offset, "the file ends before the next begins"));
         }
         Ok(())

@@ -15,8 +15,13 @@ pub mod integrity_scan;
 mod manifest;
 #[cfg(feature = "write")]
 mod marks;
+#[cfg(feature = "write")]
+pub mod removal_file;
 mod segment_format;
+mod segment_list;
 mod segment_reader;
+#[cfg(feature = "write")]
+mod segment_rewriter;
 mod tail;
 mod timeline;
 #[cfg(feature = "write")]
@@ -28,7 +33,7 @@ mod writer;
 
 pub use background_read::BackgroundReadOptions;
 #[cfg(feature = "write")]
-pub use catalog::{CommittedPrefix, SegmentListWriter};
+pub use catalog::{CleaningStatus, CommittedPrefix, SegmentListWriter};
 pub use cursor::{JournalCursor, ReadOnlyJournal, SegmentFrameLocation};
 pub use directory::{Directory, DirectoryLock};
 pub use disk::{Disk, DiskFile, DiskSpace, ignore_disk_full, is_out_of_space, write_failed};
@@ -40,6 +45,8 @@ pub(crate) use segment_format::{ENTRY_LEN, read_words};
 pub use segment_format::{
     LogPosition, SegmentFrameHeader, SegmentHeader, segment_name, segment_number,
 };
+#[cfg(feature = "write")]
+pub use segment_rewriter::SegmentRewriter;
 pub use tail::JournalTail;
 pub use timeline::{ClockCorrection, IncarnationAndClockHistory, IncarnationAndClockIndex};
 #[cfg(feature = "write")]
@@ -70,6 +77,9 @@ pub const REWRITE_PLAN_FILE: &str = "graft";
 
 /// The file that makes a directory a cluster member's.
 pub const CLUSTER_FILE: &str = "cluster";
+
+/// The file in which the cleaner notes how far it has come.
+pub const CLEANER_FILE: &str = "cleaner";
 
 /// The error for a directory whose `region` file says that it has a journal, and that has none.
 pub fn journal_missing(disk: &dyn Disk) -> Error {

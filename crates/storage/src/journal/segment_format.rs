@@ -12,8 +12,12 @@
 use embarcadero_protocol::{Entry, EntryWords, LogTimestamp, crc32c};
 use serde::{Deserialize, Serialize};
 
+use super::DiskFile;
+
 /// The format version of segments, and of the entries and payloads in them.
 pub const VERSION: u64 = 1;
+/// The version of a segment that the cleaner has written.
+pub const CLEANED_VERSION: u64 = 2;
 const MAGIC: u64 = u64::from_le_bytes(*b"EMBRCSEG");
 const SUFFIX: &str = ".segment";
 
@@ -112,6 +116,10 @@ pub struct SegmentHeader {
     pub log_id: u128,
     /// Segments are numbered consecutively from 1.
     pub number: u64,
+    /// The same as `number`, or the last of the segments that the cleaner has merged into this one.
+    pub last_number: u64,
+    /// Zero unless the cleaner has written the segment. Each rewrite in a journal has a higher one.
+    pub generation: u32,
     /// The first word of each frame in the segment. The marker is random, so that no publisher can
     /// forge a frame inside a payload.
     pub marker: u64,
@@ -135,9 +143,30 @@ impl SegmentHeader {
         Ok(Self {
             log_id,
             number,
+            last_number: number,
+            generation: 0,
             marker,
             start,
         })
+    }
+
+    /// True if the segment may lack entries that a replay or another journal would need.
+    #[inline]
+    pub fn is_cleaned(&self) -> bool {
+        self.generation > 0
+    }
+
+    /// The low 24 bits of the generation, which are all that an index row has room for.
+    #[inline]
+    pub fn indexed_generation(&self) -> u32 {
+        self.generation & 0xFF_FFFF
+    }
+
+    /// The header of a segment's file, if that is intact.
+    pub fn read(file: &dyn DiskFile) -> Option<Self> {
+        let mut bytes = [0; Self::LEN as usize];
+        file.read(0, &mut bytes).ok()?;
+        Self::decode(&bytes).map(|(header, _version)| header)
     }
 
     /// The header's bytes, including their checksum.
@@ -145,12 +174,19 @@ impl SegmentHeader {
         let Self {
             log_id,
             number,
+            last_number,
+            generation,
             marker,
             start: LogPosition { seq, records, time },
         } = *self;
+        let version = if self.is_cleaned() {
+            CLEANED_VERSION
+        } else {
+            VERSION
+        };
         encode_with_checksum(&[
             MAGIC,
-            VERSION,
+            u64::from(generation) << 32 | version,
             log_id as u64,
             (log_id >> 64) as u64,
             number,
@@ -158,6 +194,7 @@ impl SegmentHeader {
             seq,
             records,
             time.0,
+            last_number - number,
         ])
     }
 
@@ -173,7 +210,7 @@ impl SegmentHeader {
             seq,
             records,
             time,
-            _,
+            merged,
         ] = decode_checked(bytes)?
         else {
             return None;
@@ -182,13 +219,17 @@ impl SegmentHeader {
         let time = LogTimestamp(time);
         let start = LogPosition { seq, records, time };
         // In an unknown version, these words may mean something else.
-        if version == VERSION && !start.is_in_range() {
+        let generation = (version >> 32) as u32;
+        let version = version & u64::from(u32::MAX);
+        if version <= CLEANED_VERSION && !(start.is_in_range() && number < LogPosition::LIMIT) {
             return None;
         }
         Some((
             Self {
                 log_id,
                 number,
+                last_number: number.saturating_add(merged & u64::from(u32::MAX)),
+                generation,
                 marker,
                 start,
             },

@@ -10,7 +10,7 @@ use embarcadero_protocol::{Entry, EntryWords, Error, Result, crc32c};
 use embarcadero_shm::crc::payload_crc;
 
 use super::file_format::require_version;
-use super::segment_format::{ENTRY_LEN, SegmentFrameHeader, VERSION, read_words};
+use super::segment_format::{CLEANED_VERSION, ENTRY_LEN, SegmentFrameHeader, VERSION, read_words};
 use super::{Disk, DiskFile, LogPosition, SegmentHeader, damaged_at, segment_name};
 
 /// Bytes read beyond a frame, so that small frames do not cost a system call each.
@@ -97,7 +97,7 @@ impl SegmentReader {
         let Some((header, version)) = header else {
             return Err(segment.damage_at(0, "the segment's header fails its checksum"));
         };
-        require_version(&segment.path, version, VERSION..=VERSION)?;
+        require_version(&segment.path, version, VERSION..=CLEANED_VERSION)?;
         if header.log_id != log_id || header.number != number {
             return Err(segment.damage_at(0, "the segment is another log's, or has been renamed"));
         }
@@ -111,6 +111,8 @@ impl SegmentReader {
         let header = SegmentHeader {
             log_id,
             number,
+            last_number: number,
+            generation: 0,
             marker: 0,
             start: LogPosition::default(),
         };

@@ -58,7 +58,7 @@ pub struct IncarnationAndClockIndex {
 }
 
 /// A log's incarnations and clock steps, from which the age of any entry can be computed.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct IncarnationAndClockHistory {
     /// The starts and the corrections.
     pub index: IncarnationAndClockIndex,
@@ -164,7 +164,7 @@ impl IncarnationAndClockHistory {
     /// Applies an entry of any kind.
     pub fn apply(&mut self, entry: &Entry, time: LogTimestamp) {
         self.seq += match *entry {
-            Entry::Hole { entries, .. } => entries,
+            Entry::Hole { entries, .. } | Entry::Removed { entries, .. } => entries,
             _ => 1,
         };
         let seq = self.seq;
@@ -202,6 +202,11 @@ impl IncarnationAndClockHistory {
                 },
             );
         }
+    }
+
+    /// The log's age at the last entry.
+    pub fn age(&self) -> LogAge {
+        self.clock.age
     }
 
     /// How long servers have run between a position and the last entry. The result is never more

@@ -25,6 +25,11 @@ pub enum PayloadCopyResult {
     Missing,
 }
 
+#[inline]
+fn payload_len(entry: &EntryWords) -> usize {
+    Entry::payload(entry).map_or(0, |(_, payload)| payload.len as usize)
+}
+
 /// The frames of one group commit. Their headers are written last, by [`seal`](Self::seal), once
 /// the group's segment and offset are known.
 #[derive(Default)]
@@ -99,20 +104,43 @@ impl GroupCommitBuffer {
     /// Adds a frame of at most about `room` bytes, and returns how many of the entries it took.
     /// That is at least one, unless the first payload is missing. `fill` is called with each entry
     /// and the space for its payload.
+    ///
+    /// The frame takes all the entries of an atomic batch, so that no torn write leaves a part.
     pub fn push_frame(
         &mut self,
         entries: &[EntryWords],
         room: usize,
-        mut fill: impl FnMut(&EntryWords, &mut [u8]) -> PayloadCopyResult,
+        fill: impl FnMut(&EntryWords, &mut [u8]) -> PayloadCopyResult,
     ) -> usize {
-        let payload_len =
-            |entry| Entry::payload(entry).map_or(0, |(_, payload)| payload.len as usize);
         let mut count = 0;
         let mut size = 0;
-        while count < entries.len() && size < FRAME_SIZE.min(room).max(1) {
+        while count < entries.len()
+            && (size < FRAME_SIZE.min(room).max(1) || Entry::is_continued(&entries[count - 1]))
+        {
             size += ENTRY_LEN + payload_len(&entries[count]);
             count += 1;
         }
+        self.push_frame_of_size(&entries[..count], size, fill)
+    }
+
+    /// Like [`push_frame`](Self::push_frame), with all of the entries, however large they are.
+    pub fn push_whole_frame(
+        &mut self,
+        entries: &[EntryWords],
+        fill: impl FnMut(&EntryWords, &mut [u8]) -> PayloadCopyResult,
+    ) -> usize {
+        let size = entries.iter().map(|it| ENTRY_LEN + payload_len(it)).sum();
+        self.push_frame_of_size(entries, size, fill)
+    }
+
+    /// `size` is the bytes of the entries and their payloads.
+    fn push_frame_of_size(
+        &mut self,
+        entries: &[EntryWords],
+        size: usize,
+        mut fill: impl FnMut(&EntryWords, &mut [u8]) -> PayloadCopyResult,
+    ) -> usize {
+        let count = entries.len();
         let start = self.end;
         let body = self.len + SegmentFrameHeader::LEN;
         self.reserve(body + size);

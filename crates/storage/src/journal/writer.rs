@@ -384,8 +384,13 @@ impl JournalWriter {
         self.header.start
     }
 
-    /// Starts a new segment unless a write is in progress, so that retention by age can remove the
-    /// entries of the current one.
+    /// True if the cleaner waits for the last segment to end.
+    pub fn is_seal_requested(&self) -> bool {
+        self.catalog.is_seal_requested(self.header.number)
+    }
+
+    /// Starts a new segment unless a write is in progress, so that retention or the cleaner can
+    /// remove entries of the current one.
     pub fn roll_if_idle(&mut self) -> Result<()> {
         match self.write_state {
             GroupCommitState::Idle(_) => self.roll(),

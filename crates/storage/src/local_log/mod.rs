@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use embarcadero_io::{HEALTH_CHECK_INTERVAL, MonotonicClock};
 use embarcadero_protocol::admin::{AdminCall, AdminReply, StreamListing};
 use embarcadero_protocol::status::Status;
-use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result, StreamDescription};
+use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result, StreamDescription, StreamId};
 use embarcadero_sequencer::streams::StreamTable;
 use embarcadero_shm::fork::ForkSafeMutex;
 use embarcadero_shm::{Region, WeakRegion};
@@ -32,6 +32,7 @@ use crate::history::region_file::RegionLocatorFile;
 use crate::journal::{
     CLUSTER_FILE, Directory, Disk, JournalManifest, JournalTail, ReadOnlyJournal,
 };
+use crate::summary::JournalUsage;
 
 /// How long a new client waits for a server that is starting.
 const START_TIMEOUT: Duration = Duration::from_secs(10);
@@ -56,6 +57,8 @@ pub struct LocalLog {
     last_region: ForkSafeMutex<WeakRegion>,
     /// Kept only while there is no server to ask about the streams.
     replayed_streams: ForkSafeMutex<Option<ReplayedStreams>>,
+    /// Kept only between the pages of a listing.
+    usage: ForkSafeMutex<Option<JournalUsage>>,
 }
 
 impl LocalLog {
@@ -88,6 +91,7 @@ impl LocalLog {
             lookup_timeout: ADMIN_TIMEOUT,
             last_region: ForkSafeMutex::default(),
             replayed_streams: ForkSafeMutex::default(),
+            usage: ForkSafeMutex::default(),
         }
     }
 
@@ -180,6 +184,51 @@ impl LocalLog {
     /// Makes an administrative call. The status is read from the region. Queries about streams,
     /// which readers need, are answered from the journal if no server answers.
     pub fn call(&self, call: &AdminCall) -> Result<AdminReply> {
+        let mut reply = self.call_without_usage(call)?;
+        if let AdminCall::Streams {
+            from,
+            with_usage: true,
+            ..
+        } = call
+            && let AdminReply::Streams(listing) = &mut reply
+        {
+            self.add_usage(listing, *from == StreamId::DEFAULT)?;
+        }
+        Ok(reply)
+    }
+
+    /// Adds what the streams have in this directory's journal. The journal is measured for the first
+    /// page of a listing, and the result is kept until the last.
+    fn add_usage(&self, listing: &mut StreamListing, is_first_page: bool) -> Result<()> {
+        let mut cache = self.usage.lock();
+        let usage = match cache.take() {
+            Some(usage) if !is_first_page => usage,
+            _ => self.measure_usage()?,
+        };
+        for row in &mut listing.streams {
+            usage.describe(row);
+        }
+        if listing.streams.len() == StreamListing::PAGE_ROWS as usize {
+            *cache = Some(usage);
+        }
+        Ok(())
+    }
+
+    fn measure_usage(&self) -> Result<JournalUsage> {
+        // The manifest is read second, so that it lists every segment with an entry up to `stored`.
+        let slot = self.find_region()?.map(|region| region.active_slot());
+        let stored = slot.map(|slot| slot.durable().min(slot.synced().unwrap_or(u64::MAX)));
+        let Some(journal) = ReadOnlyJournal::open(&self.disk)? else {
+            return Ok(JournalUsage::default());
+        };
+        let end = match stored {
+            Some(stored) => stored,
+            None => OfflineLog::inspect(&journal, &self.known_history)?.end,
+        };
+        JournalUsage::measure(&journal, end)
+    }
+
+    fn call_without_usage(&self, call: &AdminCall) -> Result<AdminReply> {
         if self.is_cluster_member() {
             match admin_socket::exchange(self.disk.location(), call, ADMIN_TIMEOUT, || false) {
                 Ok(reply) => return reply.into_result(),
@@ -201,9 +250,15 @@ impl LocalLog {
                 self.list_stored_streams(journal, true, |table| table.rows_named(name, actor))?
                     .require_access(name, actor)
             }),
-            AdminCall::Streams { from, count, actor } => self.look_up_streams(call, |journal| {
+            AdminCall::Streams {
+                from,
+                count,
+                actor,
+                erased_from,
+                ..
+            } => self.look_up_streams(call, |journal| {
                 self.list_stored_streams(journal, actor.is_some(), |table| {
-                    table.page(*from, *count, actor.as_deref())
+                    table.page(*from, *count, actor.as_deref(), *erased_from)
                 })
             }),
             _ => self.call_active_server(call, ADMIN_TIMEOUT),
@@ -327,7 +382,9 @@ impl LocalLog {
         }
 
         let mut cache = self.replayed_streams.lock();
-        let kept_after = journal.start_of(journal.manifest.first_segment)?.seq;
+        let kept_after = journal
+            .start_of(journal.manifest.first_whole_segment())?
+            .seq;
         let streams = match cache.take() {
             Some(streams) if streams.can_resume(identity, kept_after) => streams,
             _ => ReplayedStreams::load(journal, identity)?,

@@ -104,10 +104,11 @@ impl ReplayedStreams {
         through: u64,
         select: impl FnOnce(&StreamTable) -> Vec<StreamDescription>,
     ) -> StreamListing {
-        let mut rows = select(&self.streams);
+        let rows = select(&self.streams);
+        let as_of = GlobalSeq(self.position);
+        let mut listing = self.streams.listing(self.identity, as_of, rows);
         // A member's snapshot may be ahead of what is durable.
-        rows.retain(|row| row.created.0 <= through);
-        self.streams
-            .listing(self.identity, GlobalSeq(self.position), rows)
+        listing.hide_created_after(GlobalSeq(through));
+        listing
     }
 }

@@ -1,6 +1,6 @@
 //! How far each named client has got in each stream, and its checkpoints there.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use embarcadero_protocol::{
     BatchHeader, BatchPayload, Checkpoint, ClientIdentity, Entry, SessionEndCause, SessionId,
@@ -75,6 +75,17 @@ impl ClientProgressTable {
         Some((stream, progress, self.checkpoint(session, stream)))
     }
 
+    pub(super) fn row_count(&self) -> usize {
+        self.counts.len() + self.checkpoints.len()
+    }
+
+    pub(super) fn drop_streams(&mut self, deleted: &HashSet<StreamId>) {
+        self.counts
+            .retain(|(_, stream), _| !deleted.contains(stream));
+        self.checkpoints
+            .retain(|(_, stream), _| !deleted.contains(stream));
+    }
+
     /// Applies a committed batch whose first record is `first`.
     #[inline]
     pub(super) fn apply_batch(&mut self, batch: &BatchHeader, first: StreamSeq, payload: &[u8]) {
@@ -132,7 +143,7 @@ impl ClientProgressTable {
                 Some(bytes) => StreamId(u32::from_le_bytes(*bytes)),
                 None => StreamId::DEFAULT,
             };
-            if stream <= last_stream {
+            if stream.index() <= last_stream.index() {
                 let key = (session.index() as u32, stream);
                 self.checkpoints.insert(key, (owner, *checkpoint));
             }

@@ -4,9 +4,9 @@
 //! never moves again. Each owner that could have used it *inherits* its position, until that owner
 //! sets or deletes the cursor of that name, or an admin deletes the unowned cursor.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use embarcadero_protocol::{CursorOwner, NamedCursorId, StreamScope};
+use embarcadero_protocol::{CursorOwner, NamedCursorId, StreamId, StreamScope};
 use serde::{Deserialize, Serialize};
 
 use super::tokens::TokenStore;
@@ -100,6 +100,12 @@ impl SavedCursors {
     pub(super) fn delete(&mut self, key: &NamedCursorId) {
         self.supersede(key);
         self.owned.remove(key);
+    }
+
+    pub(super) fn drop_streams(&mut self, deleted: &HashSet<StreamId>) {
+        let is_kept = |scope| !matches!(scope, StreamScope::Stream(id) if deleted.contains(&id));
+        self.owned.retain(|key, _| is_kept(key.scope));
+        self.unowned.retain(|(_, scope), _| is_kept(*scope));
     }
 
     fn supersede(&mut self, key: &NamedCursorId) {

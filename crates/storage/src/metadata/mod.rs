@@ -5,14 +5,16 @@ mod client_progress;
 mod cursors;
 mod tokens;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use embarcadero_protocol::{
-    Checkpoint, Entry, EntryWords, MetadataRecord, StreamAdminChangeKind, StreamId, StreamScope,
+    Checkpoint, Entry, EntryWords, MetadataRecord, StreamAdminChange, StreamAdminChangeKind,
+    StreamId, StreamScope,
 };
 use embarcadero_sequencer::streams::StreamTable;
 use serde::{Deserialize, Serialize};
 
+use crate::journal::removal_file::RemovalEntries;
 use crate::journal::{IncarnationAndClockHistory, LogPosition};
 use tokens::TokenStoreV3;
 
@@ -20,11 +22,15 @@ pub use client_progress::{ClientProgressTable, ClientStreamProgress};
 pub use cursors::{SavedCursors, UnownedCursor};
 pub use tokens::{HighestTokenPrivilege, TokenStore};
 
+/// On average, a deletion pays for a scan of this many cursors and rows of progress.
+const ROWS_PER_DELETION: usize = 64;
+
 /// The metadata of a log, as the result of applying its entries in order.
 #[derive(Default, Serialize, Deserialize)]
 pub struct MetadataState {
     /// The records so far, in all streams.
     pub records: u64,
+    /// The highest slot that has had a stream.
     last_stream: StreamId,
     pub clients: ClientProgressTable,
     pub cursors: SavedCursors,
@@ -32,6 +38,17 @@ pub struct MetadataState {
     /// Also set once entries are lost, since a stream whose creation is lost becomes private.
     pub may_have_private_stream: bool,
     pub timeline: IncarnationAndClockHistory,
+    /// The last entry that has removed records or changed a stream's settings, or zero.
+    pub last_removal: u64,
+    /// The entry of the last request to clean, or zero.
+    pub clean_requested: u64,
+    /// The deletions, trims and erasures that the file `removals` does not have yet.
+    #[serde(skip)]
+    pub unsaved_removals: RemovalEntries,
+    /// The deleted streams whose cursors and clients' progress are still to be dropped. Both tables
+    /// must be scanned for that, so one scan serves many deletions.
+    #[serde(skip)]
+    deleted_streams: HashSet<StreamId>,
 }
 
 /// [`MetadataState`] as snapshots of version 3 store it.
@@ -91,6 +108,7 @@ impl MetadataStateV3 {
             tokens,
             may_have_private_stream: streams.has_private(),
             timeline,
+            ..MetadataState::default()
         }
     }
 }
@@ -113,7 +131,7 @@ impl MetadataState {
             && !self.may_have_private_stream
     }
 
-    /// The highest stream that the log has created.
+    /// The highest slot that has had a stream.
     pub fn last_stream(&self) -> StreamId {
         self.last_stream
     }
@@ -123,7 +141,7 @@ impl MetadataState {
     pub fn apply(&mut self, words: &EntryWords, payload: &[u8]) {
         match Entry::decode_committed(words) {
             Some((batch, first)) => {
-                self.last_stream = self.last_stream.max(batch.stream());
+                self.note_stream(batch.stream());
                 self.timeline.apply_batch(words);
                 self.clients.apply_batch(&batch, first, payload);
             }
@@ -145,11 +163,42 @@ impl MetadataState {
                 }
             }
             Entry::Hole { .. } => self.apply_lost_entries(),
-            Entry::StreamChanged(change) => {
-                self.last_stream = self.last_stream.max(change.stream);
-                self.may_have_private_stream |= change.kind == StreamAdminChangeKind::CreatePrivate;
-            }
+            Entry::StreamChanged(change) => self.apply_stream_change(change, words),
             _ => self.clients.apply(&entry, payload, self.last_stream),
+        }
+    }
+
+    #[inline]
+    fn note_stream(&mut self, stream: StreamId) {
+        self.last_stream = self.last_stream.max(StreamId(stream.index() as u32));
+    }
+
+    fn apply_stream_change(&mut self, change: StreamAdminChange, words: &EntryWords) {
+        let seq = self.timeline.last_entry();
+        self.note_stream(change.stream);
+        self.may_have_private_stream |= change.kind == StreamAdminChangeKind::CreatePrivate;
+        if change.kind.may_remove() {
+            self.last_removal = seq;
+        }
+        if change.kind.removes() {
+            self.unsaved_removals.insert(seq, *words);
+        }
+        if change.kind == StreamAdminChangeKind::Delete {
+            self.deleted_streams.insert(change.stream);
+            let rows = self.cursors.owned.len() + self.clients.row_count();
+            if self.deleted_streams.len() > rows / ROWS_PER_DELETION {
+                self.drop_deleted_streams();
+            }
+        }
+    }
+
+    /// Drops the cursors and the clients' progress in streams that have been deleted. Call this
+    /// before listing, counting or saving those.
+    pub fn drop_deleted_streams(&mut self) {
+        if !self.deleted_streams.is_empty() {
+            let deleted = std::mem::take(&mut self.deleted_streams);
+            self.cursors.drop_streams(&deleted);
+            self.clients.drop_streams(&deleted);
         }
     }
 
@@ -161,7 +210,7 @@ impl MetadataState {
     /// Whether a repair has given up the scope's stream. The next stream to get its number must not
     /// inherit its cursors.
     fn is_lost(&self, scope: StreamScope) -> bool {
-        matches!(scope, StreamScope::Stream(stream) if stream > self.last_stream)
+        matches!(scope, StreamScope::Stream(stream) if stream.index() > self.last_stream.index())
     }
 
     /// Applies the payload of a metadata entry.
@@ -182,6 +231,7 @@ impl MetadataState {
             MetadataRecord::CreateToken(token) => self.tokens.create(token),
             MetadataRecord::RevokeToken { name } => self.tokens.revoke(&name),
             MetadataRecord::ResumeToken { name } => self.tokens.resume(&name),
+            MetadataRecord::Clean => self.clean_requested = self.timeline.last_entry(),
             // The remaining kinds are in journals that release 0.1 wrote.
             MetadataRecord::SetDefaultCursor { name, position } => {
                 self.cursors

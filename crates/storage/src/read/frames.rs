@@ -1,10 +1,14 @@
 //! Encodes what a scan finds as the frames that a reader is sent. A broker writes them to a socket,
 //! and a local async reader keeps them in a buffer.
 
-use embarcadero_protocol::wire::{BrokerFrame, TrailingBytes, WireFrame};
+use embarcadero_protocol::wire::{BrokerFrame, MORE_OF_ENTRY, TrailingBytes, WireFrame};
 use embarcadero_protocol::{BatchHeader, ErrorCode, Result};
 
 use super::scan::{LogScan, ScanItem, ScanItemBody};
+
+/// The flags that a reader needs to parse a payload.
+const PAYLOAD_FLAGS: u8 =
+    BatchHeader::CHECKPOINT | BatchHeader::CONDITION_FLAGS | BatchHeader::ATTRIBUTES;
 
 /// Why [`fill`] has stopped.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -86,16 +90,15 @@ pub fn item_frame(scan: &LogScan, item: ScanItem) -> BrokerFrame<'_> {
             session: batch.session(),
             client_seq: batch.client_seq(),
             skip: skip as u32,
-            flags: batch.flags()
-                & (BatchHeader::CHECKPOINT
-                    | BatchHeader::CONDITION_FLAGS
-                    | BatchHeader::ATTRIBUTES),
+            flags: (batch.flags() & PAYLOAD_FLAGS)
+                | (u8::from(scan.has_more_of_entry()) * MORE_OF_ENTRY),
             position,
             crc: batch.payload().crc,
             stream: scan.stream_name(&batch),
             payload: TrailingBytes(scan.payload()),
         },
         ScanItemBody::Event(session, kind) => {
+            let name = scan.event_name(session, kind).unwrap_or_default();
             let (kind, first, last) = kind.encode();
             BrokerFrame::Event {
                 entry: item.global_seq,
@@ -104,7 +107,7 @@ pub fn item_frame(scan: &LogScan, item: ScanItem) -> BrokerFrame<'_> {
                 kind,
                 first,
                 last,
-                client: scan.client_name(session).unwrap_or_default(),
+                name,
             }
         }
     }

@@ -141,7 +141,7 @@ impl IndexSeek {
         };
         let target = match rows.next_row(position)? {
             Some(row) => {
-                cursor.jump(&rows.index.journal, row.frame, row.entry)?;
+                cursor.jump(&rows.index.journal, &row)?;
                 row.entry
             }
             // A row names the last batch of a frame, so one after `end` may stand for earlier ones.

@@ -18,13 +18,15 @@ use embarcadero_shm::{
 };
 
 use crate::history::region_file::RegionLocatorFile;
+use crate::index::IndexRow;
 use crate::journal::{
-    self, BackgroundReadOptions, Disk, JournalCursor, JournalManifest, LogPosition,
-    ReadOnlyJournal, SegmentFrameLocation,
+    self, BackgroundReadOptions, Disk, JournalCursor, JournalManifest, LogPosition, ReadOnlyJournal,
 };
 
 /// The most entries that are copied out of the GOI, and validated, at once.
 const GOI_CHUNK_ENTRIES: usize = 256;
+/// Reading this many entries takes less time than bisecting the journal.
+const MAX_ENTRIES_IN_PLACE_OF_SEEK: u64 = 64;
 
 /// Reads the entries of one member slot's GOI, in order.
 pub struct GoiCursor {
@@ -335,28 +337,53 @@ impl LogCursor {
         Ok(position)
     }
 
-    /// Moves forward to `frame`, which holds the entry `wanted`. The cursor never moves back, even
-    /// if the frame starts before the current position.
-    pub(super) fn jump(
-        &mut self,
-        journal: &ReadOnlyJournal,
-        frame: SegmentFrameLocation,
-        wanted: u64,
-    ) -> Result<()> {
+    /// Moves forward to the frame of an index row. The cursor never moves back, even if the frame
+    /// starts before the current position.
+    pub(super) fn jump(&mut self, journal: &ReadOnlyJournal, row: &IndexRow) -> Result<()> {
+        // The cleaner never splits a frame, so the frame that has the row's entry now also has what
+        // is left of the row's other batches.
+        let seek = || journal.seek(|start| start.seq < row.entry).map(Box::new);
         let mut cursor = match std::mem::replace(&mut self.source, LogCursorSource::Undecided) {
             LogCursorSource::Journal(cursor) => cursor,
-            _ => Box::new(journal.cursor_at_segment(frame.segment)?),
+            _ => journal
+                .cursor_at_segment(row.frame.segment)
+                .map(Box::new)
+                .or_else(|_| seek())?,
         };
-        cursor.jump(frame)?;
-        if cursor.position().seq >= wanted {
-            return Err(journal::damaged(format!(
-                "the index does not lead to entry {wanted}"
-            )));
+        let is_near = row.entry < cursor.position().seq + MAX_ENTRIES_IN_PLACE_OF_SEEK
+            && cursor.position().seq <= self.position;
+        if !cursor.jump(row.frame, row.generation)? && !is_near {
+            cursor = seek()?;
+        }
+        if cursor.position().seq >= row.entry {
+            let why = format!("the index does not lead to entry {}", row.entry);
+            return Err(journal::damaged(why));
         }
         cursor.skip_to(self.position)?;
-        self.position = cursor.position().seq;
+        self.position = self.position.max(cursor.position().seq);
         self.source = LogCursorSource::Journal(cursor);
         Ok(())
+    }
+
+    /// True if the entry that was last returned came from a segment that the cleaner has rewritten.
+    #[inline]
+    pub fn is_in_cleaned_segment(&self) -> bool {
+        matches!(&self.source, LogCursorSource::Journal(it) if it.segment_header().is_cleaned())
+    }
+
+    /// The last entry that is durable at this moment. In a log without a journal, every committed
+    /// entry counts as durable.
+    pub fn durable_now(&self) -> u64 {
+        match &self.region {
+            Some(region) if self.has_journal() => region.slot.durable(),
+            Some(region) => region.slot.committed(),
+            None => self.durable,
+        }
+    }
+
+    /// True if the entry `seq` may yet be lost in a crash, and may also become durable.
+    pub fn is_pending(&self, seq: u64) -> bool {
+        self.region.is_some() && seq > self.durable_now()
     }
 
     /// True if the entry that was last returned came from the GOI.

@@ -8,7 +8,9 @@
 mod dispatcher;
 pub mod frames;
 mod index_seek;
+mod last_records;
 pub mod log_cursor;
+mod partial_batch;
 mod record_count;
 mod replay_sources;
 mod routes;

@@ -4,7 +4,7 @@ use embarcadero_protocol::{Entry, ErrorCode, Result, StreamId, StreamScope};
 
 use super::index_seek::IndexSeek;
 use super::log_cursor::LogCursor;
-use super::stream_cache::StreamMetaCache;
+use super::stream_cache::{StreamMetaCache, stream_deleted};
 
 /// The number of a scope's records up to some entry.
 #[derive(Clone, Copy)]
@@ -56,6 +56,9 @@ pub fn count_by_journal(
                 records += u64::from(batch.records());
             }
             Some(Entry::Hole { records: lost, .. }) => records += lost,
+            Some(Entry::Removed { .. } | Entry::Expired { .. }) => {
+                records = cursor.records_in_journal().unwrap_or(records);
+            }
             Some(_) => {}
             None => return Ok(None),
         }
@@ -72,8 +75,9 @@ pub fn count_after_jump(cursor: &LogCursor) -> Result<Option<u64>> {
 }
 
 /// Counts the reader's one stream's records up to the entry `through`. The stream's next batch
-/// gives the count. If there is no next batch, the count is the stream's total. Returns `None` if
-/// the count cannot be found yet.
+/// gives the count, which so takes in any later records that the cleaner has removed before that
+/// batch. If there is no next batch, the count is the stream's total. Returns `None` if the count
+/// cannot be found yet.
 pub fn count_in_stream(
     cursor: &LogCursor,
     streams: &mut StreamMetaCache,
@@ -84,6 +88,9 @@ pub fn count_in_stream(
     else {
         return Ok(None);
     };
+    if listing.streams[0].deleted || listing.streams[0].id != stream {
+        return Err(stream_deleted());
+    }
     let mut count = RecordCount::exactly(listing.streams[0].last_seq.0);
     let mut index_seek = IndexSeek::default();
     let mut cursor = cursor.fork();

@@ -5,6 +5,7 @@ use embarcadero_shm::Region;
 
 use super::GoiCursor;
 use super::log_cursor::{LogCursor, LogCursorError};
+use crate::journal::trimmed;
 use crate::replay::{ReplayEntry, ReplaySource};
 
 /// Yields the committed entries of a lone server's region that its journal does not have yet. The
@@ -71,7 +72,7 @@ impl ReplaySource for RegionReplaySource<'_> {
 }
 
 /// Reads from the region, and from the journal whatever the region has overwritten. Fails with
-/// `TRIMMED` if retention has removed the next entry.
+/// `TRIMMED` if retention or the cleaner may have removed the next entry.
 impl ReplaySource for LogCursor {
     #[inline]
     fn last_seq(&self) -> u64 {
@@ -121,6 +122,9 @@ fn load_next(
     let Some((entry, time)) = cursor.advance()? else {
         return Ok(None);
     };
+    if cursor.is_in_cleaned_segment() {
+        return Err(LogCursorError::Journal(trimmed()));
+    }
     let mut has_payload = false;
     // A journal's payloads are read from disk with their entries, so they count against the
     // replay's budget even if the target does not need them.

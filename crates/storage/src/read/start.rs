@@ -8,15 +8,13 @@ use embarcadero_protocol::{
     Counter, Entry, Error, ErrorCode, Result, StreamId, StreamScope, StreamSeq,
 };
 
-use super::index_seek::{self, IndexSeek};
+use super::index_seek;
+use super::last_records::{count_back, kept_positions};
 use super::log_cursor::{LogCursor, ReaderRegionView};
 use super::record_count::{self, RecordCount};
 use super::stream_cache::StreamMetaCache;
 use super::time_bound::SinceTimeBoundary;
 use crate::journal::LogPosition;
-
-/// The most records that one pass looks through for the start of [`ReadStart::Last`].
-const MAX_WINDOW_RECORDS: u64 = 1 << 20;
 
 /// The help for a start that has been overwritten in a log without a journal.
 pub const NO_JOURNAL_HELP: &str = "with the journal off, the log keeps at most one lane's worth of \
@@ -45,12 +43,18 @@ pub struct ReadStartSearch<'a> {
     pub last_position: u64,
     /// True if the reader wants events, which may lie before the batch of its first record.
     pub wants_events: bool,
+    /// The last record that a trim has removed from the reader's one stream, or zero.
+    pub trimmed_through: u64,
 }
 
 impl ReadStartSearch<'_> {
     /// Moves the cursor to the start, or shortly before it. Returns `None` if the start cannot be
     /// found yet.
     pub fn run(&mut self) -> Result<Option<ScanRecordProgress>> {
+        if matches!(self.start, ReadStart::Record(it) if (1..=self.trimmed_through).contains(&it.0))
+        {
+            return Err(trimmed("record", self.trimmed_through + 1));
+        }
         if !self.cursor.has_journal() {
             return self.search_region();
         }
@@ -86,91 +90,18 @@ impl ReadStartSearch<'_> {
             .map(Some)
     }
 
-    /// Returns the position of the first of the last `count` records that the actor may read, or
-    /// `None` if that cannot be told yet.
-    ///
-    /// Entries can only be read forwards, so the search reads ever longer windows of the log, from
-    /// the end backwards.
-    fn first_of_last(&mut self, count: u64) -> Result<Option<u64>> {
-        let scope = self.streams.scope;
-        let Some(records) = record_count::count_by_journal(self.cursor, scope, self.end)? else {
-            return Ok(None);
-        };
-        let records = records.min(self.last_position);
-        // Anyone may read the default stream, so its records need no check.
-        let is_public = self
-            .cursor
-            .journal()?
-            .manifest
-            .is_all_in(StreamScope::DEFAULT)
-            && self.streams.selection.is_none();
-        if count == 0 || count >= records || is_public {
-            return Ok(Some(records.saturating_sub(count) + 1));
-        }
-        let mut cursor = self.cursor.fork();
-        let mut window_end = LogPosition {
-            seq: self.end,
-            records,
-            ..LogPosition::default()
-        };
-        let mut window_len = count.min(MAX_WINDOW_RECORDS);
-        let mut missing = count;
-        loop {
-            let window_start =
-                cursor.seek(|position| position.records + window_len <= window_end.records)?;
-            if window_start.records >= window_end.records {
-                // The journal has kept nothing before the previous window.
-                return Ok(Some(window_start.records + 1));
-            }
-            let mut readable = Vec::new();
-            let mut next = window_start.records + 1;
-            let mut index_seek = self.streams.selection.is_some().then(IndexSeek::default);
-            while cursor.position() < window_end.seq && next <= window_end.records {
-                if let Some(index_seek) = &mut index_seek
-                    && index_seek.skip_ahead(&mut cursor, self.streams)
-                {
-                    let Some(passed) = record_count::count_after_jump(&cursor)? else {
-                        return Ok(None);
-                    };
-                    next = passed + 1;
-                    continue;
-                }
-                let (len, is_readable) = match cursor.advance_with_fallback()? {
-                    Some(Entry::Committed { batch, .. }) => {
-                        match self.streams.is_wanted(batch.stream(), &cursor)? {
-                            Some(is_readable) => (batch.records().into(), is_readable),
-                            None => return Ok(None),
-                        }
-                    }
-                    Some(Entry::Hole { records, .. }) => (records, true),
-                    Some(_) => continue,
-                    None => return Ok(None),
-                };
-                if is_readable {
-                    readable.push(next..(next + len).min(window_end.records + 1));
-                }
-                next += len;
-            }
-            for positions in readable.into_iter().rev() {
-                let len = positions.end - positions.start;
-                if len >= missing {
-                    return Ok(Some(positions.end - missing));
-                }
-                missing -= len;
-            }
-            window_end = window_start;
-            window_len = (2 * window_len).min(MAX_WINDOW_RECORDS);
-        }
-    }
-
     /// Finds the start in one stream of a journal that has several.
     fn search_index(&mut self, stream: StreamId) -> Result<Option<ScanRecordProgress>> {
         let first_wanted = match self.start {
             ReadStart::Record(record) => record.0,
             ReadStart::Last(count) => match self.count_in_stream(stream, self.end)? {
-                Some(total) => total.records.min(self.last_position).saturating_sub(count) + 1,
+                Some(total) => match self.first_of_last_in_stream(stream, total.records, count)? {
+                    Some(record) => record,
+                    None => return Ok(None),
+                },
                 None => return Ok(None),
             },
+            ReadStart::FirstKept if self.trimmed_through > 0 => self.trimmed_through + 1,
             _ => 0,
         };
         let found = match self.start {
@@ -317,6 +248,7 @@ impl ReadStartSearch<'_> {
                 && scope.includes(batch.stream())
             {
                 let records = u64::from(batch.records());
+                let first_in_stream = first;
                 let first = next_record.map_or(first.0, |next| next - records);
                 if !lanes[batch.source().lane.index()].is_retained(batch.payload().offset) {
                     next_record = Some(first + records);
@@ -328,7 +260,6 @@ impl ReadStartSearch<'_> {
                     && position <= self.last_entry
                     && first <= self.last_position
                 {
-                    let records = records.min((self.last_position - first).saturating_add(1));
                     // A reader of one stream is told later if its actor is not a member.
                     let may_read = match scope {
                         StreamScope::Stream(_) => Some(true),
@@ -336,8 +267,19 @@ impl ReadStartSearch<'_> {
                     };
                     match may_read {
                         Some(true) => {
-                            progress.first_wanted = first + records.saturating_sub(missing);
-                            missing = missing.saturating_sub(records);
+                            let check = self.streams.check_removals(
+                                &batch,
+                                first_in_stream,
+                                position,
+                                self.cursor,
+                            )?;
+                            let Some(runs) = check.into_runs(&batch) else {
+                                return Ok(None);
+                            };
+                            let kept = kept_positions(&runs, first, self.last_position);
+                            if let Some(oldest) = count_back(kept, &mut missing) {
+                                progress.first_wanted = oldest;
+                            }
                         }
                         Some(false) => {}
                         None => return Ok(None),
@@ -380,6 +322,6 @@ fn is_before(start: ReadStart, time_bound: SinceTimeBoundary, position: &LogPosi
 pub fn trimmed(unit: &str, first_kept: u64) -> Error {
     let message = format!("the first {unit} that is still kept is {first_kept}");
     Error::new(ErrorCode::Trimmed, message)
-        .with_help("retention has removed the older ones")
+        .with_help("a trim or retention has removed the older ones")
         .with_number(first_kept)
 }

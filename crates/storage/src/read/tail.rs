@@ -101,11 +101,15 @@ impl TailReader {
             }
             let item = self.scan.next_item_where(|entry, before| {
                 let audience = match entry {
-                    StreamEntry::Batch { batch, stream_name } => {
+                    StreamEntry::Batch {
+                        batch,
+                        stream_name,
+                        may_be_partial,
+                    } => {
                         if !has_subscribers(batch.stream(), stream_name) {
                             return false;
                         }
-                        if batch.payload().len <= MAX_SHARED_PAYLOAD {
+                        if batch.payload().len <= MAX_SHARED_PAYLOAD && !may_be_partial {
                             return true;
                         }
                         EntryAudience::Stream {
@@ -113,6 +117,11 @@ impl TailReader {
                             name: stream_name.into(),
                         }
                     }
+                    // Only the readers that have named the stream need this entry.
+                    StreamEntry::Removal { stream } => EntryAudience::Stream {
+                        stream,
+                        name: String::new(),
+                    },
                     StreamEntry::MemberChange { stream, actor } => EntryAudience::MemberChange {
                         stream,
                         actor: str::from_utf8(actor).unwrap_or_default().into(),

@@ -61,6 +61,23 @@ impl ReplicatedChunkBuilder {
             .extend_from_slice(words.map(u64::to_le_bytes).as_flattened());
     }
 
+    /// True if the last entry is a part of an atomic batch, and not its last. No chunk may end
+    /// there.
+    #[inline]
+    pub fn is_within_batch(&self) -> bool {
+        let last = self.entries.last_chunk::<ENTRY_LEN>();
+        last.is_some_and(|last| Entry::is_continued(&read_words(last)))
+    }
+
+    /// Drops the entries of an atomic batch whose last part has not been added.
+    pub fn drop_partial_batch(&mut self) {
+        while self.is_within_batch() {
+            let last = self.entries.split_off(self.entries.len() - ENTRY_LEN);
+            let len = Entry::payload(&read_words(&last)).map_or(0, |(_, it)| it.len as usize);
+            self.payloads.truncate(self.payloads.len() - len);
+        }
+    }
+
     /// The number of entries so far.
     pub fn count(&self) -> u32 {
         (self.entries.len() / ENTRY_LEN) as u32
@@ -131,6 +148,9 @@ impl<'a> ReplicatedEntryChunk<'a> {
                     return None;
                 }
             }
+        }
+        if entries.last().is_some_and(Entry::is_continued) {
+            return None;
         }
         Some(Self { entries, payloads })
     }

@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 use crate::index::IndexManifest;
 use crate::journal::file_format::VersionedFileCodec;
 use crate::journal::{
-    Disk, IncarnationAndClockIndex, JournalManifest, LogPosition, REWRITE_PLAN_FILE, SegmentHeader,
-    segment_name, write_failed,
+    CLEANER_FILE, Disk, IncarnationAndClockIndex, JournalManifest, LogPosition, REWRITE_PLAN_FILE,
+    SegmentHeader, removal_file, segment_name, write_failed,
 };
 
 const FORMAT: VersionedFileCodec = VersionedFileCodec::new(*b"EMBRCGFT");
@@ -88,8 +88,10 @@ impl JournalRewritePlan {
         for name in &self.obsolete_files {
             disk.discard(name)?;
         }
-        // Both describe the old entries, and the server rebuilds them.
+        // These describe the old entries, and the server rebuilds them.
         disk.discard(IndexManifest::FILE)?;
+        disk.discard(CLEANER_FILE)?;
+        disk.discard(removal_file::FILE)?;
         disk.discard(IncarnationAndClockIndex::FILE)
     }
 
@@ -99,7 +101,7 @@ impl JournalRewritePlan {
         let committee_durable = old
             .and_then(|old| old.committee_durable)
             .map(|seq| seq.min(planned.durable.seq));
-        let manifest = JournalManifest {
+        let mut manifest = JournalManifest {
             log_id: planned.log_id,
             first_segment: planned.first_segment,
             last_segment: planned.last_segment,
@@ -107,7 +109,16 @@ impl JournalRewritePlan {
             is_closed: planned.is_closed,
             has_streams: planned.has_streams,
             committee_durable,
+            has_removals: planned.has_streams,
+            ..JournalManifest::default()
         };
+        // An old segment may have a number that a merged segment of the new journal covers.
+        let any_cleaned = JournalManifest {
+            cleaned_before: planned.last_segment,
+            ..manifest
+        };
+        any_cleaned.remove_leftovers(disk)?;
+        manifest.note_cleaned_segments(disk)?;
         manifest.write(disk)
     }
 }

@@ -44,6 +44,7 @@ pub struct SnapshotSender {
     /// The oldest segment that has been opened. Segments are sent newest first, so retention can
     /// only shorten the transfer.
     first_segment: u64,
+    snapshot_segment: u64,
     /// Set if the transfer goes on past the snapshot, up to this location.
     end: Option<SegmentFrameLocation>,
     /// The name and contents of the file that is being sent, and the offset of its next chunk.
@@ -82,6 +83,7 @@ impl SnapshotSender {
             journal,
             key_files,
             first_segment: header.segment,
+            snapshot_segment: header.segment,
             end: None,
             name: snapshot::FILES[0].into(),
             contents: SnapshotTransferFile::InMemory(bytes),
@@ -143,19 +145,21 @@ impl SnapshotSender {
     /// Returns false if there are no more files.
     fn open_next_file(&mut self) -> Result<bool> {
         while let Some(name) = self.key_files.pop() {
-            if self.open_file(name, u64::MAX)? {
+            // The server may have removed the file meanwhile.
+            if let Some(file) = self.journal.disk().find(&name)? {
+                self.begin_file(name, file, u64::MAX);
                 return Ok(true);
             }
         }
-        if self.first_segment <= self.journal.manifest.first_segment {
+        let previous = self
+            .journal
+            .open_for_copy_before(self.first_segment, self.snapshot_segment)?;
+        let Some((number, file)) = previous else {
             return Ok(false);
-        }
-        let number = self.first_segment - 1;
+        };
         let end = self.end.filter(|end| end.segment == number);
         let end_offset = end.map(|end| end.offset);
-        if !self.open_file(segment_name(number), end_offset.unwrap_or(u64::MAX))? {
-            return Ok(false);
-        }
+        self.begin_file(segment_name(number), file, end_offset.unwrap_or(u64::MAX));
         if self.end.is_some() {
             self.journal.check_segment(number, end_offset)?;
         }
@@ -163,15 +167,10 @@ impl SnapshotSender {
         Ok(true)
     }
 
-    /// Returns false if the server has removed the file meanwhile.
-    fn open_file(&mut self, name: String, max_len: u64) -> Result<bool> {
-        let Some(file) = self.journal.disk().find(&name)? else {
-            return Ok(false);
-        };
+    fn begin_file(&mut self, name: String, file: Arc<dyn DiskFile>, max_len: u64) {
         self.name = name;
         self.contents = SnapshotTransferFile::OnDisk { file, max_len };
         self.offset = 0;
-        Ok(true)
     }
 }
 
@@ -242,12 +241,17 @@ impl SnapshotReceiver {
             files: &[],
         });
         let received = incoming_files(disk)?;
-        let mut needed = (first_segment..extension.last_segment)
-            .map(segment_name)
-            .chain(key_files.iter().flat_map(IdempotencyKeyFileMeta::names));
+        let mut needed = key_files.iter().flat_map(IdempotencyKeyFileMeta::names);
+        let mut next_segment = first_segment;
+        while next_segment < extension.last_segment {
+            let file = disk.find(&incoming_name(&segment_name(next_segment)))?;
+            let header = SegmentHeader::read(&*file.ok_or_else(incomplete)?);
+            next_segment = header.map_or(0, |it| it.last_number).max(next_segment) + 1;
+        }
         if header.log_id != log_id
             || !(1..=header.segment).contains(&first_segment)
             || extension.last_segment < header.segment
+            || next_segment != extension.last_segment
             || !needed.all(|name| received.contains(&name))
         {
             return Err(incomplete());

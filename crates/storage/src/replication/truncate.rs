@@ -38,7 +38,7 @@ pub fn truncate(
         && let Some((first_cut, start)) = first_segment_to_cut(journal, last_shared)
     {
         let later_snapshots = snapshots_unusable_before(journal, first_cut);
-        if !old.is_trimmed() || later_snapshots.len() < snapshot::FILES.len() {
+        if !old.lacks_history() || later_snapshots.len() < snapshot::FILES.len() {
             plan.manifest.first_segment = old.first_segment;
             plan.manifest.last_segment = first_cut;
             plan.manifest.durable = start;

@@ -147,12 +147,22 @@ impl Snapshot {
         }
         Ok(bytes.len() as u64)
     }
+
+    /// Overwrites the spare file, which has an earlier snapshot, and so the names of streams that
+    /// may have been deleted since.
+    pub fn overwrite_spare(disk: &dyn Disk) -> Result<()> {
+        let Some(spare) = disk.read(SPARE)? else {
+            return Ok(());
+        };
+        let zeros = vec![0; spare.len()];
+        disk.with_reserve(0, &mut || disk.write(SPARE, &zeros).map(drop))
+    }
 }
 
 /// The error for a trimmed journal that has no usable copy of its snapshot.
 pub fn no_usable_snapshot(disk: &dyn Disk) -> Error {
     damaged(format!(
-        "{:?} has no usable snapshot, and retention has removed the entries that could rebuild one",
+        "{:?} has no usable snapshot, and retention or the cleaner has removed the entries that could rebuild one",
         disk.location()
     ))
 }

@@ -125,7 +125,7 @@ pub fn read_streams(journal: &ReadOnlyJournal) -> Result<StreamTableAtEntry> {
             _ => {}
         }
     }
-    if journal.manifest.is_trimmed() {
+    if journal.manifest.lacks_history() {
         return Err(damaged(format!(
             "{:?} has no usable snapshot of its streams",
             journal.disk().location()

@@ -26,7 +26,7 @@ pub(super) fn add_past_tokens(metadata: &mut MetadataState, journal: &ReadOnlyJo
     if search.is_complete() {
         return;
     }
-    if journal.manifest.is_trimmed() {
+    if journal.manifest.lacks_history() {
         search.highest_privilege = HighestTokenPrivilege::Admin;
     }
     if let Err(error) = search.scan(journal, end) {
@@ -53,12 +53,10 @@ impl TokenCreationSearch {
         !self.wants_actors && self.highest_privilege == HighestTokenPrivilege::Admin
     }
 
-    /// One cursor passes over the entries without reading payloads. A second cursor fetches the few
-    /// payloads that may create a token.
+    /// Reads only the few payloads that may create a token.
     fn scan(&mut self, journal: &ReadOnlyJournal, end: u64) -> Result<()> {
         let first_segment = journal.manifest.first_segment;
         let mut entries = journal.cursor_at_segment(first_segment)?.without_payloads();
-        let mut payloads = journal.cursor_at_segment(first_segment)?;
         while entries.position().seq < end && !self.is_complete() {
             let (entry, _) = entries.advance()?;
             let seq = entries.position().seq;
@@ -68,9 +66,7 @@ impl TokenCreationSearch {
                     self.highest_privilege = HighestTokenPrivilege::Admin;
                 }
                 Entry::Metadata { payload, .. } if payload.len >= SHORTEST_CREATION => {
-                    payloads.jump(entries.frame_location())?;
-                    payloads.skip_to(seq)?;
-                    let record = MetadataRecord::decode(payloads.checked_payload()?);
+                    let record = MetadataRecord::decode(entries.load_payload()?);
                     if let Some(MetadataRecord::CreateToken(token)) = record {
                         self.highest_privilege.raise_to_that_of(&token);
                         self.actors.insert(token.actor());

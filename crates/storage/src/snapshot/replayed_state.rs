@@ -88,7 +88,7 @@ impl ReplayedState {
         limits: SequencerLimits,
         shards: usize,
     ) -> Result<Self> {
-        if journal.manifest.is_trimmed() {
+        if journal.manifest.lacks_history() {
             return Err(no_usable_snapshot(journal.disk()));
         }
         let empty = Snapshot::empty(journal.manifest.log_id, 1, LogPosition::default());
@@ -132,7 +132,9 @@ impl ReplayedState {
         let mut replayed = Self::from_newest_snapshot(journal, limits, shards)?;
         match replayed.load_key_files(journal.disk()) {
             Ok(()) => replayed.catch_up(end, pause)?,
-            Err(error) if error.code() == ErrorCode::Damaged && !journal.manifest.is_trimmed() => {
+            Err(error)
+                if error.code() == ErrorCode::Damaged && !journal.manifest.lacks_history() =>
+            {
                 tracing::warn!("rebuilding the snapshots: {error}");
                 replayed = Self::from_start_of_log(journal, limits, shards)?;
                 replayed.catch_up(end, pause)?;
@@ -217,6 +219,7 @@ impl ReplayedState {
             metadata: &mut self.metadata,
         };
         replay(&mut source, &mut target, u64::MAX, usize::MAX)?;
+        self.metadata.drop_deleted_streams();
         self.write_full_key_files(journal.disk())?;
         self.key_files
             .retain(|key_file| key_file.last > self.state.expired_keys);

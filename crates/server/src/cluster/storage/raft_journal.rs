@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use embarcadero_protocol::{Entry, Error, Result, StreamId, crc32c};
+use embarcadero_protocol::{Entry, EntryWords, Error, Result, StreamId, crc32c};
 use embarcadero_storage::journal::{
     Disk, DiskFile, JournalTail, JournalWriteBackend, JournalWriter, ReadOnlyJournal,
     SegmentListWriter, damaged, journal_missing, write_failed,
@@ -31,6 +31,7 @@ pub struct RaftJournal {
     writing: Option<u64>,
     synced: Option<u64>,
     has_admitted_streams: bool,
+    has_admitted_removals: bool,
 }
 
 impl RaftJournal {
@@ -87,6 +88,7 @@ impl RaftJournal {
             writing: last,
             synced: last,
             has_admitted_streams: false,
+            has_admitted_removals: false,
         };
         Ok((journal, term_ends))
     }
@@ -111,6 +113,10 @@ impl RaftJournal {
             {
                 self.files.catalog.admit_stream(stream)?;
                 self.has_admitted_streams = true;
+            }
+            if !self.has_admitted_removals && chunk.entries.iter().any(may_remove) {
+                self.files.catalog.admit_removals()?;
+                self.has_admitted_removals = true;
             }
             chunk.append_to(&mut self.writer);
         }
@@ -173,11 +179,16 @@ fn read_synced_index(disk: &dyn Disk) -> Result<Option<u64>> {
 }
 
 /// The stream that an entry creates or adds to, unless that is the default stream.
-fn other_stream(words: embarcadero_protocol::EntryWords) -> Option<StreamId> {
+fn other_stream(words: EntryWords) -> Option<StreamId> {
     let stream = match Entry::decode(words)?.0 {
         Entry::Committed { batch, .. } => batch.stream(),
         Entry::StreamChanged(change) => change.stream,
         _ => return None,
     };
     (stream != StreamId::DEFAULT).then_some(stream)
+}
+
+fn may_remove(words: &EntryWords) -> bool {
+    Entry::decode_committed(words).is_none()
+        && matches!(Entry::decode(*words), Some((Entry::StreamChanged(it), _)) if it.kind.may_remove())
 }

@@ -4,18 +4,23 @@
 //! revocations in the entries that the reader passes. So the reader returns a record only if its
 //! actor has been a member since the record was appended.
 
+mod removals;
+
 use std::sync::Arc;
 
 use embarcadero_protocol::admin::{AdminCall, AdminReply, StreamListing, unexpected_reply};
 use embarcadero_protocol::{
     ActorName, Error, ErrorCode, RegionIdentity, Result, StreamAdminChange, StreamAdminChangeKind,
-    StreamId, StreamScope,
+    StreamId, StreamScope, StreamSeq,
 };
 
 use super::log_cursor::LogCursor;
 use super::selection::StreamSelection;
 use crate::local_log::LocalLog;
 use crate::local_log::stream_meta::StreamMeta;
+use removals::RemovalCache;
+
+pub use removals::{RemovalCheck, stream_deleted};
 
 const PAGE_ROWS: usize = StreamListing::PAGE_ROWS as usize;
 
@@ -45,7 +50,7 @@ impl StreamMetaPage {
 
     /// True if the page could miss a grant or a revocation when the reader skips to `position`.
     fn is_stale_at(&self, position: u64) -> bool {
-        self.as_of < position && self.meta.iter().any(|meta| meta.is_private)
+        self.as_of < position && self.meta.iter().any(|it| it.is_private && !it.is_deleted)
     }
 }
 
@@ -77,6 +82,7 @@ pub struct StreamMetaCache {
     /// `durable_seq` at the first query. An older answer comes from the journal of a member that is
     /// behind, and is not used.
     min_as_of: Option<u64>,
+    removals: RemovalCache,
 }
 
 impl StreamMetaCache {
@@ -102,6 +108,7 @@ impl StreamMetaCache {
             pages: Vec::new(),
             stale_answer_at: None,
             min_as_of: None,
+            removals: RemovalCache::default(),
         }
     }
 
@@ -119,6 +126,7 @@ impl StreamMetaCache {
         self.pages = Vec::new();
         self.stale_answer_at = None;
         self.min_as_of = None;
+        self.removals = RemovalCache::default();
     }
 
     /// Drops the pages that may be stale now that the reader has skipped entries up to `position`.
@@ -137,6 +145,18 @@ impl StreamMetaCache {
         count: u32,
         is_usable: impl FnOnce(&StreamListing) -> bool,
     ) -> Result<Option<StreamListing>> {
+        self.query_with_erasures(cursor, from, count, None, is_usable)
+    }
+
+    /// With `erased_from`, the first row lists its erased records, whatever the actor's rights are.
+    fn query_with_erasures(
+        &mut self,
+        cursor: &LogCursor,
+        from: StreamId,
+        count: u32,
+        erased_from: Option<StreamSeq>,
+        is_usable: impl FnOnce(&StreamListing) -> bool,
+    ) -> Result<Option<StreamListing>> {
         let watermarks = DiskWatermarks {
             durable: cursor.durable(),
             stored: cursor.stored(),
@@ -151,7 +171,9 @@ impl StreamMetaCache {
         let call = AdminCall::Streams {
             from,
             count,
-            actor: self.actor.clone(),
+            actor: self.actor.clone().filter(|_| erased_from.is_none()),
+            erased_from,
+            with_usage: false,
         };
         let AdminReply::Streams(listing) = self.log.call(&call)? else {
             return Err(unexpected_reply());
@@ -160,7 +182,9 @@ impl StreamMetaCache {
         if listing.log != self.identity.log {
             return Err(crate::local_log::log_replaced());
         }
-        if is_current && self.scope != StreamScope::All && listing.streams.is_empty() {
+        let first_row = listing.streams.first();
+        let is_unknown = first_row.is_none_or(|row| row.id.generation() < from.generation());
+        if is_current && self.scope != StreamScope::All && is_unknown {
             let message = format!("there is no stream number {}", from.0);
             return Err(Error::new(ErrorCode::UnknownStream, message));
         }
@@ -183,25 +207,32 @@ impl StreamMetaCache {
         }
     }
 
-    /// Returns a stream's page and its row, if the stream is cached.
+    /// Returns a stream's page and its row, if the stream, or a later one in its slot, is cached.
     #[inline]
     fn get(&self, stream: StreamId) -> Option<(&StreamMetaPage, usize)> {
         let (index, row) = self.page_and_row(stream);
         let page = self.pages.get(index)?.as_ref()?;
-        (row < page.meta.len()).then_some((page, row))
+        (page.meta.get(row)?.id.generation() >= stream.generation()).then_some((page, row))
     }
 
     /// Returns whether the actor may read `stream` at the cursor's position, or `None` if that is
-    /// not known yet. The stream must be in the reader's scope.
+    /// not known yet. Nobody may read a deleted stream. The stream must be in the reader's scope.
     #[inline]
     pub fn may_read(&mut self, stream: StreamId, cursor: &LogCursor) -> Result<Option<bool>> {
         if stream == StreamId::DEFAULT {
             return Ok(Some(true));
         }
         if self.get(stream).is_none() {
-            self.fetch_page(stream, cursor)?;
+            self.fetch_page(stream, cursor, 0)?;
         }
-        Ok(self.get(stream).map(|(page, row)| page.is_allowed(row)))
+        let Some((page, row)) = self.get(stream) else {
+            return Ok(None);
+        };
+        let meta = &page.meta[row];
+        if meta.is_deletion_of(stream) {
+            return Ok((!cursor.is_pending(meta.last_removal)).then_some(false));
+        }
+        Ok(Some(page.is_allowed(row)))
     }
 
     /// Like [`may_read`](Self::may_read), but also false for a stream that is not selected.
@@ -262,34 +293,30 @@ impl StreamMetaCache {
         Ok(None)
     }
 
-    /// Asks the server for the page of `stream`. Leaves the cache as it is if no usable answer
-    /// comes.
+    /// Asks the server for the page of `stream`, as of the entry `min_as_of` or a later one. Leaves
+    /// the cache as it is if no usable answer comes.
     #[cold]
-    fn fetch_page(&mut self, stream: StreamId, cursor: &LogCursor) -> Result<()> {
+    fn fetch_page(&mut self, stream: StreamId, cursor: &LogCursor, min_as_of: u64) -> Result<()> {
         let (index, row) = self.page_and_row(stream);
-        let first = StreamId(stream.0 - row as u32);
-        let count = match self.scope {
-            StreamScope::Stream(_) => 1,
-            _ => StreamListing::PAGE_ROWS,
+        let (first, count) = match self.scope {
+            StreamScope::Stream(_) => (stream, 1),
+            _ => (
+                StreamId((index * PAGE_ROWS) as u32),
+                StreamListing::PAGE_ROWS,
+            ),
         };
         let is_usable = |listing: &StreamListing| {
-            row < listing.streams.len()
+            let found = listing.streams.get(row);
+            found.is_some_and(|found| found.id.generation() >= stream.generation())
+                && listing.as_of.0 >= min_as_of
                 && (listing.as_of.0 >= cursor.position()
-                    || listing.streams.iter().all(|stream| !stream.private))
+                    || listing.streams.iter().all(|it| !it.private || it.deleted))
         };
         let Some(listing) = self.query(cursor, first, count, is_usable)? else {
             return Ok(());
         };
 
-        let mut meta: Arc<[StreamMeta]> = listing
-            .streams
-            .iter()
-            .map(|stream| StreamMeta {
-                name: stream.name.as_str().into(),
-                is_private: stream.private,
-                created: stream.created.0,
-            })
-            .collect();
+        let mut meta: Arc<[StreamMeta]> = listing.streams.iter().map(StreamMeta::of).collect();
         if self.scope == StreamScope::All {
             meta = self.log.stream_meta.intern(first, meta);
         }
@@ -308,15 +335,28 @@ impl StreamMetaCache {
         Ok(())
     }
 
-    /// Fails if the actor of a reader of one stream may not read that stream. Returns false if that
-    /// is not known yet.
+    /// Fails if the stream of a reader of one stream has been deleted, or if the actor may not read
+    /// it. Returns false if that is not known yet.
     pub fn check_membership(&mut self, cursor: &LogCursor) -> Result<bool> {
         let StreamScope::Stream(stream) = self.scope else {
             return Ok(true);
         };
+        if self.removals.has_passed_deletion {
+            return Err(stream_deleted());
+        }
+        if stream != StreamId::DEFAULT && self.current_meta(stream, cursor)?.is_none() {
+            return Ok(false);
+        }
         match self.may_read(stream, cursor)? {
             Some(true) => Ok(true),
             None => Ok(false),
+            Some(false)
+                if self
+                    .meta(stream)
+                    .is_some_and(|it| it.is_deletion_of(stream)) =>
+            {
+                Err(stream_deleted())
+            }
             Some(false) => {
                 // Anyone can ask for a stream by its id, so the error must not reveal the name.
                 let message = format!(
@@ -332,10 +372,16 @@ impl StreamMetaCache {
     /// Applies the change in the entry that the cursor has just returned. Returns true if the
     /// change may affect the actor's rights.
     pub fn apply_change(&mut self, change: StreamAdminChange, cursor: &mut LogCursor) -> bool {
+        if change.kind == StreamAdminChangeKind::Delete
+            && self.scope == StreamScope::Stream(change.stream)
+        {
+            self.removals.has_passed_deletion = true;
+            return true;
+        }
         let Some(actor) = self.actor.as_deref() else {
             return false;
         };
-        if change.kind.creates()
+        if !change.kind.changes_members()
             || actor == ActorName::ANONYMOUS
             || !self.scope.includes(change.stream)
             || self
@@ -372,6 +418,12 @@ impl StreamMetaCache {
     /// True if a stream that [`may_read`](Self::may_read) has just allowed has members.
     pub fn is_private(&self, stream: StreamId) -> bool {
         self.meta(stream).is_some_and(|meta| meta.is_private)
+    }
+
+    /// True if the cache has a stream, and the actor could read it when the cache last knew.
+    pub fn was_allowed(&self, stream: StreamId) -> bool {
+        let cached = self.get(stream);
+        cached.is_some_and(|(page, row)| page.meta[row].id == stream && page.is_allowed(row))
     }
 
     /// Returns the entry that created a stream that [`may_read`](Self::may_read) has just allowed.

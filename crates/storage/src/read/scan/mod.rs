@@ -1,7 +1,10 @@
 //! [`LogScan`] picks the batches and events that one reader asked for out of a [`LogCursor`].
 //!
-//! The path of a batch is [`LogScan::next_item`], then `examine`. The second half of the file
-//! handles an entry that cannot be read: the scan finds another way to the entry, waits, or fails.
+//! The path of a batch is [`LogScan::next_item`], then `examine`. The child modules handle
+//! removed records, and an entry that cannot be read.
+
+mod recovery;
+mod removals;
 
 use std::collections::HashMap;
 use std::time::{Duration, SystemTime};
@@ -11,20 +14,21 @@ use embarcadero_protocol::records::DelimitedRecords;
 use embarcadero_protocol::wire::{NO_END, ReadBound, ReadStart};
 use embarcadero_protocol::{
     BatchHeader, BatchPayload, ClientIdentity, Entry, Error, ErrorCode, EventKind, GlobalSeq,
-    LogTimestamp, MonotonicTime, RegionIdentity, Result, SessionEndCause, SessionId, StreamId,
-    StreamScope, StreamSeq,
+    LogTimestamp, MonotonicTime, RegionIdentity, Result, SessionEndCause, SessionId,
+    StreamAdminChangeKind, StreamId, StreamScope, StreamSeq,
 };
 use embarcadero_shm::crc::payload_crc;
 use embarcadero_shm::{ReaderLease, ReaderPin, Region};
 
 use super::index_seek::IndexSeek;
 use super::log_cursor::{LogCursor, LogCursorError};
-use super::record_count::{self, RecordCount};
+use super::record_count;
 use super::selection::{SelectionChange, StreamSelection};
-use super::start::{self, ReadStartSearch, ScanRecordProgress};
+use super::start::{ReadStartSearch, ScanRecordProgress};
 use super::stream_cache::StreamMetaCache;
 use super::time_bound::SinceTimeBoundary;
 use crate::local_log::LocalLog;
+use removals::{KeptRecords, PartialDelivery};
 
 /// How long a new reader waits for the entries that are already ordered to reach the disk.
 pub const INITIAL_SYNC_WAIT: Duration = Duration::from_secs(1);
@@ -54,7 +58,7 @@ pub struct ReadQuery {
     pub durable: bool,
     /// True to make publishers wait rather than overwrite what the reader has yet to read.
     pub reliable: bool,
-    /// True to return gaps, invalidations and bans as well as batches.
+    /// True to return gaps, invalidations, bans and removals as well as batches.
     pub events: bool,
 }
 
@@ -78,6 +82,7 @@ pub enum ScanItemBody {
         /// The number of leading records that lie before the reader's start.
         skip: u64,
     },
+    /// [`LogScan::event_name`] has the name of the event's client or stream.
     Event(SessionId, EventKind),
 }
 
@@ -95,7 +100,11 @@ pub enum StreamEntry<'a> {
     Batch {
         batch: &'a BatchHeader,
         stream_name: &'a str,
+        /// False if every record of the batch is known to be kept.
+        may_be_partial: bool,
     },
+    /// The stream's deletion, or what is left of a batch that has expired.
+    Removal { stream: StreamId },
     /// A grant or a revocation. The actor is empty if it is not known.
     MemberChange { stream: StreamId, actor: &'a [u8] },
 }
@@ -139,7 +148,16 @@ enum ReadFault {
     StartOverwritten {
         first_kept: StreamSeq,
     },
-    /// The scan does not know yet whether the actor may read the batch, or the batch's position.
+    /// A trim has removed a record that the reader of one stream wants, and those up to `through`.
+    Trimmed {
+        through: u64,
+    },
+    /// The same, but found from an [`Entry::Expired`].
+    Expired {
+        through: u64,
+    },
+    /// The scan does not know yet whether the actor may read the batch, which of its records are
+    /// kept, or its position.
     NotKnownYet,
     /// Asking the server about the batch's stream failed.
     StreamLookup(Error),
@@ -180,6 +198,11 @@ pub struct LogScan {
     progress: Option<ScanRecordProgress>,
     /// The last entry that the program has been given, or been told is damaged. Zero if none.
     last_delivered: u64,
+    has_delivered_record: bool,
+    /// Set while the last item is a run of a batch that has lost some records.
+    partial: Option<Box<PartialDelivery>>,
+    /// The stream of the last event, if that was a removal.
+    removal_stream_name: String,
     /// The last entry that the start or the record positions were computed from.
     position_basis: u64,
     /// The last entry to read. Until the start has been found, this is [`ReadQuery::end`].
@@ -227,6 +250,9 @@ impl LogScan {
             time_bound: SinceTimeBoundary::NONE,
             progress: None,
             last_delivered: 0,
+            has_delivered_record: false,
+            partial: None,
+            removal_stream_name: String::new(),
             position_basis: 0,
             end: query.end,
             bound: query.bound,
@@ -270,6 +296,7 @@ impl LogScan {
             && let Some(progress) = &mut self.progress
         {
             progress.next = 0;
+            self.partial = None;
         }
         if self.end != NO_END {
             self.end = self.end.min(survivor);
@@ -302,6 +329,11 @@ impl LogScan {
         &mut self,
         mut wants: impl FnMut(StreamEntry, ScanPlace) -> bool,
     ) -> Result<Option<ScanItem>> {
+        if self.partial.is_some()
+            && let Some(item) = self.next_run()
+        {
+            return Ok(Some(item));
+        }
         while !self.is_at_end() {
             let Some(mut progress) = self.progress else {
                 if self.find_start()? {
@@ -340,6 +372,9 @@ impl LogScan {
                         }
                         Ok(None) => {
                             self.progress = Some(progress);
+                            if self.partial.is_some() {
+                                return Ok(self.next_run());
+                            }
                             continue;
                         }
                         Err(fault) => fault,
@@ -378,19 +413,24 @@ impl LogScan {
         } = item.body
             && !fits(batch.payload().len as usize)
         {
-            self.cursor.go_to(item.global_seq.0 - 1);
+            if let Some(partial) = &mut self.partial {
+                partial.batch.put_back_run();
+            } else {
+                self.cursor.go_to(item.global_seq.0 - 1);
+                self.end = end.unwrap_or(self.end);
+            }
             if let Some(progress) = &mut self.progress {
                 progress.next = position.0;
             }
             self.last_delivered = last_delivered;
-            self.end = end.unwrap_or(self.end);
             return Ok(None);
         }
         Ok(Some(item))
     }
 
     /// Moves `progress` past the entry that the cursor has just returned. If the reader wants the
-    /// entry, loads and checks its payload, and returns the item.
+    /// entry, loads and checks its payload, and returns the item. For a batch that has lost some
+    /// records, this sets `partial` instead.
     #[inline]
     fn examine(
         &mut self,
@@ -416,34 +456,7 @@ impl LogScan {
                     is_before_start,
                 });
             }
-            Entry::StreamChanged(change) => {
-                if self.name_access == ClientNameVisibility::UntilStreams {
-                    self.name_access = ClientNameVisibility::Own;
-                }
-                if self.streams.apply_change(change, &mut self.cursor) {
-                    // The actor's rights have changed, so check them before the next entry.
-                    self.next_check = 0;
-                }
-                if self.streams.actor().is_none() && !change.kind.creates() {
-                    let loaded = self.cursor.load_payload(change.source.lane, change.payload);
-                    let actor = loaded.map_or(&[][..], |()| self.cursor.payload());
-                    let stream = change.stream;
-                    let before = ScanPlace {
-                        entry: seq - 1,
-                        next_record: progress.next,
-                    };
-                    wants(StreamEntry::MemberChange { stream, actor }, before);
-                }
-                return Ok(None);
-            }
-            _ => {
-                let event = self.examine_event(entry);
-                let is_position_known = progress.next != 0;
-                if is_before_start || (is_position_known && progress.next < progress.first_wanted) {
-                    return Ok(None);
-                }
-                return Ok(event);
-            }
+            _ => return self.examine_other(entry, is_before_start, progress, wants),
         };
         self.bytes_since_pin_advance += batch.payload().len as usize;
         let Some(position) = self.count_batch(&batch, first, is_before_start, progress)? else {
@@ -452,15 +465,25 @@ impl LogScan {
         if !self.is_wanted(batch.stream())? {
             return Ok(None);
         }
+        let last_removal = self.streams.last_removal(batch.stream(), &self.cursor);
+        let may_be_partial = last_removal.map_err(ReadFault::StreamLookup)? > seq
+            || batch.has_any_flag(BatchHeader::SPARSE);
         let entry = StreamEntry::Batch {
             batch: &batch,
             stream_name: self.streams.name(batch.stream()),
+            may_be_partial,
         };
         let before = ScanPlace {
             entry: seq - 1,
             next_record: position.0,
         };
         if !wants(entry, before) {
+            return Ok(None);
+        }
+        if may_be_partial
+            && let KeptRecords::Runs(runs) = self.find_kept_records(&batch, first, progress)?
+        {
+            self.partial = self.load_runs(batch, first, position, time, &runs, progress)?;
             return Ok(None);
         }
 
@@ -484,19 +507,69 @@ impl LogScan {
         if !(has_its_records && has_valid_attributes) {
             return Err(ReadFault::BadPayload { batch, first });
         }
-        if let Some(names) = &mut self.client_names
-            && let Some(client) = payload.client
-        {
-            names
-                .entry(batch.session())
-                .or_insert_with(|| client.into());
+        if let Some(names) = &mut self.client_names {
+            learn_name(names, batch.session(), payload.client);
         }
+        self.has_delivered_record = true;
         Ok(Some(ScanItemBody::Batch {
             batch,
             first,
             position,
             skip: progress.first_wanted.saturating_sub(position.0),
         }))
+    }
+
+    /// Like [`examine`](Self::examine), for an entry that is neither a batch nor a hole.
+    fn examine_other(
+        &mut self,
+        entry: Entry,
+        is_before_start: bool,
+        progress: &mut ScanRecordProgress,
+        wants: &mut impl FnMut(StreamEntry, ScanPlace) -> bool,
+    ) -> Result<Option<ScanItemBody>, ReadFault> {
+        let before = ScanPlace {
+            entry: self.cursor.position() - 1,
+            next_record: progress.next,
+        };
+        let event = match entry {
+            Entry::Removed { .. } => {
+                self.pass_removed(progress);
+                None
+            }
+            Entry::Expired {
+                stream,
+                first,
+                records,
+            } => {
+                wants(StreamEntry::Removal { stream }, before);
+                self.pass_expired(stream, first.last_of(records).0, is_before_start, progress)?;
+                None
+            }
+            Entry::StreamChanged(change) => {
+                if self.name_access == ClientNameVisibility::UntilStreams {
+                    self.name_access = ClientNameVisibility::Own;
+                }
+                if self.streams.apply_change(change, &mut self.cursor) {
+                    // The actor's rights have changed, so check them before the next entry.
+                    self.next_check = 0;
+                }
+                let stream = change.stream;
+                if change.kind == StreamAdminChangeKind::Delete {
+                    wants(StreamEntry::Removal { stream }, before);
+                } else if self.streams.actor().is_none() && change.kind.changes_members() {
+                    let loaded = self.cursor.load_payload(change.source.lane, change.payload);
+                    let actor = loaded.map_or(&[][..], |()| self.cursor.payload());
+                    wants(StreamEntry::MemberChange { stream, actor }, before);
+                }
+                self.examine_removal(change, progress)?
+            }
+            _ => self.examine_event(entry),
+        };
+        let is_position_known = progress.next != 0;
+        if is_before_start || (is_position_known && progress.next < progress.first_wanted) {
+            return Ok(None);
+        }
+        Ok(event)
     }
 
     /// True if the entry that the cursor has just returned lies before a start by entry or by time.
@@ -564,8 +637,16 @@ impl LogScan {
         if is_wanted == Some(false) {
             // The positions of later records count this batch, although the reader skips it.
             self.position_basis = self.position_basis.max(self.cursor.position());
+            self.check_own_stream_next();
         }
         is_wanted.ok_or(ReadFault::NotKnownYet)
+    }
+
+    /// Makes a reader of one stream check at once that the stream exists, and that it may read it.
+    fn check_own_stream_next(&mut self) {
+        if self.streams.scope != StreamScope::All {
+            self.next_check = 0;
+        }
     }
 
     /// True if the wall clock is well past the reader's time bound, and nothing is left to read.
@@ -637,7 +718,16 @@ impl LogScan {
     /// Returns the payload of the batch that was just found.
     #[inline]
     pub fn payload(&self) -> &[u8] {
-        loaded_payload(&self.pin, &self.cursor)
+        match &self.partial {
+            Some(partial) => partial.batch.payload(),
+            None => loaded_payload(&self.pin, &self.cursor),
+        }
+    }
+
+    /// True if the next item has more records of the same entry as the last one.
+    #[inline]
+    pub fn has_more_of_entry(&self) -> bool {
+        self.partial.as_ref().is_some_and(|it| it.batch.has_more())
     }
 
     /// Returns the name of the stream of the batch that was just found.
@@ -646,16 +736,19 @@ impl LogScan {
         self.streams.name(batch.stream())
     }
 
-    /// Returns the name of a session's client, if the reader asked for events and has seen the
-    /// name.
-    pub fn client_name(&self, session: SessionId) -> Option<&str> {
+    /// For the event that was just found, returns the name of a removal's stream, or else the name
+    /// of the session's client, if the reader has seen that.
+    pub fn event_name(&self, session: SessionId, kind: EventKind) -> Option<&str> {
+        if kind.is_removal() {
+            return Some(&self.removal_stream_name);
+        }
         let name = self.client_names.as_ref()?.get(&session)?;
         Some(name)
     }
 
     #[inline]
     pub fn is_at_end(&self) -> bool {
-        self.progress.is_some() && self.cursor.position() >= self.end
+        self.cursor.position() >= self.end && self.progress.is_some() && !self.has_more_of_entry()
     }
 
     /// True once the scan skips no more records for lying before a start by record.
@@ -694,6 +787,7 @@ impl LogScan {
         let next_entry = GlobalSeq(self.cursor.position() + 1);
         let has_delivered = self.last_delivered > 0;
         let start = match self.start {
+            _ if self.has_more_of_entry() => ReadStart::Record(StreamSeq(progress.next)),
             _ if has_delivered && !self.wants_events() && progress.next > 0 => {
                 ReadStart::Record(StreamSeq(progress.next))
             }
@@ -701,6 +795,9 @@ impl LogScan {
             _ if has_delivered => ReadStart::Entry(next_entry),
             // The other scan's oldest record may be a later one, which is an error for a reliable
             // reader. Starting by entry makes the other scan report that.
+            ReadStart::FirstKept if self.is_reliable && progress.first_wanted > 0 => {
+                ReadStart::Record(StreamSeq(progress.first_wanted.max(progress.next)))
+            }
             ReadStart::FirstKept if self.is_reliable => ReadStart::Entry(next_entry),
             ReadStart::Last(_) if progress.first_wanted == 0 => ReadStart::Entry(next_entry),
             ReadStart::Last(_) => {
@@ -795,6 +892,8 @@ impl LogScan {
     pub fn needs_polling(&self) -> bool {
         self.progress.is_none()
             || self.cursor.position() < self.cursor.visible()
+            || self.has_more_of_entry()
+            || self.next_check == 0
             || self.unreached_time.is_some()
             || self.can_share_reading()
     }
@@ -819,6 +918,7 @@ impl LogScan {
         self.progress.is_some()
             && position >= self.cursor.visible()
             && position < self.next_check
+            && !self.has_more_of_entry()
             && self.end == NO_END
             && self.bound == ReadBound::None
             && !self.is_reliable
@@ -855,6 +955,10 @@ impl LogScan {
             return SharedBatchDecision::ReadItself;
         };
         let seq = self.cursor.position() + 1;
+        let last_removal = self.streams.last_removal(batch.stream(), &self.cursor);
+        if !last_removal.is_ok_and(|last_removal| last_removal < seq) {
+            return SharedBatchDecision::ReadItself;
+        }
         self.cursor.go_to(seq);
         self.streams.may_block = false;
         let is_before_start = self.is_before_start(time);
@@ -876,6 +980,7 @@ impl LogScan {
         self.progress = Some(progress);
         if let SharedBatchDecision::Deliver(_) = decision {
             self.last_delivered = seq;
+            self.has_delivered_record = true;
         }
         decision
     }
@@ -884,6 +989,7 @@ impl LogScan {
     pub fn release_resources(&mut self) {
         self.cursor.go_to(self.cursor.position());
         self.cursor.release_buffers(0);
+        self.partial = None;
         if let Some(index_seek) = &mut self.index_seek {
             *index_seek = IndexSeek::default();
         }
@@ -914,7 +1020,11 @@ impl LogScan {
         if !self.streams.check_membership(&self.cursor)? {
             return Ok(false);
         }
+        let Some(trimmed_through) = self.trimmed_through()? else {
+            return Ok(false);
+        };
         let mut search = ReadStartSearch {
+            trimmed_through,
             wants_events: self.wants_events(),
             cursor: &mut self.cursor,
             streams: &mut self.streams,
@@ -1031,220 +1141,13 @@ impl LogScan {
         }
         Ok(true)
     }
+}
 
-    /// Handles a fault at the entry `seq`. Returns true if the scan can continue now. `progress` is
-    /// as `examine` left it, which is past the entry's records if the entry is a batch.
-    #[cold]
-    fn recover(
-        &mut self,
-        fault: ReadFault,
-        seq: u64,
-        progress: ScanRecordProgress,
-    ) -> Result<bool> {
-        self.try_recover(fault, seq, progress).or_else(|error| {
-            self.excuse_replaced_journal(error)?;
-            self.retry_later(seq)
-        })
-    }
-
-    fn try_recover(
-        &mut self,
-        fault: ReadFault,
-        seq: u64,
-        progress: ScanRecordProgress,
-    ) -> Result<bool> {
-        // While a pin holds, only a broken publisher overwrites. That counts as damage to one
-        // batch, and not as lag, so the reader continues.
-        let has_lagged = matches!(fault, ReadFault::Cursor(LogCursorError::Overwritten))
-            && !self.cursor.has_journal()
-            && self.pin.as_ref().is_none_or(ReaderPin::has_expired);
-        self.restart_checks();
-        if has_lagged {
-            if !self.accepts_any_start() {
-                return Err(lagged(seq));
-            }
-            self.progress = None;
-            return Ok(true);
-        }
-        match fault {
-            ReadFault::Cursor(LogCursorError::Journal(error)) => {
-                if error.code() == ErrorCode::Trimmed {
-                    return self.skip_trimmed(seq, progress);
-                }
-                if self.retried_entry == seq {
-                    return Err(error);
-                }
-                // The bytes that were read ahead may be a torn tail that a restart has replaced.
-                self.retried_entry = seq;
-                self.cursor.fall_back_to_journal(seq - 1);
-                Ok(true)
-            }
-            ReadFault::Cursor(_) if self.cursor.has_journal() => {
-                self.cursor.fall_back_to_journal(seq - 1);
-                Ok(true)
-            }
-            ReadFault::Cursor(_) => {
-                let message =
-                    format!("the bytes of the batch in entry {seq} were damaged, and are gone");
-                Err(self.skip_as_corrupt(seq, progress, message))
-            }
-            ReadFault::BadPayload { batch, first } => {
-                let records = first.describe_range(batch.records());
-                let stream = self.stream_name(&batch);
-                let message = format!(
-                    "the bytes of {records} of the stream {stream:?}, in entry {seq}, were \
-                     damaged, and are gone"
-                );
-                Err(self.skip_as_corrupt(seq, progress, message))
-            }
-            ReadFault::Hole {
-                records,
-                is_before_start,
-            } => self.skip_hole(seq, progress, records, is_before_start),
-            ReadFault::StartOverwritten { first_kept } => {
-                Err(start::trimmed("record", first_kept.0).with_help(start::NO_JOURNAL_HELP))
-            }
-            ReadFault::NotKnownYet => self.retry_later(seq),
-            ReadFault::StreamLookup(error) => Err(error),
-        }
-    }
-
-    /// Returns `error`, unless it is damage that may disappear once the server has finished
-    /// replacing the journal's files. The scan cannot continue until then.
-    #[cold]
-    fn excuse_replaced_journal(&mut self, error: Error) -> Result<()> {
-        if error.code() != ErrorCode::Damaged {
-            return Err(error);
-        }
-        if !self.cursor.is_journal_being_replaced() {
-            self.cursor.require_directory()?;
-            return Err(error);
-        }
-        // An entry gets its second attempt in the new files too.
-        self.retried_entry = 0;
-        self.check_journal_timeout()
-    }
-
-    /// Notes that the next entry must come from the journal of a member that is behind. Fails once
-    /// that journal has not grown for `journal_timeout`.
-    #[cold]
-    fn check_journal_timeout(&mut self) -> Result<()> {
-        let stored = self.cursor.stored();
-        let now = self.clock.now();
-        let wait = match self.journal_wait {
-            Some(wait) if wait.stored == stored => wait,
-            _ => JournalCatchUpWait { stored, since: now },
-        };
-        self.journal_wait = Some(wait);
-        if now.since(wait.since) <= self.journal_timeout {
-            return Ok(());
-        }
-        let message =
-            format!("this member's journal has not grown beyond entry {stored}, and the log has");
-        Err(Error::new(ErrorCode::NoServer, message)
-            .with_help("start the member, or read through another member"))
-    }
-
-    /// Moves back so that a later call reads the entry `seq` again. Returns false, since the scan
-    /// cannot continue now.
-    fn retry_later(&mut self, seq: u64) -> Result<bool> {
-        self.cursor.go_to(seq - 1);
-        Ok(false)
-    }
-
-    /// Moves past the entry `seq`, and returns the error that tells the program of the loss.
-    fn skip_as_corrupt(
-        &mut self,
-        seq: u64,
-        progress: ScanRecordProgress,
-        message: String,
-    ) -> Error {
-        self.progress = Some(progress);
-        self.last_delivered = self.cursor.position();
-        Error::new(ErrorCode::Corrupt, message).with_number(seq)
-    }
-
-    /// True if the reader can start again at whichever record is the oldest now. The oldest records
-    /// are the next to be removed, so a reader that asked for the first kept record accepts any
-    /// until it has been given one, unless it has lost a pin on earlier records.
-    fn accepts_any_start(&self) -> bool {
-        self.start == ReadStart::FirstKept
-            && self.last_delivered == 0
-            && !self.pin.as_ref().is_some_and(ReaderPin::has_expired)
-    }
-
-    /// Counts the scope's records up to the cursor's position. `journal_count` is the answer if the
-    /// scope has all of the journal's records. Returns `None` if the count cannot be found yet.
-    fn count_records(&mut self, journal_count: u64) -> Result<Option<RecordCount>> {
-        let Some(stream) = record_count::stream_to_count(&self.cursor, self.streams.scope)? else {
-            return Ok(Some(RecordCount::exactly(journal_count)));
-        };
-        let position = self.cursor.position();
-        record_count::count_in_stream(&self.cursor, &mut self.streams, stream, position)
-    }
-
-    /// Moves past the hole at the entry `seq`, which stands for `lost_records` in all streams.
-    /// Fails with [`ErrorCode::Corrupt`] if the reader wanted any of those records.
-    fn skip_hole(
-        &mut self,
-        seq: u64,
-        progress: ScanRecordProgress,
-        lost_records: u64,
-        is_before_start: bool,
-    ) -> Result<bool> {
-        let journal_count = (progress.next + lost_records).saturating_sub(1);
-        let Some(count) = self.count_records(journal_count)? else {
-            return self.retry_later(seq);
-        };
-        self.streams.skip_to(self.cursor.position());
-        if is_before_start {
-            self.progress = Some(ScanRecordProgress {
-                next: count.next_record(),
-                ..progress
-            });
-            return Ok(true);
-        }
-        let first_lost = progress.next.max(progress.first_wanted);
-        let last_lost = count.records;
-        let after_hole = ScanRecordProgress {
-            next: last_lost + 1,
-            ..progress
-        };
-        if first_lost.max(1) > last_lost {
-            self.progress = Some(after_hole);
-            return Ok(true);
-        }
-        let message = if first_lost == 0 {
-            format!("a repair may have given up records, up to {last_lost}")
-        } else {
-            format!("a repair has given up the records {first_lost} to {last_lost}")
-        };
-        Err(self.skip_as_corrupt(seq, after_hole, message))
-    }
-
-    /// Moves to the first kept entry, after retention has removed the entry `seq`. Fails if the
-    /// reader has missed anything that it wanted.
-    fn skip_trimmed(&mut self, seq: u64, progress: ScanRecordProgress) -> Result<bool> {
-        let first_kept = self.cursor.seek(|_| false)?;
-        let Some(removed) = self.count_records(first_kept.records)? else {
-            return self.retry_later(seq);
-        };
-        let is_before_start = match self.start {
-            ReadStart::Entry(entry) => first_kept.seq < entry.0,
-            ReadStart::Since(_) => self.time_bound.is_before(first_kept.seq, first_kept.time),
-            _ => removed.records + 1 < progress.first_wanted,
-        };
-        let has_missed_nothing =
-            removed.records < progress.first_wanted.max(progress.next) && !self.wants_events();
-        if !(self.accepts_any_start() || is_before_start || has_missed_nothing) {
-            return Err(start::trimmed("record", removed.records + 1));
-        }
-        self.progress = Some(ScanRecordProgress {
-            next: removed.next_record(),
-            ..progress
-        });
-        self.streams.skip_to(first_kept.seq);
-        Ok(true)
+/// Remembers the name of a session's client, as a batch of that session gives it.
+#[inline]
+fn learn_name(names: &mut HashMap<SessionId, String>, session: SessionId, client: Option<&str>) {
+    if let Some(client) = client {
+        names.entry(session).or_insert_with(|| client.into());
     }
 }
 
@@ -1266,13 +1169,6 @@ pub fn rewound(survivor: u64) -> Error {
              repaired or replaced by a copy; read again from that entry",
         )
         .with_number(survivor)
-}
-
-fn lagged(seq: u64) -> Error {
-    let message = format!("entry {seq} was overwritten before it was read");
-    Error::new(ErrorCode::Lagged, message)
-        .with_help("use a reliable reader, which makes publishers wait, or turn the journal on")
-        .with_number(seq)
 }
 
 fn too_many_reliable_readers(region: &Region) -> Error {

@@ -1,0 +1,154 @@
+//! The stream rules for an [atomic batch](embarcadero_protocol::atomic). Each rule is checked for
+//! every part before the next rule is, and no part is numbered unless all of them can be.
+
+use embarcadero_protocol::atomic::{AtomicPartHeader, MAX_PARTS, PART_FLAGS};
+use embarcadero_protocol::{
+    AppendConditions, BatchHeader, ClientIdentity, Entry, FirstAppendOfKey, GlobalSeq, PayloadRef,
+    Refusal, crc32c_append,
+};
+
+use crate::stream_rules::{EntrySeqAndAge, PayloadReader, StreamRuleEnforcer, read_conditions};
+use crate::streams::IdempotencyKeyRow;
+
+impl StreamRuleEnforcer {
+    /// Numbers or refuses an atomic batch, and passes up to [`MAX_PARTS`] entries to `emit`. The
+    /// first entry gets `stamp`.
+    pub fn decide_atomic(
+        &mut self,
+        batch: BatchHeader,
+        stamp: EntrySeqAndAge,
+        payloads: &impl PayloadReader,
+        mut emit: impl FnMut(Entry),
+    ) {
+        self.keys.expire(stamp.age);
+        let mut parts = std::mem::take(&mut self.parts);
+        parts.clear();
+        match self.check_atomic(&batch, &mut parts, stamp, payloads) {
+            Ok(()) => {
+                for &part in &parts {
+                    let mut count = self.streams.count(part.stream()).expect(CHECKED);
+                    let first = count.assign_numbers(&part);
+                    self.streams.set_count(part.stream(), count);
+                    emit(Entry::Committed { batch: part, first });
+                }
+            }
+            Err(refusal) => emit(self.refuse(batch, refusal)),
+        }
+        self.parts = parts;
+    }
+
+    /// Fills `parts` with the headers of the entries, and adds the batch's key if it passes.
+    fn check_atomic(
+        &mut self,
+        batch: &BatchHeader,
+        parts: &mut Vec<BatchHeader>,
+        stamp: EntrySeqAndAge,
+        payloads: &impl PayloadReader,
+    ) -> Result<(), Refusal> {
+        if self.refusals.has_stopped(batch.session()) {
+            return Err(Refusal::AfterRefusal);
+        }
+        read_parts(batch, parts, payloads).ok_or(Refusal::Malformed)?;
+        if !parts.iter().all(|part| self.streams.exists(part.stream())) {
+            return Err(Refusal::UnknownStream);
+        }
+        let count_of = |part: &BatchHeader| self.streams.count(part.stream()).expect(CHECKED);
+        for part in parts.iter().filter(|part| count_of(part).is_private()) {
+            if !self.is_from_member(part, payloads) {
+                return Err(Refusal::NotAMember);
+            }
+        }
+
+        let last = parts[parts.len() - 1];
+        let key = read_conditions(&last, payloads).key;
+        if let Some((key, fingerprint)) = key
+            && let Some(row) =
+                self.keys
+                    .find(self.keys.hash(last.stream(), &key), last.stream(), &key)
+        {
+            if row.fingerprint == fingerprint {
+                return Err(Refusal::Repeat(row.original));
+            }
+            return Err(Refusal::KeyReused);
+        }
+        for (part, index) in parts.iter().zip(0..=u8::MAX) {
+            let last = count_of(part).last();
+            let expect = read_conditions(part, payloads).expect;
+            if expect.is_some_and(|expected| expected != last) {
+                return Err(Refusal::PartMismatch { part: index, last });
+            }
+        }
+
+        if let Some((key, fingerprint)) = key {
+            if !self.has_room_for_key() {
+                return Err(Refusal::KeysFull);
+            }
+            let row = IdempotencyKeyRow {
+                stream: last.stream(),
+                key,
+                fingerprint,
+                original: FirstAppendOfKey {
+                    entry: GlobalSeq(stamp.seq.0 + parts.len() as u64 - 1),
+                    first: count_of(&last).assign_numbers(&last),
+                },
+                age: stamp.age,
+            };
+            self.keys.insert(self.keys.hash(row.stream, &key), row);
+        }
+        Ok(())
+    }
+}
+
+const CHECKED: &str = "every part's stream has been found";
+
+/// Makes the header of each part's entry. Returns `None` if no correct publisher could have written
+/// the payload.
+pub(crate) fn read_parts(
+    batch: &BatchHeader,
+    parts: &mut Vec<BatchHeader>,
+    payloads: &impl PayloadReader,
+) -> Option<()> {
+    let lane = batch.source().lane;
+    let whole = batch.payload();
+    let read = |at: usize, into: &mut [u8]| {
+        let is_inside = at + into.len() <= whole.len as usize;
+        is_inside.then(|| payloads.read(lane, whole.offset.wrapping_add(at as u64), into))
+    };
+    if batch.has_any_flag(PART_FLAGS) {
+        return None;
+    }
+    let mut buffer = [0; AppendConditions::MAX_LEN];
+    let key = &mut buffer[..AppendConditions::encoded_len(batch.flags())];
+    let end = (whole.len as usize).checked_sub(key.len())?;
+    read(end, key)?;
+
+    let mut lengths = [0; 2];
+    read(0, &mut lengths)?;
+    let mut at = ClientIdentity::encoded_len(lengths);
+    while at < end && parts.len() < MAX_PARTS {
+        let mut bytes = [0; AtomicPartHeader::LEN];
+        read(at, &mut bytes)?;
+        let part = AtomicPartHeader::decode(&bytes)?;
+        at += AtomicPartHeader::LEN;
+        let mut flags = part.flags | batch.flags();
+        let mut payload = PayloadRef {
+            offset: whole.offset.wrapping_add(at as u64),
+            len: part.len,
+            crc: part.crc,
+        };
+        at += part.len as usize;
+        if at == end {
+            flags &= !BatchHeader::ATOMIC;
+            payload.len += key.len() as u32;
+            payload.crc = crc32c_append(payload.crc, key);
+        } else {
+            flags &= !BatchHeader::KEY;
+        }
+        if parts.iter().any(|earlier| earlier.stream() == part.stream) {
+            return None;
+        }
+        let header = batch.with_contents(flags, part.records, payload);
+        parts.push(header.with_stream(part.stream));
+    }
+    (at == end && parts.len() >= 2).then_some(())
+}

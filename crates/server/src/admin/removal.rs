@@ -1,0 +1,172 @@
+//! The calls that remove records, or that change what a stream keeps.
+
+use std::ops::RangeInclusive;
+
+use embarcadero_protocol::admin::{AdminReply, StreamListing, no_journal};
+use embarcadero_protocol::{
+    Error, ErrorCode, OutgoingLaneHeader, Refusal, Result, StreamAdminChange,
+    StreamAdminChangeKind, StreamDescription, StreamId, StreamSeq, StreamSettings, Verdict,
+};
+
+use super::{AdminService, streams};
+use crate::persistence::save_removals;
+
+fn submit(
+    admin: &AdminService,
+    kind: StreamAdminChangeKind,
+    stream: StreamId,
+    payloads: &[impl AsRef<[u8]>],
+) -> Result<Vec<Verdict>> {
+    admin
+        .writer
+        .submit(payloads, |crc| OutgoingLaneHeader::ChangeStream {
+            kind,
+            stream,
+            crc,
+        })
+}
+
+/// Makes sure that no damage to the journal can undo the removals so far.
+fn persist(admin: &AdminService) -> Result<AdminReply> {
+    if let Some(catalog) = &admin.catalog {
+        let durable = admin.writer.durable_and_applied();
+        save_removals(catalog, &admin.metadata, durable).map_err(|error| {
+            error
+                .with_consequence("the removal is in effect, but damage to its entry could undo it")
+        })?;
+    }
+    Ok(AdminReply::Done)
+}
+
+/// Fails unless the stream has had the record `last`.
+fn require_record(row: &StreamDescription, last: u64) -> Result<()> {
+    if last <= row.last_seq.0 {
+        return Ok(());
+    }
+    let why = format!(
+        "the stream {:?} has no record {last}: its last is {}",
+        row.name, row.last_seq
+    );
+    Err(Error::invalid(why).with_help("only records that exist can be removed, and none has been"))
+}
+
+fn require_noted(name: &str, verdicts: &[Verdict]) -> Result<()> {
+    match verdicts.iter().find(|&&verdict| verdict != Verdict::Noted) {
+        None => Ok(()),
+        Some(Verdict::Refused(Refusal::TableFull, _)) => {
+            let why = "the log has no room to remember more erasures, so only the lower records have been erased";
+            Err(Error::new(ErrorCode::TableFull, why)
+                .with_help("raise streams.max_erased, or trim a stream"))
+        }
+        Some(_) => Err(StreamListing::unknown_stream(name)),
+    }
+}
+
+/// Deletes all of the streams, or none if any of them does not exist.
+pub(super) fn delete(admin: &AdminService, mut names: Vec<String>) -> Result<AdminReply> {
+    names.sort_unstable();
+    names.dedup();
+    if names.iter().any(|name| name == StreamId::DEFAULT_NAME) {
+        return Err(Error::invalid("the stream \"default\" cannot be deleted")
+            .with_help("`embarcadero stream trim` removes its records"));
+    }
+    let found = streams::list_named(admin, &names)?.streams;
+    let is_missing = |name: &&String| found.binary_search_by(|row| row.name.cmp(name)).is_err();
+    if let Some(name) = names.iter().find(is_missing) {
+        return Err(StreamListing::unknown_stream(name));
+    }
+    let verdicts = submit(
+        admin,
+        StreamAdminChangeKind::Delete,
+        StreamId::DEFAULT,
+        &names,
+    );
+    admin.backlogs.invalidate_all();
+    for (name, verdict) in names.iter().zip(verdicts?) {
+        require_noted(name, &[verdict])?;
+    }
+    persist(admin)
+}
+
+pub(super) fn trim(admin: &AdminService, name: String, before: StreamSeq) -> Result<AdminReply> {
+    let row = streams::find_row(admin, name)?;
+    let last = before.0.saturating_sub(1);
+    require_record(&row, last)?;
+    if last > 0 {
+        let payload = StreamAdminChange::encode_range(1..=last);
+        require_noted(
+            &row.name,
+            &submit(admin, StreamAdminChangeKind::Trim, row.id, &[payload])?,
+        )?;
+    }
+    persist(admin)
+}
+
+pub(super) fn erase(
+    admin: &AdminService,
+    name: String,
+    mut records: Vec<StreamSeq>,
+) -> Result<AdminReply> {
+    let row = streams::find_row(admin, name)?;
+    records.sort_unstable();
+    if records.first() == Some(&StreamSeq(0)) {
+        return Err(Error::invalid(
+            "there is no record 0: a stream's first record is 1",
+        ));
+    }
+    require_record(&row, records.last().map_or(0, |last| last.0))?;
+    let runs = records.chunk_by(|earlier, later| later.0 - earlier.0 <= 1);
+    let ranges = runs.map(|run| RangeInclusive::new(run[0].0, run[run.len() - 1].0));
+    let payloads: Vec<_> = ranges.map(StreamAdminChange::encode_range).collect();
+    let verdicts = submit(admin, StreamAdminChangeKind::Erase, row.id, &payloads)?;
+    persist(admin)?;
+    require_noted(&row.name, &verdicts)?;
+    Ok(AdminReply::Done)
+}
+
+/// Fails unless the server can keep to these settings.
+pub(super) fn check_settings(admin: &AdminService, settings: &StreamSettings) -> Result<()> {
+    if !admin.writer.has_journal() && settings.has_own_retention() {
+        return Err(no_journal("it has no retention or compaction for a stream"));
+    }
+    if settings.tombstone_delay.is_some() && !settings.compact {
+        return Err(Error::invalid(
+            "only a compacted stream has a tombstone delay",
+        ));
+    }
+    if settings.retain_age.is_some_and(|age| age.is_zero()) || settings.retain_size == Some(0) {
+        return Err(
+            Error::invalid("a stream's age and size must be more than zero")
+                .with_help("write \"forever\" for no limit"),
+        );
+    }
+    Ok(())
+}
+
+/// Gives each of the streams these settings.
+pub(super) fn configure_all(
+    admin: &AdminService,
+    ids: &[StreamId],
+    settings: StreamSettings,
+) -> Result<()> {
+    let payloads = vec![settings.encode(); ids.len()];
+    admin
+        .writer
+        .submit_each(&payloads, |index, crc| OutgoingLaneHeader::ChangeStream {
+            kind: StreamAdminChangeKind::Configure,
+            stream: ids[index],
+            crc,
+        })?;
+    Ok(())
+}
+
+pub(super) fn configure(
+    admin: &AdminService,
+    name: String,
+    settings: StreamSettings,
+) -> Result<AdminReply> {
+    check_settings(admin, &settings)?;
+    let row = streams::find_row(admin, name)?;
+    configure_all(admin, &[row.id], settings)?;
+    streams::find(admin, row.name, None).map(AdminReply::Streams)
+}

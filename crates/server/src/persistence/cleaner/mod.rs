@@ -1,0 +1,524 @@
+//! The cleaner rewrites sealed segments without the records that have been removed, have expired or
+//! are superseded, and merges what becomes small. The snapshot agent steps it.
+//!
+//! It works in *rounds*. A round brings the cleaner's copy of the table of streams up to date
+//! ([`replica`]), chooses segments from their summaries ([`survey`]), and rewrites those ([`pass`]).
+//! A round is a *sweep* if an administrator has asked for one, or if something has waited for
+//! `cleaner.max_delay`. A sweep rewrites every segment that has anything to remove, and any other
+//! round only those for which that pays.
+//!
+//! Only the segments before the snapshot are rewritten, since recovery replays the later ones. Each
+//! server cleans its own journal, at its own time.
+
+mod key_map;
+mod pass;
+mod progress;
+mod replica;
+mod rewrite;
+mod rules;
+mod survey;
+
+use std::time::Duration;
+
+use embarcadero_io::SharedMutex;
+use embarcadero_protocol::{ClockReading, ErrorCode, MonotonicTime, Result};
+use embarcadero_storage::journal::{
+    CleaningStatus, ReadOnlyJournal, SegmentListWriter, ignore_disk_full,
+};
+use embarcadero_storage::metadata::MetadataState;
+use embarcadero_storage::summary::SegmentSummary;
+
+use super::other_copies::OtherCopies;
+use super::retention::{EntryAges, RetentionLimits};
+use super::snapshot_agent::JournalUsers;
+use crate::settings::ResolvedSettings;
+use pass::{CleaningPass, PassOutcome};
+use progress::CleanerProgress;
+use replica::StreamTableReplica;
+use survey::{Survey, SurveyResult};
+
+/// The bytes of entries and payloads that one step reads.
+const BYTES_PER_STEP: u64 = 1 << 20;
+/// While the log grows, the cleaner works for this long, and then rests for the longer time.
+const BURST: Duration = Duration::from_millis(25);
+const REST_AFTER_BURST: Duration = Duration::from_millis(90);
+/// The time between two rounds is at least this many times as long as a survey takes.
+const ROUND_SPACING: u32 = 10;
+const ROUND_INTERVAL: Duration = Duration::from_millis(500);
+/// While the log has no new entry, only the passing of time can give the cleaner work.
+const MAX_IDLE_ROUND_INTERVAL: Duration = Duration::from_secs(10);
+/// How long a round waits until Raft, or a copy that is being made, gives up the segments.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a segment is left alone for a member or a follower that may still lack its entries. A
+/// copy that is further behind than this must copy the whole log again.
+const COPY_GRACE: Duration = Duration::from_secs(60);
+const COPY_GRACE_IN_SWEEP: Duration = Duration::from_secs(1);
+/// How long the cleaner pauses after each of these obstacles, unless it is asked to clean.
+const PAUSE_AFTER_DISK_FULL: Duration = Duration::from_secs(2);
+const PAUSE_AFTER_DAMAGE: Duration = Duration::from_secs(60);
+
+/// The settings that the cleaner uses.
+#[derive(Clone, Copy)]
+struct CleanerSettings {
+    segment_size: u64,
+    retention: RetentionLimits,
+    max_delay: Duration,
+    memory: u64,
+}
+
+/// What the snapshot agent lends the cleaner for one step.
+pub struct CleanerContext<'a> {
+    pub catalog: &'a SegmentListWriter,
+    pub users: &'a dyn JournalUsers,
+    pub metadata: &'a SharedMutex<MetadataState>,
+    /// The segment at whose start both copies of the snapshot are good, or zero.
+    pub snapshot_segment: u64,
+    pub snapshot_size: u64,
+    pub now: ClockReading,
+    /// For how long the log has had no new entry.
+    pub idle_time: Duration,
+}
+
+impl CleanerContext<'_> {
+    /// The last entry of this journal that can never be lost.
+    fn durable(&self) -> u64 {
+        self.catalog.durable().seq.min(self.users.durable())
+    }
+}
+
+/// A sweep that has been begun. It may take several rounds.
+#[derive(Clone, Copy)]
+struct Sweep {
+    /// The sweep covers the removals up to this entry, which is in this segment or before it.
+    through: u64,
+    segment: u64,
+    /// The last request to clean among those entries.
+    request: u64,
+}
+
+enum RoundPhase {
+    Resting,
+    /// The replica is being brought up to this entry.
+    Following {
+        through: u64,
+    },
+    Surveying(Box<Survey>),
+    Releasing {
+        survey: Box<SurveyResult>,
+        deadline: MonotonicTime,
+    },
+    Rewriting(Box<CleaningPass>),
+}
+
+/// Removes records from a journal's files.
+pub struct Cleaner {
+    /// The cleaner waits for a snapshot of the start of this segment, or of a later one.
+    pub wanted_snapshot: u64,
+    /// Retention may remove the whole segments before this one.
+    pub first_wanted_segment: u64,
+    settings: CleanerSettings,
+    /// `None` until the first step.
+    stored_progress: Option<CleanerProgress>,
+    progress: CleanerProgress,
+    replica: Option<StreamTableReplica>,
+    phase: RoundPhase,
+    sweep: Option<Sweep>,
+    /// The last request to clean that has begun a round.
+    seen_request: u64,
+    round_began_at: MonotonicTime,
+    next_round_at: MonotonicTime,
+    /// The time of the next round if the log stays at the replica's entry.
+    next_idle_round_at: MonotonicTime,
+    /// When the current burst of work began, and the last durable entry then.
+    burst: Option<(MonotonicTime, u64)>,
+    resting_until: MonotonicTime,
+    /// In a log without removals, the first segment that is not known to have a summary.
+    next_to_summarize: u64,
+}
+
+impl Cleaner {
+    pub fn new(settings: &ResolvedSettings) -> Self {
+        Self {
+            wanted_snapshot: 0,
+            first_wanted_segment: 0,
+            settings: CleanerSettings {
+                segment_size: settings.segment_bytes(),
+                retention: RetentionLimits::of(settings),
+                max_delay: settings.max_cleaning_delay,
+                memory: settings.cleaner_memory.0,
+            },
+            stored_progress: None,
+            progress: CleanerProgress::default(),
+            replica: None,
+            phase: RoundPhase::Resting,
+            sweep: None,
+            seen_request: 0,
+            round_began_at: MonotonicTime(0),
+            next_round_at: MonotonicTime(0),
+            next_idle_round_at: MonotonicTime(0),
+            burst: None,
+            resting_until: MonotonicTime(0),
+            next_to_summarize: 0,
+        }
+    }
+
+    /// True once the log has had a removal or a stream's own settings. The cleaner then decides on
+    /// retention as well.
+    pub fn is_needed(journal: &ReadOnlyJournal, metadata: &SharedMutex<MetadataState>) -> bool {
+        journal.manifest.cleaned_before > 0 || metadata.lock().last_removal > 0
+    }
+
+    /// Does a bounded piece of work, and returns true if there is more to do now.
+    pub fn step(&mut self, context: &CleanerContext) -> Result<bool> {
+        let now = context.now.monotonic;
+        if now < self.resting_until {
+            return Ok(false);
+        }
+        let (began_at, durable_then) = *self.burst.get_or_insert((now, context.durable()));
+        if now.since(began_at) >= BURST {
+            self.burst = None;
+            if context.durable() > durable_then {
+                self.resting_until = now + REST_AFTER_BURST;
+                return Ok(false);
+            }
+        }
+        let (obstacle, error) = match self.work(context) {
+            Ok(has_more) => {
+                self.burst = self.burst.filter(|_| has_more);
+                return Ok(has_more);
+            }
+            Err(error) if error.code() == ErrorCode::DiskFull => (CleaningStatus::DISK_FULL, error),
+            Err(error) if error.code() == ErrorCode::Damaged => {
+                (CleaningStatus::DAMAGED_SEGMENT, error)
+            }
+            // Retention has overtaken the replica before the cleaner was needed.
+            Err(error) if error.code() == ErrorCode::Trimmed => (0, error),
+            Err(error) => return Err(error),
+        };
+        self.replica = None;
+        self.phase = RoundPhase::Resting;
+        self.burst = None;
+        if obstacle != 0 {
+            tracing::warn!("the cleaner cannot go on: {error}");
+            self.report_obstacle(context.catalog, obstacle);
+        }
+        self.pause(obstacle, now);
+        Ok(false)
+    }
+
+    /// Tells whoever has asked to clean that this cannot be done now. The cleaner keeps trying.
+    pub fn report_obstacle(&self, catalog: &SegmentListWriter, obstacle: u64) {
+        if self.seen_request > self.progress.answered {
+            publish_status(catalog, self.seen_request, obstacle);
+        }
+    }
+
+    fn pause(&mut self, obstacle: u64, now: MonotonicTime) {
+        self.next_round_at = now
+            + if obstacle == CleaningStatus::DAMAGED_SEGMENT {
+                PAUSE_AFTER_DAMAGE
+            } else {
+                PAUSE_AFTER_DISK_FULL
+            };
+        self.next_idle_round_at = self.next_round_at;
+    }
+
+    fn work(&mut self, context: &CleanerContext) -> Result<bool> {
+        // The manifest is read second, so that it lists every segment with a durable entry.
+        let durable = context.durable();
+        let journal = context.catalog.journal();
+        if self.stored_progress.is_none() {
+            rewrite::remove_unfinished(&journal)?;
+            self.progress = CleanerProgress::read(journal.disk(), durable)?;
+            self.stored_progress = Some(self.progress);
+            publish_status(context.catalog, self.progress.answered, 0);
+        }
+        match std::mem::replace(&mut self.phase, RoundPhase::Resting) {
+            RoundPhase::Resting => return self.begin_round_if_due(context, &journal, durable),
+            RoundPhase::Following { through } => {
+                let replica = self.replica.as_mut().expect("a round has a replica");
+                if !replica.follow(&journal, through)? {
+                    self.phase = RoundPhase::Following { through };
+                    return Ok(true);
+                }
+                return self.begin_survey(context, &journal);
+            }
+            RoundPhase::Surveying(mut survey) => {
+                let replica = self.replica.as_ref().expect("a round has a replica");
+                if survey.step(&journal, replica)? {
+                    self.act_on_survey(context, &journal, survey.finish())?;
+                } else {
+                    self.phase = RoundPhase::Surveying(survey);
+                }
+            }
+            RoundPhase::Releasing { survey, deadline } => {
+                let wanted = survey.rewrites_before;
+                if context.users.release_segments_before(wanted)? >= wanted {
+                    let pass = CleaningPass::new(*survey, self.settings, self.progress)?;
+                    self.phase = RoundPhase::Rewriting(Box::new(pass));
+                    return Ok(true);
+                }
+                if context.now.monotonic < deadline {
+                    self.phase = RoundPhase::Releasing { survey, deadline };
+                }
+                return Ok(false);
+            }
+            RoundPhase::Rewriting(mut pass) => {
+                let replica = self.replica.as_ref().expect("a round has a replica");
+                match pass.step(context.catalog, replica)? {
+                    Some(outcome) => self.end_round(context, &journal, outcome)?,
+                    None => self.phase = RoundPhase::Rewriting(pass),
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    fn begin_round_if_due(
+        &mut self,
+        context: &CleanerContext,
+        journal: &ReadOnlyJournal,
+        durable: u64,
+    ) -> Result<bool> {
+        let now = context.now.monotonic;
+        let request = context.metadata.lock().clean_requested;
+        let is_requested =
+            request > self.seen_request.max(self.progress.answered) && request <= durable;
+        if is_requested {
+            self.seen_request = request;
+        }
+        if !Self::is_needed(journal, context.metadata) {
+            if is_requested {
+                self.progress.answered = request;
+                publish_status(context.catalog, request, 0);
+            }
+            return self.summarize_next_segment(journal, durable, now);
+        }
+        let has_log_moved = self
+            .replica
+            .as_ref()
+            .is_none_or(|it| it.position() < durable);
+        let due_at = if has_log_moved {
+            self.next_round_at
+        } else {
+            self.next_idle_round_at
+        };
+        if !is_requested && now < due_at {
+            return Ok(false);
+        }
+        if self.replica.is_none() {
+            self.replica = Some(StreamTableReplica::load(journal)?);
+        }
+        self.phase = RoundPhase::Following { through: durable };
+        Ok(true)
+    }
+
+    /// A log without removals needs summaries only so that listing its streams is fast.
+    fn summarize_next_segment(
+        &mut self,
+        journal: &ReadOnlyJournal,
+        durable: u64,
+        now: MonotonicTime,
+    ) -> Result<bool> {
+        let manifest = journal.manifest;
+        let number = self.next_to_summarize.max(manifest.first_segment);
+        if !manifest.has_streams || number >= manifest.last_segment || now < self.next_round_at {
+            return Ok(false);
+        }
+        if journal
+            .start_of(number + 1)
+            .is_ok_and(|end| end.seq > durable)
+        {
+            return Ok(false);
+        }
+        self.next_to_summarize = number + 1;
+        match replica::sealed_summary(journal, number) {
+            // Reporting damage is up to those who need the entries.
+            Err(error) if error.code() != ErrorCode::Damaged => Err(error),
+            _ => Ok(true),
+        }
+    }
+
+    fn begin_survey(
+        &mut self,
+        context: &CleanerContext,
+        journal: &ReadOnlyJournal,
+    ) -> Result<bool> {
+        let replica = self.replica.as_ref().expect("a round has a replica");
+        let now = context.now.monotonic;
+        self.round_began_at = now;
+        self.next_round_at = now + ROUND_INTERVAL;
+        self.next_idle_round_at = self.next_round_at;
+        // A committee member's snapshot may have removals that the log can still lose.
+        if replica.position() > context.durable() {
+            return Ok(false);
+        }
+        let timeline = context.metadata.lock().timeline.clone();
+        let ages = EntryAges::new(timeline, context.idle_time, context.now.wall);
+        self.progress.note_table(&replica.table);
+        let is_overdue = self.progress.has_waited(&ages, self.settings.max_delay);
+        let answered = self
+            .sweep
+            .map_or(self.progress.answered, |sweep| sweep.request);
+        // A later request does not prolong a sweep that is under way, unless that one is stuck.
+        let is_stuck = context.catalog.cleaning.lock().leftovers & CleaningStatus::OBSTACLES != 0;
+        let is_wanted = self.seen_request > answered || (is_overdue && self.sweep.is_none());
+        if is_wanted && (self.sweep.is_none() || is_stuck) {
+            self.sweep = Some(Sweep {
+                through: replica.position(),
+                segment: replica.open_segment,
+                request: self.seen_request.max(answered),
+            });
+        }
+        if let Some(sweep) = self.sweep
+            && context.snapshot_segment <= sweep.segment
+        {
+            self.ask_for_segments_before(sweep.segment + 1, context.catalog);
+            self.next_round_at = now;
+            self.next_idle_round_at = now;
+            return Ok(false);
+        }
+
+        let copied_by_all = if OtherCopies::find(journal.disk())?.followers.is_empty() {
+            context.users.slowest_member().unwrap_or(u64::MAX)
+        } else {
+            0
+        };
+        let conditions = survey::SurveyConditions {
+            settings: self.settings,
+            progress: self.progress,
+            sweep_through: self.sweep.map(|sweep| sweep.through),
+            snapshot_segment: context.snapshot_segment,
+            snapshot_size: context.snapshot_size,
+            read_by_all: context.users.slowest_reader().unwrap_or(u64::MAX),
+            copied_by_all,
+            copy_grace: match self.sweep {
+                Some(_) => COPY_GRACE_IN_SWEEP,
+                None => COPY_GRACE,
+            },
+        };
+        let survey = Survey::begin(journal, replica, conditions, ages)?;
+        self.phase = RoundPhase::Surveying(Box::new(survey));
+        Ok(true)
+    }
+
+    /// Has the segment before `segment` sealed, and a snapshot taken after it.
+    fn ask_for_segments_before(&mut self, segment: u64, catalog: &SegmentListWriter) {
+        self.wanted_snapshot = self.wanted_snapshot.max(segment);
+        catalog.request_seal(self.wanted_snapshot - 1);
+    }
+
+    fn act_on_survey(
+        &mut self,
+        context: &CleanerContext,
+        journal: &ReadOnlyJournal,
+        survey: SurveyResult,
+    ) -> Result<()> {
+        let now = context.now.monotonic;
+        let interval = ROUND_INTERVAL.max(ROUND_SPACING * now.since(self.round_began_at));
+        let mut idle_interval = MAX_IDLE_ROUND_INTERVAL
+            .min(survey.shortest_wait / 4)
+            .max(interval);
+        self.first_wanted_segment = survey.first_wanted_segment;
+        if survey.wanted_snapshot > 0 {
+            self.ask_for_segments_before(survey.wanted_snapshot, context.catalog);
+            idle_interval = interval;
+        }
+        if survey.has_waiting_work {
+            self.progress.begin_waiting(&survey.rules.ages);
+        }
+        self.next_round_at = now + interval;
+        self.next_idle_round_at = now + idle_interval;
+        if self.sweep.is_some() && !survey.covers_sweep {
+            self.next_idle_round_at = self.next_round_at;
+        } else if survey.rewrites_before > 0 {
+            self.next_idle_round_at = self.next_round_at;
+            self.phase = RoundPhase::Releasing {
+                survey: Box::new(survey),
+                deadline: now + RELEASE_TIMEOUT,
+            };
+        } else {
+            let outcome = PassOutcome::of_survey(&survey);
+            return self.end_round(context, journal, outcome);
+        }
+        self.save_progress(journal)
+    }
+
+    fn end_round(
+        &mut self,
+        context: &CleanerContext,
+        journal: &ReadOnlyJournal,
+        outcome: PassOutcome,
+    ) -> Result<()> {
+        let now = context.now.monotonic;
+        if let Some(compaction) = outcome.compaction {
+            self.progress.compacted_through = compaction.through;
+            self.progress.has_tombstones = compaction.has_tombstones;
+        }
+        let has_dropped_prefix = journal.manifest.first_segment >= self.first_wanted_segment;
+        if outcome.obstacles != 0 {
+            // The space that this round has freed may be enough for the next.
+            if outcome.has_freed_space {
+                self.next_round_at = now;
+                self.next_idle_round_at = now;
+            } else {
+                self.report_obstacle(context.catalog, outcome.obstacles);
+                self.pause(outcome.obstacles, now);
+            }
+        } else if let Some(sweep) = self.sweep {
+            let has_compacted = outcome
+                .compaction
+                .is_none_or(|it| it.through >= sweep.through);
+            if has_compacted && has_dropped_prefix {
+                self.end_sweep(sweep, context.catalog, journal)?;
+            }
+            if self.sweep.is_some() || self.seen_request > self.progress.answered {
+                self.next_round_at = if has_dropped_prefix {
+                    now
+                } else {
+                    now + ROUND_INTERVAL
+                };
+                self.next_idle_round_at = self.next_round_at;
+            }
+        }
+        self.save_progress(journal)
+    }
+
+    fn end_sweep(
+        &mut self,
+        sweep: Sweep,
+        catalog: &SegmentListWriter,
+        journal: &ReadOnlyJournal,
+    ) -> Result<()> {
+        embarcadero_storage::snapshot::Snapshot::overwrite_spare(journal.disk())?;
+        // The removal of the old files must be on disk before anyone is told of it.
+        journal.disk().sync_names()?;
+        self.sweep = None;
+        self.progress.swept_through = sweep.through;
+        self.progress.answered = sweep.request;
+        self.progress.waiting_since = None;
+        publish_status(catalog, sweep.request, 0);
+        Ok(())
+    }
+
+    fn save_progress(&mut self, journal: &ReadOnlyJournal) -> Result<()> {
+        if self.stored_progress != Some(self.progress) {
+            ignore_disk_full(self.progress.write(journal.disk()))?;
+            self.stored_progress = Some(self.progress);
+        }
+        Ok(())
+    }
+
+    /// Call this after retention has removed whole segments.
+    pub fn remove_summaries_before(journal: &ReadOnlyJournal, first: u64) -> Result<()> {
+        SegmentSummary::remove_files(journal.disk(), |number| number >= first)
+    }
+}
+
+fn publish_status(catalog: &SegmentListWriter, answered: u64, obstacles: u64) {
+    let copies = OtherCopies::find(catalog.journal().disk()).unwrap_or_default();
+    *catalog.cleaning.lock() = CleaningStatus {
+        answered,
+        leftovers: obstacles | copies.leftovers(),
+    };
+}
