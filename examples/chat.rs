@@ -8,20 +8,24 @@
 //! | `join ROOM` | creates the room if need be, and shows its last messages and then the new ones |
 //! | `say ROOM ID TEXT` | posts a message, once, however often the line is sent |
 //! | `before ROOM N` | shows the messages before number N, newest first |
+//! | `erase ROOM N` | erases message number N, and tells the room's users |
+//! | `delete ROOM` | deletes the room with all of its messages, and tells its users |
 //!
 //! `main` starts a log and the gateway, and then plays two users. A real gateway would also
-//! authenticate its users.
+//! authenticate its users, and check who may erase and delete.
 
 use std::collections::HashMap;
 use std::error::Error;
 use std::sync::{Arc, Mutex};
 
 use embarcadero::{
-    Batch, Broker, Log, Publisher, Reader, Record, Sequencer, Settings, Stream, Visibility,
+    Batch, Broker, EventKind, Item, Log, Publisher, Reader, Record, Sequencer, Settings, Stream,
+    Visibility,
 };
 use futures_util::TryStreamExt;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::broadcast::error::RecvError;
 use tokio::sync::{broadcast, mpsc};
 use tokio::task::JoinSet;
 
@@ -32,18 +36,25 @@ const PAGE: u64 = 2;
 /// The messages that the gateway keeps for a slow user, in each room and for each connection.
 const BACKLOG: usize = 256;
 
+/// A line for the users of one room.
+#[derive(Clone)]
+enum RoomUpdate {
+    Message { number: u64, line: String },
+    Removal { line: String },
+}
+
 struct Gateway {
     log: Log,
     publisher: Publisher,
-    /// The new messages of each room that a user has joined, by the stream's name.
-    live: Mutex<HashMap<String, broadcast::Sender<Record>>>,
+    /// The updates of each room that a user has joined, by the stream's name.
+    live: Mutex<HashMap<String, broadcast::Sender<RoomUpdate>>>,
 }
 
 impl Gateway {
     async fn run(log: Log, listener: TcpListener) -> Result<()> {
         // One user's refused message must not stop the other users' messages.
         let publisher = log.publisher().stop_on_refusal(false).open_async().await?;
-        let rooms = log.reader().prefix(PREFIX).last(0).follow();
+        let rooms = log.reader().prefix(PREFIX).last(0).events().follow();
         let rooms = rooms.open_async().await?;
         let gateway = Arc::new(Self {
             log,
@@ -55,17 +66,43 @@ impl Gateway {
     }
 
     async fn dispatch(&self, mut rooms: Reader) -> Result<()> {
-        while let Some(message) = rooms.try_next().await? {
-            let mut live = self.live.lock().unwrap();
-            let name = message.stream.clone();
-            if let Some(room) = live.get(&*name)
-                && room.send(message).is_err()
-            {
-                // The room's last user has left.
-                live.remove(&*name);
+        while let Some(item) = rooms.next_item_async().await? {
+            match item {
+                Item::Batch(batch) => {
+                    for (text, number) in batch.records().zip(batch.stream_seq.0..) {
+                        let line = format_message(batch.stream, number, text);
+                        self.broadcast(batch.stream, RoomUpdate::Message { number, line });
+                    }
+                }
+                Item::Event(event) => match (event.stream, event.kind) {
+                    (Some(room), EventKind::Erased { first, last }) => {
+                        for number in first.0..=last.0 {
+                            let line = format!("{room} #{number} is erased");
+                            self.broadcast(room, RoomUpdate::Removal { line });
+                        }
+                    }
+                    (Some(room), EventKind::Deleted) => {
+                        let line = format!("{room} is deleted");
+                        self.broadcast(room, RoomUpdate::Removal { line });
+                        // Closing the channel ends the users' subscriptions.
+                        self.live.lock().unwrap().remove(room);
+                    }
+                    _ => {}
+                },
+                _ => {}
             }
         }
         Ok(())
+    }
+
+    fn broadcast(&self, name: &str, update: RoomUpdate) {
+        let mut live = self.live.lock().unwrap();
+        if let Some(room) = live.get(name)
+            && room.send(update).is_err()
+        {
+            // The room's last user has left.
+            live.remove(name);
+        }
     }
 
     async fn accept(self: &Arc<Self>, listener: TcpListener) -> Result<()> {
@@ -127,10 +164,20 @@ impl Gateway {
                 let page = self.log.reader().stream(&self.room(room).await?);
                 let mut page = page.to(last).last(PAGE).reverse().open_async().await?;
                 while let Some(message) = page.try_next().await? {
-                    to_user.send(format_message(&message)).await?;
+                    to_user.send(format_record(&message)).await?;
                 }
             }
-            _ => return Err("the commands are join, say and before".into()),
+            ["erase", room, number] => {
+                let name = format!("{PREFIX}{room}");
+                self.log
+                    .erase_records_async(&name, [number.parse()?])
+                    .await?;
+            }
+            ["delete", room] => {
+                let name = format!("{PREFIX}{room}");
+                self.log.delete_stream_async(&name).await?;
+            }
+            _ => return Err("the commands are join, say, before, erase and delete".into()),
         }
         Ok(())
     }
@@ -139,7 +186,7 @@ impl Gateway {
         self.log.stream_async(&format!("{PREFIX}{room}")).await
     }
 
-    fn subscribe(&self, name: String) -> broadcast::Receiver<Record> {
+    fn subscribe(&self, name: String) -> broadcast::Receiver<RoomUpdate> {
         let mut live = self.live.lock().unwrap();
         let room = live.entry(name);
         room.or_insert_with(|| broadcast::Sender::new(BACKLOG))
@@ -147,12 +194,13 @@ impl Gateway {
     }
 }
 
-/// Shows a page of history, and then the live messages. A room's numbers have no holes, so they
-/// reveal both a message that has been shown already and one that a slow user has missed.
+/// Shows a page of history, and then the live updates. A message's number reveals that it has been
+/// shown already, or that earlier ones may have been missed. Those come from the log, which leaves
+/// out any that are erased. A user who falls `BACKLOG` updates behind may miss a removal's line.
 async fn show_room(
     log: Log,
     room: Stream,
-    mut live: broadcast::Receiver<Record>,
+    mut live: broadcast::Receiver<RoomUpdate>,
     to_user: mpsc::Sender<String>,
 ) -> Result<()> {
     let mut shown = 0;
@@ -161,23 +209,30 @@ async fn show_room(
         let mut history = missed.open_async().await?;
         while let Some(message) = history.try_next().await? {
             shown = message.stream_seq.0;
-            to_user.send(format_message(&message)).await?;
+            to_user.send(format_record(&message)).await?;
         }
-        while let Ok(message) = live.recv().await
-            && message.stream_seq.0 <= shown + 1
-        {
-            if message.stream_seq.0 > shown {
-                shown += 1;
-                to_user.send(format_message(&message)).await?;
+        loop {
+            match live.recv().await {
+                Ok(RoomUpdate::Message { number, .. }) if number <= shown => {}
+                Ok(RoomUpdate::Message { number, line }) if number == shown + 1 => {
+                    shown = number;
+                    to_user.send(line).await?;
+                }
+                Ok(RoomUpdate::Message { .. }) | Err(RecvError::Lagged(_)) => break,
+                Ok(RoomUpdate::Removal { line }) => to_user.send(line).await?,
+                Err(RecvError::Closed) => return Ok(()),
             }
         }
         missed = log.reader().stream(&room).from(shown + 1);
     }
 }
 
-fn format_message(message: &Record) -> String {
-    let text = String::from_utf8_lossy(&message.data);
-    format!("{} #{}: {text:?}", message.stream, message.stream_seq)
+fn format_record(record: &Record) -> String {
+    format_message(&record.stream, record.stream_seq.0, &record.data)
+}
+
+fn format_message(room: &str, number: u64, text: &[u8]) -> String {
+    format!("{room} #{number}: {:?}", String::from_utf8_lossy(text))
 }
 
 /// A user's connection to the gateway.
@@ -232,7 +287,25 @@ async fn play_users(gateway: std::net::SocketAddr) -> Result<()> {
     bob.expect(r#"room/launch #2: "nearly""#).await?;
     bob.expect(r#"room/launch #3: "go at noon""#).await?;
     bob.send("before launch 2").await?;
-    bob.expect(r#"room/launch #1: "ready?""#).await
+    bob.expect(r#"room/launch #1: "ready?""#).await?;
+
+    println!("Bob erases a message, and the others keep their numbers:");
+    bob.send("erase launch 2").await?;
+    bob.expect("room/launch #2 is erased").await?;
+    alice.expect("room/launch #2 is erased").await?;
+    alice.send("before launch 4").await?;
+    alice.expect(r#"room/launch #3: "go at noon""#).await?;
+    alice.expect(r#"room/launch #1: "ready?""#).await?;
+
+    println!("Alice deletes the room, and a new room of that name starts again at 1:");
+    alice.send("delete launch").await?;
+    alice.expect("room/launch is deleted").await?;
+    bob.expect("room/launch is deleted").await?;
+    alice.send("join launch").await?;
+    alice.expect("joined room/launch").await?;
+    bob.send("say launch bob/4 again?").await?;
+    bob.expect("bob/4 is #1").await?;
+    alice.expect(r#"room/launch #1: "again?""#).await
 }
 
 #[tokio::main(flavor = "current_thread")]

@@ -1,17 +1,26 @@
-//! An order book, replicated as a state machine. Four traders race, and replicas that have never met
-//! end in the same state: two that follow the log, and one that starts when it is all over.
+//! An order book, replicated as a state machine. Four traders race, and replicas that have never
+//! met end in the same state: two that follow the log, and one that starts when it is all over.
 //!
-//! The traders build their orders in shared memory, and the replicas read them without a copy of their own.
+//! The first replica saves snapshots of its book in a second stream, and trims the orders that they
+//! cover. Every replica starts from the latest snapshot.
+//!
+//! The traders build their orders in shared memory, and the replicas read them without a copy of
+//! their own.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::thread;
 
-use embarcadero::{Item, Log, Reader, Result, Sequencer, Settings, Stream, Visibility};
+use embarcadero::{
+    ErrorCode, Item, Log, NewRecord, Result, Sequencer, Settings, Stream, StreamSettings,
+    Visibility,
+};
+use serde::{Deserialize, Serialize};
 
 const TRADERS: u8 = 4;
 const ORDERS_EACH: u64 = 20_000;
+const ORDERS_PER_SNAPSHOT: u64 = 30_000;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 struct Order {
     trader: u8,
     is_buy: bool,
@@ -38,8 +47,10 @@ impl Order {
 }
 
 /// It matches by price and then by time, so its state depends on the order of every record.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 struct Book {
+    /// The `stream_seq` of the last order that has been applied.
+    last_order: u64,
     bids: BTreeMap<u8, VecDeque<Order>>,
     asks: BTreeMap<u8, VecDeque<Order>>,
     /// What each trader has received, less what it has paid.
@@ -109,18 +120,60 @@ fn trade(log: &Log, symbol: &Stream, trader: u8) -> Result<()> {
     publisher.close().map(drop)
 }
 
-fn replicate(mut reader: Reader) -> Result<Book> {
-    let (mut book, mut applied) = (Book::default(), 0);
-    while applied < u64::from(TRADERS) * ORDERS_EACH
-        && let Some(Item::Batch(batch)) = reader.next_item()?
-    {
-        applied += batch.records().count() as u64;
-        batch
-            .records()
-            .filter_map(Order::decode)
-            .for_each(|order| book.apply(order));
+struct Replica<'a> {
+    log: &'a Log,
+    symbol: &'a Stream,
+    snapshots: &'a Stream,
+    saves_snapshots: bool,
+}
+
+impl Replica<'_> {
+    fn run(&self) -> Result<Book> {
+        loop {
+            match self.apply_orders(self.load_snapshot()?) {
+                // A trim has overtaken this replica, so there is a newer snapshot.
+                Err(error) if error.code() == ErrorCode::Trimmed => {}
+                result => return result,
+            }
+        }
     }
-    Ok(book)
+
+    fn apply_orders(&self, mut book: Book) -> Result<Book> {
+        let orders = self.log.reader().stream(self.symbol);
+        let mut orders = orders.from(book.last_order + 1).follow().open()?;
+        while book.last_order < u64::from(TRADERS) * ORDERS_EACH
+            && let Some(Item::Batch(batch)) = orders.next_item()?
+        {
+            for (bytes, number) in batch.records().zip(batch.stream_seq.0..) {
+                if let Some(order) = Order::decode(bytes) {
+                    book.apply(order);
+                }
+                book.last_order = number;
+                if self.saves_snapshots && number.is_multiple_of(ORDERS_PER_SNAPSHOT) {
+                    self.save_snapshot_and_trim(&book)?;
+                }
+            }
+        }
+        Ok(book)
+    }
+
+    fn load_snapshot(&self) -> Result<Book> {
+        let mut latest = self.log.reader().stream(self.snapshots).last(1).open()?;
+        let Some(snapshot) = latest.next().transpose()? else {
+            return Ok(Book::default());
+        };
+        Ok(postcard::from_bytes(&snapshot.data).expect("the record is not a snapshot"))
+    }
+
+    /// The snapshot is durable before the trim begins, so no crash can lose both.
+    fn save_snapshot_and_trim(&self, book: &Book) -> Result<()> {
+        let bytes = postcard::to_allocvec(book).expect("a book can be encoded");
+        let name = &self.symbol.name;
+        let mut publisher = self.log.publisher().stream(self.snapshots).open()?;
+        publisher.send_record(&NewRecord::new(&bytes).record_key(name.as_bytes()))?;
+        publisher.close()?;
+        self.log.trim_stream(name, book.last_order + 1)
+    }
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -128,21 +181,34 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let server = Sequencer::start(&dir, &Settings::default().with("region.size", "16MiB")?)?;
     let log = &server.log();
     let symbol = &log.create_stream("ACME", Visibility::Public)?;
-    let follow = || log.reader().stream(symbol).follow().open();
-    let readers = [follow()?, follow()?];
+    // All snapshots have one record key, so compaction keeps only the latest.
+    log.create_stream("ACME/snapshots", Visibility::Public)?;
+    let snapshots = &log.configure_stream("ACME/snapshots", StreamSettings::default().compact())?;
+    let replica = |saves_snapshots| Replica {
+        log,
+        symbol,
+        snapshots,
+        saves_snapshots,
+    };
 
     let [first, second] = thread::scope(|scope| {
         for trader in 0..TRADERS {
             scope.spawn(move || trade(log, symbol, trader).expect("the trader has failed"));
         }
-        let replicas = readers.map(|reader| scope.spawn(|| replicate(reader)));
+        let replicas = [replica(true), replica(false)].map(|it| scope.spawn(move || it.run()));
         replicas.map(|replica| replica.join().expect("the replica has panicked"))
     });
-    let (book, late) = (first?, replicate(follow()?)?);
+    let (book, late) = (first?, replica(false).run()?);
     assert!(book == second? && book == late, "the replicas differ");
     println!(
         "three replicas agree on {} trades, and on each trader's cash: {:?}",
         book.trades, book.cash
+    );
+    let oldest = log.reader().stream(symbol).open()?.next();
+    let oldest = oldest.ok_or("no order is left")??;
+    println!(
+        "the log keeps only the orders from {} on",
+        oldest.stream_seq
     );
     Ok(())
 }
