@@ -127,7 +127,8 @@ impl CommitteeSlotLock {
 
     /// Sets [`CommitteeMemberView::cleaning`](crate::committee::CommitteeMemberView::cleaning).
     pub fn publish_cleaning(&mut self, answered: u64, leftovers: u64) {
-        // The request goes last, so a member that sees it never reads an earlier request's leftovers.
+        // The request goes last, so a member that sees it never reads an earlier request's
+        // leftovers.
         for (word, value) in [
             (member::CLEANING_LEFTOVERS, leftovers),
             (member::CLEANED_THROUGH, answered),

@@ -10,7 +10,8 @@ use crate::{Error, ErrorCode, Result};
 #[command(
     after_help = "clean waits for every member that it can reach, and names each place that may \
     still have removed records. It exits 1 if one of those is a member's own journal. Backups are \
-    never cleaned.\n\n\
+    never cleaned, and the region in shared memory keeps bytes until they are overwritten or the \
+    server stops.\n\n\
     Example:\n  embarcadero clean --dir /tmp/log"
 )]
 pub struct CleanCommandArgs {
@@ -39,7 +40,7 @@ impl CleanCommandArgs {
             escaped(&report.not_cleaned.join("; "))
         );
         Err(Error::new(ErrorCode::NoServer, why).with_help(
-            "each server goes on by itself once it can; run `clean` again to confirm that",
+            "start the member, free some space, or repair the damage; then run `clean` again",
         ))
     }
 }

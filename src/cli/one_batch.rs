@@ -95,6 +95,12 @@ impl<'a> OneBatchInput<'a> {
         self.parts.iter().any(|(name, _)| name != self.own_stream)
     }
 
+    /// An idempotency key belongs to the last part's stream. In this order, a retry finds its key
+    /// however its lines are ordered.
+    pub fn sort_by_stream(&mut self) {
+        self.parts.sort_by(|ours, theirs| ours.0.cmp(&theirs.0));
+    }
+
     /// `expect` is for the publisher's own stream.
     pub fn into_batch(mut self, log: &Log, expect: Option<u64>) -> Result<Batch> {
         if let Some(last) = expect {

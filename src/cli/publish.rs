@@ -183,6 +183,9 @@ impl PublishCommandArgs {
     ) -> Result<PublishSummary> {
         let mut input = OneBatchInput::new(&self.stream, self.atomic, policy);
         input.read(lines, self.records.parser())?;
+        if self.key.is_some() {
+            input.sort_by_stream();
+        }
         let has_other_streams = input.has_other_streams();
         let mut batch = input.into_batch(log, self.expect)?;
         if let Some(key) = &self.key {

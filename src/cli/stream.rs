@@ -25,7 +25,7 @@ pub struct StreamCommandArgs {
 
 #[derive(Subcommand)]
 enum StreamSubcommand {
-    /// Create streams; a stream that already exists is left unchanged
+    /// Create streams; creating a stream that exists, with the same flags, does nothing
     #[command(after_help = "Example:\n  embarcadero stream create lobby --dir /tmp/log")]
     Create {
         /// The streams' names, of 1 to 255 bytes each
@@ -125,7 +125,7 @@ impl StreamCommandArgs {
                 private,
                 settings,
             } => create(&log, names, private, &settings, self.json),
-            StreamSubcommand::Set { stream, settings } => set(&log, &stream, &settings),
+            StreamSubcommand::Set { stream, settings } => set(&log, &stream, &settings, self.json),
             StreamSubcommand::Delete { names, yes: true } => log.delete_streams(names),
             StreamSubcommand::Delete { names, yes: false } => {
                 let why = format!(
@@ -168,7 +168,7 @@ fn create(
     Ok(())
 }
 
-fn set(log: &Log, name: &str, flags: &StreamSettingsFlags) -> Result<()> {
+fn set(log: &Log, name: &str, flags: &StreamSettingsFlags, json: bool) -> Result<()> {
     // An administrator need not be a member, and so cannot look every stream up by its name.
     let stream = match log.stream(name) {
         Err(error) if error.code() == ErrorCode::NotAMember => {
@@ -177,8 +177,10 @@ fn set(log: &Log, name: &str, flags: &StreamSettingsFlags) -> Result<()> {
         }
         found => found?,
     };
-    if let Some(settings) = flags.apply_to(stream.settings) {
-        log.configure_stream(name, settings)?;
+    let settings = flags.apply_to(stream.settings).unwrap_or(stream.settings);
+    log.configure_stream(name, settings)?;
+    if json {
+        output::print_json(&StreamSettingsJson::from(settings))?;
     }
     Ok(())
 }

@@ -51,7 +51,8 @@ pub struct StreamSettingsFlags {
     #[arg(long, value_name = "true|false", num_args = 0..=1, require_equals = true)]
     #[arg(default_missing_value = "true")]
     compact: Option<bool>,
-    /// In a compacted stream, keep a record with a null value for this long [default: 1d]
+    /// In a compacted stream, keep a null value for this long after compaction has removed the
+    /// values before it [default: 1d]
     #[arg(long, value_name = "T", value_parser = parse_time)]
     tombstone_delay: Option<OrDefault<Duration>>,
 }

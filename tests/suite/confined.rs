@@ -102,13 +102,13 @@ fn address_space_too_small_for_any_sizes_is_refused_with_a_limit_that_works() {
 
 #[test]
 fn default_server_maps_no_more_than_the_manual_says() {
-    assert!(include_str!("../../docs/settings.md").contains("3.3 GiB of address space"));
+    assert!(include_str!("../../docs/settings.md").contains("3.4 GiB of address space"));
     let mut site = TestServer::new();
     let mut serve = site.serve_command(&[&DEFAULTS[..], &[SMALL_SEGMENTS]].concat());
     site.serve_with(serve.args(["--listen", &private_address()]));
     load(&site, 20);
     let gibibytes = site.server().status_field("VmPeak:") as f64 / f64::from(1 << 20);
-    assert!(gibibytes <= 3.3, "{gibibytes} GiB");
+    assert!(gibibytes <= 3.4, "{gibibytes} GiB");
 }
 
 /// A memory cgroup, which is removed when this is dropped.

@@ -432,3 +432,25 @@ fn later_version_is_refused_and_left_alone() {
 fn version_from_before_the_release_is_refused_and_left_alone() {
     assert_manifest_is_refused(1, &["format version 1", "once with release 0.1"]);
 }
+
+#[test]
+fn directory_of_the_release_can_be_cleaned() {
+    let mut server = copy_of("release-lone");
+    server.serve(&[]);
+    let read_all = |server: &TestServer| server.run(&["read", "--all", "--json"]).json();
+    let mut records = read_all(&server);
+    let erased = records.remove(records.len() / 2);
+    let (stream, number) = (
+        erased["stream"].as_str().unwrap(),
+        erased["stream_seq"].to_string(),
+    );
+    server.run(&["stream", "erase", stream, &number]).ok();
+    server.run(&["clean"]).ok();
+    server.stop();
+    assert_eq!(
+        server.run(&["verify", "--json"]).json()[0]["removed_records"],
+        1
+    );
+    server.serve(&[]);
+    assert_eq!(read_all(&server), records);
+}

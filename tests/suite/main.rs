@@ -2,6 +2,7 @@
 //! linked only once.
 
 mod access;
+mod atomic;
 mod attributes;
 mod cluster;
 mod commands;
@@ -25,6 +26,7 @@ mod ordering;
 mod publisher;
 mod reader;
 mod recovery;
+mod removal;
 mod resources;
 mod storage;
 mod streams;

@@ -2,6 +2,7 @@
 
 mod attributes;
 mod chart;
+mod cleaner;
 mod cluster;
 mod compare;
 mod files;
@@ -82,7 +83,7 @@ const CLUSTER: NamedMeasureFn = ("a healthy cluster", |it| {
     cluster::stream(it, FollowerCondition::Healthy)
 });
 
-const ROWS: [SpeedTarget; 27] = [
+const ROWS: [SpeedTarget; 28] = [
     SpeedTarget {
         name: "order",
         unit: "batches/s",
@@ -230,6 +231,13 @@ const ROWS: [SpeedTarget; 27] = [
         goal: |_| Some(RatioTarget::AtLeast(0.6)),
         ours: attributes::stream,
         baselines: &[("plain records", remote::stream)],
+    },
+    SpeedTarget {
+        name: "beside-cleaner",
+        unit: "records/s",
+        goal: |_| Some(RatioTarget::AtLeast(0.7)),
+        ours: |it| cleaner::stream(it, true),
+        baselines: &[("with nothing to clean", |it| cleaner::stream(it, false))],
     },
     SpeedTarget {
         name: "many-writers",

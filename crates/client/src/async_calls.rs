@@ -211,8 +211,8 @@ impl Log {
             .await
     }
 
-    /// Like [`create_streams_with`](Self::create_streams_with). If it is cancelled it may still take
-    /// effect, and can be repeated.
+    /// Like [`create_streams_with`](Self::create_streams_with). If it is cancelled it may still
+    /// take effect, and can be repeated.
     pub async fn create_streams_with_async(
         &self,
         names: impl IntoIterator<Item = impl Into<String>>,

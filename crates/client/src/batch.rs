@@ -66,8 +66,8 @@ impl Batch {
     ///
     /// Each part needs its [stream](Self::set_stream), and can have an
     /// [expectation](Self::set_expect) and a checkpoint. Only the whole can have a
-    /// [key](Self::set_key), and nothing else can be added to it. The parts get consecutive entries.
-    /// The key and the [receipt](crate::Receipt) belong to the last part.
+    /// [key](Self::set_key), and nothing else can be added to it. The parts get consecutive
+    /// entries. The key and the [receipt](crate::Receipt) belong to the last part.
     ///
     /// ```
     /// use embarcadero::{Batch, Visibility};
@@ -147,7 +147,8 @@ impl Batch {
         Ok(())
     }
 
-    /// Restores what an atomic batch has lost by being sent. Its streams are no newer than `newest`.
+    /// Restores what an atomic batch has lost by being sent. Its streams are no newer than
+    /// `newest`.
     pub(crate) fn restore_parts(&mut self, newest: VersionedStreamId) {
         self.framed = AtomicParts(&self.framed).with_identity(ClientIdentity::UNKNOWN.as_bytes());
         let ids = AtomicParts(&self.framed).map(|part| part.header.stream);

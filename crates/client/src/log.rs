@@ -244,8 +244,8 @@ impl Log {
         Ok(rows.into_iter().map(|row| row.stream).collect())
     }
 
-    /// Like [`streams`](Self::streams), with what the journal has of each stream. This reads a small
-    /// file for each segment, and the entries of the last segment.
+    /// Like [`streams`](Self::streams), with what the journal has of each stream. This reads a
+    /// small file for each segment, and the entries of the last segment.
     pub fn stream_usage(&self) -> Result<Vec<StreamUsage>> {
         self.list_streams(true)
     }
@@ -277,7 +277,8 @@ impl Log {
     }
 
     /// Like [`create_streams`](Self::create_streams), for streams with settings of their own. Fails
-    /// if one of the streams exists with other settings, unless it has neither settings nor records.
+    /// if one of the streams exists with other settings, unless it has neither settings nor
+    /// records.
     pub fn create_streams_with(
         &self,
         names: impl IntoIterator<Item = impl Into<String>>,

@@ -28,8 +28,8 @@ fn trim_call(stream: &str, before: u64) -> AdminCall {
     }
 }
 
-/// The first call has the lowest and the highest record. So if any record does not exist, nothing is
-/// erased.
+/// The first call has the lowest and the highest record. So if any record does not exist, nothing
+/// is erased.
 fn erase_calls(stream: &str, records: impl IntoIterator<Item = u64>) -> Vec<AdminCall> {
     let mut records: Vec<_> = records.into_iter().map(StreamSeq).collect();
     records.sort_unstable();
@@ -42,8 +42,8 @@ fn erase_calls(stream: &str, records: impl IntoIterator<Item = u64>) -> Vec<Admi
     records.chunks(RECORDS_PER_CALL).map(call).collect()
 }
 
-/// A removal is durable, and in effect for every reader, when its call returns. The bytes stay in the
-/// journal's files until the cleaner gets to them, or until [`clean`](Self::clean).
+/// A removal is durable, and in effect for every reader, when its call returns. The bytes stay in
+/// the journal's files until the cleaner gets to them, or until [`clean`](Self::clean).
 ///
 /// ```
 /// use embarcadero::Visibility;
@@ -73,8 +73,8 @@ impl Log {
         self.call_for(&configure_call(stream, settings))
     }
 
-    /// Deletes a stream with its records, members and cursors. A stream that is created with the same
-    /// name later is another stream.
+    /// Deletes a stream with its records, members and cursors. A stream that is created with the
+    /// same name later is another stream.
     pub fn delete_stream(&self, name: &str) -> Result<()> {
         self.delete_streams([name])
     }
@@ -87,13 +87,14 @@ impl Log {
             .try_for_each(|call| self.call_for(call))
     }
 
-    /// Removes a stream's records below `before`, which can be at most one more than its last record.
+    /// Removes a stream's records below `before`, which can be at most one more than its last
+    /// record.
     pub fn trim_stream(&self, stream: &str, before: u64) -> Result<()> {
         self.call_for(&trim_call(stream, before))
     }
 
-    /// Removes single records. The others keep their numbers. Fails, and erases nothing, if the stream
-    /// has never had one of the records.
+    /// Removes single records. The others keep their numbers. Fails, and erases nothing, if the
+    /// stream has never had one of the records.
     pub fn erase_records(
         &self,
         stream: &str,
@@ -128,20 +129,20 @@ impl Log {
         self.call_async(configure_call(stream, settings)).await
     }
 
-    /// Like [`delete_stream`](Self::delete_stream). If it is cancelled it may still take effect, and
-    /// a second call then fails.
+    /// Like [`delete_stream`](Self::delete_stream). If it is cancelled it may still take effect,
+    /// and a second call then fails.
     pub async fn delete_stream_async(&self, name: &str) -> Result<()> {
         self.call_async(delete_calls([name])?.remove(0)).await
     }
 
-    /// Like [`trim_stream`](Self::trim_stream). If it is cancelled it may still take effect, and can
-    /// be repeated.
+    /// Like [`trim_stream`](Self::trim_stream). If it is cancelled it may still take effect, and
+    /// can be repeated.
     pub async fn trim_stream_async(&self, stream: &str, before: u64) -> Result<()> {
         self.call_async(trim_call(stream, before)).await
     }
 
-    /// Like [`erase_records`](Self::erase_records). If it is cancelled it may still take effect, and
-    /// can be repeated.
+    /// Like [`erase_records`](Self::erase_records). If it is cancelled it may still take effect,
+    /// and can be repeated.
     pub async fn erase_records_async(
         &self,
         stream: &str,

@@ -13,9 +13,9 @@ use embarcadero_storage::history::inherited_entries::InheritedEntriesByIncarnati
 /// A `Stream` is a handle to pass to a [`Batch`](crate::Batch::set_stream), a
 /// [publisher](crate::PublisherBuilder::stream) or a [reader](crate::ReaderBuilder::stream). The
 /// handle stays valid through restarts and takeovers, and never refers to another stream. If the
-/// stream has been deleted, or the log may have lost it in a repair, a restore or a follower's promotion, using the handle
-/// fails with [`ErrorCode::UnknownStream`], and [`Log::stream`](crate::Log::stream) returns a new
-/// handle.
+/// stream has been deleted, or the log may have lost it in a repair, a restore or a follower's
+/// promotion, using the handle fails with [`ErrorCode::UnknownStream`], and
+/// [`Log::stream`](crate::Log::stream) returns a new handle.
 ///
 /// ```
 /// use embarcadero::{Batch, ErrorCode, Visibility};
@@ -87,14 +87,15 @@ impl Stream {
     }
 }
 
-/// A stream, and what the journal has of it. [`Log::stream_usage`](crate::Log::stream_usage) returns
-/// these.
+/// A stream, and what the journal has of it. [`Log::stream_usage`](crate::Log::stream_usage)
+/// returns these.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct StreamUsage {
     /// The stream.
     pub stream: Stream,
-    /// The lowest record at which a reader can start. Trims and retention have removed those before.
+    /// The lowest record at which a reader can start. Trims and retention have removed those
+    /// before.
     pub first_seq: StreamSeq,
     /// The bytes of the stream's batches, with removed records that the cleaner has yet to reach.
     pub bytes: u64,

@@ -106,7 +106,8 @@ pub enum Entry {
     IncarnationBegan { incarnation: u64 },
     /// Replaces entries that a repair discarded from the journal, and keeps their numbers in use.
     Hole { entries: u64, records: u64 },
-    /// Replaces entries that the cleaner has removed from a segment, and keeps their numbers in use.
+    /// Replaces entries that the cleaner has removed from a segment, and keeps their numbers in
+    /// use.
     Removed { entries: u64, records: u64 },
     /// Replaces a batch that the cleaner has removed by a trim or by retention. No earlier record
     /// of the stream is kept either, and a reader that wanted one learns that from this entry.

@@ -22,9 +22,9 @@ pub enum EventKind {
     Banned,
     /// The stream was deleted.
     Deleted,
-    /// The stream's oldest records were removed.
+    /// A trim, or retention, has removed the stream's oldest records.
     Trimmed {
-        /// The first record that the trim has kept.
+        /// The record after the last one that was removed.
         before: StreamSeq,
     },
     /// A range of the stream's records was erased.

@@ -29,13 +29,14 @@ pub struct StreamSettings {
     pub retain_size: Option<u64>,
     /// True if a record is removed once a later record has the same record key.
     pub compact: bool,
-    /// In a compacted stream, how long a record with a null value stays. The default is
+    /// In a compacted stream, how long a record with a null value stays at least, once compaction
+    /// has removed its key's earlier records. The default is
     /// [`DEFAULT_TOMBSTONE_DELAY`](Self::DEFAULT_TOMBSTONE_DELAY).
     pub tombstone_delay: Option<Duration>,
 }
 
 impl StreamSettings {
-    /// A day. A reader that is less far behind than this sees every null value.
+    /// A day. A reader that gets from a value to its null value within this time sees both.
     pub const DEFAULT_TOMBSTONE_DELAY: Duration = Duration::from_secs(86_400);
 
     /// Sets [`retain_age`](#structfield.retain_age).

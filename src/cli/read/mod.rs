@@ -89,7 +89,7 @@ pub struct ReadCommandArgs {
     /// Make publishers wait instead of overwriting records that this reader has not read yet
     #[arg(long)]
     reliable: bool,
-    /// Also print gaps and invalidations; without --json they go to standard error
+    /// Also print gaps, invalidations and removals; without --json they go to standard error
     #[arg(long)]
     events: bool,
     /// End records with NUL, not newline

@@ -89,11 +89,12 @@ enum EventKindJson {
 impl RecordPrinter {
     pub fn print_batch(&mut self, batch: &Delivery) -> io::Result<()> {
         if std::mem::take(&mut self.note_trimmed_start) && batch.stream_seq.0 > 1 {
-            let of_stream = if batch.stream == StreamId::DEFAULT_NAME {
-                String::new()
-            } else {
-                format!(" of {:?}", batch.stream)
-            };
+            let of_stream =
+                if batch.stream == StreamId::DEFAULT_NAME && batch.position == batch.stream_seq {
+                    String::new()
+                } else {
+                    format!(" of {:?}", batch.stream)
+                };
             output::note(format_args!(
                 "note: the records{of_stream} before {} are no longer kept",
                 batch.stream_seq

@@ -76,8 +76,11 @@ fn await_hold(cluster: &ServerWithBrokers, publisher: &mut ChildProcess, time: D
     let mut committed = cluster.site.status("/committed_seq");
     let mut since = Instant::now();
     wait_until("the publisher is held back", || {
-        assert!(!publisher.has_ended(), "the reader has lost its hold");
         let status = &cluster.site.status("");
+        assert!(
+            !publisher.has_ended(),
+            "the reader has lost its hold: {status}"
+        );
         if status["committed_seq"] != committed || status["reliable_lag"] == 0 {
             committed = status["committed_seq"].clone();
             since = Instant::now();

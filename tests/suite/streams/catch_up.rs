@@ -95,8 +95,9 @@ fn index_files(site: &TestServer) -> Vec<PathBuf> {
 }
 
 fn await_index(site: &TestServer) {
-    let end = format!("-{}", site.status("/durable_seq"));
     wait_until("the index has it all", || {
+        // A server that has just started may still add an entry of its own.
+        let end = format!("-{}", site.status("/durable_seq"));
         site.dir.join("index").exists()
             && index_files(site)
                 .iter()

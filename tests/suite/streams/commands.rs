@@ -24,12 +24,11 @@ fn stream_is_never_created_by_a_typo_and_creating_it_again_changes_nothing() {
         .fails(1, &["already", "not private"]);
     site.run(&["stream", "grant", "orders", "user:a"])
         .fails(1, &["not private"]);
+    let listed = site.run(&["stream", "list", "--json"]).json();
+    let fields = |row: &serde_json::Value| json!([row["name"], row["private"], row["last_seq"]]);
     assert_eq!(
-        site.run(&["stream", "list", "--json"]).json(),
-        [
-            json!({"name": "default", "private": false, "last_seq": 0}),
-            json!({"name": "orders", "private": false, "last_seq": 2})
-        ]
+        listed.iter().map(fields).collect::<Vec<_>>(),
+        [json!(["default", false, 0]), json!(["orders", false, 2])]
     );
 }
 

@@ -243,7 +243,7 @@ fn stream_that_has_lost_its_name_never_takes_that_of_another() {
     assert!(
         site.run(&["repair", "--yes"])
             .text()
-            .contains("records 2 to 3 of the stream in row 3")
+            .contains("records 2 to 3 of the stream with the id 2")
     );
     site.serve(&[]);
     let names: Vec<_> = site

@@ -459,8 +459,8 @@ impl TcpTransport {
     }
 
     /// Of the usable brokers that are not `avoided`, returns the preferred brokers. If none is
-    /// preferred, it returns the brokers with the shortest penalty. A broker that forwards counts only
-    /// if all of them do.
+    /// preferred, it returns the brokers with the shortest penalty. A broker that forwards counts
+    /// only if all of them do.
     fn candidates(
         &self,
         avoided: BrokerIndexSet,

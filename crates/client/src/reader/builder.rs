@@ -296,7 +296,7 @@ impl ReaderBuilder {
         }
     }
 
-    /// Also returns gaps, invalidations and bans, from [`Reader::next_item`].
+    /// Also returns gaps, invalidations, bans and removals, from [`Reader::next_item`].
     pub fn events(self) -> Self {
         Self {
             events: true,

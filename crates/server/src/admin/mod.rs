@@ -406,16 +406,16 @@ impl AdminService {
         Ok(AdminReply::Done)
     }
 
-    /// Records in the manifest that a revocation is durable. Until then, recovery would take damage
-    /// to the revocation's entry for a torn tail, and so undo the revocation.
-    fn persist_revocation(&self) -> Result<AdminReply> {
+    /// Records in the manifest that a revocation or a removal is durable. Until then, recovery would
+    /// take damage to its entry for a torn tail, and so undo the `change`.
+    fn persist_durable_position(&self, change: &str) -> Result<AdminReply> {
         if let Some(catalog) = &self.catalog {
             let durable = self.writer.region.active_slot().durable();
             catalog.record_durable(false, durable).map_err(|error| {
-                error.with_consequence(
-                    "the revocation is in effect, but damage to the journal's end could undo it \
+                error.with_consequence(format_args!(
+                    "the {change} is in effect, but damage to the journal's end could undo it \
                      until the manifest is written",
-                )
+                ))
             })?;
         }
         Ok(AdminReply::Done)

@@ -35,7 +35,7 @@ fn persist(admin: &AdminService) -> Result<AdminReply> {
                 .with_consequence("the removal is in effect, but damage to its entry could undo it")
         })?;
     }
-    Ok(AdminReply::Done)
+    admin.persist_durable_position("removal")
 }
 
 /// Fails unless the stream has had the record `last`.
@@ -47,7 +47,7 @@ fn require_record(row: &StreamDescription, last: u64) -> Result<()> {
         "the stream {:?} has no record {last}: its last is {}",
         row.name, row.last_seq
     );
-    Err(Error::invalid(why).with_help("only records that exist can be removed, and none has been"))
+    Err(Error::invalid(why).with_help("nothing was removed"))
 }
 
 fn require_noted(name: &str, verdicts: &[Verdict]) -> Result<()> {

@@ -142,9 +142,9 @@ pub(super) fn rows_for_actors(
     Ok(rows)
 }
 
-/// Creates the streams that do not exist yet, and lists all that are named. The settings are an entry
-/// of their own, so a stream with neither settings nor records gets them too: the call that created
-/// it may have been interrupted.
+/// Creates the streams that do not exist yet, and lists all that are named. The settings are an
+/// entry of their own, so a stream with neither settings nor records gets them too: the call that
+/// created it may have been interrupted.
 pub(super) fn create(
     admin: &AdminService,
     names: &[String],
@@ -270,7 +270,9 @@ pub(super) fn change_members(
     // Even after a timeout the change may take effect.
     admin.backlogs.invalidate(member);
     match verdicts?[..] {
-        [Verdict::Noted] if kind == StreamAdminChangeKind::Revoke => admin.persist_revocation(),
+        [Verdict::Noted] if kind == StreamAdminChangeKind::Revoke => {
+            admin.persist_durable_position("revocation")
+        }
         [Verdict::Noted] => Ok(AdminReply::Done),
         [Verdict::Refused(Refusal::NotAMember, _)] => {
             let help = "there is nothing to revoke; `embarcadero stream members` lists the members";

@@ -93,7 +93,7 @@ pub(super) fn create(
 pub(super) fn revoke(admin: &AdminService, name: String) -> Result<AdminReply> {
     require_token(admin, &name)?;
     admin.write_metadata(MetadataRecord::RevokeToken { name })?;
-    admin.persist_revocation()
+    admin.persist_durable_position("revocation")
 }
 
 /// Records the change even if the token is not suspended here. A copy of the log that was

@@ -208,10 +208,11 @@ impl ReplicationFrameEncoder {
         Ok(out)
     }
 
-    /// A journal that still has its first segment lacks only what has been removed on purpose. So
-    /// any copy may be replaced by it.
+    /// A journal that the server's retention has never shortened lacks only what every copy removes
+    /// too. So any copy may be replaced by it.
     fn may_send_snapshot(&self) -> Result<bool> {
-        Ok(self.request.accepts_snapshot || self.cursor.journal()?.manifest.first_segment == 1)
+        let manifest = self.cursor.journal()?.manifest;
+        Ok(self.request.accepts_snapshot || (manifest.first_segment == 1 && !manifest.has_expiry))
     }
 
     fn begin_snapshot(&mut self) -> Result<()> {

@@ -1,5 +1,6 @@
 //! Removes the records' attributes, and the events of removals, from the answers to a `Read` frame.
-//! Clients of version 1 read with that frame, and would take the attributes for a part of the value.
+//! Clients of version 1 read with that frame, and would take the attributes for a part of the
+//! value.
 
 use embarcadero_protocol::wire::{self, BrokerFrame, TrailingBytes, WireFrame};
 use embarcadero_protocol::{BatchHeader, BatchPayload, EventKind, attributes, crc32c, records};

@@ -131,8 +131,8 @@ impl AppliedProgress {
 
 /// The sequencer's state as of the last applied entry, so that a new leader has nothing to replay.
 pub struct StandbyState {
-    /// Loaded with Acquire, which pairs with the Release in `take`. So a thread that finds the state
-    /// gone also sees why.
+    /// Loaded with Acquire, which pairs with the Release in `take`. So a thread that finds the
+    /// state gone also sees why.
     is_ready: AtomicBool,
     slot: SharedMutex<StandbySlot>,
 }

@@ -143,6 +143,7 @@ fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
         is_closed: true,
         has_streams: later_manifest.has_streams,
         has_removals: later_manifest.has_removals,
+        has_expiry: later_manifest.has_expiry,
         committee_durable,
         ..manifest
     };

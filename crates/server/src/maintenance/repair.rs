@@ -1,9 +1,9 @@
 //! Repairs a damaged journal, on an operator's request.
 //!
 //! Entries that cannot be read are given up, and keep their numbers: an entry that has lost its
-//! payload becomes void, and a hole stands for entries that are gone. A deletion, a trim or an erasure
-//! among them is put back from the file of removals. Everything else is kept, and each
-//! file that is replaced is set aside in a directory `damaged.N`.
+//! payload becomes void, and a hole stands for entries that are gone. A deletion, a trim or an
+//! erasure among them is put back from the file of removals. Everything else is kept, and each file
+//! that is replaced is set aside in a directory `damaged.N`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;

@@ -18,14 +18,15 @@ const MERGED_ROWS_PER_STEP: usize = 1 << 19;
 const SHORT_DELAY_BACKLOG: u64 = 1024;
 const SHORT_DELAY: Duration = Duration::from_millis(100);
 const LONG_DELAY: Duration = Duration::from_secs(1);
-/// An outdated file still leads readers to their entries, only more slowly. So after rebuilding one,
-/// the agent waits this many times as long before it looks for another.
+/// An outdated file still leads readers to their entries, only more slowly. So after rebuilding
+/// one, the agent waits this many times as long before it looks for another.
 const REBUILD_SPACING: u32 = 10;
 /// How long the agent pauses after each of these errors.
 const PAUSE_AFTER_DISK_FULL: Duration = Duration::from_secs(1);
 const PAUSE_AFTER_DAMAGE: Duration = Duration::from_secs(60);
 
-/// Writes index files for new entries, merges them, and rebuilds those that are damaged or outdated.
+/// Writes index files for new entries, merges them, and rebuilds those that are damaged or
+/// outdated.
 pub struct IndexAgent {
     catalog: Arc<SegmentListWriter>,
     index: IndexManifest,

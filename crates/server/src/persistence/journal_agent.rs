@@ -71,8 +71,8 @@ impl ManifestAndTimelineVersions {
     }
 }
 
-/// The payloads of an atomic batch's parts. They are all copied before the first is appended, so that
-/// either all or none of them are intact in the journal.
+/// The payloads of an atomic batch's parts. They are all copied before the first is appended, so
+/// that either all or none of them are intact in the journal.
 #[derive(Default)]
 struct AtomicPartsCopy {
     bytes: Vec<u8>,

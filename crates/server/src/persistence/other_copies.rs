@@ -1,4 +1,5 @@
-//! The copies of a journal's bytes that its cleaner cannot reach, as far as its directory shows them.
+//! The copies of a journal's bytes that its cleaner cannot reach, as far as its directory shows
+//! them.
 
 use embarcadero_protocol::Result;
 use embarcadero_storage::journal::{CleaningStatus, Disk};

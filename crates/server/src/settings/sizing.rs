@@ -64,12 +64,12 @@ const SESSIONS: TableMemoryCost = TableMemoryCost {
 const STREAMS: TableMemoryCost = TableMemoryCost {
     max_entries: 1 << 20,
     peak_bytes: 512,
-    reserved_bytes: 315,
+    reserved_bytes: 344,
 };
 const MEMBERS: TableMemoryCost = TableMemoryCost {
     max_entries: 1 << 22,
     peak_bytes: 256,
-    reserved_bytes: 88,
+    reserved_bytes: 96,
 };
 
 /// The capacities in force, with each "auto" resolved.

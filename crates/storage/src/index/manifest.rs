@@ -7,8 +7,8 @@ use super::file::{IndexFileMeta, IndexFileReader, IndexRow};
 use crate::journal::file_format::VersionedFileCodec;
 use crate::journal::{Disk, ReadOnlyJournal};
 
-/// The manifest's format version covers the index files too. Version 2 added the files' generations,
-/// after the manifest's other fields.
+/// The manifest's format version covers the index files too. Version 2 added the files'
+/// generations, after the manifest's other fields.
 const FORMAT: VersionedFileCodec = VersionedFileCodec::new(*b"EMBRCIDX").with_versions(1, &[&[0]]);
 const SPARE: &str = "index.spare";
 

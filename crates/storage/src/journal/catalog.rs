@@ -187,6 +187,14 @@ impl SegmentListWriter {
         })
     }
 
+    /// Must be called before the cleaner applies the server's retention.
+    pub fn admit_expiry(&self) -> Result<()> {
+        if self.manifest.lock().has_expiry {
+            return Ok(());
+        }
+        self.update(|manifest| manifest.has_expiry = true)
+    }
+
     /// Asks the writer to start a new segment, unless it is beyond the segment `number` already.
     pub fn request_seal(&self, number: u64) {
         self.segment_to_seal.store(number, Relaxed);

@@ -105,7 +105,15 @@ impl ReadOnlyJournal {
     /// that retention has kept. The search reads a few blocks for each doubling of the journal's
     /// size.
     pub fn seek(&self, is_early: impl Fn(&LogPosition) -> bool) -> Result<JournalCursor> {
-        let mut number = self.find_segment(&is_early)?;
+        self.seek_in(self.find_segment(&is_early)?, is_early)
+    }
+
+    /// Like [`seek`](Self::seek), within the segment `number` or the one that it is merged into.
+    fn seek_in(
+        &self,
+        mut number: u64,
+        is_early: impl Fn(&LogPosition) -> bool,
+    ) -> Result<JournalCursor> {
         let mut segment = loop {
             if let Some(segment) = self.try_open_segment(number)? {
                 break segment;
@@ -244,8 +252,8 @@ impl JournalCursor {
         background.is_some_and(|background| background.take_joined(&self.last, lines))
     }
 
-    /// Moves to the start of a frame, unless that is the loaded frame or the next one. Returns false,
-    /// and stays, if the cleaner has rewritten the segment since it had this
+    /// Moves to the start of a frame, unless that is the loaded frame or the next one. Returns
+    /// false, and stays, if the cleaner has rewritten the segment since it had this
     /// [`generation`](SegmentHeader::indexed_generation). After an error the cursor is unusable.
     pub fn jump(&mut self, location: SegmentFrameLocation, generation: u32) -> Result<bool> {
         let SegmentFrameLocation { segment, offset } = location;
@@ -419,7 +427,9 @@ impl JournalCursor {
             log_id: self.journal.manifest.log_id,
             ..manifest
         };
-        let mut cursor = self.journal.seek(|start| start.seq <= seq)?;
+        // A search of all segments could find a leftover of the merge, and end up here again.
+        let next = self.segment.header.last_number + 1;
+        let mut cursor = self.journal.seek_in(next, |start| start.seq <= seq)?;
         if cursor.position.seq > seq {
             return Err(trimmed());
         }

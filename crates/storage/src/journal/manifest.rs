@@ -12,7 +12,7 @@ use super::{Disk, LogPosition, SegmentHeader, damaged, segment_name};
 
 /// Release 0.1 writes version 2. Version 3 added `committee_durable` and the fields after it.
 const FORMAT: VersionedFileCodec =
-    VersionedFileCodec::new(*b"EMBRCMAN").with_versions(2, &[&[0; 4]]);
+    VersionedFileCodec::new(*b"EMBRCMAN").with_versions(2, &[&[0; 5]]);
 
 /// The journal's segments, and how far they are known to reach.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,8 +31,8 @@ pub struct JournalManifest {
     /// of a [`LogPosition`] is the default stream's.
     pub has_streams: bool,
     /// In a member's journal, the last entry that is known to be durable in the committee or the
-    /// cluster. The log may continue without the later entries. In any other journal this is `None`, and all that
-    /// is on disk is durable.
+    /// cluster. The log may continue without the later entries. In any other journal this is
+    /// `None`, and all that is on disk is durable.
     pub committee_durable: Option<u64>,
     /// Whether any entry may have removed records, or given a stream settings. It implies
     /// `has_streams`.
@@ -41,6 +41,9 @@ pub struct JournalManifest {
     pub cleaned_before: u64,
     /// No segment has a higher [generation](SegmentHeader::generation).
     pub last_generation: u32,
+    /// Whether the cleaner may have removed records by the server's retention, which another server
+    /// may have kept.
+    pub has_expiry: bool,
 }
 
 impl JournalManifest {
@@ -69,7 +72,8 @@ impl JournalManifest {
         self.first_segment.max(self.cleaned_before)
     }
 
-    /// Sets the fields that describe the cleaner's work, from the headers of a directory's segments.
+    /// Sets the fields that describe the cleaner's work, from the headers of a directory's
+    /// segments.
     pub fn note_cleaned_segments(&mut self, disk: &dyn Disk) -> Result<()> {
         for number in Self::segments_in(disk)? {
             let file = disk.find(&segment_name(number))?;
@@ -126,6 +130,7 @@ impl JournalManifest {
             last_segment: numbers[numbers.len() - 1],
             has_streams: true,
             has_removals: true,
+            has_expiry: true,
             ..Self::default()
         };
         manifest.note_cleaned_segments(disk)?;

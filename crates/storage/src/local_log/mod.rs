@@ -197,8 +197,8 @@ impl LocalLog {
         Ok(reply)
     }
 
-    /// Adds what the streams have in this directory's journal. The journal is measured for the first
-    /// page of a listing, and the result is kept until the last.
+    /// Adds what the streams have in this directory's journal. The journal is measured for the
+    /// first page of a listing, and the result is kept until the last.
     fn add_usage(&self, listing: &mut StreamListing, is_first_page: bool) -> Result<()> {
         let mut cache = self.usage.lock();
         let usage = match cache.take() {

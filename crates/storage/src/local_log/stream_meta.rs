@@ -1,4 +1,5 @@
-//! The facts about streams that are the same for every actor, and a cache that lets the readers of one log share them.
+//! The facts about streams that are the same for every actor, and a cache that lets the readers of
+//! one log share them.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};

@@ -30,8 +30,8 @@ pub fn kept_positions(
         .map(move |run| position(run.start)..position(run.end))
 }
 
-/// Counts back through ascending ranges until `missing` is zero. Returns the oldest position that it
-/// has counted.
+/// Counts back through ascending ranges until `missing` is zero. Returns the oldest position that
+/// it has counted.
 pub fn count_back(
     ranges: impl DoubleEndedIterator<Item = Range<u64>>,
     missing: &mut u64,
@@ -49,8 +49,8 @@ pub fn count_back(
 }
 
 impl ReadStartSearch<'_> {
-    /// Returns the position of the first of the last `count` records, in a scope that has all of the
-    /// journal's records. Returns `None` if that cannot be told yet.
+    /// Returns the position of the first of the last `count` records, in a scope that has all of
+    /// the journal's records. Returns `None` if that cannot be told yet.
     pub(super) fn first_of_last(&mut self, count: u64) -> Result<Option<u64>> {
         let scope = self.streams.scope;
         let Some(records) = record_count::count_by_journal(self.cursor, scope, self.end)? else {
@@ -95,7 +95,8 @@ impl ReadStartSearch<'_> {
         }
     }
 
-    /// The positions that the reader would get from the cursor, whose next record is `next`, to `end`.
+    /// The positions that the reader would get from the cursor, whose next record is `next`, to
+    /// `end`.
     fn readable_in_window(
         &mut self,
         cursor: &mut LogCursor,
@@ -229,8 +230,8 @@ impl ReadStartSearch<'_> {
         Ok(Some(kept))
     }
 
-    /// The runs that are left of the batch that `cursor` has just returned. A damaged batch counts as
-    /// whole, and the scan reports it.
+    /// The runs that are left of the batch that `cursor` has just returned. A damaged batch counts
+    /// as whole, and the scan reports it.
     fn kept_runs(
         &mut self,
         cursor: &mut LogCursor,

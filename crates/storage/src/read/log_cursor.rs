@@ -145,6 +145,9 @@ pub struct LogCursor {
     stored: u64,
     /// The entries up to this one are read from the journal, because the region failed to give one.
     journal_only_through: u64,
+    /// So are the entries up to this one, since the region may still have what the cleaner has
+    /// removed from them.
+    cleaned_through: u64,
     /// The last payload that was copied out of a lane.
     payload: Vec<u8>,
     /// Set if a long read of the journal may use a second thread.
@@ -166,6 +169,7 @@ impl LogCursor {
             visible: durable,
             stored: durable,
             journal_only_through: 0,
+            cleaned_through: 0,
             payload: Vec::new(),
             background_read: None,
         }
@@ -203,6 +207,7 @@ impl LogCursor {
             visible: self.visible,
             log_id: self.log_id,
             is_member: self.is_member,
+            cleaned_through: self.cleaned_through,
             ..Self::new(self.disk.clone(), self.durable, false)
         };
         fork.refresh();
@@ -405,9 +410,27 @@ impl LogCursor {
     /// Returns the region, if the next entry may be there or there is no journal to try instead.
     fn region_to_try(&self) -> Option<&ReaderRegionView> {
         let region = self.region.as_ref()?;
+        let journal_only_through = self
+            .journal_only_through
+            .max(self.cleaned_through.min(self.stored));
         let is_worth_trying = self.disk.is_none()
-            || self.position >= self.journal_only_through.max(region.slot.goi().oldest());
+            || self.position >= journal_only_through.max(region.slot.goi().oldest());
         is_worth_trying.then_some(region)
+    }
+
+    /// Makes the cursor read from the journal all that the cleaner may have rewritten so far. Only
+    /// the journal shows which records have expired or are superseded.
+    pub fn prefer_cleaned_segments(&mut self) -> Result<()> {
+        let has_removals = self
+            .region
+            .as_ref()
+            .is_some_and(|it| it.slot.last_removal_in_any() > 0);
+        if has_removals && self.has_journal() {
+            let journal = self.journal()?;
+            let start = journal.start_of(journal.manifest.first_whole_segment());
+            self.cleaned_through = start.map_or(0, |start| start.seq);
+        }
+        Ok(())
     }
 
     /// Opens the journal as it is now, and checks that it still belongs to the same log.

@@ -5,11 +5,12 @@ use std::collections::HashMap;
 use embarcadero_protocol::{Error, Result, StreamId};
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
-/// A bucket has a hash, a record's number and a control byte. While the table doubles, the old table
-/// takes half as much again.
+/// A bucket has a hash, a record's number and a control byte. While the table doubles, the old
+/// table takes half as much again.
 const PEAK_BYTES_PER_BUCKET: u64 = (16 + 8 + 1) * 3 / 2 + 1;
 
-/// Keys are known by 128-bit hashes. The seed is random, so nobody can choose two keys that collide.
+/// Keys are known by 128-bit hashes. The seed is random, so nobody can choose two keys that
+/// collide.
 pub struct KeyMap {
     last_records: HashMap<[u64; 2], u64>,
     max_keys: usize,

@@ -2,10 +2,10 @@
 //! are superseded, and merges what becomes small. The snapshot agent steps it.
 //!
 //! It works in *rounds*. A round brings the cleaner's copy of the table of streams up to date
-//! ([`replica`]), chooses segments from their summaries ([`survey`]), and rewrites those ([`pass`]).
-//! A round is a *sweep* if an administrator has asked for one, or if something has waited for
-//! `cleaner.max_delay`. A sweep rewrites every segment that has anything to remove, and any other
-//! round only those for which that pays.
+//! ([`replica`]), chooses segments from their summaries ([`survey`]), and rewrites those
+//! ([`pass`]). A round is a *sweep* if an administrator has asked for one, or if something has
+//! waited for `cleaner.max_delay`. A sweep rewrites every segment that has anything to remove, and
+//! any other round only those for which that pays.
 //!
 //! Only the segments before the snapshot are rewritten, since recovery replays the later ones. Each
 //! server cleans its own journal, at its own time.
@@ -26,6 +26,7 @@ use embarcadero_storage::journal::{
     CleaningStatus, ReadOnlyJournal, SegmentListWriter, ignore_disk_full,
 };
 use embarcadero_storage::metadata::MetadataState;
+use embarcadero_storage::snapshot::Snapshot;
 use embarcadero_storage::summary::SegmentSummary;
 
 use super::other_copies::OtherCopies;
@@ -379,6 +380,10 @@ impl Cleaner {
             return Ok(false);
         }
 
+        let RetentionLimits { size, age } = self.settings.retention;
+        if size.is_some() || age.is_some() {
+            context.catalog.admit_expiry()?;
+        }
         let copied_by_all = if OtherCopies::find(journal.disk())?.followers.is_empty() {
             context.users.slowest_member().unwrap_or(u64::MAX)
         } else {
@@ -454,6 +459,8 @@ impl Cleaner {
         if let Some(compaction) = outcome.compaction {
             self.progress.compacted_through = compaction.through;
             self.progress.has_tombstones = compaction.has_tombstones;
+            let log_age = context.metadata.lock().timeline.age() + context.idle_time;
+            self.progress.compactions.add(compaction.through, log_age);
         }
         let has_dropped_prefix = journal.manifest.first_segment >= self.first_wanted_segment;
         if outcome.obstacles != 0 {
@@ -490,7 +497,7 @@ impl Cleaner {
         catalog: &SegmentListWriter,
         journal: &ReadOnlyJournal,
     ) -> Result<()> {
-        embarcadero_storage::snapshot::Snapshot::overwrite_spare(journal.disk())?;
+        Snapshot::overwrite_spare(journal.disk())?;
         // The removal of the old files must be on disk before anyone is told of it.
         journal.disk().sync_names()?;
         self.sweep = None;

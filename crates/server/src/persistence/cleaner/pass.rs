@@ -1,9 +1,9 @@
 //! Rewrites the segments that a survey has chosen, from the oldest to the newest.
 //!
 //! In that order, a crash never leaves a value whose later null value is gone, or a record that is
-//! older than one that has expired. A rewrite takes in its small neighbours, if they are no more than
-//! twice as large as what it keeps. So there are few small files, and a byte is copied only each time
-//! that its file grows by half.
+//! older than one that has expired. A rewrite takes in its small neighbours, if they are no more
+//! than twice as large as what it keeps. So there are few small files, and a byte is copied only
+//! each time that its file grows by half.
 
 use std::collections::VecDeque;
 
@@ -28,8 +28,8 @@ use super::{BYTES_PER_STEP, CleanerSettings};
 const MAX_INPUTS: usize = 16;
 /// A neighbour of this share of a segment's size is taken in, however little the rewrite keeps.
 const TINY_SHARE: u64 = 256;
-/// A replacement of this size is attempted even on a full disk, in the space that the server has set
-/// aside. A larger one must leave as much again free, for the journal.
+/// A replacement of this size is attempted even on a full disk, in the space that the server has
+/// set aside. A larger one must leave as much again free, for the journal.
 const SMALL_REPLACEMENT: u64 = 256 << 10;
 
 /// How far a round has compacted.
@@ -109,6 +109,7 @@ impl CleaningPass {
             rules.compaction = Some(Compaction {
                 keys: KeyMap::new(settings.memory)?,
                 through: progress.compacted_through,
+                history: progress.compactions,
                 is_complete: !survey.has_damage,
                 has_tombstones: false,
             });

@@ -28,10 +28,51 @@ pub struct CleanerProgress {
     compaction_start: u64,
     /// True if the last compaction has kept a null value.
     pub has_tombstones: bool,
+    pub compactions: CompactionHistory,
+}
+
+/// When compaction reached some entries. A null value's delay runs from when the values before it
+/// have gone. Otherwise a reader could get such a value, and then find the null value gone too.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct CompactionHistory {
+    /// The last entry that was compacted, and the log's age then. Oldest first.
+    marks: [(u64, LogAge); 16],
+}
+
+impl CompactionHistory {
+    /// The last entry that had been compacted `delay` before `now`, as far as that is known.
+    pub fn compacted_before(&self, now: LogAge, delay: Duration) -> u64 {
+        let old_enough = self
+            .marks
+            .iter()
+            .filter(|(_, age)| now.since(*age) >= delay);
+        old_enough.map(|(through, _)| *through).max().unwrap_or(0)
+    }
+
+    /// Forgets the mark that matters least: the one that is closest to the next, for its age.
+    pub fn add(&mut self, through: u64, now: LogAge) {
+        let marks = &mut self.marks;
+        let last = marks.len() - 1;
+        if through <= marks[last].0 {
+            return;
+        }
+        let gap = |index: &usize| match marks[*index] {
+            (0, _) => 0,
+            _ if *index == 0 => u128::MAX,
+            _ => {
+                let (earlier, later) = (marks[index - 1].1, marks[index + 1].1);
+                (later.since(earlier).as_nanos() << 20) / now.since(later).as_nanos().max(1)
+            }
+        };
+        let forgotten = (0..last).min_by_key(gap).unwrap_or(0);
+        marks[forgotten..].rotate_left(1);
+        marks[last] = (through, now);
+    }
 }
 
 impl CleanerProgress {
-    /// `end` is the journal's last entry. A file that is damaged, or is of a longer log, is ignored.
+    /// `end` is the journal's last entry. A file that is damaged, or is of a longer log, is
+    /// ignored.
     pub fn read(disk: &dyn Disk, end: u64) -> Result<Self> {
         let stored: Option<Self> = match FORMAT.read(disk, CLEANER_FILE) {
             Err(error) if error.code() == ErrorCode::Damaged => None,
@@ -50,6 +91,7 @@ impl CleanerProgress {
         let start = table.last_compaction_start().0;
         if std::mem::replace(&mut self.compaction_start, start) != start {
             self.compacted_through = 0;
+            self.compactions = CompactionHistory::default();
         }
     }
 
@@ -62,5 +104,27 @@ impl CleanerProgress {
     pub fn has_waited(&self, ages: &EntryAges, max_delay: Duration) -> bool {
         let since = self.waiting_since;
         since.is_some_and(|since| ages.log_age().since(since) >= max_delay)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn history_is_never_early_and_is_late_by_a_bounded_factor() {
+        let mut history = CompactionHistory::default();
+        let at = |second| LogAge::default() + Duration::from_secs(second);
+        for now in 1..=200_000 {
+            history.add(now, at(now));
+            for delay in [1, 60, 3600, 86_400] {
+                let through = history.compacted_before(at(now), Duration::from_secs(delay));
+                assert!(through <= now.saturating_sub(delay));
+                assert!(
+                    through >= now.saturating_sub(8 * delay),
+                    "{now} {delay} {through}"
+                );
+            }
+        }
     }
 }

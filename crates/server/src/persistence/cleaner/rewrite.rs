@@ -1,8 +1,8 @@
 //! Reads one segment to see what it would lose, and writes the segment that replaces some.
 //!
 //! A replacement is written under a temporary name, and synced. It then takes the name of its first
-//! input, in one step, and the other inputs are removed. After a crash at any point, the journal has
-//! either all the inputs or the replacement, and [`remove_unfinished`] removes the rest.
+//! input, in one step, and the other inputs are removed. After a crash at any point, the journal
+//! has either all the inputs or the replacement, and [`remove_unfinished`] removes the rest.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -11,13 +11,13 @@ use embarcadero_protocol::{
 };
 use embarcadero_sequencer::streams::StreamTable;
 use embarcadero_storage::journal::{
-    Disk, JournalCursor, LogPosition, ReadOnlyJournal, SegmentHeader, SegmentListWriter,
-    SegmentRewriter, ignore_disk_full, segment_name, write_failed,
+    Disk, JournalCursor, JournalManifest, LogPosition, ReadOnlyJournal, SegmentHeader,
+    SegmentListWriter, SegmentRewriter, ignore_disk_full, segment_name, write_failed,
 };
 use embarcadero_storage::summary::{SegmentSummary, stored_bytes};
 
 use super::BYTES_PER_STEP;
-use super::rules::{CleaningRules, EntryDecision, SegmentReading};
+use super::rules::{CleaningRules, EntryDecision, SegmentExpiry, SegmentReading};
 use super::survey::SurveyedSegment;
 
 const TEMPORARY_FILE: &str = "cleaning";
@@ -30,7 +30,7 @@ pub fn remove_unfinished(journal: &ReadOnlyJournal) -> Result<()> {
     if journal.manifest.cleaned_before > 0 {
         journal.manifest.remove_leftovers(disk)?;
     }
-    let numbers = embarcadero_storage::journal::JournalManifest::segments_in(disk)?;
+    let numbers = JournalManifest::segments_in(disk)?;
     SegmentSummary::remove_files(disk, |number| numbers.binary_search(&number).is_ok())
 }
 
@@ -262,7 +262,7 @@ impl SegmentMerge {
             size,
             is_chosen: false,
             has_compacted_streams: false,
-            expiry: Default::default(),
+            expiry: SegmentExpiry::default(),
         })
     }
 

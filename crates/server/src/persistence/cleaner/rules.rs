@@ -17,6 +17,7 @@ use embarcadero_storage::journal::{JournalCursor, LogPosition};
 use embarcadero_storage::summary::stored_bytes;
 
 use super::key_map::KeyMap;
+use super::progress::CompactionHistory;
 use crate::persistence::retention::EntryAges;
 
 /// What becomes of one entry.
@@ -66,6 +67,7 @@ pub struct Compaction {
     pub keys: KeyMap,
     /// The last entry whose records are in `keys`.
     pub through: u64,
+    pub history: CompactionHistory,
     /// False once a segment could not be rewritten. It may have a value that a later null value
     /// deletes, so no null value may go.
     pub is_complete: bool,
@@ -81,7 +83,10 @@ pub struct CleaningRules {
     pub size_cuts: HashMap<StreamId, SizeCut>,
     /// For each stream, the last record of its last [`Entry::Expired`].
     pub expired_through: HashMap<StreamId, u64>,
-    /// The streams of the segments that could not be rewritten. Their later records must not expire.
+    /// Once retention has removed whole segments: the first record of each stream's first batch.
+    pub first_stored: HashMap<StreamId, u64>,
+    /// The streams of the segments that could not be rewritten. Their later records must not
+    /// expire.
     pub held_streams: HashSet<StreamId>,
     pub compaction: Option<Compaction>,
 }
@@ -120,7 +125,8 @@ impl CleaningRules {
         position.seq <= self.read_by_all && (age.is_zero() || self.ages.of(position) > age)
     }
 
-    /// Decides on the entry that the cursor has just returned. This loads the payload if it matters.
+    /// Decides on the entry that the cursor has just returned. This loads the payload if it
+    /// matters.
     pub fn decide(
         &mut self,
         (entry, time): (Entry, LogTimestamp),
@@ -232,7 +238,13 @@ impl CleaningRules {
         {
             return Ok(EntryDecision::Expire);
         }
-        if table.erasures().covers(stream, records.clone()) {
+        // A stream's first and last batch stay, if only empty. They show where retention has ended,
+        // and which numbers have been given out.
+        let is_at_edge = self.first_stored.get(&stream) == Some(&first.0)
+            || table
+                .count(stream)
+                .is_some_and(|count| count.last().0 == *records.end());
+        if !is_at_edge && table.erasures().covers(stream, records.clone()) {
             return Ok(EntryDecision::Drop);
         }
         let has_removals = first.0 <= trimmed_through
@@ -260,7 +272,12 @@ impl CleaningRules {
         let delay = settings
             .tombstone_delay
             .unwrap_or(StreamSettings::DEFAULT_TOMBSTONE_DELAY);
-        let are_tombstones_due = self.is_older_than(position, delay);
+        let may_drop_tombstone = self.compaction.as_ref().is_some_and(|compaction| {
+            let due_through = compaction
+                .history
+                .compacted_before(self.ages.log_age(), delay);
+            position.seq <= due_through.min(self.read_by_all)
+        });
         let mut compaction = self.compaction.as_mut().filter(|_| is_compacted);
         let mut survivors = SparsePayloadBuilder::default();
         let (mut kept, mut dropped) = (0, 0);
@@ -268,8 +285,6 @@ impl CleaningRules {
             let record = first.0 + u64::from(index);
             let is_gone = (has_removals && is_removed(table, stream, record))
                 || compaction.as_mut().is_some_and(|compaction| {
-                    let may_drop_tombstone =
-                        are_tombstones_due && position.seq <= compaction.through;
                     compaction.drops(
                         stream,
                         record,
@@ -285,7 +300,7 @@ impl CleaningRules {
             }
         }
         Ok(match (kept, dropped) {
-            (0, _) => EntryDecision::Drop,
+            (0, _) if !is_at_edge => EntryDecision::Drop,
             (_, 0) => EntryDecision::Keep,
             _ => EntryDecision::KeepSome(survivors.finish(stored.head)),
         })

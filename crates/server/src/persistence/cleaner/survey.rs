@@ -1,8 +1,8 @@
 //! Chooses the segments that a round rewrites, from their summaries.
 //!
-//! The survey goes from the newest segment to the oldest. So at each segment it knows how many bytes
-//! each stream has later on, and which streams lose records to retention later on. A stream's records
-//! must expire in order, so such a stream's earlier segments are rewritten too.
+//! The survey goes from the newest segment to the oldest. So at each segment it knows how many
+//! bytes each stream has later on, and which streams lose records to retention later on. A stream's
+//! records must expire in order, so such a stream's earlier segments are rewritten too.
 
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
@@ -119,6 +119,8 @@ pub struct Survey {
     compacted: CompactedBytes,
     /// The end of the run of expired and unpinned segments that the survey is in, or zero.
     droppable_before: u64,
+    /// True if retention has removed whole segments, or may do so.
+    may_lack_prefix: bool,
 }
 
 impl Survey {
@@ -143,6 +145,7 @@ impl Survey {
                 swept_through: progress.swept_through,
                 size_cuts: HashMap::new(),
                 expired_through: HashMap::new(),
+                first_stored: HashMap::new(),
                 held_streams: HashSet::new(),
                 compaction: None,
             },
@@ -167,6 +170,9 @@ impl Survey {
             expiring: HashSet::new(),
             compacted: CompactedBytes::default(),
             droppable_before: 0,
+            may_lack_prefix: journal.manifest.first_segment > 1
+                || retention.size.is_some()
+                || retention.age.is_some(),
         })
     }
 
@@ -335,6 +341,9 @@ impl Survey {
             if row.bytes == 0 {
                 continue;
             }
+            if self.may_lack_prefix && table.last_removal_from(stream).0 > 0 {
+                self.result.rules.first_stored.insert(stream, row.first);
+            }
             if settings.compact {
                 findings.compacted_bytes += row.bytes;
                 if row.newest.seq > self.conditions.progress.compacted_through {
@@ -380,12 +389,14 @@ impl Survey {
             excess,
         };
         self.result.rules.size_cuts.entry(stream).or_insert(cut);
-        (excess > 0 && row.oldest.seq <= self.conditions.read_by_all).then(|| {
-            if row.newest.seq <= self.conditions.read_by_all {
-                excess
-            } else {
-                0
-            }
+        let read_by_all = self.conditions.read_by_all;
+        if excess == 0 || row.oldest.seq > read_by_all {
+            return None;
+        }
+        Some(if row.newest.seq <= read_by_all {
+            excess
+        } else {
+            0
         })
     }
 

@@ -542,8 +542,9 @@ impl LogScan {
                 records,
             } => {
                 wants(StreamEntry::Removal { stream }, before);
-                self.pass_expired(stream, first.last_of(records).0, is_before_start, progress)?;
-                None
+                let through = first.last_of(records).0;
+                self.pass_expired(stream, through, is_before_start, progress)?;
+                self.examine_expiry(stream, through)?
             }
             Entry::StreamChanged(change) => {
                 if self.name_access == ClientNameVisibility::UntilStreams {
@@ -1013,6 +1014,7 @@ impl LogScan {
             return Ok(false);
         }
         let end = self.cursor.refresh();
+        self.cursor.prefer_cleaned_segments()?;
         if let ReadStart::Since(since) = self.start {
             self.time_bound = SinceTimeBoundary::find(since, &self.cursor)?;
         }

@@ -158,8 +158,8 @@ impl LogScan {
         })
     }
 
-    /// Moves `progress` past the records that the cleaner has removed in the place of the entry that
-    /// the cursor has just returned.
+    /// Moves `progress` past the records that the cleaner has removed in the place of the entry
+    /// that the cursor has just returned.
     pub(super) fn pass_removed(&mut self, progress: &mut ScanRecordProgress) {
         if self.streams.scope == StreamScope::All
             && let Some(records) = self.cursor.records_in_journal()
@@ -195,7 +195,36 @@ impl LogScan {
         Ok(())
     }
 
-    /// Returns the event of a deletion, a trim or an erasure, if the reader wants it and may see it.
+    /// Returns the event for an [`Entry::Expired`](embarcadero_protocol::Entry::Expired), unless a
+    /// trim has removed those records. A trim has an entry of its own.
+    pub(super) fn examine_expiry(
+        &mut self,
+        stream: StreamId,
+        through: u64,
+    ) -> Result<Option<ScanItemBody>, ReadFault> {
+        if !self.wants_events()
+            || self.streams.scope != StreamScope::All
+            || !self.is_wanted(stream)?
+        {
+            return Ok(None);
+        }
+        let trimmed = self.streams.trimmed_through(stream, &self.cursor);
+        let trimmed = trimmed
+            .map_err(ReadFault::StreamLookup)?
+            .ok_or(ReadFault::NotKnownYet)?;
+        if trimmed >= through || !self.is_wanted(stream)? {
+            return Ok(None);
+        }
+        self.removal_stream_name = self.streams.name(stream).into();
+        let before = StreamSeq(through + 1);
+        Ok(Some(ScanItemBody::Event(
+            SessionId::NONE,
+            EventKind::Trimmed { before },
+        )))
+    }
+
+    /// Returns the event of a deletion, a trim or an erasure, if the reader wants it and may see
+    /// it.
     pub(super) fn examine_removal(
         &mut self,
         change: StreamAdminChange,
@@ -215,7 +244,8 @@ impl LogScan {
             StreamAdminChangeKind::Erase => EventKind::Erased { first, last },
             _ => return Ok(None),
         };
-        // The removed records came before this entry, even if the cleaner has left no trace of them.
+        // The removed records came before this entry, even if the cleaner has left no trace of
+        // them.
         if self.streams.scope == StreamScope::Stream(stream) && progress.next > 0 {
             progress.next = progress.next.max(last.0 + 1);
         }

@@ -1,8 +1,8 @@
 //! Tells a reader which records of a batch have been deleted, trimmed or erased.
 //!
 //! A removal comes later in the log than its records, so a reader cannot learn of it by reading.
-//! The region has the last removal of each bucket of streams, and only for a batch before that entry
-//! does the reader ask the server. A reader never acts on a removal that a crash could undo.
+//! The region has the last removal of each bucket of streams, and only for a batch before that
+//! entry does the reader ask the server. A reader never acts on a removal that a crash could undo.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -99,8 +99,8 @@ impl StreamMetaCache {
         Ok(self.meta(stream).filter(|_| is_current(self)))
     }
 
-    /// Returns the last record that a trim has removed from a stream, or `None` if that is not known
-    /// yet.
+    /// Returns the last record that a trim has removed from a stream, or `None` if that is not
+    /// known yet.
     pub fn trimmed_through(&mut self, stream: StreamId, cursor: &LogCursor) -> Result<Option<u64>> {
         if self.last_removal(stream, cursor)? == 0 {
             return Ok(Some(0));
