@@ -248,7 +248,7 @@ fn index_is_rebuilt_for_the_segments_that_the_cleaner_has_rewritten() {
         )
     };
     let durable = log.status().unwrap().durable_seq;
-    wait_until("the index has it all", || index().1 >= durable);
+    wait_until("the index has it all", || index().1 >= durable.0);
     assert!(index().0 > 20);
     log.delete_stream("doomed").unwrap();
     log.clean().unwrap();
