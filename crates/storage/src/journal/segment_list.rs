@@ -4,6 +4,9 @@
 //! removes the other inputs only once the merged segment is in place. So after a crash, and for a
 //! moment while a server runs, a directory can have *leftovers*. They have the same entries at the
 //! same positions, so a reader may use them.
+//!
+//! Leftovers are removed newest first, each durably. If there were a gap between two, a reader
+//! could go from one to the other past expired records, and miss the entry that says so.
 
 use std::sync::Arc;
 
@@ -148,9 +151,10 @@ impl JournalManifest {
         }
         // The merged segment's name must be on disk before its inputs are not.
         disk.sync_names()?;
-        for name in leftovers {
-            disk.discard(&name)?;
+        for name in leftovers.iter().rev() {
+            disk.discard(name)?;
+            disk.sync_names()?;
         }
-        disk.sync_names()
+        Ok(())
     }
 }

@@ -250,8 +250,10 @@ impl SegmentMerge {
         })?;
         disk.sync_names()?;
         disk.discard(TEMPORARY_FILE)?;
-        for &number in &self.input_numbers[1..] {
+        // The order and the syncs leave no gap between leftovers, which readers rely on.
+        for &number in self.input_numbers[1..].iter().rev() {
             disk.discard(&segment_name(number))?;
+            disk.sync_names()?;
             SegmentSummary::remove_file(disk, number)?;
         }
         summary.cleaned_through = cleaned_through;
