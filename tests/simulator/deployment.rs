@@ -359,7 +359,7 @@ impl std::fmt::Display for SimulatedDeployment {
 
 /// The last entry of an incarnation that has survived, as clients are told once its region is
 /// closed.
-fn survivor_of(disk: &dyn embarcadero_storage::journal::Disk, incarnation: u64) -> Option<u64> {
+pub fn survivor_of(disk: &dyn embarcadero_storage::journal::Disk, incarnation: u64) -> Option<u64> {
     let region_file = RegionLocatorFile::read(disk).ok()??;
     (region_file.identity().incarnation > incarnation)
         .then(|| region_file.surviving_entries(incarnation).through)

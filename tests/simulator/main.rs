@@ -15,6 +15,7 @@ mod publisher;
 mod raft_journal;
 mod reader;
 mod regressions;
+mod removal;
 mod selection;
 mod server;
 mod simulation;

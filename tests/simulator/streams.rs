@@ -275,18 +275,23 @@ pub fn submit_stream_change(
     stream: StreamId,
     text: &str,
 ) {
+    submit_to_server_lane(region, text.as_bytes(), |crc| {
+        OutgoingLaneHeader::ChangeStream { kind, stream, crc }
+    });
+}
+
+/// Writes a request to the active server's own lane, unless the lane is full. `header` is given the
+/// payload's checksum.
+pub fn submit_to_server_lane(
+    region: &Region,
+    payload: &[u8],
+    header: impl FnOnce(u32) -> OutgoingLaneHeader,
+) {
     let mut lane = region.claim_server_lane().unwrap().unwrap();
     lane.poll(region.active_slot().durable(), |_, _| {});
-    if lane.reserve(text.len()) {
-        lane.payload().copy_from_slice(text.as_bytes());
-        lane.push(
-            OutgoingLaneHeader::ChangeStream {
-                kind,
-                stream,
-                crc: crc32c(text.as_bytes()),
-            }
-            .encode(),
-        );
+    if lane.reserve(payload.len()) {
+        lane.payload().copy_from_slice(payload);
+        lane.push(header(crc32c(payload)).encode());
         lane.publish();
     }
 }
