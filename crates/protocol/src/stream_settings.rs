@@ -36,7 +36,8 @@ pub struct StreamSettings {
 }
 
 impl StreamSettings {
-    /// A day. A reader that gets from a value to its null value within this time sees both.
+    /// A day. A reader that gets from its start to a null value within this time never gets the
+    /// key's earlier value without it.
     pub const DEFAULT_TOMBSTONE_DELAY: Duration = Duration::from_secs(86_400);
 
     /// Sets [`retain_age`](#structfield.retain_age).

@@ -257,3 +257,25 @@ fn index_is_rebuilt_for_the_segments_that_the_cleaner_has_rewritten() {
     });
     assert!(numbers_in(&log, &kept).into_iter().eq(1..=100));
 }
+
+#[test]
+fn reader_that_is_behind_sees_the_removals_of_the_next_server() {
+    for is_killed in [false, true] {
+        let mut server = TestServer::serving(&[]);
+        let log = server.log();
+        let kept = fill(&log, "kept", "kept", 100);
+        let mut reader = log.reader().stream(&kept).open().unwrap();
+        assert_eq!(reader.next().unwrap().unwrap().stream_seq.0, 1);
+        if is_killed {
+            server.lose_region();
+        } else {
+            server.stop();
+        }
+        server.serve(&[]);
+        log.erase_records("kept", [30]).unwrap();
+        // A reader looks for another server at most this often.
+        std::thread::sleep(embarcadero_io::HEALTH_CHECK_INTERVAL);
+        let rest = reader.map(|record| record.unwrap().stream_seq.0);
+        assert!(rest.eq((2..=100).filter(|&it| it != 30)));
+    }
+}

@@ -37,6 +37,8 @@ pub struct LocalSource {
     pub monitor: ServerLivenessWatcher,
     streams: SelectedStreams,
     pub is_reliable: bool,
+    /// The scan's position at the last call of `follow_restart`.
+    previous_position: u64,
 }
 
 impl LocalSource {
@@ -44,7 +46,7 @@ impl LocalSource {
     /// `timeout` has passed.
     #[inline]
     pub fn next_within(&mut self, timeout: Duration) -> Result<Option<ScanItem>> {
-        let found = match self.scan.next_item() {
+        let found = match self.follow_restart().and_then(|()| self.scan.next_item()) {
             Ok(None) if !self.scan.is_at_end() => self.wait_for_item(timeout),
             found => found,
         };
@@ -57,6 +59,7 @@ impl LocalSource {
     /// Encodes the items that can be read now as frames. This may wait for the disk or the server,
     /// but never for records. If there are none, it checks the server.
     pub fn fill(&mut self, out: &mut Vec<u8>) -> Result<FillEnd> {
+        self.follow_restart()?;
         self.scan.set_budget(ENTRIES_PER_BLOCKING_FILL, true);
         let end = frames::fill(&mut self.scan, out, FILL_BYTES, |_| true)?;
         if end != FillEnd::CaughtUp || !out.is_empty() {
@@ -192,6 +195,7 @@ impl LocalSource {
             idle: IdleStrategy::new(policy.spin_only),
             streams: options.streams.clone(),
             is_reliable: query.reliable,
+            previous_position: 0,
         })
     }
 
@@ -218,6 +222,7 @@ impl LocalSource {
             monitor: ServerLivenessWatcher::without_region(log, offline.identity, options.timeout),
             streams: options.streams.clone(),
             is_reliable: query.reliable,
+            previous_position: 0,
         })
     }
 
@@ -296,10 +301,37 @@ impl LocalSource {
         }
     }
 
+    /// Moves a reader that is behind to the next server's region. Only that region shows the removals
+    /// since the restart, which apply to the records that the reader has yet to read.
+    #[inline]
+    fn follow_restart(&mut self) -> Result<()> {
+        let position = self.scan.cursor.position();
+        // A reader that makes no progress checks the server as it waits, with its timeout running.
+        let is_stuck = std::mem::replace(&mut self.previous_position, position) == position;
+        if position >= self.scan.cursor.visible() || is_stuck || self.scan.is_at_end() {
+            return Ok(());
+        }
+        match self.monitor.check(false) {
+            // The reader meets a failure again once it has read all that it can.
+            Some(ServerChangeEvent::Failed { error, .. })
+                if error.code() == ErrorCode::NoServer =>
+            {
+                Ok(())
+            }
+            None => Ok(()),
+            change => self.apply_server_change(change),
+        }
+    }
+
     /// Moves the scan to the next server's region if there is one. Fails if no server will come, or
     /// if the log has lost entries that the reader has returned.
     fn check_server(&mut self) -> Result<()> {
-        match self.monitor.check(true) {
+        let change = self.monitor.check(true);
+        self.apply_server_change(change)
+    }
+
+    fn apply_server_change(&mut self, change: Option<ServerChangeEvent>) -> Result<()> {
+        match change {
             None => Ok(()),
             Some(ServerChangeEvent::Failed { error, .. }) => Err(error),
             Some(ServerChangeEvent::RegionReplaced {

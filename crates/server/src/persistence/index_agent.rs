@@ -144,6 +144,10 @@ impl IndexAgent {
         };
         if let Some(replacement) = rebuild.step(journal, MERGED_ROWS_PER_STEP)? {
             let mut index = self.index.clone();
+            // The replacement has no rows for the segments that retention has removed.
+            let current = self.catalog.journal();
+            let kept_after = current.start_of(current.manifest.first_segment)?.seq;
+            index.after = index.after.max(kept_after);
             for file in index.files.iter_mut().filter(|it| **it == rebuild.outdated) {
                 *file = replacement;
             }

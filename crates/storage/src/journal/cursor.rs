@@ -109,7 +109,7 @@ impl ReadOnlyJournal {
     }
 
     /// Like [`seek`](Self::seek), within the segment `number` or the one that it is merged into.
-    fn seek_in(
+    pub(crate) fn seek_in(
         &self,
         mut number: u64,
         is_early: impl Fn(&LogPosition) -> bool,

@@ -32,6 +32,8 @@ impl OpenIndex {
         let journal = cursor.journal()?;
         let manifest = IndexManifest::read(&journal, u64::MAX)?;
         cursor.refresh();
+        // The index may lack the rows of all that has been cleaned by now.
+        cursor.prefer_cleaned_segments()?;
         let manifest = manifest.filter(|manifest| manifest.end() <= cursor.stored());
         Ok(manifest.map(|manifest| Self { journal, manifest }))
     }

@@ -20,7 +20,8 @@ use embarcadero_shm::{
 use crate::history::region_file::RegionLocatorFile;
 use crate::index::IndexRow;
 use crate::journal::{
-    self, BackgroundReadOptions, Disk, JournalCursor, JournalManifest, LogPosition, ReadOnlyJournal,
+    self, BackgroundReadOptions, Disk, JournalCursor, JournalManifest, LogPosition,
+    ReadOnlyJournal, SegmentHeader,
 };
 
 /// The most entries that are copied out of the GOI, and validated, at once.
@@ -148,6 +149,9 @@ pub struct LogCursor {
     /// So are the entries up to this one, since the region may still have what the cleaner has
     /// removed from them.
     cleaned_through: u64,
+    /// The header of the last cleaned segment that has been read. A cursor that went from there to an
+    /// older copy of the later entries could miss the entry that says which records have expired.
+    last_cleaned: Option<SegmentHeader>,
     /// The last payload that was copied out of a lane.
     payload: Vec<u8>,
     /// Set if a long read of the journal may use a second thread.
@@ -170,6 +174,7 @@ impl LogCursor {
             stored: durable,
             journal_only_through: 0,
             cleaned_through: 0,
+            last_cleaned: None,
             payload: Vec::new(),
             background_read: None,
         }
@@ -360,6 +365,9 @@ impl LogCursor {
         if !cursor.jump(row.frame, row.generation)? && !is_near {
             cursor = seek()?;
         }
+        if let Some(merged) = self.merged_segment_over(&cursor) {
+            *cursor = journal.seek_in(merged, |start| start.seq < row.entry)?;
+        }
         if cursor.position().seq >= row.entry {
             let why = format!("the index does not lead to entry {}", row.entry);
             return Err(journal::damaged(why));
@@ -368,6 +376,15 @@ impl LogCursor {
         self.position = self.position.max(cursor.position().seq);
         self.source = LogCursorSource::Journal(cursor);
         Ok(())
+    }
+
+    /// If `cursor` is in a leftover of the last cleaned segment, returns that segment's number.
+    fn merged_segment_over(&self, cursor: &JournalCursor) -> Option<u64> {
+        let merged = self.last_cleaned?;
+        let leftovers = merged.number + 1..=merged.last_number;
+        leftovers
+            .contains(&cursor.segment_header().number)
+            .then_some(merged.number)
     }
 
     /// True if the entry that was last returned came from a segment that the cleaner has rewritten.
@@ -566,7 +583,17 @@ impl LogCursor {
                 cursor.allow_second_thread(options);
             }
             let next = cursor.advance().map_err(LogCursorError::Journal)?;
+            let header = cursor.segment_header();
+            let is_known = |known: &SegmentHeader| known.marker == header.marker;
+            let newly_cleaned = (header.is_cleaned()
+                && !self.last_cleaned.as_ref().is_some_and(is_known))
+            .then_some(*header);
             self.position = cursor.position().seq;
+            if newly_cleaned.is_some() {
+                self.last_cleaned = newly_cleaned;
+                self.prefer_cleaned_segments()
+                    .map_err(LogCursorError::Journal)?;
+            }
             return Ok(Some(next));
         }
         self.source = if let Some(region) = self.region_to_try() {
@@ -582,9 +609,12 @@ impl LogCursor {
 
     /// Opens a journal cursor at the current position.
     fn open_journal_cursor(&self) -> Result<JournalCursor> {
-        let mut cursor = self
-            .journal()?
-            .seek(|position| position.seq <= self.position)?;
+        let journal = self.journal()?;
+        let is_early = |position: &LogPosition| position.seq <= self.position;
+        let mut cursor = journal.seek(is_early)?;
+        if let Some(merged) = self.merged_segment_over(&cursor) {
+            cursor = journal.seek_in(merged, is_early)?;
+        }
         if cursor.position().seq > self.position {
             return Err(journal::trimmed());
         }

@@ -119,6 +119,8 @@ impl JournalRewritePlan {
         };
         any_cleaned.remove_leftovers(disk)?;
         manifest.note_cleaned_segments(disk)?;
+        // Nothing says by which settings another server has cleaned these segments.
+        manifest.has_expiry = manifest.cleaned_before > 0;
         manifest.write(disk)
     }
 }

@@ -83,8 +83,6 @@ pub struct CleaningRules {
     pub size_cuts: HashMap<StreamId, SizeCut>,
     /// For each stream, the last record of its last [`Entry::Expired`].
     pub expired_through: HashMap<StreamId, u64>,
-    /// Once retention has removed whole segments: the first record of each stream's first batch.
-    pub first_stored: HashMap<StreamId, u64>,
     /// The streams of the segments that could not be rewritten. Their later records must not
     /// expire.
     pub held_streams: HashSet<StreamId>,
@@ -96,6 +94,7 @@ pub struct SegmentReading {
     expiry: SegmentExpiry,
     /// For each stream whose [`SizeCut`] is in the segment, the bytes of its batches so far.
     bytes_since_cut: HashMap<StreamId, u64>,
+    streams_with_batch: HashSet<StreamId>,
 }
 
 impl SegmentReading {
@@ -103,6 +102,7 @@ impl SegmentReading {
         Self {
             expiry,
             bytes_since_cut: HashMap::new(),
+            streams_with_batch: HashSet::new(),
         }
     }
 }
@@ -238,9 +238,9 @@ impl CleaningRules {
         {
             return Ok(EntryDecision::Expire);
         }
-        // A stream's first and last batch stay, if only empty. They show where retention has ended,
-        // and which numbers have been given out.
-        let is_at_edge = self.first_stored.get(&stream) == Some(&first.0)
+        // A stream's first batch in the segment stays, if only empty, and so does its last batch of
+        // all. They show where retention has ended, and which numbers have been given out.
+        let is_at_edge = reading.streams_with_batch.insert(stream)
             || table
                 .count(stream)
                 .is_some_and(|count| count.last().0 == *records.end());

@@ -119,8 +119,6 @@ pub struct Survey {
     compacted: CompactedBytes,
     /// The end of the run of expired and unpinned segments that the survey is in, or zero.
     droppable_before: u64,
-    /// True if retention has removed whole segments, or may do so.
-    may_lack_prefix: bool,
 }
 
 impl Survey {
@@ -145,7 +143,6 @@ impl Survey {
                 swept_through: progress.swept_through,
                 size_cuts: HashMap::new(),
                 expired_through: HashMap::new(),
-                first_stored: HashMap::new(),
                 held_streams: HashSet::new(),
                 compaction: None,
             },
@@ -170,9 +167,6 @@ impl Survey {
             expiring: HashSet::new(),
             compacted: CompactedBytes::default(),
             droppable_before: 0,
-            may_lack_prefix: journal.manifest.first_segment > 1
-                || retention.size.is_some()
-                || retention.age.is_some(),
         })
     }
 
@@ -340,9 +334,6 @@ impl Survey {
             }
             if row.bytes == 0 {
                 continue;
-            }
-            if self.may_lack_prefix && table.last_removal_from(stream).0 > 0 {
-                self.result.rules.first_stored.insert(stream, row.first);
             }
             if settings.compact {
                 findings.compacted_bytes += row.bytes;
