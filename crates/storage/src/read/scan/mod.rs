@@ -734,7 +734,10 @@ impl LogScan {
     /// Returns the name of the stream of the batch that was just found.
     #[inline]
     pub fn stream_name(&self, batch: &BatchHeader) -> &str {
-        self.streams.name(batch.stream())
+        match &self.partial {
+            Some(partial) => &partial.stream_name,
+            None => self.streams.name(batch.stream()),
+        }
     }
 
     /// For the event that was just found, returns the name of a removal's stream, or else the name

@@ -28,6 +28,8 @@ pub(super) enum KeptRecords {
 /// A batch whose runs a scan returns one by one.
 pub(super) struct PartialDelivery {
     pub batch: PartialBatch,
+    /// A copy, since the cache of streams is emptied if the reader moves to another region.
+    pub stream_name: String,
     time: LogTimestamp,
     /// The number and the position of the whole batch's first record.
     first: StreamSeq,
@@ -117,6 +119,7 @@ impl LogScan {
         }
         let delivery = PartialDelivery {
             batch: PartialBatch::new(batch, &stored, &wanted),
+            stream_name: self.streams.name(batch.stream()).into(),
             time,
             first,
             position,
