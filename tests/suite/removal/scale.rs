@@ -158,5 +158,7 @@ fn creating_and_deleting_streams_leaves_memory_flat() {
         disk_use(&server)
     );
     assert_eq!(log.streams().unwrap().len(), 1);
-    assert!(*tenths[9] < tenths[..5].iter().copied().max().unwrap() + (32 << 10));
+    // A summary has a row for each stream of its segment, so memory swings with the segments' size.
+    let swing = at_scale(32 << 10, 96 << 10);
+    assert!(*tenths[9] < tenths[0] + swing);
 }

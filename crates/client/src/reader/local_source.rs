@@ -301,8 +301,8 @@ impl LocalSource {
         }
     }
 
-    /// Moves a reader that is behind to the next server's region. Only that region shows the removals
-    /// since the restart, which apply to the records that the reader has yet to read.
+    /// Moves a reader that is behind to the next server's region. Only that region shows the
+    /// removals since the restart, which apply to the records that the reader has yet to read.
     #[inline]
     fn follow_restart(&mut self) -> Result<()> {
         let position = self.scan.cursor.position();

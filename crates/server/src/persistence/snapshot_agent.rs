@@ -269,6 +269,8 @@ impl SnapshotAgent {
         {
             ReplayStopReason::BudgetSpent => {
                 partial.replayed.write_full_key_files(journal.disk())?;
+                // Only the server's own metadata feeds the file of removals.
+                partial.replayed.metadata.unsaved_removals.clear();
                 self.partial_snapshot = Some(partial);
             }
             ReplayStopReason::CaughtUp => {

@@ -149,8 +149,9 @@ pub struct LogCursor {
     /// So are the entries up to this one, since the region may still have what the cleaner has
     /// removed from them.
     cleaned_through: u64,
-    /// The header of the last cleaned segment that has been read. A cursor that went from there to an
-    /// older copy of the later entries could miss the entry that says which records have expired.
+    /// The header of the last cleaned segment that has been read. A cursor that went from there to
+    /// an older copy of the later entries could miss the entry that says which records have
+    /// expired.
     last_cleaned: Option<SegmentHeader>,
     /// The last payload that was copied out of a lane.
     payload: Vec<u8>,

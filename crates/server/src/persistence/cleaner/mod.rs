@@ -20,7 +20,7 @@ mod survey;
 
 use std::time::Duration;
 
-use embarcadero_io::SharedMutex;
+use embarcadero_io::{SharedMutex, heap};
 use embarcadero_protocol::{ClockReading, ErrorCode, MonotonicTime, Result};
 use embarcadero_storage::journal::{
     CleaningStatus, ReadOnlyJournal, SegmentListWriter, ignore_disk_full,
@@ -267,7 +267,11 @@ impl Cleaner {
             RoundPhase::Rewriting(mut pass) => {
                 let replica = self.replica.as_ref().expect("a round has a replica");
                 match pass.step(context.catalog, replica)? {
-                    Some(outcome) => self.end_round(context, &journal, outcome)?,
+                    Some(outcome) => {
+                        drop(pass);
+                        heap::trim();
+                        self.end_round(context, &journal, outcome)?;
+                    }
                     None => self.phase = RoundPhase::Rewriting(pass),
                 }
             }
