@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use embarcadero_io::{HEALTH_CHECK_INTERVAL, IdleStrategy, process_actor};
 use embarcadero_protocol::admin::AdminCall;
 use embarcadero_protocol::{BatchPayload, Error, ErrorCode, Result, StreamSeq};
-use embarcadero_shm::Region;
+use embarcadero_shm::{MemberSlotState, Region};
 use embarcadero_storage::history::inherited_entries::InheritedEntriesByIncarnation;
 use embarcadero_storage::journal::{BackgroundReadOptions, ReadOnlyJournal};
 use embarcadero_storage::local_log::offline::OfflineLog;
@@ -14,7 +14,7 @@ use embarcadero_storage::local_log::outage::ServerOutage;
 use embarcadero_storage::local_log::server_monitor::{ServerChangeEvent, ServerLivenessWatcher};
 use embarcadero_storage::local_log::{LocalLog, no_server};
 use embarcadero_storage::read::frames::{self, FillEnd};
-use embarcadero_storage::read::log_cursor::LogCursor;
+use embarcadero_storage::read::log_cursor::{LogCursor, ReaderRegionView};
 use embarcadero_storage::read::{
     INITIAL_SYNC_WAIT, LogScan, ScanItem, ScanItemBody, SelectionChange,
 };
@@ -37,8 +37,8 @@ pub struct LocalSource {
     pub monitor: ServerLivenessWatcher,
     streams: SelectedStreams,
     pub is_reliable: bool,
-    /// The scan's position at the last call of `follow_restart`.
-    previous_position: u64,
+    /// True if the last call found nothing, although the log has more entries.
+    is_stuck: bool,
 }
 
 impl LocalSource {
@@ -50,6 +50,7 @@ impl LocalSource {
             Ok(None) if !self.scan.is_at_end() => self.wait_for_item(timeout),
             found => found,
         };
+        self.is_stuck = matches!(found, Ok(None)) && self.is_behind();
         if found.as_ref().is_err_and(is_fatal) {
             self.scan.unpin();
         }
@@ -62,6 +63,7 @@ impl LocalSource {
         self.follow_restart()?;
         self.scan.set_budget(ENTRIES_PER_BLOCKING_FILL, true);
         let end = frames::fill(&mut self.scan, out, FILL_BYTES, |_| true)?;
+        self.is_stuck = out.is_empty() && self.is_behind();
         if end != FillEnd::CaughtUp || !out.is_empty() {
             return Ok(end);
         }
@@ -195,7 +197,7 @@ impl LocalSource {
             idle: IdleStrategy::new(policy.spin_only),
             streams: options.streams.clone(),
             is_reliable: query.reliable,
-            previous_position: 0,
+            is_stuck: false,
         })
     }
 
@@ -222,7 +224,7 @@ impl LocalSource {
             monitor: ServerLivenessWatcher::without_region(log, offline.identity, options.timeout),
             streams: options.streams.clone(),
             is_reliable: query.reliable,
-            previous_position: 0,
+            is_stuck: false,
         })
     }
 
@@ -301,14 +303,26 @@ impl LocalSource {
         }
     }
 
+    #[inline]
+    fn is_behind(&self) -> bool {
+        self.scan.cursor.position() < self.scan.cursor.visible()
+    }
+
     /// Moves a reader that is behind to the next server's region. Only that region shows the
     /// removals since the restart, which apply to the records that the reader has yet to read.
     #[inline]
     fn follow_restart(&mut self) -> Result<()> {
-        let position = self.scan.cursor.position();
-        // A reader that makes no progress checks the server as it waits, with its timeout running.
-        let is_stuck = std::mem::replace(&mut self.previous_position, position) == position;
-        if position >= self.scan.cursor.visible() || is_stuck || self.scan.is_at_end() {
+        let cursor = &mut self.scan.cursor;
+        let is_behind =
+            cursor.position() < cursor.visible() || cursor.position() < cursor.refresh();
+        // A reader that is stuck checks the server as it waits, with its timeout running.
+        if !is_behind || self.is_stuck || self.scan.is_at_end() {
+            return Ok(());
+        }
+        // A stopped region may have the only copy on this host of the last entries.
+        let cursor = &self.scan.cursor;
+        let is_stopped = |it: &ReaderRegionView| it.slot.state() == MemberSlotState::Stopped;
+        if cursor.stored() < cursor.visible() && cursor.region().is_some_and(is_stopped) {
             return Ok(());
         }
         match self.monitor.check(false) {

@@ -366,9 +366,7 @@ impl LogCursor {
         if !cursor.jump(row.frame, row.generation)? && !is_near {
             cursor = seek()?;
         }
-        if let Some(merged) = self.merged_segment_over(&cursor) {
-            *cursor = journal.seek_in(merged, |start| start.seq < row.entry)?;
-        }
+        self.leave_leftover(journal, &mut cursor, |start| start.seq < row.entry);
         if cursor.position().seq >= row.entry {
             let why = format!("the index does not lead to entry {}", row.entry);
             return Err(journal::damaged(why));
@@ -379,13 +377,23 @@ impl LogCursor {
         Ok(())
     }
 
-    /// If `cursor` is in a leftover of the last cleaned segment, returns that segment's number.
-    fn merged_segment_over(&self, cursor: &JournalCursor) -> Option<u64> {
-        let merged = self.last_cleaned?;
-        let leftovers = merged.number + 1..=merged.last_number;
-        leftovers
-            .contains(&cursor.segment_header().number)
-            .then_some(merged.number)
+    /// If `cursor` is in a leftover of the last cleaned segment, moves it into that segment.
+    fn leave_leftover(
+        &self,
+        journal: &ReadOnlyJournal,
+        cursor: &mut JournalCursor,
+        is_early: impl Fn(&LogPosition) -> bool,
+    ) {
+        let number = cursor.segment_header().number;
+        let covers =
+            |header: &SegmentHeader| header.number < number && number <= header.last_number;
+        // The journal may have been replaced by another server's since that segment was read.
+        if let Some(merged) = self.last_cleaned.filter(covers)
+            && let Ok(in_merged) = journal.seek_in(merged.number, is_early)
+            && covers(in_merged.segment_header())
+        {
+            *cursor = in_merged;
+        }
     }
 
     /// True if the entry that was last returned came from a segment that the cleaner has rewritten.
@@ -613,9 +621,7 @@ impl LogCursor {
         let journal = self.journal()?;
         let is_early = |position: &LogPosition| position.seq <= self.position;
         let mut cursor = journal.seek(is_early)?;
-        if let Some(merged) = self.merged_segment_over(&cursor) {
-            cursor = journal.seek_in(merged, is_early)?;
-        }
+        self.leave_leftover(&journal, &mut cursor, is_early);
         if cursor.position().seq > self.position {
             return Err(journal::trimmed());
         }
