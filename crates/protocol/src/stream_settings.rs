@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 ///
 /// ```
 /// use std::time::Duration;
-/// use embarcadero::StreamSettings;
+/// # use embarcadero_protocol::StreamSettings;
 ///
 /// let ticks = StreamSettings::default().retain_age(Duration::from_secs(3600));
 /// let room = StreamSettings::default().retain_forever();
