@@ -12,6 +12,7 @@ mod curve;
 mod durable;
 mod failover;
 mod ideal;
+mod keys;
 mod members;
 mod misbehaving;
 mod namespaces;
@@ -89,6 +90,8 @@ enum BenchCommand {
     /// Fill the tables of streams and keys, let the keys expire, and report memory and the longest
     /// steps
     Tables(tables::TablesBench),
+    /// Give a server very many live keys, and report its memory, its rate and its restart
+    Keys(keys::KeysBench),
     /// The reader's process of the row ipc-served
     #[command(hide = true)]
     ServedReader { dir: PathBuf },
@@ -132,6 +135,7 @@ fn main() -> anyhow::Result<ExitCode> {
         BenchCommand::Failover(failover) => failover.measure(json)?,
         BenchCommand::Contention(contention) => contention.report(json)?,
         BenchCommand::Tables(tables) => tables.measure(json)?,
+        BenchCommand::Keys(keys) => keys.measure(json)?,
         BenchCommand::ServedReader { dir } => targets::served::read(&dir)?,
         BenchCommand::Ratio {
             rounds,

@@ -32,7 +32,7 @@ pub struct RefusalCounts([u64; Self::CODES.len()]);
 
 impl RefusalCounts {
     /// The order of the codes is part of the region's layout.
-    const CODES: [ErrorCode; 10] = [
+    const CODES: [ErrorCode; 11] = [
         ErrorCode::UnknownStream,
         ErrorCode::NotAMember,
         ErrorCode::IdempotencyKeyReused,
@@ -43,6 +43,7 @@ impl RefusalCounts {
         ErrorCode::Banned,
         ErrorCode::TableFull,
         ErrorCode::Invalid,
+        ErrorCode::Damaged,
     ];
 
     /// Counts one refusal, and publishes the new count.

@@ -55,6 +55,9 @@ pub struct StreamSettingsFlags {
     /// values before it [default: 1d]
     #[arg(long, value_name = "T", value_parser = parse_time)]
     tombstone_delay: Option<OrDefault<Duration>>,
+    /// Remember each new idempotency key for this long, or `forever` [default: the server's keys.ttl]
+    #[arg(long, value_name = "T", value_parser = parse_time)]
+    key_ttl: Option<OrDefault<Duration>>,
 }
 
 impl StreamSettingsFlags {
@@ -65,10 +68,12 @@ impl StreamSettingsFlags {
         settings.compact = self.compact.unwrap_or(settings.compact);
         let delay = settings.tombstone_delay.filter(|_| settings.compact);
         settings.tombstone_delay = self.tombstone_delay.map_or(delay, |it| it.0);
+        settings.key_ttl = self.key_ttl.map_or(settings.key_ttl, |it| it.0);
         let has_flag = self.retain_age.is_some()
             || self.retain_size.is_some()
             || self.compact.is_some()
-            || self.tombstone_delay.is_some();
+            || self.tombstone_delay.is_some()
+            || self.key_ttl.is_some();
         has_flag.then_some(settings)
     }
 }
@@ -80,6 +85,7 @@ pub struct StreamSettingsJson {
     retain_size: Option<String>,
     compact: bool,
     tombstone_delay: Option<String>,
+    key_ttl: Option<String>,
 }
 
 fn to_text(value: impl SettingType, is_forever: bool) -> String {
@@ -99,6 +105,7 @@ impl From<StreamSettings> for StreamSettingsJson {
                 .map(|size| to_text(SizeInBytes(size), size == u64::MAX)),
             compact: settings.compact,
             tombstone_delay: settings.tombstone_delay.map(time),
+            key_ttl: settings.key_ttl.map(time),
         }
     }
 }

@@ -42,7 +42,6 @@ const LONE_EVENTS: &[&str] = &[
     "refusals for a key",
     "refusals for a member",
     "refusals for an expectation",
-    "refusals for room",
     "batches committed through brokers",
     "batches read through brokers",
     "brokers killed",

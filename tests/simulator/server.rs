@@ -30,7 +30,7 @@ pub const CHOICES: SettingChoices = &[
     ("sessions.anonymous_ttl", &["10m", "10m", "2s"]),
     ("streams.max", &["8"]),
     ("streams.max_members", &["8"]),
-    ("keys.max", &["24"]),
+    ("keys.max", &["24", "24", "1000"]),
     ("keys.ttl", &["300ms", "7d"]),
     ("hold.per_session", &["3", "1000"]),
     ("retry.first_request", &["2ms"]),
@@ -40,10 +40,9 @@ pub const CHOICES: SettingChoices = &[
     ("order5.deadline", &["200ms"]),
 ];
 /// The most agents that a server has.
-pub const AGENTS: usize = 14;
+pub const AGENTS: usize = 15;
 /// A number of crash points that no step reaches.
 pub const NO_CRASH: u32 = u32::MAX;
-pub const MAX_KEYS: usize = 24;
 const CHOSEN_AT_EVERY_START: usize = 4;
 
 /// One server's disk and settings, and its process while that runs.

@@ -164,16 +164,10 @@ impl StreamOracle {
             None if expect.is_some_and(|it| it.0 != last) => {
                 Some(Refusal::Mismatch(embarcadero::StreamSeq(last)))
             }
-            None => {
-                let uses = self
-                    .streams
-                    .iter()
-                    .flat_map(|it| it.keys.values())
-                    .filter_map(|uses| uses.last());
-                let is_full =
-                    || uses.filter(|it| self.is_live(it, age)).count() >= crate::server::MAX_KEYS;
-                (key.is_some() && is_full()).then_some(Refusal::KeysFull)
-            }
+            // Whether a full disk has kept keys in memory is not known here.
+            None => result
+                .err()
+                .filter(|it| *it == Refusal::KeysFull && key.is_some()),
         };
         assert_eq!(
             result.err(),

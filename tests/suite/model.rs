@@ -194,7 +194,8 @@ impl ShardOutput for RecordedShardOutput {
         self.rules
             .decide_batches(batches, self.stamp, &self.payloads, |entry| {
                 judged.push(entry)
-            });
+            })
+            .unwrap();
         for (&batch, entered) in batches.iter().zip(judged) {
             self.append(
                 Entry::Committed {

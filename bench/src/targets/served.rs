@@ -20,12 +20,15 @@ const RECORD_SIZE: usize = 32;
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A process that is stopped, and waited for, when this is dropped.
-struct StoppedOnDrop(Child);
+pub struct StoppedOnDrop(pub Child);
 
 impl Drop for StoppedOnDrop {
     fn drop(&mut self) {
-        let _ = kill(Pid::from_raw(self.0.id() as i32), Signal::SIGTERM);
-        let _ = self.0.wait();
+        // The id of a process that has been waited for may be another's by now.
+        if let Ok(None) = self.0.try_wait() {
+            let _ = kill(Pid::from_raw(self.0.id() as i32), Signal::SIGTERM);
+            let _ = self.0.wait();
+        }
     }
 }
 

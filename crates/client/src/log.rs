@@ -16,7 +16,7 @@ use embarcadero_io::{BlockingTask, MonotonicClock, process_actor};
 #[cfg(feature = "tcp")]
 use embarcadero_protocol::Error;
 use embarcadero_protocol::admin::{
-    AdminCall, AdminReply, CleaningProgress, ClientAdminAction, ClientInfo, CursorCallerIdentity,
+    AdminCall, AdminReply, CleanCallReply, ClientAdminAction, ClientInfo, CursorCallerIdentity,
     CursorInfo, CursorMove, CursorSelector, StreamListing, SuspendedMember, TokenInfo, TokenKind,
     check_name, unexpected_reply,
 };
@@ -94,7 +94,7 @@ replies! {
     String: AdminReply::Secret(text) | AdminReply::Settings(text) => text,
     Status: AdminReply::Status(status) => *status,
     StreamListing: AdminReply::Streams(listing) => listing,
-    CleaningProgress: AdminReply::Cleaning(progress) => progress,
+    CleanCallReply: AdminReply::Cleaning(progress) => progress,
     Vec<Stream>: AdminReply::Streams(listing) => Stream::from_listing(listing),
     Stream: AdminReply::Streams(listing) => only_row(Stream::from_listing(listing))?,
     Vec<String>: AdminReply::Members(members) => members,

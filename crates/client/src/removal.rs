@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use embarcadero_protocol::admin::{AdminCall, CleanReport, CleaningProgress};
+use embarcadero_protocol::admin::{AdminCall, CleanCallReply, CleanReport};
 use embarcadero_protocol::{Result, StreamSeq, StreamSettings, wire};
 
 use crate::log::{Log, calls_for_names};
@@ -110,7 +110,7 @@ impl Log {
     pub fn clean(&self) -> Result<CleanReport> {
         let mut entry = None;
         loop {
-            let progress: CleaningProgress = self.call_for(&AdminCall::Clean { entry })?;
+            let progress: CleanCallReply = self.call_for(&AdminCall::Clean { entry })?;
             if !progress.is_working {
                 return Ok(progress.report);
             }

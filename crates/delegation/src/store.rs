@@ -41,7 +41,7 @@ pub struct IntentStore {
     _lock: DirectoryLock,
     owner: IntentFileOwner,
     intents: BTreeMap<Key, StoredIntent>,
-    /// The upper half is random, and the lower half is a counter.
+    /// Counts up from a random number of 80 bits, which is what a brief key has room for.
     next_id: u128,
     /// The time of the first unsaved change.
     changed_at: Option<Instant>,
@@ -77,7 +77,7 @@ impl IntentStore {
             }
             found => found.map(|(_, intents)| intents).unwrap_or_default(),
         };
-        let next_id = u128::from(nonce) << 64;
+        let next_id = u128::from(nonce) << 16;
         Ok(Self {
             directory,
             _lock,
@@ -110,7 +110,7 @@ impl IntentStore {
             check_room(intent.len(), self.intents.len() + new.len(), bytes)?;
             self.next_id += 1;
             new.push((
-                Key::from(self.next_id),
+                Key::brief(self.next_id),
                 StoredIntent {
                     after,
                     intent: intent.into(),

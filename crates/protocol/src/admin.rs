@@ -263,7 +263,7 @@ pub enum AdminReply {
     Checkpoint(Option<Checkpoint>),
     Cursors(Vec<CursorInfo>),
     Streams(StreamListing),
-    Cleaning(CleaningProgress),
+    Cleaning(CleanCallReply),
     Members(Vec<String>),
     SuspendedMembers(Vec<SuspendedMember>),
     Status(Box<Status>),
@@ -324,7 +324,7 @@ impl AdminReply {
 
 /// How far the servers have come with one request to clean.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct CleaningProgress {
+pub struct CleanCallReply {
     /// The request's entry.
     pub entry: GlobalSeq,
     /// True while a server that can be reached is still cleaning.

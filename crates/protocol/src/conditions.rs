@@ -3,6 +3,8 @@
 //! The conditions are the last bytes of the payload. The sequencer therefore fetches them with one
 //! read, and a broker can extend an otherwise complete checksum with the fingerprint.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
 
@@ -23,6 +25,27 @@ use crate::{BatchHeader, StreamSeq};
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
 pub struct Key(pub [u8; 16]);
+
+impl Key {
+    /// How long a [brief](Self::brief) key lives, whatever the settings say.
+    pub const BRIEF_TTL: Duration = Duration::from_secs(60);
+    /// The first bytes of every brief key.
+    const BRIEF_PREFIX: [u8; 6] = *b"\xEBbrief";
+
+    /// A key that lives for only [`BRIEF_TTL`](Self::BRIEF_TTL), for a writer that uses keys fast
+    /// and repeats a batch soon or never. The low 80 bits of `unique` tell brief keys apart.
+    pub fn brief(unique: u128) -> Self {
+        let mut bytes = unique.to_be_bytes();
+        bytes[..Self::BRIEF_PREFIX.len()].copy_from_slice(&Self::BRIEF_PREFIX);
+        Self(bytes)
+    }
+
+    /// True for a key of the form that [`brief`](Self::brief) makes.
+    #[inline]
+    pub fn is_brief(&self) -> bool {
+        self.0.starts_with(&Self::BRIEF_PREFIX)
+    }
+}
 
 impl From<[u8; 16]> for Key {
     fn from(bytes: [u8; 16]) -> Self {

@@ -16,8 +16,8 @@
 
 use crate::header::{BATCH, pack, unpack};
 use crate::{
-    BatchHeader, ClientSeq, GlobalSeq, LaneHeaderPosition, LaneId, LogTimestamp, PayloadRef,
-    Refusal, SessionEndCause, SessionId, SessionOpenHeader, SessionOpenParameters,
+    BatchHeader, ClientSeq, GlobalSeq, LaneHeaderPosition, LaneId, LogAge, LogTimestamp,
+    PayloadRef, Refusal, SessionEndCause, SessionId, SessionOpenHeader, SessionOpenParameters,
     StreamAdminChange, StreamAdminChangeKind, StreamId, StreamSeq, Verdict,
 };
 
@@ -117,11 +117,11 @@ pub enum Entry {
         records: u32,
     },
     /// A reading of the clock. The timestamp would have been `before` if the wall clock had not
-    /// been set since the previous entry. The idempotency keys of the entries up to `expired_keys`
-    /// have expired permanently.
+    /// been set since the previous entry. The idempotency keys that live for `keys.ttl` have expired
+    /// permanently if they were appended before the age `keys_expired_before`.
     Clock {
         before: LogTimestamp,
-        expired_keys: GlobalSeq,
+        keys_expired_before: LogAge,
     },
 }
 
@@ -362,12 +362,12 @@ impl Entry {
             },
             Self::Clock {
                 before,
-                expired_keys,
+                keys_expired_before,
             } => EntryFields::new(
                 CLOCK,
                 0,
                 SessionId::NONE,
-                ClientSeq(expired_keys.0),
+                ClientSeq(keys_expired_before.0),
                 before.0,
             ),
         };
@@ -556,7 +556,7 @@ impl Entry {
             },
             CLOCK => Self::Clock {
                 before: LogTimestamp(number),
-                expired_keys: GlobalSeq(client_seq.0),
+                keys_expired_before: LogAge(client_seq.0),
             },
             _ => return None,
         })

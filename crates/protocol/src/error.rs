@@ -62,7 +62,7 @@ error_codes! {
     /// Publishers have overwritten entries that the reader had not read yet.
     Lagged = "LAGGED",
     /// The requested records are no longer kept. [`Error::number`] is the first record that is
-    /// kept.
+    /// kept. A reader of several streams may be able to [continue](Error::reader_continues).
     Trimmed = "TRIMMED",
     /// A batch's bytes are damaged. [`Error::number`] is its `global_seq`. The reader can continue.
     Corrupt = "CORRUPT",
@@ -103,6 +103,8 @@ struct ErrorDetails {
     message: String,
     help: Option<String>,
     number: Option<u64>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    continues: bool,
     /// Nothing changes the source, so a panic cannot leave it broken.
     #[serde(skip)]
     source: Option<ErrorSource>,
@@ -135,6 +137,19 @@ impl Error {
     /// The number that comes with some [codes](ErrorCode).
     pub fn number(&self) -> Option<u64> {
         self.0.number
+    }
+
+    /// True if a reader that has returned this error goes on with the records after those that it
+    /// could not give. That holds for [`ErrorCode::Corrupt`], and for [`ErrorCode::Trimmed`] if only
+    /// one of the reader's several streams has lost records.
+    pub fn reader_continues(&self) -> bool {
+        self.0.continues || self.code() == ErrorCode::Corrupt
+    }
+
+    #[doc(hidden)]
+    pub fn with_reader_continuing(mut self) -> Self {
+        self.0.continues = true;
+        self
     }
 
     /// What failed and why, without the code.
@@ -182,6 +197,7 @@ impl Error {
             message: message.into(),
             help: None,
             number: None,
+            continues: false,
             source: None,
         }))
     }

@@ -33,6 +33,9 @@ pub struct StreamSettings {
     /// has removed its key's earlier records. The default is
     /// [`DEFAULT_TOMBSTONE_DELAY`](Self::DEFAULT_TOMBSTONE_DELAY).
     pub tombstone_delay: Option<Duration>,
+    /// How long an idempotency key lives, in the place of the server's `keys.ttl`. A change applies
+    /// to the keys that are appended after it.
+    pub key_ttl: Option<Duration>,
 }
 
 impl StreamSettings {
@@ -66,6 +69,12 @@ impl StreamSettings {
     /// Sets [`tombstone_delay`](#structfield.tombstone_delay).
     pub fn tombstone_delay(mut self, delay: Duration) -> Self {
         self.tombstone_delay = Some(delay);
+        self
+    }
+
+    /// Sets [`key_ttl`](#structfield.key_ttl).
+    pub fn key_ttl(mut self, ttl: Duration) -> Self {
+        self.key_ttl = Some(ttl);
         self
     }
 

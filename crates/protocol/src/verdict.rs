@@ -83,6 +83,8 @@ pub enum Refusal {
     Repeat(FirstAppendOfKey),
     /// Like `Mismatch`, for the part of an atomic batch that has this index.
     PartMismatch { part: u8, last: StreamSeq },
+    /// A file that may have the key cannot be read.
+    KeyUnreadable,
 }
 
 impl Refusal {
@@ -99,6 +101,7 @@ impl Refusal {
                 | Self::Mismatch(_)
                 | Self::PartMismatch { .. }
                 | Self::KeysFull
+                | Self::KeyUnreadable
         )
     }
 
@@ -111,6 +114,7 @@ impl Refusal {
             Self::Mismatch(_) | Self::PartMismatch { .. } => ErrorCode::SequenceMismatch,
             Self::SequenceGap => ErrorCode::SequenceGap,
             Self::TableFull | Self::KeysFull => ErrorCode::TableFull,
+            Self::KeyUnreadable => ErrorCode::Damaged,
             Self::Malformed => ErrorCode::Invalid,
             Self::Ended(SessionEndCause::Fenced | SessionEndCause::Deleted) => ErrorCode::Fenced,
             Self::Ended(SessionEndCause::Banned) => ErrorCode::Banned,
@@ -135,6 +139,7 @@ impl Refusal {
             Self::Mismatch(last) => (40, Some(last.0)),
             Self::KeysFull => (41, None),
             Self::PartMismatch { part, last } => (42, Some(last.0 << 8 | u64::from(part))),
+            Self::KeyUnreadable => (43, None),
             Self::Ended(cause) => (64 + cause as u8, None),
         }
     }
@@ -160,6 +165,7 @@ impl Refusal {
                 part: number as u8,
                 last: StreamSeq(number >> 8),
             },
+            43 => Self::KeyUnreadable,
             _ => Self::Ended(SessionEndCause::from_code(code.checked_sub(64)?)?),
         })
     }

@@ -7,34 +7,39 @@ use embarcadero_protocol::{
     Refusal, crc32c_append,
 };
 
-use crate::stream_rules::{EntrySeqAndAge, PayloadReader, StreamRuleEnforcer, read_conditions};
-use crate::streams::IdempotencyKeyRow;
+use crate::stream_rules::{
+    EntrySeqAndAge, KeyWait, NotAppended, PayloadReader, StreamRuleEnforcer, read_conditions,
+};
+use crate::streams::StreamRecordCount;
 
 impl StreamRuleEnforcer {
     /// Numbers or refuses an atomic batch, and passes up to [`MAX_PARTS`] entries to `emit`. The
-    /// first entry gets `stamp`.
+    /// first entry gets `stamp`. An error says what the batch waits for.
     pub fn decide_atomic(
         &mut self,
         batch: BatchHeader,
         stamp: EntrySeqAndAge,
         payloads: &impl PayloadReader,
         mut emit: impl FnMut(Entry),
-    ) {
+    ) -> Result<(), KeyWait> {
         self.keys.expire(stamp.age);
         let mut parts = std::mem::take(&mut self.parts);
         parts.clear();
+        let mut outcome = Ok(());
         match self.check_atomic(&batch, &mut parts, stamp, payloads) {
             Ok(()) => {
                 for &part in &parts {
-                    let mut count = self.streams.count(part.stream()).expect(CHECKED);
+                    let mut count = self.count_of(&part);
                     let first = count.assign_numbers(&part);
                     self.streams.set_count(part.stream(), count);
                     emit(Entry::Committed { batch: part, first });
                 }
             }
-            Err(refusal) => emit(self.refuse(batch, refusal)),
+            Err(NotAppended::Refused(refusal)) => emit(self.refuse(batch, refusal)),
+            Err(NotAppended::Undecided(wait)) => outcome = Err(wait),
         }
         self.parts = parts;
+        outcome
     }
 
     /// Fills `parts` with the headers of the entries, and adds the batch's key if it passes.
@@ -44,62 +49,49 @@ impl StreamRuleEnforcer {
         parts: &mut Vec<BatchHeader>,
         stamp: EntrySeqAndAge,
         payloads: &impl PayloadReader,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), NotAppended> {
         if self.refusals.has_stopped(batch.session()) {
-            return Err(Refusal::AfterRefusal);
+            return Err(Refusal::AfterRefusal.into());
         }
         read_parts(batch, parts, payloads).ok_or(Refusal::Malformed)?;
         if !parts.iter().all(|part| self.streams.exists(part.stream())) {
-            return Err(Refusal::UnknownStream);
+            return Err(Refusal::UnknownStream.into());
         }
-        let count_of = |part: &BatchHeader| self.streams.count(part.stream()).expect(CHECKED);
-        for part in parts.iter().filter(|part| count_of(part).is_private()) {
-            if !self.is_from_member(part, payloads) {
-                return Err(Refusal::NotAMember);
+        for part in parts.iter() {
+            if self.count_of(part).is_private() && !self.is_from_member(part, payloads) {
+                return Err(Refusal::NotAMember.into());
             }
         }
 
         let last = parts[parts.len() - 1];
         let key = read_conditions(&last, payloads).key;
-        if let Some((key, fingerprint)) = key
-            && let Some(row) =
-                self.keys
-                    .find(self.keys.hash(last.stream(), &key), last.stream(), &key)
-        {
-            if row.fingerprint == fingerprint {
-                return Err(Refusal::Repeat(row.original));
-            }
-            return Err(Refusal::KeyReused);
+        let key = key.map(|key| self.batch_key(last.stream(), key));
+        if let Some(key) = &key {
+            self.require_new_key(key)?;
         }
         for (part, index) in parts.iter().zip(0..=u8::MAX) {
-            let last = count_of(part).last();
+            let last = self.count_of(part).last();
             let expect = read_conditions(part, payloads).expect;
             if expect.is_some_and(|expected| expected != last) {
-                return Err(Refusal::PartMismatch { part: index, last });
+                return Err(Refusal::PartMismatch { part: index, last }.into());
             }
         }
 
-        if let Some((key, fingerprint)) = key {
-            if !self.has_room_for_key() {
-                return Err(Refusal::KeysFull);
-            }
-            let row = IdempotencyKeyRow {
-                stream: last.stream(),
-                key,
-                fingerprint,
-                original: FirstAppendOfKey {
-                    entry: GlobalSeq(stamp.seq.0 + parts.len() as u64 - 1),
-                    first: count_of(&last).assign_numbers(&last),
-                },
-                age: stamp.age,
+        if let Some(key) = &key {
+            let original = FirstAppendOfKey {
+                entry: GlobalSeq(stamp.seq.0 + parts.len() as u64 - 1),
+                first: self.count_of(&last).assign_numbers(&last),
             };
-            self.keys.insert(self.keys.hash(row.stream, &key), row);
+            self.add_key(key, original, stamp)?;
         }
         Ok(())
     }
-}
 
-const CHECKED: &str = "every part's stream has been found";
+    fn count_of(&self, part: &BatchHeader) -> StreamRecordCount {
+        let count = self.streams.count(part.stream());
+        count.expect("every part's stream has been found")
+    }
+}
 
 /// Makes the header of each part's entry. Returns `None` if no correct publisher could have written
 /// the payload.

@@ -14,6 +14,7 @@
 mod atomic_rules;
 mod change_rules;
 mod hold_buffer;
+pub mod keys;
 mod limits;
 mod model;
 mod name_index;
@@ -37,4 +38,4 @@ pub use shard::{
 pub use state::{
     SavedSequencerState, SavedSequencerStateV2, SavedSequencerStateV3, SequencerState,
 };
-pub use stream_rules::{EntrySeqAndAge, PayloadReader, StreamRuleEnforcer};
+pub use stream_rules::{EntrySeqAndAge, KeyWait, PayloadReader, StreamRuleEnforcer};

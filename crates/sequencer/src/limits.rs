@@ -41,9 +41,9 @@ pub struct SequencerLimits {
     pub max_members: u32,
     /// The most ranges of erased records, summed over all streams.
     pub max_erased_ranges: u32,
-    /// The most live idempotency keys.
+    /// The most idempotency keys in memory.
     pub max_keys: u32,
-    /// The lifetime of an idempotency key.
+    /// The lifetime of an idempotency key in a stream with no setting of its own.
     pub key_ttl: Duration,
     /// The number of lanes in the region.
     pub lanes: u16,

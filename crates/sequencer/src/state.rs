@@ -2,7 +2,7 @@
 //! build this state by replaying the log.
 
 use embarcadero_protocol::{
-    BatchHeader, ClientIdentity, Entry, GlobalSeq, LogTimeAndAge, LogTimestamp,
+    BatchHeader, ClientIdentity, Entry, GlobalSeq, LogAge, LogTimeAndAge, LogTimestamp,
 };
 use serde::{Deserialize, Serialize};
 
@@ -19,8 +19,6 @@ pub struct SequencerState {
     pub rules: StreamRuleEnforcer,
     /// The clock at the last entry.
     pub clock: LogTimeAndAge,
-    /// The log has recorded that the keys of the entries up to this one have expired.
-    pub expired_keys: GlobalSeq,
     /// The incarnation of the last region that began.
     pub incarnation: u64,
 }
@@ -32,11 +30,12 @@ impl SequencerState {
             .map(|shard| SessionTable::new(limits, shard, shards))
             .collect();
         saved.sessions.restore(&mut tables);
+        let mut rules = StreamRuleEnforcer::restore(&limits, &saved.refusals);
+        rules.keys.expire_before(saved.keys_expired_before);
         Self {
             shards: tables,
-            rules: StreamRuleEnforcer::restore(&limits, &saved.refusals),
+            rules,
             clock: saved.clock,
-            expired_keys: saved.expired_keys,
             incarnation: saved.incarnation,
         }
     }
@@ -47,7 +46,7 @@ impl SequencerState {
             sessions: SavedSessionTable::of(&self.shards),
             refusals: self.rules.refusals.save(),
             clock: self.clock,
-            expired_keys: self.expired_keys,
+            keys_expired_before: self.rules.keys.expiry().appended_before,
             incarnation: self.incarnation,
         }
     }
@@ -68,10 +67,10 @@ impl SequencerState {
         let shard = entry.session().bucket() % self.shards.len();
         let sessions = &mut self.shards[shard];
         match *entry {
-            Entry::Clock { expired_keys, .. } => {
-                self.expired_keys = expired_keys;
-                self.rules.keys.expire_through(expired_keys);
-            }
+            Entry::Clock {
+                keys_expired_before,
+                ..
+            } => self.rules.keys.expire_before(keys_expired_before),
             Entry::IncarnationBegan { incarnation } => {
                 self.incarnation = incarnation;
                 for table in &mut self.shards {
@@ -104,7 +103,7 @@ pub struct SavedSequencerState {
     pub(crate) sessions: SavedSessionTable,
     pub(crate) refusals: SavedRefusalHistory,
     clock: LogTimeAndAge,
-    expired_keys: GlobalSeq,
+    keys_expired_before: LogAge,
     incarnation: u64,
 }
 

@@ -3,18 +3,27 @@
 //! The rules are checked in this order: the session has not stopped at a refusal, the stream
 //! exists, the actor is a member, the idempotency key is new, the stream ends at the expected
 //! record, and there is room for the key. Only then are the batch's records numbered.
+//!
+//! A batch is left undecided if its key must first be looked up in a file, or if there will be room
+//! for its key only after the next snapshot.
 
 use std::collections::TryReserveError;
 
 use embarcadero_protocol::{
-    AppendConditions, BatchHeader, ClientIdentity, ClientSeq, Entry, FirstAppendOfKey, GlobalSeq,
-    LaneId, LogAge, Refusal, SessionId, StreamAdminChange, StreamId, StreamSeq, Verdict, atomic,
+    AppendConditions, BatchContentHash, BatchHeader, ClientIdentity, ClientSeq, Entry,
+    FirstAppendOfKey, GlobalSeq, Key, LaneId, LogAge, Refusal, SessionId, StreamAdminChange,
+    StreamId, StreamSeq, Verdict, atomic,
 };
 
+use crate::atomic_rules::read_parts;
 use crate::change_rules::check_change;
+use crate::keys::{
+    IdempotencyKeyRow, IdempotencyKeyTable, KeyLifetime, KeyRoom, KeyState, StoredKeyAnswer,
+    StoredKeyRequest,
+};
 use crate::limits::SequencerLimits;
 use crate::refusals::{RefusalHistory, SavedRefusalHistory};
-use crate::streams::{HashIndexKey, IdempotencyKeyRow, IdempotencyKeyTable, StreamTable};
+use crate::streams::{HashIndexKey, StreamTable};
 
 /// Reads the payloads of the headers that are being decided.
 pub trait PayloadReader {
@@ -31,11 +40,39 @@ pub struct EntrySeqAndAge {
     pub age: LogAge,
 }
 
-/// A batch's conditions as read from its payload, with the hash of its idempotency key.
+/// What a batch with an idempotency key must wait for, before it can be decided.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KeyWait {
+    Lookup,
+    Room,
+}
+
+/// Why a batch has not been appended.
+pub(crate) enum NotAppended {
+    Refused(Refusal),
+    Undecided(KeyWait),
+}
+
+impl From<Refusal> for NotAppended {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
+/// A batch's idempotency key.
+#[derive(Clone, Copy)]
+pub(crate) struct BatchKey {
+    pub stream: StreamId,
+    pub key: Key,
+    pub fingerprint: BatchContentHash,
+    pub hash: HashIndexKey,
+}
+
+/// A batch's conditions as read from its payload.
 #[derive(Clone, Copy, Default)]
 struct PrefetchedAppendConditions {
-    conditions: AppendConditions,
-    key_hash: HashIndexKey,
+    expect: Option<StreamSeq>,
+    key: Option<BatchKey>,
 }
 
 /// Decides whether batches and stream changes take effect, and owns the tables that this needs.
@@ -64,7 +101,7 @@ impl StreamRuleEnforcer {
     pub(crate) fn restore(limits: &SequencerLimits, saved: &SavedRefusalHistory) -> Self {
         Self {
             streams: StreamTable::with_default_stream(0),
-            keys: IdempotencyKeyTable::new(limits.key_ttl),
+            keys: IdempotencyKeyTable::new(limits),
             refusals: RefusalHistory::restore(limits, saved),
             limits: *limits,
             fetched: Box::new([PrefetchedAppendConditions::default(); Self::MAX_BATCHES]),
@@ -77,7 +114,7 @@ impl StreamRuleEnforcer {
         let limits = &self.limits;
         self.streams
             .reserve(limits.max_streams as usize, limits.max_members as usize)?;
-        self.keys.reserve(limits.max_keys as usize)
+        self.keys.reserve()
     }
 
     /// The number of leading batches that no rule can refuse, and that come from one lane for one
@@ -116,6 +153,7 @@ impl StreamRuleEnforcer {
 
     /// Numbers or refuses each of at most [`MAX_BATCHES`](Self::MAX_BATCHES) batches, and passes
     /// their entries to `emit`. The first entry gets `stamp`. None of the batches may be atomic.
+    /// An error says what the first batch without an entry waits for.
     ///
     /// The work is split into three passes, each short enough for its cache misses to overlap.
     #[inline]
@@ -125,29 +163,30 @@ impl StreamRuleEnforcer {
         mut stamp: EntrySeqAndAge,
         payloads: &impl PayloadReader,
         mut emit: impl FnMut(Entry),
-    ) {
+    ) -> Result<(), KeyWait> {
         self.keys.expire(stamp.age);
-        let all_fetched = &mut self.fetched[..batches.len()];
-        for (batch, fetched) in batches.iter().zip(&mut *all_fetched) {
-            fetched.conditions = read_conditions(batch, payloads);
-            fetched.key_hash = match fetched.conditions.key {
-                Some((key, _)) => self.keys.hash(batch.stream(), &key),
-                None => HashIndexKey::default(),
-            };
+        for (at, batch) in batches.iter().enumerate() {
+            let AppendConditions { expect, key } = read_conditions(batch, payloads);
+            let key = key.map(|key| self.batch_key(batch.stream(), key));
+            self.fetched[at] = PrefetchedAppendConditions { expect, key };
         }
         // Load the table slots that the decisions will need into the cache.
-        for (batch, fetched) in batches.iter().zip(&*all_fetched) {
+        for (batch, fetched) in batches.iter().zip(&*self.fetched) {
             std::hint::black_box(self.streams.count(batch.stream()));
-            self.keys.prefetch(fetched.key_hash);
+            if let Some(key) = &fetched.key {
+                self.keys.prefetch(key.hash, key.stream, &key.key);
+            }
         }
         for (at, &batch) in batches.iter().enumerate() {
             let entry = match self.try_append(&batch, self.fetched[at], stamp, payloads) {
                 Ok(first) => Entry::Committed { batch, first },
-                Err(refusal) => self.refuse(batch, refusal),
+                Err(NotAppended::Refused(refusal)) => self.refuse(batch, refusal),
+                Err(NotAppended::Undecided(wait)) => return Err(wait),
             };
             emit(entry);
             stamp.seq.0 += 1;
         }
+        Ok(())
     }
 
     /// Appends a batch if the rules allow it, and returns the number of its first record.
@@ -158,51 +197,109 @@ impl StreamRuleEnforcer {
         fetched: PrefetchedAppendConditions,
         stamp: EntrySeqAndAge,
         payloads: &impl PayloadReader,
-    ) -> Result<StreamSeq, Refusal> {
+    ) -> Result<StreamSeq, NotAppended> {
         if self.refusals.has_stopped(batch.session()) {
-            return Err(Refusal::AfterRefusal);
+            return Err(Refusal::AfterRefusal.into());
         }
         let stream = batch.stream();
         let mut count = self.streams.count(stream).ok_or(Refusal::UnknownStream)?;
         if count.is_private() && !self.is_from_member(batch, payloads) {
-            return Err(Refusal::NotAMember);
+            return Err(Refusal::NotAMember.into());
         }
-        let AppendConditions { expect, key } = fetched.conditions;
-        if let Some((key, fingerprint)) = key
-            && let Some(row) = self.keys.find(fetched.key_hash, stream, &key)
-        {
-            if row.fingerprint == fingerprint {
-                return Err(Refusal::Repeat(row.original));
-            }
-            return Err(Refusal::KeyReused);
+        if let Some(key) = &fetched.key {
+            self.require_new_key(key)?;
         }
-        if expect.is_some_and(|last| last != count.last()) {
-            return Err(Refusal::Mismatch(count.last()));
+        if fetched.expect.is_some_and(|last| last != count.last()) {
+            return Err(Refusal::Mismatch(count.last()).into());
         }
         let first = count.assign_numbers(batch);
-        if let Some((key, fingerprint)) = key {
-            if !self.has_room_for_key() {
-                return Err(Refusal::KeysFull);
-            }
-            let row = IdempotencyKeyRow {
-                stream,
-                key,
-                fingerprint,
-                original: FirstAppendOfKey {
-                    entry: stamp.seq,
-                    first,
-                },
-                age: stamp.age,
-            };
-            self.keys.insert(fetched.key_hash, row);
+        if let Some(key) = &fetched.key {
+            let entry = stamp.seq;
+            self.add_key(key, FirstAppendOfKey { entry, first }, stamp)?;
         }
         self.streams.set_count(stream, count);
         Ok(first)
     }
 
     #[inline]
-    pub(crate) fn has_room_for_key(&self) -> bool {
-        self.keys.live() < self.limits.max_keys.into()
+    pub(crate) fn batch_key(
+        &self,
+        stream: StreamId,
+        (key, fingerprint): (Key, BatchContentHash),
+    ) -> BatchKey {
+        BatchKey {
+            stream,
+            key,
+            fingerprint,
+            hash: self.keys.hash(stream, &key),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn require_new_key(&mut self, key: &BatchKey) -> Result<(), NotAppended> {
+        match self.keys.find(key.hash, key.stream, &key.key) {
+            KeyState::New => Ok(()),
+            KeyState::Live(row) if row.fingerprint == key.fingerprint => {
+                Err(Refusal::Repeat(row.original).into())
+            }
+            KeyState::Live(_) => Err(Refusal::KeyReused.into()),
+            KeyState::NeedsLookup => Err(NotAppended::Undecided(KeyWait::Lookup)),
+            KeyState::Unreadable => Err(Refusal::KeyUnreadable.into()),
+        }
+    }
+
+    /// `stamp` is that of the batch's first entry.
+    #[inline(always)]
+    pub(crate) fn add_key(
+        &mut self,
+        key: &BatchKey,
+        original: FirstAppendOfKey,
+        stamp: EntrySeqAndAge,
+    ) -> Result<(), NotAppended> {
+        match self.keys.room(&self.streams, GlobalSeq(stamp.seq.0 - 1)) {
+            KeyRoom::Free => {}
+            KeyRoom::AfterSnapshot => return Err(NotAppended::Undecided(KeyWait::Room)),
+            KeyRoom::None => return Err(Refusal::KeysFull.into()),
+        }
+        let row = self.key_row(key, original, stamp.age);
+        self.keys.insert(key.hash, row);
+        Ok(())
+    }
+
+    #[inline]
+    fn key_row(
+        &self,
+        key: &BatchKey,
+        original: FirstAppendOfKey,
+        now: LogAge,
+    ) -> IdempotencyKeyRow {
+        let stream_ttl = self.streams.settings(key.stream).key_ttl;
+        IdempotencyKeyRow {
+            stream: key.stream,
+            key: key.key,
+            fingerprint: key.fingerprint,
+            original,
+            lifetime: KeyLifetime::new(&key.key, stream_ttl, now),
+        }
+    }
+
+    /// The lookup that deciding a batch would need now, beside any `answer` that it has had.
+    pub fn lookup_for(
+        &mut self,
+        batch: &BatchHeader,
+        answer: Option<StoredKeyAnswer>,
+        payloads: &impl PayloadReader,
+    ) -> Option<StoredKeyRequest> {
+        let (key, _) = read_conditions(batch, payloads).key?;
+        let mut stream = batch.stream();
+        if batch.has_any_flag(BatchHeader::ATOMIC) {
+            self.parts.clear();
+            read_parts(batch, &mut self.parts, payloads)?;
+            stream = self.parts.last()?.stream();
+        }
+        self.keys.answer = answer;
+        let state = self.keys.find(self.keys.hash(stream, &key), stream, &key);
+        matches!(state, KeyState::NeedsLookup).then_some(StoredKeyRequest { stream, key })
     }
 
     #[inline(never)]
@@ -278,18 +375,12 @@ impl StreamRuleEnforcer {
         self.keys.expire(stamp.age);
         if let Entry::Committed { batch, first } = *entry
             && let Some(conditions) = AppendConditions::parse(batch.flags(), payload)
-            && let Some((key, fingerprint)) = conditions.key
+            && let Some(key) = conditions.key
         {
-            self.keys.insert_or_replace(IdempotencyKeyRow {
-                stream: batch.stream(),
-                key,
-                fingerprint,
-                original: FirstAppendOfKey {
-                    entry: stamp.seq,
-                    first,
-                },
-                age: stamp.age,
-            });
+            let key = self.batch_key(batch.stream(), key);
+            let entry = stamp.seq;
+            let row = self.key_row(&key, FirstAppendOfKey { entry, first }, stamp.age);
+            self.keys.replay(row);
         }
     }
 }

@@ -63,6 +63,7 @@ impl BackgroundAgents {
                 Box::new(region.clone()),
                 settings,
                 journal.snapshot_segment,
+                journal.keys,
             );
             let health = journal_agent.health.clone();
             disk_monitor = Some(DiskStallMonitor::new(health, handles.monitor_counters));

@@ -227,7 +227,7 @@ impl BatchHoldClock {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use embarcadero_protocol::{Entry, GlobalSeq};
+    use embarcadero_protocol::Entry;
 
     const SECOND: u64 = 1_000_000_000;
     const START: u64 = 1_800_000_000 * SECOND;
@@ -252,7 +252,7 @@ mod tests {
             } else {
                 let entry = Entry::Clock {
                     before: clock.accept_step(now),
-                    expired_keys: GlobalSeq(0),
+                    keys_expired_before: LogAge(0),
                 };
                 replayed.apply(&entry, now.wall);
                 steps += 1;

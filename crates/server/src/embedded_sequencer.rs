@@ -6,7 +6,7 @@ use embarcadero_client::Log;
 use embarcadero_protocol::{ClockReading, Error, Result};
 use embarcadero_shm::fork::NoDropAfterFork;
 
-use crate::pipeline::ThreadAgents;
+use crate::pipeline::{ThreadAgents, ThreadKind};
 use crate::server::{Server, StartedServer};
 use crate::settings::Settings;
 use crate::startup::ServerRole;
@@ -85,10 +85,12 @@ impl Sequencer {
 impl SteppedSequencer {
     /// Recovers the log in `dir`. If `dir` has no log, this begins a new one.
     pub fn start(dir: impl AsRef<Path>, settings: &Settings) -> Result<Self> {
-        let started = start_lone_server(dir.as_ref(), settings)?;
+        let mut started = start_lone_server(dir.as_ref(), settings)?;
+        let never_blocks = |group: &mut ThreadAgents| group.kind != ThreadKind::KeyLookup;
+        let stepped = started.agent_groups.extract_if(.., never_blocks).collect();
         Ok(Self {
-            agent_groups: NoDropAfterFork::new(started.agent_groups),
-            server: NoDropAfterFork::new(started.server),
+            agent_groups: NoDropAfterFork::new(stepped),
+            server: NoDropAfterFork::new(started.spawn_sequencer()?),
         })
     }
 

@@ -12,6 +12,7 @@ use embarcadero_storage::journal::{
     self, Disk, JournalManifest, JournalTail, JournalWriteBackend, JournalWriter, LogPosition,
     ReadOnlyJournal, SegmentListWriter,
 };
+use embarcadero_storage::keys::KeyStore;
 use embarcadero_storage::metadata::MetadataState;
 use embarcadero_storage::replication;
 use embarcadero_storage::snapshot::ReplayedState;
@@ -58,6 +59,7 @@ pub(crate) struct RecoveredJournal {
     catalog: Arc<SegmentListWriter>,
     tail: JournalTail,
     replayed: ReplayedState,
+    keys: KeyStore,
 }
 
 /// A journal that is ready for more entries.
@@ -68,18 +70,19 @@ pub(crate) struct WritableJournal {
     pub metadata: MetadataState,
     /// The segment at whose start both copies of the snapshot are good, or zero.
     pub snapshot_segment: u64,
+    pub keys: KeyStore,
 }
 
 impl RecoveredJournal {
     /// Checks and replays the directory's journal. If there is none, this creates an empty journal
     /// for the log `log_id`. A bad frame up to the entry `known_synced` is damage, and not a torn
-    /// write.
+    /// write. `shards` is `None` for a server that never orders.
     pub fn load(
         disk: &Arc<dyn Disk>,
         log_id: u128,
         known_synced: u64,
         settings: &ResolvedSettings,
-        shards: usize,
+        shards: Option<usize>,
     ) -> Result<Self> {
         let catalog = SegmentListWriter::open(disk, log_id)?;
         let journal = catalog.journal();
@@ -89,11 +92,15 @@ impl RecoveredJournal {
         // The replay reads the tail again, and a member reports it to the others as synced.
         tail.make_durable(journal.disk())?;
         let limits = settings.replay_limits();
-        let replayed = ReplayedState::load(&journal, tail.end.seq, limits, shards, || {})?;
+        let mut keys = KeyStore::new(disk.clone(), shards.is_some());
+        let shards = shards.unwrap_or(1);
+        let replayed =
+            ReplayedState::load(&journal, tail.end.seq, &mut keys, limits, shards, || {})?;
         Ok(Self {
             catalog: Arc::new(catalog),
             tail,
             replayed,
+            keys,
         })
     }
 
@@ -140,6 +147,7 @@ impl RecoveredJournal {
             writer,
             metadata: self.replayed.metadata,
             snapshot_segment: self.replayed.snapshot_segment,
+            keys: self.keys,
         };
         Ok((journal, self.replayed.state))
     }

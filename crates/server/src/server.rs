@@ -20,7 +20,7 @@ use crate::clock::ServerClock;
 use crate::data_dir::DataDirLock;
 use crate::liveness_monitor::{self, ClientAndDiskMonitor};
 use crate::persistence::{IndexAgent, JournalAgent, SnapshotAgent};
-use crate::pipeline::{Pipeline, ShardQueryClient, ThreadAgents};
+use crate::pipeline::{Pipeline, ShardQueryClient, ThreadAgents, ThreadKind};
 use crate::region_lifecycle;
 use crate::role::RoleController;
 use crate::server_core::{self, ServerWithoutThreads};
@@ -89,7 +89,8 @@ impl StartedServer {
     /// Runs the sequencer on pinned threads, which halt together with the server's other threads.
     pub fn spawn_sequencer(self) -> Result<Server> {
         let mut server = self.server;
-        let runs_sequencer = !self.agent_groups.is_empty();
+        let mut kinds = self.agent_groups.iter().map(|group| group.kind);
+        let runs_sequencer = kinds.any(|kind| kind == ThreadKind::Ordering);
         server.threads.spawn_pipeline(
             self.agent_groups,
             server.region.identity(),

@@ -188,7 +188,8 @@ impl Startup {
         } else {
             let limits = self.context.settings.replay_limits();
             let empty = SavedSequencerState::default();
-            (None, SequencerState::restore(limits, self.shards(), &empty))
+            let shards = self.shards().unwrap_or(1);
+            (None, SequencerState::restore(limits, shards, &empty))
         };
 
         let context = &self.context;
@@ -224,12 +225,10 @@ impl Startup {
         RecoveredJournal::load(disk, log_id, known_synced, settings, self.shards())
     }
 
-    /// The number of shards that the replayed state is divided into.
-    fn shards(&self) -> usize {
-        if self.role.can_order() {
-            self.context.topology.shards
-        } else {
-            1
-        }
+    /// The number of shards that the replayed state is divided into, if the server ever orders.
+    fn shards(&self) -> Option<usize> {
+        self.role
+            .can_order()
+            .then_some(self.context.topology.shards)
     }
 }

@@ -10,7 +10,7 @@ use embarcadero_protocol::{Error, RegionIdentity, Result};
 use embarcadero_shm::Doorbell;
 
 use crate::clock::ServerClock;
-use crate::pipeline::ThreadAgents;
+use crate::pipeline::{ThreadAgents, ThreadKind};
 use crate::settings::{ResolvedSettings, TuningProfile};
 use crate::shared_sequencer::SharedSequencerOwner;
 use crate::stop_cause::AgentStopCause;
@@ -101,8 +101,8 @@ impl ThreadGroup {
         Ok(())
     }
 
-    /// Starts a thread for each of a sequencer's agent groups, pinned as the topology says. A group
-    /// beyond the topology's threads is the shadow model's, and is not pinned.
+    /// Starts a thread for each of a sequencer's agent groups, and pins those that order as the
+    /// topology says.
     pub fn spawn_pipeline(
         &mut self,
         groups: Vec<ThreadAgents>,
@@ -112,8 +112,12 @@ impl ThreadGroup {
         clock: &ServerClock,
     ) -> Result<()> {
         for (index, mut group) in groups.into_iter().enumerate() {
-            let pinned = topology.threads.get(index);
-            let name = pinned.map_or("emb-shadow".into(), |thread| thread.name());
+            let pinned = (group.kind == ThreadKind::Ordering).then(|| &topology.threads[index]);
+            let name = match pinned {
+                Some(thread) => thread.name(),
+                None if group.kind == ThreadKind::Shadow => "emb-shadow".into(),
+                None => "emb-keys".into(),
+            };
             let mut core_to_pin = pinned.map(|thread| thread.core);
             let spin_only = settings.profile == TuningProfile::Dedicated && pinned.is_some();
             let mut idle_strategy = IdleStrategy::new(false);

@@ -7,6 +7,8 @@
 pub mod history;
 pub mod index;
 pub mod journal;
+#[cfg(feature = "write")]
+pub mod keys;
 pub mod local_log;
 #[cfg(feature = "write")]
 pub mod metadata;

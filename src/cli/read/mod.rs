@@ -320,13 +320,14 @@ impl ReadCommandLoop {
                     self.printer.out.flush()?;
                     timeout = HANGUP_POLL;
                 }
-                Err(error) if error.code() == ErrorCode::Corrupt => {
+                Err(error) if error.reader_continues() => {
                     output::note(format_args!("warning: {error}"));
                     self.printer.note_trimmed_start = false;
-                    self.failure = Some(Error::new(
-                        ErrorCode::Corrupt,
-                        "damaged records were left out",
-                    ));
+                    let summary = match error.code() {
+                        ErrorCode::Trimmed => "records that are no longer kept were left out",
+                        _ => "damaged records were left out",
+                    };
+                    self.failure = Some(Error::new(error.code(), summary));
                 }
                 Err(error) => self.failure = Some(error),
             }

@@ -30,7 +30,7 @@ use self::workload::{AppendingClient, WorkloadShape};
 use crate::deployment::survivor_of;
 use crate::server::{AGENTS, NO_CRASH, SettingChoices, SimulatedServer, choose};
 use crate::streams::submit_to_server_lane;
-use crate::{EventCounts, check};
+use crate::{EventCounts, check, simulate};
 
 const FIXED_SEEDS: u64 = 48;
 /// The events that the fixed seeds must produce.
@@ -578,4 +578,10 @@ fn random_settings(random: &mut Rng) -> StreamSettings {
 #[test]
 fn removal_and_cleaning_lose_only_what_they_may_through_every_fault() {
     check(run_seed, FIXED_SEEDS, &[EVENTS]);
+}
+
+#[test]
+fn a_seed_with_removals_replays_exactly() {
+    let run = || simulate(run_seed, 0..2);
+    assert_eq!(run(), run());
 }

@@ -30,6 +30,7 @@ struct RunningReader {
     next: Option<u64>,
     /// True if the reader may pass over trimmed and expired records without an error.
     may_skip_prefix: bool,
+    has_fixed_start: bool,
     /// The entry of the last delivery, and the last durable entry when that batch was reached.
     current_batch: (u64, u64),
     /// The index of the newest region when the reader began. A reader moves to a later region only
@@ -138,7 +139,8 @@ impl FollowingReader {
         let level = random.choice([Level::Ordered, Level::Durable]).unwrap();
         let builder = select(&self.log, handle).level(level).follow();
         let from = random.u64(1..=records_from(oracle, stream, 1).count() as u64 + 1);
-        let (builder, next, may_skip_prefix) = match random.u8(..3) {
+        let start = random.u8(..3);
+        let (builder, next, may_skip_prefix) = match start {
             0 => (builder, Some(1), true),
             1 => (builder.from(from), Some(from), stream.is_none()),
             _ => (builder.last(random.u64(..50)), None, true),
@@ -151,6 +153,7 @@ impl FollowingReader {
                     stream,
                     next,
                     may_skip_prefix,
+                    has_fixed_start: start == 1,
                     current_batch: (0, 0),
                     region: oracle.durable_by_region.len() - 1,
                     losses: oracle.losses,
@@ -194,6 +197,13 @@ impl FollowingReader {
             match running.read(oracle) {
                 Ok(true) => events.count("deliveries to followers"),
                 Ok(false) => return false,
+                Err(error) if is_stream_trimmed(&error) => {
+                    assert!(
+                        running.stream.is_none() && running.has_fixed_start,
+                        "{error}"
+                    );
+                    events.count("trims reported to readers of all streams");
+                }
                 Err(error) => {
                     check_failure(oracle, running.stream, running.next.unwrap_or(1), &error);
                     events.add(
@@ -229,16 +239,25 @@ impl FollowingReader {
     }
 }
 
+fn is_stream_trimmed(error: &Error) -> bool {
+    error.code() == ErrorCode::Trimmed && error.reader_continues()
+}
+
 /// Returns the indexes of a reader's records, or `None` if the reader has to wait for the server.
 fn read_to_end(
     builder: ReaderBuilder,
+    passes_trims: bool,
     oracle: &RemovalOracle,
 ) -> Result<Option<Vec<usize>>, Error> {
     let mut reader = builder.start()?;
     let mut indexes = Vec::new();
     let mut empty_polls = 0;
     while !reader.is_finished() {
-        if let Some(Item::Batch(delivery)) = reader.next_item_within(Duration::ZERO)? {
+        let item = match reader.next_item_within(Duration::ZERO) {
+            Err(error) if is_stream_trimmed(&error) && passes_trims => continue,
+            item => item?,
+        };
+        if let Some(Item::Batch(delivery)) = item {
             indexes.extend(oracle.check_delivery(&delivery, oracle.durable));
             empty_polls = 0;
         } else if empty_polls == POLLS {
@@ -270,7 +289,7 @@ pub fn audit(
     events: &mut EventCounts,
 ) -> bool {
     let is_journal_only = !stale.in_region && !stale.in_leftovers;
-    let Some(kept) = read_to_end(select(log, None), oracle).unwrap() else {
+    let Some(kept) = read_to_end(select(log, None), false, oracle).unwrap() else {
         return false;
     };
     oracle.check_kept(&kept, None, 0, events);
@@ -302,9 +321,11 @@ pub fn audit(
             _ => {}
         }
         let reader = format!("a reader of the last {count} of {stream:?} from index {start}");
-        let read = match read_to_end(builder, oracle) {
+        let read = match read_to_end(builder, is_journal_only, oracle) {
             Ok(Some(read)) => read,
             Ok(None) => return false,
+            // The reader may have begun with stale copies of expired records, and has been told.
+            Err(error) if is_stream_trimmed(&error) => continue,
             // The reader has begun with expired records, and the merged segment lacks the next.
             Err(error) if stale.in_leftovers && error.code() == ErrorCode::Trimmed => {
                 check_failure(oracle, stream, 1, &error);

@@ -199,16 +199,24 @@ fn log_without_a_journal_or_without_room_for_keys_says_so() {
         .open(&dir, TestAccount(0))
         .unwrap_err();
     assert!(error.to_string().contains("no journal"));
+}
 
+#[test]
+fn group_uses_only_brief_keys() {
+    let dir = tempfile::tempdir().unwrap();
     let server = EmbeddedSequencer::start(&["keys.max=16"]);
     let member = builder(&server.log, "a", &roster(&server.log, &["a"]))
         .open(&dir, TestAccount(0))
         .unwrap();
-    member.submit_all(["1"; 17]).unwrap();
-    await_trouble(&member, "TABLE_FULL: cannot append");
-    wait_until("the others have ended", || {
-        member.status().unwrap().pending == 1
-    });
+    member.submit_all(["1"; 40]).unwrap();
+    wait_until("all have ended", || member.status().unwrap().pending == 0);
+    let mut reader = server.log.reader().all().open().unwrap();
+    let mut batches = 0;
+    while let Some(embarcadero::Item::Batch(batch)) = reader.next_item().unwrap() {
+        assert!(batch.key.unwrap().is_brief());
+        batches += 1;
+    }
+    assert_eq!(batches, 40);
 }
 
 /// A state whose calls each take the given time.

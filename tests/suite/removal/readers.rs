@@ -109,11 +109,15 @@ fn check_reads(log: &Log, models: &[StreamModel], records: u64, random: &mut Rng
         last_of(&expected, count)
     );
     let from = random.u64(1..=records + 1);
-    assert!(
-        contents(all().from(from).open().unwrap(), true)
-            .iter()
-            .eq(expected.iter().filter(|it| it.1 >= from))
-    );
+    let mut positions = Vec::new();
+    for record in all().from(from).open().unwrap() {
+        match record {
+            Ok(record) => positions.push(record.position.0),
+            Err(error) => assert!(error.code() == ErrorCode::Trimmed && error.reader_continues()),
+        }
+    }
+    let later = expected.iter().map(|it| it.1).filter(|&it| it >= from);
+    assert!(positions.into_iter().eq(later));
     let two = log
         .reader()
         .streams(models[..2].iter().map(|it| &it.stream));
@@ -277,5 +281,52 @@ fn reader_that_is_behind_sees_the_removals_of_the_next_server() {
         std::thread::sleep(embarcadero_io::HEALTH_CHECK_INTERVAL);
         let rest = reader.map(|record| record.unwrap().stream_seq.0);
         assert!(rest.eq((2..=100).filter(|&it| it != 30)));
+    }
+}
+
+#[test]
+fn cursor_of_several_streams_is_told_of_a_trim_ahead_of_it_and_misses_nothing_else() {
+    let server = ServerWithBrokers::start(1, &[SMALL_SEGMENTS]);
+    let log = server.site.log();
+    let run = |is_remote: bool, arguments: &[&str]| {
+        if is_remote {
+            server.run(arguments)
+        } else {
+            server.site.run(arguments)
+        }
+    };
+    log.create_streams(["r/a", "r/b", "other"], Visibility::Public)
+        .unwrap();
+    super::publish(&server.site, "r/a", "a1\na2\n");
+    super::publish(&server.site, "r/b", "b1\n");
+    super::publish(&server.site, "other", "o1\n");
+    super::publish(&server.site, "r/a", "a3\n");
+    for is_remote in [false, true] {
+        for (cursor, count) in [("hidden", "1"), ("cleaned", "1"), ("past", "2")] {
+            run(
+                is_remote,
+                &["read", "--prefix=r/", "--cursor", cursor, "-n", count],
+            )
+            .ok();
+        }
+    }
+    log.trim_stream("r/a", 3).unwrap();
+    log.trim_stream("other", 2).unwrap();
+
+    for cursor in ["hidden", "cleaned"] {
+        for is_remote in [false, true] {
+            let read = ["read", "--prefix=r/", "--cursor", cursor];
+            let told = run(is_remote, &read);
+            assert_eq!(told.stdout, b"b1\na3\n");
+            assert_eq!(told.stderr.matches("of the stream").count(), 1);
+            told.fails(1, &["TRIMMED", "\"r/a\""]);
+            assert_eq!(run(is_remote, &read).text(), "");
+        }
+        log.clean().unwrap();
+    }
+    for is_remote in [false, true] {
+        let past = run(is_remote, &["read", "--prefix=r/", "--cursor=past"]);
+        assert_eq!(past.text(), "b1\na3\n");
+        assert_eq!(run(is_remote, &["read", "--all"]).text(), "b1\na3\n");
     }
 }

@@ -8,6 +8,7 @@ mod handles;
 mod keys;
 mod members;
 mod numbering;
+mod stored_keys;
 
 use embarcadero::{
     Batch, Broker, Brokers, Log, Publisher, ReaderBuilder, Stream, TokenKind, Visibility,

@@ -313,35 +313,20 @@ fn receipt_has_its_numbers_even_if_only_a_resend_was_answered() {
 
 #[test]
 fn tables_that_are_full_refuse_and_lose_nothing() {
-    both_ways(
-        &["streams.max=2", "streams.max_members=1", "keys.max=2"],
-        |log| {
-            let code = |error: embarcadero::Error| error.code();
-            let room = filled(log, "room", 0);
-            let _ = log.create_stream("staff", Visibility::Private).unwrap();
-            assert_eq!(
-                log.create_stream("third", Visibility::Public).map_err(code),
-                Err(ErrorCode::TableFull)
-            );
-            assert_eq!(log.create_stream("room", Visibility::Public).unwrap(), room);
-            assert_eq!(
-                ["user:a", "user:a", "user:b"].map(|it| log.grant("staff", it).map_err(code)),
-                [Ok(()), Ok(()), Err(ErrorCode::TableFull)]
-            );
-            let mut publisher = writer(log);
-            let outcomes = ["1", "2", "3", "1"].map(|it| {
-                publisher
-                    .append(&keyed(&room, it, it))
-                    .map(|it| it.stream_seq.0)
-                    .map_err(code)
-            });
-            assert_eq!(outcomes, [Ok(1), Ok(2), Err(ErrorCode::TableFull), Ok(1)]);
-            assert_eq!(
-                publisher.append(&batch(&room, "3")).unwrap().stream_seq.0,
-                3
-            );
-        },
-    );
+    both_ways(&["streams.max=2", "streams.max_members=1"], |log| {
+        let code = |error: embarcadero::Error| error.code();
+        let room = filled(log, "room", 0);
+        let _ = log.create_stream("staff", Visibility::Private).unwrap();
+        assert_eq!(
+            log.create_stream("third", Visibility::Public).map_err(code),
+            Err(ErrorCode::TableFull)
+        );
+        assert_eq!(log.create_stream("room", Visibility::Public).unwrap(), room);
+        assert_eq!(
+            ["user:a", "user:a", "user:b"].map(|it| log.grant("staff", it).map_err(code)),
+            [Ok(()), Ok(()), Err(ErrorCode::TableFull)]
+        );
+    });
 }
 
 #[test]

@@ -115,8 +115,12 @@ pub fn refused(refusal: Refusal) -> Error {
             error("the stream has this key already, for other records or another expectation")
                 .with_help("a retry must be the same in every byte; give a new batch a new key")
         }
-        Refusal::KeysFull => error("the server has no room for another idempotency key")
-            .with_help("wait for keys to expire, or raise keys.max or lower keys.ttl"),
+        Refusal::KeysFull => error("the server has no room for another idempotency key").with_help(
+            "the server's disk is full or damaged; or, with the journal off, raise keys.max or \
+                 lower keys.ttl",
+        ),
+        Refusal::KeyUnreadable => error("the server cannot read a file that may have this key")
+            .with_help("see the server's log, and run `embarcadero verify`"),
         Refusal::AfterRefusal | Refusal::Repeat(_) => error("an earlier batch was refused"),
         Refusal::SequenceGap => error("a batch was outside the session's window"),
         Refusal::TableFull => error("the server has no room for another session").with_help(

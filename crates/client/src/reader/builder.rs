@@ -497,6 +497,7 @@ impl ReaderBuilder {
                 durable: self.level != Some(Level::Ordered),
                 reliable: self.reliable,
                 events: self.events,
+                reports_trims: start.is_fixed() && !self.reverse,
             },
             streams: SelectedStreams {
                 handles: handles.collect(),

@@ -55,9 +55,8 @@ use crate::streams::Stream;
 /// neither skips nor repeats a record.
 ///
 /// As an iterator, a reader returns a copy of each record. [`next_item`](Self::next_item) returns
-/// whole batches, and events, without allocating. Use one or the other. After
-/// [`ErrorCode::Corrupt`](embarcadero_protocol::ErrorCode::Corrupt) the reader continues with the
-/// next batch. Any other error ends the reader.
+/// whole batches, and events, without allocating. Use one or the other. An error ends the
+/// reader, unless [`Error::reader_continues`] says otherwise.
 ///
 /// A reader is also a [`futures_core::Stream`] of records, on any executor, and has no thread or
 /// connection of its own. Since it is an iterator too, `next` and `map` are ambiguous where

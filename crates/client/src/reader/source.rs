@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use embarcadero_protocol::admin::{CursorMove, CursorSelector, no_journal};
 use embarcadero_protocol::records::DelimitedRecords;
-use embarcadero_protocol::{Error, ErrorCode, Result, StreamSeq};
+use embarcadero_protocol::{Error, Result, StreamSeq};
 use embarcadero_storage::history::inherited_entries::InheritedEntriesByIncarnation;
 use embarcadero_storage::read::ReadQuery;
 
@@ -121,5 +121,5 @@ pub enum SaveCursorError {
 
 /// True if a reader cannot continue after `error`.
 pub fn is_fatal(error: &Error) -> bool {
-    error.code() != ErrorCode::Corrupt
+    !error.reader_continues()
 }

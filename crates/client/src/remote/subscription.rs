@@ -132,6 +132,7 @@ impl RemoteSubscription {
             reliable: query.reliable,
             events: query.events,
             bound: query.bound,
+            reports_trims: query.reports_trims,
         });
         self.unconfirmed_selects = 0;
         if let StreamScope::Several(_) = query.scope {

@@ -64,6 +64,11 @@ pub enum ReadStart {
 }
 
 impl ReadStart {
+    /// True if the start is a place in the log, as opposed to whatever the log still has.
+    pub fn is_fixed(self) -> bool {
+        !matches!(self, Self::FirstKept | Self::Last(_))
+    }
+
     fn encode(self) -> (u8, u64) {
         match self {
             Self::FirstKept => (0, 0),
@@ -204,7 +209,7 @@ frames! {
         11 Member { magic: u32 }
         12 Subscribe {
             id: u64, scope: StreamScope, start: ReadStart, end: u64, durable: bool, reliable: bool, events: bool,
-            bound: ReadBound,
+            bound: ReadBound, reports_trims: bool,
         }
         13 Select { id: u64, selected: bool, streams: TrailingBytes<'a> }
         14 SelectPrefix { id: u64, prefix: &'a str }

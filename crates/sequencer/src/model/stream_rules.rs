@@ -4,16 +4,18 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 
 use embarcadero_protocol::{
-    AppendConditions, BatchHeader, ClientIdentity, ClientSeq, Entry, FirstAppendOfKey, Key, LaneId,
-    LogAge, PayloadRef, Refusal, SessionId, StreamAdminChange, StreamAdminChangeKind, StreamId,
-    StreamSeq, StreamSettings, Verdict,
+    AppendConditions, BatchContentHash, BatchHeader, ClientIdentity, ClientSeq, Entry,
+    FirstAppendOfKey, GlobalSeq, Key, LaneId, LogAge, PayloadRef, Refusal, SessionId,
+    StreamAdminChange, StreamAdminChangeKind, StreamId, StreamSeq, StreamSettings, Verdict,
 };
 
 use crate::atomic_rules::read_parts;
+use crate::keys::{IdempotencyKeyRow, KeyExpiry, KeyLifetime};
 use crate::limits::SequencerLimits;
 use crate::refusals::MAX_REMEMBERED_REFUSALS;
 use crate::stream_rules::{EntrySeqAndAge, PayloadReader, StreamRuleEnforcer};
-use crate::streams::IdempotencyKeyRow;
+
+const MAX_REMEMBERED_KEYS: usize = 1 << 22;
 
 /// One stream in the model.
 #[derive(Default)]
@@ -44,6 +46,12 @@ pub struct StreamRulesModel {
     suspended: HashSet<(StreamId, String)>,
     keys: HashMap<(StreamId, Key), IdempotencyKeyRow>,
     keys_by_age: VecDeque<IdempotencyKeyRow>,
+    expiry: KeyExpiry,
+    /// Set if the real rules have key files. The model then lacks the keys of the entries up to this
+    /// one, and takes the log's word for those.
+    keys_unknown_through: Option<GlobalSeq>,
+    /// The refusal that the log has for the batch that is being decided, if any.
+    pub logged_refusal: Option<Refusal>,
     refused: HashMap<(SessionId, ClientSeq), Refusal>,
     /// The refused batch at which each stopped session stopped.
     stopped_at: HashMap<SessionId, u64>,
@@ -64,10 +72,13 @@ impl StreamRulesModel {
             suspended: HashSet::new(),
             keys: real
                 .keys
-                .iter()
+                .recent_rows()
                 .map(|row| ((row.stream, row.key), row))
                 .collect(),
-            keys_by_age: real.keys.iter().collect(),
+            keys_by_age: real.keys.recent_rows().collect(),
+            expiry: real.keys.expiry(),
+            keys_unknown_through: real.keys.files().map(|files| files.through()),
+            logged_refusal: None,
             refused: HashMap::new(),
             stopped_at: HashMap::new(),
         };
@@ -194,15 +205,62 @@ impl StreamRulesModel {
     }
 
     fn expire_keys(&mut self, now: LogAge) {
-        let ttl = self.limits.key_ttl.as_nanos();
-        while let Some(row) = self
-            .keys_by_age
-            .pop_front_if(|row| u128::from(now.0 - row.age.0) >= ttl)
-        {
+        self.expiry.now = now;
+        if let Some(age) = u128::from(now.0).checked_sub(self.limits.key_ttl.as_nanos()) {
+            self.expiry.appended_before = self.expiry.appended_before.max(LogAge(age as u64 + 1));
+        }
+        while let Some(&row) = self.keys_by_age.front() {
+            if !row.lifetime.has_ended(self.expiry) {
+                match &mut self.keys_unknown_through {
+                    Some(through) if self.keys_by_age.len() > MAX_REMEMBERED_KEYS => {
+                        *through = row.original.entry;
+                    }
+                    _ => break,
+                }
+            }
+            self.keys_by_age.pop_front();
             if self.keys.get(&(row.stream, row.key)) == Some(&row) {
                 self.keys.remove(&(row.stream, row.key));
             }
         }
+    }
+
+    /// Fails unless the key is new, as far as the model knows.
+    fn check_key(
+        &self,
+        stream: StreamId,
+        (key, fingerprint): (Key, BatchContentHash),
+    ) -> Result<(), Refusal> {
+        match (self.keys.get(&(stream, key)), self.logged_refusal) {
+            (Some(row), _) if row.lifetime.has_ended(self.expiry) => Ok(()),
+            (_, Some(Refusal::KeyUnreadable)) if self.keys_unknown_through.is_some() => {
+                Err(Refusal::KeyUnreadable)
+            }
+            (Some(row), _) if row.fingerprint == fingerprint => Err(Refusal::Repeat(row.original)),
+            (Some(_), _) => Err(Refusal::KeyReused),
+            (None, Some(Refusal::Repeat(original)))
+                if Some(original.entry) <= self.keys_unknown_through =>
+            {
+                Err(Refusal::Repeat(original))
+            }
+            (None, Some(Refusal::KeyReused)) if self.keys_unknown_through > Some(GlobalSeq(0)) => {
+                Err(Refusal::KeyReused)
+            }
+            (None, _) => Ok(()),
+        }
+    }
+
+    /// With key files, only the state of the disk decides whether there is room.
+    fn has_room_for_key(&mut self) -> bool {
+        if self.keys_unknown_through.is_some() {
+            return self.logged_refusal != Some(Refusal::KeysFull);
+        }
+        let max_keys = self.limits.max_keys as usize;
+        if self.keys_by_age.len() >= max_keys {
+            self.keys_by_age
+                .retain(|row| self.streams.contains_key(&row.stream));
+        }
+        self.keys_by_age.len() < max_keys
     }
 
     /// Appends a batch if the rules allow it, and returns its last entry. An ordinary batch is its
@@ -247,13 +305,8 @@ impl StreamRulesModel {
 
         let key_stream = parts[parts.len() - 1].stream();
         let key = conditions[parts.len() - 1].key;
-        if let Some((key, fingerprint)) = key
-            && let Some(row) = self.keys.get(&(key_stream, key))
-        {
-            if row.fingerprint == fingerprint {
-                return Err(Refusal::Repeat(row.original));
-            }
-            return Err(Refusal::KeyReused);
+        if let Some(key) = key {
+            self.check_key(key_stream, key)?;
         }
         for (index, part) in parts.iter().enumerate() {
             let last = StreamSeq(self.streams[&part.stream()].last);
@@ -267,11 +320,12 @@ impl StreamRulesModel {
                 });
             }
         }
-        if key.is_some() && self.keys_by_age.len() >= self.limits.max_keys as usize {
+        if key.is_some() && !self.has_room_for_key() {
             return Err(Refusal::KeysFull);
         }
 
         if let Some((key, fingerprint)) = key {
+            let stream_ttl = self.streams[&key_stream].settings.key_ttl;
             let row = IdempotencyKeyRow {
                 stream: key_stream,
                 key,
@@ -280,7 +334,7 @@ impl StreamRulesModel {
                     entry: stamp.seq,
                     first: StreamSeq(self.streams[&key_stream].last + 1),
                 },
-                age: stamp.age,
+                lifetime: KeyLifetime::new(&key, stream_ttl, stamp.age),
             };
             self.keys.insert((row.stream, key), row);
             self.keys_by_age.push_back(row);

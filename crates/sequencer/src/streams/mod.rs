@@ -1,4 +1,4 @@
-//! The tables of streams, their members and their idempotency keys. A replay of the log rebuilds
+//! The tables of streams and their members. A replay of the log rebuilds
 //! each table.
 //!
 //! The sequencer decides by these tables, and a reader without a server folds its own copy. Once a
@@ -7,12 +7,10 @@
 
 mod erasures;
 mod hash_index;
-mod keys;
 mod members;
 mod names;
 mod table;
 
 pub use erasures::{ErasedRange, ErasureTable};
-pub use hash_index::HashIndexKey;
-pub use keys::{IdempotencyKeyRow, IdempotencyKeyTable};
+pub(crate) use hash_index::{HashIndex, HashIndexKey};
 pub use table::{StreamRecordCount, StreamTable, StreamTableV3};

@@ -1,6 +1,6 @@
 //! The call that asks every server to clean its journal, and that reports how far they have come.
 
-use embarcadero_protocol::admin::{AdminReply, CleaningProgress};
+use embarcadero_protocol::admin::{AdminReply, CleanCallReply};
 use embarcadero_protocol::member_status::{MemberHealth, MemberState};
 use embarcadero_protocol::{GlobalSeq, MetadataRecord, Result};
 use embarcadero_storage::journal::CleaningStatus;
@@ -11,7 +11,7 @@ use crate::persistence::OtherCopies;
 
 /// Without `entry`, this first appends a new request.
 pub(super) fn clean(admin: &AdminService, entry: Option<GlobalSeq>) -> Result<AdminReply> {
-    let mut progress = CleaningProgress::default();
+    let mut progress = CleanCallReply::default();
     let Some(catalog) = &admin.catalog else {
         return Ok(AdminReply::Cleaning(progress));
     };
@@ -49,7 +49,7 @@ pub(super) fn clean(admin: &AdminService, entry: Option<GlobalSeq>) -> Result<Ad
     Ok(AdminReply::Cleaning(progress))
 }
 
-fn add_member(progress: &mut CleaningProgress, member: &MemberHealth, cleaning: CleaningStatus) {
+fn add_member(progress: &mut CleanCallReply, member: &MemberHealth, cleaning: CleaningStatus) {
     let subject = format!("member {:?}", member.name);
     if cleaning.answered < progress.entry.0 {
         let is_behind = member.synced_seq < progress.entry.0;
@@ -93,7 +93,7 @@ fn add_member(progress: &mut CleaningProgress, member: &MemberHealth, cleaning: 
     }
 }
 
-fn add_server(progress: &mut CleaningProgress, subject: &str, cleaning: CleaningStatus) {
+fn add_server(progress: &mut CleanCallReply, subject: &str, cleaning: CleaningStatus) {
     if cleaning.answered < progress.entry.0 {
         progress.is_working = true;
         return;

@@ -129,6 +129,12 @@ pub(super) fn check_settings(admin: &AdminService, settings: &StreamSettings) ->
     if !admin.writer.has_journal() && settings.has_own_retention() {
         return Err(no_journal("it has no retention or compaction for a stream"));
     }
+    if !admin.writer.has_journal() && settings.key_ttl.is_some() {
+        return Err(no_journal("all of its keys live for keys.ttl"));
+    }
+    if settings.key_ttl.is_some_and(|ttl| ttl.is_zero()) {
+        return Err(Error::invalid("a key's lifetime must be more than zero"));
+    }
     if settings.tombstone_delay.is_some() && !settings.compact {
         return Err(Error::invalid(
             "only a compacted stream has a tombstone delay",

@@ -495,6 +495,7 @@ impl BrokerConnection {
                     durable,
                     reliable,
                     events,
+                    reports_trims: start.is_fixed(),
                 };
                 let subscriptions =
                     SubscriptionSet::single(self.id, query, &principal.actor, context)?;

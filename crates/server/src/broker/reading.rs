@@ -125,6 +125,7 @@ impl SubscriptionSet {
                 reliable,
                 events,
                 bound,
+                reports_trims,
             } => {
                 let query = ReadQuery {
                     scope,
@@ -134,6 +135,7 @@ impl SubscriptionSet {
                     durable,
                     reliable,
                     events,
+                    reports_trims,
                 };
                 self.subscribe(id, query, actor, context)?;
             }

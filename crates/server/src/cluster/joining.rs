@@ -240,7 +240,7 @@ impl Joiner<'_> {
             Some(log) => log,
             None => random_id()?,
         };
-        let recovered = RecoveredJournal::load(self.disk, log, 0, self.settings, 1)?;
+        let recovered = RecoveredJournal::load(self.disk, log, 0, self.settings, None)?;
         let backend = Box::new(PwriteBackend::default());
         let (mut journal, _) = recovered.open_for_writing(backend, self.settings, false)?;
         journal.writer.roll_if_idle()?;

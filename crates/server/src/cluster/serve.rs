@@ -16,6 +16,7 @@ use embarcadero_storage::history::region_file::RegionLocatorFile;
 use embarcadero_storage::journal::{
     CLUSTER_FILE, Directory, Disk, ReadOnlyJournal, ignore_disk_full,
 };
+use embarcadero_storage::keys::KeyStore;
 use embarcadero_storage::replication::finish_pending;
 use embarcadero_storage::snapshot::ReplayedState;
 use openraft::SnapshotPolicy;
@@ -296,7 +297,9 @@ impl ClusterServer {
         affiliation.log = Some(stored.manifest.log_id);
         peers.set_affiliation(affiliation, Some(list));
         let limits = self.resolved.replay_limits();
-        let replayed = ReplayedState::load(&stored, end, limits, self.topology.shards, || {})?;
+        let mut keys = KeyStore::new(disk.clone(), true);
+        let shards = self.topology.shards;
+        let replayed = ReplayedState::load(&stored, end, &mut keys, limits, shards, || {})?;
         let log = Arc::new(RaftLog::new(
             journal.files.clone(),
             term_ends,
@@ -306,6 +309,7 @@ impl ClusterServer {
             journal,
             log,
             replayed,
+            keys,
         })
     }
 
@@ -321,6 +325,7 @@ impl ClusterServer {
             journal,
             log,
             mut replayed,
+            keys,
         } = recovered;
         let settings = &self.resolved;
         let catalog = log.files.catalog.clone();
@@ -385,6 +390,7 @@ impl ClusterServer {
             Box::new(users),
             settings,
             replayed.snapshot_segment,
+            keys,
         );
         snapshot.idle = idle_timers.snapshot;
         let maintenance = SharedMutex::new(MemberMaintenance::new(
@@ -524,6 +530,7 @@ struct RecoveredMember {
     journal: RaftJournal,
     log: Arc<RaftLog>,
     replayed: ReplayedState,
+    keys: KeyStore,
 }
 
 fn spawn_journal_thread(

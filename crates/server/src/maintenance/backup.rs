@@ -186,15 +186,15 @@ fn copy_file(from: &dyn DiskFile, max_len: u64, target: &dyn Disk, name: &str) -
 }
 
 fn copy_snapshot(snapshot: &Snapshot, source: &dyn Disk, target: &dyn Disk) -> Result<()> {
-    for key_file in &snapshot.key_files {
+    for key_file in &snapshot.key_files.files {
         let contents = key_file.read(source).map_err(|error| {
             // The server removes a key file once a later snapshot no longer refers to it.
             match Snapshot::read(source, snapshot::FILES[0]) {
-                Ok(Some(later)) if !later.key_files.contains(key_file) => trimmed(),
+                Ok(Some(later)) if !later.key_files.files.contains(key_file) => trimmed(),
                 _ => error,
             }
         })?;
-        key_file.write(target, &contents.keys)?;
+        key_file.write(target, &contents.bytes)?;
     }
     snapshot.write(target)?;
     Ok(())

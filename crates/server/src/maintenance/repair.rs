@@ -26,7 +26,8 @@ use embarcadero_storage::journal::{
     CLEANER_FILE, Directory, DirectoryLock, Disk, JournalManifest, JournalTail, LogPosition,
     ReadOnlyJournal, SegmentHeader, SegmentRewriter, segment_name, write_failed,
 };
-use embarcadero_storage::snapshot::{self, IdempotencyKeyFileMeta, Snapshot};
+use embarcadero_storage::keys::KeyFileMeta;
+use embarcadero_storage::snapshot::{self, Snapshot};
 
 use super::inspect::{
     any_region, catch_damage, durable_seq_of, no_journal, open_journal, scan_hints,
@@ -56,7 +57,7 @@ pub struct RepairPlan {
     /// The damaged files other than segments and key files.
     files_to_replace: Vec<&'static str>,
     /// The key files that have no good copy. They are written again with no keys.
-    lost_key_files: Vec<IdempotencyKeyFileMeta>,
+    lost_key_files: Vec<KeyFileMeta>,
     /// Where the first segment will start.
     start: LogPosition,
     /// The position after the last readable entry.
@@ -383,8 +384,8 @@ impl RepairPlan {
                 Ok(None) => {}
                 Ok(Some(copy)) if fits(&copy) => {
                     has_good_copy = true;
-                    for key_file in copy.key_files {
-                        self.plan_key_file(key_file)?;
+                    for key_file in copy.key_files.files {
+                        self.plan_key_file(key_file, name)?;
                     }
                 }
                 Ok(Some(_)) => self.files_to_replace.push(name),
@@ -410,18 +411,24 @@ impl RepairPlan {
         Ok(())
     }
 
-    /// While the journal has all of its entries, the next start rebuilds a lost key file.
-    fn plan_key_file(&mut self, key_file: IdempotencyKeyFileMeta) -> Result<()> {
-        if self.journal.manifest.lacks_history()
-            && !self.lost_key_files.contains(&key_file)
-            && let Err(error) = catch_damage(key_file.read(&*self.disk))?
-        {
-            self.damage.push(error);
+    /// While the journal has all of its entries, the next start rebuilds a lost key file, once the
+    /// snapshot that lists the file is gone.
+    fn plan_key_file(&mut self, key_file: KeyFileMeta, snapshot: &'static str) -> Result<()> {
+        if self.lost_key_files.contains(&key_file) || self.files_to_replace.contains(&snapshot) {
+            return Ok(());
+        }
+        let Err(error) = catch_damage(key_file.read(&*self.disk))? else {
+            return Ok(());
+        };
+        self.damage.push(error);
+        if self.journal.manifest.lacks_history() {
             self.lost_key_files.push(key_file);
             self.losses.push(format!(
                 "the idempotency keys of entries {} to {}, so that a retry appends again",
                 key_file.first, key_file.last
             ));
+        } else {
+            self.files_to_replace.push(snapshot);
         }
         Ok(())
     }
@@ -441,17 +448,13 @@ impl RepairPlan {
         let aside = self.set_damaged_files_aside()?;
 
         // The files that were set aside are hard links, so they must not be written in place.
-        for name in self
-            .lost_key_files
-            .iter()
-            .flat_map(IdempotencyKeyFileMeta::names)
-        {
+        for name in self.lost_key_files.iter().flat_map(KeyFileMeta::names) {
             disk.discard(&name)?;
         }
         disk.discard(IndexManifest::FILE)?;
         disk.discard(CLEANER_FILE)?;
         for key_file in &self.lost_key_files {
-            key_file.write(disk, &[])?;
+            key_file.write_empty(disk)?;
         }
 
         // The manifest records the log's end before the region is given up, because the region may
@@ -591,10 +594,7 @@ impl RepairPlan {
             .expect("some number is unused");
         let directory: &dyn Disk = &Directory::create(&aside, 0o600)?;
         let segments = self.segments_to_rewrite.iter().copied().map(segment_name);
-        let key_files = self
-            .lost_key_files
-            .iter()
-            .flat_map(IdempotencyKeyFileMeta::names);
+        let key_files = self.lost_key_files.iter().flat_map(KeyFileMeta::names);
         let others = self.files_to_replace.iter().map(|&name| name.to_owned());
         for name in segments.chain(key_files).chain(others) {
             let from = self.disk.path(&name);

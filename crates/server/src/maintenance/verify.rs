@@ -284,9 +284,9 @@ fn check_key_files(disk: &dyn Disk) -> Result<()> {
     let Some(newest) = copies.iter().max_by_key(|copy| copy.header.segment) else {
         return Ok(());
     };
-    for key_file in &newest.key_files {
-        if let Some(damage) = key_file.read(disk)?.other_copy_error {
-            return Err(damage.with_consequence("the next start mends it"));
+    for key_file in &newest.key_files.files {
+        if let Some((_, damage)) = key_file.read(disk)?.bad_copy {
+            return Err(damage.with_consequence("the server mends it after its next start"));
         }
     }
     Ok(())

@@ -1,21 +1,22 @@
 //! The snapshot agent does the journal's slow work, off the path of any acknowledgement. It records
-//! in the manifest how far the journal is durable, takes snapshots, applies retention, and steps
-//! the cleaner.
+//! in the manifest how far the journal is durable, takes snapshots, moves idempotency keys into
+//! files with them, applies retention, and steps the cleaner.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
 use embarcadero_io::SharedMutex;
-use embarcadero_protocol::{ClockReading, ErrorCode, MonotonicTime, Result};
+use embarcadero_protocol::{ClockReading, ErrorCode, GlobalSeq, MonotonicTime, Result};
 use embarcadero_sequencer::{SequencerLimits, SequencerState};
 use embarcadero_shm::Region;
 use embarcadero_storage::journal::{
     CleaningStatus, LogPosition, ReadOnlyJournal, SegmentListWriter, ignore_disk_full, removal_file,
 };
+use embarcadero_storage::keys::KeyStore;
 use embarcadero_storage::metadata::MetadataState;
 use embarcadero_storage::replay::ReplayStopReason;
-use embarcadero_storage::snapshot::{IdempotencyKeyFileMeta, RecentEntryBuffer, ReplayedState};
+use embarcadero_storage::snapshot::{RecentEntryBuffer, ReplayedState};
 
 use super::cleaner::{Cleaner, CleanerContext};
 use super::retention::{EntryAges, RetentionLimits};
@@ -128,6 +129,7 @@ pub struct SnapshotAgent {
     segment_size: u64,
     retention: RetentionLimits,
     cleaner: Cleaner,
+    keys: KeyStore,
     /// The segment at whose start both copies of the snapshot are good, or zero.
     snapshot_segment: u64,
     snapshot_size: u64,
@@ -153,6 +155,7 @@ impl SnapshotAgent {
         users: Box<dyn JournalUsers>,
         settings: &ResolvedSettings,
         snapshot_segment: u64,
+        keys: KeyStore,
     ) -> Self {
         Self {
             replay_request: SharedMutex::default(),
@@ -165,6 +168,7 @@ impl SnapshotAgent {
             segment_size: settings.segment_bytes(),
             retention: RetentionLimits::of(settings),
             cleaner: Cleaner::new(settings),
+            keys,
             snapshot_segment,
             snapshot_size: 0,
             partial_snapshot: None,
@@ -190,7 +194,14 @@ impl SnapshotAgent {
                 &self.metadata,
                 self.users.durable(),
             ))?;
+            match self.keys.check_next_file() {
+                Err(error) if error.code() == ErrorCode::Damaged => {
+                    tracing::error!("some idempotency keys cannot be looked up: {error}");
+                }
+                checked => checked?,
+            }
         }
+        self.keys.free_retired_views();
         self.serve_replay_request()?;
         let has_worked = now.monotonic >= self.paused_until && self.trim_or_take_snapshot(now)?;
         if now.monotonic < self.paused_until {
@@ -229,9 +240,13 @@ impl SnapshotAgent {
                 tracing::error!("no snapshot can be taken: {error}");
                 (PAUSE_AFTER_DAMAGE, CleaningStatus::DAMAGED_SEGMENT)
             }
-            outcome => return outcome,
+            outcome => {
+                self.keys.shared().set_blocked(false);
+                return outcome;
+            }
         };
         self.paused_until = now.monotonic + pause;
+        self.keys.shared().set_blocked(true);
         Ok(false)
     }
 
@@ -250,7 +265,8 @@ impl SnapshotAgent {
         let journal = self.catalog.journal();
         // The log is live meanwhile, and a publisher or the journal agent may need this core.
         let pause = std::thread::yield_now;
-        let replayed = ReplayedState::load(&journal, end, self.limits, shards, pause)?;
+        let replayed =
+            ReplayedState::load(&journal, end, &mut self.keys, self.limits, shards, pause)?;
         self.snapshot_segment = self.snapshot_segment.min(replayed.snapshot_segment);
         *self.replay_request.lock() = StandbyStateRequest::Done {
             state: Box::new(replayed.state),
@@ -282,7 +298,8 @@ impl SnapshotAgent {
                 let snapshot = replayed.into_snapshot(&last_entries, &journal, segment)?;
                 self.snapshot_size = snapshot.write(journal.disk())?;
                 self.snapshot_segment = segment;
-                IdempotencyKeyFileMeta::remove_other_files(journal.disk(), &snapshot.key_files)?;
+                self.keys.adopt(&snapshot.key_files)?;
+                self.keys.remove_unused_files(&snapshot.key_files)?;
                 let _file = self.catalog.removal_file.lock();
                 let covered = snapshot.header.position.seq;
                 ignore_disk_full(removal_file::drop_through(journal.disk(), covered))?;
@@ -324,8 +341,9 @@ impl SnapshotAgent {
         let new_segments = settled_segment.saturating_sub(self.snapshot_segment);
         let growth = new_segments.saturating_mul(self.segment_size);
         let is_due = growth > SNAPSHOT_SPACING * self.snapshot_size;
-        let is_awaited =
-            (self.snapshot_segment + 1..=settled_segment).contains(&self.cleaner.wanted_snapshot);
+        let is_awaited = (self.snapshot_segment + 1..=settled_segment)
+            .contains(&self.cleaner.wanted_snapshot)
+            || self.do_keys_await_snapshot(&journal, settled_segment)?;
         if !is_due && !is_awaited && first_wanted <= self.snapshot_segment {
             return Ok(false);
         }
@@ -337,6 +355,23 @@ impl SnapshotAgent {
             last_entries: self.recent_entries.lock().take_through(start.seq),
         }));
         Ok(true)
+    }
+
+    /// True if the sequencer's table of keys is filling up, and a snapshot at the start of
+    /// `settled_segment` would make room. If only a later one would, this has the last segment sealed.
+    fn do_keys_await_snapshot(
+        &self,
+        journal: &ReadOnlyJournal,
+        settled_segment: u64,
+    ) -> Result<bool> {
+        let Some(GlobalSeq(wanted)) = self.keys.shared().wanted_through() else {
+            return Ok(false);
+        };
+        let last_segment = journal.manifest.last_segment;
+        if wanted > journal.start_of(last_segment)?.seq && wanted <= self.catalog.durable().seq {
+            self.catalog.request_seal(last_segment);
+        }
+        Ok(wanted <= journal.start_of(settled_segment)?.seq)
     }
 
     /// The first segment that the retention settings, or a reliable reader, want kept.

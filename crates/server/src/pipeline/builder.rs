@@ -12,6 +12,7 @@ use embarcadero_shm::{
 };
 
 use super::Agent;
+use super::key_lookup::KeyLookupAgent;
 use super::lane_payloads::LanePayloadReader;
 use super::query::{
     MAX_WAITING_QUERIES, PipelineQueryClients, ShardQueryClient, ShardQueryQueue,
@@ -33,9 +34,22 @@ use crate::topology::{PipelineStage, SequencerTopology};
 const RING_CAPACITY: usize = 4096;
 /// The most times that a spinning thread polls for input between two steps.
 const POLLS_PER_STEP: u32 = 64;
+/// The thread that looks keys up has no timers, and each request wakes it.
+const KEY_LOOKUP_PARK_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// What one of a pipeline's threads is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ThreadKind {
+    /// One of the topology's threads.
+    Ordering,
+    Shadow,
+    /// The only thread that may wait for the disk.
+    KeyLookup,
+}
 
 /// The agents that one thread runs, and the doorbell on which that thread sleeps.
 pub struct ThreadAgents {
+    pub kind: ThreadKind,
     pub agents: Vec<Box<dyn Agent>>,
     pub doorbell: Doorbell,
 }
@@ -53,7 +67,9 @@ impl ThreadAgents {
 
     /// How long the thread may sleep if a step finds no work.
     pub fn park_timeout(&self, timeouts: ParkTimeouts) -> Duration {
-        if self.agents.iter().all(|agent| agent.is_quiescent()) {
+        if self.kind == ThreadKind::KeyLookup {
+            KEY_LOOKUP_PARK_TIMEOUT
+        } else if self.agents.iter().all(|agent| agent.is_quiescent()) {
             timeouts.quiescent
         } else {
             timeouts.with_deadlines
@@ -78,8 +94,7 @@ impl ThreadAgents {
 
 /// The agents of a sequencer that has started its term. No thread runs them yet.
 pub struct Pipeline {
-    /// One group for each of the topology's threads, followed in shadow mode by the checker's
-    /// group.
+    /// One group for each of the topology's threads, followed by the groups of other kinds.
     pub agent_groups: Vec<ThreadAgents>,
     pub queries: PipelineQueryClients,
 }
@@ -136,15 +151,30 @@ impl PipelineBuilder<'_> {
         let limits = self.settings.limits(self.region.geometry())?;
         Self::prepare(&mut state, limits)?;
 
+        state.rules.keys.begin_deciding();
+
         let mut shadow_sender = None;
-        let mut shadow_group = None;
+        let mut other_groups = Vec::new();
         if self.settings.shadow {
             let (sender, inputs) = mpsc::channel();
             let checker = ShadowChecker::new(inputs, limits, &state, self.region, &mut handles)?;
             shadow_sender = Some(sender);
-            shadow_group = Some(ThreadAgents {
+            other_groups.push(ThreadAgents {
+                kind: ThreadKind::Shadow,
                 agents: vec![Box::new(checker)],
                 doorbell: self.region.progress_doorbell(),
+            });
+        }
+        let mut key_lookups = None;
+        if let Some(files) = state.rules.keys.files() {
+            let doorbell = Doorbell::private();
+            let (agent, client) =
+                KeyLookupAgent::new(files.clone(), doorbell.clone(), self.region.work_doorbell());
+            key_lookups = Some(client);
+            other_groups.push(ThreadAgents {
+                kind: ThreadKind::KeyLookup,
+                agents: vec![Box::new(agent)],
+                doorbell,
             });
         }
         let mut pipeline = PartialPipeline {
@@ -168,13 +198,8 @@ impl PipelineBuilder<'_> {
             shard_replies: reply_sender,
             stream_queries,
         };
-        let mut writer = GoiWriter::new(
-            handles.writer,
-            state.rules,
-            state.clock,
-            state.expired_keys,
-            deps,
-        );
+        let mut writer =
+            GoiWriter::new(handles.writer, state.rules, state.clock, key_lookups, deps);
         writer.start(self.settings.policy(self.region.geometry()));
         match self.topology.shape {
             TopologyShape::Fused => {
@@ -183,9 +208,7 @@ impl PipelineBuilder<'_> {
             }
             TopologyShape::Sharded => self.add_sharded_agents(&mut pipeline, handles.lanes, writer),
         }
-        if let Some(group) = shadow_group {
-            pipeline.agent_groups.push(group);
-        }
+        pipeline.agent_groups.extend(other_groups);
 
         let shard_client =
             ShardQueryClient::new(pipeline.query_queues, replies, self.region.work_doorbell());
@@ -219,6 +242,7 @@ impl PipelineBuilder<'_> {
                 self.region.work_doorbell()
             };
             ThreadAgents {
+                kind: ThreadKind::Ordering,
                 agents: Vec::new(),
                 doorbell,
             }

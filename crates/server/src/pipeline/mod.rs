@@ -9,17 +9,22 @@
 //!
 //! In the *fused* topology each stage calls the next directly, on one thread. In the *sharded*
 //! topology the stages run on their own threads, and `sharded.rs` joins them with rings.
+//!
+//! A batch whose idempotency key may be in a file stops before step 3, in `waiting.rs`, until
+//! `key_lookup.rs` has read the file.
 
 mod builder;
+mod key_lookup;
 mod lane_payloads;
 mod query;
 mod shadow;
 mod sharded;
 mod stages;
+mod waiting;
 
 use embarcadero_protocol::ClockReading;
 
-pub use builder::{Pipeline, PipelineBuilder, ThreadAgents};
+pub use builder::{Pipeline, PipelineBuilder, ThreadAgents, ThreadKind};
 pub use query::{PipelineQueryClients, ShardQueryClient, ShardQueryKind};
 
 /// A part of the pipeline that a thread runs by calling `step` in a loop.

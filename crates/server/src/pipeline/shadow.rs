@@ -186,6 +186,10 @@ impl ShadowChecker {
             Some((source, _)) => self.check_answered_once(source),
             None => Ok(()),
         };
+        self.rules_model.logged_refusal = match entry {
+            Entry::Refused { refusal, .. } => Some(refusal),
+            _ => None,
+        };
         let queue = self.expected.entry(entry.session()).or_default();
         let expected = queue.pop_front().map(|expected| {
             self.rules_model

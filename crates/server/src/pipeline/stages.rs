@@ -25,7 +25,6 @@
 //! reports when it has drained them all that far. A shard's deadlines advance only with completed
 //! sweeps, so a batch that is waiting in a lane is never declared missing.
 
-use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::mpsc::Sender;
 use std::time::Duration;
@@ -39,7 +38,7 @@ use embarcadero_protocol::{
     atomic,
 };
 use embarcadero_sequencer::{
-    EntrySeqAndAge, InOrderFilter, LaneDrainProgress, Shard, ShardInput, ShardOutput,
+    EntrySeqAndAge, InOrderFilter, KeyWait, LaneDrainProgress, Shard, ShardInput, ShardOutput,
     StreamRuleEnforcer,
 };
 use embarcadero_shm::{
@@ -48,9 +47,11 @@ use embarcadero_shm::{
 };
 
 use super::Agent;
+use super::key_lookup::KeyLookupClient;
 use super::lane_payloads::LanePayloadReader;
 use super::query::{ShardQuery, ShardQueryKind, StreamTableQuery};
 use super::shadow::ShadowShardInput;
+use super::waiting::{Decision, KeyLookup, WaitingDecisions};
 use crate::clock::{BatchHoldClock, LogIdleTimer, RunningLogAge, TimestampClock};
 use crate::liveness_monitor::DeadLaneOwners;
 
@@ -821,6 +822,7 @@ impl<O: ShardDecisionSink> HeaderSink for ShardStage<O> {
             owner.noticed_at.is_some() || owner.delayed_header.is_some()
         };
         self.unfinished.is_none()
+            && !self.out.has_waiting_decisions()
             && self.shard.holding_sessions().next().is_none()
             && !self.dead_lane_owners.iter().any(awaits_sweep)
     }
@@ -981,8 +983,6 @@ impl<O: ShardDecisionSink> ShardStage<O> {
 /// The fewest consecutive batches for which the unconditional path is worth taking. Fewer are
 /// checked against the stream rules together with the batches that follow them.
 const MIN_UNCONDITIONAL_BATCHES: usize = 4;
-/// The most room that a shard is told of, which bounds the GOI writer's queue.
-const MAX_ROOM: usize = 4096;
 /// The shortest interval between two entries that record the expiry of idempotency keys.
 const KEY_EXPIRY_RECORD_INTERVAL: Duration = Duration::from_secs(1);
 /// The interval at which an idle log records its clock. The time after the last entry is lost from
@@ -997,6 +997,10 @@ pub trait ShardDecisionSink: ShardOutput + Send {
     fn reply(&mut self, query: Box<ShardQuery>);
     /// Commits or passes on all decisions so far. Returns true if there were any.
     fn flush(&mut self) -> bool;
+    /// True if the sink must be flushed again, although it may get no more input.
+    fn has_waiting_decisions(&self) -> bool {
+        false
+    }
     /// The GOI writer, if this sink is the writer itself.
     fn as_goi_writer(&mut self) -> Option<&mut GoiWriter> {
         None
@@ -1028,10 +1032,12 @@ pub struct GoiWriter {
     slot: MemberSlotWriter,
     rules: StreamRuleEnforcer,
     clock: TimestampClock,
-    /// The log has recorded that the keys of the entries up to this one have expired.
-    expired_keys: GlobalSeq,
     /// The earliest time at which the expiry of more keys may be recorded.
     next_expiry_record_at: MonotonicTime,
+    /// The live keys in files, and the time and the log's last entry when they were counted.
+    stored_keys: u64,
+    stored_keys_counted_at: MonotonicTime,
+    head_at_count: u64,
     idle_timer: LogIdleTimer,
     last_heartbeat_at: MonotonicTime,
     counters: CounterValues,
@@ -1040,43 +1046,44 @@ pub struct GoiWriter {
     refusal_counts: RefusalCounts,
     /// Scratch space for [`append_checked`](Self::append_checked).
     decided: Vec<EncodedEntryAndVerdict>,
-    /// An atomic batch, and the decisions that have come after it. A shard counts on one entry for
-    /// each batch, so these wait until the GOI has room for all of a batch's parts.
-    queued: VecDeque<QueuedDecision>,
+    waiting: WaitingDecisions,
+    /// Scratch space for [`append_waiting_batches`](Self::append_waiting_batches).
+    resumed: Vec<BatchHeader>,
     deps: GoiWriterDependencies,
-}
-
-/// A shard's decision that the [`GoiWriter`] has taken, and not yet written.
-#[derive(Clone, Copy)]
-enum QueuedDecision {
-    Batch(BatchHeader),
-    Entry(Entry),
 }
 
 impl ShardOutput for GoiWriter {
     #[inline]
     fn room(&self) -> usize {
-        if self.queued.is_empty() {
-            self.free_entries().min(MAX_ROOM)
-        } else {
-            0
+        let mut free = self.free_entries();
+        // A shard counts on one entry for each batch, so an atomic batch always waits. The other
+        // decisions must leave it room for its parts.
+        if !self.waiting.is_empty() {
+            free = free.saturating_sub(atomic::MAX_PARTS);
         }
+        free.min(self.waiting.room())
     }
 
-    fn batches(&mut self, batches: &[BatchHeader]) {
-        let mut unwritten = batches;
-        if self.queued.is_empty() {
-            unwritten = &batches[self.append_ordinary(batches)..];
+    fn batches(&mut self, mut batches: &[BatchHeader]) {
+        while !batches.is_empty() {
+            let mut free = batches.len();
+            if !self.waiting.is_empty() {
+                let is_held_back = |batch: &BatchHeader| self.waiting.holds_back(batch.session());
+                free = batches.iter().position(is_held_back).unwrap_or(free);
+            }
+            let (written, _) = self.append_ordinary(&batches[..free]);
+            batches = &batches[written..];
+            if let Some(&batch) = batches.split_off_first() {
+                self.waiting.push(Decision::Batch(batch));
+            }
         }
-        self.queued
-            .extend(unwritten.iter().copied().map(QueuedDecision::Batch));
     }
 
     fn entry(&mut self, entry: Entry) {
-        if self.queued.is_empty() {
-            self.append_entry(entry);
+        if self.waiting.holds_back(entry.session()) {
+            self.waiting.push(Decision::Entry(entry));
         } else {
-            self.queued.push_back(QueuedDecision::Entry(entry));
+            self.append_entry(entry);
         }
     }
 
@@ -1093,44 +1100,89 @@ impl GoiWriter {
         self.slot.room().saturating_sub(self.deps.max_burst as u64) as usize
     }
 
-    /// Writes the batches before the first atomic one, and returns their number.
+    /// Writes the batches before the first that is atomic or must wait for its key. Returns their
+    /// number, and what that batch waits for.
     #[inline]
-    fn append_ordinary(&mut self, all: &[BatchHeader]) -> usize {
+    fn append_ordinary(&mut self, all: &[BatchHeader]) -> (usize, Option<KeyWait>) {
         self.has_new_counts = true;
         let mut batches = all;
+        let mut wait = None;
         while let Some(first) = batches.first()
             && !first.has_any_flag(BatchHeader::ATOMIC)
+            && wait.is_none()
         {
-            let unconditional = self.rules.unconditional_prefix(batches);
-            let written = if unconditional >= MIN_UNCONDITIONAL_BATCHES.min(batches.len()) {
-                self.append_unconditional(&batches[..unconditional]);
-                unconditional
+            let mut written = self.rules.unconditional_prefix(batches);
+            if written >= MIN_UNCONDITIONAL_BATCHES.min(batches.len()) {
+                self.append_unconditional(&batches[..written]);
             } else {
-                self.append_checked(batches)
-            };
+                (written, wait) = self.append_checked(batches);
+            }
             batches = &batches[written..];
         }
-        all.len() - batches.len()
+        (all.len() - batches.len(), wait)
     }
 
-    /// Writes the queued decisions, as far as there is room.
+    /// Writes the waiting decisions, up to the first that must wait longer.
     #[inline(never)]
-    fn append_queued(&mut self) {
-        while self.free_entries() >= atomic::MAX_PARTS
-            && let Some(decision) = self.queued.pop_front()
-        {
-            match decision {
-                QueuedDecision::Entry(entry) => self.append_entry(entry),
-                QueuedDecision::Batch(batch) => {
-                    if self.append_ordinary(&[batch]) == 0 {
-                        self.append_atomic(batch);
+    fn append_waiting(&mut self) {
+        self.waiting.collect_answers();
+        while let Some(front) = self.waiting.front() {
+            let has_room = self.free_entries() >= atomic::MAX_PARTS;
+            let wait = match (&front.decision, front.lookup) {
+                (Decision::Reply(_), _) => {
+                    if let Some(Decision::Reply(query)) = self.waiting.pop() {
+                        self.send_reply(query);
                     }
+                    None
                 }
+                (_, KeyLookup::Requested) => break,
+                _ if !has_room => break,
+                (&Decision::Entry(entry), _) => {
+                    self.waiting.pop();
+                    self.append_entry(entry);
+                    None
+                }
+                (&Decision::Batch(batch), lookup) => self.append_waiting_batches(batch, lookup),
+            };
+            if wait == Some(KeyWait::Lookup) {
+                self.waiting.examine_again();
+            }
+            if wait.is_some() {
+                break;
             }
         }
+        self.waiting
+            .request_lookups(&mut self.rules, &self.deps.payloads);
     }
 
-    fn append_atomic(&mut self, batch: BatchHeader) {
+    /// Writes the first waiting batch if it can be decided, and perhaps some that follow it.
+    fn append_waiting_batches(&mut self, first: BatchHeader, lookup: KeyLookup) -> Option<KeyWait> {
+        self.rules.keys.answer = lookup.answer();
+        let (written, wait) = if first.has_any_flag(BatchHeader::ATOMIC) {
+            let wait = self.append_atomic(first).err();
+            (usize::from(wait.is_none()), wait)
+        } else if lookup.answer().is_some() {
+            self.append_ordinary(&[first])
+        } else {
+            let mut batches = std::mem::take(&mut self.resumed);
+            batches.clear();
+            batches.extend(
+                self.waiting
+                    .leading_plain_batches()
+                    .take(StreamRuleEnforcer::MAX_BATCHES),
+            );
+            let outcome = self.append_ordinary(&batches);
+            self.resumed = batches;
+            outcome
+        };
+        for _ in 0..written {
+            self.waiting.pop();
+        }
+        wait
+    }
+
+    fn append_atomic(&mut self, batch: BatchHeader) -> Result<(), KeyWait> {
+        self.has_new_counts = true;
         let time = self.clock.reading().time;
         let mut last = None;
         let stamp = self.next_seq_and_age();
@@ -1140,8 +1192,20 @@ impl GoiWriter {
                     self.slot.append(earlier.encode(time));
                     count_entry(&mut self.counters, &earlier, drop);
                 }
-            });
+            })?;
         self.append_decided(last.expect("every batch has an entry"));
+        Ok(())
+    }
+
+    fn send_reply(&mut self, mut query: Box<ShardQuery>) {
+        for row in &mut query.rows {
+            row.last = self.rules.last_effective_seq(row.session, row.last);
+        }
+        self.commit_written();
+        if !self.slot.is_deposed() {
+            // The ring is full only if the sender of the query has stopped waiting.
+            let _ = self.deps.shard_replies.push(query);
+        }
     }
 
     fn append_entry(&mut self, entry: Entry) {
@@ -1225,15 +1289,16 @@ impl ShardDecisionSink for GoiWriter {
         }
     }
 
-    fn reply(&mut self, mut query: Box<ShardQuery>) {
-        for row in &mut query.rows {
-            row.last = self.rules.last_effective_seq(row.session, row.last);
+    fn reply(&mut self, query: Box<ShardQuery>) {
+        if self.waiting.is_empty() {
+            self.send_reply(query);
+        } else {
+            self.waiting.push(Decision::Reply(query));
         }
-        self.commit();
-        if !self.slot.is_deposed() {
-            // The ring is full only if the sender of the query has stopped waiting.
-            let _ = self.deps.shard_replies.push(query);
-        }
+    }
+
+    fn has_waiting_decisions(&self) -> bool {
+        !self.waiting.is_empty()
     }
 
     fn flush(&mut self) -> bool {
@@ -1251,14 +1316,16 @@ impl GoiWriter {
         slot: MemberSlotWriter,
         rules: StreamRuleEnforcer,
         clock: LogTimeAndAge,
-        expired_keys: GlobalSeq,
+        key_lookups: Option<KeyLookupClient>,
         deps: GoiWriterDependencies,
     ) -> Self {
         Self {
+            stored_keys: rules.keys.stored_count(),
+            stored_keys_counted_at: MonotonicTime(0),
+            head_at_count: slot.head(),
             slot,
             rules,
             clock: TimestampClock::new(clock),
-            expired_keys,
             next_expiry_record_at: MonotonicTime(0),
             idle_timer: LogIdleTimer::default(),
             last_heartbeat_at: MonotonicTime(0),
@@ -1266,7 +1333,8 @@ impl GoiWriter {
             has_new_counts: false,
             refusal_counts: RefusalCounts::default(),
             decided: Vec::with_capacity(StreamRuleEnforcer::MAX_BATCHES),
-            queued: VecDeque::with_capacity(MAX_ROOM + deps.max_burst),
+            waiting: WaitingDecisions::new(deps.max_burst, key_lookups),
+            resumed: Vec::with_capacity(StreamRuleEnforcer::MAX_BATCHES),
             deps,
         }
     }
@@ -1294,7 +1362,7 @@ impl GoiWriter {
         mut on_admitted: impl FnMut(BatchHeader),
     ) -> usize {
         let Some(route) = BatchHeader::decode(lane.id(), lane.peek())
-            .filter(|batch| self.rules.is_unconditional_route(batch))
+            .filter(|batch| self.waiting.is_empty() && self.rules.is_unconditional_route(batch))
         else {
             return 0;
         };
@@ -1376,9 +1444,9 @@ impl GoiWriter {
     }
 
     /// Checks the leading batches that come from one lane against the stream rules, and writes
-    /// their entries and verdicts. Returns the number of batches written.
+    /// their entries and verdicts. Returns the number written, and what the next batch waits for.
     #[inline(never)]
-    fn append_checked(&mut self, batches: &[BatchHeader]) -> usize {
+    fn append_checked(&mut self, batches: &[BatchHeader]) -> (usize, Option<KeyWait>) {
         let lane = batches[0].source().lane;
         let count = batches
             .iter()
@@ -1388,7 +1456,7 @@ impl GoiWriter {
         let seq_and_age = self.next_seq_and_age();
         let time = self.clock.reading().time;
         self.decided.clear();
-        self.rules.decide_batches(
+        let outcome = self.rules.decide_batches(
             &batches[..count],
             seq_and_age,
             &self.deps.payloads,
@@ -1413,17 +1481,22 @@ impl GoiWriter {
             |batch| batch.entry,
             |batch| batch.verdict,
         );
-        count
+        (self.decided.len(), outcome.err())
     }
 
     /// Publishes `committed_seq`, which makes the new entries and their verdicts visible. Returns
     /// true if there were any. The counters are published first, so that a client that has an
     /// acknowledgement finds its batch counted.
     fn commit(&mut self) -> bool {
-        if !self.queued.is_empty() {
-            self.append_queued();
+        if !self.waiting.is_empty() {
+            self.append_waiting();
         }
-        if self.has_new_counts || self.counters[Counter::Keys] != self.rules.keys.live() {
+        self.commit_written()
+    }
+
+    #[inline]
+    fn commit_written(&mut self) -> bool {
+        if self.has_new_counts {
             self.publish_counters();
         }
         self.slot.commit()
@@ -1434,7 +1507,7 @@ impl GoiWriter {
         let streams = &self.rules.streams;
         self.counters[Counter::Streams] = streams.stream_count().into();
         self.counters[Counter::LogRecords] = streams.records();
-        self.counters[Counter::Keys] = self.rules.keys.live();
+        self.counters[Counter::Keys] = self.rules.keys.recent_count() + self.stored_keys;
         self.deps.counter_block.publish_counters(&self.counters);
     }
 
@@ -1445,29 +1518,51 @@ impl GoiWriter {
         }
     }
 
-    /// Expires idempotency keys. Records their expiry, or a long idle time, in the log, so that the
-    /// next server knows of it.
+    /// Expires idempotency keys, and drops from memory those that are now in files. Records their
+    /// expiry, or a long idle time, in the log, so that the next server knows of it.
     fn record_passing_time(&mut self, now: MonotonicTime) {
         let LogTimeAndAge { time, age } = self.clock.reading();
         self.rules.keys.expire(age);
+        if self.rules.keys.refresh_view()
+            || now.since(self.stored_keys_counted_at) >= KEY_EXPIRY_RECORD_INTERVAL
+        {
+            self.count_stored_keys(now);
+        }
+        let keys = self.rules.keys.recent_count() + self.stored_keys;
+        self.has_new_counts |= keys != self.counters[Counter::Keys];
+
         let is_idle = self.idle_timer.idle_for(self.slot.head(), now) >= IDLE_CLOCK_RECORD_INTERVAL;
-        let has_expired_keys = self.rules.keys.expired_through() > self.expired_keys
-            && now >= self.next_expiry_record_at;
-        if (has_expired_keys || is_idle) && self.room() > 0 {
+        let has_expired_keys =
+            self.rules.keys.has_unrecorded_expiry && now >= self.next_expiry_record_at;
+        if (has_expired_keys || is_idle) && self.free_entries() > 0 {
             self.append_clock_entry(time, now);
         }
+    }
+
+    /// Nothing says when each key in a file expires. So a log with such keys records the time while
+    /// it is being written, and otherwise when a whole file has expired.
+    #[cold]
+    fn count_stored_keys(&mut self, now: MonotonicTime) {
+        let count = self.rules.keys.stored_count();
+        let is_written = self.slot.head() > self.head_at_count;
+        self.rules.keys.has_unrecorded_expiry |=
+            count < self.stored_keys || (count > 0 && is_written);
+        self.stored_keys = count;
+        self.stored_keys_counted_at = now;
+        self.head_at_count = self.slot.head();
     }
 
     /// Appends an [`Entry::Clock`].
     #[cold]
     fn append_clock_entry(&mut self, before: LogTimestamp, now: MonotonicTime) {
-        self.expired_keys = self.expired_keys.max(self.rules.keys.expired_through());
+        self.rules.keys.has_unrecorded_expiry = false;
         self.next_expiry_record_at = now + KEY_EXPIRY_RECORD_INTERVAL;
         let entry = Entry::Clock {
             before,
-            expired_keys: self.expired_keys,
+            keys_expired_before: self.rules.keys.expiry().appended_before,
         };
         self.slot.append(entry.encode(self.clock.reading().time));
+        self.head_at_count = self.slot.head();
     }
 }
 

@@ -55,6 +55,8 @@ const KEYS: TableMemoryCost = TableMemoryCost {
     peak_bytes: 96,
     reserved_bytes: 92,
 };
+/// With a journal, the table has only the keys since the last snapshot.
+const MAX_KEYS_BESIDE_FILES: u32 = 1 << 22;
 /// Each snapshot reserves a second table of sessions.
 const SESSIONS: TableMemoryCost = TableMemoryCost {
     max_entries: 1 << 20,
@@ -187,12 +189,16 @@ impl ResolvedSettings {
         let connections = connections.clamp(1, MAX_CONNECTIONS) as u32;
         let subscriptions = connections * SUBSCRIPTIONS_PER_CONNECTION;
         let cursors = (CURSORS.end() * steps / STEPS).max(*CURSORS.start()) as u32;
+        let mut keys = auto(KEYS);
+        if self.journal_enabled {
+            keys = keys.min(MAX_KEYS_BESIDE_FILES);
+        }
         ResolvedCapacities {
             subscriptions: self
                 .max_subscriptions
                 .map_or(subscriptions, |count| count.0),
             cursors: self.max_cursors.map_or(cursors, |count| count.0),
-            keys: self.max_keys.map_or(auto(KEYS), |count| count.0),
+            keys: self.max_keys.map_or(keys, |count| count.0),
             sessions: self.max_sessions.map_or(auto(SESSIONS), |count| count.0),
             streams: self.max_streams.map_or(auto(STREAMS), |count| count.0),
             members: self.max_members.map_or(auto(MEMBERS), |count| count.0),

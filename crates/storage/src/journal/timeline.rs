@@ -234,7 +234,6 @@ impl IncarnationAndClockHistory {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use embarcadero_protocol::GlobalSeq;
 
     fn at(seconds: u64) -> LogTimestamp {
         LogTimestamp(seconds * 1_000_000_000)
@@ -251,7 +250,7 @@ mod tests {
     fn clock_entry(before: u64) -> Entry {
         Entry::Clock {
             before: at(before),
-            expired_keys: GlobalSeq(0),
+            keys_expired_before: LogAge(0),
         }
     }
 

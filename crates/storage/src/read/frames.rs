@@ -2,7 +2,7 @@
 //! and a local async reader keeps them in a buffer.
 
 use embarcadero_protocol::wire::{BrokerFrame, MORE_OF_ENTRY, TrailingBytes, WireFrame};
-use embarcadero_protocol::{BatchHeader, ErrorCode, Result};
+use embarcadero_protocol::{BatchHeader, Result};
 
 use super::scan::{LogScan, ScanItem, ScanItemBody};
 
@@ -50,7 +50,7 @@ pub fn fill(
             Ok(None) => {
                 return Ok(refused.map_or_else(|| reason_for_no_item(scan, out), FillEnd::NoRoom));
             }
-            Err(error) if error.code() == ErrorCode::Corrupt => {
+            Err(error) if error.reader_continues() => {
                 let json = TrailingBytes(&error.to_json());
                 BrokerFrame::Skipped { json }.encode(out);
                 position_frame(scan).encode(out);

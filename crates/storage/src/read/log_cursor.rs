@@ -494,10 +494,18 @@ impl LogCursor {
         let is_being_replaced = self.has_file(journal::REWRITE_PLAN_FILE)
             || (self.is_member
                 && (self.lacks_file(RegionLocatorFile::FILE)
-                    || self.lacks_file(JournalManifest::FILE)));
+                    || self.lacks_file(JournalManifest::FILE)
+                    || self.may_have_been_truncated()));
         let stored_before = self.stored;
         self.refresh();
         is_being_replaced || self.stored < stored_before
+    }
+
+    /// A member that starts in a new region may truncate its journal, while the old region still says
+    /// that the journal has the entries. The manifest then does not claim the next entry.
+    fn may_have_been_truncated(&self) -> bool {
+        let journal = self.journal();
+        journal.is_ok_and(|journal| journal.manifest.durable.seq <= self.position)
     }
 
     /// Fails if the data directory has been removed or emptied. Another log may be at its path now.

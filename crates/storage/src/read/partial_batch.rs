@@ -25,7 +25,7 @@ pub fn common_runs(ours: &[Range<u32>], theirs: &[Range<u32>]) -> Vec<Range<u32>
 }
 
 /// One run of records, and where their bytes are.
-struct Run {
+struct KeptRun {
     indexes: Range<u32>,
     bytes: Range<usize>,
 }
@@ -33,7 +33,7 @@ struct Run {
 /// A copy of some runs of one batch, which are taken one after another.
 pub struct PartialBatch {
     header: BatchHeader,
-    runs: Vec<Run>,
+    runs: Vec<KeptRun>,
     next_run: usize,
     framed: Vec<u8>,
     /// The payload of the run that was taken last.
@@ -56,7 +56,7 @@ impl PartialBatch {
             for (_, record) in from_start.take(indexes.len()) {
                 records::append(&mut framed, record);
             }
-            runs.push(Run {
+            runs.push(KeptRun {
                 indexes,
                 bytes: start..framed.len(),
             });

@@ -79,6 +79,7 @@ impl TailReader {
             durable,
             reliable: false,
             events: false,
+            reports_trims: false,
         };
         let scan = LogScan::in_region(log, region, query, None)?;
         Ok(Self { scan })

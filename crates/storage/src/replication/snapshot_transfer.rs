@@ -16,7 +16,8 @@ use crate::journal::{
     Disk, DiskFile, LogPosition, ReadOnlyJournal, SegmentFrameLocation, SegmentHeader, damaged,
     segment_name, segment_number, write_failed,
 };
-use crate::snapshot::{self, IdempotencyKeyFileMeta, Snapshot, SnapshotHeader};
+use crate::keys::KeyFileMeta;
+use crate::snapshot::{self, Snapshot, SnapshotHeader};
 
 /// The most bytes of a file in one chunk, and about the most that a chunk of entries should have.
 pub const CHUNK_LEN: usize = 128 << 10;
@@ -78,7 +79,7 @@ impl SnapshotSender {
             return Ok(None);
         };
         let mut key_files = disk.names()?;
-        key_files.retain(|name| name.starts_with(IdempotencyKeyFileMeta::PREFIX));
+        key_files.retain(|name| name.starts_with(KeyFileMeta::PREFIX));
         Ok(Some(Self {
             journal,
             key_files,
@@ -200,9 +201,7 @@ impl SnapshotReceiver {
 
     /// Whether a transfer can have a file of this name. No such name leads out of the directory.
     pub fn accepts_file(name: &str) -> bool {
-        name == snapshot::FILES[0]
-            || segment_number(name).is_some()
-            || IdempotencyKeyFileMeta::is_name(name)
+        name == snapshot::FILES[0] || segment_number(name).is_some() || KeyFileMeta::is_name(name)
     }
 
     /// Stores a piece of a file under a temporary name.
@@ -241,7 +240,7 @@ impl SnapshotReceiver {
             files: &[],
         });
         let received = incoming_files(disk)?;
-        let mut needed = key_files.iter().flat_map(IdempotencyKeyFileMeta::names);
+        let mut needed = key_files.files.iter().flat_map(KeyFileMeta::names);
         let mut next_segment = first_segment;
         while next_segment < extension.last_segment {
             let file = disk.find(&incoming_name(&segment_name(next_segment)))?;

@@ -1,15 +1,16 @@
 //! Reads and writes a whole snapshot, and converts those of older format versions.
 
 use embarcadero_protocol::{Error, Result};
-use embarcadero_sequencer::streams::{IdempotencyKeyRow, StreamTable};
+use embarcadero_sequencer::keys::IdempotencyKeyRow;
+use embarcadero_sequencer::streams::StreamTable;
 use embarcadero_sequencer::{SavedSequencerState, SavedSequencerStateV2, SavedSequencerStateV3};
 use serde::{Deserialize, Serialize};
 
 use super::head::{
     FILES, FORMAT, SnapshotHeader, SnapshotHeaderAndStreams, WITH_OWNERS, WITH_STREAMS,
 };
-use super::key_file::IdempotencyKeyFileMeta;
 use crate::journal::{Disk, IncarnationAndClockHistory, LogPosition, ReadOnlyJournal, damaged};
+use crate::keys::{KeyFileMetaV1, KeyFileSet};
 use crate::metadata::{MetadataState, MetadataStateV2, MetadataStateV3};
 
 const SPARE: &str = "snapshot.spare";
@@ -23,31 +24,30 @@ pub struct Snapshot {
     pub streams: StreamTable,
     pub(super) state: SavedSequencerState,
     pub(super) metadata: MetadataState,
-    /// The files that have the older of the live idempotency keys, oldest first.
-    pub key_files: Vec<IdempotencyKeyFileMeta>,
-    /// The newer keys, which do not fill a file yet.
+    pub key_files: KeyFileSet,
+    /// The keys that release 0.1 had not yet moved into a file.
     pub(super) keys: Vec<IdempotencyKeyRow>,
     /// True if the snapshot's version has tokens, and records nothing about the revoked ones.
     #[serde(skip)]
     pub(super) lacks_revoked_tokens: bool,
 }
 
-/// The fields of a [`Snapshot`] after its streams. Versions 3 and 4 differ in the first two types.
+/// The fields of a [`Snapshot`] after its streams. Versions 3 and 4 differ in the first three types.
 #[derive(Deserialize)]
-struct SnapshotBody<State, Metadata> {
+struct SnapshotBody<State, Metadata, KeyFiles> {
     state: State,
     metadata: Metadata,
-    key_files: Vec<IdempotencyKeyFileMeta>,
+    key_files: KeyFiles,
     keys: Vec<IdempotencyKeyRow>,
 }
 
-impl SnapshotBody<SavedSequencerState, MetadataState> {
+impl SnapshotBody<SavedSequencerState, MetadataState, KeyFileSet> {
     /// Decodes a body of any version.
     fn decode(version: u32, head: &SnapshotHeaderAndStreams<'_>) -> postcard::Result<Self> {
         let old = match version {
             WITH_OWNERS.. => return postcard::from_bytes(head.rest),
             WITH_STREAMS => {
-                let body: SnapshotBody<SavedSequencerStateV3, MetadataStateV3> =
+                let body: SnapshotBody<SavedSequencerStateV3, MetadataStateV3, Vec<KeyFileMetaV1>> =
                     postcard::from_bytes(head.rest)?;
                 SnapshotBody {
                     state: SavedSequencerState::from(body.state),
@@ -72,7 +72,7 @@ impl SnapshotBody<SavedSequencerState, MetadataState> {
         Ok(Self {
             state: old.state,
             metadata: old.metadata.upgrade(&head.streams, timeline),
-            key_files: old.key_files,
+            key_files: KeyFileSet::of_release(old.key_files),
             keys: old.keys,
         })
     }
@@ -95,7 +95,7 @@ impl Snapshot {
             streams: StreamTable::with_default_stream(position.records),
             state: SavedSequencerState::empty_at(position.time),
             metadata,
-            key_files: Vec::new(),
+            key_files: KeyFileSet::default(),
             keys: Vec::new(),
             lacks_revoked_tokens: false,
         }
@@ -138,7 +138,7 @@ impl Snapshot {
     /// Replaces both copies, one after the other, and returns the size of one in bytes.
     pub fn write(&self, disk: &dyn Disk) -> Result<u64> {
         // The names of the key files must be durable before a snapshot refers to them.
-        if !self.key_files.is_empty() {
+        if !self.key_files.files.is_empty() {
             disk.sync_names()?;
         }
         let bytes = FORMAT.encode(self);

@@ -7,8 +7,6 @@
 mod file;
 mod head;
 #[cfg(feature = "write")]
-mod key_file;
-#[cfg(feature = "write")]
 mod past_tokens;
 #[cfg(feature = "write")]
 mod recent_entries;
@@ -18,8 +16,6 @@ mod replayed_state;
 #[cfg(feature = "write")]
 pub use file::{Snapshot, no_usable_snapshot};
 pub use head::{FILES, SnapshotHeader, StreamTableAtEntry, read_streams};
-#[cfg(feature = "write")]
-pub use key_file::{IdempotencyKeyFileMeta, IdempotencyKeyFileRows};
 #[cfg(feature = "write")]
 pub use recent_entries::RecentEntryBuffer;
 #[cfg(feature = "write")]

@@ -2,16 +2,15 @@
 //! replays to the journal's end. The snapshot agent replays to the start of the last segment, and
 //! saves the result as the next snapshot.
 
-use embarcadero_protocol::{Entry, ErrorCode, Result};
-use embarcadero_sequencer::streams::IdempotencyKeyTable;
+use embarcadero_protocol::{Entry, ErrorCode, GlobalSeq, Result};
 use embarcadero_sequencer::{SequencerLimits, SequencerState};
 
 use super::file::{Snapshot, no_usable_snapshot};
 use super::head::{FILES, SnapshotHeader};
-use super::key_file::IdempotencyKeyFileMeta;
 use super::past_tokens::add_past_tokens;
 use super::recent_entries::RecentEntryBuffer;
-use crate::journal::{Disk, JournalCursor, LogPosition, ReadOnlyJournal, ignore_disk_full};
+use crate::journal::{Disk, JournalCursor, LogPosition, ReadOnlyJournal};
+use crate::keys::{KeyFileBuilder, KeyStore};
 use crate::metadata::MetadataState;
 use crate::progress;
 use crate::replay::{ReplayEntry, ReplayStopReason, ReplayTarget, replay};
@@ -27,8 +26,7 @@ pub struct ReplayedState {
     /// Retention may remove only the segments before this one.
     pub snapshot_segment: u64,
     /// The files of the live keys that are older than the keys in `state`.
-    key_files: Vec<IdempotencyKeyFileMeta>,
-    limits: SequencerLimits,
+    key_files: KeyFileBuilder,
     cursor: JournalCursor,
 }
 
@@ -53,7 +51,7 @@ impl ReplayTarget for ServerReplayTarget<'_> {
 }
 
 impl ReplayedState {
-    /// The state of the newest good snapshot. The keys that are in key files stay there, which is
+    /// The state of the newest good snapshot. It cannot find the keys that are in files, so it is
     /// enough for building the next snapshot, and not for running a sequencer.
     pub fn from_newest_snapshot(
         journal: &ReadOnlyJournal,
@@ -108,35 +106,36 @@ impl ReplayedState {
         let mut state = SequencerState::restore(limits, shards, &snapshot.state);
         state.rules.streams = snapshot.streams.indexed();
         for key in snapshot.keys {
-            state.rules.keys.insert_or_replace(key);
+            state.rules.keys.replay(key);
         }
         Ok(Self {
             state,
             metadata,
             snapshot_segment: 0,
-            key_files: snapshot.key_files,
-            limits,
+            key_files: KeyFileBuilder::new(snapshot.key_files)?,
             cursor: journal.cursor_at_segment(snapshot.header.segment)?,
         })
     }
 
-    /// The state after the entry `end`, with every live key, ready for a sequencer. A key file that
-    /// has lost one copy is written again. `pause` is called after each fraction of a millisecond.
+    /// The state after the entry `end`, ready for a sequencer, which will find the older keys through
+    /// `keys`. `pause` is called after each fraction of a millisecond.
     pub fn load(
         journal: &ReadOnlyJournal,
         end: u64,
+        keys: &mut KeyStore,
         limits: SequencerLimits,
         shards: usize,
         pause: fn(),
     ) -> Result<Self> {
         let mut replayed = Self::from_newest_snapshot(journal, limits, shards)?;
-        match replayed.load_key_files(journal.disk()) {
+        match replayed.open_key_files(keys) {
             Ok(()) => replayed.catch_up(end, pause)?,
             Err(error)
                 if error.code() == ErrorCode::Damaged && !journal.manifest.lacks_history() =>
             {
                 tracing::warn!("rebuilding the snapshots: {error}");
                 replayed = Self::from_start_of_log(journal, limits, shards)?;
+                replayed.open_key_files(keys)?;
                 replayed.catch_up(end, pause)?;
                 // The snapshots are removed only now that the journal is known to replace them.
                 for name in FILES {
@@ -148,26 +147,22 @@ impl ReplayedState {
         Ok(replayed)
     }
 
-    /// The key table is in the order of the log, so it is rebuilt with the files' keys first.
-    fn load_key_files(&mut self, disk: &dyn Disk) -> Result<()> {
+    fn open_key_files(&mut self, keys: &mut KeyStore) -> Result<()> {
+        let files = self.key_files.previous();
+        keys.open(files)?;
+        // The table is in the order of the log, so any keys of release 0.1's files go in first.
         let table = &mut self.state.rules.keys;
-        let newest_keys = std::mem::replace(table, IdempotencyKeyTable::new(self.limits.key_ttl));
-        let key_files = std::mem::take(&mut self.key_files);
-        for (key_file, done) in key_files.iter().zip(1..) {
-            progress::report("loading keys", "files", done, key_files.len() as u64);
-            let contents = key_file.read(disk)?;
-            if let Some(damage) = contents.other_copy_error {
-                tracing::warn!("using the other copy of some keys: {damage}");
-                ignore_disk_full(key_file.write(disk, &contents.keys))?;
-            }
-            for key in contents.keys {
-                table.insert_or_replace(key);
+        let newest_keys: Vec<_> = table.recent_rows().collect();
+        table.clear_recent();
+        table.use_files(keys.shared().clone());
+        for file in files.unsorted_files() {
+            for key in keys.read_unsorted(file)? {
+                table.replay(key);
             }
         }
-        for key in newest_keys.iter() {
-            table.insert_or_replace(key);
+        for key in newest_keys {
+            table.replay(key);
         }
-        table.expire_through(self.state.expired_keys);
         Ok(())
     }
 
@@ -191,18 +186,10 @@ impl ReplayedState {
         replay(&mut self.cursor, &mut target, through, max_bytes)
     }
 
-    /// Moves the oldest keys out of the state and into key files, as long as they fill a file.
+    /// Moves the keys out of the state, and into key files as far as they fill any.
     pub fn write_full_key_files(&mut self, disk: &dyn Disk) -> Result<()> {
-        let table = &mut self.state.rules.keys;
-        let capacity = IdempotencyKeyFileMeta::capacity(self.limits.max_keys);
-        while table.live() >= capacity as u64 {
-            let oldest: Vec<_> = table.iter().take(capacity).collect();
-            let key_file = IdempotencyKeyFileMeta::for_keys(&oldest);
-            key_file.write(disk, &oldest)?;
-            self.key_files.push(key_file);
-            table.remove_oldest(capacity as u64);
-        }
-        Ok(())
+        let at = GlobalSeq(self.cursor.position().seq);
+        self.key_files.take_keys(disk, &mut self.state.rules, at)
     }
 
     /// Applies the remaining entries from memory, and returns the snapshot at the start of
@@ -220,9 +207,10 @@ impl ReplayedState {
         };
         replay(&mut source, &mut target, u64::MAX, usize::MAX)?;
         self.metadata.drop_deleted_streams();
-        self.write_full_key_files(journal.disk())?;
-        self.key_files
-            .retain(|key_file| key_file.last > self.state.expired_keys);
+        let at = GlobalSeq(source.position.seq);
+        let key_files = self
+            .key_files
+            .finish(journal.disk(), &mut self.state.rules, at)?;
         Ok(Snapshot {
             header: SnapshotHeader {
                 log_id: journal.manifest.log_id,
@@ -230,10 +218,10 @@ impl ReplayedState {
                 position: source.position,
             },
             state: self.state.save(),
-            keys: self.state.rules.keys.iter().collect(),
+            keys: Vec::new(),
             streams: self.state.rules.streams,
             metadata: self.metadata,
-            key_files: self.key_files,
+            key_files,
             lacks_revoked_tokens: false,
         })
     }

@@ -3,8 +3,8 @@
 //!
 //! It works in *rounds*. A round brings the cleaner's copy of the table of streams up to date
 //! ([`replica`]), chooses segments from their summaries ([`survey`]), and rewrites those
-//! ([`pass`]). A round is a *sweep* if an administrator has asked for one, or if something has
-//! waited for `cleaner.max_delay`. A sweep rewrites every segment that has anything to remove, and
+//! ([`pass`]). A round is part of a *full clean* if an administrator has asked for one, or if something has
+//! waited for `cleaner.max_delay`. A full clean rewrites every segment that has anything to remove, and
 //! any other round only those for which that pays.
 //!
 //! Only the segments before the snapshot are rewritten, since recovery replays the later ones. Each
@@ -34,7 +34,7 @@ use super::retention::{EntryAges, RetentionLimits};
 use super::snapshot_agent::JournalUsers;
 use crate::settings::ResolvedSettings;
 use pass::{CleaningPass, PassOutcome};
-use progress::CleanerProgress;
+use progress::SavedCleanerState;
 use replica::StreamTableReplica;
 use survey::{Survey, SurveyResult};
 
@@ -53,7 +53,7 @@ const RELEASE_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a segment is left alone for a member or a follower that may still lack its entries. A
 /// copy that is further behind than this must copy the whole log again.
 const COPY_GRACE: Duration = Duration::from_secs(60);
-const COPY_GRACE_IN_SWEEP: Duration = Duration::from_secs(1);
+const COPY_GRACE_IN_FULL_CLEAN: Duration = Duration::from_secs(1);
 /// How long the cleaner pauses after each of these obstacles, unless it is asked to clean.
 const PAUSE_AFTER_DISK_FULL: Duration = Duration::from_secs(2);
 const PAUSE_AFTER_DAMAGE: Duration = Duration::from_secs(60);
@@ -87,10 +87,10 @@ impl CleanerContext<'_> {
     }
 }
 
-/// A sweep that has been begun. It may take several rounds.
+/// A full clean that has been begun. It may take several rounds.
 #[derive(Clone, Copy)]
-struct Sweep {
-    /// The sweep covers the removals up to this entry, which is in this segment or before it.
+struct FullClean {
+    /// The full clean covers the removals up to this entry, which is in this segment or before it.
     through: u64,
     segment: u64,
     /// The last request to clean among those entries.
@@ -119,11 +119,11 @@ pub struct Cleaner {
     pub first_wanted_segment: u64,
     settings: CleanerSettings,
     /// `None` until the first step.
-    stored_progress: Option<CleanerProgress>,
-    progress: CleanerProgress,
+    stored_progress: Option<SavedCleanerState>,
+    progress: SavedCleanerState,
     replica: Option<StreamTableReplica>,
     phase: RoundPhase,
-    sweep: Option<Sweep>,
+    full_clean: Option<FullClean>,
     /// The last request to clean that has begun a round.
     seen_request: u64,
     round_began_at: MonotonicTime,
@@ -149,10 +149,10 @@ impl Cleaner {
                 memory: settings.cleaner_memory.0,
             },
             stored_progress: None,
-            progress: CleanerProgress::default(),
+            progress: SavedCleanerState::default(),
             replica: None,
             phase: RoundPhase::Resting,
-            sweep: None,
+            full_clean: None,
             seen_request: 0,
             round_began_at: MonotonicTime(0),
             next_round_at: MonotonicTime(0),
@@ -215,13 +215,17 @@ impl Cleaner {
     }
 
     fn pause(&mut self, obstacle: u64, now: MonotonicTime) {
-        self.next_round_at = now
-            + if obstacle == CleaningStatus::DAMAGED_SEGMENT {
-                PAUSE_AFTER_DAMAGE
-            } else {
-                PAUSE_AFTER_DISK_FULL
-            };
-        self.next_idle_round_at = self.next_round_at;
+        if obstacle == CleaningStatus::DAMAGED_SEGMENT {
+            self.schedule_round(now + PAUSE_AFTER_DAMAGE);
+        } else {
+            self.schedule_round(now + PAUSE_AFTER_DISK_FULL);
+        }
+    }
+
+    /// Makes the next round begin at this time, whether or not the log moves.
+    fn schedule_round(&mut self, at: MonotonicTime) {
+        self.next_round_at = at;
+        self.next_idle_round_at = at;
     }
 
     fn work(&mut self, context: &CleanerContext) -> Result<bool> {
@@ -230,7 +234,7 @@ impl Cleaner {
         let journal = context.catalog.journal();
         if self.stored_progress.is_none() {
             rewrite::remove_unfinished(&journal)?;
-            self.progress = CleanerProgress::read(journal.disk(), durable)?;
+            self.progress = SavedCleanerState::read(journal.disk(), durable)?;
             self.stored_progress = Some(self.progress);
             publish_status(context.catalog, self.progress.answered, 0);
         }
@@ -349,11 +353,10 @@ impl Cleaner {
         context: &CleanerContext,
         journal: &ReadOnlyJournal,
     ) -> Result<bool> {
-        let replica = self.replica.as_ref().expect("a round has a replica");
         let now = context.now.monotonic;
         self.round_began_at = now;
-        self.next_round_at = now + ROUND_INTERVAL;
-        self.next_idle_round_at = self.next_round_at;
+        self.schedule_round(now + ROUND_INTERVAL);
+        let replica = self.replica.as_ref().expect("a round has a replica");
         // A committee member's snapshot may have removals that the log can still lose.
         if replica.position() > context.durable() {
             return Ok(false);
@@ -363,22 +366,22 @@ impl Cleaner {
         self.progress.note_table(&replica.table);
         let is_overdue = self.progress.has_waited(&ages, self.settings.max_delay);
         let answered = self
-            .sweep
-            .map_or(self.progress.answered, |sweep| sweep.request);
-        // A later request does not prolong a sweep that is under way, unless that one is stuck.
+            .full_clean
+            .map_or(self.progress.answered, |full_clean| full_clean.request);
+        // A later request does not prolong a full clean that is under way, unless that one is stuck.
         let is_stuck = context.catalog.cleaning.lock().leftovers & CleaningStatus::OBSTACLES != 0;
-        let is_wanted = self.seen_request > answered || (is_overdue && self.sweep.is_none());
-        if is_wanted && (self.sweep.is_none() || is_stuck) {
-            self.sweep = Some(Sweep {
+        let is_wanted = self.seen_request > answered || (is_overdue && self.full_clean.is_none());
+        if is_wanted && (self.full_clean.is_none() || is_stuck) {
+            self.full_clean = Some(FullClean {
                 through: replica.position(),
                 segment: replica.open_segment,
                 request: self.seen_request.max(answered),
             });
         }
-        if let Some(sweep) = self.sweep
-            && context.snapshot_segment <= sweep.segment
+        if let Some(full_clean) = self.full_clean
+            && context.snapshot_segment <= full_clean.segment
         {
-            self.ask_for_segments_before(sweep.segment + 1, context.catalog);
+            self.ask_for_segments_before(full_clean.segment + 1, context.catalog);
             self.next_round_at = now;
             self.next_idle_round_at = now;
             return Ok(false);
@@ -396,13 +399,13 @@ impl Cleaner {
         let conditions = survey::SurveyConditions {
             settings: self.settings,
             progress: self.progress,
-            sweep_through: self.sweep.map(|sweep| sweep.through),
+            full_clean_through: self.full_clean.map(|full_clean| full_clean.through),
             snapshot_segment: context.snapshot_segment,
             snapshot_size: context.snapshot_size,
             read_by_all: context.users.slowest_reader().unwrap_or(u64::MAX),
             copied_by_all,
-            copy_grace: match self.sweep {
-                Some(_) => COPY_GRACE_IN_SWEEP,
+            copy_grace: match self.full_clean {
+                Some(_) => COPY_GRACE_IN_FULL_CLEAN,
                 None => COPY_GRACE,
             },
         };
@@ -436,17 +439,17 @@ impl Cleaner {
         if survey.has_waiting_work {
             self.progress.begin_waiting(&survey.rules.ages);
         }
-        self.next_round_at = now + interval;
-        self.next_idle_round_at = now + idle_interval;
-        if self.sweep.is_some() && !survey.covers_sweep {
-            self.next_idle_round_at = self.next_round_at;
-        } else if survey.rewrites_before > 0 {
-            self.next_idle_round_at = self.next_round_at;
+        self.schedule_round(now + interval);
+        if self.full_clean.is_some() && !survey.covers_full_clean {
+            return self.save_progress(journal);
+        }
+        if survey.rewrites_before > 0 {
             self.phase = RoundPhase::Releasing {
                 survey: Box::new(survey),
                 deadline: now + RELEASE_TIMEOUT,
             };
         } else {
+            self.next_idle_round_at = now + idle_interval;
             let outcome = PassOutcome::of_survey(&survey);
             return self.end_round(context, journal, outcome);
         }
@@ -470,45 +473,44 @@ impl Cleaner {
         if outcome.obstacles != 0 {
             // The space that this round has freed may be enough for the next.
             if outcome.has_freed_space {
-                self.next_round_at = now;
-                self.next_idle_round_at = now;
+                self.schedule_round(now);
             } else {
                 self.report_obstacle(context.catalog, outcome.obstacles);
                 self.pause(outcome.obstacles, now);
             }
-        } else if let Some(sweep) = self.sweep {
+        } else if let Some(full_clean) = self.full_clean {
             let has_compacted = outcome
                 .compaction
-                .is_none_or(|it| it.through >= sweep.through);
+                .is_none_or(|it| it.through >= full_clean.through);
             if has_compacted && has_dropped_prefix {
-                self.end_sweep(sweep, context.catalog, journal)?;
+                self.end_full_clean(full_clean, context.catalog, journal)?;
             }
-            if self.sweep.is_some() || self.seen_request > self.progress.answered {
-                self.next_round_at = if has_dropped_prefix {
-                    now
+            if self.full_clean.is_some() || self.seen_request > self.progress.answered {
+                let delay = if has_dropped_prefix {
+                    Duration::ZERO
                 } else {
-                    now + ROUND_INTERVAL
+                    ROUND_INTERVAL
                 };
-                self.next_idle_round_at = self.next_round_at;
+                self.schedule_round(now + delay);
             }
         }
         self.save_progress(journal)
     }
 
-    fn end_sweep(
+    fn end_full_clean(
         &mut self,
-        sweep: Sweep,
+        full_clean: FullClean,
         catalog: &SegmentListWriter,
         journal: &ReadOnlyJournal,
     ) -> Result<()> {
         Snapshot::overwrite_spare(journal.disk())?;
         // The removal of the old files must be on disk before anyone is told of it.
         journal.disk().sync_names()?;
-        self.sweep = None;
-        self.progress.swept_through = sweep.through;
-        self.progress.answered = sweep.request;
+        self.full_clean = None;
+        self.progress.fully_cleaned_through = full_clean.through;
+        self.progress.answered = full_clean.request;
         self.progress.waiting_since = None;
-        publish_status(catalog, sweep.request, 0);
+        publish_status(catalog, full_clean.request, 0);
         Ok(())
     }
 

@@ -17,7 +17,7 @@ use embarcadero_storage::journal::{
 use embarcadero_storage::summary::stored_bytes;
 
 use super::key_map::KeyMap;
-use super::progress::CleanerProgress;
+use super::progress::SavedCleanerState;
 use super::replica::{StreamTableReplica, sealed_summary};
 use super::rewrite::{LastExpiredEntries, SegmentAnalysis, SegmentMerge};
 use super::rules::{CleaningRules, Compaction, is_removed};
@@ -100,7 +100,7 @@ impl CleaningPass {
     pub fn new(
         survey: SurveyResult,
         settings: CleanerSettings,
-        progress: CleanerProgress,
+        progress: SavedCleanerState,
     ) -> Result<Self> {
         let outcome = PassOutcome::of_survey(&survey);
         let mut rules = survey.rules;

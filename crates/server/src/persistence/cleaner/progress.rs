@@ -15,12 +15,12 @@ const FORMAT: VersionedFileCodec = VersionedFileCodec::new(*b"EMBRCCLN");
 const SPARE: &str = "cleaner.spare";
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub struct CleanerProgress {
+pub struct SavedCleanerState {
     /// No file has anything that an entry up to this one has removed.
-    pub swept_through: u64,
+    pub fully_cleaned_through: u64,
     /// The last request to clean that has been carried out.
     pub answered: u64,
-    /// The log's age when the cleaner first left something for the next sweep.
+    /// The log's age when the cleaner first left something for the next full clean.
     pub waiting_since: Option<LogAge>,
     /// No record up to this entry is superseded by another one up to this entry.
     pub compacted_through: u64,
@@ -70,7 +70,7 @@ impl CompactionHistory {
     }
 }
 
-impl CleanerProgress {
+impl SavedCleanerState {
     /// `end` is the journal's last entry. A file that is damaged, or is of a longer log, is
     /// ignored.
     pub fn read(disk: &dyn Disk, end: u64) -> Result<Self> {
@@ -78,7 +78,7 @@ impl CleanerProgress {
             Err(error) if error.code() == ErrorCode::Damaged => None,
             stored => stored?,
         };
-        let fits = |it: &Self| it.swept_through.max(it.compacted_through) <= end;
+        let fits = |it: &Self| it.fully_cleaned_through.max(it.compacted_through) <= end;
         Ok(stored.filter(fits).unwrap_or_default())
     }
 

@@ -17,7 +17,7 @@ use embarcadero_storage::journal::{
 use embarcadero_storage::summary::{SegmentSummary, stored_bytes};
 
 use super::BYTES_PER_STEP;
-use super::rules::{CleaningRules, EntryDecision, SegmentExpiry, SegmentReading};
+use super::rules::{CleaningRules, EntryDecision, SegmentExpiry, SegmentScanState};
 use super::survey::SurveyedSegment;
 
 const TEMPORARY_FILE: &str = "cleaning";
@@ -55,7 +55,7 @@ pub struct SegmentAnalysis {
     pub is_changed: bool,
     pub last_expired: LastExpiredEntries,
     cursor: JournalCursor,
-    reading: SegmentReading,
+    reading: SegmentScanState,
 }
 
 impl SegmentAnalysis {
@@ -68,7 +68,7 @@ impl SegmentAnalysis {
             kept_bytes: SegmentHeader::LEN,
             is_changed: false,
             last_expired: LastExpiredEntries::new(),
-            reading: SegmentReading::new(segment.expiry),
+            reading: SegmentScanState::new(segment.expiry),
         })
     }
 
@@ -115,7 +115,7 @@ pub struct SegmentMerge {
     input_numbers: Vec<u64>,
     unread: VecDeque<SurveyedSegment>,
     /// The state of the first unread input, once it has been opened.
-    current: Option<(JournalCursor, SegmentReading)>,
+    current: Option<(JournalCursor, SegmentScanState)>,
     last_expired: LastExpiredEntries,
     output: MergeOutput,
 }
@@ -186,7 +186,10 @@ impl SegmentMerge {
                 Some(current) => current,
                 none => {
                     let cursor = journal.cursor_at_segment(input.header.number)?;
-                    none.insert((cursor.without_payloads(), SegmentReading::new(input.expiry)))
+                    none.insert((
+                        cursor.without_payloads(),
+                        SegmentScanState::new(input.expiry),
+                    ))
                 }
             };
             while cursor.position().seq < input.end.seq {

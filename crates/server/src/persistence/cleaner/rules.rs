@@ -34,7 +34,7 @@ pub enum EntryDecision {
 
 /// Where retention by size ends in one stream.
 #[derive(Clone, Copy)]
-pub struct SizeCut {
+pub struct SizeRetentionBoundary {
     /// The batches up to the first entry have expired, and none after the second has.
     pub after: u64,
     pub through: u64,
@@ -79,8 +79,8 @@ pub struct CleaningRules {
     pub ages: EntryAges,
     /// No later entry may expire, because a reliable reader has yet to read it.
     pub read_by_all: u64,
-    pub swept_through: u64,
-    pub size_cuts: HashMap<StreamId, SizeCut>,
+    pub fully_cleaned_through: u64,
+    pub size_boundaries: HashMap<StreamId, SizeRetentionBoundary>,
     /// For each stream, the last record of its last [`Entry::Expired`].
     pub expired_through: HashMap<StreamId, u64>,
     /// The streams of the segments that could not be rewritten. Their later records must not
@@ -90,18 +90,18 @@ pub struct CleaningRules {
 }
 
 /// The state of one reading of one segment.
-pub struct SegmentReading {
+pub struct SegmentScanState {
     expiry: SegmentExpiry,
-    /// For each stream whose [`SizeCut`] is in the segment, the bytes of its batches so far.
-    bytes_since_cut: HashMap<StreamId, u64>,
+    /// For each stream whose [`SizeRetentionBoundary`] is in the segment, the bytes of its batches so far.
+    bytes_in_boundary: HashMap<StreamId, u64>,
     streams_with_batch: HashSet<StreamId>,
 }
 
-impl SegmentReading {
+impl SegmentScanState {
     pub fn new(expiry: SegmentExpiry) -> Self {
         Self {
             expiry,
-            bytes_since_cut: HashMap::new(),
+            bytes_in_boundary: HashMap::new(),
             streams_with_batch: HashSet::new(),
         }
     }
@@ -132,7 +132,7 @@ impl CleaningRules {
         (entry, time): (Entry, LogTimestamp),
         cursor: &mut JournalCursor,
         table: &StreamTable,
-        reading: &mut SegmentReading,
+        reading: &mut SegmentScanState,
     ) -> Result<EntryDecision> {
         Ok(match entry {
             Entry::Committed { batch, first } => {
@@ -181,11 +181,13 @@ impl CleaningRules {
     ) -> EntryDecision {
         let stream = change.stream;
         match change.kind {
-            // Until a sweep, other segments may still have the stream's records.
-            StreamAdminChangeKind::Delete if seq > self.swept_through => match change.payload.len {
-                0 => EntryDecision::Keep,
-                _ => EntryDecision::DropPayload,
-            },
+            // Until a full clean, other segments may still have the stream's records.
+            StreamAdminChangeKind::Delete if seq > self.fully_cleaned_through => {
+                match change.payload.len {
+                    0 => EntryDecision::Keep,
+                    _ => EntryDecision::DropPayload,
+                }
+            }
             _ if !table.exists(stream) => EntryDecision::Drop,
             StreamAdminChangeKind::Trim => keep_if(change.last.0 >= table.trimmed_through(stream)),
             StreamAdminChangeKind::Erase => keep_if(change.last.0 > table.trimmed_through(stream)),
@@ -198,7 +200,7 @@ impl CleaningRules {
         stream: StreamId,
         settings: &StreamSettings,
         cursor: &JournalCursor,
-        reading: &mut SegmentReading,
+        reading: &mut SegmentScanState,
     ) -> bool {
         let position = cursor.position();
         if !reading.expiry.is_applied
@@ -207,13 +209,13 @@ impl CleaningRules {
         {
             return false;
         }
-        let is_beyond_size = self.size_cuts.get(&stream).is_some_and(|cut| {
-            if position.seq <= cut.after || position.seq > cut.through {
-                return position.seq <= cut.after;
+        let is_beyond_size = self.size_boundaries.get(&stream).is_some_and(|boundary| {
+            if position.seq <= boundary.after || position.seq > boundary.through {
+                return position.seq <= boundary.after;
             }
-            let bytes = reading.bytes_since_cut.entry(stream).or_default();
+            let bytes = reading.bytes_in_boundary.entry(stream).or_default();
             *bytes += stored_bytes(cursor.words());
-            *bytes <= cut.excess
+            *bytes <= boundary.excess
         });
         let max_age = reading.expiry.max_age(settings);
         is_beyond_size || max_age.is_some_and(|age| self.is_older_than(position, age))
@@ -225,7 +227,7 @@ impl CleaningRules {
         first: StreamSeq,
         cursor: &mut JournalCursor,
         table: &StreamTable,
-        reading: &mut SegmentReading,
+        reading: &mut SegmentScanState,
     ) -> Result<EntryDecision> {
         let stream = batch.stream();
         if !table.exists(stream) || batch.records() == 0 {

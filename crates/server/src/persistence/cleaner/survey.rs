@@ -13,9 +13,9 @@ use embarcadero_storage::journal::{LogPosition, ReadOnlyJournal, SegmentHeader};
 use embarcadero_storage::summary::{SegmentSummary, StreamSummary};
 
 use super::CleanerSettings;
-use super::progress::CleanerProgress;
+use super::progress::SavedCleanerState;
 use super::replica::{StreamTableReplica, sealed_summary};
-use super::rules::{CleaningRules, SegmentExpiry, SizeCut};
+use super::rules::{CleaningRules, SegmentExpiry, SizeRetentionBoundary};
 use crate::persistence::retention::EntryAges;
 
 /// The rows of summaries that one step looks at. Opening a segment counts as some rows.
@@ -31,9 +31,9 @@ const MIN_SHARE_FOR_SNAPSHOT: u64 = 16;
 /// What a survey goes by, beside the table of streams.
 pub struct SurveyConditions {
     pub settings: CleanerSettings,
-    pub progress: CleanerProgress,
-    /// Set in a sweep: the segments that begin before this entry must lose all that can go.
-    pub sweep_through: Option<u64>,
+    pub progress: SavedCleanerState,
+    /// Set in a full clean: the segments that begin before this entry must lose all that can go.
+    pub full_clean_through: Option<u64>,
     pub snapshot_segment: u64,
     pub snapshot_size: u64,
     pub read_by_all: u64,
@@ -69,9 +69,9 @@ pub struct SurveyResult {
     pub first_wanted_segment: u64,
     /// Segments before this one are worth rewriting, and cannot be yet. Zero if there are none.
     pub wanted_snapshot: u64,
-    /// False if a segment that the sweep needs cannot be rewritten yet.
-    pub covers_sweep: bool,
-    /// True if something is left that only a sweep would remove.
+    /// False if a segment that the full clean needs cannot be rewritten yet.
+    pub covers_full_clean: bool,
+    /// True if something is left that only a full clean would remove.
     pub has_waiting_work: bool,
     /// The shortest of the ages and delays that may give a later round work.
     pub shortest_wait: Duration,
@@ -140,8 +140,8 @@ impl Survey {
             rules: CleaningRules {
                 ages,
                 read_by_all: conditions.read_by_all,
-                swept_through: progress.swept_through,
-                size_cuts: HashMap::new(),
+                fully_cleaned_through: progress.fully_cleaned_through,
+                size_boundaries: HashMap::new(),
                 expired_through: HashMap::new(),
                 held_streams: HashSet::new(),
                 compaction: None,
@@ -153,9 +153,9 @@ impl Survey {
             rewrites_before: 0,
             first_wanted_segment: 0,
             wanted_snapshot: 0,
-            covers_sweep: true,
+            covers_full_clean: true,
             has_waiting_work: progress.has_tombstones
-                || replica.table.last_removal().0 > progress.swept_through,
+                || replica.table.last_removal().0 > progress.fully_cleaned_through,
             shortest_wait: max_delay.min(retention.age.unwrap_or(Duration::MAX)),
         };
         Ok(Self {
@@ -222,8 +222,8 @@ impl Survey {
         let is_in_reach = is_whole
             && header.last_number < conditions.snapshot_segment
             && (summary.end.seq <= conditions.copied_by_all || age >= conditions.copy_grace);
-        let is_swept = conditions
-            .sweep_through
+        let is_in_full_clean = conditions
+            .full_clean_through
             .is_some_and(|through| header.start.seq < through);
         let mut expiry = SegmentExpiry {
             is_applied: false,
@@ -251,8 +251,10 @@ impl Survey {
             .expiring
             .iter()
             .any(|it| self.expiring.contains(it));
-        let is_chosen =
-            pays || findings.is_overdue || is_needed_by_later || (is_swept && findings.has_dead);
+        let is_chosen = pays
+            || findings.is_overdue
+            || is_needed_by_later
+            || (is_in_full_clean && findings.has_dead);
         if is_in_reach {
             self.result.reach = self.result.reach.max(summary.end.seq);
             expiry.is_applied = is_chosen;
@@ -268,7 +270,7 @@ impl Survey {
                 expiry,
             });
         } else {
-            self.result.covers_sweep &= !is_swept;
+            self.result.covers_full_clean &= !is_in_full_clean;
             let is_worth_snapshot =
                 is_whole || findings.dead_bytes >= self.min_bytes_for_snapshot();
             if findings.is_overdue || (pays && is_worth_snapshot) {
@@ -355,7 +357,7 @@ impl Survey {
         if !header.is_cleaned() && (findings.has_dead || has_expired) {
             findings.dead_bytes += summary.session_bytes;
         }
-        if summary.end.seq <= self.conditions.progress.swept_through {
+        if summary.end.seq <= self.conditions.progress.fully_cleaned_through {
             findings.dead_bytes += summary.deletion_bytes;
         }
         findings
@@ -374,12 +376,16 @@ impl Survey {
         let later = self.later_bytes.entry(stream).or_default();
         *later += row.bytes;
         let excess = later.checked_sub(limit)?.min(row.bytes);
-        let cut = SizeCut {
+        let boundary = SizeRetentionBoundary {
             after: header.start.seq,
             through: end.seq,
             excess,
         };
-        self.result.rules.size_cuts.entry(stream).or_insert(cut);
+        self.result
+            .rules
+            .size_boundaries
+            .entry(stream)
+            .or_insert(boundary);
         let read_by_all = self.conditions.read_by_all;
         if excess == 0 || row.oldest.seq > read_by_all {
             return None;
@@ -439,10 +445,10 @@ impl Survey {
             self.want_snapshot(dirty_before);
         }
         let has_tombstones = self.conditions.progress.has_tombstones;
-        let is_sweep = self.conditions.sweep_through.is_some();
+        let is_full_clean = self.conditions.full_clean_through.is_some();
         let mut result = self.result;
-        result.compacts =
-            (pays && has_most_in_reach) || (is_sweep && (dirty_in_reach > 0 || has_tombstones));
+        result.compacts = (pays && has_most_in_reach)
+            || (is_full_clean && (dirty_in_reach > 0 || has_tombstones));
         result.has_waiting_work |= dirty > 0;
         result.first_wanted_segment = self.droppable_before;
         result

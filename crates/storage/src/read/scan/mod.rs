@@ -6,7 +6,7 @@
 mod recovery;
 mod removals;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, SystemTime};
 
 use embarcadero_io::MonotonicClock;
@@ -60,6 +60,9 @@ pub struct ReadQuery {
     pub reliable: bool,
     /// True to return gaps, invalidations, bans and removals as well as batches.
     pub events: bool,
+    /// True if a reader of several streams must be told of each stream that a trim or retention has
+    /// made it miss records of.
+    pub reports_trims: bool,
 }
 
 /// A batch or an event that a scan has found. A batch's bytes are in [`LogScan::payload`].
@@ -156,6 +159,8 @@ enum ReadFault {
     Expired {
         through: u64,
     },
+    /// A trim or retention has removed records of one of the reader's several streams.
+    StreamTrimmed(StreamId),
     /// The scan does not know yet whether the actor may read the batch, which of its records are
     /// kept, or its position.
     NotKnownYet,
@@ -201,6 +206,8 @@ pub struct LogScan {
     has_delivered_record: bool,
     /// Set while the last item is a run of a batch that has lost some records.
     partial: Option<Box<PartialDelivery>>,
+    /// The streams whose trims have been reported. `None` unless the reader wants such reports.
+    reported_trims: Option<HashSet<StreamId>>,
     /// The stream of the last event, if that was a removal.
     removal_stream_name: String,
     /// The last entry that the start or the record positions were computed from.
@@ -252,6 +259,7 @@ impl LogScan {
             last_delivered: 0,
             has_delivered_record: false,
             partial: None,
+            reported_trims: query.reports_trims.then(HashSet::new),
             removal_stream_name: String::new(),
             position_basis: 0,
             end: query.end,
@@ -481,7 +489,8 @@ impl LogScan {
             return Ok(None);
         }
         if may_be_partial
-            && let KeptRecords::Runs(runs) = self.find_kept_records(&batch, first, progress)?
+            && let KeptRecords::Runs(runs) =
+                self.find_kept_records(&batch, first, position, progress)?
         {
             self.partial = self.load_runs(batch, first, position, time, &runs, progress)?;
             return Ok(None);

@@ -95,6 +95,10 @@ impl LogScan {
                     count.records.max(through).max(trimmed) + 1,
                 ))
             }
+            ReadFault::StreamTrimmed(stream) => {
+                self.retry_later(seq)?;
+                Err(self.report_trim(stream))
+            }
             ReadFault::NotKnownYet => self.retry_later(seq),
             ReadFault::StreamLookup(error) => Err(error),
         }

@@ -2,21 +2,25 @@
 //!
 //! Every reader passes over the records that have been erased or compacted away. A reader of one
 //! stream fails if a trim or retention has removed a record that it wants, unless it has asked for
-//! whatever is kept and has had no record yet. A reader of several streams passes over those too.
+//! whatever is kept and has had no record yet. A reader of several streams goes on, since its
+//! other streams may be whole. If it has a fixed start, it first gets an error for each such stream.
 
 use std::ops::Range;
 
 use embarcadero_protocol::sparse::StoredRecords;
-use embarcadero_protocol::wire::ReadStart;
 use embarcadero_protocol::{
-    BatchHeader, BatchPayload, ClientIdentity, EventKind, GlobalSeq, LogTimestamp, Result,
-    SessionId, StreamAdminChange, StreamAdminChangeKind, StreamId, StreamScope, StreamSeq,
+    BatchHeader, BatchPayload, ClientIdentity, Error, ErrorCode, EventKind, GlobalSeq,
+    LogTimestamp, Result, SessionId, StreamAdminChange, StreamAdminChangeKind, StreamId,
+    StreamScope, StreamSeq,
 };
 
 use super::{LogScan, ReadFault, ScanItem, ScanItemBody, learn_name};
 use crate::read::partial_batch::{PartialBatch, common_runs};
 use crate::read::start::ScanRecordProgress;
 use crate::read::stream_cache::RemovalCheck;
+
+/// A reader that has been told of this many streams may be told of each again.
+const MAX_REPORTED_TRIMS: usize = 1 << 12;
 
 /// Which records of a batch no removal covers.
 pub(super) enum KeptRecords {
@@ -51,12 +55,32 @@ impl LogScan {
     /// Makes the reader start after the record `through`. Returns false if the reader must be told
     /// that the records up to there are gone.
     fn start_after(&self, through: u64, progress: &mut ScanRecordProgress) -> bool {
-        let wants_what_is_kept = matches!(self.start, ReadStart::FirstKept | ReadStart::Last(_));
-        if !wants_what_is_kept || self.has_delivered_record {
+        if self.start.is_fixed() || self.has_delivered_record {
             return false;
         }
         progress.first_wanted = through + 1;
         true
+    }
+
+    fn must_report_trim(&self, stream: StreamId) -> bool {
+        let reported = self.reported_trims.as_ref();
+        self.streams.scope == StreamScope::All && reported.is_some_and(|it| !it.contains(&stream))
+    }
+
+    /// Returns the error that tells a reader of several streams of one stream's loss. The scan then
+    /// passes over that stream's trimmed records.
+    pub(super) fn report_trim(&mut self, stream: StreamId) -> Error {
+        if let Some(reported) = &mut self.reported_trims {
+            if reported.len() >= MAX_REPORTED_TRIMS {
+                reported.clear();
+            }
+            reported.insert(stream);
+        }
+        let message = format!(
+            "a trim or retention has removed records of the stream {:?} that the reader had yet to read",
+            self.streams.name(stream)
+        );
+        Error::new(ErrorCode::Trimmed, message).with_reader_continuing()
     }
 
     /// Applies the removals to the batch that the cursor has just returned.
@@ -64,6 +88,7 @@ impl LogScan {
         &mut self,
         batch: &BatchHeader,
         first: StreamSeq,
+        position: StreamSeq,
         progress: &mut ScanRecordProgress,
     ) -> Result<KeptRecords, ReadFault> {
         let seq = self.cursor.position();
@@ -81,6 +106,11 @@ impl LogScan {
                     && !self.start_after(through, progress)
                 {
                     return Err(ReadFault::Trimmed { through });
+                }
+                if through >= first.0 + progress.first_wanted.saturating_sub(position.0)
+                    && self.must_report_trim(batch.stream())
+                {
+                    return Err(ReadFault::StreamTrimmed(batch.stream()));
                 }
                 if !self.streams.was_allowed(batch.stream()) {
                     self.check_own_stream_next();
@@ -188,6 +218,10 @@ impl LogScan {
     ) -> Result<(), ReadFault> {
         if self.streams.scope != StreamScope::Stream(stream) {
             self.pass_removed(progress);
+            let was_wanted = !is_before_start && progress.next > progress.first_wanted;
+            if was_wanted && self.must_report_trim(stream) && self.is_wanted(stream)? {
+                return Err(ReadFault::StreamTrimmed(stream));
+            }
             return Ok(());
         }
         let was_wanted = !is_before_start && through >= progress.first_wanted;
