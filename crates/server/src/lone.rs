@@ -61,7 +61,7 @@ impl RoleStartup for LoneStartup {
             self.log_id = journal.log_id();
             self.was_closed = journal.manifest().is_closed;
         } else {
-            self.log_id = region_lifecycle::random_id()?;
+            self.log_id = region_lifecycle::new_log_id()?;
         }
         Ok(Some(AgreedLogHistory::whole_journal(self.log_id)))
     }

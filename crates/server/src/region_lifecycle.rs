@@ -25,6 +25,12 @@ pub(crate) fn random_id() -> Result<u128> {
     Ok(u128::from_le_bytes(bytes))
 }
 
+/// Returns the id of a new log. Its top bit is set so that every id has the same encoded length,
+/// without which file sizes, and so simulations, would differ from run to run.
+pub(crate) fn new_log_id() -> Result<u128> {
+    Ok(random_id()? | 1 << 127)
+}
+
 /// The highest incarnation that a directory has used. The `region` file can be ahead of the
 /// journal, if its incarnation's first entry never reached the disk.
 pub(crate) fn last_incarnation(region_file: Option<&RegionLocatorFile>, in_journal: u64) -> u64 {

@@ -339,9 +339,11 @@ pub fn audit(
             assert_eq!(read, expected, "{reader} disagrees with one of all");
         }
         assert!(read.len() <= count, "{reader} has got {read:?}");
-        if read.len() == count {
-            start = read[0];
+        // A reader of the last records may have counted stale copies, which it then does not get.
+        if read.len() == count || (count != usize::MAX && !is_journal_only) {
+            start = read.first().copied().unwrap_or(usize::MAX);
         }
+
         oracle.check_kept(&read, stream, start, events);
     }
     events.count("audits");

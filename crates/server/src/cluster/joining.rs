@@ -19,7 +19,7 @@ use super::messages::{Affiliation, DirectoryContents};
 use super::storage::{AppliedPoint, StoredMemberState};
 use super::types::{LeaderId, LogId, MemberNode, Membership, NodeId, StoredMembership, Vote};
 use crate::recovery::RecoveredJournal;
-use crate::region_lifecycle::random_id;
+use crate::region_lifecycle::{new_log_id, random_id};
 use crate::settings::ResolvedSettings;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
@@ -238,7 +238,7 @@ impl Joiner<'_> {
     ) -> Result<()> {
         let log = match log {
             Some(log) => log,
-            None => random_id()?,
+            None => new_log_id()?,
         };
         let recovered = RecoveredJournal::load(self.disk, log, 0, self.settings, None)?;
         let backend = Box::new(PwriteBackend::default());

@@ -550,7 +550,7 @@ fn decide(
             }
             log_id
         }
-        None => region_lifecycle::random_id()?,
+        None => region_lifecycle::new_log_id()?,
     };
 
     if let Some(index) = history::diverged_best_journal(&summaries) {

@@ -491,21 +491,16 @@ impl LogCursor {
     /// emptied or removed and the member has yet to copy the log again. Files that look damaged are
     /// then not an error.
     pub fn is_journal_being_replaced(&mut self) -> bool {
-        let is_being_replaced = self.has_file(journal::REWRITE_PLAN_FILE)
+        // A member that starts may set aside the entries that were not durable when it stopped.
+        let is_in_undurable_tail = self.region.is_none() && self.position >= self.durable;
+        let is_being_replaced = is_in_undurable_tail
+            || self.has_file(journal::REWRITE_PLAN_FILE)
             || (self.is_member
                 && (self.lacks_file(RegionLocatorFile::FILE)
-                    || self.lacks_file(JournalManifest::FILE)
-                    || self.may_have_been_truncated()));
+                    || self.lacks_file(JournalManifest::FILE)));
         let stored_before = self.stored;
         self.refresh();
         is_being_replaced || self.stored < stored_before
-    }
-
-    /// A member that starts in a new region may truncate its journal, while the old region still says
-    /// that the journal has the entries. The manifest then does not claim the next entry.
-    fn may_have_been_truncated(&self) -> bool {
-        let journal = self.journal();
-        journal.is_ok_and(|journal| journal.manifest.durable.seq <= self.position)
     }
 
     /// Fails if the data directory has been removed or emptied. Another log may be at its path now.
