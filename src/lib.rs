@@ -44,9 +44,9 @@ pub mod cli;
 
 #[doc(inline)]
 pub use embarcadero_client::{
-    Ack, Batch, BatchId, Brokers, Claim, Delivery, Event, Item, Level, Log, Name, Outcome,
+    Ack, Batch, BatchId, Brokers, Claim, Delivery, Event, Item, Job, Level, Log, Name, Outcome,
     Publisher, PublisherBuilder, Reader, ReaderBuilder, Receipt, Record, Report, Stream,
-    StreamUsage, Totals, Visibility,
+    StreamUsage, Totals, Visibility, Worker,
 };
 #[cfg(feature = "delegation")]
 #[doc(inline)]
@@ -58,6 +58,8 @@ pub use embarcadero_protocol::admin::{
 };
 #[doc(inline)]
 pub use embarcadero_protocol::attributes::{NewRecord, RecordHeader, RecordHeaders, RecordView};
+#[doc(inline)]
+pub use embarcadero_protocol::group::{GroupInfo, GroupSettings};
 #[doc(inline)]
 pub use embarcadero_protocol::status::Status;
 #[doc(inline)]

@@ -147,6 +147,24 @@ tests:
 
   - interval: 30s
     input_series:
+      - {series: 'embarcadero_group_lag_records{instance="bad"}', values: 200000x60}
+      - {series: 'embarcadero_group_lag_records{instance="good"}', values: 200000x20 0x40}
+      - {series: 'embarcadero_group_oldest_lease_seconds{instance="bad"}', values: 0+30x60}
+      - {series: 'embarcadero_group_oldest_lease_seconds{instance="good"}', values: 20x60}
+    alert_rule_test:
+      - alertname: GroupLagging
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations: {summary: "A group has over 100,000 records that are not acknowledged"}
+      - alertname: GroupLeaseOld
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations: {summary: "A worker has held one record for over 15 minutes"}
+
+  - interval: 30s
+    input_series:
       - {series: 'embarcadero_lanes_quarantined{instance="bad"}', values: 1x60}
       - {series: 'embarcadero_lanes_quarantined{instance="good"}', values: 1 0x60}
     alert_rule_test:

@@ -71,6 +71,17 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "A cursor is over 100,000 records behind"}
 
+      - alert: GroupLagging
+        expr: embarcadero_group_lag_records > 100000
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "A group has over 100,000 records that are not acknowledged"}
+
+      - alert: GroupLeaseOld
+        expr: embarcadero_group_oldest_lease_seconds > 900
+        labels: {severity: warning}
+        annotations: {summary: "A worker has held one record for over 15 minutes"}
+
       - alert: LaneQuarantined
         expr: embarcadero_lanes_quarantined > 0
         for: 1m

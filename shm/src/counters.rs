@@ -32,7 +32,7 @@ pub struct RefusalCounts([u64; Self::CODES.len()]);
 
 impl RefusalCounts {
     /// The order of the codes is part of the region's layout.
-    const CODES: [ErrorCode; 11] = [
+    const CODES: [ErrorCode; 12] = [
         ErrorCode::UnknownStream,
         ErrorCode::NotAMember,
         ErrorCode::IdempotencyKeyReused,
@@ -44,6 +44,7 @@ impl RefusalCounts {
         ErrorCode::TableFull,
         ErrorCode::Invalid,
         ErrorCode::Damaged,
+        ErrorCode::LeaseLost,
     ];
 
     /// Counts one refusal, and publishes the new count.

@@ -8,10 +8,12 @@ mod client;
 mod cluster;
 mod completions;
 mod config;
+mod consume;
 mod cursor;
 mod demo;
 mod doctor;
 mod follow;
+mod group;
 mod handover;
 mod lines;
 mod listen;
@@ -74,6 +76,8 @@ enum CliCommand {
     Publish(publish::PublishCommandArgs),
     /// Print records, one on each line
     Read(read::ReadCommandArgs),
+    /// Join a group, and run a command for each record
+    Consume(consume::ConsumeCommandArgs),
     /// Show the state of a log; exits 0 only while a sequencer or a follower is serving
     Status(status::StatusCommandArgs),
     /// Watch a log live: rates, latency, lanes, shards, held batches and readers
@@ -86,7 +90,9 @@ enum CliCommand {
     Client(client::ClientCommandArgs),
     /// Show or change readers' saved positions
     Cursor(cursor::CursorCommandArgs),
-    /// Create, list or revoke the tokens with which clients authenticate
+    /// Create, show or delete groups, whose workers share the records of some streams
+    Group(group::GroupCommandArgs),
+    /// Create, list, rotate or revoke the tokens with which clients authenticate
     Token(token::TokenCommandArgs),
     /// Check every checksum and every ordering invariant of a journal
     Verify(verify::VerifyCommandArgs),
@@ -125,6 +131,8 @@ pub fn main() -> ExitCode {
         CliCommand::Token(command) => command.run(),
         CliCommand::Publish(command) => command.run(),
         CliCommand::Read(command) => command.run(),
+        CliCommand::Consume(command) => command.run(),
+        CliCommand::Group(command) => command.run(),
         CliCommand::Status(command) => command.run(),
         CliCommand::Stream(command) => command.run(),
         CliCommand::Clean(command) => command.run(),

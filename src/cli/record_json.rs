@@ -18,6 +18,10 @@ pub fn rfc3339(time: SystemTime) -> String {
     format!("{:.9}", time.expect("64 bits of nanoseconds are in range"))
 }
 
+pub fn base64_of(bytes: &[u8]) -> String {
+    BASE64.encode(bytes)
+}
+
 /// Prints a record's attributes, as far as it has any, and its value.
 pub struct PrintedRecord<'a>(pub RecordView<'a>);
 
@@ -40,7 +44,7 @@ impl Serialize for PrintedRecord<'_> {
     }
 }
 
-struct PrintedHeader<'a>(RecordHeader<'a>);
+pub struct PrintedHeader<'a>(pub RecordHeader<'a>);
 
 impl Serialize for PrintedHeader<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -60,7 +64,7 @@ fn print_bytes<Fields: SerializeMap>(
         Ok(text_or_null) => fields.serialize_entry(name, &text_or_null),
         Err(_) => fields.serialize_entry(
             &format_args!("{name}_base64"),
-            &BASE64.encode(bytes.unwrap_or_default()),
+            &base64_of(bytes.unwrap_or_default()),
         ),
     }
 }

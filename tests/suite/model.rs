@@ -192,7 +192,7 @@ impl ShardOutput for RecordedShardOutput {
     fn batches(&mut self, batches: &[BatchHeader]) {
         let mut judged = Vec::new();
         self.rules
-            .decide_batches(batches, self.stamp, &self.payloads, |entry| {
+            .decide_batches(batches, None, self.stamp, &self.payloads, |entry| {
                 judged.push(entry)
             })
             .unwrap();

@@ -2,6 +2,7 @@
 
 use embarcadero_protocol::atomic::{self, AtomicPartHeader, AtomicParts};
 use embarcadero_protocol::attributes::{self, NO_ATTRIBUTES, NewRecord, RecordView};
+use embarcadero_protocol::group::Lease;
 use embarcadero_protocol::records::{self, RecordIter, RecordLengthPrefix};
 use embarcadero_protocol::{
     BatchHeader, BatchPayload, Checkpoint, ClientIdentity, Error, ErrorCode, Key, Result, StreamSeq,
@@ -35,6 +36,8 @@ pub struct Batch {
     pub(crate) options: BatchOptions,
     /// The streams of an atomic batch's parts. Their payloads are in `framed`, with no identity.
     pub(crate) part_streams: Vec<VersionedStreamId>,
+    /// Set in a part that acknowledges a record of a group, and does nothing else.
+    lease: Option<Lease>,
     history: BatchSetterHistory,
 }
 
@@ -90,26 +93,60 @@ impl Batch {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn atomic(parts: &[Self]) -> Result<Self> {
-        let size: usize = parts.iter().map(Self::size).sum();
-        if parts.len() > atomic::MAX_PARTS || size > i32::MAX as usize {
+        let (acknowledging, parts): (Vec<_>, Vec<_>) =
+            parts.iter().partition(|it| it.lease.is_some());
+        let size: usize = parts.iter().map(|part| part.size()).sum();
+        let count = parts.len() + acknowledging.len().min(1);
+        if count > atomic::MAX_PARTS || size > i32::MAX as usize {
             let why = format!(
-                "an atomic batch has {size} bytes in {} parts, and the limit is {} parts",
-                parts.len(),
+                "an atomic batch has {size} bytes in {count} parts, and the limit is {} parts",
                 atomic::MAX_PARTS
             );
             return Err(Error::new(ErrorCode::TooLarge, why));
         }
         let mut whole = Self::new();
+        whole.add_acknowledgements(&acknowledging)?;
         for (part, number) in parts.iter().zip(1..) {
             whole
                 .add_part(part)
                 .map_err(|error| error.with_context(format_args!("part {number}")))?;
         }
-        match parts {
-            [] => Err(Error::invalid("an atomic batch needs a part")),
-            [only] => Ok(only.clone()),
+        match parts[..] {
+            [] => Err(Error::invalid("an atomic batch needs a part with records")),
+            [only] if acknowledging.is_empty() => Ok(only.clone()),
             _ => Ok(whole),
         }
+    }
+
+    /// See [`Job::acknowledgement`](crate::Job::acknowledgement).
+    #[doc(hidden)]
+    pub fn acknowledging(lease: Lease) -> Self {
+        Self {
+            lease: Some(lease),
+            ..Self::default()
+        }
+    }
+
+    /// All acknowledgements share the first part.
+    fn add_acknowledgements(&mut self, parts: &[&Self]) -> Result<()> {
+        if parts.len() > Lease::MAX_IN_BATCH {
+            let why = format!(
+                "an atomic batch can acknowledge {} records",
+                Lease::MAX_IN_BATCH
+            );
+            return Err(Error::new(ErrorCode::TooLarge, why));
+        }
+        if parts.iter().any(|part| **part != Self::default()) {
+            return Err(Error::invalid("nothing can be added to an acknowledgement"));
+        }
+        let leases = parts.iter().filter_map(|part| part.lease);
+        let body: Vec<_> = leases.flat_map(|lease| lease.encode()).collect();
+        if !body.is_empty() {
+            let header = AtomicPartHeader::ACKNOWLEDGEMENTS;
+            let no_identity = ClientIdentity::UNKNOWN;
+            atomic::append_part(&mut self.framed, header, no_identity.as_bytes(), &body);
+        }
+        Ok(())
     }
 
     fn add_part(&mut self, part: &Self) -> Result<()> {
@@ -151,7 +188,8 @@ impl Batch {
     /// `newest`.
     pub(crate) fn restore_parts(&mut self, newest: VersionedStreamId) {
         self.framed = AtomicParts(&self.framed).with_identity(ClientIdentity::UNKNOWN.as_bytes());
-        let ids = AtomicParts(&self.framed).map(|part| part.header.stream);
+        let with_records = AtomicParts(&self.framed).filter(|part| !part.header.has_leases());
+        let ids = with_records.map(|part| part.header.stream);
         self.part_streams = ids.map(|id| VersionedStreamId { id, ..newest }).collect();
     }
 
@@ -257,6 +295,7 @@ impl Batch {
     /// Removes the records and everything that was set, and keeps the memory.
     pub fn clear(&mut self) {
         self.framed.clear();
+        self.lease = None;
         self.records = 0;
         self.stream = None;
         self.part_streams.clear();

@@ -12,6 +12,7 @@ mod async_calls;
 mod batch;
 #[doc(hidden)]
 pub mod fault_injection;
+mod groups;
 #[cfg(feature = "shm")]
 mod local_io;
 mod log;
@@ -31,6 +32,7 @@ mod removal;
 mod streams;
 
 pub use batch::Batch;
+pub use groups::{Job, Worker};
 pub use log::Log;
 pub use name::Name;
 pub use outbox::{BatchId, Outcome};

@@ -8,7 +8,6 @@ use std::iter::Peekable;
 use std::path::Path;
 use std::sync::Arc;
 
-#[cfg(feature = "tcp")]
 use embarcadero_io::BlockingPool;
 #[cfg(feature = "tcp")]
 use embarcadero_io::net::BrokerNetwork;
@@ -20,6 +19,8 @@ use embarcadero_protocol::admin::{
     CursorInfo, CursorMove, CursorSelector, StreamListing, SuspendedMember, TokenInfo, TokenKind,
     check_name, unexpected_reply,
 };
+#[cfg(feature = "tcp")]
+use embarcadero_protocol::group::GroupInfo;
 use embarcadero_protocol::member_status::MemberState;
 use embarcadero_protocol::status::Status;
 use embarcadero_protocol::{
@@ -97,6 +98,8 @@ replies! {
     CleanCallReply: AdminReply::Cleaning(progress) => progress,
     Vec<Stream>: AdminReply::Streams(listing) => Stream::from_listing(listing),
     Stream: AdminReply::Streams(listing) => only_row(Stream::from_listing(listing))?,
+    Vec<GroupInfo>: AdminReply::Groups(groups) => groups,
+    GroupInfo: AdminReply::Groups(groups) => only_row(groups)?,
     Vec<String>: AdminReply::Members(members) => members,
     Vec<SuspendedMember>: AdminReply::SuspendedMembers(members) => members,
     Vec<ClientInfo>: AdminReply::Clients(clients) => clients,
@@ -110,7 +113,7 @@ fn only_row<T>(mut rows: Vec<T>) -> Result<T> {
 }
 
 /// Makes one administrative call and returns the reply.
-type AdminCallFn<'a> = Box<dyn FnMut(&AdminCall) -> Result<AdminReply> + 'a>;
+pub(crate) type AdminCallFn<'a> = Box<dyn FnMut(&AdminCall) -> Result<AdminReply> + 'a>;
 
 #[cfg(feature = "shm")]
 impl Log {
@@ -503,7 +506,7 @@ impl Log {
     }
 
     /// Returns a function for a series of calls. Over TCP, the calls share one connection.
-    fn admin_connection(&self) -> Result<AdminCallFn<'_>> {
+    pub(crate) fn admin_connection(&self) -> Result<AdminCallFn<'_>> {
         match &self.0 {
             #[cfg(feature = "shm")]
             LogBackend::Local(local, _) => Ok(Box::new(|call| local.call(call))),

@@ -467,6 +467,7 @@ impl<B> Outbox<B> {
             | Refusal::Mismatch(_)
             | Refusal::PartMismatch { .. }
             | Refusal::KeyUnreadable
+            | Refusal::LeaseLost
             | Refusal::KeysFull => self.on_refused_by_stream(id, refusal),
             // A client's name outlives its session's expiry, so this client has been deleted.
             Refusal::UnknownSession if self.config.is_named => {

@@ -3,6 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::group::{GroupInfo, GroupSettings, WorkReply, WorkRequest};
 use crate::status::Status;
 use crate::{
     Checkpoint, ClientSeq, CursorOwner, Error, ErrorCode, GlobalSeq, IncarnationHistory, Order,
@@ -110,6 +111,23 @@ pub enum AdminCall {
         stream: String,
         member: String,
     },
+    CreateGroup {
+        name: String,
+        settings: GroupSettings,
+        /// A broker sets this to the prefix of a tenant's token.
+        tenant: Option<String>,
+    },
+    /// Describes one group, or else those whose names have the prefix.
+    Groups {
+        name: Option<String>,
+        #[serde(default)]
+        prefix: String,
+    },
+    DeleteGroup {
+        name: String,
+    },
+    /// A worker's call, which may wait for records.
+    Work(WorkRequest),
     /// Lists the members of a private stream.
     Members {
         stream: String,
@@ -264,6 +282,8 @@ pub enum AdminReply {
     Cursors(Vec<CursorInfo>),
     Streams(StreamListing),
     Cleaning(CleanCallReply),
+    Groups(Vec<GroupInfo>),
+    Work(WorkReply),
     Members(Vec<String>),
     SuspendedMembers(Vec<SuspendedMember>),
     Status(Box<Status>),
@@ -293,6 +313,7 @@ impl AdminCall {
                 ..
             } | Self::DeleteCursor { .. }
                 | Self::DeleteStreams { .. }
+                | Self::DeleteGroup { .. }
                 | Self::Revoke { .. }
                 | Self::CreateToken { .. }
                 | Self::RevokeToken { .. }

@@ -7,11 +7,15 @@
 //! The GOI writer makes one entry of each part, which points into that payload. Every entry but the
 //! last keeps the flag, so that no frame, group or watermark ends among them. The last entry names
 //! the header, and its payload takes in the batch's key.
+//!
+//! The first part may instead acknowledge records of groups. It has no stream and no records, and its
+//! body is their leases.
 
 use std::collections::BTreeSet;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use crate::group::Lease;
 use crate::{BatchHeader, BatchPayload, ClientIdentity, StreamId, crc32c};
 
 /// The most parts of one batch.
@@ -32,6 +36,18 @@ pub struct AtomicPartHeader {
 
 impl AtomicPartHeader {
     pub const LEN: usize = 17;
+    /// The header of the part that has leases, without its length and checksum.
+    pub const ACKNOWLEDGEMENTS: Self = Self {
+        stream: StreamId(u32::MAX),
+        records: 0,
+        len: 0,
+        crc: 0,
+        flags: 0,
+    };
+
+    pub fn has_leases(&self) -> bool {
+        self.records == 0
+    }
 
     /// Returns `None` if no correct publisher could have written the bytes.
     pub fn decode(bytes: &[u8; Self::LEN]) -> Option<Self> {
@@ -43,10 +59,19 @@ impl AtomicPartHeader {
             crc: number(3),
             flags: bytes[Self::LEN - 1],
         };
-        let is_valid =
-            header.flags & !PART_FLAGS == 0 && (1..=header.len).contains(&header.records);
+        let is_valid = if header.has_leases() {
+            header.stream == Self::ACKNOWLEDGEMENTS.stream && header.flags == 0
+        } else {
+            header.flags & !PART_FLAGS == 0 && header.records <= header.len
+        };
         is_valid.then_some(header)
     }
+}
+
+/// The leases in the payload of the part that has any. Returns `None` if the payload is malformed.
+pub fn leases_in(payload: &[u8]) -> Option<impl Iterator<Item = Lease>> {
+    let (_, _, body) = ClientIdentity::split(payload)?;
+    Lease::decode_all(body).filter(|leases| (1..=Lease::MAX_IN_BATCH).contains(&leases.len()))
 }
 
 /// One part of an atomic batch.
@@ -107,10 +132,13 @@ impl AtomicParts<'_> {
         let mut streams = BTreeSet::new();
         let mut total = 0;
         for AtomicPart { header, payload } in self.by_ref().take(MAX_PARTS) {
-            let has_its_records =
+            let has_its_records = if header.has_leases() {
+                streams.is_empty() && leases_in(payload).is_some()
+            } else {
                 BatchPayload::parse(header.flags, payload).is_some_and(|parsed| {
                     parsed.has_valid_attributes() && parsed.records.has_exactly(header.records)
-                });
+                })
+            };
             let is_intact = payload.starts_with(identity) && crc32c(payload) == header.crc;
             if !(has_its_records && is_intact && streams.insert(header.stream)) {
                 return false;
@@ -121,10 +149,10 @@ impl AtomicParts<'_> {
     }
 
     /// Hashes the parts' streams, records and expectations. A retry may come from another client,
-    /// with other checkpoints.
+    /// with other checkpoints and leases.
     pub(crate) fn content_hash(self) -> u64 {
         let mut hash = 0;
-        for part in self {
+        for part in self.filter(|part| !part.header.has_leases()) {
             let AtomicPartHeader { stream, flags, .. } = part.header;
             let mut contents = part.body();
             if flags & BatchHeader::CHECKPOINT != 0 {

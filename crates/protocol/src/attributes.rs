@@ -268,15 +268,19 @@ impl fmt::Debug for RecordHeaders<'_> {
 
 /// True if each record has well-formed attributes that are within the limits.
 pub fn are_valid(mut records: RecordIter) -> bool {
-    records.all(|record| {
-        let Some(mut view) = RecordView::parse(record) else {
-            return false;
-        };
-        let mut allowed = view.headers.by_ref().take(NewRecord::MAX_HEADERS);
-        allowed.all(|header| header.name.len() <= NewRecord::MAX_HEADER_NAME)
-            && view.headers.0.is_empty()
-            && view.record_key.map_or(0, <[u8]>::len) <= NewRecord::MAX_RECORD_KEY
-    })
+    records.all(is_valid)
+}
+
+/// [`are_valid`] for one record.
+#[inline]
+pub fn is_valid(record: &[u8]) -> bool {
+    let Some(mut view) = RecordView::parse(record) else {
+        return false;
+    };
+    let mut allowed = view.headers.by_ref().take(NewRecord::MAX_HEADERS);
+    allowed.all(|header| header.name.len() <= NewRecord::MAX_HEADER_NAME)
+        && view.headers.0.is_empty()
+        && view.record_key.map_or(0, <[u8]>::len) <= NewRecord::MAX_RECORD_KEY
 }
 
 /// Splits a record of a checked batch into the encoding of its attributes, and its value.

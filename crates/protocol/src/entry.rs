@@ -102,6 +102,9 @@ pub enum Entry {
         last: ClientSeq,
         cause: SessionEndCause,
     },
+    /// The first part of an atomic batch, which acknowledges records of groups. The payload has a
+    /// client's identity, and then [leases](crate::group::Lease).
+    Acknowledged { lane: LaneId, payload: PayloadRef },
     /// A new region begins. The lanes and positions in earlier entries do not refer to it.
     IncarnationBegan { incarnation: u64 },
     /// Replaces entries that a repair discarded from the journal, and keeps their numbers in use.
@@ -157,6 +160,7 @@ const STREAM_CHANGED: u8 = 12;
 const CLOCK: u8 = 13;
 const REMOVED: u8 = 14;
 const EXPIRED: u8 = 15;
+const ACKNOWLEDGED: u8 = 16;
 /// XOR with this mask switches the kind in word 5 between `COMMITTED` and `REFUSED`.
 const TO_REFUSED: u64 = ((COMMITTED ^ REFUSED) as u64) << 32;
 
@@ -324,6 +328,12 @@ impl Entry {
                 ..EntryFields::default()
             }
             .with_source(source),
+            Self::Acknowledged { lane, payload } => EntryFields {
+                kind: ACKNOWLEDGED,
+                lane: lane.0,
+                payload,
+                ..EntryFields::default()
+            },
             Self::StreamChanged(change) => EntryFields {
                 kind: STREAM_CHANGED,
                 code: change.kind as u8,
@@ -396,8 +406,10 @@ impl Entry {
     /// True if the next entry is another part of the same [atomic batch](crate::atomic).
     #[inline]
     pub fn is_continued(words: &EntryWords) -> bool {
-        Self::decode_committed(words)
-            .is_some_and(|(batch, _)| batch.has_any_flag(BatchHeader::ATOMIC))
+        match Self::decode_committed(words) {
+            Some((batch, _)) => batch.has_any_flag(BatchHeader::ATOMIC),
+            None => EntryFields::decode(*words).kind == ACKNOWLEDGED,
+        }
     }
 
     /// The location of the payload that the log keeps with an encoded entry, if it keeps one.
@@ -409,8 +421,11 @@ impl Entry {
             payload,
             ..
         } = EntryFields::decode(*words);
-        matches!(kind, COMMITTED | OPENED | METADATA | STREAM_CHANGED)
-            .then_some((LaneId(lane), payload))
+        matches!(
+            kind,
+            COMMITTED | OPENED | METADATA | STREAM_CHANGED | ACKNOWLEDGED
+        )
+        .then_some((LaneId(lane), payload))
     }
 
     /// Removes a damaged payload from an encoded entry, which makes the entry *void*. The entry
@@ -525,6 +540,10 @@ impl Entry {
                 owner: number as u32,
             },
             METADATA => Self::Metadata { source, payload },
+            ACKNOWLEDGED => Self::Acknowledged {
+                lane: source.lane,
+                payload,
+            },
             STREAM_CHANGED => {
                 let kind = StreamAdminChangeKind::from_code(code.into())?;
                 let stream = StreamId(fields.stream);
@@ -573,6 +592,7 @@ impl Entry {
             | Self::Ended { session, .. } => session,
             Self::Metadata { .. }
             | Self::StreamChanged(_)
+            | Self::Acknowledged { .. }
             | Self::IncarnationBegan { .. }
             | Self::Hole { .. }
             | Self::Removed { .. }
@@ -601,6 +621,7 @@ impl Entry {
             }
             Self::Gap { .. }
             | Self::Ended { .. }
+            | Self::Acknowledged { .. }
             | Self::IncarnationBegan { .. }
             | Self::Hole { .. }
             | Self::Removed { .. }

@@ -54,7 +54,7 @@ error_codes! {
     Banned = "BANNED",
     /// A record or a batch is over the limit, which is [`Error::number`].
     TooLarge = "TOO_LARGE",
-    /// There is no room for another session, stream, member, key, cursor, token, reliable reader or
+    /// There is no room for another session, stream, member, key, cursor, group, token, reliable reader or
     /// connection.
     TableFull = "TABLE_FULL",
     /// Every lane has an owner.
@@ -76,6 +76,10 @@ error_codes! {
     DiskFull = "DISK_FULL",
     /// There is no such cursor.
     UnknownCursor = "UNKNOWN_CURSOR",
+    /// There is no such group.
+    UnknownGroup = "UNKNOWN_GROUP",
+    /// A worker no longer holds a record that it has acknowledged, so the record is delivered again.
+    LeaseLost = "LEASE_LOST",
     /// There is no such token.
     UnknownToken = "UNKNOWN_TOKEN",
     /// The broker requires a token, or does not know the token, or the token does not allow the

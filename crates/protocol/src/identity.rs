@@ -16,6 +16,8 @@ impl ActorName {
     /// The actor of a connection without a token. No token has this actor, and it is never a member
     /// of a stream.
     pub const ANONYMOUS: &str = "system:anonymous";
+    /// The actor as which the server appends dead letters. It may write to every stream.
+    pub const GROUPS: &str = "system:groups";
 
     /// Returns `None` if `text` is longer than [`ClientIdentity::MAX_ACTOR`].
     pub fn new(text: &str) -> Option<Self> {

@@ -14,6 +14,7 @@ mod crc;
 mod entry;
 mod error;
 mod event;
+pub mod group;
 mod header;
 mod identity;
 mod ids;

@@ -1,7 +1,8 @@
-//! Metadata records: the changes to cursors and tokens that the server writes to the log.
+//! Metadata records: the changes to cursors, groups and tokens that the server writes to the log.
 
 use serde::{Deserialize, Serialize};
 
+use crate::group::{GroupDefinition, GroupId, GroupProgress};
 use crate::{StoredToken, StreamScope};
 
 /// The owner of a cursor.
@@ -47,13 +48,20 @@ pub struct NamedCursorId {
 #[derive(Serialize, Deserialize)]
 pub enum MetadataRecord {
     /// Moves a cursor without an owner, in a log without streams.
-    SetDefaultCursor { name: String, position: u64 },
+    SetDefaultCursor {
+        name: String,
+        position: u64,
+    },
     /// Deletes the cursors of this name that have no owner.
-    DeleteCursors { name: String },
+    DeleteCursors {
+        name: String,
+    },
     /// Creates a token.
     CreateToken(StoredToken),
     /// Deletes a token.
-    RevokeToken { name: String },
+    RevokeToken {
+        name: String,
+    },
     /// Moves a cursor without an owner.
     SetCursor {
         name: String,
@@ -61,16 +69,34 @@ pub enum MetadataRecord {
         position: u64,
     },
     /// Deletes a cursor without an owner.
-    DeleteCursor { name: String, scope: StreamScope },
+    DeleteCursor {
+        name: String,
+        scope: StreamScope,
+    },
     /// Creates cursors or moves them, each to the position that comes with it.
     SetOwnedCursors(Vec<(NamedCursorId, u64)>),
     /// Deletes cursors.
     DeleteOwnedCursors(Vec<NamedCursorId>),
     /// Ends the suspension of a token.
-    ResumeToken { name: String },
+    ResumeToken {
+        name: String,
+    },
     /// Makes every server that has this entry clean its journal of all that has been removed or
     /// superseded before the entry.
     Clean,
+    /// Creates a group, which has finished what `start` says.
+    CreateGroup {
+        group: GroupId,
+        definition: GroupDefinition,
+        start: GroupProgress,
+    },
+    DeleteGroup {
+        group: GroupId,
+    },
+    AdvanceGroup {
+        group: GroupId,
+        progress: GroupProgress,
+    },
 }
 
 impl MetadataRecord {

@@ -85,6 +85,8 @@ pub enum Refusal {
     PartMismatch { part: u8, last: StreamSeq },
     /// A file that may have the key cannot be read.
     KeyUnreadable,
+    /// An atomic batch acknowledges a lease that has gone.
+    LeaseLost,
 }
 
 impl Refusal {
@@ -102,6 +104,7 @@ impl Refusal {
                 | Self::PartMismatch { .. }
                 | Self::KeysFull
                 | Self::KeyUnreadable
+                | Self::LeaseLost
         )
     }
 
@@ -115,6 +118,7 @@ impl Refusal {
             Self::SequenceGap => ErrorCode::SequenceGap,
             Self::TableFull | Self::KeysFull => ErrorCode::TableFull,
             Self::KeyUnreadable => ErrorCode::Damaged,
+            Self::LeaseLost => ErrorCode::LeaseLost,
             Self::Malformed => ErrorCode::Invalid,
             Self::Ended(SessionEndCause::Fenced | SessionEndCause::Deleted) => ErrorCode::Fenced,
             Self::Ended(SessionEndCause::Banned) => ErrorCode::Banned,
@@ -140,6 +144,7 @@ impl Refusal {
             Self::KeysFull => (41, None),
             Self::PartMismatch { part, last } => (42, Some(last.0 << 8 | u64::from(part))),
             Self::KeyUnreadable => (43, None),
+            Self::LeaseLost => (44, None),
             Self::Ended(cause) => (64 + cause as u8, None),
         }
     }
@@ -166,6 +171,7 @@ impl Refusal {
                 last: StreamSeq(number >> 8),
             },
             43 => Self::KeyUnreadable,
+            44 => Self::LeaseLost,
             _ => Self::Ended(SessionEndCause::from_code(code.checked_sub(64)?)?),
         })
     }

@@ -1,16 +1,21 @@
 //! The stream rules for an [atomic batch](embarcadero_protocol::atomic). Each rule is checked for
 //! every part before the next rule is, and no part is numbered unless all of them can be.
 
-use embarcadero_protocol::atomic::{AtomicPartHeader, MAX_PARTS, PART_FLAGS};
+use embarcadero_protocol::atomic::{AtomicPartHeader, MAX_PARTS, PART_FLAGS, leases_in};
+use embarcadero_protocol::group::Lease;
 use embarcadero_protocol::{
     AppendConditions, BatchHeader, ClientIdentity, Entry, FirstAppendOfKey, GlobalSeq, PayloadRef,
     Refusal, crc32c_append,
 };
 
+use crate::keys::StoredKeyAnswer;
 use crate::stream_rules::{
     EntrySeqAndAge, KeyWait, NotAppended, PayloadReader, StreamRuleEnforcer, read_conditions,
 };
 use crate::streams::StreamRecordCount;
+
+pub(crate) const MAX_LEASE_PAYLOAD: usize =
+    ClientIdentity::MAX_LEN + Lease::MAX_IN_BATCH * Lease::LEN;
 
 impl StreamRuleEnforcer {
     /// Numbers or refuses an atomic batch, and passes up to [`MAX_PARTS`] entries to `emit`. The
@@ -18,6 +23,7 @@ impl StreamRuleEnforcer {
     pub fn decide_atomic(
         &mut self,
         batch: BatchHeader,
+        answer: Option<&StoredKeyAnswer>,
         stamp: EntrySeqAndAge,
         payloads: &impl PayloadReader,
         mut emit: impl FnMut(Entry),
@@ -26,8 +32,12 @@ impl StreamRuleEnforcer {
         let mut parts = std::mem::take(&mut self.parts);
         parts.clear();
         let mut outcome = Ok(());
-        match self.check_atomic(&batch, &mut parts, stamp, payloads) {
-            Ok(()) => {
+        match self.check_atomic(&batch, &mut parts, answer, stamp, payloads) {
+            Ok(leases) => {
+                if let Some(payload) = leases {
+                    let lane = batch.source().lane;
+                    emit(Entry::Acknowledged { lane, payload });
+                }
                 for &part in &parts {
                     let mut count = self.count_of(&part);
                     let first = count.assign_numbers(&part);
@@ -42,18 +52,28 @@ impl StreamRuleEnforcer {
         outcome
     }
 
-    /// Fills `parts` with the headers of the entries, and adds the batch's key if it passes.
+    /// Fills `parts` with the headers of the entries, and claims the batch's leases and adds its key if
+    /// it passes. Returns the payload that has the leases, if there are any.
     fn check_atomic(
         &mut self,
         batch: &BatchHeader,
         parts: &mut Vec<BatchHeader>,
+        answer: Option<&StoredKeyAnswer>,
         stamp: EntrySeqAndAge,
         payloads: &impl PayloadReader,
-    ) -> Result<(), NotAppended> {
+    ) -> Result<Option<PayloadRef>, NotAppended> {
         if self.refusals.has_stopped(batch.session()) {
             return Err(Refusal::AfterRefusal.into());
         }
-        read_parts(batch, parts, payloads).ok_or(Refusal::Malformed)?;
+        let leases = read_parts(batch, parts, payloads).ok_or(Refusal::Malformed)?;
+        self.batch_leases.clear();
+        if let Some(payload) = leases {
+            self.lease_bytes.resize(payload.len as usize, 0);
+            payloads.read(batch.source().lane, payload.offset, &mut self.lease_bytes);
+            let intact =
+                leases_in(&self.lease_bytes).filter(|_| payload.crc_matches(&self.lease_bytes));
+            self.batch_leases.extend(intact.ok_or(Refusal::Malformed)?);
+        }
         if !parts.iter().all(|part| self.streams.exists(part.stream())) {
             return Err(Refusal::UnknownStream.into());
         }
@@ -67,7 +87,7 @@ impl StreamRuleEnforcer {
         let key = read_conditions(&last, payloads).key;
         let key = key.map(|key| self.batch_key(last.stream(), key));
         if let Some(key) = &key {
-            self.require_new_key(key)?;
+            self.require_new_key(key, answer)?;
         }
         for (part, index) in parts.iter().zip(0..=u8::MAX) {
             let last = self.count_of(part).last();
@@ -77,14 +97,18 @@ impl StreamRuleEnforcer {
             }
         }
 
+        if !self.leases.claim(&self.batch_leases) {
+            return Err(Refusal::LeaseLost.into());
+        }
         if let Some(key) = &key {
             let original = FirstAppendOfKey {
-                entry: GlobalSeq(stamp.seq.0 + parts.len() as u64 - 1),
+                entry: GlobalSeq(stamp.seq.0 + parts.len() as u64 - u64::from(leases.is_none())),
                 first: self.count_of(&last).assign_numbers(&last),
             };
-            self.add_key(key, original, stamp)?;
+            self.add_key(key, original, stamp)
+                .inspect_err(|_| self.leases.release(&self.batch_leases))?;
         }
-        Ok(())
+        Ok(leases)
     }
 
     fn count_of(&self, part: &BatchHeader) -> StreamRecordCount {
@@ -93,13 +117,14 @@ impl StreamRuleEnforcer {
     }
 }
 
-/// Makes the header of each part's entry. Returns `None` if no correct publisher could have written
+/// Makes the header of each part that has records, and returns the payload of any part with leases.
+/// Returns `None` if no correct publisher could have written
 /// the payload.
 pub(crate) fn read_parts(
     batch: &BatchHeader,
     parts: &mut Vec<BatchHeader>,
     payloads: &impl PayloadReader,
-) -> Option<()> {
+) -> Option<Option<PayloadRef>> {
     let lane = batch.source().lane;
     let whole = batch.payload();
     let read = |at: usize, into: &mut [u8]| {
@@ -117,7 +142,8 @@ pub(crate) fn read_parts(
     let mut lengths = [0; 2];
     read(0, &mut lengths)?;
     let mut at = ClientIdentity::encoded_len(lengths);
-    while at < end && parts.len() < MAX_PARTS {
+    let mut leases = None;
+    while at < end && parts.len() + usize::from(leases.is_some()) < MAX_PARTS {
         let mut bytes = [0; AtomicPartHeader::LEN];
         read(at, &mut bytes)?;
         let part = AtomicPartHeader::decode(&bytes)?;
@@ -129,6 +155,15 @@ pub(crate) fn read_parts(
             crc: part.crc,
         };
         at += part.len as usize;
+        if part.has_leases() {
+            if leases.replace(payload).is_some()
+                || !parts.is_empty()
+                || part.len as usize > MAX_LEASE_PAYLOAD
+            {
+                return None;
+            }
+            continue;
+        }
         if at == end {
             flags &= !BatchHeader::ATOMIC;
             payload.len += key.len() as u32;
@@ -142,5 +177,5 @@ pub(crate) fn read_parts(
         let header = batch.with_contents(flags, part.records, payload);
         parts.push(header.with_stream(part.stream));
     }
-    (at == end && parts.len() >= 2).then_some(())
+    (at == end && parts.len() + usize::from(leases.is_some()) >= 2).then_some(leases)
 }

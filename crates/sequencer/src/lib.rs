@@ -15,6 +15,7 @@ mod atomic_rules;
 mod change_rules;
 mod hold_buffer;
 pub mod keys;
+mod leases;
 mod limits;
 mod model;
 mod name_index;
@@ -29,6 +30,7 @@ mod stream_rules;
 pub mod streams;
 mod timer_heap;
 
+pub use leases::LeaseTable;
 pub use limits::SequencerLimits;
 pub use model::{ShardModel, StreamRulesModel};
 pub use session_table::SessionTable;

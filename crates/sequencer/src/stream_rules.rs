@@ -8,19 +8,22 @@
 //! for its key only after the next snapshot.
 
 use std::collections::TryReserveError;
+use std::sync::Arc;
 
+use embarcadero_protocol::group::Lease;
 use embarcadero_protocol::{
     AppendConditions, BatchContentHash, BatchHeader, ClientIdentity, ClientSeq, Entry,
     FirstAppendOfKey, GlobalSeq, Key, LaneId, LogAge, Refusal, SessionId, StreamAdminChange,
     StreamId, StreamSeq, Verdict, atomic,
 };
 
-use crate::atomic_rules::read_parts;
+use crate::atomic_rules::{MAX_LEASE_PAYLOAD, read_parts};
 use crate::change_rules::check_change;
 use crate::keys::{
     IdempotencyKeyRow, IdempotencyKeyTable, KeyLifetime, KeyRoom, KeyState, StoredKeyAnswer,
     StoredKeyRequest,
 };
+use crate::leases::LeaseTable;
 use crate::limits::SequencerLimits;
 use crate::refusals::{RefusalHistory, SavedRefusalHistory};
 use crate::streams::{HashIndexKey, StreamTable};
@@ -81,12 +84,16 @@ pub struct StreamRuleEnforcer {
     pub streams: StreamTable,
     /// The live idempotency keys.
     pub keys: IdempotencyKeyTable,
+    /// The leases that workers hold. They are not part of the lasting state.
+    pub leases: Arc<LeaseTable>,
     pub(crate) refusals: RefusalHistory,
     limits: SequencerLimits,
     /// Scratch space for [`decide_batches`](Self::decide_batches).
     fetched: Box<[PrefetchedAppendConditions; Self::MAX_BATCHES]>,
     /// Scratch space for [`decide_atomic`](Self::decide_atomic).
     pub(crate) parts: Vec<BatchHeader>,
+    pub(crate) lease_bytes: Vec<u8>,
+    pub(crate) batch_leases: Vec<Lease>,
 }
 
 impl StreamRuleEnforcer {
@@ -106,6 +113,9 @@ impl StreamRuleEnforcer {
             limits: *limits,
             fetched: Box::new([PrefetchedAppendConditions::default(); Self::MAX_BATCHES]),
             parts: Vec::with_capacity(atomic::MAX_PARTS),
+            leases: Arc::default(),
+            lease_bytes: Vec::with_capacity(MAX_LEASE_PAYLOAD),
+            batch_leases: Vec::with_capacity(Lease::MAX_IN_BATCH),
         }
     }
 
@@ -153,13 +163,14 @@ impl StreamRuleEnforcer {
 
     /// Numbers or refuses each of at most [`MAX_BATCHES`](Self::MAX_BATCHES) batches, and passes
     /// their entries to `emit`. The first entry gets `stamp`. None of the batches may be atomic.
-    /// An error says what the first batch without an entry waits for.
+    /// An error says what the first batch without an entry waits for, and `answer` is that of a lookup.
     ///
     /// The work is split into three passes, each short enough for its cache misses to overlap.
     #[inline]
     pub fn decide_batches(
         &mut self,
         batches: &[BatchHeader],
+        answer: Option<&StoredKeyAnswer>,
         mut stamp: EntrySeqAndAge,
         payloads: &impl PayloadReader,
         mut emit: impl FnMut(Entry),
@@ -178,7 +189,7 @@ impl StreamRuleEnforcer {
             }
         }
         for (at, &batch) in batches.iter().enumerate() {
-            let entry = match self.try_append(&batch, self.fetched[at], stamp, payloads) {
+            let entry = match self.try_append(&batch, self.fetched[at], answer, stamp, payloads) {
                 Ok(first) => Entry::Committed { batch, first },
                 Err(NotAppended::Refused(refusal)) => self.refuse(batch, refusal),
                 Err(NotAppended::Undecided(wait)) => return Err(wait),
@@ -195,6 +206,7 @@ impl StreamRuleEnforcer {
         &mut self,
         batch: &BatchHeader,
         fetched: PrefetchedAppendConditions,
+        answer: Option<&StoredKeyAnswer>,
         stamp: EntrySeqAndAge,
         payloads: &impl PayloadReader,
     ) -> Result<StreamSeq, NotAppended> {
@@ -207,7 +219,7 @@ impl StreamRuleEnforcer {
             return Err(Refusal::NotAMember.into());
         }
         if let Some(key) = &fetched.key {
-            self.require_new_key(key)?;
+            self.require_new_key(key, answer)?;
         }
         if fetched.expect.is_some_and(|last| last != count.last()) {
             return Err(Refusal::Mismatch(count.last()).into());
@@ -236,8 +248,12 @@ impl StreamRuleEnforcer {
     }
 
     #[inline(always)]
-    pub(crate) fn require_new_key(&mut self, key: &BatchKey) -> Result<(), NotAppended> {
-        match self.keys.find(key.hash, key.stream, &key.key) {
+    pub(crate) fn require_new_key(
+        &self,
+        key: &BatchKey,
+        answer: Option<&StoredKeyAnswer>,
+    ) -> Result<(), NotAppended> {
+        match self.keys.find(key.hash, key.stream, &key.key, answer) {
             KeyState::New => Ok(()),
             KeyState::Live(row) if row.fingerprint == key.fingerprint => {
                 Err(Refusal::Repeat(row.original).into())
@@ -297,8 +313,9 @@ impl StreamRuleEnforcer {
             read_parts(batch, &mut self.parts, payloads)?;
             stream = self.parts.last()?.stream();
         }
-        self.keys.answer = answer;
-        let state = self.keys.find(self.keys.hash(stream, &key), stream, &key);
+        let state = self
+            .keys
+            .find(self.keys.hash(stream, &key), stream, &key, answer.as_ref());
         matches!(state, KeyState::NeedsLookup).then_some(StoredKeyRequest { stream, key })
     }
 
@@ -318,7 +335,7 @@ impl StreamRuleEnforcer {
         let start = &mut buffer[..ClientIdentity::MAX_LEN.min(batch.payload().len as usize)];
         payloads.read(batch.source().lane, batch.payload().offset, start);
         ClientIdentity::split(start)
-            .is_some_and(|(_, actor, _)| self.streams.has_member(batch.stream(), actor))
+            .is_some_and(|(_, actor, _)| self.streams.may_write(batch.stream(), actor))
     }
 
     /// Decides on a shard's entry that is not a batch, and returns the entry that goes in the log.

@@ -29,6 +29,7 @@ mod committee;
 mod data_dir;
 mod embedded_sequencer;
 mod follower;
+pub mod groups;
 mod liveness_monitor;
 mod liveness_probe;
 mod lone;

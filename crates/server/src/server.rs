@@ -3,7 +3,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::mpsc::{self, TrySendError};
+use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -18,6 +18,7 @@ use crate::background_agents::PersistenceAgents;
 use crate::broker::FileDescriptorConsumer;
 use crate::clock::ServerClock;
 use crate::data_dir::DataDirLock;
+use crate::groups::{GroupInbox, spawn_coordinator};
 use crate::liveness_monitor::{self, ClientAndDiskMonitor};
 use crate::persistence::{IndexAgent, JournalAgent, SnapshotAgent};
 use crate::pipeline::{Pipeline, ShardQueryClient, ThreadAgents, ThreadKind};
@@ -168,7 +169,10 @@ impl Server {
             writer: AdminEntryAppender {
                 region: core.region.clone(),
                 is_running: threads.running_probe(),
+                lane_lock: SharedMutex::default(),
             },
+            log: log.local()?.clone(),
+            groups: GroupInbox::new(&core.region),
             metadata: agents.metadata,
             catalog: persistence.map(|agents| agents.snapshot.catalog()),
             backlogs: CursorLagCache::new(core.disk),
@@ -211,6 +215,7 @@ impl Server {
         };
         server.log.local()?.cache_region(&server.region);
         server.spawn_liveness_thread(agents.liveness)?;
+        spawn_coordinator(&mut server.threads, server.admin.clone())?;
         server.spawn_admin_threads()?;
         server.spawn_journal_threads()?;
         if let Some(index_agent) = index_agent {
@@ -252,17 +257,14 @@ impl Server {
                 call.reject();
                 return Ok(());
             };
-            if let Err(TrySendError::Full((call, _))) = sender.try_send((call, descriptor)) {
-                call.reject();
-            }
+            admin.enqueue(call.holding(descriptor), &sender);
             Ok(())
         })?;
         let admin = self.admin.clone();
         self.threads.spawn("emb-admin-queue", move || {
             let first = receiver.recv().ok();
             let waiting = receiver.try_iter().take(MAX_QUEUED_CALLS);
-            let (calls, _descriptors): (_, Vec<_>) = first.into_iter().chain(waiting).unzip();
-            admin.serve(calls);
+            admin.serve(first.into_iter().chain(waiting).collect());
             Ok(())
         })
     }

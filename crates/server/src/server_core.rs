@@ -7,8 +7,10 @@ use std::time::Duration;
 use embarcadero_protocol::{Checkpoint, ClockReading, ErrorCode, Result, SessionId, StreamId};
 use embarcadero_shm::Region;
 use embarcadero_storage::journal::Disk;
+use embarcadero_storage::local_log::LocalLog;
 
 use crate::background_agents::BackgroundAgents;
+use crate::groups::{CoordinatorDependencies, GroupCoordinator};
 use crate::persistence::{JournalAgent, SnapshotAgent};
 use crate::pipeline::Pipeline;
 use crate::role::{ActivatedServerRole, RoleAction, RoleController, StartupContext};
@@ -74,6 +76,16 @@ impl ServerWithoutThreads {
     pub fn checkpoint(&self, session: SessionId, stream: StreamId) -> Option<Checkpoint> {
         let metadata = self.agents.metadata.lock();
         metadata.clients.checkpoint(session, stream)
+    }
+
+    /// A coordinator for the current term, if this server orders the log. It reads through `log`.
+    pub fn new_coordinator(&self, log: LocalLog) -> Option<GroupCoordinator> {
+        Some(GroupCoordinator::new(CoordinatorDependencies {
+            log,
+            region: self.region.clone(),
+            metadata: self.agents.metadata.clone(),
+            queries: self.pipeline.as_ref()?.queries.clone(),
+        }))
     }
 
     /// Steps one of the agents that would run on threads side by side, and returns whether that

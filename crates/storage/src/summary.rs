@@ -47,7 +47,6 @@ pub struct StreamSummary {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct SegmentSummary {
     /// The marker of the segment's file, which changes when the segment is rewritten.
-    #[serde(with = "postcard::fixint::le")]
     marker: u64,
     /// The position after the last entry.
     pub end: LogPosition,

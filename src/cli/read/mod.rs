@@ -100,7 +100,7 @@ pub struct ReadCommandArgs {
     json: bool,
 }
 
-fn parse_time(text: &str) -> Result<SystemTime, &'static str> {
+pub(super) fn parse_time(text: &str) -> Result<SystemTime, &'static str> {
     const HELP: &str = "write an age such as 5m, or a time such as '2026-01-31 09:30', \
         2026-01-31T09:30:00Z, '2 hours ago' or @1769851800";
     // An age comes first, because `date` reads "10m" as ten o'clock in the military zone M, and

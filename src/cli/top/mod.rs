@@ -50,6 +50,7 @@ impl TopCommandArgs {
             TopSample::Holding(log.query_clients(&AdminCall::HoldingSessions))
         })?;
         self.spawn_sampler(&log, &sender, |log| TopSample::Cursors(log.cursors()))?;
+        self.spawn_sampler(&log, &sender, |log| TopSample::Groups(log.groups()))?;
         let stop = StopSignal::for_command()?;
         let shown = ratatui::try_init()
             .and_then(|terminal| run_event_loop(terminal, view, &samples, &stop));

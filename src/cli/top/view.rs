@@ -15,7 +15,7 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Padding, Paragraph, RenderDirection, Row, Sparkline, Table, Wrap};
 
 use crate::cli::output::{escaped, grouped};
-use crate::{ClientInfo, CursorInfo, Error, Result, Status};
+use crate::{ClientInfo, CursorInfo, Error, GroupInfo, Result, Status};
 
 /// The number of samples that the chart keeps.
 const HISTORY: usize = 512;
@@ -25,6 +25,7 @@ pub enum TopSample {
     Status(Result<Box<Status>>, Instant),
     Holding(Result<Vec<ClientInfo>>),
     Cursors(Result<Vec<CursorInfo>>),
+    Groups(Result<Vec<GroupInfo>>),
 }
 
 pub struct TopScreen {
@@ -39,6 +40,8 @@ pub struct TopScreen {
     history: VecDeque<u64>,
     holding: Result<Vec<ClientInfo>>,
     cursors: Result<Vec<CursorInfo>>,
+    /// Empty if the groups cannot be listed, which the pane of readers explains.
+    groups: Vec<GroupInfo>,
 }
 
 /// Formats a number in at most six characters.
@@ -129,6 +132,7 @@ impl TopScreen {
             history: VecDeque::new(),
             holding: Ok(Vec::new()),
             cursors: Ok(Vec::new()),
+            groups: Vec::new(),
         }
     }
 
@@ -149,6 +153,7 @@ impl TopScreen {
             }
             TopSample::Holding(holding) => self.holding = holding,
             TopSample::Cursors(cursors) => self.cursors = cursors,
+            TopSample::Groups(groups) => self.groups = groups.unwrap_or_default(),
         }
     }
 
@@ -162,12 +167,17 @@ impl TopScreen {
 
     pub fn draw(&self, frame: &mut Frame) {
         let chart = if frame.area().height >= 32 { 6 } else { 0 };
-        let [title, summary, chart, upper, lower] = Layout::vertical([
+        let [title, summary, chart, upper, lower, groups] = Layout::vertical([
             Length(2 + u16::from(!self.latest.members.is_empty())),
             Length(8),
             Length(chart),
             Fill(1),
             Fill(1),
+            if self.groups.is_empty() {
+                Length(0)
+            } else {
+                Fill(1)
+            },
         ])
         .areas(frame.area());
         let halves = |area| Layout::horizontal([Fill(1); 2]).areas(area);
@@ -192,6 +202,7 @@ impl TopScreen {
         self.draw_shards(frame, shards);
         self.draw_holding(frame, holding);
         self.draw_readers(frame, readers);
+        self.draw_groups(frame, groups);
     }
 
     fn title(&self) -> Paragraph<'_> {
@@ -399,6 +410,30 @@ impl TopScreen {
             ],
             rows.collect(),
         );
+    }
+
+    fn draw_groups(&self, frame: &mut Frame, area: Rect) {
+        let mut groups: Vec<_> = self.groups.iter().collect();
+        groups.sort_by_key(|group| Reverse(group.lag));
+        let rows = groups.iter().map(|group| {
+            [
+                escape(&group.name),
+                abbreviate(group.lag as f64),
+                abbreviate(group.workers as f64),
+                abbreviate(group.leases as f64),
+                group
+                    .oldest_lease
+                    .map_or("-".into(), |age| format!("{age:.1?}")),
+            ]
+        });
+        let columns = [
+            ("GROUP", Fill(1)),
+            ("LAG", Length(6)),
+            ("WORKERS", Length(7)),
+            ("LEASES", Length(6)),
+            ("OLDEST LEASE", Length(12)),
+        ];
+        draw_table(frame, area, "Groups", columns, rows.collect::<Vec<_>>());
     }
 
     fn draw_readers(&self, frame: &mut Frame, area: Rect) {

@@ -277,6 +277,7 @@ fn describe(entry: Entry) -> Option<String> {
         Entry::Opened { .. }
         | Entry::Resumed { .. }
         | Entry::Metadata { .. }
+        | Entry::Acknowledged { .. }
         | Entry::StreamChanged(_)
         | Entry::IncarnationBegan { .. }
         | Entry::Clock { .. }

@@ -345,7 +345,8 @@ impl PublisherCore {
         let identity = self.transport.client_identity(&self.session);
         let identity = identity.as_bytes();
         let unknown_len = ClientIdentity::UNKNOWN.as_bytes().len();
-        let size = batch.size() + batch.part_streams.len() * (identity.len() - unknown_len);
+        let part_count = AtomicParts(&batch.framed).count();
+        let size = batch.size() + part_count * (identity.len() - unknown_len);
         check_batch_size(&self.session.policy, size)?;
         if !self.try_reserve(size, &batch.options) {
             return Ok(None);

@@ -119,6 +119,8 @@ pub fn refused(refusal: Refusal) -> Error {
             "the server's disk is full or damaged; or, with the journal off, raise keys.max or \
                  lower keys.ttl",
         ),
+        Refusal::LeaseLost => error("the batch acknowledges a record whose lease has gone")
+            .with_help("nothing was appended, and the record is delivered again unless it is done"),
         Refusal::KeyUnreadable => error("the server cannot read a file that may have this key")
             .with_help("see the server's log, and run `embarcadero verify`"),
         Refusal::AfterRefusal | Refusal::Repeat(_) => error("an earlier batch was refused"),

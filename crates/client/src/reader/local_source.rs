@@ -63,7 +63,7 @@ impl LocalSource {
         self.follow_restart()?;
         self.scan.set_budget(ENTRIES_PER_BLOCKING_FILL, true);
         let end = frames::fill(&mut self.scan, out, FILL_BYTES, |_| true)?;
-        self.is_stuck = out.is_empty() && self.is_behind();
+        self.is_stuck = end == FillEnd::CaughtUp && out.is_empty() && self.is_behind();
         if end != FillEnd::CaughtUp || !out.is_empty() {
             return Ok(end);
         }

@@ -175,7 +175,7 @@ fn block_on_source<S: PolledSource + ?Sized, T>(
 }
 
 /// Blocks until `poll` is ready.
-fn block_on<T>(mut poll: impl FnMut(&Waker) -> Poll<T>) -> T {
+pub(crate) fn block_on<T>(mut poll: impl FnMut(&Waker) -> Poll<T>) -> T {
     let attempt = |waker: &Waker| match poll(waker) {
         Poll::Ready(value) => Some(value),
         Poll::Pending => None,

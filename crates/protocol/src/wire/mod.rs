@@ -292,3 +292,13 @@ frames! {
         193 Challenge { key: &'a [u8] }
     }
 }
+
+frames! {
+    /// A frame among the jobs that a worker has fetched. A `Batch` describes the jobs that follow it.
+    JobFrame {
+        160 Batch {
+            entry: GlobalSeq, time: LogTimestamp, has_attributes: bool, stream: &'a str, client: &'a str, actor: &'a str,
+        }
+        161 Job { lease: &'a [u8], attempt: u32, record: TrailingBytes<'a> }
+    }
+}

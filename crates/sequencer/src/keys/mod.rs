@@ -57,10 +57,9 @@ pub struct IdempotencyKeyTable {
     stored_through: GlobalSeq,
     /// The entry that this table last asked a snapshot to cover.
     requested_through: GlobalSeq,
-    /// The streams' last removal when deleted streams' keys were last dropped.
+    /// The streams' last removal, and the log's age, when dead keys were last dropped from the middle.
     purged_at: GlobalSeq,
-    /// The answer that the next batch has waited for. An answer never becomes wrong, only unusable.
-    pub answer: Option<StoredKeyAnswer>,
+    purged_at_age: LogAge,
 }
 
 impl IdempotencyKeyTable {
@@ -77,7 +76,7 @@ impl IdempotencyKeyTable {
             stored_through: GlobalSeq(0),
             requested_through: GlobalSeq(0),
             purged_at: GlobalSeq(0),
-            answer: None,
+            purged_at_age: LogAge(0),
         }
     }
 
@@ -187,8 +186,15 @@ impl IdempotencyKeyTable {
         }
     }
 
+    /// `answer` is that of any lookup which the batch has waited for.
     #[inline]
-    pub(crate) fn find(&self, hash: HashIndexKey, stream: StreamId, key: &Key) -> KeyState {
+    pub(crate) fn find(
+        &self,
+        hash: HashIndexKey,
+        stream: StreamId,
+        key: &Key,
+        answer: Option<&StoredKeyAnswer>,
+    ) -> KeyState {
         // Any stored use of a key had expired before its recent use was added.
         if let Some(&row) = self.recent.find(hash, stream, key) {
             return if row.lifetime.has_ended(self.expiry) {
@@ -198,18 +204,25 @@ impl IdempotencyKeyTable {
             };
         }
         match &self.view {
-            Some(view) if view.may_contain(stream, key) => self.find_in_answer(stream, *key),
+            Some(view) if view.may_contain(stream, key) => {
+                self.find_in_answer(stream, *key, answer)
+            }
             _ => KeyState::New,
         }
     }
 
     /// An answer is of no use once later keys have left the memory, since the key may be among them.
     #[cold]
-    fn find_in_answer(&self, stream: StreamId, key: Key) -> KeyState {
+    fn find_in_answer(
+        &self,
+        stream: StreamId,
+        key: Key,
+        answer: Option<&StoredKeyAnswer>,
+    ) -> KeyState {
         let request = StoredKeyRequest { stream, key };
         let is_usable =
-            |it: &StoredKeyAnswer| it.request == request && it.through >= self.stored_through;
-        match self.answer.filter(is_usable).map(|it| it.outcome) {
+            |it: &&StoredKeyAnswer| it.request == request && it.through >= self.stored_through;
+        match answer.filter(is_usable).map(|it| it.outcome) {
             Some(StoredKeyOutcome::Found(row)) if !row.lifetime.has_ended(self.expiry) => {
                 KeyState::Live(row)
             }
@@ -239,9 +252,17 @@ impl IdempotencyKeyTable {
                 KeyRoom::AfterSnapshot
             };
         }
-        // Without a journal, nothing else frees the room of a deleted stream's keys.
-        if std::mem::replace(&mut self.purged_at, streams.last_removal()) < streams.last_removal() {
-            self.recent.retain(|row| streams.exists(row.stream));
+        // Without a journal, nothing else frees the room of a deleted stream's keys, or of brief keys
+        // behind a lasting one.
+        let expiry = self.expiry;
+        if self.purged_at < streams.last_removal()
+            || (self.recent.has_fixed_lifetimes()
+                && expiry.now.since(self.purged_at_age) >= Key::BRIEF_TTL)
+        {
+            self.purged_at = streams.last_removal();
+            self.purged_at_age = expiry.now;
+            self.recent
+                .retain(|row| streams.exists(row.stream) && !row.lifetime.has_ended(expiry));
         }
         if self.recent.len() < self.max_recent {
             KeyRoom::Free

@@ -51,6 +51,11 @@ impl RecentKeys {
         self.next - self.oldest
     }
 
+    #[inline]
+    pub fn has_fixed_lifetimes(&self) -> bool {
+        self.end_of_fixed > self.oldest
+    }
+
     /// The row that has `older` rows before it.
     #[inline]
     fn row(&self, older: u64) -> &IdempotencyKeyRow {
@@ -67,7 +72,7 @@ impl RecentKeys {
     #[inline]
     pub fn remove_expired(&mut self, expiry: KeyExpiry) -> bool {
         let has_expired = |row: &IdempotencyKeyRow| row.lifetime.has_ended(expiry);
-        let count = if self.end_of_fixed <= self.oldest {
+        let count = if !self.has_fixed_lifetimes() {
             self.count_leading(has_expired)
         } else {
             let oldest = self.iter().take(Self::MAX_SINGLE_EXPIRIES as usize);

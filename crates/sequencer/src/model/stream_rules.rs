@@ -4,7 +4,7 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 
 use embarcadero_protocol::{
-    AppendConditions, BatchContentHash, BatchHeader, ClientIdentity, ClientSeq, Entry,
+    ActorName, AppendConditions, BatchContentHash, BatchHeader, ClientIdentity, ClientSeq, Entry,
     FirstAppendOfKey, GlobalSeq, Key, LaneId, LogAge, PayloadRef, Refusal, SessionId,
     StreamAdminChange, StreamAdminChangeKind, StreamId, StreamSeq, StreamSettings, Verdict,
 };
@@ -257,8 +257,12 @@ impl StreamRulesModel {
         }
         let max_keys = self.limits.max_keys as usize;
         if self.keys_by_age.len() >= max_keys {
-            self.keys_by_age
-                .retain(|row| self.streams.contains_key(&row.stream));
+            // The real rules drop expired keys from the middle only now and then.
+            let keeps_expired = self.logged_refusal == Some(Refusal::KeysFull);
+            self.keys_by_age.retain(|row| {
+                self.streams.contains_key(&row.stream)
+                    && (keeps_expired || !row.lifetime.has_ended(self.expiry))
+            });
         }
         self.keys_by_age.len() < max_keys
     }
@@ -276,8 +280,9 @@ impl StreamRulesModel {
             return Err(Refusal::AfterRefusal);
         }
         let mut parts = Vec::new();
+        let mut leases = None;
         if batch.has_any_flag(BatchHeader::ATOMIC) {
-            read_parts(batch, &mut parts, payloads).ok_or(Refusal::Malformed)?;
+            leases = read_parts(batch, &mut parts, payloads).ok_or(Refusal::Malformed)?;
         } else {
             parts.push(*batch);
         }
@@ -295,8 +300,9 @@ impl StreamRulesModel {
                 payload = read_payload(part.source().lane, part.payload(), payloads);
             }
             if let Some(members) = members
-                && !ClientIdentity::split(&payload)
-                    .is_some_and(|(_, actor, _)| members.contains(actor))
+                && !ClientIdentity::split(&payload).is_some_and(|(_, actor, _)| {
+                    members.contains(actor) || actor == ActorName::GROUPS
+                })
             {
                 return Err(Refusal::NotAMember);
             }
@@ -311,14 +317,19 @@ impl StreamRulesModel {
         for (index, part) in parts.iter().enumerate() {
             let last = StreamSeq(self.streams[&part.stream()].last);
             if conditions[index].expect.is_some_and(|it| it != last) {
-                return Err(match parts.len() {
-                    1 => Refusal::Mismatch(last),
-                    _ => Refusal::PartMismatch {
+                return Err(if batch.has_any_flag(BatchHeader::ATOMIC) {
+                    Refusal::PartMismatch {
                         part: index as u8,
                         last,
-                    },
+                    }
+                } else {
+                    Refusal::Mismatch(last)
                 });
             }
+        }
+        // Only the real rules know the leases.
+        if leases.is_some() && self.logged_refusal == Some(Refusal::LeaseLost) {
+            return Err(Refusal::LeaseLost);
         }
         if key.is_some() && !self.has_room_for_key() {
             return Err(Refusal::KeysFull);
@@ -339,6 +350,9 @@ impl StreamRulesModel {
             self.keys.insert((row.stream, key), row);
             self.keys_by_age.push_back(row);
         }
+        let lane = batch.source().lane;
+        self.earlier_parts
+            .extend(leases.map(|payload| Entry::Acknowledged { lane, payload }));
         for batch in parts {
             let stream = self.streams.entry(batch.stream()).or_default();
             let first = StreamSeq(stream.last + 1);

@@ -256,6 +256,17 @@ impl StreamTable {
         ActorName::new(actor).is_some_and(|actor| self.members.contains(&(stream, actor)))
     }
 
+    /// True if `actor` may read a stream that exists.
+    pub fn may_read(&self, stream: StreamId, actor: &str) -> bool {
+        self.count(stream)
+            .is_some_and(|count| !count.is_private() || self.has_member(stream, actor))
+    }
+
+    /// True if `actor` may append to a stream that exists.
+    pub fn may_write(&self, stream: StreamId, actor: &str) -> bool {
+        self.may_read(stream, actor) || actor == ActorName::GROUPS
+    }
+
     /// Every member of every stream, in no particular order.
     pub fn grants(&self) -> &[(StreamId, ActorName)] {
         self.members.grants()
@@ -318,7 +329,7 @@ impl StreamTable {
             id,
             name: self.name(id).into(),
             private: count.is_private(),
-            allowed: !count.is_private() || actor.is_none_or(|actor| self.has_member(id, actor)),
+            allowed: actor.is_none_or(|actor| self.may_read(id, actor)),
             created: slot.created,
             last_seq: count.last(),
             last_removal: slot.last_removal,

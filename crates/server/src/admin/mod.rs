@@ -9,6 +9,7 @@
 mod cleaning;
 mod clients;
 mod cursors;
+mod groups;
 mod handover;
 mod lag;
 mod removal;
@@ -19,12 +20,14 @@ mod writer;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::sync::mpsc::{SyncSender, TrySendError};
 use std::time::{Duration, Instant};
 
 use embarcadero_io::SharedMutex;
 use embarcadero_protocol::admin::{
     AdminCall, AdminReply, CursorMove, no_journal, not_a_cluster, read_only_follower,
 };
+use embarcadero_protocol::group::GroupInfo;
 use embarcadero_protocol::status::Status;
 use embarcadero_protocol::{
     Error, ErrorCode, MetadataRecord, OutgoingLaneHeader, Result, StreamAdminChangeKind, wire,
@@ -33,11 +36,13 @@ use embarcadero_shm::TokenDigestWriter;
 use embarcadero_shm::committee::CommitteeSharedState;
 use embarcadero_shm::fork::CloseOnFork;
 use embarcadero_storage::journal::{CleaningStatus, SegmentListWriter};
+use embarcadero_storage::local_log::LocalLog;
 use embarcadero_storage::local_log::admin_socket::too_many_calls;
 use embarcadero_storage::local_log::cursor_saves::reply_to_each;
 use embarcadero_storage::metadata::MetadataState;
 
 use crate::clock::ServerClock;
+use crate::groups::GroupInbox;
 use crate::pipeline::{PipelineQueryClients, ShardQueryKind};
 
 pub use cursors::CursorLags;
@@ -75,6 +80,8 @@ pub struct AdminService {
     /// `None` with the journal off.
     pub catalog: Option<Arc<SegmentListWriter>>,
     pub backlogs: CursorLagCache,
+    pub log: LocalLog,
+    pub groups: GroupInbox,
     pub token_digest: SharedMutex<TokenDigestWriter>,
     pub clock: ServerClock,
     pub max_cursors: usize,
@@ -83,7 +90,7 @@ pub struct AdminService {
     pub cluster: Option<Box<dyn ClusterView>>,
 }
 
-type ReplySender = Box<dyn FnOnce(Result<AdminReply>) + Send>;
+pub type ReplySender = Box<dyn FnOnce(Result<AdminReply>) + Send>;
 
 /// A call that waits for its turn, with the function that sends its reply.
 pub struct QueuedAdminCall {
@@ -100,10 +107,22 @@ impl QueuedAdminCall {
         Self { call, reply_to }
     }
 
-    /// Tells the caller that the queue is full. A reader that saves a cursor then tries again.
+    /// Keeps `resource` until the reply has been sent.
+    pub fn holding(self, resource: impl Send + 'static) -> Self {
+        let reply_to = self.reply_to;
+        Self::new(self.call, move |reply| {
+            reply_to(reply);
+            drop(resource);
+        })
+    }
+
+    /// Tells the caller that the queue is full. A worker, or a reader that saves a cursor, then tries
+    /// again.
     pub fn reject(self) {
         (self.reply_to)(match self.call {
-            AdminCall::SetCursor(_) | AdminCall::SetCursors { .. } => Ok(AdminReply::Busy),
+            AdminCall::SetCursor(_) | AdminCall::SetCursors { .. } | AdminCall::Work(_) => {
+                Ok(AdminReply::Busy)
+            }
             _ => Err(too_many_calls()),
         });
     }
@@ -141,6 +160,20 @@ impl AdminService {
         };
         send_reply(&socket, reply)?;
         Ok(None)
+    }
+
+    /// Gives a worker's call to the groups' coordinator, and puts any other call in `queue`.
+    pub fn enqueue(&self, queued: QueuedAdminCall, queue: &SyncSender<QueuedAdminCall>) {
+        if let AdminCall::Work(request) = queued.call {
+            self.groups.add_call(request, queued.reply_to);
+        } else if let Err(TrySendError::Full(queued)) = queue.try_send(queued) {
+            queued.reject();
+        }
+    }
+
+    /// The groups that the metrics exporter shows.
+    pub fn groups_for_metrics(&self, shows_public_names: bool) -> Result<Vec<GroupInfo>> {
+        groups::for_metrics(self, shows_public_names)
     }
 
     /// True for the lookups, which bypass the queue.
@@ -370,6 +403,16 @@ impl AdminService {
             AdminCall::Revoke { stream, member } => {
                 streams::change_members(self, StreamAdminChangeKind::Revoke, stream, &member)
             }
+            AdminCall::CreateGroup {
+                name,
+                settings,
+                tenant,
+            } => groups::create(self, name, settings, tenant.as_deref()),
+            AdminCall::Groups { name, prefix } => {
+                groups::describe(self, name.as_deref(), &prefix).map(AdminReply::Groups)
+            }
+            AdminCall::DeleteGroup { name } => groups::delete(self, &name),
+            AdminCall::Work(_) => unreachable!("`enqueue` gives it to the coordinator"),
             AdminCall::Members { stream } => streams::members(self, stream),
             AdminCall::SuspendedMembers => streams::suspended_members(self),
             AdminCall::Handover { member } => handover::hand_over(self, &member),

@@ -3,6 +3,7 @@
 
 use std::time::{Duration, Instant};
 
+use embarcadero_io::SharedMutex;
 use embarcadero_protocol::{Error, ErrorCode, OutgoingLaneHeader, Result, Verdict, crc32c};
 use embarcadero_shm::{MemberSlotView, Region};
 
@@ -16,6 +17,8 @@ pub struct AdminEntryAppender {
     pub region: Region,
     /// Returns false once the server has begun to stop.
     pub is_running: Box<dyn Fn() -> bool + Send + Sync>,
+    /// Held while the server's lane is in use. Administrative calls and groups share the lane.
+    pub lane_lock: SharedMutex<()>,
 }
 
 impl AdminEntryAppender {
@@ -43,7 +46,7 @@ impl AdminEntryAppender {
 
     /// Appends the payloads without waiting between them, and returns their verdicts in order.
     /// `request` makes a payload's header from its checksum.
-    pub(super) fn submit(
+    pub(crate) fn submit(
         &self,
         payloads: &[impl AsRef<[u8]>],
         request: impl Fn(u32) -> OutgoingLaneHeader,
@@ -52,11 +55,12 @@ impl AdminEntryAppender {
     }
 
     /// Like [`submit`](Self::submit), but `request` also gets the payload's index.
-    pub(super) fn submit_each(
+    pub(crate) fn submit_each(
         &self,
         payloads: &[impl AsRef<[u8]>],
         request: impl Fn(usize, u32) -> OutgoingLaneHeader,
     ) -> Result<Vec<Verdict>> {
+        let _lock = self.lane_lock.lock();
         let Some(mut lane) = self.region.claim_server_lane()? else {
             return Err(Error::system("use the server's lane")(
                 "the lane holds invalid data; try again",

@@ -11,10 +11,12 @@ use embarcadero_storage::local_log::cursor_saves::CursorSaveQueue;
 use embarcadero_storage::local_log::{LocalLog, admin_socket};
 
 use super::auth::{AccessRights, Principal, needs_admin, require_public, unauthenticated};
+use super::budget::ResourceBudget;
 
 /// The most calls that are queued or running in one pool. The limit on connections does not bound
 /// them, since a caller may hang up long before its call runs.
 const MAX_PENDING_CALLS: usize = 1024;
+const MAX_WORKER_CALLS: usize = 4096;
 
 /// A call that its connection may make.
 pub struct AuthorizedCall {
@@ -62,6 +64,8 @@ pub struct AdminProxy {
     /// that same member. In a cluster, this pool runs the read barriers.
     pub member_pool: BlockingPool,
     save_pool: BlockingPool,
+    /// A worker's call may wait for records, so each has a thread of its own.
+    worker_calls: ResourceBudget,
     saves: CursorSaveQueue,
 }
 
@@ -74,6 +78,7 @@ impl AdminProxy {
             status_pool: start_pool("emb-status", 2)?,
             member_pool: start_pool("emb-relay", 2)?,
             save_pool: start_pool("emb-saves", 1)?,
+            worker_calls: ResourceBudget::new(MAX_WORKER_CALLS),
             saves: CursorSaveQueue::default(),
         })
     }
@@ -92,7 +97,10 @@ impl AdminProxy {
 
     /// False if the call must wait in its connection.
     pub fn has_room_for(&self, call: &AuthorizedCall) -> bool {
-        self.pool_for(call).pending_jobs() < MAX_PENDING_CALLS
+        match call.call {
+            AdminCall::Work(_) => self.worker_calls.has_room(1),
+            _ => self.pool_for(call).pending_jobs() < MAX_PENDING_CALLS,
+        }
     }
 
     /// Begins to forward a call.
@@ -101,7 +109,14 @@ impl AdminProxy {
         call: AuthorizedCall,
         log: &LocalLog,
     ) -> BlockingTask<Result<AdminReply>> {
-        let pool = self.pool_for(&call);
+        let own_pool = match call.call {
+            AdminCall::Work(_) => BlockingPool::start("emb-work", 1).ok(),
+            _ => None,
+        };
+        let permit = own_pool
+            .as_ref()
+            .and_then(|_| self.worker_calls.try_acquire(1));
+        let pool = own_pool.as_ref().unwrap_or_else(|| self.pool_for(&call));
         let AuthorizedCall {
             call,
             actor,
@@ -110,14 +125,19 @@ impl AdminProxy {
         } = call;
         let log = log.clone();
         match call {
-            call if is_from_member => {
-                pool.run(move || log.call_own_server(&call, admin_socket::ADMIN_TIMEOUT))
+            AdminCall::SetCursor(cursor_move) if !is_from_member => {
+                self.saves.save(cursor_move, &log, pool)
             }
-            AdminCall::SetCursor(cursor_move) => self.saves.save(cursor_move, &log, pool),
-            call if rights == AccessRights::AdministerPublic => {
-                pool.run(move || answer_publicly(call, &actor, &log))
-            }
-            call => pool.run(move || answer(call, &actor, &log)),
+            call => pool.run(move || {
+                let _permit = permit;
+                if is_from_member {
+                    log.call_own_server(&call, admin_socket::ADMIN_TIMEOUT)
+                } else if rights == AccessRights::AdministerPublic {
+                    answer_publicly(call, &actor, &log)
+                } else {
+                    answer(call, &actor, &log)
+                }
+            }),
         }
     }
 }
@@ -157,6 +177,10 @@ fn set_caller(call: &mut AdminCall, principal: &Principal, rights: AccessRights)
         | AdminCall::DeleteCursor { of, .. } => {
             of.caller = Some(caller);
             &mut of.actor
+        }
+        AdminCall::Work(request) => {
+            request.actor = caller.actor;
+            return;
         }
         AdminCall::Cursors { caller: claimed } => {
             *claimed = Some(caller);
@@ -200,6 +224,7 @@ fn authorize(
         }
         // Publishers, readers and the members of a delegation group need these calls.
         AdminCall::Status
+        | AdminCall::Work(_)
         | AdminCall::CheckProof { .. }
         | AdminCall::IncarnationHistory
         | AdminCall::Checkpoint {
@@ -230,6 +255,9 @@ fn authorize(
         | AdminCall::TrimStream { .. }
         | AdminCall::EraseRecords { .. }
         | AdminCall::Clean { .. }
+        | AdminCall::CreateGroup { .. }
+        | AdminCall::Groups { .. }
+        | AdminCall::DeleteGroup { .. }
         | AdminCall::Client { .. }
         | AdminCall::Clients
         | AdminCall::HoldingSessions
@@ -276,6 +304,12 @@ fn answer_publicly(mut call: AdminCall, actor: &str, log: &LocalLog) -> Result<A
         if !matches!(log.call(&lookup)?, AdminReply::Streams(found) if !found.streams[0].private) {
             return Err(needs_admin("changing a private stream"));
         }
+    }
+    if let AdminCall::CreateGroup { .. }
+    | AdminCall::Groups { .. }
+    | AdminCall::DeleteGroup { .. } = call
+    {
+        require_public(log, "managing groups")?;
     }
     // A new member gets a copy of the whole log.
     if let AdminCall::AddMember { .. } | AdminCall::RemoveMember { .. } = call {

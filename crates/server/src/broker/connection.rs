@@ -495,7 +495,7 @@ impl BrokerConnection {
                     durable,
                     reliable,
                     events,
-                    reports_trims: start.is_fixed(),
+                    reports_trims: false,
                 };
                 let subscriptions =
                     SubscriptionSet::single(self.id, query, &principal.actor, context)?;

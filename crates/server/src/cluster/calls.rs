@@ -2,7 +2,6 @@
 //! member forwards them, and a call waits through an election.
 
 use std::sync::Arc;
-use std::sync::mpsc::TrySendError;
 use std::time::Duration;
 
 use embarcadero_io::net::{AsyncSocket, FramedSocket, UnixSocket};
@@ -264,10 +263,8 @@ async fn execute(region: ServedRegionHandle, call: AdminCall) -> Result<AdminRep
     };
     let (sender, reply) = oneshot::channel();
     let send_reply = move |reply| drop(sender.send(reply));
-    if let Err(TrySendError::Full(call)) = queue.try_send(QueuedAdminCall::new(call, send_reply)) {
-        call.reject();
-    }
-    drop(queue);
+    admin.enqueue(QueuedAdminCall::new(call, send_reply), &queue);
+    drop((queue, admin));
     // A call that is dropped unanswered has not been started.
     reply.await.unwrap_or(Ok(AdminReply::NotActive))
 }

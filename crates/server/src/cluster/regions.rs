@@ -33,6 +33,7 @@ use super::status::MemberView;
 use super::types::LeaderId;
 use crate::admin::{AdminEntryAppender, AdminService, CursorLagCache, MAX_QUEUED_CALLS};
 use crate::clock::ServerClock;
+use crate::groups::{GroupInbox, spawn_coordinator};
 use crate::liveness_monitor::{self, ClientAndDiskMonitor, DeadLaneOwners, DiskStallMonitor};
 use crate::pipeline::PipelineBuilder;
 use crate::region_lifecycle::{self, random_id};
@@ -297,6 +298,7 @@ impl RegionBuilder {
             &self.clock,
         )?;
 
+        spawn_coordinator(&mut threads, admin.clone())?;
         let (call_queue, calls) = mpsc::sync_channel(MAX_QUEUED_CALLS);
         let service = admin.clone();
         threads.spawn("emb-admin-queue", move || {
@@ -427,7 +429,10 @@ impl RegionBuilder {
             writer: AdminEntryAppender {
                 region: region.clone(),
                 is_running: threads.running_probe(),
+                lane_lock: SharedMutex::default(),
             },
+            log: self.log.local()?.clone(),
+            groups: GroupInbox::new(region),
             metadata: self.metadata.clone(),
             catalog: Some(self.member.log.files.catalog.clone()),
             backlogs: CursorLagCache::new(self.disk.clone()),

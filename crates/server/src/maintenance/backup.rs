@@ -11,6 +11,7 @@ use embarcadero_storage::journal::{
     Directory, Disk, DiskFile, IncarnationAndClockIndex, JournalManifest, JournalTail,
     ReadOnlyJournal, segment_name, trimmed, write_failed,
 };
+use embarcadero_storage::keys::KeyFileMeta;
 use embarcadero_storage::progress;
 use embarcadero_storage::snapshot::{self, Snapshot};
 
@@ -186,7 +187,9 @@ fn copy_file(from: &dyn DiskFile, max_len: u64, target: &dyn Disk, name: &str) -
 }
 
 fn copy_snapshot(snapshot: &Snapshot, source: &dyn Disk, target: &dyn Disk) -> Result<()> {
-    for key_file in &snapshot.key_files.files {
+    let mut key_files = snapshot.key_files.files.clone();
+    key_files.sort_by_key(KeyFileMeta::copy_order);
+    for key_file in &key_files {
         let contents = key_file.read(source).map_err(|error| {
             // The server removes a key file once a later snapshot no longer refers to it.
             match Snapshot::read(source, snapshot::FILES[0]) {

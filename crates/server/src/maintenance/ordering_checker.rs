@@ -120,6 +120,7 @@ impl OrderingChecker {
             Entry::Answered { .. }
             | Entry::Resumed { .. }
             | Entry::Metadata { .. }
+            | Entry::Acknowledged { .. }
             | Entry::StreamChanged(_)
             | Entry::Clock { .. } => Ok(()),
         }

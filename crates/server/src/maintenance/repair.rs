@@ -94,7 +94,13 @@ fn describe_void(words: &EntryWords, from: LogPosition, to: LogPosition) -> Stri
     match Entry::decode(*words).map(|(entry, _)| entry) {
         Some(Entry::Metadata { .. }) => {
             format!(
-                "one change to a cursor or a token (entry {}). A cursor may be back as it was, and {TOKENS_SUSPENDED}",
+                "one change to a cursor, a group or a token (entry {}). A cursor or a group may be back as it was, and {TOKENS_SUSPENDED}",
+                to.seq
+            )
+        }
+        Some(Entry::Acknowledged { .. }) => {
+            format!(
+                "some acknowledgements (entry {}), whose records a group may deliver again",
                 to.seq
             )
         }

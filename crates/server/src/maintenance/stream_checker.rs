@@ -5,8 +5,9 @@ use std::collections::{HashMap, HashSet, VecDeque};
 
 use embarcadero_protocol::sparse::StoredRecords;
 use embarcadero_protocol::{
-    AppendConditions, BatchContentHash, BatchHeader, BatchPayload, Entry, FirstAppendOfKey,
-    GlobalSeq, Refusal, StreamAdminChange, StreamAdminChangeKind, StreamId, StreamSeq,
+    ActorName, AppendConditions, BatchContentHash, BatchHeader, BatchPayload, Entry,
+    FirstAppendOfKey, GlobalSeq, Refusal, StreamAdminChange, StreamAdminChangeKind, StreamId,
+    StreamSeq,
 };
 use embarcadero_sequencer::streams::StreamTable;
 
@@ -110,6 +111,10 @@ impl StreamChecker {
                 })
             }
             Entry::StreamChanged(change) => self.check_change(change, payload),
+            Entry::Acknowledged { .. } => {
+                self.is_within_batch = true;
+                Ok(())
+            }
             Entry::Hole { .. } => {
                 self.skip(seq);
                 Ok(())
@@ -237,7 +242,8 @@ impl StreamChecker {
             .get(contents.actor)
             .copied()
             .unwrap_or(!stream.has_every_member);
-        require(is_member || stream.is_private != Some(true), || {
+        let may_write = is_member || contents.actor == ActorName::GROUPS;
+        require(may_write || stream.is_private != Some(true), || {
             format!("{:?} is not a member of its stream", contents.actor)
         })?;
         require(

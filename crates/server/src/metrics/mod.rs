@@ -246,12 +246,16 @@ fn sample(log: &Log, admin: &AdminService, is_on_loopback: bool) -> Result<Metri
     let member_slot = region.member().or(status.cluster_member_index());
     let is_disk_stalled = is_disk_stalled(region);
     let mut cursors = None;
+    let mut groups = Vec::new();
     // Counting a cursor's lag can read the journal.
     if !is_disk_stalled && has_sequencer_heartbeat(admin) {
         // A scraper shows no token, so it learns only the names that a broker on loopback would
         // tell an anonymous client.
         let shows_public_names = is_on_loopback && !region.policy().needs_tokens;
         cursors = admin.cursor_lags(shows_public_names).ok();
+        groups = admin
+            .groups_for_metrics(shows_public_names)
+            .unwrap_or_default();
     }
     let mut disk = None;
     // A network file system that hangs would block the scrape.
@@ -261,6 +265,7 @@ fn sample(log: &Log, admin: &AdminService, is_on_loopback: bool) -> Result<Metri
     Ok(MetricsSample {
         status,
         cursors,
+        groups,
         disk,
         is_disk_stalled,
         member_slot,

@@ -4,6 +4,7 @@ use std::fmt;
 use std::net::SocketAddr;
 
 use embarcadero_io::net::tls::TlsAcceptor;
+use embarcadero_protocol::group::GroupInfo;
 use embarcadero_protocol::member_status::{MemberHealth, MemberState};
 use embarcadero_protocol::status::Status;
 use embarcadero_protocol::{Counter, LatencyHistogram};
@@ -22,6 +23,7 @@ pub struct MetricsSample {
     pub status: Status,
     /// `None` if there is no journal, or if the cursors' streams cannot be queried now.
     pub cursors: Option<CursorLags>,
+    pub groups: Vec<GroupInfo>,
     /// The space on the journal's file system.
     pub disk: Option<DiskSpace>,
     pub is_disk_stalled: bool,
@@ -267,6 +269,7 @@ impl Collector for MetricsSample {
         let Self {
             status,
             cursors,
+            groups,
             disk,
             is_disk_stalled,
             member_slot,
@@ -433,6 +436,26 @@ impl Collector for MetricsSample {
             "Records after a cursor, for the cursors that are furthest behind. Empty labels \
              stand for all cursors that are not named.",
             cursors.iter().flat_map(CursorLags::rows),
+        )?;
+        let by_group = |value: fn(&GroupInfo) -> f64| {
+            groups
+                .iter()
+                .map(move |group| (label("group", &group.name), value(group)))
+        };
+        out.gauges(
+            "embarcadero_group_lag_records",
+            "A group's records that are not acknowledged. An empty label stands for the groups that are not named.",
+            by_group(|group| group.lag as f64),
+        )?;
+        out.gauges(
+            "embarcadero_group_oldest_lease_seconds",
+            "For how long a worker has held a group's oldest lease.",
+            by_group(|group| group.oldest_lease.unwrap_or_default().as_secs_f64()),
+        )?;
+        out.gauges(
+            "embarcadero_group_workers",
+            "A group's workers.",
+            by_group(|group| group.workers as f64),
         )?;
         out.histogram(
             "embarcadero_commit_latency_seconds",

@@ -16,7 +16,7 @@ use embarcadero_storage::journal::{
 use embarcadero_storage::keys::KeyStore;
 use embarcadero_storage::metadata::MetadataState;
 use embarcadero_storage::replay::ReplayStopReason;
-use embarcadero_storage::snapshot::{RecentEntryBuffer, ReplayedState};
+use embarcadero_storage::snapshot::{self, RecentEntryBuffer, ReplayedState, Snapshot};
 
 use super::cleaner::{Cleaner, CleanerContext};
 use super::retention::{EntryAges, RetentionLimits};
@@ -247,7 +247,22 @@ impl SnapshotAgent {
         };
         self.paused_until = now.monotonic + pause;
         self.keys.shared().set_blocked(true);
+        self.remove_abandoned_key_files()?;
         Ok(false)
+    }
+
+    /// Removes the key files of snapshots that were never finished.
+    fn remove_abandoned_key_files(&self) -> Result<()> {
+        let journal = self.catalog.journal();
+        let mut sets = Vec::new();
+        for name in snapshot::FILES {
+            match Snapshot::read(journal.disk(), name) {
+                Ok(copy) => sets.extend(copy.map(|copy| copy.key_files)),
+                Err(error) if error.code() == ErrorCode::Damaged => {}
+                Err(error) => return Err(error),
+            }
+        }
+        self.keys.remove_unused_files(&sets)
     }
 
     /// Records in the manifest how far the journal is durable, if the disk has room for that.
@@ -299,7 +314,8 @@ impl SnapshotAgent {
                 self.snapshot_size = snapshot.write(journal.disk())?;
                 self.snapshot_segment = segment;
                 self.keys.adopt(&snapshot.key_files)?;
-                self.keys.remove_unused_files(&snapshot.key_files)?;
+                self.keys
+                    .remove_unused_files(std::slice::from_ref(&snapshot.key_files))?;
                 let _file = self.catalog.removal_file.lock();
                 let covered = snapshot.header.position.seq;
                 ignore_disk_full(removal_file::drop_through(journal.disk(), covered))?;

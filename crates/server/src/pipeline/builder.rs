@@ -198,6 +198,7 @@ impl PipelineBuilder<'_> {
             shard_replies: reply_sender,
             stream_queries,
         };
+        let leases = state.rules.leases.clone();
         let mut writer =
             GoiWriter::new(handles.writer, state.rules, state.clock, key_lookups, deps);
         writer.start(self.settings.policy(self.region.geometry()));
@@ -221,6 +222,7 @@ impl PipelineBuilder<'_> {
             queries: PipelineQueryClients {
                 shards: SharedMutex::new(shard_client),
                 streams: SharedMutex::new(stream_client),
+                leases,
                 term: pipeline.slot.term(),
                 inherited_through: pipeline.slot.committed(),
             },

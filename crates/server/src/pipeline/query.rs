@@ -5,14 +5,14 @@
 //! allocate. A query about streams goes straight to the GOI writer, and is therefore answered even
 //! while the log has no room for new entries.
 
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use embarcadero_io::SharedMutex;
 use embarcadero_protocol::admin::ClientAdminAction;
 use embarcadero_protocol::{GlobalSeq, MonotonicTime};
-use embarcadero_sequencer::ClientSessionRow;
 use embarcadero_sequencer::streams::StreamTable;
+use embarcadero_sequencer::{ClientSessionRow, LeaseTable};
 use embarcadero_shm::Doorbell;
 
 /// The most queries that may wait for one shard, or for the GOI writer.
@@ -25,6 +25,7 @@ const MAX_ROWS: usize = 512;
 pub struct PipelineQueryClients {
     pub shards: SharedMutex<ShardQueryClient>,
     pub streams: SharedMutex<StreamTableQueryClient>,
+    pub leases: Arc<LeaseTable>,
     pub term: u64,
     /// The last entry that was committed before the term started.
     pub inherited_through: u64,

@@ -37,6 +37,7 @@ use embarcadero_protocol::{
     SessionEndCause, SessionId, SessionNotice, SessionOpenHeader, ShardTime, StreamSeq, Verdict,
     atomic,
 };
+use embarcadero_sequencer::keys::StoredKeyAnswer;
 use embarcadero_sequencer::{
     EntrySeqAndAge, InOrderFilter, KeyWait, LaneDrainProgress, Shard, ShardInput, ShardOutput,
     StreamRuleEnforcer,
@@ -1071,7 +1072,7 @@ impl ShardOutput for GoiWriter {
                 let is_held_back = |batch: &BatchHeader| self.waiting.holds_back(batch.session());
                 free = batches.iter().position(is_held_back).unwrap_or(free);
             }
-            let (written, _) = self.append_ordinary(&batches[..free]);
+            let (written, _) = self.append_ordinary(&batches[..free], None);
             batches = &batches[written..];
             if let Some(&batch) = batches.split_off_first() {
                 self.waiting.push(Decision::Batch(batch));
@@ -1103,7 +1104,11 @@ impl GoiWriter {
     /// Writes the batches before the first that is atomic or must wait for its key. Returns their
     /// number, and what that batch waits for.
     #[inline]
-    fn append_ordinary(&mut self, all: &[BatchHeader]) -> (usize, Option<KeyWait>) {
+    fn append_ordinary(
+        &mut self,
+        all: &[BatchHeader],
+        answer: Option<&StoredKeyAnswer>,
+    ) -> (usize, Option<KeyWait>) {
         self.has_new_counts = true;
         let mut batches = all;
         let mut wait = None;
@@ -1115,7 +1120,7 @@ impl GoiWriter {
             if written >= MIN_UNCONDITIONAL_BATCHES.min(batches.len()) {
                 self.append_unconditional(&batches[..written]);
             } else {
-                (written, wait) = self.append_checked(batches);
+                (written, wait) = self.append_checked(batches, answer);
             }
             batches = &batches[written..];
         }
@@ -1157,12 +1162,12 @@ impl GoiWriter {
 
     /// Writes the first waiting batch if it can be decided, and perhaps some that follow it.
     fn append_waiting_batches(&mut self, first: BatchHeader, lookup: KeyLookup) -> Option<KeyWait> {
-        self.rules.keys.answer = lookup.answer();
+        let answer = lookup.answer();
         let (written, wait) = if first.has_any_flag(BatchHeader::ATOMIC) {
-            let wait = self.append_atomic(first).err();
+            let wait = self.append_atomic(first, answer.as_ref()).err();
             (usize::from(wait.is_none()), wait)
-        } else if lookup.answer().is_some() {
-            self.append_ordinary(&[first])
+        } else if answer.is_some() {
+            self.append_ordinary(&[first], answer.as_ref())
         } else {
             let mut batches = std::mem::take(&mut self.resumed);
             batches.clear();
@@ -1171,7 +1176,7 @@ impl GoiWriter {
                     .leading_plain_batches()
                     .take(StreamRuleEnforcer::MAX_BATCHES),
             );
-            let outcome = self.append_ordinary(&batches);
+            let outcome = self.append_ordinary(&batches, None);
             self.resumed = batches;
             outcome
         };
@@ -1181,13 +1186,17 @@ impl GoiWriter {
         wait
     }
 
-    fn append_atomic(&mut self, batch: BatchHeader) -> Result<(), KeyWait> {
+    fn append_atomic(
+        &mut self,
+        batch: BatchHeader,
+        answer: Option<&StoredKeyAnswer>,
+    ) -> Result<(), KeyWait> {
         self.has_new_counts = true;
         let time = self.clock.reading().time;
         let mut last = None;
         let stamp = self.next_seq_and_age();
         self.rules
-            .decide_atomic(batch, stamp, &self.deps.payloads, |entry| {
+            .decide_atomic(batch, answer, stamp, &self.deps.payloads, |entry| {
                 if let Some(earlier) = last.replace(entry) {
                     self.slot.append(earlier.encode(time));
                     count_entry(&mut self.counters, &earlier, drop);
@@ -1446,7 +1455,11 @@ impl GoiWriter {
     /// Checks the leading batches that come from one lane against the stream rules, and writes
     /// their entries and verdicts. Returns the number written, and what the next batch waits for.
     #[inline(never)]
-    fn append_checked(&mut self, batches: &[BatchHeader]) -> (usize, Option<KeyWait>) {
+    fn append_checked(
+        &mut self,
+        batches: &[BatchHeader],
+        answer: Option<&StoredKeyAnswer>,
+    ) -> (usize, Option<KeyWait>) {
         let lane = batches[0].source().lane;
         let count = batches
             .iter()
@@ -1458,6 +1471,7 @@ impl GoiWriter {
         self.decided.clear();
         let outcome = self.rules.decide_batches(
             &batches[..count],
+            answer,
             seq_and_age,
             &self.deps.payloads,
             |entry| {

@@ -97,6 +97,13 @@ impl KeyFileMeta {
             .is_some_and(|rest| rest.len() < 72 && rest.chars().all(|c| "0123456789-.".contains(c)))
     }
 
+    /// A copy of the log takes first the files that the next snapshots are likeliest to remove: small
+    /// ones, which get merged, then those with fixed lifetimes, and then the oldest.
+    pub fn copy_order(&self) -> impl Ord + use<> {
+        let is_large = 2 * self.rows as usize >= Self::MAX_ROWS;
+        (is_large, self.lifetime.fixed_end().is_none(), self.lifetime)
+    }
+
     pub(super) fn is_sorted(&self) -> bool {
         self.id != 0
     }

@@ -214,9 +214,12 @@ impl KeyStore {
         self.retired.retain(|view| Arc::strong_count(view) > 1);
     }
 
-    /// Removes every key file that neither the snapshot with `set` nor the sequencer needs.
-    pub fn remove_unused_files(&self, set: &KeyFileSet) -> Result<()> {
-        let used = set.files.iter().chain(&self.adopted.files);
+    /// Removes every key file that neither these snapshots nor the sequencer needs.
+    pub fn remove_unused_files(&self, sets: &[KeyFileSet]) -> Result<()> {
+        let used = sets
+            .iter()
+            .chain([&self.adopted])
+            .flat_map(|set| &set.files);
         let kept: HashSet<_> = used
             .chain(&self.incoming)
             .flat_map(KeyFileMeta::names)

@@ -1,15 +1,16 @@
 //! The state that is stored in payloads, and that the sequencer does not need: clients' progress,
-//! cursors and tokens. The timeline is kept with them.
+//! cursors, groups and tokens. The timeline is kept with them.
 
 mod client_progress;
 mod cursors;
+mod groups;
 mod tokens;
 
 use std::collections::{BTreeMap, HashSet};
 
 use embarcadero_protocol::{
     Checkpoint, Entry, EntryWords, MetadataRecord, StreamAdminChange, StreamAdminChangeKind,
-    StreamId, StreamScope,
+    StreamId, StreamScope, atomic,
 };
 use embarcadero_sequencer::streams::StreamTable;
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,7 @@ use tokens::TokenStoreV3;
 
 pub use client_progress::{ClientProgressTable, ClientStreamProgress};
 pub use cursors::{SavedCursors, UnownedCursor};
+pub use groups::{DoneRecords, SavedGroup, SavedGroups};
 pub use tokens::{HighestTokenPrivilege, TokenStore};
 
 /// On average, a deletion pays for a scan of this many cursors and rows of progress.
@@ -42,6 +44,10 @@ pub struct MetadataState {
     pub last_removal: u64,
     /// The entry of the last request to clean, or zero.
     pub clean_requested: u64,
+    pub groups: SavedGroups,
+    /// Changes whenever an actor may have lost the right to read a stream.
+    #[serde(skip)]
+    pub access_version: u64,
     /// The deletions, trims and erasures that the file `removals` does not have yet.
     #[serde(skip)]
     pub unsaved_removals: RemovalEntries,
@@ -162,6 +168,17 @@ impl MetadataState {
                     self.apply_record(record);
                 }
             }
+            Entry::Acknowledged { .. } => {
+                let entry = self.timeline.last_entry();
+                for lease in atomic::leases_in(payload).into_iter().flatten() {
+                    self.groups.mark_done(
+                        lease.group,
+                        lease.stream,
+                        lease.first..=lease.last,
+                        entry,
+                    );
+                }
+            }
             Entry::Hole { .. } => self.apply_lost_entries(),
             Entry::StreamChanged(change) => self.apply_stream_change(change, words),
             _ => self.clients.apply(&entry, payload, self.last_stream),
@@ -177,6 +194,7 @@ impl MetadataState {
         let seq = self.timeline.last_entry();
         self.note_stream(change.stream);
         self.may_have_private_stream |= change.kind == StreamAdminChangeKind::CreatePrivate;
+        self.access_version += u64::from(change.kind.changes_members());
         if change.kind.may_remove() {
             self.last_removal = seq;
         }
@@ -185,7 +203,8 @@ impl MetadataState {
         }
         if change.kind == StreamAdminChangeKind::Delete {
             self.deleted_streams.insert(change.stream);
-            let rows = self.cursors.owned.len() + self.clients.row_count();
+            let rows =
+                self.cursors.owned.len() + self.clients.row_count() + self.groups.row_count();
             if self.deleted_streams.len() > rows / ROWS_PER_DELETION {
                 self.drop_deleted_streams();
             }
@@ -199,6 +218,7 @@ impl MetadataState {
             let deleted = std::mem::take(&mut self.deleted_streams);
             self.cursors.drop_streams(&deleted);
             self.clients.drop_streams(&deleted);
+            self.groups.drop_streams(&deleted);
         }
     }
 
@@ -232,6 +252,16 @@ impl MetadataState {
             MetadataRecord::RevokeToken { name } => self.tokens.revoke(&name),
             MetadataRecord::ResumeToken { name } => self.tokens.resume(&name),
             MetadataRecord::Clean => self.clean_requested = self.timeline.last_entry(),
+            MetadataRecord::CreateGroup {
+                group,
+                definition,
+                start,
+            } => self.groups.create(group, definition, start),
+            MetadataRecord::DeleteGroup { group } => self.groups.delete(group),
+            MetadataRecord::AdvanceGroup { group, progress } => {
+                self.groups
+                    .advance(group, progress, self.timeline.last_entry());
+            }
             // The remaining kinds are in journals that release 0.1 wrote.
             MetadataRecord::SetDefaultCursor { name, position } => {
                 self.cursors

@@ -17,7 +17,7 @@ use crate::journal::{
     segment_name, segment_number, write_failed,
 };
 use crate::keys::KeyFileMeta;
-use crate::snapshot::{self, Snapshot, SnapshotHeader};
+use crate::snapshot::{self, Snapshot};
 
 /// The most bytes of a file in one chunk, and about the most that a chunk of entries should have.
 pub const CHUNK_LEN: usize = 128 << 10;
@@ -40,7 +40,7 @@ pub enum SnapshotChunk<'a> {
 /// Reads the files of a snapshot transfer, one chunk at a time, while their server keeps running.
 pub struct SnapshotSender {
     journal: ReadOnlyJournal,
-    /// The names of the key files that have yet to be sent.
+    /// The names of the key files that have yet to be sent, the next one last.
     key_files: Vec<String>,
     /// The oldest segment that has been opened. Segments are sent newest first, so retention can
     /// only shorten the transfer.
@@ -71,15 +71,23 @@ impl SnapshotSender {
         let disk = journal.disk();
         let read_usable = |name| {
             let bytes = disk.read(name).ok()??;
-            let header = SnapshotHeader::decode(&disk.path(name), bytes.clone()).ok()?;
+            let Snapshot {
+                header, key_files, ..
+            } = Snapshot::decode(&disk.path(name), bytes.clone()).ok()?;
             header.require_match(&journal, name).ok()?;
-            (header.position.seq <= max_seq).then_some((header, bytes))
+            (header.position.seq <= max_seq).then_some((header, key_files.files, bytes))
         };
-        let Some((header, bytes)) = snapshot::FILES.into_iter().find_map(read_usable) else {
+        let Some((header, mut key_files, bytes)) =
+            snapshot::FILES.into_iter().find_map(read_usable)
+        else {
             return Ok(None);
         };
-        let mut key_files = disk.names()?;
-        key_files.retain(|name| name.starts_with(KeyFileMeta::PREFIX));
+        key_files.sort_by_key(KeyFileMeta::copy_order);
+        let key_files = key_files
+            .iter()
+            .rev()
+            .flat_map(KeyFileMeta::names)
+            .collect();
         Ok(Some(Self {
             journal,
             key_files,

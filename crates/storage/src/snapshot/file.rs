@@ -1,5 +1,7 @@
 //! Reads and writes a whole snapshot, and converts those of older format versions.
 
+use std::path::Path;
+
 use embarcadero_protocol::{Error, Result};
 use embarcadero_sequencer::keys::IdempotencyKeyRow;
 use embarcadero_sequencer::streams::StreamTable;
@@ -103,18 +105,25 @@ impl Snapshot {
 
     /// Reads one copy, if it exists, whichever journal it belongs to.
     pub fn read(disk: &dyn Disk, name: &str) -> Result<Option<Self>> {
-        FORMAT.read_with(disk, name, |version, bytes| {
-            let head = SnapshotHeaderAndStreams::decode(version, bytes)?;
-            let body = SnapshotBody::decode(version, &head)?;
-            Ok(Self {
-                header: head.header,
-                streams: head.streams,
-                state: body.state,
-                metadata: body.metadata,
-                key_files: body.key_files,
-                keys: body.keys,
-                lacks_revoked_tokens: (WITH_TOKENS..WITH_OWNERS).contains(&version),
-            })
+        FORMAT.read_with(disk, name, Self::decode_value)
+    }
+
+    /// Decodes the bytes of the snapshot file at `path`.
+    pub(crate) fn decode(path: &Path, file: Vec<u8>) -> Result<Self> {
+        FORMAT.decode(path, file, Self::decode_value)
+    }
+
+    fn decode_value(version: u32, bytes: &[u8]) -> postcard::Result<Self> {
+        let head = SnapshotHeaderAndStreams::decode(version, bytes)?;
+        let body = SnapshotBody::decode(version, &head)?;
+        Ok(Self {
+            header: head.header,
+            streams: head.streams,
+            state: body.state,
+            metadata: body.metadata,
+            key_files: body.key_files,
+            keys: body.keys,
+            lacks_revoked_tokens: (WITH_TOKENS..WITH_OWNERS).contains(&version),
         })
     }
 

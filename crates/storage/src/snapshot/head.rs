@@ -1,8 +1,6 @@
 //! The first part of a snapshot's file: its header and its streams. A client decodes only this
 //! part, to list and read streams while no server runs.
 
-use std::path::Path;
-
 use embarcadero_protocol::{ErrorCode, Result};
 use embarcadero_sequencer::streams::{StreamTable, StreamTableV3};
 use serde::{Deserialize, Serialize};
@@ -42,13 +40,6 @@ pub struct SnapshotHeader {
 }
 
 impl SnapshotHeader {
-    /// Decodes the header from the bytes of the snapshot file at `path`.
-    pub fn decode(path: &Path, file: Vec<u8>) -> Result<Self> {
-        FORMAT.decode(path, file, |version, bytes| {
-            Ok(SnapshotHeaderAndStreams::decode(version, bytes)?.header)
-        })
-    }
-
     /// Fails unless the journal continues from this snapshot, which was read from the file `name`.
     pub fn require_match(&self, journal: &ReadOnlyJournal, name: &str) -> Result<()> {
         if self.log_id == journal.manifest.log_id

@@ -166,6 +166,7 @@ impl CleaningRules {
                 EntryDecision::Keep
             }
             Entry::Refused { .. }
+            | Entry::Acknowledged { .. }
             | Entry::Opened { .. }
             | Entry::Resumed { .. }
             | Entry::Answered { .. }

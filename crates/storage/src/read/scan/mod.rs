@@ -6,7 +6,7 @@
 mod recovery;
 mod removals;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::time::{Duration, SystemTime};
 
 use embarcadero_io::MonotonicClock;
@@ -159,8 +159,8 @@ enum ReadFault {
     Expired {
         through: u64,
     },
-    /// A trim or retention has removed records of one of the reader's several streams.
-    StreamTrimmed(StreamId),
+    /// A trim or retention has removed one of the reader's several streams up to this record.
+    StreamTrimmed(StreamId, u64),
     /// The scan does not know yet whether the actor may read the batch, which of its records are
     /// kept, or its position.
     NotKnownYet,
@@ -206,8 +206,8 @@ pub struct LogScan {
     has_delivered_record: bool,
     /// Set while the last item is a run of a batch that has lost some records.
     partial: Option<Box<PartialDelivery>>,
-    /// The streams whose trims have been reported. `None` unless the reader wants such reports.
-    reported_trims: Option<HashSet<StreamId>>,
+    /// The last record of each stream whose loss has been reported. `None` unless the reader wants such reports.
+    reported_trims: Option<HashMap<StreamId, u64>>,
     /// The stream of the last event, if that was a removal.
     removal_stream_name: String,
     /// The last entry that the start or the record positions were computed from.
@@ -259,7 +259,7 @@ impl LogScan {
             last_delivered: 0,
             has_delivered_record: false,
             partial: None,
-            reported_trims: query.reports_trims.then(HashSet::new),
+            reported_trims: query.reports_trims.then(HashMap::new),
             removal_stream_name: String::new(),
             position_basis: 0,
             end: query.end,

@@ -95,9 +95,9 @@ impl LogScan {
                     count.records.max(through).max(trimmed) + 1,
                 ))
             }
-            ReadFault::StreamTrimmed(stream) => {
+            ReadFault::StreamTrimmed(stream, through) => {
                 self.retry_later(seq)?;
-                Err(self.report_trim(stream))
+                Err(self.report_trim(stream, through))
             }
             ReadFault::NotKnownYet => self.retry_later(seq),
             ReadFault::StreamLookup(error) => Err(error),

@@ -62,19 +62,20 @@ impl LogScan {
         true
     }
 
-    fn must_report_trim(&self, stream: StreamId) -> bool {
+    fn must_report_trim(&self, stream: StreamId, through: u64) -> bool {
         let reported = self.reported_trims.as_ref();
-        self.streams.scope == StreamScope::All && reported.is_some_and(|it| !it.contains(&stream))
+        self.streams.scope == StreamScope::All
+            && reported.is_some_and(|it| it.get(&stream) < Some(&through))
     }
 
     /// Returns the error that tells a reader of several streams of one stream's loss. The scan then
-    /// passes over that stream's trimmed records.
-    pub(super) fn report_trim(&mut self, stream: StreamId) -> Error {
+    /// passes over that stream's records up to `through`.
+    pub(super) fn report_trim(&mut self, stream: StreamId, through: u64) -> Error {
         if let Some(reported) = &mut self.reported_trims {
             if reported.len() >= MAX_REPORTED_TRIMS {
                 reported.clear();
             }
-            reported.insert(stream);
+            reported.insert(stream, through);
         }
         let message = format!(
             "a trim or retention has removed records of the stream {:?} that the reader had yet to read",
@@ -108,9 +109,9 @@ impl LogScan {
                     return Err(ReadFault::Trimmed { through });
                 }
                 if through >= first.0 + progress.first_wanted.saturating_sub(position.0)
-                    && self.must_report_trim(batch.stream())
+                    && self.must_report_trim(batch.stream(), through)
                 {
-                    return Err(ReadFault::StreamTrimmed(batch.stream()));
+                    return Err(ReadFault::StreamTrimmed(batch.stream(), through));
                 }
                 if !self.streams.was_allowed(batch.stream()) {
                     self.check_own_stream_next();
@@ -219,8 +220,8 @@ impl LogScan {
         if self.streams.scope != StreamScope::Stream(stream) {
             self.pass_removed(progress);
             let was_wanted = !is_before_start && progress.next > progress.first_wanted;
-            if was_wanted && self.must_report_trim(stream) && self.is_wanted(stream)? {
-                return Err(ReadFault::StreamTrimmed(stream));
+            if was_wanted && self.must_report_trim(stream, through) && self.is_wanted(stream)? {
+                return Err(ReadFault::StreamTrimmed(stream, through));
             }
             return Ok(());
         }

@@ -1,0 +1,205 @@
+//! Coordinates the groups that have workers, for one term of the sequencer.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use embarcadero_io::SharedMutex;
+use embarcadero_protocol::group::{GroupId, GroupProgress, WorkRequest};
+use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result};
+use embarcadero_shm::Region;
+use embarcadero_storage::local_log::LocalLog;
+use embarcadero_storage::metadata::{DoneRecords, MetadataState};
+
+use super::active::{ActiveGroup, GroupActivity, SharedResources, WorkReplySender};
+use super::queue::LeaseSlots;
+use super::writer::DeadLetter;
+use crate::pipeline::PipelineQueryClients;
+
+/// The memory that the queues of all groups share, beyond each group's reserve.
+const SHARED_QUEUE_BYTES: usize = 256 << 20;
+
+/// The parts of a server that a coordinator uses.
+pub struct CoordinatorDependencies {
+    pub log: LocalLog,
+    pub region: Region,
+    pub metadata: SharedMutex<MetadataState>,
+    pub queries: PipelineQueryClients,
+}
+
+impl CoordinatorDependencies {
+    /// The last entry that is durable, and is also in this server's metadata.
+    fn durable_and_applied(&self) -> u64 {
+        let slot = self.region.active_slot();
+        slot.durable().min(slot.synced().unwrap_or(u64::MAX))
+    }
+}
+
+/// What a coordinator wants appended to the log. Appending any of it twice does no harm.
+#[derive(Default)]
+pub struct GroupWrites {
+    pub progress: Vec<(GroupId, GroupProgress)>,
+    pub dead_letters: Vec<DeadLetter>,
+}
+
+impl GroupWrites {
+    pub fn is_empty(&self) -> bool {
+        self.progress.is_empty() && self.dead_letters.is_empty()
+    }
+}
+
+/// Leases records to workers. Its leases end with it.
+pub struct GroupCoordinator {
+    deps: CoordinatorDependencies,
+    groups: BTreeMap<GroupId, ActiveGroup>,
+    shared: SharedResources,
+    /// Calls that wait until the metadata has every acknowledgement of the earlier terms.
+    calls: VecDeque<(WorkRequest, WorkReplySender)>,
+    /// Acknowledgements that are in the metadata, and may not be durable yet.
+    undurable: VecDeque<DoneRecords>,
+}
+
+impl GroupCoordinator {
+    pub fn new(deps: CoordinatorDependencies) -> Self {
+        deps.metadata.lock().groups.newly_done = Some(Vec::new());
+        Self {
+            shared: SharedResources {
+                slots: LeaseSlots::new(deps.queries.leases.clone()),
+                spare_bytes: 0,
+            },
+            deps,
+            groups: BTreeMap::new(),
+            calls: VecDeque::new(),
+            undurable: VecDeque::new(),
+        }
+    }
+
+    pub fn term(&self) -> u64 {
+        self.deps.queries.term
+    }
+
+    /// The next [`step`](Self::step) looks at the call.
+    pub fn add_call(&mut self, request: WorkRequest, reply_to: WorkReplySender) {
+        self.calls.push_back((request, reply_to));
+    }
+
+    /// True if nothing happens until the next call.
+    pub fn is_idle(&self) -> bool {
+        self.groups.is_empty() && self.calls.is_empty()
+    }
+
+    /// True if a group waits for the GOI writer, whose answer wakes nobody.
+    pub fn awaits_query(&self) -> bool {
+        self.groups.values().any(ActiveGroup::awaits_query)
+    }
+
+    pub fn activity(&self, now: MonotonicTime) -> BTreeMap<GroupId, GroupActivity> {
+        let groups = self.groups.iter();
+        groups
+            .map(|(&id, group)| (id, group.activity(now)))
+            .collect()
+    }
+
+    /// Does a bounded piece of work for each group, and returns true if there is more to do at once.
+    /// This may wait for the journal's disk, but never for a write.
+    pub fn step(&mut self, now: MonotonicTime) -> bool {
+        let durable = self.deps.durable_and_applied();
+        if durable < self.deps.queries.inherited_through {
+            return false;
+        }
+        self.follow_metadata(durable);
+        while let Some((request, reply_to)) = self.calls.pop_front() {
+            match self.activate(&request.group) {
+                Ok(id) => {
+                    let group = self.groups.get_mut(&id).expect("it has been activated");
+                    group.take_call(request, reply_to, &mut self.shared.slots, &self.deps, now);
+                }
+                Err(error) => reply_to(Err(error)),
+            }
+        }
+
+        let used: usize = self.groups.values().map(|group| group.queue.bytes()).sum();
+        self.shared.spare_bytes = SHARED_QUEUE_BYTES.saturating_sub(used);
+        let mut has_more = false;
+        let mut failed = Vec::new();
+        for (&id, group) in &mut self.groups {
+            match group.step(&mut self.shared, &self.deps, now) {
+                Ok(is_busy) => has_more |= is_busy,
+                Err(error) => failed.push((id, error)),
+            }
+        }
+        for (id, error) in failed {
+            self.groups
+                .get_mut(&id)
+                .expect("it has just failed")
+                .fail_fetches(&error);
+        }
+        has_more
+    }
+
+    /// Drops the groups that have been deleted, and the records whose acknowledgements are durable.
+    fn follow_metadata(&mut self, durable: u64) {
+        let mut metadata = self.deps.metadata.lock();
+        let saved = &mut metadata.groups;
+        self.undurable
+            .extend(saved.newly_done.replace(Vec::new()).unwrap_or_default());
+        let is_deleted = |id: &GroupId, _: &mut _| !saved.by_id.contains_key(id);
+        let deleted: Vec<_> = self.groups.extract_if(.., is_deleted).collect();
+        drop(metadata);
+        for (_, group) in deleted {
+            let error = unknown_group(&group.queue.definition.name);
+            group.close(&error, &mut self.shared.slots);
+        }
+        while let Some(done) = self.undurable.pop_front_if(|done| done.entry <= durable) {
+            if let Some(group) = self.groups.get_mut(&done.group) {
+                group
+                    .queue
+                    .finish(done.stream, done.records, &mut self.shared.slots);
+            }
+        }
+    }
+
+    fn activate(&mut self, name: &str) -> Result<GroupId> {
+        let metadata = self.deps.metadata.lock();
+        let (id, saved) = metadata
+            .groups
+            .named(name)
+            .ok_or_else(|| unknown_group(name))?;
+        if !self.groups.contains_key(&id) {
+            let (definition, done_through) = (saved.definition.clone(), saved.done_through_entry);
+            drop(metadata);
+            let group = ActiveGroup::new(id, definition, done_through, &self.deps)?;
+            self.groups.insert(id, group);
+        }
+        Ok(id)
+    }
+
+    /// Takes what is to be appended. Call this only once the previous writes are in the metadata:
+    /// it also forgets the groups that have nothing left to do, which the metadata then describes.
+    pub fn take_writes(&mut self) -> GroupWrites {
+        if self.undurable.is_empty() {
+            self.groups.retain(|_, group| !group.is_unused());
+        }
+        let mut writes = GroupWrites::default();
+        for (&id, group) in &mut self.groups {
+            writes
+                .progress
+                .extend(group.take_progress().map(|progress| (id, progress)));
+            writes.dead_letters.append(&mut group.queue.dead_letters);
+        }
+        writes
+    }
+}
+
+/// The calls that still wait are dropped unanswered, which tells their callers to try again.
+impl Drop for GroupCoordinator {
+    fn drop(&mut self) {
+        self.deps.metadata.lock().groups.newly_done = None;
+    }
+}
+
+pub(crate) fn unknown_group(name: &str) -> Error {
+    Error::new(
+        ErrorCode::UnknownGroup,
+        format!("there is no group {name:?}"),
+    )
+    .with_help("`embarcadero group create` makes one")
+}

@@ -1,0 +1,519 @@
+//! The records of one group that have been read from the log and are not yet done.
+//!
+//! Of the records with one record key, only the oldest can be leased. The next becomes free once
+//! the oldest one's acknowledgement is durable, so not even a restart shows a key's records out of
+//! order.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
+
+use embarcadero_protocol::group::{GroupDefinition, GroupId, GroupProgress, Lease};
+use embarcadero_protocol::{GlobalSeq, LogTimestamp, MonotonicTime, StreamId};
+use embarcadero_sequencer::LeaseTable;
+
+use super::writer::DeadLetter;
+
+/// The delay after a record's first rejection, which doubles with each failure up to the longest.
+const FIRST_BACKOFF: Duration = Duration::from_millis(100);
+const MAX_BACKOFF: Duration = Duration::from_secs(30);
+/// If a dead letter has not been appended by then, its record goes back to the workers.
+const DEAD_LETTER_TIMEOUT: Duration = Duration::from_secs(10);
+/// How soon an expired lease that a batch has claimed is looked at again.
+const CLAIMED_RECHECK: Duration = Duration::from_millis(100);
+/// The memory that a record takes beside its bytes.
+const RECORD_OVERHEAD: usize = 320;
+
+/// What the records of one batch have in common.
+pub struct BatchOrigin {
+    pub entry: GlobalSeq,
+    pub time: LogTimestamp,
+    pub stream: StreamId,
+    pub stream_name: String,
+    pub client: String,
+    pub actor: String,
+    pub has_attributes: bool,
+}
+
+/// A record as it has been read from the log.
+pub struct QueuedRecord {
+    pub origin: Arc<BatchOrigin>,
+    /// See [`Lease::first`].
+    pub first: u64,
+    pub number: u64,
+    /// With its attributes, if the batch has any.
+    pub bytes: Box<[u8]>,
+    /// The hash of the record key. A collision only makes two keys take turns.
+    pub key: Option<u64>,
+    pub failures: u32,
+}
+
+/// Identifies a record. Ids sort in the order of the log.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RecordId {
+    entry: GlobalSeq,
+    pub stream: StreamId,
+    pub number: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum LeaseHolder {
+    Worker {
+        id: u64,
+        fetch: u64,
+    },
+    /// The record is on its way to the dead-letter stream.
+    DeadLetter,
+}
+
+#[derive(Clone, Copy)]
+struct HeldLease {
+    lease: Lease,
+    holder: LeaseHolder,
+    since: MonotonicTime,
+    deadline: MonotonicTime,
+}
+
+#[derive(Clone, Copy)]
+enum RecordState {
+    /// An earlier record has the same key.
+    Blocked,
+    Free,
+    Delayed {
+        until: MonotonicTime,
+    },
+    Leased(HeldLease),
+    /// The acknowledgement is on its way to the disk.
+    Acknowledged,
+}
+
+struct PendingRecord {
+    record: QueuedRecord,
+    state: RecordState,
+    /// Set if the record has been removed from the log while it was leased.
+    is_removed: bool,
+}
+
+impl PendingRecord {
+    fn id(&self) -> RecordId {
+        RecordId {
+            entry: self.record.origin.entry,
+            stream: self.record.origin.stream,
+            number: self.record.number,
+        }
+    }
+}
+
+/// Why a lease has ended without an acknowledgement.
+pub enum Failure {
+    Rejected {
+        delay: Option<Duration>,
+        reason: String,
+    },
+    Expired,
+    WorkerGone,
+}
+
+/// Hands out the slots of the [`LeaseTable`], for all groups.
+pub struct LeaseSlots {
+    table: Arc<LeaseTable>,
+    free: Vec<u32>,
+    never_used: u32,
+    granted: u64,
+}
+
+impl LeaseSlots {
+    pub fn new(table: Arc<LeaseTable>) -> Self {
+        Self {
+            table,
+            free: Vec::new(),
+            never_used: 0,
+            granted: 0,
+        }
+    }
+
+    pub fn used(&self) -> usize {
+        self.never_used as usize - self.free.len()
+    }
+
+    fn grant(&mut self, group: GroupId, record: &QueuedRecord) -> Lease {
+        let slot = self.free.pop().unwrap_or_else(|| {
+            self.never_used += 1;
+            self.never_used - 1
+        });
+        self.granted += 1;
+        let lease = Lease {
+            group,
+            stream: record.origin.stream,
+            first: record.first,
+            last: record.number,
+            slot,
+            nonce: self.table.nonce(self.granted),
+        };
+        self.table.grant(&lease);
+        lease
+    }
+
+    /// Returns false if an atomic batch has claimed the lease.
+    fn revoke(&mut self, lease: &Lease) -> bool {
+        let is_revoked = self.table.revoke(lease);
+        if is_revoked {
+            self.free.push(lease.slot);
+        }
+        is_revoked
+    }
+}
+
+/// One group's unfinished records.
+pub struct GroupQueue {
+    id: GroupId,
+    pub definition: GroupDefinition,
+    records: BTreeMap<(StreamId, u64), PendingRecord>,
+    count_by_entry: BTreeMap<GlobalSeq, u32>,
+    /// The memory of all records.
+    bytes: usize,
+    /// For each record key, its records in order.
+    by_key: HashMap<u64, VecDeque<RecordId>>,
+    free: BTreeSet<RecordId>,
+    /// The records that are leased or delayed, by the time at which that ends.
+    timers: BTreeSet<(MonotonicTime, RecordId)>,
+    /// What has yet to be written to the log.
+    pub progress: GroupProgress,
+    pub dead_letters: Vec<DeadLetter>,
+}
+
+impl GroupQueue {
+    pub fn new(id: GroupId, definition: GroupDefinition) -> Self {
+        Self {
+            id,
+            definition,
+            records: BTreeMap::new(),
+            count_by_entry: BTreeMap::new(),
+            bytes: 0,
+            by_key: HashMap::new(),
+            free: BTreeSet::new(),
+            timers: BTreeSet::new(),
+            progress: GroupProgress::default(),
+            dead_letters: Vec::new(),
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.records.len()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn free_count(&self) -> usize {
+        self.free.len()
+    }
+
+    /// The number of records that are leased or delayed.
+    pub fn timer_count(&self) -> usize {
+        self.timers.len()
+    }
+
+    pub fn oldest_entry(&self) -> Option<GlobalSeq> {
+        self.count_by_entry.keys().next().copied()
+    }
+
+    pub fn contains(&self, stream: StreamId, number: u64) -> bool {
+        self.records.contains_key(&(stream, number))
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = RecordId> {
+        self.records.values().map(PendingRecord::id)
+    }
+
+    /// The records that can be leased, oldest first.
+    pub fn free_ids(&self) -> impl Iterator<Item = RecordId> {
+        self.free.iter().copied()
+    }
+
+    /// Each lease that a worker holds, with the time at which it began.
+    pub fn worker_leases(&self) -> impl Iterator<Item = (Lease, LeaseHolder, MonotonicTime)> {
+        self.timers.iter().filter_map(|&(_, id)| {
+            match self.records[&(id.stream, id.number)].state {
+                RecordState::Leased(held) if held.holder != LeaseHolder::DeadLetter => {
+                    Some((held.lease, held.holder, held.since))
+                }
+                _ => None,
+            }
+        })
+    }
+
+    /// Adds the group's next record.
+    pub fn push(&mut self, record: QueuedRecord) {
+        self.bytes += record.bytes.len() + RECORD_OVERHEAD;
+        *self.count_by_entry.entry(record.origin.entry).or_default() += 1;
+        let mut pending = PendingRecord {
+            record,
+            state: RecordState::Free,
+            is_removed: false,
+        };
+        let id = pending.id();
+        if let Some(key) = pending.record.key {
+            let same_key = self.by_key.entry(key).or_default();
+            if !same_key.is_empty() {
+                pending.state = RecordState::Blocked;
+            }
+            same_key.push_back(id);
+        }
+        if let RecordState::Free = pending.state {
+            self.free.insert(id);
+        }
+        self.records.insert((id.stream, id.number), pending);
+    }
+
+    fn pending(&mut self, id: RecordId) -> &mut PendingRecord {
+        let pending = self.records.get_mut(&(id.stream, id.number));
+        pending.expect("the id is of a record in the queue")
+    }
+
+    /// Every change of state goes through here, which keeps `free` and `timers` in step.
+    fn set_state(&mut self, id: RecordId, state: RecordState) {
+        match std::mem::replace(&mut self.pending(id).state, state) {
+            RecordState::Free => drop(self.free.remove(&id)),
+            RecordState::Delayed { until } => drop(self.timers.remove(&(until, id))),
+            RecordState::Leased(held) => drop(self.timers.remove(&(held.deadline, id))),
+            RecordState::Blocked | RecordState::Acknowledged => {}
+        }
+        match state {
+            RecordState::Free => drop(self.free.insert(id)),
+            RecordState::Delayed { until } => drop(self.timers.insert((until, id))),
+            RecordState::Leased(held) => drop(self.timers.insert((held.deadline, id))),
+            RecordState::Blocked | RecordState::Acknowledged => {}
+        }
+    }
+
+    /// Leases a record that nobody holds. The caller must have made sure that a slot is free.
+    pub fn lease(
+        &mut self,
+        id: RecordId,
+        holder: LeaseHolder,
+        slots: &mut LeaseSlots,
+        now: MonotonicTime,
+    ) -> (Lease, &QueuedRecord) {
+        let lease = slots.grant(self.id, &self.pending(id).record);
+        let duration = match holder {
+            LeaseHolder::Worker { .. } => self.definition.settings.ack_wait,
+            LeaseHolder::DeadLetter => DEAD_LETTER_TIMEOUT,
+        };
+        let held = HeldLease {
+            lease,
+            holder,
+            since: now,
+            deadline: now + duration,
+        };
+        self.set_state(id, RecordState::Leased(held));
+        (lease, &self.pending(id).record)
+    }
+
+    fn find_held(&self, lease: &Lease) -> Option<(RecordId, HeldLease)> {
+        let pending = self.records.get(&(lease.stream, lease.last))?;
+        match pending.state {
+            RecordState::Leased(held) if held.lease == *lease => Some((pending.id(), held)),
+            _ => None,
+        }
+    }
+
+    /// Returns false if the lease has gone.
+    pub fn extend(&mut self, lease: &Lease, now: MonotonicTime) -> bool {
+        let Some((id, mut held)) = self.find_held(lease) else {
+            return false;
+        };
+        held.deadline = now + self.definition.settings.ack_wait;
+        self.set_state(id, RecordState::Leased(held));
+        true
+    }
+
+    /// Returns true if the record's acknowledgement is on its way to the disk now.
+    pub fn acknowledge(&mut self, lease: &Lease, slots: &mut LeaseSlots) -> bool {
+        let Some((id, _)) = self.find_held(lease) else {
+            let pending = self.records.get(&(lease.stream, lease.last));
+            return pending.is_some_and(|it| matches!(it.state, RecordState::Acknowledged));
+        };
+        // A lease that an atomic batch has claimed needs no second acknowledgement.
+        if slots.revoke(lease) {
+            self.write_acknowledgement(id);
+        }
+        true
+    }
+
+    fn write_acknowledgement(&mut self, id: RecordId) {
+        self.set_state(id, RecordState::Acknowledged);
+        let first = self.pending(id).record.first;
+        match self.progress.done.last_mut() {
+            Some((stream, range)) if *stream == id.stream && *range.end() + 1 == first => {
+                *range = *range.start()..=id.number;
+            }
+            _ => self.progress.done.push((id.stream, first..=id.number)),
+        }
+    }
+
+    /// Ends a lease that its worker has never seen, so that the attempt does not count.
+    pub fn take_back(&mut self, lease: &Lease, slots: &mut LeaseSlots) {
+        if let Some((id, _)) = self.find_held(lease)
+            && slots.revoke(lease)
+        {
+            self.retry(id, Duration::ZERO, MonotonicTime(0));
+        }
+    }
+
+    /// Ends a lease, and counts a failure of its record. Returns false if the lease has gone, or if
+    /// an atomic batch has claimed it.
+    pub fn fail(
+        &mut self,
+        lease: &Lease,
+        failure: Failure,
+        slots: &mut LeaseSlots,
+        now: MonotonicTime,
+    ) -> bool {
+        let Some((id, held)) = self.find_held(lease).filter(|_| slots.revoke(lease)) else {
+            return false;
+        };
+        if held.holder == LeaseHolder::DeadLetter {
+            let group = &self.definition.name;
+            tracing::warn!("a dead letter of the group {group:?} has not been appended");
+            self.retry(id, Duration::ZERO, now);
+            return true;
+        }
+        let pending = self.pending(id);
+        pending.record.failures = pending.record.failures.saturating_add(1);
+        let (failures, is_removed) = (pending.record.failures, pending.is_removed);
+        self.progress
+            .failures
+            .push((id.stream, id.number, failures));
+
+        let is_exhausted = failures >= self.definition.settings.max_attempts;
+        if let Some(stream) = self
+            .definition
+            .dead_letter
+            .filter(|_| is_exhausted && !is_removed)
+        {
+            let group = self.definition.name.clone();
+            let (lease, record) = self.lease(id, LeaseHolder::DeadLetter, slots, now);
+            let letter = DeadLetter::new(stream, lease, &group, record, &failure);
+            self.dead_letters.extend(letter);
+            return true;
+        }
+        let backoff = MAX_BACKOFF.min(FIRST_BACKOFF * (1 << (failures - 1).min(16)));
+        let delay = match failure {
+            Failure::Rejected { delay, .. } => delay.unwrap_or(backoff),
+            Failure::Expired | Failure::WorkerGone => Duration::ZERO,
+        };
+        self.retry(
+            id,
+            if is_exhausted {
+                delay.max(backoff)
+            } else {
+                delay
+            },
+            now,
+        );
+        true
+    }
+
+    fn retry(&mut self, id: RecordId, delay: Duration, now: MonotonicTime) {
+        if self.pending(id).is_removed {
+            self.write_acknowledgement(id);
+        } else if delay.is_zero() {
+            self.set_state(id, RecordState::Free);
+        } else {
+            self.set_state(id, RecordState::Delayed { until: now + delay });
+        }
+    }
+
+    /// Ends the leases and the delays that are over.
+    pub fn run_timers(&mut self, slots: &mut LeaseSlots, now: MonotonicTime) {
+        while let Some(&(_, id)) = self.timers.first().filter(|(time, _)| *time <= now) {
+            let RecordState::Leased(mut held) = self.pending(id).state else {
+                self.set_state(id, RecordState::Free);
+                continue;
+            };
+            if !self.fail(&held.lease, Failure::Expired, slots, now) {
+                held.deadline = now + CLAIMED_RECHECK;
+                self.set_state(id, RecordState::Leased(held));
+            }
+        }
+    }
+
+    /// Notes that a record has been deleted, trimmed or erased, so that no worker gets it any more.
+    pub fn drop_removed(&mut self, id: RecordId) {
+        let Some(pending) = self.records.get_mut(&(id.stream, id.number)) else {
+            return;
+        };
+        pending.is_removed = true;
+        if !matches!(
+            pending.state,
+            RecordState::Leased(_) | RecordState::Acknowledged
+        ) {
+            self.write_acknowledgement(id);
+        }
+    }
+
+    /// Removes the records whose acknowledgements are durable, and frees their successors.
+    pub fn finish(
+        &mut self,
+        stream: StreamId,
+        numbers: RangeInclusive<u64>,
+        slots: &mut LeaseSlots,
+    ) {
+        let range = self
+            .records
+            .range((stream, *numbers.start())..=(stream, *numbers.end()));
+        let finished: Vec<_> = range.map(|(_, it)| (it.id(), it.state)).collect();
+        for (id, state) in finished {
+            if let RecordState::Leased(held) = state {
+                // The acknowledgement is of an earlier term, and a worker has the record again.
+                if !slots.table.is_claimed(&held.lease) {
+                    continue;
+                }
+                slots.free.push(held.lease.slot);
+            }
+            self.remove(id);
+        }
+    }
+
+    fn remove(&mut self, id: RecordId) {
+        self.set_state(id, RecordState::Acknowledged);
+        let Some(PendingRecord { record, .. }) = self.records.remove(&(id.stream, id.number))
+        else {
+            return;
+        };
+        self.bytes -= record.bytes.len() + RECORD_OVERHEAD;
+        let count = self.count_by_entry.entry(id.entry).or_default();
+        *count -= 1;
+        if *count == 0 {
+            self.count_by_entry.remove(&id.entry);
+        }
+        let Some(key) = record.key else {
+            return;
+        };
+        let same_key = self.by_key.entry(key).or_default();
+        if let Ok(index) = same_key.binary_search(&id) {
+            same_key.remove(index);
+        }
+        match same_key.front().copied() {
+            Some(next) if matches!(self.pending(next).state, RecordState::Blocked) => {
+                self.set_state(next, RecordState::Free);
+            }
+            Some(_) => {}
+            None => drop(self.by_key.remove(&key)),
+        }
+    }
+
+    /// Gives up every lease, for a group that has been deleted.
+    pub fn release_slots(&mut self, slots: &mut LeaseSlots) {
+        for pending in self.records.values() {
+            if let RecordState::Leased(held) = pending.state
+                && !slots.revoke(&held.lease)
+            {
+                slots.free.push(held.lease.slot);
+            }
+        }
+    }
+}

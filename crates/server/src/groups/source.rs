@@ -1,0 +1,254 @@
+//! Reads one group's records from the log, and leaves out those that are done.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+
+use embarcadero_protocol::attributes::RecordView;
+use embarcadero_protocol::group::{GroupDefinition, GroupId};
+use embarcadero_protocol::records::RecordIter;
+use embarcadero_protocol::wire::{NO_END, ReadBound, ReadStart};
+use embarcadero_protocol::{BatchPayload, ErrorCode, GlobalSeq, Result, StreamId, StreamScope};
+use embarcadero_storage::read::{LogScan, ReadQuery, ScanItemBody, SelectionChange};
+
+use super::coordinator::CoordinatorDependencies;
+use super::queue::{BatchOrigin, GroupQueue, QueuedRecord};
+
+/// About the most entries that one group scans in a step, and the most records that it examines.
+const ENTRIES_PER_STEP: u64 = 1 << 13;
+const RECORDS_PER_STEP: usize = 1 << 12;
+
+/// A batch of which some records have not been examined yet.
+struct OpenBatch {
+    origin: Arc<BatchOrigin>,
+    framed: Vec<u8>,
+    /// The next record's offset in `framed`, and its number.
+    offset: usize,
+    number: u64,
+}
+
+/// Why [`GroupSource::fill`] has stopped.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum SourceState {
+    CaughtUp,
+    QueueFull,
+    /// The step is used up.
+    HasMore,
+}
+
+pub struct GroupSource {
+    id: GroupId,
+    scan: LogScan,
+    open: Option<OpenBatch>,
+    /// The last record of each stream that has been examined while the queue was not empty.
+    last_examined: HashMap<StreamId, u64>,
+    /// The scan has not been before this entry, nor will it be.
+    started_after: u64,
+    key_hasher: RandomState,
+}
+
+impl GroupSource {
+    /// Starts after the entry `after`.
+    pub fn new(
+        id: GroupId,
+        definition: &GroupDefinition,
+        after: u64,
+        deps: &CoordinatorDependencies,
+    ) -> Result<Self> {
+        let start = match after {
+            0 => ReadStart::FirstKept,
+            _ => ReadStart::Entry(GlobalSeq(after + 1)),
+        };
+        Ok(Self {
+            id,
+            scan: new_scan(definition, start, deps)?,
+            open: None,
+            last_examined: HashMap::new(),
+            started_after: after,
+            key_hasher: RandomState::new(),
+        })
+    }
+
+    /// Every record up to this entry has been examined.
+    pub fn examined_through(&self) -> u64 {
+        let position = self.scan.cursor.position();
+        match &self.open {
+            Some(open) => open.origin.entry.0 - 1,
+            None if !self.scan.has_start() => self.started_after,
+            None => position - u64::from(self.scan.has_more_of_entry()),
+        }
+    }
+
+    /// The records that have been read from the log, and are not in the queue yet.
+    pub fn has_open_batch(&self) -> bool {
+        self.open.is_some() || self.scan.has_more_of_entry()
+    }
+
+    /// Forgets what has been read beyond the queue, so that it is read again without the records
+    /// that have been removed since.
+    pub fn reread_open_batch(
+        &mut self,
+        definition: &GroupDefinition,
+        deps: &CoordinatorDependencies,
+    ) -> Result<()> {
+        self.started_after = self.examined_through();
+        self.scan = new_scan(
+            definition,
+            ReadStart::Entry(GlobalSeq(self.started_after + 1)),
+            deps,
+        )?;
+        self.open = None;
+        Ok(())
+    }
+
+    /// Moves records into the queue while `has_room` allows.
+    pub fn fill(
+        &mut self,
+        queue: &mut GroupQueue,
+        deps: &CoordinatorDependencies,
+        has_room: impl Fn(&GroupQueue) -> bool,
+    ) -> Result<SourceState> {
+        if queue.len() == 0 && !self.has_open_batch() {
+            self.last_examined.clear();
+        }
+        self.scan.set_budget(ENTRIES_PER_STEP, true);
+        let mut budget = RECORDS_PER_STEP;
+        while budget > 0 {
+            if !has_room(queue) {
+                return Ok(SourceState::QueueFull);
+            }
+            if self.open.is_none() && !self.open_next_batch(&queue.definition, deps)? {
+                self.scan.cursor.release_buffers(0);
+                let is_caught_up = self.scan.has_start() && !self.scan.is_out_of_budget();
+                return Ok(if is_caught_up {
+                    SourceState::CaughtUp
+                } else {
+                    SourceState::HasMore
+                });
+            }
+            self.examine_records(queue, deps, &has_room, &mut budget);
+        }
+        Ok(SourceState::HasMore)
+    }
+
+    /// Returns false if the scan has nothing now.
+    fn open_next_batch(
+        &mut self,
+        definition: &GroupDefinition,
+        deps: &CoordinatorDependencies,
+    ) -> Result<bool> {
+        loop {
+            let item = match self.scan.next_item() {
+                Ok(Some(item)) => item,
+                Ok(None) => return Ok(false),
+                Err(error) if error.reader_continues() || error.code() == ErrorCode::Trimmed => {
+                    let group = &definition.name;
+                    tracing::warn!("the group {group:?} passes over records: {error}");
+                    if !error.reader_continues() {
+                        self.started_after = self.examined_through();
+                        self.scan = new_scan(definition, ReadStart::FirstKept, deps)?;
+                    }
+                    continue;
+                }
+                Err(error) => return Err(error),
+            };
+            let ScanItemBody::Batch { batch, first, .. } = item.body else {
+                continue;
+            };
+            if Some(batch.stream()) == definition.dead_letter
+                || item.global_seq.0 <= self.started_after
+            {
+                continue;
+            }
+            let payload = BatchPayload::parse(batch.flags(), self.scan.payload());
+            let payload = payload.expect("the scan has checked the payload");
+            let origin = BatchOrigin {
+                entry: item.global_seq,
+                time: item.time,
+                stream: batch.stream(),
+                stream_name: self.scan.stream_name(&batch).into(),
+                client: payload.client.unwrap_or_default().into(),
+                actor: payload.actor.into(),
+                has_attributes: payload.has_attributes,
+            };
+            self.open = Some(OpenBatch {
+                origin: Arc::new(origin),
+                framed: payload.records.0.to_vec(),
+                offset: 0,
+                number: first.0,
+            });
+            return Ok(true);
+        }
+    }
+
+    fn examine_records(
+        &mut self,
+        queue: &mut GroupQueue,
+        deps: &CoordinatorDependencies,
+        has_room: impl Fn(&GroupQueue) -> bool,
+        budget: &mut usize,
+    ) {
+        let Some(open) = &mut self.open else {
+            return;
+        };
+        let stream = open.origin.stream;
+        let last_examined = self.last_examined.entry(stream).or_default();
+        let metadata = deps.metadata.lock();
+        let saved = metadata.groups.by_id.get(&self.id);
+        let mut records = RecordIter(&open.framed[open.offset..]);
+        while *budget > 0
+            && has_room(queue)
+            && let Some(bytes) = records.next()
+        {
+            *budget -= 1;
+            let number = open.number;
+            open.number += 1;
+            // The batch is being read again.
+            if number <= *last_examined {
+                continue;
+            }
+            let first = std::mem::replace(last_examined, number) + 1;
+            if saved.is_none_or(|saved| saved.done_through(stream, number).is_some()) {
+                continue;
+            }
+            let key = RecordView::of(bytes, open.origin.has_attributes).record_key;
+            let failures = saved.and_then(|saved| saved.failures.get(&(stream, number)));
+            queue.push(QueuedRecord {
+                origin: open.origin.clone(),
+                first,
+                number,
+                bytes: bytes.into(),
+                key: key.map(|key| self.key_hasher.hash_one(key)),
+                failures: failures.copied().unwrap_or(0),
+            });
+        }
+        open.offset = open.framed.len() - records.0.len();
+        if records.0.is_empty() {
+            self.open = None;
+        }
+    }
+}
+
+/// A scan that may read every stream. Each worker's rights are checked when it gets a record.
+fn new_scan(
+    definition: &GroupDefinition,
+    start: ReadStart,
+    deps: &CoordinatorDependencies,
+) -> Result<LogScan> {
+    let query = ReadQuery {
+        scope: StreamScope::several(&[]),
+        start,
+        end: NO_END,
+        bound: ReadBound::None,
+        durable: true,
+        reliable: false,
+        events: false,
+        reports_trims: start.is_fixed(),
+    };
+    let mut scan = LogScan::in_region(&deps.log, &deps.region, query, None)?;
+    scan.change_selection(&SelectionChange::Add(definition.streams.clone()));
+    if let Some(prefix) = &definition.settings.prefix {
+        scan.change_selection(&SelectionChange::AddPrefix(prefix.clone()));
+    }
+    Ok(scan)
+}

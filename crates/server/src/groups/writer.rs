@@ -1,0 +1,173 @@
+//! Appends a coordinator's acknowledgements and dead letters through the server's lane.
+
+use embarcadero_protocol::atomic::{self, AtomicPartHeader};
+use embarcadero_protocol::attributes::{NewRecord, RecordHeader, RecordView};
+use embarcadero_protocol::group::{GroupId, GroupProgress, Lease};
+use embarcadero_protocol::{
+    ActorName, BatchHeader, ClientIdentity, ClientSeq, MetadataRecord, Order, OutgoingLaneHeader,
+    Result, SessionOpenParameters, StreamId, Verdict, records,
+};
+
+use super::coordinator::GroupWrites;
+use super::queue::{Failure, QueuedRecord};
+use crate::admin::AdminEntryAppender;
+
+/// The most ranges, and the most failures, in one entry.
+const ITEMS_PER_ENTRY: usize = 512;
+
+/// A record for a dead-letter stream. It is appended in one atomic batch with the acknowledgement
+/// of its original, so that it is appended once at most.
+pub struct DeadLetter {
+    pub stream: StreamId,
+    pub lease: Lease,
+    /// The original's attributes and value, with the headers that say where it came from and why.
+    pub record: Vec<u8>,
+}
+
+impl DeadLetter {
+    /// Returns `None` if the record has no room for more headers.
+    pub(super) fn new(
+        stream: StreamId,
+        lease: Lease,
+        group: &str,
+        original: &QueuedRecord,
+        failure: &Failure,
+    ) -> Option<Self> {
+        let reason = match failure {
+            Failure::Rejected { reason, .. } if reason.is_empty() => "rejected".into(),
+            Failure::Rejected { reason, .. } => format!("rejected: {reason}"),
+            Failure::Expired => "not acknowledged in time".into(),
+            Failure::WorkerGone => "its worker went away".into(),
+        };
+        let added = [
+            ("embarcadero.group", group.into()),
+            ("embarcadero.stream", original.origin.stream_name.clone()),
+            ("embarcadero.stream_seq", original.number.to_string()),
+            ("embarcadero.global_seq", original.origin.entry.to_string()),
+            ("embarcadero.attempts", original.failures.to_string()),
+            ("embarcadero.reason", reason),
+        ];
+        let view = RecordView::of(&original.bytes, original.origin.has_attributes);
+        let added = added
+            .iter()
+            .map(|(name, value)| RecordHeader::new(name, value.as_bytes()));
+        let headers: Vec<_> = view.headers.chain(added).collect();
+        let mut letter = view
+            .data
+            .map_or_else(NewRecord::null, NewRecord::new)
+            .headers(&headers);
+        if let Some(key) = view.record_key {
+            letter = letter.record_key(key);
+        }
+        if let Some(timestamp) = view.timestamp {
+            letter = letter.timestamp(timestamp);
+        }
+        let mut record = Vec::with_capacity(letter.checked_len().ok()?);
+        letter.encode(&mut record);
+        Some(Self {
+            stream,
+            lease,
+            record,
+        })
+    }
+
+    /// The payload of the atomic batch.
+    fn payload(&self, identity: &[u8]) -> Vec<u8> {
+        let mut payload = identity.to_vec();
+        let leases = self.lease.encode();
+        atomic::append_part(
+            &mut payload,
+            AtomicPartHeader::ACKNOWLEDGEMENTS,
+            identity,
+            &leases,
+        );
+        let header = AtomicPartHeader {
+            stream: self.stream,
+            records: 1,
+            flags: BatchHeader::ATTRIBUTES,
+            ..AtomicPartHeader::default()
+        };
+        let mut framed = Vec::new();
+        records::append(&mut framed, &self.record);
+        atomic::append_part(&mut payload, header, identity, &framed);
+        payload
+    }
+}
+
+impl GroupWrites {
+    /// The payloads of the metadata entries that record the progress.
+    pub fn progress_payloads(&self) -> Vec<Vec<u8>> {
+        let mut payloads = Vec::new();
+        for (group, progress) in &self.progress {
+            let mut done = progress.done.chunks(ITEMS_PER_ENTRY);
+            let mut failures = progress.failures.chunks(ITEMS_PER_ENTRY);
+            for _ in 0..done.len().max(failures.len()).max(1) {
+                let part = GroupProgress {
+                    done_through_entry: progress.done_through_entry,
+                    done: done.next().unwrap_or_default().to_vec(),
+                    failures: failures.next().unwrap_or_default().to_vec(),
+                };
+                payloads.push(encode_progress(*group, part));
+            }
+        }
+        payloads
+    }
+
+    /// Blocks until everything is durable, or has been refused.
+    pub(crate) fn append(&self, writer: &AdminEntryAppender) -> Result<()> {
+        let payloads = self.progress_payloads();
+        if !payloads.is_empty() {
+            writer.submit(&payloads, |crc| OutgoingLaneHeader::Metadata { crc })?;
+        }
+        let window = usize::from(writer.region.policy().max_window);
+        for letters in self.dead_letters.chunks(window) {
+            append_dead_letters(writer, letters)?;
+        }
+        Ok(())
+    }
+}
+
+fn encode_progress(group: GroupId, progress: GroupProgress) -> Vec<u8> {
+    let record = MetadataRecord::AdvanceGroup { group, progress };
+    postcard::to_allocvec(&record).expect("a vector takes any value")
+}
+
+/// A letter that is refused, because its stream has been deleted or there is no room for the
+/// session, keeps its lease until that expires. Its record then goes back to the workers.
+fn append_dead_letters(writer: &AdminEntryAppender, letters: &[DeadLetter]) -> Result<()> {
+    let identity = ClientIdentity::new(None, ActorName::GROUPS).expect("the actor is short");
+    let open = |crc| OutgoingLaneHeader::Open {
+        bucket: 0,
+        terms: SessionOpenParameters {
+            order: Order::Unordered,
+            window: letters.len() as u16,
+            window_bytes: 0,
+            owner: None,
+        },
+        replaces: None,
+        crc,
+    };
+    let [Verdict::Opened(session)] = writer.submit(&[identity.as_bytes()], open)?[..] else {
+        return Ok(());
+    };
+    let max_batch = writer.region.policy().max_batch();
+    let fitting = letters
+        .iter()
+        .filter(|letter| letter.record.len() <= max_batch);
+    let (streams, mut payloads): (Vec<_>, Vec<_>) = fitting
+        .map(|letter| (letter.stream, letter.payload(identity.as_bytes())))
+        .unzip();
+    payloads.push(Vec::new());
+    writer.submit_each(&payloads, |index, crc| match streams.get(index) {
+        Some(&stream) => OutgoingLaneHeader::Batch {
+            session,
+            client_seq: ClientSeq(index as u64 + 1),
+            crc,
+            records: 1,
+            stream,
+            flags: BatchHeader::ATOMIC,
+        },
+        None => OutgoingLaneHeader::Close { session },
+    })?;
+    Ok(())
+}

@@ -1,0 +1,206 @@
+//! The lasting state of the groups: which records of each stream are done, and how often the others
+//! have failed. Leases are not part of it.
+
+use std::collections::{BTreeMap, HashSet};
+use std::ops::RangeInclusive;
+
+use embarcadero_protocol::StreamId;
+use embarcadero_protocol::group::{GroupDefinition, GroupId, GroupProgress};
+use serde::{Deserialize, Serialize};
+
+/// A group, and what its workers have finished.
+#[derive(Serialize, Deserialize)]
+pub struct SavedGroup {
+    pub definition: GroupDefinition,
+    /// Every record of the group up to this entry is done.
+    pub done_through_entry: u64,
+    /// Ranges of records that neither overlap nor touch: from each stream and first record to the
+    /// last record. A stream has one range more than it has gaps, however many records are done.
+    done: BTreeMap<(StreamId, u64), u64>,
+    /// Only for records that are not done.
+    pub failures: BTreeMap<(StreamId, u64), u32>,
+}
+
+impl SavedGroup {
+    /// The last record of the done range that has this record.
+    pub fn done_through(&self, stream: StreamId, record: u64) -> Option<u64> {
+        let (_, &last) = self
+            .done
+            .range((stream, 0)..=(stream, record))
+            .next_back()?;
+        (last >= record).then_some(last)
+    }
+
+    /// The number of these records that are not done.
+    pub fn count_undone(&self, stream: StreamId, records: RangeInclusive<u64>) -> u64 {
+        let (first, last) = records.into_inner();
+        let ranges = self.done.range((stream, 0)..=(stream, last));
+        let done: u64 = ranges
+            .map(|(&(_, start), &end)| (end.min(last) + 1).saturating_sub(start.max(first)))
+            .sum();
+        (last + 1).saturating_sub(first) - done
+    }
+
+    fn mark_done(&mut self, stream: StreamId, records: RangeInclusive<u64>) {
+        let (mut first, mut last) = records.into_inner();
+        while let Some((&failed, _)) = self.failures.range((stream, first)..=(stream, last)).next()
+        {
+            self.failures.remove(&failed);
+        }
+        let after = last.saturating_add(1);
+        while let Some((&(_, start), &end)) =
+            self.done.range((stream, 0)..=(stream, after)).next_back()
+            && end.saturating_add(1) >= first
+        {
+            self.done.remove(&(stream, start));
+            first = first.min(start);
+            last = last.max(end);
+        }
+        self.done.insert((stream, first), last);
+    }
+}
+
+/// Records that an entry has marked as done.
+pub struct DoneRecords {
+    pub entry: u64,
+    pub group: GroupId,
+    pub stream: StreamId,
+    pub records: RangeInclusive<u64>,
+}
+
+/// All of a log's groups.
+#[derive(Default, Serialize, Deserialize)]
+pub struct SavedGroups {
+    pub by_id: BTreeMap<GroupId, SavedGroup>,
+    pub ids_by_name: BTreeMap<String, GroupId>,
+    last_id: u32,
+    /// Set while a coordinator runs, which takes these to learn what is durable.
+    #[serde(skip)]
+    pub newly_done: Option<Vec<DoneRecords>>,
+}
+
+impl SavedGroups {
+    pub fn named(&self, name: &str) -> Option<(GroupId, &SavedGroup)> {
+        let id = *self.ids_by_name.get(name)?;
+        Some((id, &self.by_id[&id]))
+    }
+
+    /// The id for a new group.
+    pub fn next_id(&self) -> GroupId {
+        GroupId(self.last_id + 1)
+    }
+
+    /// This does nothing if a call that had timed out has taken the name or the id meanwhile.
+    pub(super) fn create(
+        &mut self,
+        id: GroupId,
+        definition: GroupDefinition,
+        start: GroupProgress,
+    ) {
+        if id.0 <= self.last_id || self.ids_by_name.contains_key(&definition.name) {
+            return;
+        }
+        self.last_id = id.0;
+        self.ids_by_name.insert(definition.name.clone(), id);
+        let group = SavedGroup {
+            definition,
+            done_through_entry: 0,
+            done: BTreeMap::new(),
+            failures: BTreeMap::new(),
+        };
+        self.by_id.insert(id, group);
+        self.advance(id, start, 0);
+    }
+
+    pub(super) fn delete(&mut self, id: GroupId) {
+        if let Some(group) = self.by_id.remove(&id) {
+            self.ids_by_name.remove(&group.definition.name);
+        }
+    }
+
+    pub(super) fn advance(&mut self, id: GroupId, progress: GroupProgress, entry: u64) {
+        let Some(group) = self.by_id.get_mut(&id) else {
+            return;
+        };
+        group.done_through_entry = group.done_through_entry.max(progress.done_through_entry);
+        for (stream, record, failures) in progress.failures {
+            if group.done_through(stream, record).is_none() {
+                let known = group.failures.entry((stream, record)).or_default();
+                *known = failures.max(*known);
+            }
+        }
+        for (stream, records) in progress.done {
+            self.mark_done(id, stream, records, entry);
+        }
+    }
+
+    pub(super) fn mark_done(
+        &mut self,
+        id: GroupId,
+        stream: StreamId,
+        records: RangeInclusive<u64>,
+        entry: u64,
+    ) {
+        let Some(group) = self.by_id.get_mut(&id).filter(|_| !records.is_empty()) else {
+            return;
+        };
+        group.mark_done(stream, records.clone());
+        if let Some(newly_done) = &mut self.newly_done {
+            newly_done.push(DoneRecords {
+                entry,
+                group: id,
+                stream,
+                records,
+            });
+        }
+    }
+
+    /// The rows that [`drop_streams`](Self::drop_streams) must scan.
+    pub(super) fn row_count(&self) -> usize {
+        self.by_id.values().map(|group| group.done.len()).sum()
+    }
+
+    pub(super) fn drop_streams(&mut self, deleted: &HashSet<StreamId>) {
+        for group in self.by_id.values_mut() {
+            group
+                .done
+                .retain(|(stream, _), _| !deleted.contains(stream));
+            group
+                .failures
+                .retain(|(stream, _), _| !deleted.contains(stream));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use embarcadero_protocol::group::GroupSettings;
+
+    use super::*;
+
+    #[test]
+    fn one_record_that_is_never_done_leaves_two_ranges() {
+        let mut groups = SavedGroups::default();
+        let (id, stream) = (groups.next_id(), StreamId(1));
+        let definition = GroupDefinition {
+            name: "jobs".into(),
+            settings: GroupSettings::default(),
+            streams: vec![stream],
+            dead_letter: None,
+        };
+        groups.create(id, definition, GroupProgress::default());
+        // 37 and 1,000 have no common factor, so this is every record once, out of order.
+        for record in (0..1000)
+            .map(|step| step * 37 % 1000 + 1)
+            .filter(|&it| it != 5)
+        {
+            groups.mark_done(id, stream, record..=record, 0);
+        }
+        let group = &groups.by_id[&id];
+        assert_eq!(group.done.len(), 2);
+        let through = [4, 5, 6].map(|record| group.done_through(stream, record));
+        assert_eq!(through, [Some(4), None, Some(1000)]);
+        assert_eq!(group.count_undone(stream, 3..=1010), 11);
+        assert_eq!(group.count_undone(StreamId(2), 1..=10), 10);
+    }
+}
