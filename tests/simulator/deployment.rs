@@ -17,8 +17,8 @@ use crate::oracle::LogOracle;
 use crate::server::{CHOICES, SettingChoices, SimulatedServer, choose};
 
 pub const MEMBERS: usize = 3;
-const NAMES: [&str; MEMBERS] = ["a", "b", "c"];
-const COMMITTEE_CHOICES: SettingChoices = &[
+pub const NAMES: [&str; MEMBERS] = ["a", "b", "c"];
+pub const COMMITTEE_CHOICES: SettingChoices = &[
     ("committee.members", &["a=a:1,b=b:1,c=c:1"]),
     ("committee.copies", &["2", "2", "2", "1", "3"]),
     ("committee.dead_after", &["20ms", "100ms"]),

@@ -9,6 +9,7 @@ mod broker;
 mod delegation;
 mod deployment;
 mod disk;
+mod groups;
 mod network;
 mod oracle;
 mod publisher;

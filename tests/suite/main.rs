@@ -17,6 +17,7 @@ mod faults;
 mod forks;
 mod format;
 mod full_disk;
+mod groups;
 mod limits;
 mod long_reads;
 mod model;

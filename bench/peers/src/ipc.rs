@@ -54,7 +54,9 @@ pub fn measure(transport: &impl Transport, run: &Run) -> Result<Figures> {
     match run.work {
         Work::Stream => stream(transport, run),
         Work::RoundTrip => ping_pong(transport, run),
-        Work::ManyWriters | Work::FanOut => bail!("only a server has many connections"),
+        Work::ManyWriters | Work::FanOut | Work::Group => {
+            bail!("only a server has many connections")
+        }
     }
 }
 

@@ -7,12 +7,15 @@ mod iceoryx;
 mod ipc;
 mod measure;
 mod nats;
+mod nats_worker;
 #[path = "../../src/targets/reader_loop.rs"]
 mod reader_loop;
 mod record;
 mod redis;
 mod server;
 mod stop;
+#[path = "../../src/targets/worker_loop.rs"]
+mod worker_loop;
 #[path = "../../src/targets/writer_loop.rs"]
 mod writer_loop;
 
@@ -76,6 +79,8 @@ enum Work {
     ManyWriters,
     /// One publisher to 1,000 subscribers of core NATS, which stores nothing
     FanOut,
+    /// Eight workers of a JetStream pull consumer, which acknowledge each record of a backlog
+    Group,
 }
 
 impl Run {
@@ -111,6 +116,10 @@ fn measure(run: &Run) -> anyhow::Result<Figures> {
     if let Work::FanOut = run.work {
         anyhow::ensure!(matches!(run.peer, Peer::Nats), "only nats runs fan-out");
         return nats::Nats::start(run, nats::Fsync::Default)?.fan_out(run);
+    }
+    if let Work::Group = run.work {
+        anyhow::ensure!(matches!(run.peer, Peer::Nats), "only nats runs group");
+        return nats::Nats::start(run, nats::Fsync::Default)?.group(run);
     }
     match run.peer {
         Peer::Aeron => ipc::measure(&aeron::Driver::start(aeron::TermTuning::LARGE)?, run),

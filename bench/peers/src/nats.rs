@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 use crate::measure::Figures;
+use crate::nats_worker::NatsWorker;
 use crate::reader_loop::{FAN_OUT_READERS, ReaderConnections, ReaderProtocol};
 use crate::record::Records;
 use crate::server::{CheckMessage, Client, PATIENCE, Server, split_line};
 use crate::writer_loop::ServerMessage;
-use crate::{Run, stop};
+use crate::{Run, stop, worker_loop};
 
-const CONNECT: &str = "CONNECT {\"verbose\":false,\"pedantic\":false}\r\n";
+pub const CONNECT: &str = "CONNECT {\"verbose\":false,\"pedantic\":false}\r\n";
 
 #[derive(Clone, Copy)]
 pub enum Fsync {
@@ -106,6 +107,31 @@ impl Nats {
             self.server.flush()
         })?;
         Ok(Figures::Rate(rate))
+    }
+
+    /// Fills the stream, and has workers take it through one pull consumer.
+    pub fn group(mut self, run: &Run) -> Result<Figures> {
+        ensure!(run.pack == 1, "each message has one record");
+        let mut records = run.records();
+        let backlog = worker_loop::backlog(run.duration);
+        while records.count() < backlog {
+            stop::check()?;
+            let count = self.burst().min((backlog - records.count()) as usize);
+            self.publish(&mut records, count)?;
+            self.confirm(count)?;
+        }
+        // By default the server would stop at 1,000 unacknowledged records.
+        let config = r#"{"durable_name":"G","ack_policy":"explicit","max_ack_pending":-1}"#;
+        self.call(
+            "CONSUMER.CREATE.S.G",
+            &format!(r#"{{"stream_name":"S","config":{config}}}"#),
+        )?;
+        let connect = |number| NatsWorker::connect(self.server.address, number);
+        Ok(Figures::Rate(worker_loop::measure(
+            backlog,
+            records.body(),
+            connect,
+        )?))
     }
 
     fn request(&mut self, api: &str, body: &str) -> Result<()> {

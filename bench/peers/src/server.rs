@@ -76,7 +76,7 @@ pub fn measure(mut client: impl Client, run: &Run) -> Result<Figures> {
             client.publish(&mut sent, 1)?;
             client.confirm(1)
         })?,
-        Work::FanOut => unreachable!("the caller runs this work itself"),
+        Work::FanOut | Work::Group => unreachable!("the caller runs this work itself"),
         Work::ManyWriters => {
             ensure!(run.pack == 1, "each writer sends one record at a time");
             let mut writers = Writers {

@@ -6,12 +6,14 @@ mod cleaner;
 mod cluster;
 mod compare;
 mod files;
+mod group;
 mod local;
 mod peers;
 mod reader_loop;
 mod readers;
 mod remote;
 pub mod served;
+mod worker_loop;
 mod writer_loop;
 
 use std::path::PathBuf;
@@ -83,7 +85,7 @@ const CLUSTER: NamedMeasureFn = ("a healthy cluster", |it| {
     cluster::stream(it, FollowerCondition::Healthy)
 });
 
-const ROWS: [SpeedTarget; 28] = [
+const ROWS: [SpeedTarget; 29] = [
     SpeedTarget {
         name: "order",
         unit: "batches/s",
@@ -288,6 +290,15 @@ const ROWS: [SpeedTarget; 28] = [
         ours: readers::fan_out,
         baselines: &[("core NATS", |it| {
             peers::measure(it, "nats fan-out --size=100")
+        })],
+    },
+    SpeedTarget {
+        name: "group",
+        unit: "records/s",
+        goal: |_| Some(RatioTarget::AtLeast(3.0)),
+        ours: group::work,
+        baselines: &[("JetStream", |it| {
+            peers::measure(it, "nats group --size=100")
         })],
     },
     SpeedTarget {

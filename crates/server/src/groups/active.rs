@@ -326,10 +326,9 @@ impl ActiveGroup {
             }
         }
         // The call may be the repeat of one whose reply was lost.
-        if !gone.is_empty()
-            && let Some(saved) = deps.metadata.lock().groups.by_id.get(&self.id)
-        {
-            gone.retain(|lease| saved.done_through(lease.stream, lease.last).is_none());
+        if !gone.is_empty() {
+            let groups = &deps.metadata.lock().groups;
+            gone.retain(|lease| !groups.durably_done(self.id, lease.stream, lease.last)(lease.last));
         }
         Ok((undurable, gone.len() as u64))
     }

@@ -7,7 +7,7 @@ use embarcadero_protocol::group::{GroupId, GroupProgress, WorkRequest};
 use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result};
 use embarcadero_shm::Region;
 use embarcadero_storage::local_log::LocalLog;
-use embarcadero_storage::metadata::{DoneRecords, MetadataState};
+use embarcadero_storage::metadata::MetadataState;
 
 use super::active::{ActiveGroup, GroupActivity, SharedResources, WorkReplySender};
 use super::queue::LeaseSlots;
@@ -53,13 +53,11 @@ pub struct GroupCoordinator {
     shared: SharedResources,
     /// Calls that wait until the metadata has every acknowledgement of the earlier terms.
     calls: VecDeque<(WorkRequest, WorkReplySender)>,
-    /// Acknowledgements that are in the metadata, and may not be durable yet.
-    undurable: VecDeque<DoneRecords>,
-}
+    }
 
 impl GroupCoordinator {
     pub fn new(deps: CoordinatorDependencies) -> Self {
-        deps.metadata.lock().groups.newly_done = Some(Vec::new());
+        deps.metadata.lock().groups.undurable = Some(VecDeque::new());
         Self {
             shared: SharedResources {
                 slots: LeaseSlots::new(deps.queries.leases.clone()),
@@ -68,7 +66,6 @@ impl GroupCoordinator {
             deps,
             groups: BTreeMap::new(),
             calls: VecDeque::new(),
-            undurable: VecDeque::new(),
         }
     }
 
@@ -139,8 +136,9 @@ impl GroupCoordinator {
     fn follow_metadata(&mut self, durable: u64) {
         let mut metadata = self.deps.metadata.lock();
         let saved = &mut metadata.groups;
-        self.undurable
-            .extend(saved.newly_done.replace(Vec::new()).unwrap_or_default());
+        let undurable = saved.undurable.get_or_insert_default();
+        let count = undurable.partition_point(|done| done.entry <= durable);
+        let finished: Vec<_> = undurable.drain(..count).collect();
         let is_deleted = |id: &GroupId, _: &mut _| !saved.by_id.contains_key(id);
         let deleted: Vec<_> = self.groups.extract_if(.., is_deleted).collect();
         drop(metadata);
@@ -148,7 +146,7 @@ impl GroupCoordinator {
             let error = unknown_group(&group.queue.definition.name);
             group.close(&error, &mut self.shared.slots);
         }
-        while let Some(done) = self.undurable.pop_front_if(|done| done.entry <= durable) {
+        for done in finished {
             if let Some(group) = self.groups.get_mut(&done.group) {
                 group
                     .queue
@@ -175,9 +173,7 @@ impl GroupCoordinator {
     /// Takes what is to be appended. Call this only once the previous writes are in the metadata:
     /// it also forgets the groups that have nothing left to do, which the metadata then describes.
     pub fn take_writes(&mut self) -> GroupWrites {
-        if self.undurable.is_empty() {
-            self.groups.retain(|_, group| !group.is_unused());
-        }
+        self.groups.retain(|_, group| !group.is_unused());
         let mut writes = GroupWrites::default();
         for (&id, group) in &mut self.groups {
             writes
@@ -192,7 +188,7 @@ impl GroupCoordinator {
 /// The calls that still wait are dropped unanswered, which tells their callers to try again.
 impl Drop for GroupCoordinator {
     fn drop(&mut self) {
-        self.deps.metadata.lock().groups.newly_done = None;
+        self.deps.metadata.lock().groups.undurable = None;
     }
 }
 

@@ -91,8 +91,9 @@ enum RecordState {
 struct PendingRecord {
     record: QueuedRecord,
     state: RecordState,
-    /// Set if the record has been removed from the log while it was leased.
-    is_removed: bool,
+    /// Set if, during a lease, the record has been removed from the log, or an acknowledgement of an
+    /// earlier term has become durable. No worker gets the record again.
+    is_obsolete: bool,
 }
 
 impl PendingRecord {
@@ -252,7 +253,7 @@ impl GroupQueue {
         let mut pending = PendingRecord {
             record,
             state: RecordState::Free,
-            is_removed: false,
+            is_obsolete: false,
         };
         let id = pending.id();
         if let Some(key) = pending.record.key {
@@ -383,7 +384,7 @@ impl GroupQueue {
         }
         let pending = self.pending(id);
         pending.record.failures = pending.record.failures.saturating_add(1);
-        let (failures, is_removed) = (pending.record.failures, pending.is_removed);
+        let (failures, is_obsolete) = (pending.record.failures, pending.is_obsolete);
         self.progress
             .failures
             .push((id.stream, id.number, failures));
@@ -392,7 +393,7 @@ impl GroupQueue {
         if let Some(stream) = self
             .definition
             .dead_letter
-            .filter(|_| is_exhausted && !is_removed)
+            .filter(|_| is_exhausted && !is_obsolete)
         {
             let group = self.definition.name.clone();
             let (lease, record) = self.lease(id, LeaseHolder::DeadLetter, slots, now);
@@ -418,7 +419,7 @@ impl GroupQueue {
     }
 
     fn retry(&mut self, id: RecordId, delay: Duration, now: MonotonicTime) {
-        if self.pending(id).is_removed {
+        if self.pending(id).is_obsolete {
             self.write_acknowledgement(id);
         } else if delay.is_zero() {
             self.set_state(id, RecordState::Free);
@@ -446,7 +447,7 @@ impl GroupQueue {
         let Some(pending) = self.records.get_mut(&(id.stream, id.number)) else {
             return;
         };
-        pending.is_removed = true;
+        pending.is_obsolete = true;
         if !matches!(
             pending.state,
             RecordState::Leased(_) | RecordState::Acknowledged
@@ -470,6 +471,7 @@ impl GroupQueue {
             if let RecordState::Leased(held) = state {
                 // The acknowledgement is of an earlier term, and a worker has the record again.
                 if !slots.table.is_claimed(&held.lease) {
+                    self.pending(id).is_obsolete = true;
                     continue;
                 }
                 slots.free.push(held.lease.slot);

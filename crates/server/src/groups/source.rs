@@ -195,6 +195,8 @@ impl GroupSource {
         let last_examined = self.last_examined.entry(stream).or_default();
         let metadata = deps.metadata.lock();
         let saved = metadata.groups.by_id.get(&self.id);
+        // A server that has been deposed or killed may have an acknowledgement ordered at any time.
+        let is_done = metadata.groups.durably_done(self.id, stream, open.number);
         let mut records = RecordIter(&open.framed[open.offset..]);
         while *budget > 0
             && has_room(queue)
@@ -208,7 +210,7 @@ impl GroupSource {
                 continue;
             }
             let first = std::mem::replace(last_examined, number) + 1;
-            if saved.is_none_or(|saved| saved.done_through(stream, number).is_some()) {
+            if saved.is_none() || is_done(number) {
                 continue;
             }
             let key = RecordView::of(bytes, open.origin.has_attributes).record_key;

@@ -1,7 +1,7 @@
 //! The lasting state of the groups: which records of each stream are done, and how often the others
 //! have failed. Leases are not part of it.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::ops::RangeInclusive;
 
 use embarcadero_protocol::StreamId;
@@ -74,15 +74,34 @@ pub struct SavedGroups {
     pub by_id: BTreeMap<GroupId, SavedGroup>,
     pub ids_by_name: BTreeMap<String, GroupId>,
     last_id: u32,
-    /// Set while a coordinator runs, which takes these to learn what is durable.
+    /// Set while a coordinator runs, which takes each of these once its entry is durable.
     #[serde(skip)]
-    pub newly_done: Option<Vec<DoneRecords>>,
+    pub undurable: Option<VecDeque<DoneRecords>>,
 }
 
 impl SavedGroups {
     pub fn named(&self, name: &str) -> Option<(GroupId, &SavedGroup)> {
         let id = *self.ids_by_name.get(name)?;
         Some((id, &self.by_id[&id]))
+    }
+
+    /// Returns a test of whether one of a stream's records from `first` on is done, and will stay so
+    /// through a crash.
+    pub fn durably_done(
+        &self,
+        id: GroupId,
+        stream: StreamId,
+        first: u64,
+    ) -> impl Fn(u64) -> bool {
+        let group = self.by_id.get(&id);
+        let undurable = self.undurable.iter().flatten();
+        let in_doubt: Vec<_> = undurable
+            .filter(|it| it.group == id && it.stream == stream && *it.records.end() >= first)
+            .collect();
+        move |record| {
+            group.is_some_and(|group| group.done_through(stream, record).is_some())
+                && !in_doubt.iter().any(|it| it.records.contains(&record))
+        }
     }
 
     /// The id for a new group.
@@ -145,8 +164,8 @@ impl SavedGroups {
             return;
         };
         group.mark_done(stream, records.clone());
-        if let Some(newly_done) = &mut self.newly_done {
-            newly_done.push(DoneRecords {
+        if let Some(undurable) = &mut self.undurable {
+            undurable.push_back(DoneRecords {
                 entry,
                 group: id,
                 stream,
