@@ -63,6 +63,8 @@ pub use embarcadero_protocol::group::{GroupInfo, GroupSettings};
 #[doc(inline)]
 pub use embarcadero_protocol::status::Status;
 #[doc(inline)]
+pub use embarcadero_protocol::tenant::TokenLimits;
+#[doc(inline)]
 pub use embarcadero_protocol::{
     ClientSeq, Error, ErrorCode, EventKind, GlobalSeq, Key, Order, Result, SessionId, StreamSeq,
     StreamSettings,

@@ -45,6 +45,7 @@ impl LaneFeeder {
             window: 1000,
             window_bytes: 0,
             owner: None,
+            is_tenant: false,
         };
         for bucket in (0..count).map(|index| (index % BUCKETS) as u8) {
             assert!(lane.reserve(origin.as_bytes().len()));

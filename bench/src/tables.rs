@@ -152,6 +152,7 @@ impl TablesBench {
                 window: 1000,
                 window_bytes: 0,
                 owner: None,
+                is_tenant: false,
             };
             OutgoingLaneHeader::Open {
                 bucket: 0,

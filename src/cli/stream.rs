@@ -88,9 +88,15 @@ enum StreamSubcommand {
         #[arg(long, value_name = "P", default_value = "", hide_default_value = true)]
         prefix: String,
     },
-    /// Make an actor a member of a private stream
+    /// Make an actor a member of a private stream, or a tenant a member of any stream
     #[command(after_help = "Example:\n  embarcadero stream grant staff user:alice --dir /tmp/log")]
-    Grant(StreamMemberArgs),
+    Grant {
+        #[command(flatten)]
+        member: StreamMemberArgs,
+        /// Let the actor read the stream, but not write to it
+        #[arg(long)]
+        read_only: bool,
+    },
     /// Remove a member from a private stream, and stop its readers that follow the stream
     #[command(after_help = "Example:\n  embarcadero stream revoke staff user:alice --dir /tmp/log")]
     Revoke(StreamMemberArgs),
@@ -138,7 +144,14 @@ impl StreamCommandArgs {
             StreamSubcommand::Erase { stream, records } => log.erase_records(&stream, records),
             StreamSubcommand::List { prefix } if self.json => list_as_json(&log, &prefix),
             StreamSubcommand::List { prefix } => list(&log, &prefix),
-            StreamSubcommand::Grant(member) => log.grant(&member.stream, &member.actor),
+            StreamSubcommand::Grant {
+                member,
+                read_only: false,
+            } => log.grant(&member.stream, &member.actor),
+            StreamSubcommand::Grant {
+                member,
+                read_only: true,
+            } => log.grant_read_only(&member.stream, &member.actor),
             StreamSubcommand::Revoke(member) => log.revoke(&member.stream, &member.actor),
             StreamSubcommand::Members { stream } => list_members(&log, &stream, self.json),
             StreamSubcommand::Suspended => list_suspended(&log, self.json),
@@ -227,11 +240,16 @@ fn list(log: &Log, prefix: &str) -> Result<()> {
 }
 
 fn list_members(log: &Log, stream: &str, json: bool) -> Result<()> {
-    for actor in log.members(stream)? {
-        if json {
-            output::print_json(&serde_json::json!({ "actor": actor }))?;
-        } else {
-            output::print(escaped(&actor))?;
+    let members = log.members(stream)?;
+    let read_only = log.read_only_members(stream)?;
+    for actor in members {
+        match (json, read_only.binary_search(&actor).is_ok()) {
+            (true, true) => {
+                output::print_json(&serde_json::json!({ "actor": actor, "read_only": true }))?
+            }
+            (true, false) => output::print_json(&serde_json::json!({ "actor": actor }))?,
+            (false, true) => output::print(format!("{} (read-only)", escaped(&actor)))?,
+            (false, false) => output::print(escaped(&actor))?,
         }
     }
     Ok(())

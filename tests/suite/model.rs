@@ -42,7 +42,8 @@ const LIMITS: SequencerLimits = SequencerLimits {
     lane_bytes: 1 << 20,
 };
 
-const ACTORS: [&str; 3] = ["user:a", "user:b", "user:c"];
+const ACTORS: [&str; 3] = ["user:a", "user:b", TENANT];
+const TENANT: &str = "user:c";
 
 /// The stream that a generated batch appends to, and the conditions of the append.
 #[derive(Clone, Debug)]
@@ -126,11 +127,20 @@ fn steps() -> impl Strategy<Value = Vec<(ScheduleStep, Index, u16)>> {
         StreamAdminChangeKind::CreatePrivate,
         StreamAdminChangeKind::Grant,
         StreamAdminChangeKind::Grant,
+        StreamAdminChangeKind::GrantReadOnly,
         StreamAdminChangeKind::Revoke,
+    ];
+    // The streams are named after the actors, so each of these prefixes covers some or none of them.
+    let confinements = [
+        "\x06user:cuser:a",
+        "\x06user:cuser:",
+        "\x06user:cx",
+        "\x06user:c",
     ];
     let step = prop_oneof![
         8 => (select(kinds.to_vec()), 0..4u32, select([&ACTORS[..], &[""]].concat()))
             .prop_map(|(kind, stream, text)| ScheduleStep::Change { kind, stream, text }),
+        1 => select(confinements.to_vec()).prop_map(|text| ScheduleStep::Change { kind: StreamAdminChangeKind::Confine, stream: 0, text }),
         6 => open.prop_map(|(name, order, window, owned)| ScheduleStep::Open { name, order, window, owned }),
         80 => (prop_oneof![Just(0), -3..9i64, 1..4i64], append, prop::bool::weighted(0.2))
             .prop_map(|(offset, append, stops)| ScheduleStep::Send { offset, append, stops }),
@@ -261,6 +271,7 @@ impl ScheduleRunner {
                     window,
                     window_bytes: 0,
                     owner: owned.then_some(1),
+                    is_tenant: false,
                 };
                 let bucket = name.map_or(0, ClientIdentity::bucket_of) as u8;
                 let replaces = (window % 3 == 0).then_some(session);
@@ -293,7 +304,8 @@ impl ScheduleRunner {
             } => {
                 let flags = u8::from(stops)
                     + u8::from(key.is_some()) * BatchHeader::KEY
-                    + u8::from(expect.is_some()) * BatchHeader::EXPECT;
+                    + u8::from(expect.is_some()) * BatchHeader::EXPECT
+                    + u8::from(actor == TENANT) * BatchHeader::FROM_TENANT;
                 bytes.extend(ClientIdentity::new(None, actor).unwrap().as_bytes());
                 let framed = bytes.len();
                 bytes.extend(

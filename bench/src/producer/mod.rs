@@ -466,6 +466,7 @@ impl LoadGenerator {
                 window,
                 window_bytes: u32::MAX,
                 owner: None,
+                is_tenant: false,
             };
             let bucket = (client as usize % BUCKETS) as u8;
             let crc = crc32c(origin);

@@ -13,6 +13,7 @@ mod reader_loop;
 mod readers;
 mod remote;
 pub mod served;
+mod tenants;
 mod worker_loop;
 mod writer_loop;
 
@@ -21,6 +22,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
+use tenants::Neighbour;
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
@@ -85,7 +87,7 @@ const CLUSTER: NamedMeasureFn = ("a healthy cluster", |it| {
     cluster::stream(it, FollowerCondition::Healthy)
 });
 
-const ROWS: [SpeedTarget; 29] = [
+const ROWS: [SpeedTarget; 31] = [
     SpeedTarget {
         name: "order",
         unit: "batches/s",
@@ -240,6 +242,20 @@ const ROWS: [SpeedTarget; 29] = [
         goal: |_| Some(RatioTarget::AtLeast(0.7)),
         ours: |it| cleaner::stream(it, true),
         baselines: &[("with nothing to clean", |it| cleaner::stream(it, false))],
+    },
+    SpeedTarget {
+        name: "beside-tenant",
+        unit: "records/s",
+        goal: |_| Some(RatioTarget::AtLeast(0.8)),
+        ours: |it| tenants::stream(it, Neighbour::FloodsWithLimit),
+        baselines: &[("alone", |it| tenants::stream(it, Neighbour::Idle))],
+    },
+    SpeedTarget {
+        name: "beside-unlimited",
+        unit: "records/s",
+        goal: |_| Some(RatioTarget::AtLeast(0.8)),
+        ours: |it| tenants::stream(it, Neighbour::FloodsWithoutLimit),
+        baselines: &[("alone", |it| tenants::stream(it, Neighbour::Idle))],
     },
     SpeedTarget {
         name: "many-writers",

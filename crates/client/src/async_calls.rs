@@ -1,14 +1,17 @@
 //! The async forms of a [`Log`]'s administrative calls.
 
+use std::time::Duration;
+
 use embarcadero_protocol::admin::{
     AdminCall, ClientAdminAction, ClientInfo, CursorInfo, SuspendedMember, TokenInfo, TokenKind,
 };
 use embarcadero_protocol::status::Status;
+use embarcadero_protocol::tenant::TokenLimits;
 use embarcadero_protocol::{Result, StreamSettings};
 
 use crate::log::{
-    FromReply, Log, client_call, create_streams_calls, delete_cursor_call, local_caller,
-    set_cursor_call, stream_call,
+    FromReply, Log, client_call, create_streams_calls, create_token_call, delete_cursor_call,
+    grant_call, local_caller, rotate_token_call, set_cursor_call, stream_call,
 };
 use crate::streams::{Stream, StreamPages, Visibility};
 
@@ -42,11 +45,13 @@ impl Log {
     /// Like [`grant`](Self::grant). If it is cancelled it may still take effect, and can be
     /// repeated.
     pub async fn grant_async(&self, stream: &str, actor: &str) -> Result<()> {
-        self.call_async(AdminCall::Grant {
-            stream: stream.into(),
-            member: actor.into(),
-        })
-        .await
+        self.call_async(grant_call(stream, actor, false)).await
+    }
+
+    /// Like [`grant_read_only`](Self::grant_read_only). If it is cancelled it may still take effect,
+    /// and can be repeated.
+    pub async fn grant_read_only_async(&self, stream: &str, actor: &str) -> Result<()> {
+        self.call_async(grant_call(stream, actor, true)).await
     }
 
     /// Like [`revoke`](Self::revoke). If it is cancelled it may still take effect, and a second
@@ -63,6 +68,16 @@ impl Log {
     pub async fn members_async(&self, stream: &str) -> Result<Vec<String>> {
         self.call_async(AdminCall::Members {
             stream: stream.into(),
+            read_only: false,
+        })
+        .await
+    }
+
+    /// Like [`read_only_members`](Self::read_only_members). Safe to cancel.
+    pub async fn read_only_members_async(&self, stream: &str) -> Result<Vec<String>> {
+        self.call_async(AdminCall::Members {
+            stream: stream.into(),
+            read_only: true,
         })
         .await
     }
@@ -138,12 +153,25 @@ impl Log {
     /// Like [`create_token`](Self::create_token). Not safe to cancel: the token may then exist with
     /// a secret that nobody knows, and must be revoked.
     pub async fn create_token_async(&self, name: &str, kind: TokenKind) -> Result<String> {
-        self.call_async(AdminCall::CreateToken {
-            name: name.into(),
-            user: kind.user,
-            admin: kind.admin,
-        })
-        .await
+        self.create_token_with_async(name, kind, TokenLimits::default())
+            .await
+    }
+
+    /// Like [`create_token_with`](Self::create_token_with). Not safe to cancel: the token may then
+    /// exist with a secret that nobody knows, and must be revoked.
+    pub async fn create_token_with_async(
+        &self,
+        name: &str,
+        kind: TokenKind,
+        limits: TokenLimits,
+    ) -> Result<String> {
+        self.call_async(create_token_call(name, kind, limits)).await
+    }
+
+    /// Like [`rotate_token`](Self::rotate_token). Not safe to cancel: the new secret may then be lost,
+    /// and the token must be rotated again within `grace`.
+    pub async fn rotate_token_async(&self, name: &str, grace: Duration) -> Result<String> {
+        self.call_async(rotate_token_call(name, grace)).await
     }
 
     /// Like [`revoke_token`](Self::revoke_token). If it is cancelled it may still take effect, and

@@ -3,10 +3,12 @@
 //! `Log::publisher` and `Log::reader` are defined beside the builders that they return, so that
 //! this file depends on neither. The async forms of the calls are in `async_calls.rs`.
 
+use embarcadero_protocol::tenant::TokenLimits;
 use std::iter::Peekable;
 #[cfg(feature = "shm")]
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use embarcadero_io::BlockingPool;
 #[cfg(feature = "tcp")]
@@ -301,13 +303,15 @@ impl Log {
     }
 
     /// Makes an actor, such as `user:alice`, a member of a private stream, durably. The actor can
-    /// then read the stream from its first record.
+    /// then read the stream from its first record, and append to it. A tenant needs a grant for a
+    /// public stream too.
     pub fn grant(&self, stream: &str, actor: &str) -> Result<()> {
-        self.call(&AdminCall::Grant {
-            stream: stream.into(),
-            member: actor.into(),
-        })
-        .map(drop)
+        self.call_for(&grant_call(stream, actor, false))
+    }
+
+    /// Like [`grant`](Self::grant), but the actor cannot append, even if it could before.
+    pub fn grant_read_only(&self, stream: &str, actor: &str) -> Result<()> {
+        self.call_for(&grant_call(stream, actor, true))
     }
 
     /// Revokes a grant, durably. The actor can append nothing more to the stream, and cannot read
@@ -324,6 +328,15 @@ impl Log {
     pub fn members(&self, stream: &str) -> Result<Vec<String>> {
         self.call_for(&AdminCall::Members {
             stream: stream.into(),
+            read_only: false,
+        })
+    }
+
+    /// Lists those of a stream's members that cannot append, sorted by name.
+    pub fn read_only_members(&self, stream: &str) -> Result<Vec<String>> {
+        self.call_for(&AdminCall::Members {
+            stream: stream.into(),
+            read_only: true,
         })
     }
 
@@ -407,6 +420,7 @@ impl Log {
                     has_token: !pool.actor.starts_with("system:"),
                     actor: pool.actor,
                     is_admin: false,
+                    is_tenant: false,
                 })
             }
         }
@@ -426,11 +440,24 @@ impl Log {
     /// Creates a token and returns its secret. The log keeps only a hash of the secret. A name has
     /// 1 to 36 bytes.
     pub fn create_token(&self, name: &str, kind: TokenKind) -> Result<String> {
-        self.call_for(&AdminCall::CreateToken {
-            name: name.into(),
-            user: kind.user,
-            admin: kind.admin,
-        })
+        self.create_token_with(name, kind, TokenLimits::default())
+    }
+
+    /// Like [`create_token`](Self::create_token), for a token that is a tenant's, is read-only or has
+    /// a rate limit.
+    pub fn create_token_with(
+        &self,
+        name: &str,
+        kind: TokenKind,
+        limits: TokenLimits,
+    ) -> Result<String> {
+        self.call_for(&create_token_call(name, kind, limits))
+    }
+
+    /// Gives a token a new secret, and returns it. The earlier secrets stay valid for `grace` at most.
+    /// Brokers then close the connections that have used them.
+    pub fn rotate_token(&self, name: &str, grace: Duration) -> Result<String> {
+        self.call_for(&rotate_token_call(name, grace))
     }
 
     /// Revokes a token. Brokers close the connections that use the token.
@@ -617,6 +644,31 @@ pub(crate) fn stream_call(name: &str) -> Result<AdminCall> {
     })
 }
 
+pub(crate) fn grant_call(stream: &str, actor: &str, read_only: bool) -> AdminCall {
+    AdminCall::Grant {
+        stream: stream.into(),
+        member: actor.into(),
+        read_only,
+        tenant: None,
+    }
+}
+
+pub(crate) fn create_token_call(name: &str, kind: TokenKind, limits: TokenLimits) -> AdminCall {
+    AdminCall::CreateToken {
+        name: name.into(),
+        user: kind.user,
+        admin: kind.admin,
+        limits,
+    }
+}
+
+pub(crate) fn rotate_token_call(name: &str, grace: Duration) -> AdminCall {
+    AdminCall::RotateToken {
+        name: name.into(),
+        grace_ms: grace.as_millis().try_into().unwrap_or(u64::MAX),
+    }
+}
+
 /// Divides the names among calls that each fit in a frame.
 pub(crate) fn create_streams_calls(
     names: impl IntoIterator<Item = impl Into<String>>,
@@ -628,6 +680,7 @@ pub(crate) fn create_streams_calls(
         names,
         private,
         settings,
+        tenant: None,
     })
 }
 

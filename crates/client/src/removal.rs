@@ -38,6 +38,7 @@ fn erase_calls(stream: &str, records: impl IntoIterator<Item = u64>) -> Vec<Admi
     let call = |records: &[StreamSeq]| AdminCall::EraseRecords {
         stream: stream.into(),
         records: records.to_vec(),
+        tenant: None,
     };
     records.chunks(RECORDS_PER_CALL).map(call).collect()
 }

@@ -5,10 +5,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::group::{GroupInfo, GroupSettings, WorkReply, WorkRequest};
 use crate::status::Status;
+use crate::tenant::TokenLimits;
 use crate::{
-    Checkpoint, ClientSeq, CursorOwner, Error, ErrorCode, GlobalSeq, IncarnationHistory, Order,
-    Result, SessionId, StoredToken, StreamId, StreamScope, StreamSeq, StreamSettings, TokenHash,
-    TokenProof,
+    Checkpoint, ClientSeq, CursorOwner, Error, ErrorCode, GlobalSeq, IncarnationHistory, OldSecret,
+    Order, Result, SessionId, StoredToken, StreamId, StreamScope, StreamSeq, StreamSettings,
+    TokenHash, TokenProof,
 };
 
 pub use crate::listing::StreamListing;
@@ -81,6 +82,9 @@ pub enum AdminCall {
         private: bool,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         settings: Option<StreamSettings>,
+        /// A broker sets this to the prefix of a tenant's token.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        tenant: Option<String>,
     },
     /// Replaces a stream's settings.
     ConfigureStream {
@@ -97,6 +101,9 @@ pub enum AdminCall {
     EraseRecords {
         stream: String,
         records: Vec<StreamSeq>,
+        /// A broker sets this to the prefix of a tenant's token.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        tenant: Option<String>,
     },
     /// Asks every server to clean its journal. With `entry`, it only reports on the request that
     /// has that entry.
@@ -106,6 +113,11 @@ pub enum AdminCall {
     Grant {
         stream: String,
         member: String,
+        #[serde(default)]
+        read_only: bool,
+        /// A broker sets this to the prefix of a tenant's token.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        tenant: Option<String>,
     },
     Revoke {
         stream: String,
@@ -128,9 +140,11 @@ pub enum AdminCall {
     },
     /// A worker's call, which may wait for records.
     Work(WorkRequest),
-    /// Lists the members of a private stream.
+    /// Lists a stream's members, or only those that cannot write.
     Members {
         stream: String,
+        #[serde(default)]
+        read_only: bool,
     },
     /// Lists the members that a repair has suspended, in all streams.
     SuspendedMembers,
@@ -153,6 +167,13 @@ pub enum AdminCall {
         name: String,
         user: bool,
         admin: bool,
+        #[serde(default)]
+        limits: TokenLimits,
+    },
+    /// Gives a token a new secret. Its earlier secrets stay valid for `grace_ms` at most.
+    RotateToken {
+        name: String,
+        grace_ms: u64,
     },
     RevokeToken {
         name: String,
@@ -237,6 +258,8 @@ pub struct CursorCallerIdentity {
     pub actor: String,
     pub has_token: bool,
     pub is_admin: bool,
+    #[serde(default)]
+    pub is_tenant: bool,
 }
 
 impl CursorCallerIdentity {
@@ -246,6 +269,7 @@ impl CursorCallerIdentity {
             actor,
             has_token: false,
             is_admin: true,
+            is_tenant: false,
         }
     }
 
@@ -303,6 +327,14 @@ pub enum AdminReply {
 }
 
 impl AdminCall {
+    /// The most rows in the reply, if the call is for a page of streams.
+    pub fn page_size(&self) -> Option<usize> {
+        match *self {
+            Self::Streams { count, .. } => Some(count.min(StreamListing::PAGE_ROWS) as usize),
+            _ => None,
+        }
+    }
+
     /// True if making the call twice has the same effect as making it once.
     pub fn is_idempotent(&self) -> bool {
         use ClientAdminAction::{Delete, Skip};
@@ -316,6 +348,7 @@ impl AdminCall {
                 | Self::DeleteGroup { .. }
                 | Self::Revoke { .. }
                 | Self::CreateToken { .. }
+                | Self::RotateToken { .. }
                 | Self::RevokeToken { .. }
                 | Self::RemoveMember { .. }
         )
@@ -370,9 +403,17 @@ pub struct CleanReport {
 pub struct BrokerTokenTable {
     pub digest: u64,
     /// The tokens that are valid.
-    pub tokens: Vec<StoredToken>,
+    pub tokens: Vec<BrokerToken>,
     pub suspended: Vec<TokenHash>,
     pub has_had_admin: bool,
+}
+
+/// One token of a [`BrokerTokenTable`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct BrokerToken {
+    pub token: StoredToken,
+    pub limits: TokenLimits,
+    pub old_secrets: Vec<OldSecret>,
 }
 
 /// A member of a private stream whose revocation may have been lost in a repair. The member has no
@@ -407,16 +448,24 @@ pub struct TokenInfo {
     /// until `Log::resume_token` resumes it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub suspended: bool,
+    /// The token's restrictions.
+    #[serde(flatten, skip_serializing_if = "is_unrestricted")]
+    pub limits: TokenLimits,
+}
+
+fn is_unrestricted(limits: &TokenLimits) -> bool {
+    *limits == TokenLimits::default()
 }
 
 impl TokenInfo {
     #[doc(hidden)]
-    pub fn new(name: String, actor: String, admin: bool, suspended: bool) -> Self {
+    pub fn new(token: &StoredToken, limits: TokenLimits, suspended: bool) -> Self {
         Self {
-            name,
-            actor,
-            admin,
+            name: token.name.clone(),
+            actor: token.actor(),
+            admin: token.is_admin,
             suspended,
+            limits,
         }
     }
 }

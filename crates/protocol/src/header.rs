@@ -104,16 +104,18 @@ pub struct SessionOpenParameters {
     /// The generation of the lane's owner, if the session must end when that owner dies. Sessions
     /// that a broker opens outlive the broker, and have no owner.
     pub owner: Option<u32>,
+    /// True if the client is a tenant's, and so may have only a share of the session table.
+    pub is_tenant: bool,
 }
 
 impl SessionOpenParameters {
     /// Encodes all terms but `window_bytes`: the window in bits 0 to 15, the order in bits 16 to
-    /// 23, a flag for the owner in bit 24, and the owner in the high half.
+    /// 23, a flag for the owner in bit 24, `is_tenant` in bit 25, and the owner in the high half.
     pub(crate) fn to_word(self) -> u64 {
         let owner = self
             .owner
             .map_or(0, |generation| u64::from(generation) << 32 | 1 << 24);
-        owner | (self.order as u64) << 16 | u64::from(self.window)
+        owner | u64::from(self.is_tenant) << 25 | (self.order as u64) << 16 | u64::from(self.window)
     }
 
     pub(crate) fn from_word(word: u64, window_bytes: u32) -> Option<Self> {
@@ -124,6 +126,7 @@ impl SessionOpenParameters {
             window: word as u16,
             window_bytes,
             owner,
+            is_tenant: word & 1 << 25 != 0,
         })
     }
 }
@@ -462,14 +465,18 @@ impl BatchHeader {
     /// Flag, only in the journal: the cleaner has removed some of the records. See
     /// [`sparse`](crate::sparse).
     pub const SPARSE: u8 = 64;
+    /// Flag, only in a lane: the batch is a tenant's, so its rights are checked even in a public
+    /// stream. A broker sets the flag. The GOI writer clears it, because it has the bit of
+    /// [`SPARSE`](Self::SPARSE).
+    pub const FROM_TENANT: u8 = 64;
     /// Flag: the batch has [parts](crate::atomic) for several streams. In a committed entry, the
     /// flag says that the next entry is another part of the same batch.
     pub const ATOMIC: u8 = 128;
     /// The flags that give a batch [`AppendConditions`](crate::AppendConditions).
     pub const CONDITION_FLAGS: u8 = Self::KEY | Self::EXPECT;
     /// The flags for which the GOI writer reads a batch's payload.
-    pub const CHECKED_FLAGS: u8 = Self::CONDITION_FLAGS | Self::ATOMIC;
-    /// Every flag that a publisher may set.
+    pub const CHECKED_FLAGS: u8 = Self::CONDITION_FLAGS | Self::ATOMIC | Self::FROM_TENANT;
+    /// Every flag that a header in a lane may have.
     pub const ALL_FLAGS: u8 = Self::STOP_ON_REFUSAL
         | Self::RESENT
         | Self::CHECKPOINT
@@ -527,6 +534,14 @@ impl BatchHeader {
         self.0[4] = pack(payload.crc, records);
         self.0[5] = (self.0[5] & !FLAGS) | u64::from(flags) << 40;
         self
+    }
+
+    /// Clears [`FROM_TENANT`](Self::FROM_TENANT), and returns whether it was set.
+    #[inline]
+    pub fn take_tenant_flag(&mut self) -> bool {
+        let was_set = self.has_any_flag(Self::FROM_TENANT);
+        self.0[5] &= !(u64::from(Self::FROM_TENANT) << 40);
+        was_set
     }
 
     #[must_use]

@@ -6,7 +6,7 @@ use std::fmt;
 use crate::{BUCKETS, Checkpoint, StoredToken, StreamId, crc32c};
 
 /// The name of the user or service on whose behalf a client acts, stored without allocation.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct ActorName {
     len: u8,
     bytes: [u8; ClientIdentity::MAX_ACTOR],

@@ -52,6 +52,21 @@ impl StreamListing {
         });
     }
 
+    /// Takes some streams out of a page. Clients count a full page's rows to find the next page, so
+    /// there a hidden stream leaves an empty row. The last page needs none.
+    pub fn hide_rows(&mut self, page_size: usize, is_hidden: impl Fn(&StreamDescription) -> bool) {
+        if self.streams.len() < page_size {
+            self.streams.retain(|row| !is_hidden(row));
+        }
+        for row in self.streams.iter_mut().filter(|row| is_hidden(row)) {
+            *row = StreamDescription {
+                id: StreamId(row.id.index() as u32),
+                private: true,
+                ..StreamDescription::default()
+            };
+        }
+    }
+
     /// Fails unless the listing has the stream that was asked for by name, and `actor` may use it.
     pub fn require_access(self, name: &str, actor: Option<&str>) -> Result<Self> {
         match self.streams.first().filter(|row| !row.deleted) {

@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::group::{GroupDefinition, GroupId, GroupProgress};
-use crate::{StoredToken, StreamScope};
+use crate::tenant::TokenLimits;
+use crate::{OldSecret, StoredToken, StreamScope, TokenHash};
 
 /// The owner of a cursor.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -97,6 +98,14 @@ pub enum MetadataRecord {
         group: GroupId,
         progress: GroupProgress,
     },
+    /// Creates a token that has restrictions.
+    CreateLimitedToken(StoredToken, TokenLimits),
+    /// Gives a token a new secret. Of its earlier secrets, only those in `old` stay valid.
+    RotateToken {
+        name: String,
+        hash: TokenHash,
+        old: Vec<OldSecret>,
+    },
 }
 
 impl MetadataRecord {
@@ -105,11 +114,15 @@ impl MetadataRecord {
         postcard::from_bytes(payload).ok()
     }
 
-    /// True if the record creates, revokes or resumes a token.
+    /// True if the record creates, changes or revokes a token.
     pub fn concerns_token(&self) -> bool {
         matches!(
             self,
-            Self::CreateToken(_) | Self::RevokeToken { .. } | Self::ResumeToken { .. }
+            Self::CreateToken(_)
+                | Self::CreateLimitedToken(..)
+                | Self::RotateToken { .. }
+                | Self::RevokeToken { .. }
+                | Self::ResumeToken { .. }
         )
     }
 }

@@ -24,6 +24,11 @@ pub enum StreamAdminChangeKind {
     Erase,
     /// Replaces a stream's [settings](crate::StreamSettings), which are the payload.
     Configure,
+    /// Adds a member that cannot write, or takes that right from a member. The payload is the actor.
+    GrantReadOnly,
+    /// Makes an actor a tenant, or ends that. The payload is a
+    /// [`Confinement`](crate::tenant::Confinement), and the stream is the default one.
+    Confine,
 }
 
 impl StreamAdminChangeKind {
@@ -37,6 +42,8 @@ impl StreamAdminChangeKind {
             Self::Trim,
             Self::Erase,
             Self::Configure,
+            Self::GrantReadOnly,
+            Self::Confine,
         ]
         .into_iter()
         .find(|&kind| kind as u64 == code)
@@ -49,7 +56,7 @@ impl StreamAdminChangeKind {
 
     /// True if the change adds or removes a member.
     pub fn changes_members(self) -> bool {
-        matches!(self, Self::Grant | Self::Revoke)
+        matches!(self, Self::Grant | Self::GrantReadOnly | Self::Revoke)
     }
 
     /// True if the change removes records at once.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, ErrorCode, Result};
+use crate::{Error, ErrorCode, LogTimestamp, Result};
 
 /// The SHA-256 of a token's secret. Secrets are random, so a slow hash would add no protection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -77,6 +77,14 @@ impl TokenProof {
             .map(|(byte, mask)| byte ^ mask)
             .collect()
     }
+}
+
+/// A secret that a rotation has replaced, and that is valid for a while longer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OldSecret {
+    pub hash: TokenHash,
+    /// By the wall clock.
+    pub valid_until: LogTimestamp,
 }
 
 /// A token as metadata records and snapshots store it.

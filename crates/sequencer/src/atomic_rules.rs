@@ -10,7 +10,8 @@ use embarcadero_protocol::{
 
 use crate::keys::StoredKeyAnswer;
 use crate::stream_rules::{
-    EntrySeqAndAge, KeyWait, NotAppended, PayloadReader, StreamRuleEnforcer, read_conditions,
+    EntrySeqAndAge, KeyWait, NotAppended, PayloadReader, StreamRuleEnforcer, committed,
+    read_conditions,
 };
 use crate::streams::StreamRecordCount;
 
@@ -42,7 +43,7 @@ impl StreamRuleEnforcer {
                     let mut count = self.count_of(&part);
                     let first = count.assign_numbers(&part);
                     self.streams.set_count(part.stream(), count);
-                    emit(Entry::Committed { batch: part, first });
+                    emit(committed(part, first));
                 }
             }
             Err(NotAppended::Refused(refusal)) => emit(self.refuse(batch, refusal)),
@@ -78,7 +79,7 @@ impl StreamRuleEnforcer {
             return Err(Refusal::UnknownStream.into());
         }
         for part in parts.iter() {
-            if self.count_of(part).is_private() && !self.is_from_member(part, payloads) {
+            if !self.may_write(part, self.count_of(part), payloads) {
                 return Err(Refusal::NotAMember.into());
             }
         }
@@ -105,7 +106,7 @@ impl StreamRuleEnforcer {
                 entry: GlobalSeq(stamp.seq.0 + parts.len() as u64 - u64::from(leases.is_none())),
                 first: self.count_of(&last).assign_numbers(&last),
             };
-            self.add_key(key, original, stamp)
+            self.add_key(key, original, stamp, batch, payloads)
                 .inspect_err(|_| self.leases.release(&self.batch_leases))?;
         }
         Ok(leases)

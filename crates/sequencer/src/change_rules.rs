@@ -1,5 +1,6 @@
 //! The rules by which the GOI writer accepts or refuses an administrator's change to a stream.
 
+use embarcadero_protocol::tenant::Confinement;
 use embarcadero_protocol::{
     ClientIdentity, Refusal, StreamAdminChange, StreamAdminChangeKind, StreamId, StreamSeq,
     StreamSettings,
@@ -25,12 +26,19 @@ pub(crate) fn check_change(
         StreamAdminChangeKind::CreatePublic | StreamAdminChangeKind::CreatePrivate => {
             check_creation(streams, limits, change, text()?)
         }
-        StreamAdminChangeKind::Grant | StreamAdminChangeKind::Revoke => {
-            check_member_change(streams, limits, change, text()?)
-        }
+        StreamAdminChangeKind::Grant
+        | StreamAdminChangeKind::GrantReadOnly
+        | StreamAdminChangeKind::Revoke => check_member_change(streams, limits, change, text()?),
         StreamAdminChangeKind::Delete => check_deletion(streams, change, text()?),
         StreamAdminChangeKind::Trim | StreamAdminChangeKind::Erase => {
             check_removal(streams, limits, change, payload)
+        }
+        StreamAdminChangeKind::Confine => {
+            let Confinement { actor, prefix } = Confinement::decode(payload)
+                .filter(|_| change.stream == StreamId::DEFAULT)
+                .ok_or(Refusal::Malformed)?;
+            let current = streams.tenants().get(actor).map(String::as_str);
+            Ok((current != prefix).then_some(change))
         }
         StreamAdminChangeKind::Configure => {
             let settings = StreamSettings::decode(payload).ok_or(Refusal::Malformed)?;
@@ -66,22 +74,30 @@ fn check_member_change(
     actor: &str,
 ) -> Decision {
     let stream = change.stream;
-    if !streams.count(stream).is_some_and(|it| it.is_private()) {
+    let is_member = streams.has_member(stream, actor);
+    let is_suspended = streams.is_suspended(stream, actor);
+    // Only a tenant needs a grant for a public stream.
+    let concerns_actor = is_member || is_suspended || streams.tenants().contains_key(actor);
+    if !streams
+        .count(stream)
+        .is_some_and(|it| it.is_private() || concerns_actor)
+    {
         return Err(Refusal::UnknownStream);
     }
     if actor.len() > ClientIdentity::MAX_ACTOR {
         return Err(Refusal::Malformed);
     }
-    let is_member = streams.has_member(stream, actor);
-    if change.kind == StreamAdminChangeKind::Grant {
-        if is_member {
+    if change.kind == StreamAdminChangeKind::Revoke {
+        if !is_member && !is_suspended {
+            return Err(Refusal::NotAMember);
+        }
+    } else if is_member {
+        let wants_read_only = change.kind == StreamAdminChangeKind::GrantReadOnly;
+        if streams.is_read_only(stream, actor) == wants_read_only {
             return Ok(None);
         }
-        if streams.grants().len() >= limits.max_members as usize {
-            return Err(Refusal::TableFull);
-        }
-    } else if !is_member && !streams.is_suspended(stream, actor) {
-        return Err(Refusal::NotAMember);
+    } else if streams.grants().len() >= limits.max_members as usize {
+        return Err(Refusal::TableFull);
     }
     Ok(Some(change))
 }

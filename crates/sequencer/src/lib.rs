@@ -28,6 +28,7 @@ mod sorted_lists;
 mod state;
 mod stream_rules;
 pub mod streams;
+mod tenant_shares;
 mod timer_heap;
 
 pub use leases::LeaseTable;

@@ -20,6 +20,7 @@ use crate::session_slots::{
     ColdSessionState, GapsPerMinute, HotSessionState, OptionalIndex, SessionSlotStatus,
     SessionSlots,
 };
+use crate::tenant_shares::SessionCounts;
 
 /// The most ranges in all `ahead` sets of a shard together, and likewise in all `lost` sets.
 const MAX_RANGES: u32 = 1 << 17;
@@ -45,7 +46,7 @@ pub struct SessionTable {
     slots: SessionSlots,
     /// The top of each bucket's stack of free slots.
     free_stacks: [OptionalIndex; BUCKETS],
-    occupied_slots: u32,
+    counts: SessionCounts,
     names: ClientNameIndex,
     /// Stores every session's [`ColdSessionState::ahead`].
     ahead: RangeSetArena,
@@ -74,7 +75,7 @@ impl SessionTable {
             limits,
             slots: SessionSlots::new(limits.bucket_slots(), owns_bucket),
             free_stacks: [OptionalIndex::NONE; BUCKETS],
-            occupied_slots: 0,
+            counts: SessionCounts::new(),
             names: ClientNameIndex::new(capacity),
             ahead: RangeSetArena::new(MAX_RANGES),
             lost: RangeSetArena::new(MAX_RANGES),
@@ -183,7 +184,7 @@ impl SessionTable {
         };
         *cold = session;
         if is_new_client {
-            self.occupied_slots += 1;
+            self.counts.add(session.identity.actor(), index);
             self.index_name(index);
         }
 
@@ -332,7 +333,7 @@ impl SessionTable {
             }
             self.names.remove(&mut self.slots, index, name);
         }
-        self.occupied_slots -= 1;
+        self.counts.remove(identity.actor(), index);
         self.slots.cold_mut(index).status = SessionSlotStatus::Free;
         if has_generations_left {
             self.push_onto_free_stack(index);
@@ -381,6 +382,8 @@ impl SessionTable {
             && let Some(identity) = identity()
         {
             self.slots.cold_mut(index).identity = identity;
+            self.counts.remove(ClientIdentity::UNKNOWN.actor(), index);
+            self.counts.add(identity.actor(), index);
             self.index_name(index);
             self.delete_duplicate_client(index, age);
         }
@@ -528,7 +531,12 @@ impl SessionTable {
 
     #[inline]
     pub(crate) fn occupied_slots(&self) -> u32 {
-        self.occupied_slots
+        self.counts.total()
+    }
+
+    /// True if a tenant's actor may have one more client in the bucket.
+    pub(crate) fn is_below_share(&self, actor: &str, bucket: usize) -> bool {
+        self.counts.is_below_share(actor, bucket, &self.limits)
     }
 
     #[inline]
@@ -544,7 +552,7 @@ impl SessionTable {
 
     /// The id for a new client's session, if the bucket has room for one.
     pub(crate) fn id_for_new_client(&self, bucket: usize) -> Option<SessionId> {
-        if self.occupied_slots >= self.limits.max_sessions {
+        if self.counts.total() >= self.limits.max_sessions {
             return None;
         }
         if let Some(index) = self.free_stacks[bucket].get() {
@@ -673,7 +681,7 @@ impl SessionTable {
             self.schedule_idle_check(index, saved.active_at);
         }
         if saved.status != SessionSlotStatus::Free {
-            self.occupied_slots += 1;
+            self.counts.add(saved.identity.actor(), index);
             self.index_name(index);
         }
         self.update_slow_path_bit(index);

@@ -910,6 +910,9 @@ impl<O: ShardOutput> ShardSlowPath<'_, O> {
             self.end_session_of_previous_owner(open.source.lane, bucket);
         }
         let Some(index) = self.sessions.find_client(identity) else {
+            if open.terms.is_tenant && !self.sessions.is_below_share(identity.actor(), bucket) {
+                return Err(Refusal::TableFull);
+            }
             let id = self
                 .sessions
                 .id_for_new_client(bucket)

@@ -1,7 +1,7 @@
 //! The rules by which the GOI writer appends an ordered batch to its stream or refuses it.
 //!
 //! The rules are checked in this order: the session has not stopped at a refusal, the stream
-//! exists, the actor is a member, the idempotency key is new, the stream ends at the expected
+//! exists, the actor may write to it, the idempotency key is new, the stream ends at the expected
 //! record, and there is room for the key. Only then are the batch's records numbered.
 //!
 //! A batch is left undecided if its key must first be looked up in a file, or if there will be room
@@ -26,7 +26,8 @@ use crate::keys::{
 use crate::leases::LeaseTable;
 use crate::limits::SequencerLimits;
 use crate::refusals::{RefusalHistory, SavedRefusalHistory};
-use crate::streams::{HashIndexKey, StreamTable};
+use crate::streams::{HashIndexKey, StreamRecordCount, StreamTable};
+use crate::tenant_shares::TenantKeyCounts;
 
 /// Reads the payloads of the headers that are being decided.
 pub trait PayloadReader {
@@ -88,6 +89,7 @@ pub struct StreamRuleEnforcer {
     pub leases: Arc<LeaseTable>,
     pub(crate) refusals: RefusalHistory,
     limits: SequencerLimits,
+    tenant_keys: TenantKeyCounts,
     /// Scratch space for [`decide_batches`](Self::decide_batches).
     fetched: Box<[PrefetchedAppendConditions; Self::MAX_BATCHES]>,
     /// Scratch space for [`decide_atomic`](Self::decide_atomic).
@@ -111,6 +113,7 @@ impl StreamRuleEnforcer {
             keys: IdempotencyKeyTable::new(limits),
             refusals: RefusalHistory::restore(limits, saved),
             limits: *limits,
+            tenant_keys: TenantKeyCounts::default(),
             fetched: Box::new([PrefetchedAppendConditions::default(); Self::MAX_BATCHES]),
             parts: Vec::with_capacity(atomic::MAX_PARTS),
             leases: Arc::default(),
@@ -188,10 +191,10 @@ impl StreamRuleEnforcer {
                 self.keys.prefetch(key.hash, key.stream, &key.key);
             }
         }
-        for (at, &batch) in batches.iter().enumerate() {
-            let entry = match self.try_append(&batch, self.fetched[at], answer, stamp, payloads) {
-                Ok(first) => Entry::Committed { batch, first },
-                Err(NotAppended::Refused(refusal)) => self.refuse(batch, refusal),
+        for (at, batch) in batches.iter().enumerate() {
+            let entry = match self.try_append(batch, self.fetched[at], answer, stamp, payloads) {
+                Ok(first) => committed(*batch, first),
+                Err(NotAppended::Refused(refusal)) => self.refuse(*batch, refusal),
                 Err(NotAppended::Undecided(wait)) => return Err(wait),
             };
             emit(entry);
@@ -215,7 +218,7 @@ impl StreamRuleEnforcer {
         }
         let stream = batch.stream();
         let mut count = self.streams.count(stream).ok_or(Refusal::UnknownStream)?;
-        if count.is_private() && !self.is_from_member(batch, payloads) {
+        if !self.may_write(batch, count, payloads) {
             return Err(Refusal::NotAMember.into());
         }
         if let Some(key) = &fetched.key {
@@ -227,7 +230,13 @@ impl StreamRuleEnforcer {
         let first = count.assign_numbers(batch);
         if let Some(key) = &fetched.key {
             let entry = stamp.seq;
-            self.add_key(key, FirstAppendOfKey { entry, first }, stamp)?;
+            self.add_key(
+                key,
+                FirstAppendOfKey { entry, first },
+                stamp,
+                batch,
+                payloads,
+            )?;
         }
         self.streams.set_count(stream, count);
         Ok(first)
@@ -271,11 +280,25 @@ impl StreamRuleEnforcer {
         key: &BatchKey,
         original: FirstAppendOfKey,
         stamp: EntrySeqAndAge,
+        batch: &BatchHeader,
+        payloads: &impl PayloadReader,
     ) -> Result<(), NotAppended> {
         match self.keys.room(&self.streams, GlobalSeq(stamp.seq.0 - 1)) {
             KeyRoom::Free => {}
             KeyRoom::AfterSnapshot => return Err(NotAppended::Undecided(KeyWait::Room)),
             KeyRoom::None => return Err(Refusal::KeysFull.into()),
+        }
+        // With key files, the table has no end that a tenant could reach.
+        if batch.has_any_flag(BatchHeader::FROM_TENANT) && self.keys.files().is_none() {
+            let mut buffer = [0; _];
+            let actor = read_actor(batch, &mut buffer, payloads).unwrap_or_default();
+            let live_keys = self.keys.recent_count() as usize;
+            if !self
+                .tenant_keys
+                .try_add(actor, stamp.age, live_keys, &self.limits)
+            {
+                return Err(Refusal::KeysFull.into());
+            }
         }
         let row = self.key_row(key, original, stamp.age);
         self.keys.insert(key.hash, row);
@@ -320,22 +343,26 @@ impl StreamRuleEnforcer {
     }
 
     #[inline(never)]
-    pub(crate) fn refuse(&mut self, batch: BatchHeader, refusal: Refusal) -> Entry {
+    pub(crate) fn refuse(&mut self, mut batch: BatchHeader, refusal: Refusal) -> Entry {
+        batch.take_tenant_flag();
         let entry = Entry::refused(batch, refusal);
         self.refusals.apply(&entry);
         entry
     }
 
-    pub(crate) fn is_from_member(
+    /// True if the batch's actor may append to its stream, which has this count.
+    #[inline(always)]
+    pub(crate) fn may_write(
         &self,
         batch: &BatchHeader,
+        count: StreamRecordCount,
         payloads: &impl PayloadReader,
     ) -> bool {
-        let mut buffer = [0; ClientIdentity::MAX_LEN];
-        let start = &mut buffer[..ClientIdentity::MAX_LEN.min(batch.payload().len as usize)];
-        payloads.read(batch.source().lane, batch.payload().offset, start);
-        ClientIdentity::split(start)
-            .is_some_and(|(_, actor, _)| self.streams.may_write(batch.stream(), actor))
+        if !count.is_private() && !batch.has_any_flag(BatchHeader::FROM_TENANT) {
+            return true;
+        }
+        read_actor(batch, &mut [0; _], payloads)
+            .is_some_and(|actor| self.streams.may_write(batch.stream(), actor))
     }
 
     /// Decides on a shard's entry that is not a batch, and returns the entry that goes in the log.
@@ -400,6 +427,24 @@ impl StreamRuleEnforcer {
             self.keys.replay(row);
         }
     }
+}
+
+/// The entry of a batch whose first record has got the number `first`.
+#[inline(always)]
+pub(crate) fn committed(mut batch: BatchHeader, first: StreamSeq) -> Entry {
+    batch.take_tenant_flag();
+    Entry::Committed { batch, first }
+}
+
+/// Reads the actor at the start of a batch's payload.
+fn read_actor<'a>(
+    batch: &BatchHeader,
+    buffer: &'a mut [u8; ClientIdentity::MAX_LEN],
+    payloads: &impl PayloadReader,
+) -> Option<&'a str> {
+    let start = &mut buffer[..ClientIdentity::MAX_LEN.min(batch.payload().len as usize)];
+    payloads.read(batch.source().lane, batch.payload().offset, start);
+    ClientIdentity::split(start).map(|(_, actor, _)| actor)
 }
 
 /// Reads the conditions at the end of a batch's payload. A payload that is too short for its

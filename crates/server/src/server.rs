@@ -179,6 +179,7 @@ impl Server {
             token_digest: SharedMutex::new(agents.token_digest),
             clock: clock.clone(),
             max_cursors: settings.resolve().sizes().cursors as usize,
+            limits: settings.resolve().replay_limits(),
             settings: settings.to_string(),
             cluster: None,
         });

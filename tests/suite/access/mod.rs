@@ -3,11 +3,15 @@
 
 mod anonymous;
 mod cursors;
+mod rates;
 mod repair;
+mod rotation;
 mod secrets;
+mod shares;
+mod tenants;
 mod upgrade;
 
-use embarcadero::{Brokers, ErrorCode, Log, TokenKind, Visibility};
+use embarcadero::{Brokers, ErrorCode, Log, TokenKind, TokenLimits, Visibility};
 
 use crate::support::network::private_address;
 use crate::support::process::{ChildProcess, TestServer};
@@ -51,6 +55,21 @@ impl ListeningServer {
             .log()
             .create_token(name, TokenKind::default().admin())
             .unwrap()
+    }
+
+    fn limited_token(&self, name: &str, limits: TokenLimits) -> String {
+        let log = self.site.log();
+        log.create_token_with(name, TokenKind::default(), limits)
+            .unwrap()
+    }
+
+    /// The token of a new tenant, whose prefix is its name and a slash.
+    fn tenant_token(&self, name: &str) -> String {
+        self.limited_token(name, TokenLimits::default().prefix(format!("{name}/")))
+    }
+
+    fn tenant(&self, name: &str) -> Log {
+        self.with_token(&self.tenant_token(name))
     }
 
     fn anonymous(&self) -> Log {

@@ -86,6 +86,25 @@ fn lost_revocation_of_a_token_suspends_the_older_tokens_until_an_admin_resumes_t
 }
 
 #[test]
+fn tenant_whose_prefix_is_lost_is_suspended_and_resumes_confined() {
+    let mut server = ListeningServer::start(&[]);
+    let token = server.tenant_token("acme");
+    server.site.publish(b"public\n");
+    server
+        .site
+        .log()
+        .create_stream("later", embarcadero::Visibility::Private)
+        .unwrap();
+    server.site.stop();
+    damage_last(&server, "client:acmeacme/");
+    server.site.run(&["repair", "--yes"]).ok();
+    server.serve(&[]);
+    assert_suspended(&server, &token);
+    server.site.log().resume_token("acme").unwrap();
+    assert!(texts(server.with_token(&token).reader().all()).is_empty());
+}
+
+#[test]
 fn lost_revocation_of_a_member_suspends_the_older_members_of_that_stream_only() {
     let mut server = ListeningServer::start(&[]);
     let [fired, kept] = ["fired", "kept"].map(|name| server.token(name));

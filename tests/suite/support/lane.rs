@@ -64,6 +64,7 @@ impl ScriptedLane {
             window,
             window_bytes: u32::MAX,
             owner: None,
+            is_tenant: false,
         };
         let position = self.write(origin(name).as_bytes(), |crc| OutgoingLaneHeader::Open {
             bucket,

@@ -239,6 +239,7 @@ impl PublisherBuilder {
                 window,
                 window_bytes: self.window_bytes,
                 owner: None,
+                is_tenant: false,
             },
             stream: self.stream,
             stops_on_refusal,

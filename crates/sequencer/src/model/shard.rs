@@ -575,8 +575,8 @@ impl ShardModel {
         };
         let Some(id) = granted.filter(is_usable) else {
             // The real table decides when it is full, but it must not be full while the model has
-            // fewer sessions than one bucket holds.
-            if self.sessions.len() >= self.limits.bucket_slots() {
+            // fewer sessions than one bucket holds. A tenant's share may end sooner.
+            if self.sessions.len() >= self.limits.bucket_slots() || open.terms.is_tenant {
                 self.refuse_without_session(open.source, bucket, Refusal::TableFull);
             }
             return;

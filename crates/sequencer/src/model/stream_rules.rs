@@ -1,6 +1,7 @@
 //! The reference model of the [`StreamRuleEnforcer`]. It keeps streams, members and keys in
 //! ordinary maps.
 
+use embarcadero_protocol::tenant::Confinement;
 use std::collections::{HashMap, HashSet, VecDeque};
 
 use embarcadero_protocol::{
@@ -22,8 +23,10 @@ const MAX_REMEMBERED_KEYS: usize = 1 << 22;
 struct ModelStream {
     /// The number of the stream's last record.
     last: u64,
-    /// `None` if the stream is public.
-    members: Option<HashSet<String>>,
+    name: String,
+    is_private: bool,
+    /// For each member, whether it may write.
+    members: HashMap<String, bool>,
     trimmed_through: u64,
     /// Ranges that neither overlap nor touch, as their first and last records.
     erased: Vec<(u64, u64)>,
@@ -44,6 +47,8 @@ pub struct StreamRulesModel {
     /// The number of members in all streams.
     member_count: usize,
     suspended: HashSet<(StreamId, String)>,
+    /// Each tenant's prefix, by its actor.
+    tenants: HashMap<String, String>,
     keys: HashMap<(StreamId, Key), IdempotencyKeyRow>,
     keys_by_age: VecDeque<IdempotencyKeyRow>,
     expiry: KeyExpiry,
@@ -70,6 +75,7 @@ impl StreamRulesModel {
             erased_range_count: real.streams.erasures().range_count(),
             member_count: real.streams.grants().len(),
             suspended: HashSet::new(),
+            tenants: real.streams.tenants().clone().into_iter().collect(),
             keys: real
                 .keys
                 .recent_rows()
@@ -90,7 +96,9 @@ impl StreamRulesModel {
             let erased = real.streams.erasures().overlapping(row.id, 0..=u64::MAX);
             let stream = ModelStream {
                 last: row.last_seq.0,
-                members: row.private.then(HashSet::new),
+                name: row.name.clone(),
+                is_private: row.private,
+                members: HashMap::new(),
                 trimmed_through: row.trimmed_through.0,
                 erased: erased.map(|range| (range.first, range.last)).collect(),
                 settings: row.settings,
@@ -98,13 +106,10 @@ impl StreamRulesModel {
             model.streams.insert(row.id, stream);
             model.names.insert(row.name, row.id);
         }
-        for (stream, actor) in real.streams.grants() {
-            if let Some(members) = model
-                .streams
-                .get_mut(stream)
-                .and_then(|it| it.members.as_mut())
-            {
-                members.insert(actor.as_str().into());
+        for (id, actor) in real.streams.grants() {
+            if let Some(stream) = model.streams.get_mut(id) {
+                let may_write = !real.streams.is_read_only(*id, actor.as_str());
+                stream.members.insert(actor.as_str().into(), may_write);
             }
         }
         for (stream, actor) in real.streams.suspended_grants() {
@@ -143,7 +148,8 @@ impl StreamRulesModel {
     ) -> Entry {
         match &mut entry {
             Entry::Committed { batch, .. } => {
-                let appended = self.try_append(batch, stamp, payloads);
+                let is_tenant = batch.take_tenant_flag();
+                let appended = self.try_append(batch, is_tenant, stamp, payloads);
                 return appended.unwrap_or_else(|refusal| self.refuse(*batch, refusal));
             }
             Entry::StreamChanged(change) => {
@@ -267,11 +273,20 @@ impl StreamRulesModel {
         self.keys_by_age.len() < max_keys
     }
 
+    fn may_write(&self, stream: &ModelStream, actor: &str) -> bool {
+        let needs_no_grant = match self.tenants.get(actor) {
+            Some(prefix) => stream.name.starts_with(prefix),
+            None => !stream.is_private,
+        };
+        needs_no_grant || stream.members.get(actor) == Some(&true) || actor == ActorName::GROUPS
+    }
+
     /// Appends a batch if the rules allow it, and returns its last entry. An ordinary batch is its
     /// own only part.
     fn try_append(
         &mut self,
         batch: &BatchHeader,
+        is_tenant: bool,
         stamp: EntrySeqAndAge,
         payloads: &impl PayloadReader,
     ) -> Result<Entry, Refusal> {
@@ -294,16 +309,14 @@ impl StreamRulesModel {
         }
         let mut conditions = Vec::new();
         for part in &parts {
-            let members = &self.streams[&part.stream()].members;
+            let stream = &self.streams[&part.stream()];
+            let checks_actor = stream.is_private || is_tenant;
             let mut payload = Vec::new();
-            if members.is_some() || part.has_any_flag(BatchHeader::CONDITION_FLAGS) {
+            if checks_actor || part.has_any_flag(BatchHeader::CONDITION_FLAGS) {
                 payload = read_payload(part.source().lane, part.payload(), payloads);
             }
-            if let Some(members) = members
-                && !ClientIdentity::split(&payload).is_some_and(|(_, actor, _)| {
-                    members.contains(actor) || actor == ActorName::GROUPS
-                })
-            {
+            let actor = ClientIdentity::split(&payload).map(|(_, actor, _)| actor);
+            if checks_actor && !actor.is_some_and(|actor| self.may_write(stream, actor)) {
                 return Err(Refusal::NotAMember);
             }
             conditions.push(AppendConditions::parse(part.flags(), &payload).unwrap_or_default());
@@ -331,7 +344,9 @@ impl StreamRulesModel {
         if leases.is_some() && self.logged_refusal == Some(Refusal::LeaseLost) {
             return Err(Refusal::LeaseLost);
         }
-        if key.is_some() && !self.has_room_for_key() {
+        // Only the real rules count a tenant's keys.
+        let is_over_share = is_tenant && self.logged_refusal == Some(Refusal::KeysFull);
+        if key.is_some() && (!self.has_room_for_key() || is_over_share) {
             return Err(Refusal::KeysFull);
         }
 
@@ -378,12 +393,25 @@ impl StreamRulesModel {
             StreamAdminChangeKind::CreatePublic | StreamAdminChangeKind::CreatePrivate => {
                 self.try_create(change, text()?)
             }
-            StreamAdminChangeKind::Grant | StreamAdminChangeKind::Revoke => {
-                self.try_change_members(change, text()?)
-            }
+            StreamAdminChangeKind::Grant
+            | StreamAdminChangeKind::GrantReadOnly
+            | StreamAdminChangeKind::Revoke => self.try_change_members(change, text()?),
             StreamAdminChangeKind::Delete => self.try_delete(change, &text()?),
             StreamAdminChangeKind::Trim | StreamAdminChangeKind::Erase => {
                 self.try_remove(change, &bytes)
+            }
+            StreamAdminChangeKind::Confine => {
+                let Confinement { actor, prefix } = Confinement::decode(&bytes)
+                    .filter(|_| change.stream == StreamId::DEFAULT)
+                    .ok_or(refused(Refusal::Malformed))?;
+                let before = match prefix {
+                    Some(prefix) => self.tenants.insert(actor.into(), prefix.into()),
+                    None => self.tenants.remove(actor),
+                };
+                if before.as_deref() == prefix {
+                    return Err(Verdict::Noted);
+                }
+                Ok(())
             }
             StreamAdminChangeKind::Configure => {
                 let settings = StreamSettings::decode(&bytes).ok_or(refused(Refusal::Malformed))?;
@@ -409,7 +437,8 @@ impl StreamRulesModel {
             StreamId(self.slot_count - 1)
         });
         let stream = ModelStream {
-            members: (change.kind == StreamAdminChangeKind::CreatePrivate).then(HashSet::new),
+            name: name.clone(),
+            is_private: change.kind == StreamAdminChangeKind::CreatePrivate,
             ..ModelStream::default()
         };
         self.names.insert(name, change.stream);
@@ -425,8 +454,8 @@ impl StreamRulesModel {
         let id = id.ok_or(refused(Refusal::UnknownStream))?;
         let stream = self.streams.remove(&id).expect("a name has its stream");
         change.stream = id;
-        change.was_private = stream.members.is_some();
-        self.member_count -= stream.members.map_or(0, |members| members.len());
+        change.was_private = stream.is_private;
+        self.member_count -= stream.members.len();
         self.erased_range_count -= stream.erased.len();
         self.free_ids.extend(id.next_generation());
         Ok(())
@@ -469,29 +498,37 @@ impl StreamRulesModel {
         change: &StreamAdminChange,
         text: String,
     ) -> Result<(), Verdict> {
-        let stream = self.streams.get_mut(&change.stream);
-        let Some(members) = stream.and_then(|stream| stream.members.as_mut()) else {
+        let grant = (change.stream, text.clone());
+        let can_have_member = |stream: &&mut ModelStream| {
+            stream.is_private
+                || stream.members.contains_key(&text)
+                || self.tenants.contains_key(&text)
+                || self.suspended.contains(&grant)
+        };
+        let Some(stream) = self.streams.get_mut(&change.stream).filter(can_have_member) else {
             return Err(refused(Refusal::UnknownStream));
         };
+        let members = &mut stream.members;
         if text.len() > ClientIdentity::MAX_ACTOR {
             return Err(refused(Refusal::Malformed));
         }
-        let grant = (change.stream, text.clone());
         if change.kind == StreamAdminChangeKind::Revoke {
-            if members.remove(&text) {
+            if members.remove(&text).is_some() {
                 self.member_count -= 1;
             } else if !self.suspended.contains(&grant) {
                 return Err(refused(Refusal::NotAMember));
             }
         } else {
-            if members.contains(&text) {
-                return Err(Verdict::Noted);
+            let may_write = change.kind == StreamAdminChangeKind::Grant;
+            match members.get(&text) {
+                Some(&before) if before == may_write => return Err(Verdict::Noted),
+                Some(_) => {}
+                None if self.member_count >= self.limits.max_members as usize => {
+                    return Err(refused(Refusal::TableFull));
+                }
+                None => self.member_count += 1,
             }
-            if self.member_count >= self.limits.max_members as usize {
-                return Err(refused(Refusal::TableFull));
-            }
-            members.insert(text);
-            self.member_count += 1;
+            members.insert(text, may_write);
         }
         self.suspended.remove(&grant);
         Ok(())

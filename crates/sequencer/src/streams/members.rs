@@ -88,6 +88,14 @@ impl StreamMembers {
         }
     }
 
+    /// The number of grants of the stream in a slot.
+    pub fn count_of(&self, stream: StreamId) -> usize {
+        let is_grant = |at: &u32| *at != NO_GRANT;
+        let first = self.first_of_stream.get(stream.index()).copied();
+        let next = |&at: &u32| Some(self.links[at as usize].next).filter(is_grant);
+        std::iter::successors(first.filter(is_grant), next).count()
+    }
+
     /// Removes every grant of the stream in a slot.
     pub fn remove_all_of(&mut self, stream: StreamId) {
         while let Some(&first) = self.first_of_stream.get(stream.index())

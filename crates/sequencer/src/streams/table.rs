@@ -4,7 +4,9 @@
 //! A stream lives in a *slot*. A deleted stream's slot goes to a later stream, whose id has the
 //! next generation. So the table grows only with the streams that exist at one time.
 
+use embarcadero_protocol::tenant::Confinement;
 use std::collections::{BTreeMap, TryReserveError};
+use std::ops::Range;
 
 use embarcadero_protocol::admin::StreamListing;
 use embarcadero_protocol::{
@@ -94,6 +96,10 @@ pub struct StreamTable {
     live: u32,
     names: NameArena,
     members: StreamMembers,
+    /// The members that cannot write.
+    read_only: StreamMembers,
+    /// The prefix of each actor that is a tenant. It outlasts the actor's token, as a grant does.
+    tenants: BTreeMap<String, String>,
     /// Members whose revocation a repair may have discarded. They have no rights until they are
     /// granted again.
     suspended: StreamMembers,
@@ -168,6 +174,7 @@ impl StreamTable {
             }
         }
         self.members.rebuild_index();
+        self.read_only.rebuild_index();
         self.suspended.rebuild_index();
         self
     }
@@ -256,15 +263,59 @@ impl StreamTable {
         ActorName::new(actor).is_some_and(|actor| self.members.contains(&(stream, actor)))
     }
 
+    /// True if `actor` is a member of `stream` that cannot write.
+    pub fn is_read_only(&self, stream: StreamId, actor: &str) -> bool {
+        !self.read_only.grants().is_empty()
+            && ActorName::new(actor).is_some_and(|actor| self.read_only.contains(&(stream, actor)))
+    }
+
+    /// The prefix of each actor that is a tenant.
+    pub fn tenants(&self) -> &BTreeMap<String, String> {
+        &self.tenants
+    }
+
+    /// True if `actor` needs no grant for a stream. A tenant needs none within its prefix, and any
+    /// other actor needs none for a public stream.
+    fn is_open_to(&self, stream: StreamId, actor: &str) -> bool {
+        self.count(stream)
+            .is_some_and(|count| match self.tenants.get(actor) {
+                Some(prefix) => self.name(stream).starts_with(prefix),
+                None => !count.is_private(),
+            })
+    }
+
     /// True if `actor` may read a stream that exists.
     pub fn may_read(&self, stream: StreamId, actor: &str) -> bool {
-        self.count(stream)
-            .is_some_and(|count| !count.is_private() || self.has_member(stream, actor))
+        self.is_open_to(stream, actor) || self.has_member(stream, actor)
     }
 
     /// True if `actor` may append to a stream that exists.
     pub fn may_write(&self, stream: StreamId, actor: &str) -> bool {
-        self.may_read(stream, actor) || actor == ActorName::GROUPS
+        self.is_open_to(stream, actor)
+            || (self.has_member(stream, actor) && !self.is_read_only(stream, actor))
+            || actor == ActorName::GROUPS
+    }
+
+    /// The number of a stream's members.
+    pub fn member_count(&self, stream: StreamId) -> usize {
+        self.members.count_of(stream)
+    }
+
+    /// The streams with this prefix in a range of slots.
+    pub fn ids_with_prefix(
+        &self,
+        slots: Range<usize>,
+        prefix: &str,
+    ) -> impl Iterator<Item = StreamId> {
+        let slots = self.slots.iter().take(slots.end).skip(slots.start);
+        slots
+            .map(|slot| slot.id)
+            .filter(move |&id| self.exists(id) && self.name(id).starts_with(prefix))
+    }
+
+    /// The grants whose members cannot write, in no particular order.
+    pub fn read_only_grants(&self) -> &[(StreamId, ActorName)] {
+        self.read_only.grants()
     }
 
     /// Every member of every stream, in no particular order.
@@ -341,10 +392,13 @@ impl StreamTable {
     }
 
     /// The row of the stream with this name as `actor` sees it, or no rows if there is no such
-    /// stream.
+    /// stream. A tenant cannot tell a stream that it may not read from one that does not exist.
     pub fn rows_named(&self, name: &str, actor: Option<&str>) -> Vec<StreamDescription> {
+        let is_tenant = actor.is_some_and(|actor| self.tenants.contains_key(actor));
         let row = self.find(name).and_then(|id| self.row(id, actor));
-        row.into_iter().collect()
+        row.into_iter()
+            .filter(|row| row.allowed || !is_tenant)
+            .collect()
     }
 
     /// Up to one page of rows as `actor` sees them, one for each slot from that of the stream
@@ -440,7 +494,11 @@ impl StreamTable {
         match change.kind {
             StreamAdminChangeKind::CreatePublic => self.create(stream, text, false, seq),
             StreamAdminChangeKind::CreatePrivate => self.create(stream, text, true, seq),
-            StreamAdminChangeKind::Grant => self.grant(stream, text),
+            StreamAdminChangeKind::Grant => self.grant(stream, text, false),
+            // A repair has discarded the name, so any member may have lost the right to write.
+            StreamAdminChangeKind::GrantReadOnly if text.is_empty() => self.revoke(stream, text),
+            StreamAdminChangeKind::GrantReadOnly => self.grant(stream, text, true),
+            StreamAdminChangeKind::Confine => self.confine(payload),
             StreamAdminChangeKind::Revoke => self.revoke(stream, text),
             StreamAdminChangeKind::Delete if stream == StreamId::DEFAULT => {}
             StreamAdminChangeKind::Delete => self.delete(stream),
@@ -470,7 +528,7 @@ impl StreamTable {
         self.occupy(stream, name, count, seq);
     }
 
-    fn grant(&mut self, stream: StreamId, actor: &str) {
+    fn grant(&mut self, stream: StreamId, actor: &str, is_read_only: bool) {
         // Release 0.1 wrote grants to anonymous connections. They have no effect.
         if actor.is_empty() || actor == ActorName::ANONYMOUS {
             return;
@@ -478,7 +536,24 @@ impl StreamTable {
         if let Some(actor) = ActorName::new(actor) {
             self.suspended.remove(&(stream, actor));
             self.members.insert((stream, actor));
+            if is_read_only {
+                self.read_only.insert((stream, actor));
+            } else {
+                self.read_only.remove(&(stream, actor));
+            }
         }
+    }
+
+    /// If a repair has discarded the payload, it has suspended the actor's token too. Resuming the
+    /// token confines the actor again.
+    fn confine(&mut self, payload: &[u8]) {
+        let Some(Confinement { actor, prefix }) = Confinement::decode(payload) else {
+            return;
+        };
+        match prefix {
+            Some(prefix) => self.tenants.insert(actor.into(), prefix.into()),
+            None => self.tenants.remove(actor),
+        };
     }
 
     fn revoke(&mut self, stream: StreamId, actor: &str) {
@@ -488,12 +563,14 @@ impl StreamTable {
         } else if let Some(actor) = ActorName::new(actor) {
             self.suspended.remove(&(stream, actor));
             self.members.remove(&(stream, actor));
+            self.read_only.remove(&(stream, actor));
         }
     }
 
     fn delete(&mut self, stream: StreamId) {
         self.remove_name(stream);
         self.members.remove_all_of(stream);
+        self.read_only.remove_all_of(stream);
         self.suspended.remove_all_of(stream);
         self.settings.remove(&stream);
         self.erasures.remove_through(stream, u64::MAX);
@@ -659,6 +736,7 @@ impl StreamTable {
             .filter(|(stream, _)| is_in_doubt(*stream));
         for grant in grants.copied().collect::<Vec<_>>() {
             self.members.remove(&grant);
+            self.read_only.remove(&grant);
             self.suspended.insert(grant);
         }
     }

@@ -5,6 +5,7 @@
 //! A cursor's owner is an actor, or `Shared` for callers without a token. Release 0.1 stored
 //! cursors without an owner. A caller who has no cursor of that name inherits such an unowned one.
 
+use embarcadero_protocol::tenant::{share_used_up, tenant_share};
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::ops::Bound;
@@ -188,9 +189,10 @@ fn named_scope(
     if let Some(prefixes) = &of.prefixes {
         return Ok(Some(StreamScope::several(prefixes)));
     }
+    let is_tenant = of.caller.as_ref().is_some_and(|caller| caller.is_tenant);
     match of.stream.as_deref() {
         None => Ok(None),
-        Some(StreamId::DEFAULT_NAME) => Ok(Some(StreamScope::DEFAULT)),
+        Some(StreamId::DEFAULT_NAME) if !is_tenant => Ok(Some(StreamScope::DEFAULT)),
         Some(name) => {
             let listing = streams::find(admin, name.into(), member)?;
             Ok(Some(StreamScope::Stream(listing.streams[0].id)))
@@ -206,7 +208,8 @@ fn scope_rows(
 ) -> Result<Vec<StreamDescription>> {
     let metadata = admin.metadata.lock();
     let records = metadata.records;
-    let last_stream = metadata.last_stream();
+    let has_one_open_stream =
+        metadata.last_stream() == StreamId::DEFAULT && !metadata.may_have_private_stream;
     drop(metadata);
     let whole_log = StreamDescription {
         name: StreamId::DEFAULT_NAME.into(),
@@ -220,7 +223,7 @@ fn scope_rows(
     for (index, (scope, actor)) in scopes.iter().enumerate() {
         // The sequencer is asked only if the log's own count is not the stream's.
         if let StreamScope::Stream(id) = *scope
-            && last_stream != StreamId::DEFAULT
+            && !has_one_open_stream
         {
             indexes.push(index);
             wanted.push((id, actor.clone()));
@@ -244,6 +247,7 @@ fn describe(
     deadline: Instant,
 ) -> Result<Vec<DescribedCursor>> {
     let restricted = caller.filter(|caller| !caller.is_admin);
+    let is_tenant = caller.is_some_and(|caller| caller.is_tenant);
     let reader_of = |key: &NamedCursorId| match &key.owner {
         CursorOwner::Actor(actor) => Some(actor.clone()),
         CursorOwner::Shared => restricted.map(|caller| caller.actor.clone()),
@@ -263,7 +267,10 @@ fn describe(
             position,
         } = found;
         let lag = match (&key.owner, key.scope) {
-            (CursorOwner::Actor(actor), StreamScope::All) => {
+            // A tenant must not learn how many records the others have.
+            (CursorOwner::Actor(actor), scope)
+                if scope == StreamScope::All || (is_tenant && scope.counts_all_streams()) =>
+            {
                 let with_unknown = restricted.is_none();
                 lag::in_all_streams(admin, actor, &key.name, position, with_unknown, deadline)?
             }
@@ -588,6 +595,14 @@ fn check_move(
             let why = format!("the log has {max_cursors} cursors already");
             return Err(Error::new(ErrorCode::TableFull, why)
                 .with_help("delete one with `embarcadero cursor delete`, or raise cursors.max"));
+        }
+        let own = || {
+            let pending = created.iter().filter(|other| other.owner == key.owner);
+            metadata.cursors.count_of(&key.owner) + pending.count()
+        };
+        let used = metadata.cursors.owned.len() + created.len();
+        if selection.caller.is_tenant && own() >= tenant_share(max_cursors, used) {
+            return Err(share_used_up("cursors.max"));
         }
         created.insert(key.clone());
     }

@@ -1,5 +1,6 @@
 //! The calls that create, list and delete groups. The workers' calls go to `groups/`.
 
+use embarcadero_protocol::tenant::{share_used_up, tenant_share};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -124,17 +125,16 @@ fn id_for_new(
         );
         return Err(Error::invalid(why).with_help("delete it first, or choose another name"));
     }
-    let free = MAX_GROUPS.saturating_sub(groups.by_id.len());
-    let names = groups.ids_by_name.keys();
-    let own = tenant.map_or(0, |prefix| {
-        names.filter(|name| name.starts_with(prefix)).count()
-    });
-    if own >= free {
-        let why = match free {
-            0 => format!("the log has {MAX_GROUPS} groups already"),
-            _ => "the tenant has its share of the log's groups".into(),
-        };
+    if groups.by_id.len() >= MAX_GROUPS {
+        let why = format!("the log has {MAX_GROUPS} groups already");
         return Err(Error::new(ErrorCode::TableFull, why));
+    }
+    if let Some(prefix) = tenant {
+        let names = groups.ids_by_name.keys();
+        let own = names.filter(|name| name.starts_with(prefix)).count();
+        if own >= tenant_share(MAX_GROUPS, groups.by_id.len()) {
+            return Err(share_used_up("the log's groups"));
+        }
     }
     Ok(Some(groups.next_id()))
 }

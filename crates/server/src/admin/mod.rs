@@ -14,9 +14,11 @@ mod handover;
 mod lag;
 mod removal;
 mod streams;
+mod tenants;
 mod tokens;
 mod writer;
 
+use embarcadero_sequencer::SequencerLimits;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -29,9 +31,7 @@ use embarcadero_protocol::admin::{
 };
 use embarcadero_protocol::group::GroupInfo;
 use embarcadero_protocol::status::Status;
-use embarcadero_protocol::{
-    Error, ErrorCode, MetadataRecord, OutgoingLaneHeader, Result, StreamAdminChangeKind, wire,
-};
+use embarcadero_protocol::{Error, ErrorCode, MetadataRecord, OutgoingLaneHeader, Result, wire};
 use embarcadero_shm::TokenDigestWriter;
 use embarcadero_shm::committee::CommitteeSharedState;
 use embarcadero_shm::fork::CloseOnFork;
@@ -85,6 +85,7 @@ pub struct AdminService {
     pub token_digest: SharedMutex<TokenDigestWriter>,
     pub clock: ServerClock,
     pub max_cursors: usize,
+    pub limits: SequencerLimits,
     /// The server's settings, as TOML.
     pub settings: String,
     pub cluster: Option<Box<dyn ClusterView>>,
@@ -371,7 +372,15 @@ impl AdminService {
             AdminCall::Tokens => Ok(tokens::list(self)),
             AdminCall::TokenHashes => Ok(tokens::hashes(self)),
             AdminCall::CheckProof { name, proof } => tokens::check_proof(self, &name, &proof),
-            AdminCall::CreateToken { name, user, admin } => tokens::create(self, name, user, admin),
+            AdminCall::CreateToken {
+                name,
+                user,
+                admin,
+                limits,
+            } => tokens::create(self, name, user, admin, limits),
+            AdminCall::RotateToken { name, grace_ms } => {
+                tokens::rotate(self, name, Duration::from_millis(grace_ms))
+            }
             AdminCall::RevokeToken { name } => tokens::revoke(self, name),
             AdminCall::ResumeToken { name } => tokens::resume(self, name),
             AdminCall::IsPublic => Ok(AdminReply::IsPublic(self.metadata.lock().is_public())),
@@ -389,20 +398,26 @@ impl AdminService {
                 names,
                 private,
                 settings,
-            } => streams::create(self, &names, private, settings),
+                tenant,
+            } => streams::create(self, &names, private, settings, tenant.as_deref()),
             AdminCall::ConfigureStream { stream, settings } => {
                 removal::configure(self, stream, settings)
             }
             AdminCall::DeleteStreams { names } => removal::delete(self, names),
             AdminCall::TrimStream { stream, before } => removal::trim(self, stream, before),
-            AdminCall::EraseRecords { stream, records } => removal::erase(self, stream, records),
+            AdminCall::EraseRecords {
+                stream,
+                records,
+                tenant,
+            } => removal::erase(self, stream, records, tenant.as_deref()),
             AdminCall::Clean { entry } => cleaning::clean(self, entry),
-            AdminCall::Grant { stream, member } => {
-                streams::change_members(self, StreamAdminChangeKind::Grant, stream, &member)
-            }
-            AdminCall::Revoke { stream, member } => {
-                streams::change_members(self, StreamAdminChangeKind::Revoke, stream, &member)
-            }
+            AdminCall::Grant {
+                stream,
+                member,
+                read_only,
+                tenant,
+            } => streams::grant(self, stream, &member, read_only, tenant.as_deref()),
+            AdminCall::Revoke { stream, member } => streams::revoke(self, stream, &member),
             AdminCall::CreateGroup {
                 name,
                 settings,
@@ -413,7 +428,7 @@ impl AdminService {
             }
             AdminCall::DeleteGroup { name } => groups::delete(self, &name),
             AdminCall::Work(_) => unreachable!("`enqueue` gives it to the coordinator"),
-            AdminCall::Members { stream } => streams::members(self, stream),
+            AdminCall::Members { stream, read_only } => streams::members(self, stream, read_only),
             AdminCall::SuspendedMembers => streams::suspended_members(self),
             AdminCall::Handover { member } => handover::hand_over(self, &member),
             AdminCall::AddMember { .. }

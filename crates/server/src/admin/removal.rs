@@ -1,5 +1,6 @@
 //! The calls that remove records, or that change what a stream keeps.
 
+use embarcadero_protocol::tenant::share_used_up;
 use std::ops::RangeInclusive;
 
 use embarcadero_protocol::admin::{AdminReply, StreamListing, no_journal};
@@ -8,6 +9,7 @@ use embarcadero_protocol::{
     StreamAdminChangeKind, StreamDescription, StreamId, StreamSeq, StreamSettings, Verdict,
 };
 
+use super::tenants::SharedTable;
 use super::{AdminService, streams};
 use crate::persistence::save_removals;
 
@@ -106,6 +108,7 @@ pub(super) fn erase(
     admin: &AdminService,
     name: String,
     mut records: Vec<StreamSeq>,
+    tenant: Option<&str>,
 ) -> Result<AdminReply> {
     let row = streams::find_row(admin, name)?;
     records.sort_unstable();
@@ -118,6 +121,14 @@ pub(super) fn erase(
     let runs = records.chunk_by(|earlier, later| later.0 - earlier.0 <= 1);
     let ranges = runs.map(|run| RangeInclusive::new(run[0].0, run[run.len() - 1].0));
     let payloads: Vec<_> = ranges.map(StreamAdminChange::encode_range).collect();
+    let table = SharedTable {
+        capacity: admin.limits.max_erased_ranges as usize,
+        used: |table| table.erasures().range_count(),
+        used_by_stream: |table, id| table.erasures().overlapping(id, 0..=u64::MAX).count(),
+    };
+    if !table.has_room(admin, tenant, payloads.len())? {
+        return Err(share_used_up("streams.max_erased"));
+    }
     let verdicts = submit(admin, StreamAdminChangeKind::Erase, row.id, &payloads)?;
     persist(admin)?;
     require_noted(&row.name, &verdicts)?;

@@ -1,6 +1,7 @@
 //! The calls about streams and their members. The GOI writer has the only copy of those tables, so
 //! these calls query it, a page at a time.
 
+use embarcadero_protocol::tenant::share_used_up;
 use std::sync::mpsc::RecvTimeoutError;
 use std::time::Instant;
 
@@ -12,6 +13,7 @@ use embarcadero_protocol::{
 };
 use embarcadero_sequencer::streams::StreamTable;
 
+use super::tenants::SharedTable;
 use super::{AdminService, SEQUENCER_TIMEOUT, removal, stopping_error};
 
 /// The most grants that one query of the GOI writer examines.
@@ -33,7 +35,7 @@ pub(super) fn check_actor(actor: &str) -> Result<()> {
 }
 
 /// Runs `query` on the GOI writer's thread, and waits for its result.
-fn query_table<T: Send + 'static>(
+pub(super) fn query_table<T: Send + 'static>(
     admin: &AdminService,
     query: impl FnOnce(&StreamTable, GlobalSeq) -> T + Send + 'static,
 ) -> Result<T> {
@@ -150,6 +152,7 @@ pub(super) fn create(
     names: &[String],
     private: bool,
     settings: Option<StreamSettings>,
+    tenant: Option<&str>,
 ) -> Result<AdminReply> {
     if let Some(settings) = &settings {
         removal::check_settings(admin, settings)?;
@@ -159,7 +162,16 @@ pub(super) fn create(
     }
     // An earlier call may have timed out with its creation pending. Wait until that shows.
     admin.writer.wait_until_ordered_is_applied()?;
-    for row in list_named(admin, names)?.streams {
+    let existing = list_named(admin, names)?.streams;
+    let table = SharedTable {
+        capacity: admin.limits.max_streams as usize,
+        used: |table| table.stream_count() as usize,
+        used_by_stream: |_, _| 1,
+    };
+    if !table.has_room(admin, tenant, names.len() - existing.len())? {
+        return Err(share_used_up("streams.max"));
+    }
+    for row in existing {
         if row.private != private {
             let visibility = if row.private {
                 "private"
@@ -230,27 +242,23 @@ pub(super) fn list_named(admin: &AdminService, names: &[String]) -> Result<Strea
     Ok(listing)
 }
 
-/// Looks a stream up, and fails unless it is private.
-fn find_private(admin: &AdminService, name: String) -> Result<StreamDescription> {
-    let row = find_row(admin, name)?;
-    if !row.private {
-        let why = format!("stream {:?} is not private, so it has no members", row.name);
-        return Err(Error::invalid(why).with_help(
-            "anyone may use a public stream; `stream create --private` makes a private one",
-        ));
-    }
-    Ok(row)
+fn has_no_members(stream: &str) -> Error {
+    let why = format!("stream {stream:?} is not private, so only a tenant can be its member");
+    Error::invalid(why).with_help(
+        "anyone else may use a public stream; `stream create --private` makes a private one",
+    )
 }
 
-/// Grants or revokes an actor's membership of a private stream.
-pub(super) fn change_members(
+/// Makes an actor a member of a stream, or changes whether a member may write.
+pub(super) fn grant(
     admin: &AdminService,
-    kind: StreamAdminChangeKind,
     stream: String,
     member: &str,
+    is_read_only: bool,
+    tenant: Option<&str>,
 ) -> Result<AdminReply> {
     check_actor(member)?;
-    if kind == StreamAdminChangeKind::Grant && member == ActorName::ANONYMOUS {
+    if member == ActorName::ANONYMOUS {
         let why = format!(
             "{member:?} cannot be a member: a connection without a token never uses a private \
              stream"
@@ -259,7 +267,40 @@ pub(super) fn change_members(
             "make a token with `embarcadero token create`, and grant the stream to its actor",
         ));
     }
-    let row = find_private(admin, stream)?;
+    let row = find_row(admin, stream)?;
+    let (id, actor) = (row.id, member.to_owned());
+    let was_member = query_table(admin, move |table, _| table.has_member(id, &actor))?;
+    let table = SharedTable {
+        capacity: admin.limits.max_members as usize,
+        used: |table| table.grants().len(),
+        used_by_stream: StreamTable::member_count,
+    };
+    if !table.has_room(admin, tenant, usize::from(!was_member))? {
+        return Err(share_used_up("streams.max_members"));
+    }
+    if !is_read_only {
+        return change_member(admin, StreamAdminChangeKind::Grant, &row, member);
+    }
+    change_member(admin, StreamAdminChangeKind::GrantReadOnly, &row, member)?;
+    if was_member {
+        return admin.persist_durable_position("loss of the right to write");
+    }
+    Ok(AdminReply::Done)
+}
+
+pub(super) fn revoke(admin: &AdminService, stream: String, member: &str) -> Result<AdminReply> {
+    check_actor(member)?;
+    let row = find_row(admin, stream)?;
+    change_member(admin, StreamAdminChangeKind::Revoke, &row, member)?;
+    admin.persist_durable_position("revocation")
+}
+
+fn change_member(
+    admin: &AdminService,
+    kind: StreamAdminChangeKind,
+    row: &StreamDescription,
+    member: &str,
+) -> Result<AdminReply> {
     let verdicts = admin
         .writer
         .submit(&[member], |crc| OutgoingLaneHeader::ChangeStream {
@@ -270,13 +311,16 @@ pub(super) fn change_members(
     // Even after a timeout the change may take effect.
     admin.backlogs.invalidate(member);
     match verdicts?[..] {
-        [Verdict::Noted] if kind == StreamAdminChangeKind::Revoke => {
-            admin.persist_durable_position("revocation")
-        }
         [Verdict::Noted] => Ok(AdminReply::Done),
         [Verdict::Refused(Refusal::NotAMember, _)] => {
             let help = "there is nothing to revoke; `embarcadero stream members` lists the members";
             Err(StreamListing::not_a_member(&row.name, member).with_help(help))
+        }
+        [Verdict::Refused(Refusal::UnknownStream, _)] if !row.private => {
+            Err(has_no_members(&row.name))
+        }
+        [Verdict::Refused(Refusal::UnknownStream, _)] => {
+            Err(StreamListing::unknown_stream(&row.name))
         }
         _ => Err(Error::new(
             ErrorCode::TableFull,
@@ -306,9 +350,22 @@ fn grants(
     Ok(grants)
 }
 
-pub(super) fn members(admin: &AdminService, stream: String) -> Result<AdminReply> {
-    let wanted = find_private(admin, stream)?.id;
-    let grants = grants(admin, StreamTable::grants, move |id| id == wanted)?;
+pub(super) fn members(
+    admin: &AdminService,
+    stream: String,
+    only_read_only: bool,
+) -> Result<AdminReply> {
+    let row = find_row(admin, stream)?;
+    let wanted = row.id;
+    let list = if only_read_only {
+        StreamTable::read_only_grants
+    } else {
+        StreamTable::grants
+    };
+    let grants = grants(admin, list, move |id| id == wanted)?;
+    if grants.is_empty() && !row.private && !only_read_only {
+        return Err(has_no_members(&row.name));
+    }
     let mut members: Vec<_> = grants
         .iter()
         .map(|(_, actor)| actor.as_str().into())

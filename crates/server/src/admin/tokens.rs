@@ -1,21 +1,34 @@
-//! The calls that create, list, check and revoke tokens. The log stores only a secret's hash.
+//! The calls that create, list, check, rotate and revoke tokens. The log stores only a secret's hash.
 
-use embarcadero_protocol::admin::{AdminReply, BrokerTokenTable, TokenInfo, check_name};
+use std::time::Duration;
+
+use embarcadero_protocol::admin::{
+    AdminReply, BrokerToken, BrokerTokenTable, TokenInfo, check_name,
+};
+use embarcadero_protocol::tenant::TokenLimits;
 use embarcadero_protocol::{
-    Error, ErrorCode, MetadataRecord, Result, StoredToken, TokenHash, TokenProof,
+    Error, ErrorCode, LogTimestamp, MetadataRecord, OldSecret, Result, StoredToken, TokenHash,
+    TokenProof,
 };
 use embarcadero_storage::metadata::HighestTokenPrivilege;
 
-use super::AdminService;
+use super::{AdminService, tenants};
 use crate::region_lifecycle::random_id;
 
 const MAX_TOKENS: usize = 65_536;
+/// The most actors that stay confined, counting those whose tokens have been revoked.
+const MAX_CONFINED_ACTORS: usize = 2 * MAX_TOKENS;
+/// The most earlier secrets of one token that are valid at a time.
+const MAX_OLD_SECRETS: usize = 8;
 
 pub(super) fn list(admin: &AdminService) -> AdminReply {
     let tokens = &admin.metadata.lock().tokens;
     let describe = |token: &StoredToken| {
-        let suspended = tokens.is_suspended(&token.name);
-        TokenInfo::new(token.name.clone(), token.actor(), token.is_admin, suspended)
+        TokenInfo::new(
+            token,
+            tokens.limits(&token.name),
+            tokens.is_suspended(&token.name),
+        )
     };
     AdminReply::Tokens(tokens.iter().map(describe).collect())
 }
@@ -32,7 +45,11 @@ pub(super) fn hashes(admin: &AdminService) -> AdminReply {
         if tokens.is_suspended(&token.name) {
             table.suspended.push(token.hash);
         } else {
-            table.tokens.push(token.clone());
+            table.tokens.push(BrokerToken {
+                token: token.clone(),
+                limits: tokens.limits(&token.name),
+                old_secrets: tokens.old_secrets(&token.name).into(),
+            });
         }
     }
     AdminReply::TokenHashes(table)
@@ -47,7 +64,12 @@ pub(super) fn check_proof(
 ) -> Result<AdminReply> {
     let tokens = &admin.metadata.lock().tokens;
     let token = tokens.get(name).filter(|_| !tokens.is_suspended(name));
-    if token.is_some_and(|token| proof.matches(&token.hash)) {
+    let now = admin.clock.now().wall;
+    let is_old_secret = |old: &OldSecret| old.valid_until > now && proof.matches(&old.hash);
+    let old_secrets = tokens.old_secrets(name);
+    if token
+        .is_some_and(|token| proof.matches(&token.hash) || old_secrets.iter().any(is_old_secret))
+    {
         return Ok(AdminReply::Done);
     }
     let why =
@@ -61,12 +83,14 @@ pub(super) fn create(
     name: String,
     is_user: bool,
     is_admin: bool,
+    limits: TokenLimits,
 ) -> Result<AdminReply> {
     check_name("token", &name, StoredToken::MAX_NAME)?;
+    limits.check(is_user, is_admin)?;
     let metadata = admin.metadata.lock();
     if metadata.tokens.contains(&name) {
         return Err(Error::invalid(format!("there is a token {name:?} already"))
-            .with_help("revoke it first, to give the name a new secret"));
+            .with_help("`embarcadero token rotate` gives it a new secret"));
     }
     if metadata.tokens.iter().len() >= MAX_TOKENS {
         return Err(Error::new(
@@ -75,18 +99,63 @@ pub(super) fn create(
         ));
     }
     drop(metadata);
-    let secret = format!(
-        "{}{:032x}{:032x}",
-        StoredToken::PREFIX,
-        random_id()?,
-        random_id()?
-    );
-    admin.write_metadata(MetadataRecord::CreateToken(StoredToken {
-        name,
+    let secret = new_secret()?;
+    let token = StoredToken {
+        name: name.clone(),
         hash: TokenHash::of(&secret),
         is_user,
         is_admin,
-    }))?;
+    };
+    admin.write_metadata(if limits == TokenLimits::default() {
+        MetadataRecord::CreateToken(token)
+    } else {
+        MetadataRecord::CreateLimitedToken(token, limits)
+    })?;
+    // This comes second, so that a repair which gives the confinement up suspends the token.
+    tenants::confine(admin, &name, MAX_CONFINED_ACTORS)?;
+    Ok(AdminReply::Secret(secret))
+}
+
+fn new_secret() -> Result<String> {
+    let prefix = StoredToken::PREFIX;
+    Ok(format!(
+        "{prefix}{:032x}{:032x}",
+        random_id()?,
+        random_id()?
+    ))
+}
+
+/// Gives a token a new secret, and returns it. An earlier secret whose own grace ends sooner keeps
+/// that end.
+pub(super) fn rotate(admin: &AdminService, name: String, grace: Duration) -> Result<AdminReply> {
+    // An earlier call may have timed out with its rotation pending. Wait until that shows.
+    admin.writer.wait_until_ordered_is_applied()?;
+    let replaced = require_token(admin, &name)?;
+    let now = admin.clock.now().wall;
+    let grace_nanos = u64::try_from(grace.as_nanos()).unwrap_or(u64::MAX);
+    let valid_until = LogTimestamp(now.0.saturating_add(grace_nanos));
+    let mut old = admin.metadata.lock().tokens.old_secrets(&name).to_vec();
+    old.push(OldSecret {
+        hash: replaced.hash,
+        valid_until,
+    });
+    for secret in &mut old {
+        secret.valid_until = secret.valid_until.min(valid_until);
+    }
+    old.retain(|secret| secret.valid_until > now);
+    if old.len() > MAX_OLD_SECRETS {
+        let why = format!("the token has {MAX_OLD_SECRETS} earlier secrets that are still valid");
+        return Err(Error::new(ErrorCode::TableFull, why)
+            .with_help("wait until one expires, or end them all with --grace 0s"));
+    }
+    tenants::confine(admin, &name, MAX_CONFINED_ACTORS)?;
+    let secret = new_secret()?;
+    let hash = TokenHash::of(&secret);
+    admin.write_metadata(MetadataRecord::RotateToken { name, hash, old })?;
+    // The caller needs the secret even if this fails, since the old one may be valid no longer.
+    if let Err(error) = admin.persist_durable_position("rotation") {
+        tracing::warn!("{error}");
+    }
     Ok(AdminReply::Secret(secret))
 }
 
@@ -100,15 +169,16 @@ pub(super) fn revoke(admin: &AdminService, name: String) -> Result<AdminReply> {
 /// replayed without this server's snapshot may have suspended more tokens.
 pub(super) fn resume(admin: &AdminService, name: String) -> Result<AdminReply> {
     require_token(admin, &name)?;
+    tenants::confine(admin, &name, MAX_CONFINED_ACTORS)?;
     admin.write_metadata(MetadataRecord::ResumeToken { name })
 }
 
-fn require_token(admin: &AdminService, name: &str) -> Result<()> {
-    if admin.metadata.lock().tokens.contains(name) {
-        return Ok(());
-    }
-    Err(Error::new(
-        ErrorCode::UnknownToken,
-        format!("there is no token {name:?}"),
-    ))
+fn require_token(admin: &AdminService, name: &str) -> Result<StoredToken> {
+    let token = admin.metadata.lock().tokens.get(name).cloned();
+    token.ok_or_else(|| {
+        Error::new(
+            ErrorCode::UnknownToken,
+            format!("there is no token {name:?}"),
+        )
+    })
 }

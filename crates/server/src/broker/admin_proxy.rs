@@ -1,17 +1,20 @@
 //! Authorizes the administrative calls that come over TCP, and forwards them to the server.
 
+use std::sync::Arc;
+
 use embarcadero_io::{BlockingPool, BlockingTask};
 use embarcadero_protocol::admin::{
-    AdminCall, AdminReply, ClientAdminAction, CursorCallerIdentity, CursorMove, StreamListing,
-    unexpected_reply,
+    AdminCall, AdminReply, ClientAdminAction, CursorCallerIdentity, CursorMove, unexpected_reply,
 };
-use embarcadero_protocol::{Error, ErrorCode, Result, StreamDescription};
+use embarcadero_protocol::{Error, ErrorCode, Result};
 use embarcadero_storage::history::region_file::RegionLocatorFile;
 use embarcadero_storage::local_log::cursor_saves::CursorSaveQueue;
 use embarcadero_storage::local_log::{LocalLog, admin_socket};
 
 use super::auth::{AccessRights, Principal, needs_admin, require_public, unauthenticated};
 use super::budget::ResourceBudget;
+use super::restrictions::Tenant;
+use super::tenant_calls;
 
 /// The most calls that are queued or running in one pool. The limit on connections does not bound
 /// them, since a caller may hang up long before its call runs.
@@ -24,6 +27,7 @@ pub struct AuthorizedCall {
     actor: String,
     rights: AccessRights,
     is_from_member: bool,
+    tenant: Option<Arc<Tenant>>,
 }
 
 impl AuthorizedCall {
@@ -40,6 +44,7 @@ impl AuthorizedCall {
             actor: principal.actor.clone(),
             rights,
             is_from_member: principal.is_member,
+            tenant: principal.tenant().cloned(),
         })
     }
 
@@ -97,9 +102,27 @@ impl AdminProxy {
 
     /// False if the call must wait in its connection.
     pub fn has_room_for(&self, call: &AuthorizedCall) -> bool {
-        match call.call {
+        let has_room = match call.call {
             AdminCall::Work(_) => self.worker_calls.has_room(1),
             _ => self.pool_for(call).pending_jobs() < MAX_PENDING_CALLS,
+        };
+        has_room
+            && self
+                .tenant_budget(call)
+                .is_none_or(|budget| budget.has_room(1))
+    }
+
+    /// The budget that counts a tenant's calls of this kind.
+    fn tenant_budget(&self, call: &AuthorizedCall) -> Option<ResourceBudget> {
+        let tenant = call.tenant.as_ref()?;
+        match call.call {
+            AdminCall::Work(_) => Some(
+                tenant
+                    .worker_calls
+                    .share(self.worker_calls.capacity(), self.worker_calls.used()),
+            ),
+            AdminCall::SetCursor(_) => None,
+            _ => Some(tenant.other_calls.clone()),
         }
     }
 
@@ -116,12 +139,16 @@ impl AdminProxy {
         let permit = own_pool
             .as_ref()
             .and_then(|_| self.worker_calls.try_acquire(1));
+        let tenant_permit = self
+            .tenant_budget(&call)
+            .and_then(|budget| budget.try_acquire(1));
         let pool = own_pool.as_ref().unwrap_or_else(|| self.pool_for(&call));
         let AuthorizedCall {
             call,
             actor,
             rights,
             is_from_member,
+            tenant,
         } = call;
         let log = log.clone();
         match call {
@@ -129,9 +156,11 @@ impl AdminProxy {
                 self.saves.save(cursor_move, &log, pool)
             }
             call => pool.run(move || {
-                let _permit = permit;
+                let _permits = (permit, tenant_permit);
                 if is_from_member {
                     log.call_own_server(&call, admin_socket::ADMIN_TIMEOUT)
+                } else if tenant.is_some() {
+                    tenant_calls::answer(call, &actor, &log, |call| answer(call, &actor, &log))
                 } else if rights == AccessRights::AdministerPublic {
                     answer_publicly(call, &actor, &log)
                 } else {
@@ -168,6 +197,7 @@ fn set_caller(call: &mut AdminCall, principal: &Principal, rights: AccessRights)
         actor: principal.actor.clone(),
         has_token: principal.has_token(),
         is_admin,
+        is_tenant: principal.tenant().is_some(),
     };
     let actor = match call {
         AdminCall::Stream { actor, .. } => actor,
@@ -194,6 +224,30 @@ fn set_caller(call: &mut AdminCall, principal: &Principal, rights: AccessRights)
     }
 }
 
+/// True if the call changes nothing but the caller's own cursors.
+fn only_reads(call: &AdminCall) -> bool {
+    matches!(
+        call,
+        AdminCall::Status
+            | AdminCall::IncarnationHistory
+            | AdminCall::CheckProof { .. }
+            | AdminCall::Checkpoint { .. }
+            | AdminCall::Stream { .. }
+            | AdminCall::Streams { .. }
+            | AdminCall::Members { .. }
+            | AdminCall::Groups { .. }
+            | AdminCall::Clients
+            | AdminCall::Client {
+                action: ClientAdminAction::Show,
+                ..
+            }
+            | AdminCall::Cursor { .. }
+            | AdminCall::Cursors { .. }
+            | AdminCall::SetCursor(_)
+            | AdminCall::DeleteCursor { .. }
+    )
+}
+
 /// Returns the call as it is to be forwarded, or fails if the caller may not make it.
 fn authorize(
     mut call: AdminCall,
@@ -201,6 +255,14 @@ fn authorize(
     rights: AccessRights,
 ) -> Result<AdminCall> {
     set_caller(&mut call, principal, rights);
+    if !only_reads(&call) {
+        principal.require_write_access("make this call")?;
+    }
+    if let Some(tenant) = principal.tenant()
+        && tenant_calls::authorize(&mut call, &principal.actor, tenant)?
+    {
+        return Ok(call);
+    }
     let administers_public = rights == AccessRights::AdministerPublic;
     let is_allowed = match &call {
         AdminCall::TokenHashes => {
@@ -315,26 +377,12 @@ fn answer_publicly(mut call: AdminCall, actor: &str, log: &LocalLog) -> Result<A
     if let AdminCall::AddMember { .. } | AdminCall::RemoveMember { .. } = call {
         require_public(log, "changing the cluster's members")?;
     }
-    let page_size = match call {
-        AdminCall::Streams { count, .. } => Some(count.min(StreamListing::PAGE_ROWS) as usize),
-        _ => None,
-    };
+    let page_size = call.page_size();
     let lists_clients = matches!(call, AdminCall::Clients | AdminCall::HoldingSessions);
     let mut reply = answer(call, actor, log)?;
     match &mut reply {
         AdminReply::Streams(listing) if let Some(page_size) = page_size => {
-            // Clients count a full page's rows to find the next page, so there a hidden stream
-            // leaves an empty row. The last page needs none.
-            if listing.streams.len() < page_size {
-                listing.streams.retain(|row| !row.private);
-            }
-            for row in listing.streams.iter_mut().filter(|row| row.private) {
-                *row = StreamDescription {
-                    id: row.id,
-                    private: true,
-                    ..StreamDescription::default()
-                };
-            }
+            listing.hide_rows(page_size, |row| row.private);
         }
         AdminReply::Clients(_) if lists_clients => {
             require_public(log, "listing the log's clients")?

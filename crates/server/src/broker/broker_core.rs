@@ -190,6 +190,7 @@ impl BrokerCore {
     /// Does a bounded amount of work. Returns true if any connection was ready.
     pub fn step(&mut self, io: &mut dyn SocketIo) -> bool {
         self.context.now = self.context.log.clock.now();
+        self.context.connection_count = self.connections.len();
         // This comes before the check for a stopped region, which a barrier may have waited out.
         let context = &mut self.context;
         let pool = &context.admin_proxy.member_pool;
@@ -457,7 +458,9 @@ impl BrokerCore {
                     lane.report_congestion();
                 }
             }
-            ConnectionWaitReason::SocketSpace | ConnectionWaitReason::Event => {}
+            ConnectionWaitReason::SocketSpace
+            | ConnectionWaitReason::Event
+            | ConnectionWaitReason::RateLimit => {}
         }
     }
 
@@ -533,7 +536,7 @@ impl BrokerCore {
             context.authenticator.fetch_if_stale(digest, &context.log);
         }
 
-        if has_new_tokens {
+        if context.authenticator.expire_old_secrets() || has_new_tokens {
             self.close_revoked();
         }
         self.tick_connections(elapsed);
@@ -549,7 +552,7 @@ impl BrokerCore {
                 .as_ref()
                 .is_some_and(|it| authenticator.is_revoked(it))
             {
-                let error = unauthenticated("the token has been revoked");
+                let error = unauthenticated("the token has been revoked, or has a newer secret");
                 close_with_error(connection, &error, &mut self.context, &mut self.warnings);
                 self.queues.push_ready(scheduled);
             }

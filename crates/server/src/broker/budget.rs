@@ -38,6 +38,10 @@ impl ResourceBudget {
         self.capacity
     }
 
+    pub fn used(&self) -> usize {
+        self.used.load(Relaxed)
+    }
+
     pub fn has_room(&self, amount: usize) -> bool {
         self.fits(self.used.load(Relaxed), amount)
     }

@@ -12,7 +12,7 @@ use std::time::Duration;
 use embarcadero_io::BlockingTask;
 use embarcadero_io::net::committee_key::CommitteeTlsKey;
 use embarcadero_io::net::{FramedSocket, handshake};
-use embarcadero_protocol::admin::{AdminReply, unknown_token};
+use embarcadero_protocol::admin::AdminReply;
 use embarcadero_protocol::wire::{
     self, BrokerFrame, ClientFrame, FrameDecodeError, ReadBound, TrailingBytes, WireFrame,
 };
@@ -48,6 +48,9 @@ const MAX_UNSENT_BYTES: usize = 64 << 10;
 const MAX_UNSENT_READER_BYTES: usize = 1 << 20;
 /// The bytes of frames after which a connection yields to the others until the next round.
 const MAX_BYTES_PER_ROUND: usize = 256 << 10;
+
+/// The most bytes by which a token may get ahead of its rate to fill its sessions' gaps.
+const MAX_EARLY_BYTES: usize = 64 << 20;
 
 /// How long a hello waits for the broker to find a server that has just started.
 const SERVER_START_GRACE: Duration = Duration::from_millis(150);
@@ -143,6 +146,10 @@ pub struct BrokerConnection {
     vanished_peer: VanishedPeerDetector,
     /// The socket's share of the broker's file descriptors.
     descriptor: Option<BudgetPermit>,
+    /// Counts the connection against its tenant's share.
+    tenant_share: Option<BudgetPermit>,
+    /// For a publisher with a rate limit, when its next frame may be processed.
+    next_frame_at: Option<MonotonicTime>,
 }
 
 impl BrokerConnection {
@@ -173,6 +180,8 @@ impl BrokerConnection {
             timers: ConnectionTimers::default(),
             vanished_peer: VanishedPeerDetector::default(),
             descriptor,
+            tenant_share: None,
+            next_frame_at: None,
         }
     }
 
@@ -309,10 +318,14 @@ impl BrokerConnection {
                 break;
             };
             self.check_frame_length(len, body, context)?;
+            let is_whole = body.len() == len;
             if bytes_in_round > MAX_BYTES_PER_ROUND
                 || self.frames_in_epoch >= context.limits.frames_per_epoch
             {
                 return Ok(ConnectionWaitReason::NextRound);
+            }
+            if self.is_over_rate(len, context.now) {
+                return Ok(ConnectionWaitReason::RateLimit);
             }
             if len > LARGE_FRAME_BYTES && self.memory.is_none() {
                 self.memory = context.inbound_memory.try_acquire(len);
@@ -320,7 +333,7 @@ impl BrokerConnection {
                     return Ok(ConnectionWaitReason::Memory);
                 }
             }
-            if body.len() < len && !(self.can_read_into_lane() && self.socket.is_readable()) {
+            if !is_whole && !(self.can_read_into_lane() && self.socket.is_readable()) {
                 break;
             }
             if let Some(wait) = self.process_frame(context)? {
@@ -331,6 +344,7 @@ impl BrokerConnection {
             self.frames_processed += 1;
             self.expects_direct_read = len >= 4 * MIN_DIRECT_READ_BYTES;
             self.memory = None;
+            self.next_frame_at = None;
             self.timers.holding_memory = Duration::ZERO;
         }
         Ok(if context.is_stopping {
@@ -342,6 +356,38 @@ impl BrokerConnection {
         } else {
             ConnectionWaitReason::Event
         })
+    }
+
+    /// Charges a publisher's next frame to its token's rate, once. Returns true while the frame must
+    /// wait.
+    ///
+    /// A batch that the sequencer has asked for goes early, and later frames wait the longer. Its
+    /// successors have come through another broker, and the session would end if they were held for long.
+    #[inline]
+    fn is_over_rate(&mut self, len: usize, now: MonotonicTime) -> bool {
+        let restrictions = self
+            .principal
+            .as_ref()
+            .and_then(|it| it.restrictions.as_ref());
+        let (Some(limiter), ConnectionRole::Publisher(publisher)) = (
+            restrictions.and_then(|it| it.write_rate.as_ref()),
+            &self.role,
+        ) else {
+            return false;
+        };
+        let due = *self
+            .next_frame_at
+            .get_or_insert_with(|| limiter.reserve(len, now).start);
+        let wait = due.since(now);
+        if wait.is_zero() {
+            return false;
+        }
+        let may_go_early = match decode_next_frame(&self.socket) {
+            Ok(ClientFrame::Batch { client_seq, .. }) => client_seq <= publisher.requested_through,
+            Ok(ClientFrame::Close {} | ClientFrame::CannotRetry { .. }) => true,
+            _ => false,
+        };
+        !may_go_early || wait > limiter.time_for(MAX_EARLY_BYTES)
     }
 
     /// Refuses an oversized frame from its first bytes, before any memory is spent on it.
@@ -393,6 +439,9 @@ impl BrokerConnection {
             return self.process_handshake_frame(context);
         };
         let frame = decode_next_frame(&self.socket).map_err(undecodable_frame)?;
+        if let ClientFrame::Open { .. } | ClientFrame::Join { .. } = frame {
+            principal.require_write_access("publish")?;
+        }
         let policy = &context.expect_attachment().policy;
         if policy.is_cluster {
             if policy.is_follower
@@ -470,7 +519,7 @@ impl BrokerConnection {
             (ClientFrame::Open { .. } | ClientFrame::Join { .. }, Idle | Publisher(_)) => {
                 let lane = attachment.require_lane()?;
                 let Some(publisher) =
-                    PublisherConnectionHandler::open(frame, self.id, &principal.actor, lane)?
+                    PublisherConnectionHandler::open(frame, self.id, principal, lane)?
                 else {
                     return Ok(Some(ConnectionWaitReason::LaneSpace));
                 };
@@ -497,8 +546,7 @@ impl BrokerConnection {
                     events,
                     reports_trims: false,
                 };
-                let subscriptions =
-                    SubscriptionSet::single(self.id, query, &principal.actor, context)?;
+                let subscriptions = SubscriptionSet::single(self.id, query, principal, context)?;
                 self.role = ReaderConnection::role(subscriptions);
             }
             // These depend on the client's rights, so they wait for the latest tokens.
@@ -561,11 +609,7 @@ impl BrokerConnection {
                 let call = AuthorizedCall::new(json.0, principal, rights);
                 reader.requests.add(id, json.0.len(), call, context);
             }
-            (_, Reader(reader)) => {
-                reader
-                    .subscriptions
-                    .process(frame, &principal.actor, context)?
-            }
+            (_, Reader(reader)) => reader.subscriptions.process(frame, principal, context)?,
             _ => return Err(misplaced_frame()),
         }
         self.socket.take_frame();
@@ -638,8 +682,7 @@ impl BrokerConnection {
             .is_current(attachment.slot.token_digest())
         {
             let outcome = match self.relayed.take() {
-                Some(relayed) if context.authenticator.is_revoked(&relayed) => Err(unknown_token()),
-                Some(relayed) => Ok(relayed),
+                Some(relayed) => context.authenticator.admit_relayed(relayed),
                 None => {
                     let outcome = context.authenticator.authenticate(token, needs_token);
                     // The token may be newer than what this member has applied.
@@ -661,6 +704,9 @@ impl BrokerConnection {
         } else {
             return Ok(Some(ConnectionWaitReason::Event));
         };
+        if let Some(tenant) = principal.tenant() {
+            self.tenant_share = Some(context.reserve_connection(tenant)?);
+        }
         self.socket.take_frame();
         self.socket
             .send(attachment.welcome(version, incarnation, &principal.actor, needs_token));
@@ -906,7 +952,7 @@ impl BrokerConnection {
 
         let is_retry_due = match self.waits_for {
             ConnectionWaitReason::Event => self.has_whole_frame(),
-            ConnectionWaitReason::Memory => true,
+            ConnectionWaitReason::Memory | ConnectionWaitReason::RateLimit => true,
             _ => false,
         };
         Ok(has_sent_pulse || is_retry_due || has_reader_work)
@@ -1030,7 +1076,9 @@ impl BrokerConnection {
                     || has_received
                     || matches!(
                         self.waits_for,
-                        ConnectionWaitReason::LaneSpace | ConnectionWaitReason::Memory
+                        ConnectionWaitReason::LaneSpace
+                            | ConnectionWaitReason::Memory
+                            | ConnectionWaitReason::RateLimit
                     );
                 !std::mem::take(&mut self.timers.has_pulsed_early) && is_waiting
             }

@@ -2,6 +2,7 @@
 //! [`BrokerContext`], and the connection answers with a [`ConnectionWaitReason`].
 
 use embarcadero_io::BlockingPool;
+use embarcadero_protocol::tenant::share_used_up;
 use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result};
 use embarcadero_storage::local_log::LocalLog;
 use embarcadero_storage::read::Dispatcher;
@@ -14,6 +15,7 @@ use super::gateway::PeerGateway;
 use super::publishing::LaneMux;
 use super::read_barrier::ReadBarriers;
 use super::replay_pool::{ReplayPacer, ReplayPool};
+use super::restrictions::Tenant;
 use super::{BrokerLimits, ConnectionId, STREAMS_PER_SUBSCRIPTION};
 
 /// What a connection waits for before the core should serve it again.
@@ -31,6 +33,8 @@ pub enum ConnectionWaitReason {
     NewEntries,
     /// The budget for large frames must have room.
     Memory,
+    /// The time must come that the token's rate allows for the next batch.
+    RateLimit,
 }
 
 /// Names one of a broker's subscriptions.
@@ -64,6 +68,8 @@ pub struct BrokerContext {
     /// Memory for large frames to readers.
     pub outbound_memory: ResourceBudget,
     pub descriptors: ResourceBudget,
+    /// The number of connections when the current step began.
+    pub connection_count: usize,
     /// Set if a cluster's member runs in this process.
     pub gateway: Option<PeerGateway>,
     /// True once the broker knows that its server is a cluster's member.
@@ -100,6 +106,7 @@ impl BrokerContext {
             outbound_memory: ResourceBudget::new(limits.large_frame_bytes),
             // The broker's thread sets the real limit before it accepts connections.
             descriptors: ResourceBudget::new(usize::MAX / 2),
+            connection_count: 0,
             gateway: None,
             is_cluster: log.is_cluster_member(),
             read_barriers: ReadBarriers::default(),
@@ -119,6 +126,14 @@ impl BrokerContext {
     /// The attachment, for a connection that has been welcomed.
     pub fn expect_attachment(&self) -> &BrokerRegionAttachment {
         self.attachment.as_ref().expect(ATTACHED)
+    }
+
+    /// Counts a connection that has just authenticated for a tenant.
+    pub fn reserve_connection(&self, tenant: &Tenant) -> Result<BudgetPermit> {
+        let capacity = self.limits.max_connections.min(self.descriptors.capacity());
+        let others = self.connection_count.saturating_sub(1);
+        let permit = tenant.connections.share(capacity, others).try_acquire(1);
+        permit.ok_or_else(|| share_used_up("broker.max_connections"))
     }
 
     /// Reserves the buffer and the descriptor with which a subscription keeps the journal open.

@@ -21,6 +21,7 @@ use embarcadero_protocol::{
 use embarcadero_shm::crc::payload_crc;
 use embarcadero_shm::{BroadcastRingReader, LaneWriter, MemberSlotView, Region};
 
+use super::auth::Principal;
 use super::{ConnectionId, protocol_error};
 
 /// The size of a read that gets a frame's head and little of its payload.
@@ -57,6 +58,9 @@ pub struct PublisherConnectionHandler {
     pub awaits_session: bool,
     /// The number of this connection's headers whose verdicts it has yet to be sent.
     pub unanswered: u32,
+    /// The last batch that the sequencer has asked the client to send again.
+    pub requested_through: ClientSeq,
+    is_tenant: bool,
 }
 
 impl PublisherConnectionHandler {
@@ -135,7 +139,7 @@ impl PublisherConnectionHandler {
             Some(framed) => RecordIter(framed).has_exactly(records),
             None => false,
         };
-        if records == 0 || !has_claimed_records || flags & !BatchHeader::ALL_FLAGS != 0 {
+        if records == 0 || !has_claimed_records || flags & BatchHeader::FROM_TENANT != 0 {
             return Err(protocol_error(format_args!(
                 "batch {client_seq} does not have the {records} records that it claims, or has \
                  unknown flags"
@@ -159,7 +163,11 @@ impl PublisherConnectionHandler {
             crc,
             records,
             stream,
-            flags,
+            flags: if self.is_tenant {
+                flags | BatchHeader::FROM_TENANT
+            } else {
+                flags
+            },
         };
         lane.push(request, self.reply_to, ReplyFrameKind::Verdict(client_seq));
         self.unanswered += 1;
@@ -170,7 +178,7 @@ impl PublisherConnectionHandler {
     pub fn open(
         frame: ClientFrame,
         connection: ConnectionId,
-        actor: &str,
+        principal: &Principal,
         lane: &mut LaneMux,
     ) -> Result<Option<Self>> {
         let (ClientFrame::Open {
@@ -182,8 +190,9 @@ impl PublisherConnectionHandler {
         else {
             return Err(protocol_error("a session begins with an open or a join"));
         };
+        let is_tenant = principal.tenant().is_some();
         let name = (!client.is_empty()).then_some(client);
-        let Some(identity) = ClientIdentity::new(name, actor) else {
+        let Some(identity) = ClientIdentity::new(name, &principal.actor) else {
             let max = ClientIdentity::MAX_NAME;
             return Err(protocol_error(format_args!(
                 "a client's name has {max} bytes at most"
@@ -224,6 +233,7 @@ impl PublisherConnectionHandler {
                         window,
                         window_bytes,
                         owner: None,
+                        is_tenant,
                     },
                     replaces: Some(replaces),
                     crc,
@@ -257,6 +267,8 @@ impl PublisherConnectionHandler {
             session,
             awaits_session: true,
             unanswered: 1,
+            requested_through: ClientSeq(0),
+            is_tenant,
         }))
     }
 
@@ -308,6 +320,9 @@ impl PublisherConnectionHandler {
     ) -> BrokerFrame<'static> {
         match &mut frame {
             BrokerFrame::Verdict { .. } => self.unanswered -= 1,
+            BrokerFrame::Retry { last, .. } => {
+                self.requested_through = self.requested_through.max(*last)
+            }
             BrokerFrame::Session { verdict, seed, .. } => {
                 self.unanswered -= 1;
                 self.awaits_session = false;

@@ -7,15 +7,18 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Bound;
+use std::sync::Arc;
 use std::task::Waker;
 
 use embarcadero_io::net::FramedSocket;
 use embarcadero_protocol::wire::{BrokerFrame, ClientFrame, TrailingBytes, WireFrame};
-use embarcadero_protocol::{Error, ErrorCode, Result, StreamId};
+use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result, StreamId};
 use embarcadero_storage::read::{ReadQuery, SelectionChange};
 
+use super::auth::Principal;
 use super::budget::BudgetPermit;
 use super::context::{BrokerContext, SubscriptionKey};
+use super::restrictions::TokenRestrictions;
 use super::subscription::{FILL_BYTES, INLINE_SCAN_ENTRIES, Subscription, SubscriptionWait};
 use super::{ConnectionId, protocol_error, values_only};
 
@@ -70,6 +73,9 @@ pub struct SubscriptionSet {
     pub awaits_memory: bool,
     /// The last subscription whose position has been looked at.
     last_reported: u64,
+    restrictions: Option<Arc<TokenRestrictions>>,
+    /// Set while the token's rate allows no more frames.
+    paused_until: Option<MonotonicTime>,
 }
 
 /// The client's frames.
@@ -86,14 +92,14 @@ impl SubscriptionSet {
     pub fn single(
         connection: ConnectionId,
         query: ReadQuery,
-        actor: &str,
+        principal: &Principal,
         context: &mut BrokerContext,
     ) -> Result<Self> {
         let mut set = Self {
             connection,
             ..Self::default()
         };
-        set.subscribe(0, query, actor, context)?;
+        set.subscribe(0, query, principal, context)?;
         set.change(0, |subscription| subscription.credit = i64::MAX);
         Ok(set)
     }
@@ -108,7 +114,7 @@ impl SubscriptionSet {
     pub fn process(
         &mut self,
         frame: ClientFrame,
-        actor: &str,
+        principal: &Principal,
         context: &mut BrokerContext,
     ) -> Result<()> {
         match frame {
@@ -137,7 +143,7 @@ impl SubscriptionSet {
                     events,
                     reports_trims,
                 };
-                self.subscribe(id, query, actor, context)?;
+                self.subscribe(id, query, principal, context)?;
             }
             ClientFrame::Select {
                 id,
@@ -182,7 +188,7 @@ impl SubscriptionSet {
         &mut self,
         id: u64,
         query: ReadQuery,
-        actor: &str,
+        principal: &Principal,
         context: &mut BrokerContext,
     ) -> Result<()> {
         if self.subscriptions.contains_key(&id) {
@@ -190,11 +196,12 @@ impl SubscriptionSet {
                 "the subscription {id} exists already"
             )));
         }
+        self.restrictions = principal.restrictions.clone();
         let key = SubscriptionKey {
             connection: self.connection,
             id,
         };
-        let subscription = match Subscription::new(key, query, actor, context) {
+        let subscription = match Subscription::new(key, query, principal, context) {
             Ok(subscription) => subscription,
             Err(error) => return self.fail(id, error),
         };
@@ -303,12 +310,25 @@ impl SubscriptionSet {
             self.memory.clear();
         }
         let start = out.len();
-        let outcome = self.add_frames(out, has_room, context, waker);
+        self.paused_until.take_if(|until| *until <= context.now);
+        let outcome = self.add_frames(out, has_room && self.paused_until.is_none(), context, waker);
+        if out.len() > start
+            && let Some(limiter) = self
+                .restrictions
+                .as_ref()
+                .and_then(|it| it.read_rate.as_ref())
+        {
+            let span = limiter.reserve(out.len() - start, context.now);
+            self.paused_until = (span.end > context.now).then_some(span.end);
+        }
         if !self.is_multiplexed {
             values_only::remove_attributes(out, start);
         }
         outcome?;
         out.append(&mut self.answers);
+        if self.paused_until.is_some() {
+            return Ok(!self.memory.is_empty());
+        }
         let can_start_job =
             |jobs: &JobQueue, max| !jobs.waiting.is_empty() && jobs.running.len() < max;
         Ok(!self.ready.is_empty()
@@ -475,7 +495,7 @@ impl SubscriptionSet {
         for &id in &due {
             self.schedule(id);
         }
-        Ok(!due.is_empty())
+        Ok(!due.is_empty() || self.paused_until.is_some())
     }
 
     /// Tells some of the readers how far their subscriptions have come, in turn.
@@ -527,6 +547,7 @@ impl SubscriptionSet {
     /// True if [`tick`](Self::tick) has work, or a timeout of the connection may run.
     pub fn needs_ticks(&self) -> bool {
         !(self.reliable.is_empty() && self.awaiting_tick.is_empty())
+            || self.paused_until.is_some()
             || self.has_jobs()
             || self.holds_memory()
     }

@@ -5,10 +5,12 @@
 //! the broker's thread while the region has the entries, and in a pool while the scan may have to
 //! wait for the disk or the server.
 
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
 use embarcadero_io::PoolOffloadableValue;
+use embarcadero_protocol::tenant::share_used_up;
 use embarcadero_protocol::wire::{self, BrokerFrame};
 use embarcadero_protocol::{Counter, Error, ErrorCode, MonotonicTime, Result, StreamScope};
 use embarcadero_shm::ReaderLease;
@@ -18,8 +20,10 @@ use embarcadero_storage::read::{
     SelectionChange, SubscriberHandle,
 };
 
+use super::auth::Principal;
 use super::budget::{BudgetPermit, ResourceBudget};
 use super::context::{BrokerContext, SubscriptionKey};
+use super::restrictions::Tenant;
 use super::{LARGE_FRAME_BYTES, STREAMS_PER_SUBSCRIPTION, protocol_error, unavailable};
 
 /// About the most bytes of frames in one fill.
@@ -95,19 +99,31 @@ pub struct Subscription {
     /// The right to keep a file of the journal open, with its buffer, from one fill to the next.
     open_journal: Option<[BudgetPermit; 2]>,
     /// The subscription's share of `broker.max_subscriptions`.
-    share: Option<BudgetPermit>,
+    share: Option<SubscriptionShare>,
+    tenant: Option<Arc<Tenant>>,
+}
+
+/// Counts a subscription for its broker, and for its tenant if it has one.
+struct SubscriptionShare {
+    _of_broker: BudgetPermit,
+    _of_tenant: Option<BudgetPermit>,
 }
 
 impl Subscription {
     pub fn new(
         key: SubscriptionKey,
-        query: ReadQuery,
-        actor: &str,
+        mut query: ReadQuery,
+        principal: &Principal,
         context: &mut BrokerContext,
     ) -> Result<Self> {
-        let share = reserve_share(0, context)?;
+        let tenant = principal.tenant().cloned();
+        let share = reserve_share(0, tenant.as_deref(), context)?;
+        query.reliable &= principal
+            .restrictions
+            .as_ref()
+            .is_none_or(|it| it.may_hold_log());
         let attachment = context.expect_attachment();
-        let actor = Some(actor.into());
+        let actor = Some(principal.actor.clone());
         let mut scan = LogScan::in_region(&context.log, &attachment.region, query, actor)?;
         scan.journal_timeout = JOURNAL_TIMEOUT;
         // A follower has no sequencer to count its streams.
@@ -120,6 +136,9 @@ impl Subscription {
         } else {
             ClientNameVisibility::UntilStreams
         };
+        if let Some(tenant) = &tenant {
+            scan.confine(tenant.prefix.clone());
+        }
         let committed_at_subscribe = attachment.slot.committed();
         Ok(Self {
             lease: scan.lease(MIN_LEASE.max(context.limits.timeout.saturating_mul(2))),
@@ -140,6 +159,7 @@ impl Subscription {
             reported_position: None,
             open_journal: None,
             share: Some(share),
+            tenant,
         })
     }
 
@@ -331,7 +351,7 @@ impl Subscription {
         }
         self.share = None;
         let selected = selection.ids.len() + 4 * selection.prefixes.len();
-        self.share = Some(reserve_share(selected, context)?);
+        self.share = Some(reserve_share(selected, self.tenant.as_deref(), context)?);
         Ok(())
     }
 
@@ -403,16 +423,29 @@ fn fill(
 }
 
 /// Takes the share of a subscription that has selected this many streams.
-fn reserve_share(selected: usize, context: &BrokerContext) -> Result<BudgetPermit> {
-    let share = context
-        .subscriptions
-        .try_acquire(STREAMS_PER_SUBSCRIPTION + selected);
-    share.ok_or_else(|| {
+fn reserve_share(
+    selected: usize,
+    tenant: Option<&Tenant>,
+    context: &BrokerContext,
+) -> Result<SubscriptionShare> {
+    let amount = STREAMS_PER_SUBSCRIPTION + selected;
+    let mut of_tenant = None;
+    if let Some(tenant) = tenant {
+        let permit = tenant
+            .subscriptions
+            .try_acquire(amount, &context.subscriptions);
+        of_tenant = Some(permit.ok_or_else(|| share_used_up("broker.max_subscriptions"))?);
+    }
+    let of_broker = context.subscriptions.try_acquire(amount).ok_or_else(|| {
         let why = format!(
             "the broker has {} subscriptions already, where each {STREAMS_PER_SUBSCRIPTION} \
              listed streams count as one more",
             context.limits.max_subscriptions
         );
         Error::new(ErrorCode::TableFull, why).with_help("raise broker.max_subscriptions")
+    })?;
+    Ok(SubscriptionShare {
+        _of_broker: of_broker,
+        _of_tenant: of_tenant,
     })
 }

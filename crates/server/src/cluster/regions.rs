@@ -439,6 +439,7 @@ impl RegionBuilder {
             token_digest: tokens.clone(),
             clock: self.clock.clone(),
             max_cursors: self.settings.sizes().cursors as usize,
+            limits: self.settings.replay_limits(),
             settings: self.settings_text.clone(),
             cluster: Some(Box::new(MemberView(Arc::downgrade(&self.member)))),
         });

@@ -328,7 +328,9 @@ impl ActiveGroup {
         // The call may be the repeat of one whose reply was lost.
         if !gone.is_empty() {
             let groups = &deps.metadata.lock().groups;
-            gone.retain(|lease| !groups.durably_done(self.id, lease.stream, lease.last)(lease.last));
+            gone.retain(|lease| {
+                !groups.durably_done(self.id, lease.stream, lease.last)(lease.last)
+            });
         }
         Ok((undurable, gone.len() as u64))
     }

@@ -53,7 +53,7 @@ pub struct GroupCoordinator {
     shared: SharedResources,
     /// Calls that wait until the metadata has every acknowledgement of the earlier terms.
     calls: VecDeque<(WorkRequest, WorkReplySender)>,
-    }
+}
 
 impl GroupCoordinator {
     pub fn new(deps: CoordinatorDependencies) -> Self {

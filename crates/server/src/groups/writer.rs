@@ -143,6 +143,7 @@ fn append_dead_letters(writer: &AdminEntryAppender, letters: &[DeadLetter]) -> R
             window: letters.len() as u16,
             window_bytes: 0,
             owner: None,
+            is_tenant: false,
         },
         replaces: None,
         crc,

@@ -244,6 +244,7 @@ mod tests {
             window: 9,
             window_bytes: 9,
             owner: None,
+            is_tenant: false,
         };
         let open = SessionOpenHeader {
             source: LaneHeaderPosition { lane, position: 0 },

@@ -110,6 +110,20 @@ fn describe_void(words: &EntryWords, from: LogPosition, to: LogPosition) -> Stri
                 to.seq, change.stream.0
             )
         }
+        Some(Entry::StreamChanged(change)) if change.kind == StreamAdminChangeKind::Confine => {
+            format!(
+                "a tenant's prefix (entry {}), so {TOKENS_SUSPENDED}",
+                to.seq
+            )
+        }
+        Some(Entry::StreamChanged(change))
+            if change.kind == StreamAdminChangeKind::GrantReadOnly =>
+        {
+            format!(
+                "one read-only grant (entry {}). In its stream, {MEMBERS_SUSPENDED}",
+                to.seq
+            )
+        }
         Some(Entry::StreamChanged(change)) if change.kind == StreamAdminChangeKind::Revoke => {
             format!(
                 "one revocation (entry {}). In its stream, {MEMBERS_SUSPENDED}",

@@ -1,6 +1,7 @@
 //! The streams' guarantees, as checks on a sequence of entries. The checks deliberately share no
 //! code with the sequencer.
 
+use embarcadero_protocol::tenant::Confinement;
 use std::collections::{HashMap, HashSet, VecDeque};
 
 use embarcadero_protocol::sparse::StoredRecords;
@@ -25,7 +26,7 @@ struct StreamCheckerState {
     /// The stream has certainly reached this record.
     at_least: u64,
     is_private: Option<bool>,
-    /// For each actor that the log mentions, whether the actor is a member.
+    /// For each actor that the log mentions, whether the actor is a member that may write.
     members: HashMap<String, bool>,
     /// Whether `members` covers the stream's whole history.
     has_every_member: bool,
@@ -41,6 +42,8 @@ pub struct StreamChecker {
     deleted: HashMap<usize, StreamId>,
     /// False if a stream may have been deleted unseen.
     has_every_deletion: bool,
+    /// Each tenant's prefix, by its actor. `None` if an actor may have become a tenant unseen.
+    tenants: Option<HashMap<String, String>>,
     /// True if the last entry was a part of an atomic batch, and not its last.
     is_within_batch: bool,
     keyed: VecDeque<(FirstAppendOfKey, StreamId)>,
@@ -63,6 +66,7 @@ impl Default for StreamChecker {
             next: Some(StreamId(1)),
             deleted: HashMap::new(),
             has_every_deletion: true,
+            tenants: Some(HashMap::new()),
             is_within_batch: false,
             keyed: VecDeque::new(),
             keyed_after: GlobalSeq(0),
@@ -75,6 +79,7 @@ impl StreamChecker {
     pub fn skip(&mut self, through: u64) {
         self.next = None;
         self.has_every_deletion = false;
+        self.tenants = None;
         self.names.clear();
         self.keyed_after = GlobalSeq(through);
         for stream in self.streams.values_mut() {
@@ -237,15 +242,26 @@ impl StreamChecker {
         else {
             return Ok(());
         };
+        let stream = &self.streams[&batch.stream()];
         let is_member = stream
             .members
             .get(contents.actor)
             .copied()
             .unwrap_or(!stream.has_every_member);
-        let may_write = is_member || contents.actor == ActorName::GROUPS;
-        require(may_write || stream.is_private != Some(true), || {
-            format!("{:?} is not a member of its stream", contents.actor)
-        })?;
+        let needs_grant = match self.tenants.as_ref().map(|it| it.get(contents.actor)) {
+            // Only a token's actor can be a tenant.
+            None if contents.actor.starts_with("client:") => false,
+            Some(Some(prefix)) => {
+                !stream.name.is_empty()
+                    && !stream.name.starts_with(prefix.as_bytes())
+                    && stream.is_private == Some(true)
+            }
+            _ => stream.is_private == Some(true),
+        };
+        require(
+            is_member || !needs_grant || contents.actor == ActorName::GROUPS,
+            || format!("{:?} is not a member of its stream", contents.actor),
+        )?;
         require(
             expect.is_none_or(|last| last.0.checked_add(1) == Some(first)),
             || format!("it expected another record than {}", first - 1),
@@ -289,6 +305,22 @@ impl StreamChecker {
         })
     }
 
+    /// A former tenant's grants on public streams outlast its confinement. So the checker then stops relying on its list of tenants.
+    fn note_confinement(&mut self, payload: &[u8]) {
+        match (Confinement::decode(payload), &mut self.tenants) {
+            (
+                Some(Confinement {
+                    actor,
+                    prefix: Some(prefix),
+                }),
+                Some(tenants),
+            ) => {
+                tenants.insert(actor.into(), prefix.into());
+            }
+            _ => self.tenants = None,
+        }
+    }
+
     fn check_change(&mut self, change: StreamAdminChange, text: &[u8]) -> Result<(), String> {
         let StreamAdminChange {
             kind, stream: id, ..
@@ -296,6 +328,11 @@ impl StreamChecker {
         if kind.creates() {
             return self.check_creation(id, kind == StreamAdminChangeKind::CreatePrivate, text);
         }
+        if kind == StreamAdminChangeKind::Confine {
+            self.note_confinement(text);
+            return Ok(());
+        }
+        let has_had_tenant = self.tenants.as_ref().is_none_or(|it| !it.is_empty());
         let stream = self.stream(id)?;
         if kind == StreamAdminChangeKind::Delete {
             let name = std::mem::take(&mut stream.name);
@@ -323,7 +360,7 @@ impl StreamChecker {
                 stream.members.insert(actor.into(), is_member);
             }
         }
-        require(stream.is_private != Some(false), || {
+        require(stream.is_private != Some(false) || has_had_tenant, || {
             format!("stream {} is not private", id.0)
         })
     }

@@ -24,6 +24,8 @@ pub struct UnownedCursor {
 pub struct SavedCursors {
     pub owned: BTreeMap<NamedCursorId, u64>,
     pub unowned: BTreeMap<(String, StreamScope), UnownedCursor>,
+    /// The number of cursors in `owned` that each owner has.
+    counts: BTreeMap<CursorOwner, usize>,
     /// The actors that may have used an unowned cursor with a token. Later tokens inherit nothing.
     early_actors: BTreeSet<String>,
     /// The digest of the tokens that were last added to `early_actors`.
@@ -94,17 +96,42 @@ impl SavedCursors {
 
     pub(super) fn set(&mut self, key: NamedCursorId, position: u64) {
         self.supersede(&key);
-        self.owned.insert(key, position);
+        if let Some(stored) = self.owned.get_mut(&key) {
+            *stored = position;
+        } else {
+            *self.counts.entry(key.owner.clone()).or_default() += 1;
+            self.owned.insert(key, position);
+        }
     }
 
     pub(super) fn delete(&mut self, key: &NamedCursorId) {
         self.supersede(key);
-        self.owned.remove(key);
+        if self.owned.remove(key).is_some() {
+            self.count_deletion(&key.owner);
+        }
+    }
+
+    /// The number of cursors that an owner has.
+    pub fn count_of(&self, owner: &CursorOwner) -> usize {
+        self.counts.get(owner).copied().unwrap_or(0)
+    }
+
+    fn count_deletion(&mut self, owner: &CursorOwner) {
+        match self.counts.get_mut(owner) {
+            Some(count) if *count > 1 => *count -= 1,
+            _ => drop(self.counts.remove(owner)),
+        }
     }
 
     pub(super) fn drop_streams(&mut self, deleted: &HashSet<StreamId>) {
         let is_kept = |scope| !matches!(scope, StreamScope::Stream(id) if deleted.contains(&id));
-        self.owned.retain(|key, _| is_kept(key.scope));
+        let dropped: Vec<_> = self
+            .owned
+            .extract_if(.., |key, _| !is_kept(key.scope))
+            .collect();
+        for (key, _) in dropped {
+            self.count_deletion(&key.owner);
+        }
         self.unowned.retain(|(_, scope), _| is_kept(*scope));
     }
 

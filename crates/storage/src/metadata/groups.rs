@@ -87,12 +87,7 @@ impl SavedGroups {
 
     /// Returns a test of whether one of a stream's records from `first` on is done, and will stay so
     /// through a crash.
-    pub fn durably_done(
-        &self,
-        id: GroupId,
-        stream: StreamId,
-        first: u64,
-    ) -> impl Fn(u64) -> bool {
+    pub fn durably_done(&self, id: GroupId, stream: StreamId, first: u64) -> impl Fn(u64) -> bool {
         let group = self.by_id.get(&id);
         let undurable = self.undurable.iter().flatten();
         let in_doubt: Vec<_> = undurable

@@ -180,6 +180,12 @@ impl MetadataState {
                 }
             }
             Entry::Hole { .. } => self.apply_lost_entries(),
+            Entry::StreamChanged(change) if change.kind == StreamAdminChangeKind::Confine => {
+                self.access_version += 1;
+                if payload.is_empty() {
+                    self.tokens.suspend_all();
+                }
+            }
             Entry::StreamChanged(change) => self.apply_stream_change(change, words),
             _ => self.clients.apply(&entry, payload, self.last_stream),
         }
@@ -249,6 +255,12 @@ impl MetadataState {
                 }
             }
             MetadataRecord::CreateToken(token) => self.tokens.create(token),
+            MetadataRecord::CreateLimitedToken(token, limits) => {
+                // A tenant may read less than the public streams.
+                self.may_have_private_stream |= limits.prefix.is_some();
+                self.tokens.create_limited(token, limits);
+            }
+            MetadataRecord::RotateToken { name, hash, old } => self.tokens.rotate(name, hash, old),
             MetadataRecord::RevokeToken { name } => self.tokens.revoke(&name),
             MetadataRecord::ResumeToken { name } => self.tokens.resume(&name),
             MetadataRecord::Clean => self.clean_requested = self.timeline.last_entry(),

@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use embarcadero_protocol::StoredToken;
+use embarcadero_protocol::tenant::TokenLimits;
+use embarcadero_protocol::{OldSecret, StoredToken, TokenHash};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -31,6 +32,10 @@ impl HighestTokenPrivilege {
 #[derive(Default, Serialize, Deserialize)]
 pub struct TokenStore {
     by_name: BTreeMap<String, StoredToken>,
+    /// Only for the tokens that have any.
+    limits: BTreeMap<String, TokenLimits>,
+    /// For the tokens that have been rotated. Some of the secrets may have expired.
+    old_secrets: BTreeMap<String, Vec<OldSecret>>,
     /// The tokens whose revocation a repair may have given up. Brokers refuse them.
     suspended: BTreeSet<String>,
     /// The exclusive or of each token's [`fingerprint`](Self::fingerprint).
@@ -65,6 +70,14 @@ impl TokenStore {
         self.by_name.get(name)
     }
 
+    pub fn limits(&self, name: &str) -> TokenLimits {
+        self.limits.get(name).cloned().unwrap_or_default()
+    }
+
+    pub fn old_secrets(&self, name: &str) -> &[OldSecret] {
+        self.old_secrets.get(name).map_or(&[], Vec::as_slice)
+    }
+
     pub fn contains(&self, name: &str) -> bool {
         self.by_name.contains_key(name)
     }
@@ -79,7 +92,8 @@ impl TokenStore {
         self.fingerprints ^ u64::from(self.highest_privilege == HighestTokenPrivilege::Admin)
     }
 
-    /// What a token adds to the digest, or zero if there is no such token.
+    /// What a token adds to the digest, or zero if there is no such token. Its limits and old secrets
+    /// change only together with its secret.
     fn fingerprint(&self, name: &str) -> u64 {
         let seed = self.is_suspended(name).into();
         self.by_name
@@ -95,9 +109,26 @@ impl TokenStore {
         self.fingerprints ^= self.fingerprint(&name);
     }
 
+    pub(super) fn create_limited(&mut self, token: StoredToken, limits: TokenLimits) {
+        let name = token.name.clone();
+        self.create(token);
+        self.limits.insert(name, limits);
+    }
+
+    pub(super) fn rotate(&mut self, name: String, hash: TokenHash, old: Vec<OldSecret>) {
+        self.fingerprints ^= self.fingerprint(&name);
+        if let Some(token) = self.by_name.get_mut(&name) {
+            token.hash = hash;
+            self.fingerprints ^= self.fingerprint(&name);
+            self.old_secrets.insert(name, old);
+        }
+    }
+
     pub(super) fn revoke(&mut self, name: &str) {
         self.fingerprints ^= self.fingerprint(name);
         self.by_name.remove(name);
+        self.limits.remove(name);
+        self.old_secrets.remove(name);
         self.suspended.remove(name);
     }
 

@@ -6,7 +6,8 @@
 mod recovery;
 mod removals;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use embarcadero_io::MonotonicClock;
@@ -231,6 +232,9 @@ pub struct LogScan {
     /// The client names of the open sessions seen so far, to label events with. `None` unless the
     /// reader asked for events.
     client_names: Option<HashMap<SessionId, String>>,
+    /// Set if a tenant reads events. It gets only those of these sessions, which its actor has opened
+    /// or which have written within its prefix.
+    tenant_sessions: Option<HashSet<SessionId>>,
 }
 
 impl LogScan {
@@ -274,6 +278,7 @@ impl LogScan {
             journal_wait: None,
             clock: log.clock.clone(),
             client_names: query.events.then(HashMap::new),
+            tenant_sessions: None,
         };
         scan.restart_checks();
         scan
@@ -292,6 +297,13 @@ impl LogScan {
         let mut scan = Self::new(cursor, log, region.identity(), query, actor);
         scan.switch_region(Some(region), u64::MAX)?;
         Ok(scan)
+    }
+
+    /// Tells a new scan that its actor is the tenant with this prefix.
+    pub fn confine(&mut self, prefix: Arc<str>) {
+        self.streams.tenant_prefix = Some(prefix);
+        self.name_access = ClientNameVisibility::Own;
+        self.tenant_sessions = self.wants_events().then(HashSet::new);
     }
 
     /// Continues in `region`, or with the journal alone, in a log that has kept the entries up to
@@ -472,6 +484,13 @@ impl LogScan {
         };
         if !self.is_wanted(batch.stream())? {
             return Ok(None);
+        }
+        if let Some(sessions) = &mut self.tenant_sessions
+            && self
+                .streams
+                .is_within_prefix(self.streams.name(batch.stream()))
+        {
+            sessions.insert(batch.session());
         }
         let last_removal = self.streams.last_removal(batch.stream(), &self.cursor);
         let may_be_partial = last_removal.map_err(ReadFault::StreamLookup)? > seq
@@ -706,6 +725,9 @@ impl LogScan {
             } => EventKind::Banned,
             Entry::Ended { session, .. } => {
                 names.remove(&session);
+                if let Some(sessions) = &mut self.tenant_sessions {
+                    sessions.remove(&session);
+                }
                 return None;
             }
             Entry::Opened { open, session, .. } => {
@@ -713,16 +735,23 @@ impl LogScan {
                     .load_payload(open.source.lane, open.payload)
                     .ok()?;
                 let (client, actor, _) = ClientIdentity::split(self.cursor.payload())?;
-                if self.name_access != ClientNameVisibility::Own
-                    || Some(actor) == self.streams.actor()
-                {
+                let is_own = Some(actor) == self.streams.actor();
+                if is_own && let Some(sessions) = &mut self.tenant_sessions {
+                    sessions.insert(session);
+                }
+                if is_own || self.name_access != ClientNameVisibility::Own {
                     names.insert(session, client?.into());
                 }
                 return None;
             }
             _ => return None,
         };
-        Some(ScanItemBody::Event(entry.session(), kind))
+        let session = entry.session();
+        let is_visible = self
+            .tenant_sessions
+            .as_ref()
+            .is_none_or(|it| it.contains(&session));
+        is_visible.then_some(ScanItemBody::Event(session, kind))
     }
 
     /// Returns the payload of the batch that was just found.
@@ -978,7 +1007,9 @@ impl LogScan {
         let decision = match self.count_batch(batch, first, is_before_start, &mut progress) {
             Ok(None) => Ok(SharedBatchDecision::Skip),
             Ok(Some(position)) if position.0 < progress.first_wanted => Err(()),
-            Ok(Some(position)) if !is_private => Ok(SharedBatchDecision::Deliver(position)),
+            Ok(Some(position)) if !is_private && self.streams.tenant_prefix.is_none() => {
+                Ok(SharedBatchDecision::Deliver(position))
+            }
             Ok(Some(position)) => match self.is_wanted(batch.stream()) {
                 Ok(true) => Ok(SharedBatchDecision::Deliver(position)),
                 Ok(false) => Ok(SharedBatchDecision::Skip),

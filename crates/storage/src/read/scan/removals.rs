@@ -305,14 +305,20 @@ impl LogScan {
     /// A deleted stream has no members any more. So a reader learns of a private stream's deletion
     /// only if it has known the stream, and of no deletion whose name the cleaner has removed.
     fn name_of_deleted(&mut self, change: StreamAdminChange) -> Result<Option<String>, ReadFault> {
-        if change.was_private && self.actor().is_some() && !self.streams.was_allowed(change.stream)
-        {
+        let is_tenant = self.streams.tenant_prefix.is_some();
+        let is_unknown = (change.was_private || is_tenant)
+            && self.actor().is_some()
+            && !self.streams.was_allowed(change.stream);
+        if is_unknown && !is_tenant {
             return Ok(None);
         }
         self.cursor
             .load_payload(change.source.lane, change.payload)
             .map_err(ReadFault::Cursor)?;
         let name = String::from_utf8_lossy(self.cursor.payload());
+        if is_unknown && !self.streams.is_within_prefix(&name) {
+            return Ok(None);
+        }
         let is_selected = self
             .selection()
             .is_none_or(|it| it.includes(change.stream, &name));

@@ -49,8 +49,10 @@ impl StreamMetaPage {
     }
 
     /// True if the page could miss a grant or a revocation when the reader skips to `position`.
-    fn is_stale_at(&self, position: u64) -> bool {
-        self.as_of < position && self.meta.iter().any(|it| it.is_private && !it.is_deleted)
+    /// A tenant can be granted a public stream too.
+    fn is_stale_at(&self, position: u64, is_tenant: bool) -> bool {
+        self.as_of < position
+            && (is_tenant || self.meta.iter().any(|it| it.is_private && !it.is_deleted))
     }
 }
 
@@ -67,6 +69,8 @@ pub struct StreamMetaCache {
     pub scope: StreamScope,
     /// Set for a reader of several streams.
     pub selection: Option<StreamSelection>,
+    /// Set if the actor is a tenant, which may not read a stream just because it is public.
+    pub tenant_prefix: Option<Arc<str>>,
     /// False while the cache must not wait for the server, as on a broker's event loop.
     pub may_block: bool,
     /// Set when a query, or the scan, has stopped because of the scan's budget.
@@ -100,6 +104,7 @@ impl StreamMetaCache {
                 scope
             },
             selection: is_of_several.then(StreamSelection::default),
+            tenant_prefix: None,
             may_block: true,
             is_out_of_budget: false,
             log: log.clone(),
@@ -132,7 +137,7 @@ impl StreamMetaCache {
     /// Drops the pages that may be stale now that the reader has skipped entries up to `position`.
     pub fn skip_to(&mut self, position: u64) {
         for page in &mut self.pages {
-            page.take_if(|page| page.is_stale_at(position));
+            page.take_if(|page| page.is_stale_at(position, self.tenant_prefix.is_some()));
         }
     }
 
@@ -215,11 +220,23 @@ impl StreamMetaCache {
         (page.meta.get(row)?.id.generation() >= stream.generation()).then_some((page, row))
     }
 
+    /// True for the default stream, which anyone but a tenant may read.
+    #[inline]
+    fn needs_no_lookup(&self, stream: StreamId) -> bool {
+        stream == StreamId::DEFAULT && self.tenant_prefix.is_none()
+    }
+
+    /// True if the actor is a tenant, and a stream of this name is its own.
+    pub fn is_within_prefix(&self, name: &str) -> bool {
+        let prefix = self.tenant_prefix.as_deref();
+        prefix.is_some_and(|prefix| name.starts_with(prefix))
+    }
+
     /// Returns whether the actor may read `stream` at the cursor's position, or `None` if that is
     /// not known yet. Nobody may read a deleted stream. The stream must be in the reader's scope.
     #[inline]
     pub fn may_read(&mut self, stream: StreamId, cursor: &LogCursor) -> Result<Option<bool>> {
-        if stream == StreamId::DEFAULT {
+        if self.needs_no_lookup(stream) {
             return Ok(Some(true));
         }
         if self.get(stream).is_none() {
@@ -305,12 +322,13 @@ impl StreamMetaCache {
                 StreamListing::PAGE_ROWS,
             ),
         };
+        let is_tenant = self.tenant_prefix.is_some();
         let is_usable = |listing: &StreamListing| {
             let found = listing.streams.get(row);
             found.is_some_and(|found| found.id.generation() >= stream.generation())
                 && listing.as_of.0 >= min_as_of
                 && (listing.as_of.0 >= cursor.position()
-                    || listing.streams.iter().all(|it| !it.private || it.deleted))
+                    || (!is_tenant && listing.streams.iter().all(|it| !it.private || it.deleted)))
         };
         let Some(listing) = self.query(cursor, first, count, is_usable)? else {
             return Ok(());
@@ -344,7 +362,7 @@ impl StreamMetaCache {
         if self.removals.has_passed_deletion {
             return Err(stream_deleted());
         }
-        if stream != StreamId::DEFAULT && self.current_meta(stream, cursor)?.is_none() {
+        if !self.needs_no_lookup(stream) && self.current_meta(stream, cursor)?.is_none() {
             return Ok(false);
         }
         match self.may_read(stream, cursor)? {
@@ -402,8 +420,13 @@ impl StreamMetaCache {
         if cursor.payload() != actor.as_bytes() {
             return false;
         }
+        let is_allowed = change.kind != StreamAdminChangeKind::Revoke
+            || self.is_within_prefix(self.name(change.stream));
+        let is_tenant = self.tenant_prefix.is_some();
         if let Some(page) = &mut self.pages[index] {
-            page.set_allowed(row, change.kind == StreamAdminChangeKind::Grant);
+            // A former tenant may still be a member of a public stream, which it needs no grant for.
+            let is_open = !is_tenant && !page.meta[row].is_private;
+            page.set_allowed(row, is_allowed || is_open);
         }
         true
     }

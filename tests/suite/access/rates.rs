@@ -1,0 +1,99 @@
+//! A rate limit slows its token down, and drops nothing.
+
+use std::time::{Duration, Instant};
+
+use embarcadero::{Log, Order, TokenKind, TokenLimits};
+
+use super::{connect, texts};
+use crate::support::network::ServerWithBrokers;
+
+const RATE: u64 = 200_000;
+
+fn limited_log(served: &ServerWithBrokers) -> Log {
+    let limits = TokenLimits::default().rate(RATE);
+    let token = served
+        .site
+        .log()
+        .create_token_with("slow", TokenKind::default(), limits);
+    connect(&served.broker_list(), &token.unwrap()).unwrap()
+}
+
+fn records(name: &str, count: usize, size: usize) -> Vec<String> {
+    (0..count)
+        .map(|number| format!("{name} {number:size$}"))
+        .collect()
+}
+
+fn publish(log: &Log, order: Order, records: &[String]) {
+    let mut publisher = log.publisher().order(order).batch_size(0).open().unwrap();
+    for record in records {
+        publisher.send(record.as_bytes()).unwrap();
+    }
+    publisher.close().unwrap();
+}
+
+/// A limit only ever makes things slower, so a busy machine cannot make this fail.
+#[track_caller]
+fn assert_takes_at_least(seconds: f64, work: impl FnOnce()) {
+    let began = Instant::now();
+    work();
+    assert!(
+        began.elapsed() >= Duration::from_secs_f64(seconds),
+        "{:?}",
+        began.elapsed()
+    );
+}
+
+#[test]
+fn publishers_of_one_token_share_its_rate_and_its_readers_have_as_much() {
+    let served = ServerWithBrokers::start(1, &[]);
+    let log = limited_log(&served);
+    let inputs = [
+        records("a", 200, 1000),
+        records("b", 200, 1000),
+        records("c", 1, 150_000),
+    ];
+    assert_takes_at_least(1.5, || {
+        std::thread::scope(|scope| {
+            for input in &inputs {
+                scope.spawn(|| publish(&log, Order::Strict, input));
+            }
+        });
+    });
+    assert_takes_at_least(1.0, || {
+        let mut stored = texts(log.reader());
+        stored.sort_by_key(|text| text.as_bytes()[0]);
+        assert!(stored == inputs.concat());
+    });
+}
+
+#[test]
+fn session_that_is_slowed_unevenly_at_two_brokers_loses_nothing() {
+    let served = ServerWithBrokers::start(2, &["order5.deadline=1s"]);
+    let log = limited_log(&served);
+    // Each large batch keeps its broker waiting for longer than the deadline, while the other goes on.
+    let mut input = Vec::new();
+    for round in ["a", "b"] {
+        input.extend(records(round, 1, 400_000));
+        input.extend(records(round, 20, 100));
+    }
+    assert_takes_at_least(0.5, || publish(&log, Order::Strict, &input));
+    assert!(texts(served.site.log().reader()) == input);
+}
+
+#[test]
+fn publisher_that_is_slowed_for_longer_than_its_timeout_loses_nothing() {
+    let served = ServerWithBrokers::start(1, &[]);
+    let log = limited_log(&served);
+    let input = records("a", 3, 500_000);
+    let builder = log
+        .publisher()
+        .timeout(Duration::from_secs(2))
+        .batch_size(0);
+    let mut publisher = builder.open().unwrap();
+    for record in &input {
+        publisher.send(record.as_bytes()).unwrap();
+    }
+    publisher.close().unwrap();
+    assert!(texts(served.site.log().reader()) == input);
+}
