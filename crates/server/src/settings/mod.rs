@@ -177,7 +177,7 @@ settings! {
     "streams.max_erased" max_erased_ranges: BoundedCountSetting<1, { 1 << 30 }> = "4194304";
     /// Named cursors. "auto" is 2,097,152, or less with little memory.
     "cursors.max" max_cursors: Option<BoundedCountSetting<1, { 1 << 28 }>> = "auto";
-    /// Live idempotency keys. Beyond this, a batch with a new key is refused. "auto" is 16,777,216 or what fits.
+    /// Idempotency keys in memory. Older keys are in files, or with the journal off, a new key is refused.
     "keys.max" max_keys: Option<BoundedCountSetting<1, { 1 << 28 }>> = "auto";
     /// How long an idempotency key lives, counting only the time in which a server runs.
     "keys.ttl" key_ttl: Duration = "7d";
