@@ -83,7 +83,8 @@ enum BenchCommand {
     /// Alternate reading a page of one stream from a log, and from a larger one, and compare the
     /// times
     CatchUp(catch_up::CatchUpBench),
-    /// Kill, freeze and relieve the active member of a committee or a cluster, and report how long a publisher pauses
+    /// Kill, freeze and relieve the active member of a committee or a cluster, and report how long
+    /// a publisher pauses
     Failover(failover::FailoverBench),
     /// Have senders update one state at once, and report the rate and the refusals
     Contention(contention::ContentionBench),

@@ -55,7 +55,8 @@ pub struct StreamSettingsFlags {
     /// values before it [default: 1d]
     #[arg(long, value_name = "T", value_parser = parse_time)]
     tombstone_delay: Option<OrDefault<Duration>>,
-    /// Remember each new idempotency key for this long, or `forever` [default: the server's keys.ttl]
+    /// Remember each new idempotency key for this long, or `forever` [default: the server's
+    /// keys.ttl]
     #[arg(long, value_name = "T", value_parser = parse_time)]
     key_ttl: Option<OrDefault<Duration>>,
 }

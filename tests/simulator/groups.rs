@@ -1,6 +1,6 @@
 //! Simulates a group whose workers are killed and frozen, while its lone server or its committee
-//! goes through kills, freezes and power cuts. The coordinator, the sequencer and the journal are the
-//! production ones. The workers are scripted, and call the coordinator without a network.
+//! goes through kills, freezes and power cuts. The coordinator, the sequencer and the journal are
+//! the production ones. The workers are scripted, and call the coordinator without a network.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -164,6 +164,8 @@ struct SimulatedHost {
     log: Log,
     broker: SimulatedBroker,
     coordinator: Option<SimulatedCoordinator>,
+    /// A queue of a few records has to postpone some.
+    queue_bytes: usize,
     frozen_until: u64,
 }
 
@@ -181,9 +183,10 @@ impl SimulatedHost {
         };
         let region = server.region();
         let running = self.coordinator.get_or_insert_with(|| {
-            let coordinator = server
+            let mut coordinator = server
                 .new_coordinator(self.log.local().unwrap().clone())
                 .unwrap();
+            coordinator.limit_queues(self.queue_bytes);
             SimulatedCoordinator {
                 epoch: (region.identity().incarnation, coordinator.term()),
                 coordinator,
@@ -292,6 +295,7 @@ impl<'a> GroupSimulation<'a> {
                 server,
                 log,
                 coordinator: None,
+                queue_bytes: [2000, 5000, 1 << 20][seed as usize % 3],
                 frozen_until: 0,
             });
         }
@@ -364,6 +368,7 @@ impl<'a> GroupSimulation<'a> {
                 settings,
                 streams: vec![StreamId::DEFAULT],
                 dead_letter: Some(StreamId(1)),
+                is_dead_letter_private: false,
             },
             start: GroupProgress::default(),
         };

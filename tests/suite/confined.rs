@@ -143,23 +143,21 @@ impl Drop for TempMemoryCgroup {
     }
 }
 
-/// Adds streams with the longest names, and then keys, until the server refuses more of each.
+/// Adds streams with the longest names until the server refuses more, and then far more keys than
+/// fit in its table.
 fn fill_keys_and_streams(log: &Log) {
     let names = (0..100_000).map(|number| format!("{number:0255}"));
     let refusal = log.create_streams(names, Visibility::Public).unwrap_err();
     assert_eq!(refusal.code(), ErrorCode::TableFull);
 
     let mut publisher = log.publisher().open().unwrap();
-    let mut send_keys = || {
-        for key in 0..1_000_000 {
-            let mut batch = Batch::new();
-            batch.set_key(&*key.to_string());
-            batch.push(b"x");
-            publisher.send_batch(&batch)?;
-        }
-        publisher.flush()
-    };
-    assert_eq!(send_keys().unwrap_err().code(), ErrorCode::TableFull);
+    for key in 0..300_000 {
+        let mut batch = Batch::new();
+        batch.set_key(&*key.to_string());
+        batch.push(b"x");
+        publisher.send_batch(&batch).unwrap();
+    }
+    assert_eq!(publisher.close().unwrap().records, 300_000);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::time::Duration;
 use embarcadero::{ClientSeq, GlobalSeq, Order, SessionId, StreamSeq};
 use embarcadero_protocol::{
     AppendConditions, BatchHeader, ClientIdentity, Entry, IncomingLaneHeader, LaneId, LogAge,
-    LogTimestamp, MonotonicTime, OutgoingLaneHeader, RawHeader, SessionNotice,
+    LogTimestamp, MonotonicTime, OutgoingLaneHeader, RawHeader, Refusal, SessionNotice,
     SessionOpenParameters, ShardTime, StreamAdminChangeKind, StreamId, crc32c,
 };
 use embarcadero_sequencer::{
@@ -130,7 +130,8 @@ fn steps() -> impl Strategy<Value = Vec<(ScheduleStep, Index, u16)>> {
         StreamAdminChangeKind::GrantReadOnly,
         StreamAdminChangeKind::Revoke,
     ];
-    // The streams are named after the actors, so each of these prefixes covers some or none of them.
+    // The streams are named after the actors, so each of these prefixes covers some or none of
+    // them.
     let confinements = [
         "\x06user:cuser:a",
         "\x06user:cuser:",
@@ -179,6 +180,17 @@ struct RecordedShardOutput {
 
 impl RecordedShardOutput {
     fn append(&mut self, given: Entry, entered: Entry) {
+        // The model does not count a tenant's keys.
+        self.model.logged_refusal = match (given, entered) {
+            (
+                Entry::Committed { batch, .. },
+                Entry::Refused {
+                    refusal: Refusal::KeysFull,
+                    ..
+                },
+            ) if batch.has_any_flag(BatchHeader::FROM_TENANT) => Some(Refusal::KeysFull),
+            _ => None,
+        };
         assert_eq!(
             entered,
             self.model.decide_entry(given, self.stamp, &self.payloads)

@@ -22,7 +22,6 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
-use tenants::Neighbour;
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
@@ -31,6 +30,7 @@ use cluster::FollowerCondition;
 use compare::{Measurement, NamedMeasureFn, RatioTarget, SpeedTarget};
 use embarcadero::{Settings, Totals};
 use files::TextCorpus;
+use tenants::Neighbour;
 
 use crate::contention::ContentionBench;
 use crate::core_distance::CoreDistance;

@@ -1,5 +1,6 @@
 //! The workers of the row `group`: eight threads that share a backlog of numbered records, and
-//! acknowledge each. The peers' program includes this file too, so that every side has the same loop.
+//! acknowledge each. The peers' program includes this file too, so that every side has the same
+//! loop.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;

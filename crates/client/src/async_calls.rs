@@ -48,8 +48,8 @@ impl Log {
         self.call_async(grant_call(stream, actor, false)).await
     }
 
-    /// Like [`grant_read_only`](Self::grant_read_only). If it is cancelled it may still take effect,
-    /// and can be repeated.
+    /// Like [`grant_read_only`](Self::grant_read_only). If it is cancelled it may still take
+    /// effect, and can be repeated.
     pub async fn grant_read_only_async(&self, stream: &str, actor: &str) -> Result<()> {
         self.call_async(grant_call(stream, actor, true)).await
     }
@@ -168,8 +168,8 @@ impl Log {
         self.call_async(create_token_call(name, kind, limits)).await
     }
 
-    /// Like [`rotate_token`](Self::rotate_token). Not safe to cancel: the new secret may then be lost,
-    /// and the token must be rotated again within `grace`.
+    /// Like [`rotate_token`](Self::rotate_token). Not safe to cancel: the new secret may then be
+    /// lost, and the token must be rotated again within `grace`.
     pub async fn rotate_token_async(&self, name: &str, grace: Duration) -> Result<String> {
         self.call_async(rotate_token_call(name, grace)).await
     }

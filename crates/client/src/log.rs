@@ -332,7 +332,7 @@ impl Log {
         })
     }
 
-    /// Lists those of a stream's members that cannot append, sorted by name.
+    /// Lists the members of a stream that cannot append, sorted by name.
     pub fn read_only_members(&self, stream: &str) -> Result<Vec<String>> {
         self.call_for(&AdminCall::Members {
             stream: stream.into(),
@@ -443,8 +443,8 @@ impl Log {
         self.create_token_with(name, kind, TokenLimits::default())
     }
 
-    /// Like [`create_token`](Self::create_token), for a token that is a tenant's, is read-only or has
-    /// a rate limit.
+    /// Like [`create_token`](Self::create_token), for a token that is a tenant's, is read-only or
+    /// has a rate limit.
     pub fn create_token_with(
         &self,
         name: &str,
@@ -454,8 +454,8 @@ impl Log {
         self.call_for(&create_token_call(name, kind, limits))
     }
 
-    /// Gives a token a new secret, and returns it. The earlier secrets stay valid for `grace` at most.
-    /// Brokers then close the connections that have used them.
+    /// Gives a token a new secret, and returns it. The earlier secrets stay valid for `grace` at
+    /// most. Brokers then close the connections that have used them.
     pub fn rotate_token(&self, name: &str, grace: Duration) -> Result<String> {
         self.call_for(&rotate_token_call(name, grace))
     }

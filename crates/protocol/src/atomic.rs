@@ -8,8 +8,8 @@
 //! last keeps the flag, so that no frame, group or watermark ends among them. The last entry names
 //! the header, and its payload takes in the batch's key.
 //!
-//! The first part may instead acknowledge records of groups. It has no stream and no records, and its
-//! body is their leases.
+//! The first part may instead acknowledge records of groups. It has no stream and no records, and
+//! its body is their leases.
 
 use std::collections::BTreeSet;
 

@@ -120,8 +120,8 @@ pub enum Entry {
         records: u32,
     },
     /// A reading of the clock. The timestamp would have been `before` if the wall clock had not
-    /// been set since the previous entry. The idempotency keys that live for `keys.ttl` have expired
-    /// permanently if they were appended before the age `keys_expired_before`.
+    /// been set since the previous entry. The idempotency keys that live for `keys.ttl` have
+    /// expired permanently if they were appended before the age `keys_expired_before`.
     Clock {
         before: LogTimestamp,
         keys_expired_before: LogAge,

@@ -54,8 +54,8 @@ error_codes! {
     Banned = "BANNED",
     /// A record or a batch is over the limit, which is [`Error::number`].
     TooLarge = "TOO_LARGE",
-    /// There is no room for another session, stream, member, key, cursor, group, token, reliable reader or
-    /// connection.
+    /// There is no room for another session, stream, member, key, cursor, group, token, reliable
+    /// reader or connection.
     TableFull = "TABLE_FULL",
     /// Every lane has an owner.
     NoFreeLane = "NO_FREE_LANE",
@@ -78,7 +78,8 @@ error_codes! {
     UnknownCursor = "UNKNOWN_CURSOR",
     /// There is no such group.
     UnknownGroup = "UNKNOWN_GROUP",
-    /// A worker no longer holds a record that it has acknowledged, so the record is delivered again.
+    /// A worker no longer holds a record that it has acknowledged, so the record is delivered
+    /// again.
     LeaseLost = "LEASE_LOST",
     /// There is no such token.
     UnknownToken = "UNKNOWN_TOKEN",
@@ -144,8 +145,8 @@ impl Error {
     }
 
     /// True if a reader that has returned this error goes on with the records after those that it
-    /// could not give. That holds for [`ErrorCode::Corrupt`], and for [`ErrorCode::Trimmed`] if only
-    /// one of the reader's several streams has lost records.
+    /// could not give. That holds for [`ErrorCode::Corrupt`], and for [`ErrorCode::Trimmed`] if
+    /// only one of the reader's several streams has lost records.
     pub fn reader_continues(&self) -> bool {
         self.0.continues || self.code() == ErrorCode::Corrupt
     }

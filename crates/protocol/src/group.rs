@@ -195,6 +195,11 @@ impl Base64Bytes {
         Self(STANDARD.encode(bytes))
     }
 
+    /// The number of bytes, to within two.
+    pub fn decoded_len(&self) -> usize {
+        self.0.len() / 4 * 3
+    }
+
     pub fn decode(&self) -> Option<Vec<u8>> {
         STANDARD.decode(&self.0).ok()
     }
@@ -277,6 +282,7 @@ pub struct GroupDefinition {
     /// The ids that the names in `settings` had at the group's creation.
     pub streams: Vec<StreamId>,
     pub dead_letter: Option<StreamId>,
+    pub is_dead_letter_private: bool,
 }
 
 /// A change to a group's lasting state. Applying one twice does no harm.

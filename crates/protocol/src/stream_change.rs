@@ -24,7 +24,8 @@ pub enum StreamAdminChangeKind {
     Erase,
     /// Replaces a stream's [settings](crate::StreamSettings), which are the payload.
     Configure,
-    /// Adds a member that cannot write, or takes that right from a member. The payload is the actor.
+    /// Adds a member that cannot write, or takes that right from a member. The payload is the
+    /// actor.
     GrantReadOnly,
     /// Makes an actor a tenant, or ends that. The payload is a
     /// [`Confinement`](crate::tenant::Confinement), and the stream is the default one.

@@ -22,8 +22,8 @@ pub struct TokenLimits {
     pub prefix: Option<String>,
     /// True if the token can change nothing but its own cursors.
     pub read_only: bool,
-    /// The most bytes a second that each broker takes from the token's publishers, and the most that
-    /// it sends to the token's readers.
+    /// The most bytes a second that each broker takes from the token's publishers, and the most
+    /// that it sends to the token's readers.
     pub rate: Option<u64>,
 }
 
@@ -119,8 +119,8 @@ impl<'a> Confinement<'a> {
 }
 
 /// The most rows that one tenant may have in a table of which `used` rows are taken. That is a
-/// quarter of the table, so a full share leaves the other tenants theirs. It is also no more than the
-/// rows that are free, so many tenants together still leave some.
+/// quarter of the table, so a full share leaves the other tenants theirs. It is also no more than
+/// the rows that are free, so many tenants together still leave some.
 pub fn tenant_share(capacity: usize, used: usize) -> usize {
     capacity.div_ceil(4).min(capacity.saturating_sub(used))
 }

@@ -53,8 +53,8 @@ impl StreamRuleEnforcer {
         outcome
     }
 
-    /// Fills `parts` with the headers of the entries, and claims the batch's leases and adds its key if
-    /// it passes. Returns the payload that has the leases, if there are any.
+    /// Fills `parts` with the headers of the entries, and claims the batch's leases and adds its
+    /// key if it passes. Returns the payload that has the leases, if there are any.
     fn check_atomic(
         &mut self,
         batch: &BatchHeader,

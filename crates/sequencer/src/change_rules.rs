@@ -34,11 +34,9 @@ pub(crate) fn check_change(
             check_removal(streams, limits, change, payload)
         }
         StreamAdminChangeKind::Confine => {
-            let Confinement { actor, prefix } = Confinement::decode(payload)
-                .filter(|_| change.stream == StreamId::DEFAULT)
-                .ok_or(Refusal::Malformed)?;
-            let current = streams.tenants().get(actor).map(String::as_str);
-            Ok((current != prefix).then_some(change))
+            let is_valid =
+                Confinement::decode(payload).is_some() && change.stream == StreamId::DEFAULT;
+            is_valid.then_some(Some(change)).ok_or(Refusal::Malformed)
         }
         StreamAdminChangeKind::Configure => {
             let settings = StreamSettings::decode(payload).ok_or(Refusal::Malformed)?;

@@ -21,6 +21,8 @@ pub struct LeaseTable {
     /// The coordinator allocates a page when it first needs the page.
     pages: Box<[OnceLock<Box<[AtomicU64]>>]>,
     hasher: RandomState,
+    /// The number of nonces so far. One table can serve several coordinators in turn.
+    nonces: AtomicU64,
 }
 
 impl Default for LeaseTable {
@@ -30,6 +32,7 @@ impl Default for LeaseTable {
                 .map(|_| OnceLock::new())
                 .collect(),
             hasher: RandomState::new(),
+            nonces: AtomicU64::new(0),
         }
     }
 }
@@ -37,13 +40,13 @@ impl Default for LeaseTable {
 impl LeaseTable {
     pub const SLOTS: usize = 1 << 20;
 
-    /// A number that no client can predict.
-    pub fn nonce(&self, serial: u64) -> u64 {
-        self.hasher.hash_one(serial)
+    /// A number that no client can predict, and that no earlier lease has had.
+    pub fn new_nonce(&self) -> u64 {
+        self.hasher.hash_one(self.nonces.fetch_add(1, Relaxed))
     }
 
-    /// The word of a lease that is held. It depends on every field, so that a worker cannot point its
-    /// lease at another record.
+    /// The word of a lease that is held. It depends on every field, so that a worker cannot point
+    /// its lease at another record.
     fn seal(&self, lease: &Lease) -> u64 {
         self.hasher.hash_one(lease.encode()).max(CLAIMED + 1)
     }
@@ -110,7 +113,7 @@ mod tests {
             first: number,
             last: number,
             slot: number as u32,
-            nonce: table.nonce(number),
+            nonce: table.new_nonce(),
         });
         table.grant(&first);
         table.grant(&second);

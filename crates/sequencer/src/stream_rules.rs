@@ -165,8 +165,9 @@ impl StreamRuleEnforcer {
     }
 
     /// Numbers or refuses each of at most [`MAX_BATCHES`](Self::MAX_BATCHES) batches, and passes
-    /// their entries to `emit`. The first entry gets `stamp`. None of the batches may be atomic.
-    /// An error says what the first batch without an entry waits for, and `answer` is that of a lookup.
+    /// their entries to `emit`. The first entry gets `stamp`. None of the batches may be atomic. An
+    /// error says what the first batch without an entry waits for, and `answer` is that of a
+    /// lookup.
     ///
     /// The work is split into three passes, each short enough for its cache misses to overlap.
     #[inline]

@@ -70,8 +70,8 @@ impl SessionCounts {
         }
     }
 
-    /// True if a tenant may take another slot. A client's name decides its bucket, so a tenant has a
-    /// share of each bucket too.
+    /// True if a tenant may take another slot. A client's name decides its bucket, so a tenant has
+    /// a share of each bucket too.
     pub fn is_below_share(&self, actor: &str, bucket: usize, limits: &SequencerLimits) -> bool {
         let own = ActorName::new(actor).and_then(|actor| self.by_actor.get(&actor));
         let own = own.unwrap_or(&SlotCounts::ZERO);
@@ -83,8 +83,8 @@ impl SessionCounts {
     }
 }
 
-/// The keys that an actor has added in the current period and in the one before. No key lives longer
-/// than a period, so their sum bounds the actor's live keys.
+/// The keys that an actor has added in the current period and in the one before. No key lives
+/// longer than a period, so their sum bounds the actor's live keys.
 #[derive(Default)]
 struct RecentKeyCounts {
     period: u64,

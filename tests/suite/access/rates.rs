@@ -2,10 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use embarcadero::{Log, Order, TokenKind, TokenLimits};
+use embarcadero::{GroupSettings, Log, Order, TokenKind, TokenLimits};
 
 use super::{connect, texts};
 use crate::support::network::ServerWithBrokers;
+use crate::support::{counter, wait_until};
 
 const RATE: u64 = 200_000;
 
@@ -20,7 +21,7 @@ fn limited_log(served: &ServerWithBrokers) -> Log {
 
 fn records(name: &str, count: usize, size: usize) -> Vec<String> {
     (0..count)
-        .map(|number| format!("{name} {number:size$}"))
+        .map(|number| format!("{name} {number} {}", "x".repeat(size)))
         .collect()
 }
 
@@ -71,7 +72,8 @@ fn publishers_of_one_token_share_its_rate_and_its_readers_have_as_much() {
 fn session_that_is_slowed_unevenly_at_two_brokers_loses_nothing() {
     let served = ServerWithBrokers::start(2, &["order5.deadline=1s"]);
     let log = limited_log(&served);
-    // Each large batch keeps its broker waiting for longer than the deadline, while the other goes on.
+    // Each large batch keeps its broker waiting for longer than the deadline, while the other goes
+    // on.
     let mut input = Vec::new();
     for round in ["a", "b"] {
         input.extend(records(round, 1, 400_000));
@@ -79,6 +81,48 @@ fn session_that_is_slowed_unevenly_at_two_brokers_loses_nothing() {
     }
     assert_takes_at_least(0.5, || publish(&log, Order::Strict, &input));
     assert!(texts(served.site.log().reader()) == input);
+}
+
+#[test]
+fn slowed_session_loses_nothing_when_one_of_its_brokers_is_killed() {
+    let mut served = ServerWithBrokers::start(2, &["order5.deadline=2s"]);
+    let log = limited_log(&served);
+    // What waits in the other broker's socket takes longer than the deadline.
+    let input = records("a", 160, 10_000);
+    std::thread::scope(|scope| {
+        scope.spawn(|| publish(&log, Order::Strict, &input));
+        wait_until("the publisher has begun", || {
+            counter(&served.site.log(), "records") > 10
+        });
+        served.kill(0);
+    });
+    assert!(texts(served.site.log().reader()) == input);
+}
+
+#[test]
+fn short_reads_on_new_connections_and_workers_are_slowed_too() {
+    let served = ServerWithBrokers::start(1, &[]);
+    let local = served.site.log();
+    publish(&local, Order::Strict, &records("a", 4, 100_000));
+    local
+        .create_group("g", GroupSettings::of_streams(["default"]))
+        .unwrap();
+    let limits = TokenLimits::default().rate(RATE);
+    let token = local
+        .create_token_with("slow", TokenKind::default(), limits)
+        .unwrap();
+    let new_log = || connect(&served.broker_list(), &token).unwrap();
+    assert_takes_at_least(1.0, || {
+        for _ in 0..4 {
+            assert_eq!(texts(new_log().reader().last(1)).len(), 1);
+        }
+    });
+    let mut worker = new_log().worker("g").unwrap();
+    assert_takes_at_least(1.0, || {
+        for _ in 0..4 {
+            worker.next_job().unwrap();
+        }
+    });
 }
 
 #[test]

@@ -107,6 +107,16 @@ fn subscriptions_are_shared() {
 }
 
 #[test]
+fn one_reader_cannot_list_more_streams_than_its_tenant_has_room_for() {
+    let server = ListeningServer::start(&["broker.max_subscriptions=8"]);
+    let acme = server.tenant("acme");
+    let names = (0..100).map(|number| format!("acme/{number}"));
+    let streams = acme.create_streams(names, Visibility::Private).unwrap();
+    assert!(acme.reader().streams(&streams[..20]).open().is_ok());
+    super::assert_fails(acme.reader().streams(&streams).follow().open(), TableFull);
+}
+
+#[test]
 fn keys_are_shared_in_a_log_without_a_journal() {
     assert_shares(&[NO_JOURNAL, "keys.max=40"], 10, |log, own, number| {
         let mut batch = Batch::new();

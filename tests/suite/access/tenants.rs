@@ -1,5 +1,5 @@
-//! A token with a prefix manages what is within it, and learns nothing of the rest. Read-only tokens and
-//! grants are here too.
+//! A token with a prefix manages what is within it, and learns nothing of the rest. Read-only
+//! tokens and grants are here too.
 
 use std::io::Write;
 use std::time::Duration;
@@ -81,6 +81,12 @@ fn tenant_manages_its_streams_and_groups_without_an_admin_and_they_are_closed_to
     assert_eq!(worker.next_job().unwrap().record.data, b"2");
     assert_eq!(acme.groups().unwrap().len(), 1);
 
+    assert_fails(
+        server
+            .anonymous()
+            .create_stream("acme/taken", Visibility::Public),
+        Unauthenticated,
+    );
     let plain = server.with_token(&server.token("plain"));
     for outsider in [&plain, &server.anonymous(), &server.tenant("other")] {
         assert_fails(try_append(outsider, &stream), NotAMember);
@@ -114,7 +120,7 @@ fn tenant_gets_the_same_answers_whether_or_not_a_name_outside_its_prefix_exists(
         json!({"call": "delete_streams", "names": ["x"]}),
         json!({"call": "trim_stream", "stream": "x", "before": 1}),
         json!({"call": "erase_records", "stream": "x", "records": [1]}),
-        json!({"call": "configure_stream", "stream": "x", "settings": {}}),
+        json!({"call": "configure_stream", "stream": "x", "settings": {"compact": false}}),
         json!({"call": "grant", "stream": "x", "member": "client:acme"}),
         json!({"call": "revoke", "stream": "x", "member": "client:other"}),
         json!({"call": "members", "stream": "x"}),
@@ -157,6 +163,7 @@ fn tenant_gets_the_same_answers_whether_or_not_a_name_outside_its_prefix_exists(
     )
     .unwrap();
     append(&log, "secret/1", 1..=7);
+    append(&log, "default", 1..=3);
     let acme = server.with_token(&token);
     acme.create_stream("acme/own", Visibility::Private).unwrap();
     assert_eq!(names(&acme), ["acme/own"]);

@@ -354,3 +354,116 @@ fn one_record_that_is_never_acknowledged_does_not_make_memory_grow() {
     assert_nothing_is_free(&mut worker);
     assert_eq!(log.group("g").unwrap().lag, 1);
 }
+
+#[test]
+fn backlog_of_a_stuck_key_holds_up_no_other_key_and_comes_in_order_afterwards() {
+    const RECORDS: u64 = 300;
+    let mut server = TestServer::serving(&["region.size=64MiB"]);
+    let log = server.log();
+    create_group(&log, |it| it.ack_wait(Duration::from_secs(3600)));
+    // Each of the two keys has more than fits in the queue.
+    let mut publisher = log
+        .publisher()
+        .stream(&log.stream("jobs").unwrap())
+        .open()
+        .unwrap();
+    let value = vec![0; 250_000];
+    for number in 1..=RECORDS {
+        let key = [(number % 2) as u8];
+        publisher
+            .send_record(&NewRecord::new(&value).record_key(&key))
+            .unwrap();
+    }
+    publisher.close().unwrap();
+
+    let mut worker = log.worker("g").unwrap();
+    let stuck = worker.next_job().unwrap();
+    let finish = |worker: &mut Worker, number: u64| {
+        let job = take(worker, 1).remove(0);
+        assert_eq!(job.record.stream_seq.0, number);
+        worker.acknowledge(&job).unwrap();
+    };
+    for number in (2..=RECORDS).step_by(2) {
+        finish(&mut worker, number);
+    }
+    worker.acknowledge(&stuck).unwrap();
+    for number in (3..=201).step_by(2) {
+        finish(&mut worker, number);
+    }
+    worker.flush().unwrap();
+    assert_eq!(log.group("g").unwrap().lag, 49);
+    server.stop();
+    server.serve(&["region.size=64MiB"]);
+    for number in (203..=RECORDS).step_by(2) {
+        finish(&mut worker, number);
+    }
+    worker.flush().unwrap();
+    assert_eq!(log.group("g").unwrap().lag, 0);
+}
+
+#[test]
+fn dead_letter_omits_an_original_that_is_too_large_or_private_and_its_stream_cannot_be_deleted() {
+    let server = TestServer::serving(&[]);
+    let log = server.log();
+    let large = log.create_stream("jobs/large", Visibility::Public).unwrap();
+    let dead = log.create_stream("dead", Visibility::Public).unwrap();
+    let settings = GroupSettings::of_prefix("jobs/")
+        .max_attempts(1)
+        .dead_letter("dead");
+    log.create_group("g", settings).unwrap();
+    let secret = log
+        .create_stream("jobs/secret", Visibility::Private)
+        .unwrap();
+    log.grant("jobs/secret", &embarcadero_io::process_actor())
+        .unwrap();
+    let mut worker = log.worker("g").unwrap();
+    for (stream, len) in [(&large, log.max_record().unwrap()), (&secret, 10)] {
+        let mut publisher = log.publisher().stream(stream).open().unwrap();
+        publisher
+            .send(&vec![7; len])
+            .and(publisher.close())
+            .unwrap();
+        let job = worker.next_job().unwrap();
+        worker.reject(&job, None, "").unwrap();
+        wait_until("the letter is appended", || {
+            log.group("g").unwrap().lag == 0
+        });
+    }
+    let letters = log
+        .reader()
+        .stream(&dead)
+        .open()
+        .unwrap()
+        .map(Result::unwrap);
+    let omissions: Vec<_> = letters
+        .map(|letter| {
+            assert!(letter.data.is_empty());
+            letter.headers().last().unwrap().value.unwrap().to_vec()
+        })
+        .collect();
+    assert_eq!(omissions, [&b"too large"[..], b"private"]);
+    assert_eq!(
+        log.delete_stream("dead").unwrap_err().code(),
+        ErrorCode::Invalid
+    );
+}
+
+#[test]
+fn lease_from_before_a_group_was_idle_is_not_valid_again() {
+    let server = TestServer::serving(&[]);
+    let log = server.log();
+    create_group(&log, |it| it);
+    publish_jobs(&log, 1..=1, None);
+    let mut first = log.worker("g").unwrap();
+    let stale = take(&mut first, 1);
+    first.close().unwrap();
+    wait_until("the failure is stored", || {
+        log.group("g").unwrap().failing == 1
+    });
+    let mut second = log.worker("g").unwrap();
+    let current = take(&mut second, 1);
+    let mut publisher = log.publisher().stop_on_refusal(false).open().unwrap();
+    let refusal = publisher.append(&copy_batch(&log, &stale)).unwrap_err();
+    assert_eq!(refusal.code(), ErrorCode::LeaseLost);
+    publisher.append(&copy_batch(&log, &current)).unwrap();
+}

@@ -231,7 +231,7 @@ fn each_trouble_of_a_host_is_named_with_its_fix() {
             "fail",
             "keys.max",
         ),
-        ("table_sizes", "", &[], "ok", "keys.max=16777216"),
+        ("table_sizes", "", &[], "ok", "keys.max=4194304"),
         (
             "table_sizes",
             "",

@@ -23,7 +23,9 @@ pub struct Job {
 impl Job {
     /// Returns a part for [`Batch::atomic`] that acknowledges this record. The atomic batch then
     /// fails with `LEASE_LOST` unless the worker still holds the lease, so that the batch is
-    /// appended once at most, however often the record is delivered.
+    /// appended once at most, however often the record is delivered. So the batch needs no
+    /// idempotency key. If it has one and is deduplicated, it acknowledges nothing, and the worker
+    /// must do that itself.
     ///
     /// ```
     /// use embarcadero::{Batch, GroupSettings, Visibility};

@@ -1,7 +1,7 @@
 //! Groups: the calls that manage them, and the [`Worker`] that takes their records.
 
 mod job;
-mod link;
+mod threads;
 mod worker;
 
 use embarcadero_protocol::Result;

@@ -10,7 +10,7 @@ use embarcadero_protocol::{Error, ErrorCode, Result};
 use embarcadero_shm::fork::ForkGeneration;
 
 use super::Job;
-use super::link::{Decision, FetchRequest, LinkState, WorkerLink};
+use super::threads::{Decision, FetchRequest, WorkerState, WorkerThreads};
 use crate::Log;
 use crate::reader::block_on;
 
@@ -43,7 +43,7 @@ use crate::reader::block_on;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Worker {
-    link: Arc<WorkerLink>,
+    threads: Arc<WorkerThreads>,
     owner: ForkGeneration,
 }
 
@@ -68,14 +68,14 @@ impl JobWait {
 impl Worker {
     pub(super) fn start(log: &Log, group: &str) -> Result<Self> {
         Ok(Self {
-            link: WorkerLink::start(log, group)?,
+            threads: WorkerThreads::start(log, group)?,
             owner: ForkGeneration::current(),
         })
     }
 
-    fn lock(&self) -> Result<MutexGuard<'_, LinkState>> {
+    fn lock(&self) -> Result<MutexGuard<'_, WorkerState>> {
         self.owner.require_current().map_err(Error::inherited)?;
-        let state = self.link.lock();
+        let state = self.threads.lock();
         match &state.failure {
             Some(error) => Err(error.clone()),
             None => Ok(state),
@@ -127,7 +127,7 @@ impl Worker {
                 count: wait.count.try_into().unwrap_or(u32::MAX),
                 wait: left,
             });
-            self.link.fetcher.notify_one();
+            self.threads.fetcher.notify_one();
         }
         state.watch(waker);
         Poll::Pending
@@ -145,7 +145,7 @@ impl Worker {
     fn decide(&self, decision: Decision) -> Result<()> {
         let mut state = self.lock()?;
         if state.answered == state.queued {
-            self.link.settler.notify_one();
+            self.threads.settler.notify_one();
         }
         state.decisions.push_back(decision);
         state.queued += 1;
@@ -158,8 +158,9 @@ impl Worker {
     }
 
     /// Gives the record up, and counts a failure. The record is delivered again after `delay`, or
-    /// without one after 100 ms, which doubles with each failure up to 30 s. A restart of the server
-    /// ends the delay. The first 1,024 bytes of `reason` go into a header of any dead letter.
+    /// without one after 100 ms, which doubles with each failure up to 30 s. A restart of the
+    /// server ends the delay. The first 1,024 bytes of `reason` go into a header of any dead
+    /// letter.
     pub fn reject(&self, job: &Job, delay: Option<Duration>, reason: &str) -> Result<()> {
         self.decide(Decision::Reject(Rejection {
             lease: Base64Bytes::encode(&job.lease.encode()),
@@ -222,15 +223,15 @@ impl Worker {
 
     fn begin_leaving(&self) {
         if self.owner.is_current() {
-            self.link.lock().is_leaving = true;
-            self.link.fetcher.notify_one();
-            self.link.settler.notify_one();
+            self.threads.lock().is_leaving = true;
+            self.threads.fetcher.notify_one();
+            self.threads.settler.notify_one();
         }
     }
 
     fn poll_close(&self, waker: &Waker) -> Poll<Result<()>> {
         self.owner.require_current().map_err(Error::inherited)?;
-        let mut state = self.link.lock();
+        let mut state = self.threads.lock();
         if !state.has_left {
             state.watch(waker);
             return Poll::Pending;
@@ -246,7 +247,7 @@ impl Worker {
     /// Puts back a job that the program has not begun, so that leaving does not count its attempt.
     #[doc(hidden)]
     pub fn put_back(&mut self, job: Job) {
-        self.link.lock().jobs.push_front(job);
+        self.threads.lock().jobs.push_front(job);
     }
 }
 

@@ -215,6 +215,7 @@ impl LocalSource {
         }
         let durable = offline.durable.unwrap_or(0);
         let mut cursor = LogCursor::new(Some(log.disk.clone()), durable, query.durable);
+        cursor.knows_durable = offline.durable.is_some();
         if !query.durable {
             cursor.extend_to(offline.end);
         }

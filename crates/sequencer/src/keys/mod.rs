@@ -1,9 +1,9 @@
 //! The live idempotency keys of all streams.
 //!
-//! The keys since the last snapshot are in memory, in `recent.rs`. Older keys are in files, of which
-//! the sequencer sees only a filter, through `stored.rs`. A batch whose key passes that filter
-//! cannot be decided until another thread has looked the key up. Where a key happens to be has no
-//! effect on any decision.
+//! The keys since the last snapshot are in memory, in `recent.rs`. Older keys are in files, of
+//! which the sequencer sees only a filter, through `stored.rs`. A batch whose key passes that
+//! filter cannot be decided until another thread has looked the key up. Where a key happens to be
+//! has no effect on any decision.
 
 mod recent;
 mod row;
@@ -57,7 +57,8 @@ pub struct IdempotencyKeyTable {
     stored_through: GlobalSeq,
     /// The entry that this table last asked a snapshot to cover.
     requested_through: GlobalSeq,
-    /// The streams' last removal, and the log's age, when dead keys were last dropped from the middle.
+    /// The streams' last removal, and the log's age, when dead keys were last dropped from the
+    /// middle.
     purged_at: GlobalSeq,
     purged_at_age: LogAge,
 }
@@ -211,7 +212,8 @@ impl IdempotencyKeyTable {
         }
     }
 
-    /// An answer is of no use once later keys have left the memory, since the key may be among them.
+    /// An answer is of no use once later keys have left the memory, since the key may be among
+    /// them.
     #[cold]
     fn find_in_answer(
         &self,
@@ -252,8 +254,8 @@ impl IdempotencyKeyTable {
                 KeyRoom::AfterSnapshot
             };
         }
-        // Without a journal, nothing else frees the room of a deleted stream's keys, or of brief keys
-        // behind a lasting one.
+        // Without a journal, nothing else frees the room of a deleted stream's keys, or of brief
+        // keys behind a lasting one.
         let expiry = self.expiry;
         if self.purged_at < streams.last_removal()
             || (self.recent.has_fixed_lifetimes()

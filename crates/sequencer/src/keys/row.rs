@@ -23,9 +23,9 @@ const _: () = assert!(size_of::<IdempotencyKeyRow>() == 52);
 
 /// Says when a key expires.
 ///
-/// Most keys live for `keys.ttl`, which can change at a restart, so the number is the log's age when
-/// the key was appended. A *fixed* lifetime has the top bit set, and below it the age at which the
-/// key expires. Of two lifetimes of one kind, the greater ends later.
+/// Most keys live for `keys.ttl`, which can change at a restart, so the number is the log's age
+/// when the key was appended. A *fixed* lifetime has the top bit set, and below it the age at which
+/// the key expires. Of two lifetimes of one kind, the greater ends later.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct KeyLifetime(pub u64);
 

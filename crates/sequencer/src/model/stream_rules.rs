@@ -1,9 +1,9 @@
 //! The reference model of the [`StreamRuleEnforcer`]. It keeps streams, members and keys in
 //! ordinary maps.
 
-use embarcadero_protocol::tenant::Confinement;
 use std::collections::{HashMap, HashSet, VecDeque};
 
+use embarcadero_protocol::tenant::Confinement;
 use embarcadero_protocol::{
     ActorName, AppendConditions, BatchContentHash, BatchHeader, ClientIdentity, ClientSeq, Entry,
     FirstAppendOfKey, GlobalSeq, Key, LaneId, LogAge, PayloadRef, Refusal, SessionId,
@@ -52,8 +52,8 @@ pub struct StreamRulesModel {
     keys: HashMap<(StreamId, Key), IdempotencyKeyRow>,
     keys_by_age: VecDeque<IdempotencyKeyRow>,
     expiry: KeyExpiry,
-    /// Set if the real rules have key files. The model then lacks the keys of the entries up to this
-    /// one, and takes the log's word for those.
+    /// Set if the real rules have key files. The model then lacks the keys of the entries up to
+    /// this one, and takes the log's word for those.
     keys_unknown_through: Option<GlobalSeq>,
     /// The refusal that the log has for the batch that is being decided, if any.
     pub logged_refusal: Option<Refusal>,
@@ -404,13 +404,10 @@ impl StreamRulesModel {
                 let Confinement { actor, prefix } = Confinement::decode(&bytes)
                     .filter(|_| change.stream == StreamId::DEFAULT)
                     .ok_or(refused(Refusal::Malformed))?;
-                let before = match prefix {
+                match prefix {
                     Some(prefix) => self.tenants.insert(actor.into(), prefix.into()),
                     None => self.tenants.remove(actor),
                 };
-                if before.as_deref() == prefix {
-                    return Err(Verdict::Noted);
-                }
                 Ok(())
             }
             StreamAdminChangeKind::Configure => {

@@ -4,11 +4,11 @@
 //! A stream lives in a *slot*. A deleted stream's slot goes to a later stream, whose id has the
 //! next generation. So the table grows only with the streams that exist at one time.
 
-use embarcadero_protocol::tenant::Confinement;
 use std::collections::{BTreeMap, TryReserveError};
 use std::ops::Range;
 
 use embarcadero_protocol::admin::StreamListing;
+use embarcadero_protocol::tenant::Confinement;
 use embarcadero_protocol::{
     ActorName, BatchHeader, Entry, GlobalSeq, RegionIdentity, StreamAdminChange,
     StreamAdminChangeKind, StreamDescription, StreamId, StreamSeq, StreamSettings,

@@ -5,7 +5,6 @@
 //! A cursor's owner is an actor, or `Shared` for callers without a token. Release 0.1 stored
 //! cursors without an owner. A caller who has no cursor of that name inherits such an unowned one.
 
-use embarcadero_protocol::tenant::{share_used_up, tenant_share};
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::ops::Bound;
@@ -15,6 +14,7 @@ use embarcadero_protocol::admin::{
     AdminReply, CursorCallerIdentity, CursorInfo, CursorMove, CursorSelector, StreamListing,
     check_name,
 };
+use embarcadero_protocol::tenant::{share_used_up, tenant_share};
 use embarcadero_protocol::{
     ClientIdentity, CursorOwner, Error, ErrorCode, MetadataRecord, NamedCursorId, Result,
     StreamDescription, StreamId, StreamScope, StreamSeq,

@@ -1,13 +1,13 @@
 //! The calls that create, list and delete groups. The workers' calls go to `groups/`.
 
-use embarcadero_protocol::tenant::{share_used_up, tenant_share};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use embarcadero_protocol::admin::{AdminReply, StreamListing, check_name, no_journal};
 use embarcadero_protocol::group::{
     GroupDefinition, GroupId, GroupInfo, GroupProgress, GroupSettings, GroupStart,
 };
+use embarcadero_protocol::tenant::{share_used_up, tenant_share};
 use embarcadero_protocol::wire::{ReadBound, ReadStart};
 use embarcadero_protocol::{
     Error, ErrorCode, GlobalSeq, MetadataRecord, Result, StreamDescription, StreamId, StreamScope,
@@ -66,10 +66,13 @@ pub(super) fn create(
     settings.streams.dedup();
     check_settings(&name, &settings)?;
     let start = std::mem::take(&mut settings.start);
-    let find = |name: &String| Ok(streams::find_row(admin, name.clone())?.id);
+    let find = |name: &String| streams::find_row(admin, name.clone());
+    let ids = settings.streams.iter().map(|name| Ok(find(name)?.id));
+    let dead_letter = settings.dead_letter.as_ref().map(find).transpose()?;
     let definition = GroupDefinition {
-        streams: settings.streams.iter().map(find).collect::<Result<_>>()?,
-        dead_letter: settings.dead_letter.as_ref().map(find).transpose()?,
+        streams: ids.collect::<Result<_>>()?,
+        is_dead_letter_private: dead_letter.as_ref().is_some_and(|row| row.private),
+        dead_letter: dead_letter.map(|row| row.id),
         name,
         settings,
     };
@@ -229,6 +232,28 @@ pub(super) fn delete(admin: &AdminService, name: &str) -> Result<AdminReply> {
     let found = admin.metadata.lock().groups.named(name).map(|(id, _)| id);
     let group = found.ok_or_else(|| unknown_group(name))?;
     admin.write_metadata(MetadataRecord::DeleteGroup { group })
+}
+
+/// Fails if any of these streams takes a group's dead letters, which would then have nowhere to go.
+pub(super) fn require_no_dead_letters(
+    admin: &AdminService,
+    rows: &[StreamDescription],
+) -> Result<()> {
+    let metadata = admin.metadata.lock();
+    let groups = metadata.groups.by_id.values();
+    let targets: BTreeSet<_> = groups
+        .filter_map(|group| group.definition.dead_letter)
+        .collect();
+    match rows.iter().find(|row| targets.contains(&row.id)) {
+        Some(row) => {
+            let why = format!(
+                "nothing is deleted: {:?} is the dead-letter stream of a group",
+                row.name
+            );
+            Err(Error::invalid(why).with_help("delete the group first, or trim the stream"))
+        }
+        None => Ok(()),
+    }
 }
 
 fn includes(definition: &GroupDefinition, row: &StreamDescription) -> bool {

@@ -151,7 +151,6 @@ fn count_hidden(
     {
         tracing::debug!("the lag of a cursor of {actor:?} may be too high: {error}");
     }
-    by_stream.remove(&StreamId::DEFAULT);
     let wanted_rows: Vec<_> = by_stream
         .keys()
         .map(|&id| (id, Some(actor.to_owned())))
@@ -196,8 +195,14 @@ fn count_by_stream(
                 .records
                 .min(wanted.end)
                 .max(count.counted.end);
-            if let Entry::Committed { batch, .. } = entry {
-                *by_stream.entry(batch.stream()).or_default() += through - count.counted.end;
+            let records = through - count.counted.end;
+            match entry {
+                Entry::Committed { batch, .. } => {
+                    *by_stream.entry(batch.stream()).or_default() += records;
+                }
+                // The cleaner has removed these records, which may have been anyone's.
+                Entry::Expired { .. } | Entry::Removed { .. } => count.hidden += records,
+                _ => {}
             }
             count.counted.end = through;
         }

@@ -18,7 +18,6 @@ mod tenants;
 mod tokens;
 mod writer;
 
-use embarcadero_sequencer::SequencerLimits;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -32,6 +31,7 @@ use embarcadero_protocol::admin::{
 use embarcadero_protocol::group::GroupInfo;
 use embarcadero_protocol::status::Status;
 use embarcadero_protocol::{Error, ErrorCode, MetadataRecord, OutgoingLaneHeader, Result, wire};
+use embarcadero_sequencer::SequencerLimits;
 use embarcadero_shm::TokenDigestWriter;
 use embarcadero_shm::committee::CommitteeSharedState;
 use embarcadero_shm::fork::CloseOnFork;
@@ -117,8 +117,8 @@ impl QueuedAdminCall {
         })
     }
 
-    /// Tells the caller that the queue is full. A worker, or a reader that saves a cursor, then tries
-    /// again.
+    /// Tells the caller that the queue is full. A worker, or a reader that saves a cursor, then
+    /// tries again.
     pub fn reject(self) {
         (self.reply_to)(match self.call {
             AdminCall::SetCursor(_) | AdminCall::SetCursors { .. } | AdminCall::Work(_) => {
@@ -464,8 +464,8 @@ impl AdminService {
         Ok(AdminReply::Done)
     }
 
-    /// Records in the manifest that a revocation or a removal is durable. Until then, recovery would
-    /// take damage to its entry for a torn tail, and so undo the `change`.
+    /// Records in the manifest that a revocation or a removal is durable. Until then, recovery
+    /// would take damage to its entry for a torn tail, and so undo the `change`.
     fn persist_durable_position(&self, change: &str) -> Result<AdminReply> {
         if let Some(catalog) = &self.catalog {
             let durable = self.writer.region.active_slot().durable();

@@ -1,16 +1,16 @@
 //! The calls that remove records, or that change what a stream keeps.
 
-use embarcadero_protocol::tenant::share_used_up;
 use std::ops::RangeInclusive;
 
 use embarcadero_protocol::admin::{AdminReply, StreamListing, no_journal};
+use embarcadero_protocol::tenant::share_used_up;
 use embarcadero_protocol::{
     Error, ErrorCode, OutgoingLaneHeader, Refusal, Result, StreamAdminChange,
     StreamAdminChangeKind, StreamDescription, StreamId, StreamSeq, StreamSettings, Verdict,
 };
 
 use super::tenants::SharedTable;
-use super::{AdminService, streams};
+use super::{AdminService, groups, streams};
 use crate::persistence::save_removals;
 
 fn submit(
@@ -77,6 +77,7 @@ pub(super) fn delete(admin: &AdminService, mut names: Vec<String>) -> Result<Adm
     if let Some(name) = names.iter().find(is_missing) {
         return Err(StreamListing::unknown_stream(name));
     }
+    groups::require_no_dead_letters(admin, &found)?;
     let verdicts = submit(
         admin,
         StreamAdminChangeKind::Delete,

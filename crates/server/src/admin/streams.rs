@@ -1,12 +1,12 @@
 //! The calls about streams and their members. The GOI writer has the only copy of those tables, so
 //! these calls query it, a page at a time.
 
-use embarcadero_protocol::tenant::share_used_up;
 use std::sync::mpsc::RecvTimeoutError;
 use std::time::Instant;
 
 use embarcadero_io::HEALTH_CHECK_INTERVAL;
 use embarcadero_protocol::admin::{AdminReply, StreamListing, SuspendedMember, check_name};
+use embarcadero_protocol::tenant::share_used_up;
 use embarcadero_protocol::{
     ActorName, ClientIdentity, Error, ErrorCode, GlobalSeq, OutgoingLaneHeader, Refusal, Result,
     StreamAdminChangeKind, StreamDescription, StreamId, StreamSeq, StreamSettings, Verdict,

@@ -11,66 +11,55 @@ use super::streams::query_table;
 /// The most slots that one query of the GOI writer examines.
 const SLOTS_PER_QUERY: usize = 4096;
 
+/// The most actors that stay confined. That is twice the most tokens, since it includes the actors
+/// whose tokens have been revoked.
+const MAX_CONFINED_ACTORS: usize = 1 << 17;
+
 /// Makes the GOI writer's record of a token's actor agree with the token's prefix. This must have
 /// succeeded before anyone learns the token's secret, and before a suspended token is resumed.
-///
-/// Revoking a token leaves its actor confined, since brokers take a moment to close its connections.
-/// Once `max_kept` actors are confined, those without a token are released.
-pub(super) fn confine(admin: &AdminService, name: &str, max_kept: usize) -> Result<()> {
-    let metadata = admin.metadata.lock();
-    let Some(actor) = metadata.tokens.get(name).map(|token| token.actor()) else {
+pub(super) fn confine(admin: &AdminService, actor: &str, prefix: Option<&str>) -> Result<()> {
+    let wanted = actor.to_owned();
+    if prefix.is_none()
+        && !query_table(admin, move |table, _| table.tenants().contains_key(&wanted))?
+    {
         return Ok(());
-    };
-    let prefix = metadata.tokens.limits(name).prefix;
-    drop(metadata);
-    let (current, mut leftover) = query_table(admin, {
-        let actor = actor.clone();
-        move |table, _| {
-            let tenants = table.tenants();
-            let all = tenants.keys().take_while(|_| tenants.len() >= max_kept);
-            (
-                tenants.get(&actor).cloned(),
-                all.cloned().collect::<Vec<_>>(),
-            )
+    }
+    admin.backlogs.invalidate(actor);
+    submit(admin, &[Confinement { actor, prefix }])
+}
+
+/// Makes room for another tenant. Revoking a token leaves its actor confined, since brokers take a
+/// moment to close its connections.
+pub(super) fn release_revoked_if_full(admin: &AdminService) -> Result<()> {
+    let mut actors = query_table(admin, |table, _| {
+        if table.tenants().len() < MAX_CONFINED_ACTORS {
+            return Vec::new();
         }
+        table.tenants().keys().cloned().collect()
     })?;
     let metadata = admin.metadata.lock();
-    let has_token = |actor: &str| {
+    actors.retain(|actor| {
         actor
             .split_once(':')
-            .is_some_and(|(_, name)| metadata.tokens.contains(name))
-    };
-    leftover.retain(|actor| !has_token(actor));
+            .is_none_or(|(_, name)| !metadata.tokens.contains(name))
+    });
     drop(metadata);
+    let releases = actors.iter().map(|actor| Confinement {
+        actor,
+        prefix: None,
+    });
+    submit(admin, &releases.collect::<Vec<_>>())
+}
 
-    let release = |actor| {
-        Confinement {
-            actor,
-            prefix: None,
-        }
-        .encode()
-    };
-    let mut payloads: Vec<_> = leftover.iter().map(|actor| release(actor)).collect();
-    if current != prefix {
-        let prefix = prefix.as_deref();
-        payloads.push(
-            Confinement {
-                actor: &actor,
-                prefix,
-            }
-            .encode(),
-        );
-        admin.backlogs.invalidate(&actor);
-    }
-    if !payloads.is_empty() {
-        admin
-            .writer
-            .submit(&payloads, |crc| OutgoingLaneHeader::ChangeStream {
-                kind: StreamAdminChangeKind::Confine,
-                stream: StreamId::DEFAULT,
-                crc,
-            })?;
-    }
+fn submit(admin: &AdminService, changes: &[Confinement]) -> Result<()> {
+    let payloads: Vec<_> = changes.iter().map(|change| change.encode()).collect();
+    admin
+        .writer
+        .submit(&payloads, |crc| OutgoingLaneHeader::ChangeStream {
+            kind: StreamAdminChangeKind::Confine,
+            stream: StreamId::DEFAULT,
+            crc,
+        })?;
     Ok(())
 }
 

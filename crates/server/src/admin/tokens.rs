@@ -1,4 +1,5 @@
-//! The calls that create, list, check, rotate and revoke tokens. The log stores only a secret's hash.
+//! The calls that create, list, check, rotate and revoke tokens. The log stores only a secret's
+//! hash.
 
 use std::time::Duration;
 
@@ -16,8 +17,6 @@ use super::{AdminService, tenants};
 use crate::region_lifecycle::random_id;
 
 const MAX_TOKENS: usize = 65_536;
-/// The most actors that stay confined, counting those whose tokens have been revoked.
-const MAX_CONFINED_ACTORS: usize = 2 * MAX_TOKENS;
 /// The most earlier secrets of one token that are valid at a time.
 const MAX_OLD_SECRETS: usize = 8;
 
@@ -101,18 +100,23 @@ pub(super) fn create(
     drop(metadata);
     let secret = new_secret()?;
     let token = StoredToken {
-        name: name.clone(),
+        name,
         hash: TokenHash::of(&secret),
         is_user,
         is_admin,
     };
+    // The first confinement is for a follower, which may serve any prefix of the log. The second is
+    // for a repair, which suspends only the tokens before the entries that it gives up.
+    if let Some(prefix) = &limits.prefix {
+        tenants::release_revoked_if_full(admin)?;
+        tenants::confine(admin, &token.actor(), Some(prefix))?;
+    }
     admin.write_metadata(if limits == TokenLimits::default() {
-        MetadataRecord::CreateToken(token)
+        MetadataRecord::CreateToken(token.clone())
     } else {
-        MetadataRecord::CreateLimitedToken(token, limits)
+        MetadataRecord::CreateLimitedToken(token.clone(), limits.clone())
     })?;
-    // This comes second, so that a repair which gives the confinement up suspends the token.
-    tenants::confine(admin, &name, MAX_CONFINED_ACTORS)?;
+    tenants::confine(admin, &token.actor(), limits.prefix.as_deref())?;
     Ok(AdminReply::Secret(secret))
 }
 
@@ -148,7 +152,7 @@ pub(super) fn rotate(admin: &AdminService, name: String, grace: Duration) -> Res
         return Err(Error::new(ErrorCode::TableFull, why)
             .with_help("wait until one expires, or end them all with --grace 0s"));
     }
-    tenants::confine(admin, &name, MAX_CONFINED_ACTORS)?;
+    confine_again(admin, &replaced)?;
     let secret = new_secret()?;
     let hash = TokenHash::of(&secret);
     admin.write_metadata(MetadataRecord::RotateToken { name, hash, old })?;
@@ -168,9 +172,14 @@ pub(super) fn revoke(admin: &AdminService, name: String) -> Result<AdminReply> {
 /// Records the change even if the token is not suspended here. A copy of the log that was
 /// replayed without this server's snapshot may have suspended more tokens.
 pub(super) fn resume(admin: &AdminService, name: String) -> Result<AdminReply> {
-    require_token(admin, &name)?;
-    tenants::confine(admin, &name, MAX_CONFINED_ACTORS)?;
+    confine_again(admin, &require_token(admin, &name)?)?;
     admin.write_metadata(MetadataRecord::ResumeToken { name })
+}
+
+/// A crash during the token's creation, or a repair, may have left its actor with another prefix.
+fn confine_again(admin: &AdminService, token: &StoredToken) -> Result<()> {
+    let prefix = admin.metadata.lock().tokens.limits(&token.name).prefix;
+    tenants::confine(admin, &token.actor(), prefix.as_deref())
 }
 
 fn require_token(admin: &AdminService, name: &str) -> Result<StoredToken> {

@@ -60,6 +60,14 @@ impl AdminEntryAppender {
         payloads: &[impl AsRef<[u8]>],
         request: impl Fn(usize, u32) -> OutgoingLaneHeader,
     ) -> Result<Vec<Verdict>> {
+        let limit = self.region.geometry().lane_bytes as usize / 4;
+        if payloads
+            .iter()
+            .any(|payload| payload.as_ref().len() > limit)
+        {
+            let why = format!("the change has over {limit} bytes, which is all that a lane takes");
+            return Err(Error::new(ErrorCode::TooLarge, why).with_help("raise region.size"));
+        }
         let _lock = self.lane_lock.lock();
         let Some(mut lane) = self.region.claim_server_lane()? else {
             return Err(Error::system("use the server's lane")(

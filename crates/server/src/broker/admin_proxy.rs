@@ -6,6 +6,7 @@ use embarcadero_io::{BlockingPool, BlockingTask};
 use embarcadero_protocol::admin::{
     AdminCall, AdminReply, ClientAdminAction, CursorCallerIdentity, CursorMove, unexpected_reply,
 };
+use embarcadero_protocol::group::{WorkAction, WorkReply, WorkRequest};
 use embarcadero_protocol::{Error, ErrorCode, Result};
 use embarcadero_storage::history::region_file::RegionLocatorFile;
 use embarcadero_storage::local_log::cursor_saves::CursorSaveQueue;
@@ -13,7 +14,8 @@ use embarcadero_storage::local_log::{LocalLog, admin_socket};
 
 use super::auth::{AccessRights, Principal, needs_admin, require_public, unauthenticated};
 use super::budget::ResourceBudget;
-use super::restrictions::Tenant;
+use super::rate_limit::RateLimiter;
+use super::restrictions::TokenRestrictions;
 use super::tenant_calls;
 
 /// The most calls that are queued or running in one pool. The limit on connections does not bound
@@ -27,7 +29,7 @@ pub struct AuthorizedCall {
     actor: String,
     rights: AccessRights,
     is_from_member: bool,
-    tenant: Option<Arc<Tenant>>,
+    restrictions: Option<Arc<TokenRestrictions>>,
 }
 
 impl AuthorizedCall {
@@ -44,7 +46,7 @@ impl AuthorizedCall {
             actor: principal.actor.clone(),
             rights,
             is_from_member: principal.is_member,
-            tenant: principal.tenant().cloned(),
+            restrictions: principal.restrictions.clone(),
         })
     }
 
@@ -114,7 +116,7 @@ impl AdminProxy {
 
     /// The budget that counts a tenant's calls of this kind.
     fn tenant_budget(&self, call: &AuthorizedCall) -> Option<ResourceBudget> {
-        let tenant = call.tenant.as_ref()?;
+        let tenant = call.restrictions.as_ref()?.tenant.as_ref()?;
         match call.call {
             AdminCall::Work(_) => Some(
                 tenant
@@ -148,7 +150,7 @@ impl AdminProxy {
             actor,
             rights,
             is_from_member,
-            tenant,
+            restrictions,
         } = call;
         let log = log.clone();
         match call {
@@ -157,9 +159,17 @@ impl AdminProxy {
             }
             call => pool.run(move || {
                 let _permits = (permit, tenant_permit);
+                let restrictions = restrictions.as_deref();
                 if is_from_member {
                     log.call_own_server(&call, admin_socket::ADMIN_TIMEOUT)
-                } else if tenant.is_some() {
+                } else if let Some(limiter) = restrictions.and_then(|it| it.read_rate.as_ref())
+                    && let AdminCall::Work(WorkRequest {
+                        action: WorkAction::Fetch { .. },
+                        ..
+                    }) = call
+                {
+                    fetch_at_rate(&call, limiter, &log)
+                } else if restrictions.is_some_and(|it| it.tenant.is_some()) {
                     tenant_calls::answer(call, &actor, &log, |call| answer(call, &actor, &log))
                 } else if rights == AccessRights::AdministerPublic {
                     answer_publicly(call, &actor, &log)
@@ -169,6 +179,22 @@ impl AdminProxy {
             }),
         }
     }
+}
+
+/// Answers a worker's fetch once its token's rate allows. The waiting comes first, so that it takes
+/// nothing of a lease's time.
+fn fetch_at_rate(call: &AdminCall, limiter: &RateLimiter, log: &LocalLog) -> Result<AdminReply> {
+    let now = log.clock.now();
+    let wait = limiter.reserve(0, now).start.since(now);
+    std::thread::sleep(wait.min(WorkRequest::MAX_WAIT));
+    if wait > WorkRequest::MAX_WAIT {
+        return Ok(AdminReply::Work(WorkReply::default()));
+    }
+    let reply = log.call(call)?;
+    if let AdminReply::Work(work) = &reply {
+        limiter.reserve(work.jobs.decoded_len(), log.clock.now());
+    }
+    Ok(reply)
 }
 
 /// The error for a call that cannot wait for room, because its caller has hung up.
@@ -367,6 +393,9 @@ fn answer_publicly(mut call: AdminCall, actor: &str, log: &LocalLog) -> Result<A
             return Err(needs_admin("changing a private stream"));
         }
     }
+    if let AdminCall::CreateStreams { names, .. } = &call {
+        refuse_names_of_tenants(names, log)?;
+    }
     if let AdminCall::CreateGroup { .. }
     | AdminCall::Groups { .. }
     | AdminCall::DeleteGroup { .. } = call
@@ -390,6 +419,20 @@ fn answer_publicly(mut call: AdminCall, actor: &str, log: &LocalLog) -> Result<A
         _ => {}
     }
     Ok(reply)
+}
+
+/// A public stream within a tenant's prefix would take the name, and a part of the tenant's share.
+fn refuse_names_of_tenants(names: &[String], log: &LocalLog) -> Result<()> {
+    let AdminReply::Tokens(tokens) = log.call(&AdminCall::Tokens)? else {
+        return Err(unexpected_reply());
+    };
+    let mut prefixes = tokens
+        .iter()
+        .filter_map(|token| token.limits.prefix.as_ref());
+    if prefixes.any(|prefix| names.iter().any(|name| name.starts_with(prefix))) {
+        return Err(needs_admin("creating a stream within a tenant's prefix"));
+    }
+    Ok(())
 }
 
 /// Answers an authorized call. The incarnation history comes from the data directory, and a

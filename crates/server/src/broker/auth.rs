@@ -17,6 +17,7 @@ use embarcadero_protocol::{
 };
 use embarcadero_storage::local_log::LocalLog;
 
+use super::rate_limit::RateLimiter;
 use super::restrictions::{Tenant, TokenRestrictions};
 
 /// The actor of a connection from a committee's member.
@@ -29,7 +30,7 @@ pub struct Principal {
     /// True if the client holds the committee's secret. Such a client can read the region, and so
     /// is trusted as a local client is.
     pub is_member: bool,
-    /// `None` unless the client's token has any.
+    /// `None` unless the client has a token with a prefix, a rate or no right to write.
     pub restrictions: Option<Arc<TokenRestrictions>>,
 }
 
@@ -56,6 +57,14 @@ impl Principal {
 
     pub fn tenant(&self) -> Option<&Arc<Tenant>> {
         self.restrictions.as_ref()?.tenant.as_ref()
+    }
+
+    pub fn write_rate(&self) -> Option<&RateLimiter> {
+        self.restrictions.as_ref()?.write_rate.as_ref()
+    }
+
+    pub fn read_rate(&self) -> Option<&RateLimiter> {
+        self.restrictions.as_ref()?.read_rate.as_ref()
     }
 
     /// Fails if the client's token is read-only.
@@ -115,7 +124,8 @@ pub struct BrokerAuthenticator {
     digest: u64,
     /// By each secret that is valid.
     tokens: HashMap<TokenHash, KnownToken>,
-    /// The secrets in `tokens` that rotations have replaced, with the one that expires first at the end.
+    /// The secrets in `tokens` that rotations have replaced, with the one that expires first at the
+    /// end.
     old_secrets: Vec<OldSecret>,
     suspended: HashSet<TokenHash>,
     has_had_admin: bool,

@@ -296,7 +296,9 @@ impl BrokerCore {
                     continue;
                 };
                 for addressed in frames {
-                    scheduled.connection.deliver(addressed.frame, lane);
+                    scheduled
+                        .connection
+                        .deliver(addressed.frame, lane, self.context.now);
                 }
                 scheduled.connection.send_pulse_early(pulse);
                 self.queues.push_ready(scheduled);

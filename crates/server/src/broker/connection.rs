@@ -358,21 +358,12 @@ impl BrokerConnection {
         })
     }
 
-    /// Charges a publisher's next frame to its token's rate, once. Returns true while the frame must
-    /// wait.
-    ///
-    /// A batch that the sequencer has asked for goes early, and later frames wait the longer. Its
-    /// successors have come through another broker, and the session would end if they were held for long.
+    /// Charges a publisher's next frame to its token's rate, once. Returns true while the frame
+    /// must wait. If a frame goes early, later frames wait the longer.
     #[inline]
     fn is_over_rate(&mut self, len: usize, now: MonotonicTime) -> bool {
-        let restrictions = self
-            .principal
-            .as_ref()
-            .and_then(|it| it.restrictions.as_ref());
-        let (Some(limiter), ConnectionRole::Publisher(publisher)) = (
-            restrictions.and_then(|it| it.write_rate.as_ref()),
-            &self.role,
-        ) else {
+        let limiter = self.principal.as_ref().and_then(Principal::write_rate);
+        let (Some(limiter), ConnectionRole::Publisher(publisher)) = (limiter, &self.role) else {
             return false;
         };
         let due = *self
@@ -383,7 +374,10 @@ impl BrokerConnection {
             return false;
         }
         let may_go_early = match decode_next_frame(&self.socket) {
-            Ok(ClientFrame::Batch { client_seq, .. }) => client_seq <= publisher.requested_through,
+            Ok(ClientFrame::Batch { client_seq, .. }) => publisher
+                .gaps
+                .as_ref()
+                .is_some_and(|gaps| gaps.is_urgent(client_seq)),
             Ok(ClientFrame::Close {} | ClientFrame::CannotRetry { .. }) => true,
             _ => false,
         };
@@ -719,7 +713,8 @@ impl BrokerConnection {
             // If the region has been replaced since the handshake, the new one has another secret.
             attachment.committee_key == self.committee_key
         } else if self.relayed.is_some() {
-            // The relaying member may have learned of an election before this member has its region.
+            // The relaying member may have learned of an election before this member has its
+            // region.
             !attachment.policy.is_follower
         } else {
             attachment.admits_clients()
@@ -777,10 +772,13 @@ impl BrokerConnection {
 
     /// Sends a publisher a verdict or a notice that has come out of the lane.
     #[inline]
-    pub fn deliver(&mut self, frame: BrokerFrame<'static>, lane: &mut LaneMux) {
+    pub fn deliver(&mut self, frame: BrokerFrame<'static>, lane: &mut LaneMux, now: MonotonicTime) {
         let ConnectionRole::Publisher(publisher) = &mut self.role else {
             return;
         };
+        if let Some(gaps) = &mut publisher.gaps {
+            gaps.observe(&frame, now);
+        }
         // The sequencer repeats notices, so a client that does not read can do without some.
         let is_answer = matches!(
             frame,
@@ -1102,8 +1100,8 @@ impl BrokerConnection {
     }
 }
 
-/// True if a cluster's member must first catch up with its leader. Calls wait too, because the member
-/// may have yet to learn that the caller's token has been revoked.
+/// True if a cluster's member must first catch up with its leader. Calls wait too, because the
+/// member may have yet to learn that the caller's token has been revoked.
 fn needs_read_barrier(frame: ClientFrame) -> bool {
     match frame {
         ClientFrame::Read { .. }

@@ -22,6 +22,7 @@ use embarcadero_shm::crc::payload_crc;
 use embarcadero_shm::{BroadcastRingReader, LaneWriter, MemberSlotView, Region};
 
 use super::auth::Principal;
+use super::rate_limit::SessionGaps;
 use super::{ConnectionId, protocol_error};
 
 /// The size of a read that gets a frame's head and little of its payload.
@@ -58,8 +59,8 @@ pub struct PublisherConnectionHandler {
     pub awaits_session: bool,
     /// The number of this connection's headers whose verdicts it has yet to be sent.
     pub unanswered: u32,
-    /// The last batch that the sequencer has asked the client to send again.
-    pub requested_through: ClientSeq,
+    /// Set if the client's token has a rate limit.
+    pub gaps: Option<SessionGaps>,
     is_tenant: bool,
 }
 
@@ -267,7 +268,7 @@ impl PublisherConnectionHandler {
             session,
             awaits_session: true,
             unanswered: 1,
-            requested_through: ClientSeq(0),
+            gaps: principal.write_rate().map(|_| SessionGaps::default()),
             is_tenant,
         }))
     }
@@ -320,9 +321,6 @@ impl PublisherConnectionHandler {
     ) -> BrokerFrame<'static> {
         match &mut frame {
             BrokerFrame::Verdict { .. } => self.unanswered -= 1,
-            BrokerFrame::Retry { last, .. } => {
-                self.requested_through = self.requested_through.max(*last)
-            }
             BrokerFrame::Session { verdict, seed, .. } => {
                 self.unanswered -= 1;
                 self.awaits_session = false;

@@ -197,6 +197,10 @@ impl SubscriptionSet {
             )));
         }
         self.restrictions = principal.restrictions.clone();
+        // Otherwise a series of short reads, each on a new connection, would never be slowed.
+        if let Some(limiter) = principal.read_rate() {
+            self.paused_until = Some(limiter.reserve(0, context.now).start);
+        }
         let key = SubscriptionKey {
             connection: self.connection,
             id,

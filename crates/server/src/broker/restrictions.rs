@@ -7,7 +7,8 @@ use embarcadero_protocol::tenant::{TokenLimits, tenant_share};
 use super::budget::{BudgetPermit, ResourceBudget};
 use super::rate_limit::RateLimiter;
 
-/// The most calls of one tenant that are queued or running. So another's call waits behind only a few.
+/// The most calls of one tenant that are queued or running. So another's call waits behind only a
+/// few.
 const MAX_TENANT_CALLS: usize = 4;
 
 /// What the tokens of one prefix use together.
@@ -50,10 +51,19 @@ impl TenantUsage {
         self.0.with_capacity(tenant_share(capacity, used))
     }
 
-    /// Counts `amount` for the tenant, unless that takes it beyond its share of `whole`.
-    pub fn try_acquire(&self, amount: usize, whole: &ResourceBudget) -> Option<BudgetPermit> {
-        self.share(whole.capacity(), whole.used())
-            .try_acquire(amount)
+    /// Counts `amount` for the tenant, unless that takes it beyond its share of `whole`. A tenant
+    /// that has nothing gets up to `minimum` in any case.
+    pub fn try_acquire(
+        &self,
+        amount: usize,
+        minimum: usize,
+        whole: &ResourceBudget,
+    ) -> Option<BudgetPermit> {
+        let share = self.share(whole.capacity(), whole.used());
+        if amount > share.capacity().max(minimum) {
+            return None;
+        }
+        share.try_acquire(amount)
     }
 }
 

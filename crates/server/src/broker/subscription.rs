@@ -10,6 +10,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use embarcadero_io::PoolOffloadableValue;
+use embarcadero_protocol::admin::no_journal;
 use embarcadero_protocol::tenant::share_used_up;
 use embarcadero_protocol::wire::{self, BrokerFrame};
 use embarcadero_protocol::{Counter, Error, ErrorCode, MonotonicTime, Result, StreamScope};
@@ -118,10 +119,16 @@ impl Subscription {
     ) -> Result<Self> {
         let tenant = principal.tenant().cloned();
         let share = reserve_share(0, tenant.as_deref(), context)?;
-        query.reliable &= principal
-            .restrictions
-            .as_ref()
-            .is_none_or(|it| it.may_hold_log());
+        let restrictions = principal.restrictions.as_ref();
+        if query.reliable && restrictions.is_some_and(|it| !it.may_hold_log()) {
+            // The journal keeps what such a reader has yet to read.
+            if !context.expect_attachment().policy.has_journal {
+                return Err(no_journal(
+                    "a token with a prefix or a rate can have no reliable reader",
+                ));
+            }
+            query.reliable = false;
+        }
         let attachment = context.expect_attachment();
         let actor = Some(principal.actor.clone());
         let mut scan = LogScan::in_region(&context.log, &attachment.region, query, actor)?;
@@ -431,9 +438,11 @@ fn reserve_share(
     let amount = STREAMS_PER_SUBSCRIPTION + selected;
     let mut of_tenant = None;
     if let Some(tenant) = tenant {
-        let permit = tenant
-            .subscriptions
-            .try_acquire(amount, &context.subscriptions);
+        let permit = tenant.subscriptions.try_acquire(
+            amount,
+            STREAMS_PER_SUBSCRIPTION,
+            &context.subscriptions,
+        );
         of_tenant = Some(permit.ok_or_else(|| share_used_up("broker.max_subscriptions"))?);
     }
     let of_broker = context.subscriptions.try_acquire(amount).ok_or_else(|| {

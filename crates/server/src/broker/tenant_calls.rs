@@ -1,5 +1,5 @@
-//! The administrative calls of a tenant. A refusal depends only on the call, never on what exists, and
-//! a reply has nothing of the streams and clients that are not the tenant's.
+//! The administrative calls of a tenant. A refusal depends only on the call, never on what exists,
+//! and a reply has nothing of the streams and clients that are not the tenant's.
 
 use std::collections::BTreeSet;
 
@@ -17,8 +17,8 @@ fn outside_prefix(name: &str, tenant: &Tenant) -> Error {
     ))
 }
 
-/// Checks the calls for which a tenant has other rights than a plain token, and confines them to the
-/// tenant. Returns false for any other call.
+/// Checks the calls for which a tenant has other rights than a plain token, and confines them to
+/// the tenant. Returns false for any other call.
 pub fn authorize(call: &mut AdminCall, actor: &str, tenant: &Tenant) -> Result<bool> {
     let require_own = |name: &String| {
         if tenant.owns(name) {

@@ -242,8 +242,8 @@ impl RegionBuilder {
         Ok(Some(served))
     }
 
-    /// Begins a new incarnation in the spare region, which must be ready. `state` is the sequencer's
-    /// state at `position`, which must be the end of Raft's log.
+    /// Begins a new incarnation in the spare region, which must be ready. `state` is the
+    /// sequencer's state at `position`, which must be the end of Raft's log.
     pub fn lead(
         &mut self,
         leader: LeaderId,
@@ -353,8 +353,8 @@ impl RegionBuilder {
         Ok(())
     }
 
-    /// Tells the region's clients that it has stopped, calls `then`, and stops the region's threads,
-    /// which may have to wait for the disk.
+    /// Tells the region's clients that it has stopped, calls `then`, and stops the region's
+    /// threads, which may have to wait for the disk.
     pub fn close(&mut self, served: ServedRegion, then: impl FnOnce()) -> Result<()> {
         let ServedRegion {
             region,

@@ -10,7 +10,7 @@ use embarcadero_protocol::group::{
     WorkReply, WorkRequest,
 };
 use embarcadero_protocol::wire::{JobFrame, TrailingBytes, WireFrame};
-use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result, StreamId};
+use embarcadero_protocol::{Error, ErrorCode, GlobalSeq, MonotonicTime, Result, StreamId};
 use embarcadero_sequencer::LeaseTable;
 use embarcadero_sequencer::streams::StreamTable;
 
@@ -19,11 +19,7 @@ use super::coordinator::CoordinatorDependencies;
 use super::queue::{Failure, GroupQueue, LeaseHolder, LeaseSlots, RecordId};
 use super::source::{GroupSource, SourceState};
 
-/// The most memory of one group's queue. While records that have failed or wait for their keys take
-/// all of it, the group reads no further.
-const MAX_QUEUE_BYTES: usize = 32 << 20;
-/// What each group may have, however much the other groups have.
-const RESERVED_QUEUE_BYTES: usize = 32 << 10;
+/// The leases that each group may have, however many the other groups have.
 const RESERVED_LEASES: usize = 64;
 const SHARED_LEASES: usize = LeaseTable::SLOTS - MAX_GROUPS * RESERVED_LEASES;
 /// The free records that are kept ready beyond those that workers have asked for.
@@ -31,6 +27,8 @@ const READ_AHEAD_RECORDS: usize = 256;
 /// A reply gets no more records once it has this many bytes, so that it fits a socket's buffer.
 const REPLY_BYTES: usize = 128 << 10;
 const MAX_WORKERS: usize = 4096;
+/// Any actor can join a group, so one must not be able to keep the others out.
+const MAX_WORKERS_OF_ACTOR: usize = MAX_WORKERS / 4;
 /// An idle group saves its place once it has passed this many entries of other streams.
 const IDLE_PROGRESS_ENTRIES: u64 = 1 << 16;
 /// The most streams in one query about a worker's rights.
@@ -43,6 +41,10 @@ pub(super) struct SharedResources {
     pub slots: LeaseSlots,
     /// The memory that the queues may still take beyond their reserves.
     pub spare_bytes: usize,
+    /// The memory that each queue may take, however much the others have.
+    pub reserved_bytes: usize,
+    /// The most memory of one queue.
+    pub max_bytes: usize,
 }
 
 /// What only the coordinator knows of a group.
@@ -71,6 +73,9 @@ struct WaitingFetch {
 }
 
 struct WaitingSettlement {
+    worker: u64,
+    /// When the settlement came, or when the worker's leases were last extended for it.
+    since: MonotonicTime,
     /// The acknowledged records that may still be in the queue.
     undurable: Vec<(StreamId, u64)>,
     lost: u64,
@@ -97,6 +102,10 @@ pub(super) struct ActiveGroup {
     /// Whether each actor may read each stream, as of `access_version`.
     rights: HashMap<String, HashMap<StreamId, bool>>,
     access_version: u64,
+    /// `access_version` covers every revocation up to this entry, so no later record is leased yet.
+    /// In a committee, other members' journals can make an entry durable before this server has
+    /// applied it.
+    rights_known_through: GlobalSeq,
     /// The queue has no record that an entry up to this one has removed.
     removals_checked: u64,
     saved_through_entry: u64,
@@ -112,7 +121,7 @@ impl ActiveGroup {
         Ok(Self {
             id,
             source: GroupSource::new(id, &definition, done_through_entry, deps)?,
-            queue: GroupQueue::new(id, definition),
+            queue: GroupQueue::new(id, definition, deps.region.policy().max_batch()),
             source_state: SourceState::HasMore,
             workers: BTreeMap::new(),
             fetches: VecDeque::new(),
@@ -120,6 +129,7 @@ impl ActiveGroup {
             query: None,
             rights: HashMap::new(),
             access_version: 0,
+            rights_known_through: GlobalSeq(0),
             removals_checked: 0,
             saved_through_entry: done_through_entry,
         })
@@ -130,8 +140,7 @@ impl ActiveGroup {
         self.workers.is_empty()
             && self.settlements.is_empty()
             && self.queue.timer_count() == 0
-            && self.queue.progress.done.is_empty()
-            && self.queue.progress.failures.is_empty()
+            && !self.queue.has_unwritten_progress()
     }
 
     pub fn awaits_query(&self) -> bool {
@@ -144,7 +153,8 @@ impl ActiveGroup {
             workers: self.workers.len() as u64,
             leases: began().count() as u64,
             oldest_lease: began().min().map(|since| now.since(since)),
-            lag: (self.source_state == SourceState::CaughtUp).then_some(self.queue.len() as u64),
+            lag: (self.source_state == SourceState::CaughtUp && self.queue.is_complete())
+                .then_some(self.queue.len() as u64),
         }
     }
 
@@ -219,6 +229,8 @@ impl ActiveGroup {
             }
             WorkAction::Settle(settlement) => match self.settle(settlement, slots, deps, now) {
                 Ok((undurable, lost)) => self.settlements.push(WaitingSettlement {
+                    worker,
+                    since: now,
                     undurable,
                     lost,
                     reply_to,
@@ -241,9 +253,15 @@ impl ActiveGroup {
         actor: &str,
         now: MonotonicTime,
     ) -> Result<&mut WorkerState> {
-        if self.workers.len() >= MAX_WORKERS && !self.workers.contains_key(&id) {
-            let why = format!("the group has {MAX_WORKERS} workers already");
-            return Err(Error::new(ErrorCode::TableFull, why));
+        if !self.workers.contains_key(&id) {
+            let own = self.workers.values().filter(|state| state.actor == actor);
+            if self.workers.len() >= MAX_WORKERS || own.count() >= MAX_WORKERS_OF_ACTOR {
+                let why = format!(
+                    "a group can have {MAX_WORKERS} workers, and {MAX_WORKERS_OF_ACTOR} of one actor"
+                );
+                return Err(Error::new(ErrorCode::TableFull, why)
+                    .with_help("let each worker take several records at a time"));
+            }
         }
         let state = self.workers.entry(id).or_insert_with(|| WorkerState {
             actor: actor.into(),
@@ -251,7 +269,8 @@ impl ActiveGroup {
             last_fetch: None,
         });
         if state.actor != actor {
-            return Err(Error::invalid("another actor's worker has this id"));
+            return Err(Error::invalid("another actor's worker has this id")
+                .with_help("choose the id at random"));
         }
         state.last_call_at = now;
         Ok(state)
@@ -287,8 +306,8 @@ impl ActiveGroup {
         }
     }
 
-    /// Returns the records whose acknowledgements must become durable, and the number of leases that
-    /// have gone.
+    /// Returns the records whose acknowledgements must become durable, and the number of leases
+    /// that have gone.
     fn settle(
         &mut self,
         settlement: Settlement,
@@ -346,6 +365,7 @@ impl ActiveGroup {
         now: MonotonicTime,
     ) -> Result<bool> {
         self.answer_settlements();
+        self.excuse_waiting_workers(now);
         let is_silent = |it: &WorkerState| now.since(it.last_call_at) > WorkRequest::WORKER_TIMEOUT;
         let silent = self.workers.iter().filter(|(_, state)| is_silent(state));
         for worker in silent.map(|(&id, _)| id).collect::<Vec<_>>() {
@@ -365,18 +385,24 @@ impl ActiveGroup {
         }
         let wanted: usize = self.fetches.iter().map(|fetch| fetch.count).sum();
         let bytes_before = self.queue.bytes();
-        let max_bytes =
-            (bytes_before + shared.spare_bytes).clamp(RESERVED_QUEUE_BYTES, MAX_QUEUE_BYTES);
+        let max_bytes = (bytes_before + shared.spare_bytes)
+            .max(shared.reserved_bytes)
+            .min(shared.max_bytes);
+        if bytes_before >= max_bytes && self.queue.free_count() < wanted {
+            self.queue.postpone_blocked();
+        }
         let has_room = |queue: &GroupQueue| {
             queue.free_count() < wanted + READ_AHEAD_RECORDS && queue.bytes() < max_bytes
         };
         self.source_state = self.source.fill(&mut self.queue, deps, has_room)?;
         shared.spare_bytes = shared
             .spare_bytes
-            .saturating_sub(self.queue.bytes() - bytes_before);
+            .saturating_sub(self.queue.bytes().saturating_sub(bytes_before));
 
-        // The version is read after the records, so it covers every revocation before them.
-        let access_version = deps.metadata.lock().access_version;
+        let metadata = deps.metadata.lock();
+        let access_version = metadata.access_version;
+        self.rights_known_through = GlobalSeq(metadata.timeline.last_entry());
+        drop(metadata);
         if std::mem::replace(&mut self.access_version, access_version) != access_version {
             self.rights.clear();
         }
@@ -392,6 +418,35 @@ impl ActiveGroup {
                 (settlement.reply_to)(self.reply(&[], settlement.lost));
             } else {
                 self.settlements.push(settlement);
+            }
+        }
+    }
+
+    /// A worker sends no heartbeat and no extension while it waits for its last settlement, so a
+    /// slow disk must not count against it.
+    fn excuse_waiting_workers(&mut self, now: MonotonicTime) {
+        let patience = self
+            .queue
+            .definition
+            .settings
+            .ack_wait
+            .min(WorkRequest::WORKER_TIMEOUT)
+            / 4;
+        let mut waiting = BTreeSet::new();
+        for settlement in &mut self.settlements {
+            if now.since(settlement.since) >= patience
+                && let Some(worker) = self.workers.get_mut(&settlement.worker)
+            {
+                settlement.since = now;
+                worker.last_call_at = now;
+                waiting.insert(settlement.worker);
+            }
+        }
+        if !waiting.is_empty() {
+            let is_waiting =
+                |holder| matches!(holder, LeaseHolder::Worker { id, .. } if waiting.contains(&id));
+            for lease in self.leases_of(is_waiting) {
+                self.queue.extend(&lease, now);
             }
         }
     }
@@ -430,8 +485,7 @@ impl ActiveGroup {
             return Ok(());
         }
         if self.source.has_open_batch() {
-            self.source
-                .reread_open_batch(&self.queue.definition, deps)?;
+            self.source.reread(GlobalSeq(u64::MAX), &self.queue, deps)?;
         }
         let is_in_doubt = |id: &RecordId| slot.last_removal(id.stream) > self.removals_checked;
         let mut records: Vec<_> = self.queue.ids().filter(is_in_doubt).collect();
@@ -496,7 +550,11 @@ impl ActiveGroup {
         for _ in 0..count {
             let has_slot =
                 slots.used() < SHARED_LEASES || self.queue.timer_count() < RESERVED_LEASES;
-            let next = self.queue.free_ids().next();
+            let next = self
+                .queue
+                .free_ids()
+                .next()
+                .filter(|id| id.entry <= self.rights_known_through);
             let Some(id) = next.filter(|_| has_slot && frames.len() < REPLY_BYTES) else {
                 break;
             };
@@ -554,16 +612,13 @@ impl ActiveGroup {
             .oldest_entry()
             .map_or(u64::MAX, |entry| entry.0 - 1);
         let through = self.source.examined_through().min(before_queue);
-        let progress = &mut self.queue.progress;
-        if progress.done.is_empty()
-            && progress.failures.is_empty()
+        if !self.queue.has_unwritten_progress()
             && through < self.saved_through_entry + IDLE_PROGRESS_ENTRIES
         {
             return None;
         }
         self.saved_through_entry = through;
-        progress.done_through_entry = through;
-        Some(std::mem::take(progress))
+        Some(self.queue.take_progress(through))
     }
 }
 

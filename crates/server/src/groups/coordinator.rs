@@ -14,7 +14,11 @@ use super::queue::LeaseSlots;
 use super::writer::DeadLetter;
 use crate::pipeline::PipelineQueryClients;
 
-/// The memory that the queues of all groups share, beyond each group's reserve.
+/// The most memory of one group's queue. While records that are leased or have failed take all of
+/// it, the group reads no further.
+const MAX_QUEUE_BYTES: usize = 32 << 20;
+/// The memory that the queues of all groups share, beyond their reserves, which add up to half as
+/// much.
 const SHARED_QUEUE_BYTES: usize = 256 << 20;
 
 /// The parts of a server that a coordinator uses.
@@ -62,11 +66,18 @@ impl GroupCoordinator {
             shared: SharedResources {
                 slots: LeaseSlots::new(deps.queries.leases.clone()),
                 spare_bytes: 0,
+                reserved_bytes: 0,
+                max_bytes: MAX_QUEUE_BYTES,
             },
             deps,
             groups: BTreeMap::new(),
             calls: VecDeque::new(),
         }
+    }
+
+    /// Lowers the memory of each group's queue, so that a simulation reaches the limit.
+    pub fn limit_queues(&mut self, bytes: usize) {
+        self.shared.max_bytes = bytes;
     }
 
     pub fn term(&self) -> u64 {
@@ -95,8 +106,8 @@ impl GroupCoordinator {
             .collect()
     }
 
-    /// Does a bounded piece of work for each group, and returns true if there is more to do at once.
-    /// This may wait for the journal's disk, but never for a write.
+    /// Does a bounded piece of work for each group, and returns true if there is more to do at
+    /// once. This may wait for the journal's disk, but never for a write.
     pub fn step(&mut self, now: MonotonicTime) -> bool {
         let durable = self.deps.durable_and_applied();
         if durable < self.deps.queries.inherited_through {
@@ -115,6 +126,7 @@ impl GroupCoordinator {
 
         let used: usize = self.groups.values().map(|group| group.queue.bytes()).sum();
         self.shared.spare_bytes = SHARED_QUEUE_BYTES.saturating_sub(used);
+        self.shared.reserved_bytes = SHARED_QUEUE_BYTES / (2 * self.groups.len().max(1));
         let mut has_more = false;
         let mut failed = Vec::new();
         for (&id, group) in &mut self.groups {
@@ -179,7 +191,7 @@ impl GroupCoordinator {
             writes
                 .progress
                 .extend(group.take_progress().map(|progress| (id, progress)));
-            writes.dead_letters.append(&mut group.queue.dead_letters);
+            writes.dead_letters.extend(group.queue.take_dead_letters());
         }
         writes
     }

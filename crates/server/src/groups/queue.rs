@@ -3,6 +3,9 @@
 //! Of the records with one record key, only the oldest can be leased. The next becomes free once
 //! the oldest one's acknowledgement is durable, so not even a restart shows a key's records out of
 //! order.
+//!
+//! So that one key's backlog cannot fill the queue, its later records can be *postponed*: they are
+//! left in the log, and read again once the queue has no record of that key.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::ops::RangeInclusive;
@@ -34,6 +37,7 @@ pub struct BatchOrigin {
     pub client: String,
     pub actor: String,
     pub has_attributes: bool,
+    pub is_private: bool,
 }
 
 /// A record as it has been read from the log.
@@ -52,7 +56,7 @@ pub struct QueuedRecord {
 /// Identifies a record. Ids sort in the order of the log.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RecordId {
-    entry: GlobalSeq,
+    pub entry: GlobalSeq,
     pub stream: StreamId,
     pub number: u64,
 }
@@ -88,11 +92,22 @@ enum RecordState {
     Acknowledged,
 }
 
+impl RecordState {
+    /// When the lease or the delay ends.
+    fn timer(&self) -> Option<MonotonicTime> {
+        match self {
+            Self::Delayed { until } => Some(*until),
+            Self::Leased(held) => Some(held.deadline),
+            _ => None,
+        }
+    }
+}
+
 struct PendingRecord {
     record: QueuedRecord,
     state: RecordState,
-    /// Set if, during a lease, the record has been removed from the log, or an acknowledgement of an
-    /// earlier term has become durable. No worker gets the record again.
+    /// Set if, during a lease, the record has been removed from the log, or an acknowledgement of
+    /// an earlier term has become durable. No worker gets the record again.
     is_obsolete: bool,
 }
 
@@ -121,7 +136,6 @@ pub struct LeaseSlots {
     table: Arc<LeaseTable>,
     free: Vec<u32>,
     never_used: u32,
-    granted: u64,
 }
 
 impl LeaseSlots {
@@ -130,7 +144,6 @@ impl LeaseSlots {
             table,
             free: Vec::new(),
             never_used: 0,
-            granted: 0,
         }
     }
 
@@ -143,14 +156,13 @@ impl LeaseSlots {
             self.never_used += 1;
             self.never_used - 1
         });
-        self.granted += 1;
         let lease = Lease {
             group,
             stream: record.origin.stream,
             first: record.first,
             last: record.number,
             slot,
-            nonce: self.table.nonce(self.granted),
+            nonce: self.table.new_nonce(),
         };
         self.table.grant(&lease);
         lease
@@ -179,13 +191,24 @@ pub struct GroupQueue {
     free: BTreeSet<RecordId>,
     /// The records that are leased or delayed, by the time at which that ends.
     timers: BTreeSet<(MonotonicTime, RecordId)>,
-    /// What has yet to be written to the log.
-    pub progress: GroupProgress,
-    pub dead_letters: Vec<DeadLetter>,
+    /// The number of records in the state `Blocked`.
+    blocked: usize,
+    /// The keys whose later records are postponed, and those keys by the entry of the first such
+    /// record.
+    postponed: HashMap<u64, GlobalSeq>,
+    postponed_by_entry: BTreeSet<(GlobalSeq, u64)>,
+    /// The first entry with a postponed record that could be leased now.
+    pub reread_from: Option<GlobalSeq>,
+    /// What has yet to be written to the log. Each has at most one item for each record.
+    unwritten_done: Vec<(StreamId, RangeInclusive<u64>)>,
+    unwritten_failures: BTreeMap<RecordId, u32>,
+    dead_letters: BTreeMap<RecordId, DeadLetter>,
+    max_batch: usize,
 }
 
 impl GroupQueue {
-    pub fn new(id: GroupId, definition: GroupDefinition) -> Self {
+    /// `max_batch` bounds the size of a dead letter.
+    pub fn new(id: GroupId, definition: GroupDefinition, max_batch: usize) -> Self {
         Self {
             id,
             definition,
@@ -195,9 +218,76 @@ impl GroupQueue {
             by_key: HashMap::new(),
             free: BTreeSet::new(),
             timers: BTreeSet::new(),
-            progress: GroupProgress::default(),
-            dead_letters: Vec::new(),
+            blocked: 0,
+            postponed: HashMap::new(),
+            postponed_by_entry: BTreeSet::new(),
+            reread_from: None,
+            unwritten_done: Vec::new(),
+            unwritten_failures: BTreeMap::new(),
+            dead_letters: BTreeMap::new(),
+            max_batch,
         }
+    }
+
+    pub fn has_unwritten_progress(&self) -> bool {
+        !self.unwritten_done.is_empty() || !self.unwritten_failures.is_empty()
+    }
+
+    pub fn take_progress(&mut self, done_through_entry: u64) -> GroupProgress {
+        let failures = std::mem::take(&mut self.unwritten_failures).into_iter();
+        GroupProgress {
+            done_through_entry,
+            done: std::mem::take(&mut self.unwritten_done),
+            failures: failures
+                .map(|(id, count)| (id.stream, id.number, count))
+                .collect(),
+        }
+    }
+
+    pub fn take_dead_letters(&mut self) -> impl Iterator<Item = DeadLetter> {
+        std::mem::take(&mut self.dead_letters).into_values()
+    }
+
+    /// True if the queue lacks none of the unfinished records that have been examined.
+    pub fn is_complete(&self) -> bool {
+        self.postponed.is_empty()
+    }
+
+    /// Frees memory by postponing the later half of each key's records.
+    pub fn postpone_blocked(&mut self) {
+        if self.blocked == 0 {
+            return;
+        }
+        let mut dropped = Vec::new();
+        for (&key, same_key) in &self.by_key {
+            let is_blocked = |id: &&RecordId| {
+                matches!(
+                    self.records[&(id.stream, id.number)].state,
+                    RecordState::Blocked
+                )
+            };
+            let later = same_key.iter().rev().take(same_key.len() / 2);
+            dropped.extend(later.take_while(is_blocked).map(|&id| (key, id)));
+        }
+        for (key, id) in dropped {
+            if let Some(later) = self.postponed.insert(key, id.entry) {
+                self.postponed_by_entry.remove(&(later, key));
+            }
+            self.postponed_by_entry.insert((id.entry, key));
+            self.remove(id);
+        }
+    }
+
+    /// Takes the postponed records again, for a source that now goes back to this entry.
+    pub fn resume_from(&mut self, entry: GlobalSeq) {
+        self.reread_from = None;
+        for (_, key) in self.postponed_by_entry.split_off(&(entry, 0)) {
+            self.postponed.remove(&key);
+        }
+    }
+
+    pub fn is_postponed(&self, key: u64) -> bool {
+        self.postponed.contains_key(&key)
     }
 
     pub fn len(&self) -> usize {
@@ -217,8 +307,11 @@ impl GroupQueue {
         self.timers.len()
     }
 
+    /// The first entry with a record that is queued or postponed.
     pub fn oldest_entry(&self) -> Option<GlobalSeq> {
-        self.count_by_entry.keys().next().copied()
+        let postponed = self.postponed_by_entry.first().map(|(entry, _)| entry);
+        let queued = self.count_by_entry.keys().next();
+        queued.into_iter().chain(postponed).min().copied()
     }
 
     pub fn contains(&self, stream: StreamId, number: u64) -> bool {
@@ -260,6 +353,7 @@ impl GroupQueue {
             let same_key = self.by_key.entry(key).or_default();
             if !same_key.is_empty() {
                 pending.state = RecordState::Blocked;
+                self.blocked += 1;
             }
             same_key.push_back(id);
         }
@@ -274,19 +368,25 @@ impl GroupQueue {
         pending.expect("the id is of a record in the queue")
     }
 
-    /// Every change of state goes through here, which keeps `free` and `timers` in step.
+    /// Every change of state goes through here, which keeps `free`, `timers` and `blocked` in step.
+    /// No record ever becomes blocked here.
     fn set_state(&mut self, id: RecordId, state: RecordState) {
-        match std::mem::replace(&mut self.pending(id).state, state) {
-            RecordState::Free => drop(self.free.remove(&id)),
-            RecordState::Delayed { until } => drop(self.timers.remove(&(until, id))),
-            RecordState::Leased(held) => drop(self.timers.remove(&(held.deadline, id))),
-            RecordState::Blocked | RecordState::Acknowledged => {}
+        let old = std::mem::replace(&mut self.pending(id).state, state);
+        match old {
+            RecordState::Free => {
+                self.free.remove(&id);
+            }
+            RecordState::Blocked => self.blocked -= 1,
+            _ => {}
         }
-        match state {
-            RecordState::Free => drop(self.free.insert(id)),
-            RecordState::Delayed { until } => drop(self.timers.insert((until, id))),
-            RecordState::Leased(held) => drop(self.timers.insert((held.deadline, id))),
-            RecordState::Blocked | RecordState::Acknowledged => {}
+        if let Some(time) = old.timer() {
+            self.timers.remove(&(time, id));
+        }
+        if let Some(time) = state.timer() {
+            self.timers.insert((time, id));
+        }
+        if let RecordState::Free = state {
+            self.free.insert(id);
         }
     }
 
@@ -347,11 +447,11 @@ impl GroupQueue {
     fn write_acknowledgement(&mut self, id: RecordId) {
         self.set_state(id, RecordState::Acknowledged);
         let first = self.pending(id).record.first;
-        match self.progress.done.last_mut() {
+        match self.unwritten_done.last_mut() {
             Some((stream, range)) if *stream == id.stream && *range.end() + 1 == first => {
                 *range = *range.start()..=id.number;
             }
-            _ => self.progress.done.push((id.stream, first..=id.number)),
+            _ => self.unwritten_done.push((id.stream, first..=id.number)),
         }
     }
 
@@ -378,16 +478,18 @@ impl GroupQueue {
         };
         if held.holder == LeaseHolder::DeadLetter {
             let group = &self.definition.name;
-            tracing::warn!("a dead letter of the group {group:?} has not been appended");
+            tracing::warn!(
+                "a dead letter of the group {group:?} has not been appended in {DEAD_LETTER_TIMEOUT:?}, so its \
+                 record is delivered again; check that the log takes writes and has room for a session"
+            );
+            self.dead_letters.remove(&id);
             self.retry(id, Duration::ZERO, now);
             return true;
         }
         let pending = self.pending(id);
         pending.record.failures = pending.record.failures.saturating_add(1);
         let (failures, is_obsolete) = (pending.record.failures, pending.is_obsolete);
-        self.progress
-            .failures
-            .push((id.stream, id.number, failures));
+        self.unwritten_failures.insert(id, failures);
 
         let is_exhausted = failures >= self.definition.settings.max_attempts;
         if let Some(stream) = self
@@ -395,10 +497,17 @@ impl GroupQueue {
             .dead_letter
             .filter(|_| is_exhausted && !is_obsolete)
         {
-            let group = self.definition.name.clone();
-            let (lease, record) = self.lease(id, LeaseHolder::DeadLetter, slots, now);
-            let letter = DeadLetter::new(stream, lease, &group, record, &failure);
-            self.dead_letters.extend(letter);
+            let (lease, _) = self.lease(id, LeaseHolder::DeadLetter, slots, now);
+            let record = &self.records[&(id.stream, id.number)].record;
+            let letter = DeadLetter::new(
+                stream,
+                lease,
+                &self.definition,
+                record,
+                &failure,
+                self.max_batch,
+            );
+            self.dead_letters.insert(id, letter);
             return true;
         }
         let backoff = MAX_BACKOFF.min(FIRST_BACKOFF * (1 << (failures - 1).min(16)));
@@ -504,7 +613,11 @@ impl GroupQueue {
                 self.set_state(next, RecordState::Free);
             }
             Some(_) => {}
-            None => drop(self.by_key.remove(&key)),
+            None => {
+                self.by_key.remove(&key);
+                let postponed = self.postponed.get(&key).copied();
+                self.reread_from = self.reread_from.into_iter().chain(postponed).min();
+            }
         }
     }
 

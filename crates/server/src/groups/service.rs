@@ -19,6 +19,9 @@ use crate::thread_group::ThreadGroup;
 
 /// How late a lease may expire, or a delay end.
 const TIMER_INTERVAL: Duration = Duration::from_millis(10);
+/// A reply with more bytes of records may not fit its socket's buffer, and so gets a thread of its
+/// own.
+const SOCKET_BUFFER_BYTES: usize = 144 << 10;
 const QUERY_POLL_INTERVAL: Duration = Duration::from_micros(100);
 const ACTIVITY_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -85,9 +88,17 @@ struct PendingReply {
 
 impl PendingReply {
     fn send(&mut self, reply: Result<AdminReply>) {
-        if let Some(reply_to) = self.reply_to.take() {
-            self.pool.run(move || reply_to(reply));
-        }
+        let Some(reply_to) = self.reply_to.take() else {
+            return;
+        };
+        let may_block = matches!(&reply, Ok(AdminReply::Work(work)) if work.jobs.decoded_len() > SOCKET_BUFFER_BYTES);
+        let own_pool = may_block
+            .then(|| BlockingPool::start("emb-jobs", 1).ok())
+            .flatten();
+        own_pool
+            .as_ref()
+            .unwrap_or(&self.pool)
+            .run(move || reply_to(reply));
     }
 }
 
@@ -129,8 +140,9 @@ impl CoordinatorThread {
         admin.groups.thread.get_or_init(thread::current);
         let armed = self.running.is_some().then(|| admin.groups.doorbell.arm());
         let term = admin.pipeline.lock().as_ref().map(|pipeline| pipeline.term);
-        self.running
-            .take_if(|it| Some(it.coordinator.term()) != term);
+        if self.running.as_ref().map(|it| it.coordinator.term()) != term {
+            self.running = None;
+        }
         let now = admin.clock.now().monotonic;
         let mut activity_senders = Vec::new();
         let requests = admin.groups.requests.lock().replace(Vec::new());
@@ -209,8 +221,8 @@ impl CoordinatorThread {
 }
 
 impl RunningCoordinator {
-    /// Begins the next write once the last has ended. What is acknowledged meanwhile shares the next
-    /// write's entries and its sync.
+    /// Begins the next write once the last has ended. What is acknowledged meanwhile shares the
+    /// next write's entries and its sync.
     fn continue_writing(&mut self, admin: &Arc<AdminService>) {
         let waker = Waker::from(Arc::new(DoorbellWaker(admin.groups.doorbell.clone())));
         if self
@@ -227,7 +239,13 @@ impl RunningCoordinator {
                 .run(move || append_during_term(&writes, &admin, term))
         });
         // The first poll gives the task its waker.
-        self.write.take_if(|write| write.try_take(&waker).is_some());
+        if self
+            .write
+            .as_mut()
+            .is_some_and(|write| write.try_take(&waker).is_some())
+        {
+            self.write = None;
+        }
     }
 }
 

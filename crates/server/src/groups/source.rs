@@ -84,19 +84,18 @@ impl GroupSource {
         self.open.is_some() || self.scan.has_more_of_entry()
     }
 
-    /// Forgets what has been read beyond the queue, so that it is read again without the records
-    /// that have been removed since.
-    pub fn reread_open_batch(
+    /// Reads the log again from the entry `first`, or from the first that has not been examined in
+    /// full. That finds postponed records, and forgets those that have been removed since they were
+    /// read.
+    pub fn reread(
         &mut self,
-        definition: &GroupDefinition,
+        first: GlobalSeq,
+        queue: &GroupQueue,
         deps: &CoordinatorDependencies,
     ) -> Result<()> {
-        self.started_after = self.examined_through();
-        self.scan = new_scan(
-            definition,
-            ReadStart::Entry(GlobalSeq(self.started_after + 1)),
-            deps,
-        )?;
+        let first = first.min(GlobalSeq(self.examined_through() + 1));
+        self.scan = new_scan(&queue.definition, ReadStart::Entry(first), deps)?;
+        self.started_after = first.0 - 1;
         self.open = None;
         Ok(())
     }
@@ -108,7 +107,11 @@ impl GroupSource {
         deps: &CoordinatorDependencies,
         has_room: impl Fn(&GroupQueue) -> bool,
     ) -> Result<SourceState> {
-        if queue.len() == 0 && !self.has_open_batch() {
+        if let Some(first) = queue.reread_from {
+            self.reread(first, queue, deps)?;
+            queue.resume_from(GlobalSeq(self.started_after + 1));
+        }
+        if queue.oldest_entry().is_none() && !self.has_open_batch() {
             self.last_examined.clear();
         }
         self.scan.set_budget(ENTRIES_PER_STEP, true);
@@ -170,6 +173,7 @@ impl GroupSource {
                 client: payload.client.unwrap_or_default().into(),
                 actor: payload.actor.into(),
                 has_attributes: payload.has_attributes,
+                is_private: self.scan.is_private(&batch),
             };
             self.open = Some(OpenBatch {
                 origin: Arc::new(origin),
@@ -205,22 +209,23 @@ impl GroupSource {
             *budget -= 1;
             let number = open.number;
             open.number += 1;
-            // The batch is being read again.
-            if number <= *last_examined {
-                continue;
-            }
-            let first = std::mem::replace(last_examined, number) + 1;
-            if saved.is_none() || is_done(number) {
+            // If the batch is being read again, nothing is known of the numbers before this one.
+            let first = number.min(std::mem::replace(last_examined, number) + 1);
+            if saved.is_none() || is_done(number) || queue.contains(stream, number) {
                 continue;
             }
             let key = RecordView::of(bytes, open.origin.has_attributes).record_key;
+            let key = key.map(|key| self.key_hasher.hash_one(key));
+            if key.is_some_and(|key| queue.is_postponed(key)) {
+                continue;
+            }
             let failures = saved.and_then(|saved| saved.failures.get(&(stream, number)));
             queue.push(QueuedRecord {
                 origin: open.origin.clone(),
                 first,
                 number,
                 bytes: bytes.into(),
-                key: key.map(|key| self.key_hasher.hash_one(key)),
+                key,
                 failures: failures.copied().unwrap_or(0),
             });
         }

@@ -2,7 +2,7 @@
 
 use embarcadero_protocol::atomic::{self, AtomicPartHeader};
 use embarcadero_protocol::attributes::{NewRecord, RecordHeader, RecordView};
-use embarcadero_protocol::group::{GroupId, GroupProgress, Lease};
+use embarcadero_protocol::group::{GroupDefinition, GroupId, GroupProgress, Lease};
 use embarcadero_protocol::{
     ActorName, BatchHeader, ClientIdentity, ClientSeq, MetadataRecord, Order, OutgoingLaneHeader,
     Result, SessionOpenParameters, StreamId, Verdict, records,
@@ -12,8 +12,10 @@ use super::coordinator::GroupWrites;
 use super::queue::{Failure, QueuedRecord};
 use crate::admin::AdminEntryAppender;
 
-/// The most ranges, and the most failures, in one entry.
-const ITEMS_PER_ENTRY: usize = 512;
+/// The most ranges, and the most failures, in one entry. That many fit the smallest lane.
+const ITEMS_PER_ENTRY: usize = 128;
+/// More than the bytes of a dead letter's batch beside its record.
+const BATCH_OVERHEAD: usize = 256;
 
 /// A record for a dead-letter stream. It is appended in one atomic batch with the acknowledgement
 /// of its original, so that it is appended once at most.
@@ -25,22 +27,27 @@ pub struct DeadLetter {
 }
 
 impl DeadLetter {
-    /// Returns `None` if the record has no room for more headers.
+    /// The letter has only its own headers if the original would not fit in `max_batch` with them,
+    /// or if more actors could read the letter than the original.
     pub(super) fn new(
         stream: StreamId,
         lease: Lease,
-        group: &str,
+        group: &GroupDefinition,
         original: &QueuedRecord,
         failure: &Failure,
-    ) -> Option<Self> {
+        max_batch: usize,
+    ) -> Self {
+        let is_exposed = original.origin.is_private && !group.is_dead_letter_private;
         let reason = match failure {
-            Failure::Rejected { reason, .. } if reason.is_empty() => "rejected".into(),
+            Failure::Rejected { reason, .. } if reason.is_empty() || is_exposed => {
+                "rejected".into()
+            }
             Failure::Rejected { reason, .. } => format!("rejected: {reason}"),
             Failure::Expired => "not acknowledged in time".into(),
             Failure::WorkerGone => "its worker went away".into(),
         };
         let added = [
-            ("embarcadero.group", group.into()),
+            ("embarcadero.group", group.name.clone()),
             ("embarcadero.stream", original.origin.stream_name.clone()),
             ("embarcadero.stream_seq", original.number.to_string()),
             ("embarcadero.global_seq", original.origin.entry.to_string()),
@@ -51,7 +58,8 @@ impl DeadLetter {
         let added = added
             .iter()
             .map(|(name, value)| RecordHeader::new(name, value.as_bytes()));
-        let headers: Vec<_> = view.headers.chain(added).collect();
+        let mut added: Vec<_> = added.collect();
+        let headers: Vec<_> = view.headers.chain(added.iter().copied()).collect();
         let mut letter = view
             .data
             .map_or_else(NewRecord::null, NewRecord::new)
@@ -62,13 +70,21 @@ impl DeadLetter {
         if let Some(timestamp) = view.timestamp {
             letter = letter.timestamp(timestamp);
         }
-        let mut record = Vec::with_capacity(letter.checked_len().ok()?);
+        let fits = letter
+            .checked_len()
+            .is_ok_and(|len| len + BATCH_OVERHEAD <= max_batch);
+        if is_exposed || !fits {
+            let why = if is_exposed { "private" } else { "too large" };
+            added.push(RecordHeader::new("embarcadero.omitted", why.as_bytes()));
+            letter = NewRecord::new(&[]).headers(&added);
+        }
+        let mut record = Vec::new();
         letter.encode(&mut record);
-        Some(Self {
+        Self {
             stream,
             lease,
             record,
-        })
+        }
     }
 
     /// The payload of the atomic batch.
@@ -132,8 +148,8 @@ fn encode_progress(group: GroupId, progress: GroupProgress) -> Vec<u8> {
     postcard::to_allocvec(&record).expect("a vector takes any value")
 }
 
-/// A letter that is refused, because its stream has been deleted or there is no room for the
-/// session, keeps its lease until that expires. Its record then goes back to the workers.
+/// A letter that is refused, as when there is no room for the session, keeps its lease until that
+/// expires. Its record then goes back to the workers.
 fn append_dead_letters(writer: &AdminEntryAppender, letters: &[DeadLetter]) -> Result<()> {
     let identity = ClientIdentity::new(None, ActorName::GROUPS).expect("the actor is short");
     let open = |crc| OutgoingLaneHeader::Open {
@@ -151,11 +167,8 @@ fn append_dead_letters(writer: &AdminEntryAppender, letters: &[DeadLetter]) -> R
     let [Verdict::Opened(session)] = writer.submit(&[identity.as_bytes()], open)?[..] else {
         return Ok(());
     };
-    let max_batch = writer.region.policy().max_batch();
-    let fitting = letters
+    let (streams, mut payloads): (Vec<_>, Vec<_>) = letters
         .iter()
-        .filter(|letter| letter.record.len() <= max_batch);
-    let (streams, mut payloads): (Vec<_>, Vec<_>) = fitting
         .map(|letter| (letter.stream, letter.payload(identity.as_bytes())))
         .unzip();
     payloads.push(Vec::new());

@@ -188,7 +188,7 @@ fn copy_file(from: &dyn DiskFile, max_len: u64, target: &dyn Disk, name: &str) -
 
 fn copy_snapshot(snapshot: &Snapshot, source: &dyn Disk, target: &dyn Disk) -> Result<()> {
     let mut key_files = snapshot.key_files.files.clone();
-    key_files.sort_by_key(KeyFileMeta::copy_order);
+    KeyFileMeta::sort_for_copy(&mut key_files);
     for key_file in &key_files {
         let contents = key_file.read(source).map_err(|error| {
             // The server removes a key file once a later snapshot no longer refers to it.

@@ -1,10 +1,10 @@
 //! The streams' guarantees, as checks on a sequence of entries. The checks deliberately share no
 //! code with the sequencer.
 
-use embarcadero_protocol::tenant::Confinement;
 use std::collections::{HashMap, HashSet, VecDeque};
 
 use embarcadero_protocol::sparse::StoredRecords;
+use embarcadero_protocol::tenant::Confinement;
 use embarcadero_protocol::{
     ActorName, AppendConditions, BatchContentHash, BatchHeader, BatchPayload, Entry,
     FirstAppendOfKey, GlobalSeq, Refusal, StreamAdminChange, StreamAdminChangeKind, StreamId,
@@ -305,7 +305,8 @@ impl StreamChecker {
         })
     }
 
-    /// A former tenant's grants on public streams outlast its confinement. So the checker then stops relying on its list of tenants.
+    /// A former tenant's grants on public streams outlast its confinement. So the checker then
+    /// stops relying on its list of tenants.
     fn note_confinement(&mut self, payload: &[u8]) {
         match (Confinement::decode(payload), &mut self.tenants) {
             (

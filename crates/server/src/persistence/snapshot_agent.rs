@@ -374,7 +374,8 @@ impl SnapshotAgent {
     }
 
     /// True if the sequencer's table of keys is filling up, and a snapshot at the start of
-    /// `settled_segment` would make room. If only a later one would, this has the last segment sealed.
+    /// `settled_segment` would make room. If only a later one would, this has the last segment
+    /// sealed.
     fn do_keys_await_snapshot(
         &self,
         journal: &ReadOnlyJournal,

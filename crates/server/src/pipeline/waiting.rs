@@ -1,10 +1,10 @@
 //! The shards' decisions that the GOI writer has taken and cannot write yet: a batch whose key must
-//! be looked up or has no room, an atomic batch that needs room for its parts, and whatever has come
-//! after one of those in its bucket.
+//! be looked up or has no room, an atomic batch that needs room for its parts, and whatever has
+//! come after one of those in its bucket.
 //!
 //! Sessions in different buckets are independent, as they are on different shards. So the decisions
 //! of the other buckets pass the queue, and no client waits for another's lookup, unless the two
-//! share a bucket or the queue is full.
+//! share a bucket, both must queue, or the queue is full.
 
 use std::collections::VecDeque;
 

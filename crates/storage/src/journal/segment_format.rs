@@ -139,7 +139,8 @@ impl SegmentHeader {
         start: LogPosition,
     ) -> embarcadero_protocol::Result<Self> {
         let failed = embarcadero_protocol::Error::system("choose a segment's marker");
-        // With its top bit set, a marker has one length in every file, and a simulation replays exactly.
+        // With its top bit set, a marker has one length in every file, and a simulation replays
+        // exactly.
         let marker = getrandom::u64().map_err(failed)? | 1 << 63;
         Ok(Self {
             log_id,

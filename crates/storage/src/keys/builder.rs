@@ -46,8 +46,8 @@ impl KeyFileBuilder {
         &self.set
     }
 
-    /// Takes the keys out of the memory of `rules`, which are as of the entry `at`, and writes those
-    /// that fill files.
+    /// Takes the keys out of the memory of `rules`, which are as of the entry `at`, and writes
+    /// those that fill files.
     pub fn take_keys(
         &mut self,
         disk: &dyn Disk,

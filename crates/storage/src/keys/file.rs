@@ -8,7 +8,8 @@
 //! 2. For each partition, its keys' hashes. The filter is built from these alone.
 //! 3. The rows, in blocks of [`BLOCK_ROWS`].
 //!
-//! Release 0.1 wrote version 1, which is one `postcard` value with the rows in the order of the log.
+//! Release 0.1 wrote version 1, which is one `postcard` value with the rows in the order of the
+//! log.
 
 use std::ops::Range;
 use std::path::PathBuf;
@@ -97,11 +98,25 @@ impl KeyFileMeta {
             .is_some_and(|rest| rest.len() < 72 && rest.chars().all(|c| "0123456789-.".contains(c)))
     }
 
-    /// A copy of the log takes first the files that the next snapshots are likeliest to remove: small
-    /// ones, which get merged, then those with fixed lifetimes, and then the oldest.
-    pub fn copy_order(&self) -> impl Ord + use<> {
-        let is_large = 2 * self.rows as usize >= Self::MAX_ROWS;
-        (is_large, self.lifetime.fixed_end().is_none(), self.lifetime)
+    /// Puts first the files that the next snapshots are likeliest to remove, which a copy of the
+    /// log must take first. Small files get merged. Then the two kinds of lifetime take turns, each
+    /// with the file that expires next.
+    pub fn sort_for_copy(files: &mut Vec<Self>) {
+        files.sort_by_key(|file| file.lifetime);
+        let (mut fixed, mut others) = (0, 0);
+        let mut ranked = Vec::new();
+        for file in files.drain(..) {
+            let rank = if file.lifetime.fixed_end().is_some() {
+                &mut fixed
+            } else {
+                &mut others
+            };
+            *rank += 1;
+            let is_large = 2 * file.rows as usize >= Self::MAX_ROWS;
+            ranked.push(((is_large, *rank), file));
+        }
+        ranked.sort_by_key(|(order, _)| *order);
+        files.extend(ranked.into_iter().map(|(_, file)| file));
     }
 
     pub(super) fn is_sorted(&self) -> bool {

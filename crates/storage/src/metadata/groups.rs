@@ -85,8 +85,8 @@ impl SavedGroups {
         Some((id, &self.by_id[&id]))
     }
 
-    /// Returns a test of whether one of a stream's records from `first` on is done, and will stay so
-    /// through a crash.
+    /// Returns a test of whether one of a stream's records from `first` on is done, and will stay
+    /// so through a crash.
     pub fn durably_done(&self, id: GroupId, stream: StreamId, first: u64) -> impl Fn(u64) -> bool {
         let group = self.by_id.get(&id);
         let undurable = self.undurable.iter().flatten();
@@ -201,6 +201,7 @@ mod tests {
             settings: GroupSettings::default(),
             streams: vec![stream],
             dead_letter: None,
+            is_dead_letter_private: false,
         };
         groups.create(id, definition, GroupProgress::default());
         // 37 and 1,000 have no common factor, so this is every record once, out of order.

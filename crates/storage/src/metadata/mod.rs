@@ -8,6 +8,7 @@ mod tokens;
 
 use std::collections::{BTreeMap, HashSet};
 
+use embarcadero_protocol::group::GroupProgress;
 use embarcadero_protocol::{
     Checkpoint, Entry, EntryWords, MetadataRecord, StreamAdminChange, StreamAdminChangeKind,
     StreamId, StreamScope, atomic,
@@ -170,7 +171,9 @@ impl MetadataState {
             }
             Entry::Acknowledged { .. } => {
                 let entry = self.timeline.last_entry();
-                for lease in atomic::leases_in(payload).into_iter().flatten() {
+                let last_slot = self.last_stream.index();
+                let leases = atomic::leases_in(payload).into_iter().flatten();
+                for lease in leases.filter(|lease| lease.stream.index() <= last_slot) {
                     self.groups.mark_done(
                         lease.group,
                         lease.stream,
@@ -234,9 +237,19 @@ impl MetadataState {
     }
 
     /// Whether a repair has given up the scope's stream. The next stream to get its number must not
-    /// inherit its cursors.
+    /// inherit its cursors, or its place in a group.
     fn is_lost(&self, scope: StreamScope) -> bool {
         matches!(scope, StreamScope::Stream(stream) if stream.index() > self.last_stream.index())
+    }
+
+    fn without_lost_streams(&self, mut progress: GroupProgress) -> GroupProgress {
+        progress
+            .done
+            .retain(|(stream, _)| !self.is_lost(StreamScope::Stream(*stream)));
+        progress
+            .failures
+            .retain(|(stream, ..)| !self.is_lost(StreamScope::Stream(*stream)));
+        progress
     }
 
     /// Applies the payload of a metadata entry.
@@ -266,11 +279,18 @@ impl MetadataState {
             MetadataRecord::Clean => self.clean_requested = self.timeline.last_entry(),
             MetadataRecord::CreateGroup {
                 group,
-                definition,
+                mut definition,
                 start,
-            } => self.groups.create(group, definition, start),
+            } => {
+                let is_kept = |stream: &StreamId| !self.is_lost(StreamScope::Stream(*stream));
+                definition.streams.retain(is_kept);
+                definition.dead_letter = definition.dead_letter.filter(is_kept);
+                self.groups
+                    .create(group, definition, self.without_lost_streams(start));
+            }
             MetadataRecord::DeleteGroup { group } => self.groups.delete(group),
             MetadataRecord::AdvanceGroup { group, progress } => {
+                let progress = self.without_lost_streams(progress);
                 self.groups
                     .advance(group, progress, self.timeline.last_entry());
             }

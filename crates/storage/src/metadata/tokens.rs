@@ -32,7 +32,7 @@ impl HighestTokenPrivilege {
 #[derive(Default, Serialize, Deserialize)]
 pub struct TokenStore {
     by_name: BTreeMap<String, StoredToken>,
-    /// Only for the tokens that have any.
+    /// The limits of each token that has any limit.
     limits: BTreeMap<String, TokenLimits>,
     /// For the tokens that have been rotated. Some of the secrets may have expired.
     old_secrets: BTreeMap<String, Vec<OldSecret>>,
@@ -92,8 +92,8 @@ impl TokenStore {
         self.fingerprints ^ u64::from(self.highest_privilege == HighestTokenPrivilege::Admin)
     }
 
-    /// What a token adds to the digest, or zero if there is no such token. Its limits and old secrets
-    /// change only together with its secret.
+    /// What a token adds to the digest, or zero if there is no such token. Its limits and old
+    /// secrets change only together with its secret.
     fn fingerprint(&self, name: &str) -> u64 {
         let seed = self.is_suspended(name).into();
         self.by_name

@@ -139,6 +139,8 @@ pub struct LogCursor {
     position: u64,
     /// `durable_seq` at the last refresh.
     durable: u64,
+    /// False for a stopped member's journal of release 0.1, which does not say what was durable.
+    pub knows_durable: bool,
     /// The last entry that the cursor may return, at the last refresh.
     visible: u64,
     /// The last entry that the cursor can read from the journal. A member's journal may be behind
@@ -171,6 +173,7 @@ impl LogCursor {
             source: LogCursorSource::Undecided,
             position: 0,
             durable,
+            knows_durable: true,
             visible: durable,
             stored: durable,
             journal_only_through: 0,
@@ -492,7 +495,8 @@ impl LogCursor {
     /// then not an error.
     pub fn is_journal_being_replaced(&mut self) -> bool {
         // A member that starts may set aside the entries that were not durable when it stopped.
-        let is_in_undurable_tail = self.region.is_none() && self.position >= self.durable;
+        let is_in_undurable_tail =
+            self.region.is_none() && self.knows_durable && self.position >= self.durable;
         let is_being_replaced = is_in_undurable_tail
             || self.has_file(journal::REWRITE_PLAN_FILE)
             || (self.is_member

@@ -40,8 +40,9 @@ pub enum SnapshotChunk<'a> {
 /// Reads the files of a snapshot transfer, one chunk at a time, while their server keeps running.
 pub struct SnapshotSender {
     journal: ReadOnlyJournal,
-    /// The names of the key files that have yet to be sent, the next one last.
-    key_files: Vec<String>,
+    /// The names of the key files that have yet to be sent, the next one last. Each comes with the
+    /// name of its other copy.
+    key_files: Vec<[String; 2]>,
     /// The oldest segment that has been opened. Segments are sent newest first, so retention can
     /// only shorten the transfer.
     first_segment: u64,
@@ -82,12 +83,12 @@ impl SnapshotSender {
         else {
             return Ok(None);
         };
-        key_files.sort_by_key(KeyFileMeta::copy_order);
-        let key_files = key_files
-            .iter()
-            .rev()
-            .flat_map(KeyFileMeta::names)
-            .collect();
+        KeyFileMeta::sort_for_copy(&mut key_files);
+        let both_copies = |file: &KeyFileMeta| {
+            let [first, second] = file.names();
+            [[first.clone(), second.clone()], [second, first]]
+        };
+        let key_files = key_files.iter().rev().flat_map(both_copies).collect();
         Ok(Some(Self {
             journal,
             key_files,
@@ -153,9 +154,14 @@ impl SnapshotSender {
 
     /// Returns false if there are no more files.
     fn open_next_file(&mut self) -> Result<bool> {
-        while let Some(name) = self.key_files.pop() {
+        while let Some([name, other_copy]) = self.key_files.pop() {
+            let disk = self.journal.disk();
+            let file = match disk.find(&name)? {
+                None => disk.find(&other_copy)?,
+                found => found,
+            };
             // The server may have removed the file meanwhile.
-            if let Some(file) = self.journal.disk().find(&name)? {
+            if let Some(file) = file {
                 self.begin_file(name, file, u64::MAX);
                 return Ok(true);
             }

@@ -34,7 +34,8 @@ pub struct Snapshot {
     pub(super) lacks_revoked_tokens: bool,
 }
 
-/// The fields of a [`Snapshot`] after its streams. Versions 3 and 4 differ in the first three types.
+/// The fields of a [`Snapshot`] after its streams. Versions 3 and 4 differ in the first three
+/// types.
 #[derive(Deserialize)]
 struct SnapshotBody<State, Metadata, KeyFiles> {
     state: State,

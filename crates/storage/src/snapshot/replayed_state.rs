@@ -117,8 +117,8 @@ impl ReplayedState {
         })
     }
 
-    /// The state after the entry `end`, ready for a sequencer, which will find the older keys through
-    /// `keys`. `pause` is called after each fraction of a millisecond.
+    /// The state after the entry `end`, ready for a sequencer, which will find the older keys
+    /// through `keys`. `pause` is called after each fraction of a millisecond.
     pub fn load(
         journal: &ReadOnlyJournal,
         end: u64,

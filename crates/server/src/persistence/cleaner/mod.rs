@@ -3,9 +3,9 @@
 //!
 //! It works in *rounds*. A round brings the cleaner's copy of the table of streams up to date
 //! ([`replica`]), chooses segments from their summaries ([`survey`]), and rewrites those
-//! ([`pass`]). A round is part of a *full clean* if an administrator has asked for one, or if something has
-//! waited for `cleaner.max_delay`. A full clean rewrites every segment that has anything to remove, and
-//! any other round only those for which that pays.
+//! ([`pass`]). A round is part of a *full clean* if an administrator has asked for one, or if
+//! something has waited for `cleaner.max_delay`. A full clean rewrites every segment that has
+//! anything to remove, and any other round only those for which that pays.
 //!
 //! Only the segments before the snapshot are rewritten, since recovery replays the later ones. Each
 //! server cleans its own journal, at its own time.
@@ -368,7 +368,8 @@ impl Cleaner {
         let answered = self
             .full_clean
             .map_or(self.progress.answered, |full_clean| full_clean.request);
-        // A later request does not prolong a full clean that is under way, unless that one is stuck.
+        // A later request does not prolong a full clean that is under way, unless that one is
+        // stuck.
         let is_stuck = context.catalog.cleaning.lock().leftovers & CleaningStatus::OBSTACLES != 0;
         let is_wanted = self.seen_request > answered || (is_overdue && self.full_clean.is_none());
         if is_wanted && (self.full_clean.is_none() || is_stuck) {

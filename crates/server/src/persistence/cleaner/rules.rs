@@ -92,7 +92,8 @@ pub struct CleaningRules {
 /// The state of one reading of one segment.
 pub struct SegmentScanState {
     expiry: SegmentExpiry,
-    /// For each stream whose [`SizeRetentionBoundary`] is in the segment, the bytes of its batches so far.
+    /// For each stream whose [`SizeRetentionBoundary`] is in the segment, the bytes of its batches
+    /// so far.
     bytes_in_boundary: HashMap<StreamId, u64>,
     streams_with_batch: HashSet<StreamId>,
 }

@@ -207,7 +207,8 @@ pub struct LogScan {
     has_delivered_record: bool,
     /// Set while the last item is a run of a batch that has lost some records.
     partial: Option<Box<PartialDelivery>>,
-    /// The last record of each stream whose loss has been reported. `None` unless the reader wants such reports.
+    /// The last record of each stream whose loss has been reported. `None` unless the reader wants
+    /// such reports.
     reported_trims: Option<HashMap<StreamId, u64>>,
     /// The stream of the last event, if that was a removal.
     removal_stream_name: String,
@@ -232,8 +233,8 @@ pub struct LogScan {
     /// The client names of the open sessions seen so far, to label events with. `None` unless the
     /// reader asked for events.
     client_names: Option<HashMap<SessionId, String>>,
-    /// Set if a tenant reads events. It gets only those of these sessions, which its actor has opened
-    /// or which have written within its prefix.
+    /// Set if a tenant reads events. It gets only those of these sessions, which its actor has
+    /// opened or which have written within its prefix.
     tenant_sessions: Option<HashSet<SessionId>>,
 }
 

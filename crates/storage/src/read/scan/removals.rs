@@ -2,8 +2,8 @@
 //!
 //! Every reader passes over the records that have been erased or compacted away. A reader of one
 //! stream fails if a trim or retention has removed a record that it wants, unless it has asked for
-//! whatever is kept and has had no record yet. A reader of several streams goes on, since its
-//! other streams may be whole. If it has a fixed start, it first gets an error for each such stream.
+//! whatever is kept and has had no record yet. A reader of several streams goes on, since its other
+//! streams may be whole. If it has a fixed start, it first gets an error for each such stream.
 
 use std::ops::Range;
 

@@ -424,7 +424,8 @@ impl StreamMetaCache {
             || self.is_within_prefix(self.name(change.stream));
         let is_tenant = self.tenant_prefix.is_some();
         if let Some(page) = &mut self.pages[index] {
-            // A former tenant may still be a member of a public stream, which it needs no grant for.
+            // A former tenant may still be a member of a public stream, which it needs no grant
+            // for.
             let is_open = !is_tenant && !page.meta[row].is_private;
             page.set_allowed(row, is_allowed || is_open);
         }

@@ -38,14 +38,14 @@ pub(super) struct FetchRequest {
 }
 
 #[derive(Default)]
-pub(super) struct LinkState {
+pub(super) struct WorkerState {
     /// Set from when the program asks for records until the server has answered.
     pub fetch: Option<FetchRequest>,
     fetch_serial: u64,
     pub jobs: VecDeque<Job>,
     pub decisions: VecDeque<Decision>,
-    /// The number of decisions that have ever been queued, and that the server has answered. Joining
-    /// the group counts as the first.
+    /// The number of decisions that have ever been queued, and that the server has answered.
+    /// Joining the group counts as the first.
     pub queued: u64,
     pub answered: u64,
     /// The leases that had gone, since the last flush.
@@ -57,7 +57,7 @@ pub(super) struct LinkState {
     wakers: Vec<Waker>,
 }
 
-impl LinkState {
+impl WorkerState {
     /// Has `waker` woken at the next change.
     pub fn watch(&mut self, waker: &Waker) {
         if !self.wakers.iter().any(|known| known.will_wake(waker)) {
@@ -92,34 +92,35 @@ impl LinkState {
     }
 }
 
-pub(super) struct WorkerLink {
+pub(super) struct WorkerThreads {
     group: String,
     id: u64,
-    state: Mutex<LinkState>,
+    state: Mutex<WorkerState>,
     pub fetcher: Condvar,
     pub settler: Condvar,
 }
 
-impl WorkerLink {
+impl WorkerThreads {
     pub fn start(log: &Log, group: &str) -> Result<Arc<Self>> {
-        let link = Arc::new(Self {
+        let threads = Arc::new(Self {
             group: group.into(),
             // JSON in other languages keeps only 53 bits of a number.
             id: std::hash::BuildHasher::hash_one(
                 &std::hash::RandomState::new(),
                 std::process::id(),
             ) >> 11,
-            state: Mutex::new(LinkState {
+            state: Mutex::new(WorkerState {
                 queued: 1,
-                ..LinkState::default()
+                ..WorkerState::default()
             }),
             fetcher: Condvar::new(),
             settler: Condvar::new(),
         });
-        link.spawn("emb-settle", log, Self::settle_until_left)?;
-        link.spawn("emb-fetch", log, Self::fetch_until_left)
-            .inspect_err(|error| link.fail(error.clone()))?;
-        Ok(link)
+        threads.spawn("emb-settle", log, Self::settle_until_left)?;
+        threads
+            .spawn("emb-fetch", log, Self::fetch_until_left)
+            .inspect_err(|error| threads.fail(error.clone()))?;
+        Ok(threads)
     }
 
     fn spawn(
@@ -128,24 +129,24 @@ impl WorkerLink {
         log: &Log,
         run: fn(&Self, &mut AdminCallFn) -> Result<()>,
     ) -> Result<()> {
-        let (link, log) = (self.clone(), log.clone());
+        let (threads, log) = (self.clone(), log.clone());
         let work = move || {
             if let Err(error) = log
                 .admin_connection()
-                .and_then(|mut call| run(&link, &mut call))
+                .and_then(|mut call| run(&threads, &mut call))
             {
-                link.fail(error);
+                threads.fail(error);
             }
         };
         embarcadero_io::spawn(name, work).map(drop)
     }
 
-    pub fn lock(&self) -> MutexGuard<'_, LinkState> {
+    pub fn lock(&self) -> MutexGuard<'_, WorkerState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Changes the state, and wakes the program.
-    fn update(&self, change: impl FnOnce(&mut LinkState)) {
+    fn update(&self, change: impl FnOnce(&mut WorkerState)) {
         let mut state = self.lock();
         change(&mut state);
         let wakers = std::mem::take(&mut state.wakers);
@@ -196,7 +197,7 @@ impl WorkerLink {
     fn fetch_until_left(&self, connection: &mut AdminCallFn) -> Result<()> {
         loop {
             let is_idle =
-                |it: &mut LinkState| it.fetch.is_none() && !it.is_leaving && it.failure.is_none();
+                |it: &mut WorkerState| it.fetch.is_none() && !it.is_leaving && it.failure.is_none();
             let state = self.fetcher.wait_while(self.lock(), is_idle);
             let mut state = state.unwrap_or_else(PoisonError::into_inner);
             let Some(fetch) = state
@@ -237,7 +238,7 @@ impl WorkerLink {
     fn settle_until_left(&self, connection: &mut AdminCallFn) -> Result<()> {
         let mut joining = 1;
         loop {
-            let is_idle = |it: &mut LinkState| {
+            let is_idle = |it: &mut WorkerState| {
                 it.answered == it.queued && !it.is_leaving && it.failure.is_none()
             };
             let woken = self
