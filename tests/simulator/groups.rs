@@ -39,7 +39,6 @@ const EVENTS: &[&str] = &[
     "confirmed acknowledgements",
     "copies",
     "dead letters",
-    "deliveries by a deposed coordinator",
     "leases lost",
     "power cuts",
     "redeliveries",
@@ -378,7 +377,6 @@ impl<'a> GroupSimulation<'a> {
             host.server.running.as_ref().unwrap().region(),
         );
         let payload = postcard::to_allocvec(&record).unwrap();
-        submit_to_server_lane(region, &payload, |crc| OutgoingLaneHeader::Metadata { crc });
         submit_to_server_lane(region, OUTPUT.as_bytes(), |crc| {
             OutgoingLaneHeader::ChangeStream {
                 kind: StreamAdminChangeKind::CreatePublic,
@@ -386,6 +384,7 @@ impl<'a> GroupSimulation<'a> {
                 crc,
             }
         });
+        submit_to_server_lane(region, &payload, |crc| OutgoingLaneHeader::Metadata { crc });
         self.until("the group exists", |it| {
             it.output = log.stream(OUTPUT).ok();
             it.output.is_some()

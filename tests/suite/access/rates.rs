@@ -9,6 +9,7 @@ use crate::support::network::ServerWithBrokers;
 use crate::support::{counter, wait_until};
 
 const RATE: u64 = 200_000;
+const LARGE_RECORDS: &str = "region.size=64MiB";
 
 fn limited_log(served: &ServerWithBrokers) -> Log {
     let limits = TokenLimits::default().rate(RATE);
@@ -70,7 +71,7 @@ fn publishers_of_one_token_share_its_rate_and_its_readers_have_as_much() {
 
 #[test]
 fn session_that_is_slowed_unevenly_at_two_brokers_loses_nothing() {
-    let served = ServerWithBrokers::start(2, &["order5.deadline=1s"]);
+    let served = ServerWithBrokers::start(2, &["order5.deadline=1s", LARGE_RECORDS]);
     let log = limited_log(&served);
     // Each large batch keeps its broker waiting for longer than the deadline, while the other goes
     // on.
@@ -79,7 +80,8 @@ fn session_that_is_slowed_unevenly_at_two_brokers_loses_nothing() {
         input.extend(records(round, 1, 400_000));
         input.extend(records(round, 20, 100));
     }
-    assert_takes_at_least(0.5, || publish(&log, Order::Strict, &input));
+    publish(&log, Order::Strict, &input);
+    assert!(counter(&served.site.log(), "out_of_order") > 0);
     assert!(texts(served.site.log().reader()) == input);
 }
 
@@ -127,7 +129,7 @@ fn short_reads_on_new_connections_and_workers_are_slowed_too() {
 
 #[test]
 fn publisher_that_is_slowed_for_longer_than_its_timeout_loses_nothing() {
-    let served = ServerWithBrokers::start(1, &[]);
+    let served = ServerWithBrokers::start(1, &[LARGE_RECORDS]);
     let log = limited_log(&served);
     let input = records("a", 3, 500_000);
     let builder = log

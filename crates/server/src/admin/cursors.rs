@@ -622,14 +622,24 @@ pub(super) fn delete(
     let member = selection
         .required_member(of)
         .filter(|_| !selection.caller.has_token);
-    let scope = named_scope(admin, of, member)?;
+    let unknown_cursor = || {
+        Error::new(
+            ErrorCode::UnknownCursor,
+            format!("there is no cursor {name:?}"),
+        )
+    };
+    let scope = named_scope(admin, of, member).map_err(|error| {
+        // A tenant must not learn whether the stream exists.
+        if selection.caller.is_tenant && error.code() == ErrorCode::UnknownStream {
+            unknown_cursor()
+        } else {
+            error
+        }
+    })?;
     let mut found = existing(admin, &selection)?;
     found.retain(|cursor| scope.is_none_or(|scope| scope == cursor.key.scope));
     if found.is_empty() {
-        let error = Error::new(
-            ErrorCode::UnknownCursor,
-            format!("there is no cursor {name:?}"),
-        );
+        let error = unknown_cursor();
         let other = selection.other_owner(&admin.metadata.lock().cursors, scope);
         return Err(match other.filter(|_| selection.caller.is_admin) {
             Some(other) => error.with_help(format!(

@@ -1,6 +1,7 @@
 //! Authorizes the administrative calls that come over TCP, and forwards them to the server.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use embarcadero_io::{BlockingPool, BlockingTask};
 use embarcadero_protocol::admin::{
@@ -22,6 +23,9 @@ use super::tenant_calls;
 /// them, since a caller may hang up long before its call runs.
 const MAX_PENDING_CALLS: usize = 1024;
 const MAX_WORKER_CALLS: usize = 4096;
+/// A fetch that its token's rate would delay for longer gets no records, before its caller gives
+/// up.
+const MAX_FETCH_DELAY: Duration = Duration::from_secs(20);
 
 /// A call that its connection may make.
 pub struct AuthorizedCall {
@@ -186,8 +190,8 @@ impl AdminProxy {
 fn fetch_at_rate(call: &AdminCall, limiter: &RateLimiter, log: &LocalLog) -> Result<AdminReply> {
     let now = log.clock.now();
     let wait = limiter.reserve(0, now).start.since(now);
-    std::thread::sleep(wait.min(WorkRequest::MAX_WAIT));
-    if wait > WorkRequest::MAX_WAIT {
+    std::thread::sleep(wait.min(MAX_FETCH_DELAY));
+    if wait > MAX_FETCH_DELAY {
         return Ok(AdminReply::Work(WorkReply::default()));
     }
     let reply = log.call(call)?;

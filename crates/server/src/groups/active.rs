@@ -26,6 +26,8 @@ const SHARED_LEASES: usize = LeaseTable::SLOTS - MAX_GROUPS * RESERVED_LEASES;
 const READ_AHEAD_RECORDS: usize = 256;
 /// A reply gets no more records once it has this many bytes, so that it fits a socket's buffer.
 const REPLY_BYTES: usize = 128 << 10;
+/// A settlement that takes this long means that the disk, or the majority of a cluster, is stalled.
+const SLOW_SETTLEMENT: Duration = Duration::from_millis(250);
 const MAX_WORKERS: usize = 4096;
 /// Any actor can join a group, so one must not be able to keep the others out.
 const MAX_WORKERS_OF_ACTOR: usize = MAX_WORKERS / 4;
@@ -425,28 +427,23 @@ impl ActiveGroup {
     /// A worker sends no heartbeat and no extension while it waits for its last settlement, so a
     /// slow disk must not count against it.
     fn excuse_waiting_workers(&mut self, now: MonotonicTime) {
-        let patience = self
-            .queue
-            .definition
-            .settings
-            .ack_wait
-            .min(WorkRequest::WORKER_TIMEOUT)
-            / 4;
-        let mut waiting = BTreeSet::new();
+        let mut waits = BTreeMap::new();
         for settlement in &mut self.settlements {
-            if now.since(settlement.since) >= patience
+            let wait = now.since(settlement.since);
+            let is_on_its_way = |&(stream, number): &_| self.queue.is_acknowledged(stream, number);
+            if wait >= SLOW_SETTLEMENT
+                && settlement.undurable.last().is_some_and(is_on_its_way)
                 && let Some(worker) = self.workers.get_mut(&settlement.worker)
             {
                 settlement.since = now;
                 worker.last_call_at = now;
-                waiting.insert(settlement.worker);
+                waits.insert(settlement.worker, wait);
             }
         }
-        if !waiting.is_empty() {
-            let is_waiting =
-                |holder| matches!(holder, LeaseHolder::Worker { id, .. } if waiting.contains(&id));
-            for lease in self.leases_of(is_waiting) {
-                self.queue.extend(&lease, now);
+        for (worker, wait) in waits {
+            let is_own = |holder| matches!(holder, LeaseHolder::Worker { id, .. } if id == worker);
+            for lease in self.leases_of(is_own) {
+                self.queue.delay_expiry(&lease, wait);
             }
         }
     }

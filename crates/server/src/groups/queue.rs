@@ -431,11 +431,23 @@ impl GroupQueue {
         true
     }
 
+    pub fn delay_expiry(&mut self, lease: &Lease, by: Duration) {
+        if let Some((id, mut held)) = self.find_held(lease) {
+            held.deadline = held.deadline + by;
+            self.set_state(id, RecordState::Leased(held));
+        }
+    }
+
+    /// True if the record waits only for its acknowledgement to become durable.
+    pub fn is_acknowledged(&self, stream: StreamId, number: u64) -> bool {
+        let pending = self.records.get(&(stream, number));
+        pending.is_some_and(|it| matches!(it.state, RecordState::Acknowledged))
+    }
+
     /// Returns true if the record's acknowledgement is on its way to the disk now.
     pub fn acknowledge(&mut self, lease: &Lease, slots: &mut LeaseSlots) -> bool {
         let Some((id, _)) = self.find_held(lease) else {
-            let pending = self.records.get(&(lease.stream, lease.last));
-            return pending.is_some_and(|it| matches!(it.state, RecordState::Acknowledged));
+            return self.is_acknowledged(lease.stream, lease.last);
         };
         // A lease that an atomic batch has claimed needs no second acknowledgement.
         if slots.revoke(lease) {

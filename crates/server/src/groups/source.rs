@@ -15,8 +15,13 @@ use super::coordinator::CoordinatorDependencies;
 use super::queue::{BatchOrigin, GroupQueue, QueuedRecord};
 
 /// About the most entries that one group scans in a step, and the most records that it examines.
+/// A large record counts once more for each KiB.
 const ENTRIES_PER_STEP: u64 = 1 << 13;
 const RECORDS_PER_STEP: usize = 1 << 12;
+
+/// Each postponed record can leave a gap among the records that are done. A group with this many
+/// gaps reads past no more postponed records.
+const MAX_DONE_RANGES: usize = 1 << 18;
 
 /// A batch of which some records have not been examined yet.
 struct OpenBatch {
@@ -114,6 +119,13 @@ impl GroupSource {
         if queue.oldest_entry().is_none() && !self.has_open_batch() {
             self.last_examined.clear();
         }
+        if !queue.is_complete() {
+            let metadata = deps.metadata.lock();
+            let saved = metadata.groups.by_id.get(&self.id);
+            if saved.is_some_and(|saved| saved.range_count() >= MAX_DONE_RANGES) {
+                return Ok(SourceState::QueueFull);
+            }
+        }
         self.scan.set_budget(ENTRIES_PER_STEP, true);
         let mut budget = RECORDS_PER_STEP;
         while budget > 0 {
@@ -206,7 +218,7 @@ impl GroupSource {
             && has_room(queue)
             && let Some(bytes) = records.next()
         {
-            *budget -= 1;
+            *budget = budget.saturating_sub(1 + (bytes.len() >> 10));
             let number = open.number;
             open.number += 1;
             // If the batch is being read again, nothing is known of the numbers before this one.

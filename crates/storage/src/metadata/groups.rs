@@ -31,6 +31,10 @@ impl SavedGroup {
         (last >= record).then_some(last)
     }
 
+    pub fn range_count(&self) -> usize {
+        self.done.len()
+    }
+
     /// The number of these records that are not done.
     pub fn count_undone(&self, stream: StreamId, records: RangeInclusive<u64>) -> u64 {
         let (first, last) = records.into_inner();
@@ -66,6 +70,8 @@ pub struct DoneRecords {
     pub group: GroupId,
     pub stream: StreamId,
     pub records: RangeInclusive<u64>,
+    /// True if earlier entries have marked all of the records already.
+    is_repeat: bool,
 }
 
 /// All of a log's groups.
@@ -91,7 +97,8 @@ impl SavedGroups {
         let group = self.by_id.get(&id);
         let undurable = self.undurable.iter().flatten();
         let in_doubt: Vec<_> = undurable
-            .filter(|it| it.group == id && it.stream == stream && *it.records.end() >= first)
+            .filter(|it| it.group == id && it.stream == stream)
+            .filter(|it| !it.is_repeat && *it.records.end() >= first)
             .collect();
         move |record| {
             group.is_some_and(|group| group.done_through(stream, record).is_some())
@@ -158,6 +165,7 @@ impl SavedGroups {
         let Some(group) = self.by_id.get_mut(&id).filter(|_| !records.is_empty()) else {
             return;
         };
+        let is_repeat = group.done_through(stream, *records.start()) >= Some(*records.end());
         group.mark_done(stream, records.clone());
         if let Some(undurable) = &mut self.undurable {
             undurable.push_back(DoneRecords {
@@ -165,6 +173,7 @@ impl SavedGroups {
                 group: id,
                 stream,
                 records,
+                is_repeat,
             });
         }
     }

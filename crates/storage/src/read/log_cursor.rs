@@ -497,7 +497,15 @@ impl LogCursor {
         // A member that starts may set aside the entries that were not durable when it stopped.
         let is_in_undurable_tail =
             self.region.is_none() && self.knows_durable && self.position >= self.durable;
+        // Neither a member's old region nor an earlier look at its files shows that the member has
+        // since begun a shorter journal. Its manifest then does not claim the next entry.
+        let may_have_shrunk = self.knows_durable
+            && (self.region.is_none() || self.is_member)
+            && self.journal().is_ok_and(|journal| {
+                journal.manifest.durable.seq < self.stored.min(self.position + 1)
+            });
         let is_being_replaced = is_in_undurable_tail
+            || may_have_shrunk
             || self.has_file(journal::REWRITE_PLAN_FILE)
             || (self.is_member
                 && (self.lacks_file(RegionLocatorFile::FILE)
