@@ -103,6 +103,7 @@ fn targets_without_peers_report_their_ratios() {
         "order",
         "order-disorder",
         "tcp-bulk",
+        "beside-tenant",
         "durable-file",
         "replay",
     ];

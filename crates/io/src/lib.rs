@@ -30,6 +30,7 @@ pub mod signals;
 pub mod socket_ring;
 #[allow(unsafe_code)]
 pub mod tcp;
+mod thread_cache;
 #[cfg(feature = "server")]
 #[allow(unsafe_code)]
 pub mod write_sync_ring;
@@ -52,6 +53,7 @@ pub use idle::IdleStrategy;
 pub use pipes::{is_hung_up, wait_until_readable};
 pub use revocable_appender::{AppenderRevoker, RecordBuffer, RevocableAppender};
 pub use shared_mutex::SharedMutex;
+pub use thread_cache::ThreadCache;
 
 /// The kernel interface through which a server or a broker does its I/O: the setting `io.backend`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 
 use crate::{LogTimestamp, StreamId};
 
@@ -186,7 +187,7 @@ impl Lease {
     }
 }
 
-/// Bytes in a JSON string. A broker passes them on without decoding them.
+/// Bytes in a JSON string.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Base64Bytes(String);
 
@@ -195,13 +196,39 @@ impl Base64Bytes {
         Self(STANDARD.encode(bytes))
     }
 
-    /// The number of bytes, to within two.
+    pub fn decode(&self) -> Option<Vec<u8>> {
+        STANDARD.decode(&self.0).ok()
+    }
+}
+
+/// [`JobFrame`](crate::wire::JobFrame)s in base64. The JSON string is kept with its quotes, so that
+/// neither the server nor a broker searches it for characters to escape.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct EncodedJobs(Box<RawValue>);
+
+impl EncodedJobs {
+    pub fn encode(frames: &[u8]) -> Self {
+        let mut json = String::with_capacity(frames.len().div_ceil(3) * 4 + 2);
+        json.push('"');
+        STANDARD.encode_string(frames, &mut json);
+        json.push('"');
+        Self(RawValue::from_string(json).expect("base64 needs no escapes"))
+    }
+
+    /// The bytes of the frames, to within four.
     pub fn decoded_len(&self) -> usize {
-        self.0.len() / 4 * 3
+        self.0.get().len() / 4 * 3
     }
 
     pub fn decode(&self) -> Option<Vec<u8>> {
-        STANDARD.decode(&self.0).ok()
+        let text = self.0.get().strip_prefix('"')?.strip_suffix('"')?;
+        STANDARD.decode(text).ok()
+    }
+}
+
+impl Default for EncodedJobs {
+    fn default() -> Self {
+        Self::encode(&[])
     }
 }
 
@@ -268,8 +295,8 @@ impl Rejection {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct WorkReply {
     pub ack_wait_ms: u64,
-    /// The leased records, as [`JobFrame`](crate::wire::JobFrame)s.
-    pub jobs: Base64Bytes,
+    /// The leased records.
+    pub jobs: EncodedJobs,
     /// The number of leases in a settlement that had gone.
     pub lost: u64,
 }

@@ -59,6 +59,7 @@ impl Job {
     pub fn decode_all(mut frames: &[u8]) -> Option<Vec<Self>> {
         let mut jobs = Vec::new();
         let mut batch = None;
+        let mut names = [(); 3].map(|()| Name::from(""));
         while let Some((len, rest)) = frames.split_first_chunk::<LENGTH_BYTES>() {
             let body;
             (body, frames) = rest.split_at_checked(u32::from_le_bytes(*len) as usize)?;
@@ -71,13 +72,20 @@ impl Job {
                     client,
                     actor,
                 } => {
+                    // Most batches have the names of the one before, and share their text.
+                    for (name, text) in names.iter_mut().zip([stream, client, actor]) {
+                        if name.as_str() != text {
+                            *name = Name::from(text);
+                        }
+                    }
+                    let [stream, client, actor] = &names;
                     let template = Record {
                         global_seq: entry,
-                        stream: Name::from(stream),
+                        stream: stream.clone(),
                         stream_seq: StreamSeq(0),
                         position: StreamSeq(0),
-                        client: (!client.is_empty()).then(|| Name::from(client)),
-                        actor: Name::from(actor),
+                        client: (!client.is_empty()).then(|| client.clone()),
+                        actor: actor.clone(),
                         session: SessionId::NONE,
                         client_seq: ClientSeq(0),
                         time: time.into(),

@@ -125,7 +125,11 @@ impl<'a> WireField<'a> for &'a [u8] {
         u16::try_from(self.len())
             .expect("the lengths of names, tokens and keys are checked before they are sent")
             .put(out);
-        out.extend_from_slice(self);
+        // An empty slice may point to no page, and the C library's masked copy is slow for such a
+        // pointer.
+        if !self.is_empty() {
+            out.extend_from_slice(self);
+        }
         &[]
     }
 

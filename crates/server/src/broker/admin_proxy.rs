@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use embarcadero_io::{BlockingPool, BlockingTask};
+use embarcadero_io::{BlockingPool, BlockingTask, ThreadCache};
 use embarcadero_protocol::admin::{
     AdminCall, AdminReply, ClientAdminAction, CursorCallerIdentity, CursorMove, unexpected_reply,
 };
@@ -76,6 +76,7 @@ pub struct AdminProxy {
     pub member_pool: BlockingPool,
     save_pool: BlockingPool,
     /// A worker's call may wait for records, so each has a thread of its own.
+    worker_threads: ThreadCache,
     worker_calls: ResourceBudget,
     saves: CursorSaveQueue,
 }
@@ -89,6 +90,7 @@ impl AdminProxy {
             status_pool: start_pool("emb-status", 2)?,
             member_pool: start_pool("emb-relay", 2)?,
             save_pool: start_pool("emb-saves", 1)?,
+            worker_threads: ThreadCache::new("emb-work"),
             worker_calls: ResourceBudget::new(MAX_WORKER_CALLS),
             saves: CursorSaveQueue::default(),
         })
@@ -138,17 +140,17 @@ impl AdminProxy {
         call: AuthorizedCall,
         log: &LocalLog,
     ) -> BlockingTask<Result<AdminReply>> {
-        let own_pool = match call.call {
-            AdminCall::Work(_) => BlockingPool::start("emb-work", 1).ok(),
+        let own_thread = match call.call {
+            AdminCall::Work(_) => self.worker_threads.take().ok(),
             _ => None,
         };
-        let permit = own_pool
+        let permit = own_thread
             .as_ref()
             .and_then(|_| self.worker_calls.try_acquire(1));
         let tenant_permit = self
             .tenant_budget(&call)
             .and_then(|budget| budget.try_acquire(1));
-        let pool = own_pool.as_ref().unwrap_or_else(|| self.pool_for(&call));
+        let pool = self.pool_for(&call);
         let AuthorizedCall {
             call,
             actor,
@@ -157,30 +159,35 @@ impl AdminProxy {
             restrictions,
         } = call;
         let log = log.clone();
-        match call {
+        let call = match call {
             AdminCall::SetCursor(cursor_move) if !is_from_member => {
-                self.saves.save(cursor_move, &log, pool)
+                return self.saves.save(cursor_move, &log, pool);
             }
-            call => pool.run(move || {
-                let _permits = (permit, tenant_permit);
-                let restrictions = restrictions.as_deref();
-                if is_from_member {
-                    log.call_own_server(&call, admin_socket::ADMIN_TIMEOUT)
-                } else if let Some(limiter) = restrictions.and_then(|it| it.read_rate.as_ref())
-                    && let AdminCall::Work(WorkRequest {
-                        action: WorkAction::Fetch { .. },
-                        ..
-                    }) = call
-                {
-                    fetch_at_rate(&call, limiter, &log)
-                } else if restrictions.is_some_and(|it| it.tenant.is_some()) {
-                    tenant_calls::answer(call, &actor, &log, |call| answer(call, &actor, &log))
-                } else if rights == AccessRights::AdministerPublic {
-                    answer_publicly(call, &actor, &log)
-                } else {
-                    answer(call, &actor, &log)
-                }
-            }),
+            call => call,
+        };
+        let job = move || {
+            let _permits = (permit, tenant_permit);
+            let restrictions = restrictions.as_deref();
+            if is_from_member {
+                log.call_own_server(&call, admin_socket::ADMIN_TIMEOUT)
+            } else if let Some(limiter) = restrictions.and_then(|it| it.read_rate.as_ref())
+                && let AdminCall::Work(WorkRequest {
+                    action: WorkAction::Fetch { .. },
+                    ..
+                }) = call
+            {
+                fetch_at_rate(&call, limiter, &log)
+            } else if restrictions.is_some_and(|it| it.tenant.is_some()) {
+                tenant_calls::answer(call, &actor, &log, |call| answer(call, &actor, &log))
+            } else if rights == AccessRights::AdministerPublic {
+                answer_publicly(call, &actor, &log)
+            } else {
+                answer(call, &actor, &log)
+            }
+        };
+        match own_thread {
+            Some(thread) => thread.run(job),
+            None => pool.run(job),
         }
     }
 }

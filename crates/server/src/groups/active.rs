@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use embarcadero_protocol::admin::StreamListing;
 use embarcadero_protocol::group::{
-    Base64Bytes, GroupDefinition, GroupId, GroupProgress, Lease, Rejection, Settlement, WorkAction,
-    WorkReply, WorkRequest,
+    Base64Bytes, EncodedJobs, GroupDefinition, GroupId, GroupProgress, Lease, Rejection,
+    Settlement, WorkAction, WorkReply, WorkRequest,
 };
 use embarcadero_protocol::wire::{JobFrame, TrailingBytes, WireFrame};
 use embarcadero_protocol::{Error, ErrorCode, GlobalSeq, MonotonicTime, Result, StreamId};
@@ -22,7 +22,7 @@ use super::source::{GroupSource, SourceState};
 /// The leases that each group may have, however many the other groups have.
 const RESERVED_LEASES: usize = 64;
 const SHARED_LEASES: usize = LeaseTable::SLOTS - MAX_GROUPS * RESERVED_LEASES;
-/// The free records that are kept ready beyond those that workers have asked for.
+/// The free records that are kept ready beyond those of one fetch.
 const READ_AHEAD_RECORDS: usize = 256;
 /// A reply gets no more records once it has this many bytes, so that it fits a socket's buffer.
 const REPLY_BYTES: usize = 128 << 10;
@@ -102,7 +102,7 @@ pub(super) struct ActiveGroup {
     settlements: Vec<WaitingSettlement>,
     query: Option<Receiver<TableAnswer>>,
     /// Whether each actor may read each stream, as of `access_version`.
-    rights: HashMap<String, HashMap<StreamId, bool>>,
+    rights: HashMap<String, foldhash::HashMap<StreamId, bool>>,
     access_version: u64,
     /// `access_version` covers every revocation up to this entry, so no later record is leased yet.
     /// In a committee, other members' journals can make an entry durable before this server has
@@ -110,6 +110,8 @@ pub(super) struct ActiveGroup {
     rights_known_through: GlobalSeq,
     /// The queue has no record that an entry up to this one has removed.
     removals_checked: u64,
+    /// The most records that a fetch has asked for, when any last waited.
+    fetch_size: usize,
     saved_through_entry: u64,
 }
 
@@ -133,6 +135,7 @@ impl ActiveGroup {
             access_version: 0,
             rights_known_through: GlobalSeq(0),
             removals_checked: 0,
+            fetch_size: 0,
             saved_through_entry: done_through_entry,
         })
     }
@@ -163,7 +166,7 @@ impl ActiveGroup {
     fn reply(&self, jobs: &[u8], lost: u64) -> Result<WorkReply> {
         Ok(WorkReply {
             ack_wait_ms: self.queue.definition.settings.ack_wait.as_millis() as u64,
-            jobs: Base64Bytes::encode(jobs),
+            jobs: EncodedJobs::encode(jobs),
             lost,
         })
     }
@@ -393,9 +396,13 @@ impl ActiveGroup {
         if bytes_before >= max_bytes && self.queue.free_count() < wanted {
             self.queue.postpone_blocked();
         }
-        let has_room = |queue: &GroupQueue| {
-            queue.free_count() < wanted + READ_AHEAD_RECORDS && queue.bytes() < max_bytes
-        };
+        // Reading for only one fetch at a time lets its worker begin while the next is being
+        // served.
+        let counts = self.fetches.iter().map(|fetch| fetch.count);
+        self.fetch_size = counts.max().unwrap_or(self.fetch_size);
+        let enough = self.fetch_size + READ_AHEAD_RECORDS;
+        let has_room =
+            |queue: &GroupQueue| queue.free_count() < enough && queue.bytes() < max_bytes;
         self.source_state = self.source.fill(&mut self.queue, deps, has_room)?;
         shared.spare_bytes = shared
             .spare_bytes
@@ -497,7 +504,9 @@ impl ActiveGroup {
         Ok(())
     }
 
-    /// Shares the free records among the waiting fetches. Returns true if any has got some.
+    /// Shares the free records among the waiting fetches. With a backlog, each fetch gets all that
+    /// it has
+    /// asked for, in this step or a later one. Returns true if any has got some.
     fn answer_fetches(
         &mut self,
         slots: &mut LeaseSlots,
@@ -505,9 +514,19 @@ impl ActiveGroup {
         now: MonotonicTime,
     ) -> bool {
         let mut has_leased = false;
+        let has_backlog = self.queue.free_count() >= self.fetch_size + READ_AHEAD_RECORDS;
         for fetches_left in (1..=self.fetches.len()).rev() {
             let fetch = self.fetches.pop_front().expect("the loop has counted it");
-            let share = self.queue.free_count().div_ceil(fetches_left);
+            let free = self.queue.free_count();
+            if has_backlog && free < fetch.count {
+                self.fetches.push_back(fetch);
+                continue;
+            }
+            let share = if has_backlog {
+                free
+            } else {
+                free.div_ceil(fetches_left)
+            };
             let patience = match self.source_state {
                 SourceState::HasMore => WorkRequest::MAX_WAIT,
                 _ => Duration::ZERO,
@@ -571,9 +590,9 @@ impl ActiveGroup {
                     entry: origin.entry,
                     time: origin.time,
                     has_attributes: origin.has_attributes,
-                    stream: &origin.stream_name,
-                    client: &origin.client,
-                    actor: &origin.actor,
+                    stream: &origin.names.stream,
+                    client: origin.names.client.as_deref().unwrap_or_default(),
+                    actor: &origin.names.actor,
                 };
                 batch.encode(&mut frames);
             }

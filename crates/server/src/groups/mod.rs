@@ -17,6 +17,7 @@
 mod active;
 mod coordinator;
 mod queue;
+mod record_table;
 mod service;
 mod source;
 mod writer;

@@ -7,6 +7,7 @@
 //! So that one key's backlog cannot fill the queue, its later records can be *postponed*: they are
 //! left in the log, and read again once the queue has no record of that key.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use embarcadero_protocol::group::{GroupDefinition, GroupId, GroupProgress, Lease
 use embarcadero_protocol::{GlobalSeq, LogTimestamp, MonotonicTime, StreamId};
 use embarcadero_sequencer::LeaseTable;
 
+use super::record_table::RecordTable;
 use super::writer::DeadLetter;
 
 /// The delay after a record's first rejection, which doubles with each failure up to the longest.
@@ -29,20 +31,27 @@ const CLAIMED_RECHECK: Duration = Duration::from_millis(100);
 const RECORD_OVERHEAD: usize = 320;
 
 /// What the records of one batch have in common.
+#[derive(Clone)]
 pub struct BatchOrigin {
     pub entry: GlobalSeq,
     pub time: LogTimestamp,
     pub stream: StreamId,
-    pub stream_name: String,
-    pub client: String,
-    pub actor: String,
     pub has_attributes: bool,
     pub is_private: bool,
+    pub names: Arc<OriginNames>,
+}
+
+/// Consecutive batches with the same names share them.
+#[derive(Default)]
+pub struct OriginNames {
+    pub stream: String,
+    pub client: Option<String>,
+    pub actor: String,
 }
 
 /// A record as it has been read from the log.
 pub struct QueuedRecord {
-    pub origin: Arc<BatchOrigin>,
+    pub origin: BatchOrigin,
     /// See [`Lease::first`].
     pub first: u64,
     pub number: u64,
@@ -182,7 +191,7 @@ impl LeaseSlots {
 pub struct GroupQueue {
     id: GroupId,
     pub definition: GroupDefinition,
-    records: BTreeMap<(StreamId, u64), PendingRecord>,
+    records: RecordTable<PendingRecord>,
     count_by_entry: BTreeMap<GlobalSeq, u32>,
     /// The memory of all records.
     bytes: usize,
@@ -212,7 +221,7 @@ impl GroupQueue {
         Self {
             id,
             definition,
-            records: BTreeMap::new(),
+            records: RecordTable::new(),
             count_by_entry: BTreeMap::new(),
             bytes: 0,
             by_key: HashMap::new(),
@@ -269,6 +278,8 @@ impl GroupQueue {
             let later = same_key.iter().rev().take(same_key.len() / 2);
             dropped.extend(later.take_while(is_blocked).map(|&id| (key, id)));
         }
+        // The order of a hash table must not decide anything, so that a simulation replays exactly.
+        dropped.sort_unstable_by_key(|&(_, id)| std::cmp::Reverse(id));
         for (key, id) in dropped {
             if let Some(later) = self.postponed.insert(key, id.entry) {
                 self.postponed_by_entry.remove(&(later, key));
@@ -584,10 +595,18 @@ impl GroupQueue {
         numbers: RangeInclusive<u64>,
         slots: &mut LeaseSlots,
     ) {
-        let range = self
-            .records
-            .range((stream, *numbers.start())..=(stream, *numbers.end()));
-        let finished: Vec<_> = range.map(|(_, it)| (it.id(), it.state)).collect();
+        let describe = |pending: &PendingRecord| (pending.id(), pending.state);
+        let mut finished = Vec::new();
+        // A range can cover far more numbers than the queue has records.
+        if numbers.end() - numbers.start() < self.records.len() as u64 {
+            let found = numbers.filter_map(|number| self.records.get(&(stream, number)));
+            finished.extend(found.map(describe));
+        } else {
+            let all = self.records.values().map(describe);
+            finished
+                .extend(all.filter(|(id, _)| id.stream == stream && numbers.contains(&id.number)));
+            finished.sort_unstable_by_key(|(id, _)| *id);
+        }
         for (id, state) in finished {
             if let RecordState::Leased(held) = state {
                 // The acknowledgement is of an earlier term, and a worker has the record again.
@@ -608,10 +627,11 @@ impl GroupQueue {
             return;
         };
         self.bytes -= record.bytes.len() + RECORD_OVERHEAD;
-        let count = self.count_by_entry.entry(id.entry).or_default();
-        *count -= 1;
-        if *count == 0 {
-            self.count_by_entry.remove(&id.entry);
+        if let Entry::Occupied(mut count) = self.count_by_entry.entry(id.entry) {
+            *count.get_mut() -= 1;
+            if *count.get() == 0 {
+                count.remove();
+            }
         }
         let Some(key) = record.key else {
             return;

@@ -7,7 +7,7 @@ use std::task::Waker;
 use std::thread::{self, Thread};
 use std::time::Duration;
 
-use embarcadero_io::{BlockingPool, BlockingTask, SharedMutex};
+use embarcadero_io::{BlockingPool, BlockingTask, SharedMutex, ThreadCache};
 use embarcadero_protocol::admin::{AdminReply, no_journal, read_only_follower};
 use embarcadero_protocol::group::{GroupId, WorkReply, WorkRequest};
 use embarcadero_protocol::{Error, ErrorCode, Result};
@@ -19,9 +19,6 @@ use crate::thread_group::ThreadGroup;
 
 /// How late a lease may expire, or a delay end.
 const TIMER_INTERVAL: Duration = Duration::from_millis(10);
-/// A reply with more bytes of records may not fit its socket's buffer, and so gets a thread of its
-/// own.
-const SOCKET_BUFFER_BYTES: usize = 144 << 10;
 const QUERY_POLL_INTERVAL: Duration = Duration::from_micros(100);
 const ACTIVITY_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -79,11 +76,11 @@ impl GroupInbox {
     }
 }
 
-/// Sends a call's reply from a pool, since a caller that is frozen makes that block. A call that is
-/// dropped unanswered gets `NotActive`, and its caller tries again.
+/// Sends a call's reply from a thread of its own, since a caller that is frozen makes that block. A
+/// call that is dropped unanswered gets `NotActive`, and its caller tries again.
 struct PendingReply {
     reply_to: Option<ReplySender>,
-    pool: Arc<BlockingPool>,
+    threads: Arc<ThreadCache>,
 }
 
 impl PendingReply {
@@ -91,14 +88,10 @@ impl PendingReply {
         let Some(reply_to) = self.reply_to.take() else {
             return;
         };
-        let may_block = matches!(&reply, Ok(AdminReply::Work(work)) if work.jobs.decoded_len() > SOCKET_BUFFER_BYTES);
-        let own_pool = may_block
-            .then(|| BlockingPool::start("emb-jobs", 1).ok())
-            .flatten();
-        own_pool
-            .as_ref()
-            .unwrap_or(&self.pool)
-            .run(move || reply_to(reply));
+        match self.threads.take() {
+            Ok(thread) => drop(thread.run(move || reply_to(reply))),
+            Err(_) => reply_to(reply),
+        }
     }
 }
 
@@ -111,7 +104,7 @@ impl Drop for PendingReply {
 /// A coordinator, and the threads that only it needs.
 struct RunningCoordinator {
     coordinator: GroupCoordinator,
-    reply_pool: Arc<BlockingPool>,
+    reply_threads: Arc<ThreadCache>,
     write_pool: BlockingPool,
     write: Option<BlockingTask<()>>,
 }
@@ -180,7 +173,7 @@ impl CoordinatorThread {
             Ok(Some(running)) => {
                 let mut reply = PendingReply {
                     reply_to: Some(reply_to),
-                    pool: running.reply_pool.clone(),
+                    threads: running.reply_threads.clone(),
                 };
                 let send =
                     move |result: Result<WorkReply>| reply.send(result.map(AdminReply::Work));
@@ -205,7 +198,7 @@ impl CoordinatorThread {
                 return Ok(None);
             };
             self.running = Some(RunningCoordinator {
-                reply_pool: Arc::new(BlockingPool::start("emb-jobs", 2)?),
+                reply_threads: Arc::new(ThreadCache::new("emb-jobs")),
                 write_pool: BlockingPool::start("emb-acks", 1)?,
                 write: None,
                 coordinator: GroupCoordinator::new(CoordinatorDependencies {

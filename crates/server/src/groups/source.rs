@@ -1,6 +1,5 @@
 //! Reads one group's records from the log, and leaves out those that are done.
 
-use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
@@ -12,7 +11,7 @@ use embarcadero_protocol::{BatchPayload, ErrorCode, GlobalSeq, Result, StreamId,
 use embarcadero_storage::read::{LogScan, ReadQuery, ScanItemBody, SelectionChange};
 
 use super::coordinator::CoordinatorDependencies;
-use super::queue::{BatchOrigin, GroupQueue, QueuedRecord};
+use super::queue::{BatchOrigin, GroupQueue, OriginNames, QueuedRecord};
 
 /// About the most entries that one group scans in a step, and the most records that it examines.
 /// A large record counts once more for each KiB.
@@ -25,9 +24,8 @@ const MAX_DONE_RANGES: usize = 1 << 18;
 
 /// A batch of which some records have not been examined yet.
 struct OpenBatch {
-    origin: Arc<BatchOrigin>,
-    framed: Vec<u8>,
-    /// The next record's offset in `framed`, and its number.
+    origin: BatchOrigin,
+    /// The next record's offset in [`GroupSource::framed`], and its number.
     offset: usize,
     number: u64,
 }
@@ -45,8 +43,11 @@ pub struct GroupSource {
     id: GroupId,
     scan: LogScan,
     open: Option<OpenBatch>,
+    /// The records of the open batch.
+    framed: Vec<u8>,
+    last_names: Arc<OriginNames>,
     /// The last record of each stream that has been examined while the queue was not empty.
-    last_examined: HashMap<StreamId, u64>,
+    last_examined: foldhash::HashMap<StreamId, u64>,
     /// The scan has not been before this entry, nor will it be.
     started_after: u64,
     key_hasher: RandomState,
@@ -68,7 +69,9 @@ impl GroupSource {
             id,
             scan: new_scan(definition, start, deps)?,
             open: None,
-            last_examined: HashMap::new(),
+            framed: Vec::new(),
+            last_names: Arc::default(),
+            last_examined: foldhash::HashMap::default(),
             started_after: after,
             key_hasher: RandomState::new(),
         })
@@ -134,6 +137,7 @@ impl GroupSource {
             }
             if self.open.is_none() && !self.open_next_batch(&queue.definition, deps)? {
                 self.scan.cursor.release_buffers(0);
+                self.framed = Vec::new();
                 let is_caught_up = self.scan.has_start() && !self.scan.is_out_of_budget();
                 return Ok(if is_caught_up {
                     SourceState::CaughtUp
@@ -177,19 +181,30 @@ impl GroupSource {
             }
             let payload = BatchPayload::parse(batch.flags(), self.scan.payload());
             let payload = payload.expect("the scan has checked the payload");
+            let stream_name = self.scan.stream_name(&batch);
+            let last = &self.last_names;
+            if last.stream != stream_name
+                || last.client.as_deref() != payload.client
+                || last.actor != payload.actor
+            {
+                self.last_names = Arc::new(OriginNames {
+                    stream: stream_name.into(),
+                    client: payload.client.map(Into::into),
+                    actor: payload.actor.into(),
+                });
+            }
+            self.framed.clear();
+            self.framed.extend_from_slice(payload.records.0);
             let origin = BatchOrigin {
                 entry: item.global_seq,
                 time: item.time,
                 stream: batch.stream(),
-                stream_name: self.scan.stream_name(&batch).into(),
-                client: payload.client.unwrap_or_default().into(),
-                actor: payload.actor.into(),
                 has_attributes: payload.has_attributes,
                 is_private: self.scan.is_private(&batch),
+                names: self.last_names.clone(),
             };
             self.open = Some(OpenBatch {
-                origin: Arc::new(origin),
-                framed: payload.records.0.to_vec(),
+                origin,
                 offset: 0,
                 number: first.0,
             });
@@ -213,7 +228,7 @@ impl GroupSource {
         let saved = metadata.groups.by_id.get(&self.id);
         // A server that has been deposed or killed may have an acknowledgement ordered at any time.
         let is_done = metadata.groups.durably_done(self.id, stream, open.number);
-        let mut records = RecordIter(&open.framed[open.offset..]);
+        let mut records = RecordIter(&self.framed[open.offset..]);
         while *budget > 0
             && has_room(queue)
             && let Some(bytes) = records.next()
@@ -241,7 +256,7 @@ impl GroupSource {
                 failures: failures.copied().unwrap_or(0),
             });
         }
-        open.offset = open.framed.len() - records.0.len();
+        open.offset = self.framed.len() - records.0.len();
         if records.0.is_empty() {
             self.open = None;
         }

@@ -48,7 +48,7 @@ impl DeadLetter {
         };
         let added = [
             ("embarcadero.group", group.name.clone()),
-            ("embarcadero.stream", original.origin.stream_name.clone()),
+            ("embarcadero.stream", original.origin.names.stream.clone()),
             ("embarcadero.stream_seq", original.number.to_string()),
             ("embarcadero.global_seq", original.origin.entry.to_string()),
             ("embarcadero.attempts", original.failures.to_string()),
