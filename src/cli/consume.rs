@@ -2,20 +2,23 @@
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::pin::pin;
 use std::process::{Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use clap::Args;
 use embarcadero_io::signals::StopSignal;
+use embarcadero_io::{HEALTH_CHECK_INTERVAL, block_on_waker};
 use embarcadero_server::settings::SettingType;
 
 use super::record_json::{PrintedHeader, base64_of, rfc3339};
 use super::{TargetLogFlags, output};
 use crate::{Error, ErrorCode, Job, Result, Worker};
 
-/// How soon an idle worker notices a signal.
 const WAIT_PER_CALL: Duration = Duration::from_millis(500);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 /// Linux refuses to start a program with a variable of 128 KiB.
 const MAX_VARIABLE_BYTES: usize = 100 << 10;
 
@@ -48,7 +51,10 @@ impl ConsumeCommandArgs {
         let mut worker = self.target.open()?.worker(&self.group)?;
         let stop = StopSignal::for_command()?;
         let consumed = self.consume(&mut worker, &stop);
-        let closed = warn_if_lease_lost(worker.close());
+        // Every decision has been flushed, so a server that is down need not hear of the leaving.
+        let deadline = Instant::now() + CLOSE_TIMEOUT;
+        let closed = run_until(worker.close_async(), || Instant::now() > deadline);
+        let closed = warn_if_lease_lost(closed.unwrap_or(Ok(())));
         consumed.and(closed)
     }
 
@@ -60,7 +66,10 @@ impl ConsumeCommandArgs {
                 .idle
                 .map(|idle| idle.saturating_sub(idle_since.elapsed()));
             let wait = patience.map_or(WAIT_PER_CALL, |it| it.min(WAIT_PER_CALL));
-            let Some(job) = worker.next_jobs(1, wait)?.pop() else {
+            let Some(jobs) = run_until(worker.next_jobs_async(1, wait), || stop.is_raised()) else {
+                break;
+            };
+            let Some(job) = jobs?.pop() else {
                 if patience.is_some_and(|it| it <= WAIT_PER_CALL) {
                     break;
                 }
@@ -122,6 +131,22 @@ impl ConsumeCommandArgs {
                 Err(RecvTimeoutError::Timeout) => drop(worker.extend(job)),
                 Err(RecvTimeoutError::Disconnected) => unreachable!("the thread always sends"),
             }
+        }
+    }
+}
+
+/// Blocks until the future is ready, or returns `None` soon after `gives_up` has become true.
+fn run_until<T>(future: impl Future<Output = T>, gives_up: impl Fn() -> bool) -> Option<T> {
+    let mut future = pin!(future);
+    loop {
+        let output = block_on_waker(HEALTH_CHECK_INTERVAL, |waker| {
+            match future.as_mut().poll(&mut Context::from_waker(waker)) {
+                Poll::Ready(output) => Some(output),
+                Poll::Pending => None,
+            }
+        });
+        if output.is_some() || gives_up() {
+            return output;
         }
     }
 }

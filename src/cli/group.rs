@@ -134,7 +134,15 @@ impl GroupCommandArgs {
     pub fn run(self) -> Result<()> {
         let log = self.target.open()?;
         match self.action {
-            GroupSubcommand::Create(create) => log.create_group(&create.name, create.settings()),
+            GroupSubcommand::Create(create) => {
+                log.create_group(&create.name, create.settings())?;
+                if create.max_attempts.is_some() && create.dead_letter.is_none() {
+                    output::note(
+                        "warning: without --dead-letter, a record is still retried after --max-attempts",
+                    );
+                }
+                Ok(())
+            }
             GroupSubcommand::List if self.json => {
                 let groups = log.groups()?;
                 output::print_json_lines(&groups.iter().map(GroupJson::of).collect::<Vec<_>>())

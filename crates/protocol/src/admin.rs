@@ -685,6 +685,6 @@ pub fn not_a_cluster() -> Error {
 pub fn unknown_token() -> Error {
     Error::new(
         ErrorCode::Unauthenticated,
-        "the token is unknown, or has been revoked",
+        "the token is unknown, has been revoked, or has a newer secret",
     )
 }

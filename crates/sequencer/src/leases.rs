@@ -69,9 +69,12 @@ impl LeaseTable {
         page[slot % PAGE_SLOTS].store(self.seal(lease), Relaxed);
     }
 
-    /// Ends a lease. Returns false if a batch has claimed it.
+    /// Ends the last lease that has been granted in its slot. Returns false if a batch has claimed
+    /// it.
     pub fn revoke(&self, lease: &Lease) -> bool {
-        self.exchange(lease, self.seal(lease), FREE)
+        let end_if_held = |word| (word > CLAIMED).then_some(FREE);
+        self.word(lease)
+            .is_some_and(|word| word.fetch_update(Relaxed, Relaxed, end_if_held).is_ok())
     }
 
     pub fn is_claimed(&self, lease: &Lease) -> bool {

@@ -251,8 +251,12 @@ fn tenant_reaches_a_public_stream_only_while_it_is_granted_it() {
     log.grant("news", "client:acme").unwrap();
     try_append(&acme, &news).unwrap();
     assert_next(&["attempt"]);
+    acme.create_group("acme/g", GroupSettings::of_streams(["news"]))
+        .unwrap();
+    assert_eq!(acme.group("acme/g").unwrap().lag, 4);
     log.revoke("news", "client:acme").unwrap();
     append(&log, "news", ["revoked"]);
+    assert_eq!(acme.group("acme/g").unwrap().lag, 0);
     assert_next(&[]);
     assert_fails(log.grant("news", "client:plain"), Invalid);
 

@@ -1,9 +1,9 @@
 //! The commands `group` and `consume`, and what the metrics show of a group.
 
 use super::{create_group, publish_jobs};
-use crate::support::http;
 use crate::support::network::private_address;
 use crate::support::process::{ChildProcess, ProcessOutput, TestServer};
+use crate::support::{http, wait_until};
 
 fn consume(server: &TestServer, options: &[&str], command: &[&str]) -> ProcessOutput {
     let mut consume = server.command(&[&["consume", "g"], options].concat());
@@ -100,4 +100,18 @@ fn metrics_show_the_lag_and_the_oldest_lease() {
     };
     assert_eq!([value("lag_records"), value("workers")], [7.0, 1.0]);
     assert!(value("oldest_lease_seconds") > 0.0);
+}
+
+#[test]
+fn idle_consumer_stops_on_a_signal_while_its_server_is_down() {
+    let mut server = TestServer::serving(&[]);
+    let log = server.log();
+    super::create_group(&log, |it| it);
+    let mut consumer = server.start(&["consume", "g", "--", "cat"]);
+    wait_until("the worker has joined", || {
+        log.group("g").unwrap().workers == 1
+    });
+    server.stop();
+    consumer.signal(nix::sys::signal::SIGTERM);
+    consumer.wait().ok();
 }

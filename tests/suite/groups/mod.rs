@@ -310,6 +310,8 @@ fn group_of_a_prefix_has_later_streams_and_a_group_starts_where_it_is_told() {
 
     let later = GroupSettings::of_streams(["jobs"]);
     log.create_group("from", later.clone().from(4)).unwrap();
+    let moved = log.create_group("from", later.clone().from(5));
+    assert_eq!(moved.unwrap_err().code(), ErrorCode::Invalid);
     log.create_group("since", later.since(std::time::SystemTime::now()))
         .unwrap();
     publish_jobs(&log, 6..=6, None);

@@ -58,8 +58,7 @@ impl Job {
     #[doc(hidden)]
     pub fn decode_all(mut frames: &[u8]) -> Option<Vec<Self>> {
         let mut jobs = Vec::new();
-        let mut batch = None;
-        let mut names = [(); 3].map(|()| Name::from(""));
+        let mut batch: Option<(Record, bool)> = None;
         while let Some((len, rest)) = frames.split_first_chunk::<LENGTH_BYTES>() {
             let body;
             (body, frames) = rest.split_at_checked(u32::from_le_bytes(*len) as usize)?;
@@ -72,26 +71,29 @@ impl Job {
                     client,
                     actor,
                 } => {
-                    // Most batches have the names of the one before, and share their text.
-                    for (name, text) in names.iter_mut().zip([stream, client, actor]) {
-                        if name.as_str() != text {
-                            *name = Name::from(text);
-                        }
-                    }
-                    let [stream, client, actor] = &names;
                     let template = Record {
                         global_seq: entry,
-                        stream: stream.clone(),
+                        stream: Name::from(stream),
                         stream_seq: StreamSeq(0),
                         position: StreamSeq(0),
-                        client: (!client.is_empty()).then(|| client.clone()),
-                        actor: actor.clone(),
+                        client: (!client.is_empty()).then(|| Name::from(client)),
+                        actor: Name::from(actor),
                         session: SessionId::NONE,
                         client_seq: ClientSeq(0),
                         time: time.into(),
                         data: Vec::new(),
                         attributes: Box::default(),
                     };
+                    batch = Some((template, has_attributes));
+                }
+                JobFrame::BatchWithSameNames {
+                    entry,
+                    time,
+                    has_attributes,
+                } => {
+                    let (mut template, _) = batch?;
+                    template.global_seq = entry;
+                    template.time = time.into();
                     batch = Some((template, has_attributes));
                 }
                 JobFrame::Job {

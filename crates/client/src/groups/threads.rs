@@ -19,6 +19,9 @@ use crate::Log;
 use crate::log::AdminCallFn;
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a decision waits for those on the other records of its fetch, to share a call with
+/// them.
+const SETTLEMENT_LINGER: Duration = Duration::from_micros(500);
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 /// A settlement stays this far below the largest call, even if JSON escapes all of its reasons.
 const MAX_SETTLEMENT_BYTES: usize = 48 << 10;
@@ -44,6 +47,8 @@ pub(super) struct WorkerState {
     fetch_serial: u64,
     pub jobs: VecDeque<Job>,
     pub decisions: VecDeque<Decision>,
+    /// About how many records of the last fetch have no decision yet. A flush sets this to zero.
+    pub undecided: usize,
     /// The number of decisions that have ever been queued, and that the server has answered.
     /// Joining the group counts as the first.
     pub queued: u64,
@@ -229,6 +234,7 @@ impl WorkerThreads {
                     .map(drop);
             }
             self.update(|state| {
+                state.undecided = jobs.len();
                 state.jobs.extend(jobs);
                 state.fetch = None;
             });
@@ -244,6 +250,11 @@ impl WorkerThreads {
             let woken = self
                 .settler
                 .wait_timeout_while(self.lock(), HEARTBEAT_INTERVAL, is_idle);
+            let (state, _) = woken.unwrap_or_else(PoisonError::into_inner);
+            let expects_more = |it: &mut WorkerState| it.undecided > 0 && !it.is_leaving;
+            let woken = self
+                .settler
+                .wait_timeout_while(state, SETTLEMENT_LINGER, expects_more);
             let (mut state, _) = woken.unwrap_or_else(PoisonError::into_inner);
             let is_over = state.is_leaving || state.failure.is_some();
             if is_over && state.decisions.is_empty() {

@@ -144,9 +144,10 @@ impl Worker {
 impl Worker {
     fn decide(&self, decision: Decision) -> Result<()> {
         let mut state = self.lock()?;
-        if state.answered == state.queued {
+        if state.answered == state.queued || state.undecided == 1 {
             self.threads.settler.notify_one();
         }
+        state.undecided = state.undecided.saturating_sub(1);
         state.decisions.push_back(decision);
         state.queued += 1;
         Ok(())
@@ -193,6 +194,9 @@ impl Worker {
     fn poll_flush(&self, queued: u64, waker: &Waker) -> Poll<Result<()>> {
         let mut state = self.lock()?;
         if state.answered < queued {
+            if std::mem::take(&mut state.undecided) > 0 {
+                self.threads.settler.notify_one();
+            }
             state.watch(waker);
             return Poll::Pending;
         }

@@ -109,8 +109,10 @@ pub fn refused(refusal: Refusal) -> Error {
         Refusal::UnknownStream => {
             error("a batch was for a stream that does not exist, or has been deleted")
         }
-        Refusal::NotAMember => error("the stream is private, and this actor is not a member")
-            .with_help(StreamListing::MEMBERS_HELP),
+        Refusal::NotAMember => {
+            error("this actor is not a member of the stream, or is a read-only one")
+                .with_help(StreamListing::MEMBERS_HELP)
+        }
         Refusal::KeyReused => {
             error("the stream has this key already, for other records or another expectation")
                 .with_help("a retry must be the same in every byte; give a new batch a new key")

@@ -299,6 +299,7 @@ frames! {
         160 Batch {
             entry: GlobalSeq, time: LogTimestamp, has_attributes: bool, stream: &'a str, client: &'a str, actor: &'a str,
         }
+        162 BatchWithSameNames { entry: GlobalSeq, time: LogTimestamp, has_attributes: bool }
         161 Job { lease: &'a [u8], attempt: u32, record: TrailingBytes<'a> }
     }
 }

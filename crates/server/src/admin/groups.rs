@@ -52,7 +52,8 @@ fn check_settings(name: &str, settings: &GroupSettings) -> Result<()> {
     Err(Error::invalid(problem))
 }
 
-/// Creating a group that exists with the same settings changes nothing, whatever its start.
+/// Creating a group that exists with the same settings changes nothing. A start by time is not
+/// compared, since a script that says "an hour ago" means another time in each run.
 pub(super) fn create(
     admin: &AdminService,
     name: String,
@@ -65,7 +66,10 @@ pub(super) fn create(
     settings.streams.sort_unstable();
     settings.streams.dedup();
     check_settings(&name, &settings)?;
-    let start = std::mem::take(&mut settings.start);
+    let start = settings.start;
+    if let GroupStart::Since(_) = start {
+        settings.start = GroupStart::default();
+    }
     let find = |name: &String| streams::find_row(admin, name.clone());
     let ids = settings.streams.iter().map(|name| Ok(find(name)?.id));
     let dead_letter = settings.dead_letter.as_ref().map(find).transpose()?;

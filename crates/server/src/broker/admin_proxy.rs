@@ -177,8 +177,10 @@ impl AdminProxy {
                 }) = call
             {
                 fetch_at_rate(&call, limiter, &log)
-            } else if restrictions.is_some_and(|it| it.tenant.is_some()) {
-                tenant_calls::answer(call, &actor, &log, |call| answer(call, &actor, &log))
+            } else if let Some(tenant) = restrictions.and_then(|it| it.tenant.as_ref()) {
+                tenant_calls::answer(call, &actor, tenant, &log, |call| {
+                    answer(call, &actor, &log)
+                })
             } else if rights == AccessRights::AdministerPublic {
                 answer_publicly(call, &actor, &log)
             } else {

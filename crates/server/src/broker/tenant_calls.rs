@@ -30,9 +30,8 @@ pub fn authorize(call: &mut AdminCall, actor: &str, tenant: &Tenant) -> Result<b
     let prefix = Some(tenant.prefix.to_string());
     match call {
         AdminCall::Status => {
-            return Err(needs_admin("the status").with_help(
-                "the status counts what all tenants do, so it takes a token without a prefix",
-            ));
+            let why = "the status counts what all tenants do, so it needs a token without a prefix";
+            return Err(unauthenticated(why));
         }
         AdminCall::CreateStreams {
             names,
@@ -91,16 +90,20 @@ pub fn authorize(call: &mut AdminCall, actor: &str, tenant: &Tenant) -> Result<b
 pub fn answer(
     call: AdminCall,
     actor: &str,
+    tenant: &Tenant,
     log: &LocalLog,
     forward: impl FnOnce(AdminCall) -> Result<AdminReply>,
 ) -> Result<AdminReply> {
+    let require_readable = |name: &String| {
+        let actor = Some(actor.into());
+        log.call(&AdminCall::Stream {
+            name: name.clone(),
+            actor,
+        })
+    };
     if let AdminCall::CreateGroup { settings, .. } = &call {
         for name in BTreeSet::from_iter(&settings.streams) {
-            let actor = Some(actor.into());
-            log.call(&AdminCall::Stream {
-                name: name.clone(),
-                actor,
-            })?;
+            require_readable(name)?;
         }
     }
     let page_size = call.page_size();
@@ -110,6 +113,19 @@ pub fn answer(
             listing.records = 0;
             if let Some(page_size) = page_size {
                 listing.hide_rows(page_size, |row| !row.allowed);
+            }
+        }
+        // The tenant may have lost the grant of a stream that one of its groups lists.
+        AdminReply::Groups(groups) => {
+            for group in groups {
+                let mut granted = group
+                    .settings
+                    .streams
+                    .iter()
+                    .filter(|name| !tenant.owns(name));
+                if granted.any(|name| require_readable(name).is_err()) {
+                    group.lag = 0;
+                }
             }
         }
         AdminReply::Clients(clients) => clients.retain(|client| client.actor == actor),

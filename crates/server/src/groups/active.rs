@@ -1,6 +1,7 @@
 //! A group that has workers. It answers their calls from its queue, and keeps the queue filled.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError};
 use std::time::Duration;
 
@@ -16,7 +17,7 @@ use embarcadero_sequencer::streams::StreamTable;
 
 use super::MAX_GROUPS;
 use super::coordinator::CoordinatorDependencies;
-use super::queue::{Failure, GroupQueue, LeaseHolder, LeaseSlots, RecordId};
+use super::queue::{BatchOrigin, Failure, GroupQueue, LeaseHolder, LeaseSlots, RecordId};
 use super::source::{GroupSource, SourceState};
 
 /// The leases that each group may have, however many the other groups have.
@@ -28,6 +29,7 @@ const READ_AHEAD_RECORDS: usize = 256;
 const REPLY_BYTES: usize = 128 << 10;
 /// A settlement that takes this long means that the disk, or the majority of a cluster, is stalled.
 const SLOW_SETTLEMENT: Duration = Duration::from_millis(250);
+const TYPICAL_JOB_BYTES: usize = 256;
 const MAX_WORKERS: usize = 4096;
 /// Any actor can join a group, so one must not be able to keep the others out.
 const MAX_WORKERS_OF_ACTOR: usize = MAX_WORKERS / 4;
@@ -561,8 +563,9 @@ impl ActiveGroup {
             fetch: fetch.serial,
         };
         let rights = self.rights.get(&fetch.actor);
-        let mut frames = Vec::new();
+        let mut frames = Vec::with_capacity((count * TYPICAL_JOB_BYTES).min(REPLY_BYTES));
         let mut last_entry = None;
+        let mut last_names = None;
         for _ in 0..count {
             let has_slot =
                 slots.used() < SHARED_LEASES || self.queue.timer_count() < RESERVED_LEASES;
@@ -586,13 +589,32 @@ impl ActiveGroup {
             let (lease, record) = self.queue.lease(id, holder, slots, now);
             let origin = &record.origin;
             if last_entry.replace(origin.entry) != Some(origin.entry) {
-                let batch = JobFrame::Batch {
-                    entry: origin.entry,
-                    time: origin.time,
-                    has_attributes: origin.has_attributes,
-                    stream: &origin.names.stream,
-                    client: origin.names.client.as_deref().unwrap_or_default(),
-                    actor: &origin.names.actor,
+                let &BatchOrigin {
+                    entry,
+                    time,
+                    has_attributes,
+                    ref names,
+                    ..
+                } = origin;
+                let batch = if last_names
+                    .as_ref()
+                    .is_some_and(|last| Arc::ptr_eq(last, names))
+                {
+                    JobFrame::BatchWithSameNames {
+                        entry,
+                        time,
+                        has_attributes,
+                    }
+                } else {
+                    last_names = Some(names.clone());
+                    JobFrame::Batch {
+                        entry,
+                        time,
+                        has_attributes,
+                        stream: &names.stream,
+                        client: names.client.as_deref().unwrap_or_default(),
+                        actor: &names.actor,
+                    }
                 };
                 batch.encode(&mut frames);
             }

@@ -30,6 +30,13 @@ const CLAIMED_RECHECK: Duration = Duration::from_millis(100);
 /// The memory that a record takes beside its bytes.
 const RECORD_OVERHEAD: usize = 320;
 
+/// The first entry of the span that has `entry`. Counting records by spans of entries saves a row
+/// for each small batch.
+fn span_of(entry: GlobalSeq) -> GlobalSeq {
+    const SPAN_ENTRIES: u64 = 64;
+    GlobalSeq(entry.0 - (entry.0 - 1) % SPAN_ENTRIES)
+}
+
 /// What the records of one batch have in common.
 #[derive(Clone)]
 pub struct BatchOrigin {
@@ -192,7 +199,8 @@ pub struct GroupQueue {
     id: GroupId,
     pub definition: GroupDefinition,
     records: RecordTable<PendingRecord>,
-    count_by_entry: BTreeMap<GlobalSeq, u32>,
+    /// The number of records in each span of entries, by the span's first entry.
+    count_by_span: BTreeMap<GlobalSeq, u32>,
     /// The memory of all records.
     bytes: usize,
     /// For each record key, its records in order.
@@ -222,7 +230,7 @@ impl GroupQueue {
             id,
             definition,
             records: RecordTable::new(),
-            count_by_entry: BTreeMap::new(),
+            count_by_span: BTreeMap::new(),
             bytes: 0,
             by_key: HashMap::new(),
             free: BTreeSet::new(),
@@ -318,10 +326,11 @@ impl GroupQueue {
         self.timers.len()
     }
 
-    /// The first entry with a record that is queued or postponed.
+    /// The first entry with a record that is queued or postponed, or an entry shortly before that
+    /// one.
     pub fn oldest_entry(&self) -> Option<GlobalSeq> {
         let postponed = self.postponed_by_entry.first().map(|(entry, _)| entry);
-        let queued = self.count_by_entry.keys().next();
+        let queued = self.count_by_span.keys().next();
         queued.into_iter().chain(postponed).min().copied()
     }
 
@@ -353,7 +362,10 @@ impl GroupQueue {
     /// Adds the group's next record.
     pub fn push(&mut self, record: QueuedRecord) {
         self.bytes += record.bytes.len() + RECORD_OVERHEAD;
-        *self.count_by_entry.entry(record.origin.entry).or_default() += 1;
+        *self
+            .count_by_span
+            .entry(span_of(record.origin.entry))
+            .or_default() += 1;
         let mut pending = PendingRecord {
             record,
             state: RecordState::Free,
@@ -627,7 +639,7 @@ impl GroupQueue {
             return;
         };
         self.bytes -= record.bytes.len() + RECORD_OVERHEAD;
-        if let Entry::Occupied(mut count) = self.count_by_entry.entry(id.entry) {
+        if let Entry::Occupied(mut count) = self.count_by_span.entry(span_of(id.entry)) {
             *count.get_mut() -= 1;
             if *count.get() == 0 {
                 count.remove();

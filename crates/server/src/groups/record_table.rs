@@ -7,15 +7,28 @@ use slab::Slab;
 
 type RecordNumber = (StreamId, u64);
 
+/// The consecutive records that share one row of the hash table.
+const ROW_RECORDS: u64 = 16;
+const NO_VALUE: u32 = u32::MAX;
+const EMPTY_ROW: [u32; ROW_RECORDS as usize] = [NO_VALUE; _];
+
 pub struct RecordTable<T> {
-    indexes: HashMap<RecordNumber, usize>,
+    /// The indexes in `values`.
+    rows: HashMap<RecordNumber, [u32; ROW_RECORDS as usize]>,
     values: Slab<T>,
+}
+
+fn row_and_column(&(stream, number): &RecordNumber) -> (RecordNumber, usize) {
+    (
+        (stream, number / ROW_RECORDS),
+        (number % ROW_RECORDS) as usize,
+    )
 }
 
 impl<T> RecordTable<T> {
     pub fn new() -> Self {
         Self {
-            indexes: HashMap::default(),
+            rows: HashMap::default(),
             values: Slab::new(),
         }
     }
@@ -24,26 +37,42 @@ impl<T> RecordTable<T> {
         self.values.len()
     }
 
+    #[inline]
+    fn index_of(&self, record: &RecordNumber) -> Option<usize> {
+        let (row, column) = row_and_column(record);
+        let index = self.rows.get(&row)?[column];
+        (index != NO_VALUE).then_some(index as usize)
+    }
+
     pub fn contains_key(&self, record: &RecordNumber) -> bool {
-        self.indexes.contains_key(record)
+        self.index_of(record).is_some()
     }
 
     pub fn get(&self, record: &RecordNumber) -> Option<&T> {
-        Some(&self.values[*self.indexes.get(record)?])
+        Some(&self.values[self.index_of(record)?])
     }
 
     pub fn get_mut(&mut self, record: &RecordNumber) -> Option<&mut T> {
-        Some(&mut self.values[*self.indexes.get(record)?])
+        let index = self.index_of(record)?;
+        Some(&mut self.values[index])
     }
 
     /// The table must not have the record yet.
     pub fn insert(&mut self, record: RecordNumber, value: T) {
-        let replaced = self.indexes.insert(record, self.values.insert(value));
-        assert!(replaced.is_none(), "a record is queued once");
+        let (row, column) = row_and_column(&record);
+        let index = &mut self.rows.entry(row).or_insert(EMPTY_ROW)[column];
+        assert_eq!(*index, NO_VALUE, "a record is queued once");
+        *index = self.values.insert(value) as u32;
     }
 
     pub fn remove(&mut self, record: &RecordNumber) -> Option<T> {
-        Some(self.values.remove(self.indexes.remove(record)?))
+        let (row, column) = row_and_column(record);
+        let indexes = self.rows.get_mut(&row)?;
+        let index = std::mem::replace(&mut indexes[column], NO_VALUE);
+        if *indexes == EMPTY_ROW {
+            self.rows.remove(&row);
+        }
+        self.values.try_remove(index as usize)
     }
 
     pub fn values(&self) -> impl Iterator<Item = &T> {
@@ -55,6 +84,6 @@ impl<T> std::ops::Index<&RecordNumber> for RecordTable<T> {
     type Output = T;
 
     fn index(&self, record: &RecordNumber) -> &T {
-        &self.values[self.indexes[record]]
+        self.get(record).expect("the record is in the table")
     }
 }

@@ -375,6 +375,11 @@ impl StreamMetaCache {
             {
                 Err(stream_deleted())
             }
+            Some(false) if stream == StreamId::DEFAULT => {
+                let message = "a tenant may not read the stream \"default\" without a grant";
+                Err(Error::new(ErrorCode::NotAMember, message)
+                    .with_help("name other streams with --stream, --prefix or --all"))
+            }
             Some(false) => {
                 // Anyone can ask for a stream by its id, so the error must not reveal the name.
                 let message = format!(
