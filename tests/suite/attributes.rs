@@ -172,6 +172,35 @@ fn attributes_reach_every_kind_of_reader_from_both_transports_and_from_the_journ
 }
 
 #[test]
+fn long_bursts_of_plain_records_and_of_others_keep_their_order_and_their_attributes() {
+    const RECORDS: u64 = 600_000;
+    // Runs of each kind, with a few records of the other kind among them.
+    let has_key = |number: u64| (number / 100_000).is_multiple_of(2) != number.is_multiple_of(9973);
+    let server = TestServer::serving(&[]);
+    let log = server.log();
+    let mut publisher = log.publisher().open().unwrap();
+    for number in 0..RECORDS {
+        let bytes = number.to_le_bytes();
+        if has_key(number) {
+            publisher
+                .send_record(&NewRecord::new(&bytes).record_key(&bytes[..3]))
+                .unwrap();
+        } else {
+            publisher.send(&bytes).unwrap();
+        }
+    }
+    publisher.close().unwrap();
+    let mut count = 0u64;
+    for record in log.reader().open().unwrap() {
+        let (record, bytes) = (record.unwrap(), count.to_le_bytes());
+        assert_eq!(record.data, bytes);
+        assert_eq!(record.record_key(), has_key(count).then_some(&bytes[..3]));
+        count += 1;
+    }
+    assert_eq!(count, RECORDS);
+}
+
+#[test]
 fn json_that_read_prints_reproduces_every_stream_in_a_cluster() {
     let mut random = Rng::with_seed(seed());
     let source = TestServer::serving(&[]);

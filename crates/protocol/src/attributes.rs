@@ -48,6 +48,7 @@ impl<'a> RecordHeader<'a> {
         }
     }
 
+    #[inline]
     fn encoded_len(&self) -> usize {
         prefixed_len(self.name.len()) + 1 + self.value.map_or(0, |it| prefixed_len(it.len()))
     }
@@ -114,6 +115,7 @@ impl<'a> NewRecord<'a> {
 
     /// Checks the limits on the attributes, and returns the length of the record's encoding.
     #[doc(hidden)]
+    #[inline]
     pub fn checked_len(&self) -> Result<usize> {
         let mut len = 1 + self.data.map_or(0, <[u8]>::len);
         if let Some(timestamp) = self.timestamp {
@@ -142,6 +144,7 @@ impl<'a> NewRecord<'a> {
         Ok(len)
     }
 
+    #[inline]
     fn headers_len(&self) -> usize {
         self.headers.iter().map(RecordHeader::encoded_len).sum()
     }
@@ -150,39 +153,95 @@ impl<'a> NewRecord<'a> {
     /// succeeded.
     #[doc(hidden)]
     pub fn encode(&self, out: &mut Vec<u8>) {
-        let bit_if = |is_set: bool, bit: u8| if is_set { bit } else { 0 };
-        out.push(
-            bit_if(self.timestamp.is_some(), HAS_TIMESTAMP)
-                | bit_if(self.record_key.is_some(), HAS_RECORD_KEY)
-                | bit_if(!self.headers.is_empty(), HAS_HEADERS)
-                | bit_if(self.data.is_none(), IS_NULL),
+        let start = out.len();
+        out.resize(
+            start + self.checked_len().expect("the record has been checked"),
+            0,
         );
+        self.write(&mut out[start..]);
+    }
+
+    /// Writes the encoding with its length prefix at the start of `room`, and returns the number of
+    /// bytes. Returns `None` if the record does not fit, or is over a limit.
+    #[doc(hidden)]
+    #[inline]
+    pub fn write_framed(&self, room: &mut [u8]) -> Option<usize> {
+        let len = self.checked_len().ok()?;
+        if records::MAX_PREFIX + len > room.len() {
+            return None;
+        }
+        let start = RecordLengthPrefix::write(len as u32, room);
+        self.write(&mut room[start..]);
+        Some(start + len)
+    }
+
+    #[inline]
+    fn write(&self, into: &mut [u8]) {
+        let mut out = FieldWriter { into, at: 0 };
+        let bit_if = |is_set: bool, bit: u8| if is_set { bit } else { 0 };
+        out.put(&[bit_if(self.timestamp.is_some(), HAS_TIMESTAMP)
+            | bit_if(self.record_key.is_some(), HAS_RECORD_KEY)
+            | bit_if(!self.headers.is_empty(), HAS_HEADERS)
+            | bit_if(self.data.is_none(), IS_NULL)]);
         if let Some(timestamp) = self.timestamp {
-            out.extend_from_slice(&LogTimestamp::from(timestamp).0.to_le_bytes());
+            out.put(&LogTimestamp::from(timestamp).0.to_le_bytes());
         }
         if let Some(key) = self.record_key {
-            records::append(out, key);
+            out.put_with_length(key);
         }
         if !self.headers.is_empty() {
-            out.extend_from_slice(RecordLengthPrefix::new(self.headers_len() as u32).as_bytes());
+            out.put_length(self.headers_len());
             for header in self.headers {
-                records::append(out, header.name.as_bytes());
-                out.push(header.value.is_some().into());
+                out.put_with_length(header.name.as_bytes());
+                out.put(&[header.value.is_some().into()]);
                 if let Some(value) = header.value {
-                    records::append(out, value);
+                    out.put_with_length(value);
                 }
             }
         }
-        out.extend_from_slice(self.data.unwrap_or_default());
+        if let Some(data) = self.data {
+            out.put(data);
+        }
     }
 }
 
+/// Writes fields one after another, into a slice that is known to have room.
+struct FieldWriter<'a> {
+    into: &'a mut [u8],
+    at: usize,
+}
+
+impl FieldWriter<'_> {
+    #[inline(always)]
+    fn put(&mut self, bytes: &[u8]) {
+        self.into[self.at..][..bytes.len()].copy_from_slice(bytes);
+        self.at += bytes.len();
+    }
+
+    #[inline(always)]
+    fn put_length(&mut self, len: usize) {
+        self.at += RecordLengthPrefix::write(len as u32, &mut self.into[self.at..]);
+    }
+
+    #[inline(always)]
+    fn put_with_length(&mut self, bytes: &[u8]) {
+        self.put_length(bytes.len());
+        self.put(bytes);
+    }
+}
+
+#[inline]
 fn require_at_most(count: usize, limit: usize, what: &str) -> Result<()> {
     if count <= limit {
         return Ok(());
     }
+    Err(over_limit(count, limit, what))
+}
+
+#[cold]
+fn over_limit(count: usize, limit: usize, what: &str) -> Error {
     let why = format!("a record has {count} {what}, and the limit is {limit}");
-    Err(Error::new(ErrorCode::TooLarge, why))
+    Error::new(ErrorCode::TooLarge, why)
 }
 
 /// A record with its attributes, borrowed from a batch.
@@ -215,6 +274,7 @@ impl<'a> RecordView<'a> {
     }
 
     /// Does not look into the headers.
+    #[inline]
     fn parse(record: &'a [u8]) -> Option<Self> {
         let (&bits, mut rest) = record.split_first()?;
         let mut view = Self::default();
@@ -244,18 +304,28 @@ impl<'a> RecordView<'a> {
 #[derive(Clone, Default)]
 pub struct RecordHeaders<'a>(&'a [u8]);
 
-impl<'a> Iterator for RecordHeaders<'a> {
-    type Item = RecordHeader<'a>;
-
-    fn next(&mut self) -> Option<RecordHeader<'a>> {
+impl<'a> RecordHeaders<'a> {
+    /// Takes the next header's name, which may not be text, and its value.
+    #[inline]
+    fn next_fields(&mut self) -> Option<(&'a [u8], Option<&'a [u8]>)> {
         let mut fields = RecordIter(self.0);
-        let name = str::from_utf8(fields.next()?).ok()?;
+        let name = fields.next()?;
         let value = match fields.0.split_off_first()? {
             0 => None,
             1 => Some(fields.next()?),
             _ => return None,
         };
         self.0 = fields.0;
+        Some((name, value))
+    }
+}
+
+impl<'a> Iterator for RecordHeaders<'a> {
+    type Item = RecordHeader<'a>;
+
+    fn next(&mut self) -> Option<RecordHeader<'a>> {
+        let (name, value) = self.next_fields()?;
+        let name = str::from_utf8(name).ok()?;
         Some(RecordHeader { name, value })
     }
 }
@@ -277,10 +347,16 @@ pub fn is_valid(record: &[u8]) -> bool {
     let Some(mut view) = RecordView::parse(record) else {
         return false;
     };
-    let mut allowed = view.headers.by_ref().take(NewRecord::MAX_HEADERS);
-    allowed.all(|header| header.name.len() <= NewRecord::MAX_HEADER_NAME)
-        && view.headers.0.is_empty()
-        && view.record_key.map_or(0, <[u8]>::len) <= NewRecord::MAX_RECORD_KEY
+    for _ in 0..NewRecord::MAX_HEADERS {
+        let Some((name, _)) = view.headers.next_fields() else {
+            break;
+        };
+        let is_text = name.is_ascii() || str::from_utf8(name).is_ok();
+        if !is_text || name.len() > NewRecord::MAX_HEADER_NAME {
+            return false;
+        }
+    }
+    view.headers.0.is_empty() && view.record_key.map_or(0, <[u8]>::len) <= NewRecord::MAX_RECORD_KEY
 }
 
 /// Splits a record of a checked batch into the encoding of its attributes, and its value.

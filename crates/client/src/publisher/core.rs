@@ -164,6 +164,9 @@ impl PublisherCore {
             return Err(errors::too_large("record", len, max_record));
         }
         self.accumulator.revoke_appender();
+        if self.accumulator.push_record_in_burst(record) {
+            return Ok(Some(self.session.outbox.next_id()));
+        }
         self.require_alive()?;
         let can_join = self.accumulator.has_attributes && self.accumulator.has_room_for(len);
         if !(can_join || self.accumulator.is_empty() || self.try_send_accumulated()?) {
@@ -224,6 +227,7 @@ impl PublisherCore {
         Some(BurstAppender {
             appender: self.accumulator.appender_for_burst()?,
             batch: self.session.outbox.next_id(),
+            has_attributes: self.accumulator.has_attributes,
         })
     }
 
@@ -903,17 +907,30 @@ impl PublisherCore {
 pub(super) struct BurstAppender {
     appender: RevocableAppender,
     batch: BatchId,
+    /// True if the batch's records begin with their attributes.
+    has_attributes: bool,
 }
 
 impl BurstAppender {
     /// Returns the record's batch, or `None` if the record must go through the core.
     #[inline(always)]
     pub fn send(&mut self, record: &[u8]) -> Option<BatchId> {
+        if self.has_attributes {
+            return self.send_record(&NewRecord::new(record));
+        }
         let is_appended = self.appender.append(
             #[inline(always)]
             |room| write_framed_short(room, record),
         );
         (is_appended || self.append_any(record)).then_some(self.batch)
+    }
+
+    /// Like [`send`](Self::send), for a record with attributes.
+    #[inline(never)]
+    pub fn send_record(&mut self, record: &NewRecord) -> Option<BatchId> {
+        let is_appended =
+            self.has_attributes && self.appender.append(|room| record.write_framed(room));
+        is_appended.then_some(self.batch)
     }
 
     #[inline(never)]
@@ -956,8 +973,7 @@ struct RecordAccumulator {
     fast_path_limit: u32,
     /// The number of records in the current burst's earlier batches.
     burst_records: u32,
-    /// True if the records begin with their attributes. The fast path is then closed, since it
-    /// takes plain records.
+    /// True if the records begin with their attributes.
     has_attributes: bool,
 }
 
@@ -980,7 +996,21 @@ impl RecordAccumulator {
     /// Adds a record if the fast path is open and the record fits.
     #[inline]
     fn push_in_burst(&mut self, record: &[u8]) -> bool {
-        self.buffer.records < self.fast_path_limit && self.try_write(record)
+        self.buffer.records < self.fast_path_limit && !self.has_attributes && self.try_write(record)
+    }
+
+    /// Like [`push_in_burst`](Self::push_in_burst), for a record with attributes.
+    fn push_record_in_burst(&mut self, record: &NewRecord) -> bool {
+        let buffer = &mut self.buffer;
+        if buffer.records >= self.fast_path_limit || !self.has_attributes {
+            return false;
+        }
+        let Some(written) = record.write_framed(&mut buffer.bytes[buffer.len..]) else {
+            return false;
+        };
+        buffer.len += written;
+        buffer.records += 1;
+        true
     }
 
     /// Adds a record, which must [fit](Self::has_room_for), and opens the fast path if the record
@@ -998,7 +1028,7 @@ impl RecordAccumulator {
         let is_written = self.try_write(record);
         assert!(is_written, "the caller has checked that the record fits");
         let records = self.buffer.records;
-        self.fast_path_limit = if !is_burst || self.has_attributes {
+        self.fast_path_limit = if !is_burst {
             0
         } else if self.burst_records >= SUSTAINED_RECORDS {
             records + MAX_RECORDS_PER_CLOCK_READ

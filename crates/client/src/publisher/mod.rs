@@ -167,10 +167,19 @@ impl Publisher {
 
     #[inline(never)]
     fn try_send_with_lock(&mut self, record: &[u8]) -> Result<Option<BatchId>> {
+        self.attempt_with_lock(|core| core.try_send(record))
+    }
+
+    /// Makes one attempt to send a record, and lets the next ones bypass the lock if they are a burst.
+    #[inline(always)]
+    fn attempt_with_lock(
+        &mut self,
+        send: impl FnMut(&mut PublisherCore) -> Result<Option<BatchId>>,
+    ) -> Result<Option<BatchId>> {
         self.lock.require_owner()?;
         self.lock.burst = None;
         let mut locked = self.lock.mutex.lock();
-        let sent = locked.attempt_in_turn(&mut None, |core| core.try_send(record));
+        let sent = locked.attempt_in_turn(&mut None, send);
         locked.wake_flusher_if_needed();
         if self.is_only_handle() && !locked.appends.has_unsent() {
             self.lock.burst = locked.core.burst_appender();
@@ -197,7 +206,22 @@ impl Publisher {
     /// Like [`send`](Self::send), for a record with a record key, headers, a timestamp or a null
     /// value. Fails with `TOO_LARGE` if an attribute is over its limit.
     pub fn send_record(&mut self, record: &NewRecord) -> Result<BatchId> {
-        self.block_on(|core| core.try_send_record(record))
+        if let Some(data) = record.plain_data() {
+            return self.send(data);
+        }
+        if self.lock.owner.is_current()
+            && let Some(id) = self
+                .lock
+                .burst
+                .as_mut()
+                .and_then(|burst| burst.send_record(record))
+        {
+            return Ok(id);
+        }
+        match self.attempt_with_lock(|core| core.try_send_record(record))? {
+            Some(id) => Ok(id),
+            None => self.block_on(|core| core.try_send_record(record)),
+        }
     }
 
     /// Sends these records as one batch, which is committed whole or not at all.
