@@ -252,10 +252,8 @@ struct GroupSimulation<'a> {
     /// `None` until the group exists.
     output: Option<Stream>,
     /// Every reply, in the order in which the coordinators have sent them.
-    replies: (
-        mpsc::Sender<(Epoch, WorkReply)>,
-        Receiver<(Epoch, WorkReply)>,
-    ),
+    replies: Receiver<(Epoch, WorkReply)>,
+    reply_sender: mpsc::Sender<(Epoch, WorkReply)>,
     has_faults: bool,
     oracle: GroupOracle,
     events: &'a mut EventCounts,
@@ -310,6 +308,7 @@ impl<'a> GroupSimulation<'a> {
             publisher: publisher(index),
             frozen_until: 0,
         };
+        let (reply_sender, replies) = mpsc::channel();
         Self {
             workers: (0..WORKERS).map(new_worker).collect(),
             producer: publisher(0),
@@ -318,7 +317,8 @@ impl<'a> GroupSimulation<'a> {
             hosts,
             network,
             output: None,
-            replies: mpsc::channel(),
+            replies,
+            reply_sender,
             has_faults: false,
             oracle: GroupOracle::default(),
             events,
@@ -407,7 +407,7 @@ impl<'a> GroupSimulation<'a> {
             actor if actor == AGENTS + 3 => self.step_producer(),
             actor => self.step_worker(actor - AGENTS - 4, now.monotonic.0),
         }
-        for (epoch, reply) in self.replies.1.try_iter() {
+        for (epoch, reply) in self.replies.try_iter() {
             for job in jobs_in(&reply) {
                 self.oracle.check_delivery(&job, epoch, self.events);
             }
@@ -540,7 +540,7 @@ impl<'a> GroupSimulation<'a> {
             action,
         };
         let (sender, reply) = mpsc::channel();
-        let (to_oracle, epoch) = (self.replies.0.clone(), running.epoch);
+        let (to_oracle, epoch) = (self.reply_sender.clone(), running.epoch);
         let reply_to = move |reply: embarcadero::Result<WorkReply>| {
             let reply = reply.expect("a call has failed for no reason");
             let _ = to_oracle.send((epoch, reply.clone()));

@@ -23,7 +23,7 @@ fn lag(log: &Log) -> u64 {
 }
 
 fn is_poisoned(number: u64) -> bool {
-    number % 97 == 0
+    number.is_multiple_of(97)
 }
 
 /// Copies records to "out" exactly once, and rejects the poisoned ones.

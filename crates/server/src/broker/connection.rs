@@ -333,7 +333,8 @@ impl BrokerConnection {
                     return Ok(ConnectionWaitReason::Memory);
                 }
             }
-            if !is_whole && !(self.can_read_into_lane() && self.socket.is_readable()) {
+            let can_proceed = is_whole || (self.can_read_into_lane() && self.socket.is_readable());
+            if !can_proceed {
                 break;
             }
             if let Some(wait) = self.process_frame(context)? {

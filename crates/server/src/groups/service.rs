@@ -155,7 +155,6 @@ impl CoordinatorThread {
             let _ = sender.try_send(activity.unwrap_or_default());
         }
         let Some(running) = &mut self.running else {
-            drop(armed);
             return thread::park();
         };
         running.continue_writing(&admin);
