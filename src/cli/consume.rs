@@ -95,7 +95,7 @@ impl ConsumeCommandArgs {
                 }
             }
             // So a kill repeats at most the one record that the command has.
-            warn_if_lease_lost(worker.flush())?;
+            flush(worker, stop)?;
             remaining -= 1;
             idle_since = Instant::now();
         }
@@ -133,6 +133,19 @@ impl ConsumeCommandArgs {
             }
         }
     }
+}
+
+/// Waits until the last decision is durable, but after a signal only for a moment.
+fn flush(worker: &Worker, stop: &StopSignal) -> Result<()> {
+    let mut flushed = pin!(worker.flush_async());
+    let result = run_until(&mut flushed, || stop.is_raised()).or_else(|| {
+        let deadline = Instant::now() + CLOSE_TIMEOUT;
+        run_until(&mut flushed, || Instant::now() > deadline)
+    });
+    warn_if_lease_lost(result.unwrap_or_else(|| {
+        let why = "the server has not answered, so the last record may be delivered again";
+        Err(Error::new(ErrorCode::NoServer, why))
+    }))
 }
 
 /// Blocks until the future is ready, or returns `None` soon after `gives_up` has become true.

@@ -3,13 +3,13 @@
 //! `Log::publisher` and `Log::reader` are defined beside the builders that they return, so that
 //! this file depends on neither. The async forms of the calls are in `async_calls.rs`.
 
-use embarcadero_protocol::tenant::TokenLimits;
 use std::iter::Peekable;
 #[cfg(feature = "shm")]
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+#[cfg(feature = "tcp")]
 use embarcadero_io::BlockingPool;
 #[cfg(feature = "tcp")]
 use embarcadero_io::net::BrokerNetwork;
@@ -21,10 +21,10 @@ use embarcadero_protocol::admin::{
     CursorInfo, CursorMove, CursorSelector, StreamListing, SuspendedMember, TokenInfo, TokenKind,
     check_name, unexpected_reply,
 };
-#[cfg(feature = "tcp")]
 use embarcadero_protocol::group::GroupInfo;
 use embarcadero_protocol::member_status::MemberState;
 use embarcadero_protocol::status::Status;
+use embarcadero_protocol::tenant::TokenLimits;
 use embarcadero_protocol::{
     Result, ServerPolicyForClients, StreamId, StreamSettings, TokenProof, wire,
 };

@@ -117,31 +117,37 @@ impl<'a> NewRecord<'a> {
     #[doc(hidden)]
     #[inline]
     pub fn checked_len(&self) -> Result<usize> {
-        let mut len = 1 + self.data.map_or(0, <[u8]>::len);
-        if let Some(timestamp) = self.timestamp {
-            if SystemTime::from(LogTimestamp::from(timestamp)) != timestamp {
-                let why = "a record's timestamp must be in the years 1970 to 2553";
-                return Err(Error::invalid(why));
-            }
-            len += size_of::<u64>();
+        if self
+            .timestamp
+            .is_some_and(|it| SystemTime::from(LogTimestamp::from(it)) != it)
+        {
+            let why = "a record's timestamp must be in the years 1970 to 2553";
+            return Err(Error::invalid(why));
         }
-        if let Some(key) = self.record_key {
-            require_at_most(key.len(), Self::MAX_RECORD_KEY, "bytes in its record key")?;
-            len += prefixed_len(key.len());
+        let key_len = self.record_key.map_or(0, <[u8]>::len);
+        require_at_most(key_len, Self::MAX_RECORD_KEY, "bytes in its record key")?;
+        require_at_most(self.headers.len(), Self::MAX_HEADERS, "headers")?;
+        for RecordHeader { name, .. } in self.headers {
+            require_at_most(
+                name.len(),
+                Self::MAX_HEADER_NAME,
+                "bytes in a header's name",
+            )?;
         }
-        if !self.headers.is_empty() {
-            require_at_most(self.headers.len(), Self::MAX_HEADERS, "headers")?;
-            for RecordHeader { name, .. } in self.headers {
-                require_at_most(
-                    name.len(),
-                    Self::MAX_HEADER_NAME,
-                    "bytes in a header's name",
-                )?;
-            }
-            len += prefixed_len(self.headers_len());
-        }
+        let len = self.encoded_len();
         require_at_most(len, u32::MAX as usize, "bytes")?;
         Ok(len)
+    }
+
+    #[inline]
+    fn encoded_len(&self) -> usize {
+        let mut len = 1 + self.data.map_or(0, <[u8]>::len);
+        len += self.timestamp.map_or(0, |_| size_of::<u64>());
+        len += self.record_key.map_or(0, |key| prefixed_len(key.len()));
+        if !self.headers.is_empty() {
+            len += prefixed_len(self.headers_len());
+        }
+        len
     }
 
     #[inline]
@@ -154,10 +160,7 @@ impl<'a> NewRecord<'a> {
     #[doc(hidden)]
     pub fn encode(&self, out: &mut Vec<u8>) {
         let start = out.len();
-        out.resize(
-            start + self.checked_len().expect("the record has been checked"),
-            0,
-        );
+        out.resize(start + self.encoded_len(), 0);
         self.write(&mut out[start..]);
     }
 

@@ -1,6 +1,7 @@
 //! A group that has workers. It answers their calls from its queue, and keeps the queue filled.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError};
 use std::time::Duration;
@@ -27,8 +28,9 @@ const SHARED_LEASES: usize = LeaseTable::SLOTS - MAX_GROUPS * RESERVED_LEASES;
 const READ_AHEAD_RECORDS: usize = 256;
 /// A reply gets no more records once it has this many bytes, so that it fits a socket's buffer.
 const REPLY_BYTES: usize = 128 << 10;
-/// A settlement that takes this long means that the disk, or the majority of a cluster, is stalled.
-const SLOW_SETTLEMENT: Duration = Duration::from_millis(250);
+/// A settlement that takes a quarter of the ack-wait, within these bounds, means that the disk or
+/// the majority of a cluster is stalled.
+const SLOW_SETTLEMENT: Range<Duration> = Duration::from_millis(25)..Duration::from_millis(250);
 const TYPICAL_JOB_BYTES: usize = 256;
 const MAX_WORKERS: usize = 4096;
 /// Any actor can join a group, so one must not be able to keep the others out.
@@ -436,11 +438,13 @@ impl ActiveGroup {
     /// A worker sends no heartbeat and no extension while it waits for its last settlement, so a
     /// slow disk must not count against it.
     fn excuse_waiting_workers(&mut self, now: MonotonicTime) {
+        let ack_wait = self.queue.definition.settings.ack_wait;
+        let slow = (ack_wait / 4).clamp(SLOW_SETTLEMENT.start, SLOW_SETTLEMENT.end);
         let mut waits = BTreeMap::new();
         for settlement in &mut self.settlements {
             let wait = now.since(settlement.since);
             let is_on_its_way = |&(stream, number): &_| self.queue.is_acknowledged(stream, number);
-            if wait >= SLOW_SETTLEMENT
+            if wait >= slow
                 && settlement.undurable.last().is_some_and(is_on_its_way)
                 && let Some(worker) = self.workers.get_mut(&settlement.worker)
             {
