@@ -107,7 +107,7 @@ fn idle_consumer_stops_on_a_signal_while_its_server_is_down() {
     let mut server = TestServer::serving(&[]);
     let log = server.log();
     super::create_group(&log, |it| it);
-    let mut consumer = server.start(&["consume", "g", "--", "cat"]);
+    let mut consumer = ChildProcess::start(server.command(&["consume", "g"]).args(["--", "cat"]));
     wait_until("the worker has joined", || {
         log.group("g").unwrap().workers == 1
     });
