@@ -31,6 +31,8 @@ pub(crate) struct LoneStartup {
     /// The region that a crash has left of this log.
     surviving_region: Option<Region>,
     log_id: u128,
+    /// True if this start has chosen `log_id`, so that no copy of the log can have been served.
+    is_new_log: bool,
     /// True if the previous server closed the journal cleanly.
     was_closed: bool,
     /// The handles that `claim_slot` leaves for `activate`.
@@ -62,6 +64,7 @@ impl RoleStartup for LoneStartup {
             self.was_closed = journal.manifest().is_closed;
         } else {
             self.log_id = region_lifecycle::new_log_id()?;
+            self.is_new_log = true;
         }
         Ok(Some(AgreedLogHistory::whole_journal(self.log_id)))
     }
@@ -172,7 +175,7 @@ impl LoneStartup {
         let disk = &*context.disk;
         let previous = context.region_file.as_ref();
         let last = region_lifecycle::last_incarnation(previous, state.incarnation);
-        let incarnation = if last == 0 && end == 0 {
+        let incarnation = if self.is_new_log && last == 0 {
             1
         } else {
             incarnation_after(last, now, region_lifecycle::random_id()? as u64)

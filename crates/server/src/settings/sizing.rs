@@ -290,7 +290,7 @@ mod tests {
     #[test]
     fn fourteen_gibibytes_give_the_full_sizes() {
         let resolved = with_limits(&Settings::default(), Some(14 << 30), Some(14 << 30));
-        let keys = 1 << 24;
+        let keys = MAX_KEYS_BESIDE_FILES;
         let sessions = 1 << 20;
         let streams = 1 << 20;
         let members = 1 << 22;
