@@ -31,7 +31,9 @@ impl BrokerCommandArgs {
     fn serve(&self) -> Result<()> {
         let flags = &self.service;
         if flags.listen.is_empty() {
-            exit_with_usage_error("say where to listen with --listen HOST:PORT");
+            exit_with_usage_error(
+                "say where to listen with --listen HOST:PORT or --kafka HOST:PORT",
+            );
         }
         // Report a bad setting now, and not after the wait for a server.
         flags.settings.apply_to(Settings::default())?;
@@ -39,6 +41,8 @@ impl BrokerCommandArgs {
         let Some((log, inherited)) = self.wait_for_server(&mut service)? else {
             return Ok(());
         };
+        // The server's own listener has the address that the server advertises.
+        let inherited = inherited.with("kafka.advertise", "auto")?;
         service.listen(&flags.listen, &flags.settings.apply_to(inherited)?)?;
         service.start_brokers(&log)?;
         service.brokers_started(&log);

@@ -30,6 +30,11 @@ impl FollowCommandArgs {
     }
 
     fn follow(&self) -> Result<()> {
+        if self.service.listen.kafka.is_some() {
+            super::exit_with_usage_error(
+                "a follower cannot serve Kafka's clients, which must be able to write",
+            );
+        }
         let (brokers, dir) = self
             .location
             .brokers_and_copy_dir(self.service.listen.insecure)?;

@@ -1,4 +1,4 @@
-//! The flag `--listen`, with which `serve`, `follow` and `broker` run TCP brokers.
+//! The flags `--listen` and `--kafka`, with which `serve`, `follow` and `broker` run TCP brokers.
 
 use clap::Args;
 use embarcadero_io::net::HostPort;
@@ -15,6 +15,9 @@ pub struct ListenFlags {
     /// port
     #[arg(long, value_name = "ADDR", value_parser = parse_address)]
     pub listen: Vec<String>,
+    /// Run a broker for Kafka's clients on this HOST:PORT
+    #[arg(long, value_name = "ADDR", value_parser = parse_address)]
+    pub kafka: Option<String>,
     /// Allow listening on an address other than loopback without TLS and tokens
     #[arg(long)]
     pub insecure: bool,
@@ -29,7 +32,7 @@ pub fn parse_address(text: &str) -> Result<String, &'static str> {
 
 impl ListenFlags {
     pub fn is_empty(&self) -> bool {
-        self.listen.is_empty()
+        self.listen.is_empty() && self.kafka.is_none()
     }
 
     /// Binds every address, and raises the process's limit on open files for the connections.
@@ -42,17 +45,30 @@ impl ListenFlags {
         if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
             let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
         }
-        let sizes = settings.resolve().sizes_with_brokers(self.listen.len());
+        let brokers = self.listen.len() + usize::from(self.kafka.is_some());
+        let sizes = settings.resolve().sizes_with_brokers(brokers);
         let settings = settings
             .clone()
             .with("broker.max_connections", &sizes.connections.to_string())?
             .with("broker.max_subscriptions", &sizes.subscriptions.to_string())?;
-        self.listen
-            .iter()
-            .map(|address| {
-                BrokerWithBoundPort::bind(address, &settings, tls.cloned(), self.insecure)
-            })
-            .collect()
+        let mut bound = Vec::new();
+        for address in &self.listen {
+            bound.push(BrokerWithBoundPort::bind(
+                address,
+                &settings,
+                tls.cloned(),
+                self.insecure,
+            )?);
+        }
+        if let Some(address) = &self.kafka {
+            bound.push(BrokerWithBoundPort::bind_for_kafka(
+                address,
+                &settings,
+                tls.cloned(),
+                self.insecure,
+            )?);
+        }
+        Ok(bound)
     }
 }
 
@@ -64,9 +80,16 @@ pub fn start_brokers(
 ) -> Result<Vec<Broker>> {
     let mut brokers = Vec::new();
     for bound in bound {
+        let advertised = bound.advertised_to_kafka();
         let broker = bound.serve(log, gateway.cloned())?;
         for address in &broker.addresses {
-            tracing::info!("listening on {address} with {}", broker.thread.backend_name);
+            let backend = broker.thread.backend_name;
+            match &advertised {
+                Some(advertised) => tracing::info!(
+                    "listening for Kafka's clients on {address} with {backend}, advertised as {advertised}"
+                ),
+                None => tracing::info!("listening on {address} with {backend}"),
+            }
         }
         brokers.push(broker);
     }

@@ -64,7 +64,7 @@ impl ServeCommandArgs {
             None => serve(&ServerRole::Lone, dir, None, &settings, &mut service),
             Some(committee) => {
                 let MemberEndpoint { name, address } = committee.own_endpoint();
-                if !service.has_listeners() {
+                if self.service.listen.listen.is_empty() {
                     tracing::warn!(
                         "there is no --listen, so a broker must serve {address} for the other \
                          members to catch up from {name}"
@@ -79,7 +79,7 @@ impl ServeCommandArgs {
     }
 
     fn serve_in_cluster(&self, settings: &Settings) -> Result<()> {
-        if self.service.listen.is_empty() {
+        if self.service.listen.listen.is_empty() {
             return Err(Error::invalid(
                 "a cluster's member needs a broker, at which the others reach it",
             )

@@ -125,10 +125,6 @@ impl ServerProcess {
         self.systemd.ready();
     }
 
-    pub fn has_listeners(&self) -> bool {
-        !(self.bound.is_empty() && self.brokers.is_empty())
-    }
-
     /// Opens the log of a directory whose server may restart many times, and starts the brokers,
     /// which keep serving through those restarts.
     pub fn open(&mut self, dir: &Path, settings: &Settings) -> Result<Log> {

@@ -149,7 +149,7 @@ impl StreamOracle {
     ) {
         let BatchPayload { actor, records, .. } =
             BatchPayload::parse(batch.flags(), payload).unwrap();
-        let AppendConditions { expect, key } =
+        let AppendConditions { expect, key, .. } =
             AppendConditions::parse(batch.flags(), payload).unwrap();
         let stream = &self.streams[batch.stream().index()];
         let contents = (records.map(Vec::from).collect(), expect.map(|it| it.0));

@@ -468,6 +468,7 @@ impl<B> Outbox<B> {
             | Refusal::PartMismatch { .. }
             | Refusal::KeyUnreadable
             | Refusal::LeaseLost
+            | Refusal::Producer(_)
             | Refusal::KeysFull => self.on_refused_by_stream(id, refusal),
             // A client's name outlives its session's expiry, so this client has been deleted.
             Refusal::UnknownSession if self.config.is_named => {

@@ -53,7 +53,7 @@ pub use idle::IdleStrategy;
 pub use pipes::{is_hung_up, wait_until_readable};
 pub use revocable_appender::{AppenderRevoker, RecordBuffer, RevocableAppender};
 pub use shared_mutex::SharedMutex;
-pub use thread_cache::ThreadCache;
+pub use thread_cache::{CachedThread, ThreadCache};
 
 /// The kernel interface through which a server or a broker does its I/O: the setting `io.backend`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::group::{GroupInfo, GroupSettings, WorkReply, WorkRequest};
+use crate::group::{Base64Bytes, GroupInfo, GroupSettings, WorkReply, WorkRequest};
 use crate::status::Status;
 use crate::tenant::TokenLimits;
 use crate::{
@@ -140,6 +140,12 @@ pub enum AdminCall {
     },
     /// A worker's call, which may wait for records.
     Work(WorkRequest),
+    /// A call of a Kafka listener. The crate `embarcadero-kafka` encodes it and its reply.
+    Kafka {
+        request: Base64Bytes,
+        /// True if the call writes nothing, and so need not wait for its turn.
+        is_quick: bool,
+    },
     /// Lists a stream's members, or only those that cannot write.
     Members {
         stream: String,
@@ -308,6 +314,7 @@ pub enum AdminReply {
     Cleaning(CleanCallReply),
     Groups(Vec<GroupInfo>),
     Work(WorkReply),
+    Kafka(Base64Bytes),
     Members(Vec<String>),
     SuspendedMembers(Vec<SuspendedMember>),
     Status(Box<Status>),

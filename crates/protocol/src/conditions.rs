@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
 
 use crate::atomic::AtomicParts;
-use crate::{BatchHeader, StreamSeq};
+use crate::{BatchHeader, ProducerSequence, StreamSeq};
 
 /// An idempotency key: 16 bytes that identify one append to a stream, however often it is sent.
 ///
@@ -106,6 +106,8 @@ pub struct AppendConditions {
     pub expect: Option<StreamSeq>,
     /// The stream must not have this key yet.
     pub key: Option<(Key, BatchContentHash)>,
+    /// The batch must be its producer's next. Such a batch has no other condition.
+    pub producer: Option<ProducerSequence>,
 }
 
 impl AppendConditions {
@@ -132,6 +134,14 @@ impl AppendConditions {
         if flags & BatchHeader::EXPECT != 0 {
             conditions.expect = Some(StreamSeq(u64::from_le_bytes(*payload.last_chunk()?)));
         }
+        if conditions.expect == Some(ProducerSequence::MARKER)
+            && let Some((key, _)) = conditions.key
+        {
+            return Some(Self {
+                producer: Some(ProducerSequence::from_key(key)),
+                ..Self::default()
+            });
+        }
         Some(conditions)
     }
 
@@ -142,13 +152,10 @@ impl AppendConditions {
         flags: u8,
         framed_and_conditions: &mut [u8],
     ) -> Option<BatchContentHash> {
-        let Some(Self {
-            expect,
-            key: Some(_),
-        }) = Self::parse(flags, framed_and_conditions)
-        else {
+        if flags & BatchHeader::KEY == 0 {
             return None;
-        };
+        }
+        let expect = Self::parse(flags, framed_and_conditions)?.expect;
         let framed =
             &framed_and_conditions[..framed_and_conditions.len() - Self::encoded_len(flags)];
         let fingerprint = BatchContentHash::of(flags, framed, expect);

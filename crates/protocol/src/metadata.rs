@@ -42,6 +42,13 @@ pub struct NamedCursorId {
     pub owner: CursorOwner,
 }
 
+/// Identifies a Kafka consumer group. Its committed offsets are the cursors of this name and owner.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct KafkaGroupId {
+    pub owner: CursorOwner,
+    pub name: String,
+}
+
 /// The payload of an [`Entry::Metadata`](crate::Entry::Metadata), encoded with `postcard`.
 ///
 /// The encoding stores the variant's index, so new variants go at the end. Only release 0.1 wrote
@@ -106,6 +113,10 @@ pub enum MetadataRecord {
         hash: TokenHash,
         old: Vec<OldSecret>,
     },
+    /// Like `SetOwnedCursors`, with the text that a Kafka consumer has committed with each position.
+    SetCursorsWithMetadata(Vec<(NamedCursorId, u64, String)>),
+    /// Stores the members and assignments of a Kafka group, or with `None` forgets them.
+    SetKafkaGroup(KafkaGroupId, Option<Vec<u8>>),
 }
 
 impl MetadataRecord {

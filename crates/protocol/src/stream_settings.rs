@@ -36,6 +36,10 @@ pub struct StreamSettings {
     /// How long an idempotency key lives, in the place of the server's `keys.ttl`. A change applies
     /// to the keys that are appended after it.
     pub key_ttl: Option<Duration>,
+    /// A Kafka topic's `retention.ms` and `retention.bytes`, which have no effect while its
+    /// `cleanup.policy` is only `compact`.
+    #[doc(hidden)]
+    pub suspended_retention: Option<(Option<Duration>, Option<u64>)>,
 }
 
 impl StreamSettings {

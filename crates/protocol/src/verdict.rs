@@ -1,7 +1,7 @@
 //! Verdicts: the sequencer's answers to headers. A verdict is encoded as a code and a number. A few
 //! verdicts come with one extra number, which travels separately.
 
-use crate::{ClientSeq, ErrorCode, GlobalSeq, SessionId, StreamSeq};
+use crate::{ClientSeq, ErrorCode, GlobalSeq, ProducerRefusal, SessionId, StreamSeq};
 
 /// Why a session ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -87,6 +87,8 @@ pub enum Refusal {
     KeyUnreadable,
     /// An atomic batch acknowledges a lease that has gone.
     LeaseLost,
+    /// The batch is not the next of its Kafka producer.
+    Producer(ProducerRefusal),
 }
 
 impl Refusal {
@@ -105,6 +107,7 @@ impl Refusal {
                 | Self::KeysFull
                 | Self::KeyUnreadable
                 | Self::LeaseLost
+                | Self::Producer(_)
         )
     }
 
@@ -116,7 +119,10 @@ impl Refusal {
             Self::KeyReused => ErrorCode::IdempotencyKeyReused,
             Self::Mismatch(_) | Self::PartMismatch { .. } => ErrorCode::SequenceMismatch,
             Self::SequenceGap => ErrorCode::SequenceGap,
-            Self::TableFull | Self::KeysFull => ErrorCode::TableFull,
+            Self::TableFull | Self::KeysFull | Self::Producer(ProducerRefusal::NoRoom) => {
+                ErrorCode::TableFull
+            }
+            Self::Producer(_) => ErrorCode::SequenceMismatch,
             Self::KeyUnreadable => ErrorCode::Damaged,
             Self::LeaseLost => ErrorCode::LeaseLost,
             Self::Malformed => ErrorCode::Invalid,
@@ -145,6 +151,11 @@ impl Refusal {
             Self::PartMismatch { part, last } => (42, Some(last.0 << 8 | u64::from(part))),
             Self::KeyUnreadable => (43, None),
             Self::LeaseLost => (44, None),
+            Self::Producer(ProducerRefusal::Duplicate(first)) => (45, Some(first.0)),
+            Self::Producer(ProducerRefusal::OutOfOrder) => (46, None),
+            Self::Producer(ProducerRefusal::OldEpoch) => (47, None),
+            Self::Producer(ProducerRefusal::Forgotten) => (48, None),
+            Self::Producer(ProducerRefusal::NoRoom) => (49, None),
             Self::Ended(cause) => (64 + cause as u8, None),
         }
     }
@@ -172,6 +183,11 @@ impl Refusal {
             },
             43 => Self::KeyUnreadable,
             44 => Self::LeaseLost,
+            45 => Self::Producer(ProducerRefusal::Duplicate(StreamSeq(number))),
+            46 => Self::Producer(ProducerRefusal::OutOfOrder),
+            47 => Self::Producer(ProducerRefusal::OldEpoch),
+            48 => Self::Producer(ProducerRefusal::Forgotten),
+            49 => Self::Producer(ProducerRefusal::NoRoom),
             _ => Self::Ended(SessionEndCause::from_code(code.checked_sub(64)?)?),
         })
     }

@@ -92,8 +92,9 @@ impl StreamRuleEnforcer {
         }
         for (part, index) in parts.iter().zip(0..=u8::MAX) {
             let last = self.count_of(part).last();
-            let expect = read_conditions(part, payloads).expect;
-            if expect.is_some_and(|expected| expected != last) {
+            let conditions = read_conditions(part, payloads);
+            // No stream meets the expectation that marks a producer's sequence.
+            if conditions.producer.is_some() || conditions.expect.is_some_and(|it| it != last) {
                 return Err(Refusal::PartMismatch { part: index, last }.into());
             }
         }

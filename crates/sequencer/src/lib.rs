@@ -19,6 +19,7 @@ mod leases;
 mod limits;
 mod model;
 mod name_index;
+mod producers;
 mod range_sets;
 mod refusals;
 mod session_slots;

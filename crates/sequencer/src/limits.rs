@@ -61,6 +61,11 @@ impl SequencerLimits {
         3 * self.held_per_session as usize + MAX_RETRY_RANGES + 8
     }
 
+    /// The most pairs of a Kafka producer and a stream that are remembered.
+    pub(crate) fn max_producers(&self) -> usize {
+        (self.max_sessions as usize / 4).max(1024)
+    }
+
     /// The number of session slots in one bucket: an even share of the sessions, plus five standard
     /// deviations for an uneven hash.
     pub(crate) fn bucket_slots(&self) -> usize {

@@ -7,6 +7,7 @@ use embarcadero_protocol::{
 use serde::{Deserialize, Serialize};
 
 use crate::limits::SequencerLimits;
+use crate::producers::ProducerTable;
 use crate::refusals::SavedRefusalHistory;
 use crate::session_table::{SavedSessionTable, SessionTable};
 use crate::stream_rules::{EntrySeqAndAge, StreamRuleEnforcer};
@@ -31,6 +32,7 @@ impl SequencerState {
             .collect();
         saved.sessions.restore(&mut tables);
         let mut rules = StreamRuleEnforcer::restore(&limits, &saved.refusals);
+        rules.producers = saved.producers.clone();
         rules.keys.expire_before(saved.keys_expired_before);
         Self {
             shards: tables,
@@ -48,6 +50,7 @@ impl SequencerState {
             clock: self.clock,
             keys_expired_before: self.rules.keys.expiry().appended_before,
             incarnation: self.incarnation,
+            producers: self.rules.producers.clone(),
         }
     }
 
@@ -105,6 +108,7 @@ pub struct SavedSequencerState {
     clock: LogTimeAndAge,
     keys_expired_before: LogAge,
     incarnation: u64,
+    producers: ProducerTable,
 }
 
 impl SavedSequencerState {

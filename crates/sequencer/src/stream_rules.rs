@@ -2,7 +2,8 @@
 //!
 //! The rules are checked in this order: the session has not stopped at a refusal, the stream
 //! exists, the actor may write to it, the idempotency key is new, the stream ends at the expected
-//! record, and there is room for the key. Only then are the batch's records numbered.
+//! record, and there is room for the key. Only then are the batch's records numbered. A batch of an
+//! idempotent Kafka producer has neither a key nor an expectation, and must be that producer's next.
 //!
 //! A batch is left undecided if its key must first be looked up in a file, or if there will be room
 //! for its key only after the next snapshot.
@@ -13,8 +14,8 @@ use std::sync::Arc;
 use embarcadero_protocol::group::Lease;
 use embarcadero_protocol::{
     AppendConditions, BatchContentHash, BatchHeader, ClientIdentity, ClientSeq, Entry,
-    FirstAppendOfKey, GlobalSeq, Key, LaneId, LogAge, Refusal, SessionId, StreamAdminChange,
-    StreamId, StreamSeq, Verdict, atomic,
+    FirstAppendOfKey, GlobalSeq, Key, LaneId, LogAge, ProducerSequence, Refusal, SessionId,
+    StreamAdminChange, StreamId, StreamSeq, Verdict, atomic,
 };
 
 use crate::atomic_rules::{MAX_LEASE_PAYLOAD, read_parts};
@@ -25,6 +26,7 @@ use crate::keys::{
 };
 use crate::leases::LeaseTable;
 use crate::limits::SequencerLimits;
+use crate::producers::{ProducerBatch, ProducerTable};
 use crate::refusals::{RefusalHistory, SavedRefusalHistory};
 use crate::streams::{HashIndexKey, StreamRecordCount, StreamTable};
 use crate::tenant_shares::TenantKeyCounts;
@@ -77,6 +79,7 @@ pub(crate) struct BatchKey {
 struct PrefetchedAppendConditions {
     expect: Option<StreamSeq>,
     key: Option<BatchKey>,
+    producer: Option<ProducerSequence>,
 }
 
 /// Decides whether batches and stream changes take effect, and owns the tables that this needs.
@@ -88,6 +91,7 @@ pub struct StreamRuleEnforcer {
     /// The leases that workers hold. They are not part of the lasting state.
     pub leases: Arc<LeaseTable>,
     pub(crate) refusals: RefusalHistory,
+    pub(crate) producers: ProducerTable,
     limits: SequencerLimits,
     tenant_keys: TenantKeyCounts,
     /// Scratch space for [`decide_batches`](Self::decide_batches).
@@ -112,6 +116,7 @@ impl StreamRuleEnforcer {
             streams: StreamTable::with_default_stream(0),
             keys: IdempotencyKeyTable::new(limits),
             refusals: RefusalHistory::restore(limits, saved),
+            producers: ProducerTable::default(),
             limits: *limits,
             tenant_keys: TenantKeyCounts::default(),
             fetched: Box::new([PrefetchedAppendConditions::default(); Self::MAX_BATCHES]),
@@ -181,9 +186,17 @@ impl StreamRuleEnforcer {
     ) -> Result<(), KeyWait> {
         self.keys.expire(stamp.age);
         for (at, batch) in batches.iter().enumerate() {
-            let AppendConditions { expect, key } = read_conditions(batch, payloads);
+            let AppendConditions {
+                expect,
+                key,
+                producer,
+            } = read_conditions(batch, payloads);
             let key = key.map(|key| self.batch_key(batch.stream(), key));
-            self.fetched[at] = PrefetchedAppendConditions { expect, key };
+            self.fetched[at] = PrefetchedAppendConditions {
+                expect,
+                key,
+                producer,
+            };
         }
         // Load the table slots that the decisions will need into the cache.
         for (batch, fetched) in batches.iter().zip(&*self.fetched) {
@@ -229,6 +242,9 @@ impl StreamRuleEnforcer {
             return Err(Refusal::Mismatch(count.last()).into());
         }
         let first = count.assign_numbers(batch);
+        if let Some(sequence) = fetched.producer {
+            self.add_producer_batch(sequence, batch, first, stamp.age, payloads)?;
+        }
         if let Some(key) = &fetched.key {
             let entry = stamp.seq;
             self.add_key(
@@ -241,6 +257,37 @@ impl StreamRuleEnforcer {
         }
         self.streams.set_count(stream, count);
         Ok(first)
+    }
+
+    /// Remembers a batch of an idempotent producer, unless it is not that producer's next.
+    #[inline(never)]
+    fn add_producer_batch(
+        &mut self,
+        sequence: ProducerSequence,
+        batch: &BatchHeader,
+        first: StreamSeq,
+        now: LogAge,
+        payloads: &impl PayloadReader,
+    ) -> Result<(), Refusal> {
+        let mut buffer = [0; _];
+        let actor = read_actor(batch, &mut buffer, payloads).unwrap_or_default();
+        let batch = self.producer_batch(sequence, batch, actor);
+        let capacity = self.limits.max_producers();
+        self.producers
+            .check(&batch, capacity, now)
+            .map_err(Refusal::Producer)?;
+        self.producers.record(&batch, first, capacity, now);
+        Ok(())
+    }
+
+    fn producer_batch(
+        &self,
+        sequence: ProducerSequence,
+        batch: &BatchHeader,
+        actor: &str,
+    ) -> ProducerBatch {
+        let name = self.streams.name(batch.stream());
+        ProducerBatch::new(sequence, batch.records(), actor, name, &self.streams)
     }
 
     #[inline]
@@ -418,10 +465,19 @@ impl StreamRuleEnforcer {
         self.refusals.apply(entry);
         self.streams.apply(entry, stamp.seq, payload);
         self.keys.expire(stamp.age);
-        if let Entry::Committed { batch, first } = *entry
-            && let Some(conditions) = AppendConditions::parse(batch.flags(), payload)
-            && let Some(key) = conditions.key
+        let Entry::Committed { batch, first } = *entry else {
+            return;
+        };
+        let conditions = AppendConditions::parse(batch.flags(), payload).unwrap_or_default();
+        if let Some(sequence) = conditions.producer
+            && self.streams.exists(batch.stream())
         {
+            let actor = ClientIdentity::split(payload).map_or("", |(_, actor, _)| actor);
+            let batch = self.producer_batch(sequence, &batch, actor);
+            self.producers
+                .record(&batch, first, self.limits.max_producers(), stamp.age);
+        }
+        if let Some(key) = conditions.key {
             let key = self.batch_key(batch.stream(), key);
             let entry = stamp.seq;
             let row = self.key_row(&key, FirstAppendOfKey { entry, first }, stamp.age);

@@ -13,7 +13,9 @@ use embarcadero_protocol::{Error, Result};
 use embarcadero_shm::Region;
 use embarcadero_storage::journal::{JournalWriteBackend, PwriteBackend, UringWriteBackend};
 
-use crate::admin::{AdminEntryAppender, AdminService, CursorLagCache, MAX_QUEUED_CALLS};
+use crate::admin::{
+    AdminEntryAppender, AdminService, CursorLagCache, KafkaState, MAX_QUEUED_CALLS,
+};
 use crate::background_agents::PersistenceAgents;
 use crate::broker::FileDescriptorConsumer;
 use crate::clock::ServerClock;
@@ -175,6 +177,7 @@ impl Server {
             groups: GroupInbox::new(&core.region),
             metadata: agents.metadata,
             catalog: persistence.map(|agents| agents.snapshot.catalog()),
+            kafka: KafkaState::default(),
             backlogs: CursorLagCache::new(core.disk),
             token_digest: SharedMutex::new(agents.token_digest),
             clock: clock.clone(),

@@ -125,6 +125,7 @@ pub fn refused(refusal: Refusal) -> Error {
             .with_help("nothing was appended, and the record is delivered again unless it is done"),
         Refusal::KeyUnreadable => error("the server cannot read a file that may have this key")
             .with_help("see the server's log, and run `embarcadero verify`"),
+        Refusal::Producer(_) => error("the batch is not the next of its Kafka producer"),
         Refusal::AfterRefusal | Refusal::Repeat(_) => error("an earlier batch was refused"),
         Refusal::SequenceGap => error("a batch was outside the session's window"),
         Refusal::TableFull => error("the server has no room for another session").with_help(

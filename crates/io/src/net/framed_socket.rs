@@ -36,6 +36,8 @@ impl SocketReadiness {
 /// which arrived before the error can still be taken.
 pub struct FramedSocket {
     socket: Box<dyn Socket>,
+    /// The byte order of the frames' lengths. Only Kafka's protocol is big-endian.
+    pub is_big_endian: bool,
     ready: SocketReadiness,
     read_buffer: Vec<u8>,
     /// The part of `read_buffer` that has been received and not taken.
@@ -54,6 +56,7 @@ impl FramedSocket {
     pub fn new(socket: Box<dyn Socket>) -> Self {
         Self {
             socket,
+            is_big_endian: false,
             ready: SocketReadiness::ASSUMED,
             read_buffer: Vec::new(),
             unread: 0..0,
@@ -138,7 +141,11 @@ impl FramedSocket {
     #[inline]
     pub fn peek_frame(&self) -> Option<(usize, &[u8])> {
         let (prefix, rest) = self.unread().split_first_chunk::<LENGTH_BYTES>()?;
-        let len = u32::from_le_bytes(*prefix) as usize;
+        let len = if self.is_big_endian {
+            u32::from_be_bytes(*prefix)
+        } else {
+            u32::from_le_bytes(*prefix)
+        } as usize;
         Some((len, &rest[..rest.len().min(len)]))
     }
 

@@ -329,7 +329,10 @@ impl StreamRulesModel {
         }
         for (index, part) in parts.iter().enumerate() {
             let last = StreamSeq(self.streams[&part.stream()].last);
-            if conditions[index].expect.is_some_and(|it| it != last) {
+            let is_from_producer = conditions[index].producer.is_some();
+            if conditions[index].expect.is_some_and(|it| it != last)
+                || (is_from_producer && batch.has_any_flag(BatchHeader::ATOMIC))
+            {
                 return Err(if batch.has_any_flag(BatchHeader::ATOMIC) {
                     Refusal::PartMismatch {
                         part: index as u8,
@@ -339,6 +342,12 @@ impl StreamRulesModel {
                     Refusal::Mismatch(last)
                 });
             }
+        }
+        // Only the real rules know the Kafka producers.
+        if conditions[0].producer.is_some()
+            && let Some(refusal @ Refusal::Producer(_)) = self.logged_refusal
+        {
+            return Err(refusal);
         }
         // Only the real rules know the leases.
         if leases.is_some() && self.logged_refusal == Some(Refusal::LeaseLost) {

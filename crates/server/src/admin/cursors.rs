@@ -24,9 +24,9 @@ use embarcadero_storage::metadata::SavedCursors;
 use super::{AdminService, lag, streams};
 
 /// The most cursors that one entry moves or deletes.
-const KEYS_PER_RECORD: usize = 32;
+pub(super) const KEYS_PER_RECORD: usize = 32;
 /// The most cursors that a listing copies under the metadata's lock, which the journal agent needs.
-const CURSORS_PER_LOCK: usize = 4096;
+pub(super) const CURSORS_PER_LOCK: usize = 4096;
 /// How many cursors get labels of their own in the metrics.
 const MAX_NAMED_CURSORS: usize = 32;
 /// How long a listing may read the journal to count lags.

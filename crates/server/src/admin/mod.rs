@@ -11,6 +11,7 @@ mod clients;
 mod cursors;
 mod groups;
 mod handover;
+mod kafka;
 mod lag;
 mod removal;
 mod streams;
@@ -46,6 +47,7 @@ use crate::groups::GroupInbox;
 use crate::pipeline::{PipelineQueryClients, ShardQueryKind};
 
 pub use cursors::CursorLags;
+pub use kafka::KafkaState;
 pub use lag::CursorLagCache;
 pub use writer::AdminEntryAppender;
 
@@ -82,6 +84,7 @@ pub struct AdminService {
     pub backlogs: CursorLagCache,
     pub log: LocalLog,
     pub groups: GroupInbox,
+    pub kafka: KafkaState,
     pub token_digest: SharedMutex<TokenDigestWriter>,
     pub clock: ServerClock,
     pub max_cursors: usize,
@@ -188,6 +191,7 @@ impl AdminService {
                 | AdminCall::CheckProof { .. }
                 | AdminCall::IsPublic
                 | AdminCall::TokenHashes
+                | AdminCall::Kafka { is_quick: true, .. }
         )
     }
 
@@ -315,6 +319,7 @@ impl AdminService {
                 | AdminCall::Clients
                 | AdminCall::HoldingSessions
                 | AdminCall::Handover { .. }
+                | AdminCall::Kafka { is_quick: true, .. }
         );
         // Other members' journals may have made entries durable that this server has not applied.
         let durable = self.writer.region.active_slot().durable();
@@ -427,6 +432,7 @@ impl AdminService {
                 groups::describe(self, name.as_deref(), &prefix).map(AdminReply::Groups)
             }
             AdminCall::DeleteGroup { name } => groups::delete(self, &name),
+            AdminCall::Kafka { request, .. } => kafka::answer(self, &request),
             AdminCall::Work(_) => unreachable!("`enqueue` gives it to the coordinator"),
             AdminCall::Members { stream, read_only } => streams::members(self, stream, read_only),
             AdminCall::SuspendedMembers => streams::suspended_members(self),

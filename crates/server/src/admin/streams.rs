@@ -91,6 +91,22 @@ pub(super) fn find(
     listing.require_access(&name, actor.as_deref())
 }
 
+/// Lists those of the named streams that exist, as far as the actor may know of them.
+pub(super) fn find_many(
+    admin: &AdminService,
+    names: Vec<String>,
+    actor: String,
+) -> Result<StreamListing> {
+    let mut listing = list_durable(admin, move |table| {
+        let rows = names
+            .iter()
+            .flat_map(|name| table.rows_named(name, Some(&actor)));
+        rows.collect()
+    })?;
+    listing.streams.retain(|row| !row.deleted);
+    Ok(listing)
+}
+
 /// The row of the stream of this name, whoever may use it.
 pub(super) fn find_row(admin: &AdminService, name: String) -> Result<StreamDescription> {
     Ok(find(admin, name, None)?.streams.remove(0))

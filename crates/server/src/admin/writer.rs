@@ -26,6 +26,10 @@ impl AdminEntryAppender {
         self.region.policy().has_journal
     }
 
+    pub(super) fn max_payload(&self) -> usize {
+        self.region.geometry().lane_bytes as usize / 4
+    }
+
     /// The last durable entry. Without a journal, an ordered entry counts as durable.
     pub(super) fn durable_in(&self, slot: &MemberSlotView) -> u64 {
         if self.has_journal() {
@@ -60,7 +64,7 @@ impl AdminEntryAppender {
         payloads: &[impl AsRef<[u8]>],
         request: impl Fn(usize, u32) -> OutgoingLaneHeader,
     ) -> Result<Vec<Verdict>> {
-        let limit = self.region.geometry().lane_bytes as usize / 4;
+        let limit = self.max_payload();
         if payloads
             .iter()
             .any(|payload| payload.as_ref().len() > limit)

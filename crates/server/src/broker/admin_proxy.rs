@@ -39,9 +39,17 @@ pub struct AuthorizedCall {
 impl AuthorizedCall {
     /// Decodes and authorizes a call.
     pub fn new(json: &[u8], principal: &Principal, rights: AccessRights) -> Result<Self> {
-        let mut call = serde_json::from_slice(json).map_err(|why| {
+        let call = serde_json::from_slice(json).map_err(|why| {
             Error::invalid(format!("the broker does not understand the call: {why}"))
         })?;
+        Self::authorize(call, principal, rights)
+    }
+
+    pub fn authorize(
+        mut call: AdminCall,
+        principal: &Principal,
+        rights: AccessRights,
+    ) -> Result<Self> {
         if !principal.is_member {
             call = authorize(call, principal, rights)?;
         }
@@ -52,6 +60,34 @@ impl AuthorizedCall {
             is_from_member: principal.is_member,
             restrictions: principal.restrictions.clone(),
         })
+    }
+
+    /// Has the server answer the call, and leaves out what the caller must not see. This blocks.
+    pub fn answer(self, log: &LocalLog) -> Result<AdminReply> {
+        let Self {
+            call,
+            actor,
+            rights,
+            is_from_member,
+            restrictions,
+        } = self;
+        let restrictions = restrictions.as_deref();
+        if is_from_member {
+            log.call_own_server(&call, admin_socket::ADMIN_TIMEOUT)
+        } else if let Some(limiter) = restrictions.and_then(|it| it.read_rate.as_ref())
+            && let AdminCall::Work(WorkRequest {
+                action: WorkAction::Fetch { .. },
+                ..
+            }) = call
+        {
+            fetch_at_rate(&call, limiter, log)
+        } else if let Some(tenant) = restrictions.and_then(|it| it.tenant.as_ref()) {
+            tenant_calls::answer(call, &actor, tenant, log, |call| answer(call, &actor, log))
+        } else if rights == AccessRights::AdministerPublic {
+            answer_publicly(call, &actor, log)
+        } else {
+            answer(call, &actor, log)
+        }
     }
 
     /// True for the one call that a cluster's member answers even without a leader.
@@ -151,41 +187,15 @@ impl AdminProxy {
             .tenant_budget(&call)
             .and_then(|budget| budget.try_acquire(1));
         let pool = self.pool_for(&call);
-        let AuthorizedCall {
-            call,
-            actor,
-            rights,
-            is_from_member,
-            restrictions,
-        } = call;
+        if !call.is_from_member
+            && let AdminCall::SetCursor(cursor_move) = call.call
+        {
+            return self.saves.save(cursor_move, log, pool);
+        }
         let log = log.clone();
-        let call = match call {
-            AdminCall::SetCursor(cursor_move) if !is_from_member => {
-                return self.saves.save(cursor_move, &log, pool);
-            }
-            call => call,
-        };
         let job = move || {
             let _permits = (permit, tenant_permit);
-            let restrictions = restrictions.as_deref();
-            if is_from_member {
-                log.call_own_server(&call, admin_socket::ADMIN_TIMEOUT)
-            } else if let Some(limiter) = restrictions.and_then(|it| it.read_rate.as_ref())
-                && let AdminCall::Work(WorkRequest {
-                    action: WorkAction::Fetch { .. },
-                    ..
-                }) = call
-            {
-                fetch_at_rate(&call, limiter, &log)
-            } else if let Some(tenant) = restrictions.and_then(|it| it.tenant.as_ref()) {
-                tenant_calls::answer(call, &actor, tenant, &log, |call| {
-                    answer(call, &actor, &log)
-                })
-            } else if rights == AccessRights::AdministerPublic {
-                answer_publicly(call, &actor, &log)
-            } else {
-                answer(call, &actor, &log)
-            }
+            call.answer(&log)
         };
         match own_thread {
             Some(thread) => thread.run(job),
@@ -309,7 +319,7 @@ fn authorize(
                 "the tokens' hashes can be read only on the server's host",
             ));
         }
-        AdminCall::Relay { .. } => {
+        AdminCall::Relay { .. } | AdminCall::Kafka { .. } => {
             return Err(Error::invalid("a broker does not forward this call"));
         }
         _ if rights == AccessRights::Administer => true,

@@ -24,6 +24,7 @@ use super::restrictions::{Tenant, TokenRestrictions};
 const MEMBER_ACTOR: &str = "system:member";
 
 /// The identity that a client has proved in its handshake.
+#[derive(Clone)]
 pub struct Principal {
     pub actor: String,
     pub token: Option<TokenHash>,

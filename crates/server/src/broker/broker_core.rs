@@ -38,6 +38,7 @@ use super::budget::ResourceBudget;
 use super::connection::{BrokerConnection, PULSE_INTERVAL, READ_BYTES};
 use super::context::{BrokerContext, ConnectionWaitReason};
 use super::gateway::PeerGateway;
+use super::kafka::KafkaListener;
 use super::publishing::{FrameForConnection, LaneMux};
 use super::rate_limited_log::RateLimitedLog;
 use super::stats::{BrokerStats, BrokerStatsProbe};
@@ -58,6 +59,8 @@ const TAIL_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The interval while a hello waits for the next region of a cluster's member.
 const FAILOVER_TICK_INTERVAL: Duration = Duration::from_millis(1);
+/// The longest interval at a Kafka listener, whose ticks end the waits of fetches.
+const KAFKA_TICK_INTERVAL: Duration = Duration::from_millis(20);
 /// A full broker takes this many more connections, so that clients cannot keep the members apart.
 const CONNECTIONS_FOR_MEMBERS: usize = 64;
 /// Added to a connection's id, this is the poller's token for the connection's upstream socket.
@@ -97,7 +100,7 @@ impl WaitQueues {
         if std::mem::replace(&mut scheduled.in_ready, true) {
             return;
         }
-        if scheduled.connection.is_reader() {
+        if scheduled.connection.is_reading() {
             self.ready_readers.push_back(scheduled.connection.id);
         } else {
             self.ready.push_back(scheduled.connection.id);
@@ -510,6 +513,9 @@ impl BrokerCore {
         let resend_after = self
             .attachment()
             .map_or(Duration::MAX, |attachment| attachment.policy.resend_after);
+        if self.context.kafka.is_some() {
+            return KAFKA_TICK_INTERVAL;
+        }
         (resend_after / 4).clamp(Duration::from_millis(1), HEALTH_CHECK_INTERVAL)
     }
 
@@ -522,6 +528,7 @@ impl BrokerCore {
         self.ticked_for += elapsed;
         self.context.has_waiting_hello = false;
         self.follow_region();
+        KafkaListener::announce_if_due(&mut self.context);
         if self.ticked_for - self.tails_checked_at >= TAIL_CHECK_INTERVAL {
             self.tails_checked_at = self.ticked_for;
             self.context.dispatcher.check_tails();
@@ -575,7 +582,9 @@ impl BrokerCore {
         ticked.retain(|id| {
             let scheduled = self.connections.get_mut(id).expect(OPEN);
             let connection = &mut scheduled.connection;
-            let is_memory_contended = if connection.is_reader() {
+            let is_memory_contended = if self.context.kafka.is_some() {
+                reader_waits_for_memory || publisher_waits_for_memory
+            } else if connection.is_reader() {
                 reader_waits_for_memory
             } else {
                 publisher_waits_for_memory
@@ -682,6 +691,14 @@ impl BrokerCore {
         self.context.is_cluster = true;
     }
 
+    pub(super) fn set_kafka_listener(&mut self, listener: KafkaListener) {
+        self.context.kafka = Some(listener);
+    }
+
+    pub(super) fn speaks_kafka(&self) -> bool {
+        self.context.kafka.is_some()
+    }
+
     /// The id that the next connection will get.
     pub(super) fn next_id(&self) -> ConnectionId {
         self.last_id + 1
@@ -699,8 +716,12 @@ impl BrokerCore {
         }));
         let descriptor = self.context.descriptors.try_acquire(1);
         let socket = FramedSocket::new(socket);
+        let mut connection = BrokerConnection::new(id, peer, socket, waker, descriptor);
+        if self.speaks_kafka() {
+            connection.speak_kafka();
+        }
         let scheduled = ScheduledConnection {
-            connection: BrokerConnection::new(id, peer, socket, waker, descriptor),
+            connection,
             in_ready: false,
             in_lane_space: false,
             in_new_entries: false,

@@ -27,6 +27,7 @@ use super::context::{ATTACHED, BrokerContext, ConnectionWaitReason};
 use super::copying::{ReplicationHandler, ReplicationRequest};
 use super::forwarding::ForwardingHandler;
 use super::gateway::PeerSocket;
+use super::kafka::{ConnectionParts, KafkaConnection};
 use super::publishing::{
     BatchFrameFields, HEAD_READ_BYTES, LaneEnqueueResult, LaneMux, PublisherConnectionHandler,
     batch_too_large,
@@ -74,6 +75,8 @@ enum ConnectionRole {
     /// The connection is another member's, and is about to be given to this process's member.
     Peer,
     Replica(ReplicationHandler),
+    /// The connection speaks Kafka's protocol, from its first byte to its last.
+    Kafka(Box<KafkaConnection>),
     /// The client has been sent the reason for the close, and has `time_left` to read it.
     Closing {
         time_left: Duration,
@@ -185,6 +188,52 @@ impl BrokerConnection {
         }
     }
 
+    /// Makes a new connection speak Kafka's protocol.
+    pub fn speak_kafka(&mut self) {
+        self.socket.is_big_endian = true;
+        self.role = ConnectionRole::Kafka(Box::new(KafkaConnection::new(self.id)));
+    }
+
+    fn kafka_parts(&mut self) -> Option<(&mut KafkaConnection, ConnectionParts<'_>)> {
+        let ConnectionRole::Kafka(kafka) = &mut self.role else {
+            return None;
+        };
+        let parts = ConnectionParts {
+            id: self.id,
+            peer: &self.peer,
+            socket: &mut self.socket,
+            waker: &self.waker,
+            principal: &mut self.principal,
+            tenant_share: &mut self.tenant_share,
+            read_barrier: &mut self.read_barrier,
+        };
+        Some((kafka, parts))
+    }
+
+    /// Like [`serve`](Self::serve), for a Kafka connection.
+    fn serve_kafka(&mut self, context: &mut BrokerContext) -> Result<ConnectionWaitReason> {
+        const IS_KAFKA: &str = "a Kafka connection keeps its role until it is closed";
+        let (kafka, parts) = self.kafka_parts().expect(IS_KAFKA);
+        kafka.producer.begin_round();
+        let mut has_more = kafka.write_responses(parts, context)?;
+        let frames_before = self.frames_processed;
+        let input_wait = self.process_frames(context)?;
+        if self.frames_processed > frames_before {
+            let (kafka, parts) = self.kafka_parts().expect(IS_KAFKA);
+            let was_blocked = !kafka.takes_frames() || !kafka.producer.is_idle();
+            has_more = kafka.write_responses(parts, context)?;
+            // The responses may have made way for the next request.
+            has_more |= was_blocked && kafka.takes_frames() && kafka.producer.is_idle();
+        }
+        Ok(match input_wait {
+            ConnectionWaitReason::Event if self.socket.unsent_bytes() >= MAX_UNSENT_BYTES => {
+                ConnectionWaitReason::SocketSpace
+            }
+            ConnectionWaitReason::Event if has_more => ConnectionWaitReason::NextRound,
+            wait => wait,
+        })
+    }
+
     /// How many bytes the core should read from the socket in this round.
     pub fn bytes_to_read(&self) -> usize {
         if !self.socket.is_readable() {
@@ -225,6 +274,7 @@ impl BrokerConnection {
         let has_room = self.socket.unsent_bytes() < MAX_UNSENT_BYTES;
         match &self.role {
             ConnectionRole::Idle => has_room,
+            ConnectionRole::Kafka(kafka) => has_room && kafka.takes_frames(),
             ConnectionRole::Publisher(publisher) => has_room && !publisher.awaits_session,
             ConnectionRole::Reader(reader) if reader.subscriptions.is_multiplexed => {
                 self.socket.unsent_bytes() < MAX_UNSENT_READER_BYTES
@@ -267,16 +317,19 @@ impl BrokerConnection {
                 self.send_admin_reply(reply);
                 self.role = ConnectionRole::Idle;
             }
+            ConnectionRole::Kafka(_) => return self.serve_kafka(context),
             _ => {}
         }
         let input_wait = self.process_frames(context)?;
         let took_frames = self.takes_frames();
         let output_wait = match &mut self.role {
             ConnectionRole::Reader(reader) => {
+                let has_room = self.socket.unsent_bytes() == 0;
+                let out = self.socket.write_buffer();
                 let has_records =
                     reader
                         .subscriptions
-                        .serve(&mut self.socket, context, &self.waker)?;
+                        .serve(out, has_room, context, &self.waker)?;
                 let has_replies =
                     reader
                         .requests
@@ -343,7 +396,7 @@ impl BrokerConnection {
             bytes_in_round += len;
             self.frames_in_epoch += 1;
             self.frames_processed += 1;
-            self.expects_direct_read = len >= 4 * MIN_DIRECT_READ_BYTES;
+            self.expects_direct_read = len >= 4 * MIN_DIRECT_READ_BYTES && context.kafka.is_none();
             self.memory = None;
             self.next_frame_at = None;
             self.timers.holding_memory = Duration::ZERO;
@@ -387,6 +440,9 @@ impl BrokerConnection {
 
     /// Refuses an oversized frame from its first bytes, before any memory is spent on it.
     fn check_frame_length(&self, len: usize, body: &[u8], context: &BrokerContext) -> Result<()> {
+        if let ConnectionRole::Kafka(kafka) = &self.role {
+            return kafka.check_frame(&self.socket, self.principal.is_some(), context);
+        }
         if self.principal.is_none() {
             return match handshake::peek_frame(&self.socket) {
                 Ok(_) => Ok(()),
@@ -430,6 +486,9 @@ impl BrokerConnection {
     ) -> Result<Option<ConnectionWaitReason>> {
         use ConnectionRole::{Idle, Publisher, Reader};
 
+        if context.kafka.is_some() {
+            return self.process_kafka_frame(context);
+        }
         let Some(principal) = &self.principal else {
             return self.process_handshake_frame(context);
         };
@@ -611,6 +670,25 @@ impl BrokerConnection {
         Ok(None)
     }
 
+    fn process_kafka_frame(
+        &mut self,
+        context: &mut BrokerContext,
+    ) -> Result<Option<ConnectionWaitReason>> {
+        let is_served = || {
+            context
+                .attachment
+                .as_ref()
+                .is_some_and(|it| self.may_enter(it))
+        };
+        if self.principal.is_none() && !is_served() {
+            return self.wait_for_server(context);
+        }
+        let (kafka, parts) = self
+            .kafka_parts()
+            .expect("a closing connection takes no frames");
+        kafka.process_frame(parts, context)
+    }
+
     /// Processes a hello, or a frame with which a member precedes or replaces its hello.
     fn process_handshake_frame(
         &mut self,
@@ -669,7 +747,7 @@ impl BrokerConnection {
         else {
             return self.wait_for_server(context);
         };
-        let needs_token = context.limits.needs_tokens || attachment.policy.needs_tokens;
+        let needs_token = context.needs_token();
         let principal = if self.committee_key.is_some() {
             Principal::committee_member()
         } else if context
@@ -774,8 +852,10 @@ impl BrokerConnection {
     /// Sends a publisher a verdict or a notice that has come out of the lane.
     #[inline]
     pub fn deliver(&mut self, frame: BrokerFrame<'static>, lane: &mut LaneMux, now: MonotonicTime) {
-        let ConnectionRole::Publisher(publisher) = &mut self.role else {
-            return;
+        let publisher = match &mut self.role {
+            ConnectionRole::Publisher(publisher) => publisher,
+            ConnectionRole::Kafka(kafka) => return kafka.producer.on_lane_output(frame, lane),
+            _ => return,
         };
         if let Some(gaps) = &mut publisher.gaps {
             gaps.observe(&frame, now);
@@ -792,11 +872,10 @@ impl BrokerConnection {
 
     /// Changes the role. A connection that was a publisher stops getting its session's notices.
     fn set_role(&mut self, role: ConnectionRole, lane: Option<&mut LaneMux>) {
-        if let ConnectionRole::Publisher(publisher) = std::mem::replace(&mut self.role, role)
-            && let Some(session) = publisher.session
-            && let Some(lane) = lane
-        {
-            lane.unsubscribe(session, self.id);
+        match (std::mem::replace(&mut self.role, role), lane) {
+            (ConnectionRole::Publisher(publisher), Some(lane)) => publisher.unsubscribe(lane),
+            (ConnectionRole::Kafka(mut kafka), Some(lane)) => kafka.producer.close(lane),
+            _ => {}
         }
     }
 
@@ -805,6 +884,8 @@ impl BrokerConnection {
         if self.is_closing() {
             return;
         }
+        // Kafka's protocol has no frame for the reason of a close.
+        let error = error.filter(|_| !matches!(self.role, ConnectionRole::Kafka(_)));
         self.set_role(
             ConnectionRole::Closing {
                 time_left: CLOSE_LINGER,
@@ -852,10 +933,17 @@ impl BrokerConnection {
         matches!(self.role, ConnectionRole::Reader(_))
     }
 
+    /// True if the connection takes its turns with the readers, after the publishers.
+    pub fn is_reading(&self) -> bool {
+        self.is_reader()
+            || matches!(&self.role, ConnectionRole::Kafka(kafka) if kafka.fetcher.is_fetching())
+    }
+
     /// The subscriptions of a connection that reads.
     pub fn subscriptions(&mut self) -> Option<&mut SubscriptionSet> {
         match &mut self.role {
             ConnectionRole::Reader(reader) => Some(&mut reader.subscriptions),
+            ConnectionRole::Kafka(kafka) => Some(&mut kafka.fetcher.subscriptions),
             _ => None,
         }
     }
@@ -875,15 +963,14 @@ impl BrokerConnection {
     pub fn add_to_stats(&self, stats: &mut BrokerStats, end: u64, context: &BrokerContext) {
         stats.received_bytes += self.socket.total_received();
         stats.sent_bytes += self.socket.total_sent();
+        let mut add_subscriptions = |subscriptions: &SubscriptionSet| {
+            stats.subscriptions += subscriptions.len() as u64;
+            let position = subscriptions.followed_through(context).unwrap_or(end);
+            stats.reader_lag = stats.reader_lag.max(end.saturating_sub(position));
+        };
         match &self.role {
-            ConnectionRole::Reader(reader) => {
-                stats.subscriptions += reader.subscriptions.len() as u64;
-                let position = reader
-                    .subscriptions
-                    .followed_through(context)
-                    .unwrap_or(end);
-                stats.reader_lag = stats.reader_lag.max(end.saturating_sub(position));
-            }
+            ConnectionRole::Reader(reader) => add_subscriptions(&reader.subscriptions),
+            ConnectionRole::Kafka(kafka) => add_subscriptions(&kafka.fetcher.subscriptions),
             ConnectionRole::Replica(copy) => {
                 stats.follower_lag = stats.follower_lag.max(end.saturating_sub(copy.position));
             }
@@ -893,7 +980,11 @@ impl BrokerConnection {
 
     /// True if the sequencer has yet to answer something that this client has sent.
     pub fn has_unanswered_requests(&self) -> bool {
-        matches!(&self.role, ConnectionRole::Publisher(publisher) if publisher.unanswered > 0)
+        match &self.role {
+            ConnectionRole::Publisher(publisher) => publisher.unanswered > 0,
+            ConnectionRole::Kafka(kafka) => kafka.producer.has_unanswered(),
+            _ => false,
+        }
     }
 
     fn has_whole_frame(&self) -> bool {
@@ -915,7 +1006,10 @@ impl BrokerConnection {
             // A client that has only shut down its writing still gets its reply or its verdicts.
             ConnectionRole::AdminCall(_) | ConnectionRole::ForwardedPublisher(_) => false,
             ConnectionRole::Peer => true,
-            ConnectionRole::Idle | ConnectionRole::Publisher(_) => {
+            ConnectionRole::Kafka(ref kafka) if kafka.is_busy() => {
+                kafka.is_waiting_for_others() && self.socket.has_peer_closed()
+            }
+            ConnectionRole::Idle | ConnectionRole::Publisher(_) | ConnectionRole::Kafka(_) => {
                 has_input_ended
                     && is_flushed
                     && !self.has_unanswered_requests()
@@ -937,6 +1031,9 @@ impl BrokerConnection {
         let has_reader_work = match &mut self.role {
             ConnectionRole::Reader(reader) => {
                 reader.subscriptions.tick()? || reader.requests.needs_ticks()
+            }
+            ConnectionRole::Kafka(kafka) => {
+                kafka.fetcher.subscriptions.tick()? || kafka.needs_round(context.now)
             }
             _ => false,
         };
@@ -999,10 +1096,11 @@ impl BrokerConnection {
         // A full lane is not the publisher's fault.
         let holds_memory = (self.memory.is_some()
             && self.waits_for != ConnectionWaitReason::LaneSpace)
-            || matches!(&self.role, ConnectionRole::Reader(reader) if reader.subscriptions.holds_memory());
+            || self.subscriptions().is_some_and(|it| it.holds_memory());
         // The only event that a replica waits for is the end of its job in the read pool.
         let awaits_journal = match &self.role {
             ConnectionRole::Reader(reader) => reader.subscriptions.has_jobs(),
+            ConnectionRole::Kafka(kafka) => kafka.fetcher.subscriptions.has_jobs(),
             ConnectionRole::Replica(_) => waits_for_event,
             _ => false,
         };
@@ -1087,7 +1185,9 @@ impl BrokerConnection {
             ConnectionRole::Idle => self.principal.is_some() && self.has_whole_frame(),
             // The core sends the readers' pulses, with `pulse_reader`.
             ConnectionRole::Reader(_) | ConnectionRole::Closing { .. } => false,
-            ConnectionRole::ForwardedPublisher(_) | ConnectionRole::Peer => false,
+            ConnectionRole::ForwardedPublisher(_)
+            | ConnectionRole::Peer
+            | ConnectionRole::Kafka(_) => false,
         };
         if !is_due || self.socket.unsent_bytes() > 0 {
             return false;

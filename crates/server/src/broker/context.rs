@@ -12,6 +12,7 @@ use super::attachment::BrokerRegionAttachment;
 use super::auth::BrokerAuthenticator;
 use super::budget::{BudgetPermit, ResourceBudget};
 use super::gateway::PeerGateway;
+use super::kafka::KafkaListener;
 use super::publishing::LaneMux;
 use super::read_barrier::ReadBarriers;
 use super::replay_pool::{ReplayPacer, ReplayPool};
@@ -72,6 +73,8 @@ pub struct BrokerContext {
     pub connection_count: usize,
     /// Set if a cluster's member runs in this process.
     pub gateway: Option<PeerGateway>,
+    /// Set if the broker's clients speak Kafka's protocol.
+    pub kafka: Option<KafkaListener>,
     /// True once the broker knows that its server is a cluster's member.
     pub is_cluster: bool,
     pub read_barriers: ReadBarriers,
@@ -108,6 +111,7 @@ impl BrokerContext {
             descriptors: ResourceBudget::new(usize::MAX / 2),
             connection_count: 0,
             gateway: None,
+            kafka: None,
             is_cluster: log.is_cluster_member(),
             read_barriers: ReadBarriers::default(),
             has_waiting_hello: false,
@@ -126,6 +130,15 @@ impl BrokerContext {
     /// The attachment, for a connection that has been welcomed.
     pub fn expect_attachment(&self) -> &BrokerRegionAttachment {
         self.attachment.as_ref().expect(ATTACHED)
+    }
+
+    /// True if the broker or its server refuses clients without a token.
+    pub fn needs_token(&self) -> bool {
+        self.limits.needs_tokens
+            || self
+                .attachment
+                .as_ref()
+                .is_some_and(|it| it.policy.needs_tokens)
     }
 
     /// Counts a connection that has just authenticated for a tenant.

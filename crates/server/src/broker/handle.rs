@@ -5,11 +5,13 @@ use std::net::SocketAddr;
 use embarcadero_client::Log;
 use embarcadero_io::net::tls::TlsAcceptor;
 use embarcadero_io::net::{HostPort, Listener, LoopbackOnlyReason};
+use embarcadero_kafka::handlers::TopicDefaults;
 use embarcadero_protocol::{Error, Result};
 use embarcadero_shm::fork::NoDropAfterFork;
 
 use super::BrokerLimits;
 use super::gateway::PeerGateway;
+use super::kafka::KafkaListenerSettings;
 use super::thread::BrokerThread;
 use crate::Settings;
 
@@ -29,6 +31,7 @@ pub struct Broker {
 pub struct BrokerWithBoundPort {
     listener: Listener,
     settings: Settings,
+    kafka: Option<KafkaListenerSettings>,
 }
 
 impl BrokerWithBoundPort {
@@ -69,6 +72,55 @@ impl BrokerWithBoundPort {
         Ok(Self {
             listener: Listener::bind(&HostPort::parse(address)?, missing_protection, tls)?,
             settings: settings.clone(),
+            kafka: None,
+        })
+    }
+
+    /// Like [`bind`](Self::bind), for a broker whose clients speak Kafka's protocol.
+    pub fn bind_for_kafka(
+        address: &str,
+        settings: &Settings,
+        tls: Option<TlsAcceptor>,
+        is_insecure: bool,
+    ) -> Result<Self> {
+        let has_tls = tls.is_some();
+        let mut bound = Self::bind(address, settings, tls, is_insecure)?;
+        let resolved = settings.resolve();
+        let own = bound.listener.addresses()[0];
+        let HostPort { host, port } = match resolved.kafka_advertise {
+            Some(advertised) => advertised,
+            None if own.ip().is_unspecified() => {
+                let host =
+                    nix::unistd::gethostname().map_err(Error::system("get the host's name"))?;
+                HostPort {
+                    host: host.to_string_lossy().into(),
+                    port: own.port(),
+                }
+            }
+            None => HostPort {
+                port: own.port(),
+                ..HostPort::parse(address)?
+            },
+        };
+        let defaults = TopicDefaults {
+            auto_create: resolved.kafka_auto_create,
+            partitions: resolved.kafka_partitions.0,
+        };
+        bound.kafka = Some(KafkaListenerSettings {
+            host,
+            port,
+            has_tls,
+            defaults,
+        });
+        Ok(bound)
+    }
+
+    /// The address that Kafka's clients are told to connect to, if the broker is for those.
+    pub fn advertised_to_kafka(&self) -> Option<HostPort> {
+        let kafka = self.kafka.as_ref()?;
+        Some(HostPort {
+            host: kafka.host.clone(),
+            port: kafka.port,
         })
     }
 
@@ -85,7 +137,14 @@ impl BrokerWithBoundPort {
             large_frame_bytes: resolved.sizes().large_frames as usize,
             frames_per_epoch: resolved.frames_per_epoch.0,
         };
-        let thread = BrokerThread::start(log, self.listener, limits, resolved.io_backend, gateway)?;
+        let thread = BrokerThread::start(
+            log,
+            self.listener,
+            limits,
+            resolved.io_backend,
+            gateway,
+            self.kafka,
+        )?;
         Ok(Broker {
             thread: NoDropAfterFork::new(thread),
             addresses,

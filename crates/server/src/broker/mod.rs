@@ -11,6 +11,7 @@
 //! | `forwarding.rs` | passes a publisher's bytes on instead, at a cluster's member that does not lead |
 //! | `reading.rs` | gives each of a connection's subscriptions its turn |
 //! | `subscription.rs` | gets one reader's frames from the dispatcher, or from its own scan |
+//! | `kafka/` | does the same for Kafka's clients, at a broker that listens for those |
 //!
 //! [`BrokerCore`] makes every decision, on sockets and a clock that may be simulated.
 //! [`BrokerThread`] gives the core a thread, a listener and a poller, and [`Broker`] is the public
@@ -28,6 +29,7 @@ mod descriptors;
 mod forwarding;
 mod gateway;
 mod handle;
+mod kafka;
 mod poller;
 mod publishing;
 mod rate_limit;

@@ -8,6 +8,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use embarcadero_io::net::FramedSocket;
+use embarcadero_kafka::record_batch::ConvertedBatch;
 use embarcadero_protocol::atomic::{self, AtomicParts};
 use embarcadero_protocol::attributes;
 use embarcadero_protocol::records::RecordIter;
@@ -86,9 +87,9 @@ impl PublisherConnectionHandler {
         let BatchFrameFields {
             client_seq,
             flags,
-            stream,
             records,
             crc,
+            ..
         } = head;
         let session = self.require_session()?;
         let identity = self.identity.as_bytes();
@@ -158,21 +159,70 @@ impl PublisherConnectionHandler {
             None => crc,
         };
 
+        self.push_batch(session, BatchFrameFields { crc, ..head }, lane);
+        Ok(LaneEnqueueResult::Enqueued)
+    }
+
+    /// Puts a batch into the lane that the broker has made, and so need not check.
+    pub fn enqueue_converted(
+        &mut self,
+        client_seq: ClientSeq,
+        stream: StreamId,
+        batch: &ConvertedBatch,
+        lane: &mut LaneMux,
+    ) -> Result<LaneEnqueueResult> {
+        let session = self.require_session()?;
+        let identity = self.identity.as_bytes();
+        let Some(payload) = lane.reserve(identity.len() + batch.payload.len()) else {
+            return Ok(LaneEnqueueResult::LaneFull);
+        };
+        payload[..identity.len()].copy_from_slice(identity);
+        payload[identity.len()..].copy_from_slice(batch.payload);
+        let head = BatchFrameFields {
+            client_seq,
+            flags: batch.flags,
+            stream,
+            records: batch.records,
+            crc: payload_crc(self.identity_crc, batch.payload),
+        };
+        self.push_batch(session, head, lane);
+        Ok(LaneEnqueueResult::Enqueued)
+    }
+
+    /// True if the lane has room for a converted batch of this length.
+    pub fn has_room_for(&self, len: usize, lane: &mut LaneMux) -> bool {
+        lane.reserve(self.identity.as_bytes().len() + len).is_some()
+    }
+
+    /// Adds the header for the payload that has just been written into the lane.
+    #[inline]
+    fn push_batch(&mut self, session: SessionId, head: BatchFrameFields, lane: &mut LaneMux) {
         let request = OutgoingLaneHeader::Batch {
             session,
-            client_seq,
-            crc,
-            records,
-            stream,
+            client_seq: head.client_seq,
+            crc: head.crc,
+            records: head.records,
+            stream: head.stream,
             flags: if self.is_tenant {
-                flags | BatchHeader::FROM_TENANT
+                head.flags | BatchHeader::FROM_TENANT
             } else {
-                flags
+                head.flags
             },
         };
-        lane.push(request, self.reply_to, ReplyFrameKind::Verdict(client_seq));
+        lane.push(
+            request,
+            self.reply_to,
+            ReplyFrameKind::Verdict(head.client_seq),
+        );
         self.unanswered += 1;
-        Ok(LaneEnqueueResult::Enqueued)
+    }
+
+    /// Stops the session's notices to this connection.
+    pub fn unsubscribe(&self, lane: &mut LaneMux) {
+        if let Some(session) = self.session {
+            lane.subscribers
+                .remove(&(session, self.reply_to.connection));
+        }
     }
 
     /// Puts an `Open` or a `Join` frame into the lane. Returns `None` if the lane is full.
@@ -508,11 +558,6 @@ impl LaneMux {
 
     fn subscribe(&mut self, session: SessionId, route: ReplyRoute) {
         self.subscribers.insert((session, route.connection), route);
-    }
-
-    /// Stops sending a session's notices to a connection.
-    pub fn unsubscribe(&mut self, session: SessionId, connection: ConnectionId) {
-        self.subscribers.remove(&(session, connection));
     }
 
     /// Appends to `output` the frames for the verdicts and notices that can be sent now.

@@ -10,7 +10,6 @@ use std::ops::Bound;
 use std::sync::Arc;
 use std::task::Waker;
 
-use embarcadero_io::net::FramedSocket;
 use embarcadero_protocol::wire::{BrokerFrame, ClientFrame, TrailingBytes, WireFrame};
 use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result, StreamId};
 use embarcadero_storage::read::{ReadQuery, SelectionChange};
@@ -261,7 +260,7 @@ impl SubscriptionSet {
         Ok(())
     }
 
-    fn remove(&mut self, id: u64) {
+    pub fn remove(&mut self, id: u64) {
         let Some(scheduled) = self.subscriptions.remove(&id) else {
             return;
         };
@@ -300,16 +299,27 @@ impl SubscriptionSet {
         }
     }
 
-    /// Puts the next frames into the socket's write buffer. Returns true if there is more to do
-    /// once the socket has taken them.
+    /// Replaces a subscription's credit.
+    pub fn set_credit(&mut self, id: u64, bytes: usize) {
+        let Some(scheduled) = self.subscriptions.get_mut(&id) else {
+            return;
+        };
+        let had_credit = scheduled.subscription.credit > 0;
+        scheduled.subscription.credit = bytes as i64;
+        if bytes > 0 && !had_credit {
+            self.schedule(id);
+        }
+    }
+
+    /// Appends the next frames to `out`. `has_room` says that the earlier frames have been sent.
+    /// Returns true if there is more to do once these have been sent too.
     pub fn serve(
         &mut self,
-        socket: &mut FramedSocket,
+        out: &mut Vec<u8>,
+        has_room: bool,
         context: &mut BrokerContext,
         waker: &Waker,
     ) -> Result<bool> {
-        let has_room = socket.unsent_bytes() == 0;
-        let out = socket.write_buffer();
         if has_room {
             self.memory.clear();
         }
@@ -532,6 +542,19 @@ impl SubscriptionSet {
 impl SubscriptionSet {
     pub fn len(&self) -> usize {
         self.subscriptions.len()
+    }
+
+    pub fn contains(&self, id: u64) -> bool {
+        self.subscriptions.contains_key(&id)
+    }
+
+    /// If a subscription has nothing more to give now, the entry up to which it has given all.
+    pub fn caught_up_through(&self, id: u64, context: &BrokerContext) -> Option<u64> {
+        let scheduled = self.subscriptions.get(&id).filter(|it| !it.is_queued)?;
+        let subscription = &scheduled.subscription;
+        subscription
+            .followed_through(context)
+            .filter(|_| subscription.has_caught_up)
     }
 
     pub fn awaits_entries(&self) -> bool {

@@ -75,6 +75,8 @@ pub struct Subscription {
     scan: PoolOffloadableValue<Box<LogScan>, OffloadedFill>,
     subscriber: SubscriberHandle,
     has_joined: bool,
+    /// True if the subscription's last turn has found nothing more to give.
+    pub has_caught_up: bool,
     /// The bytes of frames that the client has room for. A fill may overdraw this by one frame.
     pub credit: i64,
     /// True if the last fill on the broker's thread has ended because the scan would block.
@@ -152,6 +154,7 @@ impl Subscription {
             subscriber: context.dispatcher.register(key, &scan),
             scan: PoolOffloadableValue::new(Box::new(scan)),
             has_joined: false,
+            has_caught_up: false,
             credit: 0,
             must_block: false,
             wants_job: false,
@@ -183,9 +186,13 @@ impl Subscription {
         let Some(scan) = self.scan.get_mut().filter(|_| self.credit > 0) else {
             return Ok(SubscriptionWait::Event);
         };
+        self.has_caught_up = false;
         if self.has_joined {
             match context.dispatcher.drain(&self.subscriber, scan, out, limit) {
-                DrainEnd::Empty => return Ok(SubscriptionWait::Event),
+                DrainEnd::Empty => {
+                    self.has_caught_up = true;
+                    return Ok(SubscriptionWait::Event);
+                }
                 DrainEnd::Full => return Ok(SubscriptionWait::Turn),
                 DrainEnd::Left => self.has_joined = false,
             }
@@ -300,6 +307,7 @@ impl Subscription {
             }
         }
         self.needed_memory = None;
+        self.has_caught_up = end == FillEnd::CaughtUp && scan.has_start();
         match end {
             FillEnd::Full | FillEnd::OutOfBudget => SubscriptionWait::Turn,
             FillEnd::NoRoom(payload_len) => {

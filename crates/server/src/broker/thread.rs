@@ -21,6 +21,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use super::broker_core::{BrokerCore, UPSTREAM_TOKEN};
 use super::descriptors::FileDescriptorConsumer;
 use super::gateway::PeerGateway;
+use super::kafka::{KafkaListener, KafkaListenerSettings};
 use super::poller::{self, SocketPoller};
 use super::publishing::LaneMux;
 use super::stats::BrokerStatsProbe;
@@ -73,6 +74,7 @@ impl BrokerThread {
         limits: BrokerLimits,
         backend: Option<IoBackend>,
         gateway: Option<PeerGateway>,
+        kafka: Option<KafkaListenerSettings>,
     ) -> Result<Self> {
         let eventfd = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
             .map_err(Error::system("make an eventfd"))?;
@@ -82,7 +84,9 @@ impl BrokerThread {
         });
         let mut core = BrokerCore::new(log, limits, Some(waker.clone().into()))?;
         core.require_lane()?;
-        if let Some(gateway) = gateway {
+        if let Some(kafka) = kafka {
+            core.set_kafka_listener(KafkaListener::new(kafka)?);
+        } else if let Some(gateway) = gateway {
             core.set_gateway(gateway);
         }
         let stats_probe = core.stats_probe.clone();
@@ -338,7 +342,9 @@ fn admit(
     let _ = tcp::limit_probe_interval(tcp_stream, core.limits().timeout);
     let refusal = core.check_capacity().err();
     if let Some(error) = refusal.clone().filter(|_| !core.has_room_for_member()) {
-        incoming.refuse(&error);
+        if !core.speaks_kafka() {
+            incoming.refuse(&error);
+        }
         return Err(error);
     }
     let id = core.next_id();

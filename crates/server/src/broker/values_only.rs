@@ -5,7 +5,7 @@
 use embarcadero_protocol::wire::{self, BrokerFrame, TrailingBytes, WireFrame};
 use embarcadero_protocol::{BatchHeader, BatchPayload, EventKind, attributes, crc32c, records};
 
-const OWN_FRAMES: &str = "the broker has encoded and checked the frames";
+pub const OWN_FRAMES: &str = "the broker has encoded and checked the frames";
 
 /// Rewrites the frames that begin at `start` in `out`.
 pub fn remove_attributes(out: &mut Vec<u8>, start: usize) {
@@ -45,7 +45,7 @@ fn is_removal(body: &[u8]) -> bool {
 }
 
 /// The frames without their length fields.
-fn frames_in(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+pub fn frames_in(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
         let (len, rest) = bytes.split_first_chunk::<{ wire::LENGTH_BYTES }>()?;
         let (body, rest) = rest.split_at(u32::from_le_bytes(*len) as usize);

@@ -31,7 +31,9 @@ use super::member::{RunningMember, ServedRegionHandle};
 use super::proposer::Proposer;
 use super::status::MemberView;
 use super::types::LeaderId;
-use crate::admin::{AdminEntryAppender, AdminService, CursorLagCache, MAX_QUEUED_CALLS};
+use crate::admin::{
+    AdminEntryAppender, AdminService, CursorLagCache, KafkaState, MAX_QUEUED_CALLS,
+};
 use crate::clock::ServerClock;
 use crate::groups::{GroupInbox, spawn_coordinator};
 use crate::liveness_monitor::{self, ClientAndDiskMonitor, DeadLaneOwners, DiskStallMonitor};
@@ -435,6 +437,7 @@ impl RegionBuilder {
             groups: GroupInbox::new(region),
             metadata: self.metadata.clone(),
             catalog: Some(self.member.log.files.catalog.clone()),
+            kafka: KafkaState::default(),
             backlogs: CursorLagCache::new(self.disk.clone()),
             token_digest: tokens.clone(),
             clock: self.clock.clone(),

@@ -236,7 +236,7 @@ impl StreamChecker {
                 )
             },
         )?;
-        let Some((contents, AppendConditions { expect, key })) =
+        let Some((contents, AppendConditions { expect, key, .. })) =
             BatchPayload::parse(batch.flags(), payload)
                 .zip(AppendConditions::parse(batch.flags(), payload))
         else {

@@ -11,7 +11,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use committee::{MemberAddressesSetting, MemberNameSetting, MemberNamesSetting};
+use embarcadero_io::net::HostPort;
 use embarcadero_io::{HEALTH_CHECK_INTERVAL, IoBackend};
+use embarcadero_kafka::topics::MAX_PARTITIONS;
 use embarcadero_protocol::{
     BUCKETS, Error, MonotonicTime, Result, ServerPolicyForClients, StreamId,
 };
@@ -141,6 +143,12 @@ settings! {
     "broker.large_frames" large_frames: Option<SizeInBytes> = "auto";
     /// Frames that a broker reads from one connection in 500 us.
     "broker.frames_per_epoch" frames_per_epoch: BoundedCountSetting<1, { u32::MAX }> = "10000";
+    /// The HOST:PORT that Kafka's clients are told to connect to. "auto" is that of --kafka, with this host's name for 0.0.0.0.
+    "kafka.advertise" kafka_advertise: Option<HostPort> = "auto";
+    /// Creates a topic when a Kafka client that may create streams asks for one that does not exist.
+    "kafka.auto_create" kafka_auto_create: bool = "false";
+    /// The partitions of a new topic, unless the Kafka client gives a number.
+    "kafka.partitions" kafka_partitions: BoundedCountSetting<1, MAX_PARTITIONS> = "1";
     /// The largest batch, and so the largest record. A quarter of a lane if that is less.
     "batch.max_size" max_batch: SizeInBytes = "4MiB";
     /// The time from the start of a hold to the first retry request. Later requests back off.

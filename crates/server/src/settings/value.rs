@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use embarcadero_io::IoBackend;
+use embarcadero_io::net::HostPort;
 use embarcadero_shm::Coherence;
 
 /// The type of a setting.
@@ -128,6 +129,23 @@ impl SettingType for AbsolutePath {
 
     fn to_toml(&self) -> toml::Value {
         self.0.to_toml()
+    }
+}
+
+/// An address that clients can connect to.
+impl SettingType for HostPort {
+    fn parse(text: &str) -> Result<Self, String> {
+        let is_wildcard = |host: &str| {
+            host.parse::<std::net::IpAddr>()
+                .is_ok_and(|ip| ip.is_unspecified())
+        };
+        let address = HostPort::parse(text).ok();
+        let address = address.filter(|it| it.port != 0 && !is_wildcard(&it.host));
+        address.ok_or_else(|| "a HOST:PORT that clients can connect to".into())
+    }
+
+    fn to_toml(&self) -> toml::Value {
+        self.to_string().into()
     }
 }
 

@@ -26,6 +26,10 @@ pub struct SavedCursors {
     pub unowned: BTreeMap<(String, StreamScope), UnownedCursor>,
     /// The number of cursors in `owned` that each owner has.
     counts: BTreeMap<CursorOwner, usize>,
+    /// The text that a Kafka consumer has committed with a cursor's position, unless it is empty.
+    metadata: BTreeMap<NamedCursorId, String>,
+    /// The bytes of those texts, by owner.
+    metadata_bytes: BTreeMap<CursorOwner, usize>,
     /// The actors that may have used an unowned cursor with a token. Later tokens inherit nothing.
     early_actors: BTreeSet<String>,
     /// The digest of the tokens that were last added to `early_actors`.
@@ -96,6 +100,7 @@ impl SavedCursors {
 
     pub(super) fn set(&mut self, key: NamedCursorId, position: u64) {
         self.supersede(&key);
+        self.remove_metadata(&key);
         if let Some(stored) = self.owned.get_mut(&key) {
             *stored = position;
         } else {
@@ -104,7 +109,35 @@ impl SavedCursors {
         }
     }
 
+    pub(super) fn set_with_metadata(&mut self, key: NamedCursorId, position: u64, text: String) {
+        self.set(key.clone(), position);
+        if !text.is_empty() {
+            *self.metadata_bytes.entry(key.owner.clone()).or_default() += text.len();
+            self.metadata.insert(key, text);
+        }
+    }
+
+    pub fn metadata(&self, key: &NamedCursorId) -> &str {
+        self.metadata.get(key).map_or("", String::as_str)
+    }
+
+    /// The bytes of the cursors' metadata, for each owner that has any.
+    pub fn metadata_bytes(&self) -> &BTreeMap<CursorOwner, usize> {
+        &self.metadata_bytes
+    }
+
+    fn remove_metadata(&mut self, key: &NamedCursorId) {
+        let Some(text) = self.metadata.remove(key) else {
+            return;
+        };
+        match self.metadata_bytes.get_mut(&key.owner) {
+            Some(bytes) if *bytes > text.len() => *bytes -= text.len(),
+            _ => drop(self.metadata_bytes.remove(&key.owner)),
+        }
+    }
+
     pub(super) fn delete(&mut self, key: &NamedCursorId) {
+        self.remove_metadata(key);
         self.supersede(key);
         if self.owned.remove(key).is_some() {
             self.count_deletion(&key.owner);
@@ -130,6 +163,7 @@ impl SavedCursors {
             .extract_if(.., |key, _| !is_kept(key.scope))
             .collect();
         for (key, _) in dropped {
+            self.remove_metadata(&key);
             self.count_deletion(&key.owner);
         }
         self.unowned.retain(|(_, scope), _| is_kept(*scope));

@@ -10,8 +10,8 @@ use std::collections::{BTreeMap, HashSet};
 
 use embarcadero_protocol::group::GroupProgress;
 use embarcadero_protocol::{
-    Checkpoint, Entry, EntryWords, MetadataRecord, StreamAdminChange, StreamAdminChangeKind,
-    StreamId, StreamScope, atomic,
+    Checkpoint, Entry, EntryWords, KafkaGroupId, MetadataRecord, StreamAdminChange,
+    StreamAdminChangeKind, StreamId, StreamScope, atomic,
 };
 use embarcadero_sequencer::streams::StreamTable;
 use serde::{Deserialize, Serialize};
@@ -46,6 +46,8 @@ pub struct MetadataState {
     /// The entry of the last request to clean, or zero.
     pub clean_requested: u64,
     pub groups: SavedGroups,
+    /// The Kafka groups that have members, as their coordinator has encoded them.
+    pub kafka_groups: BTreeMap<KafkaGroupId, Vec<u8>>,
     /// Changes whenever an actor may have lost the right to read a stream.
     #[serde(skip)]
     pub access_version: u64,
@@ -194,8 +196,9 @@ impl MetadataState {
         }
     }
 
+    /// Notes that the log has had this stream.
     #[inline]
-    fn note_stream(&mut self, stream: StreamId) {
+    pub fn note_stream(&mut self, stream: StreamId) {
         self.last_stream = self.last_stream.max(StreamId(stream.index() as u32));
     }
 
@@ -261,6 +264,19 @@ impl MetadataState {
                         self.cursors.set(key, position);
                     }
                 }
+            }
+            MetadataRecord::SetCursorsWithMetadata(moves) => {
+                for (key, position, text) in moves {
+                    if !self.is_lost(key.scope) {
+                        self.cursors.set_with_metadata(key, position, text);
+                    }
+                }
+            }
+            MetadataRecord::SetKafkaGroup(id, Some(state)) => {
+                self.kafka_groups.insert(id, state);
+            }
+            MetadataRecord::SetKafkaGroup(id, None) => {
+                self.kafka_groups.remove(&id);
             }
             MetadataRecord::DeleteOwnedCursors(keys) => {
                 for key in &keys {

@@ -1,0 +1,186 @@
+//! `OffsetCommit` and `OffsetFetch`. A group's offset in a partition is the position of the cursor
+//! that has the group's name in the partition's stream.
+
+use std::collections::HashMap;
+
+use embarcadero_protocol::Result;
+
+use super::membership::decode_membership;
+use super::{Answer, RequestContext, respond};
+use crate::api::Request;
+use crate::coordinator::{MemberName, Membership};
+use crate::server_call::{CommittedOffset, GroupAction, GroupReply, split_into_calls};
+use crate::topics::partition_of;
+use crate::wire::remove_repeats;
+use crate::{KafkaError, PartitionItem};
+
+/// Kafka's default for `offset.metadata.max.bytes`.
+const MAX_METADATA_BYTES: usize = 4096;
+
+pub fn commit(
+    Request {
+        header, mut body, ..
+    }: Request,
+    context: &RequestContext,
+) -> Result<Answer> {
+    let version = header.version;
+    let group = body.string()?;
+    let member = if version >= 1 {
+        decode_membership(&mut body, version >= 7)?
+    } else {
+        Membership {
+            generation: -1,
+            name: MemberName {
+                id: String::new(),
+                instance: None,
+            },
+        }
+    };
+    if (2..=4).contains(&version) {
+        // Offsets are kept until their group is deleted, and so for at least this long.
+        let _retention = body.i64()?;
+    }
+    let items = body.partitions(|body| {
+        let offset = body.i64()?;
+        if version >= 6 {
+            let _leader_epoch = body.i32()?;
+        }
+        if version == 1 {
+            let _timestamp = body.i64()?;
+        }
+        Ok((offset, body.string()?))
+    })?;
+
+    let mut errors: Vec<_> = items.iter().map(|item| item.with(None)).collect();
+    let mut valid = Vec::new();
+    for (index, item) in items.iter().enumerate() {
+        let (offset, metadata) = item.value;
+        match item.stream_name() {
+            None => errors[index].value = Some(KafkaError::UnknownTopicOrPartition),
+            Some(_) if metadata.len() > MAX_METADATA_BYTES => {
+                errors[index].value = Some(KafkaError::OffsetMetadataTooLarge)
+            }
+            Some(stream) => valid.push((
+                index,
+                CommittedOffset {
+                    stream,
+                    offset,
+                    metadata: metadata.into(),
+                },
+            )),
+        }
+    }
+    for run in split_into_calls(&valid, |(_, it)| it.stream.len() + it.metadata.len()) {
+        let offsets = run.iter().map(|(_, offset)| offset.clone()).collect();
+        let action = GroupAction::Commit {
+            member: member.clone(),
+            offsets,
+        };
+        let outcomes = match context.ask_group(group, action) {
+            Ok(GroupReply::Committed(outcomes)) if outcomes.len() == run.len() => outcomes,
+            Ok(_) => vec![Some(KafkaError::UnknownServerError); run.len()],
+            Err(error) => vec![Some(error); run.len()],
+        };
+        for ((index, _), outcome) in run.iter().zip(outcomes) {
+            errors[*index].value = outcome;
+        }
+    }
+    Ok(respond(header, |out| {
+        if version >= 3 {
+            out.throttle_time();
+        }
+        out.partitions(&errors, |out, &error| out.error(error));
+    }))
+}
+
+pub fn fetch(
+    Request {
+        header, mut body, ..
+    }: Request,
+    context: &RequestContext,
+) -> Result<Answer> {
+    let version = header.version;
+    let group = body.string()?;
+    let mut wanted = body.nullable_partitions(|_| Ok(()))?;
+
+    let outcome = match &mut wanted {
+        Some(wanted) => {
+            remove_repeats(wanted);
+            fetch_named(group, wanted, context)
+        }
+        None => fetch_all(group, context),
+    };
+    let error = outcome.as_ref().err().copied();
+    let offsets = outcome.unwrap_or_else(|_| {
+        wanted
+            .iter()
+            .flatten()
+            .map(|item| item.with(None))
+            .collect()
+    });
+    Ok(respond(header, |out| {
+        if version >= 3 {
+            out.throttle_time();
+        }
+        out.partitions(&offsets, |out, committed| {
+            out.i64(committed.as_ref().map_or(-1, |it| it.offset));
+            if version >= 5 {
+                out.no_leader_epoch();
+            }
+            out.string(committed.as_ref().map_or("", |it| &it.metadata));
+            out.error(error);
+        });
+        if version >= 2 {
+            out.error(error);
+        }
+    }))
+}
+
+type FetchedOffsets = Result<Vec<PartitionItem<Option<CommittedOffset>>>, KafkaError>;
+
+fn ask(
+    group: &str,
+    streams: Option<Vec<String>>,
+    context: &RequestContext,
+) -> Result<Vec<CommittedOffset>, KafkaError> {
+    match context.ask_group(group, GroupAction::Offsets(streams))? {
+        GroupReply::Offsets(offsets) => Ok(offsets),
+        _ => Err(KafkaError::UnknownServerError),
+    }
+}
+
+fn fetch_named(
+    group: &str,
+    wanted: &[PartitionItem<()>],
+    context: &RequestContext,
+) -> FetchedOffsets {
+    let streams: Vec<_> = wanted
+        .iter()
+        .filter_map(PartitionItem::stream_name)
+        .collect();
+    let mut found = HashMap::new();
+    for run in split_into_calls(&streams, String::len) {
+        for offset in ask(group, Some(run.to_vec()), context)? {
+            found.insert(offset.stream.clone(), offset);
+        }
+    }
+    let offset_of = |item: &PartitionItem<()>| {
+        item.with(item.stream_name().and_then(|name| found.remove(&name)))
+    };
+    Ok(wanted.iter().map(offset_of).collect())
+}
+
+fn fetch_all(group: &str, context: &RequestContext) -> FetchedOffsets {
+    let mut items = Vec::new();
+    for offset in ask(group, None, context)? {
+        if let Some((topic, partition)) = partition_of(&offset.stream) {
+            items.push(PartitionItem {
+                topic: topic.into(),
+                partition,
+                value: Some(offset),
+            });
+        }
+    }
+    items.sort_by(|a, b| (&a.topic, a.partition).cmp(&(&b.topic, b.partition)));
+    Ok(items)
+}

@@ -1,0 +1,63 @@
+//! Which stream a topic's partition is. Partition 0 of `T` is the stream `T`, and partition p is
+//! `T/p`. A topic has the partitions from 0 up to the first whose stream does not exist.
+
+use crate::KafkaError;
+
+const MAX_TOPIC_NAME: usize = 249;
+/// With the longest topic name, the name of every partition's stream still fits.
+pub const MAX_PARTITIONS: u32 = 10_000;
+
+/// Fails unless Kafka allows the name.
+pub(crate) fn check_topic_name(topic: &str) -> Result<(), crate::KafkaFailure> {
+    if is_topic_name(topic) {
+        return Ok(());
+    }
+    Err(KafkaError::InvalidTopic.because(format!(
+        "a topic's name has 1 to {MAX_TOPIC_NAME} ASCII letters, digits, '.', '_' and '-'"
+    )))
+}
+
+fn is_topic_name(topic: &str) -> bool {
+    (1..=MAX_TOPIC_NAME).contains(&topic.len())
+        && !matches!(topic, "." | "..")
+        && topic
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
+}
+
+/// Returns `None` if no topic can have this partition.
+pub(crate) fn stream_name(topic: &str, partition: i32) -> Option<String> {
+    match u32::try_from(partition) {
+        _ if !is_topic_name(topic) => None,
+        Ok(0) => Some(topic.into()),
+        Ok(1..MAX_PARTITIONS) => Some(format!("{topic}/{partition}")),
+        _ => None,
+    }
+}
+
+/// The inverse of [`stream_name`].
+pub(crate) fn partition_of(stream: &str) -> Option<(&str, i32)> {
+    let (topic, partition) = match stream.split_once('/') {
+        Some((topic, number)) => (topic, number.parse().ok()?),
+        None => (stream, 0),
+    };
+    (stream_name(topic, partition)? == stream).then_some((topic, partition))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_partition_has_one_stream_and_each_stream_at_most_one_partition() {
+        assert_eq!(partition_of("a.b"), Some(("a.b", 0)));
+        assert_eq!(partition_of("a/12"), Some(("a", 12)));
+        for stream in [
+            "a/0", "a/01", "a/+1", "a/-1", "a/10000", "a/b", "a/1/2", "a b", "..", "/1",
+        ] {
+            assert_eq!(partition_of(stream), None, "{stream}");
+        }
+        let longest = stream_name(&"a".repeat(MAX_TOPIC_NAME), 9999).unwrap();
+        assert!(longest.len() <= embarcadero_protocol::StreamId::MAX_NAME);
+    }
+}

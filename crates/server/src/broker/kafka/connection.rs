@@ -1,0 +1,264 @@
+//! The requests of one Kafka client. Responses go out in the order of the requests. So several
+//! `Produce` requests can be in flight together, and any other request is served alone.
+
+use std::task::Waker;
+use std::time::Duration;
+
+use embarcadero_io::BlockingTask;
+use embarcadero_io::net::{FramedSocket, handshake};
+use embarcadero_kafka::api::{Api, Request};
+use embarcadero_kafka::fetch::FetchRequest;
+use embarcadero_kafka::handlers::{self, Answer, WaitingRequest};
+use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result};
+
+use super::KafkaClient;
+use super::authentication::{AuthenticationStage, Screening};
+use super::calls::ReservedThread;
+use super::fetcher::KafkaFetcher;
+use super::producer::KafkaProducer;
+use crate::broker::auth::Principal;
+use crate::broker::budget::BudgetPermit;
+use crate::broker::context::{BrokerContext, ConnectionWaitReason};
+use crate::broker::read_barrier::ConnectionBarrier;
+use crate::broker::{ConnectionId, protocol_error};
+
+/// The largest request before authentication, other than `Produce`, and of all.
+const MAX_GREETING_BYTES: usize = 16 << 10;
+const MAX_REQUEST_BYTES: usize = 1 << 20;
+const MAX_PRODUCE_BYTES: usize = 16 << 20;
+/// A request that waits is tried again after a quarter of its age, within this range.
+const MIN_RETRY_DELAY: Duration = Duration::from_millis(10);
+const MAX_RETRY_DELAY: Duration = Duration::from_millis(200);
+
+/// The parts of a broker's connection that its Kafka role works with.
+pub struct ConnectionParts<'a> {
+    pub id: ConnectionId,
+    pub peer: &'a str,
+    pub socket: &'a mut FramedSocket,
+    pub waker: &'a Waker,
+    pub principal: &'a mut Option<Principal>,
+    pub tenant_share: &'a mut Option<BudgetPermit>,
+    pub read_barrier: &'a mut ConnectionBarrier,
+}
+
+impl ConnectionParts<'_> {
+    /// `None` until the client has authenticated.
+    fn client(&mut self) -> Option<(KafkaClient<'_>, &mut FramedSocket)> {
+        let client = KafkaClient {
+            connection: self.id,
+            peer: self.peer,
+            principal: self.principal.as_ref()?,
+            waker: self.waker,
+        };
+        Some((client, self.socket))
+    }
+
+    /// False while the broker may not know of a change to the tokens that came before the next
+    /// frame.
+    pub(super) fn has_latest_tokens(&mut self, context: &mut BrokerContext) -> Result<bool> {
+        let policy = context.expect_attachment().policy;
+        if policy.is_cluster
+            && policy.is_follower
+            && !self
+                .read_barrier
+                .pass(self.socket, &mut context.read_barriers, self.waker)?
+        {
+            return Ok(false);
+        }
+        Ok(context
+            .authenticator
+            .is_current(context.expect_attachment().slot.token_digest()))
+    }
+}
+
+/// A request that is answered on another thread.
+enum CallState {
+    Running(BlockingTask<Result<Answer>>),
+    Waiting {
+        request: WaitingRequest,
+        retry_at: MonotonicTime,
+    },
+}
+
+pub struct KafkaConnection {
+    stage: AuthenticationStage,
+    pub producer: KafkaProducer,
+    pub fetcher: KafkaFetcher,
+    call: Option<CallState>,
+    call_began_at: MonotonicTime,
+}
+
+impl KafkaConnection {
+    pub fn new(id: ConnectionId) -> Self {
+        Self {
+            stage: AuthenticationStage::default(),
+            producer: KafkaProducer::default(),
+            fetcher: KafkaFetcher::new(id),
+            call: None,
+            call_began_at: MonotonicTime::default(),
+        }
+    }
+
+    /// True while a request other than `Produce` has no response.
+    pub fn is_busy(&self) -> bool {
+        self.call.is_some() || self.fetcher.is_fetching()
+    }
+
+    pub fn takes_frames(&self) -> bool {
+        !self.is_busy() && self.producer.takes_frames()
+    }
+
+    /// True if a timer of the connection's is due.
+    pub fn needs_round(&self, now: MonotonicTime) -> bool {
+        matches!(self.call, Some(CallState::Waiting { retry_at, .. }) if retry_at <= now)
+            || self.fetcher.needs_round(now)
+    }
+
+    /// Refuses a frame from its first bytes, before any memory is spent on it.
+    pub fn check_frame(
+        &self,
+        socket: &FramedSocket,
+        has_principal: bool,
+        context: &BrokerContext,
+    ) -> Result<()> {
+        let (len, start) = socket.peek_frame().expect("the frame has begun");
+        if self.stage == AuthenticationStage::Start
+            && socket
+                .unread()
+                .starts_with(&handshake::TLS_HANDSHAKE_PREFIX)
+        {
+            return Err(protocol_error(
+                "the client speaks TLS, and this broker has no tls.cert",
+            ));
+        }
+        let key = start
+            .first_chunk()
+            .filter(|_| self.stage != AuthenticationStage::AwaitsBareFrame);
+        let api = key
+            .map(|key| Api::from_key(i16::from_be_bytes(*key)))
+            .transpose()?;
+        let limit = match api {
+            _ if !has_principal && context.needs_token() => MAX_GREETING_BYTES,
+            None | Some(Api::Produce) => {
+                let max_batch = context
+                    .attachment
+                    .as_ref()
+                    .map_or(0, |it| it.policy.max_batch());
+                MAX_PRODUCE_BYTES.max(max_batch + MAX_REQUEST_BYTES)
+            }
+            Some(_) => MAX_REQUEST_BYTES,
+        };
+        if len > limit {
+            let why = format!("a Kafka request of {len} bytes is over the limit of {limit}");
+            return Err(Error::new(ErrorCode::TooLarge, why));
+        }
+        Ok(())
+    }
+
+    /// Processes the next frame and consumes it, or returns what the frame has to wait for.
+    pub fn process_frame(
+        &mut self,
+        mut parts: ConnectionParts,
+        context: &mut BrokerContext,
+    ) -> Result<Option<ConnectionWaitReason>> {
+        const WAIT: Option<ConnectionWaitReason> = Some(ConnectionWaitReason::Event);
+        let (_, frame) = parts.socket.peek_frame().expect("the frame has arrived");
+        let is_produce = frame.starts_with(&(Api::Produce as i16).to_be_bytes());
+        if !is_produce && !self.producer.is_idle() {
+            return Ok(WAIT);
+        }
+        match self.stage.screen(&mut parts, context)? {
+            Screening::Waiting => return Ok(WAIT),
+            Screening::Answered => {}
+            Screening::Passed if !is_produce && !parts.has_latest_tokens(context)? => {
+                return Ok(WAIT);
+            }
+            Screening::Passed => {
+                let (client, socket) = parts.client().expect("the client has passed");
+                let (_, frame) = socket.peek_frame().expect("the frame has arrived");
+                if let Some(wait) = self.begin_request(frame, client, context)? {
+                    return Ok(Some(wait));
+                }
+            }
+        }
+        parts.socket.take_frame();
+        Ok(None)
+    }
+
+    fn begin_request(
+        &mut self,
+        frame: &[u8],
+        client: KafkaClient,
+        context: &mut BrokerContext,
+    ) -> Result<Option<ConnectionWaitReason>> {
+        let request = Request::decode(frame)?;
+        match request.header.api {
+            Api::Produce => return self.producer.enqueue(frame, client, context),
+            Api::Fetch => self.fetcher.begin(FetchRequest::decode(request)?, context),
+            _ => {
+                let Some(thread) = ReservedThread::reserve(client, context)? else {
+                    return Ok(Some(ConnectionWaitReason::Event));
+                };
+                let frame = frame.to_vec();
+                let task =
+                    thread.run(move |context| handlers::answer(Request::decode(&frame)?, context));
+                self.call = Some(CallState::Running(task));
+                self.call_began_at = context.now;
+            }
+        }
+        Ok(None)
+    }
+
+    /// Writes the responses that are ready. Returns true if there is more to do at once.
+    pub fn write_responses(
+        &mut self,
+        mut parts: ConnectionParts,
+        context: &mut BrokerContext,
+    ) -> Result<bool> {
+        let Some((client, socket)) = parts.client() else {
+            return Ok(false);
+        };
+        self.producer.write_responses(socket.write_buffer())?;
+        self.advance_call(client, socket, context)?;
+        self.fetcher.serve(client, socket, context)
+    }
+
+    fn advance_call(
+        &mut self,
+        client: KafkaClient,
+        socket: &mut FramedSocket,
+        context: &BrokerContext,
+    ) -> Result<()> {
+        let now = context.now;
+        if matches!(self.call, Some(CallState::Waiting { retry_at, .. }) if retry_at <= now)
+            && let Some(thread) = ReservedThread::reserve(client, context)?
+            && let Some(CallState::Waiting { request, .. }) = self.call.take()
+        {
+            self.call = Some(CallState::Running(
+                thread.run(|context| request.resume(context)),
+            ));
+        }
+        if let Some(CallState::Running(task)) = &mut self.call
+            && let Some(answer) = task.try_take(client.waker)
+        {
+            self.call = None;
+            match answer? {
+                Answer::Response(mut frame) => socket.write_buffer().append(&mut frame),
+                Answer::Waiting(request) => {
+                    let delay =
+                        (now.since(self.call_began_at) / 4).clamp(MIN_RETRY_DELAY, MAX_RETRY_DELAY);
+                    self.call = Some(CallState::Waiting {
+                        request,
+                        retry_at: now + delay,
+                    });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// True if the connection waits for something that a client which has hung up does not need.
+    pub fn is_waiting_for_others(&self) -> bool {
+        matches!(self.call, Some(CallState::Waiting { .. })) || self.fetcher.is_fetching()
+    }
+}
