@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Builds embarcadero-peers, and puts it in target/peers/bin with redis-server and nats-server. The
-# script needs Debian 12 or later, and root or sudo if a package is missing.
+# Builds embarcadero-peers, and puts it in target/peers/bin with redis-server, nats-server,
+# rdkafka_performance and librdkafka's mock cluster. The script needs Debian 12 or later, and root or
+# sudo if a package is missing.
 # Usage: bench/peers/install.sh
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
@@ -53,7 +54,7 @@ unpack_nats() {
     rm -rf "$apt"
 }
 
-install_packages clang g++ libbsd-dev libclang-dev make pkg-config uuid-dev
+install_packages clang g++ libbsd-dev libclang-dev libssl-dev libzstd-dev make pkg-config uuid-dev zlib1g-dev
 python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
 
 command -v redis-server >/dev/null || install_packages redis-server
@@ -68,6 +69,12 @@ if ! nats_can_fsync "$peers/bin/nats-server"; then
         unpack_nats
     fi
 fi
+
+tools/build-librdkafka.sh
+librdkafka=$PWD/target/librdkafka
+install "$librdkafka/examples/rdkafka_performance" "$peers/bin/"
+cc -O2 -Wall -o "$peers/bin/mock-cluster" bench/peers/mock_cluster.c -I "$librdkafka/src" \
+    -L "$librdkafka/src" -Wl,-rpath,"$librdkafka/src" -lrdkafka
 
 # Aeron needs a newer CMake than Debian 12's.
 if ! "$peers/venv/bin/cmake" --version &>/dev/null; then

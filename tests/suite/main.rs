@@ -18,6 +18,7 @@ mod forks;
 mod format;
 mod full_disk;
 mod groups;
+mod kafka;
 mod limits;
 mod long_reads;
 mod model;

@@ -7,6 +7,7 @@ mod cluster;
 mod compare;
 mod files;
 mod group;
+mod kafka;
 mod local;
 mod peers;
 mod reader_loop;
@@ -30,6 +31,7 @@ use cluster::FollowerCondition;
 use compare::{Measurement, NamedMeasureFn, RatioTarget, SpeedTarget};
 use embarcadero::{Settings, Totals};
 use files::TextCorpus;
+use kafka::KafkaServer;
 use tenants::Neighbour;
 
 use crate::contention::ContentionBench;
@@ -87,7 +89,7 @@ const CLUSTER: NamedMeasureFn = ("a healthy cluster", |it| {
     cluster::stream(it, FollowerCondition::Healthy)
 });
 
-const ROWS: [SpeedTarget; 31] = [
+const ROWS: [SpeedTarget; 33] = [
     SpeedTarget {
         name: "order",
         unit: "batches/s",
@@ -315,6 +317,24 @@ const ROWS: [SpeedTarget; 31] = [
         ours: group::work,
         baselines: &[("JetStream", |it| {
             peers::measure(it, "nats group --size=100")
+        })],
+    },
+    SpeedTarget {
+        name: "kafka-produce",
+        unit: "records/s",
+        goal: |_| Some(RatioTarget::AtLeast(0.7)),
+        ours: |it| kafka::produce(it, KafkaServer::ours),
+        baselines: &[("librdkafka's mock cluster", |it| {
+            kafka::produce(it, KafkaServer::mock)
+        })],
+    },
+    SpeedTarget {
+        name: "kafka-consume",
+        unit: "records/s",
+        goal: |_| Some(RatioTarget::AtLeast(0.7)),
+        ours: |it| kafka::consume(it, KafkaServer::ours),
+        baselines: &[("librdkafka's mock cluster", |it| {
+            kafka::consume(it, KafkaServer::mock)
         })],
     },
     SpeedTarget {

@@ -1,5 +1,6 @@
 //! Running the peers, which are a program of their own so that nothing else has to build them.
 
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -7,22 +8,26 @@ use anyhow::{Context, Result, ensure};
 use super::TargetsBench;
 use super::compare::Measurement;
 
-const PROGRAM: &str = concat!(
-    env!("CARGO_MANIFEST_DIR"),
-    "/../target/peers/bin/embarcadero-peers"
-);
+/// A program that `bench/peers/install.sh` has installed.
+pub fn program(name: &str) -> Result<PathBuf> {
+    let directory = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/peers/bin");
+    let path = Path::new(directory).join(name);
+    ensure!(
+        path.exists(),
+        "the peers are not installed; run bench/peers/install.sh"
+    );
+    Ok(path)
+}
 
 pub fn measure(options: &TargetsBench, arguments: &str) -> Result<Measurement> {
-    let mut command = Command::new(PROGRAM);
+    let mut command = Command::new(program("embarcadero-peers")?);
     let dir = options.scratch()?;
     command
         .args(arguments.split(' '))
         .arg(format!("--duration={}ns", options.duration.as_nanos()))
         .arg("--dir")
         .arg(dir.path());
-    let output = command
-        .output()
-        .context("the peers are not installed; run bench/peers/install.sh")?;
+    let output = command.output()?;
     ensure!(
         output.status.success(),
         "{arguments}: {}",

@@ -31,7 +31,7 @@ macro_rules! apis {
 
 apis! {
     // librdkafka 2.0 compresses only if version 0 is offered. Its old record formats are refused.
-    Produce = 0, 0..=7;
+    Produce = 0, 0..=8;
     Fetch = 1, 4..=11;
     ListOffsets = 2, 0..=5;
     Metadata = 3, 0..=8;
@@ -58,6 +58,8 @@ apis! {
     CreatePartitions = 37, 0..=1;
     DeleteGroups = 42, 0..=1;
     IncrementalAlterConfigs = 44, 0..=0;
+    // This is always refused. If it is not offered, librdkafka tries for ever without an error.
+    ConsumerGroupHeartbeat = 68, 0..=1;
 }
 
 impl Api {
@@ -66,7 +68,6 @@ impl Api {
         api.ok_or_else(|| {
             let what = match key {
                 24..=28 => "is for transactions",
-                68 | 69 => "is for the group protocol \"consumer\"",
                 _ => "is not among those that ApiVersions lists",
             };
             Error::invalid(format!(

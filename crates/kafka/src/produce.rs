@@ -1,6 +1,7 @@
 //! The request `Produce`, and its response.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use embarcadero_protocol::{ProducerRefusal, Refusal, Result, Verdict};
 
@@ -8,12 +9,53 @@ use crate::api::{Request, RequestHeader};
 use crate::{KafkaError, PartitionItem};
 
 /// The offset of a batch's first record, or why the batch has not been appended.
-pub type ProduceOutcome = Result<u64, KafkaError>;
+pub type ProduceOutcome = Result<u64, BatchRefusal>;
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct BatchRefusal {
+    pub code: KafkaError,
+    /// The indexes of the first records that lack the key which a compacted topic needs.
+    pub records_without_key: Vec<i32>,
+}
+
+impl From<KafkaError> for BatchRefusal {
+    fn from(code: KafkaError) -> Self {
+        Self {
+            code,
+            records_without_key: Vec::new(),
+        }
+    }
+}
+
+const NO_KEY: &str = "a record of a compacted topic needs a key";
+
+impl BatchRefusal {
+    /// What the code alone does not say.
+    fn message(&self) -> Option<&'static str> {
+        Some(match self.code {
+            _ if !self.records_without_key.is_empty() => NO_KEY,
+            KafkaError::MessageTooLarge => {
+                "the batch is over batch.max_size when decompressed, or a record's key or headers are over their limits"
+            }
+            KafkaError::InvalidTimestamp => "a timestamp must be in the years 1970 to 2553",
+            KafkaError::InvalidRecord => "the batch is malformed, or a header's name is not UTF-8",
+            KafkaError::TransactionalIdAuthorizationFailed => {
+                "Embarcadero does not support Kafka's transactions"
+            }
+            KafkaError::KafkaStorageError => {
+                "the log has no room for another idempotent producer; raise sessions.max"
+            }
+            _ => return None,
+        })
+    }
+}
 
 pub struct ProduceRequest {
     pub header: RequestHeader,
     /// False for `acks=0`.
     pub wants_response: bool,
+    /// The client waits about this long for the response.
+    pub timeout: Duration,
     /// Set if no batch of the request may be appended.
     pub refusal: Option<KafkaError>,
     /// Where each partition's batch lies in the request's frame.
@@ -34,8 +76,7 @@ impl ProduceRequest {
         if !(-1..=1).contains(&acks) {
             refusal = Some(KafkaError::InvalidRequiredAcks);
         }
-        // A batch cannot be withdrawn, so only the client's own timeout ends its wait.
-        let _timeout = body.i32()?;
+        let timeout = Duration::from_millis(body.i32()?.try_into().unwrap_or(0));
         let batches = body.partitions(|body| {
             let len = body.bytes()?.len();
             Ok(body.position() - len..body.position())
@@ -43,6 +84,7 @@ impl ProduceRequest {
         Ok(Self {
             header,
             wants_response: acks != 0,
+            timeout,
             refusal,
             batches,
         })
@@ -57,16 +99,17 @@ pub fn outcome_of(verdict: Verdict) -> Option<ProduceOutcome> {
         Verdict::Refused(refusal, _) => refusal,
         _ => return None,
     };
-    Some(match refusal {
-        Refusal::UnknownStream => Err(KafkaError::UnknownTopicOrPartition),
-        Refusal::NotAMember => Err(KafkaError::TopicAuthorizationFailed),
-        Refusal::Producer(ProducerRefusal::Duplicate(first)) => Ok(first.0 - 1),
-        Refusal::Producer(ProducerRefusal::OutOfOrder) => Err(KafkaError::OutOfOrderSequenceNumber),
-        Refusal::Producer(ProducerRefusal::OldEpoch) => Err(KafkaError::InvalidProducerEpoch),
-        Refusal::Producer(ProducerRefusal::Forgotten) => Err(KafkaError::UnknownProducerId),
-        Refusal::Producer(ProducerRefusal::NoRoom) => Err(KafkaError::KafkaStorageError),
+    let code = match refusal {
+        Refusal::UnknownStream => KafkaError::UnknownTopicOrPartition,
+        Refusal::NotAMember => KafkaError::TopicAuthorizationFailed,
+        Refusal::Producer(ProducerRefusal::Duplicate(first)) => return Some(Ok(first.0 - 1)),
+        Refusal::Producer(ProducerRefusal::OutOfOrder) => KafkaError::OutOfOrderSequenceNumber,
+        Refusal::Producer(ProducerRefusal::OldEpoch) => KafkaError::InvalidProducerEpoch,
+        Refusal::Producer(ProducerRefusal::Forgotten) => KafkaError::UnknownProducerId,
+        Refusal::Producer(ProducerRefusal::NoRoom) => KafkaError::KafkaStorageError,
         _ => return None,
-    })
+    };
+    Some(Err(code.into()))
 }
 
 pub fn respond(
@@ -76,8 +119,9 @@ pub fn respond(
 ) {
     header.respond(out, |out| {
         out.partitions(outcomes, |out, outcome| {
-            out.error(outcome.err());
-            out.i64(outcome.map_or(-1, u64::cast_signed));
+            let refusal = outcome.as_ref().err();
+            out.error(refusal.map(|it| it.code));
+            out.i64(outcome.as_ref().map_or(-1, |offset| offset.cast_signed()));
             if header.version >= 2 {
                 // The time of the append, which a topic with its producers' timestamps leaves out.
                 out.i64(-1);
@@ -85,6 +129,14 @@ pub fn respond(
             if header.version >= 5 {
                 // A lower bound of the first offset. Java's producer retries for ever after -1.
                 out.i64(0);
+            }
+            if header.version >= 8 {
+                let indexes = refusal.map_or(&[][..], |it| &it.records_without_key);
+                out.array(indexes, |out, &index| {
+                    out.i32(index);
+                    out.nullable_string(None);
+                });
+                out.nullable_string(refusal.and_then(BatchRefusal::message));
             }
         });
         if header.version >= 1 {

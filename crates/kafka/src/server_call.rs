@@ -10,9 +10,8 @@ use crate::KafkaError;
 use crate::coordinator::{GroupDescription, JoinRequest, JoinResult, MemberName, Membership};
 use crate::listeners::Announcement;
 
-/// The most bytes of names and data in one call. In base64, the call must fit a frame, since it may
-/// have to travel to another member.
-pub(crate) const MAX_CALL_BYTES: usize = 44 << 10;
+/// A list is split into calls of this many bytes, so that no call holds up the server for long.
+const MAX_CALL_BYTES: usize = 44 << 10;
 
 /// Who a Kafka client is.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -39,14 +38,29 @@ pub enum ServerCall {
     Announce(Announcement),
     /// The reply is an [`AdminReply::Streams`] of the streams that the actor may know to exist.
     FindStreams { names: Vec<String>, actor: String },
+    /// The reply is the set of the topics that [a prefix splits](crate::topics::topic_split_by).
+    SplitTopics,
     /// The reply is a list of [`ListedGroup`]s.
     ListGroups(Caller),
-    /// The reply is a [`GroupOutcome`].
-    Group {
-        caller: Caller,
-        group: String,
-        action: GroupAction,
-    },
+    /// The reply is a [`GroupAnswer`].
+    Group(GroupCall),
+    /// The server makes this of the commits that follow each other in its queue, so that they
+    /// share one wait for the disk. The reply has a [`GroupAnswer`] for each.
+    Commits(Vec<GroupCall>),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct GroupCall {
+    pub caller: Caller,
+    pub group: String,
+    pub action: GroupAction,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct GroupAnswer {
+    pub outcome: GroupOutcome,
+    /// About the bytes that the call has written to the log for its group.
+    pub written: usize,
 }
 
 /// No action waits for other members. If it would have to, the reply is [`GroupReply::Waiting`],
@@ -109,10 +123,11 @@ impl ServerCall {
             self,
             Self::Announce(_)
                 | Self::FindStreams { .. }
-                | Self::Group {
+                | Self::SplitTopics
+                | Self::Group(GroupCall {
                     action: GroupAction::Heartbeat(_),
                     ..
-                }
+                })
         );
         AdminCall::Kafka {
             request: encode(self),
@@ -132,7 +147,7 @@ pub fn encode_reply(reply: &impl Serialize) -> AdminReply {
     AdminReply::Kafka(encode(reply))
 }
 
-pub(crate) fn decode_reply<T: DeserializeOwned>(reply: AdminReply) -> Result<T> {
+pub fn decode_reply<T: DeserializeOwned>(reply: AdminReply) -> Result<T> {
     match reply {
         AdminReply::Kafka(reply) => decode(&reply).ok_or_else(unexpected_reply),
         _ => Err(unexpected_reply()),

@@ -44,6 +44,13 @@ pub(crate) fn partition_of(stream: &str) -> Option<(&str, i32)> {
     (stream_name(topic, partition)? == stream).then_some((topic, partition))
 }
 
+/// The topic whose later partitions a tenant's prefix would cover, though not its partition 0. Such
+/// a topic has only partition 0, since the other streams are the tenant's.
+pub fn topic_split_by(prefix: &str) -> Option<&str> {
+    let (topic, number) = prefix.split_once('/')?;
+    (is_topic_name(topic) && number.bytes().all(|byte| byte.is_ascii_digit())).then_some(topic)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

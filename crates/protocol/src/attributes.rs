@@ -66,7 +66,7 @@ pub struct NewRecord<'a> {
 
 impl<'a> NewRecord<'a> {
     /// The most bytes in a record key.
-    pub const MAX_RECORD_KEY: usize = 64 << 10;
+    pub const MAX_RECORD_KEY: usize = 1 << 20;
     /// The most headers of a record.
     pub const MAX_HEADERS: usize = 1024;
     /// The most bytes in a header's name.

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use embarcadero_protocol::tenant::tenant_share;
-use embarcadero_protocol::{LogAge, ProducerRefusal, ProducerSequence, StreamSeq};
+use embarcadero_protocol::{LogAge, ProducerRefusal, ProducerSequence, StreamId, StreamSeq};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128_with_seed};
 
@@ -30,6 +30,7 @@ pub(crate) struct ProducerBatch {
     key: RowKey,
     actor: ActorHash,
     is_tenant: bool,
+    stream: StreamId,
     sequence: ProducerSequence,
     records: u32,
 }
@@ -39,14 +40,15 @@ impl ProducerBatch {
         sequence: ProducerSequence,
         records: u32,
         actor: &str,
-        stream_name: &str,
+        stream: StreamId,
         streams: &StreamTable,
     ) -> Self {
         let seed = xxh3_64_with_seed(actor.as_bytes(), sequence.producer);
         Self {
-            key: xxh3_128_with_seed(stream_name.as_bytes(), seed),
+            key: xxh3_128_with_seed(streams.name(stream).as_bytes(), seed),
             actor: xxh3_64(actor.as_bytes()),
             is_tenant: streams.tenants().contains_key(actor),
+            stream,
             sequence,
             records,
         }
@@ -64,6 +66,7 @@ struct AppendedBatch {
 struct ProducerRow {
     actor: ActorHash,
     used_at: LogAge,
+    stream: StreamId,
     epoch: u16,
     /// The epoch's last batches, newest first. An unused place has no records.
     batches: [AppendedBatch; REMEMBERED_BATCHES],
@@ -108,7 +111,13 @@ impl ProducerTable {
         let mut expected = 0;
         if epoch == row.epoch {
             let is_same = |it: &&AppendedBatch| it.sequence == first && it.records == batch.records;
-            if let Some(earlier) = row.batches.iter().find(is_same) {
+            let earlier = row.batches.iter().find(is_same);
+            // A stream that has been created again has none of the earlier batches. Some producers
+            // go on counting in it, and others begin at 0.
+            if row.stream != batch.stream && (first == 0 || earlier.is_some()) {
+                return Ok(());
+            }
+            if let Some(earlier) = earlier {
                 return Err(ProducerRefusal::Duplicate(earlier.first));
             }
             expected = ProducerSequence::after(row.batches[0].sequence, row.batches[0].records);
@@ -121,13 +130,14 @@ impl ProducerTable {
 
     /// The row that must go before the batch's producer gets a new one, with its time of last use.
     fn row_to_drop(&self, batch: &ProducerBatch, capacity: usize) -> Option<(LogAge, RowKey)> {
-        if batch.is_tenant
-            && let Some(own) = self.by_actor.get(&batch.actor)
-            && own.len() >= tenant_share(capacity, 0)
-        {
-            return own.first().copied();
+        let used = self.rows.len();
+        let own = self.by_actor.get(&batch.actor).filter(|_| batch.is_tenant);
+        let own_count = own.map_or(0, BTreeSet::len);
+        if own_count >= tenant_share(capacity, 0) {
+            return own?.first().copied();
         }
-        let is_full = self.rows.len() >= capacity;
+        // A tenant leaves as many rows free as it has, but may take over a row that is idle.
+        let is_full = used + own_count >= capacity;
         self.by_use.first().copied().filter(|_| is_full)
     }
 
@@ -149,6 +159,7 @@ impl ProducerTable {
                 ProducerRow {
                     actor: batch.actor,
                     used_at: now,
+                    stream: batch.stream,
                     epoch: batch.sequence.epoch,
                     batches: Default::default(),
                 }
@@ -162,7 +173,8 @@ impl ProducerTable {
             );
         }
         let row = self.rows.get_mut(&batch.key).expect("the row is there now");
-        if row.epoch != batch.sequence.epoch {
+        if row.epoch != batch.sequence.epoch || row.stream != batch.stream {
+            row.stream = batch.stream;
             row.epoch = batch.sequence.epoch;
             row.batches = Default::default();
         }
@@ -207,7 +219,7 @@ mod tests {
             first,
         };
         let streams = StreamTable::with_default_stream(0);
-        ProducerBatch::new(sequence, records, "client:a", "orders", &streams)
+        ProducerBatch::new(sequence, records, "client:a", StreamId::DEFAULT, &streams)
     }
 
     fn of_tenant(producer: u64) -> ProducerBatch {
@@ -256,6 +268,39 @@ mod tests {
             append(table, batch(1, 0, 12, 1), 9),
             Err(ProducerRefusal::OldEpoch)
         );
+    }
+
+    #[test]
+    fn stream_that_is_created_again_has_no_duplicates_of_the_old_ones_batches() {
+        for first in [0, 1, 2] {
+            let table = &mut ProducerTable::default();
+            append(table, batch(1, 0, 0, 1), 0).unwrap();
+            append(table, batch(1, 0, 1, 1), 0).unwrap();
+            let in_new_stream = |first| ProducerBatch {
+                stream: StreamId(9),
+                ..batch(1, 0, first, 1)
+            };
+            append(table, in_new_stream(first), 0).unwrap();
+            append(table, in_new_stream(first + 1), 0).unwrap();
+            assert!(append(table, in_new_stream(first), 0).is_err());
+        }
+    }
+
+    #[test]
+    fn many_tenants_together_leave_room_for_another_producer() {
+        let table = &mut ProducerTable::default();
+        for producer in 0..CAPACITY as u64 {
+            let actor = producer / 2;
+            let _ = append(
+                table,
+                ProducerBatch {
+                    actor,
+                    ..of_tenant(producer)
+                },
+                0,
+            );
+        }
+        append(table, batch(99, 0, 0, 1), 0).unwrap();
     }
 
     #[test]

@@ -286,8 +286,13 @@ impl StreamRuleEnforcer {
         batch: &BatchHeader,
         actor: &str,
     ) -> ProducerBatch {
-        let name = self.streams.name(batch.stream());
-        ProducerBatch::new(sequence, batch.records(), actor, name, &self.streams)
+        ProducerBatch::new(
+            sequence,
+            batch.records(),
+            actor,
+            batch.stream(),
+            &self.streams,
+        )
     }
 
     #[inline]

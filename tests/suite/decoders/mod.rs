@@ -1,6 +1,7 @@
 //! Decodes arbitrary bytes as frames and as a journal. The fuzzer runs the same checks for longer.
 
 mod journal;
+pub mod kafka;
 mod wire;
 
 use std::panic::{catch_unwind, resume_unwind};
@@ -42,6 +43,23 @@ fn broker_answers_any_frames_and_commits_only_whole_batches() {
 #[test]
 fn clients_survive_any_frames() {
     check_on_random_bytes(wire::clients);
+}
+
+#[test]
+fn any_kafka_request_is_answered_or_refused() {
+    check_on_random_bytes(|bytes| {
+        for &api in embarcadero_kafka::api::Api::ALL {
+            let version = api.versions().cycle().nth(bytes.len()).unwrap();
+            let header = [
+                (api as i16).to_be_bytes(),
+                version.to_be_bytes(),
+                [0; 2],
+                [0; 2],
+                [0; 2],
+            ];
+            kafka::request_and_batch(&[header.as_flattened(), bytes].concat());
+        }
+    });
 }
 
 #[test]

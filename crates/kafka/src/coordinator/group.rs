@@ -56,6 +56,9 @@ struct Member {
     /// True if the member has joined during the current `Joining`.
     #[serde(skip)]
     has_joined: bool,
+    /// True if the member has not asked to join since the group was restored from the log.
+    #[serde(skip)]
+    is_restored: bool,
 }
 
 impl Member {
@@ -107,6 +110,9 @@ impl ConsumerGroup {
         } else if request.is_new || self.offered_ids.remove(&name.id).is_some() {
             self.add_member(request, now)?;
         }
+        let member = self.find_member(&name, now)?;
+        member.has_joined = true;
+        member.is_restored = false;
         self.await_join(&name, now)
     }
 
@@ -179,6 +185,7 @@ impl ConsumerGroup {
             assignment,
             seen_at: now,
             has_joined: false,
+            is_restored: false,
         };
         self.members.insert(member.request.name.id.clone(), member);
     }
@@ -223,11 +230,17 @@ impl ConsumerGroup {
         })
     }
 
-    /// Counts the member as joined, and returns the result if all members have joined.
+    /// Returns the result of the rebalance that the member has joined, once that is complete. The
+    /// next rebalance may have begun since, and the member must then join that one itself.
     pub fn await_join(&mut self, name: &MemberName, now: MonotonicTime) -> GroupOutcome {
-        self.find_member(name, now)?.has_joined = true;
+        let member = self.find_member(name, now)?;
+        if member.is_restored {
+            // The request has been lost with the previous coordinator.
+            return Err(KafkaError::RebalanceInProgress);
+        }
+        let has_joined = member.has_joined;
         self.try_finish_joining(now);
-        if let Phase::Joining { .. } = self.phase {
+        if has_joined && matches!(self.phase, Phase::Joining { .. }) {
             return Ok(GroupReply::Waiting);
         }
         let mut members = Vec::new();
@@ -534,6 +547,7 @@ impl ConsumerGroup {
         group.is_assigned = true;
         for member in group.members.values_mut() {
             member.seen_at = now;
+            member.is_restored = true;
         }
         Some(group)
     }

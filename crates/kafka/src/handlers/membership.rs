@@ -9,7 +9,7 @@ use super::{Answer, RequestContext, WaitingKind, WaitingRequest, respond};
 use crate::KafkaError;
 use crate::api::{Request, RequestHeader};
 use crate::coordinator::{GroupProtocol, JoinRequest, JoinResult, MemberName, Membership};
-use crate::server_call::{GroupAction, GroupOutcome, GroupReply, MAX_CALL_BYTES, split_into_calls};
+use crate::server_call::{GroupAction, GroupOutcome, GroupReply, split_into_calls};
 use crate::wire::{Decoder, malformed};
 
 /// The longest id of a member, an instance or a client that a group keeps.
@@ -100,7 +100,7 @@ pub fn join(
         protocol_type: protocol_type.into(),
         protocols,
     };
-    let outcome = if request.size() > MAX_CALL_BYTES || request.protocols.len() > MAX_PROTOCOLS {
+    let outcome = if request.protocols.len() > MAX_PROTOCOLS {
         Err(KafkaError::MessageTooLarge)
     } else {
         context.ask_group(group, GroupAction::Join(request))
@@ -178,9 +178,6 @@ pub fn sync(
         member,
     };
     let size = |(id, assignment): &(String, Vec<u8>)| id.len() + assignment.len();
-    if assignments.iter().any(|it| size(it) > MAX_CALL_BYTES) {
-        return Ok(sync.answer(Err(KafkaError::MessageTooLarge)));
-    }
     let mut runs = split_into_calls(&assignments, size);
     let last = runs.pop().unwrap_or_default();
     let earlier = runs
@@ -297,4 +294,26 @@ pub fn leave(
             });
         }
     }))
+}
+
+/// Answers `ConsumerGroupHeartbeat`, as a Kafka broker does on which that protocol is turned off.
+/// This is the only response in the flexible encoding.
+pub fn refuse_new_protocol(header: RequestHeader) -> Answer {
+    const WHY: &str = "Embarcadero does not support group.protocol=consumer; use classic";
+    const NO_TAGGED_FIELDS: i8 = 0;
+    const NO_MEMBER_ID: i8 = 0;
+    const NO_ASSIGNMENT: i8 = -1;
+    respond(header, |out| {
+        out.i8(NO_TAGGED_FIELDS);
+        out.throttle_time();
+        out.error(Some(KafkaError::UnsupportedVersion));
+        out.i8(WHY.len() as i8 + 1);
+        out.0.extend_from_slice(WHY.as_bytes());
+        out.i8(NO_MEMBER_ID);
+        // The member's epoch, and the interval between heartbeats.
+        out.i32(0);
+        out.i32(0);
+        out.i8(NO_ASSIGNMENT);
+        out.i8(NO_TAGGED_FIELDS);
+    })
 }

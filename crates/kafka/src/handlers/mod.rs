@@ -11,6 +11,7 @@ mod topic_admin;
 mod topic_lookup;
 mod topic_settings;
 
+use std::collections::BTreeSet;
 use std::task::Poll;
 
 use embarcadero_protocol::admin::{AdminCall, AdminReply};
@@ -20,7 +21,9 @@ use serde::de::DeserializeOwned;
 use crate::KafkaError;
 use crate::api::{Api, Request, RequestHeader};
 use crate::listeners::{Announcement, ListenerList};
-use crate::server_call::{Caller, GroupAction, GroupOutcome, ServerCall, decode_reply};
+use crate::server_call::{
+    Caller, GroupAction, GroupAnswer, GroupCall, GroupOutcome, ServerCall, decode_reply,
+};
 use crate::wire::{Encoder, malformed};
 pub use topic_lookup::{FoundStream, find_partitions};
 
@@ -42,6 +45,9 @@ pub trait LogAccess {
         stream: &StreamDescription,
         min_timestamp: i64,
     ) -> Result<Poll<Option<FoundRecord>>>;
+
+    /// Counts what a group has written to the log against the rate of the client's token.
+    fn charge_group_write(&self, bytes: usize);
 
     fn random(&self) -> Result<u128>;
 }
@@ -108,6 +114,7 @@ pub fn answer(request: Request, context: &RequestContext) -> Result<Answer> {
         Api::SyncGroup => membership::sync(request, context),
         Api::Heartbeat => membership::heartbeat(request, context),
         Api::LeaveGroup => membership::leave(request, context),
+        Api::ConsumerGroupHeartbeat => Ok(membership::refuse_new_protocol(request.header)),
         Api::OffsetCommit => committed_offsets::commit(request, context),
         Api::OffsetFetch => committed_offsets::fetch(request, context),
         Api::DescribeGroups => group_admin::describe(request, context),
@@ -145,19 +152,25 @@ impl RequestContext<'_> {
         self.ask(&ServerCall::Announce(self.listener.clone()))
     }
 
+    fn split_topics(&self) -> Result<BTreeSet<String>> {
+        self.ask(&ServerCall::SplitTopics)
+    }
+
     /// Every failure to reach the coordinator is one after which clients retry.
     fn ask_group(&self, group: &str, action: GroupAction) -> GroupOutcome {
         if !(1..=MAX_GROUP_NAME).contains(&group.len()) {
             return Err(KafkaError::InvalidGroupId);
         }
-        let call = ServerCall::Group {
+        let call = ServerCall::Group(GroupCall {
             caller: self.caller.clone(),
             group: group.into(),
             action,
-        };
-        self.ask(&call).unwrap_or_else(|error| match error.code() {
-            ErrorCode::TableFull => Err(KafkaError::CoordinatorLoadInProgress),
-            _ => Err(KafkaError::CoordinatorNotAvailable),
-        })
+        });
+        let answer: GroupAnswer = self.ask(&call).map_err(|error| match error.code() {
+            ErrorCode::TableFull => KafkaError::CoordinatorLoadInProgress,
+            _ => KafkaError::CoordinatorNotAvailable,
+        })?;
+        self.log.charge_group_write(answer.written);
+        answer.outcome
     }
 }

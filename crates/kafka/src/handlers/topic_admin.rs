@@ -1,11 +1,13 @@
 //! `CreateTopics`, `CreatePartitions`, `DeleteTopics` and `DeleteRecords`.
 //!
 //! A topic exists once the stream of its partition 0 does. The last call of a request creates or
-//! deletes that stream, so no client sees a topic that is half created, and an interrupted request can be repeated.
+//! deletes that stream, so no client sees a topic that is half created, and an interrupted request
+//! can be repeated.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
-use embarcadero_protocol::admin::AdminCall;
+use embarcadero_protocol::admin::{AdminCall, AdminReply, unexpected_reply};
 use embarcadero_protocol::{Result, StreamSeq, StreamSettings};
 
 use super::topic_lookup::{FoundStream, find_existing, find_topic};
@@ -164,6 +166,13 @@ impl NewStreams<'_> {
     /// Fails if the topic would take over a stream that is not its own. An interrupted request
     /// leaves only empty streams behind, and never that of partition 0.
     fn require_unused(&self, context: &RequestContext) -> Result<(), KafkaFailure> {
+        let is_split = context.split_topics()?.contains(self.topic);
+        if is_split && self.partitions.end > 1 {
+            return Err(KafkaError::InvalidPartitions.because(format!(
+                "the topic can have only one partition, because the streams \"{}/N\" are a tenant's",
+                self.topic
+            )));
+        }
         let topic = PartitionItem {
             topic: self.topic.into(),
             partition: 0,
@@ -174,9 +183,8 @@ impl NewStreams<'_> {
             ..topic.clone()
         };
         // A stream after the last partition would become one more partition.
-        let items: Vec<_> = (self.partitions.start..=self.partitions.end)
-            .map(item)
-            .collect();
+        let last = if is_split { 0 } else { self.partitions.end };
+        let items: Vec<_> = (self.partitions.start..=last).map(item).collect();
         for (item, found) in items.iter().zip(find_existing(&items, context)?) {
             let Some(FoundStream { row, .. }) = found else {
                 continue;
@@ -195,12 +203,39 @@ impl NewStreams<'_> {
         Ok(())
     }
 
+    fn names(&self) -> Vec<String> {
+        let name = |number: u32| stream_name(self.topic, number.cast_signed());
+        self.partitions.clone().filter_map(name).collect()
+    }
+
+    /// Grants the streams to the members of partition 0, with the rights that they have there.
+    fn copy_members(&self, context: &RequestContext) -> Result<()> {
+        let list = |read_only| {
+            let stream = self.topic.into();
+            match context
+                .log
+                .call_as_client(AdminCall::Members { stream, read_only })?
+            {
+                AdminReply::Members(members) => Ok(members),
+                _ => Err(unexpected_reply()),
+            }
+        };
+        let readers = BTreeSet::from_iter(list(true)?);
+        for member in list(false)? {
+            for stream in self.names() {
+                context.log.call_as_client(AdminCall::Grant {
+                    stream,
+                    member: member.clone(),
+                    read_only: readers.contains(&member),
+                    tenant: None,
+                })?;
+            }
+        }
+        Ok(())
+    }
+
     fn create(&self, context: &RequestContext) -> Result<(), KafkaFailure> {
-        let names = self
-            .partitions
-            .clone()
-            .filter_map(|number| stream_name(self.topic, number.cast_signed()));
-        for names in split_into_calls(&Vec::from_iter(names), String::len) {
+        for names in split_into_calls(&self.names(), String::len) {
             context.log.call_as_client(AdminCall::CreateStreams {
                 names: names.to_vec(),
                 private: self.is_private,
@@ -274,7 +309,11 @@ fn grow_topic(
     if only_validates {
         return Ok(());
     }
-    streams.create(context)
+    streams.create(context)?;
+    if streams.is_private {
+        streams.copy_members(context)?;
+    }
+    Ok(())
 }
 
 pub fn delete(

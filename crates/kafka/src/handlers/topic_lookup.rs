@@ -118,6 +118,14 @@ pub(super) fn find_topics(
         });
         partitions = partitions.end..4 * partitions.end;
     }
+    if streams.iter().any(|it| it.len() > 1) {
+        let split = context.split_topics()?;
+        for (topic, streams) in topics.iter().zip(&mut streams) {
+            if split.contains(*topic) {
+                streams.truncate(1);
+            }
+        }
+    }
     Ok(streams)
 }
 
@@ -138,6 +146,7 @@ pub(super) fn find_topic(
 
 /// The number of partitions of each topic that the client may read.
 pub(super) fn list_topics(context: &RequestContext) -> Result<BTreeMap<String, usize>> {
+    let split = context.split_topics()?;
     let mut partitions = BTreeMap::<String, Vec<i32>>::new();
     for from in (0..).step_by(StreamListing::PAGE_ROWS as usize) {
         let call = AdminCall::Streams {
@@ -153,6 +162,7 @@ pub(super) fn list_topics(context: &RequestContext) -> Result<BTreeMap<String, u
             // is a tenant. Otherwise producers would disagree on the partition of a key.
             if let Some((topic, partition)) = partition_of(&row.name)
                 && (row.allowed || (partition > 0 && !context.caller.is_tenant))
+                && (partition == 0 || !split.contains(topic))
             {
                 partitions.entry(topic.into()).or_default().push(partition);
             }

@@ -2,16 +2,19 @@
 
 use std::time::{Duration, SystemTime};
 
-use embarcadero_protocol::attributes::{NewRecord, RecordHeader};
-use embarcadero_protocol::records::RecordLengthPrefix;
+use embarcadero_protocol::attributes::{NewRecord, RecordHeader, RecordView};
+use embarcadero_protocol::records::{RecordIter, RecordLengthPrefix};
 use embarcadero_protocol::{BatchHeader, ProducerSequence, Result, crc32c};
 
 use super::{ATTRIBUTES_OFFSET, LENGTH_END, VERSION, VERSION_OFFSET};
+use crate::produce::BatchRefusal;
 use crate::wire::Decoder;
 use crate::{KafkaError, compression};
 
 const CODEC_BITS: u16 = 0b111;
 const TRANSACTION_BITS: u16 = 0b11_0000;
+/// The most records that a refusal names.
+const MAX_NAMED_RECORDS: usize = 32;
 const NO_TIMESTAMP: i64 = -1;
 /// The log's timestamps are 64 bits of nanoseconds.
 const MAX_TIMESTAMP: u64 = u64::MAX / 1_000_000;
@@ -22,6 +25,26 @@ pub struct ConvertedBatch<'a> {
     pub records: u32,
     /// The payload after the client's identity.
     pub payload: &'a [u8],
+}
+
+impl ConvertedBatch<'_> {
+    /// Fails unless every record has a key. Compaction would never remove one without.
+    pub fn require_keys(self) -> Result<Self, BatchRefusal> {
+        let records = RecordIter(self.payload).zip(0..self.records.cast_signed());
+        let without_key =
+            records.filter(|(record, _)| RecordView::of(record, true).record_key.is_none());
+        let indexes: Vec<_> = without_key
+            .map(|(_, index)| index)
+            .take(MAX_NAMED_RECORDS)
+            .collect();
+        if indexes.is_empty() {
+            return Ok(self);
+        }
+        Err(BatchRefusal {
+            code: KafkaError::InvalidRecord,
+            records_without_key: indexes,
+        })
+    }
 }
 
 /// Has the buffers, which serve one batch at a time.

@@ -46,6 +46,8 @@ pub const EVENT_KIND: u8 = 137;
 pub const RECORDS_POSITION_OFFSET: usize = LENGTH_BYTES + RECORDS_FLAGS_OFFSET + 1 + 4;
 /// The longest call frame or request frame.
 pub const MAX_CALL_FRAME: usize = 64 << 10;
+/// The largest call from one of the log's own processes. A Kafka request of 1 MiB fits, in base64.
+pub const MAX_INTERNAL_CALL: usize = 2 << 20;
 /// The kind byte of a batch frame.
 pub const BATCH_KIND: u8 = 4;
 /// The size of a batch frame without its length field and its payload.

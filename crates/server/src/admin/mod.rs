@@ -150,8 +150,7 @@ impl AdminService {
         socket.get()?.set_read_timeout(Some(CALLER_TIMEOUT))?;
         socket.get()?.set_write_timeout(Some(CALLER_TIMEOUT))?;
         let mut line = Vec::new();
-        // Allow twice the wire's limit, because a broker adds fields to a call that it forwards.
-        BufReader::new(socket.get()?.take(2 * wire::MAX_CALL_FRAME as u64))
+        BufReader::new(socket.get()?.take(wire::MAX_INTERNAL_CALL as u64))
             .read_until(b'\n', &mut line)?;
         let reply = match decode_call(&line) {
             Ok(call) if Self::is_quick(&call) => self.answer(call),
@@ -195,21 +194,26 @@ impl AdminService {
         )
     }
 
-    /// Answers calls in turn. The cursor saves that follow each other share their entries and their
-    /// wait for the disk.
+    /// Answers calls in turn. The cursor saves that follow each other share their wait for the
+    /// disk, and so do the commits of Kafka's groups.
     pub fn serve(&self, queued: Vec<QueuedAdminCall>) {
         let mut moves = Vec::new();
         let mut movers = Vec::new();
+        let mut commits = Vec::new();
         for QueuedAdminCall { call, reply_to } in queued {
             if let AdminCall::SetCursor(cursor_move) = call {
                 moves.push(cursor_move);
                 movers.push(reply_to);
+            } else if let Some(commit) = kafka::as_commit(&call) {
+                commits.push((commit, reply_to));
             } else {
                 self.serve_moves(std::mem::take(&mut moves), std::mem::take(&mut movers));
+                kafka::serve_commits(self, std::mem::take(&mut commits));
                 reply_to(self.answer(call));
             }
         }
         self.serve_moves(moves, movers);
+        kafka::serve_commits(self, commits);
     }
 
     fn serve_moves(&self, moves: Vec<CursorMove>, movers: Vec<ReplySender>) {

@@ -108,6 +108,7 @@ pub(super) fn create(
     // The first confinement is for a follower, which may serve any prefix of the log. The second is
     // for a repair, which suspends only the tokens before the entries that it gives up.
     if let Some(prefix) = &limits.prefix {
+        super::kafka::check_prefix(admin, prefix)?;
         tenants::release_revoked_if_full(admin)?;
         tenants::confine(admin, &token.actor(), Some(prefix))?;
     }

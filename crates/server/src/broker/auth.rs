@@ -64,6 +64,10 @@ impl Principal {
         self.restrictions.as_ref()?.write_rate.as_ref()
     }
 
+    pub fn group_rate(&self) -> Option<&RateLimiter> {
+        self.restrictions.as_ref()?.group_rate.as_ref()
+    }
+
     pub fn read_rate(&self) -> Option<&RateLimiter> {
         self.restrictions.as_ref()?.read_rate.as_ref()
     }

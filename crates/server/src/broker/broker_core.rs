@@ -583,7 +583,11 @@ impl BrokerCore {
             let scheduled = self.connections.get_mut(id).expect(OPEN);
             let connection = &mut scheduled.connection;
             let is_memory_contended = if self.context.kafka.is_some() {
-                reader_waits_for_memory || publisher_waits_for_memory
+                // A response to a call cannot wait for memory, so some must stay free.
+                let outbound = &self.context.outbound_memory;
+                reader_waits_for_memory
+                    || publisher_waits_for_memory
+                    || !outbound.has_room(outbound.capacity() / 4)
             } else if connection.is_reader() {
                 reader_waits_for_memory
             } else {

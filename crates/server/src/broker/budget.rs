@@ -64,6 +64,12 @@ impl ResourceBudget {
     }
 }
 
+impl BudgetPermit {
+    pub fn amount(&self) -> usize {
+        self.amount
+    }
+}
+
 impl Drop for BudgetPermit {
     fn drop(&mut self) {
         self.used.fetch_sub(self.amount, Relaxed);

@@ -416,6 +416,9 @@ impl BrokerConnection {
     /// must wait. If a frame goes early, later frames wait the longer.
     #[inline]
     fn is_over_rate(&mut self, len: usize, now: MonotonicTime) -> bool {
+        if let (Some(principal), ConnectionRole::Kafka(kafka)) = (&self.principal, &mut self.role) {
+            return kafka.pacer.is_over_rate(&self.socket, principal, now);
+        }
         let limiter = self.principal.as_ref().and_then(Principal::write_rate);
         let (Some(limiter), ConnectionRole::Publisher(publisher)) = (limiter, &self.role) else {
             return false;
@@ -452,12 +455,15 @@ impl BrokerConnection {
         if len <= wire::MAX_CONTROL_FRAME {
             return Ok(());
         }
+        let max_call = if self.principal.as_ref().is_some_and(|it| it.is_member) {
+            wire::MAX_INTERNAL_CALL
+        } else {
+            wire::MAX_CALL_FRAME
+        };
         // The byte with the frame's kind may not have arrived yet.
         let may_be = |kind: u8| body.first().is_none_or(|&first| first == kind);
         match (&self.role, &context.attachment) {
-            (ConnectionRole::Idle, _) if len <= wire::MAX_CALL_FRAME && may_be(wire::CALL_KIND) => {
-                Ok(())
-            }
+            (ConnectionRole::Idle, _) if len <= max_call && may_be(wire::CALL_KIND) => Ok(()),
             (ConnectionRole::Idle | ConnectionRole::Reader(_), _)
                 if len <= wire::MAX_CALL_FRAME && may_be(wire::REQUEST_KIND) =>
             {
@@ -1096,7 +1102,8 @@ impl BrokerConnection {
         // A full lane is not the publisher's fault.
         let holds_memory = (self.memory.is_some()
             && self.waits_for != ConnectionWaitReason::LaneSpace)
-            || self.subscriptions().is_some_and(|it| it.holds_memory());
+            || self.subscriptions().is_some_and(|it| it.holds_memory())
+            || matches!(&self.role, ConnectionRole::Kafka(kafka) if kafka.holds_memory());
         // The only event that a replica waits for is the end of its job in the read pool.
         let awaits_journal = match &self.role {
             ConnectionRole::Reader(reader) => reader.subscriptions.has_jobs(),

@@ -571,6 +571,11 @@ impl SubscriptionSet {
         !self.memory.is_empty()
     }
 
+    /// Hands over the memory for the large batches among the last frames.
+    pub fn take_memory(&mut self) -> Vec<BudgetPermit> {
+        std::mem::take(&mut self.memory)
+    }
+
     /// True if [`tick`](Self::tick) has work, or a timeout of the connection may run.
     pub fn needs_ticks(&self) -> bool {
         !(self.reliable.is_empty() && self.awaiting_tick.is_empty())

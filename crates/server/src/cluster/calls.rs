@@ -32,7 +32,7 @@ pub async fn serve_caller(process: Arc<MemberProcess>, socket: UnixSocket) -> Re
     let socket = AsyncSocket::new(FramedSocket::new(Box::new(socket)));
     let mut caller = socket.map_err(Error::system("watch a socket"))?;
     let has_line = |socket: &FramedSocket| {
-        socket.unread().contains(&b'\n') || socket.unread().len() > 2 * wire::MAX_CALL_FRAME
+        socket.unread().contains(&b'\n') || socket.unread().len() > wire::MAX_INTERNAL_CALL
     };
     within(CALLER_TIMEOUT, caller.receive_until(has_line)).await?;
     let mut lines = caller

@@ -3,6 +3,8 @@
 
 mod offsets;
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use embarcadero_io::SharedMutex;
 use embarcadero_kafka::KafkaError;
 use embarcadero_kafka::coordinator::{
@@ -10,14 +12,17 @@ use embarcadero_kafka::coordinator::{
 };
 use embarcadero_kafka::listeners::ListenerRegistry;
 use embarcadero_kafka::server_call::{
-    Caller, GroupAction, GroupOutcome, GroupReply, ListedGroup, ServerCall, encode_reply,
+    Caller, GroupAction, GroupAnswer, GroupCall, GroupOutcome, GroupReply, ListedGroup, ServerCall,
+    decode_reply, encode_reply,
 };
-use embarcadero_protocol::admin::AdminReply;
+use embarcadero_kafka::topics::topic_split_by;
+use embarcadero_protocol::admin::{AdminCall, AdminReply};
 use embarcadero_protocol::group::Base64Bytes;
-use embarcadero_protocol::{KafkaGroupId, MetadataRecord, MonotonicTime, Result};
+use embarcadero_protocol::{Error, KafkaGroupId, MetadataRecord, MonotonicTime, Result};
 use embarcadero_storage::local_log::read_status;
 
-use super::{AdminService, streams};
+use super::{AdminService, ReplySender, streams};
+use offsets::PendingCommits;
 
 /// What a server keeps in memory for the Kafka listeners.
 #[derive(Default)]
@@ -47,25 +52,104 @@ pub(super) fn answer(admin: &AdminService, request: &Base64Bytes) -> Result<Admi
         ServerCall::FindStreams { names, actor } => {
             AdminReply::Streams(streams::find_many(admin, names, actor)?)
         }
+        ServerCall::SplitTopics => encode_reply(&split_topics(admin)),
         ServerCall::ListGroups(caller) => encode_reply(&list_groups(admin, &caller)?),
-        ServerCall::Group {
-            caller,
-            group,
-            action,
-        } => {
-            let id = KafkaGroupId {
-                owner: caller.owner(),
-                name: group,
-            };
-            // A heartbeat bypasses the queue of calls, so it must not write.
-            let may_write = !matches!(action, GroupAction::Heartbeat(_));
-            let outcome = act(admin, &caller, &id, action)?;
-            if may_write {
-                save_groups(admin)?;
-            }
-            encode_reply(&outcome)
-        }
+        ServerCall::Group(call) => encode_reply(&answer_group_calls(admin, vec![call])?[0]),
+        ServerCall::Commits(calls) => encode_reply(&answer_group_calls(admin, calls)?),
     })
+}
+
+/// Carries out the calls, and then writes what they have changed with one wait for the disk.
+fn answer_group_calls(admin: &AdminService, calls: Vec<GroupCall>) -> Result<Vec<GroupAnswer>> {
+    // A heartbeat bypasses the queue of calls, so it must not write.
+    let may_write = calls
+        .iter()
+        .any(|call| !matches!(call.action, GroupAction::Heartbeat(_)));
+    let mut commits = PendingCommits::default();
+    let mut answers = Vec::new();
+    for GroupCall {
+        caller,
+        group,
+        action,
+    } in calls
+    {
+        let id = KafkaGroupId {
+            owner: caller.owner(),
+            name: group,
+        };
+        let bytes_before = commits.bytes;
+        let outcome = act(admin, &caller, &id, action, &mut commits)?;
+        answers.push((id, outcome, commits.bytes - bytes_before));
+    }
+    let mut saved = BTreeMap::new();
+    if may_write {
+        commits.write(admin)?;
+        saved = save_groups(admin)?;
+    }
+    let complete = |(id, outcome, committed): (KafkaGroupId, GroupOutcome, usize)| GroupAnswer {
+        outcome,
+        written: committed + saved.remove(&id).unwrap_or(0),
+    };
+    Ok(answers.into_iter().map(complete).collect())
+}
+
+/// Returns the call in another form, if it commits a Kafka group's offsets.
+pub(super) fn as_commit(call: &AdminCall) -> Option<GroupCall> {
+    let AdminCall::Kafka { request, .. } = call else {
+        return None;
+    };
+    match ServerCall::decode(request) {
+        Ok(ServerCall::Group(call)) if matches!(call.action, GroupAction::Commit { .. }) => {
+            Some(call)
+        }
+        _ => None,
+    }
+}
+
+/// Answers commits that have followed each other in the queue of calls.
+pub(super) fn serve_commits(admin: &AdminService, commits: Vec<(GroupCall, ReplySender)>) {
+    if commits.is_empty() {
+        return;
+    }
+    let (calls, callers): (Vec<_>, Vec<_>) = commits.into_iter().unzip();
+    let answers = match admin.answer(ServerCall::Commits(calls).encode()) {
+        Ok(AdminReply::NotActive) => Ok(None),
+        reply => reply.and_then(decode_reply::<Vec<GroupAnswer>>).map(Some),
+    };
+    for (index, reply_to) in callers.into_iter().enumerate() {
+        reply_to(match &answers {
+            Ok(Some(answers)) => Ok(encode_reply(&answers[index])),
+            Ok(None) => Ok(AdminReply::NotActive),
+            Err(error) => Err(error.clone()),
+        });
+    }
+}
+
+fn split_topics(admin: &AdminService) -> BTreeSet<String> {
+    let tokens = &admin.metadata.lock().tokens;
+    let prefixes = tokens
+        .iter()
+        .filter_map(|it| tokens.limits(&it.name).prefix);
+    prefixes
+        .filter_map(|prefix| topic_split_by(&prefix).map(String::from))
+        .collect()
+}
+
+/// Fails if a new tenant with this prefix would take partitions away from a topic.
+pub(super) fn check_prefix(admin: &AdminService, prefix: &str) -> Result<()> {
+    let Some(topic) = topic_split_by(prefix).filter(|it| !split_topics(admin).contains(*it)) else {
+        return Ok(());
+    };
+    let names = [topic.to_owned(), format!("{topic}/1")];
+    if streams::list_named(admin, &names)?.streams.len() < names.len() {
+        return Ok(());
+    }
+    let why = format!(
+        "the prefix {prefix:?} would split the Kafka topic {topic:?}, whose partitions are the \
+         streams {topic:?}, {:?} and so on",
+        names[1]
+    );
+    Err(Error::invalid(why).with_help("choose another prefix, or delete one of those two streams"))
 }
 
 fn with_coordinator<T>(
@@ -104,6 +188,7 @@ fn act(
     caller: &Caller,
     id: &KafkaGroupId,
     action: GroupAction,
+    commits: &mut PendingCommits,
 ) -> Result<GroupOutcome> {
     match action {
         GroupAction::Join(request) => with_coordinator(admin, |coordinator, now| {
@@ -150,9 +235,9 @@ fn act(
         // A partition's next consumer sees these offsets, since its calls queue behind this one.
         GroupAction::Commit { member, offsets } => {
             match with_group(admin, id, |group, now| group.check_commit(&member, now))? {
-                Ok(()) => Ok(Ok(GroupReply::Committed(offsets::commit(
-                    admin, caller, id, offsets,
-                )?))),
+                Ok(()) => Ok(Ok(GroupReply::Committed(
+                    commits.add(admin, caller, id, offsets)?,
+                ))),
                 Err(error) => Ok(Err(error)),
             }
         }
@@ -162,25 +247,30 @@ fn act(
     }
 }
 
-/// Writes the groups whose members or assignments have changed to the log.
-fn save_groups(admin: &AdminService) -> Result<()> {
+/// Writes the groups whose members or assignments have changed to the log, and returns their sizes.
+fn save_groups(admin: &AdminService) -> Result<BTreeMap<KafkaGroupId, usize>> {
     let unsaved = with_coordinator(admin, Coordinator::take_unsaved)?;
     // A group that is too large for one entry rebalances after a failover.
     let max_bytes = admin.writer.max_payload() / 2;
-    let mut ids = Vec::new();
+    let mut sizes = BTreeMap::new();
     let mut records = Vec::new();
     for (id, state) in unsaved {
         let state = state.filter(|state| state.len() <= max_bytes);
-        ids.push(id.clone());
+        sizes.insert(
+            id.clone(),
+            id.name.len() + state.as_ref().map_or(0, Vec::len),
+        );
         records.push(MetadataRecord::SetKafkaGroup(id, state));
     }
     if !records.is_empty()
         && let Err(error) = admin.write_metadata_records(records)
     {
-        with_coordinator(admin, |coordinator, _| coordinator.mark_unsaved(ids))?;
+        with_coordinator(admin, |coordinator, _| {
+            coordinator.mark_unsaved(sizes.into_keys())
+        })?;
         return Err(error);
     }
-    Ok(())
+    Ok(sizes)
 }
 
 fn list_groups(admin: &AdminService, caller: &Caller) -> Result<Vec<ListedGroup>> {

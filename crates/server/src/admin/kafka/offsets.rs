@@ -110,86 +110,107 @@ pub fn list(
     Ok(offsets)
 }
 
-/// Stores offsets with one wait for the disk, and returns the error of each that is refused. Unlike
-/// `cursor set`, and like Kafka, this allows an offset beyond its stream's end.
-pub fn commit(
-    admin: &AdminService,
-    caller: &Caller,
-    group: &KafkaGroupId,
-    offsets: Vec<CommittedOffset>,
-) -> Result<Vec<Option<KafkaError>>> {
-    let names = offsets.iter().map(|it| it.stream.clone()).collect();
-    let rows = streams::find_many(admin, names, caller.actor.clone())?.streams;
-    let rows: BTreeMap<_, _> = rows.iter().map(|row| (&row.name, row)).collect();
+/// Commits that have been checked, and that will share one wait for the disk.
+#[derive(Default)]
+pub struct PendingCommits {
+    records: Vec<MetadataRecord>,
+    new_cursors: usize,
+    new_metadata_bytes: usize,
+    /// About the size of `records`.
+    pub bytes: usize,
+}
 
-    let mut metadata = admin.metadata.lock();
-    metadata.drop_deleted_streams();
-    let room = |capacity: usize, used: usize, own: usize| {
-        if caller.is_tenant {
-            tenant_share(capacity, used).saturating_sub(own)
-        } else {
-            capacity.saturating_sub(used)
-        }
-    };
-    let cursors = &metadata.cursors;
-    let mut free_cursors = room(
-        admin.max_cursors,
-        cursors.owned.len(),
-        cursors.count_of(&group.owner),
-    );
-    let bytes = cursors.metadata_bytes();
-    let mut free_bytes = room(
-        MAX_METADATA_BYTES,
-        bytes.values().sum(),
-        bytes.get(&group.owner).copied().unwrap_or(0),
-    );
+impl PendingCommits {
+    /// Returns the error of each offset that is refused. Unlike `cursor set`, and like Kafka, this
+    /// allows an offset beyond its stream's end.
+    pub fn add(
+        &mut self,
+        admin: &AdminService,
+        caller: &Caller,
+        group: &KafkaGroupId,
+        offsets: Vec<CommittedOffset>,
+    ) -> Result<Vec<Option<KafkaError>>> {
+        let names = offsets.iter().map(|it| it.stream.clone()).collect();
+        let rows = streams::find_many(admin, names, caller.actor.clone())?.streams;
+        let rows: BTreeMap<_, _> = rows.iter().map(|row| (&row.name, row)).collect();
 
-    let mut moves = Vec::new();
-    let mut deletions = Vec::new();
-    let mut check = |it: CommittedOffset| {
-        let row = rows
-            .get(&it.stream)
-            .ok_or(KafkaError::UnknownTopicOrPartition)?;
-        if !row.allowed {
-            return Err(KafkaError::TopicAuthorizationFailed);
-        }
-        let key = cursor_id(group, row.id);
-        let Ok(position) = u64::try_from(it.offset) else {
-            deletions.push(key);
-            return Ok(());
+        let mut metadata = admin.metadata.lock();
+        metadata.drop_deleted_streams();
+        let room = |capacity: usize, used: usize, own: usize| {
+            if caller.is_tenant {
+                tenant_share(capacity, used).saturating_sub(own)
+            } else {
+                capacity.saturating_sub(used)
+            }
         };
-        let growth = it
-            .metadata
-            .len()
-            .saturating_sub(cursors.metadata(&key).len());
-        free_bytes = free_bytes
-            .checked_sub(growth)
-            .ok_or(KafkaError::OffsetMetadataTooLarge)?;
-        if !cursors.owned.contains_key(&key) {
-            free_cursors = free_cursors
-                .checked_sub(1)
-                .ok_or(KafkaError::InvalidCommitOffsetSize)?;
-        }
-        moves.push((key, position, it.metadata));
-        Ok(())
-    };
-    let errors = offsets
-        .into_iter()
-        .map(|offset| check(offset).err())
-        .collect();
-    if !admin.writer.has_journal() {
-        // No journal tells the metadata of the streams.
-        for row in rows.values() {
-            metadata.note_stream(row.id);
-        }
-    }
-    drop(metadata);
+        let cursors = &metadata.cursors;
+        let free_cursors = room(
+            admin.max_cursors,
+            cursors.owned.len(),
+            cursors.count_of(&group.owner),
+        );
+        let bytes = cursors.metadata_bytes();
+        let free_bytes = room(
+            MAX_METADATA_BYTES,
+            bytes.values().sum(),
+            bytes.get(&group.owner).copied().unwrap_or(0),
+        );
 
-    let moves = moves
-        .chunks(OFFSETS_PER_RECORD)
-        .map(|it| MetadataRecord::SetCursorsWithMetadata(it.to_vec()));
-    write(admin, moves.chain(deletion_records(&deletions)).collect())?;
-    Ok(errors)
+        let mut moves = Vec::new();
+        let mut deletions = Vec::new();
+        let mut check = |it: CommittedOffset| {
+            let row = rows
+                .get(&it.stream)
+                .ok_or(KafkaError::UnknownTopicOrPartition)?;
+            if !row.allowed {
+                return Err(KafkaError::TopicAuthorizationFailed);
+            }
+            let key = cursor_id(group, row.id);
+            self.bytes += key.name.len() + caller.actor.len() + size_of::<(StreamId, u64)>();
+            let Ok(position) = u64::try_from(it.offset) else {
+                deletions.push(key);
+                return Ok(());
+            };
+            let growth = it
+                .metadata
+                .len()
+                .saturating_sub(cursors.metadata(&key).len());
+            let is_new = !cursors.owned.contains_key(&key);
+            if growth > 0 && self.new_metadata_bytes + growth > free_bytes {
+                return Err(KafkaError::OffsetMetadataTooLarge);
+            }
+            if is_new && self.new_cursors >= free_cursors {
+                return Err(KafkaError::InvalidCommitOffsetSize);
+            }
+            self.new_metadata_bytes += growth;
+            self.new_cursors += usize::from(is_new);
+            self.bytes += it.metadata.len();
+            moves.push((key, position, it.metadata));
+            Ok(())
+        };
+        let errors = offsets
+            .into_iter()
+            .map(|offset| check(offset).err())
+            .collect();
+        if !admin.writer.has_journal() {
+            // No journal tells the metadata of the streams.
+            for row in rows.values() {
+                metadata.note_stream(row.id);
+            }
+        }
+        drop(metadata);
+
+        let moves = moves
+            .chunks(OFFSETS_PER_RECORD)
+            .map(|it| MetadataRecord::SetCursorsWithMetadata(it.to_vec()));
+        self.records
+            .extend(moves.chain(deletion_records(&deletions)));
+        Ok(errors)
+    }
+
+    pub fn write(self, admin: &AdminService) -> Result<()> {
+        write(admin, self.records)
+    }
 }
 
 /// Returns true if the group had any offset.

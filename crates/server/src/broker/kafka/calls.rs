@@ -11,7 +11,7 @@ use embarcadero_kafka::handlers::{
 use embarcadero_kafka::listeners::Announcement;
 use embarcadero_kafka::server_call::Caller;
 use embarcadero_protocol::admin::{AdminCall, AdminReply};
-use embarcadero_protocol::{Result, StreamDescription};
+use embarcadero_protocol::{MonotonicTime, Result, StreamDescription};
 
 use super::KafkaClient;
 use super::listener::IS_LISTENER;
@@ -90,6 +90,7 @@ impl ReservedThread {
             log: ClientLogAccess {
                 principal: client.principal.clone(),
                 rights: context.authenticator.rights(client.principal),
+                began_at: context.now,
                 search: OffsetSearch {
                     log: context.log.clone(),
                     region: context.expect_attachment().region.clone(),
@@ -141,6 +142,7 @@ impl ReservedThread {
 struct ClientLogAccess {
     principal: Principal,
     rights: AccessRights,
+    began_at: MonotonicTime,
     search: OffsetSearch,
 }
 
@@ -163,6 +165,12 @@ impl LogAccess for ClientLogAccess {
         min_timestamp: i64,
     ) -> Result<Poll<Option<FoundRecord>>> {
         self.search.find_record(stream, min_timestamp)
+    }
+
+    fn charge_group_write(&self, bytes: usize) {
+        if let Some(limiter) = self.principal.group_rate() {
+            limiter.reserve(bytes, self.began_at);
+        }
     }
 
     fn random(&self) -> Result<u128> {

@@ -9,18 +9,20 @@ use embarcadero_io::net::{FramedSocket, handshake};
 use embarcadero_kafka::api::{Api, Request};
 use embarcadero_kafka::fetch::FetchRequest;
 use embarcadero_kafka::handlers::{self, Answer, WaitingRequest};
+use embarcadero_kafka::produce::ProduceRequest;
 use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result};
 
 use super::KafkaClient;
 use super::authentication::{AuthenticationStage, Screening};
 use super::calls::ReservedThread;
 use super::fetcher::KafkaFetcher;
+use super::pacing::RequestPacer;
 use super::producer::KafkaProducer;
 use crate::broker::auth::Principal;
 use crate::broker::budget::BudgetPermit;
 use crate::broker::context::{BrokerContext, ConnectionWaitReason};
 use crate::broker::read_barrier::ConnectionBarrier;
-use crate::broker::{ConnectionId, protocol_error};
+use crate::broker::{ConnectionId, LARGE_FRAME_BYTES, protocol_error, unavailable};
 
 /// The largest request before authentication, other than `Produce`, and of all.
 const MAX_GREETING_BYTES: usize = 16 << 10;
@@ -84,6 +86,9 @@ pub struct KafkaConnection {
     stage: AuthenticationStage,
     pub producer: KafkaProducer,
     pub fetcher: KafkaFetcher,
+    pub pacer: RequestPacer,
+    /// The memory for a large response to a call, until that has been sent.
+    response_memory: Option<BudgetPermit>,
     call: Option<CallState>,
     call_began_at: MonotonicTime,
 }
@@ -94,6 +99,8 @@ impl KafkaConnection {
             stage: AuthenticationStage::default(),
             producer: KafkaProducer::default(),
             fetcher: KafkaFetcher::new(id),
+            pacer: RequestPacer::default(),
+            response_memory: None,
             call: None,
             call_began_at: MonotonicTime::default(),
         }
@@ -108,10 +115,16 @@ impl KafkaConnection {
         !self.is_busy() && self.producer.takes_frames()
     }
 
+    /// True if the connection has a share of the memory for large responses.
+    pub fn holds_memory(&self) -> bool {
+        self.response_memory.is_some() || self.fetcher.holds_memory()
+    }
+
     /// True if a timer of the connection's is due.
     pub fn needs_round(&self, now: MonotonicTime) -> bool {
         matches!(self.call, Some(CallState::Waiting { retry_at, .. }) if retry_at <= now)
             || self.fetcher.needs_round(now)
+            || self.response_memory.is_some()
     }
 
     /// Refuses a frame from its first bytes, before any memory is spent on it.
@@ -176,12 +189,25 @@ impl KafkaConnection {
             Screening::Passed => {
                 let (client, socket) = parts.client().expect("the client has passed");
                 let (_, frame) = socket.peek_frame().expect("the frame has arrived");
+                if is_produce && self.pacer.has_backlog() && !self.producer.has_begun_request() {
+                    let request = ProduceRequest::decode(Request::decode(frame)?)?;
+                    if self.pacer.may_be_given_up(&request, socket, context.now) {
+                        // With the earlier responses, the client resends only what the log lacks.
+                        if !self.producer.is_idle() {
+                            return Ok(WAIT);
+                        }
+                        return Err(unavailable(
+                            "the client's requests wait too long for its token's rate",
+                        ));
+                    }
+                }
                 if let Some(wait) = self.begin_request(frame, client, context)? {
                     return Ok(Some(wait));
                 }
             }
         }
         parts.socket.take_frame();
+        self.pacer.finish_request(parts.socket);
         Ok(None)
     }
 
@@ -218,6 +244,9 @@ impl KafkaConnection {
         let Some((client, socket)) = parts.client() else {
             return Ok(false);
         };
+        if socket.unsent_bytes() < LARGE_FRAME_BYTES {
+            self.response_memory = None;
+        }
         self.producer.write_responses(socket.write_buffer())?;
         self.advance_call(client, socket, context)?;
         self.fetcher.serve(client, socket, context)
@@ -243,7 +272,14 @@ impl KafkaConnection {
         {
             self.call = None;
             match answer? {
-                Answer::Response(mut frame) => socket.write_buffer().append(&mut frame),
+                Answer::Response(mut frame) => {
+                    if frame.len() > LARGE_FRAME_BYTES {
+                        let memory = context.outbound_memory.try_acquire(frame.len());
+                        let why = "broker.large_frames has no room for a large response";
+                        self.response_memory = Some(memory.ok_or_else(|| unavailable(why))?);
+                    }
+                    socket.write_buffer().append(&mut frame);
+                }
                 Answer::Waiting(request) => {
                     let delay =
                         (now.since(self.call_began_at) / 4).clamp(MIN_RETRY_DELAY, MAX_RETRY_DELAY);

@@ -4,7 +4,7 @@
 //! the next. So a consumer that has caught up is served by the broker's dispatcher, like a native
 //! reader. A subscription has credit only while a request wants its records.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Duration;
 
 use embarcadero_io::BlockingTask;
@@ -62,6 +62,8 @@ pub struct KafkaFetcher {
     fetch: Option<PendingFetch>,
     /// The right to buffer [`LARGE_BUFFER_BYTES`].
     memory: Option<BudgetPermit>,
+    /// The memory for the large batches that are buffered or unsent, oldest first.
+    batch_memory: VecDeque<BudgetPermit>,
     idle_check_at: MonotonicTime,
 }
 
@@ -74,6 +76,7 @@ impl KafkaFetcher {
             last_id: 0,
             fetch: None,
             memory: None,
+            batch_memory: VecDeque::new(),
             idle_check_at: MonotonicTime::default(),
         }
     }
@@ -82,8 +85,12 @@ impl KafkaFetcher {
         self.fetch.is_some()
     }
 
+    pub fn holds_memory(&self) -> bool {
+        self.memory.is_some() || !self.batch_memory.is_empty()
+    }
+
     pub fn needs_round(&self, now: MonotonicTime) -> bool {
-        let holds_anything = !self.readers.is_empty() || self.memory.is_some();
+        let holds_anything = !self.readers.is_empty() || self.holds_memory();
         self.fetch.as_ref().is_some_and(|it| it.check_at <= now)
             || (holds_anything && self.idle_check_at <= now)
     }
@@ -141,6 +148,8 @@ impl KafkaFetcher {
             self.release_unused(socket, context.now);
             return Ok(false);
         };
+        // The client has read the last response, so its memory can serve this one.
+        self.release_unused(socket, context.now);
         if !self.resolve(&mut fetch, client, context)? {
             self.fetch = Some(fetch);
             return Ok(false);
@@ -155,7 +164,6 @@ impl KafkaFetcher {
             self.release_unused(socket, context.now);
             return Ok(false);
         }
-        self.release_unused(socket, context.now);
         self.fetch = Some(fetch);
         Ok(has_more)
     }
@@ -323,6 +331,7 @@ impl KafkaFetcher {
         let has_more = self
             .subscriptions
             .serve(&mut frames, true, context, client.waker)?;
+        self.batch_memory.extend(self.subscriptions.take_memory());
         let mut id = 0;
         for frame in frames_in(&frames) {
             let frame = BrokerFrame::decode(frame).expect(OWN_FRAMES);
@@ -452,10 +461,20 @@ impl KafkaFetcher {
             self.idle_check_at = now + IDLE_CHECK_INTERVAL;
             self.remove_readers(|it| it.wanted_bytes == 0 && now.since(it.fetched_at) >= IDLE_TIME);
         }
-        if self.memory.is_some()
-            && self.buffered_bytes(|_| true) + socket.unsent_bytes() < SMALL_BUFFER_BYTES / 2
-        {
+        if !self.holds_memory() {
+            return;
+        }
+        let in_use = self.buffered_bytes(|_| true) + socket.unsent_bytes();
+        if in_use < SMALL_BUFFER_BYTES / 2 {
             self.memory = None;
+            self.batch_memory.clear();
+        }
+        let mut held: usize = self.batch_memory.iter().map(BudgetPermit::amount).sum();
+        while let Some(oldest) = self
+            .batch_memory
+            .pop_front_if(|it| held - it.amount() >= in_use)
+        {
+            held -= oldest.amount();
         }
     }
 }

@@ -5,6 +5,7 @@
 //! | --- | --- |
 //! | `connection.rs` | takes a connection's requests in order, and dispatches each |
 //! | `authentication.rs` | decides who the client is |
+//! | `pacing.rs` | makes requests wait for their token's rate |
 //! | `producer.rs` | puts the batches of `Produce` requests into the lane |
 //! | `fetcher.rs`, `partition_reader.rs` | answer `Fetch` requests from subscriptions |
 //! | `calls.rs` | runs every other request on a thread that may block |
@@ -17,6 +18,7 @@ mod connection;
 mod fetcher;
 mod listener;
 mod offset_search;
+mod pacing;
 mod partition_reader;
 mod producer;
 

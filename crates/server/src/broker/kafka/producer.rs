@@ -9,7 +9,8 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use embarcadero_io::BlockingTask;
 use embarcadero_kafka::api::{Request, RequestHeader};
 use embarcadero_kafka::handlers::{FoundStream, find_partitions};
-use embarcadero_kafka::produce::{self, ProduceOutcome, ProduceRequest};
+use embarcadero_kafka::produce::{self, BatchRefusal, ProduceOutcome, ProduceRequest};
+use embarcadero_kafka::record_batch::ConvertedBatch;
 use embarcadero_kafka::{KafkaError, PartitionItem};
 use embarcadero_protocol::wire::{BrokerFrame, ClientFrame};
 use embarcadero_protocol::{ClientSeq, Error, MonotonicTime, Order, Result, SessionId, StreamId};
@@ -29,14 +30,24 @@ const MAX_CACHED_STREAMS: usize = 4096;
 /// A connection yields to the others once it has converted this many bytes in a round.
 const MAX_BYTES_PER_ROUND: usize = 256 << 10;
 
+/// A request has waited for its token's rate as a whole. Its batches wait again only if they take
+/// the token this far ahead of the rate, as very many compressed batches can.
+const MAX_EARLY_BYTES: usize = 16 << 20;
+
 type StreamLookup = BlockingTask<Result<Vec<Result<FoundStream, KafkaError>>>>;
+
+#[derive(Clone, Copy)]
+struct TargetStream {
+    id: StreamId,
+    is_compacted: bool,
+}
 
 /// The request whose frame is the socket's next, while its batches go into the lane.
 struct CurrentRequest {
     request: ProduceRequest,
     lookup: Option<StreamLookup>,
     /// The stream of each batch, once that is known.
-    streams: Option<Vec<Result<StreamId, KafkaError>>>,
+    streams: Option<Vec<Result<TargetStream, KafkaError>>>,
     /// The index of the next batch.
     next: usize,
     /// Set if the next batch has been converted once, and has had to wait. All connections share
@@ -75,8 +86,9 @@ pub struct KafkaProducer {
     first_request: u64,
     pending_items: usize,
     in_flight: BTreeMap<ClientSeq, OutcomePlace>,
-    streams: HashMap<String, StreamId>,
-    /// The log's last removal when `streams` was emptied. A later one may have deleted a stream.
+    streams: HashMap<String, TargetStream>,
+    /// The log's last removal when `streams` was emptied. A later one may have deleted a stream, or
+    /// changed its settings.
     streams_valid_for: u64,
     bytes_in_round: usize,
     /// Why the connection must be closed.
@@ -90,6 +102,11 @@ impl KafkaProducer {
 
     pub fn takes_frames(&self) -> bool {
         self.current.is_some() || self.pending_items < MAX_PENDING_ITEMS
+    }
+
+    /// True if some batches of the socket's next frame may be in the lane.
+    pub fn has_begun_request(&self) -> bool {
+        self.current.is_some()
     }
 
     pub fn has_unanswered(&self) -> bool {
@@ -138,7 +155,7 @@ impl KafkaProducer {
             outcomes: request
                 .batches
                 .iter()
-                .map(|it| it.with(Err(KafkaError::UnknownServerError)))
+                .map(|it| it.with(Err(KafkaError::UnknownServerError.into())))
                 .collect(),
             missing: count,
         });
@@ -186,8 +203,12 @@ impl KafkaProducer {
                 if self.streams.len() >= MAX_CACHED_STREAMS {
                     self.streams.clear();
                 }
-                self.streams.insert(row.name, row.id);
-                row.id
+                let target = TargetStream {
+                    id: row.id,
+                    is_compacted: row.settings.compact,
+                };
+                self.streams.insert(row.name, target);
+                target
             };
             current.streams = Some(found?.into_iter().map(|it| it.map(&mut remember)).collect());
         }
@@ -215,7 +236,7 @@ impl KafkaProducer {
         {
             Ok(stream) => stream,
             Err(error) => {
-                self.set_outcome(&place, Err(error));
+                self.set_outcome(&place, Err(error.into()));
                 current.next += 1;
                 return Ok(None);
             }
@@ -245,7 +266,12 @@ impl KafkaProducer {
 
         let converter = &mut context.kafka.as_mut().expect(IS_LISTENER).converter;
         let bytes = &frame[current.request.batches[current.next].value.clone()];
-        let converted = converter.convert(bytes, policy.max_batch());
+        let mut converted = converter
+            .convert(bytes, policy.max_batch())
+            .map_err(BatchRefusal::from);
+        if stream.is_compacted {
+            converted = converted.and_then(ConvertedBatch::require_keys);
+        }
         // A batch that is refused may have cost as much work as the largest.
         let len = converted
             .as_ref()
@@ -253,10 +279,10 @@ impl KafkaProducer {
         self.bytes_in_round += len;
         if current.delayed.is_none() {
             let charged = converted.as_ref().map_or(bytes.len(), |_| len);
-            let due = client
-                .principal
-                .write_rate()
-                .map_or(now, |it| it.reserve(charged, now).start);
+            let due = client.principal.write_rate().map_or(now, |limiter| {
+                let wait = limiter.reserve(charged, now).start.since(now);
+                now + wait.saturating_sub(limiter.time_for(MAX_EARLY_BYTES))
+            });
             current.delayed = Some(DelayedBatch {
                 len: converted.as_ref().map_or(0, |_| len),
                 due,
@@ -268,7 +294,7 @@ impl KafkaProducer {
         match converted {
             Ok(batch) => {
                 let client_seq = ClientSeq(self.last_batch.0 + 1);
-                if session.enqueue_converted(client_seq, stream, &batch, lane)?
+                if session.enqueue_converted(client_seq, stream.id, &batch, lane)?
                     == LaneEnqueueResult::LaneFull
                 {
                     // The request's earlier batches may be what fills the lane.
@@ -362,10 +388,15 @@ impl KafkaProducer {
             self.pending_items -= 1 + response.outcomes.len();
             if response.is_wanted {
                 produce::respond(response.header, &response.outcomes, out);
-            } else if let Some(error) = response.outcomes.iter().find_map(|it| it.value.err()) {
+            } else if let Some(error) = response
+                .outcomes
+                .iter()
+                .find_map(|it| it.value.as_ref().err())
+            {
                 // As with Kafka, only the close can tell the client.
                 return Err(Error::invalid(format!(
-                    "a batch with acks=0 has been refused: {error:?}"
+                    "a batch with acks=0 has been refused: {:?}",
+                    error.code
                 )));
             }
         }

@@ -1,0 +1,78 @@
+//! Makes a connection's requests wait for its token's rate.
+//!
+//! A request waits before it is given any memory, until the bytes that the token has had so far are
+//! paid for. Kafka's protocol has no pulse, so a client gives up a request that waits for long, and
+//! sends it again on a new connection. The first copy must then not be appended.
+
+use embarcadero_io::net::FramedSocket;
+use embarcadero_kafka::api::Api;
+use embarcadero_kafka::produce::ProduceRequest;
+use embarcadero_protocol::{MonotonicTime, wire};
+
+use crate::broker::auth::Principal;
+
+#[derive(Default)]
+pub struct RequestPacer {
+    /// When the next request may go.
+    due: Option<MonotonicTime>,
+    /// Since when requests have waited without a break. None of them is much older than this.
+    backlog_since: Option<MonotonicTime>,
+}
+
+impl RequestPacer {
+    /// True while the socket's next frame must wait.
+    pub fn is_over_rate(
+        &mut self,
+        socket: &FramedSocket,
+        principal: &Principal,
+        now: MonotonicTime,
+    ) -> bool {
+        let (_, start) = socket.peek_frame().expect("the frame has begun");
+        let api = start
+            .first_chunk()
+            .map(|key| Api::from_key(i16::from_be_bytes(*key)));
+        let limiter = match api {
+            Some(Ok(Api::Produce)) => principal.write_rate(),
+            Some(Ok(Api::JoinGroup | Api::SyncGroup | Api::OffsetCommit)) => principal.group_rate(),
+            _ => None,
+        };
+        let Some(limiter) = limiter else {
+            return false;
+        };
+        let due = *self
+            .due
+            .get_or_insert_with(|| limiter.reserve(0, now).start);
+        if now < due {
+            self.backlog_since.get_or_insert(now);
+        }
+        now < due
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        self.backlog_since.is_some()
+    }
+
+    /// True if the client may have given up the request, which is the socket's next frame. Its close
+    /// can lie unseen behind later requests, so those count as given up in half their time.
+    pub fn may_be_given_up(
+        &self,
+        request: &ProduceRequest,
+        socket: &FramedSocket,
+        now: MonotonicTime,
+    ) -> bool {
+        let Some(since) = self.backlog_since.filter(|_| request.wants_response) else {
+            return false;
+        };
+        let (len, _) = socket.peek_frame().expect("the frame has arrived");
+        let is_last = socket.unread().len() == wire::LENGTH_BYTES + len;
+        socket.has_peer_closed() || (!is_last && now.since(since) > request.timeout / 2)
+    }
+
+    /// Notes that a frame has been taken from the socket.
+    pub fn finish_request(&mut self, socket: &FramedSocket) {
+        self.due = None;
+        if socket.unread().is_empty() {
+            self.backlog_since = None;
+        }
+    }
+}
