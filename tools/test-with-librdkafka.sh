@@ -16,9 +16,10 @@ if ((${#tests[@]} == 0)); then
     # The longest come first, since several run at once.
     tests=(0113 0102 0018 0033 0094 0118 {0001..0009} {0011..0017} 0019 0029 0030 0031 0034 0054
         0056 0070 0073 0090 0099)
-    for part in DeleteTopics CreatePartitions DescribeConfigs DeleteRecords ListConsumerGroups \
-        DeleteGroups ListOffsets AlterConsumerGroupOffsets ListConsumerGroupOffsets; do
-        tests+=("0081:$part")
+        for part in DeleteTopics CreatePartitions DescribeConfigs DeleteRecords ListOffsets \
+        Describe{Topics,Cluster,ConsumerGroups} ListConsumerGroups DeleteGroups \
+        {List,Alter,Delete}ConsumerGroupOffsets; do
+tests+=("0081:$part")
     done
 fi
 
@@ -45,11 +46,16 @@ run_test() (
     done
     echo "bootstrap.servers=$address" >"$dir/test.conf"
 
+    # The version of Kafka that a test assumes decides which of its parts run.
+    case $part in
+    DescribeTopics | DescribeCluster) export TEST_KAFKA_VERSION=2.2.0 ;; # From 2.3, they need ACLs.
+    ?*) export TEST_KAFKA_VERSION=2.5.0 ;;
+    esac
     cd "$tree/tests"
     result=FAILED
     if env RDKAFKA_TEST_CONF="$dir/test.conf" LD_LIBRARY_PATH=../src:../src-cpp TESTS="${name:0:4}" \
         ${part:+SUBTESTS="$part"} timeout 30m ./test-runner -p1 >"$log" 2>&1 &&
-        grep -qaE "^\S*\| ${name:0:4}_\w+ +\| +PASSED" "$log" &&
+        grep -qaE " ${name:0:4}_\w+ +\| +PASSED" "$log" &&
         { [[ -z $part ]] || grep -qaE "do_test_$part.*: PASS" "$log"; }; then
         result=passed
     fi

@@ -58,6 +58,7 @@ apis! {
     CreatePartitions = 37, 0..=1;
     DeleteGroups = 42, 0..=1;
     IncrementalAlterConfigs = 44, 0..=0;
+    OffsetDelete = 47, 0..=0;
     // This is always refused. If it is not offered, librdkafka tries for ever without an error.
     ConsumerGroupHeartbeat = 68, 0..=1;
 }

@@ -85,6 +85,8 @@ pub enum GroupAction {
         member: Membership,
         offsets: Vec<CommittedOffset>,
     },
+    /// Deletes the offsets in these streams. The reply is [`GroupReply::Committed`].
+    DeleteOffsets(Vec<String>),
     /// Lists the offsets in these streams, or in all.
     Offsets(Option<Vec<String>>),
 }
@@ -108,7 +110,8 @@ pub struct CommittedOffset {
     pub stream: String,
     /// A negative offset deletes the cursor.
     pub offset: i64,
-    pub metadata: String,
+    /// Empty, or the leader's epoch and then the text that the consumer has given.
+    pub metadata: Vec<u8>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

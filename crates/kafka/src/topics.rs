@@ -35,8 +35,8 @@ pub(crate) fn stream_name(topic: &str, partition: i32) -> Option<String> {
     }
 }
 
-/// The inverse of [`stream_name`].
-pub(crate) fn partition_of(stream: &str) -> Option<(&str, i32)> {
+/// The topic and the partition that a stream is, if it is one.
+pub fn partition_of(stream: &str) -> Option<(&str, i32)> {
     let (topic, partition) = match stream.split_once('/') {
         Some((topic, number)) => (topic, number.parse().ok()?),
         None => (stream, 0),

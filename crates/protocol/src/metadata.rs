@@ -113,8 +113,8 @@ pub enum MetadataRecord {
         hash: TokenHash,
         old: Vec<OldSecret>,
     },
-    /// Like `SetOwnedCursors`, with the text that a Kafka consumer has committed with each position.
-    SetCursorsWithMetadata(Vec<(NamedCursorId, u64, String)>),
+    /// Like `SetOwnedCursors`, with the metadata that a Kafka consumer has committed with each position.
+    SetCursorsWithMetadata(Vec<(NamedCursorId, u64, Vec<u8>)>),
     /// Stores the members and assignments of a Kafka group, or with `None` forgets them.
     SetKafkaGroup(KafkaGroupId, Option<Vec<u8>>),
 }

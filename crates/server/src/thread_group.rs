@@ -132,9 +132,11 @@ impl ThreadGroup {
                 } else if spin_only {
                     Box::new(move || group.spin_and_step(&clock))
                 } else {
+                    let is_running = self.running_probe();
                     Box::new(move || {
                         let park_timeout = group.park_timeout(timeouts);
-                        let step = || group.step(clock.now()).then_some(());
+                        // A halt rings the doorbell only once, and perhaps before the thread parks.
+                        let step = || (group.step(clock.now()) || !is_running()).then_some(());
                         idle_strategy.wait(&doorbell, park_timeout, step);
                     })
                 };

@@ -76,12 +76,17 @@ fn session_that_is_slowed_unevenly_at_two_brokers_loses_nothing() {
     // Each large batch keeps its broker waiting for longer than the deadline, while the other goes
     // on.
     let mut input = Vec::new();
-    for round in ["a", "b"] {
-        input.extend(records(round, 1, 400_000));
-        input.extend(records(round, 20, 100));
-    }
-    publish(&log, Order::Strict, &input);
-    assert!(counter(&served.site.log(), "out_of_order") > 0);
+    // A publisher may send all before its second connection is open, so this can take several.
+    wait_until("a session has used both brokers", || {
+        let mut session = Vec::new();
+        for round in ["a", "b"] {
+            session.extend(records(round, 1, 400_000));
+            session.extend(records(round, 20, 100));
+        }
+        publish(&log, Order::Strict, &session);
+        input.extend(session);
+        counter(&served.site.log(), "out_of_order") > 0
+    });
     assert!(texts(served.site.log().reader()) == input);
 }
 

@@ -347,6 +347,7 @@ fn one_record_that_is_never_acknowledged_does_not_make_memory_grow() {
         worker.flush().unwrap();
         kibibytes.push(server.server().status_field("RssAnon"));
     }
+    println!("{kibibytes:?}");
     // Keeping 16 bytes of each later record would take more than this.
     assert!(kibibytes[5] < kibibytes[1] + 6000, "{kibibytes:?}");
 

@@ -16,6 +16,7 @@ use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::offset_commit_request::{
     OffsetCommitRequestPartition, OffsetCommitRequestTopic,
 };
+use kafka_protocol::messages::offset_delete_request::OffsetDeleteRequestTopic;
 use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestTopic;
 use kafka_protocol::messages::offset_for_leader_epoch_request::{
     OffsetForLeaderPartition, OffsetForLeaderTopic,
@@ -471,4 +472,28 @@ fn commits_that_arrive_together_each_get_their_own_answer() {
         };
         assert_eq!((error, stored), expected);
     }
+}
+
+#[test]
+fn offset_keeps_its_leader_epoch_until_it_is_deleted() {
+    let server = KafkaServer::start(&[]);
+    let client = &mut server.client();
+    let mut commit = commit_request("g", "default", 5);
+    commit.topics[0].partitions[0].committed_leader_epoch = 2;
+    client.ask(&commit, 7);
+    let response = client.ask(&committed_request("g", "default"), 5);
+    assert_eq!(response.topics[0].partitions[0].committed_leader_epoch, 2);
+
+    let topic = OffsetDeleteRequestTopic::default()
+        .with_name(text("default"))
+        .with_partitions(vec![Default::default()]);
+    let delete = OffsetDeleteRequest::default()
+        .with_group_id(text("g"))
+        .with_topics(vec![topic]);
+    assert_eq!(client.ask(&delete, 0).topics[0].partitions[0].error_code, 0);
+    assert_eq!(
+        committed(client.ask(&committed_request("g", "default"), 5)).0,
+        -1
+    );
+    assert_eq!(client.ask(&delete, 0).error_code, GROUP_ID_NOT_FOUND);
 }

@@ -84,8 +84,13 @@ impl RemoteAdminClient {
 /// The JSON of a call. Fails if that does not fit in a frame.
 pub(super) fn encode_call(call: &AdminCall) -> Result<Vec<u8>> {
     let json = serde_json::to_vec(call).map_err(Error::system("write JSON"))?;
+    // Only a committee's member sends a listener's call, to the active member.
+    let limit = match call {
+        AdminCall::Kafka { .. } => wire::MAX_INTERNAL_CALL,
+        _ => wire::MAX_CALL_FRAME,
+    };
     // The frame also has its kind, and a request's id.
-    if 1 + size_of::<u64>() + json.len() > wire::MAX_CALL_FRAME {
+    if 1 + size_of::<u64>() + json.len() > limit {
         return Err(Error::invalid(
             "the call is too large to send, because a name in it is far over the limit",
         ));

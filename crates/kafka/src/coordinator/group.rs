@@ -6,16 +6,20 @@
 //!                    └──── a member joins, changes, leaves or falls silent ◄─────┘
 //! ```
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use embarcadero_protocol::MonotonicTime;
 use serde::{Deserialize, Serialize};
 
-use super::{GroupDescription, JoinRequest, JoinResult, MemberDescription, MemberName, Membership};
+use super::{
+    CONSUMER_PROTOCOL_TYPE, GroupDescription, JoinRequest, JoinResult, MemberDescription,
+    MemberName, Membership,
+};
 use crate::KafkaError;
 use crate::server_call::{GroupOutcome, GroupReply};
+use crate::wire::Decoder;
 
 const SESSION_TIMEOUTS: RangeInclusive<Duration> =
     Duration::from_secs(1)..=Duration::from_secs(30 * 60);
@@ -332,6 +336,22 @@ impl ConsumerGroup {
             Phase::Assigning { .. } => Err(KafkaError::RebalanceInProgress),
             _ => Ok(()),
         }
+    }
+
+    /// The topics that the members consume. Fails if a member's subscription is not a consumer's.
+    pub fn subscribed_topics(&self) -> Result<BTreeSet<String>, KafkaError> {
+        let mut topics = BTreeSet::new();
+        for protocol in self.members.values().flat_map(|it| &it.request.protocols) {
+            let mut subscription = Decoder::new(&protocol.metadata);
+            let names = subscription.i16().and_then(|_version| subscription.names());
+            match names {
+                Ok(names) if self.protocol_type == CONSUMER_PROTOCOL_TYPE => {
+                    topics.extend(names.into_iter().map(String::from));
+                }
+                _ => return Err(KafkaError::NonEmptyGroup),
+            }
+        }
+        Ok(topics)
     }
 
     /// Forgets a group that has no members. Returns true if the group existed.

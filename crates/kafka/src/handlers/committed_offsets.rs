@@ -1,5 +1,5 @@
-//! `OffsetCommit` and `OffsetFetch`. A group's offset in a partition is the position of the cursor
-//! that has the group's name in the partition's stream.
+//! `OffsetCommit`, `OffsetFetch` and `OffsetDelete`. A group's offset in a partition is the position
+//! of the cursor that has the group's name in the partition's stream.
 
 use std::collections::HashMap;
 
@@ -16,6 +16,22 @@ use crate::{KafkaError, PartitionItem};
 
 /// Kafka's default for `offset.metadata.max.bytes`.
 const MAX_METADATA_BYTES: usize = 4096;
+const NO_EPOCH: i32 = -1;
+
+fn encode_metadata(leader_epoch: i32, text: &str) -> Vec<u8> {
+    if leader_epoch == NO_EPOCH && text.is_empty() {
+        return Vec::new();
+    }
+    [&leader_epoch.to_le_bytes(), text.as_bytes()].concat()
+}
+
+fn decode_metadata(metadata: &[u8]) -> Option<(i32, &str)> {
+    let (leader_epoch, text) = metadata.split_first_chunk()?;
+    Some((
+        i32::from_le_bytes(*leader_epoch),
+        str::from_utf8(text).ok()?,
+    ))
+}
 
 pub fn commit(
     Request {
@@ -42,22 +58,20 @@ pub fn commit(
     }
     let items = body.partitions(|body| {
         let offset = body.i64()?;
-        if version >= 6 {
-            let _leader_epoch = body.i32()?;
-        }
+        let leader_epoch = if version >= 6 { body.i32()? } else { NO_EPOCH };
         if version == 1 {
             let _timestamp = body.i64()?;
         }
-        Ok((offset, body.string()?))
+        Ok((offset, leader_epoch, body.string()?))
     })?;
 
     let mut errors: Vec<_> = items.iter().map(|item| item.with(None)).collect();
     let mut valid = Vec::new();
     for (index, item) in items.iter().enumerate() {
-        let (offset, metadata) = item.value;
+        let (offset, leader_epoch, text) = item.value;
         match item.stream_name() {
             None => errors[index].value = Some(KafkaError::UnknownTopicOrPartition),
-            Some(_) if metadata.len() > MAX_METADATA_BYTES => {
+            Some(_) if text.len() > MAX_METADATA_BYTES => {
                 errors[index].value = Some(KafkaError::OffsetMetadataTooLarge)
             }
             Some(stream) => valid.push((
@@ -65,7 +79,7 @@ pub fn commit(
                 CommittedOffset {
                     stream,
                     offset,
-                    metadata: metadata.into(),
+                    metadata: encode_metadata(leader_epoch, text),
                 },
             )),
         }
@@ -124,10 +138,14 @@ pub fn fetch(
         }
         out.partitions(&offsets, |out, committed| {
             out.i64(committed.as_ref().map_or(-1, |it| it.offset));
+            let metadata = committed
+                .as_ref()
+                .and_then(|it| decode_metadata(&it.metadata));
+            let (leader_epoch, text) = metadata.unwrap_or((NO_EPOCH, ""));
             if version >= 5 {
-                out.no_leader_epoch();
+                out.i32(leader_epoch);
             }
-            out.string(committed.as_ref().map_or("", |it| &it.metadata));
+            out.string(text);
             out.error(error);
         });
         if version >= 2 {
@@ -183,4 +201,37 @@ fn fetch_all(group: &str, context: &RequestContext) -> FetchedOffsets {
     }
     items.sort_by(|a, b| (&a.topic, a.partition).cmp(&(&b.topic, b.partition)));
     Ok(items)
+}
+
+pub fn delete(
+    Request {
+        header, mut body, ..
+    }: Request,
+    context: &RequestContext,
+) -> Result<Answer> {
+    let group = body.string()?;
+    let items = body.partitions(|_| Ok(()))?;
+
+    // No stream has the empty name.
+    let streams = items.iter().map(|it| it.stream_name().unwrap_or_default());
+    let mut errors = Vec::new();
+    let mut group_error = None;
+    for run in split_into_calls(&Vec::from_iter(streams), String::len) {
+        match context.ask_group(group, GroupAction::DeleteOffsets(run.to_vec())) {
+            Ok(GroupReply::Committed(outcomes)) => errors.extend(outcomes),
+            outcome => {
+                group_error = Some(outcome.err().unwrap_or(KafkaError::UnknownServerError));
+                break;
+            }
+        }
+    }
+    let outcomes = items
+        .iter()
+        .zip(errors)
+        .map(|(item, error)| item.with(error));
+    Ok(respond(header, |out| {
+        out.error(group_error);
+        out.throttle_time();
+        out.partitions(&Vec::from_iter(outcomes), |out, &error| out.error(error));
+    }))
 }

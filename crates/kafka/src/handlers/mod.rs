@@ -117,6 +117,7 @@ pub fn answer(request: Request, context: &RequestContext) -> Result<Answer> {
         Api::ConsumerGroupHeartbeat => Ok(membership::refuse_new_protocol(request.header)),
         Api::OffsetCommit => committed_offsets::commit(request, context),
         Api::OffsetFetch => committed_offsets::fetch(request, context),
+        Api::OffsetDelete => committed_offsets::delete(request, context),
         Api::DescribeGroups => group_admin::describe(request, context),
         Api::ListGroups => group_admin::list(request, context),
         Api::DeleteGroups => group_admin::delete(request, context),

@@ -26,9 +26,9 @@ pub struct SavedCursors {
     pub unowned: BTreeMap<(String, StreamScope), UnownedCursor>,
     /// The number of cursors in `owned` that each owner has.
     counts: BTreeMap<CursorOwner, usize>,
-    /// The text that a Kafka consumer has committed with a cursor's position, unless it is empty.
-    metadata: BTreeMap<NamedCursorId, String>,
-    /// The bytes of those texts, by owner.
+    /// What a Kafka consumer has committed with a cursor's position, unless it is empty.
+    metadata: BTreeMap<NamedCursorId, Vec<u8>>,
+    /// The bytes in `metadata`, by owner.
     metadata_bytes: BTreeMap<CursorOwner, usize>,
     /// The actors that may have used an unowned cursor with a token. Later tokens inherit nothing.
     early_actors: BTreeSet<String>,
@@ -109,16 +109,21 @@ impl SavedCursors {
         }
     }
 
-    pub(super) fn set_with_metadata(&mut self, key: NamedCursorId, position: u64, text: String) {
+    pub(super) fn set_with_metadata(
+        &mut self,
+        key: NamedCursorId,
+        position: u64,
+        metadata: Vec<u8>,
+    ) {
         self.set(key.clone(), position);
-        if !text.is_empty() {
-            *self.metadata_bytes.entry(key.owner.clone()).or_default() += text.len();
-            self.metadata.insert(key, text);
+        if !metadata.is_empty() {
+            *self.metadata_bytes.entry(key.owner.clone()).or_default() += metadata.len();
+            self.metadata.insert(key, metadata);
         }
     }
 
-    pub fn metadata(&self, key: &NamedCursorId) -> &str {
-        self.metadata.get(key).map_or("", String::as_str)
+    pub fn metadata(&self, key: &NamedCursorId) -> &[u8] {
+        self.metadata.get(key).map_or(&[], Vec::as_slice)
     }
 
     /// The bytes of the cursors' metadata, for each owner that has any.
@@ -127,11 +132,11 @@ impl SavedCursors {
     }
 
     fn remove_metadata(&mut self, key: &NamedCursorId) {
-        let Some(text) = self.metadata.remove(key) else {
+        let Some(metadata) = self.metadata.remove(key) else {
             return;
         };
         match self.metadata_bytes.get_mut(&key.owner) {
-            Some(bytes) if *bytes > text.len() => *bytes -= text.len(),
+            Some(bytes) if *bytes > metadata.len() => *bytes -= metadata.len(),
             _ => drop(self.metadata_bytes.remove(&key.owner)),
         }
     }

@@ -266,9 +266,9 @@ impl MetadataState {
                 }
             }
             MetadataRecord::SetCursorsWithMetadata(moves) => {
-                for (key, position, text) in moves {
+                for (key, position, metadata) in moves {
                     if !self.is_lost(key.scope) {
-                        self.cursors.set_with_metadata(key, position, text);
+                        self.cursors.set_with_metadata(key, position, metadata);
                     }
                 }
             }

@@ -12,10 +12,10 @@ use embarcadero_kafka::coordinator::{
 };
 use embarcadero_kafka::listeners::ListenerRegistry;
 use embarcadero_kafka::server_call::{
-    Caller, GroupAction, GroupAnswer, GroupCall, GroupOutcome, GroupReply, ListedGroup, ServerCall,
-    decode_reply, encode_reply,
+    Caller, CommittedOffset, GroupAction, GroupAnswer, GroupCall, GroupOutcome, GroupReply,
+    ListedGroup, ServerCall, decode_reply, encode_reply,
 };
-use embarcadero_kafka::topics::topic_split_by;
+use embarcadero_kafka::topics::{partition_of, topic_split_by};
 use embarcadero_protocol::admin::{AdminCall, AdminReply};
 use embarcadero_protocol::group::Base64Bytes;
 use embarcadero_protocol::{Error, KafkaGroupId, MetadataRecord, MonotonicTime, Result};
@@ -241,10 +241,49 @@ fn act(
                 Err(error) => Ok(Err(error)),
             }
         }
+        GroupAction::DeleteOffsets(streams) => delete_offsets(admin, caller, id, streams, commits),
         GroupAction::Offsets(streams) => Ok(Ok(GroupReply::Offsets(offsets::list(
             admin, caller, id, streams,
         )?))),
     }
+}
+
+/// Deletes the group's offsets in those of the streams that no member consumes.
+fn delete_offsets(
+    admin: &AdminService,
+    caller: &Caller,
+    id: &KafkaGroupId,
+    streams: Vec<String>,
+    commits: &mut PendingCommits,
+) -> Result<GroupOutcome> {
+    let subscribed = match with_group(admin, id, |group, _| group.subscribed_topics())? {
+        Ok(topics) if topics.is_empty() && offsets::cursors_of(admin, id).is_empty() => {
+            return Ok(Err(KafkaError::GroupIdNotFound));
+        }
+        Ok(topics) => topics,
+        Err(error) => return Ok(Err(error)),
+    };
+    let is_consumed =
+        |stream: &str| partition_of(stream).is_some_and(|(topic, _)| subscribed.contains(topic));
+    let deletion = |stream: &String| CommittedOffset {
+        stream: stream.clone(),
+        offset: -1,
+        metadata: Vec::new(),
+    };
+    let deletions = streams.iter().filter(|it| !is_consumed(it)).map(deletion);
+    let mut errors = commits
+        .add(admin, caller, id, deletions.collect())?
+        .into_iter();
+    let error_of = |stream: &String| {
+        if is_consumed(stream) {
+            Some(KafkaError::GroupSubscribedToTopic)
+        } else {
+            errors.next().flatten()
+        }
+    };
+    Ok(Ok(GroupReply::Committed(
+        streams.iter().map(error_of).collect(),
+    )))
 }
 
 /// Writes the groups whose members or assignments have changed to the log, and returns their sizes.
