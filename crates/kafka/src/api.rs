@@ -7,9 +7,9 @@ use embarcadero_protocol::{Error, Result};
 use crate::KafkaError;
 use crate::wire::{Decoder, Encoder};
 
-/// Defines [`Api`] from rows of the form `Name = key, versions;`.
+/// Defines [`Api`] from rows of the form `Name = key, versions, first flexible version;`.
 macro_rules! apis {
-    ($($name:ident = $key:literal, $versions:expr;)*) => {
+    ($($name:ident = $key:literal, $versions:expr, $flexible:expr;)*) => {
         /// A kind of request. Its discriminant is its key on the wire.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[repr(i16)]
@@ -25,42 +25,48 @@ macro_rules! apis {
                     $(Self::$name => $versions,)*
                 }
             }
+
+            fn first_flexible_version(self) -> i16 {
+                match self {
+                    $(Self::$name => $flexible,)*
+                }
+            }
         }
     };
 }
 
 apis! {
     // librdkafka 2.0 compresses only if version 0 is offered. Its old record formats are refused.
-    Produce = 0, 0..=8;
-    Fetch = 1, 4..=11;
-    ListOffsets = 2, 0..=5;
-    Metadata = 3, 0..=8;
-    OffsetCommit = 8, 0..=7;
-    OffsetFetch = 9, 0..=5;
-    FindCoordinator = 10, 0..=2;
-    JoinGroup = 11, 0..=5;
-    Heartbeat = 12, 0..=3;
-    LeaveGroup = 13, 0..=3;
-    SyncGroup = 14, 0..=3;
-    DescribeGroups = 15, 0..=4;
-    ListGroups = 16, 0..=2;
+    Produce = 0, 0..=9, 9;
+    Fetch = 1, 4..=12, 12;
+    ListOffsets = 2, 0..=6, 6;
+    Metadata = 3, 0..=10, 9;
+    OffsetCommit = 8, 0..=8, 8;
+    OffsetFetch = 9, 0..=8, 6;
+    FindCoordinator = 10, 0..=4, 3;
+    JoinGroup = 11, 0..=6, 6;
+    Heartbeat = 12, 0..=4, 4;
+    LeaveGroup = 13, 0..=4, 4;
+    SyncGroup = 14, 0..=4, 4;
+    DescribeGroups = 15, 0..=5, 5;
+    ListGroups = 16, 0..=5, 3;
     // librdkafka looks for version 0 before it uses version 1.
-    SaslHandshake = 17, 0..=1;
-    ApiVersions = 18, 0..=2;
-    CreateTopics = 19, 0..=4;
-    DeleteTopics = 20, 0..=3;
-    DeleteRecords = 21, 0..=1;
-    InitProducerId = 22, 0..=1;
-    OffsetForLeaderEpoch = 23, 2..=3;
-    DescribeConfigs = 32, 0..=3;
-    AlterConfigs = 33, 0..=1;
-    SaslAuthenticate = 36, 0..=1;
-    CreatePartitions = 37, 0..=1;
-    DeleteGroups = 42, 0..=1;
-    IncrementalAlterConfigs = 44, 0..=0;
-    OffsetDelete = 47, 0..=0;
+    SaslHandshake = 17, 0..=1, i16::MAX;
+    ApiVersions = 18, 0..=4, 3;
+    CreateTopics = 19, 0..=7, 5;
+    DeleteTopics = 20, 0..=6, 4;
+    DeleteRecords = 21, 0..=2, 2;
+    InitProducerId = 22, 0..=4, 2;
+    OffsetForLeaderEpoch = 23, 2..=4, 4;
+    DescribeConfigs = 32, 0..=4, 4;
+    AlterConfigs = 33, 0..=2, 2;
+    SaslAuthenticate = 36, 0..=2, 2;
+    CreatePartitions = 37, 0..=3, 2;
+    DeleteGroups = 42, 0..=2, 2;
+    IncrementalAlterConfigs = 44, 0..=1, 1;
+    OffsetDelete = 47, 0..=0, i16::MAX;
     // This is always refused. If it is not offered, librdkafka tries for ever without an error.
-    ConsumerGroupHeartbeat = 68, 0..=1;
+    ConsumerGroupHeartbeat = 68, 0..=1, 0;
 }
 
 impl Api {
@@ -112,6 +118,9 @@ impl<'a> Request<'a> {
             correlation_id: body.i32()?,
         };
         let client_id = body.string()?;
+        if header.is_flexible() {
+            body.begin_flexible_body()?;
+        }
         Ok(Self {
             header,
             client_id,
@@ -121,13 +130,26 @@ impl<'a> Request<'a> {
 }
 
 impl RequestHeader {
+    /// An `ApiVersions` request that is too new is answered in version 0.
+    fn is_flexible(self) -> bool {
+        (self.api.first_flexible_version()..=*self.api.versions().end()).contains(&self.version)
+    }
+
     /// Appends the frame of the response whose body `write` writes.
     pub(crate) fn respond(self, out: &mut Vec<u8>, write: impl FnOnce(&mut Encoder)) {
         let start = out.len();
-        let mut encoder = Encoder(out);
+        let mut encoder = Encoder {
+            buffer: out,
+            is_flexible: self.is_flexible(),
+        };
         encoder.i32(0);
         encoder.i32(self.correlation_id);
+        // A client must be able to read this header before it knows the broker's versions.
+        if self.api != Api::ApiVersions {
+            encoder.end_structure();
+        }
         write(&mut encoder);
+        encoder.end_structure();
         let len = (out.len() - start - size_of::<i32>()) as u32;
         out[start..][..size_of::<i32>()].copy_from_slice(&len.to_be_bytes());
     }

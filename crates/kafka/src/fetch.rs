@@ -64,6 +64,9 @@ impl FetchRequest {
                 let _leader_epoch = body.i32()?;
             }
             let offset = body.i64()?;
+            if version >= 12 {
+                let _last_fetched_epoch = body.i32()?;
+            }
             if version >= 5 {
                 let _start_offset = body.i64()?;
             }
@@ -73,7 +76,7 @@ impl FetchRequest {
             })
         })?;
         if version >= 7 {
-            let _forgotten = body.partitions(|_| Ok(()))?;
+            let _forgotten = body.nullable_partition_numbers()?;
         }
         if version >= 11 {
             let _rack = body.string()?;
@@ -122,7 +125,7 @@ impl FetchRequest {
                 let batches = fetched.map_or(&[][..], |it| &it.batches);
                 out.len(batches.iter().map(|batch| batch.bytes.len()).sum());
                 for batch in batches {
-                    out.0.extend_from_slice(&batch.bytes);
+                    out.buffer.extend_from_slice(&batch.bytes);
                 }
             });
         });

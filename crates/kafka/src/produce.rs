@@ -6,6 +6,7 @@ use std::time::Duration;
 use embarcadero_protocol::{ProducerRefusal, Refusal, Result, Verdict};
 
 use crate::api::{Request, RequestHeader};
+use crate::record_batch::has_producer;
 use crate::{KafkaError, PartitionItem};
 
 /// The offset of a batch's first record, or why the batch has not been appended.
@@ -27,6 +28,8 @@ impl From<KafkaError> for BatchRefusal {
     }
 }
 
+/// Stands in for a timeout that a request leaves out.
+const USUAL_TIMEOUT: Duration = Duration::from_secs(30);
 const NO_KEY: &str = "a record of a compacted topic needs a key";
 
 impl BatchRefusal {
@@ -54,6 +57,8 @@ pub struct ProduceRequest {
     pub header: RequestHeader,
     /// False for `acks=0`.
     pub wants_response: bool,
+    /// True if every batch has a producer's id, so that the log drops a second copy.
+    pub is_idempotent: bool,
     /// The client waits about this long for the response.
     pub timeout: Duration,
     /// Set if no batch of the request may be appended.
@@ -76,14 +81,20 @@ impl ProduceRequest {
         if !(-1..=1).contains(&acks) {
             refusal = Some(KafkaError::InvalidRequiredAcks);
         }
-        let timeout = Duration::from_millis(body.i32()?.try_into().unwrap_or(0));
+        let timeout = match body.i32()? {
+            ..=0 => USUAL_TIMEOUT,
+            millis => Duration::from_millis(millis as u64),
+        };
+        let mut is_idempotent = true;
         let batches = body.partitions(|body| {
-            let len = body.bytes()?.len();
-            Ok(body.position() - len..body.position())
+            let batch = body.bytes()?;
+            is_idempotent &= has_producer(batch);
+            Ok(body.position() - batch.len()..body.position())
         })?;
         Ok(Self {
             header,
             wants_response: acks != 0,
+            is_idempotent,
             timeout,
             refusal,
             batches,

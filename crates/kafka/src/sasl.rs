@@ -20,7 +20,8 @@ pub fn answer_handshake(
     };
     request.header.respond(out, |out| {
         out.error(error);
-        out.array(&[MECHANISM], |out, name| out.string(name));
+        out.len(1);
+        out.string(MECHANISM);
     });
     Ok(error.is_none())
 }

@@ -118,6 +118,7 @@ pub struct CommittedOffset {
 pub struct ListedGroup {
     pub name: String,
     pub protocol_type: String,
+    pub state: String,
 }
 
 impl ServerCall {

@@ -1,4 +1,5 @@
-//! The types of Kafka's protocol, in the encoding that came before its "flexible" versions.
+//! The types of Kafka's protocol. In a request's *flexible* versions, lengths are varints, and each
+//! structure ends with tagged fields. The listener skips those fields, and sends none.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use crate::{KafkaError, KafkaFailure};
 /// the size of its encoding, so the limit on a request's bytes does not bound memory enough.
 const MAX_ELEMENTS: usize = 1 << 15;
 const MAX_MESSAGE_BYTES: usize = 512;
+const TOPIC_ID_BYTES: usize = 16;
 
 pub(crate) fn malformed(why: impl std::fmt::Display) -> Error {
     Error::invalid(format!("malformed Kafka request: {why}"))
@@ -45,6 +47,7 @@ pub struct Decoder<'a> {
     rest: &'a [u8],
     len: usize,
     elements_left: usize,
+    is_flexible: bool,
 }
 
 impl<'a> Decoder<'a> {
@@ -53,7 +56,50 @@ impl<'a> Decoder<'a> {
             rest: bytes,
             len: bytes.len(),
             elements_left: MAX_ELEMENTS,
+            is_flexible: false,
         }
+    }
+
+    /// Ends a flexible request's header, whose own fields are in the older encoding.
+    pub(crate) fn begin_flexible_body(&mut self) -> Result<()> {
+        self.is_flexible = true;
+        self.skip_tagged_fields()
+    }
+
+    fn skip_tagged_fields(&mut self) -> Result<()> {
+        if self.is_flexible {
+            for _ in 0..self.varint()? {
+                let _tag = self.varint()?;
+                let len = self.varint()?;
+                self.take(len)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn varint(&mut self) -> Result<usize> {
+        let mut number = 0;
+        for shift in (0..35).step_by(7) {
+            let [byte] = self.fixed()?;
+            number |= usize::from(byte & 0x7F) << shift;
+            if byte < 0x80 {
+                return Ok(number);
+            }
+        }
+        Err(malformed("a varint has over 5 bytes"))
+    }
+
+    /// The length of an array or of bytes, or `None` for null.
+    fn nullable_len(&mut self) -> Result<Option<usize>> {
+        if self.is_flexible {
+            return Ok(self.varint()?.checked_sub(1));
+        }
+        Ok(self.i32()?.try_into().ok())
+    }
+
+    /// Topics have no ids here, so a request must name them.
+    pub(crate) fn skip_topic_id(&mut self) -> Result<()> {
+        self.take(TOPIC_ID_BYTES).map(drop)
     }
 
     /// The number of bytes that have been read.
@@ -96,9 +142,17 @@ impl<'a> Decoder<'a> {
     }
 
     pub(crate) fn nullable_string(&mut self) -> Result<Option<&'a str>> {
-        let Ok(len) = usize::try_from(self.i16()?) else {
+        let len = if self.is_flexible {
+            self.nullable_len()?
+        } else {
+            self.i16()?.try_into().ok()
+        };
+        let Some(len) = len else {
             return Ok(None);
         };
+        if i16::try_from(len).is_err() {
+            return Err(malformed("a string has over 32,767 bytes"));
+        }
         let text = str::from_utf8(self.take(len)?);
         text.map(Some)
             .map_err(|_| malformed("a string is not UTF-8"))
@@ -111,15 +165,32 @@ impl<'a> Decoder<'a> {
 
     /// Null bytes count as empty.
     pub(crate) fn bytes(&mut self) -> Result<&'a [u8]> {
-        let len = usize::try_from(self.i32()?).unwrap_or(0);
+        let len = self.nullable_len()?.unwrap_or(0);
         self.take(len)
     }
 
+    /// An array of structures.
     pub(crate) fn nullable_array<T>(
         &mut self,
         mut element: impl FnMut(&mut Self) -> Result<T>,
     ) -> Result<Option<Vec<T>>> {
-        let Ok(count) = usize::try_from(self.i32()?) else {
+        self.nullable_values(|request| {
+            let element = element(request)?;
+            request.skip_tagged_fields()?;
+            Ok(element)
+        })
+    }
+
+    pub(crate) fn numbers(&mut self) -> Result<Vec<i32>> {
+        Ok(self.nullable_values(Self::i32)?.unwrap_or_default())
+    }
+
+    /// An array whose elements have no tagged fields.
+    fn nullable_values<T>(
+        &mut self,
+        mut element: impl FnMut(&mut Self) -> Result<T>,
+    ) -> Result<Option<Vec<T>>> {
+        let Some(count) = self.nullable_len()? else {
             return Ok(None);
         };
         self.elements_left = self.elements_left.checked_sub(count).ok_or_else(|| {
@@ -142,12 +213,7 @@ impl<'a> Decoder<'a> {
 
     /// An array of strings, without repeats. Each repeat could add much to the response.
     pub(crate) fn nullable_names(&mut self) -> Result<Option<Vec<&'a str>>> {
-        let mut names = self.nullable_array(Self::string)?;
-        if let Some(names) = &mut names {
-            let mut seen = HashSet::new();
-            names.retain(|name| seen.insert(*name));
-        }
-        Ok(names)
+        Ok(self.nullable_values(Self::string)?.map(without_repeats))
     }
 
     pub(crate) fn names(&mut self) -> Result<Vec<&'a str>> {
@@ -156,34 +222,51 @@ impl<'a> Decoder<'a> {
 
     /// An array of topics, each with an array of partitions. `value` reads what follows the number
     /// of a partition.
-    pub(crate) fn nullable_partitions<T>(
+    pub(crate) fn partitions<T>(
         &mut self,
         mut value: impl FnMut(&mut Self) -> Result<T>,
-    ) -> Result<Option<Vec<PartitionItem<T>>>> {
+    ) -> Result<Vec<PartitionItem<T>>> {
         let mut items = Vec::new();
-        let topics = self.nullable_array(|request| {
+        self.array(|request| {
             let topic = Arc::<str>::from(request.string()?);
             request.array(|request| {
-                let partition = request.i32()?;
-                let value = value(request)?;
                 items.push(PartitionItem {
                     topic: topic.clone(),
-                    partition,
-                    value,
+                    partition: request.i32()?,
+                    value: value(request)?,
                 });
                 Ok(())
             })?;
             Ok(())
         })?;
-        Ok(topics.map(|_| items))
+        Ok(items)
     }
 
-    pub(crate) fn partitions<T>(
-        &mut self,
-        value: impl FnMut(&mut Self) -> Result<T>,
-    ) -> Result<Vec<PartitionItem<T>>> {
-        Ok(self.nullable_partitions(value)?.unwrap_or_default())
+    /// An array of topics, each with only the numbers of its partitions.
+    pub(crate) fn nullable_partition_numbers(&mut self) -> Result<Option<Vec<PartitionItem<()>>>> {
+        let mut items = Vec::new();
+        let topics = self.nullable_array(|request| {
+            let topic = Arc::<str>::from(request.string()?);
+            items.extend(
+                request
+                    .numbers()?
+                    .into_iter()
+                    .map(|partition| PartitionItem {
+                        topic: topic.clone(),
+                        partition,
+                        value: (),
+                    }),
+            );
+            Ok(())
+        })?;
+        Ok(topics.map(|_| items))
     }
+}
+
+pub(crate) fn without_repeats(mut names: Vec<&str>) -> Vec<&str> {
+    let mut seen = HashSet::new();
+    names.retain(|name| seen.insert(*name));
+    names
 }
 
 /// Keeps only the first item for each partition that a topic can have.
@@ -193,27 +276,48 @@ pub(crate) fn remove_repeats<T>(items: &mut Vec<PartitionItem<T>>) {
 }
 
 /// Appends the fields of one response to a buffer.
-pub(crate) struct Encoder<'a>(pub &'a mut Vec<u8>);
+pub(crate) struct Encoder<'a> {
+    pub buffer: &'a mut Vec<u8>,
+    pub is_flexible: bool,
+}
 
 impl Encoder<'_> {
+    pub fn end_structure(&mut self) {
+        if self.is_flexible {
+            self.varint(0);
+        }
+    }
+
+    fn varint(&mut self, mut number: usize) {
+        while number >= 0x80 {
+            self.buffer.push(number as u8 | 0x80);
+            number >>= 7;
+        }
+        self.buffer.push(number as u8);
+    }
+
+    pub fn no_topic_id(&mut self) {
+        self.buffer.extend([0; TOPIC_ID_BYTES]);
+    }
+
     pub fn bool(&mut self, value: bool) {
-        self.0.push(value.into());
+        self.buffer.push(value.into());
     }
 
     pub fn i8(&mut self, value: i8) {
-        self.0.extend(value.to_be_bytes());
+        self.buffer.extend(value.to_be_bytes());
     }
 
     pub fn i16(&mut self, value: i16) {
-        self.0.extend(value.to_be_bytes());
+        self.buffer.extend(value.to_be_bytes());
     }
 
     pub fn i32(&mut self, value: i32) {
-        self.0.extend(value.to_be_bytes());
+        self.buffer.extend(value.to_be_bytes());
     }
 
     pub fn i64(&mut self, value: i64) {
-        self.0.extend(value.to_be_bytes());
+        self.buffer.extend(value.to_be_bytes());
     }
 
     /// A rate limit delays the response itself, so no client is asked to wait.
@@ -231,29 +335,38 @@ impl Encoder<'_> {
     }
 
     pub fn string(&mut self, text: &str) {
-        self.i16(
-            text.len()
-                .try_into()
-                .expect("a string has come from a request, or is short"),
-        );
-        self.0.extend_from_slice(text.as_bytes());
+        if self.is_flexible {
+            self.len(text.len());
+        } else {
+            self.i16(
+                text.len()
+                    .try_into()
+                    .expect("a string has come from a request, or is short"),
+            );
+        }
+        self.buffer.extend_from_slice(text.as_bytes());
     }
 
     pub fn nullable_string(&mut self, text: Option<&str>) {
         match text {
             Some(text) => self.string(text),
+            None if self.is_flexible => self.varint(0),
             None => self.i16(-1),
         }
     }
 
     pub fn bytes(&mut self, bytes: &[u8]) {
         self.len(bytes.len());
-        self.0.extend_from_slice(bytes);
+        self.buffer.extend_from_slice(bytes);
     }
 
     /// The length of an array or of bytes.
     pub fn len(&mut self, len: usize) {
-        self.i32(len.try_into().expect("a response is smaller than 2 GiB"));
+        if self.is_flexible {
+            self.varint(len + 1);
+        } else {
+            self.i32(len.try_into().expect("a response is smaller than 2 GiB"));
+        }
     }
 
     pub fn error(&mut self, error: Option<KafkaError>) {
@@ -268,10 +381,19 @@ impl Encoder<'_> {
         }));
     }
 
+    /// An array of structures.
     pub fn array<T>(&mut self, elements: &[T], mut write: impl FnMut(&mut Self, &T)) {
         self.len(elements.len());
         for element in elements {
             write(self, element);
+            self.end_structure();
+        }
+    }
+
+    pub fn numbers(&mut self, numbers: &[i32]) {
+        self.len(numbers.len());
+        for &number in numbers {
+            self.i32(number);
         }
     }
 

@@ -111,14 +111,14 @@ impl ProducerTable {
         let mut expected = 0;
         if epoch == row.epoch {
             let is_same = |it: &&AppendedBatch| it.sequence == first && it.records == batch.records;
-            let earlier = row.batches.iter().find(is_same);
             // A stream that has been created again has none of the earlier batches. Some producers
             // go on counting in it, and others begin at 0.
-            if row.stream != batch.stream && (first == 0 || earlier.is_some()) {
-                return Ok(());
-            }
-            if let Some(earlier) = earlier {
-                return Err(ProducerRefusal::Duplicate(earlier.first));
+            let is_new_stream = row.stream != batch.stream;
+            match row.batches.iter().find(is_same) {
+                _ if is_new_stream && first == 0 => return Ok(()),
+                Some(_) if is_new_stream => return Err(ProducerRefusal::Forgotten),
+                Some(earlier) => return Err(ProducerRefusal::Duplicate(earlier.first)),
+                None => {}
             }
             expected = ProducerSequence::after(row.batches[0].sequence, row.batches[0].records);
         }
@@ -272,7 +272,7 @@ mod tests {
 
     #[test]
     fn stream_that_is_created_again_has_no_duplicates_of_the_old_ones_batches() {
-        for first in [0, 1, 2] {
+        for first in [0, 2] {
             let table = &mut ProducerTable::default();
             append(table, batch(1, 0, 0, 1), 0).unwrap();
             append(table, batch(1, 0, 1, 1), 0).unwrap();
@@ -280,6 +280,10 @@ mod tests {
                 stream: StreamId(9),
                 ..batch(1, 0, first, 1)
             };
+            assert_eq!(
+                append(table, in_new_stream(1), 0),
+                Err(ProducerRefusal::Forgotten)
+            );
             append(table, in_new_stream(first), 0).unwrap();
             append(table, in_new_stream(first + 1), 0).unwrap();
             assert!(append(table, in_new_stream(first), 0).is_err());

@@ -347,12 +347,12 @@ fn one_record_that_is_never_acknowledged_does_not_make_memory_grow() {
         worker.flush().unwrap();
         kibibytes.push(server.server().status_field("RssAnon"));
     }
-        // Keeping 16 bytes of each later record would add more than this in every round. A single
+    // Keeping 16 bytes of each later record would add more than this in every round. A single
     // round can add megabytes, when the server first fills one of its buffers.
     let growth = kibibytes.windows(2).map(|it| it[1].saturating_sub(it[0]));
     assert!(growth.min().unwrap() < 800, "{kibibytes:?}");
 
-server.stop();
+    server.stop();
     server.serve(&["region.size=16MiB"]);
     assert_eq!(take_numbers(&mut worker, 1), [0]);
     assert_nothing_is_free(&mut worker);

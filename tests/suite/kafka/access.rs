@@ -216,6 +216,7 @@ fn no_partition_of_a_topic_is_a_stream_of_another_tenant() {
     assert_eq!(create(admin, "acme", 2), INVALID_PARTITIONS);
     server.run("stream create acme/1 --private");
     assert_eq!(create(admin, "acme", 1), 0);
+    server.run("token revoke acme");
     assert_eq!(grow_topic(admin, "acme", 3), INVALID_PARTITIONS);
     for request in [
         metadata_request("acme"),

@@ -61,6 +61,11 @@ fn batch_with(codec: u8, records: &[u8]) -> Vec<u8> {
 fn changed_requests_are_decoded_or_refused_without_a_large_allocation() {
     let mut random = fastrand::Rng::with_seed(seed());
     let mut inputs = valid_requests();
+    inputs.extend([
+        encode_request(&fetch_request("default", 0, 100), 12),
+        encode_request(&metadata_request("default"), 10),
+        encode_request(&create_request("t", 3, &[("retention.ms", "5")]), 7),
+    ]);
     inputs.extend(CODECS.map(|codec| encode_batch(&numbered(0, 3), codec)));
     for _ in 0..20_000 {
         let mut bytes = inputs[random.usize(..inputs.len())].clone();
@@ -207,4 +212,23 @@ fn consumers_that_do_not_read_take_no_more_than_the_memory_for_large_frames() {
         offsets_in(&server.client().ask(&request, 11).responses[0].partitions[0]),
         [0]
     );
+}
+
+#[test]
+fn slow_consumers_of_large_batches_leave_memory_for_the_others() {
+    let server = KafkaServer::start(&["region.size=256MiB", "broker.large_frames=16MiB"]);
+    let mut records = numbered(0, 1900);
+    for record in &mut records {
+        record.value = Some(vec![7; 1000].into());
+    }
+    assert_eq!(server.client().produce("default", &records), Ok(0));
+    // Each fetch takes one record, so nobody comes near the end of the batch.
+    let mut consumers = Vec::from_iter((0..8).map(|_| (server.client(), 0)));
+    wait_until("every consumer has had a record", || {
+        for (client, offset) in &mut consumers {
+            *offset += offsets_in(&client.fetch("default", *offset, 1)).len() as i64;
+            assert!(*offset < 1000);
+        }
+        consumers.iter().all(|(_, offset)| *offset > 0)
+    });
 }

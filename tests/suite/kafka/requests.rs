@@ -9,6 +9,7 @@ use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableT
 use kafka_protocol::messages::delete_records_request::{
     DeleteRecordsPartition, DeleteRecordsTopic,
 };
+use kafka_protocol::messages::delete_topics_request::DeleteTopicState;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
 use kafka_protocol::messages::leave_group_request::MemberIdentity;
@@ -17,7 +18,9 @@ use kafka_protocol::messages::offset_commit_request::{
     OffsetCommitRequestPartition, OffsetCommitRequestTopic,
 };
 use kafka_protocol::messages::offset_delete_request::OffsetDeleteRequestTopic;
-use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestTopic;
+use kafka_protocol::messages::offset_fetch_request::{
+    OffsetFetchRequestGroup, OffsetFetchRequestTopic, OffsetFetchRequestTopics,
+};
 use kafka_protocol::messages::offset_for_leader_epoch_request::{
     OffsetForLeaderPartition, OffsetForLeaderTopic,
 };
@@ -28,7 +31,7 @@ use kafka_protocol::records::Compression;
 
 use super::KafkaServer;
 use super::wire_client::{
-    KafkaClient, encode_batch, fetch_request, numbered, offset_request, offsets_in,
+    KafkaClient, encode_batch, encode_request, fetch_request, numbered, offset_request, offsets_in,
     produce_request, text,
 };
 use crate::support::network::private_address;
@@ -120,7 +123,9 @@ pub fn committed(response: OffsetFetchResponse) -> (i64, String) {
 fn records_are_written_found_and_read_in_every_version() {
     let server = KafkaServer::start(&[]);
     let client = &mut server.client();
-    client.send(&ApiVersionsRequest::default(), 4);
+    let mut too_new = encode_request(&ApiVersionsRequest::default(), 4);
+    too_new[3] = 99;
+    client.send_frame(&too_new);
     assert_eq!(
         client.receive::<ApiVersionsRequest>(0).error_code,
         UNSUPPORTED_VERSION
@@ -193,17 +198,17 @@ fn config_of(client: &mut KafkaClient, name: &str, expected: &str) {
 fn topics_are_created_changed_and_deleted_in_every_version() {
     let server = KafkaServer::start(&[]);
     let client = &mut server.client();
-    for version in 0..4 {
+    for version in versions::<CreateTopicsRequest>() {
         let create = create_request("t", 9, &[("retention.ms", "60000")]);
-        assert_eq!(
-            client.ask(&create, version.max(1) + 1).topics[0].error_code,
-            0
-        );
-        let delete = DeleteTopicsRequest::default().with_topic_names(vec![text("t")]);
-        assert_eq!(
-            client.ask(&delete, version.max(1)).responses[0].error_code,
-            0
-        );
+        let created = client.ask(&create, version).topics.remove(0);
+        assert_eq!(created.error_code, 0);
+        assert!(version < 5 || created.num_partitions == 9);
+        let delete = match version - 1 {
+            ..6 => DeleteTopicsRequest::default().with_topic_names(vec![text("t")]),
+            _ => DeleteTopicsRequest::default()
+                .with_topics(vec![DeleteTopicState::default().with_name(Some(text("t")))]),
+        };
+        assert_eq!(client.ask(&delete, version - 1).responses[0].error_code, 0);
         assert_eq!(server.site.log().streams().unwrap().len(), 1);
     }
     let refused = client
@@ -222,7 +227,7 @@ fn topics_are_created_changed_and_deleted_in_every_version() {
     for version in versions::<CreatePartitionsRequest>() {
         let topic = CreatePartitionsTopic::default()
             .with_name(text("t"))
-            .with_count(39 + i32::from(version))
+            .with_count(37 + i32::from(version))
             .with_assignments(None);
         assert_eq!(
             client
@@ -263,7 +268,10 @@ fn topics_are_created_changed_and_deleted_in_every_version() {
             .with_resource_name(text("t"))
             .with_configs(vec![config]);
         let request = IncrementalAlterConfigsRequest::default().with_resources(vec![resource]);
-        assert_eq!(client.ask(&request, 0).responses[0].error_code, 0);
+        assert_eq!(
+            client.ask(&request, i16::from(operation > 0)).responses[0].error_code,
+            0
+        );
     };
     change_policy(client, 0, "compact");
     config_of(client, "cleanup.policy", "compact");
@@ -333,21 +341,42 @@ fn assert_member(client: &mut KafkaClient, (id, generation): &(StrBytes, i32)) {
     assert_in_all_versions(client, &request, 0, |it| it.error_code);
 }
 
+fn assert_committed(client: &mut KafkaClient, offset: i64, metadata: &str) {
+    for version in 1..8 {
+        let response = client.ask(&committed_request("g", "t"), version);
+        assert_eq!(committed(response), (offset, metadata.into()));
+    }
+    let topic = OffsetFetchRequestTopics::default()
+        .with_name(text("t"))
+        .with_partition_indexes(vec![0]);
+    let group = OffsetFetchRequestGroup::default()
+        .with_group_id(text("g"))
+        .with_topics(Some(vec![topic]));
+    let response = client.ask(&OffsetFetchRequest::default().with_groups(vec![group]), 8);
+    assert_eq!(
+        response.groups[0].topics[0].partitions[0].committed_offset,
+        offset
+    );
+}
+
 #[test]
 fn group_is_joined_described_left_and_deleted_in_every_version() {
     let server = KafkaServer::start(&[NO_JOURNAL]);
     server.run("stream create t");
     let client = &mut server.client();
-    let find = FindCoordinatorRequest::default().with_key(text("g"));
-    assert_in_all_versions(client, &find, server.address.clone(), |it| {
-        format!("{}:{}", it.host, it.port)
-    });
-    assert_in_all_versions(
-        client,
-        &committed_request("g", "t"),
-        (-1, String::new()),
-        committed,
-    );
+    for version in versions::<FindCoordinatorRequest>() {
+        let find = FindCoordinatorRequest::default();
+        let (host, port) = if version < 4 {
+            let found = client.ask(&find.with_key(text("g")), version);
+            (found.host, found.port)
+        } else {
+            let find = find.with_coordinator_keys(vec![text("g")]);
+            let found = client.ask(&find, version).coordinators.remove(0);
+            (found.host, found.port)
+        };
+        assert_eq!(format!("{host}:{port}"), server.address);
+    }
+    assert_committed(client, -1, "");
     let delete = DeleteGroupsRequest::default().with_groups_names(vec![text("g")]);
 
     for version in versions::<JoinGroupRequest>() {
@@ -380,14 +409,13 @@ fn group_is_joined_described_left_and_deleted_in_every_version() {
             ..3 => leave.with_member_id(member.0),
             _ => leave.with_members(vec![MemberIdentity::default().with_member_id(member.0)]),
         };
-        assert_eq!(client.ask(&leave, version.min(3)).error_code, 0);
+        assert_eq!(client.ask(&leave, version.min(4)).error_code, 0);
     }
-    assert_in_all_versions(
-        client,
-        &committed_request("g", "t"),
-        (7, "note".into()),
-        committed,
-    );
+    assert_committed(client, 7, "note");
+    for (state, count) in [("empty", 1), ("Stable", 0)] {
+        let list = ListGroupsRequest::default().with_states_filter(vec![text(state)]);
+        assert_eq!(client.ask(&list, 4).groups.len(), count);
+    }
     assert_in_all_versions(
         client,
         &ListGroupsRequest::default(),

@@ -9,7 +9,7 @@ use kafka_protocol::messages::fetch_response::PartitionData;
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::*;
-use kafka_protocol::protocol::{Decodable, Encodable, Request, StrBytes};
+use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request, StrBytes};
 use kafka_protocol::records::{
     Compression, Record, RecordBatchDecoder, RecordBatchEncoder, RecordEncodeOptions, TimestampType,
 };
@@ -106,7 +106,8 @@ pub fn encode_request<R: Request>(request: &R, version: i16) -> Vec<u8> {
         .with_request_api_key(R::KEY)
         .with_request_api_version(version)
         .with_correlation_id(R::KEY.into())
-        .with_client_id(Some(text("test")));
+        .with_client_id(Some(text("test")))
+        .with_unknown_tagged_field(300, "skipped".into());
     let mut frame = Vec::new();
     header
         .encode(&mut frame, R::header_version(version))
@@ -144,7 +145,7 @@ impl KafkaClient {
         self.0.read_exact(&mut frame).unwrap();
         let mut frame = Bytes::from(frame);
         assert_eq!(
-            ResponseHeader::decode(&mut frame, 0)
+            ResponseHeader::decode(&mut frame, R::Response::header_version(version))
                 .unwrap()
                 .correlation_id,
             i32::from(R::KEY)
@@ -218,7 +219,7 @@ impl KafkaClient {
         let message = format!("\0{user}\0{secret}");
         self.ask(
             &SaslAuthenticateRequest::default().with_auth_bytes(message.into()),
-            1,
+            2,
         )
         .error_code
     }

@@ -237,11 +237,14 @@ impl ConsumerGroup {
     /// Returns the result of the rebalance that the member has joined, once that is complete. The
     /// next rebalance may have begun since, and the member must then join that one itself.
     pub fn await_join(&mut self, name: &MemberName, now: MonotonicTime) -> GroupOutcome {
+        let is_assigned = self.is_assigned;
         let member = self.find_member(name, now)?;
         if member.is_restored {
             // The request has been lost with the previous coordinator.
             return Err(KafkaError::RebalanceInProgress);
         }
+        // A generation in which nothing has been assigned can be missed.
+        member.has_joined |= !is_assigned;
         let has_joined = member.has_joined;
         self.try_finish_joining(now);
         if has_joined && matches!(self.phase, Phase::Joining { .. }) {
@@ -363,14 +366,20 @@ impl ConsumerGroup {
         Ok(std::mem::take(&mut self.phase) != Phase::Absent)
     }
 
-    pub fn describe(&self) -> Option<GroupDescription> {
-        let state = match self.phase {
-            Phase::Absent => return None,
-            Phase::Empty { .. } => "Empty",
+    /// Kafka's name for the group's phase.
+    pub(super) fn state(&self) -> &'static str {
+        match self.phase {
+            Phase::Absent | Phase::Empty { .. } => "Empty",
             Phase::Joining { .. } => "PreparingRebalance",
             Phase::Assigning { .. } => "CompletingRebalance",
             Phase::Stable => "Stable",
-        };
+        }
+    }
+
+    pub fn describe(&self) -> Option<GroupDescription> {
+        if self.phase == Phase::Absent {
+            return None;
+        }
         // As in Kafka, only a stable group shows its protocol, subscriptions and assignments.
         let is_stable = self.phase == Phase::Stable;
         let if_stable = |bytes: &[u8]| {
@@ -388,7 +397,7 @@ impl ConsumerGroup {
             assignment: if_stable(&member.assignment),
         });
         Some(GroupDescription {
-            state: state.into(),
+            state: self.state().into(),
             protocol_type: self.protocol_type.clone(),
             protocol: if is_stable {
                 self.protocol.clone()

@@ -202,6 +202,7 @@ impl Coordinator {
         own.map(|(id, group)| ListedGroup {
             name: id.name.clone(),
             protocol_type: group.protocol_type.clone(),
+            state: group.state().into(),
         })
         .collect()
     }

@@ -1,7 +1,7 @@
 //! `OffsetCommit`, `OffsetFetch` and `OffsetDelete`. A group's offset in a partition is the position
 //! of the cursor that has the group's name in the partition's stream.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use embarcadero_protocol::Result;
 
@@ -11,7 +11,7 @@ use crate::api::Request;
 use crate::coordinator::{MemberName, Membership};
 use crate::server_call::{CommittedOffset, GroupAction, GroupReply, split_into_calls};
 use crate::topics::partition_of;
-use crate::wire::remove_repeats;
+use crate::wire::{Encoder, remove_repeats};
 use crate::{KafkaError, PartitionItem};
 
 /// Kafka's default for `offset.metadata.max.bytes`.
@@ -114,9 +114,41 @@ pub fn fetch(
     context: &RequestContext,
 ) -> Result<Answer> {
     let version = header.version;
-    let group = body.string()?;
-    let mut wanted = body.nullable_partitions(|_| Ok(()))?;
+    let mut groups = if version >= 8 {
+        body.array(|body| Ok((body.string()?, body.nullable_partition_numbers()?)))?
+    } else {
+        vec![(body.string()?, body.nullable_partition_numbers()?)]
+    };
+    if version >= 7 {
+        // Without transactions, every offset is stable.
+        let _requires_stable = body.bool()?;
+    }
+    let mut seen = HashSet::new();
+    groups.retain(|(group, _)| seen.insert(*group));
 
+    Ok(respond(header, |out| {
+        if version >= 3 {
+            out.throttle_time();
+        }
+        if version < 8 {
+            let (group, wanted) = groups.remove(0);
+            return write_offsets(out, group, wanted, version, context);
+        }
+        out.array(&groups, |out, (group, wanted)| {
+            out.string(group);
+            write_offsets(out, group, wanted.clone(), version, context);
+        });
+    }))
+}
+
+/// Writes a group's offsets in the `wanted` partitions, or in all.
+fn write_offsets(
+    out: &mut Encoder,
+    group: &str,
+    mut wanted: Option<Vec<PartitionItem<()>>>,
+    version: i16,
+    context: &RequestContext,
+) {
     let outcome = match &mut wanted {
         Some(wanted) => {
             remove_repeats(wanted);
@@ -125,18 +157,16 @@ pub fn fetch(
         None => fetch_all(group, context),
     };
     let error = outcome.as_ref().err().copied();
-    let offsets = outcome.unwrap_or_else(|_| {
+    let without_offsets = |_| {
         wanted
             .iter()
             .flatten()
             .map(|item| item.with(None))
             .collect()
-    });
-    Ok(respond(header, |out| {
-        if version >= 3 {
-            out.throttle_time();
-        }
-        out.partitions(&offsets, |out, committed| {
+    };
+    out.partitions(
+        &outcome.unwrap_or_else(without_offsets),
+        |out, committed| {
             out.i64(committed.as_ref().map_or(-1, |it| it.offset));
             let metadata = committed
                 .as_ref()
@@ -147,11 +177,11 @@ pub fn fetch(
             }
             out.string(text);
             out.error(error);
-        });
-        if version >= 2 {
-            out.error(error);
-        }
-    }))
+        },
+    );
+    if version >= 2 {
+        out.error(error);
+    }
 }
 
 type FetchedOffsets = Result<Vec<PartitionItem<Option<CommittedOffset>>>, KafkaError>;
@@ -210,7 +240,8 @@ pub fn delete(
     context: &RequestContext,
 ) -> Result<Answer> {
     let group = body.string()?;
-    let items = body.partitions(|_| Ok(()))?;
+    let mut items = body.nullable_partition_numbers()?.unwrap_or_default();
+    remove_repeats(&mut items);
 
     // No stream has the empty name.
     let streams = items.iter().map(|it| it.stream_name().unwrap_or_default());

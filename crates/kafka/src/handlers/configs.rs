@@ -12,8 +12,6 @@ use crate::{KafkaError, KafkaFailure};
 
 const TOPIC: i8 = 2;
 const BROKER: i8 = 4;
-const SOURCE_TOPIC: i8 = 1;
-const SOURCE_DEFAULT: i8 = 5;
 
 /// What has the settings.
 struct Resource<'a> {
@@ -100,8 +98,7 @@ fn write_entry(out: &mut Encoder, entry: &ConfigEntry, version: i16) {
     out.bool(entry.is_read_only);
     match version {
         0 => out.bool(entry.is_default),
-        _ if entry.is_default => out.i8(SOURCE_DEFAULT),
-        _ => out.i8(SOURCE_TOPIC),
+        _ => out.i8(entry.source()),
     }
     // The value is not sensitive, and has no synonyms, no known type and no documentation.
     out.bool(false);

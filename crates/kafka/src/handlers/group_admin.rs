@@ -1,5 +1,7 @@
 //! `ListGroups`, `DescribeGroups` and `DeleteGroups`.
 
+use std::collections::HashMap;
+
 use embarcadero_protocol::Result;
 
 use super::{Answer, RequestContext, respond};
@@ -8,13 +10,39 @@ use crate::api::Request;
 use crate::coordinator::GroupDescription;
 use crate::server_call::{GroupAction, GroupReply, ListedGroup, ServerCall};
 
-pub fn list(Request { header, .. }: Request, context: &RequestContext) -> Result<Answer> {
+const GROUP_TYPE: &str = "classic";
+
+pub fn list(
+    Request {
+        header, mut body, ..
+    }: Request,
+    context: &RequestContext,
+) -> Result<Answer> {
+    let states = if header.version >= 4 {
+        body.names()?
+    } else {
+        Vec::new()
+    };
+    let types = if header.version >= 5 {
+        body.names()?
+    } else {
+        Vec::new()
+    };
     // A client asks every listener, and joins the lists.
     let leader = context.listeners()?.leader;
     let mut groups = Vec::<ListedGroup>::new();
     if leader.as_ref() == Some(&context.listener.endpoint) {
         groups = context.ask(&ServerCall::ListGroups(context.caller.clone()))?;
     }
+    let allows = |filter: &[&str], value: &str| {
+        filter.is_empty() || filter.iter().any(|it| it.eq_ignore_ascii_case(value))
+    };
+    let mut allowed_states = HashMap::new();
+    let has_type = allows(&types, GROUP_TYPE);
+    groups.retain(|group| {
+        let state = allowed_states.entry(group.state.clone());
+        has_type && *state.or_insert_with(|| allows(&states, &group.state))
+    });
     Ok(respond(header, |out| {
         if header.version >= 1 {
             out.throttle_time();
@@ -27,6 +55,12 @@ pub fn list(Request { header, .. }: Request, context: &RequestContext) -> Result
         out.array(&groups, |out, group| {
             out.string(&group.name);
             out.string(&group.protocol_type);
+            if header.version >= 4 {
+                out.string(&group.state);
+            }
+            if header.version >= 5 {
+                out.string(GROUP_TYPE);
+            }
         });
     }))
 }

@@ -297,23 +297,16 @@ pub fn leave(
 }
 
 /// Answers `ConsumerGroupHeartbeat`, as a Kafka broker does on which that protocol is turned off.
-/// This is the only response in the flexible encoding.
 pub fn refuse_new_protocol(header: RequestHeader) -> Answer {
-    const WHY: &str = "Embarcadero does not support group.protocol=consumer; use classic";
-    const NO_TAGGED_FIELDS: i8 = 0;
-    const NO_MEMBER_ID: i8 = 0;
     const NO_ASSIGNMENT: i8 = -1;
+    let why = "Embarcadero does not support group.protocol=consumer; use classic";
     respond(header, |out| {
-        out.i8(NO_TAGGED_FIELDS);
         out.throttle_time();
-        out.error(Some(KafkaError::UnsupportedVersion));
-        out.i8(WHY.len() as i8 + 1);
-        out.0.extend_from_slice(WHY.as_bytes());
-        out.i8(NO_MEMBER_ID);
-        // The member's epoch, and the interval between heartbeats.
+        out.failure(Some(&KafkaError::UnsupportedVersion.because(why)));
+        // The member's id and epoch, and the interval between heartbeats.
+        out.nullable_string(None);
         out.i32(0);
         out.i32(0);
         out.i8(NO_ASSIGNMENT);
-        out.i8(NO_TAGGED_FIELDS);
     })
 }

@@ -8,7 +8,7 @@ use super::{Answer, RequestContext, respond};
 use crate::api::Request;
 use crate::listeners::{ListenerEndpoint, ListenerList};
 use crate::topics::check_topic_name;
-use crate::wire::Encoder;
+use crate::wire::{Encoder, without_repeats};
 use crate::{KafkaError, KafkaFailure};
 
 const GROUP_COORDINATOR: i8 = 0;
@@ -23,8 +23,14 @@ pub fn describe(
     context: &RequestContext,
 ) -> Result<Answer> {
     let version = header.version;
-    let names = body
-        .nullable_names()?
+    let names = body.nullable_array(|body| {
+        if version >= 10 {
+            body.skip_topic_id()?;
+        }
+        body.string()
+    })?;
+    let names = names
+        .map(without_repeats)
         .filter(|names| version > 0 || !names.is_empty());
     let may_create = version < 4 || body.bool()?;
     if version >= 8 {
@@ -133,6 +139,9 @@ fn write_topics(
     out.array(topics, |out, (name, outcome)| {
         out.error(outcome.err());
         out.string(name);
+        if version >= 10 {
+            out.no_topic_id();
+        }
         if version >= 1 {
             // The topic is not internal.
             out.bool(false);
@@ -141,17 +150,18 @@ fn write_topics(
         out.len(count);
         for partition in 0..count {
             out.error(leader.is_none().then_some(KafkaError::LeaderNotAvailable));
-            out.len(partition);
+            out.i32(partition as i32);
             out.i32(leader.unwrap_or(-1));
             if version >= 7 {
                 out.no_leader_epoch();
             }
             // All replicas, those that are in sync, and those that are offline.
-            out.array(&replicas, |out, &id| out.i32(id));
-            out.array(&replicas, |out, &id| out.i32(id));
+            out.numbers(&replicas);
+            out.numbers(&replicas);
             if version >= 5 {
-                out.len(0);
+                out.numbers(&[]);
             }
+            out.end_structure();
         }
         if version >= 8 {
             out.no_authorized_operations();
@@ -171,27 +181,47 @@ pub fn find_coordinator(
     }: Request,
     context: &RequestContext,
 ) -> Result<Answer> {
-    let _key = body.string()?;
-    let outcome = if header.version == 0 || body.i8()? == GROUP_COORDINATOR {
+    let version = header.version;
+    if version < 4 {
+        let _key = body.string()?;
+    }
+    let is_for_group = version == 0 || body.i8()? == GROUP_COORDINATOR;
+    let keys = if version >= 4 {
+        body.names()?
+    } else {
+        Vec::new()
+    };
+    let outcome = if is_for_group {
         Ok(controller(&context.listeners()?, context).clone())
     } else {
         Err(no_transactions())
     };
-    Ok(respond(header, |out| {
-        let failure = outcome.as_ref().err();
-        if header.version >= 1 {
+    let failure = outcome.as_ref().err();
+    let write_coordinator = |out: &mut Encoder| match &outcome {
+        Ok(endpoint) => write_endpoint(out, endpoint),
+        Err(_) => {
+            out.i32(-1);
+            out.string("");
+            out.i32(-1);
+        }
+    };
+    Ok(respond(header, |out| match version {
+        0 => {
+            out.error(failure.map(|it| it.code));
+            write_coordinator(out);
+        }
+        1..4 => {
             out.throttle_time();
             out.failure(failure);
-        } else {
-            out.error(failure.map(|it| it.code));
+            write_coordinator(out);
         }
-        match &outcome {
-            Ok(endpoint) => write_endpoint(out, endpoint),
-            Err(_) => {
-                out.i32(-1);
-                out.string("");
-                out.i32(-1);
-            }
+        _ => {
+            out.throttle_time();
+            out.array(&keys, |out, key| {
+                out.string(key);
+                write_coordinator(out);
+                out.failure(failure);
+            });
         }
     }))
 }
@@ -205,6 +235,10 @@ pub fn new_producer_id(
 ) -> Result<Answer> {
     let is_transactional = body.nullable_string()?.is_some();
     let _timeout = body.i32()?;
+    if header.version >= 3 {
+        // As in Kafka, a producer without transactions gets a new id, and not a new epoch.
+        let _earlier_id_and_epoch = (body.i64()?, body.i16()?);
+    }
     let id = context.log.random()? as i64 & i64::MAX;
     Ok(respond(header, |out| {
         out.throttle_time();

@@ -11,12 +11,12 @@ use embarcadero_protocol::admin::{AdminCall, AdminReply, unexpected_reply};
 use embarcadero_protocol::{Result, StreamSeq, StreamSettings};
 
 use super::topic_lookup::{FoundStream, find_existing, find_topic};
-use super::topic_settings::{ConfigChange, TopicConfig};
+use super::topic_settings::{ConfigChange, ConfigEntry, TopicConfig};
 use super::{Answer, RequestContext, respond};
 use crate::api::Request;
 use crate::server_call::split_into_calls;
 use crate::topics::{MAX_PARTITIONS, check_topic_name, stream_name};
-use crate::wire::{Decoder, remove_repeats};
+use crate::wire::{Decoder, Encoder, remove_repeats, without_repeats};
 use crate::{KafkaError, KafkaFailure, PartitionItem};
 
 /// In the place of a number of partitions or of copies, this asks for the default.
@@ -44,7 +44,7 @@ pub fn create(
             name: body.string()?,
             partitions: body.i32()?,
             copies: body.i16()?.into(),
-            placement: body.array(|body| Ok((body.i32()?, body.array(Decoder::i32)?)))?,
+            placement: body.array(|body| Ok((body.i32()?, body.numbers()?)))?,
             configs: body.array(|body| ConfigChange::decode(body, false))?,
         })
     })?;
@@ -56,19 +56,48 @@ pub fn create(
             out.throttle_time();
         }
         out.array(&topics, |out, topic| {
-            let failure = topic.create(only_validates, context).err();
+            let outcome = topic.create(only_validates, context);
             out.string(topic.name);
+            if header.version >= 7 {
+                out.no_topic_id();
+            }
             if header.version >= 1 {
-                out.failure(failure.as_ref());
+                out.failure(outcome.as_ref().err());
             } else {
-                out.error(failure.map(|it| it.code));
+                out.error(outcome.as_ref().err().map(|it| it.code));
+            }
+            if header.version >= 5 {
+                write_created(out, outcome.as_ref().ok());
             }
         });
     }))
 }
 
+struct CreatedTopic {
+    partitions: u32,
+    copies: usize,
+    configs: Vec<ConfigEntry>,
+}
+
+fn write_created(out: &mut Encoder, topic: Option<&CreatedTopic>) {
+    out.i32(topic.map_or(DEFAULT, |it| it.partitions.cast_signed()));
+    out.i16(topic.map_or(-1, |it| it.copies as i16));
+    out.array(topic.map_or(&[], |it| &it.configs), |out, entry| {
+        out.string(entry.name);
+        out.string(&entry.value);
+        out.bool(entry.is_read_only);
+        out.i8(entry.source());
+        // The value is not sensitive.
+        out.bool(false);
+    });
+}
+
 impl NewTopic<'_> {
-    fn create(&self, only_validates: bool, context: &RequestContext) -> Result<(), KafkaFailure> {
+    fn create(
+        &self,
+        only_validates: bool,
+        context: &RequestContext,
+    ) -> Result<CreatedTopic, KafkaFailure> {
         check_topic_name(self.name)?;
         let mut partitions = match self.partitions {
             DEFAULT => context.defaults.partitions,
@@ -93,8 +122,14 @@ impl NewTopic<'_> {
         }
         let mut config = TopicConfig::of(&StreamSettings::default(), context)?;
         config.change(&self.configs)?;
+        let configs = config.entries();
         let settings = config.into_settings(StreamSettings::default())?;
-        create_topic(self.name, partitions, settings, only_validates, context)
+        create_topic(self.name, partitions, settings, only_validates, context)?;
+        Ok(CreatedTopic {
+            partitions,
+            copies,
+            configs,
+        })
     }
 }
 
@@ -255,11 +290,7 @@ pub fn add_partitions(
 ) -> Result<Answer> {
     let topics = body.array(|body| {
         let (name, total) = (body.string()?, body.i32()?);
-        Ok((
-            name,
-            total,
-            body.nullable_array(|body| body.array(Decoder::i32))?,
-        ))
+        Ok((name, total, body.nullable_array(Decoder::numbers)?))
     })?;
     let _timeout = body.i32()?;
     let only_validates = body.bool()?;
@@ -309,9 +340,17 @@ fn grow_topic(
     if only_validates {
         return Ok(());
     }
-    streams.create(context)?;
-    if streams.is_private {
-        streams.copy_members(context)?;
+    // Clients see the new partitions once the first of them exists, so that one comes last.
+    let Range { start, end } = streams.partitions;
+    for partitions in [start + 1..end, start..start + 1] {
+        let streams = NewStreams {
+            partitions,
+            ..streams
+        };
+        streams.create(context)?;
+        if streams.is_private {
+            streams.copy_members(context)?;
+        }
     }
     Ok(())
 }
@@ -322,7 +361,15 @@ pub fn delete(
     }: Request,
     context: &RequestContext,
 ) -> Result<Answer> {
-    let topics = body.names()?;
+    let topics = if header.version >= 6 {
+        without_repeats(body.array(|body| {
+            let name = body.string()?;
+            body.skip_topic_id()?;
+            Ok(name)
+        })?)
+    } else {
+        body.names()?
+    };
     let _timeout = body.i32()?;
     Ok(respond(header, |out| {
         if header.version >= 1 {
@@ -330,7 +377,15 @@ pub fn delete(
         }
         out.array(&topics, |out, topic| {
             out.string(topic);
-            out.error(delete_topic(topic, context).err().map(|it| it.code));
+            if header.version >= 6 {
+                out.no_topic_id();
+            }
+            let failure = delete_topic(topic, context).err();
+            if header.version >= 5 {
+                out.failure(failure.as_ref());
+            } else {
+                out.error(failure.map(|it| it.code));
+            }
         });
     }))
 }

@@ -22,6 +22,13 @@ pub struct ConfigEntry {
 }
 
 impl ConfigEntry {
+    /// Kafka's number for where the value comes from.
+    pub fn source(&self) -> i8 {
+        const TOPIC: i8 = 1;
+        const DEFAULT: i8 = 5;
+        if self.is_default { DEFAULT } else { TOPIC }
+    }
+
     pub fn read_only(name: &'static str, value: impl ToString) -> Self {
         Self {
             name,

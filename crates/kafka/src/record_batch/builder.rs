@@ -93,7 +93,10 @@ impl RecordBatchBuilder {
 
     pub fn finish(mut self) -> RecordBatch {
         let mut header = Vec::with_capacity(HEADER_BYTES);
-        let mut out = Encoder(&mut header);
+        let mut out = Encoder {
+            buffer: &mut header,
+            is_flexible: false,
+        };
         out.i64(self.first_offset.cast_signed());
         out.len(self.bytes.len() - LENGTH_END);
         out.no_leader_epoch();

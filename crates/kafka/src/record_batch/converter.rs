@@ -68,6 +68,11 @@ struct BatchFields<'a> {
     records: &'a [u8],
 }
 
+/// True if a batch is from an idempotent producer.
+pub(crate) fn has_producer(batch: &[u8]) -> bool {
+    BatchFields::decode(batch).is_ok_and(|fields| fields.producer >= 0)
+}
+
 impl<'a> BatchFields<'a> {
     fn decode(batch: &'a [u8]) -> Result<Self> {
         let mut fields = Decoder::new(batch);

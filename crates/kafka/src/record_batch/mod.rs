@@ -14,6 +14,7 @@ mod builder;
 mod converter;
 
 pub use builder::{RecordBatch, RecordBatchBuilder, timestamp_millis};
+pub(crate) use converter::has_producer;
 pub use converter::{BatchConverter, ConvertedBatch};
 
 const VERSION: u8 = 2;

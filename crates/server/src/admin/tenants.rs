@@ -25,7 +25,9 @@ pub(super) fn confine(admin: &AdminService, actor: &str, prefix: Option<&str>) -
         return Ok(());
     }
     admin.backlogs.invalidate(actor);
-    submit(admin, &[Confinement { actor, prefix }])
+    let result = submit(admin, &[Confinement { actor, prefix }]);
+    admin.kafka.note_tenant_change();
+    result
 }
 
 /// Makes room for another tenant. Revoking a token leaves its actor confined, since brokers take a

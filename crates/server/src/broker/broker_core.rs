@@ -582,12 +582,11 @@ impl BrokerCore {
         ticked.retain(|id| {
             let scheduled = self.connections.get_mut(id).expect(OPEN);
             let connection = &mut scheduled.connection;
-            let is_memory_contended = if self.context.kafka.is_some() {
-                // A response to a call cannot wait for memory, so some must stay free.
-                let outbound = &self.context.outbound_memory;
+            let is_memory_contended = if let Some(listener) = &self.context.kafka {
+                let responses = &listener.response_memory;
                 reader_waits_for_memory
                     || publisher_waits_for_memory
-                    || !outbound.has_room(outbound.capacity() / 4)
+                    || !responses.has_room(responses.capacity() / 2)
             } else if connection.is_reader() {
                 reader_waits_for_memory
             } else {

@@ -1147,7 +1147,9 @@ impl BrokerConnection {
         if !self.is_reader() {
             self.check_peer(elapsed, context)?;
         }
-        if self.principal.is_none() && self.timers.age > timeout {
+        // Kafka's protocol has no greeting, unless the broker needs tokens.
+        let needs_greeting = context.kafka.is_none() || context.needs_token();
+        if self.principal.is_none() && needs_greeting && self.timers.age > timeout {
             return timed_out("the client has not authenticated", timeout);
         }
         if self.timers.partial_frame > timeout {

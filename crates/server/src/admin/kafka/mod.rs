@@ -4,6 +4,9 @@
 mod offsets;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use embarcadero_io::SharedMutex;
 use embarcadero_kafka::KafkaError;
@@ -28,8 +31,21 @@ use offsets::PendingCommits;
 #[derive(Default)]
 pub struct KafkaState {
     listeners: SharedMutex<ListenerRegistry>,
+    /// The topics that tenants' prefixes split, as they were after `tenant_changes` in some term.
+    split_topics: SharedMutex<Option<(TenantsVersion, Arc<BTreeSet<String>>)>>,
+    /// The `Release` in `note_tenant_change` pairs with the `Acquire` in `split_topics`.
+    tenant_changes: AtomicU64,
     /// The coordinator, with the term in which it has been restored from the log.
     coordinator: SharedMutex<Option<(u64, Coordinator)>>,
+}
+
+/// A term, and the number of changes to the tenants that this server has made.
+type TenantsVersion = (u64, u64);
+
+impl KafkaState {
+    pub(super) fn note_tenant_change(&self) {
+        self.tenant_changes.fetch_add(1, Release);
+    }
 }
 
 pub(super) fn answer(admin: &AdminService, request: &Base64Bytes) -> Result<AdminReply> {
@@ -52,7 +68,7 @@ pub(super) fn answer(admin: &AdminService, request: &Base64Bytes) -> Result<Admi
         ServerCall::FindStreams { names, actor } => {
             AdminReply::Streams(streams::find_many(admin, names, actor)?)
         }
-        ServerCall::SplitTopics => encode_reply(&split_topics(admin)),
+        ServerCall::SplitTopics => encode_reply(&*split_topics(admin)?),
         ServerCall::ListGroups(caller) => encode_reply(&list_groups(admin, &caller)?),
         ServerCall::Group(call) => encode_reply(&answer_group_calls(admin, vec![call])?[0]),
         ServerCall::Commits(calls) => encode_reply(&answer_group_calls(admin, calls)?),
@@ -125,23 +141,34 @@ pub(super) fn serve_commits(admin: &AdminService, commits: Vec<(GroupCall, Reply
     }
 }
 
-fn split_topics(admin: &AdminService) -> BTreeSet<String> {
-    let tokens = &admin.metadata.lock().tokens;
-    let prefixes = tokens
-        .iter()
-        .filter_map(|it| tokens.limits(&it.name).prefix);
-    prefixes
-        .filter_map(|prefix| topic_split_by(&prefix).map(String::from))
-        .collect()
+/// The prefixes come from the table of streams, where they outlast their tokens.
+fn split_topics(admin: &AdminService) -> Result<Arc<BTreeSet<String>>> {
+    let version = (
+        admin.pipeline()?.term,
+        admin.kafka.tenant_changes.load(Acquire),
+    );
+    if let Some((known_for, topics)) = &*admin.kafka.split_topics.lock()
+        && *known_for == version
+    {
+        return Ok(topics.clone());
+    }
+    let topics = Arc::new(streams::query_table(admin, |table, _| {
+        let topics = table.tenants().values().filter_map(|it| topic_split_by(it));
+        BTreeSet::from_iter(topics.map(String::from))
+    })?);
+    *admin.kafka.split_topics.lock() = Some((version, topics.clone()));
+    Ok(topics)
 }
 
 /// Fails if a new tenant with this prefix would take partitions away from a topic.
 pub(super) fn check_prefix(admin: &AdminService, prefix: &str) -> Result<()> {
-    let Some(topic) = topic_split_by(prefix).filter(|it| !split_topics(admin).contains(*it)) else {
+    let Some(topic) = topic_split_by(prefix) else {
         return Ok(());
     };
     let names = [topic.to_owned(), format!("{topic}/1")];
-    if streams::list_named(admin, &names)?.streams.len() < names.len() {
+    if streams::list_named(admin, &names)?.streams.len() < names.len()
+        || split_topics(admin)?.contains(topic)
+    {
         return Ok(());
     }
     let why = format!(
@@ -318,6 +345,7 @@ fn list_groups(admin: &AdminService, caller: &Caller) -> Result<Vec<ListedGroup>
         groups.push(ListedGroup {
             name,
             protocol_type: CONSUMER_PROTOCOL_TYPE.into(),
+            state: "Empty".into(),
         });
     }
     groups.sort_by(|a, b| a.name.cmp(&b.name));

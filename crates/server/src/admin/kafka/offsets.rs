@@ -8,7 +8,8 @@ use embarcadero_kafka::KafkaError;
 use embarcadero_kafka::server_call::{Caller, CommittedOffset};
 use embarcadero_protocol::tenant::tenant_share;
 use embarcadero_protocol::{
-    KafkaGroupId, MetadataRecord, NamedCursorId, Result, StreamDescription, StreamId, StreamScope,
+    CursorOwner, KafkaGroupId, MetadataRecord, NamedCursorId, Result, StreamDescription, StreamId,
+    StreamScope,
 };
 
 use crate::admin::cursors::{CURSORS_PER_LOCK, KEYS_PER_RECORD};
@@ -114,10 +115,16 @@ pub fn list(
 #[derive(Default)]
 pub struct PendingCommits {
     records: Vec<MetadataRecord>,
-    new_cursors: usize,
-    new_metadata_bytes: usize,
+    growth: BTreeMap<CursorOwner, TableGrowth>,
     /// About the size of `records`.
     pub bytes: usize,
+}
+
+/// What an owner's pending commits add to the tables.
+#[derive(Clone, Copy, Default)]
+struct TableGrowth {
+    cursors: usize,
+    metadata_bytes: usize,
 }
 
 impl PendingCommits {
@@ -144,16 +151,20 @@ impl PendingCommits {
             }
         };
         let cursors = &metadata.cursors;
-        let free_cursors = room(
+        let pending = self.growth.values();
+        let pending_cursors: usize = pending.clone().map(|it| it.cursors).sum();
+        let pending_bytes: usize = pending.map(|it| it.metadata_bytes).sum();
+        let own = self.growth.entry(group.owner.clone()).or_default();
+        let mut free_cursors = room(
             admin.max_cursors,
-            cursors.owned.len(),
-            cursors.count_of(&group.owner),
+            cursors.owned.len() + pending_cursors,
+            cursors.count_of(&group.owner) + own.cursors,
         );
         let bytes = cursors.metadata_bytes();
-        let free_bytes = room(
+        let mut free_bytes = room(
             MAX_METADATA_BYTES,
-            bytes.values().sum(),
-            bytes.get(&group.owner).copied().unwrap_or(0),
+            bytes.values().sum::<usize>() + pending_bytes,
+            bytes.get(&group.owner).copied().unwrap_or(0) + own.metadata_bytes,
         );
 
         let mut moves = Vec::new();
@@ -167,23 +178,23 @@ impl PendingCommits {
             }
             let key = cursor_id(group, row.id);
             self.bytes += key.name.len() + caller.actor.len() + size_of::<(StreamId, u64)>();
+            let is_new = !cursors.owned.contains_key(&key);
             let Ok(position) = u64::try_from(it.offset) else {
-                deletions.push(key);
+                deletions.extend((!is_new).then_some(key));
                 return Ok(());
             };
             let growth = it
                 .metadata
                 .len()
                 .saturating_sub(cursors.metadata(&key).len());
-            let is_new = !cursors.owned.contains_key(&key);
-            if growth > 0 && self.new_metadata_bytes + growth > free_bytes {
-                return Err(KafkaError::OffsetMetadataTooLarge);
-            }
-            if is_new && self.new_cursors >= free_cursors {
-                return Err(KafkaError::InvalidCommitOffsetSize);
-            }
-            self.new_metadata_bytes += growth;
-            self.new_cursors += usize::from(is_new);
+            free_bytes = free_bytes
+                .checked_sub(growth)
+                .ok_or(KafkaError::OffsetMetadataTooLarge)?;
+            free_cursors = free_cursors
+                .checked_sub(is_new.into())
+                .ok_or(KafkaError::InvalidCommitOffsetSize)?;
+            own.metadata_bytes += growth;
+            own.cursors += usize::from(is_new);
             self.bytes += it.metadata.len();
             moves.push((key, position, it.metadata));
             Ok(())

@@ -16,6 +16,7 @@ use super::KafkaClient;
 use super::authentication::{AuthenticationStage, Screening};
 use super::calls::ReservedThread;
 use super::fetcher::KafkaFetcher;
+use super::listener::IS_LISTENER;
 use super::pacing::RequestPacer;
 use super::producer::KafkaProducer;
 use crate::broker::auth::Principal;
@@ -274,8 +275,9 @@ impl KafkaConnection {
             match answer? {
                 Answer::Response(mut frame) => {
                     if frame.len() > LARGE_FRAME_BYTES {
-                        let memory = context.outbound_memory.try_acquire(frame.len());
-                        let why = "broker.large_frames has no room for a large response";
+                        let listener = context.kafka.as_ref().expect(IS_LISTENER);
+                        let memory = listener.response_memory.try_acquire(frame.len());
+                        let why = "other clients have not read their large responses";
                         self.response_memory = Some(memory.ok_or_else(|| unavailable(why))?);
                     }
                     socket.write_buffer().append(&mut frame);

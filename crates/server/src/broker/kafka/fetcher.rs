@@ -36,6 +36,7 @@ const READ_GRACE: Duration = Duration::from_secs(1);
 /// A partition that has not been fetched for this long loses its subscription.
 const IDLE_TIME: Duration = Duration::from_secs(30);
 const IDLE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_SCARCE_HOLD: Duration = Duration::from_millis(250);
 
 type SubscriptionId = u64;
 type Lookups = Vec<Result<StreamLookup, KafkaError>>;
@@ -62,8 +63,8 @@ pub struct KafkaFetcher {
     fetch: Option<PendingFetch>,
     /// The right to buffer [`LARGE_BUFFER_BYTES`].
     memory: Option<BudgetPermit>,
-    /// The memory for the large batches that are buffered or unsent, oldest first.
-    batch_memory: VecDeque<BudgetPermit>,
+    /// The memory for the large batches that are buffered or unsent, and since when, oldest first.
+    batch_memory: VecDeque<(BudgetPermit, MonotonicTime)>,
     idle_check_at: MonotonicTime,
 }
 
@@ -89,10 +90,16 @@ impl KafkaFetcher {
         self.memory.is_some() || !self.batch_memory.is_empty()
     }
 
+    fn has_old_batch(&self, now: MonotonicTime) -> bool {
+        let oldest = self.batch_memory.front();
+        oldest.is_some_and(|(_, taken_at)| now.since(*taken_at) >= MAX_SCARCE_HOLD)
+    }
+
     pub fn needs_round(&self, now: MonotonicTime) -> bool {
         let holds_anything = !self.readers.is_empty() || self.holds_memory();
         self.fetch.as_ref().is_some_and(|it| it.check_at <= now)
             || (holds_anything && self.idle_check_at <= now)
+            || self.has_old_batch(now)
     }
 
     pub(super) fn begin(&mut self, request: FetchRequest, context: &BrokerContext) {
@@ -145,11 +152,11 @@ impl KafkaFetcher {
             {
                 self.read(client, context)?;
             }
-            self.release_unused(socket, context.now);
+            self.release_unused(socket, context);
             return Ok(false);
         };
         // The client has read the last response, so its memory can serve this one.
-        self.release_unused(socket, context.now);
+        self.release_memory(socket);
         if !self.resolve(&mut fetch, client, context)? {
             self.fetch = Some(fetch);
             return Ok(false);
@@ -161,9 +168,10 @@ impl KafkaFetcher {
         let is_full = !self.has_room(&fetch, context);
         if self.is_response_due(&mut fetch, is_full, context) {
             self.respond(&fetch, socket.write_buffer(), context);
-            self.release_unused(socket, context.now);
+            self.release_unused(socket, context);
             return Ok(false);
         }
+        self.remove_idle_readers(context.now);
         self.fetch = Some(fetch);
         Ok(has_more)
     }
@@ -331,7 +339,9 @@ impl KafkaFetcher {
         let has_more = self
             .subscriptions
             .serve(&mut frames, true, context, client.waker)?;
-        self.batch_memory.extend(self.subscriptions.take_memory());
+        let permits = self.subscriptions.take_memory().into_iter();
+        self.batch_memory
+            .extend(permits.map(|it| (it, context.now)));
         let mut id = 0;
         for frame in frames_in(&frames) {
             let frame = BrokerFrame::decode(frame).expect(OWN_FRAMES);
@@ -455,12 +465,26 @@ impl KafkaFetcher {
         outcome
     }
 
-    /// Frees the readers and the memory that the client has stopped using.
-    fn release_unused(&mut self, socket: &FramedSocket, now: MonotonicTime) {
+    /// Frees the readers and the memory that the client has stopped using. No fetch is pending.
+    fn release_unused(&mut self, socket: &FramedSocket, context: &BrokerContext) {
+        let now = context.now;
+        // A slow consumer keeps no large batch from one fetch to the next while memory is scarce.
+        let budget = &context.outbound_memory;
+        if self.has_old_batch(now) && budget.used() > budget.capacity() / 2 {
+            self.remove_readers(|it| it.wanted_bytes == 0 && it.buffered_bytes() > 0);
+        }
+        self.remove_idle_readers(now);
+        self.release_memory(socket);
+    }
+
+    fn remove_idle_readers(&mut self, now: MonotonicTime) {
         if self.idle_check_at <= now {
             self.idle_check_at = now + IDLE_CHECK_INTERVAL;
             self.remove_readers(|it| it.wanted_bytes == 0 && now.since(it.fetched_at) >= IDLE_TIME);
         }
+    }
+
+    fn release_memory(&mut self, socket: &FramedSocket) {
         if !self.holds_memory() {
             return;
         }
@@ -469,10 +493,14 @@ impl KafkaFetcher {
             self.memory = None;
             self.batch_memory.clear();
         }
-        let mut held: usize = self.batch_memory.iter().map(BudgetPermit::amount).sum();
-        while let Some(oldest) = self
+        let mut held: usize = self
             .batch_memory
-            .pop_front_if(|it| held - it.amount() >= in_use)
+            .iter()
+            .map(|(permit, _)| permit.amount())
+            .sum();
+        while let Some((oldest, _)) = self
+            .batch_memory
+            .pop_front_if(|(permit, _)| held - permit.amount() >= in_use)
         {
             held -= oldest.amount();
         }

@@ -11,7 +11,10 @@ use embarcadero_protocol::{MonotonicTime, Result};
 
 use super::calls::CallThreads;
 use super::offset_search::TimestampIndex;
+use crate::broker::budget::ResourceBudget;
 use crate::broker::context::BrokerContext;
+
+const RESPONSE_MEMORY: usize = 32 << 20;
 
 #[derive(Clone)]
 pub struct KafkaListenerSettings {
@@ -27,6 +30,9 @@ pub struct KafkaListener {
     pub(super) converter: BatchConverter,
     /// A reused buffer for the frames of a connection's subscriptions.
     pub(super) frames: Vec<u8>,
+    /// The memory for the large responses of calls. A response cannot wait for memory, so this is
+    /// apart from what fetches use.
+    pub response_memory: ResourceBudget,
     pub(super) threads: CallThreads,
     pub(super) timestamps: TimestampIndex,
     announcement_pool: BlockingPool,
@@ -43,6 +49,7 @@ impl KafkaListener {
             settings,
             converter: BatchConverter::default(),
             frames: Vec::new(),
+            response_memory: ResourceBudget::new(RESPONSE_MEMORY),
             threads: CallThreads::new(),
             timestamps: TimestampIndex::default(),
             announcement_pool: BlockingPool::start("emb-announce", 1)?,

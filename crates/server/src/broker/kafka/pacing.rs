@@ -7,7 +7,7 @@
 use embarcadero_io::net::FramedSocket;
 use embarcadero_kafka::api::Api;
 use embarcadero_kafka::produce::ProduceRequest;
-use embarcadero_protocol::{MonotonicTime, wire};
+use embarcadero_protocol::MonotonicTime;
 
 use crate::broker::auth::Principal;
 
@@ -33,7 +33,9 @@ impl RequestPacer {
             .map(|key| Api::from_key(i16::from_be_bytes(*key)));
         let limiter = match api {
             Some(Ok(Api::Produce)) => principal.write_rate(),
-            Some(Ok(Api::JoinGroup | Api::SyncGroup | Api::OffsetCommit)) => principal.group_rate(),
+            Some(Ok(Api::JoinGroup | Api::SyncGroup | Api::OffsetCommit | Api::OffsetDelete)) => {
+                principal.group_rate()
+            }
             _ => None,
         };
         let Some(limiter) = limiter else {
@@ -52,20 +54,19 @@ impl RequestPacer {
         self.backlog_since.is_some()
     }
 
-    /// True if the client may have given up the request, which is the socket's next frame. Its close
-    /// can lie unseen behind later requests, so those count as given up in half their time.
+    /// True if the client may have given up the request, which is the socket's next frame. The close
+    /// can be on its way, or lie unseen behind later requests, so half the request's time counts.
     pub fn may_be_given_up(
         &self,
         request: &ProduceRequest,
         socket: &FramedSocket,
         now: MonotonicTime,
     ) -> bool {
-        let Some(since) = self.backlog_since.filter(|_| request.wants_response) else {
+        let is_resent_blindly = request.wants_response && !request.is_idempotent;
+        let Some(since) = self.backlog_since.filter(|_| is_resent_blindly) else {
             return false;
         };
-        let (len, _) = socket.peek_frame().expect("the frame has arrived");
-        let is_last = socket.unread().len() == wire::LENGTH_BYTES + len;
-        socket.has_peer_closed() || (!is_last && now.since(since) > request.timeout / 2)
+        socket.has_peer_closed() || now.since(since) > request.timeout / 2
     }
 
     /// Notes that a frame has been taken from the socket.
