@@ -14,7 +14,8 @@ cargo install --locked --git "file://$checkout" --root from-git "$@" embarcadero
 
 git clone --quiet "$checkout" clone
 cargo package --manifest-path clone/Cargo.toml --no-verify --workspace \
-    --exclude embarcadero-bench --exclude embarcadero-test-skip
+    --exclude embarcadero-bench --exclude embarcadero-c --exclude embarcadero-python \
+    --exclude embarcadero-test-skip
 for crate in "$CARGO_TARGET_DIR"/package/*.crate; do tar -xzf "$crate"; done
 rm -rf clone
 # Until the crates are in a registry, cargo must be told where each of them is.

@@ -17,6 +17,11 @@ macro_rules! error_codes {
             $($(#[$doc])* #[serde(rename = $name)] $variant,)*
         }
 
+        impl ErrorCode {
+            #[doc(hidden)]
+            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+        }
+
         impl fmt::Display for ErrorCode {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 f.write_str(match self {

@@ -103,6 +103,12 @@ impl Worker {
     /// Like [`next_jobs`](Self::next_jobs), but never blocks, and can be cancelled like
     /// [`next_job_async`](Self::next_job_async).
     pub async fn next_jobs_async(&mut self, count: usize, timeout: Duration) -> Result<Vec<Job>> {
+        self.next_jobs_shared(count, timeout).await
+    }
+
+    /// Like [`next_jobs_async`](Self::next_jobs_async), while other tasks settle records.
+    #[doc(hidden)]
+    pub async fn next_jobs_shared(&self, count: usize, timeout: Duration) -> Result<Vec<Job>> {
         let mut wait = JobWait::new(count, timeout);
         poll_fn(|context| self.poll_jobs(&mut wait, context.waker())).await
     }
@@ -221,6 +227,12 @@ impl Worker {
 
     /// Like [`close`](Self::close), but never blocks.
     pub async fn close_async(self) -> Result<()> {
+        self.close_shared().await
+    }
+
+    /// Like [`close_async`](Self::close_async), for a worker that other tasks still refer to.
+    #[doc(hidden)]
+    pub async fn close_shared(&self) -> Result<()> {
         self.begin_leaving();
         poll_fn(|context| self.poll_close(context.waker())).await
     }

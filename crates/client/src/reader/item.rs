@@ -43,7 +43,8 @@ pub struct Delivery<'a> {
     /// was corrected.
     pub time: SystemTime,
     pub(crate) records: RecordIter<'a>,
-    pub(crate) has_attributes: bool,
+    #[doc(hidden)]
+    pub has_attributes: bool,
     /// The batch's idempotency key.
     #[doc(hidden)]
     pub key: Option<Key>,

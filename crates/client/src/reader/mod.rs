@@ -224,6 +224,12 @@ impl Reader {
         poll_fn(|context| self.poll_record(context.waker())).await
     }
 
+    /// Returns the records that are left of the batch from which the iterator took its last record.
+    #[doc(hidden)]
+    pub fn rest_of_batch(&mut self) -> impl Iterator<Item = Record> {
+        self.records.drain(..)
+    }
+
     /// True if the reader has returned all that it ever will.
     pub fn is_finished(&self) -> bool {
         let is_at_end = match &self.source {
@@ -484,8 +490,9 @@ impl Reader {
                 self.pending_save = None;
                 let is_fatal = matches!(result, Err(SaveCursorError::Fatal(_)));
                 let result = self.record_save(pending, result);
-                // The failure of a cancelled save matters only if it has ended the reader.
-                if *has_begun || is_fatal {
+                // The failure of a cancelled save matters only if it has ended the reader, or if this
+                // call repeats that save.
+                if *has_begun || is_fatal || pending == position {
                     return Poll::Ready(result);
                 }
             }

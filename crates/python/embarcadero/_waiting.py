@@ -1,0 +1,100 @@
+"""Waits for native operations, in asyncio or by blocking.
+
+Each method that can wait is written once, as a coroutine that awaits only `finish`. `blocking`
+makes its other form, during which `finish` blocks and so never suspends the coroutine.
+"""
+
+import asyncio
+import functools
+import itertools
+import os
+import weakref
+from collections.abc import Callable, Coroutine
+from contextvars import ContextVar
+from typing import Any, ParamSpec, TypeVar
+
+from ._native import Notifier, Operation
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+_is_blocking = ContextVar("is_blocking", default=False)
+_tickets = itertools.count()
+
+
+class _LoopWaiters:
+    """The operations that wait in one event loop. They share one descriptor."""
+
+    def __init__(self) -> None:
+        self.notifier = Notifier()
+        self.wakeups: dict[int, asyncio.Future[None]] = {}
+
+    def wake(self) -> None:
+        for ticket in self.notifier.take_tickets():
+            wakeup = self.wakeups.get(ticket)
+            if wakeup is not None and not wakeup.done():
+                wakeup.set_result(None)
+
+
+_waiters: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _LoopWaiters]
+_waiters = weakref.WeakKeyDictionary()
+
+
+async def _finish_in_loop(operation: Operation[T]) -> T:
+    loop = asyncio.get_running_loop()
+    waiters = _waiters.get(loop)
+    if waiters is None:
+        waiters = _waiters[loop] = _LoopWaiters()
+        loop.add_reader(waiters.notifier.fileno(), waiters.wake)
+    ticket = next(_tickets)
+    try:
+        while (result := operation.poll(waiters.notifier, ticket)) is None:
+            waiters.wakeups[ticket] = loop.create_future()
+            await waiters.wakeups[ticket]
+        return result[0]
+    finally:
+        waiters.wakeups.pop(ticket, None)
+
+
+async def finish(operation: Operation[T], timeout: float | None = None) -> T:
+    """Returns the operation's result, or raises TimeoutError."""
+    try:
+        if _is_blocking.get():
+            return operation.wait(timeout)
+        if timeout is None:
+            return await _finish_in_loop(operation)
+        async with asyncio.timeout(timeout):
+            return await _finish_in_loop(operation)
+    finally:
+        operation.cancel()
+
+
+def blocking(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
+    """Makes the blocking form of a method whose name ends in `_async`."""
+
+    @functools.wraps(method)
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        reset = _is_blocking.set(True)
+        try:
+            method(*args, **kwargs).send(None)
+        except StopIteration as finished:
+            result: T = finished.value
+            return result
+        finally:
+            _is_blocking.reset(reset)
+        raise AssertionError("the method has awaited something other than `finish`")
+
+    run.__name__ = run.__name__.removesuffix("_async")
+    run.__qualname__ = run.__qualname__.removesuffix("_async")
+    return run
+
+
+def close_when_forgotten(owner: object, close: Callable[[], Operation[None]]) -> None:
+    """Closes a handle when its owner is collected, or the program exits. So nothing stays unsent."""
+    opened_in = os.getpid()
+
+    def close_own() -> None:
+        if os.getpid() == opened_in:
+            close().wait(None)
+
+    weakref.finalize(owner, close_own)
