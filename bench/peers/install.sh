@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Builds embarcadero-peers, and puts it in target/peers/bin with redis-server, nats-server,
-# rdkafka_performance and librdkafka's mock cluster. The script needs Debian 12 or later, and root or
-# sudo if a package is missing.
+# rdkafka_performance, librdkafka's mock cluster, and the C and Python clients of the harness. The
+# script needs Debian 12 or later, and root or sudo if a package is missing.
 # Usage: bench/peers/install.sh
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
@@ -81,6 +81,12 @@ if ! "$peers/venv/bin/cmake" --version &>/dev/null; then
     python3 -m venv --clear "$peers/venv"
     "$peers/venv/bin/pip" install --quiet 'cmake>=3.30'
 fi
+
+# Our own C library and Python package are installed as their users install them.
+crates/ffi/install.sh "$peers"
+cc -O2 -Wall -o "$peers/bin/c-small" bench/peers/c_small.c -I "$peers/include" \
+    -L "$peers/lib" -Wl,-rpath,"$peers/lib" -lembarcadero_c
+"$peers/venv/bin/pip" install --quiet --force-reinstall 'confluent-kafka==2.16.*' crates/python/
 
 cd bench/peers
 PATH=$peers/venv/bin:$PATH CARGO_TARGET_DIR=$peers/build \

@@ -10,6 +10,7 @@ mod group;
 mod kafka;
 mod local;
 mod peers;
+mod python;
 mod reader_loop;
 mod readers;
 mod remote;
@@ -89,7 +90,7 @@ const CLUSTER: NamedMeasureFn = ("a healthy cluster", |it| {
     cluster::stream(it, FollowerCondition::Healthy)
 });
 
-const ROWS: [SpeedTarget; 33] = [
+const ROWS: [SpeedTarget; 35] = [
     SpeedTarget {
         name: "order",
         unit: "batches/s",
@@ -146,6 +147,13 @@ const ROWS: [SpeedTarget; 33] = [
                 it.packed("aeron-small-terms stream --size=32")
             }),
         ],
+    },
+    SpeedTarget {
+        name: "c-small",
+        unit: "records/s",
+        goal: |_| Some(RatioTarget::AtLeast(0.8)),
+        ours: |it| local::stream_from_c(it, 32),
+        baselines: &[("ipc-small", |it| local::stream(it, 32))],
     },
     SpeedTarget {
         name: "ipc-large",
@@ -336,6 +344,13 @@ const ROWS: [SpeedTarget; 33] = [
         baselines: &[("librdkafka's mock cluster", |it| {
             kafka::consume(it, KafkaServer::mock)
         })],
+    },
+    SpeedTarget {
+        name: "python",
+        unit: "records/s",
+        goal: |_| Some(RatioTarget::AtLeast(1.5)),
+        ours: python::native,
+        baselines: &[("confluent-kafka", python::through_kafka)],
     },
     SpeedTarget {
         name: "quiet-readers",
