@@ -109,9 +109,18 @@ pub fn consume(options: &TargetsBench, start: StartServer) -> Result<Measurement
     // By default, the client sleeps for a second whenever it has fetched 100,000 records ahead.
     let mut arguments = String::from("-C -o beginning -X fetch.queue.backoff.ms=1");
     for partition in 0..BACKLOG_PARTITIONS {
-        server.produce(partition, BACKLOG_PER_PARTITION)?;
         arguments += &format!(" -p {partition}");
     }
+    // The first run creates the topic. The others go together, since each idles for a second.
+    server.produce(0, BACKLOG_PER_PARTITION)?;
+    std::thread::scope(|scope| {
+        let server = &server;
+        let start =
+            |partition| scope.spawn(move || server.produce(partition, BACKLOG_PER_PARTITION));
+        let runs = Vec::from_iter((1..BACKLOG_PARTITIONS).map(start));
+        runs.into_iter()
+            .try_for_each(|run| run.join().expect("it does not panic").map(drop))
+    })?;
     let count = BACKLOG_PARTITIONS * BACKLOG_PER_PARTITION;
     server.run_client(&arguments, count).map(Measurement::Rate)
 }

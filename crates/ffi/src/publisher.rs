@@ -7,6 +7,7 @@ use std::ptr::NonNull;
 
 use embarcadero_client::{Ack, Claim, Publisher, Receipt};
 use embarcadero_protocol::{Error, Result};
+use embarcadero_shm::fork::ForkGeneration;
 
 use crate::arguments::{array, create, optional_duration, optional_text, required};
 use crate::batch::emb_batch;
@@ -22,6 +23,7 @@ pub struct emb_publisher {
     claim: Option<Claim<'static>>,
     /// A leaked `Box`. A `Box` here would promise that no claim points into it.
     publisher: NonNull<Publisher>,
+    owner: ForkGeneration,
     notifier: Notifier,
 }
 
@@ -110,6 +112,7 @@ pub unsafe extern "C" fn emb_publisher_open(
         Ok(emb_publisher {
             claim: None,
             publisher: Box::leak(Box::new(builder.open()?)).into(),
+            owner: ForkGeneration::current(),
             notifier: Notifier::default(),
         })
     })
@@ -175,7 +178,8 @@ pub extern "C" fn emb_publisher_send_batch(
 /// Lends `len` bytes to write a record in, and waits for room. With an attached log the bytes are
 /// in shared memory, and are never copied. `*out` is valid until the same thread calls
 /// `emb_publisher_commit` or `emb_publisher_abandon`, which it should do soon: meanwhile the
-/// publisher sends nothing, and its other calls fail. One thread at a time may call this.
+/// publisher sends nothing, its other calls fail, and none of its appends gets a result. One thread
+/// at a time may call this.
 #[unsafe(no_mangle)]
 pub extern "C" fn emb_publisher_claim(
     publisher: Option<&mut emb_publisher>,
@@ -196,7 +200,9 @@ pub extern "C" fn emb_publisher_claim(
 }
 
 fn take_claim(publisher: Option<&mut emb_publisher>) -> Result<Claim<'static>> {
-    let claim = required(publisher, "publisher")?.claim.take();
+    let handle = required(publisher, "publisher")?;
+    handle.owner.require_current().map_err(Error::inherited)?;
+    let claim = handle.claim.take();
     claim.ok_or_else(|| Error::invalid("the publisher has no open claim"))
 }
 

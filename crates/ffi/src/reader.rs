@@ -189,7 +189,8 @@ fn lend(
 
 /// Gives the next batch, or `EMB_END`. All that `*out` points to belongs to the reader, and is valid
 /// until the next call on the reader. An error ends the reader, unless its `reader_continues` is
-/// set. One thread at a time may call this.
+/// set. An attached reader without a descriptor can exceed the timeout, while it asks the server
+/// about a stream that it meets for the first time. One thread at a time may call this.
 #[unsafe(no_mangle)]
 pub extern "C" fn emb_reader_next(
     reader: Option<&mut emb_reader>,

@@ -141,9 +141,9 @@ pub unsafe extern "C" fn emb_worker_open(
 }
 
 /// Leases up to `capacity` records, writes them to `jobs`, and writes their number to `*count`. The
-/// caller owns each job, and frees it with `emb_job_free`. With a timeout of 0, the worker goes on
-/// asking for records after `EMB_AGAIN`, and their leases run until the next call takes them. One
-/// thread at a time may call this.
+/// caller owns each job, and frees it with `emb_job_free`. Records can still arrive after
+/// `EMB_AGAIN`, and their leases run while they wait for the next call. One thread at a time may
+/// call this.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn emb_worker_next(
     worker: Option<&mut emb_worker>,
@@ -156,12 +156,15 @@ pub unsafe extern "C" fn emb_worker_next(
         let emb_worker { worker, notifier } = required(worker, "worker")?;
         let count = required(count, "count")?;
         required((!jobs.is_null() && capacity > 0).then_some(()), "jobs")?;
-        let leased = if timeout_ms == 0 {
-            let next = worker.next_jobs_async(capacity, Duration::MAX);
-            notifier.run(0, next)?.unwrap_or_default()
+        // With a timeout of 0, the server's part of the wait must outlast this call.
+        let wait = if timeout_ms == 0 {
+            Duration::MAX
         } else {
-            worker.next_jobs(capacity, duration_of(timeout_ms))?
+            duration_of(timeout_ms)
         };
+        let leased = notifier
+            .run(timeout_ms, worker.next_jobs_async(capacity, wait))?
+            .unwrap_or_default();
         if leased.is_empty() {
             return Ok(emb_status::EMB_AGAIN);
         }

@@ -55,6 +55,7 @@ pub enum KafkaError {
     FencedInstanceId = 82,
     GroupSubscribedToTopic = 86,
     InvalidRecord = 87,
+    UnknownTopicId = 100,
 }
 
 impl KafkaError {

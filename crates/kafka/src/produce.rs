@@ -123,9 +123,11 @@ pub fn outcome_of(verdict: Verdict) -> Option<ProduceOutcome> {
     Some(Err(code.into()))
 }
 
+/// `throttle` is how long the client should wait before its next request.
 pub fn respond(
     header: RequestHeader,
     outcomes: &[PartitionItem<ProduceOutcome>],
+    throttle: Duration,
     out: &mut Vec<u8>,
 ) {
     header.respond(out, |out| {
@@ -151,7 +153,7 @@ pub fn respond(
             }
         });
         if header.version >= 1 {
-            out.throttle_time();
+            out.i32(throttle.as_millis().try_into().unwrap_or(i32::MAX));
         }
     });
 }

@@ -1,11 +1,27 @@
 //! Which stream a topic's partition is. Partition 0 of `T` is the stream `T`, and partition p is
 //! `T/p`. A topic has the partitions from 0 up to the first whose stream does not exist.
 
+use embarcadero_protocol::StreamId;
+
 use crate::KafkaError;
 
 const MAX_TOPIC_NAME: usize = 249;
 /// With the longest topic name, the name of every partition's stream still fits.
 pub const MAX_PARTITIONS: u32 = 10_000;
+
+/// Tells a topic from every other, and from an earlier one of its name. Some clients keep their
+/// state by this id.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct TopicId(pub u128);
+
+impl TopicId {
+    pub const NONE: Self = Self(0);
+
+    /// `first` is the stream of partition 0.
+    pub fn new(log_id: u128, first: StreamId) -> Self {
+        Self((log_id | 1) << u32::BITS | u128::from(first.0))
+    }
+}
 
 /// Fails unless Kafka allows the name.
 pub(crate) fn check_topic_name(topic: &str) -> Result<(), crate::KafkaFailure> {
@@ -65,6 +81,6 @@ mod tests {
             assert_eq!(partition_of(stream), None, "{stream}");
         }
         let longest = stream_name(&"a".repeat(MAX_TOPIC_NAME), 9999).unwrap();
-        assert!(longest.len() <= embarcadero_protocol::StreamId::MAX_NAME);
+        assert!(longest.len() <= StreamId::MAX_NAME);
     }
 }

@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use embarcadero_protocol::{Error, Result};
 
+use crate::topics::TopicId;
 use crate::{KafkaError, KafkaFailure};
 
 /// The most elements in all arrays of one request together. A decoded element can be fifty times
 /// the size of its encoding, so the limit on a request's bytes does not bound memory enough.
 const MAX_ELEMENTS: usize = 1 << 15;
 const MAX_MESSAGE_BYTES: usize = 512;
-const TOPIC_ID_BYTES: usize = 16;
 
 pub(crate) fn malformed(why: impl std::fmt::Display) -> Error {
     Error::invalid(format!("malformed Kafka request: {why}"))
@@ -97,9 +97,9 @@ impl<'a> Decoder<'a> {
         Ok(self.i32()?.try_into().ok())
     }
 
-    /// Topics have no ids here, so a request must name them.
-    pub(crate) fn skip_topic_id(&mut self) -> Result<()> {
-        self.take(TOPIC_ID_BYTES).map(drop)
+    pub(crate) fn topic_id(&mut self) -> Result<TopicId> {
+        self.fixed()
+            .map(|bytes| TopicId(u128::from_be_bytes(bytes)))
     }
 
     /// The number of bytes that have been read.
@@ -296,8 +296,8 @@ impl Encoder<'_> {
         self.buffer.push(number as u8);
     }
 
-    pub fn no_topic_id(&mut self) {
-        self.buffer.extend([0; TOPIC_ID_BYTES]);
+    pub fn topic_id(&mut self, id: TopicId) {
+        self.buffer.extend(id.0.to_be_bytes());
     }
 
     pub fn bool(&mut self, value: bool) {
@@ -320,7 +320,7 @@ impl Encoder<'_> {
         self.buffer.extend(value.to_be_bytes());
     }
 
-    /// A rate limit delays the response itself, so no client is asked to wait.
+    /// Only a response to `Produce` asks its client to wait.
     pub fn throttle_time(&mut self) {
         self.i32(0);
     }

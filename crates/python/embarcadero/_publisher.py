@@ -75,13 +75,13 @@ class Publisher:
 
     async def flush_async(self) -> None:
         """Waits until all that has been sent is acknowledged. Raises an error if a batch has been
-        refused since the last flush."""
+        refused since the last flush, whichever thread has sent it; `append` raises only its own."""
         await finish(self._native.flush())
 
     flush = blocking(flush_async)
 
     async def close_async(self) -> None:
-        """Flushes, and ends the session. A second call does nothing."""
+        """Flushes, and ends the session. If this is interrupted, the next call goes on."""
         await finish(self._native.close())
 
     close = blocking(close_async)

@@ -7,10 +7,10 @@ makes its other form, during which `finish` blocks and so never suspends the cor
 import asyncio
 import functools
 import itertools
-import os
+import multiprocessing.util
+import threading
 import weakref
 from collections.abc import Callable, Coroutine
-from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
 from ._native import Notifier, Operation
@@ -18,7 +18,12 @@ from ._native import Notifier, Operation
 T = TypeVar("T")
 P = ParamSpec("P")
 
-_is_blocking = ContextVar("is_blocking", default=False)
+
+class _ThreadState(threading.local):
+    is_blocking = False
+
+
+_thread = _ThreadState()
 _tickets = itertools.count()
 
 
@@ -59,7 +64,7 @@ async def _finish_in_loop(operation: Operation[T]) -> T:
 async def finish(operation: Operation[T], timeout: float | None = None) -> T:
     """Returns the operation's result, or raises TimeoutError."""
     try:
-        if _is_blocking.get():
+        if _thread.is_blocking:
             return operation.wait(timeout)
         if timeout is None:
             return await _finish_in_loop(operation)
@@ -74,14 +79,15 @@ def blocking(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
 
     @functools.wraps(method)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        reset = _is_blocking.set(True)
+        was_blocking = _thread.is_blocking
         try:
+            _thread.is_blocking = True
             method(*args, **kwargs).send(None)
         except StopIteration as finished:
             result: T = finished.value
             return result
         finally:
-            _is_blocking.reset(reset)
+            _thread.is_blocking = was_blocking
         raise AssertionError("the method has awaited something other than `finish`")
 
     run.__name__ = run.__name__.removesuffix("_async")
@@ -91,10 +97,6 @@ def blocking(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
 
 def close_when_forgotten(owner: object, close: Callable[[], Operation[None]]) -> None:
     """Closes a handle when its owner is collected, or the program exits. So nothing stays unsent."""
-    opened_in = os.getpid()
-
-    def close_own() -> None:
-        if os.getpid() == opened_in:
-            close().wait(None)
-
-    weakref.finalize(owner, close_own)
+    # Unlike `weakref.finalize`, this also runs when a child of `multiprocessing` exits. It runs only
+    # in the process that has opened the handle.
+    multiprocessing.util.Finalize(owner, lambda: close().wait(None), exitpriority=0)

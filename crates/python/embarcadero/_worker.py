@@ -6,6 +6,9 @@ from . import _native
 from ._native import Job
 from ._waiting import blocking, close_when_forgotten, finish
 
+_TIME_TO_ASK = 0.1
+"""Even a shorter timeout leaves the server this long to answer."""
+
 
 class Worker:
     """One of the workers that share a group's records. `Log.worker` joins a group.
@@ -22,7 +25,11 @@ class Worker:
     async def next_jobs_async(self, count: int, timeout: float | None = None) -> list[Job]:
         """Leases up to `count` records. The list is empty after `timeout`, or if the worker is
         closed meanwhile."""
-        return await finish(self._native.next_jobs(count, timeout))
+        limit = None if timeout is None else max(timeout, _TIME_TO_ASK)
+        try:
+            return await finish(self._native.next_jobs(count, timeout), limit)
+        except TimeoutError:
+            return []
 
     next_jobs = blocking(next_jobs_async)
 
@@ -65,7 +72,7 @@ class Worker:
     flush = blocking(flush_async)
 
     async def close_async(self) -> None:
-        """Flushes, and leaves the group. A second call does nothing."""
+        """Flushes, and leaves the group. If this is interrupted, the next call goes on."""
         await finish(self._native.close())
 
     close = blocking(close_async)

@@ -14,6 +14,26 @@ use pyo3::types::{PyBytes, PyMapping, PyString};
 use crate::operation::exception;
 use crate::values;
 
+/// Reads one of a call's options, and names the option if its value is wrong.
+pub fn option<'py, T: FromPyObjectOwned<'py>>(
+    options: &Bound<'py, PyAny>,
+    name: &str,
+) -> PyResult<T> {
+    let py = options.py();
+    options
+        .get_item(name)?
+        .extract()
+        .map_err(|error: T::Error| {
+            let error: PyErr = error.into();
+            let message = format!("the argument {name} is not valid: {}", error.value(py));
+            if error.is_instance_of::<PyTypeError>(py) {
+                PyTypeError::new_err(message)
+            } else {
+                PyValueError::new_err(message)
+            }
+        })
+}
+
 /// A number of seconds, where infinity means for ever.
 #[derive(Clone, Copy)]
 pub struct Seconds(pub Duration);

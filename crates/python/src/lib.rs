@@ -10,10 +10,12 @@
 
 mod arguments;
 mod batch;
+mod closing;
 mod log;
 mod operation;
 mod publisher;
 mod reader;
+mod send_queue;
 mod values;
 mod worker;
 

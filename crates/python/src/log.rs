@@ -9,53 +9,72 @@ use embarcadero_protocol::group::GroupSettings;
 use embarcadero_protocol::{Error, Result, StreamSettings};
 use pyo3::prelude::*;
 
-use crate::arguments::{Seconds, StreamArgument};
+use crate::arguments::{Seconds, StreamArgument, option};
 use crate::operation::Operation;
 use crate::publisher::Publisher;
 use crate::reader::Reader;
 use crate::values::{Cursor, Group, Stream};
 use crate::worker::Worker;
 
+/// Defines a structure that is read from a dictionary of its fields.
+macro_rules! options {
+    (struct $name:ident { $($field:ident: $type:ty,)* }) => {
+        struct $name {
+            $($field: $type,)*
+        }
+
+        impl FromPyObject<'_, '_> for $name {
+            type Error = PyErr;
+
+            fn extract(options: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+                Ok(Self {
+                    $($field: option(&options, stringify!($field))?,)*
+                })
+            }
+        }
+    };
+}
+
 #[pyclass(frozen, module = "embarcadero._native")]
 pub struct Log(client::Log);
 
-#[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-struct ConnectOptions {
-    token: Option<String>,
-    tls_ca: Option<PathBuf>,
-    insecure: bool,
-    timeout: Seconds,
+options! {
+    struct ConnectOptions {
+        token: Option<String>,
+        tls_ca: Option<PathBuf>,
+        insecure: bool,
+        timeout: Seconds,
+    }
 }
 
-#[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-struct PublisherOptions {
-    client: Option<String>,
-    stream: Option<StreamArgument>,
-    stop_on_refusal: bool,
-    wait_for_disk: bool,
-    timeout: Seconds,
+options! {
+    struct PublisherOptions {
+        client: Option<String>,
+        stream: Option<StreamArgument>,
+        stop_on_refusal: bool,
+        wait_for_disk: bool,
+        timeout: Seconds,
+    }
 }
 
-#[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-struct ReaderOptions {
-    stream: Option<StreamArgument>,
-    streams: Option<Vec<StreamArgument>>,
-    prefix: Option<String>,
-    all: bool,
-    start: Option<u64>,
-    last: Option<u64>,
-    since: Option<SystemTime>,
-    end: Option<u64>,
-    until: Option<SystemTime>,
-    reverse: bool,
-    cursor: Option<String>,
-    follow: bool,
-    wait_for_disk: bool,
-    reliable: bool,
-    timeout: Seconds,
+options! {
+    struct ReaderOptions {
+        stream: Option<StreamArgument>,
+        streams: Option<Vec<StreamArgument>>,
+        prefix: Option<String>,
+        all: bool,
+        start: Option<u64>,
+        last: Option<u64>,
+        since: Option<SystemTime>,
+        end: Option<u64>,
+        until: Option<SystemTime>,
+        reverse: bool,
+        cursor: Option<String>,
+        follow: bool,
+        wait_for_disk: bool,
+        reliable: bool,
+        timeout: Seconds,
+    }
 }
 
 impl ReaderOptions {
@@ -109,14 +128,14 @@ impl ReaderOptions {
     }
 }
 
-#[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-struct StreamOptions {
-    retain_age: Option<Seconds>,
-    retain_size: Option<u64>,
-    compact: bool,
-    tombstone_delay: Option<Seconds>,
-    key_ttl: Option<Seconds>,
+options! {
+    struct StreamOptions {
+        retain_age: Option<Seconds>,
+        retain_size: Option<u64>,
+        compact: bool,
+        tombstone_delay: Option<Seconds>,
+        key_ttl: Option<Seconds>,
+    }
 }
 
 impl From<StreamOptions> for StreamSettings {
@@ -131,15 +150,15 @@ impl From<StreamOptions> for StreamSettings {
     }
 }
 
-#[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-struct GroupOptions {
-    streams: Vec<String>,
-    prefix: Option<String>,
-    ack_wait: Seconds,
-    max_attempts: u32,
-    dead_letter: Option<String>,
-    start: Option<u64>,
+options! {
+    struct GroupOptions {
+        streams: Vec<String>,
+        prefix: Option<String>,
+        ack_wait: Seconds,
+        max_attempts: u32,
+        dead_letter: Option<String>,
+        start: Option<u64>,
+    }
 }
 
 impl From<GroupOptions> for GroupSettings {

@@ -75,6 +75,20 @@ impl Operation {
         Self::new(async { future.await.map(|_| None::<bool>) })
     }
 
+    fn block(&self, py: Python<'_>, timeout: Duration) -> PyResult<Py<PyAny>> {
+        let waker = Waker::from(Arc::new(ThreadWaker(thread::current())));
+        let since = Instant::now();
+        loop {
+            if let Some(result) = self.poll_with(&waker)? {
+                return Ok(result);
+            }
+            let left = timeout.checked_sub(since.elapsed());
+            let left = left.ok_or_else(|| PyTimeoutError::new_err(()))?;
+            py.detach(|| thread::park_timeout(left.min(SIGNAL_CHECK_INTERVAL)));
+            py.check_signals()?;
+        }
+    }
+
     fn poll_with(&self, waker: &Waker) -> PyResult<Option<Py<PyAny>>> {
         let future = self.0.lock().take();
         let mut future = future.ok_or_else(|| exception(closed("operation")))?;
@@ -96,21 +110,12 @@ impl Wake for ThreadWaker {
 
 #[pymethods]
 impl Operation {
-    /// Blocks without the GIL, and returns the result.
+    /// Blocks without the GIL, and returns the result. An exception gives the call up.
     #[pyo3(signature = (timeout))]
     fn wait(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<Py<PyAny>> {
-        let timeout = timeout.map_or(Duration::MAX, |it| it.0);
-        let waker = Waker::from(Arc::new(ThreadWaker(thread::current())));
-        let since = Instant::now();
-        loop {
-            if let Some(result) = self.poll_with(&waker)? {
-                return Ok(result);
-            }
-            let left = timeout.checked_sub(since.elapsed());
-            let left = left.ok_or_else(|| PyTimeoutError::new_err(()))?;
-            py.detach(|| thread::park_timeout(left.min(SIGNAL_CHECK_INTERVAL)));
-            py.check_signals()?;
-        }
+        let result = self.block(py, timeout.map_or(Duration::MAX, |it| it.0));
+        self.cancel();
+        result
     }
 
     /// Returns a tuple of the result, or `None`. The notifier then gives `ticket` when another poll

@@ -11,27 +11,55 @@ use pyo3::prelude::*;
 
 use crate::arguments::RecordArguments;
 use crate::batch::Batch;
+use crate::closing::PendingClose;
 use crate::operation::{Operation, closed, exception, poll_once};
+use crate::send_queue::{QueuePlace, SendQueue};
 use crate::values::Receipt;
 
-/// The handle is `None` once the publisher is closed.
 #[pyclass(frozen, module = "embarcadero._native")]
 #[derive(Clone)]
-pub struct Publisher(SharedMutex<Option<client::Publisher>>);
+pub struct Publisher {
+    /// `None` once the publisher is closed.
+    handle: SharedMutex<Option<client::Publisher>>,
+    waiting: SendQueue,
+    close: PendingClose,
+}
 
 impl Publisher {
     pub fn new(handle: client::Publisher) -> Self {
-        Self(SharedMutex::new(Some(handle)))
+        Self {
+            handle: SharedMutex::new(Some(handle)),
+            waiting: SendQueue::default(),
+            close: PendingClose::default(),
+        }
     }
 
     fn with<T>(&self, use_it: impl FnOnce(&mut client::Publisher) -> Result<T>) -> Result<T> {
-        use_it(self.0.lock().as_mut().ok_or_else(|| closed("publisher"))?)
+        use_it(
+            self.handle
+                .lock()
+                .as_mut()
+                .ok_or_else(|| closed("publisher"))?,
+        )
     }
 
-    fn send_when_there_is_room(&self, batch: client::Batch) -> Operation {
+    /// Takes a place behind the sends that wait. A forked child has places that nobody will leave.
+    fn join_queue(&self) -> Result<QueuePlace> {
+        if !self.waiting.is_empty() {
+            self.with(|it| it.require_alive())?;
+        }
+        Ok(self.waiting.join())
+    }
+
+    fn send_when_there_is_room(&self, batch: client::Batch) -> Result<Operation> {
+        let place = self.join_queue()?;
         let publisher = self.clone();
-        Operation::without_result(poll_fn(move |context| {
-            publisher.with(|it| Ok(poll_once(it.send_batch_async(&batch), context.waker())))?
+        Ok(Operation::without_result(async move {
+            place.wait_until_first().await;
+            poll_fn(|context| {
+                publisher.with(|it| Ok(poll_once(it.send_batch_async(&batch), context.waker())))?
+            })
+            .await
         }))
     }
 }
@@ -46,7 +74,7 @@ impl Drop for FlushHandle {
     fn drop(&mut self) {
         // After a close this may be the session's last handle, whose drop can wait for the server.
         if let Some(handle) = self.handle.take()
-            && self.publisher.0.lock().is_none()
+            && self.publisher.handle.lock().is_none()
         {
             drop(poll_once(handle.close_async(), Waker::noop()));
         }
@@ -71,28 +99,34 @@ impl Publisher {
             timestamp,
         };
         record.lend(|record| {
-            let is_sent = self.with(|it| match record.plain_data() {
-                Some(data) => Ok(it.try_send(data)?.is_some()),
-                None => Ok(poll_once(it.send_record_async(record), Waker::noop())?.is_ready()),
-            })?;
+            let is_sent = self.waiting.is_empty()
+                && self.with(|it| match record.plain_data() {
+                    Some(data) => Ok(it.try_send(data)?.is_some()),
+                    None => Ok(poll_once(it.send_record_async(record), Waker::noop())?.is_ready()),
+                })?;
             if is_sent {
                 return Ok(None);
             }
             let mut batch = client::Batch::new();
             batch.push_record(record)?;
-            Ok(Some(self.send_when_there_is_room(batch)))
+            self.send_when_there_is_room(batch).map(Some)
         })
     }
 
-    fn send_batch(&self, batch: &Batch) -> Operation {
+    fn send_batch(&self, batch: &Batch) -> PyResult<Operation> {
         self.send_when_there_is_room(batch.0.clone())
+            .map_err(exception)
     }
 
     fn append(&self, batch: &Batch) -> PyResult<Operation> {
-        let append = self
-            .with(|it| Ok(it.append_async(&batch.0)))
-            .map_err(exception)?;
-        Ok(Operation::new(async { append.await.map(Receipt::from) }))
+        let place = self.join_queue().map_err(exception)?;
+        let (publisher, batch) = (self.clone(), batch.0.clone());
+        Ok(Operation::new(async move {
+            place.wait_until_first().await;
+            let append = publisher.with(|it| Ok(it.append_async(&batch)))?;
+            drop((place, batch));
+            append.await.map(Receipt::from)
+        }))
     }
 
     fn flush(&self) -> Operation {
@@ -107,7 +141,7 @@ impl Publisher {
                 .flush_async()
                 .await;
             // The second handle knows which failures have been reported, so it replaces the first.
-            if let Some(first) = &mut *flushing.publisher.0.lock() {
+            if let Some(first) = &mut *flushing.publisher.handle.lock() {
                 *first = flushing.handle.take().expect("it has just been used");
             }
             result
@@ -115,12 +149,10 @@ impl Publisher {
     }
 
     fn close(&self) -> Operation {
-        let handle = self.0.lock().take();
-        Operation::without_result(async {
-            if let Some(handle) = handle {
-                handle.close_async().await?;
-            }
-            Ok(())
-        })
+        if let Some(handle) = self.handle.lock().take() {
+            self.close
+                .begin(async { handle.close_async().await.map(drop) });
+        }
+        self.close.wait()
     }
 }

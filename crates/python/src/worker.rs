@@ -11,20 +11,27 @@ use embarcadero_protocol::Result;
 use pyo3::prelude::*;
 
 use crate::arguments::Seconds;
+use crate::closing::PendingClose;
 use crate::operation::{Operation, closed, exception};
 use crate::values::Job;
 
-/// The handle is `None` once the worker is closed.
 #[pyclass(frozen, module = "embarcadero._native")]
-pub struct Worker(SharedMutex<Option<Arc<client::Worker>>>);
+pub struct Worker {
+    /// `None` once the worker is closed.
+    handle: SharedMutex<Option<Arc<client::Worker>>>,
+    close: PendingClose,
+}
 
 impl Worker {
     pub fn new(worker: client::Worker) -> Self {
-        Self(SharedMutex::new(Some(Arc::new(worker))))
+        Self {
+            handle: SharedMutex::new(Some(Arc::new(worker))),
+            close: PendingClose::default(),
+        }
     }
 
     fn handle(&self) -> PyResult<Arc<client::Worker>> {
-        let handle = self.0.lock().clone();
+        let handle = self.handle.lock().clone();
         handle.ok_or_else(|| exception(closed("worker")))
     }
 
@@ -38,7 +45,7 @@ impl Worker {
     /// Gives no jobs if the worker is closed meanwhile.
     #[pyo3(signature = (count, timeout))]
     fn next_jobs(&self, count: usize, timeout: Option<Seconds>) -> PyResult<Operation> {
-        let (worker, slot) = (self.handle()?, self.0.clone());
+        let (worker, slot) = (self.handle()?, self.handle.clone());
         let timeout = timeout.map_or(Duration::MAX, |it| it.0);
         let mut next = Box::pin(async move {
             let jobs = worker.next_jobs_shared(count, timeout).await?;
@@ -74,12 +81,9 @@ impl Worker {
     }
 
     fn close(&self) -> Operation {
-        let worker = self.0.lock().take();
-        Operation::without_result(async {
-            if let Some(worker) = worker {
-                worker.close_shared().await?;
-            }
-            Ok(())
-        })
+        if let Some(worker) = self.handle.lock().take() {
+            self.close.begin(async move { worker.close_shared().await });
+        }
+        self.close.wait()
     }
 }

@@ -60,3 +60,14 @@ def test_job_is_acknowledged_while_another_task_waits_for_the_next(log: Log) -> 
         assert await waiting == []
 
     asyncio.run(main())
+
+
+def test_sends_that_wait_for_room_keep_the_order_of_their_calls(log: Log) -> None:
+    records = [b"%d" % number + bytes(100_000 * (number % 2)) for number in range(600)]
+
+    async def main() -> None:
+        async with await log.publisher_async() as publisher:
+            await asyncio.gather(*(publisher.send_async(it) for it in records))
+
+    asyncio.run(main())
+    assert [record.data for record in log.reader()] == records

@@ -56,6 +56,8 @@ def test_ctrl_c_interrupts_each_wait_and_the_handles_go_on(log: Log, server: Ser
     assert_is_interrupted(publisher.flush)
     assert_is_interrupted(flood)
     assert_is_interrupted(flooding.close)
+    assert_is_interrupted(flooding.close)
+    assert worker.next_jobs(1, timeout=0.01) == []
     assert_is_interrupted(lambda: log.create_stream("s"))
     assert_is_interrupted(lambda: Log.connect(server.address))
     server.process.send_signal(signal.SIGCONT)
@@ -105,3 +107,17 @@ def test_program_that_forgets_to_close_loses_nothing(server: Server) -> None:
     """
     subprocess.run([sys.executable, "-c", program, server.address], check=True)
     assert Log.attach(server.dir).stream("default").last_seq == 100_000
+
+
+def test_child_that_forgets_to_close_loses_nothing(log: Log) -> None:
+    kept = []
+
+    def child() -> None:
+        kept.append(log.publisher())
+        for _ in range(1000):
+            kept[0].send(b"a")
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    assert log.stream("default").last_seq == 1000

@@ -150,6 +150,8 @@ def test_bad_arguments_send_nothing(log: Log) -> None:
         publisher.send(b"late")
     with pytest.raises(errors.InvalidError, match="at most one"):
         log.reader(start=1, last=1)
+    with pytest.raises(ValueError, match="argument start"):
+        log.reader(start=-1)
     with pytest.raises(errors.UnknownStreamError):
         log.publisher(stream="absent")
     assert values(log) == []

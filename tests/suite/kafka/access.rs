@@ -291,3 +291,15 @@ fn commits_count_against_the_rate_of_a_read_only_token() {
     }
     assert!(since.elapsed() > Duration::from_millis(900));
 }
+
+#[test]
+fn producer_that_is_ahead_of_its_rate_is_asked_to_pause() {
+    let server = KafkaServer::start(&[]);
+    let mut client = client_with(&server, "slow", "--rate 1KB");
+    let record = Record {
+        value: Some(vec![0; 200_000].into()),
+        ..numbered(0, 1).remove(0)
+    };
+    let request = produce_request("default", encode_batch(&[record], Compression::None));
+    assert!((100_000..201_000).contains(&client.ask(&request, 9).throttle_time_ms));
+}

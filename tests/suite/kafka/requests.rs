@@ -1,5 +1,6 @@
 //! Every request, in each version that both the listener and the crate `kafka-protocol` have.
 
+use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
 use embarcadero_kafka::api::Api;
@@ -43,6 +44,7 @@ const INVALID_CONFIG: i16 = 40;
 const NON_EMPTY_GROUP: i16 = 68;
 const GROUP_ID_NOT_FOUND: i16 = 69;
 const MEMBER_ID_REQUIRED: i16 = 79;
+const UNKNOWN_TOPIC_ID: i16 = 100;
 
 fn versions<R: Request>() -> RangeInclusive<i16> {
     let ours = Api::from_key(R::KEY).unwrap().versions();
@@ -524,4 +526,29 @@ fn offset_keeps_its_leader_epoch_until_it_is_deleted() {
         -1
     );
     assert_eq!(client.ask(&delete, 0).error_code, GROUP_ID_NOT_FOUND);
+}
+
+#[test]
+fn each_topic_has_an_id_of_its_own_by_which_it_can_be_deleted() {
+    let server = KafkaServer::start(&[]);
+    let client = &mut server.client();
+    let mut ids = BTreeSet::from([Default::default()]);
+    for name in ["a", "b", "a"] {
+        let id = client.ask(&create_request(name, 2, &[]), 7).topics[0].topic_id;
+        assert!(ids.insert(id));
+        for request in [
+            metadata_request(name),
+            MetadataRequest::default().with_topics(None),
+        ] {
+            assert_eq!(client.ask(&request, 10).topics[0].topic_id, id);
+        }
+        let topic = DeleteTopicState::default()
+            .with_name(None)
+            .with_topic_id(id);
+        let delete = DeleteTopicsRequest::default().with_topics(vec![topic]);
+        for expected in [0, UNKNOWN_TOPIC_ID] {
+            let response = client.ask(&delete, 6).responses.remove(0);
+            assert_eq!((response.error_code, response.topic_id), (expected, id));
+        }
+    }
 }

@@ -4,6 +4,7 @@ use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::os::fd::AsRawFd;
 
 use embarcadero_shm::fork::CloseOnFork;
+use nix::sys::socket::{MsgFlags, sendmsg};
 
 /// One end of an established connection. A forked child does not keep it.
 pub struct StreamSocket<Stream: AsRawFd>(pub(super) CloseOnFork<Stream>);
@@ -31,8 +32,16 @@ where
         self.0.get()?.write(bytes)
     }
 
+    /// The standard library's method would raise SIGPIPE, which ends a program that is not Rust's.
     fn write_vectored(&mut self, parts: &[IoSlice]) -> io::Result<usize> {
-        self.0.get()?.write_vectored(parts)
+        let socket = self.0.get()?.as_raw_fd();
+        Ok(sendmsg::<()>(
+            socket,
+            parts,
+            &[],
+            MsgFlags::MSG_NOSIGNAL,
+            None,
+        )?)
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -1,5 +1,7 @@
 //! `DescribeConfigs`, `AlterConfigs` and `IncrementalAlterConfigs`.
 
+use std::collections::HashSet;
+
 use embarcadero_protocol::admin::AdminCall;
 use embarcadero_protocol::{Result, StreamSettings};
 
@@ -45,7 +47,9 @@ pub fn describe(
     context: &RequestContext,
 ) -> Result<Answer> {
     let version = header.version;
-    let resources = body.array(|body| Ok((Resource::decode(body)?, body.nullable_names()?)))?;
+    let mut resources = body.array(|body| Ok((Resource::decode(body)?, body.nullable_names()?)))?;
+    let mut seen = HashSet::new();
+    resources.retain(|(resource, _)| seen.insert((resource.kind, resource.name)));
     if version >= 1 {
         let _wants_synonyms = body.bool()?;
     }

@@ -3,18 +3,17 @@
 use embarcadero_protocol::{Result, StreamSettings};
 
 use super::topic_admin::create_topic;
-use super::topic_lookup::{find_topics, list_topics};
+use super::topic_lookup::{TopicSummary, find_topic, find_topics, list_topics};
 use super::{Answer, RequestContext, respond};
 use crate::api::Request;
 use crate::listeners::{ListenerEndpoint, ListenerList};
-use crate::topics::check_topic_name;
+use crate::topics::{TopicId, check_topic_name};
 use crate::wire::{Encoder, without_repeats};
 use crate::{KafkaError, KafkaFailure};
 
 const GROUP_COORDINATOR: i8 = 0;
 
-/// A topic's name, and its number of partitions.
-type TopicOutcome = (String, Result<usize, KafkaError>);
+type TopicOutcome = (String, Result<TopicSummary, KafkaError>);
 
 pub fn describe(
     Request {
@@ -25,7 +24,8 @@ pub fn describe(
     let version = header.version;
     let names = body.nullable_array(|body| {
         if version >= 10 {
-            body.skip_topic_id()?;
+            // Before version 12, a request must name its topics.
+            let _id = body.topic_id()?;
         }
         body.string()
     })?;
@@ -41,7 +41,7 @@ pub fn describe(
         Some(names) => describe_named(&names, may_create && context.defaults.auto_create, context)?,
         None => list_topics(context)?
             .into_iter()
-            .map(|(name, count)| (name, Ok(count)))
+            .map(|(name, topic)| (name, Ok(topic)))
             .collect(),
     };
     let listeners = context.listeners()?;
@@ -88,7 +88,10 @@ fn describe_named(
     let mut topics = Vec::new();
     for (&name, streams) in names.iter().zip(find_topics(names, context)?) {
         let outcome = match streams.first() {
-            Some(first) if first.allowed => Ok(streams.len()),
+            Some(first) if first.allowed => Ok(TopicSummary {
+                first: first.id,
+                partitions: streams.len(),
+            }),
             Some(_) => Err(KafkaError::TopicAuthorizationFailed),
             None if check_topic_name(name).is_err() => Err(KafkaError::InvalidTopic),
             None if may_create => auto_create(name, context),
@@ -99,12 +102,15 @@ fn describe_named(
     Ok(topics)
 }
 
-fn auto_create(name: &str, context: &RequestContext) -> Result<usize, KafkaError> {
+fn auto_create(name: &str, context: &RequestContext) -> Result<TopicSummary, KafkaError> {
     let count = context.defaults.partitions;
-    match create_topic(name, count, StreamSettings::default(), false, context)
-        .map_err(|failure| failure.code)
-    {
-        Ok(()) => Ok(count as usize),
+    let created = create_topic(name, count, StreamSettings::default(), false, context)
+        .and_then(|()| find_topic(name, context));
+    match created.map_err(|failure| failure.code) {
+        Ok(streams) => Ok(TopicSummary {
+            first: streams[0].id,
+            partitions: streams.len(),
+        }),
         // The client asks again, and finds the topic that another client has just created.
         Err(KafkaError::TopicAlreadyExists | KafkaError::RequestTimedOut) => {
             Err(KafkaError::LeaderNotAvailable)
@@ -140,13 +146,15 @@ fn write_topics(
         out.error(outcome.err());
         out.string(name);
         if version >= 10 {
-            out.no_topic_id();
+            out.topic_id(
+                outcome.map_or(TopicId::NONE, |it| TopicId::new(listeners.log_id, it.first)),
+            );
         }
         if version >= 1 {
             // The topic is not internal.
             out.bool(false);
         }
-        let count = outcome.unwrap_or(0);
+        let count = outcome.map_or(0, |it| it.partitions);
         out.len(count);
         for partition in 0..count {
             out.error(leader.is_none().then_some(KafkaError::LeaderNotAvailable));

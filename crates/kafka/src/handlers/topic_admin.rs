@@ -4,19 +4,20 @@
 //! deletes that stream, so no client sees a topic that is half created, and an interrupted request
 //! can be repeated.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use embarcadero_protocol::admin::{AdminCall, AdminReply, unexpected_reply};
 use embarcadero_protocol::{Result, StreamSeq, StreamSettings};
 
-use super::topic_lookup::{FoundStream, find_existing, find_topic};
+use super::topic_lookup::{FoundStream, find_existing, find_topic, list_topics};
 use super::topic_settings::{ConfigChange, ConfigEntry, TopicConfig};
 use super::{Answer, RequestContext, respond};
 use crate::api::Request;
+use crate::listeners::ListenerList;
 use crate::server_call::split_into_calls;
-use crate::topics::{MAX_PARTITIONS, check_topic_name, stream_name};
-use crate::wire::{Decoder, Encoder, remove_repeats, without_repeats};
+use crate::topics::{MAX_PARTITIONS, TopicId, check_topic_name, stream_name};
+use crate::wire::{Decoder, Encoder, remove_repeats};
 use crate::{KafkaError, KafkaFailure, PartitionItem};
 
 /// In the place of a number of partitions or of copies, this asks for the default.
@@ -59,7 +60,7 @@ pub fn create(
             let outcome = topic.create(only_validates, context);
             out.string(topic.name);
             if header.version >= 7 {
-                out.no_topic_id();
+                out.topic_id(outcome.as_ref().map_or(TopicId::NONE, |it| it.id));
             }
             if header.version >= 1 {
                 out.failure(outcome.as_ref().err());
@@ -74,6 +75,7 @@ pub fn create(
 }
 
 struct CreatedTopic {
+    id: TopicId,
     partitions: u32,
     copies: usize,
     configs: Vec<ConfigEntry>,
@@ -103,7 +105,7 @@ impl NewTopic<'_> {
             DEFAULT => context.defaults.partitions,
             count => check_partition_count(count)?,
         };
-        let copies = context.listeners()?.copies;
+        let ListenerList { copies, log_id, .. } = context.listeners()?;
         if self.copies != DEFAULT && !(1..=copies as i32).contains(&self.copies) {
             return Err(KafkaError::InvalidReplicationFactor.because(format!(
                 "the replication factor {} cannot be honoured: the log has {copies} of each partition",
@@ -125,7 +127,13 @@ impl NewTopic<'_> {
         let configs = config.entries();
         let settings = config.into_settings(StreamSettings::default())?;
         create_topic(self.name, partitions, settings, only_validates, context)?;
+        let id = if only_validates {
+            TopicId::NONE
+        } else {
+            TopicId::new(log_id, find_topic(self.name, context)?[0].id)
+        };
         Ok(CreatedTopic {
+            id,
             partitions,
             copies,
             configs,
@@ -362,25 +370,36 @@ pub fn delete(
     context: &RequestContext,
 ) -> Result<Answer> {
     let topics = if header.version >= 6 {
-        without_repeats(body.array(|body| {
-            let name = body.string()?;
-            body.skip_topic_id()?;
-            Ok(name)
-        })?)
+        body.array(|body| Ok((body.nullable_string()?, body.topic_id()?)))?
     } else {
-        body.names()?
+        Vec::from_iter(
+            body.names()?
+                .into_iter()
+                .map(|name| (Some(name), TopicId::NONE)),
+        )
     };
     let _timeout = body.i32()?;
+
+    let mut names = BTreeMap::new();
+    if topics.iter().any(|(name, _)| name.is_none()) {
+        let log_id = context.listeners()?.log_id;
+        let listed = list_topics(context)?.into_iter();
+        names.extend(listed.map(|(name, topic)| (TopicId::new(log_id, topic.first), name)));
+    }
     Ok(respond(header, |out| {
         if header.version >= 1 {
             out.throttle_time();
         }
-        out.array(&topics, |out, topic| {
-            out.string(topic);
+        out.array(&topics, |out, &(name, id)| {
+            let name = name.or(names.get(&id).map(String::as_str));
+            out.nullable_string(name);
             if header.version >= 6 {
-                out.no_topic_id();
+                out.topic_id(id);
             }
-            let failure = delete_topic(topic, context).err();
+            let failure = match name {
+                Some(name) => delete_topic(name, context).err(),
+                None => Some(KafkaError::UnknownTopicId.because("no topic has this id")),
+            };
             if header.version >= 5 {
                 out.failure(failure.as_ref());
             } else {

@@ -144,10 +144,17 @@ pub(super) fn find_topic(
     Ok(streams)
 }
 
-/// The number of partitions of each topic that the client may read.
-pub(super) fn list_topics(context: &RequestContext) -> Result<BTreeMap<String, usize>> {
+#[derive(Clone, Copy)]
+pub(super) struct TopicSummary {
+    /// The stream of partition 0.
+    pub first: StreamId,
+    pub partitions: usize,
+}
+
+/// The topics that the client may read.
+pub(super) fn list_topics(context: &RequestContext) -> Result<BTreeMap<String, TopicSummary>> {
     let split = context.split_topics()?;
-    let mut partitions = BTreeMap::<String, Vec<i32>>::new();
+    let mut partitions = BTreeMap::<String, BTreeMap<i32, StreamId>>::new();
     for from in (0..).step_by(StreamListing::PAGE_ROWS as usize) {
         let call = AdminCall::Streams {
             from: StreamId(from),
@@ -164,7 +171,10 @@ pub(super) fn list_topics(context: &RequestContext) -> Result<BTreeMap<String, u
                 && (row.allowed || (partition > 0 && !context.caller.is_tenant))
                 && (partition == 0 || !split.contains(topic))
             {
-                partitions.entry(topic.into()).or_default().push(partition);
+                partitions
+                    .entry(topic.into())
+                    .or_default()
+                    .insert(partition, row.id);
             }
         }
         if rows.len() < StreamListing::PAGE_ROWS as usize {
@@ -172,16 +182,12 @@ pub(super) fn list_topics(context: &RequestContext) -> Result<BTreeMap<String, u
         }
     }
     let mut topics = BTreeMap::new();
-    for (topic, mut numbers) in partitions {
-        numbers.sort_unstable();
-        numbers.dedup();
-        let count = numbers
-            .into_iter()
-            .zip(0..)
-            .take_while(|(number, expected)| number == expected)
-            .count();
-        if count > 0 {
-            topics.insert(topic, count);
+    for (topic, streams) in partitions {
+        if let Some(&first) = streams.get(&0) {
+            let partitions = (0..)
+                .take_while(|number| streams.contains_key(number))
+                .count();
+            topics.insert(topic, TopicSummary { first, partitions });
         }
     }
     Ok(topics)

@@ -17,6 +17,8 @@ pub struct Tenant {
     pub connections: TenantUsage,
     pub subscriptions: TenantUsage,
     pub worker_calls: TenantUsage,
+    /// The bytes of large responses to Kafka's clients.
+    pub response_memory: TenantUsage,
     pub other_calls: ResourceBudget,
 }
 
@@ -27,6 +29,7 @@ impl Tenant {
             connections: TenantUsage::default(),
             subscriptions: TenantUsage::default(),
             worker_calls: TenantUsage::default(),
+            response_memory: TenantUsage::default(),
             other_calls: ResourceBudget::new(MAX_TENANT_CALLS),
         }
     }

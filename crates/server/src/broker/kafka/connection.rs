@@ -89,7 +89,7 @@ pub struct KafkaConnection {
     pub fetcher: KafkaFetcher,
     pub pacer: RequestPacer,
     /// The memory for a large response to a call, until that has been sent.
-    response_memory: Option<BudgetPermit>,
+    response_memory: Vec<BudgetPermit>,
     call: Option<CallState>,
     call_began_at: MonotonicTime,
 }
@@ -101,7 +101,7 @@ impl KafkaConnection {
             producer: KafkaProducer::default(),
             fetcher: KafkaFetcher::new(id),
             pacer: RequestPacer::default(),
-            response_memory: None,
+            response_memory: Vec::new(),
             call: None,
             call_began_at: MonotonicTime::default(),
         }
@@ -118,14 +118,14 @@ impl KafkaConnection {
 
     /// True if the connection has a share of the memory for large responses.
     pub fn holds_memory(&self) -> bool {
-        self.response_memory.is_some() || self.fetcher.holds_memory()
+        !self.response_memory.is_empty() || self.fetcher.holds_memory()
     }
 
     /// True if a timer of the connection's is due.
     pub fn needs_round(&self, now: MonotonicTime) -> bool {
         matches!(self.call, Some(CallState::Waiting { retry_at, .. }) if retry_at <= now)
             || self.fetcher.needs_round(now)
-            || self.response_memory.is_some()
+            || !self.response_memory.is_empty()
     }
 
     /// Refuses a frame from its first bytes, before any memory is spent on it.
@@ -246,9 +246,10 @@ impl KafkaConnection {
             return Ok(false);
         };
         if socket.unsent_bytes() < LARGE_FRAME_BYTES {
-            self.response_memory = None;
+            self.response_memory.clear();
         }
-        self.producer.write_responses(socket.write_buffer())?;
+        self.producer
+            .write_responses(socket.write_buffer(), client, context.now)?;
         self.advance_call(client, socket, context)?;
         self.fetcher.serve(client, socket, context)
     }
@@ -275,10 +276,7 @@ impl KafkaConnection {
             match answer? {
                 Answer::Response(mut frame) => {
                     if frame.len() > LARGE_FRAME_BYTES {
-                        let listener = context.kafka.as_ref().expect(IS_LISTENER);
-                        let memory = listener.response_memory.try_acquire(frame.len());
-                        let why = "other clients have not read their large responses";
-                        self.response_memory = Some(memory.ok_or_else(|| unavailable(why))?);
+                        self.response_memory = reserve_response(frame.len(), client, context)?;
                     }
                     socket.write_buffer().append(&mut frame);
                 }
@@ -299,4 +297,21 @@ impl KafkaConnection {
     pub fn is_waiting_for_others(&self) -> bool {
         matches!(self.call, Some(CallState::Waiting { .. })) || self.fetcher.is_fetching()
     }
+}
+
+/// Takes the memory for a large response, within the share of the client's tenant.
+fn reserve_response(
+    len: usize,
+    client: KafkaClient,
+    context: &BrokerContext,
+) -> Result<Vec<BudgetPermit>> {
+    let budget = &context.kafka.as_ref().expect(IS_LISTENER).response_memory;
+    let tenant = client.principal.tenant();
+    let share = tenant.map(|it| it.response_memory.share(budget.capacity(), budget.used()));
+    let permits: Option<_> = share
+        .iter()
+        .chain([budget])
+        .map(|it| it.try_acquire(len))
+        .collect();
+    permits.ok_or_else(|| unavailable("other connections have not read their large responses"))
 }

@@ -1,8 +1,9 @@
 //! Makes a connection's requests wait for its token's rate.
 //!
 //! A request waits before it is given any memory, until the bytes that the token has had so far are
-//! paid for. Kafka's protocol has no pulse, so a client gives up a request that waits for long, and
-//! sends it again on a new connection. The first copy must then not be appended.
+//! paid for. Each response asks the producer to pause, which only some clients do. Kafka's protocol
+//! has no pulse, so a client gives up a request that waits for long, and sends it again on a new
+//! connection. The first copy must then not be appended.
 
 use embarcadero_io::net::FramedSocket;
 use embarcadero_kafka::api::Api;

@@ -382,12 +382,24 @@ impl KafkaProducer {
         }
     }
 
-    pub(super) fn write_responses(&mut self, out: &mut Vec<u8>) -> Result<()> {
+    pub(super) fn write_responses(
+        &mut self,
+        out: &mut Vec<u8>,
+        client: KafkaClient,
+        now: MonotonicTime,
+    ) -> Result<()> {
         while let Some(response) = self.responses.pop_front_if(|it| it.missing == 0) {
             self.first_request += 1;
             self.pending_items -= 1 + response.outcomes.len();
             if response.is_wanted {
-                produce::respond(response.header, &response.outcomes, out);
+                let limiter = client.principal.write_rate();
+                let next_turn = limiter.map_or(now, |it| it.reserve(0, now).start);
+                produce::respond(
+                    response.header,
+                    &response.outcomes,
+                    next_turn.since(now),
+                    out,
+                );
             } else if let Some(error) = response
                 .outcomes
                 .iter()
