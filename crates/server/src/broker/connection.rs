@@ -1103,7 +1103,7 @@ impl BrokerConnection {
         let holds_memory = (self.memory.is_some()
             && self.waits_for != ConnectionWaitReason::LaneSpace)
             || self.subscriptions().is_some_and(|it| it.holds_memory())
-            || matches!(&self.role, ConnectionRole::Kafka(kafka) if kafka.holds_memory());
+            || matches!(&self.role, ConnectionRole::Kafka(kafka) if kafka.holds_memory(&self.socket));
         // The only event that a replica waits for is the end of its job in the read pool.
         let awaits_journal = match &self.role {
             ConnectionRole::Reader(reader) => reader.subscriptions.has_jobs(),

@@ -116,9 +116,11 @@ impl KafkaConnection {
         !self.is_busy() && self.producer.takes_frames()
     }
 
-    /// True if the connection has a share of the memory for large responses.
-    pub fn holds_memory(&self) -> bool {
-        !self.response_memory.is_empty() || self.fetcher.holds_memory()
+    /// True if the connection has a share of the memory for large responses, which only a close can
+    /// take back. The fetcher itself drops what it has read ahead.
+    pub fn holds_memory(&self, socket: &FramedSocket) -> bool {
+        let is_responding = self.fetcher.is_fetching() || socket.unsent_bytes() > 0;
+        !self.response_memory.is_empty() || (self.fetcher.holds_memory() && is_responding)
     }
 
     /// True if a timer of the connection's is due.

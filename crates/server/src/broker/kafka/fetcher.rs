@@ -2,7 +2,8 @@
 //!
 //! Each partition that the client fetches has a subscription, which stays open from one request to
 //! the next. So a consumer that has caught up is served by the broker's dispatcher, like a native
-//! reader. A subscription has credit only while a request wants its records.
+//! reader. A subscription has credit while a request wants its records. For a consumer that is
+//! behind it keeps that credit, and so reads ahead while the client works on the last response.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Duration;
@@ -20,7 +21,7 @@ use super::calls::ReservedThread;
 use super::listener::IS_LISTENER;
 use super::partition_reader::{PartitionReader, StreamLookup};
 use crate::broker::ConnectionId;
-use crate::broker::budget::BudgetPermit;
+use crate::broker::budget::{BudgetPermit, ResourceBudget};
 use crate::broker::context::BrokerContext;
 use crate::broker::reading::SubscriptionSet;
 use crate::broker::values_only::{OWN_FRAMES, frames_in};
@@ -147,13 +148,11 @@ impl KafkaFetcher {
             return Ok(false);
         }
         let Some(mut fetch) = self.fetch.take() else {
+            let has_room = self.has_buffer_room(socket.unsent_bytes(), context);
             // A job that was running when the last response went out may have ended.
-            if self.subscriptions.has_jobs() || self.buffered_bytes(|_| true) < self.buffer_limit()
-            {
-                self.read(client, context)?;
-            }
+            let has_more = self.read(has_room, client, context)?;
             self.release_unused(socket, context);
-            return Ok(false);
+            return Ok(has_room && has_more);
         };
         // The client has read the last response, so its memory can serve this one.
         self.release_memory(socket);
@@ -164,12 +163,12 @@ impl KafkaFetcher {
         if !std::mem::replace(&mut fetch.has_given_credit, true) {
             self.give_credit(&fetch);
         }
-        let has_more = self.has_room(&fetch, context) && self.read(client, context)?;
+        let has_more = self.has_room(&fetch, context) && self.read(true, client, context)?;
         let is_full = !self.has_room(&fetch, context);
         if self.is_response_due(&mut fetch, is_full, context) {
             self.respond(&fetch, socket.write_buffer(), context);
             self.release_unused(socket, context);
-            return Ok(false);
+            return Ok(self.readers.values().any(|it| it.credit() > 0));
         }
         self.remove_idle_readers(context.now);
         self.fetch = Some(fetch);
@@ -291,6 +290,11 @@ impl KafkaFetcher {
     }
 
     fn give_credit(&mut self, fetch: &PendingFetch) {
+        for (&id, reader) in &mut self.readers {
+            if std::mem::take(&mut reader.read_ahead_bytes) > 0 {
+                self.subscriptions.set_credit(id, 0);
+            }
+        }
         for (item, id) in fetch.request.partitions.iter().zip(&fetch.readers) {
             if let Ok(id) = *id
                 && let Some(reader) = self.readers.get_mut(&id)
@@ -318,27 +322,33 @@ impl KafkaFetcher {
         }
     }
 
-    /// False if neither the response nor the connection's buffers take more records.
-    fn has_room(&mut self, fetch: &PendingFetch, context: &BrokerContext) -> bool {
+    /// False if the connection's buffers take no more records.
+    fn has_buffer_room(&mut self, unsent: usize, context: &BrokerContext) -> bool {
         let buffered = self.buffered_bytes(|_| true);
         if buffered >= SMALL_BUFFER_BYTES && self.memory.is_none() {
-            // The other half is for large batches, whose readers cannot do without it.
-            let budget = &context.outbound_memory;
-            self.memory = budget
-                .with_capacity(budget.capacity() / 2)
-                .try_acquire(LARGE_BUFFER_BYTES);
+            self.memory = buffer_budget(context).try_acquire(LARGE_BUFFER_BYTES);
         }
-        buffered < self.buffer_limit()
+        buffered + unsent < self.buffer_limit()
+    }
+
+    /// False if the response or the connection's buffers take no more records.
+    fn has_room(&mut self, fetch: &PendingFetch, context: &BrokerContext) -> bool {
+        self.has_buffer_room(0, context)
             && self.buffered_bytes(|it| it.wanted_bytes > 0) < fetch.request.max_bytes.max(1)
     }
 
     /// Gives the subscriptions a turn, and converts their frames. Returns true if they have more.
-    fn read(&mut self, client: KafkaClient, context: &mut BrokerContext) -> Result<bool> {
+    fn read(
+        &mut self,
+        has_room: bool,
+        client: KafkaClient,
+        context: &mut BrokerContext,
+    ) -> Result<bool> {
         let mut frames = std::mem::take(&mut context.kafka.as_mut().expect(IS_LISTENER).frames);
         frames.clear();
         let has_more = self
             .subscriptions
-            .serve(&mut frames, true, context, client.waker)?;
+            .serve(&mut frames, has_room, context, client.waker)?;
         let permits = self.subscriptions.take_memory().into_iter();
         self.batch_memory
             .extend(permits.map(|it| (it, context.now)));
@@ -449,10 +459,12 @@ impl KafkaFetcher {
             .get_mut(&id)
             .expect("no reader of a pending fetch is removed");
         let outcome = reader.take(room, is_first);
-        reader.has_been_behind |= self.subscriptions.caught_up_through(id, context).is_none();
-        reader.wanted_bytes = 0;
+        let is_behind = self.subscriptions.caught_up_through(id, context).is_none();
+        reader.has_been_behind |= is_behind;
+        let wanted_bytes = std::mem::take(&mut reader.wanted_bytes);
+        reader.read_ahead_bytes = if is_behind { wanted_bytes } else { 0 };
         reader.fetched_at = context.now;
-        self.subscriptions.set_credit(id, 0);
+        self.subscriptions.set_credit(id, reader.credit());
         // After damage the subscription goes on, so the same fetch then gets the later records.
         let has_ended = match outcome {
             Ok(_) => false,
@@ -468,10 +480,13 @@ impl KafkaFetcher {
     /// Frees the readers and the memory that the client has stopped using. No fetch is pending.
     fn release_unused(&mut self, socket: &FramedSocket, context: &BrokerContext) {
         let now = context.now;
-        // A slow consumer keeps no large batch from one fetch to the next while memory is scarce.
-        let budget = &context.outbound_memory;
-        if self.has_old_batch(now) && budget.used() > budget.capacity() / 2 {
-            self.remove_readers(|it| it.wanted_bytes == 0 && it.buffered_bytes() > 0);
+        // A slow consumer keeps little from one fetch to the next while memory is scarce.
+        if self.holds_memory() && !buffer_budget(context).has_room(LARGE_BUFFER_BYTES) {
+            let has_old_batch = self.has_old_batch(now);
+            self.remove_readers(|it| {
+                it.buffered_bytes() > 0
+                    && (has_old_batch || now.since(it.fetched_at) >= MAX_SCARCE_HOLD)
+            });
         }
         self.remove_idle_readers(now);
         self.release_memory(socket);
@@ -505,6 +520,13 @@ impl KafkaFetcher {
             held -= oldest.amount();
         }
     }
+}
+
+/// The memory for connections' large buffers. The other half of the budget is for large batches,
+/// whose readers cannot do without it.
+fn buffer_budget(context: &BrokerContext) -> ResourceBudget {
+    let budget = &context.outbound_memory;
+    budget.with_capacity(budget.capacity() / 2)
 }
 
 /// Finds the partitions' streams and their ends. This blocks.

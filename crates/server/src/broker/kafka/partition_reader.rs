@@ -39,6 +39,8 @@ pub struct PartitionReader {
     open: Option<RecordBatchBuilder>,
     /// The most bytes that the current fetch takes of this partition. Zero between fetches.
     pub wanted_bytes: usize,
+    /// The bytes to have ready for the next fetch.
+    pub read_ahead_bytes: usize,
     pub fetched_at: MonotonicTime,
 }
 
@@ -54,6 +56,7 @@ impl PartitionReader {
             ready_bytes: 0,
             open: None,
             wanted_bytes: 0,
+            read_ahead_bytes: 0,
         }
     }
 
@@ -73,9 +76,14 @@ impl PartitionReader {
         self.ready_bytes + self.open.as_ref().map_or(0, RecordBatchBuilder::size)
     }
 
-    /// The bytes that the subscription may still give for the current fetch.
+    /// The bytes to buffer for the current fetch, or else for the next.
+    fn target_bytes(&self) -> usize {
+        self.wanted_bytes.max(self.read_ahead_bytes)
+    }
+
+    /// The bytes that the subscription may still give.
     pub fn credit(&self) -> usize {
-        self.wanted_bytes.saturating_sub(self.buffered_bytes())
+        self.target_bytes().saturating_sub(self.buffered_bytes())
     }
 
     pub fn has_error(&self) -> bool {
@@ -90,7 +98,7 @@ impl PartitionReader {
         skip: u32,
         time: LogTimestamp,
     ) {
-        let max_size = match self.wanted_bytes {
+        let max_size = match self.target_bytes() {
             0 => MAX_BATCH_BYTES,
             wanted => wanted.min(MAX_BATCH_BYTES),
         };
