@@ -16,10 +16,10 @@ if ((${#tests[@]} == 0)); then
     # The longest come first, since several run at once.
     tests=(0113 0102 0018 0033 0094 0118 {0001..0009} {0011..0017} 0019 0029 0030 0031 0034 0054
         0056 0070 0073 0090 0099)
-        for part in DeleteTopics CreatePartitions DescribeConfigs DeleteRecords ListOffsets \
+    for part in DeleteTopics CreatePartitions DescribeConfigs DeleteRecords ListOffsets \
         Describe{Topics,Cluster,ConsumerGroups} ListConsumerGroups DeleteGroups \
         {List,Alter,Delete}ConsumerGroupOffsets; do
-tests+=("0081:$part")
+        tests+=("0081:$part")
     done
 fi
 

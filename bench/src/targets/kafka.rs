@@ -40,12 +40,13 @@ impl KafkaServer {
             .arg(format!("--set=kafka.partitions={partitions}"))
             .args(options.set.iter().map(|it| format!("--set={it}")));
         let mut process = StoppedOnDrop(serve.stderr(Stdio::piped()).spawn()?);
-        let log = BufReader::new(process.0.stderr.as_mut().expect("it is piped"));
-        let address = log
+        let mut log = BufReader::new(process.0.stderr.take().expect("it is piped"));
+        let address = (&mut log)
             .lines()
             .map_while(Result::ok)
             .find_map(|line| Some(line.split_once("advertised as ")?.1.to_owned()))
             .context("the server has not started")?;
+        std::thread::spawn(move || std::io::copy(&mut log, &mut std::io::sink()));
         Ok(Self {
             address,
             _process: process,

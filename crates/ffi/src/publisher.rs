@@ -4,6 +4,7 @@ use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::pin::Pin;
 use std::ptr::NonNull;
+use std::slice;
 
 use embarcadero_client::{Ack, Claim, Publisher, Receipt};
 use embarcadero_protocol::{Error, Result};
@@ -122,6 +123,25 @@ pub unsafe extern "C" fn emb_publisher_open(
 /// acknowledgement. One thread at a time may call this.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn emb_publisher_send(
+    mut publisher: Option<&mut emb_publisher>,
+    data: *const c_void,
+    len: usize,
+) -> emb_status {
+    // This path cannot panic, and so needs no guard, which would cost much of its time.
+    if let Some(handle) = &mut publisher
+        && handle.claim.is_none()
+        && !data.is_null()
+        // SAFETY: no claim borrows the publisher, and the caller passes `len` bytes.
+        && unsafe { handle.publisher.as_mut().try_send_short(slice::from_raw_parts(data.cast(), len)) }
+    {
+        return emb_status::EMB_OK;
+    }
+    // SAFETY: the caller passes `len` bytes.
+    unsafe { send_any(publisher, data, len) }
+}
+
+#[inline(never)]
+unsafe extern "C" fn send_any(
     publisher: Option<&mut emb_publisher>,
     data: *const c_void,
     len: usize,

@@ -2,11 +2,12 @@
 
 use std::ffi::{c_char, c_int};
 use std::mem::MaybeUninit;
+use std::ptr::NonNull;
 use std::time::Duration;
 
 use embarcadero_client::{Job, Worker};
-use embarcadero_protocol::Result;
 use embarcadero_protocol::group::GroupSettings;
+use embarcadero_protocol::{Error, Result};
 
 use crate::arguments::{array, create, optional_duration, optional_text, required, text};
 use crate::batch::emb_batch;
@@ -155,7 +156,10 @@ pub unsafe extern "C" fn emb_worker_next(
     guard(|| {
         let emb_worker { worker, notifier } = required(worker, "worker")?;
         let count = required(count, "count")?;
-        required((!jobs.is_null() && capacity > 0).then_some(()), "jobs")?;
+        let jobs = required(NonNull::new(jobs), "jobs")?;
+        if capacity == 0 {
+            return Err(Error::invalid("the capacity must be at least 1"));
+        }
         // With a timeout of 0, the server's part of the wait must outlast this call.
         let wait = if timeout_ms == 0 {
             Duration::MAX
@@ -165,10 +169,9 @@ pub unsafe extern "C" fn emb_worker_next(
         let leased = notifier
             .run(timeout_ms, worker.next_jobs_async(capacity, wait))?
             .unwrap_or_default();
-        if leased.is_empty() {
+        if *count.write(leased.len()) == 0 {
             return Ok(emb_status::EMB_AGAIN);
         }
-        count.write(leased.len());
         for (index, job) in leased.into_iter().enumerate() {
             // SAFETY: the caller has room for `capacity` pointers, and there are no more jobs.
             unsafe {

@@ -70,6 +70,11 @@ apis! {
 }
 
 impl Api {
+    /// The kind of the request whose frame begins with these bytes, if they are enough to tell.
+    pub fn of_frame(start: &[u8]) -> Option<Result<Self>> {
+        Some(Self::from_key(i16::from_be_bytes(*start.first_chunk()?)))
+    }
+
     pub fn from_key(key: i16) -> Result<Self> {
         let api = Self::ALL.iter().copied().find(|&api| api as i16 == key);
         api.ok_or_else(|| {

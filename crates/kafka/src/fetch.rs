@@ -15,7 +15,7 @@ pub struct FetchRequest {
     pub min_bytes: usize,
     pub max_bytes: usize,
     /// The listener opens no fetch sessions, so every request must list all of its partitions.
-    pub names_session: bool,
+    pub is_incremental: bool,
     pub partitions: Vec<PartitionItem<FetchPosition>>,
 }
 
@@ -53,11 +53,11 @@ impl FetchRequest {
         let max_bytes = at_least_zero(body.i32()?);
         // Without transactions, both levels of isolation read the same.
         let _isolation = body.i8()?;
-        let mut names_session = false;
+        let mut is_incremental = false;
         if version >= 7 {
             let _session = body.i32()?;
             // The epochs 0 and -1 begin and end a session, and come with all partitions.
-            names_session = body.i32()? > 0;
+            is_incremental = body.i32()? > 0;
         }
         let mut partitions = body.partitions(|body| {
             if version >= 9 {
@@ -82,7 +82,7 @@ impl FetchRequest {
             let _rack = body.string()?;
         }
         remove_repeats(&mut partitions);
-        if names_session {
+        if is_incremental {
             partitions.clear();
         }
         Ok(Self {
@@ -90,7 +90,7 @@ impl FetchRequest {
             max_wait,
             min_bytes,
             max_bytes,
-            names_session,
+            is_incremental,
             partitions,
         })
     }
@@ -101,7 +101,7 @@ impl FetchRequest {
             out.throttle_time();
             if version >= 7 {
                 out.error(
-                    self.names_session
+                    self.is_incremental
                         .then_some(KafkaError::FetchSessionIdNotFound),
                 );
                 out.i32(0);

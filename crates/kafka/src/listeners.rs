@@ -35,7 +35,7 @@ impl ListenerEndpoint {
     }
 
     /// True if a client of this listener can be expected to reach the other one too.
-    fn is_like(&self, other: &Self) -> bool {
+    fn has_same_reachability(&self, other: &Self) -> bool {
         self.has_tls == other.has_tls
             && self.needs_token == other.needs_token
             && self.is_loopback() == other.is_loopback()
@@ -46,7 +46,7 @@ impl ListenerEndpoint {
 pub struct Announcement {
     pub endpoint: ListenerEndpoint,
     /// The incarnation of the region in which the listener has a lane, if it has one.
-    pub has_lane_in: Option<u64>,
+    pub lane_incarnation: Option<u64>,
 }
 
 /// The listeners that a client is told of.
@@ -90,10 +90,10 @@ impl ListenerRegistry {
             .0
             .iter()
             .map(|(it, _)| it)
-            .filter(|it| it.endpoint.is_like(&own.endpoint));
+            .filter(|it| it.endpoint.has_same_reachability(&own.endpoint));
         let leader = alike
             .clone()
-            .find(|it| it.has_lane_in == Some(region.incarnation));
+            .find(|it| it.lane_incarnation == Some(region.incarnation));
         ListenerList {
             endpoints: alike.map(|it| it.endpoint.clone()).collect(),
             leader: leader.map(|it| it.endpoint.clone()),

@@ -166,20 +166,20 @@ fn decode<T: DeserializeOwned>(encoded: &Base64Bytes) -> Option<T> {
     postcard::from_bytes(&encoded.decode()?).ok()
 }
 
-/// Splits `items` into runs that each fit one call. An item that is too large is a run of its own.
+/// Splits `items` into chunks that each fit one call. An item that is too large is a chunk of its own.
 pub(crate) fn split_into_calls<T>(mut items: &[T], size: impl Fn(&T) -> usize) -> Vec<&[T]> {
     /// More than the lengths, numbers and JSON around an item take.
     const ITEM_OVERHEAD: usize = 16;
-    let mut runs = Vec::new();
+    let mut chunks = Vec::new();
     while !items.is_empty() {
         let mut bytes = 0;
         let fitting = items.iter().take_while(|item| {
             bytes += size(item) + ITEM_OVERHEAD;
             bytes <= MAX_CALL_BYTES
         });
-        let (run, rest) = items.split_at(fitting.count().max(1));
-        runs.push(run);
+        let (chunk, rest) = items.split_at(fitting.count().max(1));
+        chunks.push(chunk);
         items = rest;
     }
-    runs
+    chunks
 }

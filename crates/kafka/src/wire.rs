@@ -12,7 +12,7 @@ use crate::{KafkaError, KafkaFailure};
 /// The most elements in all arrays of one request together. A decoded element can be fifty times
 /// the size of its encoding, so the limit on a request's bytes does not bound memory enough.
 const MAX_ELEMENTS: usize = 1 << 15;
-const MAX_MESSAGE_BYTES: usize = 512;
+const MAX_ERROR_MESSAGE_BYTES: usize = 512;
 
 pub(crate) fn malformed(why: impl std::fmt::Display) -> Error {
     Error::invalid(format!("malformed Kafka request: {why}"))
@@ -377,7 +377,7 @@ impl Encoder<'_> {
     pub fn failure(&mut self, failure: Option<&KafkaFailure>) {
         self.error(failure.map(|failure| failure.code));
         self.nullable_string(failure.map(|KafkaFailure { message, .. }| {
-            &message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)]
+            &message[..message.floor_char_boundary(MAX_ERROR_MESSAGE_BYTES)]
         }));
     }
 

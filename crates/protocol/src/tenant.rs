@@ -125,6 +125,14 @@ pub fn tenant_share(capacity: usize, used: usize) -> usize {
     capacity.div_ceil(4).min(capacity.saturating_sub(used))
 }
 
+/// The rows that a caller may still add to a table. For a tenant, `own` is the rows that it has.
+pub fn room_in_table(capacity: usize, used: usize, own: Option<usize>) -> usize {
+    match own {
+        Some(own) => tenant_share(capacity, used).saturating_sub(own),
+        None => capacity.saturating_sub(used),
+    }
+}
+
 /// The error for a tenant that asks for more than its [share](tenant_share) of `what`.
 pub fn share_used_up(what: &str) -> Error {
     let why = format!("the tenant has its share of {what}");

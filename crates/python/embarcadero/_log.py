@@ -50,10 +50,11 @@ class Log:
 
         `token` is a token's secret. `tls_ca` is a PEM file with the only certificates to trust, and
         turns TLS on. Without TLS, the token goes to another host only if `insecure` is set.
+        `timeout` is how long connecting and managing wait for a sign of life.
         """
         options: dict[str, Any] = {
             "token": token,
-            "tls_ca": tls_ca,
+            "tls_ca": None if tls_ca is None else os.path.abspath(tls_ca),
             "insecure": insecure,
             "timeout": timeout,
         }

@@ -8,7 +8,7 @@ from uuid import UUID
 from . import _native
 from ._native import Batch, Receipt
 from ._types import Bytes, Headers
-from ._waiting import blocking, close_when_forgotten, finish
+from ._waiting import blocking, close_on_finalize, finish
 
 
 class Publisher:
@@ -19,7 +19,7 @@ class Publisher:
 
     def __init__(self, native: _native.Publisher) -> None:
         self._native = native
-        close_when_forgotten(self, native.close)
+        close_on_finalize(self, native.close)
 
     def send(
         self,

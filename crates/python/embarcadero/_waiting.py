@@ -95,7 +95,7 @@ def blocking(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
     return run
 
 
-def close_when_forgotten(owner: object, close: Callable[[], Operation[None]]) -> None:
+def close_on_finalize(owner: object, close: Callable[[], Operation[None]]) -> None:
     """Closes a handle when its owner is collected, or the program exits. So nothing stays unsent."""
     # Unlike `weakref.finalize`, this also runs when a child of `multiprocessing` exits. It runs only
     # in the process that has opened the handle.

@@ -4,7 +4,7 @@ from typing import Self
 
 from . import _native
 from ._native import Job
-from ._waiting import blocking, close_when_forgotten, finish
+from ._waiting import blocking, close_on_finalize, finish
 
 _TIME_TO_ASK = 0.1
 """Even a shorter timeout leaves the server this long to answer."""
@@ -20,7 +20,7 @@ class Worker:
 
     def __init__(self, native: _native.Worker) -> None:
         self._native = native
-        close_when_forgotten(self, native.close)
+        close_on_finalize(self, native.close)
 
     async def next_jobs_async(self, count: int, timeout: float | None = None) -> list[Job]:
         """Leases up to `count` records. The list is empty after `timeout`, or if the worker is

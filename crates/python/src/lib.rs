@@ -3,9 +3,9 @@
 //! A call that may wait returns an [`Operation`](operation::Operation), which wraps one of the
 //! client's futures. The package then blocks on it, or awaits it with `asyncio`.
 //!
-//! Futures are polled with the GIL, and no lock of this crate is held without the GIL. So a forked
-//! child finds every such lock free. No thread of the client ever takes the GIL.
-
+//! Futures are polled with the GIL, and no thread of the client ever takes it. Only a `Notifier` is
+//! locked without the GIL, and a forked child's event loop makes its own. So a child finds every
+//! lock that it uses free.
 #![forbid(unsafe_code)]
 
 mod arguments;

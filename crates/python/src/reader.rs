@@ -21,18 +21,18 @@ enum ReaderState {
 pub struct Reader(SharedMutex<ReaderState>);
 
 /// The reader while an operation has it.
-struct ReaderLoan {
+struct ReaderGuard {
     reader: Option<Box<client::Reader>>,
     state: SharedMutex<ReaderState>,
 }
 
-impl ReaderLoan {
+impl ReaderGuard {
     fn reader(&mut self) -> &mut client::Reader {
         self.reader.as_mut().expect("only `drop` takes the reader")
     }
 }
 
-impl Drop for ReaderLoan {
+impl Drop for ReaderGuard {
     fn drop(&mut self) {
         let mut state = self.state.lock();
         if let (ReaderState::InUse(_), Some(reader)) = (&*state, self.reader.take()) {
@@ -46,12 +46,12 @@ impl Reader {
         Self(SharedMutex::new(ReaderState::Idle(Box::new(reader))))
     }
 
-    fn borrow(&self) -> PyResult<ReaderLoan> {
+    fn borrow(&self) -> PyResult<ReaderGuard> {
         let mut state = self.0.lock();
         let error = match std::mem::replace(&mut *state, ReaderState::InUse(Waker::noop().clone()))
         {
             ReaderState::Idle(reader) => {
-                return Ok(ReaderLoan {
+                return Ok(ReaderGuard {
                     reader: Some(reader),
                     state: self.0.clone(),
                 });
@@ -100,23 +100,27 @@ impl Reader {
     }
 
     fn next(&self) -> PyResult<Operation> {
-        let mut loan = self.borrow()?;
-        Ok(self.read(async move { Ok(loan.reader().next_async().await.transpose()?.map(Record)) }))
+        let mut guard = self.borrow()?;
+        Ok(
+            self.read(
+                async move { Ok(guard.reader().next_async().await.transpose()?.map(Record)) },
+            ),
+        )
     }
 
     fn next_batch(&self) -> PyResult<Operation> {
-        let mut loan = self.borrow()?;
+        let mut guard = self.borrow()?;
         Ok(self.read(async move {
-            let first = loan.reader().next_async().await.transpose()?;
-            let records = first.into_iter().chain(loan.reader().rest_of_batch());
+            let first = guard.reader().next_async().await.transpose()?;
+            let records = first.into_iter().chain(guard.reader().rest_of_batch());
             Ok(Vec::from_iter(records.map(Record)))
         }))
     }
 
     fn save_cursor(&self, position: u64) -> PyResult<Operation> {
-        let mut loan = self.borrow()?;
+        let mut guard = self.borrow()?;
         Ok(Operation::without_result(async move {
-            loan.reader().save_cursor_async(StreamSeq(position)).await
+            guard.reader().save_cursor_async(StreamSeq(position)).await
         }))
     }
 

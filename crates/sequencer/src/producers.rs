@@ -91,7 +91,8 @@ impl ProducerTable {
     ) -> Result<(), ProducerRefusal> {
         let ProducerSequence { epoch, first, .. } = batch.sequence;
         let Some(row) = self.rows.get(&batch.key) else {
-            // Kafka takes any first batch, and so reorders a producer whose real first one is late.
+            // An unknown producer must begin at sequence 0. Kafka's broker accepts any number here,
+            // which reorders the records if the batch with sequence 0 arrives late.
             if first != 0 && self.has_dropped_rows {
                 return Err(ProducerRefusal::Forgotten);
             }

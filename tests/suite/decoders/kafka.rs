@@ -131,7 +131,7 @@ fn request(frame: &[u8]) -> Result<()> {
                 client_host: String::new(),
                 listener: Announcement {
                     endpoint,
-                    has_lane_in: Some(1),
+                    lane_incarnation: Some(1),
                 },
                 defaults: TopicDefaults {
                     auto_create: true,

@@ -918,11 +918,17 @@ impl BurstAppender {
         if self.has_attributes {
             return self.send_record(&NewRecord::new(record));
         }
-        let is_appended = self.appender.append(
-            #[inline(always)]
-            |room| write_framed_short(room, record),
-        );
-        (is_appended || self.append_any(record)).then_some(self.batch)
+        (self.send_short(record) || self.append_any(record)).then_some(self.batch)
+    }
+
+    /// Returns false, having done nothing, unless the record is short and the batch is plain.
+    #[inline(always)]
+    pub fn send_short(&mut self, record: &[u8]) -> bool {
+        !self.has_attributes
+            && self.appender.append(
+                #[inline(always)]
+                |room| write_framed_short(room, record),
+            )
     }
 
     /// Like [`send`](Self::send), for a record with attributes.

@@ -150,6 +150,19 @@ impl Publisher {
         }
     }
 
+    /// The part of [`send`](Self::send) that calls nothing, for the C library. Returns false,
+    /// having sent nothing, unless the record is short and comes in a sustained burst.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn try_send_short(&mut self, record: &[u8]) -> bool {
+        self.lock.owner.is_current()
+            && self
+                .lock
+                .burst
+                .as_mut()
+                .is_some_and(|it| it.send_short(record))
+    }
+
     /// The fast path, which the session's only handle takes during a sustained burst. The lock
     /// would cost such a burst more than its records do.
     #[inline(always)]

@@ -14,8 +14,8 @@ use embarcadero_protocol::MonotonicTime;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    CONSUMER_PROTOCOL_TYPE, GroupDescription, JoinRequest, JoinResult, MemberDescription,
-    MemberName, Membership,
+    CONSUMER_PROTOCOL_TYPE, EMPTY_STATE, GroupDescription, JoinRequest, JoinResult,
+    MemberDescription, MemberName, Membership,
 };
 use crate::KafkaError;
 use crate::server_call::{GroupOutcome, GroupReply};
@@ -114,7 +114,7 @@ impl ConsumerGroup {
         } else if request.is_new || self.offered_ids.remove(&name.id).is_some() {
             self.add_member(request, now)?;
         }
-        let member = self.find_member(&name, now)?;
+        let member = self.touch_member(&name, now)?;
         member.has_joined = true;
         member.is_restored = false;
         self.await_join(&name, now)
@@ -197,7 +197,7 @@ impl ConsumerGroup {
     fn rejoin(&mut self, request: JoinRequest, now: MonotonicTime) -> Result<(), KafkaError> {
         // A leader rejoins a stable group when it has seen the topics change.
         let is_stable_leader = self.phase == Phase::Stable && self.leader == request.name.id;
-        let member = self.find_member(&request.name, now)?;
+        let member = self.touch_member(&request.name, now)?;
         let has_changed = member.request.protocols != request.protocols;
         member.request = request;
         if has_changed || is_stable_leader {
@@ -238,7 +238,7 @@ impl ConsumerGroup {
     /// next rebalance may have begun since, and the member must then join that one itself.
     pub fn await_join(&mut self, name: &MemberName, now: MonotonicTime) -> GroupOutcome {
         let is_assigned = self.is_assigned;
-        let member = self.find_member(name, now)?;
+        let member = self.touch_member(name, now)?;
         if member.is_restored {
             // The request has been lost with the previous coordinator.
             return Err(KafkaError::RebalanceInProgress);
@@ -317,7 +317,7 @@ impl ConsumerGroup {
             name.id.clone_from(id);
         }
         if self.offered_ids.remove(&name.id).is_none() {
-            self.find_member(&name, now)?;
+            self.touch_member(&name, now)?;
             self.members.remove(&name.id);
             self.begin_rebalance(now);
             self.try_finish_joining(now);
@@ -369,7 +369,7 @@ impl ConsumerGroup {
     /// Kafka's name for the group's phase.
     pub(super) fn state(&self) -> &'static str {
         match self.phase {
-            Phase::Absent | Phase::Empty { .. } => "Empty",
+            Phase::Absent | Phase::Empty { .. } => EMPTY_STATE,
             Phase::Joining { .. } => "PreparingRebalance",
             Phase::Assigning { .. } => "CompletingRebalance",
             Phase::Stable => "Stable",
@@ -409,7 +409,7 @@ impl ConsumerGroup {
     }
 
     /// Finds a member, and notes that it is alive.
-    fn find_member(
+    fn touch_member(
         &mut self,
         name: &MemberName,
         now: MonotonicTime,
@@ -434,7 +434,7 @@ impl ConsumerGroup {
         membership: &Membership,
         now: MonotonicTime,
     ) -> Result<(), KafkaError> {
-        self.find_member(&membership.name, now)?;
+        self.touch_member(&membership.name, now)?;
         if membership.generation != self.generation {
             return Err(KafkaError::IllegalGeneration);
         }

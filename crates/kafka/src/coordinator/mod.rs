@@ -2,7 +2,8 @@
 //!
 //! It runs in the log's active server, so all listeners share it. It has no timers: each call first
 //! applies what has become due in its group. A group's members and assignments are saved in the log
-//! before any member learns its assignment, so a restart or a failover causes no rebalance.
+//! before any member learns its assignment, so a restart or a failover causes no rebalance. A group
+//! that is too large for an entry is not saved, and rebalances.
 
 mod group;
 #[cfg(test)]
@@ -11,7 +12,7 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use embarcadero_protocol::tenant::tenant_share;
+use embarcadero_protocol::tenant::room_in_table;
 use embarcadero_protocol::{CursorOwner, KafkaGroupId, MonotonicTime};
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +26,8 @@ const MAX_BYTES: usize = 128 << 20;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 /// The protocol type of a group that has only offsets.
 pub const CONSUMER_PROTOCOL_TYPE: &str = "consumer";
+/// The state of a group without members.
+pub const EMPTY_STATE: &str = "Empty";
 
 /// How a request names a member.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -106,7 +109,7 @@ impl GroupDescription {
     /// The description of a group that the coordinator does not have.
     pub fn without_members(has_offsets: bool) -> Self {
         let (state, protocol_type) = if has_offsets {
-            ("Empty", CONSUMER_PROTOCOL_TYPE)
+            (EMPTY_STATE, CONSUMER_PROTOCOL_TYPE)
         } else {
             ("Dead", "")
         };
@@ -190,11 +193,8 @@ impl Coordinator {
 
     /// The bytes by which an owner's groups may grow.
     pub fn room(&self, owner: &CursorOwner, is_tenant: bool) -> usize {
-        if !is_tenant {
-            return MAX_BYTES.saturating_sub(self.bytes);
-        }
         let own = self.bytes_by_owner.get(owner).copied().unwrap_or(0);
-        tenant_share(MAX_BYTES, self.bytes).saturating_sub(own)
+        room_in_table(MAX_BYTES, self.bytes, is_tenant.then_some(own))
     }
 
     pub fn list(&self, owner: &CursorOwner) -> Vec<ListedGroup> {
@@ -207,15 +207,19 @@ impl Coordinator {
         .collect()
     }
 
-    /// Returns the states that must be saved before any reply is sent. `None` is a group without
-    /// assignments. If saving fails, the caller must [mark them](Self::mark_unsaved) again.
-    pub fn take_unsaved(&mut self, now: MonotonicTime) -> Vec<(KafkaGroupId, Option<Vec<u8>>)> {
+    /// Applies the timeouts of the groups that get no calls, unless that has been done lately.
+    pub fn sweep_if_due(&mut self, now: MonotonicTime) {
         if now.since(self.swept_at) >= SWEEP_INTERVAL {
             self.swept_at = now;
             for id in Vec::from_iter(self.groups.keys().cloned()) {
                 self.with_group(&id, now, |_| {});
             }
         }
+    }
+
+    /// Returns the states that must be saved before any reply is sent. `None` is a group without
+    /// assignments. If saving fails, the caller must [mark them](Self::mark_unsaved) again.
+    pub fn take_unsaved(&mut self) -> Vec<(KafkaGroupId, Option<Vec<u8>>)> {
         let mut states = Vec::new();
         for id in std::mem::take(&mut self.unsaved) {
             let state = self.groups.get(&id).and_then(ConsumerGroup::save);

@@ -123,7 +123,7 @@ impl Fixture {
     }
 
     fn fail_over(&mut self) {
-        for (id, state) in self.coordinator.take_unsaved(self.now) {
+        for (id, state) in self.coordinator.take_unsaved() {
             self.saved.remove(&id);
             self.saved.extend(state.map(|state| (id, state)));
         }
@@ -232,7 +232,7 @@ fn tenant_fills_only_its_share_and_abandoned_groups_are_freed() {
     assert_waits(join(&mut it, 0, false));
     for _ in 0..2 {
         it.pass(Duration::from_secs(3600));
-        it.coordinator.take_unsaved(it.now);
+        it.coordinator.sweep_if_due(it.now);
     }
     assert_eq!((it.coordinator.groups.len(), it.coordinator.bytes), (0, 0));
 }

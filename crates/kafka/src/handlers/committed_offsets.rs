@@ -84,18 +84,18 @@ pub fn commit(
             )),
         }
     }
-    for run in split_into_calls(&valid, |(_, it)| it.stream.len() + it.metadata.len()) {
-        let offsets = run.iter().map(|(_, offset)| offset.clone()).collect();
+    for chunk in split_into_calls(&valid, |(_, it)| it.stream.len() + it.metadata.len()) {
+        let offsets = chunk.iter().map(|(_, offset)| offset.clone()).collect();
         let action = GroupAction::Commit {
             member: member.clone(),
             offsets,
         };
         let outcomes = match context.ask_group(group, action) {
-            Ok(GroupReply::Committed(outcomes)) if outcomes.len() == run.len() => outcomes,
-            Ok(_) => vec![Some(KafkaError::UnknownServerError); run.len()],
-            Err(error) => vec![Some(error); run.len()],
+            Ok(GroupReply::Committed(outcomes)) if outcomes.len() == chunk.len() => outcomes,
+            Ok(_) => vec![Some(KafkaError::UnknownServerError); chunk.len()],
+            Err(error) => vec![Some(error); chunk.len()],
         };
-        for ((index, _), outcome) in run.iter().zip(outcomes) {
+        for ((index, _), outcome) in chunk.iter().zip(outcomes) {
             errors[*index].value = outcome;
         }
     }
@@ -207,8 +207,8 @@ fn fetch_named(
         .filter_map(PartitionItem::stream_name)
         .collect();
     let mut found = HashMap::new();
-    for run in split_into_calls(&streams, String::len) {
-        for offset in ask(group, Some(run.to_vec()), context)? {
+    for chunk in split_into_calls(&streams, String::len) {
+        for offset in ask(group, Some(chunk.to_vec()), context)? {
             found.insert(offset.stream.clone(), offset);
         }
     }
@@ -247,8 +247,8 @@ pub fn delete(
     let streams = items.iter().map(|it| it.stream_name().unwrap_or_default());
     let mut errors = Vec::new();
     let mut group_error = None;
-    for run in split_into_calls(&Vec::from_iter(streams), String::len) {
-        match context.ask_group(group, GroupAction::DeleteOffsets(run.to_vec())) {
+    for chunk in split_into_calls(&Vec::from_iter(streams), String::len) {
+        match context.ask_group(group, GroupAction::DeleteOffsets(chunk.to_vec())) {
             Ok(GroupReply::Committed(outcomes)) => errors.extend(outcomes),
             outcome => {
                 group_error = Some(outcome.err().unwrap_or(KafkaError::UnknownServerError));

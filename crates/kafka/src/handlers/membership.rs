@@ -178,11 +178,11 @@ pub fn sync(
         member,
     };
     let size = |(id, assignment): &(String, Vec<u8>)| id.len() + assignment.len();
-    let mut runs = split_into_calls(&assignments, size);
-    let last = runs.pop().unwrap_or_default();
-    let earlier = runs
+    let mut chunks = split_into_calls(&assignments, size);
+    let last = chunks.pop().unwrap_or_default();
+    let earlier = chunks
         .into_iter()
-        .try_for_each(|run| sync.ask(run, true, context).map(drop));
+        .try_for_each(|chunk| sync.ask(chunk, true, context).map(drop));
     let outcome = earlier.and_then(|()| sync.ask(last, false, context));
     Ok(sync.answer(outcome))
 }
@@ -203,6 +203,7 @@ impl PendingSync {
     }
 
     pub fn resume(self, context: &RequestContext) -> Answer {
+        // With `has_more`, this poll cannot complete the leader's assignments.
         match self.ask(&[], true, context) {
             Err(KafkaError::CoordinatorLoadInProgress) => self.answer(Ok(GroupReply::Waiting)),
             outcome => self.answer(outcome),

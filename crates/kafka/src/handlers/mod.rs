@@ -92,7 +92,7 @@ enum WaitingKind {
 }
 
 impl WaitingRequest {
-    /// Tries again. Members stay alive only while their listeners do this.
+    /// Repeats the request. For `JoinGroup` and `SyncGroup`, that also renews the member's session.
     pub fn resume(self, context: &RequestContext) -> Result<Answer> {
         match self.0 {
             WaitingKind::Join(join) => Ok(join.resume(context)),

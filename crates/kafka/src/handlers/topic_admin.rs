@@ -2,7 +2,8 @@
 //!
 //! A topic exists once the stream of its partition 0 does. The last call of a request creates or
 //! deletes that stream, so no client sees a topic that is half created, and an interrupted request
-//! can be repeated.
+//! can be repeated. The exception is a private topic that grows: its first new partition exists
+//! before it has its members, and after an interruption an admin must grant it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -108,7 +109,7 @@ impl NewTopic<'_> {
         let ListenerList { copies, log_id, .. } = context.listeners()?;
         if self.copies != DEFAULT && !(1..=copies as i32).contains(&self.copies) {
             return Err(KafkaError::InvalidReplicationFactor.because(format!(
-                "the replication factor {} cannot be honoured: the log has {copies} of each partition",
+                "the replication factor {} must be from 1 to {copies}, the number of the log's servers",
                 self.copies
             )));
         }

@@ -77,7 +77,7 @@ pub fn find_partitions<T>(
     partitions: &[PartitionItem<T>],
     context: &RequestContext,
 ) -> Result<Vec<Result<FoundStream, KafkaError>>> {
-    let Some(incarnation) = context.listener.has_lane_in else {
+    let Some(incarnation) = context.listener.lane_incarnation else {
         return Ok(vec![Err(KafkaError::NotLeaderOrFollower); partitions.len()]);
     };
     let check = |found: Option<FoundStream>| match found {

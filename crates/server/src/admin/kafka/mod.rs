@@ -1,31 +1,27 @@
 //! The calls of Kafka listeners. The active server has the list of the listeners and the groups'
 //! coordinator, so that all listeners give the same answers.
 
+mod groups;
 mod offsets;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use embarcadero_io::SharedMutex;
-use embarcadero_kafka::KafkaError;
-use embarcadero_kafka::coordinator::{
-    CONSUMER_PROTOCOL_TYPE, ConsumerGroup, Coordinator, GroupDescription,
-};
+use embarcadero_kafka::coordinator::Coordinator;
 use embarcadero_kafka::listeners::ListenerRegistry;
-use embarcadero_kafka::server_call::{
-    Caller, CommittedOffset, GroupAction, GroupAnswer, GroupCall, GroupOutcome, GroupReply,
-    ListedGroup, ServerCall, decode_reply, encode_reply,
-};
-use embarcadero_kafka::topics::{partition_of, topic_split_by};
-use embarcadero_protocol::admin::{AdminCall, AdminReply};
+use embarcadero_kafka::server_call::{ServerCall, encode_reply};
+use embarcadero_kafka::topics::topic_split_by;
+use embarcadero_protocol::admin::AdminReply;
 use embarcadero_protocol::group::Base64Bytes;
-use embarcadero_protocol::{Error, KafkaGroupId, MetadataRecord, MonotonicTime, Result};
+use embarcadero_protocol::{Error, Result};
 use embarcadero_storage::local_log::read_status;
 
-use super::{AdminService, ReplySender, streams};
-use offsets::PendingCommits;
+use super::{AdminService, streams};
+use groups::{answer_group_calls, list_groups};
+pub(super) use groups::{as_commit, serve_commits};
 
 /// What a server keeps in memory for the Kafka listeners.
 #[derive(Default)]
@@ -75,72 +71,6 @@ pub(super) fn answer(admin: &AdminService, request: &Base64Bytes) -> Result<Admi
     })
 }
 
-/// Carries out the calls, and then writes what they have changed with one wait for the disk.
-fn answer_group_calls(admin: &AdminService, calls: Vec<GroupCall>) -> Result<Vec<GroupAnswer>> {
-    // A heartbeat bypasses the queue of calls, so it must not write.
-    let may_write = calls
-        .iter()
-        .any(|call| !matches!(call.action, GroupAction::Heartbeat(_)));
-    let mut commits = PendingCommits::default();
-    let mut answers = Vec::new();
-    for GroupCall {
-        caller,
-        group,
-        action,
-    } in calls
-    {
-        let id = KafkaGroupId {
-            owner: caller.owner(),
-            name: group,
-        };
-        let bytes_before = commits.bytes;
-        let outcome = act(admin, &caller, &id, action, &mut commits)?;
-        answers.push((id, outcome, commits.bytes - bytes_before));
-    }
-    let mut saved = BTreeMap::new();
-    if may_write {
-        commits.write(admin)?;
-        saved = save_groups(admin)?;
-    }
-    let complete = |(id, outcome, committed): (KafkaGroupId, GroupOutcome, usize)| GroupAnswer {
-        outcome,
-        written: committed + saved.remove(&id).unwrap_or(0),
-    };
-    Ok(answers.into_iter().map(complete).collect())
-}
-
-/// Returns the call in another form, if it commits a Kafka group's offsets.
-pub(super) fn as_commit(call: &AdminCall) -> Option<GroupCall> {
-    let AdminCall::Kafka { request, .. } = call else {
-        return None;
-    };
-    match ServerCall::decode(request) {
-        Ok(ServerCall::Group(call)) if matches!(call.action, GroupAction::Commit { .. }) => {
-            Some(call)
-        }
-        _ => None,
-    }
-}
-
-/// Answers commits that have followed each other in the queue of calls.
-pub(super) fn serve_commits(admin: &AdminService, commits: Vec<(GroupCall, ReplySender)>) {
-    if commits.is_empty() {
-        return;
-    }
-    let (calls, callers): (Vec<_>, Vec<_>) = commits.into_iter().unzip();
-    let answers = match admin.answer(ServerCall::Commits(calls).encode()) {
-        Ok(AdminReply::NotActive) => Ok(None),
-        reply => reply.and_then(decode_reply::<Vec<GroupAnswer>>).map(Some),
-    };
-    for (index, reply_to) in callers.into_iter().enumerate() {
-        reply_to(match &answers {
-            Ok(Some(answers)) => Ok(encode_reply(&answers[index])),
-            Ok(None) => Ok(AdminReply::NotActive),
-            Err(error) => Err(error.clone()),
-        });
-    }
-}
-
 /// The prefixes come from the table of streams, where they outlast their tokens.
 fn split_topics(admin: &AdminService) -> Result<Arc<BTreeSet<String>>> {
     let version = (
@@ -177,178 +107,4 @@ pub(super) fn check_prefix(admin: &AdminService, prefix: &str) -> Result<()> {
         names[1]
     );
     Err(Error::invalid(why).with_help("choose another prefix, or delete one of those two streams"))
-}
-
-fn with_coordinator<T>(
-    admin: &AdminService,
-    use_it: impl FnOnce(&mut Coordinator, MonotonicTime) -> T,
-) -> Result<T> {
-    let pipeline = admin.pipeline()?;
-    let mut current = admin.kafka.coordinator.lock();
-    let (_, coordinator) = match &mut *current {
-        Some(current) if current.0 == pipeline.term => current,
-        outdated => {
-            let writer = &admin.writer;
-            writer.wait_until(|| writer.durable_and_applied() >= pipeline.inherited_through)?;
-            let saved = &admin.metadata.lock().kafka_groups;
-            outdated.insert((
-                pipeline.term,
-                Coordinator::restore(saved, admin.clock.now().monotonic),
-            ))
-        }
-    };
-    Ok(use_it(coordinator, admin.clock.now().monotonic))
-}
-
-fn with_group<T>(
-    admin: &AdminService,
-    id: &KafkaGroupId,
-    use_it: impl FnOnce(&mut ConsumerGroup, MonotonicTime) -> T,
-) -> Result<T> {
-    with_coordinator(admin, |coordinator, now| {
-        coordinator.with_group(id, now, |group| use_it(group, now))
-    })
-}
-
-fn act(
-    admin: &AdminService,
-    caller: &Caller,
-    id: &KafkaGroupId,
-    action: GroupAction,
-    commits: &mut PendingCommits,
-) -> Result<GroupOutcome> {
-    match action {
-        GroupAction::Join(request) => with_coordinator(admin, |coordinator, now| {
-            coordinator.join(id, request, caller.is_tenant, now)
-        }),
-        GroupAction::AwaitJoin(name) => {
-            with_group(admin, id, |group, now| group.await_join(&name, now))
-        }
-        GroupAction::Sync {
-            member,
-            assignments,
-            has_more,
-        } => with_coordinator(admin, |coordinator, now| {
-            let bytes: usize = assignments
-                .iter()
-                .map(|(_, assignment)| assignment.len())
-                .sum();
-            if bytes > coordinator.room(&id.owner, caller.is_tenant) {
-                return Err(KafkaError::GroupMaxSizeReached);
-            }
-            coordinator.with_group(id, now, |group| {
-                group.sync(&member, assignments, has_more, now)
-            })
-        }),
-        GroupAction::Heartbeat(member) => {
-            with_group(admin, id, |group, now| group.heartbeat(&member, now))
-        }
-        GroupAction::Leave(name) => with_group(admin, id, |group, now| group.leave(&name, now)),
-        GroupAction::Describe => {
-            let without_members =
-                || GroupDescription::without_members(!offsets::cursors_of(admin, id).is_empty());
-            let description = with_group(admin, id, |group, _| group.describe())?;
-            Ok(Ok(GroupReply::Description(
-                description.unwrap_or_else(without_members),
-            )))
-        }
-        GroupAction::Delete => match with_group(admin, id, |group, _| group.delete())? {
-            Ok(has_existed) if offsets::delete(admin, id)? || has_existed => {
-                Ok(Ok(GroupReply::Done))
-            }
-            Ok(_) => Ok(Err(KafkaError::GroupIdNotFound)),
-            Err(error) => Ok(Err(error)),
-        },
-        // A partition's next consumer sees these offsets, since its calls queue behind this one.
-        GroupAction::Commit { member, offsets } => {
-            match with_group(admin, id, |group, now| group.check_commit(&member, now))? {
-                Ok(()) => Ok(Ok(GroupReply::Committed(
-                    commits.add(admin, caller, id, offsets)?,
-                ))),
-                Err(error) => Ok(Err(error)),
-            }
-        }
-        GroupAction::DeleteOffsets(streams) => delete_offsets(admin, caller, id, streams, commits),
-        GroupAction::Offsets(streams) => Ok(Ok(GroupReply::Offsets(offsets::list(
-            admin, caller, id, streams,
-        )?))),
-    }
-}
-
-/// Deletes the group's offsets in those of the streams that no member consumes.
-fn delete_offsets(
-    admin: &AdminService,
-    caller: &Caller,
-    id: &KafkaGroupId,
-    streams: Vec<String>,
-    commits: &mut PendingCommits,
-) -> Result<GroupOutcome> {
-    let subscribed = match with_group(admin, id, |group, _| group.subscribed_topics())? {
-        Ok(topics) if topics.is_empty() && offsets::cursors_of(admin, id).is_empty() => {
-            return Ok(Err(KafkaError::GroupIdNotFound));
-        }
-        Ok(topics) => topics,
-        Err(error) => return Ok(Err(error)),
-    };
-    let is_consumed =
-        |stream: &str| partition_of(stream).is_some_and(|(topic, _)| subscribed.contains(topic));
-    let deletion = |stream: &String| CommittedOffset {
-        stream: stream.clone(),
-        offset: -1,
-        metadata: Vec::new(),
-    };
-    let deletions = streams.iter().filter(|it| !is_consumed(it)).map(deletion);
-    let mut errors = commits
-        .add(admin, caller, id, deletions.collect())?
-        .into_iter();
-    let error_of = |stream: &String| {
-        if is_consumed(stream) {
-            Some(KafkaError::GroupSubscribedToTopic)
-        } else {
-            errors.next().flatten()
-        }
-    };
-    Ok(Ok(GroupReply::Committed(
-        streams.iter().map(error_of).collect(),
-    )))
-}
-
-/// Writes the groups whose members or assignments have changed to the log, and returns their sizes.
-fn save_groups(admin: &AdminService) -> Result<BTreeMap<KafkaGroupId, usize>> {
-    let unsaved = with_coordinator(admin, Coordinator::take_unsaved)?;
-    // A group that is too large for one entry rebalances after a failover.
-    let max_bytes = admin.writer.max_payload() / 2;
-    let mut sizes = BTreeMap::new();
-    let mut records = Vec::new();
-    for (id, state) in unsaved {
-        let state = state.filter(|state| state.len() <= max_bytes);
-        sizes.insert(
-            id.clone(),
-            id.name.len() + state.as_ref().map_or(0, Vec::len),
-        );
-        records.push(MetadataRecord::SetKafkaGroup(id, state));
-    }
-    if !records.is_empty()
-        && let Err(error) = admin.write_metadata_records(records)
-    {
-        with_coordinator(admin, |coordinator, _| {
-            coordinator.mark_unsaved(sizes.into_keys())
-        })?;
-        return Err(error);
-    }
-    Ok(sizes)
-}
-
-fn list_groups(admin: &AdminService, caller: &Caller) -> Result<Vec<ListedGroup>> {
-    let mut groups = with_coordinator(admin, |coordinator, _| coordinator.list(&caller.owner()))?;
-    for name in offsets::group_names(admin, caller)? {
-        groups.push(ListedGroup {
-            name,
-            protocol_type: CONSUMER_PROTOCOL_TYPE.into(),
-            state: "Empty".into(),
-        });
-    }
-    groups.sort_by(|a, b| a.name.cmp(&b.name));
-    groups.dedup_by(|a, b| a.name == b.name);
-    Ok(groups)
 }

@@ -6,7 +6,7 @@ use std::ops::Bound;
 
 use embarcadero_kafka::KafkaError;
 use embarcadero_kafka::server_call::{Caller, CommittedOffset};
-use embarcadero_protocol::tenant::tenant_share;
+use embarcadero_protocol::tenant::room_in_table;
 use embarcadero_protocol::{
     CursorOwner, KafkaGroupId, MetadataRecord, NamedCursorId, Result, StreamDescription, StreamId,
     StreamScope,
@@ -16,7 +16,7 @@ use crate::admin::cursors::{CURSORS_PER_LOCK, KEYS_PER_RECORD};
 use crate::admin::{AdminService, streams};
 
 /// The most bytes of metadata with all offsets together.
-const MAX_METADATA_BYTES: usize = 64 << 20;
+const MAX_TOTAL_METADATA_BYTES: usize = 64 << 20;
 /// With the largest metadata, this many offsets still fit an entry in a small lane.
 const OFFSETS_PER_RECORD: usize = 8;
 
@@ -143,13 +143,8 @@ impl PendingCommits {
 
         let mut metadata = admin.metadata.lock();
         metadata.drop_deleted_streams();
-        let room = |capacity: usize, used: usize, own: usize| {
-            if caller.is_tenant {
-                tenant_share(capacity, used).saturating_sub(own)
-            } else {
-                capacity.saturating_sub(used)
-            }
-        };
+        let room =
+            |capacity, used, own| room_in_table(capacity, used, caller.is_tenant.then_some(own));
         let cursors = &metadata.cursors;
         let pending = self.growth.values();
         let pending_cursors: usize = pending.clone().map(|it| it.cursors).sum();
@@ -162,7 +157,7 @@ impl PendingCommits {
         );
         let bytes = cursors.metadata_bytes();
         let mut free_bytes = room(
-            MAX_METADATA_BYTES,
+            MAX_TOTAL_METADATA_BYTES,
             bytes.values().sum::<usize>() + pending_bytes,
             bytes.get(&group.owner).copied().unwrap_or(0) + own.metadata_bytes,
         );

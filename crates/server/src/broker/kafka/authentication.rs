@@ -24,7 +24,7 @@ pub enum AuthenticationStage {
 }
 
 /// What has become of a connection's next frame.
-pub enum Screening {
+pub enum AuthenticationOutcome {
     Answered,
     /// The frame waits until the broker has the latest tokens.
     Waiting,
@@ -34,11 +34,11 @@ pub enum Screening {
 
 impl AuthenticationStage {
     /// Answers the next frame if it belongs to the connection's greeting, and does not consume it.
-    pub fn screen(
+    pub fn handle_frame(
         &mut self,
         parts: &mut ConnectionParts,
         context: &mut BrokerContext,
-    ) -> Result<Screening> {
+    ) -> Result<AuthenticationOutcome> {
         let (_, frame) = parts.socket.peek_frame().expect("the frame has arrived");
         if *self == Self::AwaitsBareFrame {
             let message = frame.to_vec();
@@ -68,7 +68,7 @@ impl AuthenticationStage {
             }
             (_, Self::Start | Self::Done) if parts.principal.is_some() => {
                 *self = Self::Done;
-                return Ok(Screening::Passed);
+                return Ok(AuthenticationOutcome::Passed);
             }
             _ => {
                 return Err(unauthenticated(&format!(
@@ -76,7 +76,7 @@ impl AuthenticationStage {
                 )));
             }
         }
-        Ok(Screening::Answered)
+        Ok(AuthenticationOutcome::Answered)
     }
 
     fn authenticate(
@@ -85,9 +85,9 @@ impl AuthenticationStage {
         message: &[u8],
         parts: &mut ConnectionParts,
         context: &mut BrokerContext,
-    ) -> Result<Screening> {
-        if !parts.has_latest_tokens(context)? {
-            return Ok(Screening::Waiting);
+    ) -> Result<AuthenticationOutcome> {
+        if !parts.poll_latest_tokens(context)? {
+            return Ok(AuthenticationOutcome::Waiting);
         }
         let outcome = check_credentials(message, context).and_then(|principal| {
             if let Some(tenant) = principal.tenant() {
@@ -99,7 +99,7 @@ impl AuthenticationStage {
         sasl::answer_authentication(header, refusal, parts.socket.write_buffer());
         *parts.principal = Some(outcome?);
         *self = Self::Done;
-        Ok(Screening::Answered)
+        Ok(AuthenticationOutcome::Answered)
     }
 }
 

@@ -13,7 +13,7 @@ use embarcadero_kafka::produce::ProduceRequest;
 use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result};
 
 use super::KafkaClient;
-use super::authentication::{AuthenticationStage, Screening};
+use super::authentication::{AuthenticationOutcome, AuthenticationStage};
 use super::calls::ReservedThread;
 use super::fetcher::KafkaFetcher;
 use super::listener::IS_LISTENER;
@@ -25,9 +25,11 @@ use crate::broker::context::{BrokerContext, ConnectionWaitReason};
 use crate::broker::read_barrier::ConnectionBarrier;
 use crate::broker::{ConnectionId, LARGE_FRAME_BYTES, protocol_error, unavailable};
 
-/// The largest request before authentication, other than `Produce`, and of all.
-const MAX_GREETING_BYTES: usize = 16 << 10;
+/// The largest request from a client that has yet to authenticate.
+const MAX_UNAUTHENTICATED_BYTES: usize = 16 << 10;
+/// The largest request other than `Produce`.
 const MAX_REQUEST_BYTES: usize = 1 << 20;
+/// The largest `Produce` request, unless `batch.max_size` needs more.
 const MAX_PRODUCE_BYTES: usize = 16 << 20;
 /// A request that waits is tried again after a quarter of its age, within this range.
 const MIN_RETRY_DELAY: Duration = Duration::from_millis(10);
@@ -58,7 +60,7 @@ impl ConnectionParts<'_> {
 
     /// False while the broker may not know of a change to the tokens that came before the next
     /// frame.
-    pub(super) fn has_latest_tokens(&mut self, context: &mut BrokerContext) -> Result<bool> {
+    pub(super) fn poll_latest_tokens(&mut self, context: &mut BrokerContext) -> Result<bool> {
         let policy = context.expect_attachment().policy;
         if policy.is_cluster
             && policy.is_follower
@@ -147,14 +149,11 @@ impl KafkaConnection {
                 "the client speaks TLS, and this broker has no tls.cert",
             ));
         }
-        let key = start
-            .first_chunk()
-            .filter(|_| self.stage != AuthenticationStage::AwaitsBareFrame);
-        let api = key
-            .map(|key| Api::from_key(i16::from_be_bytes(*key)))
+        let api = Api::of_frame(start)
+            .filter(|_| self.stage != AuthenticationStage::AwaitsBareFrame)
             .transpose()?;
         let limit = match api {
-            _ if !has_principal && context.needs_token() => MAX_GREETING_BYTES,
+            _ if !has_principal && context.needs_token() => MAX_UNAUTHENTICATED_BYTES,
             None | Some(Api::Produce) => {
                 let max_batch = context
                     .attachment
@@ -179,17 +178,19 @@ impl KafkaConnection {
     ) -> Result<Option<ConnectionWaitReason>> {
         const WAIT: Option<ConnectionWaitReason> = Some(ConnectionWaitReason::Event);
         let (_, frame) = parts.socket.peek_frame().expect("the frame has arrived");
-        let is_produce = frame.starts_with(&(Api::Produce as i16).to_be_bytes());
+        let is_produce = matches!(Api::of_frame(frame), Some(Ok(Api::Produce)));
         if !is_produce && !self.producer.is_idle() {
             return Ok(WAIT);
         }
-        match self.stage.screen(&mut parts, context)? {
-            Screening::Waiting => return Ok(WAIT),
-            Screening::Answered => {}
-            Screening::Passed if !is_produce && !parts.has_latest_tokens(context)? => {
+        match self.stage.handle_frame(&mut parts, context)? {
+            AuthenticationOutcome::Waiting => return Ok(WAIT),
+            AuthenticationOutcome::Answered => {}
+            AuthenticationOutcome::Passed
+                if !is_produce && !parts.poll_latest_tokens(context)? =>
+            {
                 return Ok(WAIT);
             }
-            Screening::Passed => {
+            AuthenticationOutcome::Passed => {
                 let (client, socket) = parts.client().expect("the client has passed");
                 let (_, frame) = socket.peek_frame().expect("the frame has arrived");
                 if is_produce && self.pacer.has_backlog() && !self.producer.has_begun_request() {

@@ -37,7 +37,8 @@ const READ_GRACE: Duration = Duration::from_secs(1);
 /// A partition that has not been fetched for this long loses its subscription.
 const IDLE_TIME: Duration = Duration::from_secs(30);
 const IDLE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
-const MAX_SCARCE_HOLD: Duration = Duration::from_millis(250);
+/// How long a connection may keep what it has read ahead, while the broker's memory is short.
+const MAX_HOLD_UNDER_PRESSURE: Duration = Duration::from_millis(250);
 
 type SubscriptionId = u64;
 type Lookups = Vec<Result<StreamLookup, KafkaError>>;
@@ -93,7 +94,7 @@ impl KafkaFetcher {
 
     fn has_old_batch(&self, now: MonotonicTime) -> bool {
         let oldest = self.batch_memory.front();
-        oldest.is_some_and(|(_, taken_at)| now.since(*taken_at) >= MAX_SCARCE_HOLD)
+        oldest.is_some_and(|(_, taken_at)| now.since(*taken_at) >= MAX_HOLD_UNDER_PRESSURE)
     }
 
     pub fn needs_round(&self, now: MonotonicTime) -> bool {
@@ -148,7 +149,7 @@ impl KafkaFetcher {
             return Ok(false);
         }
         let Some(mut fetch) = self.fetch.take() else {
-            let has_room = self.has_buffer_room(socket.unsent_bytes(), context);
+            let has_room = self.try_reserve_buffer_room(socket.unsent_bytes(), context);
             // A job that was running when the last response went out may have ended.
             let has_more = self.read(has_room, client, context)?;
             self.release_unused(socket, context);
@@ -163,8 +164,9 @@ impl KafkaFetcher {
         if !std::mem::replace(&mut fetch.has_given_credit, true) {
             self.give_credit(&fetch);
         }
-        let has_more = self.has_room(&fetch, context) && self.read(true, client, context)?;
-        let is_full = !self.has_room(&fetch, context);
+        let has_more =
+            self.try_reserve_response_room(&fetch, context) && self.read(true, client, context)?;
+        let is_full = !self.try_reserve_response_room(&fetch, context);
         if self.is_response_due(&mut fetch, is_full, context) {
             self.respond(&fetch, socket.write_buffer(), context);
             self.release_unused(socket, context);
@@ -323,7 +325,7 @@ impl KafkaFetcher {
     }
 
     /// False if the connection's buffers take no more records.
-    fn has_buffer_room(&mut self, unsent: usize, context: &BrokerContext) -> bool {
+    fn try_reserve_buffer_room(&mut self, unsent: usize, context: &BrokerContext) -> bool {
         let buffered = self.buffered_bytes(|_| true);
         if buffered >= SMALL_BUFFER_BYTES && self.memory.is_none() {
             self.memory = buffer_budget(context).try_acquire(LARGE_BUFFER_BYTES);
@@ -332,8 +334,8 @@ impl KafkaFetcher {
     }
 
     /// False if the response or the connection's buffers take no more records.
-    fn has_room(&mut self, fetch: &PendingFetch, context: &BrokerContext) -> bool {
-        self.has_buffer_room(0, context)
+    fn try_reserve_response_room(&mut self, fetch: &PendingFetch, context: &BrokerContext) -> bool {
+        self.try_reserve_buffer_room(0, context)
             && self.buffered_bytes(|it| it.wanted_bytes > 0) < fetch.request.max_bytes.max(1)
     }
 
@@ -419,7 +421,7 @@ impl KafkaFetcher {
         } = fetch.request;
         let has_enough = bytes >= min_bytes || is_any_full;
         let wait = match (bytes, is_reading) {
-            _ if is_full || fetch.request.names_session => Duration::ZERO,
+            _ if is_full || fetch.request.is_incremental => Duration::ZERO,
             (_, false) if has_enough => Duration::ZERO,
             (1.., true) if has_enough => FILL_TIME,
             (0, true) => max_wait + READ_GRACE,
@@ -485,7 +487,7 @@ impl KafkaFetcher {
             let has_old_batch = self.has_old_batch(now);
             self.remove_readers(|it| {
                 it.buffered_bytes() > 0
-                    && (has_old_batch || now.since(it.fetched_at) >= MAX_SCARCE_HOLD)
+                    && (has_old_batch || now.since(it.fetched_at) >= MAX_HOLD_UNDER_PRESSURE)
             });
         }
         self.remove_idle_readers(now);

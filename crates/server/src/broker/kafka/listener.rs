@@ -67,7 +67,7 @@ impl KafkaListener {
                 has_tls: self.settings.has_tls,
                 needs_token: context.needs_token(),
             },
-            has_lane_in: with_lane.map(|it| it.region.identity().incarnation),
+            lane_incarnation: with_lane.map(|it| it.region.identity().incarnation),
         }
     }
 

@@ -26,7 +26,7 @@ use crate::broker::unavailable;
 /// How long a lookup waits to become durable, before the durable records are counted instead.
 const SYNC_WAIT: Duration = Duration::from_millis(100);
 /// After this long, a search gives its thread up at the next mark.
-const TURN: Duration = Duration::from_secs(1);
+const TIME_SLICE: Duration = Duration::from_secs(1);
 const SCAN_TIMEOUT: Duration = Duration::from_secs(30);
 const ENTRIES_PER_STEP: u64 = 1 << 16;
 const BYTES_PER_MARK: usize = 4 << 20;
@@ -177,8 +177,8 @@ impl OffsetSearch {
                 offset += 1;
             }
             unmarked_bytes += payload.len();
-            let has_had_turn = started.elapsed() > TURN;
-            if unmarked_bytes >= BYTES_PER_MARK || has_had_turn {
+            let is_slice_over = started.elapsed() > TIME_SLICE;
+            if unmarked_bytes >= BYTES_PER_MARK || is_slice_over {
                 unmarked_bytes = 0;
                 self.index.add(
                     key,
@@ -188,7 +188,7 @@ impl OffsetSearch {
                     },
                 );
             }
-            if has_had_turn {
+            if is_slice_over {
                 ControlFlow::Break(Poll::Pending)
             } else {
                 ControlFlow::Continue(())

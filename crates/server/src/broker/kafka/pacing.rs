@@ -29,10 +29,7 @@ impl RequestPacer {
         now: MonotonicTime,
     ) -> bool {
         let (_, start) = socket.peek_frame().expect("the frame has begun");
-        let api = start
-            .first_chunk()
-            .map(|key| Api::from_key(i16::from_be_bytes(*key)));
-        let limiter = match api {
+        let limiter = match Api::of_frame(start) {
             Some(Ok(Api::Produce)) => principal.write_rate(),
             Some(Ok(Api::JoinGroup | Api::SyncGroup | Api::OffsetCommit | Api::OffsetDelete)) => {
                 principal.group_rate()

@@ -34,7 +34,7 @@ const MAX_BYTES_PER_ROUND: usize = 256 << 10;
 /// the token this far ahead of the rate, as very many compressed batches can.
 const MAX_EARLY_BYTES: usize = 16 << 20;
 
-type StreamLookup = BlockingTask<Result<Vec<Result<FoundStream, KafkaError>>>>;
+type LookupTask = BlockingTask<Result<Vec<Result<FoundStream, KafkaError>>>>;
 
 #[derive(Clone, Copy)]
 struct TargetStream {
@@ -45,7 +45,7 @@ struct TargetStream {
 /// The request whose frame is the socket's next, while its batches go into the lane.
 struct CurrentRequest {
     request: ProduceRequest,
-    lookup: Option<StreamLookup>,
+    lookup: Option<LookupTask>,
     /// The stream of each batch, once that is known.
     streams: Option<Vec<Result<TargetStream, KafkaError>>>,
     /// The index of the next batch.
