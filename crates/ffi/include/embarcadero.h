@@ -364,7 +364,8 @@ enum emb_status emb_publisher_send_batch(struct emb_publisher *publisher,
 // Lends `len` bytes to write a record in, and waits for room. With an attached log the bytes are
 // in shared memory, and are never copied. `*out` is valid until the same thread calls
 // `emb_publisher_commit` or `emb_publisher_abandon`, which it should do soon: meanwhile the
-// publisher sends nothing, and its other calls fail. One thread at a time may call this.
+// publisher sends nothing, its other calls fail, and none of its appends gets a result. One thread
+// at a time may call this.
 enum emb_status emb_publisher_claim(struct emb_publisher *publisher, size_t len, void **out);
 
 // Sends the claimed record. Only the thread that has claimed it may call this.
@@ -416,7 +417,8 @@ enum emb_status emb_reader_open(const struct emb_log *log,
 
 // Gives the next batch, or `EMB_END`. All that `*out` points to belongs to the reader, and is valid
 // until the next call on the reader. An error ends the reader, unless its `reader_continues` is
-// set. One thread at a time may call this.
+// set. An attached reader without a descriptor can exceed the timeout, while it asks the server
+// about a stream that it meets for the first time. One thread at a time may call this.
 enum emb_status emb_reader_next(struct emb_reader *reader,
                                 int timeout_ms,
                                 struct emb_delivery *out);
@@ -451,9 +453,9 @@ enum emb_status emb_worker_open(const struct emb_log *log,
                                 struct emb_worker **out);
 
 // Leases up to `capacity` records, writes them to `jobs`, and writes their number to `*count`. The
-// caller owns each job, and frees it with `emb_job_free`. With a timeout of 0, the worker goes on
-// asking for records after `EMB_AGAIN`, and their leases run until the next call takes them. One
-// thread at a time may call this.
+// caller owns each job, and frees it with `emb_job_free`. Records can still arrive after
+// `EMB_AGAIN`, and their leases run while they wait for the next call. One thread at a time may
+// call this.
 enum emb_status emb_worker_next(struct emb_worker *worker,
                                 int timeout_ms,
                                 struct emb_job **jobs,
