@@ -8,6 +8,7 @@ import asyncio
 import functools
 import itertools
 import multiprocessing.util
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Coroutine
@@ -61,17 +62,25 @@ async def _finish_in_loop(operation: Operation[T]) -> T:
         waiters.wakeups.pop(ticket, None)
 
 
-async def finish(operation: Operation[T], timeout: float | None = None) -> T:
-    """Returns the operation's result, or raises TimeoutError."""
+async def finish_within(operation: Operation[T], timeout: float | None) -> tuple[T] | None:
+    """Returns a tuple of the operation's result, or None after the timeout."""
+    if _thread.is_blocking:
+        return operation.wait(timeout)
     try:
-        if _thread.is_blocking:
-            return operation.wait(timeout)
         if timeout is None:
-            return await _finish_in_loop(operation)
+            return (await _finish_in_loop(operation),)
         async with asyncio.timeout(timeout):
-            return await _finish_in_loop(operation)
+            return (await _finish_in_loop(operation),)
+    except TimeoutError:
+        return None
     finally:
         operation.cancel()
+
+
+async def finish(operation: Operation[T]) -> T:
+    result = await finish_within(operation, None)
+    assert result is not None
+    return result[0]
 
 
 def blocking(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
@@ -97,6 +106,14 @@ def blocking(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
 
 def close_on_finalize(owner: object, close: Callable[[], Operation[None]]) -> None:
     """Closes a handle when its owner is collected, or the program exits. So nothing stays unsent."""
+
+    def finalize() -> None:
+        # Before Python 3.13, a child of `multiprocessing` waits for its threads only after this.
+        is_main = threading.current_thread() is threading.main_thread()
+        if sys.version_info < (3, 13) and is_main and multiprocessing.util.is_exiting():
+            threading._shutdown()  # type: ignore[attr-defined]
+        close().wait(None)
+
     # Unlike `weakref.finalize`, this also runs when a child of `multiprocessing` exits. It runs only
     # in the process that has opened the handle.
-    multiprocessing.util.Finalize(owner, lambda: close().wait(None), exitpriority=0)
+    multiprocessing.util.Finalize(owner, finalize, exitpriority=0)

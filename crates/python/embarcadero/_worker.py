@@ -4,10 +4,10 @@ from typing import Self
 
 from . import _native
 from ._native import Job
-from ._waiting import blocking, close_on_finalize, finish
+from ._waiting import blocking, close_on_finalize, finish, finish_within
 
 _TIME_TO_ASK = 0.1
-"""Even a shorter timeout leaves the server this long to answer."""
+"""How long after a timeout the server's answer is still waited for."""
 
 
 class Worker:
@@ -24,14 +24,13 @@ class Worker:
 
     async def next_jobs_async(self, count: int, timeout: float | None = None) -> list[Job]:
         """Leases up to `count` records. The list is empty after `timeout`, or if the worker is
-        closed meanwhile."""
-        limit = None if timeout is None else max(timeout, _TIME_TO_ASK)
-        try:
-            return await finish(self._native.next_jobs(count, timeout), limit)
-        except TimeoutError:
-            return []
+                closed meanwhile. Records that come too late wait for the next call, while their leases
+        run."""
+        limit = None if timeout is None else timeout + _TIME_TO_ASK
+        result = await finish_within(self._native.next_jobs(count, timeout), limit)
+        return result[0] if result else []
 
-    next_jobs = blocking(next_jobs_async)
+next_jobs = blocking(next_jobs_async)
 
     def __iter__(self) -> Self:
         return self

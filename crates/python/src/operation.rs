@@ -1,5 +1,6 @@
 //! Runs the client's futures for Python, and turns their errors into exceptions.
 
+use std::cell::Cell;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
@@ -10,7 +11,6 @@ use std::time::{Duration, Instant};
 use embarcadero_io::SharedMutex;
 use embarcadero_protocol::{Error, ErrorCode, Result};
 use pyo3::IntoPyObjectExt;
-use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 use rustix::event::{EventfdFlags, eventfd};
 
@@ -18,6 +18,15 @@ use crate::arguments::Seconds;
 
 /// How often a blocking call lets Python run its signal handlers.
 const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
+
+thread_local! {
+    static IS_BLOCKING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// True in a future that a blocking call is polling.
+pub fn is_blocking() -> bool {
+    IS_BLOCKING.get()
+}
 
 /// The exception whose class stands for the error's code.
 pub fn exception(error: Error) -> PyErr {
@@ -75,15 +84,19 @@ impl Operation {
         Self::new(async { future.await.map(|_| None::<bool>) })
     }
 
-    fn block(&self, py: Python<'_>, timeout: Duration) -> PyResult<Py<PyAny>> {
+    fn block(&self, py: Python<'_>, timeout: Duration) -> PyResult<Option<Py<PyAny>>> {
         let waker = Waker::from(Arc::new(ThreadWaker(thread::current())));
         let since = Instant::now();
         loop {
-            if let Some(result) = self.poll_with(&waker)? {
-                return Ok(result);
+            let was_blocking = IS_BLOCKING.replace(true);
+            let polled = self.poll_with(&waker);
+            IS_BLOCKING.set(was_blocking);
+            if let Some(result) = polled? {
+                return Ok(Some(result));
             }
-            let left = timeout.checked_sub(since.elapsed());
-            let left = left.ok_or_else(|| PyTimeoutError::new_err(()))?;
+            let Some(left) = timeout.checked_sub(since.elapsed()) else {
+                return Ok(None);
+            };
             py.detach(|| thread::park_timeout(left.min(SIGNAL_CHECK_INTERVAL)));
             py.check_signals()?;
         }
@@ -110,12 +123,13 @@ impl Wake for ThreadWaker {
 
 #[pymethods]
 impl Operation {
-    /// Blocks without the GIL, and returns the result. An exception gives the call up.
+    /// Blocks without the GIL, and returns a tuple of the result. The timeout gives `None`. Both the
+    /// timeout and an exception give the call up.
     #[pyo3(signature = (timeout))]
-    fn wait(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<Py<PyAny>> {
+    fn wait(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<Option<(Py<PyAny>,)>> {
         let result = self.block(py, timeout.map_or(Duration::MAX, |it| it.0));
         self.cancel();
-        result
+        Ok(result?.map(|result| (result,)))
     }
 
     /// Returns a tuple of the result, or `None`. The notifier then gives `ticket` when another poll

@@ -55,7 +55,7 @@ impl Publisher {
         let place = self.join_queue()?;
         let publisher = self.clone();
         Ok(Operation::without_result(async move {
-            place.wait_until_first().await;
+            place.wait_for_turn().await;
             poll_fn(|context| {
                 publisher.with(|it| Ok(poll_once(it.send_batch_async(&batch), context.waker())))?
             })
@@ -122,7 +122,7 @@ impl Publisher {
         let place = self.join_queue().map_err(exception)?;
         let (publisher, batch) = (self.clone(), batch.0.clone());
         Ok(Operation::new(async move {
-            place.wait_until_first().await;
+            place.wait_for_turn().await;
             let append = publisher.with(|it| Ok(it.append_async(&batch)))?;
             drop((place, batch));
             append.await.map(Receipt::from)

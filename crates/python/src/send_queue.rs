@@ -3,12 +3,20 @@
 use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::task::{Poll, Waker};
+use std::thread::{self, ThreadId};
 
 use embarcadero_io::SharedMutex;
 
-/// The waker of each send, by the send's number.
+use crate::operation::is_blocking;
+
+struct WaitingSend {
+    thread: ThreadId,
+    waker: Waker,
+}
+
+/// The sends, by their numbers.
 #[derive(Clone, Default)]
-pub struct SendQueue(SharedMutex<BTreeMap<u64, Waker>>);
+pub struct SendQueue(SharedMutex<BTreeMap<u64, WaitingSend>>);
 
 /// A send's place in the queue. Dropping it lets the next send go.
 pub struct QueuePlace {
@@ -22,9 +30,13 @@ impl SendQueue {
     }
 
     pub fn join(&self) -> QueuePlace {
-        let mut wakers = self.0.lock();
-        let number = wakers.last_key_value().map_or(0, |(last, _)| last + 1);
-        wakers.insert(number, Waker::noop().clone());
+        let mut sends = self.0.lock();
+        let number = sends.last_key_value().map_or(0, |(last, _)| last + 1);
+        let send = WaitingSend {
+            thread: thread::current().id(),
+            waker: Waker::noop().clone(),
+        };
+        sends.insert(number, send);
         QueuePlace {
             queue: self.clone(),
             number,
@@ -33,13 +45,21 @@ impl SendQueue {
 }
 
 impl QueuePlace {
-    pub async fn wait_until_first(&self) {
+    /// Waits until this send is the first. A blocking call cannot wait for a task of its own thread,
+    /// and so goes ahead of it.
+    pub async fn wait_for_turn(&self) {
         poll_fn(|context| {
-            let mut wakers = self.queue.0.lock();
-            if wakers.keys().next() == Some(&self.number) {
+            let mut sends = self.queue.0.lock();
+            let mut earlier = sends.range(..self.number).peekable();
+            if earlier.peek().is_none()
+                || (is_blocking() && earlier.any(|(_, it)| it.thread == thread::current().id()))
+            {
                 return Poll::Ready(());
             }
-            wakers.insert(self.number, context.waker().clone());
+            let own = sends
+                .get_mut(&self.number)
+                .expect("only `drop` removes the send");
+            own.waker.clone_from(context.waker());
             Poll::Pending
         })
         .await;
@@ -48,10 +68,10 @@ impl QueuePlace {
 
 impl Drop for QueuePlace {
     fn drop(&mut self) {
-        let mut wakers = self.queue.0.lock();
-        wakers.remove(&self.number);
-        if let Some(first) = wakers.values().next() {
-            first.wake_by_ref();
+        let mut sends = self.queue.0.lock();
+        sends.remove(&self.number);
+        if let Some(first) = sends.values().next() {
+            first.waker.wake_by_ref();
         }
     }
 }

@@ -71,3 +71,15 @@ def test_sends_that_wait_for_room_keep_the_order_of_their_calls(log: Log) -> Non
 
     asyncio.run(main())
     assert [record.data for record in log.reader()] == records
+
+
+def test_blocking_send_does_not_wait_for_the_tasks_of_its_own_thread(log: Log) -> None:
+    async def main() -> None:
+        async with await log.publisher_async() as publisher:
+            sends = asyncio.gather(*(publisher.send_async(bytes(100_000)) for _ in range(400)))
+            await asyncio.sleep(0)
+            publisher.send(b"blocking")
+            await sends
+
+    asyncio.run(main())
+    assert log.stream("default").last_seq == 401

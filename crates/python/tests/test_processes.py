@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from conftest import Server
 
-from embarcadero import Log, errors
+from embarcadero import Log, Publisher, errors
 
 
 def test_waiting_reader_lets_other_threads_run_and_threads_share_a_publisher(log: Log) -> None:
@@ -110,12 +110,15 @@ def test_program_that_forgets_to_close_loses_nothing(server: Server) -> None:
 
 
 def test_child_that_forgets_to_close_loses_nothing(log: Log) -> None:
-    kept = []
+    kept: list[Publisher] = []
+
+    def send() -> None:
+        for _ in range(1000):
+            kept[0].send(b"a")
 
     def child() -> None:
         kept.append(log.publisher())
-        for _ in range(1000):
-            kept[0].send(b"a")
+        threading.Timer(0.1, send).start()
 
     process = multiprocessing.get_context("fork").Process(target=child)
     process.start()

@@ -395,3 +395,29 @@ fn pipelined_batches_stay_in_order_through_a_full_lane_and_without_acks() {
         server.site.status("/counters/sessions") == 0
     });
 }
+
+#[test]
+fn no_fetch_gets_a_record_that_was_erased_while_the_listener_read_ahead() {
+    let server = KafkaServer::start(&[]);
+    let mut client = server.client();
+    for batch in 0..200 {
+        let mut records = numbered(0, 50);
+        for record in &mut records {
+            record.value = Some(vec![7; 1000].into());
+        }
+        assert_eq!(client.produce("default", &records), Ok(50 * batch));
+    }
+    let log = server.site.log();
+    let mut next = 0;
+    while next < 9000 {
+        let offsets = offsets_in(&client.fetch("default", next, 100_000));
+        assert!(
+            next == 0 || offsets.first() != Some(&next),
+            "{next} has been erased"
+        );
+        if let Some(last) = offsets.last() {
+            next = last + 1;
+            log.erase_records("default", [next as u64 + 1]).unwrap();
+        }
+    }
+}

@@ -172,6 +172,12 @@ impl KafkaFetcher {
             self.release_unused(socket, context);
             return Ok(self.readers.values().any(|it| it.credit() > 0));
         }
+        // What has been read ahead for a paused partition must not outlast a long wait.
+        if self.idle_check_at <= context.now
+            && context.now.since(fetch.began_at) >= MAX_HOLD_UNDER_PRESSURE
+        {
+            self.remove_readers(|it| it.wanted_bytes == 0 && it.buffered_bytes() > 0);
+        }
         self.remove_idle_readers(context.now);
         self.fetch = Some(fetch);
         Ok(has_more)

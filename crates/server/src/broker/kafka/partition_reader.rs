@@ -66,10 +66,11 @@ impl PartitionReader {
             || (self.has_been_behind && now.since(self.lookup.at) >= LOOKUP_INTERVAL)
     }
 
-    /// False if the stream has been replaced, or records that wait here may have been removed.
+    /// False if the stream has been replaced, or if records have been removed that may wait here or
+    /// in a job of the subscription.
     pub fn can_continue_after(&self, lookup: &StreamLookup) -> bool {
         let (old, new) = (&self.lookup.found.row, &lookup.found.row);
-        old.id == new.id && (old.last_removal == new.last_removal || self.buffered_bytes() == 0)
+        old.id == new.id && old.last_removal == new.last_removal
     }
 
     pub fn buffered_bytes(&self) -> usize {
