@@ -51,10 +51,10 @@ class Reader:
     async def read_batch_async(self, timeout: float | None = None) -> list[Record]:
         """Returns the records of the next batch. The list is empty after `timeout`, and at the end;
         `finished` tells which."""
-                result = None if self.finished else await finish_within(self._native.next_batch(), timeout)
+        result = None if self.finished else await finish_within(self._native.next_batch(), timeout)
         return result[0] if result else []
 
-read_batch = blocking(read_batch_async)
+    read_batch = blocking(read_batch_async)
 
     async def save_cursor_async(self, position: int) -> None:
         """Moves the reader's cursor, durably, to the `position` of the last record that is done."""

@@ -24,13 +24,13 @@ class Worker:
 
     async def next_jobs_async(self, count: int, timeout: float | None = None) -> list[Job]:
         """Leases up to `count` records. The list is empty after `timeout`, or if the worker is
-                closed meanwhile. Records that come too late wait for the next call, while their leases
+        closed meanwhile. Records that come too late wait for the next call, while their leases
         run."""
         limit = None if timeout is None else timeout + _TIME_TO_ASK
         result = await finish_within(self._native.next_jobs(count, timeout), limit)
         return result[0] if result else []
 
-next_jobs = blocking(next_jobs_async)
+    next_jobs = blocking(next_jobs_async)
 
     def __iter__(self) -> Self:
         return self
