@@ -41,7 +41,12 @@ run_test() (
     server=$!
     trap 'kill "$server"; wait "$server"; rm -rf "$dir"' EXIT
     until address=$(grep -soP 'advertised as \K\S+' "$log.server"); do
-        kill -0 "$server"
+        if ! kill -0 "$server" 2>/dev/null; then
+            echo "$name FAILED, since the server has not started; see $log.server"
+            trap - EXIT
+            rm -rf "$dir"
+            exit
+        fi
         sleep 0.1
     done
     echo "bootstrap.servers=$address" >"$dir/test.conf"
