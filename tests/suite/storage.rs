@@ -164,7 +164,11 @@ fn retention_by_size_keeps_the_newest_and_all_state_and_spares_a_reliable_reader
 fn retention_by_age_empties_an_idle_log_and_its_numbers_go_on() {
     let mut site = TestServer::serving(&["journal.retain_age=200ms"]);
     site.publish(b"a\nb\n");
-    wait_until("they are gone", || site.run(&["read"]).ok().is_empty());
+    wait_until("they are gone", || {
+        // A read that retention overtakes fails with TRIMMED.
+        let read = site.run(&["read"]);
+        read.status.success() && read.stdout.is_empty()
+    });
     site.lose_region();
     site.serve(&[]);
     assert_eq!(
