@@ -189,6 +189,9 @@ fn client_of_wire_version_1_publishes_through_any_member_and_resumes_after_a_fai
     cluster.kill(leader);
     peer.final_error();
     cluster.settle();
+    // The raw client does not retry, so this waits until the broker takes publishers again.
+    let log = embarcadero::Log::connect(&follower).unwrap();
+    log.publisher().open().unwrap().close().unwrap();
     let mut peer = RawWireClient::joined(&follower, session, "raw");
     for number in [1, 2] {
         peer.publish(number);
