@@ -49,13 +49,19 @@ impl DeadOwnerScan {
     }
 
     /// Ends the pins of dead readers, and the pins whose leases have expired. `elapsed` is the time
-    /// since the last scan that counts against a lease.
-    pub fn scan_readers(&mut self, elapsed: Duration) {
+    /// since the last scan that counts against a lease. Returns the id of the process that owned
+    /// each lease which has just expired.
+    pub fn scan_readers(&mut self, elapsed: Duration) -> Vec<u32> {
+        let mut expired = Vec::new();
         for index in 0..READER_SLOTS {
             // A reader takes the lock before it takes a generation. So if the lock is free after
             // this load, the loaded generation is dead, whoever claims the slot meanwhile.
             let generation = self.mapping.areas.reader(index).observe(reader::GENERATION);
-            self.check_lease(index, generation, elapsed);
+            if self.expire_lease_if_due(index, generation, elapsed)
+                && self.mapping.is_held(RegionLockTarget::Reader(index))
+            {
+                expired.push(self.mapping.areas.reader(index).observe(reader::PROCESS) as u32);
+            }
             let is_dead = generation != 0 && !is_reader_alive(&self.mapping, index);
             let dead = if is_dead { generation } else { 0 };
             if self.pins.set_dead(index, dead) {
@@ -64,13 +70,15 @@ impl DeadOwnerScan {
             let host = self.mapping.areas.geometry.host_of_reader(index);
             self.report_dead(host, member::DEAD_READERS + index, dead);
         }
+        expired
     }
 
-    /// Marks a lease as expired if its time is up. Another host's slots are left to that host.
-    fn check_lease(&mut self, index: usize, generation: u64, elapsed: Duration) {
+    /// Marks a lease as expired if its time is up, and returns true if it does. Another host's
+    /// slots are left to that host.
+    fn expire_lease_if_due(&mut self, index: usize, generation: u64, elapsed: Duration) -> bool {
         let host = self.mapping.areas.geometry.host_of_reader(index);
         if self.mapping.remote_member_words(host).is_some() {
-            return;
+            return false;
         }
         let slot = self.mapping.areas.reader(index);
         let duration = Duration::from_millis(slot.observe(reader::LEASE));
@@ -82,12 +90,14 @@ impl DeadOwnerScan {
                 renewals,
                 silence: Duration::ZERO,
             };
-            return;
+            return false;
         }
         timer.silence += elapsed;
-        if timer.silence >= duration && slot.observe(reader::EXPIRED) != generation {
+        let is_due = timer.silence >= duration && slot.observe(reader::EXPIRED) != generation;
+        if is_due {
             slot.publish(reader::EXPIRED, generation);
         }
+        is_due
     }
 
     /// The last generation of a lane's owner that is known to be gone. `before` is the result of

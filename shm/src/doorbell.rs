@@ -1,6 +1,8 @@
 //! Wake-ups through a futex word. Ringing costs a system call only when a thread sleeps on it.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use crate::memory::{AtomicU64, STRIDE, SharedWords, full_fence};
@@ -28,7 +30,18 @@ pub struct ArmedDoorbell<'a> {
     max_wait: Duration,
 }
 
+impl Wake for Doorbell {
+    fn wake(self: Arc<Self>) {
+        self.ring();
+    }
+}
+
 impl Doorbell {
+    /// A waker that rings this doorbell.
+    pub fn waker(&self) -> Waker {
+        Waker::from(Arc::new(self.clone()))
+    }
+
     pub(crate) fn shared(line: SharedWords) -> Self {
         Self {
             word: line,

@@ -4,7 +4,7 @@ use clap::Args;
 
 use super::TargetLogFlags;
 use super::output::{self, escaped};
-use crate::{Error, ErrorCode, Result};
+use crate::{Error, Result};
 
 #[derive(Args)]
 #[command(
@@ -39,7 +39,7 @@ impl CleanCommandArgs {
             "not everything is cleaned: {}",
             escaped(&report.not_cleaned.join("; "))
         );
-        Err(Error::new(ErrorCode::NoServer, why).with_help(
+        Err(Error::unavailable(why).with_help(
             "start the member, free some space, or repair the damage; then run `clean` again",
         ))
     }

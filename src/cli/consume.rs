@@ -54,23 +54,22 @@ impl ConsumeCommandArgs {
         // Every decision has been flushed, so a server that is down need not hear of the leaving.
         let deadline = Instant::now() + CLOSE_TIMEOUT;
         let closed = run_until(worker.close_async(), || Instant::now() > deadline);
-        let closed = warn_if_lease_lost(closed.unwrap_or(Ok(())));
-        consumed.and(closed)
+        consumed.and(closed.unwrap_or(Ok(())))
     }
 
     fn consume(&self, worker: &mut Worker, stop: &StopSignal) -> Result<()> {
         let mut remaining = self.count.unwrap_or(u64::MAX);
         let mut idle_since = Instant::now();
         while remaining > 0 && !stop.is_raised() {
-            let patience = self
+            let idle_left = self
                 .idle
                 .map(|idle| idle.saturating_sub(idle_since.elapsed()));
-            let wait = patience.map_or(WAIT_PER_CALL, |it| it.min(WAIT_PER_CALL));
+            let wait = idle_left.map_or(WAIT_PER_CALL, |it| it.min(WAIT_PER_CALL));
             let Some(jobs) = run_until(worker.next_jobs_async(1, wait), || stop.is_raised()) else {
                 break;
             };
             let Some(job) = jobs?.pop() else {
-                if patience.is_some_and(|it| it <= WAIT_PER_CALL) {
+                if idle_left.is_some_and(|it| it <= WAIT_PER_CALL) {
                     break;
                 }
                 continue;
@@ -144,7 +143,7 @@ fn flush(worker: &Worker, stop: &StopSignal) -> Result<()> {
     });
     warn_if_lease_lost(result.unwrap_or_else(|| {
         let why = "the server has not answered, so the last record may be delivered again";
-        Err(Error::new(ErrorCode::NoServer, why))
+        Err(Error::unavailable(why))
     }))
 }
 

@@ -43,7 +43,6 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use embarcadero_io::heap;
 use embarcadero_server::settings::ProcessLimits;
-
 use target::{DataDirFlag, TargetLogFlags};
 
 /// One total order for many writers, at memory speed.

@@ -71,7 +71,7 @@ impl ServeCommandArgs {
                     );
                 }
                 let log = service.open(dir, &settings)?;
-                let role = ServerRole::Member { peers: None };
+                let role = ServerRole::CommitteeMember { peers: None };
                 serve(&role, dir, Some(&log), &settings, &mut service)
             }
         };

@@ -7,7 +7,7 @@ use embarcadero_protocol::member_status::{MemberHealth, MemberState};
 
 use super::TargetLogFlags;
 use super::output::{self, grouped};
-use crate::{Error, ErrorCode, Result, Status};
+use crate::{Error, Result, Status};
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  embarcadero status --dir /tmp/log --json")]
@@ -28,8 +28,9 @@ impl StatusCommandArgs {
             output::print(output::align_columns(&rows(&status)))?;
         }
         if lacks_leader(&status) {
-            let why = "this member reaches no leader that has a majority";
-            return Err(Error::new(ErrorCode::NoServer, why));
+            let why = "this member reaches no leader that has a majority, or the cluster is \
+                       still forming";
+            return Err(Error::unavailable(why));
         }
         Ok(())
     }

@@ -198,7 +198,7 @@ impl SimulatedHost {
 
         let slot = region.active_slot();
         running.lane.follow(&slot);
-        let applied = slot.durable().min(slot.synced().unwrap_or(u64::MAX));
+        let applied = slot.durable_and_synced();
         running.lane.poll(applied, |position, _| {
             running.unanswered.remove(&position);
         });

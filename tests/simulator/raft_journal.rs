@@ -7,10 +7,10 @@ use std::time::Duration;
 use embarcadero_protocol::{Entry, LaneHeaderPosition, LaneId, LogTimestamp, PayloadRef, crc32c};
 use embarcadero_server::cluster::storage::{AppliedPoint, RaftJournal, StoredMemberState};
 use embarcadero_server::cluster::types::{
-    EntryGroup, EntryPayload, LeaderId, LogId, RaftEntry, Vote,
+    EntryPayload, LeaderId, LogId, RaftEntry, RaftProposal, Vote,
 };
 use embarcadero_shm::crash;
-use embarcadero_storage::journal::{Disk, LogPosition, SegmentListWriter};
+use embarcadero_storage::journal::{Disk, JournalCatalog, LogPosition};
 use embarcadero_storage::replication::ReplicatedChunkBuilder;
 use fastrand::Rng;
 
@@ -40,7 +40,7 @@ impl ModelledMember {
         let mut random = Rng::with_seed(seed);
         let disk = SimulatedDisk::new(random.fork());
         let shared: Arc<dyn Disk> = Arc::new(disk.clone());
-        SegmentListWriter::open(&shared, 1).unwrap();
+        JournalCatalog::open(&shared, 1).unwrap();
         StoredMemberState::new(1, 0, "a", 1, AppliedPoint::default())
             .write(&disk)
             .unwrap();
@@ -140,7 +140,7 @@ impl ModelledMember {
         let payload = if end == start {
             EntryPayload::Blank
         } else {
-            EntryPayload::Normal(EntryGroup::new(start, chunk))
+            EntryPayload::Normal(RaftProposal::new(start, chunk))
         };
         let log_id = LogId::new(
             LeaderId {

@@ -108,7 +108,7 @@ impl SimulatedServer {
             let settings = choose(self.settings.clone(), self.chosen_at_start, &mut random);
             let backend = Box::new(DeferredWriteBackend::new(random));
             let role = match &self.peers {
-                Some(peers) => ServerRole::Member {
+                Some(peers) => ServerRole::CommitteeMember {
                     peers: peers.remote(),
                 },
                 None => ServerRole::Lone,

@@ -15,6 +15,7 @@ use embarcadero_protocol::wire::{BrokerFrame, ClientFrame, NO_END, ReadStart};
 use embarcadero_test_skip::skip;
 use tempfile::TempDir;
 
+use crate::support::cluster::ClusterProcesses;
 use crate::support::committee::CommitteeProcesses;
 use crate::support::network::{RawWireClient, ServerWithBrokers, encoded, hello, private_address};
 use crate::support::process::{ChildProcess, PROGRAM, TestServer, is_empty, lines};
@@ -472,4 +473,21 @@ fn member_that_fails_as_the_last_to_join_a_new_region_removes_the_region() {
     committee.start(0, &["--without=b,c"]);
     committee.members[0].server().wait().fails(1, &["index"]);
     assert!(is_empty(committee.members[0].memory.path()));
+}
+
+#[test]
+fn cluster_member_whose_broker_is_full_still_answers_calls() {
+    let mut cluster = ClusterProcesses::serving(&[]);
+    cluster.kill(0);
+    let mut serve = Command::new("sh");
+    serve.args(["-c", r#"ulimit -n 256 && exec "$0" "$@""#, PROGRAM]);
+    serve.args(cluster.command(0).get_args());
+    cluster.members[0].serve_with(serve.args(["--set", "broker.timeout=5min"]));
+    cluster.settle();
+
+    let _connections: Vec<_> = (0..200)
+        .map(|_| TcpStream::connect(&cluster.addresses[0]).unwrap())
+        .collect();
+    cluster.members[0].run(&["status"]).ok();
+    cluster.members[0].run(&["token", "list"]).ok();
 }

@@ -448,7 +448,8 @@ fn shard_and_ledger_agree_with_the_plain_model_on_random_schedules() {
                 input
             );
             prop_assert!(
-                out.entries.len() <= LIMITS.max_burst() || matches!(input, ShardInput::Tick)
+                out.entries.len() <= LIMITS.max_outputs_per_input()
+                    || matches!(input, ShardInput::Tick)
             );
             for entry in out.entries.drain(..) {
                 player.observe(&entry);

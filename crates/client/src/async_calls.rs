@@ -209,9 +209,14 @@ impl Log {
 
     /// Like [`remove_member`](Self::remove_member). If it is cancelled it may still take effect.
     pub async fn remove_member_async(&self, name: &str) -> Result<()> {
-        if let Some(successor) = crate::log::successor_of(&self.status_async().await?, name) {
-            self.hand_over_async(successor).await?;
+        let mut handover = Ok(());
+        for successor in crate::log::successors_of(&self.status_async().await?, name) {
+            handover = self.hand_over_async(successor).await;
+            if handover.is_ok() {
+                break;
+            }
         }
+        handover?;
         self.call_async(AdminCall::RemoveMember {
             member: name.into(),
         })

@@ -214,7 +214,7 @@ impl Batch {
     #[inline]
     pub fn push(&mut self, record: &[u8]) {
         if self.options.has_attributes {
-            attributes::append_parts(&mut self.framed, NO_ATTRIBUTES, record);
+            attributes::append_record(&mut self.framed, NO_ATTRIBUTES, record);
         } else {
             records::append(&mut self.framed, record);
         }
@@ -242,7 +242,7 @@ impl Batch {
         if !std::mem::replace(&mut self.options.has_attributes, true) && !self.is_empty() {
             let plain = std::mem::take(&mut self.framed);
             for earlier in RecordIter(&plain) {
-                attributes::append_parts(&mut self.framed, NO_ATTRIBUTES, earlier);
+                attributes::append_record(&mut self.framed, NO_ATTRIBUTES, earlier);
             }
         }
         self.framed.extend_from_slice(prefix.as_bytes());

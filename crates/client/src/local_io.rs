@@ -4,14 +4,14 @@
 //! is woken only for its own streams. Three more threads do the work that may block.
 
 use std::sync::Arc;
-use std::task::{Wake, Waker};
+use std::task::Waker;
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use embarcadero_io::{BlockingPool, BlockingTask, HEALTH_CHECK_INTERVAL, SharedMutex};
 use embarcadero_protocol::admin::{AdminCall, AdminReply};
 use embarcadero_protocol::{Error, RegionIdentity, Result};
-use embarcadero_shm::{Doorbell, Region};
+use embarcadero_shm::Region;
 use embarcadero_storage::local_log::LocalLog;
 use embarcadero_storage::local_log::cursor_saves::CursorSaveQueue;
 use embarcadero_storage::local_log::outage::ServerOutage;
@@ -110,15 +110,6 @@ impl Drop for LocalIo {
     }
 }
 
-/// Ends the thread's wait on a region's doorbell.
-struct DoorbellWaker(Doorbell);
-
-impl Wake for DoorbellWaker {
-    fn wake(self: Arc<Self>) {
-        self.0.ring();
-    }
-}
-
 /// The state of the thread.
 struct RegionWatcher {
     log: LocalLog,
@@ -167,7 +158,7 @@ impl RegionWatcher {
             number: self.periods,
         });
         let doorbell = region.progress_doorbell();
-        let waker = Waker::from(Arc::new(DoorbellWaker(doorbell.clone())));
+        let waker = doorbell.clone().waker();
         let environment = DispatcherEnvironment {
             log: &self.log,
             region,

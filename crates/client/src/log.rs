@@ -499,9 +499,14 @@ impl Log {
     /// Removes a member from the log's cluster, whether or not the member is running. A leader
     /// hands over first.
     pub fn remove_member(&self, name: &str) -> Result<()> {
-        if let Some(successor) = successor_of(&self.status()?, name) {
-            self.hand_over(successor)?;
+        let mut handover = Ok(());
+        for successor in successors_of(&self.status()?, name) {
+            handover = self.hand_over(successor);
+            if handover.is_ok() {
+                break;
+            }
         }
+        handover?;
         self.call_for(&AdminCall::RemoveMember {
             member: name.into(),
         })
@@ -600,11 +605,17 @@ pub(crate) fn local_caller() -> CursorCallerIdentity {
     CursorCallerIdentity::local(process_actor())
 }
 
-/// A member that can take over from `name`, if `name` leads a cluster.
-pub(crate) fn successor_of<'a>(status: &'a Status, name: &str) -> Option<&'a str> {
-    let mut members = status.members.iter();
-    let standby = members.find(|member| member.state == MemberState::Standby)?;
-    (status.cluster_member.is_some() && status.active == name).then_some(&standby.name)
+/// The members that may be able to take over from `name`, if `name` leads a cluster. A handover
+/// fails with `INVALID` if its member turns out to be unfit.
+pub(crate) fn successors_of<'a>(status: &'a Status, name: &str) -> Vec<&'a str> {
+    if status.cluster_member.is_none() || status.active != name {
+        return Vec::new();
+    }
+    let standbys = status
+        .members
+        .iter()
+        .filter(|member| member.state == MemberState::Standby);
+    standbys.map(|member| member.name.as_str()).collect()
 }
 
 /// Selects the cursors of `owner`, or the caller's own, in whichever stream they are.

@@ -80,7 +80,8 @@ pub enum TransportDeliveryGuarantee {
     /// The copy is in a connection. It needs no timer, because the transport reports a copy that
     /// goes [missing](Outbox::on_missing).
     InConnection,
-    /// The copy may be lost without notice, so it needs a timer.
+    /// The copy may be lost without notice, so it needs a timer. Only an injected fault causes
+    /// this.
     Uncertain,
 }
 

@@ -42,7 +42,7 @@ pub(crate) fn call_active_member(
             None => call_through_broker(log, &region, active, call),
         };
         let error = match reply {
-            Ok(AdminReply::NotActive) => Error::new(ErrorCode::NoServer, "no member is active"),
+            Ok(AdminReply::NotActive) => Error::unavailable("no member is active"),
             Ok(reply) => return reply.into_result(),
             Err(AdminCallFailure::Unanswered(error)) if !call.is_idempotent() => {
                 let consequence = "the call may or may not have been carried out";

@@ -61,9 +61,8 @@ mod member;
 mod mesh;
 mod store;
 
-pub use member::{Member, MemberBuilder, Status};
-
 use embarcadero_protocol::{Key, StreamSeq};
+pub use member::{Member, MemberBuilder, Status};
 
 /// The most bytes in an intent, and in its record.
 const MAX_SIZE: usize = 64 << 10;

@@ -187,7 +187,7 @@ pub fn block_on_waker<T>(
     timeout: Duration,
     mut poll: impl FnMut(&Waker) -> Option<T>,
 ) -> Option<T> {
-    let waker = Waker::from(Arc::new(ThreadUnparker(thread::current())));
+    let waker = current_thread_waker();
     let started = Instant::now();
     loop {
         if let Some(value) = poll(&waker) {
@@ -195,6 +195,11 @@ pub fn block_on_waker<T>(
         }
         thread::park_timeout(timeout.checked_sub(started.elapsed())?);
     }
+}
+
+/// A waker that unparks the calling thread.
+pub fn current_thread_waker() -> Waker {
+    Waker::from(Arc::new(ThreadUnparker(thread::current())))
 }
 
 struct ThreadUnparker(Thread);

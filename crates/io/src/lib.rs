@@ -39,16 +39,16 @@ use std::fs;
 use std::sync::LazyLock;
 use std::thread::JoinHandle;
 
-use embarcadero_protocol::{Error, Result};
-use nix::unistd::{User, geteuid};
-
 #[cfg(feature = "server")]
 pub use aligned_buffer::PageAlignedBuffer;
 pub use blocking_pool::{
     BlockingPool, BlockingTask, PoolOffloadableValue, TaskCompleter, block_on_waker,
+    current_thread_waker,
 };
 pub use clock::{DEFAULT_TIMEOUT, HEALTH_CHECK_INTERVAL, MonotonicClock, ServerSilenceDeadline};
+use embarcadero_protocol::{Error, Result};
 pub use idle::IdleStrategy;
+use nix::unistd::{User, geteuid};
 #[cfg(feature = "process")]
 pub use pipes::{is_hung_up, wait_until_readable};
 pub use revocable_appender::{AppenderRevoker, RecordBuffer, RevocableAppender};

@@ -42,31 +42,31 @@ pub enum ServerCall {
     SplitTopics,
     /// The reply is a list of [`ListedGroup`]s.
     ListGroups(Caller),
-    /// The reply is a [`GroupAnswer`].
-    Group(GroupCall),
+    /// The reply is a [`ConsumerGroupCallResult`].
+    Group(ConsumerGroupCall),
     /// The server makes this of the commits that follow each other in its queue, so that they
-    /// share one wait for the disk. The reply has a [`GroupAnswer`] for each.
-    Commits(Vec<GroupCall>),
+    /// share one wait for the disk. The reply has a [`ConsumerGroupCallResult`] for each.
+    Commits(Vec<ConsumerGroupCall>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct GroupCall {
+pub struct ConsumerGroupCall {
     pub caller: Caller,
     pub group: String,
-    pub action: GroupAction,
+    pub action: ConsumerGroupAction,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct GroupAnswer {
+pub struct ConsumerGroupCallResult {
     pub outcome: GroupOutcome,
     /// About the bytes that the call has written to the log for its group.
     pub written: usize,
 }
 
-/// No action waits for other members. If it would have to, the reply is [`GroupReply::Waiting`],
-/// and the listener asks again.
+/// No action waits for other members. If it would have to, the reply is
+/// [`ConsumerGroupReply::Waiting`], and the listener asks again.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum GroupAction {
+pub enum ConsumerGroupAction {
     Join(JoinRequest),
     /// Follows a `Join` that had to wait.
     AwaitJoin(MemberName),
@@ -85,14 +85,14 @@ pub enum GroupAction {
         member: Membership,
         offsets: Vec<CommittedOffset>,
     },
-    /// Deletes the offsets in these streams. The reply is [`GroupReply::Committed`].
+    /// Deletes the offsets in these streams. The reply is [`ConsumerGroupReply::Committed`].
     DeleteOffsets(Vec<String>),
     /// Lists the offsets in these streams, or in all.
     Offsets(Option<Vec<String>>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum GroupReply {
+pub enum ConsumerGroupReply {
     Done,
     Waiting,
     Joined(JoinResult),
@@ -103,7 +103,7 @@ pub enum GroupReply {
     Offsets(Vec<CommittedOffset>),
 }
 
-pub type GroupOutcome = Result<GroupReply, KafkaError>;
+pub type GroupOutcome = Result<ConsumerGroupReply, KafkaError>;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CommittedOffset {
@@ -128,8 +128,8 @@ impl ServerCall {
             Self::Announce(_)
                 | Self::FindStreams { .. }
                 | Self::SplitTopics
-                | Self::Group(GroupCall {
-                    action: GroupAction::Heartbeat(_),
+                | Self::Group(ConsumerGroupCall {
+                    action: ConsumerGroupAction::Heartbeat(_),
                     ..
                 })
         );
@@ -166,7 +166,8 @@ fn decode<T: DeserializeOwned>(encoded: &Base64Bytes) -> Option<T> {
     postcard::from_bytes(&encoded.decode()?).ok()
 }
 
-/// Splits `items` into chunks that each fit one call. An item that is too large is a chunk of its own.
+/// Splits `items` into chunks that each fit one call. An item that is too large is a chunk of its
+/// own.
 pub(crate) fn split_into_calls<T>(mut items: &[T], size: impl Fn(&T) -> usize) -> Vec<&[T]> {
     /// More than the lengths, numbers and JSON around an item take.
     const ITEM_OVERHEAD: usize = 16;

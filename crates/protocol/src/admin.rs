@@ -4,6 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::group::{Base64Bytes, GroupInfo, GroupSettings, WorkReply, WorkRequest};
+pub use crate::listing::StreamListing;
 use crate::status::Status;
 use crate::tenant::TokenLimits;
 use crate::{
@@ -11,8 +12,6 @@ use crate::{
     Order, Result, SessionId, StoredToken, StreamId, StreamScope, StreamSeq, StreamSettings,
     TokenHash, TokenProof,
 };
-
-pub use crate::listing::StreamListing;
 
 /// A request to the server. The names of the variants and fields are part of the wire format.
 #[derive(Debug, Serialize, Deserialize)]

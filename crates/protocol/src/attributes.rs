@@ -373,7 +373,7 @@ pub fn split_off_value(record: &[u8], has_attributes: bool) -> (&[u8], &[u8]) {
 }
 
 /// Appends a record to a batch with attributes, from the encoding of its attributes and its value.
-pub fn append_parts(framed: &mut Vec<u8>, attributes: &[u8], value: &[u8]) {
+pub fn append_record(framed: &mut Vec<u8>, attributes: &[u8], value: &[u8]) {
     let len = u32::try_from(attributes.len() + value.len());
     let prefix = RecordLengthPrefix::new(len.expect("a record is shorter than 4 GiB"));
     for part in [prefix.as_bytes(), attributes, value] {

@@ -217,6 +217,12 @@ impl Error {
         Self::new(ErrorCode::Invalid, message)
     }
 
+    /// The error after which a caller may try again, at the same server or at another.
+    #[doc(hidden)]
+    pub fn unavailable(message: impl fmt::Display) -> Self {
+        Self::new(ErrorCode::NoServer, message.to_string())
+    }
+
     /// The error for a forked child that has used one of its parent's handles.
     #[doc(hidden)]
     pub fn inherited(cause: impl fmt::Display) -> Self {

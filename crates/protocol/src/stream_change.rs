@@ -66,7 +66,7 @@ impl StreamAdminChangeKind {
     }
 
     /// True if the change removes records, or lets the cleaner remove some.
-    pub fn may_remove(self) -> bool {
+    pub fn removes_or_configures(self) -> bool {
         self.removes() || self == Self::Configure
     }
 }

@@ -39,7 +39,7 @@ pub struct StreamSettings {
     /// A Kafka topic's `retention.ms` and `retention.bytes`, which have no effect while its
     /// `cleanup.policy` is only `compact`.
     #[doc(hidden)]
-    pub suspended_retention: Option<(Option<Duration>, Option<u64>)>,
+    pub inactive_kafka_retention: Option<(Option<Duration>, Option<u64>)>,
 }
 
 impl StreamSettings {

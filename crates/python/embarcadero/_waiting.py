@@ -1,7 +1,8 @@
 """Waits for native operations, in asyncio or by blocking.
 
-Each method that can wait is written once, as a coroutine that awaits only `finish`. `blocking`
-makes its other form, during which `finish` blocks and so never suspends the coroutine.
+Each method that can wait is written once, as a coroutine that awaits only `finish` or
+`finish_within`. `blocking` makes its other form, during which those block and so never suspend the
+coroutine.
 """
 
 import asyncio

@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
-use std::thread::{self, Thread};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use embarcadero_io::SharedMutex;
@@ -20,12 +20,12 @@ use crate::arguments::Seconds;
 const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 thread_local! {
-    static IS_BLOCKING: Cell<bool> = const { Cell::new(false) };
+    static IS_POLLED_BY_WAIT: Cell<bool> = const { Cell::new(false) };
 }
 
 /// True in a future that a blocking call is polling.
 pub fn is_blocking() -> bool {
-    IS_BLOCKING.get()
+    IS_POLLED_BY_WAIT.get()
 }
 
 /// The exception whose class stands for the error's code.
@@ -85,12 +85,12 @@ impl Operation {
     }
 
     fn block(&self, py: Python<'_>, timeout: Duration) -> PyResult<Option<Py<PyAny>>> {
-        let waker = Waker::from(Arc::new(ThreadWaker(thread::current())));
+        let waker = embarcadero_io::current_thread_waker();
         let since = Instant::now();
         loop {
-            let was_blocking = IS_BLOCKING.replace(true);
+            let was_polled_by_wait = IS_POLLED_BY_WAIT.replace(true);
             let polled = self.poll_with(&waker);
-            IS_BLOCKING.set(was_blocking);
+            IS_POLLED_BY_WAIT.set(was_polled_by_wait);
             if let Some(result) = polled? {
                 return Ok(Some(result));
             }
@@ -113,18 +113,10 @@ impl Operation {
     }
 }
 
-struct ThreadWaker(Thread);
-
-impl Wake for ThreadWaker {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
-    }
-}
-
 #[pymethods]
 impl Operation {
-    /// Blocks without the GIL, and returns a tuple of the result. The timeout gives `None`. Both the
-    /// timeout and an exception give the call up.
+    /// Blocks without the GIL, and returns a tuple of the result. The timeout gives `None`. Both
+    /// the timeout and an exception give the call up.
     #[pyo3(signature = (timeout))]
     fn wait(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<Option<(Py<PyAny>,)>> {
         let result = self.block(py, timeout.map_or(Duration::MAX, |it| it.0));

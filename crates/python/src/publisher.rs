@@ -65,12 +65,12 @@ impl Publisher {
 }
 
 /// A second handle, with which a flush leaves the first to other threads and tasks.
-struct FlushHandle {
+struct PublisherForFlush {
     handle: Option<client::Publisher>,
     publisher: Publisher,
 }
 
-impl Drop for FlushHandle {
+impl Drop for PublisherForFlush {
     fn drop(&mut self) {
         // After a close this may be the session's last handle, whose drop can wait for the server.
         if let Some(handle) = self.handle.take()
@@ -133,7 +133,7 @@ impl Publisher {
         let publisher = self.clone();
         Operation::without_result(async move {
             let handle = Some(publisher.with(|it| Ok(it.clone()))?);
-            let mut flushing = FlushHandle { handle, publisher };
+            let mut flushing = PublisherForFlush { handle, publisher };
             let result = flushing
                 .handle
                 .as_mut()

@@ -1,4 +1,5 @@
-//! The sends of one publisher that wait for room. They go in the order of their calls.
+//! The sends of one publisher that wait for room. They go in the order of their calls, except that
+//! a blocking send goes ahead if a task of its own thread is among them.
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
@@ -45,8 +46,8 @@ impl SendQueue {
 }
 
 impl QueuePlace {
-    /// Waits until this send is the first. A blocking call cannot wait for a task of its own thread,
-    /// and so goes ahead of it.
+    /// Waits until this send is the first. A blocking call cannot wait for a task of its own
+    /// thread, and so goes ahead of it.
     pub async fn wait_for_turn(&self) {
         poll_fn(|context| {
             let mut sends = self.queue.0.lock();

@@ -57,7 +57,7 @@ impl SequencerLimits {
     /// The most outputs that a shard produces between two calls of
     /// [`ShardOutput::room`](crate::ShardOutput::room). The worst case is an open that releases one
     /// session's held batches, with a gap before each, and also fences another session.
-    pub fn max_burst(&self) -> usize {
+    pub fn max_outputs_per_input(&self) -> usize {
         3 * self.held_per_session as usize + MAX_RETRY_RANGES + 8
     }
 

@@ -79,7 +79,7 @@ impl LaneDrainProgress {
 /// Receives a shard's decisions. In the server this is the GOI writer, or a ring that leads to it.
 pub trait ShardOutput {
     /// The number of outputs that can be accepted. Whenever this is not zero, there must be room
-    /// for [`SequencerLimits::max_burst`] more.
+    /// for [`SequencerLimits::max_outputs_per_input`] more.
     fn room(&self) -> usize;
     /// Accepts batches that are now in order. The [`StreamRuleEnforcer`](crate::StreamRuleEnforcer)
     /// has yet to number or refuse them.

@@ -226,8 +226,9 @@ impl BatchHoldClock {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use embarcadero_protocol::Entry;
+
+    use super::*;
 
     const SECOND: u64 = 1_000_000_000;
     const START: u64 = 1_800_000_000 * SECOND;

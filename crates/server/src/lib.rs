@@ -21,6 +21,7 @@
 #![forbid(unsafe_code)]
 
 mod admin;
+mod agent_threads;
 mod background_agents;
 pub mod broker;
 mod clock;

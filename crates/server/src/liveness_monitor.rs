@@ -157,7 +157,13 @@ impl ClientAndDiskMonitor {
         if let Some(disk_monitor) = &mut self.disk_monitor {
             disk_monitor.check(elapsed);
         }
-        self.dead_owner_scan.scan_readers(elapsed);
+        for process in self.dead_owner_scan.scan_readers(elapsed) {
+            tracing::warn!(
+                process,
+                "a broker has not run for twice broker.timeout, so its reliable reader no longer \
+                 holds publishers back"
+            );
+        }
         for lane in self.region.lane_ids() {
             let known = self.dead_owners.last_dead(lane);
             let generation = self.dead_owner_scan.last_dead(lane, known);

@@ -1,5 +1,5 @@
-//! The main loop of a server's process, for every role: it starts a server, steps the role's
-//! controller, and starts the server again whenever it must restart.
+//! The main loop of a lone server, a committee's member or a follower: it starts a server, steps
+//! the role's controller, and starts the server again whenever it must restart.
 
 use std::path::Path;
 use std::time::{Duration, Instant};

@@ -9,8 +9,8 @@ use embarcadero_protocol::{Error, Result};
 use embarcadero_sequencer::SequencerState;
 use embarcadero_storage::history::region_file::RegionLocatorFile;
 use embarcadero_storage::journal::{
-    self, Disk, JournalManifest, JournalTail, JournalWriteBackend, JournalWriter, LogPosition,
-    ReadOnlyJournal, SegmentListWriter,
+    self, Disk, JournalCatalog, JournalManifest, JournalTail, JournalWriteBackend, JournalWriter,
+    LogPosition, ReadOnlyJournal,
 };
 use embarcadero_storage::keys::KeyStore;
 use embarcadero_storage::metadata::MetadataState;
@@ -56,7 +56,7 @@ impl DataDirStartupSurvey {
 
 /// A journal that has been found sound and has been replayed, but is not open for writing.
 pub(crate) struct RecoveredJournal {
-    catalog: Arc<SegmentListWriter>,
+    catalog: Arc<JournalCatalog>,
     tail: JournalTail,
     replayed: ReplayedState,
     keys: KeyStore,
@@ -64,7 +64,7 @@ pub(crate) struct RecoveredJournal {
 
 /// A journal that is ready for more entries.
 pub(crate) struct WritableJournal {
-    pub catalog: Arc<SegmentListWriter>,
+    pub catalog: Arc<JournalCatalog>,
     pub writer: JournalWriter,
     /// The metadata as of the journal's last entry.
     pub metadata: MetadataState,
@@ -84,7 +84,7 @@ impl RecoveredJournal {
         settings: &ResolvedSettings,
         shards: Option<usize>,
     ) -> Result<Self> {
-        let catalog = SegmentListWriter::open(disk, log_id)?;
+        let catalog = JournalCatalog::open(disk, log_id)?;
         let journal = catalog.journal();
         journal.require_segments()?;
         let mut tail = JournalTail::read(&journal, known_synced)?;

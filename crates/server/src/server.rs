@@ -1,5 +1,5 @@
-//! A running server in any role: its lock on the data directory, its threads, and the order in
-//! which they start and stop.
+//! A running server that is in no cluster: its lock on the data directory, its threads, and the
+//! order in which they start and stop.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use embarcadero_client::Log;
-use embarcadero_io::{IdleStrategy, IoBackend, MonotonicClock, SharedMutex, heap};
+use embarcadero_io::{IdleStrategy, IoBackend, MonotonicClock, SharedMutex};
 use embarcadero_protocol::{Error, Result};
 use embarcadero_shm::Region;
 use embarcadero_storage::journal::{JournalWriteBackend, PwriteBackend, UringWriteBackend};
@@ -16,13 +16,14 @@ use embarcadero_storage::journal::{JournalWriteBackend, PwriteBackend, UringWrit
 use crate::admin::{
     AdminEntryAppender, AdminService, CursorLagCache, KafkaState, MAX_QUEUED_CALLS,
 };
+use crate::agent_threads::{spawn_index_thread, spawn_snapshot_thread};
 use crate::background_agents::PersistenceAgents;
 use crate::broker::FileDescriptorConsumer;
 use crate::clock::ServerClock;
 use crate::data_dir::DataDirLock;
 use crate::groups::{GroupInbox, spawn_coordinator};
 use crate::liveness_monitor::{self, ClientAndDiskMonitor};
-use crate::persistence::{IndexAgent, JournalAgent, SnapshotAgent};
+use crate::persistence::{JournalAgent, SnapshotAgent};
 use crate::pipeline::{Pipeline, ShardQueryClient, ThreadAgents, ThreadKind};
 use crate::region_lifecycle;
 use crate::role::RoleController;
@@ -174,11 +175,11 @@ impl Server {
                 lane_lock: SharedMutex::default(),
             },
             log: log.local()?.clone(),
-            groups: GroupInbox::new(&core.region),
+            group_inbox: GroupInbox::new(&core.region),
             metadata: agents.metadata,
             catalog: persistence.map(|agents| agents.snapshot.catalog()),
             kafka: KafkaState::default(),
-            backlogs: CursorLagCache::new(core.disk),
+            cursor_lag_cache: CursorLagCache::new(core.disk),
             token_digest: SharedMutex::new(agents.token_digest),
             clock: clock.clone(),
             max_cursors: settings.resolve().sizes().cursors as usize,
@@ -223,7 +224,7 @@ impl Server {
         server.spawn_admin_threads()?;
         server.spawn_journal_threads()?;
         if let Some(index_agent) = index_agent {
-            server.spawn_index_thread(index_agent)?;
+            spawn_index_thread(&mut server.threads, index_agent, server.clock.clone())?;
         }
         Ok(StartedServer {
             server,
@@ -295,28 +296,8 @@ impl Server {
 
         let snapshot = agents.snapshot.clone();
         let clock = self.clock.clone();
-        // This starts as true because recovery, like a snapshot, leaves much free heap behind.
-        let mut was_busy = true;
-        self.threads.spawn("emb-snapshot", move || {
-            let is_busy = snapshot.lock().step(clock.now())?;
-            if !is_busy {
-                if was_busy {
-                    heap::trim();
-                }
-                thread::park_timeout(SnapshotAgent::IDLE_INTERVAL);
-            }
-            was_busy = is_busy;
-            Ok(())
-        })
-    }
-
-    fn spawn_index_thread(&mut self, mut agent: IndexAgent) -> Result<()> {
-        let clock = self.clock.clone();
-        self.threads.spawn("emb-indexer", move || {
-            if !agent.step(clock.now())? {
-                thread::park_timeout(SnapshotAgent::IDLE_INTERVAL);
-            }
-            Ok(())
+        spawn_snapshot_thread(&mut self.threads, move || {
+            Ok(snapshot.lock().step(clock.now())?)
         })
     }
 
@@ -426,7 +407,7 @@ fn finish_startup(
     mut is_cancelled: impl FnMut() -> Result<bool>,
 ) -> Result<Option<ServerWithoutThreads>> {
     // Recovery may have taken long. A member that was stopped meanwhile must not join the others.
-    if matches!(role, ServerRole::Member { .. }) && is_cancelled()? {
+    if matches!(role, ServerRole::CommitteeMember { .. }) && is_cancelled()? {
         return Ok(None);
     }
     loop {

@@ -1,4 +1,5 @@
-//! The one start-up sequence, from a data directory in any state to a [`ServerWithoutThreads`].
+//! The start-up sequence of a lone server, a committee's member or a follower, from a data
+//! directory in any state to a [`ServerWithoutThreads`].
 //!
 //! 1. Check the settings and plan the threads, before the directory is touched.
 //! 2. Survey the directory, and let the role refuse it.
@@ -48,7 +49,7 @@ pub enum ServerRole {
     /// The log's only server.
     Lone,
     /// The member of a committee that the setting `committee.member` names.
-    Member {
+    CommitteeMember {
         /// The other members' brokers. `None` means the addresses in `committee.members`.
         peers: Option<RemoteLog>,
     },
@@ -76,7 +77,7 @@ impl ServerRole {
                 )
                 .with_help("run `embarcadero serve --member NAME`, and attach to its directory"));
             }
-            Self::Lone | Self::Member { .. } => {}
+            Self::Lone | Self::CommitteeMember { .. } => {}
             Self::Follower { .. } => settings = settings.for_follower(),
         }
         settings.require_address_space_for_new_region()?;
@@ -87,7 +88,9 @@ impl ServerRole {
     fn new_startup(&self, settings: &ResolvedSettings) -> Result<Box<dyn RoleStartup>> {
         Ok(match self {
             Self::Lone => Box::new(LoneStartup::default()),
-            Self::Member { peers } => Box::new(MemberStartup::new(settings, peers.clone())?),
+            Self::CommitteeMember { peers } => {
+                Box::new(MemberStartup::new(settings, peers.clone())?)
+            }
             Self::Follower { source } => Box::new(FollowerStartup::new(source.clone())),
         })
     }
@@ -99,7 +102,7 @@ impl ServerRole {
 
     /// True if the server's journal is one of several that together make an entry durable.
     fn is_replicated(&self) -> bool {
-        matches!(self, Self::Member { .. })
+        matches!(self, Self::CommitteeMember { .. })
     }
 }
 

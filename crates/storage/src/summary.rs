@@ -237,15 +237,24 @@ impl JournalUsage {
 
 fn summary_of(journal: &ReadOnlyJournal, number: u64, end: u64) -> Result<SegmentSummary> {
     let header = journal.header_of(number)?;
-    if let Some(stored) = SegmentSummary::read(journal.disk(), &header) {
-        return Ok(stored);
+    match SegmentSummary::read(journal.disk(), &header) {
+        Some(stored) => Ok(stored),
+        None => summarize(journal, &header, end),
     }
+}
+
+/// Reads a segment, up to the entry `end` at most.
+pub fn summarize(
+    journal: &ReadOnlyJournal,
+    header: &SegmentHeader,
+    end: u64,
+) -> Result<SegmentSummary> {
     let mut through = end;
     if header.last_number < journal.manifest.last_segment {
         through = end.min(journal.start_of(header.last_number + 1)?.seq);
     }
-    let mut summary = SegmentSummary::empty(&header);
-    let mut cursor = journal.cursor_at_segment(number)?.without_payloads();
+    let mut summary = SegmentSummary::empty(header);
+    let mut cursor = journal.cursor_at_segment(header.number)?.without_payloads();
     summary.add_through(&mut cursor, through)?;
     Ok(summary)
 }

@@ -6,7 +6,6 @@ mod blocks;
 mod store_choice;
 
 use embarcadero_protocol::crc32c_append;
-
 pub use store_choice::AdaptivePayloadCopier;
 
 /// Up to this length, setting up a faster checksum takes longer than a simple loop does.

@@ -129,6 +129,11 @@ impl MemberSlotView {
             .map(|words| words.observe(member::SYNCED))
     }
 
+    /// The last entry that is durable, and is also in the journal of the member on this host.
+    pub fn durable_and_synced(&self) -> u64 {
+        self.durable().min(self.synced().unwrap_or(u64::MAX))
+    }
+
     /// The highest `durable_seq` of any slot. A member that was just deposed may have the highest.
     pub fn durable_in_any(&self) -> u64 {
         self.all_slots

@@ -15,6 +15,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use clap::{Args, Subcommand};
+use clients::{BROKERS, CLIENTS, END_CLIENT};
 use embarcadero_io::cores;
 use embarcadero_io::signals::{self, StopSignal};
 use embarcadero_protocol::Counter;
@@ -23,15 +24,14 @@ use embarcadero_shm::Region;
 use embarcadero_storage::history::region_file::RegionLocatorFile;
 use embarcadero_storage::journal::Directory;
 use hdrhistogram::Histogram;
+use input::DemoInput;
+use process::DemoChildProcess;
+use report::{DemoLatencyReport, SequencerCrashReport};
 
 use super::config::SettingsFlags;
 use super::output;
 use super::serve::ServeCommandArgs;
 use crate::{Ack, Broker, Error, Log, Result, Sequencer, Settings};
-use clients::{BROKERS, CLIENTS, END_CLIENT};
-use input::DemoInput;
-use process::DemoChildProcess;
-use report::{DemoLatencyReport, SequencerCrashReport};
 
 const SETTINGS_FILE: &str = "demo.toml";
 /// Timers that are shorter than a shared host's defaults, so that the injected faults pass quickly.

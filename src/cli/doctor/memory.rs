@@ -290,7 +290,7 @@ fn may_name_region(dir: &Path, region: &Region) -> bool {
     };
     let files = [
         RegionLocatorFile::read(&dir),
-        RegionLocatorFile::read_standby(&dir),
+        RegionLocatorFile::read_spare_region(&dir),
     ];
     files.into_iter().any(|file| match file {
         Ok(Some(file)) => file.identity() == region.identity(),

@@ -13,12 +13,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
+use finding::{DoctorFinding, DoctorFindingSeverity, ok};
+use server::DoctorTargetServer;
 
 use super::config::SettingsFlags;
 use super::output::{self, counted};
 use crate::{Error, Log, Result, Status};
-use finding::{DoctorFinding, DoctorFindingSeverity, ok};
-use server::DoctorTargetServer;
 
 #[derive(Args)]
 #[command(

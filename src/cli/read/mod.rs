@@ -9,11 +9,11 @@ use std::time::{Duration, Instant, SystemTime};
 
 use clap::{Args, ValueEnum};
 use embarcadero_protocol::StreamId;
+use printer::{RecordOutputFormat, RecordPrinter};
 
 use super::target::find_stream;
 use super::{TargetLogFlags, output};
 use crate::{Error, ErrorCode, Item, Level, Log, Reader, Result};
-use printer::{RecordOutputFormat, RecordPrinter};
 
 /// How soon an idle `read --follow` notices that its pipe has been closed.
 const HANGUP_POLL: Duration = Duration::from_millis(200);

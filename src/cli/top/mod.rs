@@ -12,10 +12,10 @@ use embarcadero_io::signals::StopSignal;
 use embarcadero_protocol::admin::AdminCall;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
+use view::{TopSample, TopScreen};
 
 use super::TargetLogFlags;
 use crate::{Error, Log, Result};
-use view::{TopSample, TopScreen};
 
 /// How soon a new sample is drawn.
 const POLL: Duration = Duration::from_millis(50);

@@ -254,6 +254,13 @@ fn tenant_reaches_a_public_stream_only_while_it_is_granted_it() {
     acme.create_group("acme/g", GroupSettings::of_streams(["news"]))
         .unwrap();
     assert_eq!(acme.group("acme/g").unwrap().lag, 4);
+    // A stream that has been deleted is not one whose grant has been lost.
+    log.create_stream("olds", Visibility::Private).unwrap();
+    log.grant("olds", "client:acme").unwrap();
+    acme.create_group("acme/h", GroupSettings::of_streams(["news", "olds"]))
+        .unwrap();
+    log.delete_stream("olds").unwrap();
+    assert_eq!(acme.group("acme/h").unwrap().lag, 4);
     log.revoke("news", "client:acme").unwrap();
     append(&log, "news", ["revoked"]);
     assert_eq!(acme.group("acme/g").unwrap().lag, 0);

@@ -1,6 +1,8 @@
 //! Members that lack entries: after downtime, a lost disk, retention or damage.
 
 use std::fs;
+use std::os::unix::fs::FileExt;
+use std::time::{Duration, Instant};
 
 use super::SMALL_SEGMENTS;
 use crate::support::cluster::ClusterProcesses;
@@ -35,8 +37,8 @@ fn member_catches_up_after_downtime_and_from_an_empty_disk_and_then_leads() {
     cluster.stop_and_compare();
 }
 
-#[test]
-fn member_that_is_behind_retention_copies_the_log() {
+/// Returns a cluster whose member c is down, and lacks entries that the others have removed.
+fn with_member_behind_retention() -> ClusterProcesses {
     let mut cluster = ClusterProcesses::serving(&[SMALL_SEGMENTS, "journal.retain_size=1MiB"]);
     cluster.run(&["stream", "create", "room"]).ok();
     cluster.kill(2);
@@ -56,6 +58,27 @@ fn member_that_is_behind_retention_copies_the_log() {
         })
     });
     cluster.publish(b"last\n");
+    cluster
+}
+
+#[test]
+fn member_that_is_behind_retention_restores_a_majority() {
+    let mut cluster = with_member_behind_retention();
+    cluster.kill(1);
+    cluster.start(2);
+    cluster.await_line(2, "copied the log");
+    cluster.publish(b"without b\n");
+    assert_eq!(
+        cluster.members[2].run(&["read", "--last", "2"]).text(),
+        "last\nwithout b\n"
+    );
+    cluster.start(1);
+    cluster.stop_and_compare();
+}
+
+#[test]
+fn member_that_is_behind_retention_copies_the_log() {
+    let mut cluster = with_member_behind_retention();
     cluster.start(2);
     cluster.await_line(2, "copied the log");
     cluster.settle();
@@ -114,6 +137,43 @@ fn member_repairs_damage_from_the_others() {
         "the last record\n".repeat(3)
     );
     cluster.stop_and_compare();
+}
+
+#[test]
+fn damaged_member_of_two_stays_in_the_majority_until_there_is_a_third() {
+    let mut cluster = ClusterProcesses::serving(&[SMALL_SEGMENTS]);
+    cluster.run(&["handover", "a"]).ok();
+    cluster.run(&["cluster", "remove", "c"]).ok();
+    cluster.wipe(2);
+    let input = lines("p", 1000, 4000);
+    cluster.publish(&input);
+    // This takes a snapshot, so that a start does not read the first segments.
+    cluster.publish(b"erased\n");
+    cluster.run(&["stream", "erase", "default", "1001"]).ok();
+    cluster.run(&["clean"]).ok();
+    let mut segments = cluster.members[1].segments().into_iter();
+    let path = segments
+        .find(|it| fs::metadata(it).unwrap().len() > 100_000)
+        .unwrap();
+    let file = fs::OpenOptions::new().write(true).open(path).unwrap();
+    file.write_all_at(b"damage", 50_000).unwrap();
+    cluster.start(1);
+    cluster.await_line(1, "journal is damaged");
+
+    // A member runs for a second before it stops for a copy.
+    let started = Instant::now();
+    while started.elapsed() < Duration::from_secs(3) {
+        cluster.publish(b"more\n");
+    }
+    let said = cluster.members[1].server().stderr();
+    assert_eq!(said.matches("as member b").count(), 1, "{said}");
+
+    cluster.start(2);
+    let address = cluster.addresses[2].clone();
+    cluster.run(&["cluster", "add", "c", &address]).ok();
+    cluster.await_line(1, "copied the log");
+    cluster.settle();
+    assert!(cluster.members[1].run(&["read"]).ok().starts_with(&input));
 }
 
 #[test]

@@ -225,3 +225,31 @@ fn leader_whose_disk_hangs_gives_way() {
     });
     cluster.stop_and_compare();
 }
+
+#[test]
+fn member_without_memory_for_a_region_is_passed_over() {
+    let mut cluster = ClusterProcesses::serving(&[]);
+    cluster.run(&["handover", "a"]).ok();
+    // The next spare region of a cannot be created.
+    let memory = cluster.members[0].memory.path().to_owned();
+    std::fs::remove_dir_all(&memory).unwrap();
+    std::os::unix::fs::symlink(memory.with_extension("missing").join("region"), &memory).unwrap();
+    cluster.run(&["handover", "b"]).ok();
+    cluster.await_line(0, "has no region to lead in");
+    wait_until("the leader knows", || {
+        let refusal = cluster.run(&["handover", "a"]).stderr;
+        refusal.contains("has no memory for a region")
+    });
+
+    cluster.run(&["cluster", "remove", "b"]).ok();
+    cluster.kill(1);
+    cluster.publish(b"c leads\n");
+    assert_eq!(cluster.settle(), 2);
+
+    std::fs::remove_file(&memory).unwrap();
+    std::fs::create_dir(&memory).unwrap();
+    wait_until("a can lead again", || {
+        cluster.run(&["handover", "a"]).status.success()
+    });
+    assert_eq!(cluster.run(&["read"]).text(), "c leads\n");
+}

@@ -1,5 +1,7 @@
 //! The operator's commands and probes, on a cluster.
 
+use nix::sys::signal::SIGCONT;
+
 use super::SMALL_SEGMENTS;
 use crate::support::cluster::{ClusterProcesses, NAMES, state_of};
 use crate::support::http::get;
@@ -44,6 +46,47 @@ fn status_metrics_and_doctor_show_a_member_that_is_down() {
     cluster.members[follower]
         .run(&["status"])
         .fails(1, &["reaches no leader"]);
+}
+
+#[test]
+fn backup_of_a_member_that_may_be_behind_fails_or_warns() {
+    let mut cluster = ClusterProcesses::serving(&["cluster.election_timeout=250ms"]);
+    let back_up = |cluster: &ClusterProcesses| {
+        let copy = TestServer::new();
+        cluster.members[2].run(&["backup", copy.dir.to_str().unwrap()])
+    };
+    assert!(!back_up(&cluster).stderr.contains("may lack"));
+    cluster.kill(0);
+    cluster.kill(1);
+    let cut_off = back_up(&cluster);
+    assert!(!cut_off.status.success() && cut_off.stderr.contains("may lack durable records"));
+    cluster.members[2].stop();
+    let stopped = back_up(&cluster);
+    assert!(stopped.status.success() && stopped.stderr.contains("may lack the log's latest"));
+}
+
+#[test]
+fn status_fails_until_a_cluster_on_a_lone_servers_journal_has_formed() {
+    let mut cluster = ClusterProcesses::new(3, &[]);
+    cluster.members[0].serve(&[]);
+    cluster.members[0].publish(&lines("p", 5000, 8000));
+    cluster.members[0].stop();
+    for member in 0..3 {
+        cluster.start(member);
+    }
+    cluster.await_line(0, "founded a cluster");
+    cluster.members[1].server().freeze();
+    cluster.await_line(0, "is the leader");
+    let has_succeeded = cluster.members[0].run(&["status"]).status.success();
+    // On a very busy host, b may have finished its copy before it was frozen.
+    assert!(!has_succeeded || cluster.members[0].server().stderr().contains("and votes"));
+
+    cluster.members[1].server().signal(SIGCONT);
+    wait_until("status succeeds", || {
+        cluster.run(&["status"]).status.success()
+    });
+    cluster.kill(0);
+    cluster.publish(b"the others can do without the founder\n");
 }
 
 #[test]

@@ -6,7 +6,8 @@ use embarcadero::{Ack, ErrorCode, Log};
 use embarcadero_protocol::LogTimestamp;
 use embarcadero_protocol::wire::{BrokerFrame, ClientFrame};
 
-use crate::support::committee::{CommitteeProcesses, entries};
+use crate::support::committee::CommitteeProcesses;
+use crate::support::journals::entries;
 use crate::support::network::{RawWireClient, ServerWithBrokers, client, private_address};
 use crate::support::process::{ChildProcess, TestServer, lines};
 use crate::support::{NO_JOURNAL, texts, wait_until};

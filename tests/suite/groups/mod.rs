@@ -471,3 +471,34 @@ fn lease_from_before_a_group_was_idle_is_not_valid_again() {
     assert_eq!(refusal.code(), ErrorCode::LeaseLost);
     publisher.append(&copy_batch(&log, &current)).unwrap();
 }
+
+#[test]
+fn lag_goes_on_growing_after_the_last_worker_has_left_a_delayed_record() {
+    let server = TestServer::serving(&[]);
+    let log = server.log();
+    create_group(&log, |settings| settings);
+    publish_jobs(&log, 1..=1, None);
+    let mut worker = log.worker("g").unwrap();
+    let job = worker.next_job().unwrap();
+    worker
+        .reject(&job, Some(Duration::from_secs(3600)), "later")
+        .unwrap();
+    worker.close().unwrap();
+    publish_jobs(&log, 2..=50, None);
+    wait_until("the lag has them all", || log.group("g").unwrap().lag == 50);
+}
+
+#[test]
+fn worker_closes_without_an_error_after_a_restart_has_ended_its_lease() {
+    let mut server = TestServer::serving(&[]);
+    let log = server.log();
+    create_group(&log, |settings| settings);
+    publish_jobs(&log, 1..=1, None);
+    let mut worker = log.worker("g").unwrap();
+    let job = worker.next_job().unwrap();
+    server.stop();
+    server.serve(&[]);
+    worker.acknowledge(&job).unwrap();
+    worker.close().unwrap();
+    assert_eq!(log.group("g").unwrap().lag, 1);
+}

@@ -6,9 +6,12 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use embarcadero_test_skip::skip;
+use kafka_protocol::messages::MetadataRequest;
+use kafka_protocol::records::Compression;
 use rcgen::generate_simple_self_signed;
 
 use super::KafkaServer;
+use super::wire_client::{KafkaClient, encode_batch, fetch_request, numbered, offsets_in};
 use crate::support::cluster::ClusterProcesses;
 use crate::support::committee::CommitteeProcesses;
 use crate::support::network::private_address;
@@ -158,6 +161,38 @@ fn run_through_failovers(address: &str, count: usize, mut fail: impl FnMut()) {
     }
     drop(input);
     clients.wait().ok();
+}
+
+#[test]
+fn members_that_survive_their_leader_keep_their_kafka_connections() {
+    let mut cluster = ClusterProcesses::new(3, &[]);
+    let addresses = [(); 3].map(|()| private_address());
+    for (member, address) in addresses.iter().enumerate() {
+        cluster.start_with(member, &["--kafka", address]);
+    }
+    let leader = cluster.settle();
+    cluster.run(&["stream", "create", "t"]).ok();
+    let mut clients = addresses.each_ref().map(|it| KafkaClient::connect(it));
+    let fetch = |client: &mut KafkaClient| {
+        let response = client.ask(&fetch_request("t", 0, 1000).with_max_wait_ms(5000), 11);
+        offsets_in(&response.responses[0].partitions[0])
+    };
+    let batch = || encode_batch(&numbered(0, 1), Compression::None);
+    assert_eq!(clients[leader].produce_batch("t", batch()), Ok(0));
+    assert_eq!(fetch(&mut clients[leader]), [0]);
+    let count_topics = |client: &mut KafkaClient| {
+        let request = MetadataRequest::default().with_topics(None);
+        client.ask(&request, 1).topics.len()
+    };
+    let topics = clients.each_mut().map(count_topics);
+
+    cluster.kill(leader);
+    let next = cluster.settle();
+    assert_eq!(clients[next].produce_batch("t", batch()), Ok(1));
+    assert_eq!(fetch(&mut clients[next]), [0, 1]);
+    for member in (0..3).filter(|&member| member != leader) {
+        assert_eq!(count_topics(&mut clients[member]), topics[member]);
+    }
 }
 
 #[test]

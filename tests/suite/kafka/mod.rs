@@ -8,9 +8,10 @@ mod records;
 mod requests;
 mod wire_client;
 
+use wire_client::KafkaClient;
+
 use crate::support::network::private_address;
 use crate::support::process::TestServer;
-use wire_client::KafkaClient;
 
 /// A lone server with a Kafka listener.
 struct KafkaServer {

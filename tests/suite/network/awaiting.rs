@@ -8,6 +8,7 @@ use embarcadero::{Batch, ErrorCode, StreamSeq, Visibility};
 use nix::sys::signal::SIGCONT;
 
 use crate::support::awaiting::{block_on, on_both_transports};
+use crate::support::process::TestServer;
 use crate::support::{numbers, wait_until};
 
 fn is_pending<T>(future: Pin<&mut impl Future<Output = T>>) -> bool {
@@ -117,4 +118,30 @@ fn reader_whose_future_was_dropped_outlasts_an_outage_longer_than_its_timeout() 
         });
         assert_eq!(block_on(idle.next_async()).unwrap().unwrap().data, b"1");
     });
+}
+
+#[test]
+fn send_does_not_overtake_earlier_appends_when_later_ones_are_dropped() {
+    let mut server = TestServer::serving(&[]);
+    let log = server.log();
+    let publisher = log.publisher().open().unwrap();
+    server.server().freeze();
+    let mut batch = Batch::new();
+    batch.push(&[b'x'; 100_000]);
+    // These are more than the lane holds.
+    let appends: Vec<_> = (0..40).map(|_| publisher.append_async(&batch)).collect();
+    let mut sender = publisher.clone();
+    let send = std::thread::spawn(move || sender.send(b"last").and_then(|_| sender.flush()));
+    std::thread::sleep(Duration::from_millis(200));
+    for _ in 0..200 {
+        drop(publisher.append_async(&batch));
+    }
+    std::thread::sleep(Duration::from_millis(200));
+    server.server().signal(SIGCONT);
+    for append in appends {
+        block_on(append).unwrap();
+    }
+    send.join().unwrap().unwrap();
+    let mut records = log.reader().open().unwrap().map(Result::unwrap);
+    assert!(records.position(|record| record.data == b"last").unwrap() >= 40);
 }

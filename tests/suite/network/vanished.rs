@@ -182,6 +182,7 @@ fn reliable_reader_that_is_alive_keeps_its_hold_however_long_it_does_not_read() 
     cluster.site.publish(b"first\n");
     wait_until("the reader has begun", || reader.stdout_len() > 0);
     reader.freeze();
+    assert_eq!(cluster.site.status("/reliable_readers"), 1);
     let mut publisher = cluster.site.start_with_input(&["publish"], &burst());
     await_hold(&cluster, &mut publisher, Duration::from_secs(5));
     reader.signal(SIGCONT);
@@ -215,7 +216,7 @@ fn frozen_broker_loses_its_holds_and_its_reader_misses_nothing() {
 
 #[test]
 fn reader_gets_a_new_hold_from_a_broker_that_wakes() {
-    let cluster = ServerWithBrokers::start(1, &[SHORT_TIMEOUT, NO_JOURNAL]);
+    let mut cluster = ServerWithBrokers::start(1, &[SHORT_TIMEOUT, NO_JOURNAL]);
     let mut reader = cluster.client(&["read", "--follow", "--reliable", "--count=4001"]);
     cluster.site.publish(b"first\n");
     wait_until("the reader has begun", || reader.stdout_len() > 0);
@@ -225,6 +226,9 @@ fn reader_gets_a_new_hold_from_a_broker_that_wakes() {
     wait_until("the hold has ended", || {
         cluster.site.status("/reliable_readers") == 0
     });
+    cluster
+        .site
+        .await_line("its reliable reader no longer holds publishers back");
     cluster.brokers[0].signal(SIGCONT);
     wait_until("the broker says why", || {
         cluster.brokers[0].stderr().contains("was frozen")

@@ -1,13 +1,14 @@
 //! Programs that fork, or that enter a sandbox, while they use a log.
 
-use std::io::{ErrorKind, Read, Write};
+use std::io::{ErrorKind, IoSlice, Read, Write};
 use std::net::TcpListener;
 use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use embarcadero::{Batch, Broker, ClientState, ErrorCode, Log, Result, Sequencer};
+use embarcadero_io::net::{BrokerNetwork, HostPort, TcpNetwork};
 use nix::libc;
-use nix::sys::signal::{Signal, raise};
+use nix::sys::signal::{SigHandler, Signal, raise, signal};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, fork};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
@@ -306,5 +307,26 @@ fn flood_is_delivered_without_a_flush_after_the_program_has_lost_membarrier() {
             .take(RECORDS as usize)
             .map(|record| record.unwrap().data);
         assert!(records.eq((0..RECORDS).map(|number| number.to_le_bytes().to_vec())));
+    });
+}
+
+#[test]
+fn client_that_writes_to_a_closed_connection_gets_no_sigpipe() {
+    in_own_process(|| {
+        // SAFETY: this installs no handler. The default action is what a C program has.
+        unsafe { signal(Signal::SIGPIPE, SigHandler::SigDfl) }.unwrap();
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = HostPort::parse(&listener.local_addr().unwrap().to_string()).unwrap();
+        let network = TcpNetwork {
+            addresses: [address].into(),
+            tls: None,
+        };
+        let mut socket = network.dialer().unwrap().dial(0).unwrap();
+        wait_until("the socket is connected", || socket.write(b"x").is_ok());
+        drop(listener.accept().unwrap());
+        wait_until("the write fails", || {
+            let written = socket.write_vectored(&[IoSlice::new(b"x")]);
+            written.is_err_and(|error| error.kind() == ErrorKind::BrokenPipe)
+        });
     });
 }

@@ -63,7 +63,7 @@ fn member_that_is_stopped_before_or_during_its_recovery_does_not_join() {
     let mut changes: Vec<_> = committee.settings.iter().map(String::as_str).collect();
     changes.push("committee.member=c");
     let settings = settings(&changes);
-    let role = ServerRole::Member { peers: None };
+    let role = ServerRole::CommitteeMember { peers: None };
     let site = &committee.members[2];
 
     // The first poll comes before the recovery, and the second comes after it.

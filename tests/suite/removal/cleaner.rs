@@ -7,6 +7,7 @@ use embarcadero::{ErrorCode, StreamSettings, Visibility};
 use fastrand::Rng;
 
 use super::{SMALL_SEGMENTS, assert_gone, disk_use, files_with, fill, numbers_in, publish, read};
+use crate::support::hang::HungFile;
 use crate::support::process::TestServer;
 use crate::support::volume::Volume;
 use crate::support::{seed, wait_until};
@@ -251,4 +252,27 @@ fn erased_records_do_not_pass_for_trimmed_once_retention_has_taken_the_streams_c
     server.run(&["stream", "erase", "room", "1", "2"]).ok();
     server.run(&["clean"]).ok();
     assert_eq!(read(&server, "room", &["--from=1"]).text(), "three\n");
+}
+
+#[test]
+fn round_that_has_begun_gives_way_to_a_streams_new_settings() {
+    let server = TestServer::serving(&[SMALL_SEGMENTS]);
+    let log = server.log();
+    fill(&log, "other", "other", 1);
+    fill(&log, "s", "record", 5000);
+    log.delete_stream("other").unwrap();
+    log.clean().unwrap();
+
+    // The round that sees the limit waits for this file, until the limit has been lifted.
+    let hung = HungFile::reads_of(&server.segments()[2]);
+    server
+        .run(&["stream", "set", "s", "--retain-size", "1KiB"])
+        .ok();
+    std::thread::sleep(Duration::from_millis(1500));
+    server
+        .run(&["stream", "set", "s", "--retain-size", "forever"])
+        .ok();
+    drop(hung);
+    log.clean().unwrap();
+    assert_eq!(read(&server, "s", &[]).text().lines().count(), 5000);
 }

@@ -331,3 +331,33 @@ fn cursor_of_several_streams_is_told_of_a_trim_ahead_of_it_and_misses_nothing_el
         assert_eq!(run(is_remote, &["read", "--all"]).text(), "b1\na3\n");
     }
 }
+
+#[test]
+fn more_replays_than_a_broker_has_open_files_for_miss_nothing_of_a_partly_erased_batch() {
+    // This allows four open files.
+    let mut cluster = ServerWithBrokers::start(1, &["broker.max_connections=32"]);
+    let log = cluster.log();
+    let stream = log.create_stream("s", Visibility::Public).unwrap();
+    let mut publisher = log.publisher().stream(&stream).open().unwrap();
+    let mut batch = Batch::new();
+    for _ in 0..200 {
+        batch.push(&[b'x'; 1000]);
+    }
+    for _ in 0..10 {
+        publisher.append(&batch).unwrap();
+    }
+    publisher.close().unwrap();
+    log.erase_records("s", (2..=2000).step_by(2)).unwrap();
+    // The records are then in the journal alone.
+    cluster.site.stop();
+    cluster.serve();
+
+    let log = cluster.log();
+    let open = |_| log.reader().stream(&stream).open().unwrap();
+    let mut readers: Vec<_> = (0..12).map(open).collect();
+    for expected in (1..2000).step_by(2) {
+        for reader in &mut readers {
+            assert_eq!(reader.next().unwrap().unwrap().stream_seq.0, expected);
+        }
+    }
+}

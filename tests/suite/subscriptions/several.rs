@@ -110,3 +110,43 @@ fn reader_of_a_prefix_gets_a_private_stream_only_while_it_is_a_member() {
     assert_eq!(next_texts(&mut reader, 1), ["3"]);
     assert_eq!(read_texts(bob.reader().prefix("r/")), ["1", "3"]);
 }
+
+#[test]
+fn removing_a_deleted_stream_keeps_the_one_that_has_its_name_now() {
+    on_both_transports(|_, log| {
+        let old = log.create_stream("room", Visibility::Public).unwrap();
+        let mut reader = log.reader().streams([&old]).follow().open().unwrap();
+        log.delete_stream("room").unwrap();
+        let new = log.create_stream("room", Visibility::Public).unwrap();
+        reader.add_stream(&new).unwrap();
+        reader.remove_stream(&old).unwrap();
+        append(&log, &new, &["kept"]);
+        assert_eq!(next_texts(&mut reader, 1), ["kept"]);
+    });
+}
+
+#[test]
+fn stream_that_the_broker_has_no_room_for_is_refused_and_the_reader_goes_on() {
+    let cluster = ServerWithBrokers::start(1, &["broker.max_subscriptions=3"]);
+    let log = cluster.log();
+    let names: Vec<_> = (0..100).map(|number| format!("s{number}")).collect();
+    let streams = log.create_streams(&names, Visibility::Public).unwrap();
+    let mut reader = log.reader().streams(&streams[..1]).follow().open().unwrap();
+    append(&log, &streams[0], &["1"]);
+    assert_eq!(next_texts(&mut reader, 1), ["1"]);
+    // A broker's only subscription may have any number of streams.
+    let mut other = log.reader().stream(&streams[0]).follow().open().unwrap();
+    assert_eq!(next_texts(&mut other, 1), ["1"]);
+    let refusal = |stream| Some((stream, reader.add_stream(stream).err()?));
+    let (refused, error) = streams.iter().find_map(refusal).unwrap();
+    assert_eq!(error.code(), ErrorCode::TableFull);
+    for stream in &streams[97..] {
+        assert_eq!(
+            reader.add_stream(stream).unwrap_err().code(),
+            ErrorCode::TableFull
+        );
+    }
+    append(&log, refused, &["not read"]);
+    append(&log, &streams[1], &["2"]);
+    assert_eq!(next_texts(&mut reader, 1), ["2"]);
+}

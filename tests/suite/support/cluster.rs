@@ -8,7 +8,7 @@ use embarcadero_storage::history::region_file::RegionLocatorFile;
 use embarcadero_storage::journal::Directory;
 use serde_json::Value;
 
-use super::committee::entries;
+use super::journals::assert_same_journals;
 use super::network::{client, private_address};
 use super::process::{ChildProcess, ProcessOutput, TestServer};
 use super::wait_until;
@@ -199,28 +199,4 @@ pub fn state_of(status: &Value, member: usize) -> &str {
     let members = status["members"].as_array().unwrap();
     let listed = members.iter().find(|it| it["name"] == NAMES[member]);
     listed.map_or("", |it| it["state"].as_str().unwrap())
-}
-
-/// Verifies the journals of stopped members, and checks that they have the same entries. Their
-/// starts may differ by retention, and their ends by the handovers while the members stopped.
-#[track_caller]
-pub fn assert_same_journals<'a>(servers: impl Iterator<Item = &'a TestServer>) {
-    let mut journals = Vec::new();
-    for server in servers {
-        server.run(&["verify"]).ok();
-        journals.push(entries(server));
-    }
-    let first = journals.iter().map(|it| it[0].0).max().unwrap();
-    let last = journals
-        .iter()
-        .map(|it| it.last().unwrap().0)
-        .min()
-        .unwrap();
-    for journal in &mut journals {
-        journal.retain(|entry| (first..=last).contains(&entry.0));
-    }
-    assert!(
-        first <= last && journals.iter().all(|it| *it == journals[0]),
-        "the journals differ"
-    );
 }

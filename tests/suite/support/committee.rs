@@ -4,10 +4,9 @@ use std::fs;
 use std::process::Command;
 
 use embarcadero::Log;
-use embarcadero_protocol::EntryWords;
-use embarcadero_storage::journal::{Directory, Disk, JournalTail, ReadOnlyJournal};
 use serde_json::Value;
 
+use super::journals::assert_same_journals;
 use super::network::private_address;
 use super::process::{ChildProcess, TestServer};
 use super::wait_until;
@@ -158,45 +157,6 @@ impl CommitteeProcesses {
             0,
             "the region is left"
         );
-        for test_server in &self.members {
-            test_server.run(&["verify"]).ok();
-        }
-        let journals = self.members.each_ref().map(entries);
-        // Retention may have removed more of one journal than of another, and a session may have
-        // ended since the wait.
-        let first = journals.iter().map(|it| it[0].0).max().unwrap();
-        let last = journals
-            .iter()
-            .map(|it| it.last().unwrap().0)
-            .min()
-            .unwrap();
-        let shared = journals.map(|it| {
-            it.into_iter()
-                .filter(|it| (first..=last).contains(&it.0))
-                .collect::<Vec<_>>()
-        });
-        assert!(
-            !shared[0].is_empty() && shared[0] == shared[1] && shared[1] == shared[2],
-            "the journals differ"
-        );
+        assert_same_journals(self.members.iter());
     }
-}
-
-/// Each entry of a stopped server's journal, with its number and its payload.
-pub fn entries(test_server: &TestServer) -> Vec<(u64, EntryWords, Vec<u8>)> {
-    let disk: std::sync::Arc<dyn Disk> =
-        std::sync::Arc::new(Directory::open(&test_server.dir).unwrap());
-    let journal = ReadOnlyJournal::open(&disk).unwrap().unwrap();
-    let mut cursor = journal.seek(|_| false).unwrap();
-    let end = JournalTail::read(&journal, 0).unwrap().end;
-    let mut entries = Vec::new();
-    while cursor.position() != end {
-        cursor.advance().unwrap();
-        entries.push((
-            cursor.position().seq,
-            *cursor.words(),
-            cursor.checked_payload().unwrap().into(),
-        ));
-    }
-    entries
 }

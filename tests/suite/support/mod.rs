@@ -6,6 +6,7 @@ pub mod committee;
 pub mod hang;
 pub mod harness;
 pub mod http;
+pub mod journals;
 pub mod lane;
 pub mod network;
 pub mod process;

@@ -120,10 +120,19 @@ impl ChildProcess {
 
 impl Drop for ChildProcess {
     fn drop(&mut self) {
+        let exit_status = self.child.try_wait();
         let _ = self.child.kill();
         let _ = self.child.wait();
         if std::thread::panicking() {
-            eprintln!("process {} said:\n{}", self.id(), self.stderr());
+            let state = match exit_status {
+                Ok(Some(status)) => format!("had ended with {status}"),
+                _ => "was running".into(),
+            };
+            eprintln!(
+                "process {} {state}, and said:\n{}",
+                self.id(),
+                self.stderr()
+            );
         }
     }
 }

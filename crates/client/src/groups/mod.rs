@@ -7,12 +7,10 @@ mod worker;
 use embarcadero_protocol::Result;
 use embarcadero_protocol::admin::AdminCall;
 use embarcadero_protocol::group::{GroupInfo, GroupSettings};
-
-use crate::Log;
-use crate::log::FromReply;
-
 pub use job::Job;
 pub use worker::Worker;
+
+use crate::Log;
 
 fn create_call(name: &str, settings: GroupSettings) -> AdminCall {
     AdminCall::CreateGroup {
@@ -39,7 +37,7 @@ impl Log {
 
     /// Like [`create_group`](Self::create_group), but never blocks.
     pub async fn create_group_async(&self, name: &str, settings: GroupSettings) -> Result<()> {
-        FromReply::from_reply(self.begin_call(create_call(name, settings))?.await?)
+        self.call_async(create_call(name, settings)).await
     }
 
     /// Describes a group, with its lag, leases and workers.
@@ -49,7 +47,7 @@ impl Log {
 
     /// Like [`group`](Self::group), but never blocks.
     pub async fn group_async(&self, name: &str) -> Result<GroupInfo> {
-        FromReply::from_reply(self.begin_call(describe_call(Some(name)))?.await?)
+        self.call_async(describe_call(Some(name))).await
     }
 
     /// Describes every group, in the order of their names.
@@ -59,7 +57,7 @@ impl Log {
 
     /// Like [`groups`](Self::groups), but never blocks.
     pub async fn groups_async(&self) -> Result<Vec<GroupInfo>> {
-        FromReply::from_reply(self.begin_call(describe_call(None))?.await?)
+        self.call_async(describe_call(None)).await
     }
 
     /// Deletes a group, and leaves its streams as they are. Its workers get `UNKNOWN_GROUP`.
@@ -70,7 +68,7 @@ impl Log {
     /// Like [`delete_group`](Self::delete_group), but never blocks.
     pub async fn delete_group_async(&self, name: &str) -> Result<()> {
         let call = AdminCall::DeleteGroup { name: name.into() };
-        FromReply::from_reply(self.begin_call(call)?.await?)
+        self.call_async(call).await
     }
 
     /// Joins a group, and blocks until the server has answered.

@@ -28,14 +28,14 @@ const MAX_SETTLEMENT_BYTES: usize = 48 << 10;
 const LEASE_JSON_BYTES: usize = Lease::LEN * 4 / 3;
 
 /// What the program has done with one record.
-pub(super) enum Decision {
+pub(super) enum JobDecision {
     Acknowledge(Lease),
     Extend(Lease),
     Reject(Rejection),
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct FetchRequest {
+pub(super) struct JobFetch {
     pub count: u32,
     pub wait: Duration,
 }
@@ -43,10 +43,10 @@ pub(super) struct FetchRequest {
 #[derive(Default)]
 pub(super) struct WorkerState {
     /// Set from when the program asks for records until the server has answered.
-    pub fetch: Option<FetchRequest>,
+    pub fetch: Option<JobFetch>,
     fetch_serial: u64,
     pub jobs: VecDeque<Job>,
-    pub decisions: VecDeque<Decision>,
+    pub decisions: VecDeque<JobDecision>,
     /// About how many records of the last fetch have no decision yet. A flush sets this to zero.
     pub undecided: usize,
     /// The number of decisions that have ever been queued, and that the server has answered.
@@ -80,9 +80,9 @@ impl WorkerState {
             bytes += LEASE_JSON_BYTES;
             count += 1;
             match decision {
-                Decision::Acknowledge(lease) => acknowledge.extend(lease.encode()),
-                Decision::Extend(lease) => extend.extend(lease.encode()),
-                Decision::Reject(rejection) => {
+                JobDecision::Acknowledge(lease) => acknowledge.extend(lease.encode()),
+                JobDecision::Extend(lease) => extend.extend(lease.encode()),
+                JobDecision::Reject(rejection) => {
                     bytes += 64 + 6 * rejection.reason.len();
                     reject.push(rejection);
                 }
@@ -161,7 +161,8 @@ impl WorkerThreads {
         }
     }
 
-    /// Ends the worker. Its leases end when the server notices its silence.
+    /// Ends the worker. The settling thread, if it still runs, sends the last decisions and leaves
+    /// the group. Otherwise the leases end when the server notices the silence.
     fn fail(&self, error: Error) {
         self.update(|state| {
             state.failure.get_or_insert(error);
@@ -183,7 +184,7 @@ impl WorkerThreads {
         loop {
             let error = match connection(&call) {
                 Ok(AdminReply::Work(reply)) => return Ok(reply),
-                Ok(AdminReply::NotActive) => Error::new(ErrorCode::NoServer, "no server is active"),
+                Ok(AdminReply::NotActive) => Error::unavailable("no server is active"),
                 Ok(_) => return Err(unexpected_reply()),
                 Err(error) => error,
             };
@@ -191,8 +192,10 @@ impl WorkerThreads {
                 let state = self.lock();
                 state.answered > 0 && !state.has_left
             };
-            let may_pass = matches!(error.code(), ErrorCode::NoServer | ErrorCode::TableFull);
-            if !(may_pass && has_joined && is_worth_retrying) || since.elapsed() > DEFAULT_TIMEOUT {
+            let is_transient = matches!(error.code(), ErrorCode::NoServer | ErrorCode::TableFull);
+            if !(is_transient && has_joined && is_worth_retrying)
+                || since.elapsed() > DEFAULT_TIMEOUT
+            {
                 return Err(error);
             }
             std::thread::sleep(RETRY_INTERVAL);

@@ -10,7 +10,7 @@ use embarcadero_protocol::{Error, ErrorCode, Result};
 use embarcadero_shm::fork::ForkGeneration;
 
 use super::Job;
-use super::threads::{Decision, FetchRequest, WorkerState, WorkerThreads};
+use super::threads::{JobDecision, JobFetch, WorkerState, WorkerThreads};
 use crate::Log;
 use crate::reader::block_on;
 
@@ -95,6 +95,7 @@ impl Worker {
 
     /// Leases up to `count` records with one call to the server. Blocks for up to `timeout` until
     /// there is any, and returns none after that. No two of the records have the same record key.
+    /// A token that is over its rate can add up to 20 s to the timeout.
     pub fn next_jobs(&mut self, count: usize, timeout: Duration) -> Result<Vec<Job>> {
         let mut wait = JobWait::new(count, timeout);
         block_on(|waker| self.poll_jobs(&mut wait, waker))
@@ -129,7 +130,7 @@ impl Worker {
                 return Poll::Ready(Ok(Vec::new()));
             }
             wait.has_fetched = true;
-            state.fetch = Some(FetchRequest {
+            state.fetch = Some(JobFetch {
                 count: wait.count.try_into().unwrap_or(u32::MAX),
                 wait: left,
             });
@@ -148,7 +149,7 @@ impl Worker {
 /// Settling records. The first three methods never block: their decisions are sent in the
 /// background, many in one call.
 impl Worker {
-    fn decide(&self, decision: Decision) -> Result<()> {
+    fn decide(&self, decision: JobDecision) -> Result<()> {
         let mut state = self.lock()?;
         if state.answered == state.queued || state.undecided == 1 {
             self.threads.settler.notify_one();
@@ -159,9 +160,10 @@ impl Worker {
         Ok(())
     }
 
-    /// Says that the record is done, so that it is not delivered again.
+    /// Says that the record is done, so that it is not delivered again. That is durable once
+    /// [`flush`](Self::flush) returns.
     pub fn acknowledge(&self, job: &Job) -> Result<()> {
-        self.decide(Decision::Acknowledge(job.lease))
+        self.decide(JobDecision::Acknowledge(job.lease))
     }
 
     /// Gives the record up, and counts a failure. The record is delivered again after `delay`, or
@@ -169,7 +171,7 @@ impl Worker {
     /// server ends the delay. The first 1,024 bytes of `reason` go into a header of any dead
     /// letter.
     pub fn reject(&self, job: &Job, delay: Option<Duration>, reason: &str) -> Result<()> {
-        self.decide(Decision::Reject(Rejection {
+        self.decide(JobDecision::Reject(Rejection {
             lease: Base64Bytes::encode(&job.lease.encode()),
             delay_ms: delay.map(|delay| delay.as_millis().min(u32::MAX.into()) as u64),
             reason: reason[..reason.floor_char_boundary(Rejection::MAX_REASON)].into(),
@@ -178,7 +180,7 @@ impl Worker {
 
     /// Makes the record's lease last for the group's `ack_wait` from now.
     pub fn extend(&self, job: &Job) -> Result<()> {
-        self.decide(Decision::Extend(job.lease))
+        self.decide(JobDecision::Extend(job.lease))
     }
 
     /// Blocks until the server has every earlier decision, and the acknowledgements are durable.
@@ -212,14 +214,18 @@ impl Worker {
                 let why =
                     format!("the leases of {lost} records had gone, so they are delivered again");
                 Err(Error::new(ErrorCode::LeaseLost, why)
-                    .with_help("extend a lease while its record takes long, or raise the ack-wait")
+                    .with_help(
+                        "a restart or a failover ends all leases; otherwise extend a \
+                         lease while its record takes long, or raise the ack-wait",
+                    )
                     .with_number(lost))
             }
         })
     }
 
     /// [Flushes](Self::flush), and leaves the group. Each record that the worker still holds counts
-    /// a failure, and goes to another worker at once.
+    /// a failure, and goes to another worker at once. Unlike `flush`, this does not fail for leases
+    /// that had gone, whose records are delivered again.
     pub fn close(self) -> Result<()> {
         self.begin_leaving();
         block_on(|waker| self.poll_close(waker))
@@ -256,6 +262,7 @@ impl Worker {
         if state.answered == state.queued {
             state.failure = None;
         }
+        state.lost = 0;
         drop(state);
         self.poll_flush(0, waker)
     }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::task::Waker;
 
 use embarcadero_io::{BlockingTask, TaskCompleter};
-use embarcadero_protocol::{Error, ErrorCode, Result};
+use embarcadero_protocol::{Error, Result};
 
 use super::append::PendingAppend;
 use super::core::PublisherCore;
@@ -17,11 +17,18 @@ use crate::batch::Batch;
 pub type CommittedAppend = (PendingAppend, BatchWithOutcome);
 type AppendCompleter = TaskCompleter<Result<CommittedAppend>>;
 
+struct UnsentAppend {
+    batch: Batch,
+    completer: AppendCompleter,
+    /// How many appends were queued before this one.
+    turn: u64,
+}
+
 /// A publisher's async appends that have no outcome yet, in the order of their calls.
 #[derive(Default)]
 pub struct AppendQueue {
     /// The appends for which there has been no room yet.
-    unsent: VecDeque<(Batch, AppendCompleter)>,
+    unsent: VecDeque<UnsentAppend>,
     /// The number of appends that have ever been in `unsent`.
     queued: u64,
     sent: VecDeque<(PendingAppend, AppendCompleter)>,
@@ -56,10 +63,14 @@ impl AppendQueue {
             // While the server is stuck, futures that are dropped must not make the queue grow.
             if self.unsent.len() == self.unsent.capacity() {
                 self.unsent
-                    .retain(|(_, completer)| !completer.is_abandoned());
+                    .retain(|append| !append.completer.is_abandoned());
                 self.unsent.reserve(self.unsent.len());
             }
-            self.unsent.push_back((batch.clone(), completer));
+            self.unsent.push_back(UnsentAppend {
+                batch: batch.clone(),
+                completer,
+                turn: self.queued,
+            });
             self.queued += 1;
         }
         task
@@ -74,15 +85,24 @@ impl AppendQueue {
         }
         let turn = *turn.get_or_insert(self.queued);
         self.send_queued(core);
-        self.unsent.len() as u64 <= self.queued - turn
+        self.unsent.front().is_none_or(|append| append.turn >= turn)
     }
 
     fn send_queued(&mut self, core: &mut PublisherCore) {
-        while let Some((batch, completer)) = self.unsent.pop_front() {
+        while let Some(UnsentAppend {
+            batch,
+            completer,
+            turn,
+        }) = self.unsent.pop_front()
+        {
             if !completer.is_abandoned()
                 && let Some(completer) = self.try_send(core, &batch, completer)
             {
-                self.unsent.push_front((batch, completer));
+                self.unsent.push_front(UnsentAppend {
+                    batch,
+                    completer,
+                    turn,
+                });
                 return;
             }
         }
@@ -118,11 +138,8 @@ impl AppendQueue {
 
     /// Fails the appends that are left when the publisher's last handle has gone.
     pub fn close(&mut self, core: &mut PublisherCore) {
-        let unsent = Error::new(
-            ErrorCode::NoServer,
-            "the publisher was closed before it could send the batch",
-        );
-        for (_, completer) in self.unsent.drain(..) {
+        let unsent = Error::unavailable("the publisher was closed before it could send the batch");
+        for UnsentAppend { completer, .. } in self.unsent.drain(..) {
             self.wakers.extend(completer.complete(Err(unsent.clone())));
         }
         self.advance(core);

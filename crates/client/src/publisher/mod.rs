@@ -1,13 +1,6 @@
 //! [`Publisher`]: the handle that a program sends with. It takes the lock around a
 //! [`PublisherCore`], which never blocks, and does the waiting.
 //!
-//! While the program is busy elsewhere, a background thread, the [`FlusherThread`], takes the same
-//! lock. It sends a batch that was left half full, answers retry requests, and follows the log to
-//! its next server. It sleeps only as long as the pending work allows.
-//! A caller wakes it only for work that cannot wait out the current sleep, so a steady
-//! series of sends makes no system call. While async tasks are waiting, the flusher waits on the
-//! transport for them in place of sleeping.
-//!
 //! A batch passes through three files on its way out:
 //!
 //! 1. Here, [`Publisher::send`] gives the record to the core.
@@ -17,15 +10,19 @@
 //! | other file | holds |
 //! | --- | --- |
 //! | `builder.rs` | the options, and the choice of transport |
+//! | `accumulator.rs` | the batch being filled, and the lock-free way to add to it in a burst |
+//! | `flusher.rs` | the lock, and the thread that sends while the program is busy elsewhere |
 //! | `transport.rs` | the trait that `shm.rs` and `tcp.rs` implement, and their events |
 //! | `session.rs`, `retained.rs` | the session's state, and the batches in flight |
 //! | `outcomes.rs`, `append.rs`, `append_queue.rs`, `errors.rs` | what the program is told about its batches |
 
+mod accumulator;
 mod append;
 mod append_queue;
 mod builder;
 mod core;
 pub(crate) mod errors;
+mod flusher;
 mod outcomes;
 pub(crate) mod retained;
 pub(crate) mod session;
@@ -37,30 +34,26 @@ pub(crate) mod transport;
 
 use std::future::poll_fn;
 use std::sync::{Arc, MutexGuard};
-use std::task::{Poll, Waker};
-use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
-use embarcadero_io::{BlockingPool, HEALTH_CHECK_INTERVAL, IdleStrategy, SharedMutex};
+use embarcadero_io::{BlockingPool, HEALTH_CHECK_INTERVAL, IdleStrategy};
 use embarcadero_protocol::admin::{AdminCall, AdminReply, unexpected_reply};
 use embarcadero_protocol::attributes::NewRecord;
 use embarcadero_protocol::records::RecordLengthPrefix;
 use embarcadero_protocol::{ClientSeq, Error, ErrorCode, Result, SessionId, StreamSeq};
 use embarcadero_shm::fork::{ForkGeneration, NoDropAfterFork};
 
-use self::append::{PendingAppend, StreamSeqRangeSearch};
-use self::append_queue::AppendQueue;
-use self::core::BurstAppender;
-use self::outcomes::FailedBatchCounts;
-use crate::batch::Batch;
-use crate::log::Log;
-use crate::outbox::BatchId;
-
 pub use self::append::Receipt;
+use self::append::{PendingAppend, StreamSeqRangeSearch};
 pub use self::builder::{Ack, PublisherBuilder};
 pub use self::core::PublisherCore;
 pub use self::errors::TOO_LARGE_HELP;
+use self::flusher::{FlusherThread, PublisherLock, PublisherLockedState};
+use self::outcomes::FailedBatchCounts;
 pub use self::outcomes::{Report, Totals};
+use crate::batch::Batch;
+use crate::log::Log;
+use crate::outbox::BatchId;
 
 /// Sends records in one session.
 ///
@@ -183,13 +176,14 @@ impl Publisher {
         self.attempt_with_lock(|core| core.try_send(record))
     }
 
-    /// Makes one attempt to send a record, and lets the next ones bypass the lock if they are a burst.
+    /// Makes one attempt to send a record, and lets the next ones bypass the lock if they are a
+    /// burst.
     #[inline(always)]
     fn attempt_with_lock(
         &mut self,
         send: impl FnMut(&mut PublisherCore) -> Result<Option<BatchId>>,
     ) -> Result<Option<BatchId>> {
-        self.lock.require_owner()?;
+        self.lock.require_same_process()?;
         self.lock.burst = None;
         let mut locked = self.lock.mutex.lock();
         let sent = locked.attempt_in_turn(&mut None, send);
@@ -336,7 +330,7 @@ impl Publisher {
 
     /// Like [`flush`](Self::flush), but returns `None` if it would have to wait.
     pub fn try_flush(&mut self) -> Result<Option<Totals>> {
-        self.lock.require_owner()?;
+        self.lock.require_same_process()?;
         let ack = self.owner.ack;
         let flushed = self.lock.attempt_in_turn(&mut None, |core| {
             try_flush_through(core, core.newest_batch(), ack, 0)
@@ -351,7 +345,7 @@ impl Publisher {
     }
 
     fn flush_with(&mut self, ack: Ack) -> Result<Totals> {
-        self.lock.require_owner()?;
+        self.lock.require_same_process()?;
         self.lock.burst = None;
         let spins = self.spins_under_lock();
         let mut locked = self.lock.mutex.lock();
@@ -385,7 +379,7 @@ impl Publisher {
 
     /// Waits for every outcome and, if this is the last handle, ends the session.
     pub fn close(mut self) -> Result<Totals> {
-        self.lock.require_owner()?;
+        self.lock.require_same_process()?;
         let totals = self.wait_for_outcomes();
         if let Some(mut owner) = Arc::into_inner(self.owner) {
             owner.close_session();
@@ -397,7 +391,7 @@ impl Publisher {
     /// Returns the error that has ended the session, if there is one.
     #[doc(hidden)]
     pub fn require_alive(&self) -> Result<()> {
-        self.lock.require_owner()?;
+        self.lock.require_same_process()?;
         self.lock.lock().core.require_alive()
     }
 
@@ -430,7 +424,7 @@ impl Publisher {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn checkpoint(&mut self) -> Result<Option<[u8; 16]>> {
-        self.lock.require_owner()?;
+        self.lock.require_same_process()?;
         self.lock.with_core(|core| core.require_checkpoints())?;
         let session = self.wait_for_session()?;
         let call = self.lock.with_core(|core| AdminCall::Checkpoint {
@@ -546,7 +540,7 @@ impl Publisher {
         &self,
         batch: &Batch,
     ) -> impl Future<Output = Result<Receipt>> + Send + use<> {
-        let begun = self.lock.require_owner().map(|()| {
+        let begun = self.lock.require_same_process().map(|()| {
             let locked = &mut *self.lock.lock();
             if locked.appends.is_empty() {
                 locked.wake_flusher();
@@ -599,7 +593,7 @@ impl Publisher {
     ) -> Result<T> {
         let mut turn = None;
         poll_fn(|context| {
-            self.lock.require_owner()?;
+            self.lock.require_same_process()?;
             self.lock.poll(context.waker(), |locked| {
                 locked.attempt_in_turn(&mut turn, &mut attempt).transpose()
             })
@@ -624,7 +618,7 @@ fn retry_until_done<T>(
     idle: &mut IdleStrategy,
     mut attempt: impl FnMut() -> Result<Option<T>>,
 ) -> Result<T> {
-    lock.require_owner()?;
+    lock.require_same_process()?;
     if let Some(result) = attempt().transpose() {
         return result;
     }
@@ -776,292 +770,5 @@ impl Claim<'_> {
         self.owner
             .require_current()
             .expect("a claim cannot be used after a fork");
-    }
-}
-
-/// The longest that a record waits for others to share its batch.
-const LINGER: Duration = Duration::from_micros(200);
-/// The sleep after a batch was sent. It doubles while no other is sent.
-const MIN_BUSY_SLEEP: Duration = Duration::from_millis(1);
-/// The longest sleep while the publisher waits for the sequencer.
-const MAX_BUSY_SLEEP: Duration = Duration::from_millis(8);
-/// The sleep of an idle publisher, which must still release a region whose server has stopped.
-const IDLE_SLEEP: Duration = Duration::from_millis(200);
-
-/// What the publisher's lock guards: the core, and the flusher's schedule.
-struct PublisherLockedState {
-    core: PublisherCore,
-    /// `None` until the flusher has started.
-    flusher: Option<Thread>,
-    /// The length of the flusher's current sleep.
-    sleep: Duration,
-    /// True if a caller has left records lingering since the flusher last woke.
-    has_lingered: bool,
-    should_stop: bool,
-    appends: AppendQueue,
-    waiting_tasks: Vec<Waker>,
-    /// The transport's stamp before the first of `waiting_tasks` made its attempt.
-    stamp: u64,
-    /// True while the flusher waits on the transport, and is not parked.
-    is_waiting_on_transport: bool,
-}
-
-impl PublisherLockedState {
-    /// Makes an attempt, unless that would overtake an async append which waits for room. The
-    /// attempts of one call share a `turn`.
-    #[inline]
-    fn attempt_in_turn<T>(
-        &mut self,
-        turn: &mut Option<u64>,
-        attempt: impl FnOnce(&mut PublisherCore) -> Result<Option<T>>,
-    ) -> Result<Option<T>> {
-        if !self.appends.send_earlier(&mut self.core, turn) {
-            return Ok(None);
-        }
-        attempt(&mut self.core)
-    }
-
-    /// Wakes the flusher if a caller has left work that cannot wait out the flusher's sleep.
-    #[inline(always)]
-    fn wake_flusher_if_needed(&mut self) {
-        let is_lingering = self.core.is_lingering();
-        self.has_lingered |= is_lingering;
-        if self.sleep > LINGER
-            && (is_lingering || (self.sleep > MAX_BUSY_SLEEP && self.core.is_busy()))
-        {
-            self.wake_flusher();
-        }
-    }
-
-    #[cold]
-    fn wake_flusher(&mut self) {
-        self.sleep = LINGER;
-        if self.is_waiting_on_transport {
-            self.core.transport.wait_handle().wake();
-        } else {
-            self.unpark_flusher();
-        }
-    }
-
-    fn unpark_flusher(&self) {
-        if let Some(thread) = &self.flusher {
-            thread.unpark();
-        }
-    }
-}
-
-/// One thread's handle on the publisher's lock. A panic while the lock is held is ignored: a
-/// program may panic while it holds a claim, which leaves nothing half done.
-struct PublisherLock {
-    mutex: SharedMutex<PublisherLockedState>,
-    /// Set while this handle adds records to the batch being filled without the lock.
-    burst: Option<BurstAppender>,
-    /// The process that opened the publisher. A forked child must not take the lock, which may be
-    /// held by a thread that the child lacks.
-    owner: ForkGeneration,
-}
-
-impl Clone for PublisherLock {
-    fn clone(&self) -> Self {
-        self.end_burst();
-        Self {
-            mutex: self.mutex.clone(),
-            burst: None,
-            owner: self.owner,
-        }
-    }
-}
-
-impl PublisherLock {
-    /// Fails in a forked child.
-    #[inline]
-    fn require_owner(&self) -> Result<()> {
-        self.owner.require_current().map_err(Error::inherited)
-    }
-
-    /// Closes this handle's appender, so that nobody has to wait for the handle to revoke it.
-    #[inline]
-    fn end_burst(&self) {
-        if let Some(burst) = &self.burst {
-            burst.close();
-        }
-    }
-
-    #[inline]
-    fn lock(&self) -> MutexGuard<'_, PublisherLockedState> {
-        self.end_burst();
-        self.mutex.lock()
-    }
-
-    /// Runs `work` under the lock, and wakes the flusher if `work` leaves anything urgent.
-    #[inline]
-    fn with_core<T>(&self, work: impl FnOnce(&mut PublisherCore) -> T) -> T {
-        let mut locked = self.lock();
-        let result = work(&mut locked.core);
-        locked.wake_flusher_if_needed();
-        result
-    }
-
-    /// Like [`with_core`](Self::with_core), with [`PublisherLockedState::attempt_in_turn`].
-    #[inline]
-    fn attempt_in_turn<T>(
-        &self,
-        turn: &mut Option<u64>,
-        attempt: impl FnOnce(&mut PublisherCore) -> Result<Option<T>>,
-    ) -> Result<Option<T>> {
-        let mut locked = self.lock();
-        let result = locked.attempt_in_turn(turn, attempt);
-        locked.wake_flusher_if_needed();
-        result
-    }
-
-    /// Makes an attempt for an async task. If the attempt gives `None`, the task is woken when
-    /// another attempt may succeed.
-    fn poll<T>(
-        &self,
-        task: &Waker,
-        attempt: impl FnOnce(&mut PublisherLockedState) -> Option<T>,
-    ) -> Poll<T> {
-        let mut locked = self.lock();
-        let stamp = locked.core.transport.stamp();
-        let found = attempt(&mut locked);
-        locked.wake_flusher_if_needed();
-        if let Some(found) = found {
-            return Poll::Ready(found);
-        }
-        if locked.waiting_tasks.is_empty() {
-            locked.stamp = stamp;
-            locked.unpark_flusher();
-        }
-        if !locked.waiting_tasks.iter().any(|it| it.will_wake(task)) {
-            locked.waiting_tasks.push(task.clone());
-        }
-        Poll::Pending
-    }
-}
-
-/// The publisher's background thread. Dropping this stops the thread.
-struct FlusherThread {
-    lock: PublisherLock,
-    thread: Option<JoinHandle<()>>,
-}
-
-impl FlusherThread {
-    fn start(mut core: PublisherCore) -> Result<Self> {
-        core.advance();
-        let lock = PublisherLock {
-            mutex: SharedMutex::new(PublisherLockedState {
-                core,
-                flusher: None,
-                sleep: LINGER,
-                has_lingered: false,
-                should_stop: false,
-                appends: AppendQueue::default(),
-                waiting_tasks: Vec::new(),
-                stamp: 0,
-                is_waiting_on_transport: false,
-            }),
-            burst: None,
-            owner: ForkGeneration::current(),
-        };
-        let mutex = lock.mutex.clone();
-        let thread = embarcadero_io::spawn("emb-publisher", move || run_flusher(&mutex))?;
-        Ok(Self {
-            lock,
-            thread: Some(thread),
-        })
-    }
-}
-
-impl Drop for FlusherThread {
-    fn drop(&mut self) {
-        let mut locked = self.lock.mutex.lock();
-        locked.should_stop = true;
-        locked.unpark_flusher();
-        drop(locked);
-        // A task that the flusher wakes may drop the last handle, on the flusher's own thread.
-        if let Some(flusher) = self.thread.take()
-            && flusher.thread().id() != thread::current().id()
-        {
-            // A panic of the flusher has been printed already.
-            let _ = flusher.join();
-        }
-    }
-}
-
-fn run_flusher(mutex: &SharedMutex<PublisherLockedState>) {
-    let mut locked = mutex.lock();
-    locked.flusher = Some(thread::current());
-    let mut next_id = locked.core.session.outbox.next_id();
-    let mut idle = IdleStrategy::new(locked.core.session.policy.spin_only);
-    while !locked.should_stop {
-        let core = &mut locked.core;
-        let is_in_burst = core.is_in_burst();
-        if core.is_busy() && !is_in_burst {
-            // A failure stays in the core, for the program's next call.
-            let _ = core.try_send_accumulated();
-            core.write_unsent();
-        }
-        core.check_health();
-        let has_sent = core.session.outbox.next_id() != next_id;
-        next_id = core.session.outbox.next_id();
-
-        let sleep = if locked.has_lingered || is_in_burst {
-            LINGER
-        } else if has_sent {
-            MIN_BUSY_SLEEP
-        } else if locked.core.is_busy() {
-            (locked.sleep * 2).min(MAX_BUSY_SLEEP)
-        } else {
-            IDLE_SLEEP
-        };
-        locked.has_lingered = false;
-        locked.sleep = sleep;
-        if locked.waiting_tasks.is_empty() && locked.appends.is_empty() {
-            drop(locked);
-            thread::park_timeout(sleep);
-        } else {
-            wait_for_tasks(mutex, locked, &mut idle);
-        }
-        locked = mutex.lock();
-    }
-    let state = &mut *locked;
-    state.appends.close(&mut state.core);
-    wake_tasks(locked);
-}
-
-/// Waits until the transport makes progress or the sleep is over, and then wakes the waiting tasks.
-fn wait_for_tasks(
-    mutex: &SharedMutex<PublisherLockedState>,
-    mut locked: MutexGuard<'_, PublisherLockedState>,
-    idle: &mut IdleStrategy,
-) {
-    let wait_handle = locked.core.transport.wait_handle();
-    let sleep = locked.sleep.min(MAX_BUSY_SLEEP);
-    if locked.waiting_tasks.is_empty() {
-        locked.stamp = locked.core.transport.stamp();
-    }
-    let stamp = locked.stamp;
-    locked.is_waiting_on_transport = true;
-    drop(locked);
-    wait_handle.wait(idle, sleep, || {
-        let locked = &mut *mutex.lock();
-        locked.core.advance();
-        locked.appends.advance(&mut locked.core);
-        let has_news = locked.core.transport.stamp() != stamp || !locked.appends.wakers.is_empty();
-        (has_news || locked.sleep < sleep).then_some(())
-    });
-    let mut locked = mutex.lock();
-    locked.is_waiting_on_transport = false;
-    wake_tasks(locked);
-}
-
-fn wake_tasks(mut locked: MutexGuard<'_, PublisherLockedState>) {
-    let mut tasks = std::mem::take(&mut locked.waiting_tasks);
-    tasks.append(&mut locked.appends.wakers);
-    // An executor may run a task inside `wake`, and the task will take the lock.
-    drop(locked);
-    for task in tasks {
-        task.wake();
     }
 }

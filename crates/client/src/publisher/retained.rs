@@ -16,7 +16,7 @@ pub struct BatchRef<'a> {
     pub stream: Option<StreamId>,
     pub records: u32,
     /// The end of the framed records, which the transport copies as it computes the checksum. Any
-    /// bytes before `tail` have been written into the reserved room already.
+    /// earlier bytes of the records have been written into the reserved room already.
     pub bytes_to_copy: &'a [u8],
 }
 
@@ -78,7 +78,7 @@ pub struct RetainedBatch {
 
 /// The streams that a batch goes to.
 #[derive(Clone, Copy)]
-pub enum BatchRoute {
+pub enum BatchStreams {
     OwnStream,
     Stream(StreamId),
     SeveralStreams,
@@ -86,12 +86,12 @@ pub enum BatchRoute {
 
 impl RetainedBatch {
     #[inline]
-    pub fn route(&self) -> BatchRoute {
+    pub fn streams(&self) -> BatchStreams {
         if self.layout.flags & BatchHeader::ATOMIC != 0 {
-            return BatchRoute::SeveralStreams;
+            return BatchStreams::SeveralStreams;
         }
         self.stream
-            .map_or(BatchRoute::OwnStream, BatchRoute::Stream)
+            .map_or(BatchStreams::OwnStream, BatchStreams::Stream)
     }
 
     /// Describes a batch whose payload has just been completed in the reserved room.

@@ -8,7 +8,7 @@ use embarcadero_protocol::{
 
 use super::errors;
 use super::outcomes::{BatchWithOutcome, OutcomeTracker, Report};
-use super::retained::{BatchRoute, OutgoingHeader, RetainedBatch};
+use super::retained::{BatchStreams, OutgoingHeader, RetainedBatch};
 use crate::outbox::{BatchId, Outbox, Outcome};
 use crate::streams::VersionedStreamId;
 
@@ -148,7 +148,7 @@ impl PublisherSessionState {
         &mut self,
         batch: BatchId,
         records: u32,
-        route: BatchRoute,
+        streams: BatchStreams,
         outcome: Outcome,
     ) {
         let refusal = if outcome == Outcome::Refused {
@@ -166,10 +166,10 @@ impl PublisherSessionState {
             session: self.latest_session,
             client_seq: self.outbox.client_seq(batch),
         };
-        let is_for_own_stream = match route {
-            BatchRoute::OwnStream => true,
-            BatchRoute::Stream(stream) => stream == self.own_stream(),
-            BatchRoute::SeveralStreams => false,
+        let is_for_own_stream = match streams {
+            BatchStreams::OwnStream => true,
+            BatchStreams::Stream(stream) => stream == self.own_stream(),
+            BatchStreams::SeveralStreams => false,
         };
         self.outcomes
             .record(settled, is_for_own_stream, self.last_outcome_entry);

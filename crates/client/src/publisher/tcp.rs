@@ -19,8 +19,8 @@ use std::time::Duration;
 use embarcadero_io::net::ProgressWaitHandle;
 use embarcadero_protocol::wire::{BrokerFrame, ClientFrame, TrailingBytes};
 use embarcadero_protocol::{
-    ClientIdentity, ClientSeq, Entry, Error, ErrorCode, GapCause, GlobalSeq, MonotonicTime, Order,
-    Refusal, SessionEndCause, SessionId, SessionNotice, Verdict, crc32c_append,
+    ClientIdentity, ClientSeq, Entry, Error, GapCause, GlobalSeq, MonotonicTime, Order, Refusal,
+    SessionEndCause, SessionId, SessionNotice, Verdict, crc32c_append,
 };
 use embarcadero_shm::crc::copy_with_crc;
 
@@ -502,7 +502,7 @@ impl TcpTransport {
                 let policy = self.pool.policy();
                 if policy.has_journal != session.policy.has_journal {
                     let why = "the brokers serve another log than when this client connected";
-                    return Err(in_doubt(Error::new(ErrorCode::NoServer, why)));
+                    return Err(in_doubt(Error::unavailable(why)));
                 }
                 self.routes[broker].state = SessionJoinState::Connected;
                 let identity = self.pool.identity();
@@ -843,7 +843,7 @@ impl TcpTransport {
         }
         for (broker, route) in self.routes.iter_mut().enumerate() {
             if route.unanswered > 0 {
-                let error = Error::new(ErrorCode::NoServer, "the broker has stopped answering");
+                let error = Error::unavailable("the broker has stopped answering");
                 self.pool.disconnect(broker, error, now);
                 route.state = SessionJoinState::Disconnected;
             } else if route.state != SessionJoinState::Disconnected {

@@ -1,6 +1,6 @@
 //! [`ReaderBuilder`]: the options of a reader, and opening it.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::future::poll_fn;
 use std::time::{Duration, SystemTime};
 
@@ -198,8 +198,9 @@ impl ReaderBuilder {
     /// # for _ in 0..200 { publisher.send(b"hello")?; }
     /// # publisher.flush()?;
     /// // The 50 messages before number 120, newest first.
-    /// let page: Vec<_> = log.reader().to(119).last(50).reverse().open()?.collect::<Result<_,
-    /// _>>()?; assert_eq!((page[0].stream_seq.0, page[49].stream_seq.0), (119, 70));
+    /// let reader = log.reader().to(119).last(50).reverse().open()?;
+    /// let page = reader.collect::<Result<Vec<_>, _>>()?;
+    /// assert_eq!((page[0].stream_seq.0, page[49].stream_seq.0), (119, 70));
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn to(self, position: u64) -> Self {
@@ -406,10 +407,16 @@ impl ReaderBuilder {
     }
 
     fn reader(&self, source: Source, cursor: Option<NamedCursor>) -> Reader {
-        let selected = || SelectedNames {
-            names: self.streams.iter().map(|it| it.name.clone()).collect(),
-            prefixes: self.prefixes.clone(),
-            has_removed: false,
+        let selected = || {
+            let mut selected = SelectedNames {
+                names: HashMap::new(),
+                prefixes: self.prefixes.clone(),
+                has_removed: false,
+            };
+            for stream in &self.streams {
+                selected.add(stream);
+            }
+            selected
         };
         Reader {
             source: Some(source),

@@ -13,7 +13,7 @@ use embarcadero_storage::local_log::offline::OfflineLog;
 use embarcadero_storage::local_log::outage::ServerOutage;
 use embarcadero_storage::local_log::server_monitor::{ServerChangeEvent, ServerLivenessWatcher};
 use embarcadero_storage::local_log::{LocalLog, no_server};
-use embarcadero_storage::read::frames::{self, FillEnd};
+use embarcadero_storage::read::frames::{self, FILL_BYTES, FillEnd, POOL_FILL_ENTRIES};
 use embarcadero_storage::read::log_cursor::{LogCursor, ReaderRegionView};
 use embarcadero_storage::read::{
     INITIAL_SYNC_WAIT, LogScan, ScanItem, ScanItemBody, SelectionChange,
@@ -25,10 +25,6 @@ use crate::streams::{SelectedStreams, VersionedStreamId};
 
 /// How often saving a cursor is retried while the region has a server that does not answer.
 const SAVE_RETRIES: u32 = 2;
-
-/// About the most bytes of frames, and the most entries, in one fill for an async reader.
-pub const FILL_BYTES: usize = 128 << 10;
-const ENTRIES_PER_BLOCKING_FILL: u64 = 1 << 17;
 
 /// Gives a reader its items from the region and the journal on this host, and blocks for them.
 pub struct LocalSource {
@@ -61,7 +57,7 @@ impl LocalSource {
     /// but never for records. If there are none, it checks the server.
     pub fn fill(&mut self, out: &mut Vec<u8>) -> Result<FillEnd> {
         self.follow_restart()?;
-        self.scan.set_budget(ENTRIES_PER_BLOCKING_FILL, true);
+        self.scan.set_budget(POOL_FILL_ENTRIES, true);
         let end = frames::fill(&mut self.scan, out, FILL_BYTES, |_| true)?;
         self.is_stuck = end == FillEnd::CaughtUp && out.is_empty() && self.is_behind();
         if end != FillEnd::CaughtUp || !out.is_empty() {

@@ -22,14 +22,14 @@ mod remote_source;
 mod reverse_source;
 mod source;
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use embarcadero_io::block_on_waker;
-use embarcadero_protocol::{Error, Result, StreamSeq};
+use embarcadero_protocol::{Error, Result, StreamId, StreamSeq};
 use embarcadero_shm::fork::ForkGeneration;
 #[cfg(feature = "shm")]
 use embarcadero_storage::read::ScanItem;
@@ -113,14 +113,30 @@ enum Source {
 /// The streams of a reader of several. The source may have fetched records of one that has been
 /// removed since.
 struct SelectedNames {
-    names: HashSet<String>,
+    /// A name has several ids if its stream has been deleted and created again.
+    names: HashMap<String, BTreeSet<StreamId>>,
     prefixes: Vec<String>,
     has_removed: bool,
 }
 
 impl SelectedNames {
     fn includes(&self, name: &str) -> bool {
-        self.names.contains(name) || self.prefixes.iter().any(|prefix| name.starts_with(prefix))
+        self.names.contains_key(name) || self.prefixes.iter().any(|prefix| name.starts_with(prefix))
+    }
+
+    fn add(&mut self, stream: &Stream) {
+        let ids = self.names.entry(stream.name.clone()).or_default();
+        ids.insert(stream.address.id);
+    }
+
+    fn remove(&mut self, stream: &Stream) {
+        self.has_removed = true;
+        if let Some(ids) = self.names.get_mut(&stream.name) {
+            ids.remove(&stream.address.id);
+            if ids.is_empty() {
+                self.names.remove(&stream.name);
+            }
+        }
     }
 }
 
@@ -374,7 +390,8 @@ fn current_item(source: &Option<Source>, last_position: u64) -> Item<'_> {
 impl Reader {
     /// Adds a stream. The reader misses none of the records that are appended to it after this call
     /// has returned. It may also return some earlier ones, but none that lies before a record that
-    /// it has returned already.
+    /// it has returned already. If the broker has no room for another stream, this fails with
+    /// `TABLE_FULL`, and the reader keeps its other streams.
     ///
     /// ```
     /// # use embarcadero::Visibility;
@@ -426,10 +443,9 @@ impl Reader {
             Source::Polled(source) => source.select(stream.address, is_selected)?,
         }
         if is_selected {
-            selected.names.insert(stream.name.clone());
+            selected.add(stream);
         } else {
-            selected.names.remove(&stream.name);
-            selected.has_removed = true;
+            selected.remove(stream);
             self.records
                 .retain(|record| selected.includes(&record.stream));
         }
@@ -490,8 +506,8 @@ impl Reader {
                 self.pending_save = None;
                 let is_fatal = matches!(result, Err(SaveCursorError::Fatal(_)));
                 let result = self.record_save(pending, result);
-                // The failure of a cancelled save matters only if it has ended the reader, or if this
-                // call repeats that save.
+                // The failure of a cancelled save matters only if it has ended the reader, or if
+                // this call repeats that save.
                 if *has_begun || is_fatal || pending == position {
                     return Poll::Ready(result);
                 }

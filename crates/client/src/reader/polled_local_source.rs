@@ -12,22 +12,19 @@ use embarcadero_io::{BlockingTask, PoolOffloadableValue};
 use embarcadero_protocol::admin::{AdminCall, AdminReply};
 use embarcadero_protocol::{Error, ErrorCode, Result, StreamSeq};
 use embarcadero_storage::local_log::LocalLog;
-use embarcadero_storage::read::frames::{self, FillEnd};
+use embarcadero_storage::read::frames::{self, FILL_BYTES, FillEnd, INLINE_FILL_ENTRIES};
 use embarcadero_storage::read::{DrainEnd, JoinOutcome, SubscriberHandle};
 
 use super::frame_buffer::FrameBuffer;
 use super::item::Item;
-use super::local_source::{FILL_BYTES, LocalSource};
+use super::local_source::LocalSource;
 use super::source::{NamedCursor, PolledSource, SaveCursorError, SourceHistory, SourceOptions};
 use crate::local_io::{LocalIo, ReaderWaker, WatchPeriod};
 use crate::per_process::ProcessOwned;
 use crate::streams::VersionedStreamId;
 
-/// About the most entries that one fill scans during a poll.
-const ENTRIES_PER_INLINE_FILL: u64 = 1 << 13;
-
 /// The result of a job that has had the [`LocalSource`] in a pool.
-enum JobResult {
+enum PoolFetchResult {
     Started(Result<()>),
     Filled {
         frames: Vec<u8>,
@@ -73,7 +70,7 @@ enum SaveState {
 pub struct PolledLocalSource {
     io: ProcessOwned<LocalIo>,
     /// `None` if opening the source has failed.
-    source: PoolOffloadableValue<Option<Box<LocalSource>>, JobResult>,
+    source: PoolOffloadableValue<Option<Box<LocalSource>>, PoolFetchResult>,
     frames: FrameBuffer,
     /// The frames of a fill, until `frames` is empty.
     fetched: Vec<u8>,
@@ -103,7 +100,7 @@ impl PolledLocalSource {
             if let Some((failed_at, error)) = &*outage.lock()
                 && failed_at.saturating_duration_since(queued_at) > options.timeout
             {
-                return JobResult::Started(Err(error.clone()));
+                return PoolFetchResult::Started(Err(error.clone()));
             }
             let result = LocalSource::new(&log, options).and_then(|source| {
                 slot.insert(Box::new(without_blocking_features(source)))
@@ -114,7 +111,7 @@ impl PolledLocalSource {
             {
                 *outage.lock() = Some((Instant::now(), error.clone()));
             }
-            JobResult::Started(result)
+            PoolFetchResult::Started(result)
         });
         this
     }
@@ -155,8 +152,8 @@ impl PolledLocalSource {
         match self.source.try_finish(waker) {
             None if self.source.is_offloaded() => return Poll::Pending,
             None => {}
-            Some(JobResult::Started(result)) => self.failure = result.err(),
-            Some(JobResult::Filled {
+            Some(PoolFetchResult::Started(result)) => self.failure = result.err(),
+            Some(PoolFetchResult::Filled {
                 frames,
                 end,
                 checked_in,
@@ -165,7 +162,7 @@ impl PolledLocalSource {
                 self.checked_in = checked_in;
                 self.after_fill(end, NextFetch::WaitAfterCheck);
             }
-            Some(JobResult::Saved(result)) => self.save = SaveState::Done(result),
+            Some(PoolFetchResult::Saved(result)) => self.save = SaveState::Done(result),
         }
         for (stream, is_selected) in std::mem::take(&mut self.changes) {
             self.refused_change = self.apply_change(stream, is_selected).err();
@@ -233,7 +230,7 @@ impl PolledLocalSource {
                 self.next_fetch = NextFetch::Wait;
             }
             NextFetch::Inline if scan.has_start() && scan.cursor.is_in_region() => {
-                scan.set_budget(ENTRIES_PER_INLINE_FILL, false);
+                scan.set_budget(INLINE_FILL_ENTRIES, false);
                 let end = frames::fill(scan, &mut self.fetched, FILL_BYTES, |_| true);
                 self.after_fill(end, NextFetch::Wait);
             }
@@ -246,7 +243,7 @@ impl PolledLocalSource {
                     let checked_in = period.filter(|period| {
                         period.identity == source.monitor.identity() && source.monitor.is_served()
                     });
-                    JobResult::Filled {
+                    PoolFetchResult::Filled {
                         frames,
                         end,
                         checked_in,
@@ -294,7 +291,7 @@ impl PolledLocalSource {
 const OPENED: &str = "a reader whose source has not opened is never used";
 
 fn opened(
-    source: &mut PoolOffloadableValue<Option<Box<LocalSource>>, JobResult>,
+    source: &mut PoolOffloadableValue<Option<Box<LocalSource>>, PoolFetchResult>,
 ) -> &mut LocalSource {
     source
         .get_mut()
@@ -394,7 +391,7 @@ impl PolledSource for PolledLocalSource {
                     opened(&mut self.source).scan.set_relaxed(true);
                     self.save = SaveState::InPool;
                     self.source.offload(&self.io.calls, move |source| {
-                        JobResult::Saved(
+                        PoolFetchResult::Saved(
                             source
                                 .as_mut()
                                 .expect(OPENED)

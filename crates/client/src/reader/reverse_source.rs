@@ -161,7 +161,7 @@ impl ReverseSource {
         };
         if history.inherited.identity.log != seen_in.log {
             let why = "the server has begun another log during the read";
-            return Err(Error::new(ErrorCode::NoServer, why));
+            return Err(Error::unavailable(why));
         }
         // A follower, or the journal of a server that has lost its region, may end too early.
         let has_gap = history.depends_on < self.needed_entry;
@@ -237,7 +237,7 @@ impl PolledSource for ReverseSource {
             if let Some(record) = self.page.pop_back().transpose()? {
                 self.remaining -= 1;
                 self.framed.clear();
-                attributes::append_parts(&mut self.framed, &record.attributes, &record.data);
+                attributes::append_record(&mut self.framed, &record.attributes, &record.data);
                 self.current = Some(record);
                 return Poll::Ready(Ok(true));
             }

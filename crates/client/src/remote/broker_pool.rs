@@ -610,7 +610,7 @@ impl BrokerPool {
     pub fn timeout_error(&self, timeout: Duration) -> Error {
         if self.any_connected().is_some() {
             let why = format!("the server has shown no sign of life for {timeout:?}");
-            return Error::new(ErrorCode::NoServer, why)
+            return Error::unavailable(why)
                 .with_help("`embarcadero status` shows whether too few members are up");
         }
         let error = self.unreachable_after(timeout);
@@ -656,7 +656,7 @@ impl BrokerPool {
             None => "this client has been using",
         };
         let why = format!("{name} serves another log than {other}");
-        Error::new(ErrorCode::NoServer, why).with_help(
+        Error::unavailable(why).with_help(
             "name only brokers of one log, and connect again; with the journal off, each start of \
              the server begins a new log",
         )
@@ -720,7 +720,7 @@ fn read_size(socket: &FramedSocket) -> usize {
 
 fn socket_error(error: &io::Error) -> Error {
     let source = || io::Error::new(error.kind(), error.to_string());
-    let outage = |why: &str| Error::new(ErrorCode::NoServer, why).with_source(source());
+    let outage = |why: &str| Error::unavailable(why).with_source(source());
     match error.kind() {
         ErrorKind::UnexpectedEof => outage("the broker has closed the connection"),
         ErrorKind::ConnectionRefused => outage("nothing listens there")
@@ -735,17 +735,17 @@ fn socket_error(error: &io::Error) -> Error {
 
 fn no_answer(waited: Duration) -> Error {
     let why = format!("the broker has not answered in {waited:?}");
-    Error::new(ErrorCode::NoServer, why)
+    Error::unavailable(why)
         .with_help("the broker may be frozen, or another program may listen at its address")
 }
 
 pub(super) fn restarting() -> Error {
-    Error::new(ErrorCode::NoServer, "the broker's server is restarting")
+    Error::unavailable("the broker's server is restarting")
 }
 
 fn earlier_incarnation() -> Error {
     let why = "the broker serves an earlier start of the log than this client has seen";
-    Error::new(ErrorCode::NoServer, why).with_help(
+    Error::unavailable(why).with_help(
         "if that lasts, the log was repaired or replaced by a copy: restart its clients, and start \
          a follower on an empty directory",
     )
@@ -753,10 +753,11 @@ fn earlier_incarnation() -> Error {
 
 fn not_a_broker() -> Error {
     let why = "the program at this address does not answer as a broker of this release would";
-    Error::new(ErrorCode::NoServer, why)
+    Error::unavailable(why)
+        .with_help("check the address, and upgrade the brokers before their clients")
 }
 
 fn needs_tls() -> Error {
-    Error::new(ErrorCode::NoServer, "the broker speaks only TLS")
+    Error::unavailable("the broker speaks only TLS")
         .with_help("name the certificates to trust, with --tls-ca")
 }

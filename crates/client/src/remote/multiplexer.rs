@@ -159,9 +159,17 @@ impl Multiplexer {
     /// Adds a stream to a subscription to several, or removes it.
     pub fn select(&mut self, id: u64, stream: VersionedStreamId, is_selected: bool) -> Result<()> {
         let inherited = self.inherited_entries();
-        self.subscription(id)
+        let subscription = self.subscription(id);
+        let is_new = is_selected && !subscription.streams.handles.contains_key(&stream.id);
+        subscription
             .streams
             .select(stream, is_selected, &inherited)?;
+        subscription.selection_failure = None;
+        if is_new {
+            subscription.unconfirmed_streams.insert(stream.id);
+        } else if !is_selected {
+            subscription.unconfirmed_streams.remove(&stream.id);
+        }
         if self.subscription(id).state != SubscriptionState::Active {
             return Ok(());
         }
@@ -171,7 +179,9 @@ impl Multiplexer {
             if self.reconnect_for(&stream) {
                 return Ok(());
             }
-            self.subscription(id).streams.handles.remove(&stream.id);
+            let subscription = self.subscription(id);
+            subscription.streams.handles.remove(&stream.id);
+            subscription.unconfirmed_streams.remove(&stream.id);
             return Err(error);
         }
         if let (Some(pool), Some(broker)) = (&mut self.pool, self.broker) {
@@ -183,15 +193,23 @@ impl Multiplexer {
         Ok(())
     }
 
-    /// Ready once no broker reads for the subscription with an earlier selection.
+    /// Ready once a broker has accepted the added streams, and none reads with an earlier
+    /// selection.
     pub fn poll_selected(&mut self, id: u64, waker: &Waker) -> Poll<Result<()>> {
         self.apply_timeout(id);
         let subscription = self.subscription(id);
         if let Some(error) = &subscription.failure {
             return Poll::Ready(Err(error.clone()));
         }
-        if subscription.state != SubscriptionState::Active || subscription.unconfirmed_selects == 0
-        {
+        if let Some(error) = subscription.selection_failure.take() {
+            return Poll::Ready(Err(error));
+        }
+        let is_selected = match subscription.state {
+            SubscriptionState::Unsent => subscription.unconfirmed_streams.is_empty(),
+            SubscriptionState::Active => subscription.unconfirmed_selects == 0,
+            SubscriptionState::Finished => true,
+        };
+        if is_selected {
             return Poll::Ready(Ok(()));
         }
         subscription.waker = Some(waker.clone());
@@ -593,6 +611,7 @@ impl Multiplexer {
         if let Some(subscription) = self.subscriptions.get_mut(&id) {
             subscription.unconfirmed_selects = subscription.unconfirmed_selects.saturating_sub(1);
             if subscription.unconfirmed_selects == 0 {
+                subscription.unconfirmed_streams.clear();
                 self.wakers.extend(subscription.waker.take());
             }
         }
@@ -609,6 +628,11 @@ impl Multiplexer {
         // A reader that has moved from another broker may have to wait for its old place to be
         // freed.
         if error.code() == ErrorCode::TableFull && subscription.has_start {
+            // The reader goes on without the streams that it has just asked for.
+            for stream in std::mem::take(&mut subscription.unconfirmed_streams) {
+                subscription.streams.handles.remove(&stream);
+                subscription.selection_failure = Some(error.clone());
+            }
             subscription.state = SubscriptionState::Unsent;
             self.wakers.extend(subscription.waker.take());
             self.active -= 1;

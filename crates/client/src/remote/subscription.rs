@@ -3,6 +3,7 @@
 //! Frames wait in an inbox until the reader takes them. As each arrives, the subscription updates
 //! its query, so that another broker could continue exactly after that frame.
 
+use std::collections::BTreeSet;
 use std::task::Waker;
 use std::time::Duration;
 
@@ -64,6 +65,10 @@ pub struct RemoteSubscription {
     has_waited: bool,
     /// The `Select` frames that the broker has yet to confirm.
     pub unconfirmed_selects: usize,
+    /// The streams that the reader has added, and that no broker has accepted yet.
+    pub unconfirmed_streams: BTreeSet<StreamId>,
+    /// Set if the broker has had no room for those streams, until the reader has been told.
+    pub selection_failure: Option<Error>,
     /// True while a reliable reader lets publishers pass, because it is saving its cursor.
     pub is_relaxed: bool,
     /// Set while the reader waits.
@@ -97,6 +102,8 @@ impl RemoteSubscription {
             broker_credit: 0,
             has_waited: false,
             unconfirmed_selects: 0,
+            unconfirmed_streams: BTreeSet::new(),
+            selection_failure: None,
             is_relaxed: false,
             waker: None,
             has_polled: false,

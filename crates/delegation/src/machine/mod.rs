@@ -12,16 +12,15 @@ use std::num::NonZeroU64;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use embarcadero_protocol::{Key, MonotonicTime, StreamSeq};
-
-use crate::{End, State};
 use chain::PlannedRecordChain;
 use coordinator::DelegationCoordinator;
+use embarcadero_protocol::{Key, MonotonicTime, StreamSeq};
 use group_view::DelegationGroupView;
+pub use message::DelegationMessage;
 use mirror::{AssembleIntentsRequest, CoordinatorChainMirror};
 use sender::IntentSender;
 
-pub use message::DelegationMessage;
+use crate::{End, State};
 
 /// The most intents that one member has at once.
 pub const MAX_PENDING: usize = 4096;

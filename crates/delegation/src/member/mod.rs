@@ -5,16 +5,15 @@ mod builder;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+pub use builder::MemberBuilder;
 use embarcadero_client::Log;
-use embarcadero_protocol::{Error, ErrorCode, Key, Result, StreamSeq};
+use embarcadero_protocol::{Error, Key, Result, StreamSeq};
 use embarcadero_shm::fork::NoDropAfterFork;
 
 use crate::driver::DelegationDriver;
 use crate::machine::{CoordinatorDispatchCounts, MAX_PENDING};
 use crate::store::IntentStore;
 use crate::{End, State};
-
-pub use builder::MemberBuilder;
 
 /// One party to a stream's state, with threads of its own. A program's threads can share it.
 ///
@@ -152,7 +151,7 @@ impl<S: State> Member<S> {
                 let name = &self.names[member];
                 let why = format!("the coordinator {coordinator:?} waits for {name:?}");
                 let help = format!("check that {name:?} is running, and read both members' status");
-                troubles.push(Error::new(ErrorCode::NoServer, why).with_help(help));
+                troubles.push(Error::unavailable(why).with_help(help));
             }
             troubles.extend(running.mesh.errors());
             troubles.extend(running.append_error.clone());

@@ -6,7 +6,7 @@ use embarcadero_io::net::{
     FramedSocket, IncomingConnection, Listener, ProgressWaitHandle, SocketReadiness, handshake,
 };
 use embarcadero_protocol::wire::{self, DelegationFrame, TrailingBytes, WireFrame};
-use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result, crc32c};
+use embarcadero_protocol::{Error, MonotonicTime, Result, crc32c};
 
 use super::token_proof::{
     AuthenticatedPeer, DiffieHellmanExchange, HandshakeRole, TokenProofExchange,
@@ -155,7 +155,7 @@ impl InboundPeerConnection {
         if let Some(peer) = peer {
             peer.poll(verifier, now)?;
         }
-        let damaged = || Error::new(ErrorCode::NoServer, "a message has been damaged on its way");
+        let damaged = || Error::unavailable("a message has been damaged on its way");
         let missing_bytes = self.socket.missing_bytes().unwrap_or(0);
         if missing_bytes > MAX_FRAME_BYTES {
             return Err(damaged());

@@ -13,7 +13,6 @@ use std::time::Duration;
 
 use embarcadero_client::Log;
 use embarcadero_io::IdleStrategy;
-
 use embarcadero_io::net::{BrokerNetwork, Listener, ProgressWaitHandle, TcpNetwork};
 use embarcadero_protocol::{Error, MonotonicTime, Result};
 

@@ -56,7 +56,7 @@ pub struct OutboundPeerConnections {
 }
 
 fn peer_unreachable(why: impl ToString) -> Error {
-    Error::new(ErrorCode::NoServer, why.to_string())
+    Error::unavailable(why.to_string())
 }
 
 impl OutboundPeerConnection {

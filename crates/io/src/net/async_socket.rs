@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, RawFd};
 use std::task::{Context, Poll};
 
-use embarcadero_protocol::{Error, ErrorCode, Result};
+use embarcadero_protocol::{Error, Result};
 use tokio::io::unix::AsyncFd;
 
 use super::{FramedSocket, SocketReadiness};
@@ -90,7 +90,7 @@ impl AsyncSocket {
         self.receive_until(|socket| socket.missing_bytes() == Some(0) || is_too_long(socket))
             .await?;
         if is_too_long(&self.socket) {
-            return Err(unavailable(
+            return Err(Error::unavailable(
                 "it does not answer as a member would; do all members use TLS, or none?",
             ));
         }
@@ -102,7 +102,7 @@ impl AsyncSocket {
         poll_fn(|context| {
             self.poll_events(context);
             if self.socket.has_write_failed() {
-                Poll::Ready(Err(unavailable("the connection has been closed")))
+                Poll::Ready(Err(Error::unavailable("the connection has been closed")))
             } else if self.socket.unsent_bytes() == 0 {
                 Poll::Ready(Ok(()))
             } else {
@@ -121,11 +121,7 @@ impl AsyncSocket {
 
 fn connection_error(failure: &io::Error) -> Error {
     match failure.kind() {
-        io::ErrorKind::UnexpectedEof => unavailable("the connection has been closed"),
-        _ => unavailable(failure),
+        io::ErrorKind::UnexpectedEof => Error::unavailable("the connection has been closed"),
+        _ => Error::unavailable(failure),
     }
-}
-
-fn unavailable(why: impl std::fmt::Display) -> Error {
-    Error::new(ErrorCode::NoServer, why.to_string())
 }

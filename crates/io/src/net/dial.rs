@@ -10,6 +10,7 @@ use std::sync::Arc;
 use embarcadero_protocol::{Error, Result};
 use embarcadero_shm::fork::CloseOnFork;
 
+use super::stream_socket::send_vectored;
 use super::{MultiThreadEpoll, ProgressWaitHandle, Socket};
 use crate::SharedMutex;
 
@@ -310,7 +311,7 @@ impl Write for DialedSocket {
     }
 
     fn write_vectored(&mut self, parts: &[IoSlice]) -> io::Result<usize> {
-        self.connected()?.write_vectored(parts)
+        send_vectored(self.connected()?, parts)
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -20,18 +20,17 @@ use std::io::{self, Read, Write};
 use std::net::TcpStream;
 use std::os::fd::BorrowedFd;
 
-use nix::sys::socket::{setsockopt, sockopt};
-
-use crate::tcp::TcpInfo;
-
 #[cfg(feature = "server")]
 pub use async_socket::AsyncSocket;
 pub use dial::{BrokerNetwork, Dialer, HostPort, LoopbackOnlyNetwork, NOT_LOOPBACK, TcpNetwork};
 pub use framed_socket::{FramedSocket, SocketReadiness};
 #[cfg(feature = "tls")]
 pub use listener::{IncomingConnection, Listener, LoopbackOnlyReason, connected_socket};
+use nix::sys::socket::{setsockopt, sockopt};
 pub use unix::{UnixNetwork, UnixSocket};
 pub use wait_handle::{MultiThreadEpoll, ProgressWaitHandle};
+
+use crate::tcp::TcpInfo;
 
 /// One end of a connection: TCP, TLS around another socket, or a simulation. No call blocks, and a
 /// short read or write means that the next one would return `WouldBlock`.

@@ -32,19 +32,18 @@ where
         self.0.get()?.write(bytes)
     }
 
-    /// The standard library's method would raise SIGPIPE, which ends a program that is not Rust's.
     fn write_vectored(&mut self, parts: &[IoSlice]) -> io::Result<usize> {
-        let socket = self.0.get()?.as_raw_fd();
-        Ok(sendmsg::<()>(
-            socket,
-            parts,
-            &[],
-            MsgFlags::MSG_NOSIGNAL,
-            None,
-        )?)
+        send_vectored(self.0.get()?, parts)
     }
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
+}
+
+/// The standard library's `write_vectored` would raise SIGPIPE, which ends a program that is not
+/// Rust's.
+pub(super) fn send_vectored(socket: &impl AsRawFd, parts: &[IoSlice]) -> io::Result<usize> {
+    let flags = MsgFlags::MSG_NOSIGNAL;
+    Ok(sendmsg::<()>(socket.as_raw_fd(), parts, &[], flags, None)?)
 }

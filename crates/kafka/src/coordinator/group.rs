@@ -18,7 +18,7 @@ use super::{
     MemberDescription, MemberName, Membership,
 };
 use crate::KafkaError;
-use crate::server_call::{GroupOutcome, GroupReply};
+use crate::server_call::{ConsumerGroupReply, GroupOutcome};
 use crate::wire::Decoder;
 
 const SESSION_TIMEOUTS: RangeInclusive<Duration> =
@@ -107,7 +107,7 @@ impl ConsumerGroup {
         }
         if let Some(old_id) = replaced {
             if let Some(result) = self.replace_static_member(&old_id, request, now) {
-                return Ok(GroupReply::Joined(result));
+                return Ok(ConsumerGroupReply::Joined(result));
             }
         } else if self.members.contains_key(&name.id) {
             self.rejoin(request, now)?;
@@ -248,7 +248,7 @@ impl ConsumerGroup {
         let has_joined = member.has_joined;
         self.try_finish_joining(now);
         if has_joined && matches!(self.phase, Phase::Joining { .. }) {
-            return Ok(GroupReply::Waiting);
+            return Ok(ConsumerGroupReply::Waiting);
         }
         let mut members = Vec::new();
         if name.id == self.leader {
@@ -257,7 +257,7 @@ impl ConsumerGroup {
                 members.push((member.request.name.clone(), metadata.to_vec()));
             }
         }
-        Ok(GroupReply::Joined(JoinResult {
+        Ok(ConsumerGroupReply::Joined(JoinResult {
             generation: self.generation,
             protocol: self.protocol.clone(),
             leader: self.leader.clone(),
@@ -289,10 +289,10 @@ impl ConsumerGroup {
             }
         }
         match self.phase {
-            _ if self.is_assigned => {
-                Ok(GroupReply::Assignment(self.members[id].assignment.clone()))
-            }
-            Phase::Assigning { .. } => Ok(GroupReply::Waiting),
+            _ if self.is_assigned => Ok(ConsumerGroupReply::Assignment(
+                self.members[id].assignment.clone(),
+            )),
+            Phase::Assigning { .. } => Ok(ConsumerGroupReply::Waiting),
             _ => Err(KafkaError::RebalanceInProgress),
         }
     }
@@ -301,7 +301,7 @@ impl ConsumerGroup {
         self.check_membership(membership, now)?;
         match self.phase {
             Phase::Joining { .. } => Err(KafkaError::RebalanceInProgress),
-            _ => Ok(GroupReply::Done),
+            _ => Ok(ConsumerGroupReply::Done),
         }
     }
 
@@ -322,7 +322,7 @@ impl ConsumerGroup {
             self.begin_rebalance(now);
             self.try_finish_joining(now);
         }
-        Ok(GroupReply::Done)
+        Ok(ConsumerGroupReply::Done)
     }
 
     /// Fails unless the client may commit offsets. One that is no member may, while nobody is.

@@ -14,11 +14,11 @@ use std::time::Duration;
 
 use embarcadero_protocol::tenant::room_in_table;
 use embarcadero_protocol::{CursorOwner, KafkaGroupId, MonotonicTime};
+pub use group::ConsumerGroup;
 use serde::{Deserialize, Serialize};
 
 use crate::KafkaError;
 use crate::server_call::{GroupOutcome, ListedGroup};
-pub use group::ConsumerGroup;
 
 /// The memory of all groups together. A tenant gets a quarter.
 const MAX_BYTES: usize = 128 << 20;

@@ -2,7 +2,7 @@ use embarcadero_protocol::CursorOwner;
 
 use super::group::INITIAL_DELAY;
 use super::*;
-use crate::server_call::GroupReply;
+use crate::server_call::ConsumerGroupReply;
 
 const SESSION: Duration = Duration::from_secs(10);
 const REBALANCE: Duration = Duration::from_secs(30);
@@ -58,20 +58,23 @@ fn request(id: &str, is_new: bool, protocols: &[&str]) -> JoinRequest {
 #[track_caller]
 fn joined(outcome: GroupOutcome) -> JoinResult {
     match outcome {
-        Ok(GroupReply::Joined(result)) => result,
+        Ok(ConsumerGroupReply::Joined(result)) => result,
         other => panic!("{other:?}"),
     }
 }
 
 #[track_caller]
 fn assert_waits(outcome: GroupOutcome) {
-    assert!(matches!(outcome, Ok(GroupReply::Waiting)), "{outcome:?}");
+    assert!(
+        matches!(outcome, Ok(ConsumerGroupReply::Waiting)),
+        "{outcome:?}"
+    );
 }
 
 #[track_caller]
 fn assert_assigned(outcome: GroupOutcome, expected: &str) {
     assert!(
-        matches!(&outcome, Ok(GroupReply::Assignment(it)) if it == expected.as_bytes()),
+        matches!(&outcome, Ok(ConsumerGroupReply::Assignment(it)) if it == expected.as_bytes()),
         "{outcome:?}"
     );
 }

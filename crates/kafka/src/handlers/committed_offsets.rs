@@ -1,5 +1,5 @@
-//! `OffsetCommit`, `OffsetFetch` and `OffsetDelete`. A group's offset in a partition is the position
-//! of the cursor that has the group's name in the partition's stream.
+//! `OffsetCommit`, `OffsetFetch` and `OffsetDelete`. A group's offset in a partition is the
+//! position of the cursor that has the group's name in the partition's stream.
 
 use std::collections::{HashMap, HashSet};
 
@@ -9,7 +9,9 @@ use super::membership::decode_membership;
 use super::{Answer, RequestContext, respond};
 use crate::api::Request;
 use crate::coordinator::{MemberName, Membership};
-use crate::server_call::{CommittedOffset, GroupAction, GroupReply, split_into_calls};
+use crate::server_call::{
+    CommittedOffset, ConsumerGroupAction, ConsumerGroupReply, split_into_calls,
+};
 use crate::topics::partition_of;
 use crate::wire::{Encoder, remove_repeats};
 use crate::{KafkaError, PartitionItem};
@@ -86,12 +88,14 @@ pub fn commit(
     }
     for chunk in split_into_calls(&valid, |(_, it)| it.stream.len() + it.metadata.len()) {
         let offsets = chunk.iter().map(|(_, offset)| offset.clone()).collect();
-        let action = GroupAction::Commit {
+        let action = ConsumerGroupAction::Commit {
             member: member.clone(),
             offsets,
         };
         let outcomes = match context.ask_group(group, action) {
-            Ok(GroupReply::Committed(outcomes)) if outcomes.len() == chunk.len() => outcomes,
+            Ok(ConsumerGroupReply::Committed(outcomes)) if outcomes.len() == chunk.len() => {
+                outcomes
+            }
             Ok(_) => vec![Some(KafkaError::UnknownServerError); chunk.len()],
             Err(error) => vec![Some(error); chunk.len()],
         };
@@ -191,8 +195,8 @@ fn ask(
     streams: Option<Vec<String>>,
     context: &RequestContext,
 ) -> Result<Vec<CommittedOffset>, KafkaError> {
-    match context.ask_group(group, GroupAction::Offsets(streams))? {
-        GroupReply::Offsets(offsets) => Ok(offsets),
+    match context.ask_group(group, ConsumerGroupAction::Offsets(streams))? {
+        ConsumerGroupReply::Offsets(offsets) => Ok(offsets),
         _ => Err(KafkaError::UnknownServerError),
     }
 }
@@ -248,8 +252,8 @@ pub fn delete(
     let mut errors = Vec::new();
     let mut group_error = None;
     for chunk in split_into_calls(&Vec::from_iter(streams), String::len) {
-        match context.ask_group(group, GroupAction::DeleteOffsets(chunk.to_vec())) {
-            Ok(GroupReply::Committed(outcomes)) => errors.extend(outcomes),
+        match context.ask_group(group, ConsumerGroupAction::DeleteOffsets(chunk.to_vec())) {
+            Ok(ConsumerGroupReply::Committed(outcomes)) => errors.extend(outcomes),
             outcome => {
                 group_error = Some(outcome.err().unwrap_or(KafkaError::UnknownServerError));
                 break;

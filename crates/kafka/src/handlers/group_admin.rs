@@ -8,7 +8,7 @@ use super::{Answer, RequestContext, respond};
 use crate::KafkaError;
 use crate::api::Request;
 use crate::coordinator::GroupDescription;
-use crate::server_call::{GroupAction, GroupReply, ListedGroup, ServerCall};
+use crate::server_call::{ConsumerGroupAction, ConsumerGroupReply, ListedGroup, ServerCall};
 
 const GROUP_TYPE: &str = "classic";
 
@@ -81,8 +81,8 @@ pub fn describe(
             out.throttle_time();
         }
         out.array(&names, |out, name| {
-            let (error, group) = match context.ask_group(name, GroupAction::Describe) {
-                Ok(GroupReply::Description(group)) => (None, group),
+            let (error, group) = match context.ask_group(name, ConsumerGroupAction::Describe) {
+                Ok(ConsumerGroupReply::Description(group)) => (None, group),
                 outcome => (outcome.err(), GroupDescription::default()),
             };
             out.error(error);
@@ -118,7 +118,7 @@ pub fn delete(
         out.throttle_time();
         out.array(&names, |out, name| {
             out.string(name);
-            out.error(context.ask_group(name, GroupAction::Delete).err());
+            out.error(context.ask_group(name, ConsumerGroupAction::Delete).err());
         });
     }))
 }

@@ -18,7 +18,7 @@ const NO_TIMESTAMP: i64 = -1;
 type OffsetOutcome = Result<Option<FoundRecord>, KafkaError>;
 
 /// A `ListOffsets` request, with the outcomes of its first partitions.
-pub struct PendingOffsets {
+pub struct PendingListOffsets {
     header: RequestHeader,
     timestamps: Vec<PartitionItem<i64>>,
     outcomes: Vec<PartitionItem<OffsetOutcome>>,
@@ -45,7 +45,7 @@ pub fn list(
         Ok(timestamp)
     })?;
     remove_repeats(&mut timestamps);
-    PendingOffsets {
+    PendingListOffsets {
         header,
         timestamps,
         outcomes: Vec::new(),
@@ -53,7 +53,7 @@ pub fn list(
     .resume(context)
 }
 
-impl PendingOffsets {
+impl PendingListOffsets {
     pub fn resume(mut self, context: &RequestContext) -> Result<Answer> {
         let rest = &self.timestamps[self.outcomes.len()..];
         for (item, stream) in rest.iter().zip(find_partitions(rest, context)?) {

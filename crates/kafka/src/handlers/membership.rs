@@ -9,7 +9,7 @@ use super::{Answer, RequestContext, WaitingKind, WaitingRequest, respond};
 use crate::KafkaError;
 use crate::api::{Request, RequestHeader};
 use crate::coordinator::{GroupProtocol, JoinRequest, JoinResult, MemberName, Membership};
-use crate::server_call::{GroupAction, GroupOutcome, GroupReply, split_into_calls};
+use crate::server_call::{ConsumerGroupAction, ConsumerGroupReply, GroupOutcome, split_into_calls};
 use crate::wire::{Decoder, malformed};
 
 /// The longest id of a member, an instance or a client that a group keeps.
@@ -103,7 +103,7 @@ pub fn join(
     let outcome = if request.protocols.len() > MAX_PROTOCOLS {
         Err(KafkaError::MessageTooLarge)
     } else {
-        context.ask_group(group, GroupAction::Join(request))
+        context.ask_group(group, ConsumerGroupAction::Join(request))
     };
     Ok(PendingJoin {
         header,
@@ -116,15 +116,20 @@ pub fn join(
 
 impl PendingJoin {
     pub fn resume(self, context: &RequestContext) -> Answer {
-        match context.ask_group(&self.group, GroupAction::AwaitJoin(self.name.clone())) {
-            Err(KafkaError::CoordinatorLoadInProgress) => self.answer(Ok(GroupReply::Waiting)),
+        match context.ask_group(
+            &self.group,
+            ConsumerGroupAction::AwaitJoin(self.name.clone()),
+        ) {
+            Err(KafkaError::CoordinatorLoadInProgress) => {
+                self.answer(Ok(ConsumerGroupReply::Waiting))
+            }
             outcome => self.answer(outcome),
         }
     }
 
     fn answer(self, outcome: GroupOutcome) -> Answer {
         let (error, result) = match outcome {
-            Ok(GroupReply::Joined(result)) => (None, result),
+            Ok(ConsumerGroupReply::Joined(result)) => (None, result),
             Ok(_) => return Answer::Waiting(WaitingRequest(WaitingKind::Join(self))),
             Err(error) => (
                 Some(error),
@@ -194,7 +199,7 @@ impl PendingSync {
         has_more: bool,
         context: &RequestContext,
     ) -> GroupOutcome {
-        let action = GroupAction::Sync {
+        let action = ConsumerGroupAction::Sync {
             member: self.member.clone(),
             assignments: assignments.to_vec(),
             has_more,
@@ -205,14 +210,16 @@ impl PendingSync {
     pub fn resume(self, context: &RequestContext) -> Answer {
         // With `has_more`, this poll cannot complete the leader's assignments.
         match self.ask(&[], true, context) {
-            Err(KafkaError::CoordinatorLoadInProgress) => self.answer(Ok(GroupReply::Waiting)),
+            Err(KafkaError::CoordinatorLoadInProgress) => {
+                self.answer(Ok(ConsumerGroupReply::Waiting))
+            }
             outcome => self.answer(outcome),
         }
     }
 
     fn answer(self, outcome: GroupOutcome) -> Answer {
         let (error, assignment) = match outcome {
-            Ok(GroupReply::Assignment(assignment)) => (None, assignment),
+            Ok(ConsumerGroupReply::Assignment(assignment)) => (None, assignment),
             Ok(_) => return Answer::Waiting(WaitingRequest(WaitingKind::Sync(self))),
             // Java's consumer does not expect that code here, and fails.
             Err(KafkaError::CoordinatorLoadInProgress) => {
@@ -238,7 +245,7 @@ pub fn heartbeat(
 ) -> Result<Answer> {
     let group = body.string()?;
     let member = decode_membership(&mut body, header.version >= 3)?;
-    let error = match context.ask_group(group, GroupAction::Heartbeat(member)) {
+    let error = match context.ask_group(group, ConsumerGroupAction::Heartbeat(member)) {
         Err(KafkaError::CoordinatorLoadInProgress) => Some(KafkaError::CoordinatorNotAvailable),
         outcome => outcome.err(),
     };
@@ -267,7 +274,7 @@ pub fn leave(
     let mut outcomes = Vec::new();
     for name in names {
         let error = context
-            .ask_group(group, GroupAction::Leave(name.clone()))
+            .ask_group(group, ConsumerGroupAction::Leave(name.clone()))
             .err();
         outcomes.push((name, error));
     }

@@ -17,15 +17,16 @@ use std::task::Poll;
 use embarcadero_protocol::admin::{AdminCall, AdminReply};
 use embarcadero_protocol::{ErrorCode, Result, StreamDescription};
 use serde::de::DeserializeOwned;
+pub use topic_lookup::{FoundStream, find_partitions};
 
 use crate::KafkaError;
 use crate::api::{Api, Request, RequestHeader};
 use crate::listeners::{Announcement, ListenerList};
 use crate::server_call::{
-    Caller, GroupAction, GroupAnswer, GroupCall, GroupOutcome, ServerCall, decode_reply,
+    Caller, ConsumerGroupAction, ConsumerGroupCall, ConsumerGroupCallResult, GroupOutcome,
+    ServerCall, decode_reply,
 };
 use crate::wire::{Encoder, malformed};
-pub use topic_lookup::{FoundStream, find_partitions};
 
 /// The log, as one client's requests use it.
 pub trait LogAccess {
@@ -88,7 +89,7 @@ pub struct WaitingRequest(WaitingKind);
 enum WaitingKind {
     Join(membership::PendingJoin),
     Sync(membership::PendingSync),
-    Offsets(list_offsets::PendingOffsets),
+    Offsets(list_offsets::PendingListOffsets),
 }
 
 impl WaitingRequest {
@@ -158,19 +159,20 @@ impl RequestContext<'_> {
     }
 
     /// Every failure to reach the coordinator is one after which clients retry.
-    fn ask_group(&self, group: &str, action: GroupAction) -> GroupOutcome {
+    fn ask_group(&self, group: &str, action: ConsumerGroupAction) -> GroupOutcome {
         if !(1..=MAX_GROUP_NAME).contains(&group.len()) {
             return Err(KafkaError::InvalidGroupId);
         }
-        let call = ServerCall::Group(GroupCall {
+        let call = ServerCall::Group(ConsumerGroupCall {
             caller: self.caller.clone(),
             group: group.into(),
             action,
         });
-        let answer: GroupAnswer = self.ask(&call).map_err(|error| match error.code() {
-            ErrorCode::TableFull => KafkaError::CoordinatorLoadInProgress,
-            _ => KafkaError::CoordinatorNotAvailable,
-        })?;
+        let answer: ConsumerGroupCallResult =
+            self.ask(&call).map_err(|error| match error.code() {
+                ErrorCode::TableFull => KafkaError::CoordinatorLoadInProgress,
+                _ => KafkaError::CoordinatorNotAvailable,
+            })?;
         self.log.charge_group_write(answer.written);
         answer.outcome
     }

@@ -110,8 +110,8 @@ pub struct TopicConfig {
 impl TopicConfig {
     pub fn of(settings: &StreamSettings, context: &RequestContext) -> Result<Self> {
         let has_retention = settings.retain_age.is_some() || settings.retain_size.is_some();
-        let (retain_age, retain_size) = match settings.suspended_retention {
-            Some(suspended) if settings.compact && !has_retention => suspended,
+        let (retain_age, retain_size) = match settings.inactive_kafka_retention {
+            Some(inactive) if settings.compact && !has_retention => inactive,
             _ => (settings.retain_age, settings.retain_size),
         };
         Ok(Self {
@@ -137,7 +137,7 @@ impl TopicConfig {
         base.tombstone_delay = self.tombstone_delay;
         base.retain_age = self.retain_age.filter(|_| self.deletes);
         base.retain_size = self.retain_size.filter(|_| self.deletes);
-        base.suspended_retention =
+        base.inactive_kafka_retention =
             (has_retention && !self.deletes).then_some((self.retain_age, self.retain_size));
         // This keeps "compact,delete" apart from "compact", and removes no more than that.
         if self.deletes && self.compacts && !has_retention {

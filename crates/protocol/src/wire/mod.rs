@@ -5,14 +5,13 @@
 
 mod field;
 
+pub use field::TrailingBytes;
 use field::WireField;
 
 use crate::{
     Checkpoint, ClientSeq, GlobalSeq, IncarnationHistory, IncarnationStart, LogTimestamp, Order,
     SessionId, StreamId, StreamScope, StreamSeq, Verdict,
 };
-
-pub use field::TrailingBytes;
 
 /// The first field of a client's first frame.
 pub const MAGIC: u32 = u32::from_le_bytes(*b"EMBR");

@@ -14,15 +14,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use embarcadero_protocol::{GlobalSeq, Key, LogAge, StreamId};
-
-use crate::limits::SequencerLimits;
-use crate::streams::{HashIndexKey, StreamTable};
 use recent::RecentKeys;
-
 pub use row::{IdempotencyKeyRow, KeyExpiry, KeyLifetime};
 pub use stored::{
     SharedStoredKeys, StoredKeyAnswer, StoredKeyOutcome, StoredKeyRequest, StoredKeys,
 };
+
+use crate::limits::SequencerLimits;
+use crate::streams::{HashIndexKey, StreamTable};
 
 /// What the table knows of a key.
 pub(crate) enum KeyState {

@@ -9,9 +9,10 @@ use embarcadero_protocol::{GlobalSeq, Key, Result, StreamId};
 
 use super::{IdempotencyKeyRow, KeyExpiry};
 
-/// The live keys of all entries up to one. Only [`find`](Self::find) reads the disk.
+/// The live keys of the entries up to [`through`](Self::through). Only [`find`](Self::find) reads
+/// the disk.
 pub trait StoredKeys: Send + Sync {
-    /// The last of those entries.
+    /// The last entry whose keys are in the files.
     fn through(&self) -> GlobalSeq;
 
     /// Loads the memory that [`may_contain`](Self::may_contain) reads into the cache.

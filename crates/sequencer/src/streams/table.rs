@@ -353,7 +353,8 @@ impl StreamTable {
         self.settings.get(&stream).copied().unwrap_or_default()
     }
 
-    /// The last entry that [may remove](StreamAdminChangeKind::may_remove) records, or zero.
+    /// The last entry that [may remove](StreamAdminChangeKind::removes_or_configures) records, or
+    /// zero.
     pub fn last_removal(&self) -> GlobalSeq {
         self.last_removal
     }
@@ -506,7 +507,7 @@ impl StreamTable {
             StreamAdminChangeKind::Erase => self.erase(&change, seq),
             StreamAdminChangeKind::Configure => self.configure(stream, payload, seq),
         }
-        if change.kind.may_remove() {
+        if change.kind.removes_or_configures() {
             self.slots[stream.index()].last_removal = seq;
             self.last_removal = seq;
         }

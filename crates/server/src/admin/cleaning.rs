@@ -7,7 +7,7 @@ use embarcadero_storage::journal::CleaningStatus;
 use embarcadero_storage::local_log::read_status;
 
 use super::AdminService;
-use crate::persistence::OtherCopies;
+use crate::persistence::UncleanedCopies;
 
 /// Without `entry`, this first appends a new request.
 pub(super) fn clean(admin: &AdminService, entry: Option<GlobalSeq>) -> Result<AdminReply> {
@@ -23,7 +23,7 @@ pub(super) fn clean(admin: &AdminService, entry: Option<GlobalSeq>) -> Result<Ad
         }
     };
     let journal = catalog.journal();
-    progress.report.copies = OtherCopies::find(journal.disk())?.describe(journal.disk());
+    progress.report.copies = UncleanedCopies::find(journal.disk())?.describe(journal.disk());
 
     let region = &admin.writer.region;
     let mut status = read_status(region);

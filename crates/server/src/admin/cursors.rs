@@ -21,10 +21,10 @@ use embarcadero_protocol::{
 };
 use embarcadero_storage::metadata::SavedCursors;
 
-use super::{AdminService, lag, streams};
+use super::{AdminService, cursor_lag, streams};
 
 /// The most cursors that one entry moves or deletes.
-pub(super) const KEYS_PER_RECORD: usize = 32;
+pub(super) const CURSORS_PER_ENTRY: usize = 32;
 /// The most cursors that a listing copies under the metadata's lock, which the journal agent needs.
 pub(super) const CURSORS_PER_LOCK: usize = 4096;
 /// How many cursors get labels of their own in the metrics.
@@ -267,12 +267,19 @@ fn describe(
             position,
         } = found;
         let lag = match (&key.owner, key.scope) {
-            // A tenant must not learn how many records the others have.
+            // A tenant's lag counts only the records that it may read.
             (CursorOwner::Actor(actor), scope)
                 if scope == StreamScope::All || (is_tenant && scope.counts_all_streams()) =>
             {
                 let with_unknown = restricted.is_none();
-                lag::in_all_streams(admin, actor, &key.name, position, with_unknown, deadline)?
+                cursor_lag::in_all_streams(
+                    admin,
+                    actor,
+                    &key.name,
+                    position,
+                    with_unknown,
+                    deadline,
+                )?
             }
             _ if row.allowed => row.last_seq.0.saturating_sub(position),
             _ => 0,
@@ -504,7 +511,7 @@ pub(super) fn set(admin: &AdminService, moves: Vec<CursorMove>) -> Result<AdminR
         }
     }
     if !accepted.is_empty() {
-        let records = accepted.chunks(KEYS_PER_RECORD);
+        let records = accepted.chunks(CURSORS_PER_ENTRY);
         let records = records.map(|moves| MetadataRecord::SetOwnedCursors(moves.to_vec()));
         admin.write_metadata_records(records.collect())?;
     }
@@ -565,8 +572,7 @@ fn check_move(
         );
     }
     if is_from_other_incarnation(cursor_move, admin) {
-        return Err(Error::new(
-            ErrorCode::NoServer,
+        return Err(Error::unavailable(
             "the server has restarted since the record at that position was read",
         ));
     }
@@ -650,8 +656,8 @@ pub(super) fn delete(
     }
     let mut keys = Vec::new();
     for MatchedCursor { key, ownership, .. } in found {
-        if key.scope == StreamScope::All {
-            admin.backlogs.invalidate(key.owner.as_str());
+        if key.scope.counts_all_streams() {
+            admin.cursor_lag_cache.invalidate(key.owner.as_str());
         }
         // An admin's listing shows the unowned cursor and not the inherited one, so the admin
         // means the unowned cursor.
@@ -665,7 +671,7 @@ pub(super) fn delete(
         }
     }
     // A name can have a cursor in every stream, and each record must fit the server's lane.
-    for keys in keys.chunks(KEYS_PER_RECORD) {
+    for keys in keys.chunks(CURSORS_PER_ENTRY) {
         admin.write_metadata(MetadataRecord::DeleteOwnedCursors(keys.to_vec()))?;
     }
     Ok(AdminReply::Done)

@@ -16,7 +16,7 @@ use embarcadero_protocol::{
 use embarcadero_storage::read::{LogScan, ReadQuery, ScanItemBody};
 
 use super::{AdminService, streams};
-use crate::groups::{GroupWrites, MAX_GROUPS, unknown_group};
+use crate::groups::{CoordinatorAppends, MAX_GROUPS, unknown_group};
 
 const ACK_WAIT: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(10)..=Duration::from_secs(7 * 86_400);
@@ -102,7 +102,7 @@ pub(super) fn create(
         start,
     })?;
     if !later.done.is_empty() {
-        let writes = GroupWrites {
+        let writes = CoordinatorAppends {
             progress: vec![(group, later)],
             dead_letters: Vec::new(),
         };
@@ -176,15 +176,15 @@ fn find_start(
             .map_or(durable, |(entry, _)| entry.0 - 1),
     };
     let start = ReadStart::Entry(GlobalSeq(progress.done_through_entry + 1));
+    // The rows were listed before the entries up to `listed` were ordered.
+    let listed = admin.writer.region.active_slot().committed();
+    admin
+        .writer
+        .wait_until(|| admin.writer.durable_and_applied() >= listed)?;
     for row in rows
         .iter()
         .filter(|row| row.created.0 <= progress.done_through_entry)
     {
-        // The rows were listed before the entries up to `listed` were ordered.
-        let listed = admin.writer.region.active_slot().committed();
-        admin
-            .writer
-            .wait_until(|| admin.writer.durable_and_applied() >= listed)?;
         match first_batch(admin, StreamScope::Stream(row.id), start, listed) {
             Ok(Some((_, first))) => progress.done.push((row.id, 1..=first.0 - 1)),
             Ok(None) => progress.done.push((row.id, 1..=row.last_seq.0)),
@@ -239,7 +239,7 @@ pub(super) fn delete(admin: &AdminService, name: &str) -> Result<AdminReply> {
 }
 
 /// Fails if any of these streams takes a group's dead letters, which would then have nowhere to go.
-pub(super) fn require_no_dead_letters(
+pub(super) fn require_not_dead_letter_streams(
     admin: &AdminService,
     rows: &[StreamDescription],
 ) -> Result<()> {
@@ -308,7 +308,7 @@ pub(super) fn describe(
         return name.map_or(Ok(Vec::new()), |name| Err(unknown_group(name)));
     }
     let rows = list_streams(admin, &definitions)?;
-    let activities = admin.groups.activity()?;
+    let activities = admin.group_inbox.activity()?;
     let mut infos = Vec::new();
     for (id, definition) in ids.into_iter().zip(definitions) {
         let activity = activities.get(&id).copied().unwrap_or_default();
@@ -327,6 +327,12 @@ pub(super) fn describe(
             .map_or(0, |it| it.failures.len() as u64);
         info.name = definition.name;
         info.settings = definition.settings;
+        // A listed stream that has been deleted is no longer one of the group's.
+        info.settings.streams.retain(|name| {
+            let named = &rows[rows.partition_point(|row| row.name < *name)..];
+            let mut named = named.iter().take_while(|row| row.name == *name);
+            named.any(|row| !row.deleted && definition.streams.contains(&row.id))
+        });
         infos.push(info);
     }
     Ok(infos)

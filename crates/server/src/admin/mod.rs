@@ -8,14 +8,16 @@
 
 mod cleaning;
 mod clients;
+mod confinement;
+mod cursor_lag;
 mod cursors;
 mod groups;
 mod handover;
 mod kafka;
-mod lag;
 mod removal;
+mod stream_settings;
 mod streams;
-mod tenants;
+mod tenant_quota;
 mod tokens;
 mod writer;
 
@@ -25,31 +27,30 @@ use std::sync::Arc;
 use std::sync::mpsc::{SyncSender, TrySendError};
 use std::time::{Duration, Instant};
 
+pub use cursor_lag::CursorLagCache;
+pub use cursors::CursorLags;
 use embarcadero_io::SharedMutex;
 use embarcadero_protocol::admin::{
     AdminCall, AdminReply, CursorMove, no_journal, not_a_cluster, read_only_follower,
 };
 use embarcadero_protocol::group::GroupInfo;
 use embarcadero_protocol::status::Status;
-use embarcadero_protocol::{Error, ErrorCode, MetadataRecord, OutgoingLaneHeader, Result, wire};
+use embarcadero_protocol::{Error, MetadataRecord, OutgoingLaneHeader, Result, wire};
 use embarcadero_sequencer::SequencerLimits;
 use embarcadero_shm::TokenDigestWriter;
 use embarcadero_shm::committee::CommitteeSharedState;
 use embarcadero_shm::fork::CloseOnFork;
-use embarcadero_storage::journal::{CleaningStatus, SegmentListWriter};
+use embarcadero_storage::journal::{CleaningStatus, JournalCatalog};
 use embarcadero_storage::local_log::LocalLog;
 use embarcadero_storage::local_log::admin_socket::too_many_calls;
 use embarcadero_storage::local_log::cursor_saves::reply_to_each;
 use embarcadero_storage::metadata::MetadataState;
+pub use kafka::KafkaState;
+pub use writer::AdminEntryAppender;
 
 use crate::clock::ServerClock;
 use crate::groups::GroupInbox;
 use crate::pipeline::{PipelineQueryClients, ShardQueryKind};
-
-pub use cursors::CursorLags;
-pub use kafka::KafkaState;
-pub use lag::CursorLagCache;
-pub use writer::AdminEntryAppender;
 
 /// How long a caller may take over each read or write, while others wait.
 const CALLER_TIMEOUT: Duration = Duration::from_secs(2);
@@ -80,10 +81,10 @@ pub struct AdminService {
     pub writer: AdminEntryAppender,
     pub metadata: SharedMutex<MetadataState>,
     /// `None` with the journal off.
-    pub catalog: Option<Arc<SegmentListWriter>>,
-    pub backlogs: CursorLagCache,
+    pub catalog: Option<Arc<JournalCatalog>>,
+    pub cursor_lag_cache: CursorLagCache,
     pub log: LocalLog,
-    pub groups: GroupInbox,
+    pub group_inbox: GroupInbox,
     pub kafka: KafkaState,
     pub token_digest: SharedMutex<TokenDigestWriter>,
     pub clock: ServerClock,
@@ -123,12 +124,17 @@ impl QueuedAdminCall {
     /// Tells the caller that the queue is full. A worker, or a reader that saves a cursor, then
     /// tries again.
     pub fn reject(self) {
-        (self.reply_to)(match self.call {
-            AdminCall::SetCursor(_) | AdminCall::SetCursors { .. } | AdminCall::Work(_) => {
-                Ok(AdminReply::Busy)
-            }
-            _ => Err(too_many_calls()),
-        });
+        (self.reply_to)(overload_reply(&self.call));
+    }
+}
+
+/// The reply to a call that the server has no room for.
+pub fn overload_reply(call: &AdminCall) -> Result<AdminReply> {
+    match call {
+        AdminCall::SetCursor(_) | AdminCall::SetCursors { .. } | AdminCall::Work(_) => {
+            Ok(AdminReply::Busy)
+        }
+        _ => Err(too_many_calls()),
     }
 }
 
@@ -168,7 +174,7 @@ impl AdminService {
     /// Gives a worker's call to the groups' coordinator, and puts any other call in `queue`.
     pub fn enqueue(&self, queued: QueuedAdminCall, queue: &SyncSender<QueuedAdminCall>) {
         if let AdminCall::Work(request) = queued.call {
-            self.groups.add_call(request, queued.reply_to);
+            self.group_inbox.add_call(request, queued.reply_to);
         } else if let Err(TrySendError::Full(queued)) = queue.try_send(queued) {
             queued.reject();
         }
@@ -286,10 +292,9 @@ impl AdminService {
         match call {
             AdminCall::Tokens | AdminCall::TokenHashes | AdminCall::IsPublic => self.execute(call),
             // On this error the caller looks the streams up in the journal.
-            AdminCall::Stream { .. } | AdminCall::Streams { .. } => Err(Error::new(
-                ErrorCode::NoServer,
-                "a follower has no sequencer",
-            )),
+            AdminCall::Stream { .. } | AdminCall::Streams { .. } => {
+                Err(Error::unavailable("a follower has no sequencer"))
+            }
             _ => Err(read_only_follower()),
         }
     }
@@ -410,7 +415,7 @@ impl AdminService {
                 tenant,
             } => streams::create(self, &names, private, settings, tenant.as_deref()),
             AdminCall::ConfigureStream { stream, settings } => {
-                removal::configure(self, stream, settings)
+                stream_settings::configure(self, stream, settings)
             }
             AdminCall::DeleteStreams { names } => removal::delete(self, names),
             AdminCall::TrimStream { stream, before } => removal::trim(self, stream, before),
@@ -449,7 +454,7 @@ impl AdminService {
     }
 
     fn pipeline(&self) -> Result<PipelineQueryClients> {
-        let error = || Error::new(ErrorCode::NoServer, "this server is not the active one");
+        let error = || Error::unavailable("this server is not the active one");
         self.pipeline.lock().clone().ok_or_else(error)
     }
 
@@ -498,5 +503,5 @@ impl AdminService {
 }
 
 fn stopping_error() -> Error {
-    Error::new(ErrorCode::NoServer, "the server is stopping")
+    Error::unavailable("the server is stopping")
 }

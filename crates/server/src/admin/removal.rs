@@ -1,32 +1,17 @@
-//! The calls that remove records, or that change what a stream keeps.
+//! The calls that remove records.
 
 use std::ops::RangeInclusive;
 
-use embarcadero_protocol::admin::{AdminReply, StreamListing, no_journal};
+use embarcadero_protocol::admin::{AdminReply, StreamListing};
 use embarcadero_protocol::tenant::share_used_up;
 use embarcadero_protocol::{
-    Error, ErrorCode, OutgoingLaneHeader, Refusal, Result, StreamAdminChange,
-    StreamAdminChangeKind, StreamDescription, StreamId, StreamSeq, StreamSettings, Verdict,
+    Error, ErrorCode, Refusal, Result, StreamAdminChange, StreamAdminChangeKind, StreamDescription,
+    StreamId, StreamSeq, Verdict,
 };
 
-use super::tenants::SharedTable;
+use super::tenant_quota::TenantQuota;
 use super::{AdminService, groups, streams};
 use crate::persistence::save_removals;
-
-fn submit(
-    admin: &AdminService,
-    kind: StreamAdminChangeKind,
-    stream: StreamId,
-    payloads: &[impl AsRef<[u8]>],
-) -> Result<Vec<Verdict>> {
-    admin
-        .writer
-        .submit(payloads, |crc| OutgoingLaneHeader::ChangeStream {
-            kind,
-            stream,
-            crc,
-        })
-}
 
 /// Makes sure that no damage to the journal can undo the removals so far.
 fn persist(admin: &AdminService) -> Result<AdminReply> {
@@ -56,7 +41,8 @@ fn require_noted(name: &str, verdicts: &[Verdict]) -> Result<()> {
     match verdicts.iter().find(|&&verdict| verdict != Verdict::Noted) {
         None => Ok(()),
         Some(Verdict::Refused(Refusal::TableFull, _)) => {
-            let why = "the log has no room to remember more erasures, so only the lower records have been erased";
+            let why = "the log has no room to remember more erasures, so only some of the \
+                       records may have been erased";
             Err(Error::new(ErrorCode::TableFull, why)
                 .with_help("raise streams.max_erased, or trim a stream"))
         }
@@ -77,18 +63,18 @@ pub(super) fn delete(admin: &AdminService, mut names: Vec<String>) -> Result<Adm
     if let Some(name) = names.iter().find(is_missing) {
         return Err(StreamListing::unknown_stream(name));
     }
-    groups::require_no_dead_letters(admin, &found)?;
-    let verdicts = submit(
-        admin,
-        StreamAdminChangeKind::Delete,
-        StreamId::DEFAULT,
-        &names,
-    );
-    admin.backlogs.invalidate_all();
-    for (name, verdict) in names.iter().zip(verdicts?) {
+    groups::require_not_dead_letter_streams(admin, &found)?;
+    let verdicts =
+        admin
+            .writer
+            .change_stream(StreamAdminChangeKind::Delete, StreamId::DEFAULT, &names);
+    admin.cursor_lag_cache.invalidate_all();
+    let verdicts = verdicts?;
+    persist(admin)?;
+    for (name, verdict) in names.iter().zip(verdicts) {
         require_noted(name, &[verdict])?;
     }
-    persist(admin)
+    Ok(AdminReply::Done)
 }
 
 pub(super) fn trim(admin: &AdminService, name: String, before: StreamSeq) -> Result<AdminReply> {
@@ -99,7 +85,9 @@ pub(super) fn trim(admin: &AdminService, name: String, before: StreamSeq) -> Res
         let payload = StreamAdminChange::encode_range(1..=last);
         require_noted(
             &row.name,
-            &submit(admin, StreamAdminChangeKind::Trim, row.id, &[payload])?,
+            &admin
+                .writer
+                .change_stream(StreamAdminChangeKind::Trim, row.id, &[payload])?,
         )?;
     }
     persist(admin)
@@ -122,7 +110,7 @@ pub(super) fn erase(
     let runs = records.chunk_by(|earlier, later| later.0 - earlier.0 <= 1);
     let ranges = runs.map(|run| RangeInclusive::new(run[0].0, run[run.len() - 1].0));
     let payloads: Vec<_> = ranges.map(StreamAdminChange::encode_range).collect();
-    let table = SharedTable {
+    let table = TenantQuota {
         capacity: admin.limits.max_erased_ranges as usize,
         used: |table| table.erasures().range_count(),
         used_by_stream: |table, id| table.erasures().overlapping(id, 0..=u64::MAX).count(),
@@ -130,61 +118,10 @@ pub(super) fn erase(
     if !table.has_room(admin, tenant, payloads.len())? {
         return Err(share_used_up("streams.max_erased"));
     }
-    let verdicts = submit(admin, StreamAdminChangeKind::Erase, row.id, &payloads)?;
+    let verdicts = admin
+        .writer
+        .change_stream(StreamAdminChangeKind::Erase, row.id, &payloads)?;
     persist(admin)?;
     require_noted(&row.name, &verdicts)?;
     Ok(AdminReply::Done)
-}
-
-/// Fails unless the server can keep to these settings.
-pub(super) fn check_settings(admin: &AdminService, settings: &StreamSettings) -> Result<()> {
-    if !admin.writer.has_journal() && settings.has_own_retention() {
-        return Err(no_journal("it has no retention or compaction for a stream"));
-    }
-    if !admin.writer.has_journal() && settings.key_ttl.is_some() {
-        return Err(no_journal("all of its keys live for keys.ttl"));
-    }
-    if settings.key_ttl.is_some_and(|ttl| ttl.is_zero()) {
-        return Err(Error::invalid("a key's lifetime must be more than zero"));
-    }
-    if settings.tombstone_delay.is_some() && !settings.compact {
-        return Err(Error::invalid(
-            "only a compacted stream has a tombstone delay",
-        ));
-    }
-    if settings.retain_age.is_some_and(|age| age.is_zero()) || settings.retain_size == Some(0) {
-        return Err(
-            Error::invalid("a stream's age and size must be more than zero")
-                .with_help("write \"forever\" for no limit"),
-        );
-    }
-    Ok(())
-}
-
-/// Gives each of the streams these settings.
-pub(super) fn configure_all(
-    admin: &AdminService,
-    ids: &[StreamId],
-    settings: StreamSettings,
-) -> Result<()> {
-    let payloads = vec![settings.encode(); ids.len()];
-    admin
-        .writer
-        .submit_each(&payloads, |index, crc| OutgoingLaneHeader::ChangeStream {
-            kind: StreamAdminChangeKind::Configure,
-            stream: ids[index],
-            crc,
-        })?;
-    Ok(())
-}
-
-pub(super) fn configure(
-    admin: &AdminService,
-    name: String,
-    settings: StreamSettings,
-) -> Result<AdminReply> {
-    check_settings(admin, &settings)?;
-    let row = streams::find_row(admin, name)?;
-    configure_all(admin, &[row.id], settings)?;
-    streams::find(admin, row.name, None).map(AdminReply::Streams)
 }

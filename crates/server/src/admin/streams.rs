@@ -8,13 +8,13 @@ use embarcadero_io::HEALTH_CHECK_INTERVAL;
 use embarcadero_protocol::admin::{AdminReply, StreamListing, SuspendedMember, check_name};
 use embarcadero_protocol::tenant::share_used_up;
 use embarcadero_protocol::{
-    ActorName, ClientIdentity, Error, ErrorCode, GlobalSeq, OutgoingLaneHeader, Refusal, Result,
-    StreamAdminChangeKind, StreamDescription, StreamId, StreamSeq, StreamSettings, Verdict,
+    ActorName, ClientIdentity, Error, ErrorCode, GlobalSeq, Refusal, Result, StreamAdminChangeKind,
+    StreamDescription, StreamId, StreamSeq, StreamSettings, Verdict,
 };
 use embarcadero_sequencer::streams::StreamTable;
 
-use super::tenants::SharedTable;
-use super::{AdminService, SEQUENCER_TIMEOUT, removal, stopping_error};
+use super::tenant_quota::TenantQuota;
+use super::{AdminService, SEQUENCER_TIMEOUT, stopping_error, stream_settings};
 
 /// The most grants that one query of the GOI writer examines.
 const GRANTS_PER_QUERY: usize = 8192;
@@ -53,10 +53,7 @@ pub(super) fn query_table<T: Send + 'static>(
             || started.elapsed() >= SEQUENCER_TIMEOUT
             || admin.pipeline().is_err()
         {
-            return Err(Error::new(
-                ErrorCode::NoServer,
-                "the sequencer does not answer",
-            ));
+            return Err(Error::unavailable("the sequencer does not answer"));
         }
     }
 }
@@ -171,7 +168,7 @@ pub(super) fn create(
     tenant: Option<&str>,
 ) -> Result<AdminReply> {
     if let Some(settings) = &settings {
-        removal::check_settings(admin, settings)?;
+        stream_settings::check_settings(admin, settings)?;
     }
     for name in names {
         check_name("stream", name, StreamId::MAX_NAME)?;
@@ -179,7 +176,7 @@ pub(super) fn create(
     // An earlier call may have timed out with its creation pending. Wait until that shows.
     admin.writer.wait_until_ordered_is_applied()?;
     let existing = list_named(admin, names)?.streams;
-    let table = SharedTable {
+    let table = TenantQuota {
         capacity: admin.limits.max_streams as usize,
         used: |table| table.stream_count() as usize,
         used_by_stream: |_, _| 1,
@@ -213,13 +210,7 @@ pub(super) fn create(
     } else {
         StreamAdminChangeKind::CreatePublic
     };
-    let verdicts = admin
-        .writer
-        .submit(names, |crc| OutgoingLaneHeader::ChangeStream {
-            kind,
-            stream: StreamId::DEFAULT,
-            crc,
-        })?;
+    let verdicts = admin.writer.change_stream(kind, StreamId::DEFAULT, names)?;
     let mut listing = list_named(admin, names)?;
     if let Some(settings) = settings {
         let others = listing
@@ -227,7 +218,7 @@ pub(super) fn create(
             .iter()
             .filter(|row| row.settings != settings);
         let ids: Vec<_> = others.map(|row| row.id).collect();
-        removal::configure_all(admin, &ids, settings)?;
+        stream_settings::configure_all(admin, &ids, settings)?;
         for row in &mut listing.streams {
             row.settings = settings;
         }
@@ -286,7 +277,7 @@ pub(super) fn grant(
     let row = find_row(admin, stream)?;
     let (id, actor) = (row.id, member.to_owned());
     let was_member = query_table(admin, move |table, _| table.has_member(id, &actor))?;
-    let table = SharedTable {
+    let table = TenantQuota {
         capacity: admin.limits.max_members as usize,
         used: |table| table.grants().len(),
         used_by_stream: StreamTable::member_count,
@@ -317,15 +308,9 @@ fn change_member(
     row: &StreamDescription,
     member: &str,
 ) -> Result<AdminReply> {
-    let verdicts = admin
-        .writer
-        .submit(&[member], |crc| OutgoingLaneHeader::ChangeStream {
-            kind,
-            stream: row.id,
-            crc,
-        });
+    let verdicts = admin.writer.change_stream(kind, row.id, &[member]);
     // Even after a timeout the change may take effect.
-    admin.backlogs.invalidate(member);
+    admin.cursor_lag_cache.invalidate(member);
     match verdicts?[..] {
         [Verdict::Noted] => Ok(AdminReply::Done),
         [Verdict::Refused(Refusal::NotAMember, _)] => {

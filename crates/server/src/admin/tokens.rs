@@ -13,7 +13,7 @@ use embarcadero_protocol::{
 };
 use embarcadero_storage::metadata::HighestTokenPrivilege;
 
-use super::{AdminService, tenants};
+use super::{AdminService, confinement};
 use crate::region_lifecycle::random_id;
 
 const MAX_TOKENS: usize = 65_536;
@@ -109,15 +109,15 @@ pub(super) fn create(
     // for a repair, which suspends only the tokens before the entries that it gives up.
     if let Some(prefix) = &limits.prefix {
         super::kafka::check_prefix(admin, prefix)?;
-        tenants::release_revoked_if_full(admin)?;
-        tenants::confine(admin, &token.actor(), Some(prefix))?;
+        confinement::release_revoked_if_full(admin)?;
+        confinement::confine(admin, &token.actor(), Some(prefix))?;
     }
     admin.write_metadata(if limits == TokenLimits::default() {
         MetadataRecord::CreateToken(token.clone())
     } else {
         MetadataRecord::CreateLimitedToken(token.clone(), limits.clone())
     })?;
-    tenants::confine(admin, &token.actor(), limits.prefix.as_deref())?;
+    confinement::confine(admin, &token.actor(), limits.prefix.as_deref())?;
     Ok(AdminReply::Secret(secret))
 }
 
@@ -180,7 +180,7 @@ pub(super) fn resume(admin: &AdminService, name: String) -> Result<AdminReply> {
 /// A crash during the token's creation, or a repair, may have left its actor with another prefix.
 fn confine_again(admin: &AdminService, token: &StoredToken) -> Result<()> {
     let prefix = admin.metadata.lock().tokens.limits(&token.name).prefix;
-    tenants::confine(admin, &token.actor(), prefix.as_deref())
+    confinement::confine(admin, &token.actor(), prefix.as_deref())
 }
 
 fn require_token(admin: &AdminService, name: &str) -> Result<StoredToken> {

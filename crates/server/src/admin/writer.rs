@@ -4,7 +4,9 @@
 use std::time::{Duration, Instant};
 
 use embarcadero_io::SharedMutex;
-use embarcadero_protocol::{Error, ErrorCode, OutgoingLaneHeader, Result, Verdict, crc32c};
+use embarcadero_protocol::{
+    Error, ErrorCode, OutgoingLaneHeader, Result, StreamAdminChangeKind, StreamId, Verdict, crc32c,
+};
 use embarcadero_shm::{MemberSlotView, Region};
 
 use super::stopping_error;
@@ -27,7 +29,7 @@ impl AdminEntryAppender {
     }
 
     pub(super) fn max_payload(&self) -> usize {
-        self.region.geometry().lane_bytes as usize / 4
+        self.region.geometry().max_payload() as usize
     }
 
     /// The last durable entry. Without a journal, an ordered entry counts as durable.
@@ -56,6 +58,20 @@ impl AdminEntryAppender {
         request: impl Fn(u32) -> OutgoingLaneHeader,
     ) -> Result<Vec<Verdict>> {
         self.submit_each(payloads, |_, crc| request(crc))
+    }
+
+    /// Submits one change of this kind for each payload.
+    pub(super) fn change_stream(
+        &self,
+        kind: StreamAdminChangeKind,
+        stream: StreamId,
+        payloads: &[impl AsRef<[u8]>],
+    ) -> Result<Vec<Verdict>> {
+        self.submit(payloads, |crc| OutgoingLaneHeader::ChangeStream {
+            kind,
+            stream,
+            crc,
+        })
     }
 
     /// Like [`submit`](Self::submit), but `request` also gets the payload's index.

@@ -64,8 +64,8 @@ impl Principal {
         self.restrictions.as_ref()?.write_rate.as_ref()
     }
 
-    pub fn group_rate(&self) -> Option<&RateLimiter> {
-        self.restrictions.as_ref()?.group_rate.as_ref()
+    pub fn kafka_group_rate(&self) -> Option<&RateLimiter> {
+        self.restrictions.as_ref()?.kafka_group_rate.as_ref()
     }
 
     pub fn read_rate(&self) -> Option<&RateLimiter> {

@@ -42,7 +42,7 @@ use super::kafka::KafkaListener;
 use super::publishing::{FrameForConnection, LaneMux};
 use super::rate_limited_log::RateLimitedLog;
 use super::stats::{BrokerStats, BrokerStatsProbe};
-use super::{BrokerLimits, ConnectionId, LARGE_FRAME_BYTES, ROUND_CONNECTIONS, unavailable};
+use super::{BrokerLimits, ConnectionId, ELECTION_GRACE, LARGE_FRAME_BYTES, ROUND_CONNECTIONS};
 
 /// The largest empty write buffer that an idle connection keeps, and that a busy one keeps.
 const IDLE_WRITE_BUFFER_BYTES: usize = 4 << 10;
@@ -134,6 +134,12 @@ impl Wake for ConnectionWaker {
     }
 }
 
+/// The log of the region that a broker has just left, and the broker's `ticked_for` then.
+struct LeftRegion {
+    log: u128,
+    at: Duration,
+}
+
 /// A whole broker apart from its thread, its listener and its poller.
 pub struct BrokerCore {
     context: BrokerContext,
@@ -156,6 +162,7 @@ pub struct BrokerCore {
     /// The time that the ticks have counted, which leaves out the broker's own pauses.
     ticked_for: Duration,
     tails_checked_at: Duration,
+    left_region: Option<LeftRegion>,
     /// True if the dispatcher may have more to do without any event.
     is_dispatching: bool,
     /// Has the bytes of the connections that have been closed.
@@ -183,6 +190,7 @@ impl BrokerCore {
             stamp: 0,
             ticked_for: Duration::ZERO,
             tails_checked_at: Duration::ZERO,
+            left_region: None,
             is_dispatching: false,
             closed_stats: BrokerStats::default(),
             stats_probe: BrokerStatsProbe::default(),
@@ -323,6 +331,7 @@ impl BrokerCore {
     fn serve_lane_waiters(&mut self) {
         if let Some(lane) = self.context.lane() {
             lane.is_full = false;
+            lane.send_closes();
         }
         while let Some(id) = self.queues.lane_space.pop_front() {
             let Some(scheduled) = self.connections.get_mut(&id) else {
@@ -428,7 +437,8 @@ impl BrokerCore {
             && !std::mem::replace(&mut scheduled.is_upstream_watched, true)
             && let Some(Err(cause)) = forwarding.upstream.poll_fd().map(|it| io.watch(it, token))
         {
-            let error = unavailable(format!("the broker cannot watch another socket: {cause}"));
+            let error =
+                Error::unavailable(format!("the broker cannot watch another socket: {cause}"));
             close_with_error(connection, &error, &mut self.context, &mut self.warnings);
             connection.waits_for = ConnectionWaitReason::NextRound;
         }
@@ -493,7 +503,7 @@ impl BrokerCore {
         if let Some(failure) = connection.socket.failure()
             && !connection.is_closing()
         {
-            if failure.kind() == ErrorKind::InvalidData {
+            if matches!(failure.kind(), ErrorKind::InvalidData | ErrorKind::TimedOut) {
                 self.warn(format_args!("dropped {peer}: {failure}"));
             } else if !connection.socket.unread().is_empty() {
                 self.warn(format_args!("{peer} has hung up in the middle of a frame"));
@@ -626,13 +636,12 @@ impl BrokerCore {
         if let Some(attachment) = &mut self.context.attachment
             && attachment.must_detach()
         {
-            self.handle_log_progress();
-            self.close_welcomed(&unavailable(
-                "the broker's server has stopped, or is restarting",
-            ));
-            self.context.dispatcher.close_tails();
-            self.context.attachment = None;
-            self.stamp = 0;
+            let log = attachment.region.identity().log;
+            self.leave_region();
+            self.left_region = Some(LeftRegion {
+                log,
+                at: self.ticked_for,
+            });
         }
         match &mut self.context.attachment {
             Some(attachment) => attachment.claim_lane(),
@@ -641,7 +650,43 @@ impl BrokerCore {
                 self.context.attachment =
                     BrokerRegionAttachment::attach(&self.context.log).unwrap_or(None);
                 self.context.is_cluster |= self.attachment().is_some_and(|it| it.policy.is_cluster);
+                self.resume_kept_connections();
             }
+        }
+    }
+
+    /// Every member of a cluster changes its region with the leader. A Kafka client that lost all
+    /// of its connections then would take the whole cluster for dead, so the idle ones are kept.
+    fn leave_region(&mut self) {
+        self.handle_log_progress();
+        for scheduled in self.connections.values_mut() {
+            let connection = &mut scheduled.connection;
+            if connection.principal.is_some()
+                && !(self.context.is_cluster && connection.leave_region(self.context.lane()))
+            {
+                connection.close(Some(&server_stopped()), self.context.lane());
+                self.queues.push_ready(scheduled);
+            }
+        }
+        self.context.dispatcher.close_tails();
+        self.context.attachment = None;
+        self.stamp = 0;
+    }
+
+    /// Serves the connections that [`leave_region`](Self::leave_region) has kept, or closes them if
+    /// no region of their log has come in time.
+    fn resume_kept_connections(&mut self) {
+        let Some(left) = self.left_region.take() else {
+            return;
+        };
+        match self.attachment().map(|it| it.region.identity().log) {
+            Some(log) if log == left.log => {
+                for scheduled in self.connections.values_mut() {
+                    self.queues.push_ready(scheduled);
+                }
+            }
+            None if self.ticked_for - left.at < ELECTION_GRACE => self.left_region = Some(left),
+            _ => self.close_welcomed(&server_stopped()),
         }
     }
 
@@ -828,6 +873,10 @@ impl BrokerCore {
             .values()
             .any(|scheduled| scheduled.connection.has_unanswered_requests())
     }
+}
+
+fn server_stopped() -> Error {
+    Error::unavailable("the broker's server has stopped, or is restarting")
 }
 
 /// Serves one connection, and records what it waits for. An error closes the connection.

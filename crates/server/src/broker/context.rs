@@ -122,6 +122,15 @@ impl BrokerContext {
         })
     }
 
+    /// Only a Kafka listener's connections may call this.
+    pub fn expect_kafka(&self) -> &KafkaListener {
+        self.kafka.as_ref().expect(SPEAKS_KAFKA)
+    }
+
+    pub fn expect_kafka_mut(&mut self) -> &mut KafkaListener {
+        self.kafka.as_mut().expect(SPEAKS_KAFKA)
+    }
+
     /// The broker's lane, if it has one.
     pub fn lane(&mut self) -> Option<&mut LaneMux> {
         self.attachment.as_mut()?.lane.as_mut()
@@ -167,4 +176,6 @@ impl BrokerContext {
 }
 
 /// Why a connection that has been welcomed can rely on [`BrokerContext::attachment`].
-pub const ATTACHED: &str = "welcomed connections are closed before the broker leaves their region";
+pub const ATTACHED: &str = "a welcomed connection is not served while the broker has no region";
+/// Why a Kafka connection can rely on [`BrokerContext::kafka`].
+pub const SPEAKS_KAFKA: &str = "only a Kafka listener has Kafka connections";

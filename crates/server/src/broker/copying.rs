@@ -23,8 +23,7 @@ use embarcadero_storage::replication::{
 use super::auth::{not_public, require_public};
 use super::budget::BudgetPermit;
 use super::context::{BrokerContext, ConnectionWaitReason};
-use super::unavailable;
-use crate::persistence::OtherCopies;
+use crate::persistence::UncleanedCopies;
 
 /// About the most bytes of frames in one fill of the write buffer.
 const FILL_BYTES: usize = 1 << 20;
@@ -74,7 +73,7 @@ impl ReplicationHandler {
             // be ahead of this broker's view. In any other case the histories differ.
             if attachment.policy.is_follower || !request.durable {
                 let why = format!("the broker's log has only the entries up to {committed} so far");
-                return Err(unavailable(why));
+                return Err(Error::unavailable(why));
             }
             return Err(diverged(
                 request.after,
@@ -157,7 +156,8 @@ fn diverged(after: u64, why: &str) -> Error {
 fn is_public(entry: &Entry, cursor: &LogCursor) -> bool {
     match entry {
         Entry::StreamChanged(change) => {
-            change.kind == StreamAdminChangeKind::CreatePublic || change.kind.may_remove()
+            change.kind == StreamAdminChangeKind::CreatePublic
+                || change.kind.removes_or_configures()
         }
         Entry::Metadata { .. } => {
             MetadataRecord::decode(cursor.payload()).is_some_and(|record| !record.concerns_token())
@@ -218,7 +218,7 @@ impl ReplicationFrameEncoder {
     fn begin_snapshot(&mut self) -> Result<()> {
         let Some(sender) = SnapshotSender::new(self.cursor.journal()?, self.cursor.stored())?
         else {
-            return Err(unavailable(
+            return Err(Error::unavailable(
                 "the broker's log has no snapshot to start a copy from just now",
             ));
         };
@@ -235,7 +235,7 @@ impl ReplicationFrameEncoder {
     fn check_prefix(&mut self) -> Result<()> {
         self.require_rights()?;
         if let Some(address) = self.follower.take() {
-            OtherCopies::note_follower(&*self.log.disk, &address);
+            UncleanedCopies::note_follower(&*self.log.disk, &address);
         }
         let ReplicationRequest {
             after,
@@ -269,7 +269,8 @@ impl ReplicationFrameEncoder {
     /// The incarnation that wrote `entry`, if that is still known. Fails until the journal has the
     /// entry, since the timeline's file covers only the journal.
     fn incarnation_of(&self, entry: u64) -> Result<Option<u64>> {
-        let not_yet = || unavailable(format!("the broker's journal lacks entry {entry} so far"));
+        let not_yet =
+            || Error::unavailable(format!("the broker's journal lacks entry {entry} so far"));
         if self.cursor.stored() < entry {
             return Err(not_yet());
         }
@@ -301,7 +302,7 @@ impl ReplicationFrameEncoder {
                 }
                 Ok(Some(next)) => return Ok(next),
                 Ok(None) => {
-                    return Err(unavailable(format!(
+                    return Err(Error::unavailable(format!(
                         "the broker's journal lacks entry {}",
                         position + 1
                     )));

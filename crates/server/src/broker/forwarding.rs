@@ -9,7 +9,6 @@ use embarcadero_storage::local_log::admin_socket;
 use super::auth::Principal;
 use super::budget::BudgetPermit;
 use super::context::{BrokerContext, ConnectionWaitReason};
-use super::unavailable;
 
 /// About the most bytes that wait to be written, in each direction.
 const BUFFER_BYTES: usize = 128 << 10;
@@ -31,8 +30,10 @@ impl ForwardingHandler {
             Error::new(ErrorCode::TableFull, why)
         })?;
         let dir = context.log.disk.location();
-        let socket = admin_socket::connect_relay(dir, &principal.actor, principal.token)
-            .map_err(|why| unavailable(format!("the broker cannot reach its member: {why}")))?;
+        let socket =
+            admin_socket::connect_relay(dir, &principal.actor, principal.token).map_err(|why| {
+                Error::unavailable(format!("the broker cannot reach its member: {why}"))
+            })?;
         let incarnation = context.expect_attachment().region.identity().incarnation;
         let mut upstream = FramedSocket::new(Box::new(socket));
         upstream.send(ClientFrame::Hello {
@@ -71,7 +72,7 @@ impl ForwardingHandler {
                     self.unconfirmed_incarnation = None;
                     client.send(BrokerFrame::Forwarding {});
                 }
-                (Some(_), _) => return Err(unavailable("the cluster has a new leader")),
+                (Some(_), _) => return Err(Error::unavailable("the cluster has a new leader")),
                 (None, _) => {
                     let frame = &self.upstream.unread()[..wire::LENGTH_BYTES + len];
                     client.write_buffer().extend_from_slice(frame);
@@ -80,7 +81,7 @@ impl ForwardingHandler {
             self.upstream.take_frame();
         }
         if self.upstream.failure().is_some() {
-            return Err(unavailable(
+            return Err(Error::unavailable(
                 "the connection to the cluster's leader has ended",
             ));
         }

@@ -6,7 +6,7 @@
 //! | file | does |
 //! | --- | --- |
 //! | `broker_core.rs` | picks the connections of a round, and reads and writes their sockets |
-//! | `connection.rs` | decodes each frame, and dispatches it by the connection's role |
+//! | `connection/` | decodes each frame, and dispatches it by the connection's role |
 //! | `publishing.rs` | puts a batch into the lane, and routes its verdict back to the connection |
 //! | `forwarding.rs` | passes a publisher's bytes on instead, at a cluster's member that does not lead |
 //! | `reading.rs` | gives each of a connection's subscriptions its turn |
@@ -48,12 +48,12 @@ mod vanished_peer;
 
 use std::time::Duration;
 
-use embarcadero_protocol::{Error, ErrorCode};
-
 pub(crate) use admin_proxy::encode_reply;
 pub use broker_core::BrokerCore;
 pub use broker_core::UnbatchedSocketIo;
+pub(crate) use budget::BudgetPermit;
 pub use descriptors::FileDescriptorConsumer;
+use embarcadero_protocol::Error;
 pub use gateway::PeerGateway;
 pub(crate) use gateway::PeerSocket;
 pub use handle::{Broker, BrokerWithBoundPort};
@@ -84,6 +84,9 @@ const ROUND_CONNECTIONS: usize = 64;
 
 /// This many streams in a subscription's list take about as much memory as a subscription.
 const STREAMS_PER_SUBSCRIPTION: usize = 32;
+/// How long a connection to a cluster's member waits for a region, which may take an election.
+const ELECTION_GRACE: Duration = Duration::from_secs(3);
+const OWN_FRAMES: &str = "the broker has encoded and checked the frames";
 
 /// Identifies one of a broker's connections. No id is used twice.
 pub type ConnectionId = u64;
@@ -91,9 +94,4 @@ pub type ConnectionId = u64;
 /// The error for a client that has broken the wire protocol.
 fn protocol_error(why: impl std::fmt::Display) -> Error {
     Error::invalid(format!("protocol error: {why}"))
-}
-
-/// The error after which a client may connect again, to this broker or to another.
-fn unavailable(why: impl Into<String>) -> Error {
-    Error::new(ErrorCode::NoServer, why)
 }

@@ -343,6 +343,15 @@ impl PublisherConnectionHandler {
         Ok(self.enqueue_without_payload(OutgoingLaneHeader::Close { session }, ClientSeq(0), lane))
     }
 
+    /// Closes the session of a connection that is ending, as soon as the lane has room.
+    pub fn close_when_possible(self, lane: &mut LaneMux) {
+        self.unsubscribe(lane);
+        if let Some(session) = self.session {
+            lane.unsent_closes.push((session, self.reply_to));
+            lane.send_closes();
+        }
+    }
+
     fn enqueue_without_payload(
         &mut self,
         request: OutgoingLaneHeader,
@@ -415,7 +424,7 @@ enum ReplyFrameKind {
 
 /// How to answer one of the lane's headers once it has its verdict.
 #[derive(Clone, Copy, Default)]
-struct PendingReply {
+struct VerdictRoute {
     route: ReplyRoute,
     kind: ReplyFrameKind,
 }
@@ -479,7 +488,7 @@ pub struct LaneMux {
     slot: MemberSlotView,
     has_journal: bool,
     /// One for each header slot of the lane.
-    pending_replies: Box<[PendingReply]>,
+    verdict_routes: Box<[VerdictRoute]>,
     /// Set when a reservation fails. Later reservations then fail too, so that no connection
     /// overtakes the one that waits. The core clears it before it serves the waiting connections.
     pub is_full: bool,
@@ -488,6 +497,8 @@ pub struct LaneMux {
     /// The connections that get each session's notices.
     subscribers: BTreeMap<(SessionId, ConnectionId), ReplyRoute>,
     undurable: RepliesAwaitingDurability,
+    /// The sessions whose connections have ended while the lane was full.
+    unsent_closes: Vec<(SessionId, ReplyRoute)>,
     /// A reused buffer.
     polled: Vec<PolledVerdict>,
 }
@@ -501,13 +512,27 @@ impl LaneMux {
             lane,
             slot,
             has_journal: region.policy().has_journal,
-            pending_replies: vec![PendingReply::default(); header_slots].into(),
+            verdict_routes: vec![VerdictRoute::default(); header_slots].into(),
             is_full: false,
             next_notice: notices.head(),
             notices,
             subscribers: BTreeMap::new(),
             undurable: RepliesAwaitingDurability::default(),
+            unsent_closes: Vec::new(),
             polled: Vec::new(),
+        }
+    }
+
+    /// Closes the sessions of connections that have ended, as far as the lane has room.
+    #[inline]
+    pub fn send_closes(&mut self) {
+        while let Some(&(session, route)) = self.unsent_closes.last()
+            && self.reserve(0).is_some()
+        {
+            self.unsent_closes.pop();
+            let close = OutgoingLaneHeader::Close { session };
+            self.push(close, route, ReplyFrameKind::Verdict(ClientSeq(0)));
+            self.publish();
         }
     }
 
@@ -526,8 +551,8 @@ impl LaneMux {
     #[inline]
     fn push(&mut self, request: OutgoingLaneHeader, route: ReplyRoute, kind: ReplyFrameKind) {
         let (position, _) = self.lane.push(request.encode());
-        let index = position as usize % self.pending_replies.len();
-        self.pending_replies[index] = PendingReply { route, kind };
+        let index = position as usize % self.verdict_routes.len();
+        self.verdict_routes[index] = VerdictRoute { route, kind };
     }
 
     /// Makes the headers that have been pushed visible to the sequencer.
@@ -593,7 +618,7 @@ impl LaneMux {
             verdict,
         } in self.polled.drain(..)
         {
-            let reply = self.pending_replies[position as usize % self.pending_replies.len()];
+            let reply = self.verdict_routes[position as usize % self.verdict_routes.len()];
             let frame = match reply.kind {
                 ReplyFrameKind::Verdict(client_seq) => {
                     let verdict = verdict.with_original(|| self.lane.extra(position));

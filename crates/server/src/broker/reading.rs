@@ -1,9 +1,10 @@
 //! The subscriptions of one connection, and whose turn it is.
 //!
 //! A connection gets more frames only once its socket has taken all that it had. A `Read` frame
-//! makes a connection with one subscription, for which TCP is the only flow control. With
-//! `Subscribe` frames a connection is *multiplexed*: it has any number of subscriptions, each with
-//! its own credit, and each group of frames follows a `Subscription` frame that says whose it is.
+//! (version 1 of the protocol) makes a connection with one subscription, for which TCP is the only
+//! flow control. With `Subscribe` frames a connection is *multiplexed*: it has any number of
+//! subscriptions, each with its own credit, and each group of frames follows a `Subscription` frame
+//! that says whose it is.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Bound;
@@ -12,13 +13,14 @@ use std::task::Waker;
 
 use embarcadero_protocol::wire::{BrokerFrame, ClientFrame, TrailingBytes, WireFrame};
 use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result, StreamId};
+use embarcadero_storage::read::frames::{FILL_BYTES, INLINE_FILL_ENTRIES};
 use embarcadero_storage::read::{ReadQuery, SelectionChange};
 
 use super::auth::Principal;
 use super::budget::BudgetPermit;
 use super::context::{BrokerContext, SubscriptionKey};
 use super::restrictions::TokenRestrictions;
-use super::subscription::{FILL_BYTES, INLINE_SCAN_ENTRIES, Subscription, SubscriptionWait};
+use super::subscription::{Subscription, SubscriptionWait};
 use super::{ConnectionId, protocol_error, values_only};
 
 /// The most fills that one connection has in the read pool, and in the replay pool.
@@ -371,7 +373,7 @@ impl SubscriptionSet {
     fn serve_ready(&mut self, out: &mut Vec<u8>, context: &mut BrokerContext) -> Result<()> {
         let mut scanned_entries = 0;
         for _ in 0..SUBSCRIPTIONS_PER_ROUND.min(self.ready.len()) {
-            if out.len() >= FILL_BYTES || scanned_entries >= INLINE_SCAN_ENTRIES {
+            if out.len() >= FILL_BYTES || scanned_entries >= INLINE_FILL_ENTRIES {
                 break;
             }
             let Some(id) = self.ready.pop_front() else {
@@ -382,12 +384,14 @@ impl SubscriptionSet {
             };
             scheduled.is_queued = false;
             let subscription = &mut scheduled.subscription;
-            let position = subscription.position();
+            let scanned_before = subscription.scanned_through();
             let header = self.is_multiplexed.then_some(id);
-            let wait = write_group(header, subscription, out, |subscription, out| {
+            let wait = write_subscription_frames(header, subscription, out, |subscription, out| {
                 subscription.serve(out, &mut self.memory, context)
             });
-            scanned_entries += subscription.position().saturating_sub(position);
+            scanned_entries += subscription
+                .scanned_through()
+                .saturating_sub(scanned_before);
             self.wait(id, wait)?;
         }
         Ok(())
@@ -436,7 +440,7 @@ impl SubscriptionSet {
             self.reads.running.retain(|&other| other != id);
             self.replays.running.retain(|&other| other != id);
             let header = self.is_multiplexed.then_some(id);
-            write_group(header, subscription, out, |_, out| {
+            write_subscription_frames(header, subscription, out, |_, out| {
                 out.extend_from_slice(&fill.frames)
             });
             self.memory.extend(fill.memory);
@@ -458,7 +462,7 @@ impl SubscriptionSet {
         match wait {
             Err(error) => return self.fail(id, error),
             Ok(SubscriptionWait::Turn) => self.schedule(id),
-            Ok(SubscriptionWait::Event) => {}
+            Ok(SubscriptionWait::Notification) => {}
             Ok(SubscriptionWait::Job) => {
                 let scheduled = self
                     .subscriptions
@@ -523,7 +527,7 @@ impl SubscriptionSet {
         let next = self.subscriptions.range_mut((from, Bound::Unbounded));
         for (&id, scheduled) in next.take(POSITIONS_PER_PULSE) {
             let header = self.is_multiplexed.then_some(id);
-            write_group(
+            write_subscription_frames(
                 header,
                 &mut scheduled.subscription,
                 out,
@@ -595,7 +599,7 @@ impl SubscriptionSet {
 
 /// Lets `write` append a subscription's frames, and charges them to its credit. With an `id`, a
 /// `Subscription` frame goes before them, if there are any.
-fn write_group<T>(
+fn write_subscription_frames<T>(
     id: Option<u64>,
     subscription: &mut Subscription,
     out: &mut Vec<u8>,

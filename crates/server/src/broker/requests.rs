@@ -18,18 +18,18 @@ const MAX_RUNNING_CALLS: usize = 16;
 const MAX_BUFFERED_BYTES: usize = 512 << 10;
 
 /// A call with the id and the size of its `Request` frame.
-struct Request<T> {
+struct AdminRequest<T> {
     id: u64,
     bytes: usize,
     call: T,
 }
 
-type RunningRequest = Request<BlockingTask<Result<AdminReply>>>;
+type RunningRequest = AdminRequest<BlockingTask<Result<AdminReply>>>;
 
 /// The requests of one connection that have no response yet.
 #[derive(Default)]
 pub struct PendingRequests {
-    waiting: VecDeque<Request<Result<AuthorizedCall>>>,
+    waiting: VecDeque<AdminRequest<Result<AuthorizedCall>>>,
     running: Vec<RunningRequest>,
     /// Cursor saves end in the order in which they began.
     saves: VecDeque<RunningRequest>,
@@ -63,9 +63,9 @@ impl PendingRequests {
         match call {
             Ok(call) if call.is_cursor_save() => {
                 let call = context.admin_proxy.forward(call, &context.log);
-                self.saves.push_back(Request { id, bytes, call });
+                self.saves.push_back(AdminRequest { id, bytes, call });
             }
-            call => self.waiting.push_back(Request { id, bytes, call }),
+            call => self.waiting.push_back(AdminRequest { id, bytes, call }),
         }
     }
 
@@ -99,7 +99,7 @@ impl PendingRequests {
     /// Starts the waiting calls for which there is room. Returns true if there were any.
     fn start_calls(&mut self, out: &mut Vec<u8>, context: &BrokerContext) -> bool {
         let proxy = &context.admin_proxy;
-        let has_room = |request: &mut Request<Result<AuthorizedCall>>| {
+        let has_room = |request: &mut AdminRequest<Result<AuthorizedCall>>| {
             !request
                 .call
                 .as_ref()
@@ -107,12 +107,12 @@ impl PendingRequests {
         };
         let running_before = self.running.len();
         while self.running.len() < MAX_RUNNING_CALLS
-            && let Some(Request { id, bytes, call }) = self.waiting.pop_front_if(has_room)
+            && let Some(AdminRequest { id, bytes, call }) = self.waiting.pop_front_if(has_room)
         {
             match call {
                 Ok(call) => {
                     let call = proxy.forward(call, &context.log);
-                    self.running.push(Request { id, bytes, call });
+                    self.running.push(AdminRequest { id, bytes, call });
                 }
                 Err(error) => {
                     self.bytes -= bytes;

@@ -78,9 +78,9 @@ pub struct TokenRestrictions {
     pub tenant: Option<Arc<Tenant>>,
     pub write_rate: Option<RateLimiter>,
     pub read_rate: Option<RateLimiter>,
-    /// Paces what Kafka's groups write to the log. It is apart from `write_rate`, so that a producer
-    /// cannot hold up a consumer until its session expires.
-    pub group_rate: Option<RateLimiter>,
+    /// Paces what Kafka's groups write to the log. It is apart from `write_rate`, so that a
+    /// producer cannot hold up a consumer until its session expires.
+    pub kafka_group_rate: Option<RateLimiter>,
 }
 
 impl TokenRestrictions {
@@ -89,7 +89,7 @@ impl TokenRestrictions {
             tenant,
             write_rate: limits.rate.map(RateLimiter::new),
             read_rate: limits.rate.map(RateLimiter::new),
-            group_rate: limits.rate.map(RateLimiter::new),
+            kafka_group_rate: limits.rate.map(RateLimiter::new),
             limits,
         }
     }

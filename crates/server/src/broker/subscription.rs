@@ -13,9 +13,11 @@ use embarcadero_io::PoolOffloadableValue;
 use embarcadero_protocol::admin::no_journal;
 use embarcadero_protocol::tenant::share_used_up;
 use embarcadero_protocol::wire::{self, BrokerFrame};
-use embarcadero_protocol::{Counter, Error, ErrorCode, MonotonicTime, Result, StreamScope};
+use embarcadero_protocol::{Counter, Error, ErrorCode, MonotonicTime, Result};
 use embarcadero_shm::ReaderLease;
-use embarcadero_storage::read::frames::{self, FillEnd};
+use embarcadero_storage::read::frames::{
+    self, FILL_BYTES, FillEnd, INLINE_FILL_ENTRIES, POOL_FILL_ENTRIES,
+};
 use embarcadero_storage::read::{
     ClientNameVisibility, DrainEnd, INITIAL_SYNC_WAIT, JoinOutcome, LogScan, ReadQuery,
     SelectionChange, SubscriberHandle,
@@ -25,13 +27,8 @@ use super::auth::Principal;
 use super::budget::{BudgetPermit, ResourceBudget};
 use super::context::{BrokerContext, SubscriptionKey};
 use super::restrictions::Tenant;
-use super::{LARGE_FRAME_BYTES, STREAMS_PER_SUBSCRIPTION, protocol_error, unavailable};
+use super::{LARGE_FRAME_BYTES, STREAMS_PER_SUBSCRIPTION, protocol_error};
 
-/// About the most bytes of frames in one fill.
-pub const FILL_BYTES: usize = 128 << 10;
-/// About the most entries that one fill scans on the broker's thread, and in a pool.
-pub const INLINE_SCAN_ENTRIES: u64 = 1 << 13;
-const OFFLOADED_SCAN_ENTRIES: u64 = 1 << 17;
 /// A subscription is a *replay* once it has had this many bytes or fills from the journal without
 /// catching up. A shorter read, such as a page of a chat, does not queue behind the replays.
 const MIN_REPLAY_BYTES: usize = 2 * FILL_BYTES;
@@ -50,7 +47,7 @@ pub enum SubscriptionWait {
     /// The subscription has more, and waits only for its turn.
     Turn,
     /// The client's credit, a notification from the dispatcher, or the end of a job.
-    Event,
+    Notification,
     /// The connection must call [`Subscription::start_job`].
     Job,
     /// The log must move.
@@ -88,7 +85,7 @@ pub struct Subscription {
     offloaded_fills: usize,
     offloaded_bytes: usize,
     /// The last entry that the scan had passed when it was last on the broker's thread.
-    position: u64,
+    scanned_through: u64,
     is_following: bool,
     /// The last entry that was committed when the reader subscribed. The reader's start is looked
     /// up once this entry can be read, or at `start_deadline`. A reader thus sees the batches that
@@ -161,7 +158,7 @@ impl Subscription {
             needed_memory: None,
             offloaded_fills: 0,
             offloaded_bytes: 0,
-            position: committed_at_subscribe,
+            scanned_through: committed_at_subscribe,
             is_following: query.end == wire::NO_END,
             committed_at_subscribe,
             start_deadline: context.now + INITIAL_SYNC_WAIT,
@@ -184,14 +181,14 @@ impl Subscription {
         let limit = out.len() + self.fill_bytes();
         self.wants_job = false;
         let Some(scan) = self.scan.get_mut().filter(|_| self.credit > 0) else {
-            return Ok(SubscriptionWait::Event);
+            return Ok(SubscriptionWait::Notification);
         };
         self.has_caught_up = false;
         if self.has_joined {
             match context.dispatcher.drain(&self.subscriber, scan, out, limit) {
                 DrainEnd::Empty => {
                     self.has_caught_up = true;
-                    return Ok(SubscriptionWait::Event);
+                    return Ok(SubscriptionWait::Notification);
                 }
                 DrainEnd::Full => return Ok(SubscriptionWait::Turn),
                 DrainEnd::Left => self.has_joined = false,
@@ -214,7 +211,7 @@ impl Subscription {
         if self.wants_job {
             return Ok(SubscriptionWait::Job);
         }
-        scan.set_budget(INLINE_SCAN_ENTRIES, false);
+        scan.set_budget(INLINE_FILL_ENTRIES, false);
         let mut permit = None;
         let end = fill(scan, out, limit, &context.outbound_memory, &mut permit);
         memory.extend(permit);
@@ -223,9 +220,9 @@ impl Subscription {
         Ok(self.after_fill(end, context))
     }
 
-    /// The entries that the subscription's own scan has passed, as a measure of its work.
-    pub fn position(&self) -> u64 {
-        self.position
+    /// The last entry that the subscription's own scan has passed.
+    pub fn scanned_through(&self) -> u64 {
+        self.scanned_through
     }
 
     fn fill_bytes(&self) -> usize {
@@ -251,7 +248,7 @@ impl Subscription {
         let job = move |scan: &mut Box<LogScan>| {
             let mut frames = Vec::new();
             let mut memory = None;
-            scan.set_budget(OFFLOADED_SCAN_ENTRIES, true);
+            scan.set_budget(POOL_FILL_ENTRIES, true);
             let end = fill(scan, &mut frames, limit, &budget, &mut memory);
             OffloadedFill {
                 frames,
@@ -296,7 +293,7 @@ impl Subscription {
             scan.set_relaxed(true);
         }
         if scan.has_start() {
-            self.position = scan.cursor.position();
+            self.scanned_through = scan.cursor.position();
         }
         if !scan.cursor.has_open_journal() {
             self.open_journal = None;
@@ -324,7 +321,7 @@ impl Subscription {
                     scan.release_resources();
                 }
                 if self.has_joined {
-                    SubscriptionWait::Event
+                    SubscriptionWait::Notification
                 } else if outcome == JoinOutcome::Behind || scan.cursor.has_log_moved() {
                     // The core will not report a move that came while a pool had the scan.
                     SubscriptionWait::Turn
@@ -347,7 +344,7 @@ impl Subscription {
             .scan
             .get_mut()
             .expect("the caller has waited for the job");
-        if scan.scope() != StreamScope::All || scan.selection().is_none() {
+        if scan.selection().is_none() {
             return Err(protocol_error(
                 "only a subscription to several streams has a selection",
             ));
@@ -380,7 +377,7 @@ impl Subscription {
         if self.lease.as_mut().is_none_or(ReaderLease::renew) {
             return Ok(());
         }
-        Err(unavailable(
+        Err(Error::unavailable(
             "the reader's hold has ended while the broker was frozen",
         ))
     }
@@ -413,7 +410,9 @@ impl Subscription {
         let place = self
             .has_joined
             .then(|| context.dispatcher.place_of(&self.subscriber));
-        let position = place.flatten().map_or(self.position, |place| place.entry);
+        let position = place
+            .flatten()
+            .map_or(self.scanned_through, |place| place.entry);
         self.is_following.then_some(position)
     }
 }

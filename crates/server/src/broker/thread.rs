@@ -25,7 +25,7 @@ use super::kafka::{KafkaListener, KafkaListenerSettings};
 use super::poller::{self, SocketPoller};
 use super::publishing::LaneMux;
 use super::stats::BrokerStatsProbe;
-use super::{BrokerLimits, ROUND_CONNECTIONS, unavailable};
+use super::{BrokerLimits, ROUND_CONNECTIONS};
 use crate::shared_sequencer::SequencerSteppingGuard;
 
 /// The poller's tokens that are not connection ids.
@@ -200,7 +200,7 @@ impl BrokerEventLoop {
         }
         self.sequencer = None;
         self.core
-            .close_welcomed(&unavailable("the broker is stopping"));
+            .close_welcomed(&Error::unavailable("the broker is stopping"));
         while self.core.step(&mut *self.poller) && stopped_at.elapsed() < 2 * DRAIN_TIMEOUT {}
     }
 

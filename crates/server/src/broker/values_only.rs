@@ -4,8 +4,9 @@
 
 use embarcadero_protocol::wire::{self, BrokerFrame, TrailingBytes, WireFrame};
 use embarcadero_protocol::{BatchHeader, BatchPayload, EventKind, attributes, crc32c, records};
+use embarcadero_storage::read::frames::frames_in;
 
-pub const OWN_FRAMES: &str = "the broker has encoded and checked the frames";
+use super::OWN_FRAMES;
 
 /// Rewrites the frames that begin at `start` in `out`.
 pub fn remove_attributes(out: &mut Vec<u8>, start: usize) {
@@ -42,16 +43,6 @@ fn is_removal(body: &[u8]) -> bool {
     body[0] == wire::EVENT_KIND
         && matches!(BrokerFrame::decode(body), Ok(BrokerFrame::Event { kind, first, last, .. })
             if EventKind::decode(kind, first, last).is_some_and(EventKind::is_removal))
-}
-
-/// The frames without their length fields.
-pub fn frames_in(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
-    std::iter::from_fn(move || {
-        let (len, rest) = bytes.split_first_chunk::<{ wire::LENGTH_BYTES }>()?;
-        let (body, rest) = rest.split_at(u32::from_le_bytes(*len) as usize);
-        bytes = rest;
-        Some(body)
-    })
 }
 
 fn with_only_values(flags: u8, payload: &[u8]) -> Vec<u8> {

@@ -17,7 +17,7 @@ use embarcadero_storage::snapshot::RecentEntryBuffer;
 use tokio::sync::watch;
 
 use super::storage::{AppliedPoint, RaftLog};
-use super::types::{EntryGroup, EntryPayload, StoredMembership};
+use super::types::{EntryPayload, RaftProposal, StoredMembership};
 
 /// About the most bytes that are applied between two writes of the journal.
 const BYTES_PER_STEP: usize = 4 << 20;
@@ -134,10 +134,10 @@ pub struct StandbyState {
     /// Loaded with Acquire, which pairs with the Release in `take`. So a thread that finds the
     /// state gone also sees why.
     is_ready: AtomicBool,
-    slot: SharedMutex<StandbySlot>,
+    slot: SharedMutex<StandbyStateAtPosition>,
 }
 
-struct StandbySlot {
+struct StandbyStateAtPosition {
     /// `None` while a sequencer has the state, and until it has been rebuilt.
     state: Option<SequencerState>,
     position: LogPosition,
@@ -222,7 +222,7 @@ impl EntryApplier {
         };
         let standby = StandbyState {
             is_ready: AtomicBool::new(true),
-            slot: SharedMutex::new(StandbySlot {
+            slot: SharedMutex::new(StandbyStateAtPosition {
                 state: Some(state),
                 position: applied.position,
             }),
@@ -250,7 +250,7 @@ impl EntryApplier {
         for entry in &entries {
             match &entry.payload {
                 EntryPayload::Blank => {}
-                EntryPayload::Normal(group) => self.apply_group(group),
+                EntryPayload::Normal(proposal) => self.apply_proposal(proposal),
                 EntryPayload::Membership(membership) => {
                     self.applied.membership =
                         StoredMembership::new(Some(entry.log_id), membership.clone());
@@ -272,16 +272,16 @@ impl EntryApplier {
         self.log.shrink_cache(self.applied.log_id, true);
     }
 
-    fn apply_group(&mut self, group: &EntryGroup) {
+    fn apply_proposal(&mut self, proposal: &RaftProposal) {
         let mut standby = self.standby.slot.lock();
         let mut metadata = self.metadata.lock();
         let mut recent_entries = self.recent_entries.lock();
         let position = &mut self.applied.position;
-        for (words, payload) in group.entries().iter() {
+        for (words, payload) in proposal.entries().iter() {
             position.advance(words);
             metadata.apply(words, payload);
             recent_entries.push(words, payload);
-            let (entry, time) = Entry::decode(*words).expect("a group has only valid entries");
+            let (entry, time) = Entry::decode(*words).expect("a proposal has only valid entries");
             if let Entry::IncarnationBegan { incarnation } = entry {
                 self.scope.incarnation = incarnation;
             }

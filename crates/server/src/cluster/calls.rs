@@ -16,10 +16,9 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::member::{MemberProcess, RunningMember, ServedRegionHandle};
 use super::messages::{PeerReply, PeerRequest, within};
-use super::types::unavailable;
 use super::{membership, relay};
-use crate::admin::{AdminService, QueuedAdminCall, decode_call};
-use crate::broker::encode_reply;
+use crate::admin::{AdminService, QueuedAdminCall, decode_call, overload_reply};
+use crate::broker::{BudgetPermit, FileDescriptorConsumer, encode_reply};
 
 /// How long a caller may take to send its call, and to read the reply.
 const CALLER_TIMEOUT: Duration = Duration::from_secs(2);
@@ -28,7 +27,43 @@ const LEADER_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_INTERVAL: Duration = Duration::from_millis(2);
 
 /// Reads one call from a connection to the admin socket, and answers it.
-pub async fn serve_caller(process: Arc<MemberProcess>, socket: UnixSocket) -> Result<()> {
+pub async fn serve_caller(
+    process: Arc<MemberProcess>,
+    socket: UnixSocket,
+    descriptors: BudgetPermit,
+) -> Result<()> {
+    let (caller, json) = receive_call(socket).await?;
+    let reply = match decode_call(&json) {
+        Ok(AdminCall::Relay { actor, token }) => {
+            // A relay lasts as long as a broker's connection.
+            drop(descriptors);
+            let Some(_descriptors) = FileDescriptorConsumer::Connection.budget().try_acquire(2)
+            else {
+                return relay::refuse_publisher(caller).await;
+            };
+            return relay::relay_publisher(&process, caller, &actor, token).await;
+        }
+        Ok(call) => answer(&process, call, &json).await,
+        Err(error) => Err(error),
+    };
+    send_reply(caller, reply).await
+}
+
+/// For a process that has no file descriptors to spare: answers only the calls that its brokers and
+/// its operator depend on.
+pub async fn serve_or_reject(process: &MemberProcess, socket: UnixSocket) -> Result<()> {
+    let (caller, json) = receive_call(socket).await?;
+    match decode_call(&json)? {
+        AdminCall::Relay { .. } => relay::refuse_publisher(caller).await,
+        call @ (AdminCall::TokenHashes | AdminCall::ReadBarrier | AdminCall::Status) => {
+            send_reply(caller, answer(process, call, &json).await).await
+        }
+        call => send_reply(caller, overload_reply(&call)).await,
+    }
+}
+
+/// Returns the connection, and the call's line of JSON.
+async fn receive_call(socket: UnixSocket) -> Result<(AsyncSocket, Vec<u8>)> {
     let socket = AsyncSocket::new(FramedSocket::new(Box::new(socket)));
     let mut caller = socket.map_err(Error::system("watch a socket"))?;
     let has_line = |socket: &FramedSocket| {
@@ -41,14 +76,10 @@ pub async fn serve_caller(process: Arc<MemberProcess>, socket: UnixSocket) -> Re
         .split_inclusive(|&byte| byte == b'\n');
     let json = lines.next().unwrap_or_default().to_vec();
     caller.socket.consume(json.len());
+    Ok((caller, json))
+}
 
-    let reply = match decode_call(&json) {
-        Ok(AdminCall::Relay { actor, token }) => {
-            return relay::relay_publisher(&process, caller, &actor, token).await;
-        }
-        Ok(call) => answer(&process, call, &json).await,
-        Err(error) => Err(error),
-    };
+async fn send_reply(mut caller: AsyncSocket, reply: Result<AdminReply>) -> Result<()> {
     caller
         .socket
         .write_buffer()
@@ -69,18 +100,18 @@ async fn answer(process: &MemberProcess, call: AdminCall, json: &[u8]) -> Result
             process.member()?
         }
     };
-    let patience = member.peers.silence_timeout();
+    let max_wait = member.peers.silence_timeout();
     match call {
         AdminCall::ReadBarrier => {
-            match timeout(patience * 3 / 2, member.catch_up_with_leader()).await {
+            match timeout(max_wait * 3 / 2, member.catch_up_with_leader()).await {
                 Ok(()) => Ok(AdminReply::Done),
-                Err(_) if member.is_in_touch() => {
+                Err(_) if member.has_recent_contact() => {
                     let name = member.peers.own_name();
                     let mut why = format!("member {name:?} has not caught up with the leader");
                     if member.describe().is_disk_full {
                         why += ", since its disk is full";
                     }
-                    Err(unavailable(why).with_help("read at another member"))
+                    Err(Error::unavailable(why).with_help("read at another member"))
                 }
                 Err(_) => Err(member.no_leader_error()),
             }
@@ -88,8 +119,8 @@ async fn answer(process: &MemberProcess, call: AdminCall, json: &[u8]) -> Result
         AdminCall::TokenHashes => execute(served_region(&member).await?, call).await,
         AdminCall::Status => {
             let mut reply = Ok(AdminReply::NotActive);
-            if member.is_in_touch() && !member.is_forming() {
-                reply = call_leader(process, &member, &call, json, patience).await;
+            if member.has_recent_contact() && !member.is_forming() {
+                reply = call_leader(process, &member, &call, json, max_wait).await;
             }
             let mut status = match reply {
                 Ok(AdminReply::Status(status)) => status,
@@ -116,22 +147,22 @@ async fn served_region(member: &RunningMember) -> Result<ServedRegionHandle> {
     drop(timeout(CALLER_TIMEOUT, regions.wait_for(Option::is_some)).await);
     let region = regions.borrow().clone();
     region.ok_or_else(|| {
-        unavailable(
+        Error::unavailable(
             "the member serves no region yet, since the cluster is forming or its disk is stuck",
         )
         .with_help("check the member's log")
     })
 }
 
-/// Has the leader carry out a call. Waits up to `patience` for there to be one.
+/// Has the leader carry out a call. Waits up to `max_wait` for there to be one.
 async fn call_leader(
     process: &MemberProcess,
     member: &RunningMember,
     call: &AdminCall,
     json: &[u8],
-    patience: Duration,
+    max_wait: Duration,
 ) -> Result<AdminReply> {
-    let deadline = Instant::now() + patience;
+    let deadline = Instant::now() + max_wait;
     let mut leaders = member.leader.subscribe();
     while Instant::now() < deadline {
         let leader = leaders.borrow_and_update().clone();
@@ -141,7 +172,7 @@ async fn call_leader(
             Some(leader) => {
                 let mut is_sent = false;
                 let reply_timeout = match call {
-                    AdminCall::Status => patience,
+                    AdminCall::Status => max_wait,
                     _ => ADMIN_TIMEOUT,
                 };
                 let reply = tokio::select! {
@@ -183,7 +214,8 @@ async fn forward(
 }
 
 fn outcome_unknown() -> Error {
-    let why = "the leader has changed, so the call may or may not have been carried out";
+    let why = "the leader has changed or did not answer, so the call may or may not have \
+               been carried out";
     Error::new(ErrorCode::OutcomeUnknown, why)
 }
 
@@ -198,7 +230,9 @@ pub async fn answer_as_leader(process: &MemberProcess, json: &[u8]) -> Result<Ad
         return Ok(AdminReply::NotActive);
     };
     match &call {
-        AdminCall::AddMember { .. } | AdminCall::RemoveMember { .. } if !member.is_in_touch() => {
+        AdminCall::AddMember { .. } | AdminCall::RemoveMember { .. }
+            if !member.has_recent_contact() =>
+        {
             return Ok(AdminReply::NotActive);
         }
         AdminCall::AddMember {
@@ -217,19 +251,8 @@ pub async fn answer_as_leader(process: &MemberProcess, json: &[u8]) -> Result<Ad
         return Ok(AdminReply::Status(own_status(&region.admin)));
     }
     // Another member may have been elected, and have changed what this one is about to read.
-    let confirm = async {
-        let committed = member.read_index().await?;
-        member
-            .wait_for_indexes(|indexes| indexes.applied >= Some(committed))
-            .await;
-        Ok(())
-    };
     let admin = region.admin.clone();
-    if within(member.peers.silence_timeout(), confirm)
-        .await
-        .is_err()
-        || !(admin.writer.is_running)()
-    {
+    if member.apply_all_committed().await.is_err() || !(admin.writer.is_running)() {
         return Ok(AdminReply::NotActive);
     }
     match &call {

@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 use embarcadero_protocol::{Error, ErrorCode, Result};
 use tokio::time::timeout;
 
-use super::member::{KnownLeader, RunningMember};
+use super::member::{KnownLeader, PurgedEntry, RunningMember};
 use super::membership;
-use super::regions::{RegionBuilder, RegionRole, ServedRegion};
-use super::types::{LeaderId, LogId, NodeId};
+use super::regions::{MemberRegions, RegionRoleResources, ServedRegion};
+use super::types::{LeaderId, NodeId};
 use crate::main_loop::LifecycleHooks;
 use crate::stop_cause::AgentStopCause;
 use crate::thread_group::ThreadGroup;
@@ -27,17 +27,17 @@ const DRAIN_TIMEOUT: Duration = Duration::from_millis(500);
 /// not keep stopping while there is no good copy to be had.
 const MIN_RUN_BEFORE_RECOPY: Duration = Duration::from_secs(1);
 
-/// Why a member stops taking part in Raft, although its process goes on.
-pub enum StopReason {
+/// Why a member stops taking part in Raft.
+pub enum ControllerExit {
+    StopRequested,
     Damaged,
-    /// The leader has purged this entry, which the member lacked when the leader asked.
-    LacksPurgedEntry(LogId),
+    LacksPurgedEntry(PurgedEntry),
 }
 
 /// Decides which region a member serves.
-pub struct MemberController {
+pub struct ClusterController {
     member: Arc<RunningMember>,
-    regions: RegionBuilder,
+    regions: MemberRegions,
     served: Option<ServedRegion>,
     /// Whether the region's readers have been able to count on new entries.
     was_current: bool,
@@ -49,8 +49,8 @@ pub struct MemberController {
     next_handover_at: Instant,
 }
 
-impl MemberController {
-    pub fn new(regions: RegionBuilder) -> Self {
+impl ClusterController {
+    pub fn new(regions: MemberRegions) -> Self {
         Self {
             member: regions.member.clone(),
             regions,
@@ -63,32 +63,32 @@ impl MemberController {
         }
     }
 
-    /// Runs until `hooks` asks for a stop, or else returns why the member needs another journal.
+    /// Runs until `hooks` asks for a stop, or the member needs another journal.
     /// `background` has the threads that write the journal.
     pub fn run(
         mut self,
         background: &ThreadGroup,
         hooks: &mut dyn LifecycleHooks,
-    ) -> Result<Option<StopReason>> {
+    ) -> Result<ControllerExit> {
         let outcome = self.step_until_exit(background, hooks);
         self.member.is_leaving.store(true, Relaxed);
         let closed = self.close_region();
-        outcome.and_then(|reason| closed.map(|()| reason))
+        outcome.and_then(|exit| closed.map(|()| exit))
     }
 
     fn step_until_exit(
         &mut self,
         background: &ThreadGroup,
         hooks: &mut dyn LifecycleHooks,
-    ) -> Result<Option<StopReason>> {
+    ) -> Result<ControllerExit> {
         loop {
             self.member.controller_steps.fetch_add(1, Relaxed);
             self.check(background)?;
             if hooks.should_stop()? {
-                return self.leave().map(|()| None);
+                return self.leave().map(|()| ControllerExit::StopRequested);
             }
-            if let Some(reason) = self.reason_to_copy() {
-                return Ok(Some(reason));
+            if let Some(exit) = self.reason_to_copy() {
+                return Ok(exit);
             }
             self.announce_leader();
             let interval = match self.step(hooks) {
@@ -118,13 +118,13 @@ impl MemberController {
             })
     }
 
-    fn reason_to_copy(&self) -> Option<StopReason> {
+    fn reason_to_copy(&self) -> Option<ControllerExit> {
         let member = &self.member;
         if member.peers.lacks_room_for_copy() {
             return None;
         }
-        if let Some(entry) = member.requests.lock().purged_entry {
-            return Some(StopReason::LacksPurgedEntry(entry));
+        if let Some(entry) = member.requests.lock().purged_entry.clone() {
+            return Some(ControllerExit::LacksPurgedEntry(entry));
         }
         let is_damaged = member.requests.lock().damage.is_some();
         let can_recopy = || {
@@ -133,10 +133,10 @@ impl MemberController {
                 .leader()
                 .is_some_and(|(_, leader)| !leader.is_damaged)
                 && member.own_leadership().is_none()
-                && membership::are_other_voters_up(member)
+                && membership::can_do_without(member)
         };
         (is_damaged && self.started.elapsed() > MIN_RUN_BEFORE_RECOPY && can_recopy())
-            .then_some(StopReason::Damaged)
+            .then_some(ControllerExit::Damaged)
     }
 
     fn announce_leader(&mut self) {
@@ -152,10 +152,10 @@ impl MemberController {
     /// Returns how long to wait for the next step.
     fn step(&mut self, hooks: &mut dyn LifecycleHooks) -> Result<Duration> {
         // A new leader has had no time yet to hear from a majority.
-        let patience = self.member.peers.silence_timeout();
+        let max_wait = self.member.peers.silence_timeout();
         let leadership = self.member.own_leadership();
         let leadership = leadership
-            .filter(|it| it.known_since.elapsed() < patience || self.member.is_in_touch());
+            .filter(|it| it.known_since.elapsed() < max_wait || self.member.has_recent_contact());
         let requested = self.member.requests.lock().hand_over_to.take();
         if leadership.is_some()
             && let Some(successor) = requested.or_else(|| self.successor_if_unfit())
@@ -165,7 +165,7 @@ impl MemberController {
         }
 
         if let Some(served) = &mut self.served
-            && let RegionRole::Leading(leading) = &mut served.role
+            && let RegionRoleResources::Leading(leading) = &mut served.role
         {
             if leadership.is_none_or(|it| *it.vote.leader_id() != leading.leader) {
                 tracing::warn!(
@@ -178,8 +178,8 @@ impl MemberController {
                 if served.region.active_slot().durable() == leading.base {
                     return Ok(TAKEOVER_STEP_INTERVAL);
                 }
-                self.regions.open(served)?;
-                if let RegionRole::Leading(leading) = &mut served.role {
+                self.regions.admit_clients(served)?;
+                if let RegionRoleResources::Leading(leading) = &mut served.role {
                     leading.is_open = true;
                     tracing::info!(term = leading.leader.term, "this member is active");
                 }
@@ -190,12 +190,17 @@ impl MemberController {
 
         let has_spare = self.regions.spare.maintain();
         self.member.has_spare_region.store(has_spare, Relaxed);
+        self.member
+            .has_spare_region_failed
+            .store(self.regions.spare.has_failed, Relaxed);
         let mut interval = STEP_INTERVAL;
         if let Some(leadership) = leadership.filter(|_| !self.member.is_forming()) {
             if has_spare && self.member.standby.is_ready() && self.take_over(&leadership)? {
                 return Ok(Duration::ZERO);
             }
-            interval = TAKEOVER_STEP_INTERVAL;
+            if !self.regions.spare.has_failed {
+                interval = TAKEOVER_STEP_INTERVAL;
+            }
         }
         self.follow(hooks)?;
         Ok(interval)
@@ -203,7 +208,7 @@ impl MemberController {
 
     /// Keeps a small region open on what has been applied.
     fn follow(&mut self, hooks: &mut dyn LifecycleHooks) -> Result<()> {
-        let is_current = self.member.is_in_touch() && !self.member.has_disk_problem();
+        let is_current = self.member.has_recent_contact() && !self.member.has_disk_problem();
         let has_fallen_behind = std::mem::replace(&mut self.was_current, is_current) && !is_current;
         let (_, scope) = self.member.progress.position_and_scope();
         // A broker closes its connections with the region, so its readers move to another member.
@@ -215,14 +220,14 @@ impl MemberController {
             self.close_region()?;
         }
         if self.served.is_none() {
-            self.served = self.regions.follow()?;
+            self.served = self.regions.open_read_only()?;
             if let Some(served) = &self.served {
                 self.has_reported_no_room = false;
                 hooks.started(&self.regions.view(served))?;
             }
         }
         if let Some(ServedRegion {
-            role: RegionRole::Following(writer),
+            role: RegionRoleResources::Following(writer),
             ..
         }) = &mut self.served
             && is_current
@@ -243,11 +248,11 @@ impl MemberController {
                 .await;
             Some(blank.leader_id)
         };
-        let patience = member.peers.silence_timeout();
+        let max_wait = member.peers.silence_timeout();
         let committed = self
             .regions
             .runtime
-            .block_on(async { timeout(patience, commit_log).await });
+            .block_on(async { timeout(max_wait, commit_log).await });
         let leader = *leadership.vote.leader_id();
         if committed != Ok(Some(leader)) {
             return Ok(false);
@@ -256,7 +261,7 @@ impl MemberController {
         self.member.is_ordering.store(true, Relaxed);
         let (state, position) = self.member.standby.take().expect("the state is ready");
         self.member.has_spare_region.store(false, Relaxed);
-        self.served = Some(self.regions.lead(leader, state, position)?);
+        self.served = Some(self.regions.begin_incarnation(leader, state, position)?);
         Ok(true)
     }
 
@@ -291,7 +296,7 @@ impl MemberController {
         let Some(served) = &mut self.served else {
             return;
         };
-        let RegionRole::Leading(leading) = &mut served.role else {
+        let RegionRoleResources::Leading(leading) = &mut served.role else {
             return;
         };
         leading.sequencer = None;
@@ -323,10 +328,10 @@ impl MemberController {
         let node = self.member.node();
         let mut leaders = self.member.leader.subscribe();
         let replaced = leaders.wait_for(|leader| leader.as_ref().is_some_and(|it| it.node != node));
-        let patience = self.member.peers.settings.election_timeout;
+        let max_wait = self.member.peers.settings.election_timeout;
         self.regions
             .runtime
-            .block_on(async { drop(timeout(patience, replaced).await) });
+            .block_on(async { drop(timeout(max_wait, replaced).await) });
         Ok(())
     }
 

@@ -17,31 +17,35 @@ use tokio::task::spawn_blocking;
 
 use super::member::RunningMember;
 use super::messages::{
-    CopyEnd, PeerConnection, PeerReply, PeerRequest, unexpected_message, within,
+    CopyEnd, CopyExtent, PeerConnection, PeerReply, PeerRequest, unexpected_message, within,
 };
 use super::peers::Peers;
 use super::storage::{SYNCED_FILE, StoredMemberState};
-use super::types::{NodeId, Vote, unavailable};
+use super::types::{NodeId, Vote};
 
 /// The chunks that are read from disk at once.
 const CHUNKS_PER_READ: usize = 8;
-/// How long either end waits for the other. The leader checks a whole segment between two chunks.
+/// How long either end waits for the other. The sender checks a whole segment between two chunks.
 const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long retention waits after each chunk, and so for the member to start after the last.
 const RETENTION_PAUSE: Duration = Duration::from_secs(10);
 
-/// On the leader: sends the journal up to the last durable entry.
+/// Sends the journal up to the last entry that this member has applied.
 pub async fn send_journal(
     member: Arc<RunningMember>,
     receiver: &str,
+    extent: CopyExtent,
     connection: &mut PeerConnection,
 ) -> Result<()> {
-    // The member may be giving up entries that it has acknowledged, so the copy must have every
-    // committed entry.
-    let committed = within(member.peers.silence_timeout(), member.read_index()).await?;
-    member
-        .wait_for_indexes(|indexes| indexes.applied >= Some(committed))
-        .await;
+    match extent {
+        CopyExtent::AllCommitted => member.apply_all_committed().await?,
+        CopyExtent::Through(entry) => {
+            let applied = member.wait_for_indexes(|indexes| indexes.applied >= Some(entry.index));
+            tokio::time::timeout(member.peers.silence_timeout(), applied)
+                .await
+                .map_err(|_| Error::unavailable("the member has yet to apply the missing entry"))?;
+        }
+    }
     *member.retain_until.lock() = Instant::now() + RETENTION_PAUSE;
 
     let leader = member.clone();
@@ -87,7 +91,8 @@ fn begin_transfer(member: &RunningMember) -> Result<(SnapshotSender, CopyEnd)> {
     let (applied, location) = member.log.save_applied(member.progress.applied())?;
     let journal = member.log.files.catalog.journal();
     let manifest = journal.manifest;
-    let no_snapshot = || unavailable("the leader has no snapshot to start a copy from just now");
+    let no_snapshot =
+        || Error::unavailable("the member has no snapshot to start a copy from just now");
     let mut sender = SnapshotSender::new(journal, applied.position.seq)?.ok_or_else(no_snapshot)?;
     let end = CopyEnd {
         log: manifest.log_id,
@@ -129,23 +134,24 @@ pub struct CopyReceiver<'a> {
     /// The id and the vote with which the member goes on.
     pub node: NodeId,
     pub vote: Option<Vote>,
+    pub extent: CopyExtent,
 }
 
 impl CopyReceiver<'_> {
-    /// Blocks until the copy has replaced the directory's journal. Returns false if `is_cancelled`
-    /// has returned true first. After that or an error, the journal is as it was.
+    /// Blocks until the copy has replaced the directory's journal. After an error, or if
+    /// `is_cancelled` has returned true first, the journal is as it was.
     pub fn copy_from(
         &self,
         leader: &str,
         is_cancelled: &mut dyn FnMut() -> Result<bool>,
-    ) -> Result<bool> {
+    ) -> Result<()> {
         let receiver = SnapshotReceiver::new(self.disk.clone());
         receiver.begin()?;
         let outcome = self
             .receive_files(leader, &receiver, is_cancelled)
             .and_then(|end| match end {
-                Some(end) => self.install(&receiver, end).map(|()| true),
-                None => Ok(false),
+                Some(end) => self.install(&receiver, end),
+                None => Ok(()),
             });
         finish_pending(&**self.disk)?;
         outcome
@@ -158,7 +164,7 @@ impl CopyReceiver<'_> {
         is_cancelled: &mut dyn FnMut() -> Result<bool>,
     ) -> Result<Option<CopyEnd>> {
         let mut connection = self.runtime.block_on(self.peers.connect(leader))?;
-        connection.send(&PeerRequest::Copy);
+        connection.send(&PeerRequest::Copy(self.extent));
         let mut received_at = Instant::now();
         while !is_cancelled()? {
             let wait = self.peers.settings.election_timeout;
@@ -166,7 +172,7 @@ impl CopyReceiver<'_> {
             let Ok(reply) = self.runtime.block_on(next) else {
                 self.peers.description(leader)?;
                 if received_at.elapsed() > STALL_TIMEOUT {
-                    return Err(unavailable("the leader has stopped sending"));
+                    return Err(Error::unavailable("the member has stopped sending"));
                 }
                 continue;
             };

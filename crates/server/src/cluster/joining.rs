@@ -14,8 +14,8 @@ use embarcadero_storage::journal::{Disk, PwriteBackend};
 use tokio::runtime::Handle;
 
 use super::copy::CopyReceiver;
-use super::member::{JoiningMember, MemberProcess};
-use super::messages::{Affiliation, DirectoryContents};
+use super::member::{JoiningMember, MemberProcess, PurgedEntry};
+use super::messages::{CopyExtent, DirectoryContents, LogAndClusterIds};
 use super::storage::{AppliedPoint, StoredMemberState};
 use super::types::{LeaderId, LogId, MemberNode, Membership, NodeId, StoredMembership, Vote};
 use crate::recovery::RecoveredJournal;
@@ -32,11 +32,10 @@ const REPORT_INTERVAL: Duration = Duration::from_secs(30);
 /// How long a member whose journal can still be opened waits for a leader to copy from.
 const RECOPY_TIMEOUT: Duration = Duration::from_secs(2);
 
-const ELECTION: &str = "the other members to elect a leader, whose log this member will copy; if \
-    a majority has lost its directories, see `embarcadero cluster recover`";
+const WAITS_FOR_LEADER: &str = "the other members to elect a leader, whose log this member will \
+    copy; if a majority has lost its directories, see `embarcadero cluster recover`";
 
 /// Why a member cannot take part in Raft with its directory as it is.
-#[derive(Clone, Copy)]
 pub enum JoinReason {
     /// The directory has no journal.
     Empty,
@@ -47,7 +46,11 @@ pub enum JoinReason {
     /// The member has found damage while it ran.
     Damaged,
     /// The leader has purged entries that the journal lacks. The member keeps its id and its vote.
-    BehindRetention(NodeId, Option<Vote>),
+    BehindRetention {
+        node: NodeId,
+        vote: Option<Vote>,
+        missing: PurgedEntry,
+    },
 }
 
 /// One attempt of a member to get a usable journal.
@@ -68,9 +71,13 @@ impl Joiner<'_> {
         is_cancelled: &mut dyn FnMut() -> Result<bool>,
     ) -> Result<()> {
         let peers = &self.process.peers;
-        let (node, vote) = match reason {
-            JoinReason::BehindRetention(node, vote) => (node, vote),
-            _ => (random_id()? as NodeId, None),
+        let (node, vote, missing) = match &reason {
+            JoinReason::BehindRetention {
+                node,
+                vote,
+                missing,
+            } => (*node, *vote, Some(missing)),
+            _ => (random_id()? as NodeId, None, None),
         };
         let directory = match reason {
             JoinReason::Empty => DirectoryContents::Nothing,
@@ -82,7 +89,7 @@ impl Joiner<'_> {
             _ => None,
         };
         if directory != DirectoryContents::MemberFiles {
-            peers.set_affiliation(Affiliation { log, cluster: None }, None);
+            peers.set_ids(LogAndClusterIds { log, cluster: None }, None);
         }
         *self.process.joining.lock() = JoiningMember { node, directory };
 
@@ -92,24 +99,32 @@ impl Joiner<'_> {
             disk: self.disk,
             node,
             vote,
+            extent: match missing {
+                Some(missing) => CopyExtent::Through(missing.log_id),
+                None => CopyExtent::AllCommitted,
+            },
         };
         let can_resume = matches!(
             reason,
-            JoinReason::Damaged | JoinReason::BehindRetention(..)
+            JoinReason::Damaged | JoinReason::BehindRetention { .. }
         );
         let started = Instant::now();
         let mut report_at = started + FIRST_REPORT_DELAY;
         let should_resume = || can_resume && started.elapsed() > RECOPY_TIMEOUT;
         while !is_cancelled()? && !should_resume() {
-            let leader = peers.leader().filter(|(name, _)| name != peers.own_name());
+            let leader = peers.leader().map(|(name, _)| name);
+            // The member that has purged the entry may have no majority without this one.
+            let leader = leader
+                .filter(|name| name != peers.own_name())
+                .or_else(|| Some(missing?.purged_by.clone()));
             if log.is_some() {
                 self.require_no_other_log(leader.is_some())?;
             }
             let waits_for = if leader.is_some() && peers.lacks_room_for_copy() {
                 "room for a copy of the log".into()
-            } else if let Some((leader, _)) = leader {
+            } else if let Some(leader) = leader {
                 match receiver.copy_from(&leader, is_cancelled) {
-                    Ok(_) => break,
+                    Ok(()) => break,
                     Err(error) if error.code() == ErrorCode::DiskFull => {
                         tracing::error!(
                             help = "free some space, or stop this member and empty its directory",
@@ -128,7 +143,7 @@ impl Joiner<'_> {
                     }
                 }
             } else if directory == DirectoryContents::MemberFiles {
-                ELECTION.into()
+                WAITS_FOR_LEADER.into()
             } else {
                 match self.founding_members(node, directory) {
                     // The members of a running cluster call each other several times a second.
@@ -189,7 +204,7 @@ impl Joiner<'_> {
             let (node, directory) = match peers.description(name) {
                 _ if name == peers.own_name() => (node, directory),
                 Ok(other) if other.directory == DirectoryContents::MemberFiles => {
-                    return Err(ELECTION.into());
+                    return Err(WAITS_FOR_LEADER.into());
                 }
                 Ok(other) if other.members.addresses != *configured => {
                     return Err(format!("member {name} to have the same cluster.members"));

@@ -15,11 +15,12 @@ use tokio::sync::watch;
 
 use super::applier::{AppliedIndexes, AppliedProgress, StandbyState};
 use super::messages::{
-    DirectoryContents, MemberDescription, MemberList, PeerReply, PeerRequest, unexpected_message,
+    DirectoryContents, MemberList, PeerDescription, PeerReply, PeerRequest, unexpected_message,
+    within,
 };
 use super::peers::Peers;
 use super::storage::{JournalStateMachine, RaftLog};
-use super::types::{LogId, NodeId, RaftTypes, Vote, unavailable};
+use super::types::{LogId, NodeId, RaftTypes, Vote};
 use crate::admin::{AdminService, QueuedAdminCall};
 use crate::persistence::JournalHealth;
 
@@ -52,25 +53,25 @@ impl MemberProcess {
         let running = self.running.borrow().clone();
         running.ok_or_else(|| {
             let name = self.peers.own_name();
-            unavailable(format_args!(
+            Error::unavailable(format_args!(
                 "member {name:?} is starting, or is copying the log"
             ))
             .with_help("check the member's log")
         })
     }
 
-    pub fn describe(&self) -> MemberDescription {
+    pub fn describe(&self) -> PeerDescription {
         if let Ok(member) = self.member() {
             return member.describe();
         }
         let JoiningMember { node, directory } = *self.joining.lock();
-        MemberDescription {
+        PeerDescription {
             node,
             directory,
-            affiliation: self.peers.affiliation(),
+            ids: self.peers.ids(),
             members: self.peers.own_list(),
             is_disk_full: self.peers.lacks_room_for_copy(),
-            ..MemberDescription::default()
+            ..PeerDescription::default()
         }
     }
 }
@@ -92,12 +93,19 @@ pub struct ServedRegionHandle {
     pub call_queue: Option<SyncSender<QueuedAdminCall>>,
 }
 
+/// A committed entry that a leader has purged, and that this member lacked when it was asked.
+#[derive(Clone)]
+pub struct PurgedEntry {
+    pub log_id: LogId,
+    /// The leader's name.
+    pub purged_by: String,
+}
+
 /// What tasks and other threads ask of the controller.
 #[derive(Default)]
 pub struct ControllerRequests {
     pub hand_over_to: Option<NodeId>,
-    /// A committed entry that the leader has purged, and that this member lacked when it was asked.
-    pub purged_entry: Option<LogId>,
+    pub purged_entry: Option<PurgedEntry>,
     /// Damage that has been found in the journal, and that does not stop the member at once.
     pub damage: Option<Error>,
 }
@@ -128,6 +136,7 @@ pub struct RunningMember {
     pub requests: SharedMutex<ControllerRequests>,
     pub controller_steps: AtomicU64,
     pub has_spare_region: AtomicBool,
+    pub has_spare_region_failed: AtomicBool,
     /// Set while a sequencer has the standby state.
     pub is_ordering: AtomicBool,
     pub is_leaving: AtomicBool,
@@ -168,7 +177,7 @@ impl RunningMember {
     }
 
     /// True if this member has lately heard from the leader or, as the leader, from a majority.
-    pub fn is_in_touch(&self) -> bool {
+    pub fn has_recent_contact(&self) -> bool {
         self.with_metrics(|metrics| {
             let last_contact = match metrics.state {
                 ServerState::Leader if metrics.membership_config.voter_ids().count() == 1 => {
@@ -195,23 +204,25 @@ impl RunningMember {
         self.health.is_full.load(Relaxed) || self.health.is_stalled.load(Relaxed)
     }
 
-    pub fn describe(&self) -> MemberDescription {
-        let is_in_touch = self.is_in_touch();
+    pub fn describe(&self) -> PeerDescription {
+        let has_recent_contact = self.has_recent_contact();
         let committed = self.with_metrics(|metrics| metrics.cluster_committed.next_index());
         let applied = self.progress.applied();
         let needs_copy = self.requests.lock().purged_entry.is_some();
         let waits_for_room = needs_copy && self.peers.lacks_room_for_copy();
-        MemberDescription {
+        PeerDescription {
             node: self.node(),
             directory: DirectoryContents::MemberFiles,
-            affiliation: self.peers.affiliation(),
+            ids: self.peers.ids(),
             members: self.peers.own_list(),
             relay_key: self.peers.relay_key,
             is_running: true,
-            is_leader: is_in_touch && self.own_leadership().is_some(),
-            is_caught_up: is_in_touch
+            is_leader: has_recent_contact && self.own_leadership().is_some(),
+            is_forming: self.is_forming(),
+            is_caught_up: has_recent_contact
                 && applied.log_id.next_index() + CAUGHT_UP_ENTRIES >= committed,
             is_prepared: self.standby.is_ready() && self.has_spare_region.load(Relaxed),
+            lacks_region_memory: self.has_spare_region_failed.load(Relaxed),
             is_leaving: self.is_leaving.load(Relaxed),
             is_damaged: self.requests.lock().damage.is_some(),
             is_disk_full: self.health.is_full.load(Relaxed) || waits_for_room,
@@ -299,6 +310,18 @@ impl RunningMember {
         drop(indexes.wait_for(is_reached).await);
     }
 
+    /// On the leader: waits until every entry that is committed now has been applied here. Fails if
+    /// no majority confirms in time that this member still leads.
+    pub async fn apply_all_committed(&self) -> Result<()> {
+        within(self.peers.silence_timeout(), async {
+            let committed = self.read_index().await?;
+            self.wait_for_indexes(|indexes| indexes.applied >= Some(committed))
+                .await;
+            Ok(())
+        })
+        .await
+    }
+
     /// Waits until this member's clients can read every entry that is durable now. The caller must
     /// bound the wait.
     pub async fn catch_up_with_leader(&self) {
@@ -324,7 +347,7 @@ impl RunningMember {
 
     pub fn no_leader_error(&self) -> Error {
         let name = self.peers.own_name();
-        unavailable(format_args!(
+        Error::unavailable(format_args!(
             "member {name:?} reaches no leader that has a majority"
         ))
         .with_help("`embarcadero status` shows which members are down")

@@ -13,7 +13,7 @@ use openraft::{ChangeMembers, LogIdOptionExt};
 use tokio::time::sleep;
 
 use super::member::{CAUGHT_UP_ENTRIES, RunningMember};
-use super::messages::{MemberDescription, MemberList, PeerReply, PeerRequest, within};
+use super::messages::{MemberList, PeerDescription, PeerReply, PeerRequest, within};
 use super::types::{MemberNode, Membership, NodeId};
 use crate::region_lifecycle::random_id;
 use crate::settings::ClusterSettings;
@@ -84,7 +84,7 @@ fn next_change(member: &RunningMember) -> Option<(MembershipChange, String)> {
     let mut promoted = Vec::new();
     for (_, node) in membership.nodes() {
         let description = member.peers.description(&node.name);
-        let Some(MemberDescription { node: id, .. }) = description.ok().filter(|it| it.is_running)
+        let Some(PeerDescription { node: id, .. }) = description.ok().filter(|it| it.is_running)
         else {
             continue;
         };
@@ -148,7 +148,7 @@ pub async fn add(member: &RunningMember, name: &str, address: &str) -> Result<Ad
         return Ok(AdminReply::Done);
     }
     ClusterSettings::check_members(&addresses)?;
-    member.peers.require_protection(address)?;
+    member.peers.require_tls_beyond_loopback(address)?;
     // A member that is not running yet, or does not know this one yet, can still be added.
     if let Err(error) = member.peers.connect_at(name, address).await
         && error.code() == ErrorCode::Invalid
@@ -214,7 +214,7 @@ fn voter_description(
     member: &RunningMember,
     membership: &Membership,
     id: NodeId,
-) -> Option<MemberDescription> {
+) -> Option<PeerDescription> {
     let description = member
         .peers
         .description(&membership.get_node(&id)?.name)
@@ -222,11 +222,17 @@ fn voter_description(
     (description.is_running && description.node == id).then_some(description)
 }
 
-/// True if every other voter is running, so that the cluster can do without this member.
-pub fn are_other_voters_up(member: &RunningMember) -> bool {
+/// True if every other voter is running, and those voters are a majority without this member.
+pub fn can_do_without(member: &RunningMember) -> bool {
     let membership = membership_of(member);
-    let mut others = membership.voter_ids().filter(|&id| id != member.node());
-    others.all(|id| voter_description(member, &membership, id).is_some())
+    let is_other = |id: &NodeId| *id != member.node();
+    let has_majority = |voters: &BTreeSet<NodeId>| {
+        2 * voters.iter().copied().filter(is_other).count() > voters.len()
+    };
+    let mut others = membership.voter_ids().filter(is_other);
+    // While the members change, Raft needs a majority of the old voters and one of the new.
+    membership.get_joint_config().iter().all(has_majority)
+        && others.all(|id| voter_description(member, &membership, id).is_some())
 }
 
 /// The best of the other voters to lead in this member's place, if any is fit to.

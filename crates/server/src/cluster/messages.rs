@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use super::storage::AppliedPoint;
-use super::types::{LogId, NodeId, RaftTypes, StoredMembership, Vote, unavailable};
+use super::types::{LogId, NodeId, RaftTypes, StoredMembership, Vote};
 
 /// Members with different versions refuse each other.
 pub const VERSION: u32 = 1;
@@ -43,18 +43,18 @@ pub struct PeerHello {
     pub from: String,
     pub to: String,
     pub secret: u128,
-    pub affiliation: Affiliation,
+    pub ids: LogAndClusterIds,
 }
 
 /// The log and the cluster that a member's directory belongs to, as far as it belongs to any.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Affiliation {
+pub struct LogAndClusterIds {
     pub log: Option<u128>,
     pub cluster: Option<u128>,
 }
 
-impl Affiliation {
-    /// Fails if the member `name`, which has this affiliation, belongs to another log or cluster
+impl LogAndClusterIds {
+    /// Fails if the member `name`, which has these ids, belongs to another log or cluster
     /// than the member `other_name`.
     pub fn require_same(self, name: &str, other: Self, other_name: &str) -> Result<()> {
         let differ = |a: Option<u128>, b: Option<u128>| a.zip(b).is_some_and(|(a, b)| a != b);
@@ -82,8 +82,19 @@ pub enum PeerRequest {
     ReadIndex,
     /// An administrative call for the leader, in JSON.
     Call(ByteBuf),
-    /// Asks the leader for its files. The replies are `File`, and last `CopyEnd`.
-    Copy,
+    /// Asks a member for its files. The replies are `File`, and last `CopyEnd`.
+    Copy(CopyExtent),
+}
+
+/// How far a copy of the journal must reach, so that its receiver forgets no committed entry.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum CopyExtent {
+    /// The receiver may be giving up entries that it has acknowledged. Only a leader with a
+    /// majority knows which entries are committed.
+    AllCommitted,
+    /// The receiver lacks this committed entry, so none of its later entries can ever be committed.
+    /// Such a copy needs no majority, which may well be waiting for the receiver.
+    Through(LogId),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -100,7 +111,7 @@ pub enum RaftRequest {
 #[derive(Serialize, Deserialize)]
 pub enum PeerReply {
     Accepted,
-    Description(MemberDescription),
+    Description(PeerDescription),
     Append(AppendReply),
     Vote(VoteResponse<RaftTypes>),
     TransferLeader(TransferLeaderResponse<RaftTypes>),
@@ -200,10 +211,10 @@ pub enum DirectoryContents {
 
 /// What a member tells the others about itself, several times a second.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct MemberDescription {
+pub struct PeerDescription {
     pub node: NodeId,
     pub directory: DirectoryContents,
-    pub affiliation: Affiliation,
+    pub ids: LogAndClusterIds,
     pub members: MemberList,
     /// With this key, the member's broker accepts the publishers that other members relay.
     pub relay_key: u128,
@@ -212,10 +223,14 @@ pub struct MemberDescription {
     pub is_running: bool,
     /// Whether it is the leader, and in touch with a majority.
     pub is_leader: bool,
+    /// Whether it has founded the cluster, and waits for the other founding members.
+    pub is_forming: bool,
     /// Whether it hears from the leader, and has nearly all committed entries.
     pub is_caught_up: bool,
     /// Whether it has the region and the state that it needs to order at once.
     pub is_prepared: bool,
+    /// Whether its last attempt to reserve a region to order in has failed.
+    pub lacks_region_memory: bool,
     pub is_leaving: bool,
     pub is_damaged: bool,
     pub is_disk_full: bool,
@@ -225,7 +240,7 @@ pub struct MemberDescription {
     pub cleaning: embarcadero_storage::journal::CleaningStatus,
 }
 
-impl MemberDescription {
+impl PeerDescription {
     /// Why the member should not become the leader, as a phrase to follow its name.
     pub fn unfit_to_lead(&self) -> Option<&'static str> {
         if self.is_leaving {
@@ -236,6 +251,8 @@ impl MemberDescription {
             Some("has a disk that does not respond")
         } else if self.is_damaged {
             Some("has a damaged journal")
+        } else if self.lacks_region_memory {
+            Some("has no memory for a region")
         } else {
             None
         }
@@ -285,7 +302,7 @@ impl PeerConnection {
         let frame = self.socket.socket.take_frame();
         match self.socket.socket.frame_bytes(frame) {
             [MESSAGE_KIND, message @ ..] => postcard::from_bytes(message)
-                .map_err(|_| unavailable("a message is damaged, or is of another release")),
+                .map_err(|_| Error::unavailable("a message is damaged, or is of another release")),
             frame => match BrokerFrame::decode(frame) {
                 Ok(BrokerFrame::Error { json }) => Err(Error::from_json(json.0)),
                 _ => Err(unexpected_message()),
@@ -301,14 +318,14 @@ impl PeerConnection {
 }
 
 pub fn unexpected_message() -> Error {
-    unavailable("it does not answer as a member of this release would")
+    Error::unavailable("the member does not answer as a member of this release would")
 }
 
 /// Fails if a wait for another member takes longer than `timeout`.
 pub async fn within<T>(timeout: Duration, wait: impl Future<Output = Result<T>>) -> Result<T> {
     match tokio::time::timeout(timeout, wait).await {
         Ok(result) => result,
-        Err(_) => Err(unavailable(format_args!(
+        Err(_) => Err(Error::unavailable(format_args!(
             "no answer has come in {timeout:?}"
         ))),
     }

@@ -5,9 +5,10 @@
 //!
 //! | file | does |
 //! | --- | --- |
-//! | `proposer.rs` | copies a group of entries out of the region, and proposes it as one Raft entry |
+//! | `proposer.rs` | copies consecutive entries out of the region, and proposes them as one Raft entry |
 //! | `raft_network.rs`, `peer_server.rs` | carry the Raft entry to the other members |
-//! | `storage/` | appends the Raft entry to each member's journal |
+//! | `journal_agent.rs` | steps the next two on each member's journal thread |
+//! | `storage/` | appends the Raft entry to the journal, and tells Raft of each sync |
 //! | `applier.rs` | applies the committed entry, and publishes it as durable in the member's region |
 //!
 //! The other files run a member:
@@ -16,12 +17,17 @@
 //! | --- | --- |
 //! | `serve.rs`, `joining.rs`, `copy.rs` | start a member, found a cluster, and copy the leader's journal |
 //! | `controller.rs`, `regions.rs` | give the member the region that fits its part in Raft |
-//! | `journal_agent.rs`, `maintenance.rs` | are the duty cycles of the threads that use the disk |
+//! | `maintenance.rs` | takes snapshots, applies retention, and looks for damage |
+//! | `member.rs`, `messages.rs`, `types.rs` | define the shared state, the messages between members, and Raft's types |
 //! | `calls.rs`, `relay.rs`, `status.rs`, `membership.rs` | answer the admin socket |
 //! | `peers.rs`, `peer_monitor.rs` | find, authenticate and watch the other members |
 //! | `recover.rs` | takes a directory out of a cluster that has lost its majority |
 //!
-//! Raft and all connections between members run on one tokio thread, off the ordering path.
+//! Raft, the connections between members and the relayed publishers run on one tokio thread, off
+//! the ordering path.
+//!
+//! In this module, *committed* has Raft's meaning, which the rest of the code calls *durable*. Only
+//! a region's `committed()` means ordered.
 
 mod applier;
 mod calls;

@@ -113,8 +113,8 @@ async fn replace_if_leader(member: &RunningMember, dead: &str) {
     else {
         return;
     };
-    // A member grants no vote while its leader's lease lasts. A handover to any other member ends
-    // the lease, so this one pretends that the leader has handed over to itself.
+    // A member grants no vote while its leader's lease lasts, and a transfer request ends the
+    // lease. So this member gives its own Raft a request that names the dead leader as the target.
     let end_lease = TransferLeaderRequest::new(leader.vote, leader.node, None);
     let _ = member.raft.handle_transfer_leader(end_lease).await;
 

@@ -10,11 +10,11 @@ use futures_util::stream::FuturesOrdered;
 use serde_bytes::ByteBuf;
 use tokio::task::coop::unconstrained;
 
-use super::member::{MemberProcess, RunningMember};
+use super::member::{MemberProcess, PurgedEntry, RunningMember};
 use super::messages::{
     PeerConnection, PeerGreeting, PeerHello, PeerReply, PeerRequest, RaftRequest, within,
 };
-use super::types::{NodeId, unavailable};
+use super::types::NodeId;
 use super::{calls, copy};
 use crate::broker::{PeerSocket, encode_reply};
 
@@ -61,8 +61,8 @@ async fn serve_requests(
             request = connection.receive(), if pending.len() < MAX_PENDING_REQUESTS => request?,
         };
         process.peers.admit(hello)?;
-        if let PeerRequest::Copy = request {
-            copy::send_journal(process.member()?, &hello.from, connection).await?;
+        if let PeerRequest::Copy(extent) = request {
+            copy::send_journal(process.member()?, &hello.from, extent, connection).await?;
         } else {
             // The first poll hands an append to Raft. tokio must not make that poll yield, or a
             // later append could get there first.
@@ -79,10 +79,10 @@ async fn answer(
     match request {
         PeerRequest::Describe => Ok(PeerReply::Description(process.describe())),
         PeerRequest::Raft(target, request) => {
-            if hello.affiliation.cluster.is_none() {
-                return Err(unavailable("the caller has not joined the cluster"));
+            if hello.ids.cluster.is_none() {
+                return Err(Error::unavailable("the caller has not joined the cluster"));
             }
-            answer_raft(&*process.member()?, target, request).await
+            answer_raft(&*process.member()?, &hello.from, target, request).await
         }
         PeerRequest::ReadIndex => process
             .member()?
@@ -93,22 +93,23 @@ async fn answer(
             let reply = calls::answer_as_leader(process, &json).await;
             Ok(PeerReply::Call(ByteBuf::from(encode_reply(reply))))
         }
-        PeerRequest::Copy => unreachable!("a copy takes the whole connection"),
+        PeerRequest::Copy(_) => unreachable!("a copy takes the whole connection"),
     }
 }
 
 async fn answer_raft(
     member: &RunningMember,
+    caller: &str,
     target: NodeId,
     request: RaftRequest,
 ) -> Result<PeerReply> {
     if target != member.node() {
-        return Err(unavailable(
+        return Err(Error::unavailable(
             "the member has replaced its journal, and has a new id",
         ));
     }
     fn stopped(_: impl std::error::Error) -> Error {
-        unavailable("the member is stopping")
+        Error::unavailable("the member is stopping")
     }
     let raft = &member.raft;
     Ok(match request {
@@ -118,7 +119,7 @@ async fn answer_raft(
                 .space
                 .admit_entries(&request.entries, request.vote)
             {
-                return Err(unavailable("the member's disk is full"));
+                return Err(Error::unavailable("the member's disk is full"));
             }
             PeerReply::Append(raft.append_entries(request).await.map_err(stopped)?.into())
         }
@@ -133,9 +134,13 @@ async fn answer_raft(
         ),
         RaftRequest::RequireEntry(leader_vote, log_id) => {
             let vote = member.log.vote();
-            let has_entry = member.log.has_committed_entry(log_id);
+            let has_entry = member.log.has_synced_committed(log_id);
             if !has_entry && vote <= Some(leader_vote) {
-                member.request(|requests| requests.purged_entry = Some(log_id));
+                let entry = PurgedEntry {
+                    log_id,
+                    purged_by: caller.into(),
+                };
+                member.request(|requests| requests.purged_entry = Some(entry));
             }
             PeerReply::RequiredEntry { vote, has_entry }
         }

@@ -17,10 +17,9 @@ use embarcadero_protocol::{Error, ErrorCode, Result};
 use tokio::net::{TcpStream, lookup_host};
 
 use super::messages::{
-    Affiliation, MemberDescription, MemberList, PeerConnection, PeerGreeting, PeerHello, PeerReply,
-    PeerRequest, VERSION, unexpected_message, within,
+    LogAndClusterIds, MemberList, PeerConnection, PeerDescription, PeerGreeting, PeerHello,
+    PeerReply, PeerRequest, VERSION, unexpected_message, within,
 };
-use super::types::unavailable;
 use crate::region_lifecycle::random_id;
 use crate::settings::ClusterSettings;
 
@@ -39,7 +38,7 @@ pub struct Peers {
 
 #[derive(Default)]
 struct PeerState {
-    affiliation: Affiliation,
+    ids: LogAndClusterIds,
     /// This member's own list: its Raft log's, or else the configured one.
     own_list: MemberList,
     /// The secret that this process sends to each member, and that each has been verified to send.
@@ -55,7 +54,7 @@ struct PeerState {
 
 /// The outcome of the last attempt to have a member describe itself.
 struct PeerReport {
-    result: Result<MemberDescription>,
+    result: Result<PeerDescription>,
     at: Instant,
 }
 
@@ -90,9 +89,9 @@ impl Peers {
             state: SharedMutex::default(),
             settings,
         };
-        peers.set_affiliation(Affiliation::default(), None);
+        peers.set_ids(LogAndClusterIds::default(), None);
         for address in peers.settings.members.values() {
-            peers.require_protection(address)?;
+            peers.require_tls_beyond_loopback(address)?;
         }
         Ok(peers)
     }
@@ -107,14 +106,14 @@ impl Peers {
     }
 
     /// Records what the directory belongs to, and its list of members if it has one.
-    pub fn set_affiliation(&self, affiliation: Affiliation, list: Option<MemberList>) {
+    pub fn set_ids(&self, ids: LogAndClusterIds, list: Option<MemberList>) {
         let mut state = self.state.lock();
-        state.affiliation = affiliation;
+        state.ids = ids;
         state.reports.retain(|name, report| {
             let Ok(other) = &report.result else {
                 return true;
             };
-            let outcome = affiliation.require_same(self.own_name(), other.affiliation, name);
+            let outcome = ids.require_same(self.own_name(), other.ids, name);
             outcome.is_ok()
         });
         drop(state);
@@ -127,7 +126,7 @@ impl Peers {
     pub fn set_own_list(&self, list: MemberList) {
         let mut state = self.state.lock();
         state.own_list = list;
-        // The connections may lead to old addresses, or have named another affiliation.
+        // The connections may lead to old addresses, or have named another log or cluster.
         state.idle.clear();
     }
 
@@ -140,8 +139,8 @@ impl Peers {
         self.state.lock().next_copy_at > Some(Instant::now())
     }
 
-    pub fn affiliation(&self) -> Affiliation {
-        self.state.lock().affiliation
+    pub fn ids(&self) -> LogAndClusterIds {
+        self.state.lock().ids
     }
 
     pub fn own_list(&self) -> MemberList {
@@ -169,12 +168,12 @@ impl Peers {
 
     /// Stores what a member has said of itself, this member included, or why it has not, and logs a
     /// change.
-    pub fn record(&self, name: &str, result: Result<MemberDescription>) {
+    pub fn record(&self, name: &str, result: Result<PeerDescription>) {
         let mut state = self.state.lock();
-        // The connection may be from before either member knew its affiliation.
+        // The connection may be from before either member knew its log and its cluster.
         let result = result.and_then(|other| {
-            let own = state.affiliation;
-            own.require_same(self.own_name(), other.affiliation, name)?;
+            let own = state.ids;
+            own.require_same(self.own_name(), other.ids, name)?;
             Ok(other)
         });
         let error = result.as_ref().err().cloned();
@@ -191,19 +190,19 @@ impl Peers {
     }
 
     /// What a member has lately said of itself.
-    pub fn description(&self, name: &str) -> Result<MemberDescription> {
+    pub fn description(&self, name: &str) -> Result<PeerDescription> {
         match self.state.lock().reports.get(name) {
             Some(report)
                 if report.result.is_err() || report.at.elapsed() < self.silence_timeout() =>
             {
                 report.result.clone()
             }
-            _ => Err(unavailable("it does not answer")),
+            _ => Err(Error::unavailable("the member does not answer")),
         }
     }
 
     /// The member that has lately said that it leads.
-    pub fn leader(&self) -> Option<(String, MemberDescription)> {
+    pub fn leader(&self) -> Option<(String, PeerDescription)> {
         let names: Vec<_> = self.state.lock().reports.keys().cloned().collect();
         names.into_iter().find_map(|name| {
             let description = self.description(&name).ok().filter(|it| it.is_leader)?;
@@ -216,14 +215,14 @@ impl Peers {
 impl Peers {
     /// Refuses an IP address beyond loopback unless there is TLS. A host name is checked whenever
     /// it has been resolved.
-    pub fn require_protection(&self, address: &str) -> Result<()> {
+    pub fn require_tls_beyond_loopback(&self, address: &str) -> Result<()> {
         match HostPort::parse(address)?.host.parse() {
-            Ok(ip) => self.require_protection_for(ip),
+            Ok(ip) => self.require_tls_for(ip),
             Err(_) => Ok(()),
         }
     }
 
-    fn require_protection_for(&self, ip: std::net::IpAddr) -> Result<()> {
+    fn require_tls_for(&self, ip: std::net::IpAddr) -> Result<()> {
         if self.tls.is_some() || self.is_insecure || ip.to_canonical().is_loopback() {
             return Ok(());
         }
@@ -240,20 +239,20 @@ impl Peers {
 
     /// Opens a connection to a broker. Its error has the cause of a failed connect as its source.
     pub async fn dial(&self, address: &str) -> Result<AsyncSocket> {
-        let io_error = |cause: std::io::Error| unavailable(&cause).with_source(cause);
+        let io_error = |cause: std::io::Error| Error::unavailable(&cause).with_source(cause);
         let address = HostPort::parse(address)?;
         let connect = async {
             let resolved = lookup_host((address.host.as_str(), address.port)).await;
             let candidates: Vec<_> = resolved.map_err(io_error)?.collect();
             for candidate in &candidates {
-                self.require_protection_for(candidate.ip())?;
+                self.require_tls_for(candidate.ip())?;
             }
             TcpStream::connect(&candidates[..]).await.map_err(io_error)
         };
         let stream = within(self.silence_timeout(), connect).await?;
         // The kernel may give a socket the very port that it is dialling, if nobody listens there.
         if stream.local_addr().ok() == stream.peer_addr().ok() {
-            return Err(unavailable("the connection has been closed"));
+            return Err(Error::unavailable("the connection has been closed"));
         }
         let stream = stream.into_std().map_err(io_error)?;
         let socket =
@@ -286,7 +285,7 @@ impl Peers {
                 from: self.own_name().into(),
                 to: name.into(),
                 secret: *state.own_secrets.entry(name.into()).or_insert(new_secret),
-                affiliation: state.affiliation,
+                ids: state.ids,
             }
         };
         let mut connection = self.greet(address, PeerGreeting::Hello(hello)).await?;
@@ -339,7 +338,7 @@ impl Peers {
         if self.state.lock().own_secrets.get(asker) != Some(&secret) {
             return Err(Error::new(
                 ErrorCode::Unauthenticated,
-                "that is not its secret",
+                "the member at this address did not send that secret",
             ));
         }
         Ok(PeerReply::Accepted)
@@ -363,7 +362,7 @@ impl Peers {
             return Err(Error::invalid(why));
         }
         // The caller may be a member that the settings do not list, and that is refused below.
-        if hello.affiliation.cluster.is_some() {
+        if hello.ids.cluster.is_some() {
             self.state.lock().last_cluster_caller = Some((from.clone(), Instant::now()));
         }
         self.admit(hello)?;
@@ -392,9 +391,7 @@ impl Peers {
     pub fn admit(&self, hello: &PeerHello) -> Result<()> {
         let state = self.state.lock();
         let PeerHello { from, to, .. } = hello;
-        hello
-            .affiliation
-            .require_same(from, state.affiliation, to)?;
+        hello.ids.require_same(from, state.ids, to)?;
         match state.address_of(from) {
             Some(_) => Ok(()),
             None => Err(not_a_member(from)),
@@ -402,7 +399,7 @@ impl Peers {
     }
 }
 
-fn log_change(name: &str, previous: Option<Result<MemberDescription>>, error: Option<Error>) {
+fn log_change(name: &str, previous: Option<Result<PeerDescription>>, error: Option<Error>) {
     let is_refusal = |error: &Error| error.code() != ErrorCode::NoServer;
     match (previous, error) {
         (None | Some(Err(_)), None) => tracing::info!("member {name} is up"),

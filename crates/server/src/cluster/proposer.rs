@@ -1,5 +1,5 @@
 //! Copies the entries that the leader's sequencer has ordered out of the region, and proposes them
-//! to Raft in groups.
+//! to Raft, many at a time.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,43 +15,43 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use super::member::RunningMember;
-use super::types::{EntryGroup, LeaderId};
+use super::types::{LeaderId, RaftProposal};
 
-/// A group ends once it has this many bytes.
-const GROUP_BYTES: usize = 1 << 20;
-/// The most groups that are proposed and not yet durable. Meanwhile the next group grows, so Raft's
-/// cost for each group is shared among more entries as the load rises.
-const MAX_GROUPS_IN_FLIGHT: usize = 4;
+/// A proposal ends once it has this many bytes.
+const PROPOSAL_BYTES: usize = 1 << 20;
+/// The most proposals that are not durable yet. Meanwhile the next proposal grows, so Raft's
+/// cost for each proposal is shared among more entries as the load rises.
+const MAX_PROPOSALS_IN_FLIGHT: usize = 4;
 /// The entries that are copied from the GOI at once.
 const GOI_COPY_ENTRIES: usize = 256;
-/// How long the proposer waits after Raft has refused a group.
+/// How long the proposer waits after Raft has refused a proposal.
 const RETRY_INTERVAL: Duration = Duration::from_millis(2);
 const FULL_DISK_RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
-/// Makes groups of a region's ordered entries.
-struct GroupBuilder {
+/// Makes proposals of a region's ordered entries.
+struct ProposalBuilder {
     slot: MemberSlotView,
     goi: BroadcastRingReader,
     lanes: Box<[LanePayloadView]>,
-    /// The position after the last group.
+    /// The position after the last proposal.
     end: LogPosition,
-    /// The last entry of each group that is not durable yet.
+    /// The last entry of each proposal that is not durable yet.
     in_flight: VecDeque<u64>,
 }
 
-impl GroupBuilder {
-    fn next_group(&mut self) -> Option<EntryGroup> {
+impl ProposalBuilder {
+    fn next_proposal(&mut self) -> Option<RaftProposal> {
         let durable = self.slot.durable();
         self.in_flight.retain(|&last| last > durable);
         let ordered = self.goi.head();
-        if ordered == self.end.seq || self.in_flight.len() >= MAX_GROUPS_IN_FLIGHT {
+        if ordered == self.end.seq || self.in_flight.len() >= MAX_PROPOSALS_IN_FLIGHT {
             return None;
         }
         let start = self.end;
         let mut chunk = ReplicatedChunkBuilder::default();
         let mut buffer = [EntryWords::default(); GOI_COPY_ENTRIES];
         let is_full =
-            |it: &ReplicatedChunkBuilder| it.byte_len() >= GROUP_BYTES && !it.is_within_batch();
+            |it: &ReplicatedChunkBuilder| it.byte_len() >= PROPOSAL_BYTES && !it.is_within_batch();
         while self.end.seq < ordered && !is_full(&chunk) {
             let count = (ordered - self.end.seq).min(GOI_COPY_ENTRIES as u64) as usize;
             let copied = self.goi.copy(self.end.seq, &mut buffer[..count]);
@@ -68,7 +68,7 @@ impl GroupBuilder {
             }
         }
         self.in_flight.push_back(self.end.seq);
-        Some(EntryGroup::new(start, chunk))
+        Some(RaftProposal::new(start, chunk))
     }
 
     /// Returns false if the payload fails its checksum, which takes a broken publisher.
@@ -87,12 +87,12 @@ impl GroupBuilder {
 
 /// Proposes the entries of one region, on a thread of its own.
 pub struct Proposer {
-    groups: GroupBuilder,
+    proposals: ProposalBuilder,
     doorbell: Doorbell,
     idle_strategy: IdleStrategy,
     member: Arc<RunningMember>,
     runtime: Handle,
-    /// Raft accepts the groups only while this is its leader.
+    /// Raft accepts the proposals only while this is its leader.
     leader: LeaderId,
     /// Closed when the region is given up.
     region_closed: watch::Receiver<()>,
@@ -110,7 +110,7 @@ impl Proposer {
     ) -> Self {
         let slot = region.active_slot();
         Self {
-            groups: GroupBuilder {
+            proposals: ProposalBuilder {
                 goi: slot.goi(),
                 slot,
                 lanes: region.lane_ids().map(|id| region.lane(id)).collect(),
@@ -126,38 +126,41 @@ impl Proposer {
         }
     }
 
-    /// Waits for the next group, and proposes it.
+    /// Waits for the next proposal, and proposes it.
     pub fn step(&mut self) {
         if self.region_closed.has_changed().is_err() {
             return std::thread::park_timeout(HEALTH_CHECK_INTERVAL);
         }
-        let next_group = || self.groups.next_group();
+        let next_proposal = || self.proposals.next_proposal();
         let timeout = 2 * HEALTH_CHECK_INTERVAL;
-        if let Some(group) = self.idle_strategy.wait(&self.doorbell, timeout, next_group) {
+        if let Some(proposal) = self
+            .idle_strategy
+            .wait(&self.doorbell, timeout, next_proposal)
+        {
             let mut region_closed = self.region_closed.clone();
             self.runtime.block_on(async {
                 tokio::select! {
                     biased;
                     _ = region_closed.changed() => {}
-                    () = self.propose(group) => {}
+                    () = self.propose(proposal) => {}
                 }
             });
         }
     }
 
-    /// Returns once Raft has put the group in its log. Raft refuses groups while it doubts its
-    /// majority, and if it then took a later group, the log would have a gap.
-    async fn propose(&self, group: EntryGroup) {
-        while !self.member.log.space.admit_group(&group) {
+    /// Returns once Raft has logged the proposal. Raft refuses proposals while it doubts its
+    /// majority, and if it then took a later proposal, the log would have a gap.
+    async fn propose(&self, proposal: RaftProposal) {
+        while !self.member.log.space.admit_proposal(&proposal) {
             tokio::time::sleep(FULL_DISK_RETRY_INTERVAL).await;
         }
-        let start = Some(group.start().seq);
-        let appends = &self.member.log.last_group_start;
+        let start = Some(proposal.start().seq);
+        let appends = &self.member.log.last_proposal_start;
         appends.send_replace(None);
         let mut appended = appends.subscribe();
         loop {
             let (responder, outcome) = ProgressResponder::complete_only();
-            let write = self.member.raft.write(group.clone());
+            let write = self.member.raft.write(proposal.clone());
             if write
                 .with_leader(self.leader)
                 .responder(responder)

@@ -20,7 +20,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::messages::{PeerConnection, PeerReply, PeerRequest, RaftRequest, unexpected_message};
 use super::peers::Peers;
-use super::types::{MemberNode, NodeId, RaftTypes, Vote, size_of_entry, unavailable};
+use super::types::{MemberNode, NodeId, RaftTypes, Vote, size_of_entry};
 
 /// The most requests, and about the most bytes, that a member has not answered. A member that is
 /// slow or frozen therefore takes a bounded amount of the leader's memory and time.
@@ -223,7 +223,7 @@ impl AppendPipeline<'_> {
                     Err(error) => break Err(error),
                 },
                 () = sleep_until(self.deadline), if is_waiting => {
-                    break Err(unavailable("the member does not answer"));
+                    break Err(Error::unavailable("the member does not answer"));
                 }
             }
         };

@@ -20,8 +20,8 @@ pub struct ClusterRecovery {
     pub name: Option<String>,
     /// The names of the cluster's other members.
     pub others: Vec<String>,
-    /// The term and the index of the last Raft entry. Of several survivors, the one with the highest
-    /// pair has every durable entry that any of them has.
+    /// The term and the index of the last Raft entry. Of several survivors, the one with the
+    /// highest pair has every durable entry that any of them has.
     pub last_raft_entry: Option<(u64, u64)>,
     /// The end of the journal.
     pub end: Option<LogPosition>,
@@ -77,10 +77,10 @@ impl ClusterRecovery {
             manifest.write(disk)?;
         }
         for name in [
-            RegionLocatorFile::STANDBY_FILE,
+            RegionLocatorFile::SPARE_REGION_FILE,
             SYNCED_FILE,
-            "region.standby.spare",
-            "cluster.spare",
+            &RegionLocatorFile::spare_name(RegionLocatorFile::SPARE_REGION_FILE),
+            StoredMemberState::SPARE,
             CLUSTER_FILE,
         ] {
             disk.discard(name)?;

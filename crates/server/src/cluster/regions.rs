@@ -54,7 +54,7 @@ pub fn remove_leftover_regions(disk: &dyn Disk) -> Result<()> {
     // A damaged file must not keep the member from copying the log. Its region stays behind.
     for file in [
         RegionLocatorFile::read(disk),
-        RegionLocatorFile::read_standby(disk),
+        RegionLocatorFile::read_spare_region(disk),
     ] {
         if let Ok(Some(file)) = file {
             region_lifecycle::remove_previous_region(&file)?;
@@ -67,6 +67,8 @@ pub fn remove_leftover_regions(disk: &dyn Disk) -> Result<()> {
 pub struct SpareRegion {
     /// The geometry of the first spare, which the next ones will very likely have too.
     pub geometry: RegionGeometry,
+    /// True if the last attempt to create a spare has failed.
+    pub has_failed: bool,
     ready: Option<Region>,
     creation: Option<BlockingTask<Result<Region>>>,
     retry_at: Instant,
@@ -86,7 +88,7 @@ impl SpareRegion {
             let name = format!("embarcadero-{:032x}", random_id()?);
             let region = region_lifecycle::create_region(&settings, &name, identity, |path| {
                 file.path = path.into();
-                file.write_named(&*disk, RegionLocatorFile::STANDBY_FILE)
+                file.write_named(&*disk, RegionLocatorFile::SPARE_REGION_FILE)
             })?;
             region.set_data_dir(disk.location());
             if settings.profile == TuningProfile::Dedicated {
@@ -97,6 +99,7 @@ impl SpareRegion {
         let region = create()?;
         Ok(Self {
             geometry: *region.geometry(),
+            has_failed: false,
             ready: Some(region),
             creation: None,
             retry_at: Instant::now(),
@@ -128,6 +131,7 @@ impl SpareRegion {
                     tracing::warn!("this member has no region to lead in: {error}")
                 })
                 .ok();
+            self.has_failed = self.ready.is_none();
             self.retry_at = Instant::now() + SPARE_RETRY_INTERVAL;
         }
         if self.ready.is_none() && self.creation.is_none() && Instant::now() >= self.retry_at {
@@ -151,12 +155,12 @@ pub struct ServedRegion {
     pub region: Region,
     pub admin: Arc<AdminService>,
     pub scope: RegionScope,
-    pub role: RegionRole,
+    pub role: RegionRoleResources,
     guard: MemberSlotLockGuard,
     threads: ThreadGroup,
 }
 
-pub enum RegionRole {
+pub enum RegionRoleResources {
     /// The writer is for the heartbeat, which advances only while the member hears from a leader.
     Following(Box<MemberSlotWriter>),
     Leading(Leadership),
@@ -179,7 +183,7 @@ pub struct Leadership {
 impl ServedRegion {
     /// Returns the cause that has halted the region's threads, if one has.
     pub fn check(&self) -> Result<(), crate::AgentStopCause> {
-        if let RegionRole::Leading(Leadership {
+        if let RegionRoleResources::Leading(Leadership {
             sequencer: Some(sequencer),
             ..
         }) = &self.role
@@ -191,11 +195,11 @@ impl ServedRegion {
 }
 
 /// Creates and closes a member's regions.
-pub struct RegionBuilder {
+pub struct MemberRegions {
     pub member: Arc<RunningMember>,
     pub runtime: Handle,
     pub disk: Arc<dyn Disk>,
-    pub log: Log,
+    pub client_log: Log,
     pub settings: ResolvedSettings,
     /// The settings, as TOML.
     pub settings_text: String,
@@ -207,10 +211,10 @@ pub struct RegionBuilder {
     pub spare: SpareRegion,
 }
 
-impl RegionBuilder {
+impl MemberRegions {
     /// Opens a small region on the entries that have been applied. Returns `None` while the log has
     /// never had an incarnation.
-    pub fn follow(&self) -> Result<Option<ServedRegion>> {
+    pub fn open_read_only(&self) -> Result<Option<ServedRegion>> {
         let (position, scope) = self.member.progress.position_and_scope();
         if scope.incarnation == 0 {
             return Ok(None);
@@ -236,7 +240,7 @@ impl RegionBuilder {
             region,
             admin,
             scope,
-            role: RegionRole::Following(writer),
+            role: RegionRoleResources::Following(writer),
             guard: handles.guard,
             threads,
         };
@@ -246,7 +250,7 @@ impl RegionBuilder {
 
     /// Begins a new incarnation in the spare region, which must be ready. `state` is the
     /// sequencer's state at `position`, which must be the end of Raft's log.
-    pub fn lead(
+    pub fn begin_incarnation(
         &mut self,
         leader: LeaderId,
         mut state: SequencerState,
@@ -317,7 +321,7 @@ impl RegionBuilder {
             region,
             admin,
             scope,
-            role: RegionRole::Leading(Leadership {
+            role: RegionRoleResources::Leading(Leadership {
                 leader,
                 base: position.seq,
                 is_open: false,
@@ -332,20 +336,20 @@ impl RegionBuilder {
 
     /// Lets clients find a leader's region. Its first entry must be durable, or else clients could
     /// learn of an incarnation that the log goes on without.
-    pub fn open(&self, served: &ServedRegion) -> Result<()> {
+    pub fn admit_clients(&self, served: &ServedRegion) -> Result<()> {
         let durable = served.region.active_slot().durable();
         let mut file = self.region_file(served.scope.incarnation, durable)?;
         file.path = served.region.path().into();
-        self.log.local()?.cache_region(&served.region);
+        self.client_log.local()?.cache_region(&served.region);
         file.write(&*self.disk)?;
         self.publish(served)
     }
 
     fn publish(&self, served: &ServedRegion) -> Result<()> {
-        self.log.local()?.cache_region(&served.region);
+        self.client_log.local()?.cache_region(&served.region);
         let call_queue = match &served.role {
-            RegionRole::Leading(leadership) => Some(leadership.call_queue.clone()),
-            RegionRole::Following(_) => None,
+            RegionRoleResources::Leading(leadership) => Some(leadership.call_queue.clone()),
+            RegionRoleResources::Following(_) => None,
         };
         let admin = served.admin.clone();
         self.member
@@ -355,9 +359,9 @@ impl RegionBuilder {
         Ok(())
     }
 
-    /// Tells the region's clients that it has stopped, calls `then`, and stops the region's
+    /// Tells the region's clients that it has stopped, calls `on_stopped`, and stops the region's
     /// threads, which may have to wait for the disk.
-    pub fn close(&mut self, served: ServedRegion, then: impl FnOnce()) -> Result<()> {
+    pub fn close(&mut self, served: ServedRegion, on_stopped: impl FnOnce()) -> Result<()> {
         let ServedRegion {
             region,
             mut role,
@@ -365,15 +369,15 @@ impl RegionBuilder {
             mut threads,
             ..
         } = served;
-        if let RegionRole::Leading(leadership) = &mut role {
+        if let RegionRoleResources::Leading(leadership) = &mut role {
             leadership.sequencer = None;
         }
         threads.raise_halt();
         self.member.region.send_replace(None);
         self.member.progress.set_region(None);
         guard.stop();
-        then();
-        let was_leading = matches!(role, RegionRole::Leading(_));
+        on_stopped();
+        let was_leading = matches!(role, RegionRoleResources::Leading(_));
         drop(role);
         drop(threads);
         region.remove().map_err(Error::from)?;
@@ -386,7 +390,7 @@ impl RegionBuilder {
 
     pub fn view<'a>(&'a self, served: &'a ServedRegion) -> RunningServer<'a> {
         RunningServer {
-            log: &self.log,
+            log: &self.client_log,
             region: &served.region,
             topology: &self.topology,
             journal_backend: Some(self.journal_backend),
@@ -404,6 +408,7 @@ impl RegionBuilder {
             Some(0),
             None,
         )?;
+        // Raft's log decides the incarnations, on the leader too, and the directory does not.
         file.is_follower = true;
         let mut history = self.metadata.lock().timeline.index.history_through(through);
         if history
@@ -433,12 +438,12 @@ impl RegionBuilder {
                 is_running: threads.running_probe(),
                 lane_lock: SharedMutex::default(),
             },
-            log: self.log.local()?.clone(),
-            groups: GroupInbox::new(region),
+            log: self.client_log.local()?.clone(),
+            group_inbox: GroupInbox::new(region),
             metadata: self.metadata.clone(),
             catalog: Some(self.member.log.files.catalog.clone()),
             kafka: KafkaState::default(),
-            backlogs: CursorLagCache::new(self.disk.clone()),
+            cursor_lag_cache: CursorLagCache::new(self.disk.clone()),
             token_digest: tokens.clone(),
             clock: self.clock.clone(),
             max_cursors: self.settings.sizes().cursors as usize,

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use embarcadero_io::net::{AsyncSocket, FramedSocket, handshake};
 use embarcadero_protocol::wire::{self, ClientFrame};
-use embarcadero_protocol::{Result, TokenHash};
+use embarcadero_protocol::{Error, Result, TokenHash};
 use tokio::time::timeout;
 
 use super::member::{KnownLeader, MemberProcess, RunningMember};
@@ -38,6 +38,20 @@ pub async fn relay_publisher(
     if let Err(error) = relay(process, &mut publisher, &hello, actor, token).await {
         handshake::send_error(&mut publisher.socket, &error);
     }
+    within(LEADER_TIMEOUT, publisher.flush()).await
+}
+
+/// Tells a publisher to try another member, since this one has no file descriptors for a relay.
+pub async fn refuse_publisher(mut publisher: AsyncSocket) -> Result<()> {
+    let error = Error::unavailable("the member has used the file descriptors that it can spare")
+        .with_help("raise its `ulimit -n`");
+    // The publisher must not find the socket closed when it writes its hello.
+    within(
+        LEADER_TIMEOUT,
+        publisher.receive_frame(wire::MAX_CONTROL_FRAME),
+    )
+    .await?;
+    handshake::send_error(&mut publisher.socket, &error);
     within(LEADER_TIMEOUT, publisher.flush()).await
 }
 

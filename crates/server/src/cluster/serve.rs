@@ -24,19 +24,20 @@ use tokio::runtime::{Handle, Runtime};
 use tokio::sync::watch;
 
 use super::applier::EntryApplier;
-use super::controller::{MemberController, StopReason};
+use super::controller::{ClusterController, ControllerExit};
 use super::joining::{JoinReason, Joiner};
 use super::journal_agent::MemberJournalAgent;
 use super::maintenance::{MemberMaintenance, RaftJournalUsers, Scrubber};
 use super::member::{JoiningMember, MemberProcess, Raft, RunningMember};
-use super::messages::{Affiliation, MemberList};
+use super::messages::{LogAndClusterIds, MemberList};
 use super::peers::Peers;
 use super::raft_network::RaftNetwork;
-use super::regions::{RegionBuilder, SpareRegion, remove_leftover_regions};
+use super::regions::{MemberRegions, SpareRegion, remove_leftover_regions};
 use super::storage::{
     JournalLogStore, JournalStateMachine, RaftJournal, RaftLog, RaftLogWriter, StoredMemberState,
 };
 use super::{calls, membership, peer_monitor, peer_server};
+use crate::agent_threads::{spawn_index_thread, spawn_snapshot_thread};
 use crate::broker::{FileDescriptorConsumer, PeerGateway};
 use crate::clock::{LogIdleTimer, ServerClock};
 use crate::data_dir::DataDirLock;
@@ -196,11 +197,13 @@ impl ClusterServer {
                 thread::park_timeout(HEALTH_CHECK_INTERVAL);
                 return Ok(());
             };
-            // A relay has a second socket, to the leader.
-            if let Some(descriptors) = FileDescriptorConsumer::Connection.budget().try_acquire(2) {
-                let serve_caller = calls::serve_caller(process.clone(), socket);
-                // A caller that has gone needs no answer.
-                runtime.spawn(async move { drop((serve_caller.await, descriptors)) });
+            // A call may need a second socket, to the leader. A caller that has gone needs no
+            // answer.
+            match FileDescriptorConsumer::Call.budget().try_acquire(2) {
+                Some(descriptors) => {
+                    runtime.spawn(calls::serve_caller(process.clone(), socket, descriptors));
+                }
+                None => drop(runtime.block_on(calls::serve_or_reject(&process, socket))),
             }
             Ok(())
         })?;
@@ -235,9 +238,9 @@ impl ClusterServer {
                         Ok(RunOutcome::Join(reason)) => reason,
                         Ok(RunOutcome::Restart) => continue,
                         Ok(RunOutcome::Stop) => return Ok(()),
-                        Err(error) => self.reason_after(error, JoinReason::Damaged)?,
+                        Err(error) => self.rejoin_if_damage(error, JoinReason::Damaged)?,
                     },
-                    Err(error) => self.reason_after(error, JoinReason::Unusable)?,
+                    Err(error) => self.rejoin_if_damage(error, JoinReason::Unusable)?,
                 }
             };
             joiner.join(reason, &mut || hooks.should_stop())?;
@@ -246,7 +249,7 @@ impl ClusterServer {
     }
 
     /// Returns `reason` if the error is damage that another member can repair.
-    fn reason_after(&self, error: Error, reason: JoinReason) -> Result<JoinReason> {
+    fn rejoin_if_damage(&self, error: Error, reason: JoinReason) -> Result<JoinReason> {
         if error.code() != ErrorCode::Damaged {
             return Err(error);
         }
@@ -275,11 +278,11 @@ impl ClusterServer {
             return Err(Error::invalid(why).with_help("give each member a directory of its own"));
         }
         let list = MemberList::of(&state.applied.membership);
-        let mut affiliation = Affiliation {
+        let mut ids = LogAndClusterIds {
             log: None,
             cluster: Some(state.cluster),
         };
-        peers.set_affiliation(affiliation, Some(list.clone()));
+        peers.set_ids(ids, Some(list.clone()));
         for (name, configured) in &peers.settings.members {
             if let Some(address) = list.addresses.get(name).filter(|&it| it != configured) {
                 tracing::warn!(
@@ -294,8 +297,8 @@ impl ClusterServer {
         let (journal, term_ends) =
             RaftJournal::open(disk, state, backend, self.resolved.segment_bytes())?;
         let stored = journal.files.catalog.journal();
-        affiliation.log = Some(stored.manifest.log_id);
-        peers.set_affiliation(affiliation, Some(list));
+        ids.log = Some(stored.manifest.log_id);
+        peers.set_ids(ids, Some(list));
         let limits = self.resolved.replay_limits();
         let mut keys = KeyStore::new(disk.clone(), true);
         let shards = self.topology.shards;
@@ -376,6 +379,7 @@ impl ClusterServer {
             requests: SharedMutex::default(),
             controller_steps: AtomicU64::new(0),
             has_spare_region: AtomicBool::new(true),
+            has_spare_region_failed: AtomicBool::new(false),
             is_ordering: AtomicBool::new(false),
             is_leaving: AtomicBool::new(false),
         });
@@ -399,11 +403,11 @@ impl ClusterServer {
             limits,
             self.topology.shards,
         ));
-        let controller = MemberController::new(RegionBuilder {
+        let controller = ClusterController::new(MemberRegions {
             member: member.clone(),
             runtime: self.runtime.clone(),
             disk: disk.clone(),
-            log: client_log.clone(),
+            client_log: client_log.clone(),
             settings: settings.clone(),
             settings_text: self.process.settings.clone(),
             topology: self.topology.clone(),
@@ -439,7 +443,7 @@ impl ClusterServer {
         journal_agent.lock().abandon_writes();
         // Raft has stopped either way, and an error only repeats why.
         let _ = self.runtime.block_on(member.raft.shutdown());
-        let reason = outcome?;
+        let exit = outcome?;
         let close_journal = || {
             journal_agent.lock().finish()?;
             let mut maintenance = maintenance.lock();
@@ -447,24 +451,27 @@ impl ClusterServer {
             maintenance.snapshot.record_durable(false)
         };
         ignore_disk_full(close_journal())?;
-        Ok(match reason {
-            Some(StopReason::Damaged) => RunOutcome::Join(JoinReason::Damaged),
+        Ok(match exit {
+            ControllerExit::StopRequested => RunOutcome::Stop,
+            ControllerExit::Damaged => RunOutcome::Join(JoinReason::Damaged),
             // The entry has arrived meanwhile, so the member may have acknowledged later ones too.
             // Those need not be committed yet, and then no copy would have them.
-            Some(StopReason::LacksPurgedEntry(entry)) if member.log.may_have_entry(entry) => {
+            ControllerExit::LacksPurgedEntry(entry)
+                if member.log.contains_committed(entry.log_id) =>
+            {
                 RunOutcome::Restart
             }
-            Some(StopReason::LacksPurgedEntry(_)) => {
+            ControllerExit::LacksPurgedEntry(missing) => {
                 tracing::warn!(
                     "the leader no longer has the entries that this member lacks, so this member \
                      copies the log"
                 );
-                RunOutcome::Join(JoinReason::BehindRetention(
-                    member.node(),
-                    member.log.vote(),
-                ))
+                RunOutcome::Join(JoinReason::BehindRetention {
+                    node: member.node(),
+                    vote: member.log.vote(),
+                    missing,
+                })
             }
-            None => RunOutcome::Stop,
         })
     }
 
@@ -552,24 +559,15 @@ fn spawn_journal_thread(
 fn spawn_maintenance_threads(
     threads: &mut ThreadGroup,
     maintenance: &SharedMutex<MemberMaintenance>,
-    mut index: IndexAgent,
+    index: IndexAgent,
     member: &Arc<RunningMember>,
     clock: &ServerClock,
 ) -> Result<()> {
     let (maintenance, snapshot_clock) = (maintenance.clone(), clock.clone());
-    threads.spawn("emb-snapshot", move || {
-        if !maintenance.lock().step(snapshot_clock.now())? {
-            thread::park_timeout(SnapshotAgent::IDLE_INTERVAL);
-        }
-        Ok(())
+    spawn_snapshot_thread(threads, move || {
+        Ok(maintenance.lock().step(snapshot_clock.now())?)
     })?;
-    let index_clock = clock.clone();
-    threads.spawn("emb-indexer", move || {
-        if !index.step(index_clock.now())? {
-            thread::park_timeout(SnapshotAgent::IDLE_INTERVAL);
-        }
-        Ok(())
-    })?;
+    spawn_index_thread(threads, index, clock.clone())?;
     let mut scrubber = Scrubber::new(member.clone());
     threads.spawn("emb-scrubber", move || {
         thread::park_timeout(scrubber.step()?);

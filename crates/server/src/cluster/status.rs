@@ -9,7 +9,7 @@ use embarcadero_protocol::{ErrorCode, Result};
 use embarcadero_storage::journal::CleaningStatus;
 
 use super::member::RunningMember;
-use super::messages::{MemberDescription, MemberList};
+use super::messages::{MemberList, PeerDescription};
 use crate::admin::ClusterView;
 
 /// Shows a member to the code that every kind of server shares.
@@ -34,7 +34,7 @@ impl ClusterView for MemberView {
     }
 }
 
-fn description_of(member: &RunningMember, name: &str) -> Result<MemberDescription> {
+fn description_of(member: &RunningMember, name: &str) -> Result<PeerDescription> {
     if name == member.peers.own_name() {
         Ok(member.describe())
     } else {
@@ -65,7 +65,7 @@ fn complete_status(member: &RunningMember, status: &mut Status) {
         .leader
         .borrow()
         .clone()
-        .filter(|_| member.is_in_touch());
+        .filter(|_| member.has_recent_contact());
     status.term = term;
     status.active = member.last_leader.lock().clone();
     status.cluster_member = Some(own_name.into());
@@ -75,6 +75,7 @@ fn complete_status(member: &RunningMember, status: &mut Status) {
         let description = description_of(member, &name);
         let state = match &description {
             Err(_) => MemberState::Down,
+            Ok(it) if it.is_forming => MemberState::CatchingUp,
             Ok(_) if leader.as_ref().is_some_and(|leader| leader.name == name) => {
                 MemberState::Active
             }
@@ -113,8 +114,17 @@ fn complete_status(member: &RunningMember, status: &mut Status) {
         );
         (error.code() != ErrorCode::NoServer).then_some(why)
     });
+    let leader_status = leader
+        .as_ref()
+        .and_then(|leader| description_of(member, &leader.name).ok())
+        .unwrap_or_default();
     status.durable_waits = if leader.is_none() && refusal.is_some() {
         refusal
+    } else if leader_status.is_forming {
+        Some(format!(
+            "the founding members are copying the log: {}",
+            problems.join(", ")
+        ))
     } else if working < status.copies || is_leader_stuck {
         Some(format!(
             "a majority that includes the leader must take entries, but {}",
@@ -124,11 +134,8 @@ fn complete_status(member: &RunningMember, status: &mut Status) {
         Some(format!(
             "member {own_name} reaches no leader that has a majority"
         ))
-    } else if member.is_forming() {
-        Some(format!(
-            "the founding members are copying the log: {}",
-            problems.join(", ")
-        ))
+    } else if leader_status.lacks_region_memory {
+        Some("the leader has no memory for a region".into())
     } else {
         None
     };

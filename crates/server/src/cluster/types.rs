@@ -3,19 +3,17 @@
 use std::fmt;
 use std::sync::Arc;
 
-use embarcadero_protocol::{Error, ErrorCode};
 use embarcadero_storage::journal::LogPosition;
 use embarcadero_storage::replication::{
     EncodedReplicatedChunk, ReplicatedChunkBuilder, ReplicatedEntryChunk,
 };
+pub use openraft::EntryPayload;
 use openraft::alias;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-pub use openraft::EntryPayload;
-
 openraft::declare_raft_types!(
-    /// A Raft entry carries a group of the log's entries, and needs no response.
-    pub RaftTypes: D = EntryGroup, R = (), Node = MemberNode
+    /// A Raft entry carries some of the log's entries, and needs no response.
+    pub RaftTypes: D = RaftProposal, R = (), Node = MemberNode
 );
 
 /// Raft's name for one life of a member's directory. A member whose journal is lost or damaged
@@ -39,12 +37,12 @@ pub struct MemberNode {
 
 /// Consecutive entries of the log with their payloads. Clones share the bytes.
 #[derive(Clone)]
-pub struct EntryGroup {
+pub struct RaftProposal {
     start: LogPosition,
     chunk: Arc<EncodedReplicatedChunk>,
 }
 
-impl EntryGroup {
+impl RaftProposal {
     /// `start` is the position before the first of the entries.
     pub fn new(start: LogPosition, entries: ReplicatedChunkBuilder) -> Self {
         Self {
@@ -69,19 +67,19 @@ impl EntryGroup {
 /// About the memory that a Raft entry takes.
 pub fn size_of_entry(entry: &RaftEntry) -> usize {
     match &entry.payload {
-        EntryPayload::Normal(group) => size_of::<RaftEntry>() + group.byte_len(),
+        EntryPayload::Normal(proposal) => size_of::<RaftEntry>() + proposal.byte_len(),
         _ => size_of::<RaftEntry>(),
     }
 }
 
-impl Serialize for EntryGroup {
+impl Serialize for RaftProposal {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         (self.start, &*self.chunk).serialize(serializer)
     }
 }
 
 /// Checks every checksum, so that damage in transit ends the connection and reaches no journal.
-impl<'de> Deserialize<'de> for EntryGroup {
+impl<'de> Deserialize<'de> for RaftProposal {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let (start, chunk): (_, EncodedReplicatedChunk) = Deserialize::deserialize(deserializer)?;
         if ReplicatedEntryChunk::decode(start, chunk.count, chunk.crc, &chunk.bytes).is_none() {
@@ -92,19 +90,14 @@ impl<'de> Deserialize<'de> for EntryGroup {
     }
 }
 
-impl fmt::Display for EntryGroup {
+impl fmt::Display for RaftProposal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} entries after {}", self.chunk.count, self.start.seq)
     }
 }
 
-impl fmt::Debug for EntryGroup {
+impl fmt::Debug for RaftProposal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
     }
-}
-
-/// The error after which a caller may try again, here or at another member.
-pub(super) fn unavailable(why: impl fmt::Display) -> Error {
-    Error::new(ErrorCode::NoServer, why.to_string())
 }

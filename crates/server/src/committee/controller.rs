@@ -44,7 +44,7 @@ pub(super) struct PipelineDependencies {
 }
 
 /// The [`RoleController`] of a committee's member.
-pub(super) struct MemberController {
+pub(super) struct CommitteeController {
     context: CommitteeMemberContext,
     dependencies: PipelineDependencies,
     standby: StandbyReplay,
@@ -64,7 +64,7 @@ pub(super) struct MemberController {
     has_exited: bool,
 }
 
-impl RoleController for MemberController {
+impl RoleController for CommitteeController {
     fn step(&mut self, now: ClockReading) -> Result<RoleAction> {
         let has_more_to_replay = !self.is_active() && self.standby.step()?;
         self.stepped_at = now.monotonic;
@@ -135,7 +135,7 @@ impl RoleController for MemberController {
     }
 }
 
-impl MemberController {
+impl CommitteeController {
     pub fn new(
         context: CommitteeMemberContext,
         dependencies: PipelineDependencies,

@@ -23,7 +23,7 @@ use embarcadero_storage::history::committee_messages::{
 use embarcadero_storage::history::region_file::{DirectoryMembership, RegionLocatorFile};
 
 use super::context::CommitteeMemberContext;
-use super::controller::{MemberController, PipelineDependencies};
+use super::controller::{CommitteeController, PipelineDependencies};
 use super::history;
 use super::region_finder::{CommitteeRegionFinder, boot_hash};
 use super::standby_replay::StandbyReplay;
@@ -233,7 +233,7 @@ impl RoleStartup for MemberStartup {
         let health = persistence.journal.health.clone();
         let cleaning = persistence.snapshot.catalog().cleaning.clone();
         let controller =
-            MemberController::new(member, dependencies, standby, health, cleaning, base);
+            CommitteeController::new(member, dependencies, standby, health, cleaning, base);
         Ok(ActivatedServerRole {
             controller: Box::new(controller),
             pipeline: None,

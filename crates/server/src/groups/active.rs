@@ -18,8 +18,8 @@ use embarcadero_sequencer::streams::StreamTable;
 
 use super::MAX_GROUPS;
 use super::coordinator::CoordinatorDependencies;
-use super::queue::{BatchOrigin, Failure, GroupQueue, LeaseHolder, LeaseSlots, RecordId};
-use super::source::{GroupSource, SourceState};
+use super::queue::{BatchOrigin, GroupQueue, LeaseFailure, LeaseHolder, LeaseSlots, RecordId};
+use super::source::{GroupFillEnd, GroupSource};
 
 /// The leases that each group may have, however many the other groups have.
 const RESERVED_LEASES: usize = 64;
@@ -43,7 +43,7 @@ const STREAMS_PER_QUERY: usize = 1024;
 pub type WorkReplySender = Box<dyn FnOnce(Result<WorkReply>) + Send>;
 
 /// What the groups of one coordinator share.
-pub(super) struct SharedResources {
+pub(super) struct GroupQueueBudget {
     pub slots: LeaseSlots,
     /// The memory that the queues may still take beyond their reserves.
     pub spare_bytes: usize,
@@ -63,7 +63,7 @@ pub struct GroupActivity {
     pub lag: Option<u64>,
 }
 
-struct WorkerState {
+struct JoinedWorker {
     actor: String,
     last_call_at: MonotonicTime,
     last_fetch: Option<u64>,
@@ -89,7 +89,7 @@ struct WaitingSettlement {
 }
 
 /// The GOI writer's answer to a question about its table of streams.
-enum TableAnswer {
+enum StreamTableReply {
     /// The queue's records that have been removed, as of this entry.
     Removed(Vec<RecordId>, u64),
     /// Whether an actor may read some streams.
@@ -100,11 +100,11 @@ pub(super) struct ActiveGroup {
     id: GroupId,
     pub queue: GroupQueue,
     source: GroupSource,
-    source_state: SourceState,
-    workers: BTreeMap<u64, WorkerState>,
+    fill_end: GroupFillEnd,
+    workers: BTreeMap<u64, JoinedWorker>,
     fetches: VecDeque<WaitingFetch>,
     settlements: Vec<WaitingSettlement>,
-    query: Option<Receiver<TableAnswer>>,
+    query: Option<Receiver<StreamTableReply>>,
     /// Whether each actor may read each stream, as of `access_version`.
     rights: HashMap<String, foldhash::HashMap<StreamId, bool>>,
     access_version: u64,
@@ -130,7 +130,7 @@ impl ActiveGroup {
             id,
             source: GroupSource::new(id, &definition, done_through_entry, deps)?,
             queue: GroupQueue::new(id, definition, deps.region.policy().max_batch()),
-            source_state: SourceState::HasMore,
+            fill_end: GroupFillEnd::HasMore,
             workers: BTreeMap::new(),
             fetches: VecDeque::new(),
             settlements: Vec::new(),
@@ -158,12 +158,15 @@ impl ActiveGroup {
 
     pub fn activity(&self, now: MonotonicTime) -> GroupActivity {
         let began = || self.queue.worker_leases().map(|(_, _, since)| since);
+        // Without a worker, the group does not read the log.
+        let has_whole_backlog = !self.workers.is_empty()
+            && self.fill_end == GroupFillEnd::CaughtUp
+            && self.queue.is_complete();
         GroupActivity {
             workers: self.workers.len() as u64,
             leases: began().count() as u64,
             oldest_lease: began().min().map(|since| now.since(since)),
-            lag: (self.source_state == SourceState::CaughtUp && self.queue.is_complete())
-                .then_some(self.queue.len() as u64),
+            lag: has_whole_backlog.then_some(self.queue.len() as u64),
         }
     }
 
@@ -234,7 +237,7 @@ impl ActiveGroup {
                     reply_to,
                 });
                 // The fetch must not end for lack of records before the log has been looked at.
-                self.source_state = SourceState::HasMore;
+                self.fill_end = GroupFillEnd::HasMore;
             }
             WorkAction::Settle(settlement) => match self.settle(settlement, slots, deps, now) {
                 Ok((undurable, lost)) => self.settlements.push(WaitingSettlement {
@@ -261,7 +264,7 @@ impl ActiveGroup {
         id: u64,
         actor: &str,
         now: MonotonicTime,
-    ) -> Result<&mut WorkerState> {
+    ) -> Result<&mut JoinedWorker> {
         if !self.workers.contains_key(&id) {
             let own = self.workers.values().filter(|state| state.actor == actor);
             if self.workers.len() >= MAX_WORKERS || own.count() >= MAX_WORKERS_OF_ACTOR {
@@ -272,7 +275,7 @@ impl ActiveGroup {
                     .with_help("let each worker take several records at a time"));
             }
         }
-        let state = self.workers.entry(id).or_insert_with(|| WorkerState {
+        let state = self.workers.entry(id).or_insert_with(|| JoinedWorker {
             actor: actor.into(),
             last_call_at: now,
             last_fetch: None,
@@ -311,7 +314,8 @@ impl ActiveGroup {
         self.cancel_fetch(worker);
         let is_own = |holder| matches!(holder, LeaseHolder::Worker { id, .. } if id == worker);
         for lease in self.leases_of(is_own) {
-            self.queue.fail(&lease, Failure::WorkerGone, slots, now);
+            self.queue
+                .fail(&lease, LeaseFailure::WorkerGone, slots, now);
         }
     }
 
@@ -338,7 +342,7 @@ impl ActiveGroup {
         {
             reason.truncate(reason.floor_char_boundary(Rejection::MAX_REASON));
             for lease in decode_leases(&lease)? {
-                let failure = Failure::Rejected {
+                let failure = LeaseFailure::Rejected {
                     delay: delay_ms.map(Duration::from_millis),
                     reason: reason.clone(),
                 };
@@ -369,23 +373,24 @@ impl ActiveGroup {
     /// Returns true if there is more to do at once.
     pub fn step(
         &mut self,
-        shared: &mut SharedResources,
+        budget: &mut GroupQueueBudget,
         deps: &CoordinatorDependencies,
         now: MonotonicTime,
     ) -> Result<bool> {
         self.answer_settlements();
-        self.excuse_waiting_workers(now);
-        let is_silent = |it: &WorkerState| now.since(it.last_call_at) > WorkRequest::WORKER_TIMEOUT;
+        self.extend_leases_during_slow_settlements(now);
+        let is_silent =
+            |it: &JoinedWorker| now.since(it.last_call_at) > WorkRequest::WORKER_TIMEOUT;
         let silent = self.workers.iter().filter(|(_, state)| is_silent(state));
         for worker in silent.map(|(&id, _)| id).collect::<Vec<_>>() {
-            self.remove_worker(worker, &mut shared.slots, now);
+            self.remove_worker(worker, &mut budget.slots, now);
         }
-        self.queue.run_timers(&mut shared.slots, now);
+        self.queue.run_timers(&mut budget.slots, now);
         if self.workers.is_empty() {
             return Ok(false);
         }
 
-        self.collect_answer();
+        self.collect_reply();
         if self.query.is_none() {
             self.check_removals(deps)?;
         }
@@ -394,9 +399,9 @@ impl ActiveGroup {
         }
         let wanted: usize = self.fetches.iter().map(|fetch| fetch.count).sum();
         let bytes_before = self.queue.bytes();
-        let max_bytes = (bytes_before + shared.spare_bytes)
-            .max(shared.reserved_bytes)
-            .min(shared.max_bytes);
+        let max_bytes = (bytes_before + budget.spare_bytes)
+            .max(budget.reserved_bytes)
+            .min(budget.max_bytes);
         if bytes_before >= max_bytes && self.queue.free_count() < wanted {
             self.queue.postpone_blocked();
         }
@@ -407,8 +412,8 @@ impl ActiveGroup {
         let enough = self.fetch_size + READ_AHEAD_RECORDS;
         let has_room =
             |queue: &GroupQueue| queue.free_count() < enough && queue.bytes() < max_bytes;
-        self.source_state = self.source.fill(&mut self.queue, deps, has_room)?;
-        shared.spare_bytes = shared
+        self.fill_end = self.source.fill(&mut self.queue, deps, has_room)?;
+        budget.spare_bytes = budget
             .spare_bytes
             .saturating_sub(self.queue.bytes().saturating_sub(bytes_before));
 
@@ -419,8 +424,8 @@ impl ActiveGroup {
         if std::mem::replace(&mut self.access_version, access_version) != access_version {
             self.rights.clear();
         }
-        let has_leased = self.answer_fetches(&mut shared.slots, deps, now);
-        Ok(has_leased || self.source_state == SourceState::HasMore)
+        let has_leased = self.answer_fetches(&mut budget.slots, deps, now);
+        Ok(has_leased || self.fill_end == GroupFillEnd::HasMore)
     }
 
     fn answer_settlements(&mut self) {
@@ -437,7 +442,7 @@ impl ActiveGroup {
 
     /// A worker sends no heartbeat and no extension while it waits for its last settlement, so a
     /// slow disk must not count against it.
-    fn excuse_waiting_workers(&mut self, now: MonotonicTime) {
+    fn extend_leases_during_slow_settlements(&mut self, now: MonotonicTime) {
         let ack_wait = self.queue.definition.settings.ack_wait;
         let slow = (ack_wait / 4).clamp(SLOW_SETTLEMENT.start, SLOW_SETTLEMENT.end);
         let mut waits = BTreeMap::new();
@@ -462,17 +467,17 @@ impl ActiveGroup {
     }
 
     /// A query that the GOI writer has had no room for is asked again by a later step.
-    fn collect_answer(&mut self) {
+    fn collect_reply(&mut self) {
         match self.query.as_ref().map(Receiver::try_recv) {
             None | Some(Err(TryRecvError::Empty)) => return,
             Some(Err(TryRecvError::Disconnected)) => {}
-            Some(Ok(TableAnswer::Removed(records, as_of))) => {
+            Some(Ok(StreamTableReply::Removed(records, as_of))) => {
                 for id in records {
                     self.queue.drop_removed(id);
                 }
                 self.removals_checked = as_of;
             }
-            Some(Ok(TableAnswer::Rights(actor, rights))) => {
+            Some(Ok(StreamTableReply::Rights(actor, rights))) => {
                 if self.rights.len() >= MAX_WORKERS {
                     self.rights.clear();
                 }
@@ -505,14 +510,13 @@ impl ActiveGroup {
         }
         self.query = Some(deps.queries.streams.lock().query(move |table, _| {
             records.retain(|id| is_removed(table, id));
-            TableAnswer::Removed(records, last_removal)
+            StreamTableReply::Removed(records, last_removal)
         }));
         Ok(())
     }
 
     /// Shares the free records among the waiting fetches. With a backlog, each fetch gets all that
-    /// it has
-    /// asked for, in this step or a later one. Returns true if any has got some.
+    /// it has asked for, in this step or a later one. Returns true if any has got some.
     fn answer_fetches(
         &mut self,
         slots: &mut LeaseSlots,
@@ -533,8 +537,8 @@ impl ActiveGroup {
             } else {
                 free.div_ceil(fetches_left)
             };
-            let patience = match self.source_state {
-                SourceState::HasMore => WorkRequest::MAX_WAIT,
+            let catch_up_grace = match self.fill_end {
+                GroupFillEnd::HasMore => WorkRequest::MAX_WAIT,
                 _ => Duration::ZERO,
             };
             match self.lease_for(&fetch, share.min(fetch.count), slots, deps, now) {
@@ -542,7 +546,7 @@ impl ActiveGroup {
                     has_leased = true;
                     (fetch.reply_to)(self.reply(&jobs, 0));
                 }
-                Ok(_) if now >= fetch.deadline + patience && self.query.is_none() => {
+                Ok(_) if now >= fetch.deadline + catch_up_grace && self.query.is_none() => {
                     (fetch.reply_to)(self.reply(&[], 0));
                 }
                 Ok(_) => self.fetches.push_back(fetch),
@@ -643,7 +647,7 @@ impl ActiveGroup {
             let existing = streams.into_iter().filter(|&stream| table.exists(stream));
             let rights = existing.map(|stream| (stream, table.may_read(stream, &actor)));
             let rights = rights.collect();
-            TableAnswer::Rights(actor, rights)
+            StreamTableReply::Rights(actor, rights)
         }));
     }
 

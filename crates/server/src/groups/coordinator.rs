@@ -9,7 +9,7 @@ use embarcadero_shm::Region;
 use embarcadero_storage::local_log::LocalLog;
 use embarcadero_storage::metadata::MetadataState;
 
-use super::active::{ActiveGroup, GroupActivity, SharedResources, WorkReplySender};
+use super::active::{ActiveGroup, GroupActivity, GroupQueueBudget, WorkReplySender};
 use super::queue::LeaseSlots;
 use super::writer::DeadLetter;
 use crate::pipeline::PipelineQueryClients;
@@ -33,18 +33,18 @@ impl CoordinatorDependencies {
     /// The last entry that is durable, and is also in this server's metadata.
     fn durable_and_applied(&self) -> u64 {
         let slot = self.region.active_slot();
-        slot.durable().min(slot.synced().unwrap_or(u64::MAX))
+        slot.durable_and_synced()
     }
 }
 
 /// What a coordinator wants appended to the log. Appending any of it twice does no harm.
 #[derive(Default)]
-pub struct GroupWrites {
+pub struct CoordinatorAppends {
     pub progress: Vec<(GroupId, GroupProgress)>,
     pub dead_letters: Vec<DeadLetter>,
 }
 
-impl GroupWrites {
+impl CoordinatorAppends {
     pub fn is_empty(&self) -> bool {
         self.progress.is_empty() && self.dead_letters.is_empty()
     }
@@ -54,7 +54,7 @@ impl GroupWrites {
 pub struct GroupCoordinator {
     deps: CoordinatorDependencies,
     groups: BTreeMap<GroupId, ActiveGroup>,
-    shared: SharedResources,
+    budget: GroupQueueBudget,
     /// Calls that wait until the metadata has every acknowledgement of the earlier terms.
     calls: VecDeque<(WorkRequest, WorkReplySender)>,
 }
@@ -63,7 +63,7 @@ impl GroupCoordinator {
     pub fn new(deps: CoordinatorDependencies) -> Self {
         deps.metadata.lock().groups.undurable = Some(VecDeque::new());
         Self {
-            shared: SharedResources {
+            budget: GroupQueueBudget {
                 slots: LeaseSlots::new(deps.queries.leases.clone()),
                 spare_bytes: 0,
                 reserved_bytes: 0,
@@ -77,7 +77,7 @@ impl GroupCoordinator {
 
     /// Lowers the memory of each group's queue, so that a simulation reaches the limit.
     pub fn limit_queues(&mut self, bytes: usize) {
-        self.shared.max_bytes = bytes;
+        self.budget.max_bytes = bytes;
     }
 
     pub fn term(&self) -> u64 {
@@ -118,28 +118,21 @@ impl GroupCoordinator {
             match self.activate(&request.group) {
                 Ok(id) => {
                     let group = self.groups.get_mut(&id).expect("it has been activated");
-                    group.take_call(request, reply_to, &mut self.shared.slots, &self.deps, now);
+                    group.take_call(request, reply_to, &mut self.budget.slots, &self.deps, now);
                 }
                 Err(error) => reply_to(Err(error)),
             }
         }
 
         let used: usize = self.groups.values().map(|group| group.queue.bytes()).sum();
-        self.shared.spare_bytes = SHARED_QUEUE_BYTES.saturating_sub(used);
-        self.shared.reserved_bytes = SHARED_QUEUE_BYTES / (2 * self.groups.len().max(1));
+        self.budget.spare_bytes = SHARED_QUEUE_BYTES.saturating_sub(used);
+        self.budget.reserved_bytes = SHARED_QUEUE_BYTES / (2 * self.groups.len().max(1));
         let mut has_more = false;
-        let mut failed = Vec::new();
-        for (&id, group) in &mut self.groups {
-            match group.step(&mut self.shared, &self.deps, now) {
+        for group in self.groups.values_mut() {
+            match group.step(&mut self.budget, &self.deps, now) {
                 Ok(is_busy) => has_more |= is_busy,
-                Err(error) => failed.push((id, error)),
+                Err(error) => group.fail_fetches(&error),
             }
-        }
-        for (id, error) in failed {
-            self.groups
-                .get_mut(&id)
-                .expect("it has just failed")
-                .fail_fetches(&error);
         }
         has_more
     }
@@ -156,13 +149,13 @@ impl GroupCoordinator {
         drop(metadata);
         for (_, group) in deleted {
             let error = unknown_group(&group.queue.definition.name);
-            group.close(&error, &mut self.shared.slots);
+            group.close(&error, &mut self.budget.slots);
         }
         for done in finished {
             if let Some(group) = self.groups.get_mut(&done.group) {
                 group
                     .queue
-                    .finish(done.stream, done.records, &mut self.shared.slots);
+                    .finish(done.stream, done.records, &mut self.budget.slots);
             }
         }
     }
@@ -184,9 +177,9 @@ impl GroupCoordinator {
 
     /// Takes what is to be appended. Call this only once the previous writes are in the metadata:
     /// it also forgets the groups that have nothing left to do, which the metadata then describes.
-    pub fn take_writes(&mut self) -> GroupWrites {
+    pub fn take_writes(&mut self) -> CoordinatorAppends {
         self.groups.retain(|_, group| !group.is_unused());
-        let mut writes = GroupWrites::default();
+        let mut writes = CoordinatorAppends::default();
         for (&id, group) in &mut self.groups {
             writes
                 .progress

@@ -24,7 +24,7 @@ mod writer;
 
 pub use active::{GroupActivity, WorkReplySender};
 pub(crate) use coordinator::unknown_group;
-pub use coordinator::{CoordinatorDependencies, GroupCoordinator, GroupWrites};
+pub use coordinator::{CoordinatorAppends, CoordinatorDependencies, GroupCoordinator};
 pub use service::GroupInbox;
 pub(crate) use service::spawn_coordinator;
 pub use writer::DeadLetter;

@@ -138,7 +138,7 @@ impl PendingRecord {
 }
 
 /// Why a lease has ended without an acknowledgement.
-pub enum Failure {
+pub enum LeaseFailure {
     Rejected {
         delay: Option<Duration>,
         reason: String,
@@ -504,7 +504,7 @@ impl GroupQueue {
     pub fn fail(
         &mut self,
         lease: &Lease,
-        failure: Failure,
+        failure: LeaseFailure,
         slots: &mut LeaseSlots,
         now: MonotonicTime,
     ) -> bool {
@@ -547,8 +547,8 @@ impl GroupQueue {
         }
         let backoff = MAX_BACKOFF.min(FIRST_BACKOFF * (1 << (failures - 1).min(16)));
         let delay = match failure {
-            Failure::Rejected { delay, .. } => delay.unwrap_or(backoff),
-            Failure::Expired | Failure::WorkerGone => Duration::ZERO,
+            LeaseFailure::Rejected { delay, .. } => delay.unwrap_or(backoff),
+            LeaseFailure::Expired | LeaseFailure::WorkerGone => Duration::ZERO,
         };
         self.retry(
             id,
@@ -579,7 +579,7 @@ impl GroupQueue {
                 self.set_state(id, RecordState::Free);
                 continue;
             };
-            if !self.fail(&held.lease, Failure::Expired, slots, now) {
+            if !self.fail(&held.lease, LeaseFailure::Expired, slots, now) {
                 held.deadline = now + CLAIMED_RECHECK;
                 self.set_state(id, RecordState::Leased(held));
             }
@@ -634,10 +634,8 @@ impl GroupQueue {
 
     fn remove(&mut self, id: RecordId) {
         self.set_state(id, RecordState::Acknowledged);
-        let Some(PendingRecord { record, .. }) = self.records.remove(&(id.stream, id.number))
-        else {
-            return;
-        };
+        let removed = self.records.remove(&(id.stream, id.number));
+        let record = removed.expect("`set_state` has found the record").record;
         self.bytes -= record.bytes.len() + RECORD_OVERHEAD;
         if let Entry::Occupied(mut count) = self.count_by_span.entry(span_of(id.entry)) {
             *count.get_mut() -= 1;

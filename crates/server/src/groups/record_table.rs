@@ -5,7 +5,7 @@ use embarcadero_protocol::StreamId;
 use foldhash::HashMap;
 use slab::Slab;
 
-type RecordNumber = (StreamId, u64);
+type StreamAndSeq = (StreamId, u64);
 
 /// The consecutive records that share one row of the hash table.
 const ROW_RECORDS: u64 = 16;
@@ -14,11 +14,11 @@ const EMPTY_ROW: [u32; ROW_RECORDS as usize] = [NO_VALUE; _];
 
 pub struct RecordTable<T> {
     /// The indexes in `values`.
-    rows: HashMap<RecordNumber, [u32; ROW_RECORDS as usize]>,
+    rows: HashMap<StreamAndSeq, [u32; ROW_RECORDS as usize]>,
     values: Slab<T>,
 }
 
-fn row_and_column(&(stream, number): &RecordNumber) -> (RecordNumber, usize) {
+fn row_and_column(&(stream, number): &StreamAndSeq) -> (StreamAndSeq, usize) {
     (
         (stream, number / ROW_RECORDS),
         (number % ROW_RECORDS) as usize,
@@ -38,34 +38,34 @@ impl<T> RecordTable<T> {
     }
 
     #[inline]
-    fn index_of(&self, record: &RecordNumber) -> Option<usize> {
+    fn index_of(&self, record: &StreamAndSeq) -> Option<usize> {
         let (row, column) = row_and_column(record);
         let index = self.rows.get(&row)?[column];
         (index != NO_VALUE).then_some(index as usize)
     }
 
-    pub fn contains_key(&self, record: &RecordNumber) -> bool {
+    pub fn contains_key(&self, record: &StreamAndSeq) -> bool {
         self.index_of(record).is_some()
     }
 
-    pub fn get(&self, record: &RecordNumber) -> Option<&T> {
+    pub fn get(&self, record: &StreamAndSeq) -> Option<&T> {
         Some(&self.values[self.index_of(record)?])
     }
 
-    pub fn get_mut(&mut self, record: &RecordNumber) -> Option<&mut T> {
+    pub fn get_mut(&mut self, record: &StreamAndSeq) -> Option<&mut T> {
         let index = self.index_of(record)?;
         Some(&mut self.values[index])
     }
 
     /// The table must not have the record yet.
-    pub fn insert(&mut self, record: RecordNumber, value: T) {
+    pub fn insert(&mut self, record: StreamAndSeq, value: T) {
         let (row, column) = row_and_column(&record);
         let index = &mut self.rows.entry(row).or_insert(EMPTY_ROW)[column];
         assert_eq!(*index, NO_VALUE, "a record is queued once");
         *index = self.values.insert(value) as u32;
     }
 
-    pub fn remove(&mut self, record: &RecordNumber) -> Option<T> {
+    pub fn remove(&mut self, record: &StreamAndSeq) -> Option<T> {
         let (row, column) = row_and_column(record);
         let indexes = self.rows.get_mut(&row)?;
         let index = std::mem::replace(&mut indexes[column], NO_VALUE);
@@ -80,10 +80,10 @@ impl<T> RecordTable<T> {
     }
 }
 
-impl<T> std::ops::Index<&RecordNumber> for RecordTable<T> {
+impl<T> std::ops::Index<&StreamAndSeq> for RecordTable<T> {
     type Output = T;
 
-    fn index(&self, record: &RecordNumber) -> &T {
+    fn index(&self, record: &StreamAndSeq) -> &T {
         self.get(record).expect("the record is in the table")
     }
 }

@@ -3,17 +3,16 @@
 use std::collections::BTreeMap;
 use std::sync::mpsc::{self, SyncSender};
 use std::sync::{Arc, OnceLock};
-use std::task::Waker;
 use std::thread::{self, Thread};
 use std::time::Duration;
 
 use embarcadero_io::{BlockingPool, BlockingTask, SharedMutex, ThreadCache};
 use embarcadero_protocol::admin::{AdminReply, no_journal, read_only_follower};
 use embarcadero_protocol::group::{GroupId, WorkReply, WorkRequest};
-use embarcadero_protocol::{Error, ErrorCode, Result};
+use embarcadero_protocol::{Error, Result};
 use embarcadero_shm::{Doorbell, Region};
 
-use super::{CoordinatorDependencies, GroupActivity, GroupCoordinator, GroupWrites};
+use super::{CoordinatorAppends, CoordinatorDependencies, GroupActivity, GroupCoordinator};
 use crate::admin::{AdminService, ReplySender};
 use crate::thread_group::ThreadGroup;
 
@@ -66,24 +65,19 @@ impl GroupInbox {
     pub(crate) fn activity(&self) -> Result<BTreeMap<GroupId, GroupActivity>> {
         let (sender, answer) = mpsc::sync_channel(1);
         self.send(CoordinatorRequest::Activity(sender));
-        let silent = |_| {
-            Error::new(
-                ErrorCode::NoServer,
-                "the groups' coordinator does not answer",
-            )
-        };
+        let silent = |_| Error::unavailable("the groups' coordinator does not answer");
         answer.recv_timeout(ACTIVITY_TIMEOUT).map_err(silent)
     }
 }
 
 /// Sends a call's reply from a thread of its own, since a caller that is frozen makes that block. A
 /// call that is dropped unanswered gets `NotActive`, and its caller tries again.
-struct PendingReply {
+struct WorkerCallReplier {
     reply_to: Option<ReplySender>,
     threads: Arc<ThreadCache>,
 }
 
-impl PendingReply {
+impl WorkerCallReplier {
     fn send(&mut self, reply: Result<AdminReply>) {
         let Some(reply_to) = self.reply_to.take() else {
             return;
@@ -95,7 +89,7 @@ impl PendingReply {
     }
 }
 
-impl Drop for PendingReply {
+impl Drop for WorkerCallReplier {
     fn drop(&mut self) {
         self.send(Ok(AdminReply::NotActive));
     }
@@ -116,7 +110,7 @@ struct CoordinatorThread {
 
 /// Starts the thread. It has no coordinator, and sleeps, until a worker calls.
 pub(crate) fn spawn_coordinator(threads: &mut ThreadGroup, admin: Arc<AdminService>) -> Result<()> {
-    *admin.groups.requests.lock() = Some(Vec::new());
+    *admin.group_inbox.requests.lock() = Some(Vec::new());
     let mut state = CoordinatorThread {
         admin,
         running: None,
@@ -130,15 +124,18 @@ pub(crate) fn spawn_coordinator(threads: &mut ThreadGroup, admin: Arc<AdminServi
 impl CoordinatorThread {
     fn step_or_wait(&mut self) {
         let admin = self.admin.clone();
-        admin.groups.thread.get_or_init(thread::current);
-        let armed = self.running.is_some().then(|| admin.groups.doorbell.arm());
+        admin.group_inbox.thread.get_or_init(thread::current);
+        let armed = self
+            .running
+            .is_some()
+            .then(|| admin.group_inbox.doorbell.arm());
         let term = admin.pipeline.lock().as_ref().map(|pipeline| pipeline.term);
         if self.running.as_ref().map(|it| it.coordinator.term()) != term {
             self.running = None;
         }
         let now = admin.clock.now().monotonic;
         let mut activity_senders = Vec::new();
-        let requests = admin.groups.requests.lock().replace(Vec::new());
+        let requests = admin.group_inbox.requests.lock().replace(Vec::new());
         for request in requests.unwrap_or_default() {
             match request {
                 CoordinatorRequest::Work(request, reply_to) => self.add_call(request, reply_to),
@@ -170,7 +167,7 @@ impl CoordinatorThread {
     fn add_call(&mut self, request: WorkRequest, reply_to: ReplySender) {
         match self.start_coordinator() {
             Ok(Some(running)) => {
-                let mut reply = PendingReply {
+                let mut reply = WorkerCallReplier {
                     reply_to: Some(reply_to),
                     threads: running.reply_threads.clone(),
                 };
@@ -216,7 +213,7 @@ impl RunningCoordinator {
     /// Begins the next write once the last has ended. What is acknowledged meanwhile shares the
     /// next write's entries and its sync.
     fn continue_writing(&mut self, admin: &Arc<AdminService>) {
-        let waker = Waker::from(Arc::new(DoorbellWaker(admin.groups.doorbell.clone())));
+        let waker = admin.group_inbox.doorbell.waker();
         if self
             .write
             .as_mut()
@@ -242,7 +239,7 @@ impl RunningCoordinator {
 }
 
 /// A write fails while the disk is full or a majority is missing, and is then tried again.
-fn append_during_term(writes: &GroupWrites, admin: &AdminService, term: u64) {
+fn append_during_term(writes: &CoordinatorAppends, admin: &AdminService, term: u64) {
     let is_in_term = || {
         admin
             .pipeline
@@ -250,24 +247,26 @@ fn append_during_term(writes: &GroupWrites, admin: &AdminService, term: u64) {
             .as_ref()
             .is_some_and(|it| it.term == term)
     };
-    while is_in_term() && (admin.writer.is_running)() && writes.append(&admin.writer).is_err() {
+    let mut has_warned = false;
+    while is_in_term() && (admin.writer.is_running)() {
+        let Err(error) = writes.append(&admin.writer) else {
+            return;
+        };
+        if (admin.writer.is_running)() && !std::mem::replace(&mut has_warned, true) {
+            tracing::warn!(
+                "cannot record the groups' acknowledgements, and will try again: {}",
+                error.message()
+            );
+        }
         thread::sleep(TIMER_INTERVAL);
-    }
-}
-
-struct DoorbellWaker(Doorbell);
-
-impl std::task::Wake for DoorbellWaker {
-    fn wake(self: Arc<Self>) {
-        self.0.ring();
     }
 }
 
 impl Drop for CoordinatorThread {
     fn drop(&mut self) {
-        let requests = self.admin.groups.requests.lock().take();
+        let requests = self.admin.group_inbox.requests.lock().take();
         for request in requests.unwrap_or_default() {
-            self.admin.groups.send(request);
+            self.admin.group_inbox.send(request);
         }
     }
 }

@@ -32,7 +32,7 @@ struct OpenBatch {
 
 /// Why [`GroupSource::fill`] has stopped.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum SourceState {
+pub enum GroupFillEnd {
     CaughtUp,
     QueueFull,
     /// The step is used up.
@@ -48,7 +48,7 @@ pub struct GroupSource {
     last_names: Arc<OriginNames>,
     /// The last record of each stream that has been examined while the queue was not empty.
     last_examined: foldhash::HashMap<StreamId, u64>,
-    /// The scan has not been before this entry, nor will it be.
+    /// The batches at or before this entry are skipped.
     started_after: u64,
     key_hasher: RandomState,
 }
@@ -87,7 +87,7 @@ impl GroupSource {
         }
     }
 
-    /// The records that have been read from the log, and are not in the queue yet.
+    /// True while a part of a batch has been read from the log, and has not been examined.
     pub fn has_open_batch(&self) -> bool {
         self.open.is_some() || self.scan.has_more_of_entry()
     }
@@ -114,7 +114,7 @@ impl GroupSource {
         queue: &mut GroupQueue,
         deps: &CoordinatorDependencies,
         has_room: impl Fn(&GroupQueue) -> bool,
-    ) -> Result<SourceState> {
+    ) -> Result<GroupFillEnd> {
         if let Some(first) = queue.reread_from {
             self.reread(first, queue, deps)?;
             queue.resume_from(GlobalSeq(self.started_after + 1));
@@ -126,28 +126,28 @@ impl GroupSource {
             let metadata = deps.metadata.lock();
             let saved = metadata.groups.by_id.get(&self.id);
             if saved.is_some_and(|saved| saved.range_count() >= MAX_DONE_RANGES) {
-                return Ok(SourceState::QueueFull);
+                return Ok(GroupFillEnd::QueueFull);
             }
         }
         self.scan.set_budget(ENTRIES_PER_STEP, true);
         let mut budget = RECORDS_PER_STEP;
         while budget > 0 {
             if !has_room(queue) {
-                return Ok(SourceState::QueueFull);
+                return Ok(GroupFillEnd::QueueFull);
             }
             if self.open.is_none() && !self.open_next_batch(&queue.definition, deps)? {
                 self.scan.cursor.release_buffers(0);
                 self.framed = Vec::new();
                 let is_caught_up = self.scan.has_start() && !self.scan.is_out_of_budget();
                 return Ok(if is_caught_up {
-                    SourceState::CaughtUp
+                    GroupFillEnd::CaughtUp
                 } else {
-                    SourceState::HasMore
+                    GroupFillEnd::HasMore
                 });
             }
             self.examine_records(queue, deps, &has_room, &mut budget);
         }
-        Ok(SourceState::HasMore)
+        Ok(GroupFillEnd::HasMore)
     }
 
     /// Returns false if the scan has nothing now.
@@ -219,14 +219,13 @@ impl GroupSource {
         has_room: impl Fn(&GroupQueue) -> bool,
         budget: &mut usize,
     ) {
-        let Some(open) = &mut self.open else {
-            return;
-        };
+        let open = self.open.as_mut().expect("the caller has opened a batch");
         let stream = open.origin.stream;
         let last_examined = self.last_examined.entry(stream).or_default();
         let metadata = deps.metadata.lock();
         let saved = metadata.groups.by_id.get(&self.id);
-        // A server that has been deposed or killed may have an acknowledgement ordered at any time.
+        // An acknowledgement that is not durable yet can still be lost, so its record is queued
+        // again.
         let is_done = metadata.groups.durably_done(self.id, stream, open.number);
         let mut records = RecordIter(&self.framed[open.offset..]);
         while *budget > 0
@@ -236,7 +235,9 @@ impl GroupSource {
             *budget = budget.saturating_sub(1 + (bytes.len() >> 10));
             let number = open.number;
             open.number += 1;
-            // If the batch is being read again, nothing is known of the numbers before this one.
+            // The scan has skipped the numbers `first..number`, which are erased, expired or before
+            // the group's start, and acknowledging this record marks them done too. When the scan
+            // has gone back, `last_examined` is ahead, so that range is empty.
             let first = number.min(std::mem::replace(last_examined, number) + 1);
             if saved.is_none() || is_done(number) || queue.contains(stream, number) {
                 continue;

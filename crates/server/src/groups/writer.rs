@@ -8,8 +8,8 @@ use embarcadero_protocol::{
     Result, SessionOpenParameters, StreamId, Verdict, records,
 };
 
-use super::coordinator::GroupWrites;
-use super::queue::{Failure, QueuedRecord};
+use super::coordinator::CoordinatorAppends;
+use super::queue::{LeaseFailure, QueuedRecord};
 use crate::admin::AdminEntryAppender;
 
 /// The most ranges, and the most failures, in one entry. That many fit the smallest lane.
@@ -28,23 +28,23 @@ pub struct DeadLetter {
 
 impl DeadLetter {
     /// The letter has only its own headers if the original would not fit in `max_batch` with them,
-    /// or if more actors could read the letter than the original.
+    /// or if the original is private and the dead-letter stream is public.
     pub(super) fn new(
         stream: StreamId,
         lease: Lease,
         group: &GroupDefinition,
         original: &QueuedRecord,
-        failure: &Failure,
+        failure: &LeaseFailure,
         max_batch: usize,
     ) -> Self {
         let is_exposed = original.origin.is_private && !group.is_dead_letter_private;
         let reason = match failure {
-            Failure::Rejected { reason, .. } if reason.is_empty() || is_exposed => {
+            LeaseFailure::Rejected { reason, .. } if reason.is_empty() || is_exposed => {
                 "rejected".into()
             }
-            Failure::Rejected { reason, .. } => format!("rejected: {reason}"),
-            Failure::Expired => "not acknowledged in time".into(),
-            Failure::WorkerGone => "its worker went away".into(),
+            LeaseFailure::Rejected { reason, .. } => format!("rejected: {reason}"),
+            LeaseFailure::Expired => "not acknowledged in time".into(),
+            LeaseFailure::WorkerGone => "its worker went away".into(),
         };
         let added = [
             ("embarcadero.group", group.name.clone()),
@@ -110,7 +110,7 @@ impl DeadLetter {
     }
 }
 
-impl GroupWrites {
+impl CoordinatorAppends {
     /// The payloads of the metadata entries that record the progress.
     pub fn progress_payloads(&self) -> Vec<Vec<u8>> {
         let mut payloads = Vec::new();

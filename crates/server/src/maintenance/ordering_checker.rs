@@ -227,12 +227,12 @@ impl OrderingChecker {
 #[cfg(test)]
 mod tests {
     use embarcadero_protocol::RawHeader;
-
-    use super::*;
     use embarcadero_protocol::{
         ClientSeq, GapCause, OutgoingLaneHeader, PayloadRef, SessionEndCause, SessionOpenHeader,
         SessionOpenParameters, StreamId, StreamSeq,
     };
+
+    use super::*;
 
     /// The first broken rule in a session whose entries are given as words: a number is a batch,
     /// `g` and a number is a gap, and `end` ends the session.

@@ -370,12 +370,12 @@ impl StreamChecker {
 #[cfg(test)]
 mod tests {
     use embarcadero_protocol::RawHeader;
-
-    use super::*;
     use embarcadero_protocol::{
         ClientIdentity, ClientSeq, LaneHeaderPosition, LaneId, OutgoingLaneHeader, PayloadRef,
         SessionId,
     };
+
+    use super::*;
 
     /// A batch of one record from `user:a`. With `Batch::EXPECT`, it expects the record `expect`.
     fn batch(stream: u32, flags: u8, expect: u64) -> (BatchHeader, Vec<u8>) {

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use embarcadero_client::Log;
 use embarcadero_io::SharedMutex;
 use embarcadero_io::net::tls::TlsAcceptor;
-use embarcadero_protocol::{Counter, Error, ErrorCode, MonotonicTime, Result};
+use embarcadero_protocol::{Counter, Error, MonotonicTime, Result};
 use embarcadero_shm::{LatencyKind, Region};
 use embarcadero_storage::local_log::read_status;
 
@@ -117,13 +117,9 @@ impl MetricsExporter {
     }
 }
 
-fn unavailable(why: impl Into<String>) -> Error {
-    Error::new(ErrorCode::NoServer, why)
-}
-
 fn running_admin(admin: &Weak<AdminService>) -> Result<Arc<AdminService>> {
     let admin = admin.upgrade().filter(|admin| (admin.writer.is_running)());
-    admin.ok_or_else(|| unavailable("the server is stopping, or starting over"))
+    admin.ok_or_else(|| Error::unavailable("the server is stopping, or starting over"))
 }
 
 impl MetricsSources {
@@ -132,7 +128,7 @@ impl MetricsSources {
         match path {
             "/metrics" => self.metrics(),
             "/live" if self.liveness.is_live() => Ok(HttpResponse::text(200, "ok")),
-            "/live" => Err(unavailable("the server's main loop stands still")),
+            "/live" => Err(Error::unavailable("the server's main loop stands still")),
             "/ready" | "/health" => self.require_ready().map(|()| HttpResponse::text(200, "ok")),
             _ => Ok(HttpResponse::text(
                 404,
@@ -149,7 +145,9 @@ impl MetricsSources {
             .collect();
         let deadline = Instant::now() + BROKER_TIMEOUT;
         let server_sample = match &self.process {
-            MonitoredProcessKind::Starting => return Err(unavailable("the server is starting")),
+            MonitoredProcessKind::Starting => {
+                return Err(Error::unavailable("the server is starting"));
+            }
             MonitoredProcessKind::Server { log, admin } => {
                 Some(sample(log, &*running_admin(admin)?, self.is_on_loopback)?)
             }
@@ -175,12 +173,14 @@ impl MetricsSources {
     /// publishers back does not count.
     fn require_ready(&self) -> Result<()> {
         let (log, member) = match &self.process {
-            MonitoredProcessKind::Starting => return Err(unavailable("the server is starting")),
+            MonitoredProcessKind::Starting => {
+                return Err(Error::unavailable("the server is starting"));
+            }
             MonitoredProcessKind::Server { log, admin } => {
                 let region = &running_admin(admin)?.writer.region;
                 // Check this first, because `log.status()` reads a file from that disk.
                 if is_disk_stalled(region) {
-                    return Err(unavailable("the disk does not respond"));
+                    return Err(Error::unavailable("the disk does not respond"));
                 }
                 (log, region.member())
             }
@@ -188,17 +188,19 @@ impl MetricsSources {
         };
         let status = log.status()?;
         if status.is_region_deleted() {
-            return Err(unavailable("the region has been deleted"));
+            return Err(Error::unavailable("the region has been deleted"));
         }
         let member = member.or(status.cluster_member_index());
         if status.cluster_member.is_some() && member.is_none() {
-            return Err(unavailable("this server is not a member of the cluster"));
+            return Err(Error::unavailable(
+                "this server is not a member of the cluster",
+            ));
         }
         if let Some(why) = status.durable_waits {
-            return Err(unavailable(why));
+            return Err(Error::unavailable(why));
         }
         match member.and_then(|member| status.members[member].journal_problem()) {
-            Some(problem) => Err(unavailable(format!("this member {problem}"))),
+            Some(problem) => Err(Error::unavailable(format!("this member {problem}"))),
             None => Ok(()),
         }
     }

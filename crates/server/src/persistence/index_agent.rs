@@ -9,7 +9,7 @@ use embarcadero_storage::index::{
     ENTRIES_PER_FILE, IndexEndSegment, IndexFileMeta, IndexFileReader, IndexFileRebuild,
     IndexManifest, IndexMerge, write_index_file,
 };
-use embarcadero_storage::journal::{Disk, ReadOnlyJournal, SegmentListWriter};
+use embarcadero_storage::journal::{Disk, JournalCatalog, ReadOnlyJournal};
 
 const CHECKED_ROWS_PER_STEP: u64 = 1 << 17;
 const MERGED_ROWS_PER_STEP: usize = 1 << 19;
@@ -28,7 +28,7 @@ const PAUSE_AFTER_DAMAGE: Duration = Duration::from_secs(60);
 /// Writes index files for new entries, merges them, and rebuilds those that are damaged or
 /// outdated.
 pub struct IndexAgent {
-    catalog: Arc<SegmentListWriter>,
+    catalog: Arc<JournalCatalog>,
     index: IndexManifest,
     /// A stack. Each merge is of newer files than the merge below it, and only the top one makes
     /// progress. So a long merge never delays the short merges that become due meanwhile.
@@ -49,7 +49,7 @@ pub struct IndexAgent {
 impl IndexAgent {
     /// Must be called before the journal grows. After that, an index that was written for a longer
     /// journal could pass for this journal's.
-    pub fn new(catalog: Arc<SegmentListWriter>) -> Result<Self> {
+    pub fn new(catalog: Arc<JournalCatalog>) -> Result<Self> {
         let journal = catalog.journal();
         let stored = match IndexManifest::read(&journal, catalog.durable().seq) {
             Err(error) if error.code() == ErrorCode::Damaged => None,

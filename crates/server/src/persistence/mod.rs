@@ -13,16 +13,16 @@ mod cleaner;
 mod disk_full;
 mod index_agent;
 mod journal_agent;
-mod other_copies;
 mod replica_fetcher;
 mod retention;
 mod snapshot_agent;
 mod source_auth_monitor;
+mod uncleaned_copies;
 
 pub use disk_full::DiskFullBackoff;
 pub use index_agent::IndexAgent;
 pub use journal_agent::{FREE_BUFFERS_AFTER, JournalAgent, JournalHealth};
-pub use other_copies::OtherCopies;
 pub use replica_fetcher::ReplicaFetcher;
 pub use snapshot_agent::{JournalUsers, SnapshotAgent, StandbyStateRequest, save_removals};
 pub use source_auth_monitor::FollowedLogAuthMonitor;
+pub use uncleaned_copies::UncleanedCopies;

@@ -53,8 +53,11 @@ impl EntryAges {
     /// The age of the entry before `position`.
     pub fn of(&self, position: LogPosition) -> Duration {
         let age = self.timeline.running_time_since(position) + self.idle_time;
-        // A log that is older than its timeline may have counted a jump of the clock as age.
-        if position.time <= self.wall {
+        // A log that is older than its timeline may have counted a jump of the clock as age, until
+        // a correction has been logged. Timestamps from before a correction say nothing about age.
+        let last_correction = self.timeline.index.corrections.back();
+        let is_corrected = last_correction.is_some_and(|it| it.seq > position.seq);
+        if position.time <= self.wall && !is_corrected {
             age.min(self.wall.since(position.time))
         } else {
             age
@@ -63,5 +66,28 @@ impl EntryAges {
 
     pub fn log_age(&self) -> LogAge {
         self.timeline.age() + self.idle_time
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use embarcadero_protocol::Entry;
+
+    use super::*;
+
+    #[test]
+    fn earlier_entry_is_older_also_after_the_clock_has_been_set_back() {
+        let hours = |count: u64| LogTimestamp(3600 * count * 1_000_000_000);
+        let position = |seq, time| LogPosition {
+            seq,
+            time,
+            records: 0,
+        };
+        let mut timeline = IncarnationAndClockHistory::starting_at(position(1, hours(100)), 1);
+        let entry = Entry::IncarnationBegan { incarnation: 2 };
+        timeline.apply(&entry, hours(90));
+        let ages = EntryAges::new(timeline, Duration::from_secs(3600 * 11), hours(101));
+        assert!(ages.of(position(1, hours(100))) >= ages.of(position(2, hours(90))));
+        assert_eq!(ages.of(position(2, hours(90))).as_secs(), 3600 * 11);
     }
 }

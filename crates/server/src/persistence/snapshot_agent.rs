@@ -11,12 +11,13 @@ use embarcadero_protocol::{ClockReading, ErrorCode, GlobalSeq, MonotonicTime, Re
 use embarcadero_sequencer::{SequencerLimits, SequencerState};
 use embarcadero_shm::Region;
 use embarcadero_storage::journal::{
-    CleaningStatus, LogPosition, ReadOnlyJournal, SegmentListWriter, ignore_disk_full, removal_file,
+    CleaningStatus, JournalCatalog, LogPosition, ReadOnlyJournal, ignore_disk_full, removal_file,
 };
 use embarcadero_storage::keys::KeyStore;
 use embarcadero_storage::metadata::MetadataState;
 use embarcadero_storage::replay::ReplayStopReason;
 use embarcadero_storage::snapshot::{self, RecentEntryBuffer, ReplayedState, Snapshot};
+use embarcadero_storage::summary::SegmentSummary;
 
 use super::cleaner::{Cleaner, CleanerContext};
 use super::retention::{EntryAges, RetentionLimits};
@@ -85,7 +86,7 @@ impl JournalUsers for Region {
 
 /// Adds the removals up to the entry `durable` to their file, where a repair finds them.
 pub fn save_removals(
-    catalog: &SegmentListWriter,
+    catalog: &JournalCatalog,
     metadata: &SharedMutex<MetadataState>,
     durable: u64,
 ) -> Result<()> {
@@ -120,7 +121,7 @@ struct SealedSegment {
 /// Updates the manifest, takes snapshots, and removes the segments that retention does not keep.
 pub struct SnapshotAgent {
     pub replay_request: SharedMutex<StandbyStateRequest>,
-    catalog: Arc<SegmentListWriter>,
+    catalog: Arc<JournalCatalog>,
     recent_entries: SharedMutex<RecentEntryBuffer>,
     metadata: SharedMutex<MetadataState>,
     pub(crate) idle: LogIdleTimer,
@@ -149,7 +150,7 @@ impl SnapshotAgent {
 
     /// `snapshot_segment` is [`ReplayedState::snapshot_segment`], as recovery found it.
     pub fn new(
-        catalog: Arc<SegmentListWriter>,
+        catalog: Arc<JournalCatalog>,
         recent_entries: SharedMutex<RecentEntryBuffer>,
         metadata: SharedMutex<MetadataState>,
         users: Box<dyn JournalUsers>,
@@ -179,7 +180,7 @@ impl SnapshotAgent {
         }
     }
 
-    pub fn catalog(&self) -> Arc<SegmentListWriter> {
+    pub fn catalog(&self) -> Arc<JournalCatalog> {
         self.catalog.clone()
     }
 
@@ -203,7 +204,8 @@ impl SnapshotAgent {
         }
         self.keys.free_retired_views();
         self.serve_replay_request()?;
-        let has_worked = now.monotonic >= self.paused_until && self.trim_or_take_snapshot(now)?;
+        let has_worked =
+            now.monotonic >= self.paused_until && self.expire_segments_or_take_snapshot(now)?;
         if now.monotonic < self.paused_until {
             self.cleaner.report_obstacle(&self.catalog, self.obstacle);
         }
@@ -226,10 +228,10 @@ impl SnapshotAgent {
     }
 
     /// Returns true if there was anything to do.
-    fn trim_or_take_snapshot(&mut self, now: ClockReading) -> Result<bool> {
+    fn expire_segments_or_take_snapshot(&mut self, now: ClockReading) -> Result<bool> {
         let outcome = match self.partial_snapshot.take() {
             Some(partial) => self.continue_snapshot(partial).map(|()| true),
-            None => self.trim_or_begin_snapshot(now),
+            None => self.expire_segments_or_begin_snapshot(now),
         };
         let pause;
         (pause, self.obstacle) = match outcome {
@@ -326,7 +328,7 @@ impl SnapshotAgent {
 
     /// Removes the unwanted segments that the snapshot covers. If there are none, begins a snapshot
     /// when retention waits for one, or when one is due. Returns true if it did either.
-    fn trim_or_begin_snapshot(&mut self, now: ClockReading) -> Result<bool> {
+    fn expire_segments_or_begin_snapshot(&mut self, now: ClockReading) -> Result<bool> {
         let journal = self.catalog.journal();
         let manifest = journal.manifest;
         // In a cluster, the last segments can still be truncated.
@@ -336,7 +338,10 @@ impl SnapshotAgent {
         };
         let first_wanted = if Cleaner::is_needed(&journal, &self.metadata) {
             self.sealed.clear();
-            self.cleaner.first_wanted_segment.min(settled_segment)
+            let durable = self.catalog.durable().seq.min(self.users.durable());
+            self.cleaner
+                .first_wanted_segment(&self.metadata, durable)
+                .min(settled_segment)
         } else {
             self.first_wanted_segment(&journal, settled_segment, now)?
         };
@@ -345,11 +350,11 @@ impl SnapshotAgent {
             first_kept = self.users.release_segments_before(first_kept)?;
         }
         if first_kept > manifest.first_segment {
-            self.catalog.trim(first_kept)?;
+            self.catalog.remove_segments_before(first_kept)?;
             let removed = (first_kept - manifest.first_segment) as usize;
             self.sealed.drain(..removed.min(self.sealed.len()));
             if manifest.has_streams {
-                Cleaner::remove_summaries_before(&journal, first_kept)?;
+                SegmentSummary::remove_files(journal.disk(), |number| number >= first_kept)?;
             }
             return Ok(true);
         }

@@ -12,6 +12,8 @@ use embarcadero_shm::{
 };
 
 use super::Agent;
+use super::collector::{Collector, HeaderSink};
+use super::goi_writer::{GoiWriter, GoiWriterDependencies, ShardDecisionSink};
 use super::key_lookup::KeyLookupAgent;
 use super::lane_payloads::LanePayloadReader;
 use super::query::{
@@ -19,18 +21,15 @@ use super::query::{
     StreamTableQueryClient,
 };
 use super::shadow::{ShadowChecker, ShadowShardInput};
+use super::shard_stage::{ShardStage, ShardStageDependencies};
 use super::sharded::{GoiWriterAgent, GoiWriterSender, ShardAgent, ShardRouter, stage_ring};
-use super::stages::{
-    Collector, GoiWriter, GoiWriterDependencies, HeaderSink, ShardDecisionSink, ShardStage,
-    ShardStageDependencies,
-};
 use crate::clock::{BatchHoldClock, ServerClock};
 use crate::liveness_monitor::DeadLaneOwners;
 use crate::settings::{ParkTimeouts, ResolvedSettings, TopologyShape};
 use crate::topology::{PipelineStage, SequencerTopology};
 
-/// The capacity of a ring between two stages, beside the reserve for one burst of a shard's
-/// outputs.
+/// The capacity of a ring between two stages, beside the reserve for a shard's outputs for
+/// one input.
 const RING_CAPACITY: usize = 4096;
 /// The most times that a spinning thread polls for input between two steps.
 const POLLS_PER_STEP: u32 = 64;
@@ -193,7 +192,7 @@ impl PipelineBuilder<'_> {
         let (stream_query_sender, stream_queries) = rtrb::RingBuffer::new(MAX_WAITING_QUERIES);
         let deps = GoiWriterDependencies {
             payloads: LanePayloadReader(self.lane_views()),
-            max_burst: limits.max_burst(),
+            max_outputs_per_input: limits.max_outputs_per_input(),
             counter_block: pipeline.take_counter_block(),
             shard_replies: reply_sender,
             stream_queries,
@@ -280,12 +279,12 @@ impl PipelineBuilder<'_> {
             self.add_collector(pipeline, stage, index, own_lanes, ShardRouter::new(senders));
         }
 
-        let max_burst = pipeline.limits.max_burst();
+        let max_outputs_per_input = pipeline.limits.max_outputs_per_input();
         let mut writer_inputs = Vec::new();
         for (index, inputs) in shard_inputs.into_iter().enumerate() {
             let stage = PipelineStage::Shard(index);
             let (sender, receiver) = stage_ring(
-                RING_CAPACITY + max_burst,
+                RING_CAPACITY + max_outputs_per_input,
                 self.doorbell(pipeline, stage),
                 self.doorbell(pipeline, PipelineStage::Writer),
             );
@@ -294,7 +293,10 @@ impl PipelineBuilder<'_> {
                 pipeline,
                 stage,
                 index,
-                GoiWriterSender { sender, max_burst },
+                GoiWriterSender {
+                    sender,
+                    max_outputs_per_input,
+                },
             );
             self.add_agent(pipeline, stage, ShardAgent::new(inputs, shard));
         }

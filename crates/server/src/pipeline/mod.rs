@@ -1,11 +1,11 @@
 //! The pipeline that takes headers from the lanes, orders them, and writes them to the GOI.
 //!
-//! A batch passes through three stages, which are in `stages.rs`:
+//! A batch passes through three stages, which do the region's I/O around the pure decisions of the
+//! sequencer crate:
 //!
-//! 1. A collector takes the batch's header from its lane, and gives it to a shard.
-//! 2. The shard decides whether the batch is next in its session. The decision itself is in the
-//!    sequencer crate's `shard.rs`.
-//! 3. The GOI writer numbers the batch, writes its entry and verdict, and commits.
+//! 1. `collector.rs` takes the batch's header from its lane, and gives it to a shard.
+//! 2. `shard_stage.rs` has the shard decide whether the batch is next in its session.
+//! 3. `goi_writer.rs` numbers the batch, writes its entry and verdict, and commits.
 //!
 //! In the *fused* topology each stage calls the next directly, on one thread. In the *sharded*
 //! topology the stages run on their own threads, and `sharded.rs` joins them with rings.
@@ -14,17 +14,18 @@
 //! `key_lookup.rs` has read the file.
 
 mod builder;
+mod collector;
+mod goi_writer;
 mod key_lookup;
 mod lane_payloads;
 mod query;
 mod shadow;
+mod shard_stage;
 mod sharded;
-mod stages;
 mod waiting;
 
-use embarcadero_protocol::ClockReading;
-
 pub use builder::{Pipeline, PipelineBuilder, ThreadAgents, ThreadKind};
+use embarcadero_protocol::ClockReading;
 pub use query::{PipelineQueryClients, ShardQueryClient, ShardQueryKind};
 
 /// A part of the pipeline that a thread runs by calling `step` in a loop.

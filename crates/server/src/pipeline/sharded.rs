@@ -9,8 +9,10 @@ use embarcadero_sequencer::{LaneDrainProgress, ShardOutput};
 use embarcadero_shm::Doorbell;
 
 use super::Agent;
+use super::collector::{HeaderSink, LanesDrainedReport};
+use super::goi_writer::{GoiWriter, ShardDecisionSink};
 use super::query::ShardQuery;
-use super::stages::{GoiWriter, HeaderSink, LanesDrainedReport, ShardDecisionSink, ShardStage};
+use super::shard_stage::ShardStage;
 
 /// The most messages that are taken from one ring before the next ring has its turn.
 const MESSAGES_PER_TURN: usize = 1024;
@@ -285,14 +287,16 @@ impl ShardMessage {
 /// Sends a shard's decisions to the GOI writer's thread.
 pub struct GoiWriterSender {
     pub sender: StageSender<ShardMessage>,
-    /// The room to keep in reserve for one burst of the shard's outputs.
-    pub max_burst: usize,
+    /// The room to keep in reserve for the shard's outputs for one input.
+    pub max_outputs_per_input: usize,
 }
 
 impl ShardOutput for GoiWriterSender {
     #[inline]
     fn room(&self) -> usize {
-        self.sender.room().saturating_sub(self.max_burst)
+        self.sender
+            .room()
+            .saturating_sub(self.max_outputs_per_input)
     }
 
     #[inline]

@@ -20,14 +20,14 @@ const MAX_WAITING: usize = 1 << 15;
 /// The most batches whose keys are examined in one step.
 const EXAMINED_PER_STEP: usize = 1024;
 
-pub(super) enum Decision {
+pub(super) enum ShardDecision {
     Batch(BatchHeader),
     Entry(Entry),
     /// An answered query, which must not be returned before every earlier decision is committed.
     Reply(Box<ShardQuery>),
 }
 
-impl Decision {
+impl ShardDecision {
     fn session(&self) -> Option<SessionId> {
         match self {
             Self::Batch(batch) => Some(batch.session()),
@@ -54,7 +54,7 @@ impl KeyLookup {
 }
 
 pub(super) struct WaitingDecision {
-    pub decision: Decision,
+    pub decision: ShardDecision,
     pub lookup: KeyLookup,
 }
 
@@ -72,10 +72,11 @@ pub(super) struct WaitingDecisions {
 }
 
 impl WaitingDecisions {
-    /// `max_burst` is the most that a shard can output beyond the room that it is told of.
-    pub fn new(max_burst: usize, lookups: Option<KeyLookupClient>) -> Self {
+    /// `max_outputs_per_input` is the most that a shard can output beyond the room that it is told
+    /// of.
+    pub fn new(max_outputs_per_input: usize, lookups: Option<KeyLookupClient>) -> Self {
         Self {
-            queue: VecDeque::with_capacity(MAX_WAITING + max_burst),
+            queue: VecDeque::with_capacity(MAX_WAITING + max_outputs_per_input),
             count_by_bucket: [0; BUCKETS],
             removed: 0,
             examined: 0,
@@ -98,7 +99,7 @@ impl WaitingDecisions {
         self.count_by_bucket[session.bucket()] > 0
     }
 
-    pub fn push(&mut self, decision: Decision) {
+    pub fn push(&mut self, decision: ShardDecision) {
         if let Some(session) = decision.session() {
             self.count_by_bucket[session.bucket()] += 1;
         }
@@ -117,12 +118,12 @@ impl WaitingDecisions {
         self.queue
             .iter()
             .map_while(|it| match (&it.decision, it.lookup) {
-                (Decision::Batch(batch), KeyLookup::NotRequested) => Some(*batch),
+                (ShardDecision::Batch(batch), KeyLookup::NotRequested) => Some(*batch),
                 _ => None,
             })
     }
 
-    pub fn pop(&mut self) -> Option<Decision> {
+    pub fn pop(&mut self) -> Option<ShardDecision> {
         let decision = self.queue.pop_front()?.decision;
         if let Some(session) = decision.session() {
             self.count_by_bucket[session.bucket()] -= 1;
@@ -159,7 +160,7 @@ impl WaitingDecisions {
         let end = self.queue.len().min(self.examined + EXAMINED_PER_STEP);
         while self.examined < end && lookups.has_room() {
             let waiting = &mut self.queue[self.examined];
-            if let Decision::Batch(batch) = &waiting.decision
+            if let ShardDecision::Batch(batch) = &waiting.decision
                 && !matches!(waiting.lookup, KeyLookup::Requested)
                 && let Some(request) = rules.lookup_for(batch, waiting.lookup.answer(), payloads)
             {

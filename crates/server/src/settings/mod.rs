@@ -10,6 +10,8 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+pub use cluster::ClusterSettings;
+pub use committee::CommitteeSettings;
 use committee::{MemberAddressesSetting, MemberNameSetting, MemberNamesSetting};
 use embarcadero_io::net::HostPort;
 use embarcadero_io::{HEALTH_CHECK_INTERVAL, IoBackend};
@@ -19,11 +21,8 @@ use embarcadero_protocol::{
 };
 use embarcadero_sequencer::SequencerLimits;
 use embarcadero_shm::{Coherence, RegionGeometry};
-use value::{AbsolutePath, BoundedCountSetting, CpuCoreList, FilePermissions, OptionalSetting};
-
-pub use cluster::ClusterSettings;
-pub use committee::CommitteeSettings;
 pub use process_limits::ProcessLimits;
+use value::{AbsolutePath, BoundedCountSetting, CpuCoreList, FilePermissions, OptionalSetting};
 pub use value::{SettingType, SizeInBytes, TopologyShape, TuningProfile};
 
 /// A larger file is not a settings file.
@@ -393,7 +392,7 @@ impl ResolvedSettings {
             lane_bytes,
             ..self.replay_limits()
         };
-        if limits.max_burst() > geometry.goi_slots as usize / 2 {
+        if limits.max_outputs_per_input() > geometry.goi_slots as usize / 2 {
             let why = format!(
                 "a region with room for {} entries cannot release {} held batches at once",
                 geometry.goi_slots, limits.held_per_session

@@ -41,8 +41,8 @@ pub struct RegionLocatorFile {
     boot_id: String,
     /// `None` unless the directory belongs to a committee's member.
     pub member: Option<DirectoryMembership>,
-    /// Whether the directory is a follower's or a cluster member's, whose incarnations other servers
-    /// may have chosen.
+    /// Whether the directory is a follower's or a cluster member's, whose incarnations other
+    /// servers may have chosen.
     pub is_follower: bool,
 }
 
@@ -100,17 +100,18 @@ impl RegionLocatorFile {
     pub const FILE: &str = "region";
     pub const SPARE: &str = "region.spare";
     /// A file of the same format, for the region that a cluster's member holds ready for leading.
-    pub const STANDBY_FILE: &str = "region.standby";
+    pub const SPARE_REGION_FILE: &str = "region.standby";
 
     /// Reads the directory's file, if it has one.
     pub fn read(disk: &dyn Disk) -> Result<Option<Self>> {
         Self::read_named(disk, Self::FILE)
     }
 
-    /// Reads the directory's [`STANDBY_FILE`](Self::STANDBY_FILE). That region gets its incarnation
-    /// when it is put to use, so the result has whichever incarnation the region has now.
-    pub fn read_standby(disk: &dyn Disk) -> Result<Option<Self>> {
-        let mut file = Self::read_named(disk, Self::STANDBY_FILE)?;
+    /// Reads the directory's [`SPARE_REGION_FILE`](Self::SPARE_REGION_FILE). That region gets its
+    /// incarnation when it is put to use, so the result has whichever incarnation the region has
+    /// now.
+    pub fn read_spare_region(disk: &dyn Disk) -> Result<Option<Self>> {
+        let mut file = Self::read_named(disk, Self::SPARE_REGION_FILE)?;
         if let Some(file) = &mut file
             && let Ok(region) = Region::open(&file.path)
             && let Some(latest) = file.history.last_mut()
@@ -240,8 +241,13 @@ impl RegionLocatorFile {
                 self.path
             )));
         }
-        // Each file has a spare of its own, since different threads write them.
-        disk.replace(name, &format!("{name}.spare"), &FORMAT.encode(self))
+        disk.replace(name, &Self::spare_name(name), &FORMAT.encode(self))
+    }
+
+    /// The spare of the file `name`. Each file has its own, since different
+    /// threads write them.
+    pub fn spare_name(name: &str) -> String {
+        format!("{name}.spare")
     }
 
     /// Whether the directory is a lone server's, which chooses its own incarnations.

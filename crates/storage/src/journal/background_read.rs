@@ -44,7 +44,7 @@ pub struct BackgroundRead {
     /// The bytes of the frames that have been loaded in a row, since a thread was last started.
     sequential_bytes: u64,
     /// The joined batches of the reader's window that it has not passed yet.
-    joined: VecDeque<JoinedBatch>,
+    joined: VecDeque<VerifiedBatchRecords>,
     spares: SharedMutex<SpareBuffers>,
 }
 
@@ -89,13 +89,13 @@ struct WindowReceiver {
 struct SegmentWindow {
     /// Has the window in its buffer.
     segment: SegmentReader,
-    joined: VecDeque<JoinedBatch>,
+    joined: VecDeque<VerifiedBatchRecords>,
     /// The offset of the thread's next window, if there will be one.
     next_offset: Option<u64>,
 }
 
 /// The records of a batch that has passed its checksum and has nothing beside whole records.
-struct JoinedBatch {
+struct VerifiedBatchRecords {
     /// The file offset of the batch's payload.
     payload_at: u64,
     lines: DelimitedRecords,
@@ -236,7 +236,7 @@ impl WindowReader {
         })
     }
 
-    fn join(&self, entry: &SegmentFrameEntry, payload: &[u8]) -> Option<JoinedBatch> {
+    fn join(&self, entry: &SegmentFrameEntry, payload: &[u8]) -> Option<VerifiedBatchRecords> {
         let line_end = self.options.line_end?;
         if payload.len() < MIN_JOINED_BYTES {
             return None;
@@ -246,7 +246,7 @@ impl WindowReader {
         let spare = self.spares.lock().take_lines();
         let mut lines = spare.unwrap_or_else(|| DelimitedRecords::new(line_end));
         lines.fill(records)?;
-        Some(JoinedBatch {
+        Some(VerifiedBatchRecords {
             payload_at: entry.payload_at,
             lines,
         })

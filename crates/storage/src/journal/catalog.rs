@@ -15,7 +15,7 @@ use super::{
 };
 
 /// The right to add segments to a journal, to remove them, and to update its manifest.
-pub struct SegmentListWriter {
+pub struct JournalCatalog {
     pub(super) disk: Arc<dyn Disk>,
     manifest: SharedMutex<JournalManifest>,
     /// Has its own lock, so that the writer does not wait while the manifest is synced.
@@ -57,7 +57,7 @@ pub struct CommittedPrefix {
     pub position: LogPosition,
 }
 
-impl SegmentListWriter {
+impl JournalCatalog {
     /// Takes charge of a directory's journal. If there is none, this creates one for the given log.
     pub fn open(disk: &Arc<dyn Disk>, log_id: u128) -> Result<Self> {
         // The last server may have died before it synced a file name that this server relies on.
@@ -213,7 +213,7 @@ impl SegmentListWriter {
     }
 
     /// Removes the segments before `first`, including any that a crash has left behind.
-    pub fn trim(&self, first: u64) -> Result<()> {
+    pub fn remove_segments_before(&self, first: u64) -> Result<()> {
         self.update(|manifest| manifest.first_segment = first)?;
         for number in JournalManifest::segments_in(&*self.disk)? {
             if number < first {

@@ -10,7 +10,7 @@ use super::segment_reader::{FrameReadExtent, SegmentReader, UnreadFrameEntries};
 use super::{LogPosition, ReadOnlyJournal, SegmentFrameHeader, SegmentFrameLocation};
 
 /// Reads marked groups in order. Between two calls it is at the start of a group.
-pub struct MarkedGroupCursor {
+pub struct MarkedWriteGroupCursor {
     journal: ReadOnlyJournal,
     segment: SegmentReader,
     offset: u64,
@@ -24,7 +24,7 @@ impl ReadOnlyJournal {
         &self,
         first_segment: u64,
         is_early: impl Fn(&[u8]) -> bool,
-    ) -> Result<MarkedGroupCursor> {
+    ) -> Result<MarkedWriteGroupCursor> {
         let mut low = first_segment.max(self.manifest.first_whole_segment());
         let mut high = self.manifest.last_segment + 1;
         while high > low + 1 {
@@ -39,7 +39,7 @@ impl ReadOnlyJournal {
 
         let segment = self.open_segment(low)?;
         let mut high = segment.size()?;
-        let mut cursor = MarkedGroupCursor {
+        let mut cursor = MarkedWriteGroupCursor {
             journal: self.clone(),
             offset: segment.first_frame().offset,
             position: segment.header.start,
@@ -102,7 +102,7 @@ fn next_intact_mark(
     Ok(None)
 }
 
-impl MarkedGroupCursor {
+impl MarkedWriteGroupCursor {
     /// Where the next group begins.
     pub fn location(&self) -> SegmentFrameLocation {
         SegmentFrameLocation {

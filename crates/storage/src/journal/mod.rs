@@ -33,13 +33,14 @@ mod writer;
 
 pub use background_read::BackgroundReadOptions;
 #[cfg(feature = "write")]
-pub use catalog::{CleaningStatus, CommittedPrefix, SegmentListWriter};
+pub use catalog::{CleaningStatus, CommittedPrefix, JournalCatalog};
 pub use cursor::{JournalCursor, ReadOnlyJournal, SegmentFrameLocation};
 pub use directory::{Directory, DirectoryLock};
 pub use disk::{Disk, DiskFile, DiskSpace, ignore_disk_full, is_out_of_space, write_failed};
+use embarcadero_protocol::{Error, ErrorCode};
 pub use manifest::JournalManifest;
 #[cfg(feature = "write")]
-pub use marks::MarkedGroupCursor;
+pub use marks::MarkedWriteGroupCursor;
 #[cfg(feature = "write")]
 pub(crate) use segment_format::{ENTRY_LEN, read_words};
 pub use segment_format::{
@@ -57,8 +58,6 @@ pub use write_backend::{
 pub use write_group::{GroupCommitBuffer, PayloadCopyResult};
 #[cfg(feature = "write")]
 pub use writer::JournalWriter;
-
-use embarcadero_protocol::{Error, ErrorCode};
 
 /// The error for a stored file that is missing, or whose bytes are not the ones that were written.
 pub fn damaged(message: String) -> Error {

@@ -81,9 +81,9 @@ pub fn drop_through(disk: &dyn Disk, seq: u64) -> Result<()> {
     if later.is_empty() {
         return disk.discard(FILE);
     }
-    const SPARE: &str = "removals.spare";
+    const TEMPORARY: &str = "removals.spare";
     let mut bytes = HEADER.to_vec();
     encode_rows(&later, &mut bytes);
-    disk.replace(FILE, SPARE, &bytes)?;
-    disk.discard(SPARE)
+    disk.replace(FILE, TEMPORARY, &bytes)?;
+    disk.discard(TEMPORARY)
 }

@@ -12,9 +12,9 @@ use embarcadero_protocol::{EntryWords, Error, ErrorCode, Result, crc32c};
 
 use super::disk::{ignore_disk_full, is_out_of_space, write_failed};
 use super::{
-    DiskFile, GroupCommitBuffer, JournalTail, JournalWriteBackend, JournalWriteFailure,
-    JournalWriteRequest, LogPosition, PayloadCopyResult, SegmentFrameLocation, SegmentHeader,
-    SegmentListWriter, segment_name,
+    DiskFile, GroupCommitBuffer, JournalCatalog, JournalTail, JournalWriteBackend,
+    JournalWriteFailure, JournalWriteRequest, LogPosition, PayloadCopyResult, SegmentFrameLocation,
+    SegmentHeader, segment_name,
 };
 
 /// A larger group gains little, and keeps its publishers waiting longer.
@@ -37,7 +37,7 @@ enum GroupCommitState {
 
 /// Appends entries to the last segment of a journal, and starts new segments.
 pub struct JournalWriter {
-    catalog: Arc<SegmentListWriter>,
+    catalog: Arc<JournalCatalog>,
     backend: Box<dyn JournalWriteBackend>,
     segment_size: u64,
     header: SegmentHeader,
@@ -63,7 +63,7 @@ impl JournalWriter {
     /// Continues after a tail that has been [made durable](JournalTail::make_durable), and moves
     /// any torn bytes after it to a file of their own.
     pub fn resume(
-        catalog: Arc<SegmentListWriter>,
+        catalog: Arc<JournalCatalog>,
         tail: &JournalTail,
         backend: Box<dyn JournalWriteBackend>,
         segment_size: u64,
@@ -166,7 +166,7 @@ impl JournalWriter {
     }
 
     /// The catalog of the journal that is being written.
-    pub fn catalog(&self) -> &SegmentListWriter {
+    pub fn catalog(&self) -> &JournalCatalog {
         &self.catalog
     }
 

@@ -17,14 +17,14 @@ const EMPTY: u32 = 0;
 /// The slots that a partition has beyond its share, so that a small one is seldom built again.
 pub(super) const SPARE_SLOTS: usize = 4096;
 
-/// A cache line of slots, which fill from the first on. One thread adds keys while others search.
-/// Every access is relaxed: a search needs only the keys that were added before its view of the
-/// files was published, which the view's mutex orders.
+/// One bucket: a cache line of slots, which fill from the first on. One thread adds keys while
+/// others search. Every access is relaxed: a search needs only the keys that were added before its
+/// view of the files was published, which the view's mutex orders.
 #[derive(Default)]
 #[repr(align(64))]
-struct Bucket([AtomicU32; BUCKET_SLOTS]);
+struct FilterCacheLine([AtomicU32; BUCKET_SLOTS]);
 
-impl Bucket {
+impl FilterCacheLine {
     #[inline]
     fn slots(&self) -> [u32; BUCKET_SLOTS] {
         std::array::from_fn(|at| self.0[at].load(Relaxed))
@@ -42,7 +42,7 @@ impl Bucket {
 }
 
 pub(super) struct FilterPartition {
-    buckets: Box<[Bucket]>,
+    buckets: Box<[FilterCacheLine]>,
 }
 
 /// Several files can have one tag.
@@ -61,7 +61,7 @@ impl FilterPartition {
     pub fn for_keys(keys: usize) -> Self {
         let buckets = (keys + keys / 2 + SPARE_SLOTS) / BUCKET_SLOTS;
         Self {
-            buckets: (0..buckets).map(|_| Bucket::default()).collect(),
+            buckets: (0..buckets).map(|_| FilterCacheLine::default()).collect(),
         }
     }
 

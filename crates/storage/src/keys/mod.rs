@@ -12,14 +12,13 @@ mod file;
 mod filter;
 mod store;
 
-use embarcadero_protocol::{GlobalSeq, Key, StreamId};
-use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
-
 pub(crate) use builder::KeyFileBuilder;
+use embarcadero_protocol::{GlobalSeq, Key, StreamId};
 pub(crate) use file::KeyFileMetaV1;
 pub use file::{IntactKeyFile, KeyFileMeta};
+use serde::{Deserialize, Serialize};
 pub use store::KeyStore;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// The hashes of keys are divided into this many partitions, by their top bits. The filter is built
 /// one partition at a time, so that it is never in memory twice.
@@ -36,7 +35,7 @@ pub struct KeyFileSet {
 }
 
 impl KeyFileSet {
-    pub(crate) fn of_release(files: Vec<KeyFileMetaV1>) -> Self {
+    pub(crate) fn from_v1(files: Vec<KeyFileMetaV1>) -> Self {
         Self {
             files: files.into_iter().map(KeyFileMeta::from).collect(),
             ..Self::default()

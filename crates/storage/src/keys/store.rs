@@ -12,11 +12,11 @@ use super::{KeyFileMeta, KeyFileSet, KeyHasher, PARTITIONS, partition_of};
 use crate::journal::{Disk, ignore_disk_full};
 use crate::progress;
 
-/// A partition is built again when its used slots reach the first of these percentages, or its
-/// live keys fall below the second. Only one partition is built for each snapshot, unless others
-/// reach the third percentage.
+/// A partition is built again when this share of its slots has been used.
 const FULL_PERCENT: usize = 84;
+/// It is also built again when its live keys fill less than this share.
 const SPARSE_PERCENT: usize = 56;
+/// Only one partition is built for each snapshot, unless others have used this share.
 const OVERFULL_PERCENT: usize = 93;
 
 /// The files and the filter at one time.

@@ -91,10 +91,10 @@ fn exchange_once(
     is_futile: impl Fn() -> bool,
 ) -> Result<AdminReply, AdminCallFailure> {
     let no_answer = |cause: std::io::Error| {
-        Error::new(
-            ErrorCode::NoServer,
-            format!("no answer on {:?}: {cause}", dir.join(ADMIN_SOCKET)),
-        )
+        Error::unavailable(format!(
+            "no answer on {:?}: {cause}",
+            dir.join(ADMIN_SOCKET)
+        ))
         .with_source(cause)
     };
     let mut socket = connect(dir)

@@ -138,9 +138,7 @@ impl LocalLog {
                     "the server of {dir:?} is still starting, waits for the other members, or has \
                      had its region deleted"
                 );
-                return Err(
-                    Error::new(ErrorCode::NoServer, message).with_help("check the server's log")
-                );
+                return Err(Error::unavailable(message).with_help("check the server's log"));
             }
             std::thread::sleep(HEALTH_CHECK_INTERVAL);
         }
@@ -217,7 +215,7 @@ impl LocalLog {
     fn measure_usage(&self) -> Result<JournalUsage> {
         // The manifest is read second, so that it lists every segment with an entry up to `stored`.
         let slot = self.find_region()?.map(|region| region.active_slot());
-        let stored = slot.map(|slot| slot.durable().min(slot.synced().unwrap_or(u64::MAX)));
+        let stored = slot.map(|slot| slot.durable_and_synced());
         let Some(journal) = ReadOnlyJournal::open(&self.disk)? else {
             return Ok(JournalUsage::default());
         };
@@ -285,11 +283,8 @@ impl LocalLog {
                 Ok(_) => match self.find_region()? {
                     Some(region) => return Ok(Some(region)),
                     // The member has closed its region since it answered.
-                    None => Error::new(
-                        ErrorCode::NoServer,
-                        format!("the member in {dir:?} has no region"),
-                    )
-                    .with_help("check the member's log"),
+                    None => Error::unavailable(format!("the member in {dir:?} has no region"))
+                        .with_help("check the member's log"),
                 },
             };
             if since.elapsed() > timeout {
@@ -415,12 +410,12 @@ impl LocalLog {
 
 /// The error for a data directory that no server is serving.
 pub fn no_server(dir: &Path) -> Error {
-    Error::new(ErrorCode::NoServer, format!("no server is serving {dir:?}"))
+    Error::unavailable(format!("no server is serving {dir:?}"))
         .with_help(format!("start one with `embarcadero serve --dir {dir:?}`"))
 }
 
 /// The error for a client whose data directory no longer holds the log that it attached to.
 pub(crate) fn log_replaced() -> Error {
-    Error::new(ErrorCode::NoServer, "the directory holds another log now")
+    Error::unavailable("the directory holds another log now")
         .with_help("attach again to use the log that is there now")
 }

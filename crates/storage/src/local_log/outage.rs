@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use embarcadero_protocol::{Error, ErrorCode, Result};
+use embarcadero_protocol::{Error, Result};
 use embarcadero_shm::{MemberSlotState, Region};
 
 const RESTART_HELP: &str = "start it with `embarcadero serve`";
@@ -58,6 +58,6 @@ impl ServerOutage {
             ),
         };
         let subject = if is_committee { "committee" } else { "server" };
-        Error::new(ErrorCode::NoServer, format!("the {subject} {problem}")).with_help(help)
+        Error::unavailable(format!("the {subject} {problem}")).with_help(help)
     }
 }

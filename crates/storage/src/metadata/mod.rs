@@ -6,24 +6,23 @@ mod cursors;
 mod groups;
 mod tokens;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
+pub use client_progress::{ClientProgressTable, ClientStreamProgress};
+pub use cursors::{SavedCursors, UnownedCursor};
 use embarcadero_protocol::group::GroupProgress;
 use embarcadero_protocol::{
     Checkpoint, Entry, EntryWords, KafkaGroupId, MetadataRecord, StreamAdminChange,
     StreamAdminChangeKind, StreamId, StreamScope, atomic,
 };
 use embarcadero_sequencer::streams::StreamTable;
+pub use groups::{DoneRecords, SavedGroup, SavedGroups};
 use serde::{Deserialize, Serialize};
+use tokens::TokenStoreV3;
+pub use tokens::{HighestTokenPrivilege, TokenStore};
 
 use crate::journal::removal_file::RemovalEntries;
 use crate::journal::{IncarnationAndClockHistory, LogPosition};
-use tokens::TokenStoreV3;
-
-pub use client_progress::{ClientProgressTable, ClientStreamProgress};
-pub use cursors::{SavedCursors, UnownedCursor};
-pub use groups::{DoneRecords, SavedGroup, SavedGroups};
-pub use tokens::{HighestTokenPrivilege, TokenStore};
 
 /// On average, a deletion pays for a scan of this many cursors and rows of progress.
 const ROWS_PER_DELETION: usize = 64;
@@ -51,6 +50,9 @@ pub struct MetadataState {
     /// Changes whenever an actor may have lost the right to read a stream.
     #[serde(skip)]
     pub access_version: u64,
+    /// The last entry that has changed each stream's settings, until the cleaner has applied it.
+    #[serde(skip)]
+    pub settings_changes: HashMap<StreamId, u64>,
     /// The deletions, trims and erasures that the file `removals` does not have yet.
     #[serde(skip)]
     pub unsaved_removals: RemovalEntries,
@@ -207,8 +209,11 @@ impl MetadataState {
         self.note_stream(change.stream);
         self.may_have_private_stream |= change.kind == StreamAdminChangeKind::CreatePrivate;
         self.access_version += u64::from(change.kind.changes_members());
-        if change.kind.may_remove() {
+        if change.kind.removes_or_configures() {
             self.last_removal = seq;
+        }
+        if change.kind == StreamAdminChangeKind::Configure {
+            self.settings_changes.insert(change.stream, seq);
         }
         if change.kind.removes() {
             self.unsaved_removals.insert(seq, *words);

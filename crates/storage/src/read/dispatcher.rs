@@ -16,9 +16,9 @@ use embarcadero_protocol::{Result, StreamScope, wire};
 use embarcadero_shm::Region;
 
 use super::log_cursor::LogWatermarks;
-use super::routes::{StreamRoutes, SubscriberIndex};
+use super::routes::{SubscriberIndex, SubscribersByStream};
 use super::scan::{LogScan, ScanPlace, SharedBatchDecision};
-use super::selection::{SelectionChange, StreamSelection};
+use super::selection::{SelectionChange, StreamIdsAndPrefixes};
 use super::tail::{EntryAudience, SharedEntry, TailChunk, TailReadOutcome, TailReader};
 use crate::local_log::LocalLog;
 
@@ -49,7 +49,7 @@ struct Subscriber<K> {
     key: K,
     is_durable: bool,
     actor: String,
-    streams: StreamSelection,
+    streams: StreamIdsAndPrefixes,
     /// True if the reader has joined, and the queue does not end with an entry at which it leaves.
     takes_entries: bool,
     /// True if the reader has been told of its queue since it last drained the queue.
@@ -111,7 +111,7 @@ pub struct Dispatcher<K> {
     subscribers: Vec<Option<Subscriber<K>>>,
     free_indexes: Vec<SubscriberIndex>,
     dropped: SharedMutex<Vec<SubscriberIndex>>,
-    routes: StreamRoutes,
+    routes: SubscribersByStream,
     ordered: Tail,
     durable: Tail,
     /// The memory of all queues and their entries.
@@ -274,7 +274,7 @@ impl<K: Clone> Dispatcher<K> {
             subscribers: Vec::new(),
             free_indexes: Vec::new(),
             dropped: SharedMutex::default(),
-            routes: StreamRoutes::default(),
+            routes: SubscribersByStream::default(),
             ordered: Tail::default(),
             durable: Tail::default(),
             queued_bytes: 0,

@@ -1,10 +1,16 @@
 //! Encodes what a scan finds as the frames that a reader is sent. A broker writes them to a socket,
 //! and a local async reader keeps them in a buffer.
 
-use embarcadero_protocol::wire::{BrokerFrame, MORE_OF_ENTRY, TrailingBytes, WireFrame};
+use embarcadero_protocol::wire::{self, BrokerFrame, MORE_OF_ENTRY, TrailingBytes, WireFrame};
 use embarcadero_protocol::{BatchHeader, Result};
 
 use super::scan::{LogScan, ScanItem, ScanItemBody};
+
+/// About the most bytes of frames in one fill.
+pub const FILL_BYTES: usize = 128 << 10;
+/// About the most entries that one fill scans on a thread that must not block, and in a pool.
+pub const INLINE_FILL_ENTRIES: u64 = 1 << 13;
+pub const POOL_FILL_ENTRIES: u64 = 1 << 17;
 
 /// The flags that a reader needs to parse a payload.
 const PAYLOAD_FLAGS: u8 =
@@ -122,4 +128,14 @@ pub fn position_frame(scan: &LogScan) -> BrokerFrame<'static> {
         rests_on: scan.depends_on(),
         next_record: scan.last_passed().map_or(0, |record| record.0 + 1),
     }
+}
+
+/// Splits what [`fill`] has written into frames, without their length fields.
+pub fn frames_in(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let (len, rest) = bytes.split_first_chunk::<{ wire::LENGTH_BYTES }>()?;
+        let (body, rest) = rest.split_at(u32::from_le_bytes(*len) as usize);
+        bytes = rest;
+        Some(body)
+    })
 }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use embarcadero_protocol::records::DelimitedRecords;
 use embarcadero_protocol::{
-    Entry, EntryWords, Error, ErrorCode, GlobalSeq, LaneId, LogTimestamp, PayloadRef, Result,
+    Entry, EntryWords, Error, GlobalSeq, LaneId, LogTimestamp, PayloadRef, Result,
 };
 use embarcadero_shm::{
     BroadcastRingReader, LanePayloadView, MemberSlotView, Region, RingOverwrittenError,
@@ -148,8 +148,8 @@ pub struct LogCursor {
     stored: u64,
     /// The entries up to this one are read from the journal, because the region failed to give one.
     journal_only_through: u64,
-    /// So are the entries up to this one, since the region may still have what the cleaner has
-    /// removed from them.
+    /// The entries up to this one are read from the journal too, since the region may still have
+    /// records that the cleaner has removed.
     cleaned_through: u64,
     /// The header of the last cleaned segment that has been read. A cursor that went from there to
     /// an older copy of the later entries could miss the entry that says which records have
@@ -472,7 +472,7 @@ impl LogCursor {
             ReadOnlyJournal::open(disk)?.ok_or_else(|| journal::journal_missing(&**disk))?;
         if self.log_id.is_some_and(|id| id != journal.manifest.log_id) {
             let message = format!("{:?} holds another log now", disk.location());
-            return Err(Error::new(ErrorCode::NoServer, message)
+            return Err(Error::unavailable(message)
                 .with_help("attach again to read the log that is there now"));
         }
         Ok(journal)
@@ -525,7 +525,7 @@ impl LogCursor {
                 "{:?} has been removed or emptied since it was opened",
                 disk.location()
             );
-            return Err(Error::new(ErrorCode::NoServer, message)
+            return Err(Error::unavailable(message)
                 .with_help("attach again to read the log that is there now"));
         }
         Ok(())

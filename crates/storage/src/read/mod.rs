@@ -27,4 +27,4 @@ pub use replay_sources::RegionReplaySource;
 pub use scan::{
     ClientNameVisibility, INITIAL_SYNC_WAIT, LogScan, ReadQuery, ScanItem, ScanItemBody, rewound,
 };
-pub use selection::{SelectionChange, StreamSelection};
+pub use selection::{SelectionChange, StreamIdsAndPrefixes};

@@ -10,7 +10,7 @@ pub type SubscriberIndex = usize;
 
 /// Finds a stream's subscribers, in a time that does not depend on the other streams' subscribers.
 #[derive(Default)]
-pub struct StreamRoutes {
+pub struct SubscribersByStream {
     by_id: HashMap<StreamId, BTreeSet<SubscriberIndex>>,
     /// A subscriber of all streams has the empty prefix.
     by_prefix: HashMap<String, BTreeSet<SubscriberIndex>>,
@@ -36,7 +36,7 @@ fn remove_from<K: Hash + Eq>(
     is_last
 }
 
-impl StreamRoutes {
+impl SubscribersByStream {
     pub fn add_stream(&mut self, stream: StreamId, subscriber: SubscriberIndex) {
         self.by_id.entry(stream).or_default().insert(subscriber);
     }

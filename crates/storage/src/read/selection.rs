@@ -6,12 +6,12 @@ use embarcadero_protocol::StreamId;
 
 /// Streams by their ids, and by the prefixes of their names.
 #[derive(Clone, Debug, Default)]
-pub struct StreamSelection {
+pub struct StreamIdsAndPrefixes {
     pub ids: BTreeSet<StreamId>,
     pub prefixes: Vec<String>,
 }
 
-impl StreamSelection {
+impl StreamIdsAndPrefixes {
     /// False if the stream is not selected, whatever its name is.
     #[inline]
     pub fn may_include(&self, stream: StreamId) -> bool {
@@ -44,7 +44,7 @@ impl StreamSelection {
     }
 }
 
-/// A change to the [`StreamSelection`] of a running reader.
+/// A change to the [`StreamIdsAndPrefixes`] of a running reader.
 #[derive(Clone, Debug)]
 pub enum SelectionChange {
     Add(Vec<StreamId>),

@@ -75,7 +75,7 @@ impl SnapshotBody<SavedSequencerState, MetadataState, KeyFileSet> {
         Ok(Self {
             state: old.state,
             metadata: old.metadata.upgrade(&head.streams, timeline),
-            key_files: KeyFileSet::of_release(old.key_files),
+            key_files: KeyFileSet::from_v1(old.key_files),
             keys: old.keys,
         })
     }

@@ -21,8 +21,8 @@ use nix::sys::signal::Signal;
 
 use self::clients::{HistoryClient, TIME_PER_STREAM, check_history, connect};
 use self::hosts::{CLIENTS, NamespaceHost, address_of};
-use crate::support::cluster::{NAMES, assert_same_journals, state_of};
-use crate::support::committee::entries;
+use crate::support::cluster::{NAMES, state_of};
+use crate::support::journals::{assert_same_journals, entries};
 use crate::support::{TEST_TIMEOUT, seed, wait_until};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -9,7 +9,10 @@ mod approvals;
 mod queue;
 mod window;
 
+use approvals::{EndorsementResult, GroupEndorsementProgress};
 use embarcadero_protocol::{Key, MonotonicTime};
+use queue::IntentQueue;
+use window::DispatchCongestionWindow;
 
 use super::chain::{PlannedRecord, PlannedRecordChain, PlannedRecordMatch};
 use super::group_view::DelegationGroupView;
@@ -17,9 +20,6 @@ use super::message::{ChainEpoch, DelegationMessage};
 use super::{
     CoordinatorDispatchCounts, DelegationAppendRequest, DelegationEffect, DelegationGroupConfig,
 };
-use approvals::{EndorsementResult, GroupEndorsementProgress};
-use queue::IntentQueue;
-use window::DispatchCongestionWindow;
 
 /// A resignation doubles the wait before the next one, up to this many times.
 const MAX_RESIGNATION_BACKOFFS: u32 = 5;

@@ -1,4 +1,5 @@
-//! The calls about Kafka's consumer groups: runs the coordinator, and writes its changes to the log.
+//! The calls about Kafka's consumer groups: runs the coordinator, and writes its changes to the
+//! log.
 
 use std::collections::BTreeMap;
 
@@ -7,8 +8,8 @@ use embarcadero_kafka::coordinator::{
     CONSUMER_PROTOCOL_TYPE, ConsumerGroup, Coordinator, EMPTY_STATE, GroupDescription,
 };
 use embarcadero_kafka::server_call::{
-    Caller, CommittedOffset, GroupAction, GroupAnswer, GroupCall, GroupOutcome, GroupReply,
-    ListedGroup, ServerCall, decode_reply, encode_reply,
+    Caller, CommittedOffset, ConsumerGroupAction, ConsumerGroupCall, ConsumerGroupCallResult,
+    ConsumerGroupReply, GroupOutcome, ListedGroup, ServerCall, decode_reply, encode_reply,
 };
 use embarcadero_kafka::topics::partition_of;
 use embarcadero_protocol::admin::{AdminCall, AdminReply};
@@ -18,14 +19,17 @@ use super::offsets::{self, PendingCommits};
 use crate::admin::{AdminService, ReplySender};
 
 /// Carries out the calls, and then writes what they have changed with one wait for the disk.
-pub fn answer_group_calls(admin: &AdminService, calls: Vec<GroupCall>) -> Result<Vec<GroupAnswer>> {
+pub fn answer_group_calls(
+    admin: &AdminService,
+    calls: Vec<ConsumerGroupCall>,
+) -> Result<Vec<ConsumerGroupCallResult>> {
     // A heartbeat bypasses the queue of calls, so it must not write.
     let may_write = calls
         .iter()
-        .any(|call| !matches!(call.action, GroupAction::Heartbeat(_)));
+        .any(|call| !matches!(call.action, ConsumerGroupAction::Heartbeat(_)));
     let mut commits = PendingCommits::default();
     let mut answers = Vec::new();
-    for GroupCall {
+    for ConsumerGroupCall {
         caller,
         group,
         action,
@@ -44,20 +48,23 @@ pub fn answer_group_calls(admin: &AdminService, calls: Vec<GroupCall>) -> Result
         commits.write(admin)?;
         saved = save_groups(admin)?;
     }
-    let complete = |(id, outcome, committed): (KafkaGroupId, GroupOutcome, usize)| GroupAnswer {
-        outcome,
-        written: committed + saved.remove(&id).unwrap_or(0),
-    };
+    let complete =
+        |(id, outcome, committed): (KafkaGroupId, GroupOutcome, usize)| ConsumerGroupCallResult {
+            outcome,
+            written: committed + saved.remove(&id).unwrap_or(0),
+        };
     Ok(answers.into_iter().map(complete).collect())
 }
 
 /// Returns the call in another form, if it commits a Kafka group's offsets.
-pub fn as_commit(call: &AdminCall) -> Option<GroupCall> {
+pub fn as_commit(call: &AdminCall) -> Option<ConsumerGroupCall> {
     let AdminCall::Kafka { request, .. } = call else {
         return None;
     };
     match ServerCall::decode(request) {
-        Ok(ServerCall::Group(call)) if matches!(call.action, GroupAction::Commit { .. }) => {
+        Ok(ServerCall::Group(call))
+            if matches!(call.action, ConsumerGroupAction::Commit { .. }) =>
+        {
             Some(call)
         }
         _ => None,
@@ -65,14 +72,16 @@ pub fn as_commit(call: &AdminCall) -> Option<GroupCall> {
 }
 
 /// Answers commits that have followed each other in the queue of calls.
-pub fn serve_commits(admin: &AdminService, commits: Vec<(GroupCall, ReplySender)>) {
+pub fn serve_commits(admin: &AdminService, commits: Vec<(ConsumerGroupCall, ReplySender)>) {
     if commits.is_empty() {
         return;
     }
     let (calls, callers): (Vec<_>, Vec<_>) = commits.into_iter().unzip();
     let answers = match admin.answer(ServerCall::Commits(calls).encode()) {
         Ok(AdminReply::NotActive) => Ok(None),
-        reply => reply.and_then(decode_reply::<Vec<GroupAnswer>>).map(Some),
+        reply => reply
+            .and_then(decode_reply::<Vec<ConsumerGroupCallResult>>)
+            .map(Some),
     };
     for (index, reply_to) in callers.into_iter().enumerate() {
         reply_to(match &answers {
@@ -118,17 +127,17 @@ fn apply_action(
     admin: &AdminService,
     caller: &Caller,
     id: &KafkaGroupId,
-    action: GroupAction,
+    action: ConsumerGroupAction,
     commits: &mut PendingCommits,
 ) -> Result<GroupOutcome> {
     match action {
-        GroupAction::Join(request) => with_coordinator(admin, |coordinator, now| {
+        ConsumerGroupAction::Join(request) => with_coordinator(admin, |coordinator, now| {
             coordinator.join(id, request, caller.is_tenant, now)
         }),
-        GroupAction::AwaitJoin(name) => {
+        ConsumerGroupAction::AwaitJoin(name) => {
             with_group(admin, id, |group, now| group.await_join(&name, now))
         }
-        GroupAction::Sync {
+        ConsumerGroupAction::Sync {
             member,
             assignments,
             has_more,
@@ -144,38 +153,42 @@ fn apply_action(
                 group.sync(&member, assignments, has_more, now)
             })
         }),
-        GroupAction::Heartbeat(member) => {
+        ConsumerGroupAction::Heartbeat(member) => {
             with_group(admin, id, |group, now| group.heartbeat(&member, now))
         }
-        GroupAction::Leave(name) => with_group(admin, id, |group, now| group.leave(&name, now)),
-        GroupAction::Describe => {
+        ConsumerGroupAction::Leave(name) => {
+            with_group(admin, id, |group, now| group.leave(&name, now))
+        }
+        ConsumerGroupAction::Describe => {
             let without_members =
                 || GroupDescription::without_members(!offsets::cursors_of(admin, id).is_empty());
             let description = with_group(admin, id, |group, _| group.describe())?;
-            Ok(Ok(GroupReply::Description(
+            Ok(Ok(ConsumerGroupReply::Description(
                 description.unwrap_or_else(without_members),
             )))
         }
-        GroupAction::Delete => match with_group(admin, id, |group, _| group.delete())? {
+        ConsumerGroupAction::Delete => match with_group(admin, id, |group, _| group.delete())? {
             Ok(has_existed) if offsets::delete(admin, id)? || has_existed => {
-                Ok(Ok(GroupReply::Done))
+                Ok(Ok(ConsumerGroupReply::Done))
             }
             Ok(_) => Ok(Err(KafkaError::GroupIdNotFound)),
             Err(error) => Ok(Err(error)),
         },
         // A partition's next consumer sees these offsets, since its calls queue behind this one.
-        GroupAction::Commit { member, offsets } => {
+        ConsumerGroupAction::Commit { member, offsets } => {
             match with_group(admin, id, |group, now| group.check_commit(&member, now))? {
-                Ok(()) => Ok(Ok(GroupReply::Committed(
+                Ok(()) => Ok(Ok(ConsumerGroupReply::Committed(
                     commits.add(admin, caller, id, offsets)?,
                 ))),
                 Err(error) => Ok(Err(error)),
             }
         }
-        GroupAction::DeleteOffsets(streams) => delete_offsets(admin, caller, id, streams, commits),
-        GroupAction::Offsets(streams) => Ok(Ok(GroupReply::Offsets(offsets::list(
-            admin, caller, id, streams,
-        )?))),
+        ConsumerGroupAction::DeleteOffsets(streams) => {
+            delete_offsets(admin, caller, id, streams, commits)
+        }
+        ConsumerGroupAction::Offsets(streams) => Ok(Ok(ConsumerGroupReply::Offsets(
+            offsets::list(admin, caller, id, streams)?,
+        ))),
     }
 }
 
@@ -212,7 +225,7 @@ fn delete_offsets(
             errors.next().flatten()
         }
     };
-    Ok(Ok(GroupReply::Committed(
+    Ok(Ok(ConsumerGroupReply::Committed(
         streams.iter().map(error_of).collect(),
     )))
 }

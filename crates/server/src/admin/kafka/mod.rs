@@ -18,10 +18,10 @@ use embarcadero_protocol::admin::AdminReply;
 use embarcadero_protocol::group::Base64Bytes;
 use embarcadero_protocol::{Error, Result};
 use embarcadero_storage::local_log::read_status;
-
-use super::{AdminService, streams};
 use groups::{answer_group_calls, list_groups};
 pub(super) use groups::{as_commit, serve_commits};
+
+use super::{AdminService, streams};
 
 /// What a server keeps in memory for the Kafka listeners.
 #[derive(Default)]

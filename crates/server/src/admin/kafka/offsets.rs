@@ -1,5 +1,5 @@
-//! A Kafka group's committed offsets, which are cursors. An offset names the next record from 0, and
-//! a position names the last record from 1, so the two numbers are the same.
+//! A Kafka group's committed offsets, which are cursors. An offset names the next record from 0,
+//! and a position names the last record from 1, so the two numbers are the same.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
@@ -12,7 +12,7 @@ use embarcadero_protocol::{
     StreamScope,
 };
 
-use crate::admin::cursors::{CURSORS_PER_LOCK, KEYS_PER_RECORD};
+use crate::admin::cursors::{CURSORS_PER_ENTRY, CURSORS_PER_LOCK};
 use crate::admin::{AdminService, streams};
 
 /// The most bytes of metadata with all offsets together.
@@ -230,7 +230,7 @@ pub fn delete(admin: &AdminService, group: &KafkaGroupId) -> Result<bool> {
 }
 
 fn deletion_records(keys: &[NamedCursorId]) -> impl Iterator<Item = MetadataRecord> {
-    keys.chunks(KEYS_PER_RECORD)
+    keys.chunks(CURSORS_PER_ENTRY)
         .map(|it| MetadataRecord::DeleteOwnedCursors(it.to_vec()))
 }
 

@@ -13,8 +13,7 @@ use embarcadero_kafka::server_call::Caller;
 use embarcadero_protocol::admin::{AdminCall, AdminReply};
 use embarcadero_protocol::{MonotonicTime, Result, StreamDescription};
 
-use super::KafkaClient;
-use super::listener::IS_LISTENER;
+use super::AuthenticatedKafkaPeer;
 use super::offset_search::OffsetSearch;
 use crate::broker::ConnectionId;
 use crate::broker::admin_proxy::AuthorizedCall;
@@ -56,8 +55,11 @@ pub struct ReservedThread {
 impl ReservedThread {
     /// Returns `None` if the listener or the client's tenant has all the jobs that it may have. The
     /// connection is then woken when a job ends.
-    pub(super) fn reserve(client: KafkaClient, context: &BrokerContext) -> Result<Option<Self>> {
-        let listener = context.kafka.as_ref().expect(IS_LISTENER);
+    pub(super) fn reserve(
+        client: AuthenticatedKafkaPeer,
+        context: &BrokerContext,
+    ) -> Result<Option<Self>> {
+        let listener = context.expect_kafka();
         let CallThreads {
             cache,
             jobs,
@@ -168,7 +170,7 @@ impl LogAccess for ClientLogAccess {
     }
 
     fn charge_group_write(&self, bytes: usize) {
-        if let Some(limiter) = self.principal.group_rate() {
+        if let Some(limiter) = self.principal.kafka_group_rate() {
             limiter.reserve(bytes, self.began_at);
         }
     }

@@ -12,18 +12,18 @@ use embarcadero_kafka::handlers::{self, Answer, WaitingRequest};
 use embarcadero_kafka::produce::ProduceRequest;
 use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result};
 
-use super::KafkaClient;
+use super::AuthenticatedKafkaPeer;
 use super::authentication::{AuthenticationOutcome, AuthenticationStage};
 use super::calls::ReservedThread;
-use super::fetcher::KafkaFetcher;
-use super::listener::IS_LISTENER;
+use super::fetcher::FetchHandler;
 use super::pacing::RequestPacer;
-use super::producer::KafkaProducer;
+use super::producer::ProduceHandler;
 use crate::broker::auth::Principal;
 use crate::broker::budget::BudgetPermit;
 use crate::broker::context::{BrokerContext, ConnectionWaitReason};
+use crate::broker::publishing::LaneMux;
 use crate::broker::read_barrier::ConnectionBarrier;
-use crate::broker::{ConnectionId, LARGE_FRAME_BYTES, protocol_error, unavailable};
+use crate::broker::{ConnectionId, LARGE_FRAME_BYTES, protocol_error};
 
 /// The largest request from a client that has yet to authenticate.
 const MAX_UNAUTHENTICATED_BYTES: usize = 16 << 10;
@@ -48,8 +48,8 @@ pub struct ConnectionParts<'a> {
 
 impl ConnectionParts<'_> {
     /// `None` until the client has authenticated.
-    fn client(&mut self) -> Option<(KafkaClient<'_>, &mut FramedSocket)> {
-        let client = KafkaClient {
+    fn client(&mut self) -> Option<(AuthenticatedKafkaPeer<'_>, &mut FramedSocket)> {
+        let client = AuthenticatedKafkaPeer {
             connection: self.id,
             peer: self.peer,
             principal: self.principal.as_ref()?,
@@ -87,8 +87,8 @@ enum CallState {
 
 pub struct KafkaConnection {
     stage: AuthenticationStage,
-    pub producer: KafkaProducer,
-    pub fetcher: KafkaFetcher,
+    pub producer: ProduceHandler,
+    pub fetcher: FetchHandler,
     pub pacer: RequestPacer,
     /// The memory for a large response to a call, until that has been sent.
     response_memory: Vec<BudgetPermit>,
@@ -100,8 +100,8 @@ impl KafkaConnection {
     pub fn new(id: ConnectionId) -> Self {
         Self {
             stage: AuthenticationStage::default(),
-            producer: KafkaProducer::default(),
-            fetcher: KafkaFetcher::new(id),
+            producer: ProduceHandler::default(),
+            fetcher: FetchHandler::new(id),
             pacer: RequestPacer::default(),
             response_memory: Vec::new(),
             call: None,
@@ -112,6 +112,25 @@ impl KafkaConnection {
     /// True while a request other than `Produce` has no response.
     pub fn is_busy(&self) -> bool {
         self.call.is_some() || self.fetcher.is_fetching()
+    }
+
+    /// Lets go of the broker's region, so that the connection can go on in the next. Returns false
+    /// if a fetch or a batch is under way, which only a close makes the client repeat.
+    pub fn leave_region(
+        &mut self,
+        id: ConnectionId,
+        socket: &FramedSocket,
+        lane: Option<&mut LaneMux>,
+    ) -> bool {
+        if self.fetcher.is_fetching() || self.holds_memory(socket) || !self.producer.is_idle() {
+            return false;
+        }
+        if let Some(lane) = lane {
+            self.producer.close(lane);
+        }
+        self.producer = ProduceHandler::default();
+        self.fetcher = FetchHandler::new(id);
+        true
     }
 
     pub fn takes_frames(&self) -> bool {
@@ -200,7 +219,7 @@ impl KafkaConnection {
                         if !self.producer.is_idle() {
                             return Ok(WAIT);
                         }
-                        return Err(unavailable(
+                        return Err(Error::unavailable(
                             "the client's requests wait too long for its token's rate",
                         ));
                     }
@@ -218,7 +237,7 @@ impl KafkaConnection {
     fn begin_request(
         &mut self,
         frame: &[u8],
-        client: KafkaClient,
+        client: AuthenticatedKafkaPeer,
         context: &mut BrokerContext,
     ) -> Result<Option<ConnectionWaitReason>> {
         let request = Request::decode(frame)?;
@@ -259,7 +278,7 @@ impl KafkaConnection {
 
     fn advance_call(
         &mut self,
-        client: KafkaClient,
+        client: AuthenticatedKafkaPeer,
         socket: &mut FramedSocket,
         context: &BrokerContext,
     ) -> Result<()> {
@@ -305,10 +324,10 @@ impl KafkaConnection {
 /// Takes the memory for a large response, within the share of the client's tenant.
 fn reserve_response(
     len: usize,
-    client: KafkaClient,
+    client: AuthenticatedKafkaPeer,
     context: &BrokerContext,
 ) -> Result<Vec<BudgetPermit>> {
-    let budget = &context.kafka.as_ref().expect(IS_LISTENER).response_memory;
+    let budget = &context.expect_kafka().response_memory;
     let tenant = client.principal.tenant();
     let share = tenant.map(|it| it.response_memory.share(budget.capacity(), budget.used()));
     let permits: Option<_> = share
@@ -316,5 +335,6 @@ fn reserve_response(
         .chain([budget])
         .map(|it| it.try_acquire(len))
         .collect();
-    permits.ok_or_else(|| unavailable("other connections have not read their large responses"))
+    permits
+        .ok_or_else(|| Error::unavailable("other connections have not read their large responses"))
 }

@@ -15,16 +15,15 @@ use embarcadero_kafka::handlers::{RequestContext, find_partitions};
 use embarcadero_kafka::{KafkaError, PartitionItem};
 use embarcadero_protocol::wire::{self, BrokerFrame, ClientFrame, ReadBound, ReadStart, WireFrame};
 use embarcadero_protocol::{BatchPayload, Error, MonotonicTime, Result, StreamScope, StreamSeq};
+use embarcadero_storage::read::frames::frames_in;
 
-use super::KafkaClient;
+use super::AuthenticatedKafkaPeer;
 use super::calls::ReservedThread;
-use super::listener::IS_LISTENER;
 use super::partition_reader::{PartitionReader, StreamLookup};
-use crate::broker::ConnectionId;
 use crate::broker::budget::{BudgetPermit, ResourceBudget};
 use crate::broker::context::BrokerContext;
 use crate::broker::reading::SubscriptionSet;
-use crate::broker::values_only::{OWN_FRAMES, frames_in};
+use crate::broker::{ConnectionId, OWN_FRAMES};
 
 /// About the most bytes that a connection buffers: by itself, and with a share of the broker's
 /// memory for large frames.
@@ -39,6 +38,8 @@ const IDLE_TIME: Duration = Duration::from_secs(30);
 const IDLE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a connection may keep what it has read ahead, while the broker's memory is short.
 const MAX_HOLD_UNDER_PRESSURE: Duration = Duration::from_millis(250);
+/// How long a waiting fetch leaves what has been read ahead for other partitions.
+const PAUSED_READ_AHEAD_TIME: Duration = Duration::from_millis(250);
 
 type SubscriptionId = u64;
 type Lookups = Vec<Result<StreamLookup, KafkaError>>;
@@ -56,7 +57,7 @@ struct PendingFetch {
     check_at: MonotonicTime,
 }
 
-pub struct KafkaFetcher {
+pub struct FetchHandler {
     pub subscriptions: SubscriptionSet,
     readers: BTreeMap<SubscriptionId, PartitionReader>,
     /// By the names of the readers' streams.
@@ -70,7 +71,7 @@ pub struct KafkaFetcher {
     idle_check_at: MonotonicTime,
 }
 
-impl KafkaFetcher {
+impl FetchHandler {
     pub fn new(connection: ConnectionId) -> Self {
         Self {
             subscriptions: SubscriptionSet::multiplexed(connection),
@@ -141,7 +142,7 @@ impl KafkaFetcher {
     /// is more to do at once.
     pub(super) fn serve(
         &mut self,
-        client: KafkaClient,
+        client: AuthenticatedKafkaPeer,
         socket: &mut FramedSocket,
         context: &mut BrokerContext,
     ) -> Result<bool> {
@@ -174,9 +175,9 @@ impl KafkaFetcher {
         }
         // What has been read ahead for a paused partition must not outlast a long wait.
         if self.idle_check_at <= context.now
-            && context.now.since(fetch.began_at) >= MAX_HOLD_UNDER_PRESSURE
+            && context.now.since(fetch.began_at) >= PAUSED_READ_AHEAD_TIME
         {
-            self.remove_readers(|it| it.wanted_bytes == 0 && it.buffered_bytes() > 0);
+            self.remove_paused_readers();
         }
         self.remove_idle_readers(context.now);
         self.fetch = Some(fetch);
@@ -187,7 +188,7 @@ impl KafkaFetcher {
     fn resolve(
         &mut self,
         fetch: &mut PendingFetch,
-        client: KafkaClient,
+        client: AuthenticatedKafkaPeer,
         context: &mut BrokerContext,
     ) -> Result<bool> {
         if fetch.unresolved.is_empty() {
@@ -228,7 +229,7 @@ impl KafkaFetcher {
         &mut self,
         item: &PartitionItem<FetchPosition>,
         lookup: Result<StreamLookup, KafkaError>,
-        client: KafkaClient,
+        client: AuthenticatedKafkaPeer,
         context: &mut BrokerContext,
     ) -> Result<Result<SubscriptionId, KafkaError>> {
         let checked = lookup.and_then(|lookup| {
@@ -297,6 +298,11 @@ impl KafkaFetcher {
         }
     }
 
+    /// Drops what has been read ahead for the partitions that the current fetch leaves out.
+    fn remove_paused_readers(&mut self) {
+        self.remove_readers(|it| it.wanted_bytes == 0 && it.buffered_bytes() > 0);
+    }
+
     fn give_credit(&mut self, fetch: &PendingFetch) {
         for (&id, reader) in &mut self.readers {
             if std::mem::take(&mut reader.read_ahead_bytes) > 0 {
@@ -313,7 +319,7 @@ impl KafkaFetcher {
         }
         // What was read ahead for partitions that are now paused must leave room for the others.
         if self.buffered_bytes(|it| it.wanted_bytes == 0) > self.buffer_limit() / 2 {
-            self.remove_readers(|it| it.wanted_bytes == 0 && it.buffered_bytes() > 0);
+            self.remove_paused_readers();
         }
     }
 
@@ -349,10 +355,10 @@ impl KafkaFetcher {
     fn read(
         &mut self,
         has_room: bool,
-        client: KafkaClient,
+        client: AuthenticatedKafkaPeer,
         context: &mut BrokerContext,
     ) -> Result<bool> {
-        let mut frames = std::mem::take(&mut context.kafka.as_mut().expect(IS_LISTENER).frames);
+        let mut frames = std::mem::take(&mut context.expect_kafka_mut().frames);
         frames.clear();
         let has_more = self
             .subscriptions
@@ -390,7 +396,7 @@ impl KafkaFetcher {
             }
             self.subscriptions.set_credit(id, reader.credit());
         }
-        context.kafka.as_mut().expect(IS_LISTENER).frames = frames;
+        context.expect_kafka_mut().frames = frames;
         Ok(has_more)
     }
 

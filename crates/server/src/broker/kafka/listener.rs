@@ -12,7 +12,7 @@ use embarcadero_protocol::{MonotonicTime, Result};
 use super::calls::CallThreads;
 use super::offset_search::TimestampIndex;
 use crate::broker::budget::ResourceBudget;
-use crate::broker::context::BrokerContext;
+use crate::broker::context::{BrokerContext, SPEAKS_KAFKA};
 
 const RESPONSE_MEMORY: usize = 32 << 20;
 
@@ -39,9 +39,6 @@ pub struct KafkaListener {
     announcing: Option<BlockingTask<()>>,
     last_announcement: Option<(Announcement, MonotonicTime)>,
 }
-
-/// Why a Kafka connection can rely on [`BrokerContext::kafka`].
-pub(super) const IS_LISTENER: &str = "only a Kafka listener has Kafka connections";
 
 impl KafkaListener {
     pub fn new(settings: KafkaListenerSettings) -> Result<Self> {
@@ -81,7 +78,7 @@ impl KafkaListener {
             return;
         };
         let announcement = listener.announcement(context);
-        let listener = context.kafka.as_mut().expect(IS_LISTENER);
+        let listener = context.kafka.as_mut().expect(SPEAKS_KAFKA);
         listener
             .announcing
             .take_if(|task| task.try_take(Waker::noop()).is_some());

@@ -24,14 +24,15 @@ mod producer;
 
 use std::task::Waker;
 
-use super::ConnectionId;
-use super::auth::Principal;
 pub use connection::{ConnectionParts, KafkaConnection};
 pub use listener::{KafkaListener, KafkaListenerSettings};
 
+use super::ConnectionId;
+use super::auth::Principal;
+
 /// The client of a connection that has authenticated.
 #[derive(Clone, Copy)]
-struct KafkaClient<'a> {
+struct AuthenticatedKafkaPeer<'a> {
     connection: ConnectionId,
     /// The client's address.
     peer: &'a str,

@@ -15,13 +15,12 @@ use embarcadero_kafka::record_batch::timestamp_millis;
 use embarcadero_protocol::attributes::RecordView;
 use embarcadero_protocol::wire::{ReadBound, ReadStart};
 use embarcadero_protocol::{
-    BatchPayload, Counter, ErrorCode, Result, StreamDescription, StreamId, StreamScope, StreamSeq,
+    BatchPayload, Counter, Error, ErrorCode, Result, StreamDescription, StreamId, StreamScope,
+    StreamSeq,
 };
 use embarcadero_shm::Region;
 use embarcadero_storage::local_log::LocalLog;
 use embarcadero_storage::read::{LogScan, ReadQuery, ScanItem, ScanItemBody};
-
-use crate::broker::unavailable;
 
 /// How long a lookup waits to become durable, before the durable records are counted instead.
 const SYNC_WAIT: Duration = Duration::from_millis(100);
@@ -69,7 +68,8 @@ impl TimestampIndex {
             *index = TimestampMarks::default();
         }
         let marks = index.streams.entry(stream).or_default();
-        // A search that has paused goes on from its new mark, so no mark with a later timestamp may stay.
+        // A search that has paused goes on from its new mark, so no mark with a later timestamp may
+        // stay.
         marks.truncate(marks.partition_point(|it| it.max_timestamp <= mark.max_timestamp));
         if marks.last().is_some_and(|last| last.offset >= mark.offset) {
             return;
@@ -95,7 +95,7 @@ impl OffsetSearch {
         run_scan(&mut scan, |_, _| ControlFlow::<()>::Continue(()))?;
         let last = scan.last_passed();
         last.map(|it| it.0)
-            .ok_or_else(|| unavailable("the stream's end is not known"))
+            .ok_or_else(|| Error::unavailable("the stream's end is not known"))
     }
 
     /// Returns false at once if the disk is known not to keep up.
@@ -236,5 +236,7 @@ fn run_scan<T>(
             Err(error) => return Err(error),
         }
     }
-    Err(unavailable("the search of the journal has timed out"))
+    Err(Error::unavailable(
+        "the search of the journal has timed out",
+    ))
 }

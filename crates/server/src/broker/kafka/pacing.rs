@@ -32,7 +32,7 @@ impl RequestPacer {
         let limiter = match Api::of_frame(start) {
             Some(Ok(Api::Produce)) => principal.write_rate(),
             Some(Ok(Api::JoinGroup | Api::SyncGroup | Api::OffsetCommit | Api::OffsetDelete)) => {
-                principal.group_rate()
+                principal.kafka_group_rate()
             }
             _ => None,
         };
@@ -52,8 +52,9 @@ impl RequestPacer {
         self.backlog_since.is_some()
     }
 
-    /// True if the client may have given up the request, which is the socket's next frame. The close
-    /// can be on its way, or lie unseen behind later requests, so half the request's time counts.
+    /// True if the client may have given up the request, which is the socket's next frame. The
+    /// close can be on its way, or lie unseen behind later requests, so half the request's time
+    /// counts.
     pub fn may_be_given_up(
         &self,
         request: &ProduceRequest,

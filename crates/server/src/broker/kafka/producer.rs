@@ -1,8 +1,13 @@
 //! From a connection's `Produce` requests into the broker's lane, and from the verdicts back.
 //!
+//! `enqueue` converts each batch, and puts it into the lane with `../publishing.rs`. The verdict
+//! returns through `LaneMux::collect`, `BrokerConnection::deliver` and `on_lane_output`. A batch is
+//! answered once it is durable, whatever the request's `acks` says.
+//!
 //! Each connection that produces has one anonymous session, so its batches are ordered as they were
-//! sent. The sequencer checks the batches of idempotent producers. Where the broker cannot tell what
-//! has become of a batch, it closes the connection, and the client sends its batches again in order.
+//! sent. The sequencer checks the batches of idempotent producers. Where the broker cannot tell
+//! what has become of a batch, it closes the connection, and the client sends its batches again in
+//! order.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
@@ -15,12 +20,10 @@ use embarcadero_kafka::{KafkaError, PartitionItem};
 use embarcadero_protocol::wire::{BrokerFrame, ClientFrame};
 use embarcadero_protocol::{ClientSeq, Error, MonotonicTime, Order, Result, SessionId, StreamId};
 
-use super::KafkaClient;
+use super::AuthenticatedKafkaPeer;
 use super::calls::ReservedThread;
-use super::listener::IS_LISTENER;
-use crate::broker::context::{ATTACHED, BrokerContext, ConnectionWaitReason};
+use crate::broker::context::{ATTACHED, BrokerContext, ConnectionWaitReason, SPEAKS_KAFKA};
 use crate::broker::publishing::{LaneEnqueueResult, LaneMux, PublisherConnectionHandler};
-use crate::broker::unavailable;
 
 /// The most batches of one connection that have no verdict.
 const MAX_WINDOW: u16 = 1024;
@@ -77,7 +80,7 @@ struct OutcomePlace {
 }
 
 #[derive(Default)]
-pub struct KafkaProducer {
+pub struct ProduceHandler {
     session: Option<PublisherConnectionHandler>,
     last_batch: ClientSeq,
     current: Option<CurrentRequest>,
@@ -95,7 +98,7 @@ pub struct KafkaProducer {
     failure: Option<Error>,
 }
 
-impl KafkaProducer {
+impl ProduceHandler {
     pub fn is_idle(&self) -> bool {
         self.responses.is_empty()
     }
@@ -122,7 +125,7 @@ impl KafkaProducer {
     pub(super) fn enqueue(
         &mut self,
         frame: &[u8],
-        client: KafkaClient,
+        client: AuthenticatedKafkaPeer,
         context: &mut BrokerContext,
     ) -> Result<Option<ConnectionWaitReason>> {
         if let Some(failure) = self.failure.take() {
@@ -142,7 +145,7 @@ impl KafkaProducer {
         Ok(wait)
     }
 
-    fn begin(&mut self, frame: &[u8], client: KafkaClient) -> Result<CurrentRequest> {
+    fn begin(&mut self, frame: &[u8], client: AuthenticatedKafkaPeer) -> Result<CurrentRequest> {
         let mut request = ProduceRequest::decode(Request::decode(frame)?)?;
         if client.principal.require_write_access("publish").is_err() {
             request.refusal = Some(KafkaError::TopicAuthorizationFailed);
@@ -172,7 +175,7 @@ impl KafkaProducer {
     fn find_streams(
         &mut self,
         current: &mut CurrentRequest,
-        client: KafkaClient,
+        client: AuthenticatedKafkaPeer,
         context: &BrokerContext,
     ) -> Result<Option<ConnectionWaitReason>> {
         let batches = &current.request.batches;
@@ -222,7 +225,7 @@ impl KafkaProducer {
         &mut self,
         current: &mut CurrentRequest,
         frame: &[u8],
-        client: KafkaClient,
+        client: AuthenticatedKafkaPeer,
         context: &mut BrokerContext,
     ) -> Result<Option<ConnectionWaitReason>> {
         let place = OutcomePlace {
@@ -264,7 +267,7 @@ impl KafkaProducer {
             _ => {}
         }
 
-        let converter = &mut context.kafka.as_mut().expect(IS_LISTENER).converter;
+        let converter = &mut context.kafka.as_mut().expect(SPEAKS_KAFKA).converter;
         let bytes = &frame[current.request.batches[current.next].value.clone()];
         let mut converted = converter
             .convert(bytes, policy.max_batch())
@@ -315,7 +318,7 @@ impl KafkaProducer {
     fn open_session(
         &mut self,
         window: u16,
-        client: KafkaClient,
+        client: AuthenticatedKafkaPeer,
         lane: &mut LaneMux,
     ) -> Result<Option<ConnectionWaitReason>> {
         if self.session.is_none() {
@@ -354,7 +357,7 @@ impl KafkaProducer {
         };
         match session.on_lane_output(frame, lane) {
             BrokerFrame::Session { verdict, .. } if session.session.is_none() => {
-                self.failure = Some(unavailable(format!(
+                self.failure = Some(Error::unavailable(format!(
                     "the server has refused a session: {verdict:?}"
                 )));
             }
@@ -368,7 +371,7 @@ impl KafkaProducer {
             ) {
                 (Some(place), Some(outcome)) => self.set_outcome(&place, outcome),
                 _ => {
-                    self.failure = Some(unavailable(format!(
+                    self.failure = Some(Error::unavailable(format!(
                         "the connection's session has ended: {verdict:?}"
                     )))
                 }
@@ -385,7 +388,7 @@ impl KafkaProducer {
     pub(super) fn write_responses(
         &mut self,
         out: &mut Vec<u8>,
-        client: KafkaClient,
+        client: AuthenticatedKafkaPeer,
         now: MonotonicTime,
     ) -> Result<()> {
         while let Some(response) = self.responses.pop_front_if(|it| it.missing == 0) {
@@ -415,12 +418,10 @@ impl KafkaProducer {
         self.failure.take().map_or(Ok(()), Err)
     }
 
-    /// Ends the session of a connection that closes. If the lane is full, the session expires later.
+    /// Ends the session of a connection that closes.
     pub fn close(&mut self, lane: &mut LaneMux) {
-        if let Some(mut session) = self.session.take() {
-            session.unsubscribe(lane);
-            let _ = session.enqueue_close(lane);
-            lane.publish();
+        if let Some(session) = self.session.take() {
+            session.close_when_possible(lane);
         }
     }
 }

@@ -230,6 +230,8 @@ impl RaftStateMachine<RaftTypes> for JournalStateMachine {
         self.clone()
     }
 
+    /// Only `openraft`'s test suite calls this. A member installs a copy in `copy.rs`, while Raft
+    /// is stopped.
     async fn install_snapshot(
         &mut self,
         meta: &SnapshotMetaOf<RaftTypes>,
@@ -254,7 +256,7 @@ impl RaftSnapshotBuilder<RaftTypes> for JournalStateMachine {
 
 #[cfg(test)]
 mod tests {
-    use embarcadero_storage::journal::{Directory, Disk, PwriteBackend, SegmentListWriter};
+    use embarcadero_storage::journal::{Directory, Disk, JournalCatalog, PwriteBackend};
     use openraft::StorageError;
     use openraft::testing::log::{StoreBuilder, Suite};
     use tempfile::TempDir;
@@ -278,7 +280,7 @@ mod tests {
         {
             let dir = tempfile::tempdir().unwrap();
             let disk: Arc<dyn Disk> = Arc::new(Directory::open(dir.path()).unwrap());
-            SegmentListWriter::open(&disk, 1).unwrap();
+            JournalCatalog::open(&disk, 1).unwrap();
             let state = StoredMemberState::new(1, 0, "a", 1, AppliedPoint::default());
             let backend = Box::new(PwriteBackend::default());
             let (journal, term_ends) = RaftJournal::open(&disk, state, backend, 512).unwrap();

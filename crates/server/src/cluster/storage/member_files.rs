@@ -7,14 +7,14 @@ use embarcadero_io::SharedMutex;
 use embarcadero_protocol::Result;
 use embarcadero_storage::journal::file_format::VersionedFileCodec;
 use embarcadero_storage::journal::{
-    CLUSTER_FILE, CommittedPrefix, Disk, JournalTail, LogPosition, MarkedGroupCursor,
-    ReadOnlyJournal, SegmentFrameLocation, SegmentListWriter, damaged,
+    CLUSTER_FILE, CommittedPrefix, Disk, JournalCatalog, JournalTail, LogPosition,
+    MarkedWriteGroupCursor, ReadOnlyJournal, SegmentFrameLocation, damaged,
 };
 use embarcadero_storage::replication::ReplicatedChunkBuilder;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::types::{
-    EntryGroup, EntryPayload, LogId, Membership, NodeId, RaftEntry, StoredMembership, Vote,
+    EntryPayload, LogId, Membership, NodeId, RaftEntry, RaftProposal, StoredMembership, Vote,
     size_of_entry,
 };
 
@@ -51,6 +51,9 @@ pub struct AppliedPoint {
 }
 
 impl StoredMemberState {
+    /// The file's spare, which its next version is written to.
+    pub const SPARE: &str = "cluster.spare";
+
     /// The state of a member whose Raft log is empty, and begins after `applied`.
     pub fn new(
         cluster: u128,
@@ -83,11 +86,11 @@ impl StoredMemberState {
 
     /// Replaces the file, durably.
     pub fn write(&self, disk: &dyn Disk) -> Result<()> {
-        disk.replace(CLUSTER_FILE, "cluster.spare", &self.encode())
+        disk.replace(CLUSTER_FILE, Self::SPARE, &self.encode())
     }
 }
 
-/// All of a Raft entry but its group of entries, whose frames precede the mark.
+/// All of a Raft entry but its proposal, whose frames precede the mark.
 #[derive(Serialize, Deserialize)]
 pub(super) struct RaftEntryMark {
     pub log_id: LogId,
@@ -97,7 +100,7 @@ pub(super) struct RaftEntryMark {
 #[derive(Serialize, Deserialize)]
 enum RaftEntryKind {
     Blank,
-    Group,
+    Proposal,
     Membership(Membership),
 }
 
@@ -105,7 +108,7 @@ impl RaftEntryMark {
     pub fn encode(entry: &RaftEntry) -> Vec<u8> {
         let kind = match &entry.payload {
             EntryPayload::Blank => RaftEntryKind::Blank,
-            EntryPayload::Normal(_) => RaftEntryKind::Group,
+            EntryPayload::Normal(_) => RaftEntryKind::Proposal,
             EntryPayload::Membership(membership) => RaftEntryKind::Membership(membership.clone()),
         };
         let log_id = entry.log_id;
@@ -137,7 +140,7 @@ fn seek_entry(
     journal: &ReadOnlyJournal,
     first_segment: u64,
     index: Option<u64>,
-) -> Result<MarkedGroupCursor> {
+) -> Result<MarkedWriteGroupCursor> {
     let is_early = |mark: &[u8]| {
         RaftEntryMark::decode(mark).is_ok_and(|mark| Some(mark.log_id.index) <= index)
     };
@@ -146,7 +149,7 @@ fn seek_entry(
 
 /// A member's files, for any thread. Every method may block on the disk.
 pub struct MemberFiles {
-    pub catalog: Arc<SegmentListWriter>,
+    pub catalog: Arc<JournalCatalog>,
     pub cluster: u128,
     pub node: NodeId,
     first_segment: u64,
@@ -154,7 +157,7 @@ pub struct MemberFiles {
 }
 
 impl MemberFiles {
-    pub(super) fn new(catalog: Arc<SegmentListWriter>, state: StoredMemberState) -> Self {
+    pub(super) fn new(catalog: Arc<JournalCatalog>, state: StoredMemberState) -> Self {
         Self {
             catalog,
             cluster: state.cluster,
@@ -215,7 +218,7 @@ impl MemberFiles {
 
     /// Tells the catalog that the journal will never be truncated before `applied`, and returns a
     /// cursor at that point.
-    pub(super) fn mark_committed(&self, applied: &AppliedPoint) -> Result<MarkedGroupCursor> {
+    pub(super) fn mark_committed(&self, applied: &AppliedPoint) -> Result<MarkedWriteGroupCursor> {
         let cursor = self.cursor_after(applied.log_id.map(|id| id.index))?;
         if cursor.position() != applied.position {
             return Err(damaged(format!(
@@ -232,7 +235,7 @@ impl MemberFiles {
     }
 
     /// A cursor after the Raft entry `index`, or before the first one that the journal has.
-    pub fn cursor_after(&self, index: Option<u64>) -> Result<MarkedGroupCursor> {
+    pub fn cursor_after(&self, index: Option<u64>) -> Result<MarkedWriteGroupCursor> {
         seek_entry(&self.catalog.journal(), self.first_segment, index)
     }
 
@@ -265,7 +268,7 @@ impl MemberFiles {
                 RaftEntryMark::decode(&mark.expect("the read has no end"))?;
             let payload = match kind {
                 RaftEntryKind::Blank => EntryPayload::Blank,
-                RaftEntryKind::Group => EntryPayload::Normal(EntryGroup::new(start, chunk)),
+                RaftEntryKind::Proposal => EntryPayload::Normal(RaftProposal::new(start, chunk)),
                 RaftEntryKind::Membership(membership) => EntryPayload::Membership(membership),
             };
             let entry = RaftEntry { log_id, payload };

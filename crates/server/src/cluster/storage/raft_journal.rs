@@ -1,6 +1,6 @@
 //! Writes Raft entries to the journal with blocking calls, and finds them again after a crash.
 //!
-//! A Raft entry is stored as the frames of its group, and then a mark. An entry exists once its
+//! A Raft entry is stored as the frames of its proposal, and then a mark. An entry exists once its
 //! mark does, so recovery cuts off the frames after the last mark.
 
 use std::sync::Arc;
@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use embarcadero_protocol::{Entry, EntryWords, Error, Result, StreamId, crc32c};
 use embarcadero_storage::journal::{
-    Disk, DiskFile, JournalTail, JournalWriteBackend, JournalWriter, ReadOnlyJournal,
-    SegmentListWriter, damaged, journal_missing, write_failed,
+    Disk, DiskFile, JournalCatalog, JournalTail, JournalWriteBackend, JournalWriter,
+    ReadOnlyJournal, damaged, journal_missing, write_failed,
 };
 
 use super::member_files::{MemberFiles, RaftEntryMark, StoredMemberState};
@@ -45,7 +45,7 @@ impl RaftJournal {
     ) -> Result<(Self, Vec<LogId>)> {
         let journal = ReadOnlyJournal::open(disk)?.ok_or_else(|| journal_missing(&**disk))?;
         journal.require_segments()?;
-        let catalog = Arc::new(SegmentListWriter::open(disk, journal.manifest.log_id)?);
+        let catalog = Arc::new(JournalCatalog::open(disk, journal.manifest.log_id)?);
         catalog.reopen(true)?;
         let mut tail = JournalTail::read(&catalog.journal(), state.applied.position.seq)?;
         tail.require_undamaged()?;
@@ -105,16 +105,20 @@ impl RaftJournal {
 
     /// Adds an entry to the next write. After `DISK_FULL` nothing has been added.
     pub fn append(&mut self, entry: &RaftEntry) -> Result<()> {
-        if let EntryPayload::Normal(group) = &entry.payload {
-            assert_eq!(group.start(), self.writer.end(), "Raft's log has no gaps");
-            let chunk = group.entries();
+        if let EntryPayload::Normal(proposal) = &entry.payload {
+            assert_eq!(
+                proposal.start(),
+                self.writer.end(),
+                "Raft's log has no gaps"
+            );
+            let chunk = proposal.entries();
             if !self.has_admitted_streams
                 && let Some(stream) = chunk.entries.iter().find_map(|&words| other_stream(words))
             {
                 self.files.catalog.admit_stream(stream)?;
                 self.has_admitted_streams = true;
             }
-            if !self.has_admitted_removals && chunk.entries.iter().any(may_remove) {
+            if !self.has_admitted_removals && chunk.entries.iter().any(removes_or_configures) {
                 self.files.catalog.admit_removals()?;
                 self.has_admitted_removals = true;
             }
@@ -188,7 +192,12 @@ fn other_stream(words: EntryWords) -> Option<StreamId> {
     (stream != StreamId::DEFAULT).then_some(stream)
 }
 
-fn may_remove(words: &EntryWords) -> bool {
-    Entry::decode_committed(words).is_none()
-        && matches!(Entry::decode(*words), Some((Entry::StreamChanged(it), _)) if it.kind.may_remove())
+fn removes_or_configures(words: &EntryWords) -> bool {
+    if Entry::decode_committed(words).is_some() {
+        return false;
+    }
+    match Entry::decode(*words) {
+        Some((Entry::StreamChanged(change), _)) => change.kind.removes_or_configures(),
+        _ => false,
+    }
 }

@@ -24,22 +24,23 @@ pub(super) enum LogWrite {
     SaveVote(Vote, oneshot::Sender<()>),
 }
 
-/// One member's Raft log. No lock in it is held while a thread waits for the disk.
+/// One member's Raft log. `memory` is never locked while a thread waits for the disk.
 pub struct RaftLog {
     pub files: Arc<MemberFiles>,
     /// Entries must be admitted here before they are given to Raft.
     pub space: SpaceBudget,
     /// Rung when there is something to write or to apply.
     pub doorbell: Doorbell,
-    /// The entry of the log after which the newest Raft entry's group begins.
-    pub last_group_start: watch::Sender<Option<u64>>,
+    /// The `global_seq` just before the newest proposal in the log. The proposer watches it, to
+    /// learn that Raft has accepted its proposal.
+    pub last_proposal_start: watch::Sender<Option<u64>>,
     /// The first error that Raft has been given. Raft stops on it, and keeps only its text.
     pub failure: OnceLock<Error>,
-    memory: SharedMutex<LogMemory>,
+    memory: SharedMutex<RaftLogInMemory>,
 }
 
 #[derive(Default)]
-struct LogMemory {
+struct RaftLogInMemory {
     vote: Option<Vote>,
     purged: Option<LogId>,
     /// The last entry of each leader after `purged`.
@@ -58,7 +59,7 @@ struct LogMemory {
     committed_bytes: usize,
 }
 
-impl LogMemory {
+impl RaftLogInMemory {
     fn last(&self) -> Option<LogId> {
         self.term_ends.last().copied().or(self.purged)
     }
@@ -88,19 +89,19 @@ impl RaftLog {
     /// `term_ends` and `synced` describe the entries on disk.
     pub fn new(files: Arc<MemberFiles>, term_ends: Vec<LogId>, synced: Option<u64>) -> Self {
         let state = files.state();
-        let memory = LogMemory {
+        let memory = RaftLogInMemory {
             vote: state.vote,
             purged: state.purged,
             term_ends,
             uncached: synced,
             synced,
-            ..LogMemory::default()
+            ..RaftLogInMemory::default()
         };
         Self {
             files,
             space: SpaceBudget::unlimited(),
             doorbell: Doorbell::private(),
-            last_group_start: watch::Sender::new(None),
+            last_proposal_start: watch::Sender::new(None),
             failure: OnceLock::new(),
             memory: SharedMutex::new(memory),
         }
@@ -123,12 +124,12 @@ impl RaftLog {
     }
 
     /// True if an entry that is known to be committed is in the log, on disk or not.
-    pub fn may_have_entry(&self, log_id: LogId) -> bool {
+    pub fn contains_committed(&self, log_id: LogId) -> bool {
         self.memory.lock().contains(log_id)
     }
 
     /// True if an entry that is known to be committed is on this member's disk.
-    pub fn has_committed_entry(&self, log_id: LogId) -> bool {
+    pub fn has_synced_committed(&self, log_id: LogId) -> bool {
         let memory = self.memory.lock();
         memory.purged >= Some(log_id) || (memory.contains(log_id) && memory.is_synced(log_id.index))
     }
@@ -144,8 +145,8 @@ impl RaftLog {
         self.files.save_applied(applied, &self.term_ends())
     }
 
-    /// Drops the queued writes and refuses later votes, so that Raft can stop even if the writer has
-    /// failed, or waits for a full disk.
+    /// Drops the queued writes and refuses later votes, so that Raft can stop even if the writer
+    /// has failed, or waits for a full disk.
     pub(super) fn abandon_writes(&self) {
         let mut memory = self.memory.lock();
         memory.is_abandoned = true;
@@ -187,7 +188,7 @@ impl RaftLog {
 impl RaftLog {
     pub(super) fn append(&self, entries: VecDeque<RaftEntry>, flushed: IOFlushed<RaftTypes>) {
         let mut memory = self.memory.lock();
-        let mut last_group_start = None;
+        let mut last_proposal_start = None;
         for entry in &entries {
             memory
                 .term_ends
@@ -195,15 +196,15 @@ impl RaftLog {
             memory.term_ends.push(entry.log_id);
             memory.cached_bytes += size_of_entry(entry);
             memory.cache.push_back(entry.clone());
-            if let EntryPayload::Normal(group) = &entry.payload {
-                last_group_start = Some(group.start().seq);
+            if let EntryPayload::Normal(proposal) = &entry.payload {
+                last_proposal_start = Some(proposal.start().seq);
             }
         }
         memory.writes.push_back(LogWrite::Append(entries, flushed));
         drop(memory);
         self.doorbell.ring();
-        if last_group_start.is_some() {
-            self.last_group_start.send_replace(last_group_start);
+        if last_proposal_start.is_some() {
+            self.last_proposal_start.send_replace(last_proposal_start);
         }
     }
 

@@ -10,11 +10,11 @@ use std::sync::atomic::{AtomicI64, AtomicU64};
 use embarcadero_protocol::Entry;
 use embarcadero_storage::journal::DiskSpace;
 
-use crate::cluster::types::{EntryGroup, EntryPayload, RaftEntry, Vote, size_of_entry};
+use crate::cluster::types::{EntryPayload, RaftEntry, RaftProposal, Vote, size_of_entry};
 
 /// The margin is this part of the disk, up to `MAX_MARGIN`. It takes the entries that have been
 /// admitted and not yet written, with their snapshots and indexes. After an election it also takes
-/// the groups that the last leader had in flight, which are up to about 20 MiB by default.
+/// the proposals that the last leader had in flight, which are up to about 20 MiB by default.
 const MARGIN_DIVISOR: u64 = 4;
 const MAX_MARGIN: u64 = 64 << 20;
 
@@ -44,18 +44,19 @@ impl SpaceBudget {
         space.free_bytes <= margin
     }
 
-    /// On the leader: returns true if the group may be proposed now.
-    pub fn admit_group(&self, group: &EntryGroup) -> bool {
-        begins_incarnation(group) || self.admit(group.byte_len(), 0)
+    /// On the leader: returns true if Raft may be given the proposal now.
+    pub fn admit_proposal(&self, proposal: &RaftProposal) -> bool {
+        begins_incarnation(proposal) || self.admit(proposal.byte_len(), 0)
     }
 
-    /// On a follower: returns true if the entries from the leader with this vote may be appended.
+    /// On a member that does not lead: returns true if the entries from the leader with this vote
+    /// may be appended.
     ///
-    /// A new leader serves reads only once the entries of earlier leaders and its own first group
-    /// are committed. The earlier entries may therefore take most of the margin.
+    /// A new leader serves reads only once the entries of earlier leaders and its own first
+    /// proposal are committed. The earlier entries may therefore take most of the margin.
     pub fn admit_entries(&self, entries: &[RaftEntry], leader: Vote) -> bool {
         let needs_room = |entry: &&RaftEntry| match &entry.payload {
-            EntryPayload::Normal(group) => !begins_incarnation(group),
+            EntryPayload::Normal(proposal) => !begins_incarnation(proposal),
             _ => false,
         };
         let Some(last) = entries.iter().rfind(needs_room) else {
@@ -80,9 +81,9 @@ impl SpaceBudget {
     }
 }
 
-/// True for a leader's first group, which is tiny because no client can publish yet.
-fn begins_incarnation(group: &EntryGroup) -> bool {
-    let first = group.entries().entries.first().copied();
+/// True for a leader's first proposal, which is tiny because no client can publish yet.
+fn begins_incarnation(proposal: &RaftProposal) -> bool {
+    let first = proposal.entries().entries.first().copied();
     matches!(
         first.and_then(Entry::decode),
         Some((Entry::IncarnationBegan { .. }, _))

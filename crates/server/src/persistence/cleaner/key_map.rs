@@ -11,13 +11,13 @@ const PEAK_BYTES_PER_BUCKET: u64 = (16 + 8 + 1) * 3 / 2 + 1;
 
 /// Keys are known by 128-bit hashes. The seed is random, so nobody can choose two keys that
 /// collide.
-pub struct KeyMap {
+pub struct LatestByRecordKey {
     last_records: HashMap<[u64; 2], u64>,
     max_keys: usize,
     seed: u64,
 }
 
-impl KeyMap {
+impl LatestByRecordKey {
     pub fn new(memory: u64) -> Result<Self> {
         let buckets = 1_usize << (memory / PEAK_BYTES_PER_BUCKET).max(16).ilog2();
         Ok(Self {

@@ -2,8 +2,9 @@
 //! are superseded, and merges what becomes small. The snapshot agent steps it.
 //!
 //! It works in *rounds*. A round brings the cleaner's copy of the table of streams up to date
-//! ([`replica`]), chooses segments from their summaries ([`survey`]), and rewrites those
-//! ([`pass`]). A round is part of a *full clean* if an administrator has asked for one, or if
+//! ([`replica`]), chooses segments from their summaries ([`plan`]), waits until nobody copies those
+//! segments, and rewrites them ([`pass`]). [`rules`] decides on each record, and [`rewrite`] writes
+//! the new files. A round is part of a *full clean* if an administrator has asked for one, or if
 //! something has waited for `cleaner.max_delay`. A full clean rewrites every segment that has
 //! anything to remove, and any other round only those for which that pays.
 //!
@@ -12,38 +13,38 @@
 
 mod key_map;
 mod pass;
+mod plan;
 mod progress;
 mod replica;
 mod rewrite;
 mod rules;
-mod survey;
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use embarcadero_io::{SharedMutex, heap};
-use embarcadero_protocol::{ClockReading, ErrorCode, MonotonicTime, Result};
+use embarcadero_protocol::{ClockReading, ErrorCode, MonotonicTime, Result, StreamId};
 use embarcadero_storage::journal::{
-    CleaningStatus, ReadOnlyJournal, SegmentListWriter, ignore_disk_full,
+    CleaningStatus, JournalCatalog, ReadOnlyJournal, ignore_disk_full,
 };
 use embarcadero_storage::metadata::MetadataState;
 use embarcadero_storage::snapshot::Snapshot;
-use embarcadero_storage::summary::SegmentSummary;
-
-use super::other_copies::OtherCopies;
-use super::retention::{EntryAges, RetentionLimits};
-use super::snapshot_agent::JournalUsers;
-use crate::settings::ResolvedSettings;
 use pass::{CleaningPass, PassOutcome};
+use plan::{CleaningPlan, CleaningPlanner};
 use progress::SavedCleanerState;
 use replica::StreamTableReplica;
-use survey::{Survey, SurveyResult};
+
+use super::retention::{EntryAges, RetentionLimits};
+use super::snapshot_agent::JournalUsers;
+use super::uncleaned_copies::UncleanedCopies;
+use crate::settings::ResolvedSettings;
 
 /// The bytes of entries and payloads that one step reads.
 const BYTES_PER_STEP: u64 = 1 << 20;
 /// While the log grows, the cleaner works for this long, and then rests for the longer time.
 const BURST: Duration = Duration::from_millis(25);
 const REST_AFTER_BURST: Duration = Duration::from_millis(90);
-/// The time between two rounds is at least this many times as long as a survey takes.
+/// The time between two rounds is at least this many times as long as planning takes.
 const ROUND_SPACING: u32 = 10;
 const ROUND_INTERVAL: Duration = Duration::from_millis(500);
 /// While the log has no new entry, only the passing of time can give the cleaner work.
@@ -69,7 +70,7 @@ struct CleanerSettings {
 
 /// What the snapshot agent lends the cleaner for one step.
 pub struct CleanerContext<'a> {
-    pub catalog: &'a SegmentListWriter,
+    pub catalog: &'a JournalCatalog,
     pub users: &'a dyn JournalUsers,
     pub metadata: &'a SharedMutex<MetadataState>,
     /// The segment at whose start both copies of the snapshot are good, or zero.
@@ -100,12 +101,13 @@ struct FullClean {
 enum RoundPhase {
     Resting,
     /// The replica is being brought up to this entry.
-    Following {
+    CatchingUp {
         through: u64,
     },
-    Surveying(Box<Survey>),
+    Planning(Box<CleaningPlanner>),
+    /// Waits until Raft, and any copy that is being made, have given up the segments.
     Releasing {
-        survey: Box<SurveyResult>,
+        plan: Box<CleaningPlan>,
         deadline: MonotonicTime,
     },
     Rewriting(Box<CleaningPass>),
@@ -115,8 +117,7 @@ enum RoundPhase {
 pub struct Cleaner {
     /// The cleaner waits for a snapshot of the start of this segment, or of a later one.
     pub wanted_snapshot: u64,
-    /// Retention may remove the whole segments before this one.
-    pub first_wanted_segment: u64,
+    first_wanted_segment: u64,
     settings: CleanerSettings,
     /// `None` until the first step.
     stored_progress: Option<SavedCleanerState>,
@@ -124,6 +125,9 @@ pub struct Cleaner {
     replica: Option<StreamTableReplica>,
     phase: RoundPhase,
     full_clean: Option<FullClean>,
+    /// The streams whose new settings have made a round begin again since a round last ended. Each
+    /// can do that once, so that no client can keep the cleaner from finishing.
+    restarted_for: HashSet<StreamId>,
     /// The last request to clean that has begun a round.
     seen_request: u64,
     round_began_at: MonotonicTime,
@@ -153,6 +157,7 @@ impl Cleaner {
             replica: None,
             phase: RoundPhase::Resting,
             full_clean: None,
+            restarted_for: HashSet::new(),
             seen_request: 0,
             round_began_at: MonotonicTime(0),
             next_round_at: MonotonicTime(0),
@@ -167,6 +172,24 @@ impl Cleaner {
     /// retention as well.
     pub fn is_needed(journal: &ReadOnlyJournal, metadata: &SharedMutex<MetadataState>) -> bool {
         journal.manifest.cleaned_before > 0 || metadata.lock().last_removal > 0
+    }
+
+    /// Retention may remove the whole segments before this one. Those have only streams without
+    /// their own retention, so new settings for any such stream need a new plan first.
+    pub fn first_wanted_segment(&self, metadata: &SharedMutex<MetadataState>, durable: u64) -> u64 {
+        let had_default_retention = |stream: &StreamId| {
+            self.replica.as_ref().is_none_or(|replica| {
+                replica.table.exists(*stream)
+                    && !replica.table.settings(*stream).has_own_retention()
+            })
+        };
+        if streams_with_new_settings(metadata, durable)
+            .iter()
+            .any(had_default_retention)
+        {
+            return 0;
+        }
+        self.first_wanted_segment
     }
 
     /// Does a bounded piece of work, and returns true if there is more to do now.
@@ -208,7 +231,7 @@ impl Cleaner {
     }
 
     /// Tells whoever has asked to clean that this cannot be done now. The cleaner keeps trying.
-    pub fn report_obstacle(&self, catalog: &SegmentListWriter, obstacle: u64) {
+    pub fn report_obstacle(&self, catalog: &JournalCatalog, obstacle: u64) {
         if self.seen_request > self.progress.answered {
             publish_status(catalog, self.seen_request, obstacle);
         }
@@ -240,36 +263,49 @@ impl Cleaner {
         }
         match std::mem::replace(&mut self.phase, RoundPhase::Resting) {
             RoundPhase::Resting => return self.begin_round_if_due(context, &journal, durable),
-            RoundPhase::Following { through } => {
+            RoundPhase::CatchingUp { through } => {
                 let replica = self.replica.as_mut().expect("a round has a replica");
                 if !replica.follow(&journal, through)? {
-                    self.phase = RoundPhase::Following { through };
+                    self.phase = RoundPhase::CatchingUp { through };
                     return Ok(true);
                 }
-                return self.begin_survey(context, &journal);
+                return self.begin_planning(context, &journal);
             }
-            RoundPhase::Surveying(mut survey) => {
+            RoundPhase::Planning(mut planner) => {
                 let replica = self.replica.as_ref().expect("a round has a replica");
-                if survey.step(&journal, replica)? {
-                    self.act_on_survey(context, &journal, survey.finish())?;
+                if planner.step(&journal, replica)? {
+                    self.act_on_plan(context, &journal, planner.finish())?;
                 } else {
-                    self.phase = RoundPhase::Surveying(survey);
+                    self.phase = RoundPhase::Planning(planner);
                 }
             }
-            RoundPhase::Releasing { survey, deadline } => {
-                let wanted = survey.rewrites_before;
+            RoundPhase::Releasing { plan, deadline } => {
+                let wanted = plan.rewrites_before;
                 if context.users.release_segments_before(wanted)? >= wanted {
-                    let pass = CleaningPass::new(*survey, self.settings, self.progress)?;
+                    let pass = CleaningPass::new(*plan, self.settings, self.progress)?;
                     self.phase = RoundPhase::Rewriting(Box::new(pass));
                     return Ok(true);
                 }
                 if context.now.monotonic < deadline {
-                    self.phase = RoundPhase::Releasing { survey, deadline };
+                    self.phase = RoundPhase::Releasing { plan, deadline };
                 }
                 return Ok(false);
             }
             RoundPhase::Rewriting(mut pass) => {
                 let replica = self.replica.as_ref().expect("a round has a replica");
+                let mut changed = streams_with_new_settings(context.metadata, durable);
+                changed.retain(|&stream| {
+                    pass.applies_settings_of(stream, &replica.table)
+                        && !self.restarted_for.contains(&stream)
+                });
+                if !changed.is_empty() {
+                    // Like a crash, this leaves a journal that the next round can go on with.
+                    drop(pass);
+                    rewrite::remove_unfinished(&journal)?;
+                    self.restarted_for.extend(changed);
+                    self.schedule_round(context.now.monotonic);
+                    return Ok(true);
+                }
                 match pass.step(context.catalog, replica)? {
                     Some(outcome) => {
                         drop(pass);
@@ -318,7 +354,7 @@ impl Cleaner {
         if self.replica.is_none() {
             self.replica = Some(StreamTableReplica::load(journal)?);
         }
-        self.phase = RoundPhase::Following { through: durable };
+        self.phase = RoundPhase::CatchingUp { through: durable };
         Ok(true)
     }
 
@@ -348,7 +384,7 @@ impl Cleaner {
         }
     }
 
-    fn begin_survey(
+    fn begin_planning(
         &mut self,
         context: &CleanerContext,
         journal: &ReadOnlyJournal,
@@ -361,9 +397,14 @@ impl Cleaner {
         if replica.position() > context.durable() {
             return Ok(false);
         }
-        let timeline = context.metadata.lock().timeline.clone();
+        let mut metadata = context.metadata.lock();
+        metadata
+            .settings_changes
+            .retain(|_, entry| *entry > replica.position());
+        let timeline = metadata.timeline.clone();
+        drop(metadata);
         let ages = EntryAges::new(timeline, context.idle_time, context.now.wall);
-        self.progress.note_table(&replica.table);
+        self.progress.restart_compaction_if_enabled(&replica.table);
         let is_overdue = self.progress.has_waited(&ages, self.settings.max_delay);
         let answered = self
             .full_clean
@@ -383,8 +424,7 @@ impl Cleaner {
             && context.snapshot_segment <= full_clean.segment
         {
             self.ask_for_segments_before(full_clean.segment + 1, context.catalog);
-            self.next_round_at = now;
-            self.next_idle_round_at = now;
+            self.schedule_round(now);
             return Ok(false);
         }
 
@@ -392,12 +432,12 @@ impl Cleaner {
         if size.is_some() || age.is_some() {
             context.catalog.admit_expiry()?;
         }
-        let copied_by_all = if OtherCopies::find(journal.disk())?.followers.is_empty() {
+        let copied_by_all = if UncleanedCopies::find(journal.disk())?.followers.is_empty() {
             context.users.slowest_member().unwrap_or(u64::MAX)
         } else {
             0
         };
-        let conditions = survey::SurveyConditions {
+        let conditions = plan::PlanningConditions {
             settings: self.settings,
             progress: self.progress,
             full_clean_through: self.full_clean.map(|full_clean| full_clean.through),
@@ -410,48 +450,48 @@ impl Cleaner {
                 None => COPY_GRACE,
             },
         };
-        let survey = Survey::begin(journal, replica, conditions, ages)?;
-        self.phase = RoundPhase::Surveying(Box::new(survey));
+        let planner = CleaningPlanner::begin(journal, replica, conditions, ages)?;
+        self.phase = RoundPhase::Planning(Box::new(planner));
         Ok(true)
     }
 
     /// Has the segment before `segment` sealed, and a snapshot taken after it.
-    fn ask_for_segments_before(&mut self, segment: u64, catalog: &SegmentListWriter) {
+    fn ask_for_segments_before(&mut self, segment: u64, catalog: &JournalCatalog) {
         self.wanted_snapshot = self.wanted_snapshot.max(segment);
         catalog.request_seal(self.wanted_snapshot - 1);
     }
 
-    fn act_on_survey(
+    fn act_on_plan(
         &mut self,
         context: &CleanerContext,
         journal: &ReadOnlyJournal,
-        survey: SurveyResult,
+        plan: CleaningPlan,
     ) -> Result<()> {
         let now = context.now.monotonic;
         let interval = ROUND_INTERVAL.max(ROUND_SPACING * now.since(self.round_began_at));
         let mut idle_interval = MAX_IDLE_ROUND_INTERVAL
-            .min(survey.shortest_wait / 4)
+            .min(plan.shortest_wait / 4)
             .max(interval);
-        self.first_wanted_segment = survey.first_wanted_segment;
-        if survey.wanted_snapshot > 0 {
-            self.ask_for_segments_before(survey.wanted_snapshot, context.catalog);
+        self.first_wanted_segment = plan.first_wanted_segment;
+        if plan.wanted_snapshot > 0 {
+            self.ask_for_segments_before(plan.wanted_snapshot, context.catalog);
             idle_interval = interval;
         }
-        if survey.has_waiting_work {
-            self.progress.begin_waiting(&survey.rules.ages);
+        if plan.has_waiting_work {
+            self.progress.begin_waiting(&plan.rules.ages);
         }
         self.schedule_round(now + interval);
-        if self.full_clean.is_some() && !survey.covers_full_clean {
+        if self.full_clean.is_some() && !plan.covers_full_clean {
             return self.save_progress(journal);
         }
-        if survey.rewrites_before > 0 {
+        if plan.rewrites_before > 0 {
             self.phase = RoundPhase::Releasing {
-                survey: Box::new(survey),
+                plan: Box::new(plan),
                 deadline: now + RELEASE_TIMEOUT,
             };
         } else {
             self.next_idle_round_at = now + idle_interval;
-            let outcome = PassOutcome::of_survey(&survey);
+            let outcome = PassOutcome::of_plan(&plan);
             return self.end_round(context, journal, outcome);
         }
         self.save_progress(journal)
@@ -464,6 +504,7 @@ impl Cleaner {
         outcome: PassOutcome,
     ) -> Result<()> {
         let now = context.now.monotonic;
+        self.restarted_for.clear();
         if let Some(compaction) = outcome.compaction {
             self.progress.compacted_through = compaction.through;
             self.progress.has_tombstones = compaction.has_tombstones;
@@ -501,7 +542,7 @@ impl Cleaner {
     fn end_full_clean(
         &mut self,
         full_clean: FullClean,
-        catalog: &SegmentListWriter,
+        catalog: &JournalCatalog,
         journal: &ReadOnlyJournal,
     ) -> Result<()> {
         Snapshot::overwrite_spare(journal.disk())?;
@@ -522,15 +563,19 @@ impl Cleaner {
         }
         Ok(())
     }
-
-    /// Call this after retention has removed whole segments.
-    pub fn remove_summaries_before(journal: &ReadOnlyJournal, first: u64) -> Result<()> {
-        SegmentSummary::remove_files(journal.disk(), |number| number >= first)
-    }
 }
 
-fn publish_status(catalog: &SegmentListWriter, answered: u64, obstacles: u64) {
-    let copies = OtherCopies::find(catalog.journal().disk()).unwrap_or_default();
+/// The streams whose settings have changed since the last round was planned, up to the entry
+/// `durable`.
+fn streams_with_new_settings(metadata: &SharedMutex<MetadataState>, durable: u64) -> Vec<StreamId> {
+    let metadata = metadata.lock();
+    let changes = metadata.settings_changes.iter();
+    let durable_changes = changes.filter(|&(_, &entry)| entry <= durable);
+    durable_changes.map(|(&stream, _)| stream).collect()
+}
+
+fn publish_status(catalog: &JournalCatalog, answered: u64, obstacles: u64) {
+    let copies = UncleanedCopies::find(catalog.journal().disk()).unwrap_or_default();
     *catalog.cleaning.lock() = CleaningStatus {
         answered,
         leftovers: obstacles | copies.leftovers(),

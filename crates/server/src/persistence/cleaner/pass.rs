@@ -1,35 +1,35 @@
-//! Rewrites the segments that a survey has chosen, from the oldest to the newest.
+//! Rewrites the segments that a plan has chosen, from the oldest to the newest.
 //!
 //! In that order, a crash never leaves a value whose later null value is gone, or a record that is
 //! older than one that has expired. A rewrite takes in its small neighbours, if they are no more
 //! than twice as large as what it keeps. So there are few small files, and a byte is copied only
 //! each time that its file grows by half.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 
 use embarcadero_protocol::attributes::RecordView;
 use embarcadero_protocol::sparse::StoredRecords;
-use embarcadero_protocol::{BatchHeader, Entry, Error, ErrorCode, Result};
+use embarcadero_protocol::{BatchHeader, Entry, Error, ErrorCode, Result, StreamId};
 use embarcadero_sequencer::streams::StreamTable;
 use embarcadero_storage::journal::{
-    CleaningStatus, JournalCursor, ReadOnlyJournal, SegmentListWriter, ignore_disk_full,
+    CleaningStatus, JournalCatalog, JournalCursor, ReadOnlyJournal, ignore_disk_full,
 };
 use embarcadero_storage::summary::stored_bytes;
 
-use super::key_map::KeyMap;
+use super::key_map::LatestByRecordKey;
+use super::plan::{CleaningPlan, PlannedSegment};
 use super::progress::SavedCleanerState;
 use super::replica::{StreamTableReplica, sealed_summary};
-use super::rewrite::{LastExpiredEntries, SegmentAnalysis, SegmentMerge};
-use super::rules::{CleaningRules, Compaction, is_removed};
-use super::survey::{SurveyResult, SurveyedSegment};
+use super::rewrite::{LastExpiredEntries, RewriteDryRun, SegmentMerge};
+use super::rules::{CleaningRules, CompactionRound, is_removed};
 use super::{BYTES_PER_STEP, CleanerSettings};
 
 /// A merge has at most this many inputs, so that it frees their space soon.
 const MAX_INPUTS: usize = 16;
-/// A neighbour of this share of a segment's size is taken in, however little the rewrite keeps.
-const TINY_SHARE: u64 = 256;
+/// A neighbour of 1/256 of a segment's size is taken in, however little the rewrite keeps.
+const TINY_SEGMENT_DIVISOR: u64 = 256;
 /// A replacement of this size is attempted even on a full disk, in the space that the server has
-/// set aside. A larger one must leave as much again free, for the journal.
+/// set aside. A larger one needs its own size and this much more, which is left for the journal.
 const SMALL_REPLACEMENT: u64 = 256 << 10;
 
 /// How far a round has compacted.
@@ -50,16 +50,16 @@ pub struct PassOutcome {
 
 impl PassOutcome {
     /// The outcome of a round before any rewrite.
-    pub fn of_survey(survey: &SurveyResult) -> Self {
+    pub fn of_plan(plan: &CleaningPlan) -> Self {
         // If there was nothing to compact, the null values have gone with their streams.
         let nothing_left = CompactionOutcome {
-            through: survey.reach,
+            through: plan.rewritable_through,
             has_tombstones: false,
         };
         Self {
-            obstacles: u64::from(survey.has_damage) * CleaningStatus::DAMAGED_SEGMENT,
+            obstacles: u64::from(plan.has_damage) * CleaningStatus::DAMAGED_SEGMENT,
             has_freed_space: false,
-            compaction: (survey.compacts && survey.rewrites_before == 0 && !survey.has_damage)
+            compaction: (plan.compacts && plan.rewrites_before == 0 && !plan.has_damage)
                 .then_some(nothing_left),
         }
     }
@@ -67,8 +67,8 @@ impl PassOutcome {
 
 /// Consecutive segments that will be merged into one.
 #[derive(Default)]
-struct MergeGroup {
-    inputs: Vec<SurveyedSegment>,
+struct SegmentsToMerge {
+    inputs: Vec<PlannedSegment>,
     kept_bytes: u64,
     last_expired: LastExpiredEntries,
 }
@@ -77,61 +77,70 @@ enum PassTask {
     /// Fills the key map from the segment with this index, which the cursor has open if it is set.
     MapKeys(usize, Option<Box<JournalCursor>>),
     ChooseNext,
-    Analyze(Box<SegmentAnalysis>),
-    Merge(Box<SegmentMerge>, Vec<SurveyedSegment>),
+    DryRun(Box<RewriteDryRun>),
+    Merge(Box<SegmentMerge>, Vec<PlannedSegment>),
 }
 
 pub struct CleaningPass {
+    /// The streams that lose records to retention in the pass.
+    expiring: HashSet<StreamId>,
     settings: CleanerSettings,
     rules: CleaningRules,
-    unvisited: VecDeque<SurveyedSegment>,
-    /// The segments before `group` that may be taken into it, oldest first.
-    visited: Vec<SurveyedSegment>,
-    group: MergeGroup,
-    /// A segment that has been analyzed, and waits until `group` has been written.
-    waiting: Option<Box<SegmentAnalysis>>,
+    unvisited: VecDeque<PlannedSegment>,
+    /// The segments before `to_merge` that may be taken into it, oldest first.
+    visited: Vec<PlannedSegment>,
+    to_merge: SegmentsToMerge,
+    /// A segment that has been analyzed, and waits until `to_merge` has been written.
+    waiting: Option<Box<RewriteDryRun>>,
     task: PassTask,
     /// The last entry that the round can compact.
-    reach: u64,
+    rewritable_through: u64,
     outcome: PassOutcome,
 }
 
 impl CleaningPass {
     pub fn new(
-        survey: SurveyResult,
+        plan: CleaningPlan,
         settings: CleanerSettings,
         progress: SavedCleanerState,
     ) -> Result<Self> {
-        let outcome = PassOutcome::of_survey(&survey);
-        let mut rules = survey.rules;
+        let outcome = PassOutcome::of_plan(&plan);
+        let mut rules = plan.rules;
         let mut task = PassTask::ChooseNext;
-        if survey.compacts {
-            rules.compaction = Some(Compaction {
-                keys: KeyMap::new(settings.memory)?,
+        if plan.compacts {
+            rules.compaction = Some(CompactionRound {
+                keys: LatestByRecordKey::new(settings.memory)?,
                 through: progress.compacted_through,
                 history: progress.compactions,
-                is_complete: !survey.has_damage,
+                is_complete: !plan.has_damage,
                 has_tombstones: false,
             });
             task = PassTask::MapKeys(0, None);
         }
         Ok(Self {
+            expiring: plan.expiring,
             settings,
             rules,
-            unvisited: survey.segments.into(),
+            unvisited: plan.segments.into(),
             visited: Vec::new(),
-            group: MergeGroup::default(),
+            to_merge: SegmentsToMerge::default(),
             waiting: None,
             task,
-            reach: survey.reach,
+            rewritable_through: plan.rewritable_through,
             outcome,
         })
+    }
+
+    /// True if the pass may remove records because of the stream's settings in `table`.
+    pub fn applies_settings_of(&self, stream: StreamId, table: &StreamTable) -> bool {
+        let is_compacted = table.exists(stream) && table.settings(stream).compact;
+        self.expiring.contains(&stream) || (is_compacted && self.rules.compaction.is_some())
     }
 
     /// Does a bounded piece of work, and returns the outcome once there is none left.
     pub fn step(
         &mut self,
-        catalog: &SegmentListWriter,
+        catalog: &JournalCatalog,
         replica: &StreamTableReplica,
     ) -> Result<Option<PassOutcome>> {
         let journal = catalog.journal();
@@ -142,19 +151,18 @@ impl CleaningPass {
                 }
             }
             PassTask::ChooseNext => return self.choose_next(&journal),
-            PassTask::Analyze(mut analysis) => match analysis.step(&mut self.rules, &replica.table)
-            {
-                Ok(false) => self.task = PassTask::Analyze(analysis),
+            PassTask::DryRun(mut dry_run) => match dry_run.step(&mut self.rules, &replica.table) {
+                Ok(false) => self.task = PassTask::DryRun(dry_run),
                 Ok(true) => {
-                    if !analysis.is_changed && analysis.segment.is_chosen {
-                        let number = analysis.segment.header.number;
+                    if !dry_run.is_worth_rewriting && dry_run.segment.is_chosen {
+                        let number = dry_run.segment.header.number;
                         let mut summary = sealed_summary(&journal, number)?;
                         summary.cleaned_through = replica.position();
                         ignore_disk_full(summary.write(journal.disk(), number))?;
                     }
-                    self.waiting = Some(analysis);
+                    self.waiting = Some(dry_run);
                 }
-                Err(error) => self.note_failure(&journal, error, &[analysis.segment])?,
+                Err(error) => self.note_failure(&journal, error, &[dry_run.segment])?,
             },
             PassTask::Merge(mut merge, inputs) => {
                 let installed = match merge.step(&journal, &mut self.rules, &replica.table) {
@@ -182,7 +190,7 @@ impl CleaningPass {
         &mut self,
         journal: &ReadOnlyJournal,
         error: Error,
-        segments: &[SurveyedSegment],
+        segments: &[PlannedSegment],
     ) -> Result<()> {
         let obstacle = match error.code() {
             ErrorCode::DiskFull => CleaningStatus::DISK_FULL,
@@ -196,22 +204,23 @@ impl CleaningPass {
         SegmentMerge::remove_output(journal.disk())?;
         self.visited.clear();
         // What has been found for a later segment may rest on these being rewritten.
-        if let Some(analysis) = self.waiting.take() {
-            self.unvisited.push_front(analysis.segment);
+        if let Some(dry_run) = self.waiting.take() {
+            self.unvisited.push_front(dry_run.segment);
         }
         for segment in segments {
             if let Ok(summary) = sealed_summary(journal, segment.header.number) {
                 let stored = summary.streams.iter().filter(|(_, row)| row.bytes > 0);
                 self.rules
-                    .held_streams
+                    .streams_kept_from_expiry
                     .extend(stored.map(|(stream, _)| stream));
             }
         }
         if let Some(compaction) = &mut self.rules.compaction {
             compaction.is_complete = false;
         }
-        // The group's streams may be held now, so its segments are analyzed again.
-        for segment in std::mem::take(&mut self.group).inputs.into_iter().rev() {
+        // The streams of the segments to merge may be kept from expiry now, so those are analyzed
+        // again.
+        for segment in std::mem::take(&mut self.to_merge).inputs.into_iter().rev() {
             self.unvisited.push_front(segment);
         }
         Ok(())
@@ -227,7 +236,7 @@ impl CleaningPass {
     ) -> Result<()> {
         let compaction = self.rules.compaction.as_mut().expect("the round compacts");
         let Some(segment) = self.unvisited.get(index) else {
-            compaction.through = compaction.through.max(self.reach);
+            compaction.through = compaction.through.max(self.rewritable_through);
             return Ok(());
         };
         if !segment.has_compacted_streams || segment.end.seq <= compaction.through {
@@ -269,27 +278,27 @@ impl CleaningPass {
     }
 
     fn choose_next(&mut self, journal: &ReadOnlyJournal) -> Result<Option<PassOutcome>> {
-        if let Some(analysis) = self.waiting.take() {
-            if !analysis.is_changed {
-                let mut segment = analysis.segment;
+        if let Some(dry_run) = self.waiting.take() {
+            if !dry_run.is_worth_rewriting {
+                let mut segment = dry_run.segment;
                 segment.is_chosen = false;
                 segment.has_compacted_streams = false;
                 segment.expiry.is_applied = false;
                 self.unvisited.push_front(segment);
-            } else if self.group.inputs.is_empty()
-                || self.can_append(journal, &analysis.segment, analysis.kept_bytes)
+            } else if self.to_merge.inputs.is_empty()
+                || self.can_append(journal, &dry_run.segment, dry_run.kept_bytes)
             {
-                self.group.inputs.push(analysis.segment);
-                self.group.kept_bytes += analysis.kept_bytes;
-                self.group.last_expired.extend(analysis.last_expired);
+                self.to_merge.inputs.push(dry_run.segment);
+                self.to_merge.kept_bytes += dry_run.kept_bytes;
+                self.to_merge.last_expired.extend(dry_run.last_expired);
             } else {
-                self.waiting = Some(analysis);
+                self.waiting = Some(dry_run);
                 self.begin_merge(journal)?;
             }
             return Ok(None);
         }
         let Some(next) = self.unvisited.front().copied() else {
-            if self.group.inputs.is_empty() {
+            if self.to_merge.inputs.is_empty() {
                 return Ok(Some(self.finish()));
             }
             self.begin_merge(journal)?;
@@ -300,28 +309,29 @@ impl CleaningPass {
             || (next.has_compacted_streams && next.header.start.seq < compacted_through)
         {
             self.unvisited.pop_front();
-            match SegmentAnalysis::begin(journal, next) {
-                Ok(analysis) => self.task = PassTask::Analyze(Box::new(analysis)),
+            match RewriteDryRun::begin(journal, next) {
+                Ok(dry_run) => self.task = PassTask::DryRun(Box::new(dry_run)),
                 Err(error) => self.note_failure(journal, error, &[next])?,
             }
-        } else if self.group.inputs.is_empty() {
+        } else if self.to_merge.inputs.is_empty() {
             self.visited.extend(self.unvisited.pop_front());
         } else if self.is_small(&next) && self.can_append(journal, &next, next.size) {
-            self.group.inputs.extend(self.unvisited.pop_front());
-            self.group.kept_bytes += next.size;
+            self.to_merge.inputs.extend(self.unvisited.pop_front());
+            self.to_merge.kept_bytes += next.size;
         } else {
             self.begin_merge(journal)?;
         }
         Ok(None)
     }
 
-    fn is_small(&self, neighbour: &SurveyedSegment) -> bool {
-        neighbour.size <= (2 * self.group.kept_bytes).max(self.settings.segment_size / TINY_SHARE)
+    fn is_small(&self, neighbour: &PlannedSegment) -> bool {
+        neighbour.size
+            <= (2 * self.to_merge.kept_bytes).max(self.settings.segment_size / TINY_SEGMENT_DIVISOR)
     }
 
     fn can_grow(&self, journal: &ReadOnlyJournal, bytes: u64) -> bool {
-        let total = self.group.kept_bytes + bytes;
-        self.group.inputs.len() < MAX_INPUTS
+        let total = self.to_merge.kept_bytes + bytes;
+        self.to_merge.inputs.len() < MAX_INPUTS
             && total <= self.settings.segment_size
             && self.outcome.obstacles & CleaningStatus::DISK_FULL == 0
             && journal
@@ -330,35 +340,35 @@ impl CleaningPass {
                 .is_none_or(|space| space.free_bytes >= 4 * total + SMALL_REPLACEMENT)
     }
 
-    fn can_append(&self, journal: &ReadOnlyJournal, segment: &SurveyedSegment, bytes: u64) -> bool {
-        let last = self.group.inputs.last();
+    fn can_append(&self, journal: &ReadOnlyJournal, segment: &PlannedSegment, bytes: u64) -> bool {
+        let last = self.to_merge.inputs.last();
         last.is_some_and(|last| last.header.last_number + 1 == segment.header.number)
             && self.can_grow(journal, bytes)
     }
 
     fn begin_merge(&mut self, journal: &ReadOnlyJournal) -> Result<()> {
         while let Some(earlier) = self.visited.last().copied()
-            && earlier.header.last_number + 1 == self.group.inputs[0].header.number
+            && earlier.header.last_number + 1 == self.to_merge.inputs[0].header.number
             && self.is_small(&earlier)
             && self.can_grow(journal, earlier.size)
         {
             self.visited.pop();
-            self.group.inputs.insert(0, earlier);
-            self.group.kept_bytes += earlier.size;
+            self.to_merge.inputs.insert(0, earlier);
+            self.to_merge.kept_bytes += earlier.size;
         }
-        let group = std::mem::take(&mut self.group);
-        let needed = group.kept_bytes + SMALL_REPLACEMENT;
+        let to_merge = std::mem::take(&mut self.to_merge);
+        let needed = to_merge.kept_bytes + SMALL_REPLACEMENT;
         let begun = match journal.disk().space() {
-            Some(space) if group.kept_bytes > SMALL_REPLACEMENT && space.free_bytes < needed => {
+            Some(space) if to_merge.kept_bytes > SMALL_REPLACEMENT && space.free_bytes < needed => {
                 let path = journal.disk().location();
                 let why = format!("a rewrite needs {needed} free bytes in {path:?}");
                 Err(Error::new(ErrorCode::DiskFull, why))
             }
-            _ => SegmentMerge::begin(journal, group.inputs.clone(), group.last_expired),
+            _ => SegmentMerge::begin(journal, to_merge.inputs.clone(), to_merge.last_expired),
         };
         match begun {
-            Ok(merge) => self.task = PassTask::Merge(Box::new(merge), group.inputs),
-            Err(error) => self.note_failure(journal, error, &group.inputs)?,
+            Ok(merge) => self.task = PassTask::Merge(Box::new(merge), to_merge.inputs),
+            Err(error) => self.note_failure(journal, error, &to_merge.inputs)?,
         }
         Ok(())
     }

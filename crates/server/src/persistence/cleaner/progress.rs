@@ -87,7 +87,7 @@ impl SavedCleanerState {
     }
 
     /// Makes compaction start over if it has been turned on for a stream that has records.
-    pub fn note_table(&mut self, table: &StreamTable) {
+    pub fn restart_compaction_if_enabled(&mut self, table: &StreamTable) {
         let start = table.last_compaction_start().0;
         if std::mem::replace(&mut self.compaction_start, start) != start {
             self.compacted_through = 0;

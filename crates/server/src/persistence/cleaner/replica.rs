@@ -3,9 +3,9 @@
 
 use embarcadero_protocol::{Entry, GlobalSeq, Result};
 use embarcadero_sequencer::streams::StreamTable;
-use embarcadero_storage::journal::{ReadOnlyJournal, ignore_disk_full};
+use embarcadero_storage::journal::{ReadOnlyJournal, SegmentHeader, ignore_disk_full};
 use embarcadero_storage::snapshot;
-use embarcadero_storage::summary::SegmentSummary;
+use embarcadero_storage::summary::{SegmentSummary, summarize};
 
 const ENTRIES_PER_STEP: u64 = 1 << 15;
 
@@ -71,12 +71,15 @@ impl StreamTableReplica {
 /// The summary of a sealed segment. If none is stored, this reads the segment, and stores one.
 pub fn sealed_summary(journal: &ReadOnlyJournal, number: u64) -> Result<SegmentSummary> {
     let header = journal.header_of(number)?;
-    if let Some(stored) = SegmentSummary::read(journal.disk(), &header) {
-        return Ok(stored);
+    match SegmentSummary::read(journal.disk(), &header) {
+        Some(stored) => Ok(stored),
+        None => store_summary(journal, &header),
     }
-    let mut summary = SegmentSummary::empty(&header);
-    let mut cursor = journal.cursor_at_segment(number)?.without_payloads();
-    summary.add_through(&mut cursor, journal.start_of(header.last_number + 1)?.seq)?;
-    ignore_disk_full(summary.write(journal.disk(), number))?;
+}
+
+/// Reads a whole sealed segment, and stores its summary.
+pub fn store_summary(journal: &ReadOnlyJournal, header: &SegmentHeader) -> Result<SegmentSummary> {
+    let summary = summarize(journal, header, u64::MAX)?;
+    ignore_disk_full(summary.write(journal.disk(), header.number))?;
     Ok(summary)
 }

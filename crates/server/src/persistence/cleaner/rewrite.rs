@@ -11,14 +11,14 @@ use embarcadero_protocol::{
 };
 use embarcadero_sequencer::streams::StreamTable;
 use embarcadero_storage::journal::{
-    Disk, JournalCursor, JournalManifest, LogPosition, ReadOnlyJournal, SegmentHeader,
-    SegmentListWriter, SegmentRewriter, ignore_disk_full, segment_name, write_failed,
+    Disk, JournalCatalog, JournalCursor, JournalManifest, LogPosition, ReadOnlyJournal,
+    SegmentHeader, SegmentRewriter, ignore_disk_full, segment_name, write_failed,
 };
 use embarcadero_storage::summary::{SegmentSummary, stored_bytes};
 
 use super::BYTES_PER_STEP;
+use super::plan::PlannedSegment;
 use super::rules::{CleaningRules, EntryDecision, SegmentExpiry, SegmentScanState};
-use super::survey::SurveyedSegment;
 
 const TEMPORARY_FILE: &str = "cleaning";
 const ENTRY_BYTES: u64 = size_of::<EntryWords>() as u64;
@@ -47,26 +47,26 @@ fn stream_of(entry: &Entry) -> StreamId {
 }
 
 /// Finds what a rewrite would leave of one segment.
-pub struct SegmentAnalysis {
-    pub segment: SurveyedSegment,
+pub struct RewriteDryRun {
+    pub segment: PlannedSegment,
     /// About the size that the segment would have.
     pub kept_bytes: u64,
     /// True if the rewrite is worth doing: it would remove records, names, or half of the bytes.
-    pub is_changed: bool,
+    pub is_worth_rewriting: bool,
     pub last_expired: LastExpiredEntries,
     cursor: JournalCursor,
     reading: SegmentScanState,
 }
 
-impl SegmentAnalysis {
-    pub fn begin(journal: &ReadOnlyJournal, segment: SurveyedSegment) -> Result<Self> {
+impl RewriteDryRun {
+    pub fn begin(journal: &ReadOnlyJournal, segment: PlannedSegment) -> Result<Self> {
         Ok(Self {
             cursor: journal
                 .cursor_at_segment(segment.header.number)?
                 .without_payloads(),
             segment,
             kept_bytes: SegmentHeader::LEN,
-            is_changed: false,
+            is_worth_rewriting: false,
             last_expired: LastExpiredEntries::new(),
             reading: SegmentScanState::new(segment.expiry),
         })
@@ -84,7 +84,7 @@ impl SegmentAnalysis {
             read += bytes;
             let decision =
                 rules.decide((entry, time), &mut self.cursor, table, &mut self.reading)?;
-            self.is_changed |= !matches!(decision, EntryDecision::Keep)
+            self.is_worth_rewriting |= !matches!(decision, EntryDecision::Keep)
                 && match entry {
                     Entry::Committed { .. } | Entry::StreamChanged(_) => true,
                     Entry::Expired { stream, .. } => !table.exists(stream),
@@ -102,7 +102,7 @@ impl SegmentAnalysis {
                 EntryDecision::Drop => 0,
             };
         }
-        self.is_changed |= !self.segment.header.is_cleaned()
+        self.is_worth_rewriting |= !self.segment.header.is_cleaned()
             && self.segment.is_chosen
             && 2 * self.kept_bytes <= self.segment.size;
         Ok(true)
@@ -113,7 +113,7 @@ impl SegmentAnalysis {
 pub struct SegmentMerge {
     header: SegmentHeader,
     input_numbers: Vec<u64>,
-    unread: VecDeque<SurveyedSegment>,
+    unread: VecDeque<PlannedSegment>,
     /// The state of the first unread input, once it has been opened.
     current: Option<(JournalCursor, SegmentScanState)>,
     last_expired: LastExpiredEntries,
@@ -149,7 +149,7 @@ impl MergeOutput {
 impl SegmentMerge {
     pub fn begin(
         journal: &ReadOnlyJournal,
-        inputs: Vec<SurveyedSegment>,
+        inputs: Vec<PlannedSegment>,
         last_expired: LastExpiredEntries,
     ) -> Result<Self> {
         let (first, last) = (inputs[0].header, inputs[inputs.len() - 1].header);
@@ -213,11 +213,13 @@ impl SegmentMerge {
                         .is_none_or(|&last| last <= seq)
                 };
                 let (kept, payload) = match &decision {
-                    EntryDecision::Keep => (unlinked(entry), cursor.load_payload()?),
+                    EntryDecision::Keep => (without_atomic_flag(entry), cursor.load_payload()?),
                     EntryDecision::KeepSome(payload) => {
                         (with_sparse_payload(entry, payload), &payload[..])
                     }
-                    EntryDecision::DropPayload => (without_payload(unlinked(entry), time), &[][..]),
+                    EntryDecision::DropPayload => {
+                        (without_payload(without_atomic_flag(entry), time), &[][..])
+                    }
                     EntryDecision::Expire if is_last_expired() => (expired(entry), &[][..]),
                     EntryDecision::Expire | EntryDecision::Drop => continue,
                 };
@@ -236,10 +238,10 @@ impl SegmentMerge {
     /// Puts the replacement in place. The table had applied the entries up to `cleaned_through`.
     pub fn install(
         self,
-        catalog: &SegmentListWriter,
+        catalog: &JournalCatalog,
         disk: &dyn Disk,
         cleaned_through: u64,
-    ) -> Result<SurveyedSegment> {
+    ) -> Result<PlannedSegment> {
         let MergeOutput {
             rewriter,
             mut summary,
@@ -261,7 +263,7 @@ impl SegmentMerge {
         }
         summary.cleaned_through = cleaned_through;
         ignore_disk_full(summary.write(disk, self.header.number))?;
-        Ok(SurveyedSegment {
+        Ok(PlannedSegment {
             header: self.header,
             end: summary.end,
             size,
@@ -278,7 +280,7 @@ impl SegmentMerge {
 }
 
 /// Makes a part of an atomic batch stand alone, since its other parts may go.
-fn unlinked(entry: Entry) -> Entry {
+fn without_atomic_flag(entry: Entry) -> Entry {
     let Entry::Committed { batch, first } = entry else {
         return entry;
     };

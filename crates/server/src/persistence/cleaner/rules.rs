@@ -16,7 +16,7 @@ use embarcadero_sequencer::streams::StreamTable;
 use embarcadero_storage::journal::{JournalCursor, LogPosition};
 use embarcadero_storage::summary::stored_bytes;
 
-use super::key_map::KeyMap;
+use super::key_map::LatestByRecordKey;
 use super::progress::CompactionHistory;
 use crate::persistence::retention::EntryAges;
 
@@ -35,7 +35,7 @@ pub enum EntryDecision {
 /// Where retention by size ends in one stream.
 #[derive(Clone, Copy)]
 pub struct SizeRetentionBoundary {
-    /// The batches up to the first entry have expired, and none after the second has.
+    /// The batches up to `after` have expired, and none after `through` has.
     pub after: u64,
     pub through: u64,
     /// Between those entries, the oldest batches have expired that have this many bytes together.
@@ -63,8 +63,8 @@ impl SegmentExpiry {
 }
 
 /// The state of compaction in one round.
-pub struct Compaction {
-    pub keys: KeyMap,
+pub struct CompactionRound {
+    pub keys: LatestByRecordKey,
     /// The last entry whose records are in `keys`.
     pub through: u64,
     pub history: CompactionHistory,
@@ -85,8 +85,8 @@ pub struct CleaningRules {
     pub expired_through: HashMap<StreamId, u64>,
     /// The streams of the segments that could not be rewritten. Their later records must not
     /// expire.
-    pub held_streams: HashSet<StreamId>,
-    pub compaction: Option<Compaction>,
+    pub streams_kept_from_expiry: HashSet<StreamId>,
+    pub compaction: Option<CompactionRound>,
 }
 
 /// The state of one reading of one segment.
@@ -207,7 +207,7 @@ impl CleaningRules {
         let position = cursor.position();
         if !reading.expiry.is_applied
             || position.seq > self.read_by_all
-            || self.held_streams.contains(&stream)
+            || self.streams_kept_from_expiry.contains(&stream)
         {
             return false;
         }
@@ -244,11 +244,11 @@ impl CleaningRules {
         }
         // A stream's first batch in the segment stays, if only empty, and so does its last batch of
         // all. They show where retention has ended, and which numbers have been given out.
-        let is_at_edge = reading.streams_with_batch.insert(stream)
+        let must_keep_entry = reading.streams_with_batch.insert(stream)
             || table
                 .count(stream)
                 .is_some_and(|count| count.last().0 == *records.end());
-        if !is_at_edge && table.erasures().covers(stream, records.clone()) {
+        if !must_keep_entry && table.erasures().covers(stream, records.clone()) {
             return Ok(EntryDecision::Drop);
         }
         let has_removals = first.0 <= trimmed_through
@@ -304,14 +304,14 @@ impl CleaningRules {
             }
         }
         Ok(match (kept, dropped) {
-            (0, _) if !is_at_edge => EntryDecision::Drop,
+            (0, _) if !must_keep_entry => EntryDecision::Drop,
             (_, 0) => EntryDecision::Keep,
             _ => EntryDecision::KeepSome(survivors.finish(stored.head)),
         })
     }
 }
 
-impl Compaction {
+impl CompactionRound {
     fn drops(
         &mut self,
         stream: StreamId,

@@ -20,16 +20,16 @@ use embarcadero_protocol::{
 };
 use embarcadero_shm::crc::payload_crc;
 use embarcadero_shm::{ReaderLease, ReaderPin, Region};
+use removals::{KeptRecords, PartialDelivery};
 
 use super::index_seek::IndexSeek;
 use super::log_cursor::{LogCursor, LogCursorError};
 use super::record_count;
-use super::selection::{SelectionChange, StreamSelection};
+use super::selection::{SelectionChange, StreamIdsAndPrefixes};
 use super::start::{ReadStartSearch, ScanRecordProgress};
 use super::stream_cache::StreamMetaCache;
 use super::time_bound::SinceTimeBoundary;
 use crate::local_log::LocalLog;
-use removals::{KeptRecords, PartialDelivery};
 
 /// How long a new reader waits for the entries that are already ordered to reach the disk.
 pub const INITIAL_SYNC_WAIT: Duration = Duration::from_secs(1);
@@ -203,7 +203,7 @@ pub struct LogScan {
     /// `None` until the start has been found.
     progress: Option<ScanRecordProgress>,
     /// The last entry that the program has been given, or been told is damaged. Zero if none.
-    last_delivered: u64,
+    last_delivered_entry: u64,
     has_delivered_record: bool,
     /// Set while the last item is a run of a batch that has lost some records.
     partial: Option<Box<PartialDelivery>>,
@@ -212,8 +212,10 @@ pub struct LogScan {
     reported_trims: Option<HashMap<StreamId, u64>>,
     /// The stream of the last event, if that was a removal.
     removal_stream_name: String,
+    /// The client of the last session that has ended with an event.
+    ended_client_name: Option<String>,
     /// The last entry that the start or the record positions were computed from.
-    position_basis: u64,
+    positions_depend_on_entry: u64,
     /// The last entry to read. Until the start has been found, this is [`ReadQuery::end`].
     end: u64,
     bound: ReadBound,
@@ -261,12 +263,13 @@ impl LogScan {
             start: query.start,
             time_bound: SinceTimeBoundary::NONE,
             progress: None,
-            last_delivered: 0,
+            last_delivered_entry: 0,
             has_delivered_record: false,
             partial: None,
             reported_trims: query.reports_trims.then(HashMap::new),
             removal_stream_name: String::new(),
-            position_basis: 0,
+            ended_client_name: None,
+            positions_depend_on_entry: 0,
             end: query.end,
             bound: query.bound,
             last_position: query.bound.last_position(),
@@ -384,7 +387,7 @@ impl LogScan {
                     match self.examine(entry, time, &mut progress, &mut wants) {
                         Ok(Some(body)) => {
                             self.progress = Some(progress);
-                            self.last_delivered = seq;
+                            self.last_delivered_entry = seq;
                             return Ok(Some(ScanItem {
                                 global_seq: GlobalSeq(seq),
                                 time,
@@ -424,7 +427,7 @@ impl LogScan {
     /// its payload `fits`.
     #[inline]
     pub fn next_item_if(&mut self, fits: impl FnOnce(usize) -> bool) -> Result<Option<ScanItem>> {
-        let last_delivered = self.last_delivered;
+        let last_delivered_entry = self.last_delivered_entry;
         let end = self.progress.map(|_| self.end);
         let Some(item) = self.next_item()? else {
             return Ok(None);
@@ -443,7 +446,7 @@ impl LogScan {
             if let Some(progress) = &mut self.progress {
                 progress.next = position.0;
             }
-            self.last_delivered = last_delivered;
+            self.last_delivered_entry = last_delivered_entry;
             return Ok(None);
         }
         Ok(Some(item))
@@ -666,7 +669,8 @@ impl LogScan {
         let is_wanted = is_wanted.map_err(ReadFault::StreamLookup)?;
         if is_wanted == Some(false) {
             // The positions of later records count this batch, although the reader skips it.
-            self.position_basis = self.position_basis.max(self.cursor.position());
+            self.positions_depend_on_entry =
+                self.positions_depend_on_entry.max(self.cursor.position());
             self.check_own_stream_next();
         }
         is_wanted.ok_or(ReadFault::NotKnownYet)
@@ -752,6 +756,12 @@ impl LogScan {
             .tenant_sessions
             .as_ref()
             .is_none_or(|it| it.contains(&session));
+        if let Entry::Ended { .. } = entry {
+            self.ended_client_name = names.remove(&session);
+            if let Some(sessions) = &mut self.tenant_sessions {
+                sessions.remove(&session);
+            }
+        }
         is_visible.then_some(ScanItemBody::Event(session, kind))
     }
 
@@ -785,6 +795,9 @@ impl LogScan {
         if kind.is_removal() {
             return Some(&self.removal_stream_name);
         }
+        if !matches!(kind, EventKind::Gap { .. }) {
+            return self.ended_client_name.as_deref();
+        }
         let name = self.client_names.as_ref()?.get(&session)?;
         Some(name)
     }
@@ -806,7 +819,7 @@ impl LogScan {
         let progress = self.progress?;
         let starts_by_record = !matches!(self.start, ReadStart::Since(_) | ReadStart::Entry(_));
         let has_reached_start =
-            self.has_reached_first_record() && (starts_by_record || self.last_delivered > 0);
+            self.has_reached_first_record() && (starts_by_record || self.last_delivered_entry > 0);
         if !has_reached_start {
             return None;
         }
@@ -818,7 +831,8 @@ impl LogScan {
     /// remain true.
     #[inline]
     pub fn depends_on(&self) -> u64 {
-        self.last_delivered.max(self.position_basis)
+        self.last_delivered_entry
+            .max(self.positions_depend_on_entry)
     }
 
     /// Returns the start and the end with which another scan would continue exactly where this one
@@ -828,7 +842,7 @@ impl LogScan {
             return (self.start, self.end);
         };
         let next_entry = GlobalSeq(self.cursor.position() + 1);
-        let has_delivered = self.last_delivered > 0;
+        let has_delivered = self.last_delivered_entry > 0;
         let start = match self.start {
             _ if self.has_more_of_entry() => ReadStart::Record(StreamSeq(progress.next)),
             _ if has_delivered && !self.wants_events() && progress.next > 0 => {
@@ -836,8 +850,8 @@ impl LogScan {
             }
             ReadStart::Entry(first) => ReadStart::Entry(first.max(next_entry)),
             _ if has_delivered => ReadStart::Entry(next_entry),
-            // The other scan's oldest record may be a later one, which is an error for a reliable
-            // reader. Starting by entry makes the other scan report that.
+            // A reliable reader must not restart at `FirstKept`, which may by now be a later
+            // record. A fixed start makes the other scan report the loss.
             ReadStart::FirstKept if self.is_reliable && progress.first_wanted > 0 => {
                 ReadStart::Record(StreamSeq(progress.first_wanted.max(progress.next)))
             }
@@ -914,7 +928,7 @@ impl LogScan {
     }
 
     /// The streams of a reader of several.
-    pub fn selection(&self) -> Option<&StreamSelection> {
+    pub fn selection(&self) -> Option<&StreamIdsAndPrefixes> {
         self.streams.selection.as_ref()
     }
 
@@ -980,7 +994,7 @@ impl LogScan {
             && place.next_record > progress.next
         {
             progress.next = place.next_record;
-            self.position_basis = place.entry;
+            self.positions_depend_on_entry = place.entry;
         }
     }
 
@@ -1024,7 +1038,7 @@ impl LogScan {
         };
         self.progress = Some(progress);
         if let SharedBatchDecision::Deliver(_) = decision {
-            self.last_delivered = seq;
+            self.last_delivered_entry = seq;
             self.has_delivered_record = true;
         }
         decision
@@ -1034,7 +1048,10 @@ impl LogScan {
     pub fn release_resources(&mut self) {
         self.cursor.go_to(self.cursor.position());
         self.cursor.release_buffers(0);
-        self.partial = None;
+        // The cursor has passed the entry, so nothing else has the records that are still to come.
+        if !self.has_more_of_entry() {
+            self.partial = None;
+        }
         if let Some(index_seek) = &mut self.index_seek {
             *index_seek = IndexSeek::default();
         }
@@ -1087,12 +1104,14 @@ impl LogScan {
 
         self.streams.skip_to(self.cursor.position());
         self.progress = Some(progress);
-        self.position_basis = match self.start {
+        self.positions_depend_on_entry = match self.start {
             ReadStart::Last(_) => end,
             _ => 0,
         };
         if let StreamScope::Stream(stream) = self.streams.scope {
-            self.position_basis = self.position_basis.max(self.streams.created(stream));
+            self.positions_depend_on_entry = self
+                .positions_depend_on_entry
+                .max(self.streams.created(stream));
         }
         if self.stops_at_current_end {
             self.end = end;
@@ -1154,7 +1173,8 @@ impl LogScan {
                 && self.streams.scope == StreamScope::All
             {
                 progress.next = 0;
-                self.position_basis = self.position_basis.max(self.cursor.position());
+                self.positions_depend_on_entry =
+                    self.positions_depend_on_entry.max(self.cursor.position());
             }
             self.streams.skip_to(self.cursor.position());
             self.advance_pin(self.cursor.position());

@@ -48,7 +48,7 @@ impl LogScan {
         match fault {
             ReadFault::Cursor(LogCursorError::Journal(error)) => {
                 if error.code() == ErrorCode::Trimmed {
-                    return self.skip_trimmed(seq, progress);
+                    return self.skip_expired_segments(seq, progress);
                 }
                 if self.retried_entry == seq {
                     return Err(error);
@@ -136,7 +136,7 @@ impl LogScan {
         }
         let message =
             format!("this member's journal has not grown beyond entry {stored}, and the log has");
-        Err(Error::new(ErrorCode::NoServer, message)
+        Err(Error::unavailable(message)
             .with_help("start the member, or read through another member"))
     }
 
@@ -155,7 +155,7 @@ impl LogScan {
         message: String,
     ) -> Error {
         self.progress = Some(progress);
-        self.last_delivered = self.cursor.position();
+        self.last_delivered_entry = self.cursor.position();
         Error::new(ErrorCode::Corrupt, message).with_number(seq)
     }
 
@@ -164,7 +164,7 @@ impl LogScan {
     /// until it has been given one, unless it has lost a pin on earlier records.
     fn accepts_any_start(&self) -> bool {
         self.start == ReadStart::FirstKept
-            && self.last_delivered == 0
+            && self.last_delivered_entry == 0
             && !self.pin.as_ref().is_some_and(ReaderPin::has_expired)
     }
 
@@ -219,7 +219,7 @@ impl LogScan {
 
     /// Moves to the first kept entry, after retention has removed the entry `seq`. Fails if the
     /// reader has missed anything that it wanted.
-    fn skip_trimmed(&mut self, seq: u64, progress: ScanRecordProgress) -> Result<bool> {
+    fn skip_expired_segments(&mut self, seq: u64, progress: ScanRecordProgress) -> Result<bool> {
         let first_kept = self.cursor.seek(|_| false)?;
         let Some(removed) = self.count_records(first_kept.records)? else {
             return self.retry_later(seq);

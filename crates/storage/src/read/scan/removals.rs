@@ -178,10 +178,10 @@ impl LogScan {
             let payload = BatchPayload::parse(batch.flags(), partial.batch.payload());
             lines.fill(payload.expect("a run's payload is well formed").records);
         }
-        self.last_delivered = self.cursor.position();
+        self.last_delivered_entry = self.cursor.position();
         self.has_delivered_record = true;
         Some(ScanItem {
-            global_seq: GlobalSeq(self.last_delivered),
+            global_seq: GlobalSeq(self.last_delivered_entry),
             time: partial.time,
             body: ScanItemBody::Batch {
                 batch,

@@ -13,14 +13,13 @@ use embarcadero_protocol::{
     ActorName, Error, ErrorCode, RegionIdentity, Result, StreamAdminChange, StreamAdminChangeKind,
     StreamId, StreamScope, StreamSeq,
 };
+use removals::RemovalCache;
+pub use removals::{RemovalCheck, stream_deleted};
 
 use super::log_cursor::LogCursor;
-use super::selection::StreamSelection;
+use super::selection::StreamIdsAndPrefixes;
 use crate::local_log::LocalLog;
 use crate::local_log::stream_meta::StreamMeta;
-use removals::RemovalCache;
-
-pub use removals::{RemovalCheck, stream_deleted};
 
 const PAGE_ROWS: usize = StreamListing::PAGE_ROWS as usize;
 
@@ -68,7 +67,7 @@ pub struct StreamMetaCache {
     /// What the reader's positions count. A reader of several streams has the scope `All` here.
     pub scope: StreamScope,
     /// Set for a reader of several streams.
-    pub selection: Option<StreamSelection>,
+    pub selection: Option<StreamIdsAndPrefixes>,
     /// Set if the actor is a tenant, which may not read a stream just because it is public.
     pub tenant_prefix: Option<Arc<str>>,
     /// False while the cache must not wait for the server, as on a broker's event loop.
@@ -103,7 +102,7 @@ impl StreamMetaCache {
             } else {
                 scope
             },
-            selection: is_of_several.then(StreamSelection::default),
+            selection: is_of_several.then(StreamIdsAndPrefixes::default),
             tenant_prefix: None,
             may_block: true,
             is_out_of_budget: false,
@@ -263,7 +262,7 @@ impl StreamMetaCache {
             return Ok(Some(false));
         }
         let may_read = self.may_read(stream, cursor)?;
-        let is_selected = |it: &StreamSelection| it.includes(stream, self.name(stream));
+        let is_selected = |it: &StreamIdsAndPrefixes| it.includes(stream, self.name(stream));
         Ok(may_read.map(|may_read| may_read && self.selection.as_ref().is_none_or(is_selected)))
     }
 

@@ -83,7 +83,7 @@ pub(super) fn in_all_streams(
     let term = admin.pipeline()?.term;
     // If `invalidate` removes this entry meanwhile, the result is out of date and is not kept.
     let known = {
-        let mut counts = admin.backlogs.counts.lock();
+        let mut counts = admin.cursor_lag_cache.counts.lock();
         counts
             .entry(actor.into())
             .or_default()
@@ -122,7 +122,7 @@ pub(super) fn in_all_streams(
     };
     let left_out = backlog.hidden + if with_unknown { 0 } else { backlog.trimmed };
     let lag = last.saturating_sub(position).saturating_sub(left_out);
-    let mut counts = admin.backlogs.counts.lock();
+    let mut counts = admin.cursor_lag_cache.counts.lock();
     if let Some(kept) = counts
         .get_mut(actor)
         .and_then(|cursors| cursors.get_mut(name))
@@ -174,7 +174,7 @@ fn count_by_stream(
     by_stream: &mut BTreeMap<StreamId, u64>,
 ) -> Result<()> {
     let durable = admin.writer.durable_and_applied();
-    let Some(journal) = ReadOnlyJournal::open(&admin.backlogs.disk)? else {
+    let Some(journal) = ReadOnlyJournal::open(&admin.cursor_lag_cache.disk)? else {
         return Ok(());
     };
     let mut cursor = journal

@@ -1,10 +1,12 @@
 //! One client's connection to a broker, from its hello to its close.
 //!
 //! [`BrokerConnection::serve`] decodes the frames that have arrived. The first frame authenticates
-//! the client, and the next gives the connection its [`ConnectionRole`]. A publisher's batches then
-//! go to [`PublisherConnectionHandler::enqueue_batch`], and a reader's frames come from
-//! [`SubscriptionSet::serve`]. [`BrokerConnection::tick`] sends pulses and enforces the
-//! timeouts.
+//! the client (`greeting.rs`), and the next frame gives the connection its [`ConnectionRole`]. A
+//! publisher's batches then go to [`PublisherConnectionHandler::enqueue_batch`], and a reader's
+//! frames come from [`SubscriptionSet::serve`]. `timers.rs` sends pulses and enforces the timeouts.
+
+mod greeting;
+mod timers;
 
 use std::task::Waker;
 use std::time::Duration;
@@ -19,8 +21,10 @@ use embarcadero_protocol::wire::{
 use embarcadero_protocol::{AppendConditions, Checkpoint, Error, MonotonicTime, Result};
 use embarcadero_storage::read::ReadQuery;
 
+use self::greeting::not_a_hello;
+use self::timers::ConnectionTimers;
+pub use self::timers::PULSE_INTERVAL;
 use super::admin_proxy::{AuthorizedCall, encode_reply, too_many_calls};
-use super::attachment::BrokerRegionAttachment;
 use super::auth::{AccessRights, Principal, needs_admin};
 use super::budget::BudgetPermit;
 use super::context::{ATTACHED, BrokerContext, ConnectionWaitReason};
@@ -37,7 +41,7 @@ use super::reading::{SubscriptionSet, misplaced_frame};
 use super::requests::PendingRequests;
 use super::stats::BrokerStats;
 use super::vanished_peer::VanishedPeerDetector;
-use super::{ConnectionId, LARGE_FRAME_BYTES, protocol_error, unavailable};
+use super::{ConnectionId, LARGE_FRAME_BYTES, protocol_error};
 
 /// The bytes that one read asks for, beyond those that the next frame lacks.
 pub const READ_BYTES: usize = 32 << 10;
@@ -53,17 +57,8 @@ const MAX_BYTES_PER_ROUND: usize = 256 << 10;
 /// The most bytes by which a token may get ahead of its rate to fill its sessions' gaps.
 const MAX_EARLY_BYTES: usize = 64 << 20;
 
-/// How long a hello waits for the broker to find a server that has just started.
-const SERVER_START_GRACE: Duration = Duration::from_millis(150);
-/// The same in a cluster, where the hello may be waiting for an election.
-const ELECTION_GRACE: Duration = Duration::from_secs(3);
 /// How long a client has to read the error that ends its connection.
 const CLOSE_LINGER: Duration = Duration::from_secs(1);
-/// How often a replica or an admin caller is sent a pulse, and a reader at the most.
-pub const PULSE_INTERVAL: Duration = Duration::from_millis(200);
-/// How long a reader or a replica waits for the journal of a member whose disk is stalled.
-const STALLED_DISK_TIMEOUT: Duration = Duration::from_secs(2);
-
 /// What a connection is being used for.
 enum ConnectionRole {
     /// The client has yet to say, or has had the reply to its last admin call.
@@ -96,24 +91,6 @@ impl ReaderConnection {
             requests: PendingRequests::default(),
         }))
     }
-}
-
-/// A connection's timers. They add up the time between the broker's ticks, which is capped, so that
-/// a pause of the broker's own counts against no client.
-#[derive(Default)]
-struct ConnectionTimers {
-    age: Duration,
-    /// For how long a partly received frame has been stalled.
-    partial_frame: Duration,
-    /// The time for which the connection has held memory for one large frame.
-    holding_memory: Duration,
-    /// The time for which the read pool has been reading the journal for the connection.
-    awaiting_journal: Duration,
-    since_pulse: Duration,
-    /// True if a pulse has gone out together with a verdict since the last tick.
-    has_pulsed_early: bool,
-    /// The socket's count of received bytes at the last tick.
-    total_received: u64,
 }
 
 /// The broker's state for one client's TCP connection.
@@ -213,6 +190,9 @@ impl BrokerConnection {
     /// Like [`serve`](Self::serve), for a Kafka connection.
     fn serve_kafka(&mut self, context: &mut BrokerContext) -> Result<ConnectionWaitReason> {
         const IS_KAFKA: &str = "a Kafka connection keeps its role until it is closed";
+        if self.principal.is_some() && context.attachment.is_none() {
+            return Ok(ConnectionWaitReason::Event);
+        }
         let (kafka, parts) = self.kafka_parts().expect(IS_KAFKA);
         kafka.producer.begin_round();
         let mut has_more = kafka.write_responses(parts, context)?;
@@ -695,161 +675,6 @@ impl BrokerConnection {
         kafka.process_frame(parts, context)
     }
 
-    /// Processes a hello, or a frame with which a member precedes or replaces its hello.
-    fn process_handshake_frame(
-        &mut self,
-        context: &mut BrokerContext,
-    ) -> Result<Option<ConnectionWaitReason>> {
-        let frame = decode_next_frame(&self.socket);
-        if frame == Ok(ClientFrame::Member { magic: wire::MAGIC }) && self.committee_key.is_none() {
-            return self.begin_member_handshake(context);
-        }
-        if let Ok(ClientFrame::Peer { magic: wire::MAGIC }) = frame {
-            if context.gateway.is_none() {
-                return Err(Error::invalid(
-                    "the broker at this address belongs to no cluster's member",
-                ));
-            }
-            self.socket.take_frame();
-            self.role = ConnectionRole::Peer;
-            return Ok(Some(ConnectionWaitReason::Event));
-        }
-        if let Some(refusal) = self.refusal.take() {
-            return Err(refusal);
-        }
-        if let Ok(ClientFrame::Relay {
-            magic: wire::MAGIC,
-            key,
-            actor,
-            token_hash,
-        }) = frame
-        {
-            if context
-                .gateway
-                .as_ref()
-                .is_none_or(|gateway| gateway.relay_key != key)
-            {
-                return Err(unavailable(
-                    "the relaying member does not have this member's key",
-                ));
-            }
-            self.relayed = Some(Principal::relayed(actor, token_hash));
-            self.socket.take_frame();
-            return Ok(None);
-        }
-        let Ok(ClientFrame::Hello {
-            magic: wire::MAGIC,
-            version: version @ 1..,
-            incarnation,
-            token,
-        }) = frame
-        else {
-            return Err(not_a_hello(self.socket.unread()));
-        };
-        let Some(attachment) = context
-            .attachment
-            .as_ref()
-            .filter(|attachment| self.may_enter(attachment))
-        else {
-            return self.wait_for_server(context);
-        };
-        let needs_token = context.needs_token();
-        let principal = if self.committee_key.is_some() {
-            Principal::committee_member()
-        } else if context
-            .authenticator
-            .is_current(attachment.slot.token_digest())
-        {
-            let outcome = match self.relayed.take() {
-                Some(relayed) => context.authenticator.admit_relayed(relayed),
-                None => {
-                    let outcome = context.authenticator.authenticate(token, needs_token);
-                    // The token may be newer than what this member has applied.
-                    if outcome.is_err()
-                        && attachment.policy.is_cluster
-                        && !token.is_empty()
-                        && !self.read_barrier.pass(
-                            &self.socket,
-                            &mut context.read_barriers,
-                            &self.waker,
-                        )?
-                    {
-                        return Ok(Some(ConnectionWaitReason::Event));
-                    }
-                    outcome
-                }
-            };
-            outcome?
-        } else {
-            return Ok(Some(ConnectionWaitReason::Event));
-        };
-        if let Some(tenant) = principal.tenant() {
-            self.tenant_share = Some(context.reserve_connection(tenant)?);
-        }
-        self.socket.take_frame();
-        self.socket
-            .send(attachment.welcome(version, incarnation, &principal.actor, needs_token));
-        self.principal = Some(principal);
-        Ok(None)
-    }
-
-    fn may_enter(&self, attachment: &BrokerRegionAttachment) -> bool {
-        let is_admitted = if self.committee_key.is_some() {
-            // If the region has been replaced since the handshake, the new one has another secret.
-            attachment.committee_key == self.committee_key
-        } else if self.relayed.is_some() {
-            // The relaying member may have learned of an election before this member has its
-            // region.
-            !attachment.policy.is_follower
-        } else {
-            attachment.admits_clients()
-        };
-        attachment.is_served() && is_admitted
-    }
-
-    /// Begins the TLS handshake in which the client proves that it holds the committee's secret.
-    fn begin_member_handshake(
-        &mut self,
-        context: &mut BrokerContext,
-    ) -> Result<Option<ConnectionWaitReason>> {
-        let Some(attachment) = context
-            .attachment
-            .as_ref()
-            .filter(|attachment| attachment.is_served())
-        else {
-            return self.wait_for_server(context);
-        };
-        let Some(key) = attachment.committee_key.clone() else {
-            return Err(unavailable("the broker's log has no committee"));
-        };
-        self.socket.take_frame();
-        if !self.socket.unread().is_empty() {
-            return Err(protocol_error(
-                "a member must wait for the broker to begin the handshake",
-            ));
-        }
-        self.socket
-            .wrap(|socket| key.secure_accepted(socket))
-            .map_err(Error::system("begin a handshake"))?;
-        self.committee_key = Some(key);
-        Ok(None)
-    }
-
-    /// Makes a connection's first frame wait a moment, in case a server has just started.
-    fn wait_for_server(&self, context: &mut BrokerContext) -> Result<Option<ConnectionWaitReason>> {
-        let grace = if context.is_cluster {
-            ELECTION_GRACE
-        } else {
-            SERVER_START_GRACE
-        };
-        if self.timers.age < grace {
-            context.has_waiting_hello = true;
-            Ok(Some(ConnectionWaitReason::Event))
-        } else {
-            Err(unavailable("no server is serving the broker's log"))
-        }
-    }
-
     fn send_admin_reply(&mut self, reply: Result<AdminReply>) {
         let json = TrailingBytes(&encode_reply(reply));
         self.socket.send(BrokerFrame::Reply { json });
@@ -885,6 +710,14 @@ impl BrokerConnection {
         }
     }
 
+    /// Returns true if this is a Kafka connection that can wait for the broker's next region.
+    pub fn leave_region(&mut self, lane: Option<&mut LaneMux>) -> bool {
+        match &mut self.role {
+            ConnectionRole::Kafka(kafka) => kafka.leave_region(self.id, &self.socket, lane),
+            _ => false,
+        }
+    }
+
     /// Begins to close the connection, and sends the client `error` if there is one.
     pub fn close(&mut self, error: Option<&Error>, lane: Option<&mut LaneMux>) {
         if self.is_closing() {
@@ -903,13 +736,6 @@ impl BrokerConnection {
         }
         self.socket.discard_unread();
         self.memory = None;
-    }
-
-    /// Stops the timers that only ticks advance, for a connection that will get no ticks for now.
-    pub fn pause_timers(&mut self) {
-        self.timers.partial_frame = Duration::ZERO;
-        self.timers.holding_memory = Duration::ZERO;
-        self.timers.awaiting_journal = Duration::ZERO;
     }
 
     pub fn is_closing(&self) -> bool {
@@ -952,17 +778,6 @@ impl BrokerConnection {
             ConnectionRole::Kafka(kafka) => Some(&mut kafka.fetcher.subscriptions),
             _ => None,
         }
-    }
-
-    /// False if the connection is a reader's that waits for nothing but records. Thousands of those
-    /// must not cost time in each tick.
-    pub fn needs_ticks(&self) -> bool {
-        let ConnectionRole::Reader(reader) = &self.role else {
-            return true;
-        };
-        reader.subscriptions.needs_ticks()
-            || reader.requests.needs_ticks()
-            || !self.socket.unread().is_empty()
     }
 
     /// Adds this connection to a broker's figures. The lags count back from the entry `end`.
@@ -1023,191 +838,6 @@ impl BrokerConnection {
             }
         }
     }
-
-    /// Advances the timers by `elapsed`, and sends a pulse if one is due. `is_memory_contended`
-    /// says whether a connection waits for the same budget of memory that this one uses.
-    ///
-    /// Returns true if the connection should be served, and an error if it has timed out.
-    pub fn tick(
-        &mut self,
-        elapsed: Duration,
-        is_memory_contended: bool,
-        context: &BrokerContext,
-    ) -> Result<bool> {
-        let has_reader_work = match &mut self.role {
-            ConnectionRole::Reader(reader) => {
-                reader.subscriptions.tick()? || reader.requests.needs_ticks()
-            }
-            ConnectionRole::Kafka(kafka) => {
-                kafka.fetcher.subscriptions.tick()? || kafka.needs_round(context.now)
-            }
-            _ => false,
-        };
-        if let ConnectionRole::Closing { time_left } = &mut self.role {
-            *time_left = time_left.saturating_sub(elapsed);
-            return Ok(time_left.is_zero());
-        }
-        let has_received = self.socket.total_received() != self.timers.total_received;
-        self.advance_timers(elapsed, has_received);
-        self.check_timeouts(elapsed, is_memory_contended, context)?;
-        let has_sent_pulse = self.send_pulse_if_due(has_received, context);
-
-        let is_retry_due = match self.waits_for {
-            ConnectionWaitReason::Event => self.has_whole_frame(),
-            ConnectionWaitReason::Memory | ConnectionWaitReason::RateLimit => true,
-            _ => false,
-        };
-        Ok(has_sent_pulse || is_retry_due || has_reader_work)
-    }
-
-    /// Sends a reader's connection a pulse, if it waits for anything, and checks its peer.
-    /// `elapsed` is the time since the last call. Returns true if the connection should be served.
-    pub fn pulse_reader(&mut self, elapsed: Duration, context: &BrokerContext) -> Result<bool> {
-        self.check_peer(elapsed, context)?;
-        let (ConnectionRole::Reader(reader), Some(attachment)) =
-            (&mut self.role, &context.attachment)
-        else {
-            return Ok(false);
-        };
-        if reader.subscriptions.len() + reader.requests.len() == 0 || self.socket.unsent_bytes() > 0
-        {
-            return Ok(false);
-        }
-        reader
-            .subscriptions
-            .report_positions(self.socket.write_buffer(), context);
-        self.socket.send(attachment.pulse());
-        self.socket.flush();
-        Ok(self.socket.has_write_failed())
-    }
-
-    fn check_peer(&mut self, elapsed: Duration, context: &BrokerContext) -> Result<()> {
-        let limit = context.limits.timeout.saturating_mul(2);
-        if self
-            .vanished_peer
-            .has_vanished(&self.socket, elapsed, limit)
-        {
-            return Err(unavailable(format!(
-                "the client's host has acknowledged nothing in {limit:?}"
-            )));
-        }
-        Ok(())
-    }
-
-    fn advance_timers(&mut self, elapsed: Duration, has_received: bool) {
-        let waits_for_event = self.waits_for == ConnectionWaitReason::Event;
-        let has_partial_frame = !self.socket.unread().is_empty() && !self.has_whole_frame();
-        let is_stalled =
-            has_partial_frame && !has_received && waits_for_event && self.takes_frames();
-        // A full lane is not the publisher's fault.
-        let holds_memory = (self.memory.is_some()
-            && self.waits_for != ConnectionWaitReason::LaneSpace)
-            || self.subscriptions().is_some_and(|it| it.holds_memory())
-            || matches!(&self.role, ConnectionRole::Kafka(kafka) if kafka.holds_memory(&self.socket));
-        // The only event that a replica waits for is the end of its job in the read pool.
-        let awaits_journal = match &self.role {
-            ConnectionRole::Reader(reader) => reader.subscriptions.has_jobs(),
-            ConnectionRole::Kafka(kafka) => kafka.fetcher.subscriptions.has_jobs(),
-            ConnectionRole::Replica(_) => waits_for_event,
-            _ => false,
-        };
-
-        let run_or_reset = |timer: &mut Duration, is_running: bool| {
-            *timer = if is_running {
-                *timer + elapsed
-            } else {
-                Duration::ZERO
-            };
-        };
-        run_or_reset(&mut self.timers.partial_frame, is_stalled);
-        run_or_reset(&mut self.timers.holding_memory, holds_memory);
-        run_or_reset(&mut self.timers.awaiting_journal, awaits_journal);
-        self.timers.age += elapsed;
-        self.timers.since_pulse += elapsed;
-        self.timers.total_received = self.socket.total_received();
-    }
-
-    fn check_timeouts(
-        &mut self,
-        elapsed: Duration,
-        is_memory_contended: bool,
-        context: &BrokerContext,
-    ) -> Result<()> {
-        let timed_out =
-            |why: &str, limit: Duration| Err(unavailable(format!("{why} in {limit:?}")));
-        let timeout = context.limits.timeout;
-
-        // Pulses would keep the client waiting here, though another member's broker can serve it.
-        if self.timers.awaiting_journal > STALLED_DISK_TIMEOUT
-            && let Some(attachment) = &context.attachment
-            && attachment.is_member_disk_stalled()
-        {
-            return timed_out("this member's disk has not responded", STALLED_DISK_TIMEOUT);
-        }
-        if !self.is_reader() {
-            self.check_peer(elapsed, context)?;
-        }
-        // Kafka's protocol has no greeting, unless the broker needs tokens.
-        let needs_greeting = context.kafka.is_none() || context.needs_token();
-        if self.principal.is_none() && needs_greeting && self.timers.age > timeout {
-            return timed_out("the client has not authenticated", timeout);
-        }
-        if self.timers.partial_frame > timeout {
-            return timed_out("the rest of a frame has not come", timeout);
-        }
-        if self.timers.holding_memory > timeout && is_memory_contended {
-            let why =
-                "other clients wait for memory, and this client's large frame has not got through";
-            return timed_out(why, timeout);
-        }
-        Ok(())
-    }
-
-    /// Adds this tick's pulse to the verdicts that have just been delivered. A pulse at the tick
-    /// would cost a packet of its own, for each of a broker's busy publishers.
-    pub fn send_pulse_early(&mut self, pulse: BrokerFrame<'static>) {
-        if matches!(self.role, ConnectionRole::Publisher(_))
-            && !std::mem::replace(&mut self.timers.has_pulsed_early, true)
-            && self.socket.unsent_bytes() < MAX_UNSENT_BYTES
-        {
-            self.socket.send(pulse);
-        }
-    }
-
-    /// Sends a pulse to a client that may be waiting for the broker. Returns true if it did.
-    fn send_pulse_if_due(&mut self, has_received: bool, context: &BrokerContext) -> bool {
-        let is_due = match &self.role {
-            ConnectionRole::Publisher(publisher) => {
-                let is_waiting = publisher.unanswered > 0
-                    || has_received
-                    || matches!(
-                        self.waits_for,
-                        ConnectionWaitReason::LaneSpace
-                            | ConnectionWaitReason::Memory
-                            | ConnectionWaitReason::RateLimit
-                    );
-                !std::mem::take(&mut self.timers.has_pulsed_early) && is_waiting
-            }
-            ConnectionRole::Replica(_) | ConnectionRole::AdminCall(_) => {
-                self.timers.since_pulse >= PULSE_INTERVAL
-            }
-            ConnectionRole::Idle => self.principal.is_some() && self.has_whole_frame(),
-            // The core sends the readers' pulses, with `pulse_reader`.
-            ConnectionRole::Reader(_) | ConnectionRole::Closing { .. } => false,
-            ConnectionRole::ForwardedPublisher(_)
-            | ConnectionRole::Peer
-            | ConnectionRole::Kafka(_) => false,
-        };
-        if !is_due || self.socket.unsent_bytes() > 0 {
-            return false;
-        }
-        let Some(attachment) = &context.attachment else {
-            return false;
-        };
-        self.socket.send(attachment.pulse());
-        self.timers.since_pulse = Duration::ZERO;
-        true
-    }
 }
 
 /// True if a cluster's member must first catch up with its leader. Calls wait too, because the
@@ -1249,15 +879,4 @@ fn undecodable_frame(error: FrameDecodeError) -> Error {
             protocol_error("a frame is too short for its kind, or has a field out of range")
         }
     }
-}
-
-/// The error for a connection that begins with `bytes` instead of a hello.
-fn not_a_hello(bytes: &[u8]) -> Error {
-    if bytes.starts_with(&handshake::TLS_HANDSHAKE_PREFIX) {
-        return protocol_error("the client speaks TLS, and this broker has no tls.cert");
-    }
-    let start = bytes[..bytes.len().min(16)].escape_ascii();
-    protocol_error(format_args!(
-        "the connection begins with \"{start}\", which is no hello"
-    ))
 }

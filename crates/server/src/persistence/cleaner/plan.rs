@@ -1,6 +1,6 @@
 //! Chooses the segments that a round rewrites, from their summaries.
 //!
-//! The survey goes from the newest segment to the oldest. So at each segment it knows how many
+//! The planner goes from the newest segment to the oldest. So at each segment it knows how many
 //! bytes each stream has later on, and which streams lose records to retention later on. A stream's
 //! records must expire in order, so such a stream's earlier segments are rewritten too.
 
@@ -14,22 +14,22 @@ use embarcadero_storage::summary::{SegmentSummary, StreamSummary};
 
 use super::CleanerSettings;
 use super::progress::SavedCleanerState;
-use super::replica::{StreamTableReplica, sealed_summary};
+use super::replica::{StreamTableReplica, store_summary};
 use super::rules::{CleaningRules, SegmentExpiry, SizeRetentionBoundary};
 use crate::persistence::retention::EntryAges;
 
 /// The rows of summaries that one step looks at. Opening a segment counts as some rows.
 const ROWS_PER_STEP: usize = 1 << 15;
 const ROWS_PER_SEGMENT: usize = 256;
-/// Compaction pays once the records that it has not seen are this share of the compacted streams'
-/// bytes, and the smaller share of the segments that it would read.
-const DIRTY_SHARE_OF_STREAMS: u64 = 3;
-const DIRTY_SHARE_OF_SEGMENTS: u64 = 16;
-/// Sealing a segment early, and taking a snapshot, must free this share of a segment's size.
-const MIN_SHARE_FOR_SNAPSHOT: u64 = 16;
+/// Compaction pays once the bytes that it has not seen are 1/3 of the compacted streams' bytes, and
+/// 1/16 of the segments that it would read.
+const DIRTY_OF_STREAMS_DIVISOR: u64 = 3;
+const DIRTY_OF_SEGMENTS_DIVISOR: u64 = 16;
+/// Sealing a segment early, and taking a snapshot, must free 1/16 of a segment's size.
+const SNAPSHOT_GAIN_DIVISOR: u64 = 16;
 
-/// What a survey goes by, beside the table of streams.
-pub struct SurveyConditions {
+/// What a planner goes by, beside the table of streams.
+pub struct PlanningConditions {
     pub settings: CleanerSettings,
     pub progress: SavedCleanerState,
     /// Set in a full clean: the segments that begin before this entry must lose all that can go.
@@ -44,7 +44,7 @@ pub struct SurveyConditions {
 
 /// A segment that the round may rewrite.
 #[derive(Clone, Copy)]
-pub struct SurveyedSegment {
+pub struct PlannedSegment {
     pub header: SegmentHeader,
     pub end: LogPosition,
     pub size: u64,
@@ -55,14 +55,16 @@ pub struct SurveyedSegment {
 }
 
 /// What a round is to do.
-pub struct SurveyResult {
+pub struct CleaningPlan {
     pub rules: CleaningRules,
     /// Oldest first, without the damaged ones.
-    pub segments: Vec<SurveyedSegment>,
+    pub segments: Vec<PlannedSegment>,
     pub has_damage: bool,
     pub compacts: bool,
     /// The last entry of the segments that can be rewritten now.
-    pub reach: u64,
+    pub rewritable_through: u64,
+    /// The streams that lose records to retention, in the segments that have been planned so far.
+    pub expiring: HashSet<StreamId>,
     /// The round rewrites only segments before this one. Zero if it rewrites none.
     pub rewrites_before: u64,
     /// Retention may remove the whole segments before this one.
@@ -83,7 +85,7 @@ struct CompactedBytes {
     total: u64,
     /// Those that compaction has not seen: all, and those in segments that can be rewritten now.
     dirty: u64,
-    dirty_in_reach: u64,
+    rewritable_dirty: u64,
     /// The size of the segments that have any.
     segment_bytes: u64,
     /// The segment after the last one that has dirty bytes.
@@ -92,40 +94,39 @@ struct CompactedBytes {
 
 /// What one segment could lose.
 #[derive(Default)]
-struct SegmentFindings {
+struct ReclaimEstimate {
     dead_bytes: u64,
     has_dead: bool,
     is_overdue: bool,
     /// The streams that have expired records.
     expiring: Vec<StreamId>,
     /// True if any stream has settings of its own, so that the segment cannot be removed whole.
-    is_pinned: bool,
+    has_own_retention: bool,
     own_retention_bytes: u64,
     compacted_bytes: u64,
     dirty_bytes: u64,
 }
 
-pub struct Survey {
-    conditions: SurveyConditions,
-    result: SurveyResult,
+pub struct CleaningPlanner {
+    conditions: PlanningConditions,
+    plan: CleaningPlan,
     /// The segments that are left, oldest first.
     numbers: Vec<u64>,
     /// The bytes in later segments: of the streams without settings together, and of each stream
     /// that has a size of its own.
     later_default_bytes: u64,
     later_bytes: HashMap<StreamId, u64>,
-    /// The streams that lose records to retention in a later segment of this round.
-    expiring: HashSet<StreamId>,
     compacted: CompactedBytes,
-    /// The end of the run of expired and unpinned segments that the survey is in, or zero.
+    /// The end of the run of expired segments without a stream's own retention that the planner is
+    /// in, or zero.
     droppable_before: u64,
 }
 
-impl Survey {
+impl CleaningPlanner {
     pub fn begin(
         journal: &ReadOnlyJournal,
         replica: &StreamTableReplica,
-        conditions: SurveyConditions,
+        conditions: PlanningConditions,
         ages: EntryAges,
     ) -> Result<Self> {
         let mut numbers = journal.segment_numbers()?;
@@ -136,20 +137,21 @@ impl Survey {
             ..
         } = conditions.settings;
         let progress = conditions.progress;
-        let result = SurveyResult {
+        let plan = CleaningPlan {
             rules: CleaningRules {
                 ages,
                 read_by_all: conditions.read_by_all,
                 fully_cleaned_through: progress.fully_cleaned_through,
                 size_boundaries: HashMap::new(),
                 expired_through: HashMap::new(),
-                held_streams: HashSet::new(),
+                streams_kept_from_expiry: HashSet::new(),
                 compaction: None,
             },
             segments: Vec::new(),
             has_damage: false,
             compacts: false,
-            reach: 0,
+            rewritable_through: 0,
+            expiring: HashSet::new(),
             rewrites_before: 0,
             first_wanted_segment: 0,
             wanted_snapshot: 0,
@@ -160,17 +162,16 @@ impl Survey {
         };
         Ok(Self {
             conditions,
-            result,
+            plan,
             numbers,
             later_default_bytes: 0,
             later_bytes: HashMap::new(),
-            expiring: HashSet::new(),
             compacted: CompactedBytes::default(),
             droppable_before: 0,
         })
     }
 
-    /// Surveys some segments, and returns true once there are none left.
+    /// Examines some segments, and returns true once there are none left.
     pub fn step(
         &mut self,
         journal: &ReadOnlyJournal,
@@ -183,10 +184,10 @@ impl Survey {
             else {
                 return Ok(true);
             };
-            match self.survey_segment(journal, replica, number) {
+            match self.plan_segment(journal, replica, number) {
                 Ok(count) => rows += ROWS_PER_SEGMENT + count,
                 Err(error) if error.code() == ErrorCode::Damaged => {
-                    self.result.has_damage = true;
+                    self.plan.has_damage = true;
                     self.droppable_before = 0;
                 }
                 Err(error) => return Err(error),
@@ -195,8 +196,9 @@ impl Survey {
         Ok(false)
     }
 
-    /// Returns the number of rows in the segment's summary.
-    fn survey_segment(
+    /// Returns the number of rows in the segment's summary. Having to read the segment itself
+    /// counts as the work of a whole step.
+    fn plan_segment(
         &mut self,
         journal: &ReadOnlyJournal,
         replica: &StreamTableReplica,
@@ -206,20 +208,27 @@ impl Survey {
         let is_whole = header.last_number < replica.open_segment
             || (header.last_number < journal.manifest.last_segment
                 && journal.start_of(header.last_number + 1)?.seq <= replica.position());
+        let mut rows = 0;
         let stored;
         let summary = if is_whole {
-            stored = sealed_summary(journal, number)?;
+            stored = match SegmentSummary::read(journal.disk(), &header) {
+                Some(stored) => stored,
+                None => {
+                    rows = ROWS_PER_STEP;
+                    store_summary(journal, &header)?
+                }
+            };
             &stored
         } else {
             &replica.open_summary
         };
         let conditions = &self.conditions;
-        let age = self.result.rules.ages.of(summary.end);
+        let age = self.plan.rules.ages.of(summary.end);
         let retention = conditions.settings.retention;
         let has_expired = is_whole
             && summary.end.seq <= conditions.read_by_all
             && retention.has_expired(self.later_default_bytes, age);
-        let is_in_reach = is_whole
+        let is_rewritable = is_whole
             && header.last_number < conditions.snapshot_segment
             && (summary.end.seq <= conditions.copied_by_all || age >= conditions.copy_grace);
         let is_in_full_clean = conditions
@@ -236,78 +245,78 @@ impl Survey {
         };
 
         let size = journal.size_of(number)?;
-        let findings = self.examine(&header, summary, expiry, &replica.table);
+        let estimate = self.examine(&header, summary, expiry, &replica.table);
         let used = if is_whole { size } else { summary.bytes() };
-        self.later_default_bytes += used.saturating_sub(findings.own_retention_bytes);
-        if !has_expired || findings.is_pinned {
+        self.later_default_bytes += used.saturating_sub(estimate.own_retention_bytes);
+        if !has_expired || estimate.has_own_retention {
             self.droppable_before = 0;
         } else if self.droppable_before == 0 {
             self.droppable_before = header.last_number + 1;
         }
-        self.add_compacted(&findings, used, is_in_reach, header.last_number + 1);
+        self.add_compacted(&estimate, used, is_rewritable, header.last_number + 1);
 
-        let pays = findings.dead_bytes > 0 && 2 * findings.dead_bytes >= summary.bytes();
-        let is_needed_by_later = findings
+        let pays = estimate.dead_bytes > 0 && 2 * estimate.dead_bytes >= summary.bytes();
+        let is_needed_by_later = estimate
             .expiring
             .iter()
-            .any(|it| self.expiring.contains(it));
+            .any(|it| self.plan.expiring.contains(it));
         let is_chosen = pays
-            || findings.is_overdue
+            || estimate.is_overdue
             || is_needed_by_later
-            || (is_in_full_clean && findings.has_dead);
-        if is_in_reach {
-            self.result.reach = self.result.reach.max(summary.end.seq);
+            || (is_in_full_clean && estimate.has_dead);
+        if is_rewritable {
+            self.plan.rewritable_through = self.plan.rewritable_through.max(summary.end.seq);
             expiry.is_applied = is_chosen;
             if is_chosen {
-                self.expiring.extend(&findings.expiring);
+                self.plan.expiring.extend(&estimate.expiring);
             }
-            self.result.segments.push(SurveyedSegment {
+            self.plan.segments.push(PlannedSegment {
                 header,
                 end: summary.end,
                 size,
                 is_chosen,
-                has_compacted_streams: findings.compacted_bytes > 0,
+                has_compacted_streams: estimate.compacted_bytes > 0,
                 expiry,
             });
         } else {
-            self.result.covers_full_clean &= !is_in_full_clean;
+            self.plan.covers_full_clean &= !is_in_full_clean;
             let is_worth_snapshot =
-                is_whole || findings.dead_bytes >= self.min_bytes_for_snapshot();
-            if findings.is_overdue || (pays && is_worth_snapshot) {
+                is_whole || estimate.dead_bytes >= self.min_bytes_for_snapshot();
+            if estimate.is_overdue || (pays && is_worth_snapshot) {
                 self.want_snapshot(header.last_number + 1);
             }
         }
-        self.result.has_waiting_work |= findings.has_dead && !(is_chosen && is_in_reach);
-        Ok(summary.streams.len())
+        self.plan.has_waiting_work |= estimate.has_dead && !(is_chosen && is_rewritable);
+        Ok(rows + summary.streams.len())
     }
 
     fn min_bytes_for_snapshot(&self) -> u64 {
-        let share = self.conditions.settings.segment_size / MIN_SHARE_FOR_SNAPSHOT;
+        let share = self.conditions.settings.segment_size / SNAPSHOT_GAIN_DIVISOR;
         share.max(self.conditions.snapshot_size)
     }
 
     fn want_snapshot(&mut self, segment: u64) {
-        self.result.wanted_snapshot = self.result.wanted_snapshot.max(segment);
+        self.plan.wanted_snapshot = self.plan.wanted_snapshot.max(segment);
     }
 
     fn add_compacted(
         &mut self,
-        findings: &SegmentFindings,
+        estimate: &ReclaimEstimate,
         size: u64,
-        is_in_reach: bool,
+        is_rewritable: bool,
         next_segment: u64,
     ) {
         let compacted = &mut self.compacted;
-        compacted.total += findings.compacted_bytes;
-        compacted.dirty += findings.dirty_bytes;
-        if findings.compacted_bytes > 0 {
+        compacted.total += estimate.compacted_bytes;
+        compacted.dirty += estimate.dirty_bytes;
+        if estimate.compacted_bytes > 0 {
             compacted.segment_bytes += size;
         }
-        if findings.dirty_bytes > 0 {
+        if estimate.dirty_bytes > 0 {
             compacted.dirty_before = compacted.dirty_before.max(next_segment);
         }
-        if is_in_reach {
-            compacted.dirty_in_reach += findings.dirty_bytes;
+        if is_rewritable {
+            compacted.rewritable_dirty += estimate.dirty_bytes;
         }
     }
 
@@ -317,50 +326,50 @@ impl Survey {
         summary: &SegmentSummary,
         expiry: SegmentExpiry,
         table: &StreamTable,
-    ) -> SegmentFindings {
-        let mut findings = SegmentFindings::default();
+    ) -> ReclaimEstimate {
+        let mut estimate = ReclaimEstimate::default();
         for (&stream, row) in &summary.streams {
             if !table.exists(stream) {
-                findings.dead_bytes += row.bytes + row.other_bytes;
-                findings.has_dead = true;
+                estimate.dead_bytes += row.bytes + row.other_bytes;
+                estimate.has_dead = true;
                 continue;
             }
             if row.expired_through > 0 {
-                let expired_through = &mut self.result.rules.expired_through;
+                let expired_through = &mut self.plan.rules.expired_through;
                 expired_through.entry(stream).or_insert(row.expired_through);
             }
             let settings = table.settings(stream);
             if settings.has_own_retention() {
-                findings.is_pinned = true;
-                findings.own_retention_bytes += row.bytes + row.other_bytes;
+                estimate.has_own_retention = true;
+                estimate.own_retention_bytes += row.bytes + row.other_bytes;
             }
             if row.bytes == 0 {
                 continue;
             }
             if settings.compact {
-                findings.compacted_bytes += row.bytes;
+                estimate.compacted_bytes += row.bytes;
                 if row.newest.seq > self.conditions.progress.compacted_through {
-                    findings.dirty_bytes += row.bytes;
+                    estimate.dirty_bytes += row.bytes;
                 }
             }
             let removed = removed_bytes(table, stream, row, summary.cleaned_through);
             let by_size = self.bytes_beyond_size(stream, &settings, row, header, summary.end);
-            let by_age = self.bytes_beyond_age(expiry.max_age(&settings), row, &mut findings);
+            let by_age = self.bytes_beyond_age(expiry.max_age(&settings), row, &mut estimate);
             let expired = by_size.max(by_age);
             if expired.is_some() {
-                findings.expiring.push(stream);
+                estimate.expiring.push(stream);
             }
-            findings.has_dead |= removed.or(expired).is_some();
-            findings.dead_bytes += removed.max(expired).unwrap_or(0);
+            estimate.has_dead |= removed.or(expired).is_some();
+            estimate.dead_bytes += removed.max(expired).unwrap_or(0);
         }
         let has_expired = expiry.default_age == Some(Duration::ZERO);
-        if !header.is_cleaned() && (findings.has_dead || has_expired) {
-            findings.dead_bytes += summary.session_bytes;
+        if !header.is_cleaned() && (estimate.has_dead || has_expired) {
+            estimate.dead_bytes += summary.session_bytes;
         }
         if summary.end.seq <= self.conditions.progress.fully_cleaned_through {
-            findings.dead_bytes += summary.deletion_bytes;
+            estimate.dead_bytes += summary.deletion_bytes;
         }
-        findings
+        estimate
     }
 
     /// Returns `None` if the stream's size lets none of the row's batches expire.
@@ -381,7 +390,7 @@ impl Survey {
             through: end.seq,
             excess,
         };
-        self.result
+        self.plan
             .rules
             .size_boundaries
             .entry(stream)
@@ -402,10 +411,10 @@ impl Survey {
         &mut self,
         max_age: Option<Duration>,
         row: &StreamSummary,
-        findings: &mut SegmentFindings,
+        estimate: &mut ReclaimEstimate,
     ) -> Option<u64> {
         let mut max_age = max_age?;
-        let rules = &self.result.rules;
+        let rules = &self.plan.rules;
         let expired = rules.is_older_than(row.oldest, max_age).then(|| {
             if rules.is_older_than(row.newest, max_age) {
                 row.bytes
@@ -423,47 +432,46 @@ impl Survey {
         }
         // A record outlives its age by at most that age again, even where a rewrite does not pay.
         let grace = max_age.min(self.conditions.settings.max_delay);
-        findings.is_overdue |=
+        estimate.is_overdue |=
             expired.is_some() && rules.is_older_than(row.oldest, max_age.saturating_add(grace));
-        self.result.shortest_wait = self.result.shortest_wait.min(max_age);
+        self.plan.shortest_wait = self.plan.shortest_wait.min(max_age);
         expired
     }
 
-    pub fn finish(mut self) -> SurveyResult {
+    pub fn finish(mut self) -> CleaningPlan {
         let CompactedBytes {
             total,
             dirty,
-            dirty_in_reach,
+            rewritable_dirty,
             segment_bytes,
             dirty_before,
         } = self.compacted;
-        let pays = dirty * DIRTY_SHARE_OF_STREAMS >= total
-            && dirty * DIRTY_SHARE_OF_SEGMENTS >= segment_bytes
+        let pays = dirty * DIRTY_OF_STREAMS_DIVISOR >= total
+            && dirty * DIRTY_OF_SEGMENTS_DIVISOR >= segment_bytes
             && dirty >= self.min_bytes_for_snapshot();
-        let has_most_in_reach = 2 * dirty_in_reach >= dirty;
-        if pays && !has_most_in_reach {
+        let is_mostly_rewritable = 2 * rewritable_dirty >= dirty;
+        if pays && !is_mostly_rewritable {
             self.want_snapshot(dirty_before);
         }
         let has_tombstones = self.conditions.progress.has_tombstones;
         let is_full_clean = self.conditions.full_clean_through.is_some();
-        let mut result = self.result;
-        result.compacts = (pays && has_most_in_reach)
-            || (is_full_clean && (dirty_in_reach > 0 || has_tombstones));
-        result.has_waiting_work |= dirty > 0;
-        result.first_wanted_segment = self.droppable_before;
-        result
-            .segments
+        let mut plan = self.plan;
+        plan.compacts = (pays && is_mostly_rewritable)
+            || (is_full_clean && (rewritable_dirty > 0 || has_tombstones));
+        plan.has_waiting_work |= dirty > 0;
+        plan.first_wanted_segment = self.droppable_before;
+        plan.segments
             .retain(|it| it.header.number >= self.droppable_before);
-        result.segments.reverse();
-        let compacts = result.compacts;
+        plan.segments.reverse();
+        let compacts = plan.compacts;
         let is_rewritten =
-            |it: &&SurveyedSegment| it.is_chosen || (compacts && it.has_compacted_streams);
-        if let Some(last) = result.segments.iter().rfind(is_rewritten) {
+            |it: &&PlannedSegment| it.is_chosen || (compacts && it.has_compacted_streams);
+        if let Some(last) = plan.segments.iter().rfind(is_rewritten) {
             let last_number = last.header.last_number;
-            result.rewrites_before = last_number + 1;
-            result.segments.retain(|it| it.header.number <= last_number);
+            plan.rewrites_before = last_number + 1;
+            plan.segments.retain(|it| it.header.number <= last_number);
         }
-        result
+        plan
     }
 }
 

@@ -11,12 +11,12 @@ const SET_ASIDE_PREFIXES: [&str; 3] = ["damaged.", "aside-", "torn-"];
 
 /// Names in the directory, in order.
 #[derive(Default)]
-pub struct OtherCopies {
+pub struct UncleanedCopies {
     pub followers: Vec<String>,
     pub set_aside: Vec<String>,
 }
 
-impl OtherCopies {
+impl UncleanedCopies {
     pub fn find(disk: &dyn Disk) -> Result<Self> {
         let mut names = disk.names()?;
         names.sort_unstable();
