@@ -62,7 +62,9 @@ impl BackupCommandArgs {
         }
         let dir = self.directory.path();
         let is_running = || admin_socket::connect(dir).is_ok();
-        let log = Log::attach(dir)?;
+        let Ok(log) = Log::attach(dir) else {
+            return Ok(Some("this directory's region cannot be opened"));
+        };
         let region = match log.local()?.find_current_region(CATCH_UP_TIMEOUT) {
             Err(error) if is_cluster_member && is_running() => {
                 return Err(error

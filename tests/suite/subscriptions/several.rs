@@ -140,7 +140,7 @@ fn stream_that_the_broker_has_no_room_for_is_refused_and_the_reader_goes_on() {
     let refusal = |stream| Some((stream, reader.add_stream(stream).err()?));
     let (refused, error) = streams.iter().find_map(refusal).unwrap();
     assert_eq!(error.code(), ErrorCode::TableFull);
-    for stream in &streams[97..] {
+    for stream in streams[90..].iter().cycle().take(1000) {
         assert_eq!(
             reader.add_stream(stream).unwrap_err().code(),
             ErrorCode::TableFull

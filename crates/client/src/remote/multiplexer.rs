@@ -628,15 +628,19 @@ impl Multiplexer {
         // A reader that has moved from another broker may have to wait for its old place to be
         // freed.
         if error.code() == ErrorCode::TableFull && subscription.has_start {
-            // The reader goes on without the streams that it has just asked for.
-            for stream in std::mem::take(&mut subscription.unconfirmed_streams) {
-                subscription.streams.handles.remove(&stream);
-                subscription.selection_failure = Some(error.clone());
-            }
             subscription.state = SubscriptionState::Unsent;
             self.wakers.extend(subscription.waker.take());
             self.active -= 1;
-            self.refused.push((id, error));
+            if subscription.unconfirmed_streams.is_empty() {
+                self.refused.push((id, error));
+                return;
+            }
+            // The reader goes on at once, without the streams that it has just asked for.
+            for stream in std::mem::take(&mut subscription.unconfirmed_streams) {
+                subscription.streams.handles.remove(&stream);
+            }
+            subscription.selection_failure = Some(error);
+            self.unsent.insert(id);
         } else {
             let error = subscription.report_lag(error, has_journal);
             self.finish(id, Some(error));

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use embarcadero_client::Log;
 use embarcadero_io::net::{HostPort, UnixSocket};
@@ -29,7 +29,7 @@ use super::joining::{JoinReason, Joiner};
 use super::journal_agent::MemberJournalAgent;
 use super::maintenance::{MemberMaintenance, RaftJournalUsers, Scrubber};
 use super::member::{JoiningMember, MemberProcess, Raft, RunningMember};
-use super::messages::{LogAndClusterIds, MemberList};
+use super::messages::{LogAndClusterIds, MemberList, within};
 use super::peers::Peers;
 use super::raft_network::RaftNetwork;
 use super::regions::{MemberRegions, SpareRegion, remove_leftover_regions};
@@ -53,6 +53,8 @@ use crate::topology::SequencerTopology;
 
 /// The most threads on which Raft's reads and administrative lookups block.
 const BLOCKING_THREADS: usize = 32;
+/// How long a call that has no file descriptor to wait with may keep all other callers waiting.
+const OVERLOAD_CALL_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A member of the cluster that the settings describe. It exists before the process's brokers,
 /// which pass it the other members' connections.
@@ -203,7 +205,10 @@ impl ClusterServer {
                 Some(descriptors) => {
                     runtime.spawn(calls::serve_caller(process.clone(), socket, descriptors));
                 }
-                None => drop(runtime.block_on(calls::serve_or_reject(&process, socket))),
+                None => {
+                    let answer = calls::serve_or_reject(&process, socket);
+                    drop(runtime.block_on(within(OVERLOAD_CALL_TIMEOUT, answer)));
+                }
             }
             Ok(())
         })?;

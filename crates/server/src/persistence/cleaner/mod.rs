@@ -19,7 +19,6 @@ mod replica;
 mod rewrite;
 mod rules;
 
-use std::collections::HashSet;
 use std::time::Duration;
 
 use embarcadero_io::{SharedMutex, heap};
@@ -58,6 +57,9 @@ const COPY_GRACE_IN_FULL_CLEAN: Duration = Duration::from_secs(1);
 /// How long the cleaner pauses after each of these obstacles, unless it is asked to clean.
 const PAUSE_AFTER_DISK_FULL: Duration = Duration::from_secs(2);
 const PAUSE_AFTER_DAMAGE: Duration = Duration::from_secs(60);
+/// How often in a row the cleaner drops a plan because a stream has got new settings. Without a
+/// limit, a client that keeps changing settings could keep the cleaner from ever finishing.
+const MAX_REPLANS: u32 = 3;
 
 /// The settings that the cleaner uses.
 #[derive(Clone, Copy)]
@@ -125,9 +127,9 @@ pub struct Cleaner {
     replica: Option<StreamTableReplica>,
     phase: RoundPhase,
     full_clean: Option<FullClean>,
-    /// The streams whose new settings have made a round begin again since a round last ended. Each
-    /// can do that once, so that no client can keep the cleaner from finishing.
-    restarted_for: HashSet<StreamId>,
+    /// How often in a row new settings have made a pass begin again, and have kept whole segments.
+    pass_restarts: u32,
+    expiry_delays: u32,
     /// The last request to clean that has begun a round.
     seen_request: u64,
     round_began_at: MonotonicTime,
@@ -157,7 +159,8 @@ impl Cleaner {
             replica: None,
             phase: RoundPhase::Resting,
             full_clean: None,
-            restarted_for: HashSet::new(),
+            pass_restarts: 0,
+            expiry_delays: 0,
             seen_request: 0,
             round_began_at: MonotonicTime(0),
             next_round_at: MonotonicTime(0),
@@ -183,10 +186,8 @@ impl Cleaner {
                     && !replica.table.settings(*stream).has_own_retention()
             })
         };
-        if streams_with_new_settings(metadata, durable)
-            .iter()
-            .any(had_default_retention)
-        {
+        let changed = streams_with_new_settings(metadata, durable);
+        if self.expiry_delays < MAX_REPLANS && changed.iter().any(had_default_retention) {
             return 0;
         }
         self.first_wanted_segment
@@ -293,16 +294,14 @@ impl Cleaner {
             }
             RoundPhase::Rewriting(mut pass) => {
                 let replica = self.replica.as_ref().expect("a round has a replica");
-                let mut changed = streams_with_new_settings(context.metadata, durable);
-                changed.retain(|&stream| {
-                    pass.applies_settings_of(stream, &replica.table)
-                        && !self.restarted_for.contains(&stream)
-                });
-                if !changed.is_empty() {
+                let changed = streams_with_new_settings(context.metadata, durable);
+                let is_affected =
+                    |&stream: &StreamId| pass.applies_settings_of(stream, &replica.table);
+                if self.pass_restarts < MAX_REPLANS && changed.iter().any(is_affected) {
                     // Like a crash, this leaves a journal that the next round can go on with.
                     drop(pass);
                     rewrite::remove_unfinished(&journal)?;
-                    self.restarted_for.extend(changed);
+                    self.pass_restarts += 1;
                     self.schedule_round(context.now.monotonic);
                     return Ok(true);
                 }
@@ -350,6 +349,13 @@ impl Cleaner {
         };
         if !is_requested && now < due_at {
             return Ok(false);
+        }
+        // The replica is about to move, and will then no longer show what the last plan went by.
+        if self.first_wanted_segment > journal.manifest.first_segment {
+            self.first_wanted_segment = self.first_wanted_segment(context.metadata, durable);
+            self.expiry_delays += u32::from(self.first_wanted_segment == 0);
+        } else if self.first_wanted_segment > 0 {
+            self.expiry_delays = 0;
         }
         if self.replica.is_none() {
             self.replica = Some(StreamTableReplica::load(journal)?);
@@ -504,7 +510,7 @@ impl Cleaner {
         outcome: PassOutcome,
     ) -> Result<()> {
         let now = context.now.monotonic;
-        self.restarted_for.clear();
+        self.pass_restarts = 0;
         if let Some(compaction) = outcome.compaction {
             self.progress.compacted_through = compaction.through;
             self.progress.has_tombstones = compaction.has_tombstones;
