@@ -63,7 +63,8 @@ impl<S: State> Member<S> {
     /// were submitted in.
     ///
     /// A member keeps up to 4,096 intents, of 4 MiB in all, until they are
-    /// [forgotten](Self::forget). Beyond that the error is [`TableFull`](ErrorCode::TableFull).
+    /// [forgotten](Self::forget). Beyond that the error is
+    /// [`TableFull`](embarcadero_protocol::ErrorCode::TableFull).
     pub fn submit(&self, intent: impl AsRef<[u8]>) -> Result<Key> {
         self.submit_all([intent]).map(|ids| ids[0])
     }
@@ -106,8 +107,8 @@ impl<S: State> Member<S> {
     }
 
     /// The intents that are stored and not forgotten, with their ids. If [`submit`](Self::submit)
-    /// crashed or returned [`OutcomeUnknown`](ErrorCode::OutcomeUnknown), open the member again and
-    /// check this list before you submit the intent again.
+    /// crashed or returned [`OutcomeUnknown`](embarcadero_protocol::ErrorCode::OutcomeUnknown),
+    /// open the member again and check this list before you submit the intent again.
     pub fn intents(&self) -> Vec<(Key, Vec<u8>)> {
         let Ok(store) = self.store() else {
             return Vec::new();
