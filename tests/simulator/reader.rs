@@ -26,7 +26,8 @@ struct RunningReader {
     /// A reader of several streams counts the positions of all.
     scope: StreamScope,
     selection: Option<ExpectedSelection>,
-    /// The last durable entry when the reader began.
+    /// The last durable entry when the reader began, from which on it goes by the actor's rights.
+    /// Zero at a stopped member, which knows only the rights that its own journal has.
     began: u64,
     /// The record that must come next, if that is known.
     next: Option<u64>,
@@ -155,7 +156,11 @@ impl SimulatedSubscriber {
                 scope,
                 selection,
                 is_at_stopped_member,
-                began: oracle.durable,
+                began: if is_at_stopped_member {
+                    0
+                } else {
+                    oracle.durable
+                },
                 reader: reader.unwrap(),
                 next,
                 from_entry,

@@ -338,7 +338,11 @@ pub fn audit(
             let expected = &own[own.len().saturating_sub(count)..];
             assert_eq!(read, expected, "{reader} disagrees with one of all");
         }
-        assert!(read.len() <= count, "{reader} has got {read:?}");
+        // The reader may count in a merged segment, and then read an input that is left over.
+        assert!(
+            read.len() <= count || stale.in_leftovers,
+            "{reader} has got {read:?}"
+        );
         // A reader of the last records may have counted stale copies, which it then does not get.
         if read.len() == count || (count != usize::MAX && !is_journal_only) {
             start = read.first().copied().unwrap_or(usize::MAX);

@@ -45,6 +45,29 @@ impl SavedGroup {
         (last + 1).saturating_sub(first) - done
     }
 
+    /// The parts of `records` that are not done, in order.
+    fn undone_parts(
+        &self,
+        stream: StreamId,
+        records: RangeInclusive<u64>,
+    ) -> Vec<RangeInclusive<u64>> {
+        let (first, last) = records.into_inner();
+        let mut parts = Vec::new();
+        let mut done_through = self
+            .done_through(stream, first)
+            .unwrap_or(first.saturating_sub(1));
+        for (&(_, start), &end) in self.done.range((stream, first)..=(stream, last)) {
+            if start.saturating_sub(1) > done_through {
+                parts.push(done_through + 1..=start - 1);
+            }
+            done_through = end;
+        }
+        if done_through < last {
+            parts.push(done_through + 1..=last);
+        }
+        parts
+    }
+
     fn mark_done(&mut self, stream: StreamId, records: RangeInclusive<u64>) {
         let (mut first, mut last) = records.into_inner();
         while let Some((&failed, _)) = self.failures.range((stream, first)..=(stream, last)).next()
@@ -70,8 +93,8 @@ pub struct DoneRecords {
     pub group: GroupId,
     pub stream: StreamId,
     pub records: RangeInclusive<u64>,
-    /// True if earlier entries have marked all of the records already.
-    is_repeat: bool,
+    /// The parts of `records` that no earlier entry has marked. Only those depend on this entry.
+    newly_done: Vec<RangeInclusive<u64>>,
 }
 
 /// All of a log's groups.
@@ -98,11 +121,12 @@ impl SavedGroups {
         let undurable = self.undurable.iter().flatten();
         let in_doubt: Vec<_> = undurable
             .filter(|it| it.group == id && it.stream == stream)
-            .filter(|it| !it.is_repeat && *it.records.end() >= first)
+            .flat_map(|it| &it.newly_done)
+            .filter(|records| *records.end() >= first)
             .collect();
         move |record| {
             group.is_some_and(|group| group.done_through(stream, record).is_some())
-                && !in_doubt.iter().any(|it| it.records.contains(&record))
+                && !in_doubt.iter().any(|records| records.contains(&record))
         }
     }
 
@@ -165,17 +189,16 @@ impl SavedGroups {
         let Some(group) = self.by_id.get_mut(&id).filter(|_| !records.is_empty()) else {
             return;
         };
-        let is_repeat = group.done_through(stream, *records.start()) >= Some(*records.end());
-        group.mark_done(stream, records.clone());
         if let Some(undurable) = &mut self.undurable {
             undurable.push_back(DoneRecords {
                 entry,
                 group: id,
                 stream,
-                records,
-                is_repeat,
+                records: records.clone(),
+                newly_done: group.undone_parts(stream, records.clone()),
             });
         }
+        group.mark_done(stream, records);
     }
 
     /// The rows that [`drop_streams`](Self::drop_streams) must scan.
@@ -201,10 +224,9 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn one_record_that_is_never_done_leaves_two_ranges() {
+    fn with_one_group(stream: StreamId) -> (SavedGroups, GroupId) {
         let mut groups = SavedGroups::default();
-        let (id, stream) = (groups.next_id(), StreamId(1));
+        let id = groups.next_id();
         let definition = GroupDefinition {
             name: "jobs".into(),
             settings: GroupSettings::default(),
@@ -213,6 +235,28 @@ mod tests {
             is_dead_letter_private: false,
         };
         groups.create(id, definition, GroupProgress::default());
+        (groups, id)
+    }
+
+    #[test]
+    fn durable_acknowledgement_stays_durable_when_a_later_range_covers_it_again() {
+        let stream = StreamId(1);
+        let (mut groups, id) = with_one_group(stream);
+        for records in [1..=2, 4..=4, 7..=9] {
+            groups.mark_done(id, stream, records, 1);
+        }
+        groups.undurable = Some(VecDeque::new());
+        groups.mark_done(id, stream, 2..=8, 2);
+        groups.mark_done(id, stream, 1..=11, 3);
+        let is_done = groups.durably_done(id, stream, 1);
+        let done: Vec<_> = (1..=12).filter(|&record| is_done(record)).collect();
+        assert_eq!(done, [1, 2, 4, 7, 8, 9]);
+    }
+
+    #[test]
+    fn one_record_that_is_never_done_leaves_two_ranges() {
+        let stream = StreamId(1);
+        let (mut groups, id) = with_one_group(stream);
         // 37 and 1,000 have no common factor, so this is every record once, out of order.
         for record in (0..1000)
             .map(|step| step * 37 % 1000 + 1)
