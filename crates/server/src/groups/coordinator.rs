@@ -52,6 +52,9 @@ impl CoordinatorAppends {
 
 /// Leases records to workers. Its leases end with it.
 pub struct GroupCoordinator {
+    /// The coordinator takes the acknowledgements up to this entry for durable, so it does nothing
+    /// until they are. They include any that a lane still held from an earlier term.
+    starts_after: u64,
     deps: CoordinatorDependencies,
     groups: BTreeMap<GroupId, ActiveGroup>,
     budget: GroupQueueBudget,
@@ -61,8 +64,15 @@ pub struct GroupCoordinator {
 
 impl GroupCoordinator {
     pub fn new(deps: CoordinatorDependencies) -> Self {
-        deps.metadata.lock().groups.undurable = Some(VecDeque::new());
+        let mut metadata = deps.metadata.lock();
+        metadata.groups.undurable = Some(VecDeque::new());
+        let starts_after = metadata
+            .timeline
+            .last_entry()
+            .max(deps.queries.inherited_through);
+        drop(metadata);
         Self {
+            starts_after,
             budget: GroupQueueBudget {
                 slots: LeaseSlots::new(deps.queries.leases.clone()),
                 spare_bytes: 0,
@@ -110,7 +120,7 @@ impl GroupCoordinator {
     /// once. This may wait for the journal's disk, but never for a write.
     pub fn step(&mut self, now: MonotonicTime) -> bool {
         let durable = self.deps.durable_and_applied();
-        if durable < self.deps.queries.inherited_through {
+        if durable < self.starts_after {
             return false;
         }
         self.follow_metadata(durable);
