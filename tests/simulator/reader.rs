@@ -5,6 +5,7 @@ use std::time::Duration;
 use embarcadero::{Error, ErrorCode, Item, Level, Log, Reader, Stream};
 use embarcadero_protocol::{BatchPayload, Entry, EntryWords, StreamId, StreamScope};
 use embarcadero_shm::crash;
+use embarcadero_storage::journal::JournalManifest;
 use fastrand::Rng;
 
 use crate::EventCounts;
@@ -27,7 +28,7 @@ struct RunningReader {
     scope: StreamScope,
     selection: Option<ExpectedSelection>,
     /// The last durable entry when the reader began, from which on it goes by the actor's rights.
-    /// Zero at a stopped member, which knows only the rights that its own journal has.
+    /// At a stopped member, this is the last entry that the member knows to be durable.
     began: u64,
     /// The record that must come next, if that is known.
     next: Option<u64>,
@@ -75,6 +76,15 @@ impl SimulatedSubscriber {
             .iter()
             .find(|actor| actor.starts_with("system:") == self.is_remote)
             .map_or("", String::as_str)
+    }
+
+    /// The last entry that the manifest of the reader's own directory calls durable.
+    fn stored_durable(&self) -> u64 {
+        let manifest = JournalManifest::read(&*self.log.local().unwrap().disk);
+        let manifest = manifest.ok().flatten();
+        manifest.map_or(0, |it| {
+            it.committee_durable.unwrap_or(0).min(it.durable.seq)
+        })
     }
 
     pub fn new((log, is_remote): (Log, bool), random: &mut Rng) -> Self {
@@ -156,8 +166,8 @@ impl SimulatedSubscriber {
                 scope,
                 selection,
                 is_at_stopped_member,
-                began: if is_at_stopped_member {
-                    0
+                began: if is_at_stopped_member && !self.is_remote {
+                    self.stored_durable().min(oracle.durable)
                 } else {
                     oracle.durable
                 },

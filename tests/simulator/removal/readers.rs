@@ -338,9 +338,11 @@ pub fn audit(
             let expected = &own[own.len().saturating_sub(count)..];
             assert_eq!(read, expected, "{reader} disagrees with one of all");
         }
-        // The reader may count in a merged segment, and then read an input that is left over.
+        // The reader may count in a merged segment, and then read an input that is left over. It
+        // then also gets records that a reader of the whole log no longer does.
+        let is_counted = |index: &&usize| !stale.in_leftovers || kept.contains(index);
         assert!(
-            read.len() <= count || stale.in_leftovers,
+            read.iter().filter(is_counted).count() <= count,
             "{reader} has got {read:?}"
         );
         // A reader of the last records may have counted stale copies, which it then does not get.

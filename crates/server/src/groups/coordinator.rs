@@ -1,6 +1,7 @@
 //! Coordinates the groups that have workers, for one term of the sequencer.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
 
 use embarcadero_io::SharedMutex;
 use embarcadero_protocol::group::{GroupId, GroupProgress, WorkRequest};
@@ -20,6 +21,8 @@ const MAX_QUEUE_BYTES: usize = 32 << 20;
 /// The memory that the queues of all groups share, beyond their reserves, which add up to half as
 /// much.
 const SHARED_QUEUE_BYTES: usize = 256 << 20;
+/// How long calls wait for a coordinator that cannot start yet.
+const MAX_WAIT_FOR_START: Duration = Duration::from_secs(1);
 
 /// The parts of a server that a coordinator uses.
 pub struct CoordinatorDependencies {
@@ -55,6 +58,7 @@ pub struct GroupCoordinator {
     /// The coordinator takes the acknowledgements up to this entry for durable, so it does nothing
     /// until they are. They include any that a lane still held from an earlier term.
     starts_after: u64,
+    calls_wait_since: Option<MonotonicTime>,
     deps: CoordinatorDependencies,
     groups: BTreeMap<GroupId, ActiveGroup>,
     budget: GroupQueueBudget,
@@ -73,6 +77,7 @@ impl GroupCoordinator {
         drop(metadata);
         Self {
             starts_after,
+            calls_wait_since: None,
             budget: GroupQueueBudget {
                 slots: LeaseSlots::new(deps.queries.leases.clone()),
                 spare_bytes: 0,
@@ -121,6 +126,12 @@ impl GroupCoordinator {
     pub fn step(&mut self, now: MonotonicTime) -> bool {
         let durable = self.deps.durable_and_applied();
         if durable < self.starts_after {
+            // A fetch that is served long after its worker has given up would cost its records an
+            // attempt. Dropping the calls makes the workers that still wait ask again.
+            if now.since(*self.calls_wait_since.get_or_insert(now)) >= MAX_WAIT_FOR_START {
+                self.calls.clear();
+                self.calls_wait_since = None;
+            }
             return false;
         }
         self.follow_metadata(durable);

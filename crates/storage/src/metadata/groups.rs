@@ -141,6 +141,7 @@ impl SavedGroups {
         id: GroupId,
         definition: GroupDefinition,
         start: GroupProgress,
+        entry: u64,
     ) {
         if id.0 <= self.last_id || self.ids_by_name.contains_key(&definition.name) {
             return;
@@ -154,7 +155,7 @@ impl SavedGroups {
             failures: BTreeMap::new(),
         };
         self.by_id.insert(id, group);
-        self.advance(id, start, 0);
+        self.advance(id, start, entry);
     }
 
     pub(super) fn delete(&mut self, id: GroupId) {
@@ -224,18 +225,41 @@ mod tests {
 
     use super::*;
 
-    fn with_one_group(stream: StreamId) -> (SavedGroups, GroupId) {
-        let mut groups = SavedGroups::default();
-        let id = groups.next_id();
-        let definition = GroupDefinition {
-            name: "jobs".into(),
+    fn definition(name: &str, stream: StreamId) -> GroupDefinition {
+        GroupDefinition {
+            name: name.into(),
             settings: GroupSettings::default(),
             streams: vec![stream],
             dead_letter: None,
             is_dead_letter_private: false,
-        };
-        groups.create(id, definition, GroupProgress::default());
+        }
+    }
+
+    fn with_one_group(stream: StreamId) -> (SavedGroups, GroupId) {
+        let mut groups = SavedGroups::default();
+        let id = groups.next_id();
+        groups.create(id, definition("jobs", stream), GroupProgress::default(), 1);
         (groups, id)
+    }
+
+    #[test]
+    fn new_groups_start_keeps_the_undurable_ranges_in_the_order_of_their_entries() {
+        let stream = StreamId(1);
+        let (mut groups, id) = with_one_group(stream);
+        groups.undurable = Some(VecDeque::new());
+        groups.mark_done(id, stream, 1..=1, 100);
+        let start = GroupProgress {
+            done: vec![(stream, 1..=4)],
+            ..GroupProgress::default()
+        };
+        groups.create(groups.next_id(), definition("later", stream), start, 101);
+        let entries: Vec<_> = groups
+            .undurable
+            .iter()
+            .flatten()
+            .map(|it| it.entry)
+            .collect();
+        assert_eq!(entries, [100, 101]);
     }
 
     #[test]
