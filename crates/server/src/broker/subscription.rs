@@ -137,11 +137,11 @@ impl Subscription {
             || !query.events
             || attachment.slot.total_counters()[Counter::Streams] > 0
             || attachment.slot.last_removal_in_any() > 0;
-        scan.name_access = if may_have_streams {
+        scan.set_name_visibility(if may_have_streams {
             ClientNameVisibility::Own
         } else {
             ClientNameVisibility::UntilStreams
-        };
+        });
         if let Some(tenant) = &tenant {
             scan.confine(tenant.prefix.clone());
         }

@@ -1,12 +1,13 @@
 //! [`LogScan`] picks the batches and events that one reader asked for out of a [`LogCursor`].
 //!
 //! The path of a batch is [`LogScan::next_item`], then `examine`. The child modules handle
-//! removed records, and an entry that cannot be read.
+//! removed records, the events of sessions, and an entry that cannot be read.
 
 mod recovery;
 mod removals;
+mod session_events;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -14,13 +15,15 @@ use embarcadero_io::MonotonicClock;
 use embarcadero_protocol::records::DelimitedRecords;
 use embarcadero_protocol::wire::{NO_END, ReadBound, ReadStart};
 use embarcadero_protocol::{
-    BatchHeader, BatchPayload, ClientIdentity, Entry, Error, ErrorCode, EventKind, GlobalSeq,
-    LogTimestamp, MonotonicTime, RegionIdentity, Result, SessionEndCause, SessionId,
-    StreamAdminChangeKind, StreamId, StreamScope, StreamSeq,
+    BatchHeader, BatchPayload, Entry, Error, ErrorCode, EventKind, GlobalSeq, LogTimestamp,
+    MonotonicTime, RegionIdentity, Result, SessionId, StreamAdminChangeKind, StreamId, StreamScope,
+    StreamSeq,
 };
 use embarcadero_shm::crc::payload_crc;
 use embarcadero_shm::{ReaderLease, ReaderPin, Region};
 use removals::{KeptRecords, PartialDelivery};
+pub use session_events::ClientNameVisibility;
+use session_events::SessionEvents;
 
 use super::index_seek::IndexSeek;
 use super::log_cursor::{LogCursor, LogCursorError};
@@ -122,19 +125,6 @@ pub enum SharedBatchDecision {
     ReadItself,
 }
 
-/// Which clients' names a reader learns from the entries that open sessions. The reader learns any
-/// other client's name from the first batch of that session that it is given.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum ClientNameVisibility {
-    /// Every name. This is for a reader that can open the log's files anyway.
-    All,
-    /// Every name while the log has only the default stream, and then as [`Own`](Self::Own).
-    UntilStreams,
-    /// Only the names of the reader's own actor, since another actor's client may write only to
-    /// private streams.
-    Own,
-}
-
 /// Why a scan cannot simply return or skip an entry.
 enum ReadFault {
     Cursor(LogCursorError),
@@ -187,7 +177,6 @@ pub struct LogScan {
     pub lines: Option<DelimitedRecords>,
     /// How long the scan waits for a member's journal that does not grow.
     pub journal_timeout: Duration,
-    pub name_access: ClientNameVisibility,
     /// True if a reliable scan may leave a payload in its lane, in place of copying it.
     pub reads_in_place: bool,
     streams: StreamMetaCache,
@@ -212,8 +201,6 @@ pub struct LogScan {
     reported_trims: Option<HashMap<StreamId, u64>>,
     /// The stream of the last event, if that was a removal.
     removal_stream_name: String,
-    /// The client of the last session that has ended with an event.
-    ended_client_name: Option<String>,
     /// The last entry that the start or the record positions were computed from.
     positions_depend_on_entry: u64,
     /// The last entry to read. Until the start has been found, this is [`ReadQuery::end`].
@@ -232,12 +219,8 @@ pub struct LogScan {
     retried_entry: u64,
     journal_wait: Option<JournalCatchUpWait>,
     clock: MonotonicClock,
-    /// The client names of the open sessions seen so far, to label events with. `None` unless the
-    /// reader asked for events.
-    client_names: Option<HashMap<SessionId, String>>,
-    /// Set if a tenant reads events. It gets only those of these sessions, which its actor has
-    /// opened or which have written within its prefix.
-    tenant_sessions: Option<HashSet<SessionId>>,
+    /// `None` unless the reader asked for events.
+    session_events: Option<SessionEvents>,
 }
 
 impl LogScan {
@@ -254,7 +237,6 @@ impl LogScan {
             cursor,
             lines: None,
             journal_timeout: Duration::MAX,
-            name_access: ClientNameVisibility::All,
             reads_in_place: false,
             streams: StreamMetaCache::new(log, identity, query.scope, actor),
             index_seek: None,
@@ -268,7 +250,6 @@ impl LogScan {
             partial: None,
             reported_trims: query.reports_trims.then(HashMap::new),
             removal_stream_name: String::new(),
-            ended_client_name: None,
             positions_depend_on_entry: 0,
             end: query.end,
             bound: query.bound,
@@ -281,8 +262,7 @@ impl LogScan {
             retried_entry: 0,
             journal_wait: None,
             clock: log.clock.clone(),
-            client_names: query.events.then(HashMap::new),
-            tenant_sessions: None,
+            session_events: query.events.then(SessionEvents::default),
         };
         scan.restart_checks();
         scan
@@ -306,8 +286,16 @@ impl LogScan {
     /// Tells a new scan that its actor is the tenant with this prefix.
     pub fn confine(&mut self, prefix: Arc<str>) {
         self.streams.tenant_prefix = Some(prefix);
-        self.name_access = ClientNameVisibility::Own;
-        self.tenant_sessions = self.wants_events().then(HashSet::new);
+        if let Some(events) = &mut self.session_events {
+            events.confine_to_tenant();
+        }
+    }
+
+    /// Tells a new scan which clients' names its events may have. The default is all.
+    pub fn set_name_visibility(&mut self, visibility: ClientNameVisibility) {
+        if let Some(events) = &mut self.session_events {
+            events.name_visibility = visibility;
+        }
     }
 
     /// Continues in `region`, or with the journal alone, in a log that has kept the entries up to
@@ -489,12 +477,12 @@ impl LogScan {
         if !self.is_wanted(batch.stream())? {
             return Ok(None);
         }
-        if let Some(sessions) = &mut self.tenant_sessions
+        if let Some(events) = &mut self.session_events
             && self
                 .streams
                 .is_within_prefix(self.streams.name(batch.stream()))
         {
-            sessions.insert(batch.session());
+            events.show_to_tenant(batch.session());
         }
         let last_removal = self.streams.last_removal(batch.stream(), &self.cursor);
         let may_be_partial = last_removal.map_err(ReadFault::StreamLookup)? > seq
@@ -539,8 +527,8 @@ impl LogScan {
         if !(has_its_records && has_valid_attributes) {
             return Err(ReadFault::BadPayload { batch, first });
         }
-        if let Some(names) = &mut self.client_names {
-            learn_name(names, batch.session(), payload.client);
+        if let Some(events) = &mut self.session_events {
+            events.learn_name(batch.session(), payload.client);
         }
         self.has_delivered_record = true;
         Ok(Some(ScanItemBody::Batch {
@@ -579,8 +567,8 @@ impl LogScan {
                 self.examine_expiry(stream, through)?
             }
             Entry::StreamChanged(change) => {
-                if self.name_access == ClientNameVisibility::UntilStreams {
-                    self.name_access = ClientNameVisibility::Own;
+                if let Some(events) = &mut self.session_events {
+                    events.note_stream();
                 }
                 if self.streams.apply_change(change, &mut self.cursor) {
                     // The actor's rights have changed, so check them before the next entry.
@@ -596,7 +584,10 @@ impl LogScan {
                 }
                 self.examine_removal(change, progress)?
             }
-            _ => self.examine_event(entry),
+            _ => self.session_events.as_mut().and_then(|events| {
+                let kind = events.examine(entry, &mut self.cursor, self.streams.actor())?;
+                Some(ScanItemBody::Event(entry.session(), kind))
+            }),
         };
         let is_position_known = progress.next != 0;
         if is_before_start || (is_position_known && progress.next < progress.first_wanted) {
@@ -713,58 +704,6 @@ impl LogScan {
         is_held
     }
 
-    /// For a reader that asked for events: keeps the clients' names up to date, and returns the
-    /// entry's event if it has one.
-    fn examine_event(&mut self, entry: Entry) -> Option<ScanItemBody> {
-        let names = self.client_names.as_mut()?;
-        let kind = match entry {
-            Entry::Gap { first, last, .. } => EventKind::Gap { first, last },
-            Entry::Ended {
-                last,
-                cause: SessionEndCause::Invalidated,
-                ..
-            } => EventKind::Invalidated { last_valid: last },
-            Entry::Ended {
-                cause: SessionEndCause::Banned,
-                ..
-            } => EventKind::Banned,
-            Entry::Ended { session, .. } => {
-                names.remove(&session);
-                if let Some(sessions) = &mut self.tenant_sessions {
-                    sessions.remove(&session);
-                }
-                return None;
-            }
-            Entry::Opened { open, session, .. } => {
-                self.cursor
-                    .load_payload(open.source.lane, open.payload)
-                    .ok()?;
-                let (client, actor, _) = ClientIdentity::split(self.cursor.payload())?;
-                let is_own = Some(actor) == self.streams.actor();
-                if is_own && let Some(sessions) = &mut self.tenant_sessions {
-                    sessions.insert(session);
-                }
-                if is_own || self.name_access != ClientNameVisibility::Own {
-                    names.insert(session, client?.into());
-                }
-                return None;
-            }
-            _ => return None,
-        };
-        let session = entry.session();
-        let is_visible = self
-            .tenant_sessions
-            .as_ref()
-            .is_none_or(|it| it.contains(&session));
-        if let Entry::Ended { .. } = entry {
-            self.ended_client_name = names.remove(&session);
-            if let Some(sessions) = &mut self.tenant_sessions {
-                sessions.remove(&session);
-            }
-        }
-        is_visible.then_some(ScanItemBody::Event(session, kind))
-    }
-
     /// Returns the payload of the batch that was just found.
     #[inline]
     pub fn payload(&self) -> &[u8] {
@@ -795,11 +734,7 @@ impl LogScan {
         if kind.is_removal() {
             return Some(&self.removal_stream_name);
         }
-        if !matches!(kind, EventKind::Gap { .. }) {
-            return self.ended_client_name.as_deref();
-        }
-        let name = self.client_names.as_ref()?.get(&session)?;
-        Some(name)
+        self.session_events.as_ref()?.client_name(session, kind)
     }
 
     #[inline]
@@ -915,7 +850,7 @@ impl LogScan {
     }
 
     fn wants_events(&self) -> bool {
-        self.client_names.is_some()
+        self.session_events.is_some()
     }
 
     /// What the reader's positions count.
@@ -1206,14 +1141,6 @@ impl LogScan {
             self.next_check = self.next_check.min(index_seek.next_lookup);
         }
         Ok(true)
-    }
-}
-
-/// Remembers the name of a session's client, as a batch of that session gives it.
-#[inline]
-fn learn_name(names: &mut HashMap<SessionId, String>, session: SessionId, client: Option<&str>) {
-    if let Some(client) = client {
-        names.entry(session).or_insert_with(|| client.into());
     }
 }
 

@@ -14,7 +14,7 @@ use embarcadero_protocol::{
     StreamScope, StreamSeq,
 };
 
-use super::{LogScan, ReadFault, ScanItem, ScanItemBody, learn_name};
+use super::{LogScan, ReadFault, ScanItem, ScanItemBody};
 use crate::read::partial_batch::{PartialBatch, common_runs};
 use crate::read::start::ScanRecordProgress;
 use crate::read::stream_cache::RemovalCheck;
@@ -144,9 +144,9 @@ impl LogScan {
             .map_err(ReadFault::Cursor)?;
         let stored = StoredRecords::parse(&batch, self.cursor.payload())
             .ok_or(ReadFault::BadPayload { batch, first })?;
-        if let Some(names) = &mut self.client_names {
+        if let Some(events) = &mut self.session_events {
             let client = ClientIdentity::split(stored.head).and_then(|(client, ..)| client);
-            learn_name(names, batch.session(), client);
+            events.learn_name(batch.session(), client);
         }
         let delivery = PartialDelivery {
             batch: PartialBatch::new(batch, &stored, &wanted),
