@@ -141,6 +141,12 @@ impl PendingCommits {
         let rows = streams::find_many(admin, names, caller.actor.clone())?.streams;
         let rows: BTreeMap<_, _> = rows.iter().map(|row| (&row.name, row)).collect();
 
+        // A negative offset deletes a cursor, and writes nothing if the metadata has none. The
+        // metadata must then be durable, and not behind an earlier call that has timed out.
+        if offsets.iter().any(|it| it.offset < 0) {
+            admin.writer.wait_until_ordered_is_applied()?;
+        }
+
         let mut metadata = admin.metadata.lock();
         metadata.drop_deleted_streams();
         let room =
@@ -221,6 +227,9 @@ impl PendingCommits {
 
 /// Returns true if the group had any offset.
 pub fn delete(admin: &AdminService, group: &KafkaGroupId) -> Result<bool> {
+    // An earlier call may have timed out with a commit or its deletion pending. Wait until that
+    // is durable, and shows.
+    admin.writer.wait_until_ordered_is_applied()?;
     let keys: Vec<_> = cursors_of(admin, group)
         .into_iter()
         .map(|id| cursor_id(group, id))
