@@ -20,12 +20,12 @@ use embarcadero_protocol::{
 use embarcadero_server::maintenance::verify;
 use embarcadero_shm::Region;
 use embarcadero_storage::journal::file_format::VersionedFileCodec;
-use embarcadero_storage::journal::{CLEANER_FILE, JournalManifest, ReadOnlyJournal};
+use embarcadero_storage::journal::{CLEANER_FILE, JournalManifest, MERGE_FILE, ReadOnlyJournal};
 use fastrand::Rng;
 use tempfile::TempDir;
 
 use self::oracle::{RemovalOracle, ServerRetention};
-use self::readers::{FollowingReader, StaleCopies};
+use self::readers::FollowingReader;
 use self::workload::{AppendingClient, WorkloadShape};
 use crate::deployment::survivor_of;
 use crate::server::{AGENTS, NO_CRASH, SettingChoices, SimulatedServer, choose};
@@ -77,8 +77,6 @@ const READERS: usize = 3;
 /// The indexes of two of the server's agents. The snapshot agent steps the cleaner.
 const JOURNAL_AGENT: usize = 0;
 const SNAPSHOT_AGENT: usize = 1;
-/// The file that exists while the cleaner replaces segments.
-const REPLACEMENT_FILE: &str = "cleaning";
 const PROGRESS_FORMAT: VersionedFileCodec = VersionedFileCodec::new(*b"EMBRCCLN");
 
 const WALL_CLOCK_LEAD: u64 = 1_800_000_000_000_000_000;
@@ -264,7 +262,7 @@ impl<'a> RemovalSimulation<'a> {
     }
 
     fn is_rewriting(&self) -> bool {
-        self.server.disk().open(REPLACEMENT_FILE, false).is_ok()
+        self.server.disk().open(MERGE_FILE, false).is_ok()
     }
 
     fn step_agent(&mut self, agent: usize) {
@@ -373,15 +371,15 @@ impl<'a> RemovalSimulation<'a> {
         let log = self.new_log();
         let last_record = self.oracle.records.last().map_or(0, |it| it.entry);
         let server = self.server.running.as_ref();
-        let stale = StaleCopies {
-            in_region: server
-                .is_some_and(|it| it.region().active_slot().goi().oldest() < last_record),
-            in_leftovers: self.has_leftover_segments(),
-        };
+        let is_in_region =
+            server.is_some_and(|it| it.region().active_slot().goi().oldest() < last_record);
+        let has_leftovers = self.has_leftover_segments();
+        self.events
+            .add("audits beside a merge's leftovers", has_leftovers.into());
         readers::audit(
             &log,
             &self.handles,
-            stale,
+            !is_in_region,
             &self.oracle,
             &mut self.random,
             self.events,

@@ -269,26 +269,19 @@ fn read_to_end(
     Ok(Some(indexes))
 }
 
-/// Where records that the cleaner has removed may still be read. Each reader chooses its own
-/// source, so readers must agree exactly only if there is no such place.
-#[derive(Clone, Copy)]
-pub struct StaleCopies {
-    pub in_region: bool,
-    /// An interrupted merge has left some of its inputs.
-    pub in_leftovers: bool,
-}
-
 /// Reads the durable log in several ways while nothing else runs, and checks what is kept. Returns
 /// false if a reader has to wait for the server.
+///
+/// The region may still have records that the cleaner has removed. Each reader chooses its own
+/// source, so readers must agree exactly only if the records are in the journal alone.
 pub fn audit(
     log: &Log,
     streams: &[Stream],
-    stale: StaleCopies,
+    is_journal_only: bool,
     oracle: &RemovalOracle,
     random: &mut Rng,
     events: &mut EventCounts,
 ) -> bool {
-    let is_journal_only = !stale.in_region && !stale.in_leftovers;
     let Some(kept) = read_to_end(select(log, None), false, oracle).unwrap() else {
         return false;
     };
@@ -326,11 +319,6 @@ pub fn audit(
             Ok(None) => return false,
             // The reader may have begun with stale copies of expired records, and has been told.
             Err(error) if is_stream_trimmed(&error) => continue,
-            // The reader has begun with expired records, and the merged segment lacks the next.
-            Err(error) if stale.in_leftovers && error.code() == ErrorCode::Trimmed => {
-                check_failure(oracle, stream, 1, &error);
-                continue;
-            }
             Err(error) => panic!("{reader} has failed: {error}"),
         };
         if is_journal_only {
@@ -338,13 +326,7 @@ pub fn audit(
             let expected = &own[own.len().saturating_sub(count)..];
             assert_eq!(read, expected, "{reader} disagrees with one of all");
         }
-        // The reader may count in a merged segment, and then read an input that is left over. It
-        // then also gets records that a reader of the whole log no longer does.
-        let is_counted = |index: &&usize| !stale.in_leftovers || kept.contains(index);
-        assert!(
-            read.iter().filter(is_counted).count() <= count,
-            "{reader} has got {read:?}"
-        );
+        assert!(read.len() <= count, "{reader} has got {read:?}");
         // A reader of the last records may have counted stale copies, which it then does not get.
         if read.len() == count || (count != usize::MAX && !is_journal_only) {
             start = read.first().copied().unwrap_or(usize::MAX);

@@ -255,7 +255,7 @@ fn erased_records_do_not_pass_for_trimmed_once_retention_has_taken_the_streams_c
 }
 
 #[test]
-fn round_that_has_begun_gives_way_to_a_streams_new_settings() {
+fn round_that_has_begun_spares_a_stream_with_new_settings() {
     let server = TestServer::serving(&[SMALL_SEGMENTS]);
     let log = server.log();
     fill(&log, "other", "other", 1);
@@ -275,4 +275,92 @@ fn round_that_has_begun_gives_way_to_a_streams_new_settings() {
     drop(hung);
     log.clean().unwrap();
     assert_eq!(read(&server, "s", &[]).text().lines().count(), 5000);
+}
+
+#[test]
+fn round_that_has_begun_stops_compacting_a_stream_with_new_settings() {
+    let server = TestServer::serving(&[SMALL_SEGMENTS]);
+    let log = server.log();
+    fill(&log, "other", "other", 1);
+    server.run(&["stream", "create", "s"]).ok();
+    let line = format!("{{\"record_key\":\"a\",\"data\":\"{:1000}\"}}\n", "");
+    let arguments = ["publish", "--stream=s", "--input=json"];
+    for _ in 0..5 {
+        let input = line.repeat(1000);
+        server
+            .start_with_input(&arguments, input.as_bytes())
+            .wait()
+            .ok();
+    }
+    log.delete_stream("other").unwrap();
+    log.clean().unwrap();
+
+    let hung = HungFile::reads_of(&server.segments()[2]);
+    server.run(&["stream", "set", "s", "--compact"]).ok();
+    std::thread::sleep(Duration::from_millis(1500));
+    server.run(&["stream", "set", "s", "--compact=false"]).ok();
+    drop(hung);
+    log.clean().unwrap();
+    assert_eq!(numbers_in(&log, &log.stream("s").unwrap()).len(), 5000);
+}
+
+#[test]
+fn stream_whose_settings_keep_changing_holds_up_no_other_streams_removal() {
+    let server = TestServer::serving(&[SMALL_SEGMENTS, "journal.retain_size=2MiB"]);
+    let log = server.log();
+    fill(&log, "restless", "restless", 20);
+    std::thread::scope(|scope| {
+        let remover = scope.spawn(|| {
+            fill(&log, "old", "old", 20);
+            fill(&log, "doomed", "doomed", 20);
+            fill(&log, "busy", "busy", 6000);
+            wait_until("the oldest segment has expired", || {
+                files_with(&server.dir, "old-1-").is_empty()
+            });
+            log.delete_stream("doomed").unwrap();
+            log.clean().unwrap();
+        });
+        while !remover.is_finished() {
+            log.configure_stream("restless", StreamSettings::default())
+                .unwrap();
+        }
+    });
+    assert_gone(&server, "doomed");
+    assert_gone(&server, "busy-1-");
+    server.run(&["verify"]).ok();
+}
+
+#[test]
+fn reader_passes_over_the_inputs_that_an_interrupted_merge_has_left() {
+    let mut server = TestServer::serving(&[SMALL_SEGMENTS]);
+    fill(&server.log(), "s", "record", 5000);
+    server.stop();
+    let inputs: Vec<_> = server
+        .segments()
+        .into_iter()
+        .map(|path| (fs::read(&path).unwrap(), path))
+        .collect();
+    server.serve(&[SMALL_SEGMENTS]);
+    server
+        .run(&["stream", "set", "s", "--retain-size=100KiB"])
+        .ok();
+    server.run(&["clean"]).ok();
+    server.stop();
+    let kept = read(&server, "s", &[]).text();
+    assert!((100..200).contains(&kept.lines().count()));
+
+    // The directory becomes what it was after the exchange of the merged segment's name.
+    fs::write(server.dir.join("cleaning"), &inputs[0].0).unwrap();
+    for (bytes, path) in &inputs[1..3] {
+        assert!(!path.exists());
+        fs::write(path, bytes).unwrap();
+    }
+    for arguments in [&[][..], &["--last=3000"]] {
+        assert!(
+            read(&server, "s", arguments).text() == kept,
+            "{arguments:?}"
+        );
+    }
+    let output = read(&server, "s", &["--from=1500", "--count=1"]);
+    output.fails(1, &["TRIMMED"]);
 }

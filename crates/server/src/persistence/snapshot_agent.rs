@@ -338,9 +338,8 @@ impl SnapshotAgent {
         };
         let first_wanted = if Cleaner::is_needed(&journal, &self.metadata) {
             self.sealed.clear();
-            let durable = self.catalog.durable().seq.min(self.users.durable());
             self.cleaner
-                .first_wanted_segment(&self.metadata, durable)
+                .first_wanted_segment(&self.metadata)
                 .min(settled_segment)
         } else {
             self.first_wanted_segment(&journal, settled_segment, now)?

@@ -93,10 +93,7 @@ impl JournalCatalog {
 
     /// The journal with the segments that it has now.
     pub fn journal(&self) -> ReadOnlyJournal {
-        ReadOnlyJournal {
-            disk: self.disk.clone(),
-            manifest: *self.manifest.lock(),
-        }
+        ReadOnlyJournal::with_manifest(&self.disk, *self.manifest.lock())
     }
 
     /// The position up to which the journal is synced, and will never be truncated.

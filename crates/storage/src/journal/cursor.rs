@@ -1,6 +1,7 @@
 //! Opens a journal, and reads its entries in order from any position. Reading is safe while a
 //! server writes the journal.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use embarcadero_protocol::records::DelimitedRecords;
@@ -26,6 +27,8 @@ pub struct SegmentFrameLocation {
 pub struct ReadOnlyJournal {
     pub(super) disk: Arc<dyn Disk>,
     pub manifest: JournalManifest,
+    /// The segments with these numbers have been merged, whether or not their files still exist.
+    leftovers: Range<u64>,
 }
 
 impl ReadOnlyJournal {
@@ -44,7 +47,10 @@ impl ReadOnlyJournal {
         if manifest.last_segment == 0 {
             return Ok(None);
         }
-        Ok(Some(Self::with_manifest(disk, manifest)))
+        Ok(Some(Self {
+            leftovers: manifest.leftover_numbers(&**disk)?,
+            ..Self::with_manifest(disk, manifest)
+        }))
     }
 
     /// The journal's directory.
@@ -57,10 +63,14 @@ impl ReadOnlyJournal {
         Self {
             disk: disk.clone(),
             manifest,
+            leftovers: 0..0,
         }
     }
 
     pub(super) fn try_open_segment(&self, number: u64) -> Result<Option<SegmentReader>> {
+        if self.leftovers.contains(&number) {
+            return Ok(None);
+        }
         SegmentReader::open(&*self.disk, self.manifest.log_id, number)
     }
 

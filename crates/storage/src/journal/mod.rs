@@ -47,6 +47,7 @@ pub use segment_format::{
     LogPosition, SegmentFrameHeader, SegmentHeader, segment_name, segment_number,
 };
 #[cfg(feature = "write")]
+pub use segment_list::MERGE_FILE;
 pub use segment_rewriter::SegmentRewriter;
 pub use tail::JournalTail;
 pub use timeline::{ClockCorrection, IncarnationAndClockHistory, IncarnationAndClockIndex};

@@ -2,12 +2,15 @@
 //!
 //! A merged segment has the number of its first input, and its header names the last. The cleaner
 //! removes the other inputs only once the merged segment is in place. So after a crash, and for a
-//! moment while a server runs, a directory can have *leftovers*. They have the same entries at the
-//! same positions, so a reader may use them.
+//! moment while a server runs, a directory can have *leftovers*. Those may have records that the merged
+//! segment has lost, so a journal that is opened then treats them as removed. It knows them from
+//! [`MERGE_FILE`], which stays until the last is gone.
 //!
-//! Leftovers are removed newest first, each durably. If there were a gap between two, a reader
+//! A journal that was opened before the merge may still use the leftovers, since they have the same
+//! entries at the same positions. Leftovers are removed newest first, each durably. If there were a gap between two, a reader
 //! could go from one to the other past expired records, and miss the entry that says so.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use embarcadero_protocol::{Error, ErrorCode, Result};
@@ -15,6 +18,10 @@ use embarcadero_protocol::{Error, ErrorCode, Result};
 use super::{
     Disk, DiskFile, JournalManifest, ReadOnlyJournal, SegmentHeader, damaged, segment_name, trimmed,
 };
+
+/// The name of a merged segment while it is written, and then of its first input until the other
+/// inputs are removed.
+pub const MERGE_FILE: &str = "cleaning";
 
 /// Why a segment has no file.
 pub(super) enum SegmentAbsence {
@@ -131,6 +138,23 @@ impl ReadOnlyJournal {
 }
 
 impl JournalManifest {
+    /// The numbers that leftovers can have in this manifest's directory at this moment.
+    pub(super) fn leftover_numbers(&self, disk: &dyn Disk) -> Result<Range<u64>> {
+        let header_in = |name: &str| -> Result<Option<SegmentHeader>> {
+            let header = disk
+                .find(name)?
+                .and_then(|file| SegmentHeader::read(&*file));
+            Ok(header.filter(|header| header.log_id == self.log_id))
+        };
+        if self.cleaned_before > 0
+            && let Some(first_input) = header_in(MERGE_FILE)?
+            && let Some(merged) = header_in(&segment_name(first_input.number))?
+        {
+            return Ok(merged.number + 1..merged.last_number + 1);
+        }
+        Ok(0..0)
+    }
+
     /// Durably removes the leftovers of merges from this manifest's directory.
     pub fn remove_leftovers(&self, disk: &dyn Disk) -> Result<()> {
         let mut covered_through = 0;

@@ -13,7 +13,7 @@ pub use cursors::{SavedCursors, UnownedCursor};
 use embarcadero_protocol::group::GroupProgress;
 use embarcadero_protocol::{
     Checkpoint, Entry, EntryWords, KafkaGroupId, MetadataRecord, StreamAdminChange,
-    StreamAdminChangeKind, StreamId, StreamScope, atomic,
+    StreamAdminChangeKind, StreamId, StreamScope, StreamSettings, atomic,
 };
 use embarcadero_sequencer::streams::StreamTable;
 pub use groups::{DoneRecords, SavedGroup, SavedGroups};
@@ -50,9 +50,9 @@ pub struct MetadataState {
     /// Changes whenever an actor may have lost the right to read a stream.
     #[serde(skip)]
     pub access_version: u64,
-    /// The last entry that has changed each stream's settings, until the cleaner has applied it.
+    /// The changes of each stream's settings, until the cleaner has applied the last of them.
     #[serde(skip)]
-    pub settings_changes: HashMap<StreamId, u64>,
+    pub settings_changes: HashMap<StreamId, SettingsChanges>,
     /// The deletions, trims and erasures that the file `removals` does not have yet.
     #[serde(skip)]
     pub unsaved_removals: RemovalEntries,
@@ -60,6 +60,14 @@ pub struct MetadataState {
     /// must be scanned for that, so one scan serves many deletions.
     #[serde(skip)]
     deleted_streams: HashSet<StreamId>,
+}
+
+/// The entries that have changed one stream's settings.
+#[derive(Clone, Copy, Default)]
+pub struct SettingsChanges {
+    pub last: u64,
+    /// The last of those that has left the stream without compaction, or zero.
+    pub last_without_compaction: u64,
 }
 
 /// [`MetadataState`] as snapshots of version 3 store it.
@@ -193,7 +201,7 @@ impl MetadataState {
                     self.tokens.suspend_all();
                 }
             }
-            Entry::StreamChanged(change) => self.apply_stream_change(change, words),
+            Entry::StreamChanged(change) => self.apply_stream_change(change, words, payload),
             _ => self.clients.apply(&entry, payload, self.last_stream),
         }
     }
@@ -204,7 +212,12 @@ impl MetadataState {
         self.last_stream = self.last_stream.max(StreamId(stream.index() as u32));
     }
 
-    fn apply_stream_change(&mut self, change: StreamAdminChange, words: &EntryWords) {
+    fn apply_stream_change(
+        &mut self,
+        change: StreamAdminChange,
+        words: &EntryWords,
+        payload: &[u8],
+    ) {
         let seq = self.timeline.last_entry();
         self.note_stream(change.stream);
         self.may_have_private_stream |= change.kind == StreamAdminChangeKind::CreatePrivate;
@@ -213,7 +226,11 @@ impl MetadataState {
             self.last_removal = seq;
         }
         if change.kind == StreamAdminChangeKind::Configure {
-            self.settings_changes.insert(change.stream, seq);
+            let changes = self.settings_changes.entry(change.stream).or_default();
+            changes.last = seq;
+            if !StreamSettings::decode(payload).is_some_and(|settings| settings.compact) {
+                changes.last_without_compaction = seq;
+            }
         }
         if change.kind.removes() {
             self.unsaved_removals.insert(seq, *words);

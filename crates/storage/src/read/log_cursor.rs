@@ -380,7 +380,8 @@ impl LogCursor {
         Ok(())
     }
 
-    /// If `cursor` is in a leftover of the last cleaned segment, moves it into that segment.
+    /// If `cursor` is in a leftover of the last cleaned segment, moves it into that segment. Only
+    /// a `journal` that is older than the merge leads to a leftover.
     fn leave_leftover(
         &self,
         journal: &ReadOnlyJournal,
@@ -633,10 +634,7 @@ impl LogCursor {
 
     /// Opens a journal cursor at the current position.
     fn open_journal_cursor(&self) -> Result<JournalCursor> {
-        let journal = self.journal()?;
-        let is_early = |position: &LogPosition| position.seq <= self.position;
-        let mut cursor = journal.seek(is_early)?;
-        self.leave_leftover(&journal, &mut cursor, is_early);
+        let mut cursor = self.journal()?.seek(|start| start.seq <= self.position)?;
         if cursor.position().seq > self.position {
             return Err(journal::trimmed());
         }

@@ -57,9 +57,6 @@ const COPY_GRACE_IN_FULL_CLEAN: Duration = Duration::from_secs(1);
 /// How long the cleaner pauses after each of these obstacles, unless it is asked to clean.
 const PAUSE_AFTER_DISK_FULL: Duration = Duration::from_secs(2);
 const PAUSE_AFTER_DAMAGE: Duration = Duration::from_secs(60);
-/// How often in a row the cleaner drops a plan because a stream has got new settings. Without a
-/// limit, a client that keeps changing settings could keep the cleaner from ever finishing.
-const MAX_REPLANS: u32 = 3;
 
 /// The settings that the cleaner uses.
 #[derive(Clone, Copy)]
@@ -127,9 +124,9 @@ pub struct Cleaner {
     replica: Option<StreamTableReplica>,
     phase: RoundPhase,
     full_clean: Option<FullClean>,
-    /// How often in a row new settings have made a pass begin again, and have kept whole segments.
-    pass_restarts: u32,
-    expiry_delays: u32,
+    /// True if new settings have kept the whole segments that the last plan would have removed. The
+    /// next plan rewrites those, so that changes to one stream cannot hold up the others' expiry.
+    rewrites_whole_segments: bool,
     /// The last request to clean that has begun a round.
     seen_request: u64,
     round_began_at: MonotonicTime,
@@ -159,8 +156,7 @@ impl Cleaner {
             replica: None,
             phase: RoundPhase::Resting,
             full_clean: None,
-            pass_restarts: 0,
-            expiry_delays: 0,
+            rewrites_whole_segments: false,
             seen_request: 0,
             round_began_at: MonotonicTime(0),
             next_round_at: MonotonicTime(0),
@@ -179,15 +175,19 @@ impl Cleaner {
 
     /// Retention may remove the whole segments before this one. Those have only streams without
     /// their own retention, so new settings for any such stream need a new plan first.
-    pub fn first_wanted_segment(&self, metadata: &SharedMutex<MetadataState>, durable: u64) -> u64 {
+    pub fn first_wanted_segment(&self, metadata: &SharedMutex<MetadataState>) -> u64 {
         let had_default_retention = |stream: &StreamId| {
             self.replica.as_ref().is_none_or(|replica| {
                 replica.table.exists(*stream)
                     && !replica.table.settings(*stream).has_own_retention()
             })
         };
-        let changed = streams_with_new_settings(metadata, durable);
-        if self.expiry_delays < MAX_REPLANS && changed.iter().any(had_default_retention) {
+        if metadata
+            .lock()
+            .settings_changes
+            .keys()
+            .any(had_default_retention)
+        {
             return 0;
         }
         self.first_wanted_segment
@@ -294,17 +294,8 @@ impl Cleaner {
             }
             RoundPhase::Rewriting(mut pass) => {
                 let replica = self.replica.as_ref().expect("a round has a replica");
-                let changed = streams_with_new_settings(context.metadata, durable);
-                let is_affected =
-                    |&stream: &StreamId| pass.applies_settings_of(stream, &replica.table);
-                if self.pass_restarts < MAX_REPLANS && changed.iter().any(is_affected) {
-                    // Like a crash, this leaves a journal that the next round can go on with.
-                    drop(pass);
-                    rewrite::remove_unfinished(&journal)?;
-                    self.pass_restarts += 1;
-                    self.schedule_round(context.now.monotonic);
-                    return Ok(true);
-                }
+                let changes = context.metadata.lock().settings_changes.clone();
+                pass.spare(&changes, &journal, replica)?;
                 match pass.step(context.catalog, replica)? {
                     Some(outcome) => {
                         drop(pass);
@@ -352,10 +343,8 @@ impl Cleaner {
         }
         // The replica is about to move, and will then no longer show what the last plan went by.
         if self.first_wanted_segment > journal.manifest.first_segment {
-            self.first_wanted_segment = self.first_wanted_segment(context.metadata, durable);
-            self.expiry_delays += u32::from(self.first_wanted_segment == 0);
-        } else if self.first_wanted_segment > 0 {
-            self.expiry_delays = 0;
+            self.first_wanted_segment = self.first_wanted_segment(context.metadata);
+            self.rewrites_whole_segments = self.first_wanted_segment == 0;
         }
         if self.replica.is_none() {
             self.replica = Some(StreamTableReplica::load(journal)?);
@@ -406,7 +395,7 @@ impl Cleaner {
         let mut metadata = context.metadata.lock();
         metadata
             .settings_changes
-            .retain(|_, entry| *entry > replica.position());
+            .retain(|_, changes| changes.last > replica.position());
         let timeline = metadata.timeline.clone();
         drop(metadata);
         let ages = EntryAges::new(timeline, context.idle_time, context.now.wall);
@@ -451,6 +440,7 @@ impl Cleaner {
             snapshot_size: context.snapshot_size,
             read_by_all: context.users.slowest_reader().unwrap_or(u64::MAX),
             copied_by_all,
+            rewrites_whole_segments: self.rewrites_whole_segments,
             copy_grace: match self.full_clean {
                 Some(_) => COPY_GRACE_IN_FULL_CLEAN,
                 None => COPY_GRACE,
@@ -510,8 +500,8 @@ impl Cleaner {
         outcome: PassOutcome,
     ) -> Result<()> {
         let now = context.now.monotonic;
-        self.pass_restarts = 0;
-        if let Some(compaction) = outcome.compaction {
+        self.rewrites_whole_segments = false;
+        if let Some(compaction) = outcome.compaction.filter(|it| it.is_complete) {
             self.progress.compacted_through = compaction.through;
             self.progress.has_tombstones = compaction.has_tombstones;
             let log_age = context.metadata.lock().timeline.age() + context.idle_time;
@@ -569,15 +559,6 @@ impl Cleaner {
         }
         Ok(())
     }
-}
-
-/// The streams whose settings have changed since the last round was planned, up to the entry
-/// `durable`.
-fn streams_with_new_settings(metadata: &SharedMutex<MetadataState>, durable: u64) -> Vec<StreamId> {
-    let metadata = metadata.lock();
-    let changes = metadata.settings_changes.iter();
-    let durable_changes = changes.filter(|&(_, &entry)| entry <= durable);
-    durable_changes.map(|(&stream, _)| stream).collect()
 }
 
 fn publish_status(catalog: &JournalCatalog, answered: u64, obstacles: u64) {

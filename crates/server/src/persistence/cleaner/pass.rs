@@ -5,7 +5,7 @@
 //! than twice as large as what it keeps. So there are few small files, and a byte is copied only
 //! each time that its file grows by half.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 
 use embarcadero_protocol::attributes::RecordView;
 use embarcadero_protocol::sparse::StoredRecords;
@@ -14,6 +14,7 @@ use embarcadero_sequencer::streams::StreamTable;
 use embarcadero_storage::journal::{
     CleaningStatus, JournalCatalog, JournalCursor, ReadOnlyJournal, ignore_disk_full,
 };
+use embarcadero_storage::metadata::SettingsChanges;
 use embarcadero_storage::summary::stored_bytes;
 
 use super::key_map::LatestByRecordKey;
@@ -37,6 +38,9 @@ const SMALL_REPLACEMENT: u64 = 256 << 10;
 pub struct CompactionOutcome {
     pub through: u64,
     pub has_tombstones: bool,
+    /// False if a segment or a stream has been left out, so that a later round must compact the
+    /// same entries again.
+    pub is_complete: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -55,6 +59,7 @@ impl PassOutcome {
         let nothing_left = CompactionOutcome {
             through: plan.rewritable_through,
             has_tombstones: false,
+            is_complete: true,
         };
         Self {
             obstacles: u64::from(plan.has_damage) * CleaningStatus::DAMAGED_SEGMENT,
@@ -114,6 +119,8 @@ impl CleaningPass {
                 history: progress.compactions,
                 is_complete: !plan.has_damage,
                 has_tombstones: false,
+                streams_keeping_tombstones: HashSet::new(),
+                streams_left_out: HashSet::new(),
             });
             task = PassTask::MapKeys(0, None);
         }
@@ -131,10 +138,59 @@ impl CleaningPass {
         })
     }
 
-    /// True if the pass may remove records because of the stream's settings in `table`.
-    pub fn applies_settings_of(&self, stream: StreamId, table: &StreamTable) -> bool {
-        let is_compacted = table.exists(stream) && table.settings(stream).compact;
-        self.expiring.contains(&stream) || (is_compacted && self.rules.compaction.is_some())
+    /// Makes the rest of the pass keep what these changes of settings, which `replica` lacks, may
+    /// want kept. A change counts before it is durable, since keeping records loses nothing. A
+    /// stream makes the pass repeat work at most twice, so changes cannot keep the pass from ending.
+    pub fn spare(
+        &mut self,
+        changes_by_stream: &HashMap<StreamId, SettingsChanges>,
+        journal: &ReadOnlyJournal,
+        replica: &StreamTableReplica,
+    ) -> Result<()> {
+        let mut have_rules_changed = false;
+        for (&stream, changes) in changes_by_stream {
+            if self.expiring.remove(&stream) {
+                have_rules_changed |= self.rules.streams_kept_from_expiry.insert(stream);
+            }
+            if let Some(compaction) = &mut self.rules.compaction
+                && replica.table.exists(stream)
+                && replica.table.settings(stream).compact
+            {
+                have_rules_changed |= compaction.streams_keeping_tombstones.insert(stream);
+                if changes.last_without_compaction > replica.position() {
+                    compaction.is_complete = false;
+                    have_rules_changed |= compaction.streams_left_out.insert(stream);
+                }
+            }
+        }
+        if !have_rules_changed {
+            return Ok(());
+        }
+        let in_progress = match std::mem::replace(&mut self.task, PassTask::ChooseNext) {
+            PassTask::DryRun(dry_run) => vec![dry_run.segment],
+            PassTask::Merge(merge, inputs) => {
+                drop(merge);
+                SegmentMerge::remove_output(journal.disk())?;
+                inputs
+            }
+            other => {
+                self.task = other;
+                Vec::new()
+            }
+        };
+        self.analyze_again(in_progress);
+        Ok(())
+    }
+
+    /// Forgets what the old rules have found for the segments that are not rewritten yet. The
+    /// segments `in_progress` come after `to_merge`, and before `waiting`.
+    fn analyze_again(&mut self, in_progress: Vec<PlannedSegment>) {
+        let mut segments = std::mem::take(&mut self.to_merge).inputs;
+        segments.extend(in_progress);
+        segments.extend(self.waiting.take().map(|dry_run| dry_run.segment));
+        for segment in segments.into_iter().rev() {
+            self.unvisited.push_front(segment);
+        }
     }
 
     /// Does a bounded piece of work, and returns the outcome once there is none left.
@@ -203,10 +259,6 @@ impl CleaningPass {
         self.outcome.obstacles |= obstacle;
         SegmentMerge::remove_output(journal.disk())?;
         self.visited.clear();
-        // What has been found for a later segment may rest on these being rewritten.
-        if let Some(dry_run) = self.waiting.take() {
-            self.unvisited.push_front(dry_run.segment);
-        }
         for segment in segments {
             if let Ok(summary) = sealed_summary(journal, segment.header.number) {
                 let stored = summary.streams.iter().filter(|(_, row)| row.bytes > 0);
@@ -218,11 +270,7 @@ impl CleaningPass {
         if let Some(compaction) = &mut self.rules.compaction {
             compaction.is_complete = false;
         }
-        // The streams of the segments to merge may be kept from expiry now, so those are analyzed
-        // again.
-        for segment in std::mem::take(&mut self.to_merge).inputs.into_iter().rev() {
-            self.unvisited.push_front(segment);
-        }
+        self.analyze_again(Vec::new());
         Ok(())
     }
 
@@ -374,12 +422,16 @@ impl CleaningPass {
     }
 
     fn finish(&self) -> PassOutcome {
-        let complete = self.rules.compaction.as_ref().filter(|it| it.is_complete);
         PassOutcome {
-            compaction: complete.map(|compaction| CompactionOutcome {
-                through: compaction.through,
-                has_tombstones: compaction.has_tombstones,
-            }),
+            compaction: self
+                .rules
+                .compaction
+                .as_ref()
+                .map(|compaction| CompactionOutcome {
+                    through: compaction.through,
+                    has_tombstones: compaction.has_tombstones,
+                    is_complete: compaction.is_complete,
+                }),
             ..self.outcome
         }
     }

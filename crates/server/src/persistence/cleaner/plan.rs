@@ -40,6 +40,8 @@ pub struct PlanningConditions {
     /// A segment with a later entry is not rewritten until it has the age `copy_grace`.
     pub copied_by_all: u64,
     pub copy_grace: Duration,
+    /// True to rewrite even the segments that retention could remove whole.
+    pub rewrites_whole_segments: bool,
 }
 
 /// A segment that the round may rewrite.
@@ -248,7 +250,7 @@ impl CleaningPlanner {
         let estimate = self.examine(&header, summary, expiry, &replica.table);
         let used = if is_whole { size } else { summary.bytes() };
         self.later_default_bytes += used.saturating_sub(estimate.own_retention_bytes);
-        if !has_expired || estimate.has_own_retention {
+        if !has_expired || estimate.has_own_retention || self.conditions.rewrites_whole_segments {
             self.droppable_before = 0;
         } else if self.droppable_before == 0 {
             self.droppable_before = header.last_number + 1;

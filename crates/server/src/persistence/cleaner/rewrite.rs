@@ -11,7 +11,7 @@ use embarcadero_protocol::{
 };
 use embarcadero_sequencer::streams::StreamTable;
 use embarcadero_storage::journal::{
-    Disk, JournalCatalog, JournalCursor, JournalManifest, LogPosition, ReadOnlyJournal,
+    Disk, JournalCatalog, JournalCursor, JournalManifest, LogPosition, MERGE_FILE, ReadOnlyJournal,
     SegmentHeader, SegmentRewriter, ignore_disk_full, segment_name, write_failed,
 };
 use embarcadero_storage::summary::{SegmentSummary, stored_bytes};
@@ -20,16 +20,15 @@ use super::BYTES_PER_STEP;
 use super::plan::PlannedSegment;
 use super::rules::{CleaningRules, EntryDecision, SegmentExpiry, SegmentScanState};
 
-const TEMPORARY_FILE: &str = "cleaning";
 const ENTRY_BYTES: u64 = size_of::<EntryWords>() as u64;
 
 /// Removes what an interrupted rewrite has left.
 pub fn remove_unfinished(journal: &ReadOnlyJournal) -> Result<()> {
     let disk = journal.disk();
-    disk.discard(TEMPORARY_FILE)?;
     if journal.manifest.cleaned_before > 0 {
         journal.manifest.remove_leftovers(disk)?;
     }
+    disk.discard(MERGE_FILE)?;
     let numbers = JournalManifest::segments_in(disk)?;
     SegmentSummary::remove_files(disk, |number| numbers.binary_search(&number).is_ok())
 }
@@ -159,7 +158,7 @@ impl SegmentMerge {
             ..SegmentHeader::new(first.log_id, first.number, first.start)?
         };
         // A file of this name may be a replaced segment, which a reader still has open.
-        journal.disk().discard(TEMPORARY_FILE)?;
+        journal.disk().discard(MERGE_FILE)?;
         Ok(Self {
             header,
             input_numbers: inputs.iter().map(|it| it.header.number).collect(),
@@ -167,7 +166,7 @@ impl SegmentMerge {
             current: None,
             last_expired,
             output: MergeOutput {
-                rewriter: SegmentRewriter::begin(journal.disk(), TEMPORARY_FILE, header)?,
+                rewriter: SegmentRewriter::begin(journal.disk(), MERGE_FILE, header)?,
                 summary: SegmentSummary::empty(&header),
             },
         })
@@ -250,17 +249,18 @@ impl SegmentMerge {
         catalog.admit_cleaned(&self.header)?;
         let name = segment_name(self.header.number);
         disk.with_reserve(0, &mut || {
-            disk.exchange(TEMPORARY_FILE, &name)
+            disk.exchange(MERGE_FILE, &name)
                 .map_err(write_failed(&disk.path(&name)))
         })?;
         disk.sync_names()?;
-        disk.discard(TEMPORARY_FILE)?;
         // The order and the syncs leave no gap between leftovers, which readers rely on.
         for &number in self.input_numbers[1..].iter().rev() {
             disk.discard(&segment_name(number))?;
             disk.sync_names()?;
             SegmentSummary::remove_file(disk, number)?;
         }
+        // This file, which is now the first input, has told readers of the leftovers.
+        disk.discard(MERGE_FILE)?;
         summary.cleaned_through = cleaned_through;
         ignore_disk_full(summary.write(disk, self.header.number))?;
         Ok(PlannedSegment {
@@ -275,7 +275,7 @@ impl SegmentMerge {
 
     /// Removes the replacement of a merge that has failed.
     pub fn remove_output(disk: &dyn Disk) -> Result<()> {
-        disk.discard(TEMPORARY_FILE)
+        disk.discard(MERGE_FILE)
     }
 }
 

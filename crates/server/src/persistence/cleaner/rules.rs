@@ -68,10 +68,14 @@ pub struct CompactionRound {
     /// The last entry whose records are in `keys`.
     pub through: u64,
     pub history: CompactionHistory,
-    /// False once a segment could not be rewritten. It may have a value that a later null value
-    /// deletes, so no null value may go.
+    /// False once a segment could not be rewritten, or a stream is left out. Either may have a value
+    /// that a later null value deletes, so no null value may go.
     pub is_complete: bool,
     pub has_tombstones: bool,
+    /// The streams that have got new settings during the round, and so perhaps a longer delay.
+    pub streams_keeping_tombstones: HashSet<StreamId>,
+    /// The streams whose compaction has been turned off during the round.
+    pub streams_left_out: HashSet<StreamId>,
 }
 
 /// The facts that are the same for every segment of a round.
@@ -83,8 +87,8 @@ pub struct CleaningRules {
     pub size_boundaries: HashMap<StreamId, SizeRetentionBoundary>,
     /// For each stream, the last record of its last [`Entry::Expired`].
     pub expired_through: HashMap<StreamId, u64>,
-    /// The streams of the segments that could not be rewritten. Their later records must not
-    /// expire.
+    /// The streams that have new settings, and those of the segments that could not be rewritten.
+    /// Their later records must not expire.
     pub streams_kept_from_expiry: HashSet<StreamId>,
     pub compaction: Option<CompactionRound>,
 }
@@ -258,7 +262,10 @@ impl CleaningRules {
                 .next()
                 .is_some();
         let is_compacted = settings.compact
-            && self.compaction.is_some()
+            && self
+                .compaction
+                .as_ref()
+                .is_some_and(|it| !it.streams_left_out.contains(&stream))
             && batch.has_any_flag(BatchHeader::ATTRIBUTES);
         if !(has_removals || is_compacted) || batch.payload().len == 0 {
             return Ok(EntryDecision::Keep);
@@ -281,6 +288,7 @@ impl CleaningRules {
                 .history
                 .compacted_before(self.ages.log_age(), delay);
             position.seq <= due_through.min(self.read_by_all)
+                && !compaction.streams_keeping_tombstones.contains(&stream)
         });
         let mut compaction = self.compaction.as_mut().filter(|_| is_compacted);
         let mut survivors = SparsePayloadBuilder::default();
