@@ -141,7 +141,6 @@ impl SavedGroups {
         id: GroupId,
         definition: GroupDefinition,
         start: GroupProgress,
-        entry: u64,
     ) {
         if id.0 <= self.last_id || self.ids_by_name.contains_key(&definition.name) {
             return;
@@ -155,7 +154,10 @@ impl SavedGroups {
             failures: BTreeMap::new(),
         };
         self.by_id.insert(id, group);
-        self.advance(id, start, entry);
+        // The start is never in doubt, since a crash that loses it loses the group too.
+        let undurable = self.undurable.take();
+        self.advance(id, start, 0);
+        self.undurable = undurable;
     }
 
     pub(super) fn delete(&mut self, id: GroupId) {
@@ -238,12 +240,12 @@ mod tests {
     fn with_one_group(stream: StreamId) -> (SavedGroups, GroupId) {
         let mut groups = SavedGroups::default();
         let id = groups.next_id();
-        groups.create(id, definition("jobs", stream), GroupProgress::default(), 1);
+        groups.create(id, definition("jobs", stream), GroupProgress::default());
         (groups, id)
     }
 
     #[test]
-    fn new_groups_start_keeps_the_undurable_ranges_in_the_order_of_their_entries() {
+    fn new_groups_start_counts_at_once_and_makes_no_earlier_acknowledgement_durable() {
         let stream = StreamId(1);
         let (mut groups, id) = with_one_group(stream);
         groups.undurable = Some(VecDeque::new());
@@ -252,14 +254,17 @@ mod tests {
             done: vec![(stream, 1..=4)],
             ..GroupProgress::default()
         };
-        groups.create(groups.next_id(), definition("later", stream), start, 101);
+        let later = groups.next_id();
+        groups.create(later, definition("later", stream), start);
+        assert!(groups.durably_done(later, stream, 1)(4));
+        assert!(!groups.durably_done(id, stream, 1)(1));
         let entries: Vec<_> = groups
             .undurable
             .iter()
             .flatten()
             .map(|it| it.entry)
             .collect();
-        assert_eq!(entries, [100, 101]);
+        assert_eq!(entries, [100]);
     }
 
     #[test]

@@ -323,12 +323,8 @@ impl MetadataState {
                 let is_kept = |stream: &StreamId| !self.is_lost(StreamScope::Stream(*stream));
                 definition.streams.retain(is_kept);
                 definition.dead_letter = definition.dead_letter.filter(is_kept);
-                self.groups.create(
-                    group,
-                    definition,
-                    self.without_lost_streams(start),
-                    self.timeline.last_entry(),
-                );
+                self.groups
+                    .create(group, definition, self.without_lost_streams(start));
             }
             MetadataRecord::DeleteGroup { group } => self.groups.delete(group),
             MetadataRecord::AdvanceGroup { group, progress } => {
