@@ -200,6 +200,8 @@ fn delete_offsets(
     streams: Vec<String>,
     commits: &mut PendingCommits,
 ) -> Result<GroupOutcome> {
+    // An earlier call may have timed out with its deletion pending. Wait until that is durable.
+    admin.writer.wait_until_ordered_is_applied()?;
     let subscribed = match with_group(admin, id, |group, _| group.subscribed_topics())? {
         Ok(topics) if topics.is_empty() && offsets::cursors_of(admin, id).is_empty() => {
             return Ok(Err(KafkaError::GroupIdNotFound));
