@@ -364,7 +364,9 @@ impl SimulatedSubscriber {
             let is_of_lost_region = cut.is_some_and(|cut| entry > cut) && !is_in_log;
             assert!(
                 is_in_log || is_of_lost_region,
-                "G1: entry {entry} of a reader is not the log's"
+                "G1: entry {entry} of a reader at {:?} (remote: {}), which began after {cuts} cuts, is not the log's",
+                self.level,
+                self.is_remote
             );
             if self.level == Level::Durable {
                 oracle.durable = oracle.durable.max(entry);

@@ -478,3 +478,39 @@ fn journal_that_is_being_replaced_is_not_called_damaged() {
         });
     }
 }
+
+/// A new reader uses the connection of an older one, while the broker has yet to notice that its
+/// region has been replaced.
+#[test]
+fn new_reader_on_an_old_connection_gets_what_the_next_server_has_acknowledged() {
+    let mut deployment = ScriptedDeployment::lone();
+    let log = deployment.network.log(&deployment.clock);
+    let builder = || log.reader().level(Level::Durable).timeout(Duration::MAX);
+    let mut older = builder().follow().start().unwrap();
+    for _ in 0..20 {
+        deployment.round();
+        assert!(older.next_item_within(Duration::ZERO).unwrap().is_none());
+    }
+
+    let path = deployment.region().path().to_owned();
+    deployment.servers[0].kill();
+    std::fs::remove_file(path).unwrap();
+    deployment.run_until("the next server runs", |it| it.servers[0].running.is_some());
+    let publisher = deployment.local_log(0).publisher().timeout(Duration::MAX);
+    let (mut publisher, _) = publisher.build_core().unwrap();
+    deployment.run_until("the publisher takes a batch", |_| {
+        step_publisher(&mut publisher);
+        try_send(&mut publisher, b"new")
+    });
+    deployment.run_until("the batch is durable", |deployment| {
+        step_publisher(&mut publisher);
+        let slot = deployment.region().active_slot();
+        slot.total_counters()[Counter::Batches] == 1 && slot.durable() == slot.committed()
+    });
+
+    let mut newer = builder().start().unwrap();
+    deployment.run_until("the new reader has the batch", |_| {
+        let item = newer.next_item_within(Duration::ZERO).unwrap();
+        matches!(item, Some(Item::Batch(_)))
+    });
+}

@@ -100,15 +100,16 @@ impl BrokerRegionAttachment {
     /// region after a crash is no reason to, unless its policy differs from what clients were told.
     pub fn must_detach(&mut self) -> bool {
         self.monitor.check(false).is_some()
-            || self.is_superseded()
+            // Other clients wait until a committee's next region opens. A broker must move earlier,
+// since the members that are behind catch up through the broker.
+|| (self.committee_key.is_some() && self.is_superseded())
             || self.region.policy() != self.policy
             || self.lane.as_ref().is_some_and(LaneMux::is_quarantined)
     }
 
-    /// True if the committee has made its next region. Other clients wait until that region opens.
-    /// A broker must move earlier, since the members that are behind catch up through the broker.
-    fn is_superseded(&self) -> bool {
-        if self.committee_key.is_none() || self.is_served() {
+    /// True if the region has no server, and the log has a later region.
+    pub fn is_superseded(&self) -> bool {
+        if self.is_served() {
             return false;
         }
         match RegionLocatorFile::read(&*self.monitor.log().disk) {

@@ -875,7 +875,7 @@ impl BrokerCore {
     }
 }
 
-fn server_stopped() -> Error {
+pub(super) fn server_stopped() -> Error {
     Error::unavailable("the broker's server has stopped, or is restarting")
 }
 

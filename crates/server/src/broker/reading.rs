@@ -17,6 +17,7 @@ use embarcadero_storage::read::frames::{FILL_BYTES, INLINE_FILL_ENTRIES};
 use embarcadero_storage::read::{ReadQuery, SelectionChange};
 
 use super::auth::Principal;
+use super::broker_core::server_stopped;
 use super::budget::BudgetPermit;
 use super::context::{BrokerContext, SubscriptionKey};
 use super::restrictions::TokenRestrictions;
@@ -196,6 +197,11 @@ impl SubscriptionSet {
             return Err(protocol_error(format_args!(
                 "the subscription {id} exists already"
             )));
+        }
+        // The broker would notice only at its next tick. Until then a new reader would get entries
+        // that the log has lost, and miss those that the next server has acknowledged.
+        if context.expect_attachment().is_superseded() {
+            return Err(server_stopped());
         }
         self.restrictions = principal.restrictions.clone();
         // Otherwise a series of short reads, each on a new connection, would never be slowed.
