@@ -531,7 +531,7 @@ impl RepairPlan {
                 start,
             } = event
             {
-                if let Some(previous) = rewriter.take() {
+                if let Some(mut previous) = rewriter.take() {
                     previous.finish(disk)?;
                 }
                 if self.segments_to_rewrite.contains(&number) {

@@ -46,8 +46,8 @@ pub(crate) use segment_format::{ENTRY_LEN, read_words};
 pub use segment_format::{
     LogPosition, SegmentFrameHeader, SegmentHeader, segment_name, segment_number,
 };
-#[cfg(feature = "write")]
 pub use segment_list::MERGE_FILE;
+#[cfg(feature = "write")]
 pub use segment_rewriter::SegmentRewriter;
 pub use tail::JournalTail;
 pub use timeline::{ClockCorrection, IncarnationAndClockHistory, IncarnationAndClockIndex};

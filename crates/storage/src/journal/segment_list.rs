@@ -2,13 +2,14 @@
 //!
 //! A merged segment has the number of its first input, and its header names the last. The cleaner
 //! removes the other inputs only once the merged segment is in place. So after a crash, and for a
-//! moment while a server runs, a directory can have *leftovers*. Those may have records that the merged
-//! segment has lost, so a journal that is opened then treats them as removed. It knows them from
-//! [`MERGE_FILE`], which stays until the last is gone.
+//! moment while a server runs, a directory can have *leftovers*. Those may have records that the
+//! merged segment has lost, so a journal that is opened then treats them as removed. It knows them
+//! from [`MERGE_FILE`], which stays until the last is gone.
 //!
 //! A journal that was opened before the merge may still use the leftovers, since they have the same
-//! entries at the same positions. Leftovers are removed newest first, each durably. If there were a gap between two, a reader
-//! could go from one to the other past expired records, and miss the entry that says so.
+//! entries at the same positions. Leftovers are removed newest first, each durably. If there were a
+//! gap between two, a reader could go from one to the other past expired records, and miss the
+//! entry that says so.
 
 use std::ops::Range;
 use std::sync::Arc;

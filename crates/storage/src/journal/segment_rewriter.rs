@@ -82,11 +82,15 @@ impl SegmentRewriter {
         Ok(())
     }
 
-    /// Writes the last frame, syncs the file, and returns its size.
-    pub fn finish(mut self, disk: &dyn Disk) -> Result<u64> {
+    /// Writes the last frame, and syncs the file.
+    pub fn finish(&mut self, disk: &dyn Disk) -> Result<()> {
         self.write_frame(disk)?;
-        self.sync()?;
-        Ok(self.offset)
+        self.sync()
+    }
+
+    /// The bytes that have been written to the file.
+    pub fn size(&self) -> u64 {
+        self.offset
     }
 
     fn sync(&mut self) -> Result<()> {

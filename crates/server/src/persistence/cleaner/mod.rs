@@ -104,7 +104,8 @@ enum RoundPhase {
         through: u64,
     },
     Planning(Box<CleaningPlanner>),
-    /// Waits until Raft, and any copy that is being made, have given up the segments.
+    /// Waits until Raft, and any copy that is being made, have given up the segments, and until
+    /// retention has removed the whole segments before them.
     Releasing {
         plan: Box<CleaningPlan>,
         deadline: MonotonicTime,
@@ -281,8 +282,15 @@ impl Cleaner {
                 }
             }
             RoundPhase::Releasing { plan, deadline } => {
+                // A stream's records must expire in order, so the whole segments go first.
+                let has_dropped_prefix =
+                    journal.manifest.first_segment >= plan.first_wanted_segment;
+                if !has_dropped_prefix && self.first_wanted_segment(context.metadata) == 0 {
+                    self.schedule_round(context.now.monotonic);
+                    return Ok(true);
+                }
                 let wanted = plan.rewrites_before;
-                if context.users.release_segments_before(wanted)? >= wanted {
+                if context.users.release_segments_before(wanted)? >= wanted && has_dropped_prefix {
                     let pass = CleaningPass::new(*plan, self.settings, self.progress)?;
                     self.phase = RoundPhase::Rewriting(Box::new(pass));
                     return Ok(true);

@@ -84,11 +84,11 @@ enum PassTask {
     ChooseNext,
     DryRun(Box<RewriteDryRun>),
     Merge(Box<SegmentMerge>, Vec<PlannedSegment>),
+    /// This is a step of its own, so that new settings during the merge's sync still count.
+    Install(Box<SegmentMerge>, Vec<PlannedSegment>),
 }
 
 pub struct CleaningPass {
-    /// The streams that lose records to retention in the pass.
-    expiring: HashSet<StreamId>,
     settings: CleanerSettings,
     rules: CleaningRules,
     unvisited: VecDeque<PlannedSegment>,
@@ -119,13 +119,13 @@ impl CleaningPass {
                 history: progress.compactions,
                 is_complete: !plan.has_damage,
                 has_tombstones: false,
+                streams_with_dropped_tombstone: HashSet::new(),
                 streams_keeping_tombstones: HashSet::new(),
                 streams_left_out: HashSet::new(),
             });
             task = PassTask::MapKeys(0, None);
         }
         Ok(Self {
-            expiring: plan.expiring,
             settings,
             rules,
             unvisited: plan.segments.into(),
@@ -139,36 +139,38 @@ impl CleaningPass {
     }
 
     /// Makes the rest of the pass keep what these changes of settings, which `replica` lacks, may
-    /// want kept. A change counts before it is durable, since keeping records loses nothing. A
-    /// stream makes the pass repeat work at most twice, so changes cannot keep the pass from ending.
+    /// want kept. A change counts before it is durable, since keeping records loses nothing.
+    ///
+    /// The pass repeats its unwritten work if it has decided against such records. It does so at
+    /// most twice for each stream, so changes cannot keep the pass from ending.
     pub fn spare(
         &mut self,
         changes_by_stream: &HashMap<StreamId, SettingsChanges>,
         journal: &ReadOnlyJournal,
         replica: &StreamTableReplica,
     ) -> Result<()> {
-        let mut have_rules_changed = false;
+        let mut must_redo = false;
         for (&stream, changes) in changes_by_stream {
-            if self.expiring.remove(&stream) {
-                have_rules_changed |= self.rules.streams_kept_from_expiry.insert(stream);
-            }
+            self.rules.streams_kept_from_expiry.insert(stream);
+            must_redo |= self.rules.streams_with_expired_batch.remove(&stream);
             if let Some(compaction) = &mut self.rules.compaction
                 && replica.table.exists(stream)
                 && replica.table.settings(stream).compact
             {
-                have_rules_changed |= compaction.streams_keeping_tombstones.insert(stream);
+                compaction.streams_keeping_tombstones.insert(stream);
+                must_redo |= compaction.streams_with_dropped_tombstone.remove(&stream);
                 if changes.last_without_compaction > replica.position() {
                     compaction.is_complete = false;
-                    have_rules_changed |= compaction.streams_left_out.insert(stream);
+                    must_redo |= compaction.streams_left_out.insert(stream);
                 }
             }
         }
-        if !have_rules_changed {
+        if !must_redo {
             return Ok(());
         }
         let in_progress = match std::mem::replace(&mut self.task, PassTask::ChooseNext) {
             PassTask::DryRun(dry_run) => vec![dry_run.segment],
-            PassTask::Merge(merge, inputs) => {
+            PassTask::Merge(merge, inputs) | PassTask::Install(merge, inputs) => {
                 drop(merge);
                 SegmentMerge::remove_output(journal.disk())?;
                 inputs
@@ -221,15 +223,14 @@ impl CleaningPass {
                 Err(error) => self.note_failure(&journal, error, &[dry_run.segment])?,
             },
             PassTask::Merge(mut merge, inputs) => {
-                let installed = match merge.step(&journal, &mut self.rules, &replica.table) {
-                    Ok(false) => {
-                        self.task = PassTask::Merge(merge, inputs);
-                        return Ok(None);
-                    }
-                    Ok(true) => merge.install(catalog, journal.disk(), replica.position()),
-                    Err(error) => Err(error),
-                };
-                match installed {
+                match merge.step(&journal, &mut self.rules, &replica.table) {
+                    Ok(false) => self.task = PassTask::Merge(merge, inputs),
+                    Ok(true) => self.task = PassTask::Install(merge, inputs),
+                    Err(error) => self.note_failure(&journal, error, &inputs)?,
+                }
+            }
+            PassTask::Install(merge, inputs) => {
+                match merge.install(catalog, journal.disk(), replica.position()) {
                     Ok(segment) => {
                         self.outcome.has_freed_space = true;
                         self.visited.push(segment);

@@ -66,7 +66,7 @@ pub struct CleaningPlan {
     /// The last entry of the segments that can be rewritten now.
     pub rewritable_through: u64,
     /// The streams that lose records to retention, in the segments that have been planned so far.
-    pub expiring: HashSet<StreamId>,
+    expiring: HashSet<StreamId>,
     /// The round rewrites only segments before this one. Zero if it rewrites none.
     pub rewrites_before: u64,
     /// Retention may remove the whole segments before this one.
@@ -147,6 +147,7 @@ impl CleaningPlanner {
                 size_boundaries: HashMap::new(),
                 expired_through: HashMap::new(),
                 streams_kept_from_expiry: HashSet::new(),
+                streams_with_expired_batch: HashSet::new(),
                 compaction: None,
             },
             segments: Vec::new(),

@@ -172,7 +172,7 @@ impl SegmentMerge {
         })
     }
 
-    /// Copies some entries, and returns true once there are none left.
+    /// Copies some entries. Once there are none left, syncs the replacement and returns true.
     pub fn step(
         &mut self,
         journal: &ReadOnlyJournal,
@@ -231,6 +231,7 @@ impl SegmentMerge {
                 self.output.fill_to(input.end);
             }
         }
+        self.output.rewriter.finish(journal.disk())?;
         Ok(true)
     }
 
@@ -245,7 +246,7 @@ impl SegmentMerge {
             rewriter,
             mut summary,
         } = self.output;
-        let size = rewriter.finish(disk)?;
+        let size = rewriter.size();
         catalog.admit_cleaned(&self.header)?;
         let name = segment_name(self.header.number);
         disk.with_reserve(0, &mut || {

@@ -68,10 +68,12 @@ pub struct CompactionRound {
     /// The last entry whose records are in `keys`.
     pub through: u64,
     pub history: CompactionHistory,
-    /// False once a segment could not be rewritten, or a stream is left out. Either may have a value
-    /// that a later null value deletes, so no null value may go.
+    /// False once a segment could not be rewritten, or a stream is left out. Either may have a
+    /// value that a later null value deletes, so no null value may go.
     pub is_complete: bool,
     pub has_tombstones: bool,
+    /// The streams for which it has been decided that a null value goes.
+    pub streams_with_dropped_tombstone: HashSet<StreamId>,
     /// The streams that have got new settings during the round, and so perhaps a longer delay.
     pub streams_keeping_tombstones: HashSet<StreamId>,
     /// The streams whose compaction has been turned off during the round.
@@ -90,6 +92,8 @@ pub struct CleaningRules {
     /// The streams that have new settings, and those of the segments that could not be rewritten.
     /// Their later records must not expire.
     pub streams_kept_from_expiry: HashSet<StreamId>,
+    /// The streams for which it has been decided that a batch expires.
+    pub streams_with_expired_batch: HashSet<StreamId>,
     pub compaction: Option<CompactionRound>,
 }
 
@@ -242,8 +246,11 @@ impl CleaningRules {
         let settings = table.settings(stream);
         let records = first.0..=first.last_of(batch.records()).0;
         let trimmed_through = table.trimmed_through(stream);
-        if self.has_expired(stream, &settings, cursor, reading) || *records.end() <= trimmed_through
-        {
+        if self.has_expired(stream, &settings, cursor, reading) {
+            self.streams_with_expired_batch.insert(stream);
+            return Ok(EntryDecision::Expire);
+        }
+        if *records.end() <= trimmed_through {
             return Ok(EntryDecision::Expire);
         }
         // A stream's first batch in the segment stays, if only empty, and so does its last batch of
@@ -331,9 +338,11 @@ impl CompactionRound {
             return false;
         };
         let is_tombstone = view.data.is_none();
-        if self.keys.is_superseded(stream, key, record)
-            || (is_tombstone && may_drop_tombstone && self.is_complete)
-        {
+        if self.keys.is_superseded(stream, key, record) {
+            return true;
+        }
+        if is_tombstone && may_drop_tombstone && self.is_complete {
+            self.streams_with_dropped_tombstone.insert(stream);
             return true;
         }
         self.has_tombstones |= is_tombstone;
