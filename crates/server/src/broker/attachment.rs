@@ -99,10 +99,10 @@ impl BrokerRegionAttachment {
     /// True if the broker must close its connections and leave the region. A server that adopts the
     /// region after a crash is no reason to, unless its policy differs from what clients were told.
     pub fn must_detach(&mut self) -> bool {
+        // Other clients wait until a committee's next region opens. A broker must move earlier,
+        // since the members that are behind catch up through the broker.
         self.monitor.check(false).is_some()
-            // Other clients wait until a committee's next region opens. A broker must move earlier,
-// since the members that are behind catch up through the broker.
-|| (self.committee_key.is_some() && self.is_superseded())
+            || (self.committee_key.is_some() && self.is_superseded())
             || self.region.policy() != self.policy
             || self.lane.as_ref().is_some_and(LaneMux::is_quarantined)
     }
@@ -113,7 +113,11 @@ impl BrokerRegionAttachment {
             return false;
         }
         match RegionLocatorFile::read(&*self.monitor.log().disk) {
-            Ok(Some(latest)) => latest.identity() != self.region_file.identity(),
+            // A follower's regions all have the same identity.
+            Ok(Some(latest)) => {
+                latest.identity() != self.region_file.identity()
+                    || latest.path != self.region_file.path
+            }
             _ => false,
         }
     }

@@ -20,6 +20,7 @@ use embarcadero_protocol::{
 };
 use embarcadero_shm::Region;
 use embarcadero_storage::local_log::LocalLog;
+use embarcadero_storage::local_log::outage::ServerOutage;
 use embarcadero_storage::read::{LogScan, ReadQuery, ScanItem, ScanItemBody};
 
 /// How long a lookup waits to become durable, before the durable records are counted instead.
@@ -199,6 +200,8 @@ impl OffsetSearch {
 
     /// A scan up to the durable end. The caller has checked that the client may read the stream.
     fn scan(&self, stream: StreamId, start: ReadStart) -> Result<LogScan> {
+        // The next server may have acknowledged records in another region already.
+        ServerOutage::require_none(&self.region)?;
         let query = ReadQuery {
             scope: StreamScope::Stream(stream),
             start,
