@@ -524,10 +524,15 @@ impl RemovalOracle {
                 .removed_by(record)
                 .is_some_and(|removal| removal <= swept_through.max(answered));
             let stream = self.stream(record.stream);
+            // A round that cannot rewrite the record's segment may still compact the later values
+            // away. An erasure of the value that has superseded those then uncovers the record.
+            let is_certain_to_supersede = |later: &ExpectedRecord| {
+                later.entry <= answered
+                    && self.removed_by(later).is_none()
+                    && self.successors(later).all(|it| it.erased_by.is_none())
+            };
             let is_superseded = stream.settings_since(answered).all(|it| it.compact)
-                && self
-                    .successors(record)
-                    .any(|it| it.entry <= answered && self.removed_by(it).is_none());
+                && self.successors(record).any(is_certain_to_supersede);
             assert!(
                 !is_removed && !is_superseded,
                 "after a sweep through {swept_through} for request {answered}, {name} still has {}",
