@@ -95,6 +95,10 @@ struct FullClean {
     segment: u64,
     /// The last request to clean among those entries.
     request: u64,
+    /// Set once a round has done all the work, apart from what it has kept for the changes of
+    /// settings up to this entry. A crash could lose those, so the full clean ends only when the
+    /// entry is durable.
+    spared_for_entry: Option<u64>,
 }
 
 enum RoundPhase {
@@ -421,6 +425,7 @@ impl Cleaner {
                 through: replica.position(),
                 segment: replica.open_segment,
                 request: self.seen_request.max(answered),
+                spared_for_entry: None,
             });
         }
         if let Some(full_clean) = self.full_clean
@@ -524,18 +529,29 @@ impl Cleaner {
                 self.report_obstacle(context.catalog, outcome.obstacles);
                 self.pause(outcome.obstacles, now);
             }
-        } else if let Some(full_clean) = self.full_clean {
+        } else if let Some(full_clean) = &mut self.full_clean {
             let has_compacted = outcome
                 .compaction
                 .is_none_or(|it| it.through >= full_clean.through);
             if has_compacted && has_dropped_prefix {
-                self.end_full_clean(full_clean, context.catalog, journal)?;
+                full_clean
+                    .spared_for_entry
+                    .get_or_insert(outcome.spared_for_entry);
+            }
+            let full_clean = *full_clean;
+            let mut must_wait = !has_dropped_prefix;
+            match full_clean.spared_for_entry {
+                Some(entry) if entry <= context.durable() => {
+                    self.end_full_clean(full_clean, context.catalog, journal)?;
+                }
+                Some(_) => must_wait = true,
+                None => {}
             }
             if self.full_clean.is_some() || self.seen_request > self.progress.answered {
-                let delay = if has_dropped_prefix {
-                    Duration::ZERO
-                } else {
+                let delay = if must_wait {
                     ROUND_INTERVAL
+                } else {
+                    Duration::ZERO
                 };
                 self.schedule_round(now + delay);
             }

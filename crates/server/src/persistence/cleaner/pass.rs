@@ -48,6 +48,8 @@ pub struct PassOutcome {
     /// Why segments have been left as they are, as constants of [`CleaningStatus`].
     pub obstacles: u64,
     pub has_freed_space: bool,
+    /// The last change of settings for which the round has kept records, or zero.
+    pub spared_for_entry: u64,
     /// `None` unless the round has compacted.
     pub compaction: Option<CompactionOutcome>,
 }
@@ -64,6 +66,7 @@ impl PassOutcome {
         Self {
             obstacles: u64::from(plan.has_damage) * CleaningStatus::DAMAGED_SEGMENT,
             has_freed_space: false,
+            spared_for_entry: 0,
             compaction: (plan.compacts && plan.rewrites_before == 0 && !plan.has_damage)
                 .then_some(nothing_left),
         }
@@ -151,18 +154,24 @@ impl CleaningPass {
     ) -> Result<()> {
         let mut must_redo = false;
         for (&stream, changes) in changes_by_stream {
-            self.rules.streams_kept_from_expiry.insert(stream);
+            let mut is_newly_spared = self.rules.streams_kept_from_expiry.insert(stream);
             must_redo |= self.rules.streams_with_expired_batch.remove(&stream);
             if let Some(compaction) = &mut self.rules.compaction
                 && replica.table.exists(stream)
                 && replica.table.settings(stream).compact
             {
-                compaction.streams_keeping_tombstones.insert(stream);
+                is_newly_spared |= compaction.streams_keeping_tombstones.insert(stream);
                 must_redo |= compaction.streams_with_dropped_tombstone.remove(&stream);
-                if changes.last_without_compaction > replica.position() {
+                if changes.last_without_compaction > replica.position()
+                    && compaction.streams_left_out.insert(stream)
+                {
                     compaction.is_complete = false;
-                    must_redo |= compaction.streams_left_out.insert(stream);
+                    is_newly_spared = true;
+                    must_redo = true;
                 }
+            }
+            if is_newly_spared {
+                self.outcome.spared_for_entry = self.outcome.spared_for_entry.max(changes.last);
             }
         }
         if !must_redo {
