@@ -529,7 +529,8 @@ impl RemovalOracle {
             let is_certain_to_supersede = |later: &ExpectedRecord| {
                 later.entry <= answered
                     && self.removed_by(later).is_none()
-                    && self.successors(later).all(|it| it.erased_by.is_none())
+                    && (found.contains_key(&later.marker)
+                        || self.successors(later).all(|it| it.erased_by.is_none()))
             };
             let is_superseded = stream.settings_since(answered).all(|it| it.compact)
                 && self.successors(record).any(is_certain_to_supersede);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use embarcadero_io::SharedMutex;
-use embarcadero_protocol::{ClockReading, ErrorCode, GlobalSeq, MonotonicTime, Result};
+use embarcadero_protocol::{ClockReading, Counter, ErrorCode, GlobalSeq, MonotonicTime, Result};
 use embarcadero_sequencer::{SequencerLimits, SequencerState};
 use embarcadero_shm::Region;
 use embarcadero_storage::journal::{
@@ -53,6 +53,11 @@ pub trait JournalUsers: Send {
     /// The last entry that is durable.
     fn durable(&self) -> u64;
 
+    /// True if entries that the metadata has applied cannot become durable for lack of space.
+    fn is_disk_full(&self) -> bool {
+        false
+    }
+
     /// The position of the slowest reliable reader, whose entries retention keeps.
     fn slowest_reader(&self) -> Option<u64>;
 
@@ -69,6 +74,10 @@ pub trait JournalUsers: Send {
 impl JournalUsers for Region {
     fn durable(&self) -> u64 {
         self.active_slot().durable()
+    }
+
+    fn is_disk_full(&self) -> bool {
+        self.active_slot().total_counters()[Counter::DiskFull] > 0
     }
 
     fn slowest_reader(&self) -> Option<u64> {

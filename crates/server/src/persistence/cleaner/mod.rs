@@ -539,16 +539,19 @@ impl Cleaner {
                     .get_or_insert(outcome.spared_for_entry);
             }
             let full_clean = *full_clean;
-            let mut must_wait = !has_dropped_prefix;
-            match full_clean.spared_for_entry {
-                Some(entry) if entry <= context.durable() => {
-                    self.end_full_clean(full_clean, context.catalog, journal)?;
+            let durable = context.durable();
+            let awaited = full_clean
+                .spared_for_entry
+                .unwrap_or(outcome.spared_for_entry);
+            if awaited > durable {
+                if context.users.is_disk_full() {
+                    self.report_obstacle(context.catalog, CleaningStatus::DISK_FULL);
                 }
-                Some(_) => must_wait = true,
-                None => {}
+            } else if full_clean.spared_for_entry.is_some() {
+                self.end_full_clean(full_clean, context.catalog, journal)?;
             }
             if self.full_clean.is_some() || self.seen_request > self.progress.answered {
-                let delay = if must_wait {
+                let delay = if awaited > durable || !has_dropped_prefix {
                     ROUND_INTERVAL
                 } else {
                     Duration::ZERO
