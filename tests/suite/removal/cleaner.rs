@@ -364,3 +364,20 @@ fn reader_passes_over_the_inputs_that_an_interrupted_merge_has_left() {
     let output = read(&server, "s", &["--from=1500", "--count=1"]);
     output.fails(1, &["TRIMMED"]);
 }
+
+#[test]
+fn segment_that_a_crash_has_kept_from_retention_goes_at_the_next_start() {
+    let mut server = TestServer::serving(&[SMALL_SEGMENTS]);
+    fill(&server.log(), "s", "record", 5000);
+    server.stop();
+    let oldest = server.segments().remove(0);
+    let bytes = fs::read(&oldest).unwrap();
+    server.serve(&[SMALL_SEGMENTS, "journal.retain_size=2MiB"]);
+    wait_until("retention has removed the segment", || !oldest.exists());
+    server.stop();
+
+    fs::write(&oldest, bytes).unwrap();
+    server.serve(&[SMALL_SEGMENTS]);
+    server.run(&["clean"]).ok();
+    assert_gone(&server, "record-1-");
+}

@@ -22,14 +22,20 @@ use super::rules::{CleaningRules, EntryDecision, SegmentExpiry, SegmentScanState
 
 const ENTRY_BYTES: u64 = size_of::<EntryWords>() as u64;
 
-/// Removes what an interrupted rewrite has left.
+/// Removes what an interrupted rewrite has left, and the segments that retention has taken out of
+/// the manifest and has not got to remove.
 pub fn remove_unfinished(journal: &ReadOnlyJournal) -> Result<()> {
     let disk = journal.disk();
     if journal.manifest.cleaned_before > 0 {
         journal.manifest.remove_leftovers(disk)?;
     }
     disk.discard(MERGE_FILE)?;
-    let numbers = JournalManifest::segments_in(disk)?;
+    let (expired, numbers): (Vec<_>, Vec<_>) = JournalManifest::segments_in(disk)?
+        .into_iter()
+        .partition(|&number| number < journal.manifest.first_segment);
+    for number in expired {
+        disk.discard(&segment_name(number))?;
+    }
     SegmentSummary::remove_files(disk, |number| numbers.binary_search(&number).is_ok())
 }
 
