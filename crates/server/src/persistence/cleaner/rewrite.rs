@@ -22,8 +22,8 @@ use super::rules::{CleaningRules, EntryDecision, SegmentExpiry, SegmentScanState
 
 const ENTRY_BYTES: u64 = size_of::<EntryWords>() as u64;
 
-/// Removes what an interrupted rewrite has left, and the segments that retention has taken out of
-/// the manifest and has not got to remove.
+/// Removes the files that a crash has left: those of an interrupted rewrite, and those of the
+/// segments that retention has already taken out of the manifest.
 pub fn remove_unfinished(journal: &ReadOnlyJournal) -> Result<()> {
     let disk = journal.disk();
     if journal.manifest.cleaned_before > 0 {
